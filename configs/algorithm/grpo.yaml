@@ -1,0 +1,3 @@
+algorithm:
+  name: grpo
+  group_size: 8

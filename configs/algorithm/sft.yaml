@@ -1,0 +1,5 @@
+algorithm:
+  name: sft
+train:
+  lr: 1e-5
+  decay: cosine

@@ -1,0 +1,3 @@
+cluster:
+  nodes: 1
+  gpus_per_node: 0

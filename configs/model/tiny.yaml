@@ -1,0 +1,3 @@
+model:
+  path: demo:random
+  dtype: float32

@@ -1,0 +1,3 @@
+from nemo_ext.cli import main
+
+main()

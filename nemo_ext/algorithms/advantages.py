@@ -1,0 +1,22 @@
+"""How much better each answer was than the others to the same prompt."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nemo_ext.config.schema import Algorithm
+
+_DEVIATION_FLOOR = 1e-6
+
+
+def group_advantages(rewards: Sequence[float], settings: Algorithm) -> np.ndarray:
+    values = np.asarray(rewards, np.float64)
+    if np.ptp(values) == 0:
+        return np.zeros_like(values)  # exactly, so that the group can be skipped
+    advantages = values - values.mean()
+    if settings.baseline == "leave_one_out":
+        advantages *= len(values) / (len(values) - 1)
+    if settings.normalize_advantages:
+        # The whole group's deviation: that of the others alone is zero for a lone outlier.
+        advantages /= max(values.std(ddof=1), _DEVIATION_FLOOR)
+    return advantages

@@ -1,0 +1,105 @@
+"""Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nemo_ext.requirements import require
+
+if TYPE_CHECKING:
+    from nemo_ext.config.schema import Recipe
+
+app = typer.Typer(
+    help="GRPO, GSPO and SFT for mixture-of-experts vision-language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
+
+
+def _load(name: str, overrides: list[str] | None) -> "Recipe":
+    from nemo_ext.config.loading import load_recipe
+
+    recipe = load_recipe(name, overrides or [])
+    require()
+    return recipe
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(help="Where to work. By default a new folder in runs/.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Teach a tiny model to name colours, on the CPU, in a few minutes."""
+    require()
+    from nemo_ext.demo.run import run_demo
+
+    result = run_demo(out, seed)
+    print(f"\nAccuracy on {result.pictures} unseen pictures (chance is {result.chance:.2f})")
+    print(f"  before GRPO       {result.before:.2f}")
+    print(f"  after GRPO        {result.after:.2f}")
+    print(f"  pictures blanked  {result.blanked:.2f}")
+    print(f"The model is in {result.run / 'hf'}")
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train a recipe."""
+    settings = _load(recipe, overrides)
+    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.train import train
+
+    train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
+
+
+@app.command()
+def score(
+    recipe: RecipeName,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Conversations, in any supported shape.")],
+    out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
+    overrides: Overrides = None,
+) -> None:
+    """Write the trainer's log-probs for each conversation's assistant turns."""
+    settings = _load(recipe, overrides).changed("data", train=None, validation=None)
+    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.score import score
+
+    with tempfile.TemporaryDirectory() as scratch:
+        score(with_demo_assets(settings, Path(scratch)), file, out)
+    print(f"The log-probs are in {out}")
+
+
+@app.command()
+def tiny_model(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    like: Annotated[str | None, typer.Option(help="Keep this checkpoint's family, tokenizer and processor.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Write a small random model."""
+    require()
+    from nemo_ext.demo.model import write_demo_model
+    from nemo_ext.models.pretrained import locate
+    from nemo_ext.models.tiny import write_tiny_model
+
+    if like is None:
+        write_demo_model(folder, seed)
+    else:
+        write_tiny_model(folder, locate(like, weights=False), seed)
+    print(f"The model is in {folder}")
+
+
+@app.command()
+def recipes() -> None:
+    """List the shipped recipes."""
+    from nemo_ext.config.loading import load_recipe, shipped_recipes
+
+    names = shipped_recipes()
+    for name in names:
+        print(name.ljust(max(map(len, names)) + 2) + load_recipe(name).description)

@@ -1,0 +1,1 @@
+"""Where processes run: Ray, and the placement of trainer ranks and engines."""

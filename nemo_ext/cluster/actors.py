@@ -1,0 +1,71 @@
+"""Runs plain worker objects in Ray actors, and brings their errors back at once."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any
+
+import ray
+
+from nemo_ext.errors import RunError, UserError
+from nemo_ext.quiet import quiet_libraries
+
+
+class _Host:
+    """Imports its worker only once the environment is set, since torch reads that on import."""
+
+    def create(self, path: str, environment: dict[str, str], arguments: bytes) -> None:
+        os.environ.update(environment)
+        quiet_libraries()
+        module, _, name = path.partition(":")
+        self._worker = getattr(importlib.import_module(module), name)(*ray.cloudpickle.loads(arguments))
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._worker, method)(*args)
+
+
+class Actor:
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self.handle = ray.remote(_Host).options(num_cpus=0, **options).remote()
+
+    def create(self, path: str, environment: dict[str, str], *args: Any) -> Future:
+        return self._named(self.handle.create.remote(path, environment, ray.cloudpickle.dumps(args)))
+
+    def submit(self, method: str, *args: Any) -> Future:
+        return self._named(self.handle.call.remote(method, *args))
+
+    def _named(self, reference: Any) -> Future:
+        outcome: Future = Future()
+
+        def settle(done: Future) -> None:
+            if (error := done.exception()) is None:
+                outcome.set_result(done.result())
+            elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
+                outcome.set_exception(cause)
+            else:
+                outcome.set_exception(RunError(f"{self.name} failed: {error}"))
+
+        reference.future().add_done_callback(settle)
+        return outcome
+
+
+def results(futures: Sequence[Future]) -> list[Any]:
+    """Raises as soon as one fails: the others may be waiting for it in a collective."""
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
+
+
+class ActorRanks:
+    def __init__(self, actors: Sequence[Actor]) -> None:
+        self.actors = actors
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return results([actor.submit(method, *args) for actor in self.actors])
+
+    def scatter(self, method: str, shares: Sequence[Any], share_of_rank: Sequence[int], *args: Any) -> list[Any]:
+        stored = [ray.put(share) for share in shares]  # once, however many ranks read it
+        pairs = zip(self.actors, share_of_rank, strict=True)
+        return results([actor.submit(method, stored[share], *args) for actor, share in pairs])

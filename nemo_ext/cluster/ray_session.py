@@ -1,0 +1,79 @@
+"""Joins a Ray cluster, or starts a private one that listens on loopback only and contacts nothing."""
+
+import logging
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from nemo_ext.config.schema import Cluster
+from nemo_ext.errors import UserError
+
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_LONGEST_TEMP_ROOT = 24  # Ray's socket paths add about 80 characters, and a Unix socket allows 107
+
+
+@contextmanager
+def ray_session(cluster: Cluster) -> Iterator[None]:
+    with _private_ray(cluster) if cluster.address is None else _joined_ray(cluster.address):
+        yield
+
+
+@contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise UserError(f"no Ray cluster answers at cluster.address={address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_ray(cluster: Cluster) -> Iterator[None]:
+    if cluster.nodes > 1:
+        raise UserError(f"cluster.nodes={cluster.nodes} needs a running Ray cluster: set cluster.address")
+    root = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    earlier = set(psutil.Process().children(recursive=True))
+    with (
+        mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even without a dashboard, this server asks the cloud metadata addresses where it runs.
+        mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None),
+    ):
+        try:
+            # No CPUs: Ray would start an idle worker for each, and our actors ask for none.
+            ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+            yield
+        finally:
+            _shut_down(set(psutil.Process().children(recursive=True)) - earlier)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _shut_down(processes: set[psutil.Process]) -> None:
+    """Ray leaves behind workers that are blocked in a collective, and any process that a worker started."""
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        ray.shutdown()
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(list(processes), timeout=1)
+        signal.signal(signal.SIGINT, on_interrupt)

@@ -1,0 +1,1 @@
+"""Recipes: their typed schema, and how YAML files and overrides become one."""

@@ -1,0 +1,54 @@
+"""The schema seen as dotted keys, for overrides and error messages."""
+
+import difflib
+from collections.abc import Iterator
+from typing import get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from nemo_ext.config.schema import Recipe, Section
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, info in section.model_fields.items():
+        yield prefix + name, info
+        for inner in (info.annotation, *get_args(info.annotation)):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from _walk(inner, f"{prefix}{name}.")
+
+
+KEYS = dict(_walk(Recipe, ""))
+
+
+def takes_text(key: str) -> bool:
+    return key in KEYS and KEYS[key].annotation in (str, str | None)
+
+
+def nearest_key(key: str) -> str:
+    """The valid key most like this one, favouring the same name in another section."""
+
+    def likeness(candidate: str) -> float:
+        names = (key.rpartition(".")[2], candidate.rpartition(".")[2])
+        return difflib.SequenceMatcher(None, key, candidate).ratio() + difflib.SequenceMatcher(None, *names).ratio()
+
+    return max(KEYS, key=likeness)
+
+
+def explain(error: ValidationError) -> str:
+    lines = []
+    for problem in error.errors():
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        value = problem["input"]
+        if problem["type"] == "extra_forbidden":
+            while isinstance(value, dict) and value:
+                name, value = next(iter(value.items()))
+                key = f"{key}.{name}"
+            lines.append(f"unknown key {key}; did you mean {nearest_key(key)}?")
+        elif problem["type"] == "missing":
+            lines.append(f"{key} is required")
+        elif problem["type"] == "value_error":
+            lines.append(f"{key}: {problem['ctx']['error']}")
+        else:
+            lines.append(f"{key}: {problem['msg']}, not {value!r}")
+    return "\n".join(lines)

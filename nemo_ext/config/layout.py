@@ -1,0 +1,103 @@
+"""Which ranks exist and what each holds, checked against the model before any worker starts."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
+
+
+@dataclass(frozen=True)
+class DecoderShape:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    experts: int
+    top_k: int
+    expert_width: int
+    vocab: int
+    norm_eps: float
+    deepstack_levels: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    tensor: int
+    expert: int
+    stage_layers: tuple[int, ...]
+
+    @property
+    def pipeline(self) -> int:
+        return len(self.stage_layers)
+
+    @property
+    def data(self) -> int:
+        return self.ranks // (self.tensor * self.pipeline)
+
+    def data_rank(self, rank: int) -> int:
+        """Megatron numbers ranks by tensor, then data, then pipeline."""
+        return rank // self.tensor % self.data
+
+    def __str__(self) -> str:
+        return f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}"
+
+
+def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
+    parallel, cluster = recipe.parallel, recipe.cluster
+    require_divisor("parallel.tensor", parallel.tensor, shape.kv_heads, "key-value heads")
+    require_divisor("parallel.expert", parallel.expert, shape.experts, "experts")
+    # Attention and experts divide the same ranks of a stage in two different ways.
+    fewest = parallel.pipeline * math.lcm(parallel.tensor, parallel.expert)
+    if cluster.has_gpus:
+        ranks, origin = cluster.nodes * cluster.gpus_per_node, "cluster.nodes x cluster.gpus_per_node"
+    else:
+        ranks, origin = cluster.cpu_ranks or fewest, "cluster.cpu_ranks"
+    if ranks % fewest:
+        raise UserError(
+            f"parallel.tensor={parallel.tensor}, parallel.pipeline={parallel.pipeline} and "
+            f"parallel.expert={parallel.expert} need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
+        )
+    return Layout(ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape))
+
+
+def require_divisor(key: str, value: int, total: int, things: str) -> None:
+    if total % value:
+        choices = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
+        raise UserError(f"{key}={value} does not divide the model's {total} {things}; use one of {choices}")
+
+
+def _stage_layers(recipe: Recipe, shape: DecoderShape) -> tuple[int, ...]:
+    stages, given = recipe.parallel.pipeline, recipe.parallel.stage_layers
+    most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
+    if stages > most_stages:
+        raise UserError(
+            f"parallel.pipeline={stages} is too many stages for {shape.layers} layers, since the first must hold the "
+            f"{shape.deepstack_levels} that take DeepStack features; use parallel.pipeline={most_stages} or fewer"
+        )
+    even = _spread(shape.layers, stages)
+    if even[0] < shape.deepstack_levels:
+        even = [shape.deepstack_levels, *_spread(shape.layers - shape.deepstack_levels, stages - 1)]
+    if given is None:
+        return tuple(even)
+    if len(given) != stages or sum(given) != shape.layers:
+        raise UserError(
+            f"parallel.stage_layers={given} must have parallel.pipeline={stages} entries that add up to "
+            f"{shape.layers} layers, such as {even}"
+        )
+    if given[0] < shape.deepstack_levels:
+        raise UserError(
+            f"parallel.stage_layers={given} gives the first stage fewer layers than the {shape.deepstack_levels} "
+            f"that take DeepStack features; {even} works"
+        )
+    return tuple(given)
+
+
+def _spread(layers: int, stages: int) -> list[int]:
+    """Spare layers go to the middle, because the ends also hold the vision tower and the head."""
+    counts = [layers // stages] * stages
+    for stage in [*range(1, stages), 0][: layers % stages]:
+        counts[stage] += 1
+    return counts

@@ -1,0 +1,144 @@
+"""YAML files with `defaults:` inheritance, plus `key=value` overrides, become a Recipe."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from nemo_ext.config.keys import explain, takes_text
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries recipes/ and configs/ inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+# Prompts are full of things like ${x}$, which must not be read as references to keys.
+_PROMPT_KEYS = ("system_prompt", "prompt_template")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_SHIPPED / "recipes").glob("*.yaml"))}
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a shipped recipe by name, or any by path."""
+    path = _find_recipe(name)
+    try:
+        config = _read_with_defaults(path, ())
+        if OmegaConf.select(config, "run.dir") is None:
+            OmegaConf.update(config, "run.dir", f"runs/{_literal(path.stem)}")
+        for override in overrides:
+            _apply(config, override)
+        return Recipe.model_validate({"model": {}} | cast(dict, OmegaConf.to_container(config, resolve=True)))
+    except ValidationError as error:
+        raise UserError(f"recipe {name}: {explain(error)}") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"recipe {name}: {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    """Write every key, in a form that loads back to the same recipe."""
+
+    def escaped(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: escaped(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [escaped(item) for item in value]
+        return _literal(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
+
+    text = yaml.safe_dump(escaped(recipe.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
+    path.write_text(text, encoding="utf-8")
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _find_recipe(name: str) -> Path:
+    shipped = shipped_recipes()
+    if Path(name).is_file():
+        return Path(name)
+    if name in shipped:
+        return shipped[name]
+    close = difflib.get_close_matches(Path(name).stem, shipped, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`nemo-ext recipes` lists the shipped ones"
+    raise UserError(f"{name} is neither a file nor a shipped recipe; {hint}")
+
+
+def _find_default(name: str, child: Path) -> Path:
+    for folder in (child.parent, _SHIPPED / "configs", _SHIPPED / "recipes"):
+        for candidate in (folder / name, folder / f"{name}.yaml"):
+            # A user's tiny-grpo.yaml may inherit from the shipped tiny-grpo.
+            if candidate.is_file() and not candidate.samefile(child):
+                return candidate
+    raise UserError(f"{child}: defaults names {name}, which is not beside it or among the shipped configs and recipes")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-6 as a number and refuses a key given twice, where plain YAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{origin} is not UTF-8 text") from None
+
+
+def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
+    if path.resolve() in children:
+        raise UserError(f"{path} inherits from itself through defaults")
+    content = _parse(path.read_bytes(), str(path)) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold sections of keys, such as model: and train:")
+    # A section whose keys are all commented out changes nothing.
+    content = {key: value for key, value in content.items() if value is not None}
+    data = content.get("data")
+    if isinstance(data, dict):
+        data.update({key: _literal(data[key]) for key in _PROMPT_KEYS if isinstance(data.get(key), str)})
+    names = content.pop("defaults", [])
+    parents = [
+        _read_with_defaults(_find_default(str(name), path), (*children, path.resolve()))
+        for name in (names if isinstance(names, list) else [names])
+    ]
+    try:
+        return cast(DictConfig, OmegaConf.merge(*parents, content))
+    except TypeError:
+        raise UserError(f"{path} has a list where its defaults have a section, or the reverse") from None
+
+
+def _apply(config: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"the override {override!r} must look like key=value")
+    if takes_text(key) and text != "null":
+        value = _literal(text)
+    else:
+        value = _parse(text, f"the override {override!r}")
+    try:
+        OmegaConf.update(config, key, value)
+    except (TypeError, ValueError, IndexError) as error:
+        raise UserError(f"the override {override!r} does not fit the recipe: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,250 @@
+"""Every recipe key, with its type, default and meaning. docs/recipe-keys.md is generated from this file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import field_validator as check_key
+from pydantic import model_validator as check_section
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+# A bare {} counts too, but not the one in \boxed{}.
+QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Run(Section):
+    dir: str = Field(min_length=1)
+    """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
+    steps: NonNegativeInt = 100
+    """Batches to train on."""
+    seed: NonNegativeInt = 0
+    """Decides the data order and every sampled token."""
+
+
+class Model(Section):
+    path: str = Field(min_length=1)
+    """A Hugging Face folder or hub name."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """Weights and activations. Gradients and master weights are always fp32."""
+    freeze: list[Literal["vision", "projector", "router"]] = []
+    """Parts that do not train."""
+    expert_layout: Literal["released", "transformers"] | None = None
+    """How the checkpoint stores experts. Needed only when their matrices are square."""
+
+
+class Data(Section):
+    train: str | None = None
+    """A JSON or JSONL file."""
+    validation: str | None = None
+    """A file of held-out rows. Without one, nothing is validated."""
+    image_dir: str | None = None
+    """Where relative image paths start. By default the file's folder, then its parent."""
+    system_prompt: str | None = None
+    """Added to rows that have no system message."""
+    prompt_template: str | None = None
+    """Wraps the first user message, which takes the place of `{question}`."""
+    min_pixels: PositiveInt | None = None
+    """Smaller images are enlarged. By default the checkpoint's limit."""
+    max_pixels: PositiveInt | None = None
+    """Larger images are shrunk. By default the checkpoint's limit."""
+    max_tokens: PositiveInt = 4096
+    """Longest prompt (for SFT, conversation), image tokens included. Longer rows are set aside by name."""
+    shuffle: bool = True
+    """Draw rows in a new order each epoch."""
+
+    @check_key("prompt_template")
+    @classmethod
+    def _has_one_slot(cls, template: str | None) -> str | None:
+        if template is not None and len(QUESTION_SLOT.findall(template)) != 1:
+            raise ValueError("must hold {question} exactly once")
+        return template
+
+    @check_section(mode="after")
+    def _pixel_limits_are_ordered(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
+
+
+class Reward(Section):
+    function: str
+    """`exact_match`, `format`, or your own as `package.module:function`."""
+    weight: float = 1.0
+    """Its share of the total reward."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the function."""
+
+    @check_section(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+
+class Algorithm(Section):
+    name: Literal["grpo", "gspo", "sft"] = "grpo"
+    """GRPO has a ratio per token, GSPO one per answer. SFT imitates the assistant turns."""
+    prompts_per_step: PositiveInt = 32
+    """Rows drawn each step."""
+    group_size: PositiveInt = 8
+    """Answers sampled for each prompt. SFT ignores it."""
+    mini_batches: PositiveInt = 1
+    """Optimizer updates each step, each on a share of the prompts."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What is subtracted from a reward: the mean of its group, or of the others in it."""
+    normalize_advantages: bool = True
+    """Divide by the standard deviation of the group's rewards."""
+    clip_low: Fraction | None = None
+    """The ratio is clipped at 1 minus this. By default 0.2, or 3e-4 for GSPO."""
+    clip_high: NonNegativeFloat | None = None
+    """The ratio is clipped at 1 plus this. By default 0.2, or 4e-4 for GSPO."""
+    loss_mean: Literal["token", "sequence"] | None = None
+    """Whether every token or every answer counts equally. By default `token`, or `sequence` for GSPO."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of the KL penalty towards the starting model. At 0 no reference model is built."""
+
+    @property
+    def is_rl(self) -> bool:
+        return self.name != "sft"
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        low, high = (3e-4, 4e-4) if self.name == "gspo" else (0.2, 0.2)
+        low = low if self.clip_low is None else self.clip_low
+        high = high if self.clip_high is None else self.clip_high
+        return 1 - low, 1 + high
+
+    @property
+    def answers_count_equally(self) -> bool:
+        return self.loss_mean == "sequence" or (self.loss_mean is None and self.name == "gspo")
+
+    @check_section(mode="after")
+    def _every_mini_batch_has_a_prompt(self) -> Self:
+        if self.mini_batches > self.prompts_per_step:
+            raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
+        return self
+
+
+class Rollout(Section):
+    engine: Literal["transformers"] = "transformers"
+    """What generates."""
+    max_new_tokens: PositiveInt = 1024
+    """Longest answer."""
+    temperature: PositiveFloat = 1.0
+    """Applied by the sampler and the trainer alike."""
+    top_p: float = 1.0
+    """Must be 1: the trainer cannot reproduce a truncated distribution."""
+    top_k: int = 0
+    """Must be 0, for the same reason."""
+    replicas: PositiveInt | None = None
+    """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
+    max_sequences: PositiveInt = 256
+    """Answers that one replica decodes at a time."""
+
+    @check_section(mode="after")
+    def _samples_the_whole_distribution(self) -> Self:
+        if self.top_p != 1 or self.top_k > 0:
+            raise ValueError(
+                "top_p and top_k would bias the gradient, since the trainer normalises over the whole vocabulary; "
+                "lower rollout.temperature instead (validation.top_p and validation.top_k are free)"
+            )
+        return self
+
+
+class Validation(Section):
+    every: PositiveInt = 10
+    """Steps between validations. Step 0 and the last step are always validated."""
+    max_rows: PositiveInt | None = None
+    """Use only the first rows of the file."""
+    samples: PositiveInt = 1
+    """Answers for each row."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling; 1 turns it off."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many likeliest tokens; 0 turns it off."""
+    max_new_tokens: PositiveInt | None = None
+    """By default `rollout.max_new_tokens`."""
+
+
+class Train(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps of linear warm-up."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    final_lr_fraction: Fraction = 0.1
+    """The share of `lr` that the decay reaches on the last step."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's moment decays."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Not applied to norms and biases."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradient clipping; 0 turns it off."""
+    share_prefix: bool = True
+    """Compute shared prompts and images once. `false` packs every sequence whole."""
+    micro_batch_tokens: PositiveInt = 8192
+    """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass."""
+    bucket_mb: PositiveFloat = 512
+    """MiB of weights in transit at a time, for refit and export."""
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mb * 2**20)
+
+
+class Parallel(Section):
+    tensor: PositiveInt = 1
+    """Tensor parallelism, always with sequence parallelism."""
+    pipeline: PositiveInt = 1
+    """Pipeline stages."""
+    expert: PositiveInt = 1
+    """Ranks that the experts are spread over."""
+    context: Literal[1] = 1
+    """Context parallelism is not supported."""
+    stage_layers: list[PositiveInt] | None = None
+    """Layers on each pipeline stage. By default as even as possible."""
+
+
+class Cluster(Section):
+    nodes: PositiveInt = 1
+    """Machines in the run."""
+    gpus_per_node: NonNegativeInt = 0
+    """0 runs on the CPU."""
+    cpu_ranks: PositiveInt | None = None
+    """Trainer processes when there is no GPU. By default the fewest that the layout needs."""
+    address: str | None = None
+    """A running Ray cluster to join. Without one, a private Ray starts on this machine."""
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpus_per_node > 0
+
+
+class Recipe(Section):
+    description: str = ""
+    """One line for `nemo-ext recipes`."""
+    run: Run
+    model: Model
+    data: Data = Data()
+    rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
+    """Summed by weight. The first is reported as accuracy."""
+    algorithm: Algorithm = Algorithm()
+    rollout: Rollout = Rollout()
+    validation: Validation = Validation()
+    train: Train = Train()
+    parallel: Parallel = Parallel()
+    cluster: Cluster = Cluster()
+
+    def changed(self, section: str, **values: Any) -> Self:
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -1,0 +1,1 @@
+"""Files become samples, and samples become token ids with recorded image places."""

@@ -1,0 +1,116 @@
+"""Conversations become token ids through the checkpoint's own template."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.data.records import Message, Sample
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import Image, ImageSpan, Trajectory
+
+# Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
+# Unicode reserves this code point for a program's internal use.
+_TYPED = "\ufdd0"
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, image_token_id: int) -> None:
+        self.tokenizer = tokenizer
+        self._image_token_id = image_token_id
+        longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
+        self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        self._learn_turn_markers()
+
+    def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
+        """The conversation with an open assistant turn, and nothing to train on yet."""
+        return self._tokenize(self._render(sample, open_turn=True), images, targets=[])
+
+    def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
+        """The whole conversation. Each assistant turn is a target, with the token that ends it."""
+        text = self._render(sample, open_turn=False)
+        return self._tokenize(text, images, targets=[turn.span(1) for turn in self._assistant_turn.finditer(text)])
+
+    def _learn_turn_markers(self) -> None:
+        """Ask the template how it opens and ends an assistant turn, and what it writes on the model's behalf."""
+        user, assistant = {"role": "user", "content": "?"}, {"role": "assistant", "content": _TYPED}
+        start = len(self.tokenizer.render([user]))
+        opening = self.tokenizer.render([user], open_turn=True)[start:]
+        before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_TYPED)
+        header = os.path.commonprefix([opening, before])
+        end = self._control.search(after)
+        if end is None or not self._control.search(header):
+            raise UserError("the chat template does not mark assistant turns with special tokens")
+        self.prefill = opening.removeprefix(header)
+        self.end_of_turn_id = self.tokenizer.control_ids[end[0]]
+        pattern = f"{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
+        self._assistant_turn = re.compile(pattern, re.DOTALL)
+
+    def _render(self, sample: Sample, open_turn: bool) -> str:
+        messages = self._mark_typed([_for_template(message) for message in sample.messages])
+        return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.row.get("tools")))
+
+    def _mark_typed(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._mark_typed(key): self._mark_typed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._mark_typed(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if invalid := re.search(f"[{_TYPED}\ud800-\udfff]", value):
+            raise UserError(f"the text holds U+{ord(invalid[0]):04X}, which is not a Unicode character")
+        return self._control.sub(lambda token: token[0][0] + _TYPED + token[0][1:], value)
+
+    def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
+        offset = 0
+        for piece in self._control.split(text):
+            if piece:
+                yield offset, piece
+            offset += len(piece)
+
+    def _encode(self, piece: str) -> list[int]:
+        if piece in self.tokenizer.control_ids:
+            return [self.tokenizer.control_ids[piece]]
+        return self.tokenizer.encode(piece.replace(_TYPED, ""), controls_as_text=_TYPED in piece)
+
+    def _tokenize(self, text: str, images: Sequence[Image], targets: list[tuple[int, int]]) -> Trajectory:
+        ids: list[int] = []
+        is_target: list[bool] = []
+        spans: list[ImageSpan] = []
+        places = 0
+        for offset, piece in self._pieces(text):
+            piece_ids = self._encode(piece)
+            context = len(piece_ids)
+            if piece_ids == [self._image_token_id]:
+                if places < len(images):
+                    spans.append(ImageSpan(len(ids), images[places]))
+                    context = images[places].tokens
+                    piece_ids *= context
+                places += 1
+            else:
+                for start, stop in targets:
+                    if start < offset + len(piece) and offset < stop:
+                        # A token that straddles the header and the answer belongs to the answer.
+                        header_ids = self._encode(piece[: max(start - offset, 0)])
+                        context = sum(a == b for a, b in zip(header_ids, piece_ids, strict=False))
+            ids += piece_ids
+            is_target += [False] * context + [True] * (len(piece_ids) - context)
+        if places != len(images):
+            raise UserError(f"the chat template shows {places} of {len(images)} images; put them in user or tool turns")
+        return Trajectory(np.array(ids, np.int64), np.array(is_target, bool), tuple(spans))
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    content: list[dict[str, str]] = []
+    for part in message.parts:
+        if not isinstance(part, str):
+            content.append({"type": "image"})
+        elif content and content[-1]["type"] == "text":
+            content[-1]["text"] += part  # joined first, or two parts could spell a control token together
+        else:
+            content.append({"type": "text", "text": part})
+    has_image = any(item["type"] == "image" for item in content)
+    return {"role": message.role, "content": content if has_image else message.text, **message.extras}

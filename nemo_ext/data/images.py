@@ -1,0 +1,86 @@
+"""Finds, decodes and resizes images. This is the only resize: engine and trainer get its pixels."""
+
+import base64
+import hashlib
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+from transformers.image_utils import SizeDict
+
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import Image
+
+_MAX_ASPECT = 200  # Qwen's processors refuse anything thinner
+
+
+def find_image(location: str, folders: Sequence[Path]) -> Path | bytes:
+    if location.startswith("data:"):
+        try:
+            return base64.b64decode(location.partition(",")[2])
+        except ValueError as error:
+            raise UserError(f"an image's data URI is not valid base64: {error}") from None
+    if location.startswith(("http://", "https://")):
+        raise UserError(f"the image {location} is a URL; download it and give its path")
+    if location.startswith("file:"):
+        location = unquote(urlparse(location).path)
+    for folder in folders:
+        if os.path.isfile(folder / location):
+            return folder / location
+    raise UserError(f"the image {location:.200} is not in {' or '.join(map(str, folders))}; see data.image_dir")
+
+
+def decode_image(source: Path | bytes) -> PIL.Image.Image:
+    """Upright RGB, with transparency flattened on white."""
+    try:
+        with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+            picture = PIL.ImageOps.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        name = "in a data URI" if isinstance(source, bytes) else source
+        raise UserError(f"cannot read the image {name}: {error}") from None
+    if picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+class ImageResizer:
+    """The checkpoint's own geometry and filter, within the recipe's pixel limits."""
+
+    def __init__(self, processor: Any, min_pixels: int | None = None, max_pixels: int | None = None) -> None:
+        self._processor = processor
+        self._token_side = processor.patch_size * processor.merge_size
+        # A limit from the recipe wins over the checkpoint's opposite one.
+        self.max_pixels = max_pixels or max(processor.size["longest_edge"], min_pixels or 0)
+        self.min_pixels = min_pixels or min(processor.size["shortest_edge"], self.max_pixels)
+        if self.max_pixels < self._token_side**2:
+            raise UserError(f"data.max_pixels={max_pixels} is below the {self._token_side**2} pixels of one token")
+
+    def __call__(self, picture: PIL.Image.Image) -> Image:
+        least_side = -(-max(picture.size) // _MAX_ASPECT)
+        if min(picture.size) < least_side:
+            canvas = PIL.Image.new("RGB", (max(picture.width, least_side), max(picture.height, least_side)), "white")
+            canvas.paste(picture)
+            picture = canvas
+        resized = self._processor.resize(
+            images=torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None].contiguous(),
+            size=SizeDict(shortest_edge=self.min_pixels, longest_edge=self.max_pixels),
+            resample=self._processor.resample,
+            factor=self._token_side,
+        )
+        pixels = resized[0].permute(1, 2, 0).contiguous().numpy()
+        height, width, _ = pixels.shape
+        key = f"{height}x{width}:{hashlib.sha256(pixels.data).hexdigest()}"
+        return Image(key, pixels, (height // self._token_side, width // self._token_side))
+
+    def describe_in(self, processor_config: dict[str, Any]) -> None:
+        """Make a saved processor resize as this does."""
+        processor_config["size"] = {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}
+        for older_key in ("min_pixels", "max_pixels"):
+            processor_config.pop(older_key, None)

@@ -1,0 +1,64 @@
+"""One interface over whatever transformers returns: a processor, or a fast, slow or bare tokenizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jinja2
+import tokenizers
+import transformers
+
+from nemo_ext.errors import UserError
+
+
+class Tokenizer:
+    def __init__(self, source: Any, chat_template: str | None = None) -> None:
+        self.image_processor = getattr(source, "image_processor", None)
+        self._template = chat_template or getattr(source, "chat_template", None)
+        if isinstance(source, transformers.ProcessorMixin):
+            source = source.tokenizer
+        elif isinstance(source, tokenizers.Tokenizer):
+            source = transformers.PreTrainedTokenizerFast(tokenizer_object=source)
+        if not isinstance(source, transformers.PreTrainedTokenizerBase):
+            raise UserError(f"expected a processor or a tokenizer, not {type(source).__name__}")
+        self._tokenizer = source
+        self._template = self._template or source.chat_template
+        self.why_no_images = "the tokenizer came without an image processor (preprocessor_config.json)"
+        self.size = max(source.get_vocab().values()) + 1
+        self.control_ids: dict[str, int] = {
+            token.content: index for index, token in source.added_tokens_decoder.items() if token.special
+        }
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Load the parts one by one, so that a missing part is named and text-only rows still work."""
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise UserError(f"{folder} has no tokenizer: tokenizer.json, or vocab.json with merges.txt, is missing")
+        try:
+            settings, _ = transformers.ProcessorMixin.get_processor_dict(folder)
+            tokenizer = cls(transformers.AutoTokenizer.from_pretrained(folder), settings.get("chat_template"))
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
+        try:
+            tokenizer.image_processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        except ImportError:
+            tokenizer.why_no_images = "the image processor needs torchvision: pip install torchvision"
+        except (OSError, ValueError):
+            tokenizer.why_no_images = f"{folder} has no readable preprocessor_config.json"
+        return tokenizer
+
+    def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def render(self, messages: list[dict[str, Any]], *, open_turn: bool = False, tools: Any = None) -> str:
+        if not self._template:
+            raise UserError("the checkpoint has no chat template: chat_template.jinja is missing")
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=self._template, add_generation_prompt=open_turn, tokenize=False
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"the chat template refused the conversation: {error}") from None

@@ -1,0 +1,1 @@
+"""A tiny model and a picture task made on the spot, for the demo and the `tiny-*` recipes."""

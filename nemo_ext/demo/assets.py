@@ -1,0 +1,47 @@
+"""Makes what a recipe names as `demo:...`: a model, or a split of the task."""
+
+import shutil
+from pathlib import Path
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Recipe
+from nemo_ext.demo.colours import SPLITS, write_split
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.errors import UserError
+from nemo_ext.jobs.train import train
+
+PREFIX = "demo:"
+
+
+def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe with real paths, all under `folder`."""
+    for key in ("train", "validation"):
+        name = getattr(recipe.data, key)
+        if name and name.startswith(PREFIX):
+            _require_known(name, list(SPLITS))
+            path = write_split(folder / "data", name.removeprefix(PREFIX), recipe.run.seed)
+            recipe = recipe.changed("data", **{key: str(path)})
+    if recipe.model.path.startswith(PREFIX):
+        _require_known(recipe.model.path, ["random", "warm"])
+        recipe = recipe.changed("model", path=str(_model(recipe, folder)))
+    return recipe
+
+
+def _model(recipe: Recipe, folder: Path) -> Path:
+    random, warm_up = folder / "model", folder / "warm-up"
+    if not random.exists():
+        shutil.rmtree(folder / "model.partial", ignore_errors=True)
+        write_demo_model(folder / "model.partial", recipe.run.seed)
+        (folder / "model.partial").rename(random)
+    if recipe.model.path == f"{PREFIX}random":
+        return random
+    if not (warm_up / "hf").exists():
+        shutil.rmtree(warm_up, ignore_errors=True)
+        sft = load_recipe("tiny-sft", [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
+        train(with_demo_assets(sft, folder))
+    return warm_up / "hf"
+
+
+def _require_known(name: str, choices: list[str]) -> None:
+    if name.removeprefix(PREFIX) not in choices:
+        raise UserError(f"{name} does not exist; use one of {', '.join(PREFIX + choice for choice in choices)}")

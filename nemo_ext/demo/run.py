@@ -1,0 +1,49 @@
+"""The demo: SFT teaches a tiny model the answer's format, then GRPO teaches it to look."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.demo.assets import with_demo_assets
+from nemo_ext.demo.colours import COLOURS, write_split
+from nemo_ext.errors import UserError
+from nemo_ext.jobs.train import Training, train
+from nemo_ext.monitor.metrics import read_metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    before: float
+    after: float
+    blanked: float
+    chance: float
+    pictures: int
+    run: Path
+
+
+def run_demo(out: Path | None, seed: int) -> DemoResult:
+    if out is None:
+        folders = (Path("runs/demo" + f"-{number}" * (number > 1)) for number in itertools.count(1))
+        out = next(folder for folder in folders if not folder.exists())
+    elif (out / "grpo").exists() or (out / "sft").exists():
+        raise UserError(f"{out} already holds a demo; choose another --out")
+    common = [f"run.seed={seed}", "parallel.expert=2"]
+
+    log.info("1 of 2: SFT on random answers, which teaches their format and nothing about the pictures")
+    sft = train(with_demo_assets(load_recipe("tiny-sft", [*common, f"run.dir={out / 'sft'}"]), out))
+
+    log.info("2 of 2: GRPO, rewarded for naming the shape's colour")
+    recipe = load_recipe("tiny-grpo", [*common, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
+    grpo = Training(with_demo_assets(recipe, out))
+    blanks = Dataset(str(write_split(out / "data", "blank", seed)), recipe.data, grpo.model.chat, as_prompts=True)
+    with grpo.workers() as (trainer, rollouts):
+        grpo.run(trainer, rollouts)
+        blanked = rollouts.validate(blanks.first_examples())["validation/accuracy"]
+    metrics = read_metrics(grpo.folder)
+    before, after = metrics[0]["validation/accuracy"], metrics[-1]["validation/accuracy"]
+    return DemoResult(before, after, blanked, 1 / len(COLOURS), len(grpo.held_out), grpo.folder)

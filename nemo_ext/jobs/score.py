@@ -1,0 +1,43 @@
+"""Writes the trainer's log-probs for a file of conversations."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+
+from nemo_ext.cluster.placement import start_workers
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.errors import UserError
+from nemo_ext.jobs.setup import open_model
+from nemo_ext.policy.micro_batch import Distribution
+from nemo_ext.policy.trainer import Trainer
+
+_ROWS_AT_ONCE = 512
+
+
+def score(recipe: Recipe, file: Path, out: Path) -> None:
+    """One line for every row, however long, so that the output lines up with the input."""
+    if out.is_dir() or out.resolve() == file.resolve():
+        raise UserError(f"--out {out} must name a file other than the input")
+    recipe, model, layout = open_model(recipe)
+    dataset = Dataset(str(file), recipe.data, model.chat, as_prompts=False)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.with_name(f"{out.name}.partial")
+    with (
+        partial.open("w", encoding="utf-8") as lines,
+        start_workers(recipe, layout, trains=False, generates=False) as workers,
+    ):
+        trainer = Trainer(workers.ranks, recipe, layout, model)
+        for samples in itertools.batched(dataset.samples, _ROWS_AT_ONCE):
+            trajectories = [dataset.encode(sample) for sample in samples]
+            scores = iter(trainer.logprobs([each for each in trajectories if each.target_count], Distribution()))
+            for trajectory in trajectories:
+                logprobs = np.full(len(trajectory), None)
+                if trajectory.target_count:
+                    logprobs[trajectory.is_target] = next(scores).tolist()
+                print(
+                    json.dumps({"token_ids": trajectory.token_ids.tolist(), "logprobs": logprobs.tolist()}), file=lines
+                )
+    partial.replace(out)

@@ -1,0 +1,1 @@
+"""Attention over the prefix tree, and the log-prob head."""

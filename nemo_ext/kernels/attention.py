@@ -1,0 +1,86 @@
+"""Variable-length attention with a bottom-right causal mask: each segment's queries are the last of its keys."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from nemo_ext.packing.tree import Pack
+
+
+@dataclass(frozen=True)
+class Segments:
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_offsets: Tensor  # int32 [segments + 1]
+    key_offsets: Tensor
+    key_rows: Tensor | None  # None when nothing is shared, so that keys need no gathering
+
+    @classmethod
+    def of(cls, pack: Pack, device: torch.device) -> Self:
+        queries, keys = pack.query_lengths.tolist(), pack.key_lengths.tolist()
+        query_offsets, key_offsets = (
+            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (queries, keys)
+        )
+        key_rows = None if queries == keys else torch.tensor(pack.key_rows, device=device)
+        return cls(queries, keys, query_offsets, key_offsets, key_rows)
+
+
+# Queries [tokens, heads, size], keys and values [gathered tokens, kv heads, size] -> [tokens, heads, size]
+type Backend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
+
+
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, backend: Backend) -> Tensor:
+    if segments.key_rows is not None:
+        # Unlike key[rows], index_select has a deterministic backward on a CPU.
+        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+    return backend(query, key, value, segments)
+
+
+def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
+    """Flash attention has no fp32 kernel and none for a CPU."""
+    return flash if on_gpu and dtype != torch.float32 else sdpa
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    # Older releases have no such argument and always accept grouped heads.
+    grouped = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}
+    return varlen_attn(
+        query,
+        key,
+        value,
+        segments.query_offsets,
+        segments.key_offsets,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
+        window_size=(-1, 0),
+        **grouped,
+    )
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+        return tensor.transpose(0, 1)[None].split(lengths, dim=2)
+
+    queries = split(query, segments.query_lengths)
+    outputs = map(_sdpa_segment, queries, split(key, segments.key_lengths), split(value, segments.key_lengths))
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """SDPA's own causal mask is top-left, which is right only for as many queries as keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    ancestors = keys - queries
+    if ancestors < queries:
+        padded = F.pad(query, (0, 0, ancestors, 0))
+        return F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=True)[:, :, ancestors:]
+    # With the queries reversed, each row of the mask is the one above shifted by one: a view of a single line.
+    line = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
+    mask = line.as_strided((queries, keys), (1, 1))
+    return F.scaled_dot_product_attention(query.flip(2), key, value, attn_mask=mask, enable_gqa=True).flip(2)

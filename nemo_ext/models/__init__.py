@@ -1,0 +1,1 @@
+"""The shared Megatron decoder and weight handling, and one folder for each model family."""

@@ -1,0 +1,57 @@
+"""Cuts a model's tensors, in the released layout, into flat buckets of bounded size."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_ext.models.table import Shape
+
+_ALIGNMENT = 16  # bytes, so that any chunk or bucket can be viewed as wider integers
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one tensor. A row of a fused expert tensor is one expert."""
+
+    name: str
+    shape: Shape  # of the whole tensor
+    start: int
+    stop: int
+    offset: int  # bytes into the bucket
+
+
+@dataclass(frozen=True)
+class Bucket:
+    chunks: tuple[Chunk, ...]
+    size: int
+    dtype: torch.dtype
+
+    def views(self, data: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each chunk's rows, within the bucket's bytes."""
+        for chunk in self.chunks:
+            shape = (chunk.stop - chunk.start, *chunk.shape[1:])
+            end = chunk.offset + math.prod(shape) * self.dtype.itemsize
+            yield chunk, data[chunk.offset : end].view(self.dtype).view(shape)
+
+
+def plan_buckets(shapes: dict[str, Shape], dtype: torch.dtype, limit: int) -> list[Bucket]:
+    """A bucket exceeds the limit only where a single row does."""
+    limit -= limit % _ALIGNMENT
+    buckets: list[Bucket] = []
+    chunks: list[Chunk] = []
+    used = 0
+    for name, shape in shapes.items():
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        start = 0
+        while start < shape[0]:
+            if chunks and used + row_bytes > limit:
+                buckets.append(Bucket(tuple(chunks), used, dtype))
+                chunks, used = [], 0
+            stop = min(shape[0], start + max(1, (limit - used) // row_bytes))
+            chunks.append(Chunk(name, shape, start, stop, used))
+            used += math.ceil((stop - start) * row_bytes / _ALIGNMENT) * _ALIGNMENT
+            start = stop
+    return [*buckets, Bucket(tuple(chunks), used, dtype)]

@@ -1,0 +1,137 @@
+"""A vision-language model on Megatron's GPTModel: image features in, log-probs of the targets out."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from nemo_ext.config.layout import DecoderShape
+from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.family import Family
+from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.layers import TreeParams, block_spec
+from nemo_ext.models.table import Place
+
+_VOCAB_MULTIPLE = 128
+
+
+def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
+    """The TransformerConfig arguments that the model itself decides."""
+    return {
+        "num_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "qk_layernorm": True,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": shape.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "ffn_hidden_size": shape.expert_width,
+        "moe_ffn_hidden_size": shape.expert_width,
+        "num_moe_experts": shape.experts,
+        "moe_router_topk": shape.top_k,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+        "expert_tensor_parallel_size": 1,
+        "variable_seq_lengths": True,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+    }
+
+
+class VisionLanguageModel(GPTModel):
+    def __init__(self, config: TransformerConfig, family: Family, pre_process: bool, post_process: bool) -> None:
+        multiple = _VOCAB_MULTIPLE * config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            block_spec(config),
+            vocab_size=math.ceil(family.shape.vocab / multiple) * multiple,
+            max_sequence_length=0,  # positions come as explicit angles
+            position_embedding_type="none",
+            pre_process=pre_process,
+            post_process=post_process,
+        )
+        self.family = family
+        for name, parameter in self.named_parameters():
+            if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
+                first = self.place.tensor_rank * len(parameter)
+                parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the padding
+        if pre_process:
+            self._add_vision()
+
+    def _add_vision(self) -> None:
+        if self.config.perform_initialization:
+            self.vision = self.family.build_vision()
+        else:
+            with no_init_weights():
+                self.vision = self.family.build_vision()
+        for parameter in self.vision.parameters():
+            parameter.data = parameter.data.to(self.config.params_dtype)  # the rotary buffers stay fp32
+            # Each tensor-parallel rank uses the features in its part of the row, so their gradients add up.
+            parameter.sequence_parallel = self.config.sequence_parallel
+        if self.config.recompute_granularity == "full":
+            self.vision.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def place(self) -> Place:
+        groups = self.pg_collection
+        first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
+        return Place(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
+
+    def freeze(self, parts: Collection[str]) -> None:
+        for name, parameter in self.named_parameters():
+            if name.startswith("vision."):
+                is_projector = name.removeprefix("vision.").startswith(self.family.projector_prefixes)
+                parameter.requires_grad_(("projector" if is_projector else "vision") not in parts)
+            elif ".router." in name:
+                parameter.requires_grad_("router" not in parts)
+
+    def forward(self, inputs: ModelInputs, temperature: float = 1.0, banned_ids: Collection[int] = ()) -> Tensor:
+        """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets]."""
+        hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
+        hidden = self.decoder(
+            hidden,
+            attention_mask=None,
+            context=deepstack,
+            rotary_pos_emb=inputs.angles[:, None, None],
+            packed_seq_params=TreeParams(inputs=inputs),
+        )
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.pg_collection.tp)
+        weight = self.output_layer.weight
+        ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
+        softmax = self._softmax(weight, temperature, banned_ids)
+        hidden = hidden[:, 0].index_select(0, inputs.target_rows)
+        return torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax))
+
+    def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:
+        hidden = self.embedding(inputs.token_ids[None], position_ids=None)
+        if inputs.vision is None:
+            return hidden, None
+        features = self.family.encode_images(self.vision, inputs.vision).index_select(1, inputs.feature_rows)
+        return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
+
+    def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> Softmax:
+        first = self.place.tensor_rank * len(weight)
+        excluded = [*banned_ids, *range(self.family.shape.vocab, self.vocab_size)]
+        local = [index - first for index in excluded if first <= index < first + len(weight)]
+        return Softmax(
+            temperature, torch.tensor(local, dtype=torch.long, device=weight.device), first, self.pg_collection.tp
+        )

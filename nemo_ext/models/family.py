@@ -1,0 +1,57 @@
+"""What differs between model families. The decoder, packing, trainer and loop know only this interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from nemo_ext.config.layout import DecoderShape
+from nemo_ext.models.table import Row
+from nemo_ext.trajectory import Image, Trajectory
+
+
+class Family(ABC):
+    """Bound to one transformers config. Raises UserError for a config that it cannot train."""
+
+    shape: DecoderShape
+    image_token_id: int
+    placeholder_ids: tuple[int, ...]  # stand for pictures or video, so the policy must never sample them
+    projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @abstractmethod
+    def positions(self, trajectory: Trajectory) -> np.ndarray:
+        """[axes, tokens]"""
+
+    @abstractmethod
+    def rotary_angles(self, positions: Tensor) -> Tensor:
+        """[tokens, head size], in fp32."""
+
+    @abstractmethod
+    def build_vision(self) -> nn.Module:
+        """The vision tower with its projector."""
+
+    @abstractmethod
+    def vision_of(self, model: Any) -> nn.Module:
+        """The same module, out of a transformers model."""
+
+    @abstractmethod
+    def vision_inputs(self, processor: Any, images: Sequence[Image]) -> dict[str, Tensor]:
+        """The tower's arguments, on the CPU."""
+
+    @abstractmethod
+    def encode_images(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        """[1 + DeepStack levels, image tokens, hidden]"""
+
+    @abstractmethod
+    def weight_table(self) -> list[Row]:
+        """How the checkpoint's tensors correspond to Megatron's."""
+
+    @staticmethod
+    @abstractmethod
+    def shrink(config: dict[str, Any]) -> None:
+        """Edit a config.json down to a model that trains on a CPU."""

@@ -1,0 +1,71 @@
+"""Megatron's transformer layer, with attention over the prefix tree and DeepStack."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+
+from nemo_ext.kernels.attention import torch_backend, tree_attention
+from nemo_ext.models.inputs import ModelInputs
+
+
+@dataclass
+class TreeParams(PackedSeqParams):
+    """Carries our inputs to each layer. qkv_format stays None, or Megatron would ignore the explicit angles."""
+
+    inputs: ModelInputs | None = None
+
+
+class RMSNorm(nn.Module):
+    """Megatron's own norm without Transformer Engine refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+
+
+class TreeAttention(nn.Module):
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.backend = torch_backend(torch.cuda.is_available(), config.params_dtype)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any) -> Tensor:
+        segments = arguments["packed_seq_params"].inputs.segments
+        return tree_attention(query[:, 0], key[:, 0], value[:, 0], segments, self.backend).flatten(1)[:, None]
+
+
+class TreeLayer(TransformerLayer):
+    def forward(self, hidden_states: Tensor, context: Tensor | None = None, **arguments: Any) -> tuple[Tensor, Any]:
+        """DeepStack features come as `context`, the one extra tensor whose gradient survives recompute."""
+        inputs: ModelInputs = arguments["packed_seq_params"].inputs
+        index = self.layer_number - 1
+        hidden_states, _ = super().forward(hidden_states, **arguments)
+        if context is not None and index < len(context):
+            hidden_states = hidden_states.index_add(0, inputs.image_rows, context[index, :, None])
+        return hidden_states, context
+
+
+def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    layer = get_gpt_layer_local_submodules(
+        config.num_moe_experts, moe_grouped_gemm=False, qk_layernorm=True, normalization="RMSNorm"
+    )
+    attention = layer.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
+    # Transformer Engine's MoE spec has no such rename, and checkpoints should not depend on the spec.
+    del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    attention.core_attention = TreeAttention
+    layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config)
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)

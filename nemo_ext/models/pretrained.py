@@ -1,0 +1,100 @@
+"""A Hugging Face model folder, opened without its weights."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.errors import UserError
+from nemo_ext.models.family import Family
+from nemo_ext.models.qwen3_vl import Qwen3VLMoe
+from nemo_ext.models.table import Row, Shape, Split, tensor_shapes
+
+FAMILIES: dict[str, type[Family]] = {"qwen3_vl_moe": Qwen3VLMoe}
+SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # everything but weights
+
+
+def locate(path: str, *, weights: bool = True) -> Path:
+    """A local folder as it is; a hub name from the hub's cache, downloaded if need be."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) or folder.parent.is_dir():
+        raise UserError(f"the model folder {path} does not exist")
+    import huggingface_hub
+
+    try:
+        patterns = [*SIDE_FILES, *["*.safetensors"] * weights]
+        return Path(huggingface_hub.snapshot_download(path, allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises many unrelated types
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"the model {path} is not a folder, and the hub did not supply it: {reason}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def family_of(config: dict[str, Any]) -> type[Family]:
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        raise UserError(f"the model type {model_type} is not supported; these are: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+class Pretrained:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        family = family_of(read_json(self.folder / "config.json"))
+        self.family = family(transformers.AutoConfig.from_pretrained(self.folder))
+        self.shape = self.family.shape
+
+    @cached_property
+    def table(self) -> list[Row]:
+        return self.family.weight_table()
+
+    @cached_property
+    def tensor_shapes(self) -> dict[str, Shape]:
+        return tensor_shapes(self.table, self.shape.layers)
+
+    @cached_property
+    def expert_tensors(self) -> frozenset[str]:
+        return frozenset(tensor_shapes([row for row in self.table if row.split is Split.EXPERT], self.shape.layers))
+
+    def as_released(self, name: str, tensor: Tensor) -> Tensor:
+        """A view of a transformers parameter in the released layout."""
+        return tensor.transpose(1, 2) if name in self.expert_tensors else tensor
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        tokenizer = Tokenizer.load(self.folder)
+        if tokenizer.size > self.shape.vocab:
+            raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
+        return ChatEncoder(tokenizer, self.family.image_token_id)
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return transformers.AutoImageProcessor.from_pretrained(self.folder)
+
+    @property
+    def banned_ids(self) -> tuple[int, ...]:
+        """Never sampled, and outside the softmax that RL trains."""
+        return (*self.family.placeholder_ids, *range(self.chat.tokenizer.size, self.shape.vocab))
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The only thing taken from generation_config.json: the recipe decides sampling."""
+        path = self.folder / "generation_config.json"
+        listed = (read_json(path) if path.exists() else {}).get("eos_token_id") or []
+        return tuple(sorted({self.chat.end_of_turn_id, *(listed if isinstance(listed, list) else [listed])}))

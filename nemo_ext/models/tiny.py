@@ -1,0 +1,37 @@
+"""Small random models that keep a checkpoint's family, tokenizer, template and preprocessor."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import transformers
+
+from nemo_ext.errors import UserError
+from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.models.pretrained import Pretrained, family_of, read_json
+from nemo_ext.models.writing import copy_side_files, write_json, write_weights
+
+
+def write_tiny_model(folder: Path, like: Path, seed: int = 0) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder; choose another for the tiny model")
+    Pretrained(like).chat  # noqa: B018 - refuses an unusable source before anything is written
+    folder.mkdir(parents=True, exist_ok=True)
+    copy_side_files(like, folder, "float32")
+    config = read_json(folder / "config.json")
+    family_of(config).shrink(config)
+    write_json(folder / "config.json", config)
+
+    model = Pretrained(folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        weights = transformers.AutoModelForImageTextToText.from_config(model.family.config).state_dict()
+
+    def buckets() -> Iterator[tuple[Bucket, torch.Tensor]]:
+        for bucket in plan_buckets(model.tensor_shapes, torch.float32, 2**26):
+            data = torch.empty(bucket.size, dtype=torch.uint8)
+            for chunk, rows in bucket.views(data):
+                rows.copy_(model.as_released(chunk.name, weights[chunk.name])[chunk.start : chunk.stop])
+            yield bucket, data
+
+    write_weights(folder, model.tensor_shapes, torch.float32, buckets())

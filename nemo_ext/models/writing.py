@@ -1,0 +1,74 @@
+"""Writes a complete Hugging Face folder in the released layout, a bucket at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.models.buckets import Bucket
+from nemo_ext.models.pretrained import SIDE_FILES, read_json
+from nemo_ext.models.reading import INDEX_FILE, LAYOUT_KEY
+from nemo_ext.models.table import Shape
+
+_DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_weights(
+    folder: Path,
+    shapes: dict[str, Shape],
+    dtype: torch.dtype,
+    buckets: Iterable[tuple[Bucket, Tensor]],
+    shard_bytes: int = 5 * 10**9,
+) -> None:
+    """The buckets must follow `shapes` in order. safetensors' own writer needs a whole shard in memory."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    headers: list[dict[str, Any]] = []
+    used = 0
+    for name, size in sizes.items():
+        if not headers or used + size > shard_bytes:
+            headers.append({})
+            used = 0
+        headers[-1][name] = {"dtype": _DTYPE_CODES[dtype], "shape": shapes[name], "data_offsets": [used, used + size]}
+        used += size
+
+    file_of: dict[str, str] = {}
+    for number, header in enumerate(headers, start=1):
+        file_name = f"model-{number:05}-of-{len(headers):05}.safetensors" if len(headers) > 1 else "model.safetensors"
+        file_of |= dict.fromkeys(header, file_name)
+        text = json.dumps({"__metadata__": {"format": "pt", LAYOUT_KEY: "released"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        (folder / file_name).write_bytes(len(text).to_bytes(8, "little") + text)
+    for bucket, data in buckets:
+        for chunk, rows in bucket.views(data):
+            with open(folder / file_of[chunk.name], "ab") as file:
+                file.write(rows.view(torch.uint8).cpu().numpy().data)
+    if len(headers) > 1:
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of})
+
+
+def copy_side_files(source: Path, folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
+    """Tokenizer, template and configs, saying the new dtype and the resolution that the model was trained at."""
+    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
+        if not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    config = read_json(folder / "config.json")
+    for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
+        part.pop("torch_dtype", None)
+        part["dtype"] = dtype
+    write_json(folder / "config.json", config)
+    # transformers 5 nests these settings in processor_config.json; earlier releases give them a file.
+    for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
+        if resizer and (folder / name).exists():
+            content = read_json(folder / name)
+            resizer.describe_in(content.get(key, {}) if key else content)
+            write_json(folder / name, content)

@@ -1,0 +1,1 @@
+"""Trajectories become prefix trees, and trees become micro-batches balanced over ranks."""

@@ -1,0 +1,86 @@
+"""Fills micro-batches to a token budget and deals the same number to every data-parallel rank."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
+from nemo_ext.trajectory import Trajectory
+
+type Tree = list[Branch]
+
+
+@dataclass(frozen=True)
+class Planner:
+    positions_of: PositionFunction
+    token_budget: int
+    share: bool = True
+    ranks: int = 1
+    multiple: int = 1  # sequence parallelism cuts the row into this many equal parts
+
+    def plan(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[Pack]]:
+        """Each rank's micro-batches. `groups` says which trajectories answer the same prompt."""
+        trees = self._cut(sort_into_branches(dict(enumerate(trajectories)), self.share), groups)
+        packs = [self._pack(branches) for branches in self._fill(trees)]
+        packs.sort(key=lambda pack: len(pack.token_ids), reverse=True)
+        by_rank: list[list[Pack]] = [[] for _ in range(self.ranks)]
+        # Ranks meet in every MoE layer, so packs of like size run together, the largest on the idlest rank.
+        for start in range(0, len(packs), self.ranks):
+            by_rank.sort(key=lambda held: sum(len(pack.token_ids) for pack in held))
+            for held, pack in zip(by_rank, packs[start : start + self.ranks], strict=True):
+                held.append(pack)
+        return by_rank
+
+    def _cut(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
+        """Runs of branches worth keeping together. One that outgrows the budget starts again from its prompt."""
+        trees: list[Tree] = []
+        size = 0
+        for branch in branches:
+            size += branch.length - branch.shared
+            if trees and size <= self.token_budget and _belongs_with(branch, trees[-1][-1], groups):
+                trees[-1].append(branch)
+            else:
+                trees.append([branch])
+                size = branch.length
+        # Repeating a prompt on a rank that would stand idle costs no time.
+        while len(trees) < self.ranks and (divisible := [tree for tree in trees if len(tree) > 1]):
+            largest = max(divisible, key=_size)
+            trees.append(largest[len(largest) // 2 :])
+            del largest[len(largest) // 2 :]
+        return trees
+
+    def _fill(self, trees: list[Tree]) -> list[list[Branch]]:
+        """Largest tree first into the emptiest bin, with more rounds of bins until all fit."""
+        sized = sorted(((_size(tree), tree) for tree in trees), key=lambda pair: pair[0], reverse=True)
+        needed = sum(min(size, self.token_budget) for size, _ in sized)
+        rounds = max(1, math.ceil(needed / (self.token_budget * self.ranks)))
+        while True:
+            bins: list[list[Branch]] = [[] for _ in range(rounds * self.ranks)]
+            loads = [(0, index) for index in range(len(bins))]
+            for size, tree in sized:
+                load, index = loads[0]
+                if load and load + size > self.token_budget:
+                    break
+                bins[index] += tree
+                heapq.heapreplace(loads, (load + size, index))
+            else:
+                return bins
+            rounds += 1 + rounds // 50
+
+    def _pack(self, branches: list[Branch]) -> Pack:
+        # Sorted again, trees that landed together also share their system prompt.
+        branches = sort_into_branches({branch.member: branch.trajectory for branch in branches}, self.share)
+        return build_pack(branches, self.positions_of, self.share, self.multiple)
+
+
+def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bool:
+    if not branch.shared:
+        return False
+    images = branch.trajectory.images
+    shares_an_image = bool(images) and images[0].start < branch.shared
+    return shares_an_image or groups[branch.member] == groups[previous.member]
+
+
+def _size(tree: Tree) -> int:
+    return tree[0].length + sum(branch.length - branch.shared for branch in tree[1:])

@@ -1,0 +1,1 @@
+"""Training: the Megatron worker on each rank, and the driver's handle on all of them."""

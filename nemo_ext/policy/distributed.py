@@ -1,0 +1,39 @@
+"""Joins the trainer's ranks into Megatron's process groups."""
+
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from nemo_ext.config.layout import Layout
+from nemo_ext.policy.cpu_adapter import adapt_megatron
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """Rank 0's meeting point. Given only a port, torch would listen on every interface."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, seed: int) -> None:
+    adapt_megatron()
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=layout.ranks, timeout=_TIMEOUT
+    )
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=1,
+    )
+    assert parallel_state.get_data_parallel_rank() == layout.data_rank(rank)
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)

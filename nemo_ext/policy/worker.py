@@ -1,0 +1,130 @@
+"""One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_ext.algorithms.losses import compute_loss
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.writing import write_weights
+from nemo_ext.packing.tree import Pack
+from nemo_ext.policy import distributed
+from nemo_ext.policy.building import build_model
+from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.policy.optimizer import Optimizer
+from nemo_ext.policy.shards import gather_buckets, parameter_pieces
+from nemo_ext.rollout.refit import WeightSender
+
+
+class PolicyWorker:
+    def __init__(self, recipe: Recipe, layout: Layout, rank: int, device: str = "cpu") -> None:
+        self.recipe, self.layout, self.rank = recipe, layout, rank
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
+        self.pretrained = Pretrained(recipe.model.path)
+
+    def open_store(self, host: str) -> int:
+        """Called on rank 0 alone. Returns the port that the others join."""
+        self._store = distributed.open_store(host)
+        return self._store.port
+
+    def start(self, host: str, port: int, trainable: bool = True) -> None:
+        store = self._store if self.rank == 0 else dist.TCPStore(host, port)
+        distributed.join(store, self.rank, self.layout, self.device, self.recipe.run.seed)
+        build = partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
+        if trainable and self.recipe.algorithm.kl_coef:
+            self._reference = build().requires_grad_(False).cpu()
+        self.model = build()
+        self.model.freeze(self.recipe.model.freeze)
+        if trainable:
+            self.optimizer = Optimizer(self.model, self.recipe.train)
+        self._reports = self.model.post_process and self.model.place.tensor_rank == 0
+
+    @torch.no_grad()
+    def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+        """Each pack's target log-probs, on the ranks that report; an empty list on the others."""
+        model = self._reference.to(self.device) if reference else self.model
+
+        def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
+            return output[0]
+
+        outputs = self._run(model.eval(), packs, distribution, keep, forward_only=True)
+        if reference:
+            model.cpu()
+        return [output.cpu().numpy() for output in outputs] if self._reports else []
+
+    def update(self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float) -> UpdateReport:
+        report = self.backward(batches, distribution)
+        report.grad_norm = self.optimizer.step(lr)
+        return report
+
+    def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
+        def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
+            logprobs, entropy = output
+            loss, metrics = compute_loss(logprobs, batches[index].targets(self.device), self.recipe.algorithm)
+            sums = {name: values.detach().sum() for name, values in {"approx_entropy": entropy, **metrics}.items()}
+            return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
+
+        self.optimizer.zero_grad()
+        packs = [batch.pack for batch in batches]
+        outputs = self._run(self.optimizer.ddp.train(), packs, distribution, loss_of, forward_only=False)
+        report = UpdateReport()
+        if self._reports:
+            report.targets = sum(len(pack.target_ids) for pack in packs)
+            for sums in outputs:
+                report.loss += float(sums.pop("loss"))
+                for name, value in sums.items():
+                    report.token_sums[name] = report.token_sums.get(name, 0.0) + float(value)
+        return report
+
+    def export(self, folder: Path) -> None:
+        buckets = self._weights()
+        if self.rank == 0:
+            write_weights(folder, self.pretrained.tensor_shapes, self.dtype, buckets)
+        for _ in buckets:  # the other ranks take part in each gather
+            pass
+
+    def connect(self, sender: WeightSender) -> None:
+        self._sender = sender
+
+    def refit(self, version: int) -> None:
+        self._sender.send(self._weights(), version, self.rank)
+
+    def _weights(self) -> Iterator[tuple[Bucket, Tensor]]:
+        buckets = plan_buckets(self.pretrained.tensor_shapes, self.dtype, self.recipe.train.bucket_bytes)
+        return gather_buckets(parameter_pieces(self.model, self.pretrained), buckets, self.device)
+
+    def _run(
+        self, model: Any, packs: Sequence[Pack], distribution: Distribution, finish: Callable, forward_only: bool
+    ) -> list[Any]:
+        """Megatron's schedule over the packs. The last stage calls `finish` with each one's index and output."""
+
+        def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
+            index, pack = next(numbered_packs)
+            part, first_stage = self.model.place.tensor_rank, self.model.pre_process
+            inputs = ModelInputs.of(
+                pack, self.pretrained, self.device, part=part, parts=self.layout.tensor, vision=first_stage
+            )
+            return model(inputs, distribution.temperature, distribution.banned_ids), partial(finish, index)
+
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=enumerate(packs),
+            model=model,
+            num_microbatches=len(packs),
+            seq_length=None,  # stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=forward_only,
+            collect_non_loss_data=forward_only,
+        )

@@ -1,0 +1,1 @@
+"""Scores for answers: built-in functions and the user's own, summed by weight."""

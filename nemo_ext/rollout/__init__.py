@@ -1,0 +1,1 @@
+"""Sampling: the engines, their refit, and the episodes that they generate."""

@@ -1,0 +1,40 @@
+"""What a generation engine must do. Token ids go in and come out; an engine never sees text."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Protocol
+
+from nemo_ext.trajectory import Completion, Trajectory
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: tuple[int, ...]  # the token that stops an answer is part of it
+    banned_ids: tuple[int, ...]
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, and a seed for each answer to it."""
+
+    id: int
+    prompt: Trajectory
+    seeds: tuple[int, ...]
+    sampling: Sampling
+
+
+def derive_seed(*coordinates: int | str) -> int:
+    """The same answer gets the same seed whichever replica or batch it lands in."""
+    return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest()) >> 1
+
+
+class Engine(Protocol):
+    def advance(self, requests: list[Request]) -> dict[int, list[Completion]]:
+        """Queue the requests, work until at least one is finished, and return the finished ones by id.
+
+        Log-probs are those of the distribution that was sampled: after temperature and bans.
+        """

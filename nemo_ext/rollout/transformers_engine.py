@@ -1,0 +1,130 @@
+"""Generation with transformers' own model: each prompt is prefilled once, and its answers decode in a batch."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.buckets import Bucket
+from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.packing.tree import build_pack, sort_into_branches
+from nemo_ext.rollout.engine import Request
+from nemo_ext.rollout.group_cache import GroupCache, group_attention
+from nemo_ext.rollout.sampling import sample
+from nemo_ext.trajectory import Completion, Trajectory
+
+_ATTENTION = "nemo_ext_group"
+
+
+class TransformersEngine:
+    """Starts without weights: they come from the first refit."""
+
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+        self._pretrained, self._device = Pretrained(recipe.model.path), torch.device(device)
+        self._max_sequences = recipe.rollout.max_sequences
+        self._queue: deque[Request] = deque()
+        self._version = -1
+        transformers.AttentionInterface.register(_ATTENTION, group_attention)
+        with no_init_weights():
+            model = transformers.AutoModelForImageTextToText.from_config(
+                self._pretrained.family.config,
+                dtype=getattr(torch, recipe.model.dtype),
+                attn_implementation={"text_config": _ATTENTION, "vision_config": "sdpa"},
+            )
+        self._model = model.to(self._device).eval().requires_grad_(False)
+        self._vision, self._decoder = self._pretrained.family.vision_of(model), model.get_decoder()
+
+    def load_bucket(self, bucket: Bucket, data: np.ndarray) -> None:
+        for chunk, rows in bucket.views(torch.tensor(data, device=self._device)):
+            parameter = self._pretrained.as_released(chunk.name, self._model.get_parameter(chunk.name))
+            parameter[chunk.start : chunk.stop] = rows
+
+    def set_version(self, version: int) -> None:
+        self._version = version
+
+    @torch.inference_mode()
+    def advance(self, requests: list[Request]) -> dict[int, list[Completion]]:
+        self._queue.extend(requests)
+        batch = [self._queue.popleft()]
+        room = self._max_sequences // len(batch[0].seeds)
+        while self._queue and len(batch) < room and _can_share_a_batch(self._queue[0], batch[0]):
+            batch.append(self._queue.popleft())
+        answers = iter(self._generate(batch))
+        return {request.id: [next(answers) for _ in request.seeds] for request in batch}
+
+    def _generate(self, batch: list[Request]) -> list[Completion]:
+        sampling, group_size = batch[0].sampling, len(batch[0].seeds)
+        limits = np.array([request.sampling.max_new_tokens for request in batch]).repeat(group_size)
+        seeds = [seed for request in batch for seed in request.seeds]
+        uniforms = self._tensor(np.stack([np.random.default_rng(seed).random(limits.max()) for seed in seeds]))
+        token_ids, logprobs = (
+            torch.zeros_like(uniforms, dtype=torch.long),
+            torch.zeros_like(uniforms, dtype=torch.float),
+        )
+        lengths, stop_ids = self._tensor(limits), self._tensor(np.array(sampling.stop_ids, np.int64))
+
+        cache, hidden, positions = self._prefill([request.prompt for request in batch], group_size)
+        logits = self._model.lm_head(hidden).repeat_interleave(group_size, dim=0)
+        positions = positions.repeat_interleave(group_size, dim=1)
+        live = torch.arange(len(seeds), device=self._device)
+        for step in range(limits.max()):
+            token_ids[live, step], logprobs[live, step] = sample(logits, uniforms[live, step], sampling)
+            lengths[live[torch.isin(token_ids[live, step], stop_ids)]] = step + 1
+            live = live[lengths[live] > step + 1]
+            if not len(live):
+                break
+            cache.begin_step(live)
+            hidden = self._decoder.embed_tokens(token_ids[live, step])
+            angles = self._pretrained.family.rotary_angles(positions[:, live] + step)
+            logits = self._model.lm_head(self._run_layers(hidden, angles, cache))
+
+        rows = zip(token_ids.cpu().numpy(), logprobs.cpu().numpy(), lengths.tolist(), strict=True)
+        return [
+            Completion(ids[:length], values[:length], ids[length - 1] not in sampling.stop_ids, self._version)
+            for ids, values, length in rows
+        ]
+
+    def _prefill(self, prompts: list[Trajectory], group_size: int) -> tuple[GroupCache, Tensor, Tensor]:
+        """The cache, each prompt's last hidden state, and the position of its answer's first token."""
+        family = self._pretrained.family
+        branches = sort_into_branches(dict(enumerate(replace(p, routes=None) for p in prompts)), True, len)
+        pack = build_pack(branches, family.positions, share=True)
+        inputs = ModelInputs.of(pack, self._pretrained, self._device)
+        paths = [pack.path(index) for index in np.argsort(pack.members)]
+        lengths = [len(path) for path in paths]
+        rows = self._tensor(np.stack([np.pad(path, (0, max(lengths) - len(path)), "edge") for path in paths]))
+        cache = GroupCache(inputs.segments, rows, self._tensor(np.array(lengths)), group_size)
+
+        hidden, deepstack = self._decoder.embed_tokens(inputs.token_ids), []
+        if inputs.vision is not None:
+            hidden[inputs.image_rows], *deepstack = family.encode_images(self._vision, inputs.vision)[
+                :, inputs.feature_rows
+            ]
+        hidden = self._run_layers(hidden, inputs.angles, cache, [(inputs.image_rows, level) for level in deepstack])
+        return cache, hidden[rows[:, -1]], self._tensor(pack.positions)[:, rows[:, -1]] + 1
+
+    def _run_layers(
+        self, hidden: Tensor, angles: Tensor, cache: GroupCache, deepstack: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> Tensor:
+        rotation = angles.cos()[None].to(hidden.dtype), angles.sin()[None].to(hidden.dtype)
+        hidden = hidden[None]
+        for index, layer in enumerate(self._decoder.layers):
+            hidden = layer(hidden, position_embeddings=rotation, group_cache=cache)
+            if index < len(deepstack):
+                hidden[0].index_add_(0, *deepstack[index])
+        return self._decoder.norm(hidden[0])
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self._device)
+
+
+def _can_share_a_batch(one: Request, other: Request) -> bool:
+    same_sampling = replace(one.sampling, max_new_tokens=0) == replace(other.sampling, max_new_tokens=0)
+    return same_sampling and len(one.seeds) == len(other.seeds)

@@ -1,0 +1,81 @@
+"""The plain types that flow from the data, through the engine, to the trainer."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A picture at its final size: nothing downstream resizes it."""
+
+    key: str  # a hash of the pixels
+    pixels: np.ndarray  # uint8 [height, width, 3]
+    grid: tuple[int, int]  # rows and columns of tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    start: int
+    image: Image
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.image.tokens
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What an engine sampled after a prompt."""
+
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+    truncated: bool
+    weights_version: int
+    routes: np.ndarray | None = None  # [prompt + generated - 1, layers, top_k]
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Token ids with recorded image places. It only ever grows at its end."""
+
+    token_ids: np.ndarray  # int64 [length]
+    is_target: np.ndarray  # bool [length]: tokens that carry loss
+    images: tuple[ImageSpan, ...] = ()
+    sampler_logprobs: np.ndarray | None = None  # float32 [targets]
+    routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the experts that the sampler chose
+    truncated: bool = False
+    weights_version: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.is_target))
+
+    def extended(self, completion: Completion) -> Self:
+        earlier = [] if self.sampler_logprobs is None else [self.sampler_logprobs]
+        return replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, completion.token_ids]),
+            is_target=np.concatenate([self.is_target, np.ones(len(completion.token_ids), bool)]),
+            sampler_logprobs=np.concatenate([*earlier, completion.logprobs]),
+            routes=completion.routes,
+            truncated=completion.truncated,
+            weights_version=completion.weights_version,
+        )
+
+
+@dataclass
+class TrajectoryGroup:
+    """The answers to one prompt. Demonstrations are groups of one, without rewards."""
+
+    sample_id: str
+    trajectories: list[Trajectory]
+    rewards: list[float] = field(default_factory=list)

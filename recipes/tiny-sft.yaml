@@ -1,0 +1,12 @@
+description: SFT of a tiny random model on a CPU; teaches the demo's answer format
+defaults: [model/tiny, algorithm/sft, cluster/cpu]
+run:
+  steps: 40
+data:
+  train: demo:format
+algorithm:
+  prompts_per_step: 36
+train:
+  lr: 2e-3
+  warmup_steps: 4
+  final_lr_fraction: 0.02
