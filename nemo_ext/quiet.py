@@ -5,6 +5,9 @@ import warnings
 
 _NOTICES = (
     ".*(Transformer ?Engine|Apex).*(not installed|Falling back)",
+    "full scope is deprecated",
+    "MimoModelConfig is experimental",
+    "`sequence_parallel` is set to `True`, but tensor model parallel size is 1",  # said of the experts
     ".*absl.logging is not installed",
 )
 
@@ -15,3 +18,5 @@ def quiet_libraries() -> None:
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category, module=r"(megatron|torch|ray)\b")
     logging.getLogger("megatron").setLevel(logging.ERROR)
+    # torch resets its loggers' levels on import, but keeps their filters.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))

@@ -40,6 +40,7 @@ class Slot:
     def environment(self, threads: int) -> dict[str, str]:
         # Every rank sees all of the node's GPUs, which NCCL needs for NVLink.
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(max(threads, 1))}
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's sequence parallelism relies on the launch order
         return variables if self.gpus else variables | {"TORCHDYNAMO_DISABLE": "1"}
 
 

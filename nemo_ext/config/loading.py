@@ -134,10 +134,7 @@ def _apply(config: DictConfig, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"the override {override!r} must look like key=value")
-    if takes_text(key) and text != "null":
-        value = _literal(text)
-    else:
-        value = _parse(text, f"the override {override!r}")
+    value = _literal(text) if takes_text(key) and text != "null" else _parse(text, f"the override {override!r}")
     try:
         OmegaConf.update(config, key, value)
     except (TypeError, ValueError, IndexError) as error:

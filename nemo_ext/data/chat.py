@@ -40,7 +40,7 @@ class ChatEncoder:
         start = len(self.tokenizer.render([user]))
         opening = self.tokenizer.render([user], open_turn=True)[start:]
         before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_TYPED)
-        header = os.path.commonprefix([opening, before])
+        header = os.path.commonprefix([opening, before])  # noqa: RUF071 - text, not paths
         end = self._control.search(after)
         if end is None or not self._control.search(header):
             raise UserError("the chat template does not mark assistant turns with special tokens")

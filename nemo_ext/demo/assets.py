@@ -8,7 +8,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.demo.colours import SPLITS, write_split
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.train import train
+from nemo_ext.jobs.train import Training, train
 
 PREFIX = "demo:"
 
@@ -36,6 +36,7 @@ def _model(recipe: Recipe, folder: Path) -> Path:
     if recipe.model.path == f"{PREFIX}random":
         return random
     if not (warm_up / "hf").exists():
+        Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
         shutil.rmtree(warm_up, ignore_errors=True)
         sft = load_recipe("tiny-sft", [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
         train(with_demo_assets(sft, folder))

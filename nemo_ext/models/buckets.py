@@ -1,7 +1,7 @@
 """Cuts a model's tensors, in the released layout, into flat buckets of bounded size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -55,3 +55,12 @@ def plan_buckets(shapes: dict[str, Shape], dtype: torch.dtype, limit: int) -> li
             used += math.ceil((stop - start) * row_bytes / _ALIGNMENT) * _ALIGNMENT
             start = stop
     return [*buckets, Bucket(tuple(chunks), used, dtype)]
+
+
+def fill_buckets(buckets: Iterable[Bucket], tensor_of: Callable[[str], Tensor]) -> Iterator[tuple[Bucket, Tensor]]:
+    """For weights that one process holds whole."""
+    for bucket in buckets:
+        data = torch.zeros(bucket.size, dtype=torch.uint8)
+        for chunk, rows in bucket.views(data):
+            rows.copy_(tensor_of(chunk.name)[chunk.start : chunk.stop])
+        yield bucket, data

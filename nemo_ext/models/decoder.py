@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
@@ -55,7 +56,8 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
 
 
 class VisionLanguageModel(GPTModel):
-    def __init__(self, config: TransformerConfig, family: Family, pre_process: bool, post_process: bool) -> None:
+    def __init__(self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection) -> None:
+        pre_process, post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
         multiple = _VOCAB_MULTIPLE * config.tensor_model_parallel_size
         super().__init__(
             config,
@@ -65,6 +67,7 @@ class VisionLanguageModel(GPTModel):
             position_embedding_type="none",
             pre_process=pre_process,
             post_process=post_process,
+            pg_collection=groups,
         )
         self.family = family
         for name, parameter in self.named_parameters():

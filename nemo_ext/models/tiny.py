@@ -1,13 +1,12 @@
 """Small random models that keep a checkpoint's family, tokenizer, template and preprocessor."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import transformers
 
 from nemo_ext.errors import UserError
-from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained, family_of, read_json
 from nemo_ext.models.writing import copy_side_files, write_json, write_weights
 
@@ -26,12 +25,6 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         weights = transformers.AutoModelForImageTextToText.from_config(model.family.config).state_dict()
-
-    def buckets() -> Iterator[tuple[Bucket, torch.Tensor]]:
-        for bucket in plan_buckets(model.tensor_shapes, torch.float32, 2**26):
-            data = torch.empty(bucket.size, dtype=torch.uint8)
-            for chunk, rows in bucket.views(data):
-                rows.copy_(model.as_released(chunk.name, weights[chunk.name])[chunk.start : chunk.stop])
-            yield bucket, data
-
-    write_weights(folder, model.tensor_shapes, torch.float32, buckets())
+    buckets = plan_buckets(model.tensor_shapes, torch.float32, 2**26)
+    filled = fill_buckets(buckets, lambda name: model.as_released(name, weights[name]))
+    write_weights(folder, model.tensor_shapes, torch.float32, filled)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from nemo_ext.config.layout import Layout
@@ -17,8 +17,7 @@ from nemo_ext.policy.shards import parameter_pieces
 def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: torch.device) -> VisionLanguageModel:
     settings = architecture_settings(pretrained.shape, getattr(torch, recipe.model.dtype))
     config = TransformerConfig(**settings | _training_settings(recipe, layout))
-    ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = VisionLanguageModel(config, pretrained.family, *ends).to(device)
+    model = VisionLanguageModel(config, pretrained.family, ProcessGroupCollection.use_mpu_process_groups()).to(device)
     files = WeightFiles(pretrained, recipe.model.expert_layout)
     files.load(parameter_pieces(model, pretrained), recipe.train.bucket_bytes)
     return model

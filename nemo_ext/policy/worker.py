@@ -40,8 +40,13 @@ class PolicyWorker:
         return self._store.port
 
     def start(self, host: str, port: int, trainable: bool = True) -> None:
-        store = self._store if self.rank == 0 else dist.TCPStore(host, port)
+        self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
+        self.build(trainable)
+
+    def join(self, store: dist.Store) -> None:
         distributed.join(store, self.rank, self.layout, self.device, self.recipe.run.seed)
+
+    def build(self, trainable: bool = True) -> None:
         build = partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
         if trainable and self.recipe.algorithm.kl_coef:
             self._reference = build().requires_grad_(False).cpu()

@@ -1,0 +1,109 @@
+"""The model, the shapes and the timing method that the benchmarks share."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import PIL.Image
+import torch
+import torch.distributed as dist
+import transformers
+
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.records import to_sample
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.policy.trainer import Trainer
+from nemo_ext.trajectory import Completion, TrajectoryGroup
+
+GROUP_SIZE = 8
+VOCABULARY = 8192
+
+
+@dataclass(frozen=True)
+class Shape:
+    image_side: int  # pixels; a token covers 32 x 32
+    text_tokens: int
+    answer_tokens: int
+
+
+SHAPES = {"image-heavy": Shape(512, 34, 32), "document": Shape(1024, 966, 128), "long-answer": Shape(256, 54, 256)}
+
+
+def write_model(folder):
+    """4 layers of width 512 with 16 experts, and a 4-layer vision tower of width 256."""
+    write_demo_model(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<{index}>" for index in range(VOCABULARY - len(tokenizer))])
+    tokenizer.save_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    processor.size = {"shortest_edge": 32 * 32, "longest_edge": 1024 * 1024}
+    processor.save_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.text_config.update({"num_hidden_layers": 4, "hidden_size": 512, "vocab_size": VOCABULARY})
+    config.text_config.update({"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64})
+    config.text_config.update({"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 192})
+    config.text_config.rope_parameters["mrope_section"] = [12, 10, 10]
+    config.vision_config.update({"depth": 4, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4})
+    config.vision_config.update({"out_hidden_size": 512, "deepstack_visual_indexes": [0, 1, 2]})
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return Pretrained(folder)
+
+
+def random_problem(shape, random):
+    """A picture, and a question of exactly the shape's number of tokens."""
+    picture = PIL.Image.fromarray(random.integers(0, 256, (shape.image_side, shape.image_side, 3), np.uint8))
+    return picture, "".join(f"<{index}>" for index in random.integers(0, 7000, shape.text_tokens))
+
+
+def random_groups(model, shape, prompts):
+    random, groups = np.random.default_rng(0), []
+    for index in range(prompts):
+        picture, question = random_problem(shape, random)
+        sample = to_sample({"problem": question, "images": ["picture"]}, str(index), "benchmark")
+        prompt = model.chat.prompt(sample, [ImageResizer(model.image_processor)(picture)])
+        answers = random.integers(400, VOCABULARY, (GROUP_SIZE, shape.answer_tokens))
+        trajectories = [prompt.extended(Completion(ids, np.zeros(len(ids), np.float32), True, 0)) for ids in answers]
+        groups.append(TrajectoryGroup(sample.id, trajectories, random.random(GROUP_SIZE).tolist()))
+    return groups
+
+
+class OneRank:
+    def __init__(self, worker):
+        self.worker = worker
+
+    def call(self, method, *args):
+        return [getattr(self.worker, method)(*args)]
+
+    def scatter(self, method, shares, share_of_rank, *args):
+        return self.call(method, shares[0], *args)
+
+
+def trainer_in_this_process(recipe, model, device="cpu"):
+    from nemo_ext.policy.worker import PolicyWorker
+
+    layout = plan_layout(recipe, model.shape)
+    worker = PolicyWorker(recipe, layout, 0, device)
+    worker.join(dist.HashStore())
+    worker.build()
+    return Trainer(OneRank(worker), recipe, layout, model)
+
+
+def alternate(contenders, rounds):
+    """Seconds for each contender, taking turns after one round of warm-up."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: values[1:] for name, values in seconds.items()}
+
+
+def spread(values):
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"

@@ -1,0 +1,43 @@
+"""One GRPO update with prefix sharing against one without: python -m benchmarks.sharing [SHAPE...]"""
+
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import SHAPES, alternate, random_groups, spread, trainer_in_this_process, write_model
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.quiet import quiet_libraries
+
+PROMPTS = {"image-heavy": 4, "document": 1, "long-answer": 2}
+
+
+def main(names):
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_model(Path(folder))
+        recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=4096"])
+        trainer = trainer_in_this_process(recipe, model)
+
+        def update(groups, share):
+            trainer.planner = replace(trainer.planner, share=share)
+            trainer.train(mini_batches(groups, recipe.algorithm), lr=1e-6)
+
+        for name in names:
+            groups = random_groups(model, SHAPES[name], PROMPTS[name])
+            seconds = alternate({share: partial(update, groups, share) for share in (True, False)}, rounds=5)
+            answer = groups[0].trajectories[0]
+            print(
+                f"{name}: P={len(answer) - answer.target_count} R={answer.target_count}, {len(groups)} groups of 8: "
+                f"shared {spread(seconds[True])} s, plain {spread(seconds[False])} s, "
+                f"{median(seconds[False]) / median(seconds[True]):.2f}x"
+            )
+
+
+if __name__ == "__main__":
+    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    quiet_libraries()
+    main(sys.argv[1:] or SHAPES)

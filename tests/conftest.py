@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.tiny import write_tiny_model
+from tests.support.models import roughen
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        needed = mark.args[0] if mark.args else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_demo_model(folder)
+    roughen(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(model_dir):
+    return Pretrained(model_dir)
+
+
+@pytest.fixture(scope="session")
+def real_files():
+    """Third-party files that the repository does not carry; docs/development.md lists them."""
+    folder = Path(os.environ.get("NEMO_EXT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs third-party files: set NEMO_EXT_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def qwen_dir(real_files):
+    return real_files / "qwen3_vl" / "30B-A3B-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen_dir(qwen_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-qwen")
+    write_tiny_model(folder, like=qwen_dir)
+    return folder

@@ -1,0 +1,60 @@
+"""Trajectories for tests."""
+
+import json
+
+import numpy as np
+import PIL.Image
+
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.records import to_sample
+from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
+
+
+def noise(width, height, seed=0):
+    return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def prompt(model, text, *pictures):
+    sample = to_sample({"problem": text, "images": ["x"] * len(pictures)}, "row", "test")
+    return model.chat.prompt(sample, [ImageResizer(model.image_processor)(picture) for picture in pictures])
+
+
+def answered(prompt, token_ids):
+    return prompt.extended(Completion(np.array(token_ids), np.zeros(len(token_ids), np.float32), False, 0))
+
+
+def mixed_prompts(model):
+    first, second, wide = noise(96, 64, 1), noise(96, 64, 2), noise(224, 96, 3)
+    return [
+        prompt(model, "<image>What is this?", first),
+        prompt(model, "<image>What is this?", second),  # the same ids as the one before
+        prompt(model, "No picture, only a few words."),
+        prompt(model, "Compare <image> with <image>, please.", wide, first),
+        prompt(model, "Positions beyond 256: " + "zq" * 130 + "<image>", noise(64, 128, 4)),
+        prompt(model, "Two plus two?"),
+        prompt(model, "<image><image>The same twice.", second, second),
+    ]
+
+
+def mixed_groups(model, longer_by=0):
+    """Text-only and multi-image prompts, whose answers repeat, contain one another, and part late."""
+    random = np.random.default_rng(0)
+    groups = []
+    for index, each in enumerate(mixed_prompts(model)):
+        stem = random.integers(30, 200, 9).tolist()
+        answers = [stem, stem[:4], [*stem[:6], 25, 26], random.integers(30, 200, 1 + index).tolist(), stem]
+        answers = [answer + random.integers(30, 200, longer_by).tolist() for answer in answers]
+        rewards = random.random(len(answers)).tolist()
+        groups.append(TrajectoryGroup(str(index), [answered(each, answer) for answer in answers], rewards))
+    return groups
+
+
+def plain(context, targets, images=()):
+    """A trajectory of bare ids. Each image is (start, key, tokens)."""
+    spans = tuple(ImageSpan(start, Image(key, np.zeros((1, 1, 3), np.uint8), (1, size))) for start, key, size in images)
+    return Trajectory(np.array([*context, *targets]), np.arange(len(context) + len(targets)) >= len(context), spans)

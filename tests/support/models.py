@@ -1,0 +1,40 @@
+"""Models and recipes for tests."""
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.models.buckets import fill_buckets, plan_buckets
+
+
+def recipe_for(model_dir, *overrides, base="tiny-grpo"):
+    return load_recipe(base, [f"model.path={model_dir}", *overrides])
+
+
+def weights_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def roughen(folder, seed=1):
+    """Fresh norms are all ones and biases all zeros, which would hide a tensor loaded into the wrong place."""
+    path = folder / "model.safetensors"
+    generator = torch.Generator().manual_seed(seed)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    weights = {
+        name: tensor + torch.randn(tensor.shape, generator=generator) * (0.1 if tensor.ndim == 1 else 0.03)
+        for name, tensor in load_file(path).items()
+    }
+    save_file(weights, path, metadata)
+
+
+def assert_same_weights(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert actual[name].dtype == tensor.dtype and torch.equal(actual[name], tensor), name
+
+
+def stored_buckets(model, limit):
+    weights = weights_in(model.folder)
+    return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), weights.__getitem__)

@@ -1,0 +1,91 @@
+"""Runs a function on real trainer ranks without Ray. Megatron is imported once, and the ranks are forked from that."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.models.buckets import plan_buckets
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.policy.trainer import Trainer
+
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
+_DEADLINE_SECONDS = 300
+
+
+class EveryRankDrives:
+    """Each rank plans the same work and runs its own share of it."""
+
+    def __init__(self, worker):
+        self.worker = worker
+
+    def call(self, method, *args):
+        outcomes = [None] * dist.get_world_size()
+        dist.all_gather_object(outcomes, getattr(self.worker, method)(*args))
+        return outcomes
+
+    def scatter(self, method, shares, share_of_rank, *args):
+        return self.call(method, shares[share_of_rank[self.worker.rank]], *args)
+
+
+def _rank_main(rank, recipe, layout, folder, function, args):
+    from nemo_ext.policy.worker import PolicyWorker
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if not recipe.cluster.has_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    worker = PolicyWorker(recipe, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
+    worker.join(dist.FileStore(str(folder / "store"), layout.ranks))
+    worker.build()
+    outcome = function(Trainer(EveryRankDrives(worker), recipe, layout, worker.pretrained), worker, *args)
+    dist.barrier()
+    if rank == 0:
+        (folder / "outcome").write_bytes(pickle.dumps(outcome))
+    dist.destroy_process_group()
+
+
+def on_ranks(recipe, function, *args):
+    """Calls function(trainer, worker, *args) on every rank, and returns rank 0's result."""
+    layout = plan_layout(recipe, Pretrained(recipe.model.path).shape)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (recipe, layout, Path(folder), function, args)
+        method = "spawn" if recipe.cluster.has_gpus else "forkserver"
+        ranks = torch.multiprocessing.start_processes(_rank_main, arguments, layout.ranks, False, start_method=method)
+        deadline = time.monotonic() + _DEADLINE_SECONDS
+        try:
+            while not ranks.join(1):
+                assert time.monotonic() < deadline, "the ranks hang"
+        finally:
+            for process in ranks.processes:
+                process.kill()
+        return pickle.loads((Path(folder) / "outcome").read_bytes())
+
+
+def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32):
+    from nemo_ext.policy.shards import gather_buckets, parameter_pieces
+
+    pieces = parameter_pieces(worker.model, worker.pretrained, value_of)
+    buckets = plan_buckets(worker.pretrained.tensor_shapes, dtype, 2**40)
+    ((bucket, data),) = gather_buckets(pieces, buckets, worker.device, everywhere=True)
+    return {chunk.name: rows.cpu().clone() for chunk, rows in bucket.views(data)}
+
+
+def gradients(trainer, worker, items):
+    """The gradient that the optimizer would see, as whole tensors."""
+    shares = trainer.micro_batches(items)
+    worker.backward(shares[worker.layout.data_rank(worker.rank)], trainer.distribution)
+    ddp = worker.optimizer.ddp
+    for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
+        group = buffer.data_parallel_group
+        for bucket in buffer.buckets:  # each rank has only its own part of the sum
+            parts = list(bucket.grad_data.chunk(group.size()))
+            dist.all_gather(parts, parts[group.rank()].clone(), group=group)
+    return whole_tensors(worker, lambda parameter: getattr(parameter, "main_grad", torch.zeros_like(parameter)))

@@ -1,0 +1,54 @@
+"""Unmodified transformers, one whole sequence at a time. Megatron is never adapted in the process that runs this."""
+
+import statistics
+import sys
+
+import PIL.Image
+import torch
+import transformers
+
+
+class Reference:
+    def __init__(self, folder, dtype=torch.float32):
+        assert "nemo_ext.policy.cpu_adapter" not in sys.modules
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+
+    def logits(self, trajectory):
+        ids = torch.tensor(trajectory.token_ids)[None]
+        inputs = {}
+        if trajectory.images:
+            pictures = [PIL.Image.fromarray(span.image.pixels) for span in trajectory.images]
+            inputs = dict(self.processor(pictures, do_resize=False, return_tensors="pt"))
+            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
+
+    def logprobs(self, trajectory, temperature=1.0, banned=()):
+        targets = torch.tensor(trajectory.is_target).nonzero()[:, 0]
+        logits = self.logits(trajectory)[targets - 1] / temperature
+        logits[:, list(banned)] = -torch.inf
+        return logits.log_softmax(1).gather(1, torch.tensor(trajectory.token_ids)[targets, None])[:, 0]
+
+    def grpo(self, groups, temperature, banned):
+        """Log-probs, and the on-policy gradient under the names and layout of the released checkpoints."""
+        self.model.zero_grad()
+        tokens = sum(each.target_count for group in groups for each in group.trajectories)
+        logprobs = []
+        for group in groups:
+            for trajectory, reward in zip(group.trajectories, group.rewards, strict=True):
+                advantage = (reward - statistics.mean(group.rewards)) / statistics.stdev(group.rewards)
+                values = self.logprobs(trajectory, temperature, banned)
+                (-advantage * values.sum() / tokens).backward()
+                logprobs.append(values.detach())
+        return torch.cat(logprobs), self.gradients()
+
+    def gradients(self):
+        return {
+            name: (parameter.grad.transpose(1, 2) if ".experts." in name else parameter.grad).float().clone()
+            for name, parameter in self.model.named_parameters()
+            if parameter.grad is not None
+        }
+
+
+def relative_errors(actual, expected):
+    return {name: float((actual[name] - tensor).norm() / tensor.norm()) for name, tensor in expected.items()}

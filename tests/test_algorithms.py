@@ -1,0 +1,92 @@
+"""Advantages, losses and the schedule, against values worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_ext.algorithms.advantages import group_advantages
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.algorithms.losses import Targets, compute_loss
+from nemo_ext.algorithms.schedule import learning_rate
+from nemo_ext.config.schema import Algorithm, Train
+from nemo_ext.trajectory import TrajectoryGroup
+from tests.support.batches import plain
+
+
+def test_baselines():
+    raw = {"normalize_advantages": False}
+    assert group_advantages([1, 0, 0, 0], Algorithm(**raw)) == pytest.approx([0.75, -0.25, -0.25, -0.25])
+    assert group_advantages([1, 0, 0, 0], Algorithm()) == pytest.approx([1.5, -0.5, -0.5, -0.5])
+    others = Algorithm(baseline="leave_one_out", **raw)
+    assert group_advantages([1, 0, 0, 0], others) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
+
+
+def test_a_lone_outlier_under_leave_one_out_stays_moderate():
+    advantages = group_advantages([0.35] * 7 + [0], Algorithm(baseline="leave_one_out"))
+    assert advantages == pytest.approx([8**0.5 / 7] * 7 + [-(8**0.5)])
+
+
+@pytest.mark.parametrize("rewards", [[0.35] * 7, [0.1] * 3, [2.0]])
+@pytest.mark.parametrize("baseline", ["mean", "leave_one_out"])
+def test_equal_rewards_give_exact_zeros(rewards, baseline):
+    assert not group_advantages(rewards, Algorithm(baseline=baseline)).any()
+
+
+def test_rounding_noise_in_rewards_is_not_amplified():
+    assert np.abs(group_advantages([0.1 + 0.2, 0.3], Algorithm())).max() < 1e-9
+
+
+def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
+    varied = TrajectoryGroup("a", [plain([1], [2]), plain([1], [3, 4, 5])], [1, 0])
+    flat = TrajectoryGroup("b", [plain([6], [2, 2]), plain([6], [3, 3])], [1, 1])
+
+    def weights(**settings):
+        return [item.token_weight for item in mini_batches([varied, flat], Algorithm(**settings))[0]]
+
+    assert weights() == [1 / 8, 1 / 8]
+    assert weights(name="gspo") == weights(loss_mean="sequence") == [1 / 4, 1 / 12]
+    assert weights(kl_coef=0.1) == [1 / 8] * 4
+
+
+def loss_and_gradient(settings, log_ratios, **columns):
+    logprobs = torch.tensor(log_ratios, dtype=torch.float64, requires_grad=True)
+    targets = Targets(old_logprobs=torch.zeros(len(logprobs)), **{k: torch.tensor(v) for k, v in columns.items()})
+    loss, _ = compute_loss(logprobs, targets, settings)
+    loss.backward()
+    return loss.item(), logprobs.grad.tolist()
+
+
+def test_grpo_clips_each_side_at_its_own_bound():
+    loss, gradient = loss_and_gradient(
+        Algorithm(clip_low=0.2, clip_high=0.28),
+        np.log([1.25, 1.3, 0.75, 0.75, 1.3]),
+        trajectory=[0, 0, 0, 1, 1],
+        weight=[1.0] * 5,
+        advantage=[1.0, 1.0, 1.0, -1.0, -1.0],
+    )
+    assert loss == pytest.approx(-1.25 - 1.28 - 0.75 + 0.8 + 1.3)
+    assert gradient == pytest.approx([-1.25, 0, -0.75, 0, 1.3])
+
+
+def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
+    """Two answers of two tokens: a mean over the wrong axis would have the right shape."""
+    loss, gradient = loss_and_gradient(
+        Algorithm(name="gspo"),
+        [0.5, -0.4998, -0.3, 0.1],
+        trajectory=[0, 0, 1, 1],
+        weight=[0.25] * 4,
+        advantage=[1.0, 1.0, -1.0, -1.0],
+    )
+    assert loss == pytest.approx((-math.exp(1e-4) + (1 - 3e-4)) / 2, abs=1e-9)
+    assert gradient == pytest.approx([-math.exp(1e-4) / 4] * 2 + [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("decay", "after_peak"),
+    [("constant", [1, 1, 1, 1]), ("linear", [0.8, 0.6, 0.4, 0.2]), ("cosine", [0.88284, 0.6, 0.31716, 0.2])],
+)
+def test_warm_up_then_decay(decay, after_peak):
+    settings = Train(lr=1, warmup_steps=2, decay=decay, final_lr_fraction=0.2)
+    assert [learning_rate(step, 6, settings) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_peak], abs=1e-5)

@@ -1,0 +1,123 @@
+"""Record shapes, images and the order of rows."""
+
+import base64
+import json
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from nemo_ext.config.schema import Data
+from nemo_ext.data.dataset import Dataset, Stream
+from nemo_ext.data.images import ImageResizer, decode_image
+from nemo_ext.errors import UserError
+from tests.support.batches import noise, write_rows
+
+
+@pytest.fixture
+def open_rows(model, tmp_path):
+    noise(256, 256).save(tmp_path / "big.png")
+    noise(64, 32).save(tmp_path / "small.png")
+
+    def open_rows(rows, as_prompts=True, **settings):
+        return Dataset(
+            str(write_rows(tmp_path / "rows.jsonl", rows)), Data(**settings), model.chat, as_prompts=as_prompts
+        )
+
+    return open_rows
+
+
+@pytest.mark.parametrize("as_prompts", [True, False])
+def test_every_shape_gives_the_same_tokens_and_pixels(as_prompts, open_rows, tmp_path):
+    uri = "data:image/png;base64," + base64.b64encode((tmp_path / "small.png").read_bytes()).decode()
+    parts = [
+        {"type": "image"},
+        {"type": "text", "text": " or ", "image": None},
+        {"type": "image_url", "image_url": {"url": uri}},
+    ]
+    turns = [{"from": "human", "value": "<image> or <image>"}, {"from": "gpt", "value": "7"}]
+    rows = [
+        {"problem": "<image> or <image>", "images": ["big.png", "small.png"], "answer": 7},
+        {"conversations": turns, "image": [f"{tmp_path.name}/big.png", str(tmp_path / "small.png")]},
+        {"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": "7"}], "image": "big.png"},
+    ]
+    first, *others = open_rows(rows, as_prompts).first_examples()
+    assert [span.image.tokens for span in first.tokens.images] == [64, 2]
+    for other in others:
+        assert np.array_equal(other.tokens.token_ids, first.tokens.token_ids)
+        assert [span.image.key for span in other.tokens.images] == [span.image.key for span in first.tokens.images]
+        assert not as_prompts or other.sample.answer == first.sample.answer == "7"
+
+
+def test_length_counts_image_tokens_and_long_rows_are_set_aside_by_name(open_rows, caplog):
+    rows = [{"problem": "<image>a", "images": ["big.png"]}, {"problem": "b"}]
+    assert {example.sample.row["problem"] for example in Stream(open_rows(rows, max_tokens=32), 0, True).take(5)} == {
+        "b"
+    }
+    assert caplog.text.count("rows.jsonl, row 1 has 75 tokens") == 1
+    assert open_rows(rows, max_tokens=32, max_pixels=64 * 64).example(0).tokens.images[0].image.tokens == 4
+    with pytest.raises(UserError, match=r"no row .* is usable"):
+        open_rows(rows[:1], max_tokens=32).first_examples()
+
+
+def test_sft_rows_with_no_room_or_no_target_are_set_aside_and_counted(open_rows):
+    rows = [{"problem": "q" * 24, "answer": "a"}, {"problem": "q"}, {"problem": "q", "answer": "a"}]
+    dataset = open_rows(rows, as_prompts=False, max_tokens=32)
+    assert len(dataset.first_examples()) == 1 and sorted(dataset.set_aside) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"problem": "<image><image>", "images": ["big.png"]}, "2 <image> places, but the row lists 1"),
+        ({"problem": "a", "images": ["gone.png"]}, "gone.png is not in"),
+        ({"problem": "a", "images": ["rows.jsonl"]}, "cannot read the image"),
+        ({"problem": "a", "images": ["https://example.invalid/a.png"]}, "is a URL"),
+        ({"problem": "a", "video": "a.mp4"}, "video"),
+        ({"riddle": "a"}, "found riddle"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "unknown role 'robot'"),
+        ({"messages": []}, "no user turn"),
+        ("text", "must be a JSON object"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(row, message, open_rows):
+    with pytest.raises(UserError, match=f"rows.jsonl, row 2: .*{message}"):
+        open_rows([{"problem": "fine"}, row]).first_examples()
+
+
+def test_a_json_array_with_a_byte_order_mark_reads_and_broken_json_names_its_line(model, tmp_path):
+    path = tmp_path / "rows.json"
+    path.write_text(json.dumps([{"problem": "é"}] * 2, indent=1), encoding="utf-8-sig")
+    assert len(Dataset(str(path), Data(), model.chat, as_prompts=True)) == 2
+    path.write_text('{"problem": "a"}\n\n{"problem": }\n')
+    with pytest.raises(UserError, match=r"(line|row) 3: invalid JSON"):
+        Dataset(str(path), Data(), model.chat, as_prompts=True).first_examples()
+
+
+def test_each_epoch_has_every_row_in_a_new_seeded_order(open_rows):
+    dataset = open_rows([{"problem": str(index)} for index in range(20)])
+
+    def draw(seed):
+        return [example.sample.id for example in Stream(dataset, seed, True).take(40)]
+
+    order = draw(0)
+    assert len(set(order[:20])) == len(set(order[20:])) == 20
+    assert order[:20] != order[20:] and order == draw(0) != draw(1)
+
+
+@pytest.mark.parametrize("size", [(2048, 9), (332, 27), (1, 1), (3, 5000)])
+def test_extreme_shapes_become_whole_tokens(size, model):
+    image = ImageResizer(model.image_processor)(noise(*size))
+    assert image.tokens >= 1 and image.pixels.shape == (32 * image.grid[0], 32 * image.grid[1], 3)
+    assert len(model.family.vision_inputs(model.image_processor, [image])["hidden_states"]) == 4 * image.tokens
+
+
+def test_transparency_is_flattened_on_white_and_exif_rotation_applied(tmp_path):
+    strokes = PIL.Image.new("RGBA", (4, 2), (0, 0, 0, 0))
+    strokes.putpixel((0, 0), (0, 0, 0, 255))
+    strokes.save(tmp_path / "strokes.png")
+    assert np.array(decode_image(tmp_path / "strokes.png"))[0, :2].tolist() == [[0] * 3, [255] * 3]
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    noise(40, 20).save(tmp_path / "turned.jpg", exif=exif)
+    assert decode_image(tmp_path / "turned.jpg").size == (20, 40)

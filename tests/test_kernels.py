@@ -1,0 +1,64 @@
+"""Tree attention and the log-prob head against dense float64."""
+
+import inspect
+
+import pytest
+import torch
+from torch.nn.attention.varlen import varlen_attn
+
+from nemo_ext.kernels import attention, logprobs
+from nemo_ext.kernels.attention import Segments, tree_attention
+from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from tests.support.attention import dense_attention, example_pack, random_heads
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "dtype", "tolerance"),
+    [
+        (attention.sdpa, "cpu", torch.float32, 1e-5),
+        pytest.param(attention.sdpa, "cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
+        pytest.param(attention.flash, "cuda", torch.bfloat16, 2e-2, marks=pytest.mark.gpu),
+    ],
+)
+def test_tree_attention_equals_a_dense_ancestor_mask(backend, device, dtype, tolerance):
+    pack = example_pack()
+    exact = random_heads(pack)
+    ours = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
+    expected = dense_attention(*exact, pack)
+    actual = tree_attention(*ours, Segments.of(pack, torch.device(device)), backend)
+    for output in (expected, actual):
+        output.sin().sum().backward()
+    for got, want in zip([actual, *(x.grad for x in ours)], [expected, *(x.grad for x in exact)], strict=True):
+        assert (got.cpu() - want).norm() < tolerance * want.norm()
+
+
+def test_flash_arguments_fit_torchs_signature(monkeypatch):
+    signature = inspect.signature(varlen_attn)
+
+    def bind(*args, **kwargs):
+        return signature.bind(*args, **kwargs).arguments
+
+    bind.__kwdefaults__ = varlen_attn.__kwdefaults__
+    monkeypatch.setattr(attention, "varlen_attn", bind)
+    pack = example_pack()
+    given = tree_attention(*random_heads(pack), Segments.of(pack, torch.device("cpu")), attention.flash)
+    assert given["window_size"] == (-1, 0) and given["enable_gqa"]
+    assert given["cu_seq_q"].dtype == torch.int32
+    assert (given["cu_seq_q"][-1], given["cu_seq_k"][-1]) == (len(given["query"]), len(given["key"]))
+    assert (given["max_q"], given["max_k"]) == (given["cu_seq_q"].diff().max(), given["cu_seq_k"].diff().max())
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_the_chunked_head_equals_a_plain_softmax_over_allowed_ids(tokens, monkeypatch):
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 500)
+    torch.manual_seed(0)
+    exact = [torch.randn(size, 16, dtype=torch.float64, requires_grad=True) for size in (tokens, 50)]
+    ours = [tensor.detach().float().requires_grad_() for tensor in exact]
+    targets, upstream = torch.randint(0, 45, (tokens,)), torch.randn(tokens)
+    distribution = torch.distributions.Categorical(logits=(exact[0] @ exact[1].T)[:, :45] / 0.6)
+    values, entropy = target_logprobs(*ours, targets, Softmax(0.6, torch.arange(45, 50)))
+    (values * upstream).sum().backward()
+    (distribution.log_prob(targets) * upstream).sum().backward()
+    expected = [distribution.log_prob(targets), distribution.entropy(), exact[0].grad, exact[1].grad]
+    for got, want in zip([values, entropy, ours[0].grad, ours[1].grad], expected, strict=True):
+        torch.testing.assert_close(got.double(), want, atol=2e-5, rtol=1e-5)

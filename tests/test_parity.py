@@ -1,0 +1,107 @@
+"""The Megatron trainer against unmodified transformers, in every kind of layout."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_ext.algorithms.batch import mini_batches
+from tests.support.batches import mixed_groups
+from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.ranks import gradients, on_ranks
+from tests.support.reference import Reference, relative_errors
+
+TEMPERATURE = 0.7
+COMMON = (f"rollout.temperature={TEMPERATURE}", "train.micro_batch_tokens=80", "train.bucket_mb=0.05")
+LAYOUTS = {
+    "one rank": "",
+    "TP2": "parallel.tensor=2",
+    "EP2": "parallel.expert=2",
+    "PP2": "parallel.pipeline=2",
+    "DP2": "cluster.cpu_ranks=2",
+    "PP2 uneven, recompute": "parallel.pipeline=2 parallel.stage_layers=[3,1] train.recompute=true",
+    "PP3 TP2, recompute": "parallel.pipeline=3 parallel.tensor=2 train.recompute=true",
+    "TP2 PP2 EP4": "parallel.tensor=2 parallel.pipeline=2 parallel.expert=4",
+}
+
+
+@pytest.fixture(scope="module")
+def groups(model):
+    return mixed_groups(model)
+
+
+@pytest.fixture(scope="module")
+def expected(model, groups):
+    return Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
+
+
+def measure(trainer, worker, groups, export_to=None):
+    """Log-probs and gradients, with sharing on and off."""
+    (items,) = mini_batches(groups, worker.recipe.algorithm)
+    outcomes = []
+    for share in (True, False):
+        trainer.planner = replace(trainer.planner, share=share)
+        assert sum(len(batch.pack.members) > 0 for batches in trainer.micro_batches(items) for batch in batches) >= 4
+        logprobs = trainer.logprobs(
+            [item.trajectory for item in items], trainer.distribution, [item.group for item in items]
+        )
+        outcomes.append((torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items)))
+    if export_to:
+        worker.export(export_to)
+    return outcomes
+
+
+def assert_parity(outcomes, expected):
+    for logprobs, grads in outcomes:
+        assert (logprobs - expected[0]).abs().max() < 1e-4
+        assert grads.keys() == expected[1].keys()
+        errors = relative_errors(grads, expected[1])
+        assert all(error < 1e-4 for error in errors.values()), max(errors.items(), key=lambda pair: pair[1])
+        print(f"log-probs {(logprobs - expected[0]).abs().max():.1e}, gradients {max(errors.values()):.1e}")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, groups, expected, tmp_path):
+    recipe = recipe_for(model_dir, *COMMON, *LAYOUTS[layout].split())
+    assert_parity(on_ranks(recipe, measure, groups, tmp_path), expected)
+    assert_same_weights(weights_in(tmp_path), weights_in(model_dir))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "",
+        "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
+        pytest.param("cluster.gpus_per_node=1", marks=pytest.mark.gpu),
+    ],
+)
+def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp_path):
+    # Most of the error comes from the few tokens whose experts flip, so it takes many tokens to measure.
+    groups = mixed_groups(model, longer_by=40)
+    expected = Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
+
+    def errors(logprobs, grads):
+        difference = torch.cat([(grads[name] - tensor).flatten() for name, tensor in expected[1].items()])
+        return np.array([(logprobs - expected[0]).abs().mean(), difference.norm()])
+
+    theirs = errors(*Reference(model.folder, torch.bfloat16).grpo(groups, TEMPERATURE, model.banned_ids))
+    recipe = recipe_for(model.folder, *COMMON, "model.dtype=bfloat16", "train.micro_batch_tokens=600", *layout.split())
+    for outcome in on_ranks(recipe, measure, groups, tmp_path):
+        print("error relative to transformers' bf16:", errors(*outcome) / theirs)
+        assert (errors(*outcome) < 2 * theirs).all()
+    rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
+    assert_same_weights(weights_in(tmp_path), rounded)
+
+
+def gradients_only(trainer, worker, groups):
+    (items,) = mini_batches(groups, worker.recipe.algorithm)
+    images_by_rank = [sum(len(batch.pack.images) for batch in share) for share in trainer.micro_batches(items)]
+    return images_by_rank, gradients(trainer, worker, items)
+
+
+def test_an_image_on_one_data_parallel_rank_only_trains_the_tower(model, groups):
+    pair = [groups[0], groups[2]]
+    images_by_rank, grads = on_ranks(recipe_for(model.folder, "cluster.cpu_ranks=2"), gradients_only, pair)
+    assert sorted(images_by_rank) == [0, 1]
+    assert max(relative_errors(grads, Reference(model.folder).grpo(pair, 1, model.banned_ids)[1]).values()) < 1e-4

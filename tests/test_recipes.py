@@ -1,0 +1,97 @@
+"""Loading recipes, and refusing impossible layouts."""
+
+from dataclasses import replace
+
+import pytest
+
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.loading import load_recipe, save_recipe, shipped_recipes
+from nemo_ext.errors import UserError
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_load_and_describe_themselves(name):
+    recipe = load_recipe(name)
+    assert recipe.description and recipe.run.dir == f"runs/{name}"
+
+
+def test_later_defaults_then_the_file_then_overrides_win(tmp_path):
+    (tmp_path / "base.yaml").write_text("train: {lr: 1e-4, warmup_steps: 3}\nrun: {seed: 5}")
+    (tmp_path / "tiny-grpo.yaml").write_text(
+        "defaults: [tiny-grpo, algorithm/gspo, base.yaml]\nrun:\n  seed: 6\n  steps: ${train.warmup_steps}\nparallel:\n"
+    )
+    recipe = load_recipe(str(tmp_path / "tiny-grpo.yaml"), ["train.warmup_steps=9", "rewards.1.weight=0.5"])
+    assert (recipe.algorithm.name, recipe.train.lr, recipe.run.seed, recipe.run.steps) == ("gspo", 1e-4, 6, 9)
+    assert [reward.weight for reward in recipe.rewards] == [1, 0.5]
+
+
+def test_prompts_stay_text_through_files_overrides_and_saving(tmp_path):
+    text = r"Solve: {question} for ${x}$ and \${y}, # in \boxed{}"
+    (tmp_path / "mine.yaml").write_text(f"defaults: tiny-sft\ndata:\n  system_prompt: '{text}'")
+    recipe = load_recipe(str(tmp_path / "mine.yaml"), [f"data.prompt_template={text}", "run.dir=a ${b}: 007"])
+    assert recipe.data.system_prompt == recipe.data.prompt_template == text and recipe.run.dir == "a ${b}: 007"
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert load_recipe(str(tmp_path / "saved.yaml")) == recipe
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.group_sise=4", "unknown key algorithm.group_sise; did you mean algorithm.group_size"),
+        ("trian.lr=1", "unknown key trian.lr; did you mean train.lr"),
+        ("lr=1", "did you mean train.lr"),
+        ("train.steps=1", "did you mean run.steps"),
+        ("train.lr=fast", "train.lr: .*number.*'fast'"),
+        ("train.lr=.nan", "train.lr"),
+        ("run.steps=${nothing}", "run.steps: .*nothing"),
+        ("run.steps", "key=value"),
+        ("rewards.7.weight=1", "rewards.7"),
+        ("rollout.top_p=0.9", "top_p and top_k would bias"),
+        ("algorithm.mini_batches=999", "above prompts_per_step"),
+        ("data.prompt_template=no slot", "{question} exactly once"),
+    ],
+)
+def test_bad_overrides_are_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("tiny-grpo", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  lr: 1\n  lr: 2", "line 3: the key lr appears twice"),
+        ("train:\n\tlr: 1", "line 2"),
+        ("- a list", "sections of keys"),
+        ("defaults: [nowhere]", "defaults names nowhere"),
+        ("defaults: [other]", "inherits from itself"),
+        ("run: {steps: 1}", "model.path is required"),
+    ],
+)
+def test_bad_files_are_named(text, message, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    (tmp_path / "other.yaml").write_text("defaults: [bad]")
+    with pytest.raises(UserError, match=message):
+        load_recipe(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("parallel.tensor=4", "2 key-value heads; use one of 1, 2"),
+        ("parallel.expert=3", "4 experts; use one of 1, 2, 4"),
+        ("parallel.tensor=2 cluster.cpu_ranks=3", "multiple of 2 trainer ranks, but cluster.cpu_ranks gives 3"),
+        ("parallel.expert=4 cluster.gpus_per_node=6", "multiple of 4"),
+        ("parallel.pipeline=4", "DeepStack.*use parallel.pipeline=3"),
+        ("parallel.pipeline=2 parallel.stage_layers=[1,3]", r"DeepStack features; \[2, 2\] works"),
+        ("parallel.pipeline=2 parallel.stage_layers=[2,3]", "add up to 4 layers"),
+    ],
+)
+def test_impossible_layouts_are_refused_with_one_that_works(overrides, message, model):
+    with pytest.raises(UserError, match=message):
+        plan_layout(load_recipe("tiny-grpo", overrides.split()), model.shape)
+
+
+def test_layouts_take_the_fewest_ranks_and_spread_spare_layers(model):
+    recipe = load_recipe("tiny-grpo", ["parallel.tensor=2", "parallel.pipeline=8", "parallel.expert=4"])
+    layout = plan_layout(recipe, replace(model.shape, layers=94))
+    assert (layout.ranks, layout.data, layout.stage_layers) == (32, 2, (11, 12, 12, 12, 12, 12, 12, 11))

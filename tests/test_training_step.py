@@ -1,0 +1,131 @@
+"""Optimizer updates on real ranks."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_ext.algorithms.batch import mini_batches
+from tests.support.batches import mixed_groups
+from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.ranks import gradients, on_ranks, whole_tensors
+from tests.support.reference import Reference, relative_errors
+
+LR = 1e-3
+
+
+def train_once(trainer, worker, groups):
+    metrics = trainer.train(mini_batches(groups, worker.recipe.algorithm), LR)
+    return metrics, whole_tensors(worker)
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo"])
+def test_mini_batches_with_kl_and_clipping_follow_plain_adamw(name, model):
+    """The reference spells the whole algorithm out, on transformers and torch's optimizer."""
+    groups = mixed_groups(model)[:4]
+    reference, start = Reference(model.folder), weights_in(model.folder)
+    parameters = list(reference.model.parameters())
+    decayed = {"params": [each for each in parameters if each.ndim > 1], "weight_decay": 0.1}
+    optimizer = torch.optim.AdamW(
+        [decayed, {"params": [each for each in parameters if each.ndim == 1]}], LR, eps=1e-4, weight_decay=0
+    )
+    with torch.no_grad():
+        old = {
+            each: reference.logprobs(each, banned=model.banned_ids) for group in groups for each in group.trajectories
+        }
+    norms = []
+    for half in (groups[:2], groups[2:]):
+        optimizer.zero_grad()
+        losses = []
+        for group in half:
+            rewards = torch.tensor(group.rewards)
+            for trajectory, advantage in zip(
+                group.trajectories, (rewards - rewards.mean()) / rewards.std(), strict=True
+            ):
+                change = reference.logprobs(trajectory, banned=model.banned_ids) - old[trajectory]
+                ratio = (change.mean() if name == "gspo" else change).exp()
+                surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.97, 1.05) * advantage)
+                losses.append(-surrogate + 0.5 * ((-change).exp() + change - 1))
+        (torch.stack([each.mean() for each in losses]) if name == "gspo" else torch.cat(losses)).mean().backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(parameters, 0.5)))
+        optimizer.step()
+
+    overrides = (
+        f"algorithm.name={name} algorithm.mini_batches=2 algorithm.kl_coef=0.5 algorithm.clip_low=0.03 "
+        "algorithm.clip_high=0.05 train.max_grad_norm=0.5 train.weight_decay=0.1 train.eps=1e-4 "
+        "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.micro_batch_tokens=100"
+    )
+    metrics, weights = on_ranks(recipe_for(model.folder, *overrides.split()), train_once, groups)
+    assert min(norms) > 0.5 and 0 < metrics["train/clip_fraction"] < 1 and metrics["train/kl_penalty"] > 0
+    assert metrics["train/grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-4)
+    moved = {key: model.as_released(key, value) - start[key] for key, value in reference.model.state_dict().items()}
+    assert max(relative_errors({key: weights[key] - start[key] for key in start}, moved).values()) < 2e-3
+
+
+def test_sft_loss_is_the_mean_cross_entropy_of_assistant_tokens(model):
+    groups = [replace(group, trajectories=group.trajectories[:1]) for group in mixed_groups(model)]
+    reference = Reference(model.folder)
+    expected = -torch.cat([reference.logprobs(group.trajectories[0]) for group in groups]).mean()
+    metrics, _ = on_ranks(recipe_for(model.folder, "cluster.cpu_ranks=2", base="tiny-sft"), train_once, groups)
+    assert metrics["train/loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_frozen"),
+    [
+        ("vision", lambda name: "visual" in name and "merger" not in name),
+        ("projector,router", lambda name: "merger" in name or "mlp.gate." in name),
+        ("vision,projector", lambda name: "visual" in name),
+    ],
+)
+def test_frozen_parts_stay_and_the_rest_moves(parts, is_frozen, model):
+    recipe = recipe_for(model.folder, f"model.freeze=[{parts}]", "train.recompute=true")
+    _, weights = on_ranks(recipe, train_once, mixed_groups(model)[:2])
+    unchanged = {name for name, tensor in weights_in(model.folder).items() if torch.equal(weights[name], tensor)}
+    assert unchanged == set(filter(is_frozen, weights))
+
+
+def poisoned_then_clean(trainer, worker, groups):
+    batches = mini_batches(groups, worker.recipe.algorithm)
+    batches[0][0].advantage = math.nan
+    return trainer.train(batches, LR), whole_tensors(worker), train_once(trainer, worker, groups)
+
+
+def test_a_non_finite_gradient_skips_the_update_and_is_counted(model):
+    recipe, groups = recipe_for(model.folder, "parallel.expert=2"), mixed_groups(model)[:2]
+    metrics, weights, (later_metrics, later_weights) = on_ranks(recipe, poisoned_then_clean, groups)
+    assert metrics["train/skipped_updates"] == later_metrics["train/skipped_updates"] == 1
+    assert_same_weights(weights, weights_in(model.folder))
+    assert_same_weights(later_weights, on_ranks(recipe, train_once, groups)[1])
+
+
+def all_equal(trainer, worker, groups):
+    batches = mini_batches([replace(group, rewards=[0.35] * 5) for group in groups], worker.recipe.algorithm)
+    return gradients(trainer, worker, batches[0]), trainer.train(batches, LR)
+
+
+def test_all_zero_advantages_give_a_zero_gradient_even_on_a_rank_with_no_work(model):
+    grads, metrics = on_ranks(recipe_for(model.folder, "parallel.expert=2"), all_equal, mixed_groups(model))
+    assert not any(tensor.any() for tensor in grads.values())
+    assert metrics["train/grad_norm"] == metrics["train/skipped_updates"] == 0
+    assert metrics["train/token_mult_prob_error"] > 1
+
+
+def count_passes(trainer, worker, groups):
+    seen = {"decoder tokens": 0, "images": 0}
+    worker.model.embedding.register_forward_pre_hook(
+        lambda _, args: seen.update({"decoder tokens": seen["decoder tokens"] + args[0].numel()})
+    )
+    worker.model.vision.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.update(images=seen["images"] + len(kwargs["grid_thw"])), with_kwargs=True
+    )
+    trainer.train(mini_batches(groups, worker.recipe.algorithm), LR)
+    return seen
+
+
+def test_one_update_computes_each_prefix_and_image_once_and_skips_flat_groups(model):
+    varied, flat = mixed_groups(model)[:2]
+    seen = on_ranks(recipe_for(model.folder), count_passes, [varied, replace(flat, rewards=[1.0] * 5)])
+    prefixes = {tuple(each.token_ids[:end]) for each in varied.trajectories for end in range(1, len(each))}
+    assert seen == {"decoder tokens": len(prefixes), "images": 1}

@@ -1,0 +1,79 @@
+"""The transformers engine against a full forward pass of unmodified transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_ext.rollout.engine import Request, Sampling, derive_seed
+from nemo_ext.rollout.sampling import sample
+from nemo_ext.rollout.transformers_engine import TransformersEngine
+from tests.support.batches import mixed_prompts
+from tests.support.models import recipe_for, stored_buckets
+from tests.support.reference import Reference
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    engine = TransformersEngine(recipe_for(model.folder))
+    for bucket, data in stored_buckets(model, 50_000):
+        engine.load_bucket(bucket, data.numpy())
+    engine.set_version(3)
+    return engine
+
+
+def requests_for(model, prompts, answers=3):
+    # Many stop ids, so that answers end at different steps.
+    sampling = Sampling(40, tuple(range(100, 112)), model.banned_ids, temperature=0.6)
+    return [
+        Request(index, prompt, tuple(derive_seed(index, answer) for answer in range(answers)), sampling)
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def test_cached_decoding_equals_the_full_forward_pass(engine, model):
+    reference, prompts = Reference(model.folder), mixed_prompts(model)
+    requests = requests_for(model, [*prompts, prompts[0]])
+    finished = engine.advance(requests)
+    assert {answer.truncated for answers in finished.values() for answer in answers} == {True, False}
+    for request in requests:
+        for answer in finished[request.id]:
+            expected = reference.logprobs(request.prompt.extended(answer), 0.6, model.banned_ids)
+            assert np.abs(answer.logprobs - expected.detach().numpy()).max() < 1e-4
+            stops = np.flatnonzero(np.isin(answer.token_ids, request.sampling.stop_ids)).tolist()
+            assert stops == ([] if answer.truncated else [len(answer.token_ids) - 1])
+            assert answer.weights_version == 3
+
+
+def test_the_seed_alone_decides_an_answer(engine, model):
+    prompts = mixed_prompts(model)
+    requests = requests_for(model, [prompts[0], prompts[2], prompts[0]])
+    together = {id: [each.token_ids.tolist() for each in answers] for id, answers in engine.advance(requests).items()}
+    assert [each.token_ids.tolist() for each in engine.advance(requests[2:])[2]] == together[2] != together[0]
+
+
+def test_a_prompt_is_prefilled_once_for_its_group(engine, model):
+    (request,) = requests_for(model, mixed_prompts(model)[:1], answers=8)
+    sizes = []
+    hook = engine._decoder.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
+    engine.advance([replace(request, sampling=replace(request.sampling, max_new_tokens=3, stop_ids=()))])
+    hook.remove()
+    assert sizes == [len(request.prompt), 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 0.5, 0.3, 0.15, 0.05]),
+        ({"top_k": 2}, [0, 0.625, 0.375, 0, 0]),
+        ({"top_p": 0.9}, [0, 10 / 19, 6 / 19, 3 / 19, 0]),
+        ({"temperature": 0.5}, np.array([0, 25, 9, 2.25, 0.25]) / 36.5),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_sampling_follows_its_distribution_and_never_picks_a_banned_id(options, expected):
+    logits = torch.tensor([9, 0.5, 0.3, 0.15, 0.05]).log().repeat(2000, 1)
+    tokens, _ = sample(logits, torch.arange(2000, dtype=torch.float64) / 2000, Sampling(1, (), (0,), **options))
+    assert 0 not in tokens
+    assert (tokens.bincount(minlength=5) / 2000).tolist() == pytest.approx(expected, abs=1e-3)
