@@ -16,7 +16,7 @@ def quiet_libraries() -> None:
     for notice in _NOTICES:
         warnings.filterwarnings("ignore", message=notice)
     for category in (DeprecationWarning, FutureWarning):
-        warnings.filterwarnings("ignore", category=category, module=r"(megatron|torch|ray)\b")
+        warnings.filterwarnings("ignore", category=category, module=r"(megatron|torch|ray|vllm)\b")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     # torch resets its loggers' levels on import, but keeps their filters.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))

@@ -1,7 +1,7 @@
 description: GRPO of a tiny model on a CPU; learns to name a shape's colour
 defaults: [model/tiny, algorithm/grpo, task/colours, cluster/cpu]
 run:
-  steps: 100
+  steps: 120
 model:
   path: demo:warm
 algorithm:

@@ -8,6 +8,7 @@ from hypothesis import settings
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.tiny import write_tiny_model
+from nemo_ext.requirements import installed_version
 from tests.support.models import roughen
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -19,6 +20,9 @@ def pytest_runtest_setup(item):
         needed = mark.args[0] if mark.args else 1
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
+    for mark in item.iter_markers("needs"):
+        if installed_version(mark.args[0]) is None:
+            pytest.skip(f"needs {mark.args[0]}")
 
 
 @pytest.fixture(scope="session")

@@ -83,6 +83,19 @@ def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
     assert gradient == pytest.approx([-math.exp(1e-4) / 4] * 2 + [0, 0])
 
 
+@pytest.mark.parametrize(("level", "weights"), [("token", [2, 0.5, 1.2, 1.25]), ("sequence", [2, 2, 1.5, 1.5])])
+def test_importance_weights_are_truncated_and_carry_no_gradient(level, weights):
+    _, gradient = loss_and_gradient(
+        Algorithm(importance_sampling=level, importance_cap=2),
+        [0.0] * 4,
+        trajectory=[0, 0, 1, 1],
+        weight=[1.0] * 4,
+        advantage=[-1.0] * 4,
+        sampler_logprobs=-np.log([5, 0.5, 1.2, 1.25]),
+    )
+    assert gradient == pytest.approx(weights)
+
+
 @pytest.mark.parametrize(
     ("decay", "after_peak"),
     [("constant", [1, 1, 1, 1]), ("linear", [0.8, 0.6, 0.4, 0.2]), ("cosine", [0.88284, 0.6, 0.31716, 0.2])],

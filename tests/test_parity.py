@@ -22,6 +22,7 @@ LAYOUTS = {
     "DP2": "cluster.cpu_ranks=2",
     "PP2 uneven, recompute": "parallel.pipeline=2 parallel.stage_layers=[3,1] train.recompute=true",
     "PP3 TP2, recompute": "parallel.pipeline=3 parallel.tensor=2 train.recompute=true",
+    "Bridge, TP2 PP2 EP2": "model.provider=bridge parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
     "TP2 PP2 EP4": "parallel.tensor=2 parallel.pipeline=2 parallel.expert=4",
 }
 
@@ -73,7 +74,15 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
     [
         "",
         "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
-        pytest.param("cluster.gpus_per_node=1", marks=pytest.mark.gpu),
+        pytest.param("cluster.gpus_per_node=1 model.layers=local", marks=pytest.mark.gpu),
+        pytest.param(
+            "cluster.gpus_per_node=1 model.layers=transformer_engine",
+            marks=[pytest.mark.gpu, pytest.mark.needs("transformer-engine")],
+        ),
+        pytest.param(
+            "cluster.gpus_per_node=4 model.provider=bridge parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
+            marks=[pytest.mark.gpu(4), pytest.mark.needs("transformer-engine")],
+        ),
     ],
 )
 def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp_path):

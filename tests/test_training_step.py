@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.models.pretrained import Pretrained
 from tests.support.batches import mixed_groups
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.ranks import gradients, on_ranks, whole_tensors
@@ -129,3 +130,53 @@ def test_one_update_computes_each_prefix_and_image_once_and_skips_flat_groups(mo
     seen = on_ranks(recipe_for(model.folder), count_passes, [varied, replace(flat, rewards=[1.0] * 5)])
     prefixes = {tuple(each.token_ids[:end]) for each in varied.trajectories for end in range(1, len(each))}
     assert seen == {"decoder tokens": len(prefixes), "images": 1}
+
+
+def three_steps(trainer, worker, groups, park):
+    """The middle step has no image. With `park`, the trainer's memory is freed and restored between steps."""
+    held = []
+    for batch in (groups[:2], groups[2:3], groups[3:4]):
+        trainer.train(mini_batches(batch, worker.recipe.algorithm), LR)
+        if park:
+            worker.park_optimizer()
+            whole_tensors(worker)  # a refit still reads the weights
+            worker.park_weights()
+            tensors = [
+                *worker.model.parameters(),
+                *worker.optimizer.gradient_buffers(),
+                *worker.optimizer.state_tensors(),
+            ]
+            held.append(
+                sum(each.untyped_storage().nbytes() for each in tensors if each.device.type == worker.device.type)
+            )
+            held.append(torch.cuda.memory_allocated())
+            worker.unpark()
+    return whole_tensors(worker), held
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_parking_and_overlapped_communication_change_nothing(dtype, model):
+    layout, groups = (f"model.dtype={dtype}", "parallel.expert=2", "train.micro_batch_tokens=60"), mixed_groups(model)
+    overlapped = recipe_for(model.folder, *layout, "train.overlap_grad_reduce=true", "train.overlap_param_gather=true")
+    weights, held = on_ranks(overlapped, three_steps, groups, True)
+    assert not any(held)
+    assert_same_weights(weights, on_ranks(recipe_for(model.folder, *layout), three_steps, groups, False)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [0, 1])
+def test_parking_frees_gpu_memory(offload, tiny_qwen_dir, model):
+    recipe = recipe_for(
+        tiny_qwen_dir, "cluster.gpus_per_node=1", "model.dtype=bfloat16", f"train.optimizer_offload={offload}"
+    )
+    _, held = on_ranks(recipe, three_steps, mixed_groups(Pretrained(tiny_qwen_dir)), True)
+    assert max(held) < 72 * 2**20  # cuBLAS workspaces; the weights alone are 76 MiB
+
+
+def test_expert_load_counts_every_real_token_once(model):
+    group = mixed_groups(model)[2]
+    (answer,) = answers = group.trajectories[:1]
+    recipe = recipe_for(model.folder, "parallel.tensor=2", "parallel.pipeline=2", "train.recompute=true")
+    metrics, _ = on_ranks(recipe, train_once, [replace(group, trajectories=answers, rewards=[1])])
+    load = torch.nn.functional.one_hot(torch.tensor(Reference(model.folder).routes(answer))).sum((0, 2)).double()
+    assert metrics["moe/max_load"] == pytest.approx((load.amax(1) / load.mean(1)).max())

@@ -6,30 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.rollout.engine import Request, Sampling, derive_seed
+from nemo_ext.rollout.engine import Sampling
 from nemo_ext.rollout.sampling import sample
 from nemo_ext.rollout.transformers_engine import TransformersEngine
-from tests.support.batches import mixed_prompts
-from tests.support.models import recipe_for, stored_buckets
+from tests.support.batches import mixed_prompts, requests_for
+from tests.support.models import recipe_for, refit, weights_in
 from tests.support.reference import Reference
 
 
 @pytest.fixture(scope="module")
 def engine(model):
-    engine = TransformersEngine(recipe_for(model.folder))
-    for bucket, data in stored_buckets(model, 50_000):
-        engine.load_bucket(bucket, data.numpy())
-    engine.set_version(3)
+    recipe = recipe_for(model.folder, "train.bucket_mb=0.05", "rollout.replay_routes=true")
+    engine = TransformersEngine(recipe)
+    refit(engine, recipe, weights_in(model.folder), version=3)
     return engine
-
-
-def requests_for(model, prompts, answers=3):
-    # Many stop ids, so that answers end at different steps.
-    sampling = Sampling(40, tuple(range(100, 112)), model.banned_ids, temperature=0.6)
-    return [
-        Request(index, prompt, tuple(derive_seed(index, answer) for answer in range(answers)), sampling)
-        for index, prompt in enumerate(prompts)
-    ]
 
 
 def test_cached_decoding_equals_the_full_forward_pass(engine, model):
@@ -44,6 +34,7 @@ def test_cached_decoding_equals_the_full_forward_pass(engine, model):
             stops = np.flatnonzero(np.isin(answer.token_ids, request.sampling.stop_ids)).tolist()
             assert stops == ([] if answer.truncated else [len(answer.token_ids) - 1])
             assert answer.weights_version == 3
+            assert np.array_equal(np.sort(answer.routes), np.sort(reference.routes(request.prompt.extended(answer))))
 
 
 def test_the_seed_alone_decides_an_answer(engine, model):

@@ -45,6 +45,11 @@ def _clipped_policy_loss(logprobs: Tensor, targets: Targets, settings: Algorithm
     if targets.sampler_logprobs is not None:
         gap = _bounded(old - targets.sampler_logprobs)
         metrics |= {"token_mult_prob_error": gap.abs().exp(), "logprob_gap": gap.abs()}
+        if settings.importance_sampling != "none":
+            if settings.importance_sampling == "sequence":
+                gap = _bounded(_sum_by_answer(gap, targets.trajectory))
+            metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)
+            losses = losses * metrics["importance_weight"]
     return losses, metrics
 
 

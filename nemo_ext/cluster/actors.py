@@ -4,11 +4,14 @@ import importlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_ext.errors import RunError, UserError
+from nemo_ext.ports import free_port
 from nemo_ext.quiet import quiet_libraries
 
 
@@ -20,6 +23,9 @@ class _Host:
         quiet_libraries()
         module, _, name = path.partition(":")
         self._worker = getattr(importlib.import_module(module), name)(*ray.cloudpickle.loads(arguments))
+
+    def free_port(self, host: str) -> int:
+        return free_port(host)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)
@@ -49,6 +55,28 @@ class Actor:
 
         reference.future().add_done_callback(settle)
         return outcome
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A GPU, or a share of a node's cores."""
+
+    node: str
+    host: str
+    gpus: tuple[str, ...] = ()  # the run's GPUs on this node
+    index: int = 0
+
+    def actor(self, name: str) -> Actor:
+        return Actor(name, scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.index}" if self.gpus else "cpu"
+
+    def environment(self, threads: int) -> dict[str, str]:
+        # Every rank sees all of the node's GPUs, which NCCL needs for NVLink.
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(max(threads, 1))}
+        return variables if self.gpus else variables | {"TORCHDYNAMO_DISABLE": "1"}
 
 
 def results(futures: Sequence[Future]) -> list[Any]:

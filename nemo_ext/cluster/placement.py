@@ -1,5 +1,6 @@
 """Starts the trainer ranks and the engines, each in its place."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,84 +9,73 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_ext.cluster.actors import Actor, ActorRanks, results
+from nemo_ext.cluster.actors import ActorRanks, Slot, results
 from nemo_ext.cluster.ray_session import ray_session
+from nemo_ext.cluster.replica import Replica
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Cluster, Recipe
 from nemo_ext.errors import UserError
-from nemo_ext.requirements import require
-from nemo_ext.rollout.refit import WeightSender
+from nemo_ext.requirements import packages_for, require
+from nemo_ext.rollout.refit import Connection
 
+log = logging.getLogger(__name__)
+
+_POLICY_WORKER = "nemo_ext.policy.worker:PolicyWorker"
+_TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallelism relies on the launch order
 _RESERVATION_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A GPU, or a share of a node's cores."""
-
-    node: str
-    host: str
-    gpus: tuple[str, ...] = ()  # the run's GPUs on this node
-    index: int = 0
-
-    def actor(self, name: str) -> Actor:
-        return Actor(name, scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
-
-    @property
-    def device(self) -> str:
-        return f"cuda:{self.index}" if self.gpus else "cpu"
-
-    def environment(self, threads: int) -> dict[str, str]:
-        # Every rank sees all of the node's GPUs, which NCCL needs for NVLink.
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(max(threads, 1))}
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's sequence parallelism relies on the launch order
-        return variables if self.gpus else variables | {"TORCHDYNAMO_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
 class Workers:
     ranks: ActorRanks
-    engines: list[Actor]
+    engines: list[Replica]
 
 
 @contextmanager
-def start_workers(recipe: Recipe, layout: Layout, *, trains: bool, generates: bool) -> Iterator[Workers]:
+def start_workers(recipe: Recipe, layout: Layout, *, trains: bool) -> Iterator[Workers]:
     cluster = recipe.cluster
     with ray_session(cluster):
-        nodes = _checked_nodes(cluster)
+        nodes = _checked_nodes(recipe)
         slots = _gpu_slots(cluster, nodes) if cluster.has_gpus else _cpu_slots(layout.ranks, nodes[: cluster.nodes])
+        replicas = replica_slots(recipe, layout, slots)
         cores = len(os.sched_getaffinity(0)) * cluster.nodes
-        ranks = [slot.actor(f"trainer rank {rank}") for rank, slot in enumerate(slots)]
-        starting = [
-            actor.create(
-                "nemo_ext.policy.worker:PolicyWorker",
-                slot.environment(cores // len(slots)),
-                recipe,
-                layout,
-                rank,
-                slot.device,
-            )
-            for rank, (actor, slot) in enumerate(zip(ranks, slots, strict=True))
-        ]
-        engines = []
-        replicas = (recipe.rollout.replicas or (len(slots) if cluster.has_gpus else 1)) if generates else 0
-        for index in range(replicas):
-            slot = slots[index * len(slots) // replicas]
-            engines.append(slot.actor(f"engine {index}"))
-            path = "nemo_ext.rollout.transformers_engine:TransformersEngine"
-            starting.append(engines[-1].create(path, slot.environment(cores // replicas), recipe, slot.device))
-        results(starting)
+
+        ranks, starting = [], []
+        for rank, slot in enumerate(slots[: layout.ranks]):
+            ranks.append(slot.actor(f"trainer rank {rank}"))
+            environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+            starting.append(ranks[-1].create(_POLICY_WORKER, environment, recipe, layout, rank, slot.device))
+        # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
+        threads = cores // max(sum(map(len, replicas)), 1)
+        engines = [Replica(f"engine {index}", recipe, own, threads) for index, own in enumerate(replicas)]
+        results([*starting, *(future for engine in engines for future in engine.start())])
+
         workers = Workers(ActorRanks(ranks), engines)
         port = ranks[0].submit("open_store", slots[0].host).result()
-        workers.ranks.call("start", slots[0].host, port, trains)
-        workers.ranks.call("connect", WeightSender([engine.handle for engine in engines]))
+        log.info("Trainer: %s", workers.ranks.call("start", slots[0].host, port, trains)[0])
+        if engines:
+            connection = Connection.of(recipe, [engine.handle for engine in engines], slots[0].host)
+            log.info("Engine: %d x %s, refitted by %s transfer", len(engines), recipe.engine, connection.transport)
+            workers.ranks.call("connect", connection)
         yield workers
 
 
-def _checked_nodes(cluster: Cluster) -> list[dict[str, Any]]:
+def replica_slots(recipe: Recipe, layout: Layout, slots: list[Slot]) -> list[list[Slot]]:
+    """Consecutive GPUs for each replica: the trainer's own, or those after them."""
+    size = recipe.rollout.tensor
+    if not recipe.cluster.has_gpus:
+        total = layout.replicas * size
+        slots = [slots[index * len(slots) // total] for index in range(total)]
+    elif recipe.rollout.placement == "separate":
+        slots = slots[layout.ranks :]
+    return [slots[index * size : (index + 1) * size] for index in range(layout.replicas)]
+
+
+def _checked_nodes(recipe: Recipe) -> list[dict[str, Any]]:
     """The nodes with enough GPUs, this one first, after checking their packages."""
+    cluster = recipe.cluster
     here = ray.get_runtime_context().get_node_id()
     alive = sorted(
         (node for node in ray.nodes() if node["Alive"]),
@@ -100,7 +90,7 @@ def _checked_nodes(cluster: Cluster) -> list[dict[str, Any]]:
         )
     if cluster.address is not None:  # a private Ray's workers share the driver's packages
         probes = [Slot(node["NodeID"], "").actor(node["NodeManagerHostname"]) for node in nodes]
-        results([probe.create(f"{require.__module__}:require", {}) for probe in probes])
+        results([probe.create(f"{require.__module__}:require", {}, packages_for(recipe)) for probe in probes])
     return nodes
 
 

@@ -48,7 +48,7 @@ def explain(error: ValidationError) -> str:
         elif problem["type"] == "missing":
             lines.append(f"{key} is required")
         elif problem["type"] == "value_error":
-            lines.append(f"{key}: {problem['ctx']['error']}")
+            lines.append(f"{key}: {problem['ctx']['error']}".removeprefix(": "))
         else:
             lines.append(f"{key}: {problem['msg']}, not {value!r}")
     return "\n".join(lines)

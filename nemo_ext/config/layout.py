@@ -28,6 +28,7 @@ class Layout:
     tensor: int
     expert: int
     stage_layers: tuple[int, ...]
+    replicas: int = 0  # of the engine
 
     @property
     def pipeline(self) -> int:
@@ -53,6 +54,10 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
     fewest = parallel.pipeline * math.lcm(parallel.tensor, parallel.expert)
     if cluster.has_gpus:
         ranks, origin = cluster.nodes * cluster.gpus_per_node, "cluster.nodes x cluster.gpus_per_node"
+        if recipe.engine and recipe.rollout.placement == "separate":
+            if not 0 < recipe.rollout.gpus < ranks:
+                raise UserError(f"rollout.placement=separate needs rollout.gpus between 1 and {ranks - 1}")
+            ranks, origin = ranks - recipe.rollout.gpus, f"{origin} - rollout.gpus"
     else:
         ranks, origin = cluster.cpu_ranks or fewest, "cluster.cpu_ranks"
     if ranks % fewest:
@@ -60,7 +65,31 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
             f"parallel.tensor={parallel.tensor}, parallel.pipeline={parallel.pipeline} and "
             f"parallel.expert={parallel.expert} need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
-    return Layout(ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape))
+    return Layout(
+        ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape), _replicas(recipe, shape, ranks)
+    )
+
+
+def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> int:
+    rollout, cluster = recipe.rollout, recipe.cluster
+    if recipe.engine is None:
+        return 0
+    if recipe.engine == "transformers" and rollout.tensor > 1:
+        raise UserError(f"rollout.tensor={rollout.tensor} needs rollout.engine=vllm")
+    require_divisor("rollout.tensor", rollout.tensor, shape.heads, "attention heads")
+    if rollout.expert_parallel:
+        require_divisor("rollout.tensor", rollout.tensor, shape.experts, "experts")
+    if not cluster.has_gpus:
+        return rollout.replicas or 1
+    gpus = rollout.gpus if rollout.placement == "separate" else trainer_ranks
+    if gpus % rollout.tensor or max(rollout.tensor, cluster.gpus_per_node) % min(rollout.tensor, cluster.gpus_per_node):
+        raise UserError(
+            f"rollout.tensor={rollout.tensor} must divide the {gpus} GPUs that generate, "
+            f"and be a whole part or a whole number of nodes of {cluster.gpus_per_node}"
+        )
+    if (rollout.replicas or 0) * rollout.tensor > gpus:
+        raise UserError(f"rollout.replicas={rollout.replicas} x rollout.tensor={rollout.tensor} is over {gpus} GPUs")
+    return rollout.replicas or gpus // rollout.tensor
 
 
 def require_divisor(key: str, value: int, total: int, things: str) -> None:

@@ -35,6 +35,10 @@ class Model(Section):
     """Parts that do not train."""
     expert_layout: Literal["released", "transformers"] | None = None
     """How the checkpoint stores experts. Needed only when their matrices are square."""
+    provider: Literal["direct", "bridge"] = "direct"
+    """Build the model directly on Megatron-Core, or through our Megatron-Bridge provider."""
+    layers: Literal["auto", "transformer_engine", "local"] = "auto"
+    """Megatron's layer spec. `auto` takes Transformer Engine's on GPUs where it is installed."""
 
 
 class Data(Section):
@@ -106,6 +110,10 @@ class Algorithm(Section):
     """Whether every token or every answer counts equally. By default `token`, or `sequence` for GSPO."""
     kl_coef: NonNegativeFloat = 0.0
     """Weight of the KL penalty towards the starting model. At 0 no reference model is built."""
+    importance_sampling: Literal["none", "token", "sequence"] = "none"
+    """Weigh the loss by the trainer's probability over the sampler's, for each token or each answer."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """Where that weight is truncated."""
 
     @property
     def is_rl(self) -> bool:
@@ -130,8 +138,8 @@ class Algorithm(Section):
 
 
 class Rollout(Section):
-    engine: Literal["transformers"] = "transformers"
-    """What generates."""
+    engine: Literal["vllm", "transformers"] | None = None
+    """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
     max_new_tokens: PositiveInt = 1024
     """Longest answer."""
     temperature: PositiveFloat = 1.0
@@ -144,6 +152,24 @@ class Rollout(Section):
     """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
     max_sequences: PositiveInt = 256
     """Answers that one replica decodes at a time."""
+    max_images: PositiveInt = 8
+    """Most images in one sequence. Rows with more are set aside by name."""
+    tensor: PositiveInt = 1
+    """GPUs that one vLLM replica is split over. It may span nodes."""
+    expert_parallel: bool = False
+    """Give each of a replica's GPUs whole experts, not a slice of every expert."""
+    placement: Literal["colocated", "separate"] = "colocated"
+    """Take turns with the trainer on its GPUs, or generate on others."""
+    gpus: NonNegativeInt = 0
+    """With `separate`, how many of the cluster's GPUs generate. The rest train."""
+    gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """The share of each GPU that vLLM takes."""
+    replay_routes: bool = False
+    """Make the trainer use the experts that the sampler chose."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop if sampler and trainer differ by more on the first step, on average. By default 0.2, or 0.02 in fp32."""
+    vllm_options: dict[str, Any] = {}
+    """More arguments for `vllm.LLM`."""
 
     @check_section(mode="after")
     def _samples_the_whole_distribution(self) -> Self:
@@ -197,6 +223,18 @@ class Train(Section):
     """Recompute each layer's activations in the backward pass."""
     bucket_mb: PositiveFloat = 512
     """MiB of weights in transit at a time, for refit and export."""
+    optimizer_offload: Fraction = 0.0
+    """The share of AdamW's state and work that stays on the host. Needs GPUs."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients during the backward pass."""
+    overlap_param_gather: bool = False
+    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+
+    @check_section(mode="after")
+    def _overlaps_go_together(self) -> Self:
+        if self.overlap_param_gather and not self.overlap_grad_reduce:
+            raise ValueError("overlap_param_gather needs overlap_grad_reduce")
+        return self
 
     @property
     def bucket_bytes(self) -> int:
@@ -245,6 +283,28 @@ class Recipe(Section):
     train: Train = Train()
     parallel: Parallel = Parallel()
     cluster: Cluster = Cluster()
+
+    @property
+    def engine(self) -> str | None:
+        """None when nothing is sampled."""
+        default = "vllm" if self.cluster.has_gpus else "transformers"
+        return (self.rollout.engine or default) if self.algorithm.is_rl else None
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether engine and trainer must each give up their memory while the other works."""
+        return self.engine == "vllm" and self.rollout.placement == "colocated"
+
+    @check_section(mode="after")
+    def _gpu_features_have_gpus(self) -> Self:
+        wanted = {
+            "train.optimizer_offload": self.train.optimizer_offload,
+            "model.layers=transformer_engine": self.model.layers == "transformer_engine",
+        }
+        for key, is_on in wanted.items():
+            if is_on and not self.cluster.has_gpus:
+                raise ValueError(f"{key} needs GPUs, and cluster.gpus_per_node is 0")
+        return self
 
     def changed(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

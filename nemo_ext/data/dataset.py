@@ -36,7 +36,10 @@ def _naming(row: str) -> Iterator[None]:
 class Dataset:
     """Prompts to answer, or whole conversations. Every row's shape and image paths are checked on opening."""
 
-    def __init__(self, path: str, settings: Data, chat: ChatEncoder, *, as_prompts: bool) -> None:
+    def __init__(
+        self, path: str, settings: Data, chat: ChatEncoder, *, as_prompts: bool, max_images: int | None = None
+    ) -> None:
+        self._max_images = max_images
         self.path = Path(path).expanduser()
         self._settings, self._chat, self._as_prompts = settings, chat, as_prompts
         here = self.path.absolute().parent
@@ -64,6 +67,8 @@ class Dataset:
         tokens = self.encode(sample)
         if len(tokens) > self._settings.max_tokens:
             reason = f"has {len(tokens)} tokens, images included, and data.max_tokens is {self._settings.max_tokens}"
+        elif self._max_images is not None and len(tokens.images) > self._max_images:
+            reason = f"has {len(tokens.images)} images, and rollout.max_images is {self._max_images}"
         elif not self._as_prompts and not tokens.target_count:
             reason = "has no assistant turn to learn from"
         else:

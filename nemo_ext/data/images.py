@@ -84,3 +84,7 @@ class ImageResizer:
         processor_config["size"] = {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}
         for older_key in ("min_pixels", "max_pixels"):
             processor_config.pop(older_key, None)
+
+
+def smallest_image(processor: Any) -> Image:
+    return ImageResizer(processor, min_pixels=1)(PIL.Image.new("RGB", (1, 1)))

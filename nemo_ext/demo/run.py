@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.data.dataset import Dataset
 from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.demo.colours import COLOURS, write_split
 from nemo_ext.errors import UserError
@@ -40,9 +39,10 @@ def run_demo(out: Path | None, seed: int) -> DemoResult:
     log.info("2 of 2: GRPO, rewarded for naming the shape's colour")
     recipe = load_recipe("tiny-grpo", [*common, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
     grpo = Training(with_demo_assets(recipe, out))
-    blanks = Dataset(str(write_split(out / "data", "blank", seed)), recipe.data, grpo.model.chat, as_prompts=True)
+    blanks = grpo.open_data(str(write_split(out / "data", "blank", seed)))
     with grpo.workers() as (trainer, rollouts):
         grpo.run(trainer, rollouts)
+        rollouts.refit(recipe.run.steps)
         blanked = rollouts.validate(blanks.first_examples())["validation/accuracy"]
     metrics = read_metrics(grpo.folder)
     before, after = metrics[0]["validation/accuracy"], metrics[-1]["validation/accuracy"]

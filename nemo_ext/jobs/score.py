@@ -21,13 +21,13 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
     """One line for every row, however long, so that the output lines up with the input."""
     if out.is_dir() or out.resolve() == file.resolve():
         raise UserError(f"--out {out} must name a file other than the input")
-    recipe, model, layout = open_model(recipe)
+    recipe, model, layout = open_model(recipe.changed("algorithm", name="sft"))  # nothing is sampled
     dataset = Dataset(str(file), recipe.data, model.chat, as_prompts=False)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.partial")
     with (
         partial.open("w", encoding="utf-8") as lines,
-        start_workers(recipe, layout, trains=False, generates=False) as workers,
+        start_workers(recipe, layout, trains=False) as workers,
     ):
         trainer = Trainer(workers.ranks, recipe, layout, model)
         for samples in itertools.batched(dataset.samples, _ROWS_AT_ONCE):

@@ -4,10 +4,12 @@ from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.reading import WeightFiles
+from nemo_ext.requirements import packages_for, require
 
 
 def open_model(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
     """The returned recipe names the model by a local path that every worker can open."""
+    require(packages_for(recipe))
     plan_layout(recipe, Pretrained(locate(recipe.model.path, weights=False)).shape)  # before any long download
     model = Pretrained(locate(recipe.model.path))
     WeightFiles(model, recipe.model.expert_layout)

@@ -33,25 +33,38 @@ class Training:
             raise UserError("data.train is required")
         is_rl = recipe.algorithm.is_rl
         self.recipe, self.model, self.layout = open_model(recipe)
-        dataset = Dataset(recipe.data.train, recipe.data, self.model.chat, as_prompts=is_rl)
+        dataset = self.open_data(recipe.data.train)
         dataset.first_examples(1)
         self.stream = Stream(dataset, recipe.run.seed, recipe.data.shuffle)
         self.held_out = []
         if recipe.data.validation is not None:
-            held_out = Dataset(recipe.data.validation, recipe.data, self.model.chat, as_prompts=is_rl)
-            self.held_out = held_out.first_examples(recipe.validation.max_rows)
+            self.held_out = self.open_data(recipe.data.validation).first_examples(recipe.validation.max_rows)
         if is_rl:
             self.rewards = Rewards(recipe.rewards)
             self.rewards.require_answers([*dataset.samples, *(example.sample for example in self.held_out)])
+
+    def open_data(self, path: str) -> Dataset:
+        is_rl = self.recipe.algorithm.is_rl
+        max_images = self.recipe.rollout.max_images if is_rl else None
+        return Dataset(path, self.recipe.data, self.model.chat, as_prompts=is_rl, max_images=max_images)
 
     @contextmanager
     def workers(self) -> Iterator[tuple[Trainer, Experience]]:
         recipe, is_rl = self.recipe, self.recipe.algorithm.is_rl
         log.info("Starting %s on %d trainer ranks (%s)", recipe.algorithm.name.upper(), self.layout.ranks, self.layout)
-        with start_workers(recipe, self.layout, trains=True, generates=is_rl) as workers:
+        with start_workers(recipe, self.layout, trains=True) as workers:
             trainer = Trainer(workers.ranks, recipe, self.layout, self.model)
             if is_rl:
-                yield trainer, Rollouts(recipe, self.model, self.rewards, Sampler(workers.engines), trainer)
+                yield (
+                    trainer,
+                    Rollouts(
+                        recipe,
+                        self.model,
+                        self.rewards,
+                        Sampler(workers.engines, workers.ranks, recipe.takes_turns),
+                        trainer,
+                    ),
+                )
             else:
                 yield trainer, Demonstrations(trainer)
 
@@ -61,6 +74,7 @@ class Training:
         with progress_bar(self.recipe.algorithm.name, self.recipe.run.steps) as progress:
             monitor = Monitor(self.folder, self.layout.ranks, [progress])
             run_loop(self.recipe, self.stream, self.held_out, experience, trainer, monitor)
+        experience.hand_back()
         trainer.export(self.folder / "hf")
         log.info("The trained model is in %s", self.folder / "hf")
 

@@ -84,3 +84,35 @@ def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     line = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
     mask = line.as_strided((queries, keys), (1, 1))
     return F.scaled_dot_product_attention(query.flip(2), key, value, attn_mask=mask, enable_gqa=True).flip(2)
+
+
+class TransformerEngineAttention(torch.nn.Module):
+    """Called directly, because Megatron's wrapper can only ask for a top-left mask."""
+
+    def __init__(self, heads: int, kv_heads: int, head_size: int) -> None:
+        super().__init__()
+        from transformer_engine.pytorch import DotProductAttention
+
+        attention = DotProductAttention(
+            num_attention_heads=heads,
+            kv_channels=head_size,
+            num_gqa_groups=kv_heads,
+            qkv_format="thd",
+            attn_mask_type="padding_causal_bottom_right",
+            attention_type="cross",  # keys outnumber queries
+        )
+        # It has no weights, and as a child its FP8 bookkeeping would end up in checkpoints.
+        self._unregistered = (attention,)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        (attention,) = self._unregistered
+        output = attention.train(self.training)(
+            query.contiguous(),
+            key.contiguous(),
+            value.contiguous(),
+            cu_seqlens_q=segments.query_offsets,
+            cu_seqlens_kv=segments.key_offsets,
+            max_seqlen_q=max(segments.query_lengths),
+            max_seqlen_kv=max(segments.key_lengths),
+        )
+        return output.view(query.shape)

@@ -1,7 +1,7 @@
 """A vision-language model on Megatron's GPTModel: image features in, log-probs of the targets out."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from nemo_ext.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.models.family import Family
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.layers import TreeParams, block_spec
-from nemo_ext.models.table import Place
+from nemo_ext.models.table import Piece, Place, Row, local_pieces
 
 _VOCAB_MULTIPLE = 128
 
@@ -45,6 +45,7 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "num_moe_experts": shape.experts,
         "moe_router_topk": shape.top_k,
         "moe_router_dtype": "fp32",
+        "moe_enable_routing_replay": True,  # used for the packs that carry routes
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",
         "expert_tensor_parallel_size": 1,
@@ -88,13 +89,18 @@ class VisionLanguageModel(GPTModel):
             # Each tensor-parallel rank uses the features in its part of the row, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
-            self.vision.gradient_checkpointing_enable({"use_reentrant": False})
+            self.vision.activation_checkpointing_enable({"use_reentrant": False})
 
     @property
     def place(self) -> Place:
         groups = self.pg_collection
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
         return Place(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
+
+    def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Piece]:
+        """Where this rank's parameters lie in the checkpoint's tensors."""
+        tensors = {name: value_of(parameter) for name, parameter in self.named_parameters()}
+        return list(local_pieces(tensors, table, self.family.shape, self.place))
 
     def freeze(self, parts: Collection[str]) -> None:
         for name, parameter in self.named_parameters():
@@ -128,6 +134,7 @@ class VisionLanguageModel(GPTModel):
         hidden = self.embedding(inputs.token_ids[None], position_ids=None)
         if inputs.vision is None:
             return hidden, None
+        ensure_params_ready(self.vision.parameters())
         features = self.family.encode_images(self.vision, inputs.vision).index_select(1, inputs.feature_rows)
         return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
 

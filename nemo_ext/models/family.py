@@ -47,6 +47,15 @@ class Family(ABC):
     def encode_images(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         """[1 + DeepStack levels, image tokens, hidden]"""
 
+    def vllm_prompt(self, trajectory: Trajectory) -> list[int]:
+        """vLLM expands each placeholder itself, and would expand an expanded prompt again."""
+        repeats = [index for span in trajectory.images for index in range(span.start + 1, span.stop)]
+        return np.delete(trajectory.token_ids, repeats).tolist()
+
+    @abstractmethod
+    def vllm_processor_options(self, max_pixels: int) -> dict[str, Any]:
+        """Stops vLLM from resizing images again, and tells it the largest to reserve memory for."""
+
     @abstractmethod
     def weight_table(self) -> list[Row]:
         """How the checkpoint's tensors correspond to Megatron's."""

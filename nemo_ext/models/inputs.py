@@ -21,6 +21,7 @@ class ModelInputs:
     target_ids: Tensor
     vision: dict[str, Tensor] | None  # the tower's arguments
     # The rest describes this rank's part of the row under sequence parallelism.
+    real_tokens: int  # before the padding
     image_rows: Tensor
     feature_rows: Tensor
     routes: Tensor | None  # [tokens, layers, top_k]
@@ -47,6 +48,7 @@ class ModelInputs:
             target_rows=tensor(pack.target_rows),
             target_ids=tensor(pack.target_ids),
             vision=pictures,
+            real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
             feature_rows=tensor(pack.feature_rows[here]),
             routes=None if pack.routes is None else tensor(pack.routes[start : start + size]),

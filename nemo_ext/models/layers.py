@@ -1,19 +1,25 @@
 """Megatron's transformer layer, with attention over the prefix tree and DeepStack."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.extensions.transformer_engine import TENorm
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_submodules,
+    get_gpt_layer_with_transformer_engine_submodules,
+)
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from nemo_ext.kernels.attention import torch_backend, tree_attention
+from nemo_ext.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 from nemo_ext.models.inputs import ModelInputs
 
 
@@ -40,7 +46,11 @@ class RMSNorm(nn.Module):
 class TreeAttention(nn.Module):
     def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
-        self.backend = torch_backend(torch.cuda.is_available(), config.params_dtype)
+        self.backend: Backend = torch_backend(torch.cuda.is_available(), config.params_dtype)
+        if config.transformer_impl == "transformer_engine" and config.params_dtype != torch.float32:
+            ranks = config.tensor_model_parallel_size
+            heads, kv_heads = config.num_attention_heads // ranks, config.num_query_groups // ranks
+            self.backend = TransformerEngineAttention(heads, kv_heads, config.kv_channels)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any) -> Tensor:
         segments = arguments["packed_seq_params"].inputs.segments
@@ -52,20 +62,42 @@ class TreeLayer(TransformerLayer):
         """DeepStack features come as `context`, the one extra tensor whose gradient survives recompute."""
         inputs: ModelInputs = arguments["packed_seq_params"].inputs
         index = self.layer_number - 1
-        hidden_states, _ = super().forward(hidden_states, **arguments)
+        self._replay(inputs.routes)
+        with self.mlp.router.register_forward_hook(partial(_count_load, inputs, index)):
+            hidden_states, _ = super().forward(hidden_states, **arguments)
         if context is not None and index < len(context):
             hidden_states = hidden_states.index_add(0, inputs.image_rows, context[index, :, None])
         return hidden_states, context
 
+    def _replay(self, routes: Tensor | None) -> None:
+        """Set on every call. Megatron's own queue hands a recomputed layer a later micro-batch's routes."""
+        replay = self.mlp.router.router_replay
+        if replay is not None:
+            replay.router_replay_action = None if routes is None else RouterReplayAction.REPLAY_FORWARD
+            replay.target_topk_idx = None if routes is None else routes[:, self.layer_number - 1].long()
+
+
+def _count_load(inputs: ModelInputs, layer: int, router: nn.Module, _: Any, output: tuple[Tensor, Tensor]) -> None:
+    inputs.expert_load[layer] = output[1][: inputs.real_tokens].sum(0)
+
+
+def layer_settings(transformer_engine: bool) -> dict[str, Any]:
+    """The TransformerConfig arguments that go with each layer spec."""
+    fusions = ("moe_grouped_gemm", "moe_permute_fusion", "apply_rope_fusion", "bias_activation_fusion")
+    spec = "transformer_engine" if transformer_engine else "local"
+    return {"transformer_impl": spec} | dict.fromkeys(fusions, transformer_engine)
+
 
 def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    layer = get_gpt_layer_local_submodules(
-        config.num_moe_experts, moe_grouped_gemm=False, qk_layernorm=True, normalization="RMSNorm"
-    )
-    attention = layer.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
-    # Transformer Engine's MoE spec has no such rename, and checkpoints should not depend on the spec.
-    del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-    attention.core_attention = TreeAttention
+    options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm, "qk_layernorm": True}
+    if config.transformer_impl == "transformer_engine":
+        layer, norm = get_gpt_layer_with_transformer_engine_submodules(**options), TENorm
+    else:
+        layer, norm = get_gpt_layer_local_submodules(**options, normalization="RMSNorm"), RMSNorm
+        attention = layer.self_attention.submodules
+        layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
+        # Transformer Engine's MoE spec has no such rename, and checkpoints should not depend on the spec.
+        del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    layer.self_attention.submodules.core_attention = TreeAttention
     layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config)
-    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)

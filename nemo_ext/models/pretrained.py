@@ -6,12 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
+from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.family import Family
 from nemo_ext.models.qwen3_vl import Qwen3VLMoe
 from nemo_ext.models.table import Row, Shape, Split, tensor_shapes
@@ -71,6 +74,10 @@ class Pretrained:
     @cached_property
     def expert_tensors(self) -> frozenset[str]:
         return frozenset(tensor_shapes([row for row in self.table if row.split is Split.EXPERT], self.shape.layers))
+
+    def buckets(self, recipe: Recipe) -> list[Bucket]:
+        """Trainer and engines each work out the same plan, so only bytes need to travel."""
+        return plan_buckets(self.tensor_shapes, getattr(torch, recipe.model.dtype), recipe.train.bucket_bytes)
 
     def as_released(self, name: str, tensor: Tensor) -> Tensor:
         """A view of a transformers parameter in the released layout."""

@@ -28,6 +28,7 @@ class Pack:
     """One micro-batch. Everything that describes its tokens is here, and nowhere else."""
 
     token_ids: np.ndarray  # [tokens]
+    padding: int  # how many of those, at the end, belong to no trajectory
     positions: np.ndarray  # [axes, tokens]
     query_lengths: np.ndarray  # [segments]; they tile the row
     key_lengths: np.ndarray  # [segments]
@@ -113,6 +114,7 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
             routes.append(np.broadcast_to(np.arange(top_k, dtype=routes[0].dtype), (padding, layers, top_k)))
     return Pack(
         token_ids=_join(ids),
+        padding=padding,
         positions=np.concatenate(positions, axis=1),
         query_lengths=_lengths(ids),
         key_lengths=_lengths(paths),

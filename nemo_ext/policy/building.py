@@ -8,18 +8,59 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
+from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.policy.shards import parameter_pieces
+from nemo_ext.policy.cpu_adapter import adapt_megatron
+from nemo_ext.requirements import installed_version
 
 
 def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: torch.device) -> VisionLanguageModel:
     settings = architecture_settings(pretrained.shape, getattr(torch, recipe.model.dtype))
-    config = TransformerConfig(**settings | _training_settings(recipe, layout))
-    model = VisionLanguageModel(config, pretrained.family, ProcessGroupCollection.use_mpu_process_groups()).to(device)
-    files = WeightFiles(pretrained, recipe.model.expert_layout)
-    files.load(parameter_pieces(model, pretrained), recipe.train.bucket_bytes)
+    settings |= layer_settings(_uses_transformer_engine(recipe)) | _training_settings(recipe, layout)
+    if recipe.model.provider == "bridge":
+        return _through_bridge(recipe, settings)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    model = VisionLanguageModel(TransformerConfig(**settings), pretrained.family, groups).to(device)
+    WeightFiles(pretrained, recipe.model.expert_layout).load(model.pieces(pretrained.table), recipe.train.bucket_bytes)
+    return model
+
+
+def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
+    layer = model.decoder.layers[0]
+    attention = layer.self_attention.core_attention.backend
+    experts, kernel = type(layer.mlp.experts).__name__, getattr(attention, "__name__", type(attention).__name__)
+    return (
+        f"{recipe.model.provider} provider, {model.config.transformer_impl} layers, "
+        f"{experts} experts, {kernel} attention"
+    )
+
+
+def _uses_transformer_engine(recipe: Recipe) -> bool:
+    if recipe.model.layers == "auto":
+        return recipe.cluster.has_gpus and installed_version("transformer-engine") is not None
+    return recipe.model.layers == "transformer_engine"
+
+
+def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageModel:
+    try:
+        from megatron.bridge import AutoBridge
+
+        from nemo_ext import bridge
+    except ImportError as error:
+        raise UserError(
+            f"Megatron-Bridge is installed but does not import: {error}. It needs Transformer Engine "
+            "(see docs/h100.md); model.provider=direct builds the same model without either"
+        ) from None
+    adapt_megatron()
+    bridge.register(expert_layout=recipe.model.expert_layout)
+    provider = AutoBridge.from_hf_pretrained(recipe.model.path).to_megatron_provider()
+    for name, value in settings.items():
+        setattr(provider, name, value)
+    provider.finalize()
+    (model,) = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
     return model
 
 

@@ -55,3 +55,4 @@ class UpdateReport:
     loss: float = 0.0
     targets: int = 0
     token_sums: dict[str, float] = field(default_factory=dict)
+    expert_load: np.ndarray | None = None  # [layers, experts]: tokens that this rank routed

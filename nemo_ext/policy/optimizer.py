@@ -1,11 +1,14 @@
 """Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
 
 import math
+from typing import Any
 
+import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
+from torch import Tensor
 
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel
@@ -17,9 +20,17 @@ class Optimizer:
         self._settings = settings
         for parameter in model.parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=settings.overlap_grad_reduce,
+            overlap_param_gather=settings.overlap_param_gather,
+        )
         self.ddp = DistributedDataParallel(model.config, ddp_config, model)
         model.config.finalize_model_grads_func = finalize_model_grads
+        if settings.overlap_grad_reduce:
+            model.config.no_sync_func = self.ddp.no_sync
+        self._is_gathered = True
         config = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,
@@ -29,6 +40,8 @@ class Optimizer:
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
+            overlap_param_gather=settings.overlap_param_gather,
+            **offload_settings(settings.optimizer_offload),
         )
         with cuda_type_names():
             self.megatron = get_megatron_optimizer(config, [self.ddp])
@@ -45,8 +58,42 @@ class Optimizer:
             return float(norm)
         parameters = [parameter for group in self.megatron.param_groups for parameter in group["params"]]
         if self._settings.max_grad_norm and parameters:
-            clip_grad_by_total_norm_fp32(parameters, self._settings.max_grad_norm, norm)
+            clip_grad_by_total_norm_fp32(
+                parameters, self._settings.max_grad_norm, norm, hasattr(parameters[0], "decoupled_grad")
+            )
         for group in self.megatron.param_groups:
             group["lr"], group["weight_decay"] = lr, self._settings.weight_decay * group["wd_mult"]
         self.megatron.step_with_ready_grads()
+        self._is_gathered = not self._settings.overlap_param_gather
         return float(norm)
+
+    @torch.no_grad()
+    def finish_gathering(self) -> None:
+        """With overlap, updated weights would otherwise arrive only during the next training pass."""
+        if not self._is_gathered:
+            self.ddp.start_param_sync(force_sync=True)
+            self._is_gathered = True
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
+
+    def state_tensors(self) -> list[Tensor]:
+        """Master weights and moments."""
+        inner = [part.optimizer for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        inner += [half for optimizer in inner for half in getattr(optimizer, "sub_optimizers", ())]  # when offloading
+        masters = [
+            parameter for optimizer in inner for group in optimizer.param_groups for parameter in group["params"]
+        ]
+        moments = [value for optimizer in inner for state in optimizer.state.values() for value in state.values()]
+        return [tensor for tensor in (*masters, *moments) if isinstance(tensor, Tensor)]
+
+
+def offload_settings(fraction: float) -> dict[str, Any]:
+    if not fraction:
+        return {}
+    return {
+        "optimizer_cpu_offload": True,
+        "optimizer_offload_fraction": fraction,
+        "overlap_cpu_optimizer_d2h_h2d": True,
+        "use_precision_aware_optimizer": True,  # or a second fp32 copy of the weights stays on the GPU
+    }

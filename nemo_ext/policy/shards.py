@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,16 +11,7 @@ from torch import Tensor
 
 from nemo_ext.errors import RunError
 from nemo_ext.models.buckets import Bucket
-from nemo_ext.models.decoder import VisionLanguageModel
-from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import Piece, Split, local_pieces
-
-
-def parameter_pieces(
-    model: VisionLanguageModel, pretrained: Pretrained, value_of: Callable[[Tensor], Tensor] = Tensor.detach
-) -> list[Piece]:
-    tensors = {name: value_of(parameter) for name, parameter in model.named_parameters()}
-    return list(local_pieces(tensors, pretrained.table, pretrained.shape, model.place))
+from nemo_ext.models.table import Piece, Split
 
 
 def gather_buckets(

@@ -105,9 +105,12 @@ class Trainer:
         sums: Counter[str] = Counter()
         for report in reports:
             sums.update(report.token_sums)
+        self.expert_load = load = np.sum([report.expert_load for report in reports], axis=0)
         targets = sum(report.targets for report in reports)
         return {f"train/{name}": total / targets for name, total in sums.items()} | {
             "train/loss": sum(report.loss for report in reports) / len(updates),
             "train/grad_norm": fmean(norms),
             "train/skipped_updates": self.skipped_updates,
+            "moe/max_load": float((load.max(1) / load.mean(1)).max()),
+            "moe/unused_experts": float((load == 0).mean()),
         }

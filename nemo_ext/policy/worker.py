@@ -1,6 +1,7 @@
 """One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,19 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.data.images import smallest_image
+from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
 from nemo_ext.policy import distributed
-from nemo_ext.policy.building import build_model
+from nemo_ext.policy.building import build_model, describe_backends
 from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.policy.optimizer import Optimizer
-from nemo_ext.policy.shards import gather_buckets, parameter_pieces
-from nemo_ext.rollout.refit import WeightSender
+from nemo_ext.policy.parking import Parking
+from nemo_ext.policy.shards import gather_buckets
+from nemo_ext.rollout.refit import Connection, WeightSender
 
 
 class PolicyWorker:
@@ -33,15 +36,18 @@ class PolicyWorker:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
         self.pretrained = Pretrained(recipe.model.path)
+        self._parking = Parking(self.device)
 
     def open_store(self, host: str) -> int:
         """Called on rank 0 alone. Returns the port that the others join."""
         self._store = distributed.open_store(host)
         return self._store.port
 
-    def start(self, host: str, port: int, trainable: bool = True) -> None:
+    def start(self, host: str, port: int, trainable: bool = True) -> str:
+        """Returns the back ends in use."""
         self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
         self.build(trainable)
+        return describe_backends(self.recipe, self.model)
 
     def join(self, store: dist.Store) -> None:
         distributed.join(store, self.rank, self.layout, self.device, self.recipe.run.seed)
@@ -59,12 +65,13 @@ class PolicyWorker:
     @torch.no_grad()
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
         """Each pack's target log-probs, on the ranks that report; an empty list on the others."""
+        self._finish_gathering()
         model = self._reference.to(self.device) if reference else self.model
 
         def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
 
-        outputs = self._run(model.eval(), packs, distribution, keep, forward_only=True)
+        outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
         if reference:
             model.cpu()
         return [output.cpu().numpy() for output in outputs] if self._reports else []
@@ -82,9 +89,9 @@ class PolicyWorker:
             return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
 
         self.optimizer.zero_grad()
-        packs = [batch.pack for batch in batches]
-        outputs = self._run(self.optimizer.ddp.train(), packs, distribution, loss_of, forward_only=False)
-        report = UpdateReport()
+        packs = [self._exercising_the_tower(batch.pack) for batch in batches]
+        outputs, load = self._run(self.optimizer.ddp.train(), packs, distribution, loss_of, forward_only=False)
+        report = UpdateReport(expert_load=load.cpu().numpy())
         if self._reports:
             report.targets = sum(len(pack.target_ids) for pack in packs)
             for sums in outputs:
@@ -100,20 +107,47 @@ class PolicyWorker:
         for _ in buckets:  # the other ranks take part in each gather
             pass
 
-    def connect(self, sender: WeightSender) -> None:
-        self._sender = sender
+    def connect(self, connection: Connection) -> None:
+        self._sender = WeightSender(connection, self.rank, self.pretrained.buckets(self.recipe), self._weights)
 
-    def refit(self, version: int) -> None:
-        self._sender.send(self._weights(), version, self.rank)
+    def refit(self) -> list[int]:
+        """Sends the weights to the engines. Rank 0 returns each bucket's checksum."""
+        return self._sender.send()
 
-    def _weights(self) -> Iterator[tuple[Bucket, Tensor]]:
-        buckets = plan_buckets(self.pretrained.tensor_shapes, self.dtype, self.recipe.train.bucket_bytes)
-        return gather_buckets(parameter_pieces(self.model, self.pretrained), buckets, self.device)
+    def park_optimizer(self) -> None:
+        """Make room for the engine's weights. Ours stay until they have been sent."""
+        self._finish_gathering()
+        self._parking.drop(self.optimizer.gradient_buffers())
+        self._parking.store(self.optimizer.state_tensors(), but_not=list(self.model.parameters()))
+
+    def park_weights(self) -> None:
+        self._parking.store(list(self.model.parameters()))
+
+    def unpark(self) -> None:
+        self._parking.restore()
+
+    def _finish_gathering(self) -> None:
+        if hasattr(self, "optimizer"):
+            self.optimizer.finish_gathering()
+
+    def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:
+        self._finish_gathering()
+        pieces, buckets = self.model.pieces(self.pretrained.table), self.pretrained.buckets(self.recipe)
+        return gather_buckets(pieces, buckets, self.device, everywhere=everywhere)
+
+    def _exercising_the_tower(self, pack: Pack) -> Pack:
+        """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
+        if pack.images or not self.recipe.train.overlap_grad_reduce:
+            return pack
+        return replace(pack, images=(smallest_image(self.pretrained.image_processor),))
 
     def _run(
         self, model: Any, packs: Sequence[Pack], distribution: Distribution, finish: Callable, forward_only: bool
-    ) -> list[Any]:
-        """Megatron's schedule over the packs. The last stage calls `finish` with each one's index and output."""
+    ) -> tuple[list[Any], Tensor]:
+        """Megatron's schedule over the packs. Returns what `finish` makes of each output, and the expert load."""
+        load = torch.zeros(
+            self.pretrained.shape.layers, self.pretrained.shape.experts, dtype=torch.long, device=self.device
+        )
 
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
@@ -121,9 +155,12 @@ class PolicyWorker:
             inputs = ModelInputs.of(
                 pack, self.pretrained, self.device, part=part, parts=self.layout.tensor, vision=first_stage
             )
-            return model(inputs, distribution.temperature, distribution.banned_ids), partial(finish, index)
+            output = model(inputs, distribution.temperature, distribution.banned_ids)
+            for layer, counts in inputs.expert_load.items():
+                load[layer] += counts
+            return output, partial(finish, index)
 
-        return get_forward_backward_func()(
+        outputs = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=enumerate(packs),
             model=model,
@@ -133,3 +170,4 @@ class PolicyWorker:
             forward_only=forward_only,
             collect_non_loss_data=forward_only,
         )
+        return outputs, load

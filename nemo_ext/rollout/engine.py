@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from nemo_ext.trajectory import Completion, Trajectory
 
@@ -19,16 +19,15 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, and a seed for each answer to it."""
-
     id: int
     prompt: Trajectory
-    seeds: tuple[int, ...]
+    answers: int
+    seed: int
     sampling: Sampling
 
 
 def derive_seed(*coordinates: int | str) -> int:
-    """The same answer gets the same seed whichever replica or batch it lands in."""
+    """A request gets the same seed whichever replica or batch it lands in."""
     return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest()) >> 1
 
 
@@ -38,3 +37,13 @@ class Engine(Protocol):
 
         Log-probs are those of the distribution that was sampled: after temperature and bans.
         """
+
+    # A refit follows vLLM's weight transfer protocol: start, any number of updates, finish.
+    def start_weight_update(self) -> None: ...
+
+    def update_weights(self, update_info: dict[str, Any]) -> None: ...
+
+    def finish_weight_update(self) -> None: ...
+
+    def commit(self, version: int, checksums: list[int]) -> None:
+        """Check what arrived against what was sent, and forget everything computed with the old weights."""

@@ -12,6 +12,7 @@ from nemo_ext.data.dataset import Example
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.policy.trainer import Trainer
 from nemo_ext.rewards.scoring import Rewards
+from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
 from nemo_ext.rollout.engine import Request, Sampling, derive_seed
 from nemo_ext.rollout.sampler import Sampler
 from nemo_ext.trajectory import TrajectoryGroup
@@ -24,6 +25,9 @@ class Experience(Protocol):
 
     def refit(self, version: int) -> None:
         """Catch up with the trainer's weights."""
+
+    def hand_back(self) -> None:
+        """Give the trainer any GPUs that it lent."""
 
     def validate(self, examples: Sequence[Example]) -> Metrics: ...
 
@@ -38,6 +42,9 @@ class Demonstrations:
     def refit(self, version: int) -> None:
         """Nothing is sampled."""
 
+    def hand_back(self) -> None:
+        """Nothing was lent."""
+
     def validate(self, examples: Sequence[Example]) -> Metrics:
         logprobs = self._trainer.logprobs([example.tokens for example in examples], self._trainer.distribution)
         return _by_source("validation/loss", examples, [-values for values in logprobs])
@@ -47,6 +54,7 @@ class Rollouts:
     def __init__(self, recipe: Recipe, model: Pretrained, rewards: Rewards, sampler: Sampler, trainer: Trainer) -> None:
         self._recipe, self._chat, self._rewards = recipe, model.chat, rewards
         self._sampler, self._trainer = sampler, trainer
+        self._gap_is_checked = False
         rollout, held_out, ids = recipe.rollout, recipe.validation, (model.stop_ids, model.banned_ids)
         self._training = Sampling(rollout.max_new_tokens, *ids, rollout.temperature)
         self._validation = Sampling(
@@ -59,10 +67,20 @@ class Rollouts:
 
     def collect(self, examples: Sequence[Example], step: int) -> tuple[list[TrajectoryGroup], Metrics]:
         groups, scores = self._answer(examples, self._training, self._recipe.algorithm.group_size, step)
-        return groups, self._describe("train", groups, scores)
+        self.hand_back()
+        metrics = self._describe("train", groups, scores)
+        if self._recipe.rollout.replay_routes:
+            metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, groups))
+        if not self._gap_is_checked:
+            require_the_same_model(groups, self._trainer, self._recipe)
+            self._gap_is_checked = True
+        return groups, metrics
 
     def refit(self, version: int) -> None:
-        self._trainer.ranks.call("refit", version)
+        self._sampler.refit(version)
+
+    def hand_back(self) -> None:
+        self._sampler.hand_back()
 
     def validate(self, examples: Sequence[Example]) -> Metrics:
         groups, scores = self._answer(examples, self._validation, self._recipe.validation.samples, "validation")
@@ -78,7 +96,8 @@ class Rollouts:
             Request(
                 index,
                 example.tokens,
-                tuple(derive_seed(self._recipe.run.seed, step, index, answer, 0) for answer in range(answers)),
+                answers,
+                derive_seed(self._recipe.run.seed, step, index),
                 sampling,
             )
             for index, example in enumerate(examples)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,11 +20,14 @@ def group_attention(
 class GroupCache:
     """Answer `a` to prompt `p` has slot `p * group_size + a`."""
 
-    def __init__(self, segments: Segments, prompt_rows: Tensor, prompt_lengths: Tensor, group_size: int) -> None:
-        self._segments, self._group_size = segments, group_size
-        self._prompt_rows = prompt_rows  # [prompts, longest]: each prompt's path through the pack
-        is_padding = torch.arange(prompt_rows.shape[1], device=prompt_rows.device) >= prompt_lengths[:, None]
-        self._padding = is_padding[:, None, None] if is_padding.any() else None
+    def __init__(self, segments: Segments, paths: list[np.ndarray], group_size: int) -> None:
+        """`paths` are each prompt's places in the prefill's row."""
+        self._segments, self.paths, self._group_size = segments, paths, group_size
+        device, lengths = segments.key_offsets.device, np.array([len(path) for path in paths])
+        rows = [np.pad(path, (0, lengths.max() - len(path))) for path in paths]
+        self._prompt_rows = torch.tensor(np.stack(rows), device=device)
+        is_padding = np.arange(lengths.max()) >= lengths[:, None]
+        self._padding = torch.tensor(is_padding, device=device)[:, None, None] if is_padding.any() else None
         self._prompts: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, longest, size]
         self._answers: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, group, capacity, size]
         self._step = -1

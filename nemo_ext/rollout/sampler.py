@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol
 
+from nemo_ext.policy.trainer import Ranks
 from nemo_ext.rollout.engine import Request
 from nemo_ext.trajectory import Completion
 
@@ -14,8 +15,35 @@ class Replica(Protocol):
 
 
 class Sampler:
-    def __init__(self, replicas: Sequence[Replica]) -> None:
-        self._replicas = replicas
+    """Where the engines share the trainer's GPUs, they start asleep, and the two take turns."""
+
+    def __init__(self, replicas: Sequence[Replica], ranks: Ranks, takes_turns: bool) -> None:
+        self._replicas, self._ranks, self._takes_turns = replicas, ranks, takes_turns
+        self._has_the_gpus = False
+
+    def refit(self, version: int) -> None:
+        """Each side's weights are present only for the transfer, and the cache only after it."""
+        self.hand_back()
+        if self._takes_turns:
+            self._ranks.call("park_optimizer")
+            self._call("wake_up", "weights")
+        checksums = self._ranks.call("refit")[0]
+        if self._takes_turns:
+            self._ranks.call("park_weights")
+            self._call("wake_up", "kv_cache")
+            self._has_the_gpus = True
+        self._call("commit", version, checksums)
+
+    def hand_back(self) -> None:
+        """Let the trainer work. Nothing can be generated until the next refit."""
+        if self._has_the_gpus:
+            self._call("sleep")
+            self._ranks.call("unpark")
+            self._has_the_gpus = False
+
+    def _call(self, method: str, *args: Any) -> None:
+        for future in [replica.submit(method, *args) for replica in self._replicas]:
+            future.result()
 
     def generate(self, requests: Iterable[Request]) -> Iterator[tuple[Request, list[Completion]]]:
         """Yields each request as it finishes. A group stays on one replica, which encodes its prompt once."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.tree import build_pack, sort_into_branches
 from nemo_ext.rollout.engine import Request
 from nemo_ext.rollout.group_cache import GroupCache, group_attention
+from nemo_ext.rollout.refit import Receipt
 from nemo_ext.rollout.sampling import sample
 from nemo_ext.trajectory import Completion, Trajectory
 
@@ -28,7 +29,7 @@ class TransformersEngine:
 
     def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
         self._pretrained, self._device = Pretrained(recipe.model.path), torch.device(device)
-        self._max_sequences = recipe.rollout.max_sequences
+        self._recipe = recipe
         self._queue: deque[Request] = deque()
         self._version = -1
         transformers.AttentionInterface.register(_ATTENTION, group_attention)
@@ -40,29 +41,43 @@ class TransformersEngine:
             )
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._vision, self._decoder = self._pretrained.family.vision_of(model), model.get_decoder()
+        self._chosen: list[Tensor] = []  # the last pass's experts, by layer
+        if recipe.rollout.replay_routes:
+            for layer in self._decoder.layers:
+                layer.mlp.gate.register_forward_hook(lambda _, __, output: self._chosen.append(output[2]))
 
-    def load_bucket(self, bucket: Bucket, data: np.ndarray) -> None:
-        for chunk, rows in bucket.views(torch.tensor(data, device=self._device)):
+    def start_weight_update(self) -> None:
+        self._receipt = Receipt(self._pretrained.buckets(self._recipe))
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        for chunk, rows in self._receipt.unpack(
+            update_info["name"], torch.tensor(update_info["data"], device=self._device)
+        ):
             parameter = self._pretrained.as_released(chunk.name, self._model.get_parameter(chunk.name))
             parameter[chunk.start : chunk.stop] = rows
+            self._receipt.loaded.add(chunk.name)
 
-    def set_version(self, version: int) -> None:
+    def finish_weight_update(self) -> None:
+        self._receipt.require_loaded(name for name, _ in self._model.named_parameters())
+
+    def commit(self, version: int, checksums: list[int]) -> None:
+        self._receipt.require_checksums(checksums)
         self._version = version
 
     @torch.inference_mode()
     def advance(self, requests: list[Request]) -> dict[int, list[Completion]]:
         self._queue.extend(requests)
         batch = [self._queue.popleft()]
-        room = self._max_sequences // len(batch[0].seeds)
+        room = self._recipe.rollout.max_sequences // batch[0].answers
         while self._queue and len(batch) < room and _can_share_a_batch(self._queue[0], batch[0]):
             batch.append(self._queue.popleft())
         answers = iter(self._generate(batch))
-        return {request.id: [next(answers) for _ in request.seeds] for request in batch}
+        return {request.id: [next(answers) for _ in range(request.answers)] for request in batch}
 
     def _generate(self, batch: list[Request]) -> list[Completion]:
-        sampling, group_size = batch[0].sampling, len(batch[0].seeds)
+        sampling, group_size = batch[0].sampling, batch[0].answers
         limits = np.array([request.sampling.max_new_tokens for request in batch]).repeat(group_size)
-        seeds = [seed for request in batch for seed in request.seeds]
+        seeds = [(request.seed, answer) for request in batch for answer in range(group_size)]
         uniforms = self._tensor(np.stack([np.random.default_rng(seed).random(limits.max()) for seed in seeds]))
         token_ids, logprobs = (
             torch.zeros_like(uniforms, dtype=torch.long),
@@ -71,6 +86,7 @@ class TransformersEngine:
         lengths, stop_ids = self._tensor(limits), self._tensor(np.array(sampling.stop_ids, np.int64))
 
         cache, hidden, positions = self._prefill([request.prompt for request in batch], group_size)
+        routes = _RouteLog(cache.paths, group_size, self._chosen) if self._chosen else None
         logits = self._model.lm_head(hidden).repeat_interleave(group_size, dim=0)
         positions = positions.repeat_interleave(group_size, dim=1)
         live = torch.arange(len(seeds), device=self._device)
@@ -84,11 +100,19 @@ class TransformersEngine:
             hidden = self._decoder.embed_tokens(token_ids[live, step])
             angles = self._pretrained.family.rotary_angles(positions[:, live] + step)
             logits = self._model.lm_head(self._run_layers(hidden, angles, cache))
+            if routes:
+                routes.add(live, self._chosen)
 
         rows = zip(token_ids.cpu().numpy(), logprobs.cpu().numpy(), lengths.tolist(), strict=True)
         return [
-            Completion(ids[:length], values[:length], ids[length - 1] not in sampling.stop_ids, self._version)
-            for ids, values, length in rows
+            Completion(
+                ids[:length],
+                values[:length],
+                ids[length - 1] not in sampling.stop_ids,
+                self._version,
+                routes.of(slot) if routes else None,
+            )
+            for slot, (ids, values, length) in enumerate(rows)
         ]
 
     def _prefill(self, prompts: list[Trajectory], group_size: int) -> tuple[GroupCache, Tensor, Tensor]:
@@ -98,9 +122,7 @@ class TransformersEngine:
         pack = build_pack(branches, family.positions, share=True)
         inputs = ModelInputs.of(pack, self._pretrained, self._device)
         paths = [pack.path(index) for index in np.argsort(pack.members)]
-        lengths = [len(path) for path in paths]
-        rows = self._tensor(np.stack([np.pad(path, (0, max(lengths) - len(path)), "edge") for path in paths]))
-        cache = GroupCache(inputs.segments, rows, self._tensor(np.array(lengths)), group_size)
+        cache = GroupCache(inputs.segments, paths, group_size)
 
         hidden, deepstack = self._decoder.embed_tokens(inputs.token_ids), []
         if inputs.vision is not None:
@@ -108,13 +130,15 @@ class TransformersEngine:
                 :, inputs.feature_rows
             ]
         hidden = self._run_layers(hidden, inputs.angles, cache, [(inputs.image_rows, level) for level in deepstack])
-        return cache, hidden[rows[:, -1]], self._tensor(pack.positions)[:, rows[:, -1]] + 1
+        ends = [path[-1] for path in paths]
+        return cache, hidden[ends], self._tensor(pack.positions[:, ends] + 1)
 
     def _run_layers(
         self, hidden: Tensor, angles: Tensor, cache: GroupCache, deepstack: Sequence[tuple[Tensor, Tensor]] = ()
     ) -> Tensor:
         rotation = angles.cos()[None].to(hidden.dtype), angles.sin()[None].to(hidden.dtype)
         hidden = hidden[None]
+        self._chosen.clear()
         for index, layer in enumerate(self._decoder.layers):
             hidden = layer(hidden, position_embeddings=rotation, group_cache=cache)
             if index < len(deepstack):
@@ -125,6 +149,25 @@ class TransformersEngine:
         return torch.tensor(array, device=self._device)
 
 
+class _RouteLog:
+    """The experts that each answer's tokens went to, starting with its prompt's."""
+
+    def __init__(self, paths: list[np.ndarray], group_size: int, chosen: list[Tensor]) -> None:
+        prompts = self._stacked(chosen)
+        self._parts = [[prompts[path]] for path in paths for _ in range(group_size)]
+
+    def add(self, slots: Tensor, chosen: list[Tensor]) -> None:
+        for slot, routes in zip(slots.tolist(), self._stacked(chosen), strict=True):
+            self._parts[slot].append(routes[None])
+
+    def of(self, slot: int) -> np.ndarray:
+        return np.concatenate(self._parts[slot])
+
+    @staticmethod
+    def _stacked(chosen: list[Tensor]) -> np.ndarray:
+        return torch.stack(chosen, dim=1).to(torch.int16).cpu().numpy()
+
+
 def _can_share_a_batch(one: Request, other: Request) -> bool:
     same_sampling = replace(one.sampling, max_new_tokens=0) == replace(other.sampling, max_new_tokens=0)
-    return same_sampling and len(one.seeds) == len(other.seeds)
+    return same_sampling and one.answers == other.answers

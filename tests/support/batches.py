@@ -7,6 +7,7 @@ import PIL.Image
 
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.records import to_sample
+from nemo_ext.rollout.engine import Request, Sampling, derive_seed
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 
@@ -58,3 +59,9 @@ def plain(context, targets, images=()):
     """A trajectory of bare ids. Each image is (start, key, tokens)."""
     spans = tuple(ImageSpan(start, Image(key, np.zeros((1, 1, 3), np.uint8), (1, size))) for start, key, size in images)
     return Trajectory(np.array([*context, *targets]), np.arange(len(context) + len(targets)) >= len(context), spans)
+
+
+def requests_for(model, prompts, answers=3, max_new_tokens=40):
+    # Many stop ids, so that answers end at different steps.
+    sampling = Sampling(max_new_tokens, tuple(range(100, 112)), model.banned_ids, temperature=0.6)
+    return [Request(index, prompt, answers, derive_seed(index), sampling) for index, prompt in enumerate(prompts)]

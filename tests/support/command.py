@@ -15,14 +15,18 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 class Command:
-    def __init__(self, *args, cwd, env=None):
+    def __init__(self, *args, cwd, env=None, python=("-m", "nemo_ext")):
         self._mark = uuid.uuid4().hex
         self._log = Path(cwd) / f"{self._mark}.log"
         # Ray's workers overwrite their environment with a title unless told not to.
-        variables = {"NEMO_EXT_TEST_MARK": self._mark, "SPT_NOENV": "1", "PYTHONPATH": str(REPOSITORY)}
+        variables = {
+            "NEMO_EXT_TEST_MARK": self._mark,
+            "SPT_NOENV": "1",
+            "PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'tests/support/site'}",
+        }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "nemo_ext", *map(str, args)],
+                [sys.executable, *python, *map(str, args)],
                 cwd=cwd,
                 env=os.environ | variables | (env or {}),
                 stdout=log,
@@ -54,12 +58,12 @@ class Command:
             assert self.process.poll() is None and time.monotonic() < deadline, self.output
             time.sleep(0.05)
 
-    def finish(self, status=0, seconds=600):
+    def finish(self, status=0, seconds=400):
         assert self.process.wait(seconds) == status, self.output
         assert not self.processes()
         return self.output
 
 
-def nemo_ext(*args, cwd, status=0, env=None):
-    with Command(*args, cwd=cwd, env=env) as command:
+def nemo_ext(*args, cwd, status=0, **options):
+    with Command(*args, cwd=cwd, **options) as command:
         return command.finish(status)

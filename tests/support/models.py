@@ -5,7 +5,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.models.buckets import fill_buckets, plan_buckets
+from nemo_ext.models.buckets import checksum, fill_buckets, plan_buckets
+from nemo_ext.models.pretrained import Pretrained
 
 
 def recipe_for(model_dir, *overrides, base="tiny-grpo"):
@@ -38,3 +39,15 @@ def assert_same_weights(actual, expected):
 def stored_buckets(model, limit):
     weights = weights_in(model.folder)
     return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), weights.__getitem__)
+
+
+def refit(engine, recipe, weights, version=0, spoil=lambda buckets: buckets):
+    """What the trainer's rank 0 does, from whole tensors."""
+    plan = Pretrained(recipe.model.path).buckets(recipe)
+    buckets = [(str(index), data) for index, (_, data) in enumerate(fill_buckets(plan, weights.__getitem__))]
+    checksums = [checksum(data) for _, data in buckets]
+    engine.start_weight_update()
+    for name, data in spoil(buckets):
+        engine.update_weights({"name": name, "data": data.numpy()})
+    engine.finish_weight_update()
+    engine.commit(version, checksums)

@@ -70,9 +70,10 @@ def on_ranks(recipe, function, *args):
 
 
 def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32):
-    from nemo_ext.policy.shards import gather_buckets, parameter_pieces
+    worker.optimizer.finish_gathering()
+    from nemo_ext.policy.shards import gather_buckets
 
-    pieces = parameter_pieces(worker.model, worker.pretrained, value_of)
+    pieces = worker.model.pieces(worker.pretrained.table, value_of)
     buckets = plan_buckets(worker.pretrained.tensor_shapes, dtype, 2**40)
     ((bucket, data),) = gather_buckets(pieces, buckets, worker.device, everywhere=True)
     return {chunk.name: rows.cpu().clone() for chunk, rows in bucket.views(data)}

@@ -2,14 +2,23 @@
 
 import statistics
 import sys
+from contextlib import ExitStack
+from functools import partial
 
 import PIL.Image
 import torch
 import transformers
 
 
+def _force(routes, router, inputs, output):
+    logits, _, own = output
+    chosen = torch.cat([torch.tensor(routes).long(), own[-1:]])  # the last token has no recorded route
+    return logits, logits.gather(1, chosen).softmax(1), chosen
+
+
 class Reference:
-    def __init__(self, folder, dtype=torch.float32):
+    def __init__(self, folder, dtype=torch.float32, replays=False):
+        self.replays = replays
         assert "nemo_ext.policy.cpu_adapter" not in sys.modules
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
@@ -21,13 +30,25 @@ class Reference:
             pictures = [PIL.Image.fromarray(span.image.pixels) for span in trajectory.images]
             inputs = dict(self.processor(pictures, do_resize=False, return_tensors="pt"))
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
-        return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
+            return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
 
     def logprobs(self, trajectory, temperature=1.0, banned=()):
         targets = torch.tensor(trajectory.is_target).nonzero()[:, 0]
         logits = self.logits(trajectory)[targets - 1] / temperature
         logits[:, list(banned)] = -torch.inf
         return logits.log_softmax(1).gather(1, torch.tensor(trajectory.token_ids)[targets, None])[:, 0]
+
+    def routes(self, trajectory):
+        """[tokens - 1, layers, top_k]"""
+        chosen = []
+        with ExitStack() as hooks:
+            for layer in self.model.get_decoder().layers:
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(lambda _, __, out: chosen.append(out[2])))
+            self.logits(trajectory)
+        return torch.stack(chosen, dim=1)[:-1].numpy()
 
     def grpo(self, groups, temperature, banned):
         """Log-probs, and the on-policy gradient under the names and layout of the released checkpoints."""
@@ -52,3 +73,10 @@ class Reference:
 
 def relative_errors(actual, expected):
     return {name: float((actual[name] - tensor).norm() / tensor.norm()) for name, tensor in expected.items()}
+
+
+def worst_gap(reference, answers, banned, temperature=0.6):
+    """The largest difference between the sampler's log-probs and the reference's."""
+    with torch.no_grad():
+        scores = [reference.logprobs(answer, temperature, banned).numpy() for answer in answers]
+    return max(abs(values - answer.sampler_logprobs).max() for values, answer in zip(scores, answers, strict=True))

@@ -89,6 +89,10 @@ class Qwen3VLMoe(Family):
         output = vision(**inputs)
         return torch.stack([output.pooler_output, *output.deepstack_features])
 
+    def vllm_processor_options(self, max_pixels: int) -> dict[str, Any]:
+        # Rounding up to whole tokens can take an image a little past the limit.
+        return {"do_resize": False, "size": {"shortest_edge": 1, "longest_edge": max_pixels * 5 // 4}}
+
     def weight_table(self) -> list[Row]:
         with torch.device("meta"):
             vision = self.build_vision()

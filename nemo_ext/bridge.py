@@ -1,0 +1,111 @@
+"""Our model for Megatron-Bridge: a provider, and a bridge whose mappings come from the weight table.
+
+    from megatron.bridge import AutoBridge
+    from nemo_ext import bridge
+
+    bridge.register()
+    provider = AutoBridge.from_hf_pretrained("Qwen/Qwen3-VL-30B-A3B-Instruct").to_megatron_provider()
+
+Importing this module registers nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.bridge.models.conversion import param_mapping
+from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
+from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge
+from megatron.bridge.models.gpt_provider import GPTModelProvider
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import unwrap_model
+from transformers import Qwen3VLMoeForConditionalGeneration
+
+from nemo_ext.config.schema import Train
+from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
+from nemo_ext.models.layers import layer_settings
+from nemo_ext.models.pretrained import FAMILIES, Pretrained, locate
+from nemo_ext.models.reading import WeightFiles
+from nemo_ext.models.table import Row, Split
+
+__all__ = ["Bridge", "Provider", "register"]
+
+
+@dataclass
+class Provider(GPTModelProvider):
+    hf_config: Any = None
+
+    def provide(self, pre_process: Any = None, post_process: Any = None, vp_stage: Any = None) -> VisionLanguageModel:
+        if vp_stage is not None:
+            raise ValueError("virtual pipeline stages are not supported")
+        groups = self._pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        return VisionLanguageModel(self, FAMILIES[self.hf_config.model_type](self.hf_config), groups)
+
+    def finalize(self) -> None:
+        self.sequence_parallel = self.tensor_model_parallel_size > 1  # Megatron's MoE layer insists
+        super().finalize()
+
+
+class Bridge(MegatronModelBridge):
+    expert_layout: str | None = None
+
+    def provider_bridge(self, hf_pretrained: Any) -> Provider:
+        config = hf_pretrained.config
+        shape = FAMILIES[config.model_type](config).shape
+        return Provider(
+            **architecture_settings(shape, config.text_config.dtype or torch.bfloat16),
+            **layer_settings(transformer_engine=torch.cuda.is_available()),
+            hf_config=config,
+            vocab_size=shape.vocab,
+            should_pad_vocab=True,
+            share_embeddings_and_output_weights=False,
+            position_embedding_type="none",
+            # Bridge's defaults for these assume a head and a loss that we replace.
+            gradient_accumulation_fusion=False,
+            cross_entropy_loss_fusion=False,
+            deallocate_pipeline_outputs=False,
+        )
+
+    def mapping_registry(self) -> MegatronMappingRegistry:
+        return MegatronMappingRegistry(*mappings(FAMILIES[self.hf_config.model_type](self.hf_config).weight_table()))
+
+    def load_weights_hf_to_megatron(
+        self, hf_pretrained: Any, megatron_model: Any, allowed_mismatched_params: Any = None
+    ) -> Any:
+        """Each rank reads its own slices. Bridge's loader would keep a stage's experts whole on every rank."""
+        pretrained = Pretrained(locate(str(hf_pretrained.model_name_or_path)))
+        models = megatron_model if isinstance(megatron_model, list) else [megatron_model]
+        for model in unwrap_model(models):
+            WeightFiles(pretrained, self.expert_layout).load(model.pieces(pretrained.table), Train().bucket_bytes)
+        return models
+
+
+def mappings(table: Sequence[Row]) -> Iterator[Any]:
+    simple = {
+        Split.NONE: param_mapping.ReplicatedMapping,
+        Split.OUTPUTS: param_mapping.ColumnParallelMapping,
+        Split.INPUTS: param_mapping.RowParallelMapping,
+    }
+    for row in table:
+        names = list(row.tensors)
+        for spelling in row.megatron:
+            if row.split is Split.QKV:
+                yield param_mapping.QKVMapping(spelling, *names)
+            elif row.split is Split.EXPERT:
+                is_gated = "linear_fc1" in spelling
+                fused = param_mapping.FusedGatedExpertMapping if is_gated else param_mapping.FusedExpertMapping
+                yield fused(spelling, *names, transpose_on_export=True)
+            else:
+                yield simple[row.split](spelling, *names)
+
+
+def register(expert_layout: str | None = None) -> None:
+    """Make AutoBridge use our model for Qwen3-VL-MoE in this process, in place of Bridge's own."""
+    Bridge.expert_layout = expert_layout
+    MegatronModelBridge.register_bridge(
+        source=Qwen3VLMoeForConditionalGeneration,
+        target=VisionLanguageModel,
+        provider=Provider,
+        model_type="qwen3_vl_moe",
+    )(Bridge)

@@ -1,0 +1,78 @@
+"""How a recipe configures vLLM. Nothing here imports it, since it reads its environment on import."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rollout.refit import transport_for
+
+_CPU_CACHE_BYTES = 2**29
+_TUNABLE = ("max_num_batched_tokens", "kv_cache_memory_bytes", "enforce_eager", "mm_encoder_tp_mode")
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Which of a replica's nodes this is, and where they meet."""
+
+    count: int = 1
+    rank: int = 0
+    address: str = "127.0.0.1"
+    port: int = 0
+
+
+def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": host,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is the engine's own process
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_LEVEL": "WARNING" if recipe.cluster.has_gpus else "ERROR",
+    }
+    if recipe.rollout.replay_routes:
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this one records routes
+        if not recipe.cluster.has_gpus:
+            variables["TRITON_INTERPRET"] = "1"  # it is written in Triton, which a CPU can only interpret, slowly
+    if not recipe.cluster.has_gpus:
+        variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
+    return variables
+
+
+def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
+    rollout, data = recipe.rollout, recipe.data
+    longest = data.max_tokens + max(rollout.max_new_tokens, recipe.validation.max_new_tokens or 0)
+    max_pixels = ImageResizer(model.image_processor, data.min_pixels, data.max_pixels).max_pixels
+    arguments = {
+        "model": str(model.folder),
+        "dtype": recipe.model.dtype,
+        "load_format": "dummy",  # the first refit brings the weights
+        "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
+        "generation_config": "vllm",  # not the checkpoint's top-p and top-k
+        "logprobs_mode": "processed_logprobs",  # after temperature and bans
+        "max_model_len": longest,
+        "max_num_seqs": rollout.max_sequences,
+        "max_num_batched_tokens": max(longest, 8192),
+        "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
+        "mm_processor_kwargs": model.family.vllm_processor_options(max_pixels),
+        "enable_prefix_caching": True,
+        "enable_return_routed_experts": rollout.replay_routes,
+        "tensor_parallel_size": rollout.tensor,
+        "enable_expert_parallel": rollout.expert_parallel,
+        "distributed_executor_backend": "mp" if rollout.tensor > 1 else "uni",
+        "worker_extension_cls": "nemo_ext.rollout.vllm_transfer.WorkerExtension",
+        "weight_transfer_config": {"backend": f"nemo_ext_{transport_for(recipe)}"},
+    }
+    if nodes.count > 1:
+        arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
+        arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
+    if recipe.cluster.has_gpus:
+        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": recipe.takes_turns}
+        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
+    else:
+        # A seeded request in a chunked prefill crashes the CPU runner.
+        arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+    if taken := [key for key in rollout.vllm_options if key in arguments and key not in _TUNABLE]:
+        raise UserError(f"rollout.vllm_options.{taken[0]} is decided by other keys of the recipe")
+    return arguments | rollout.vllm_options

@@ -1,0 +1,6 @@
+description: GSPO of Qwen3-VL-30B-A3B on geometry3k, on two nodes of 8 H100s
+defaults: [qwen3-vl-30b-a3b-gspo-geo3k]
+cluster:
+  nodes: 2
+train:
+  optimizer_offload: 0.0

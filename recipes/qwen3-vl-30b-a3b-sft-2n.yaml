@@ -1,0 +1,6 @@
+description: SFT of Qwen3-VL-30B-A3B on your conversations (set data.train), on two nodes of 8 H100s
+defaults: [qwen3-vl-30b-a3b-sft]
+cluster:
+  nodes: 2
+train:
+  optimizer_offload: 0.0

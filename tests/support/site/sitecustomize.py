@@ -1,0 +1,43 @@
+"""With this folder on PYTHONPATH, the real Megatron-Bridge imports without Transformer Engine, in any process.
+
+Bridge's packages import every model, and those need Transformer Engine. The parts that we use do not.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import types
+
+BARE = {f"megatron.bridge{part}" for part in ("", ".models", ".models.qwen", ".models.qwen_vl")}
+
+
+class BarePackages:
+    def find_spec(self, name, path, target=None):
+        if name not in BARE or importlib.machinery.PathFinder.find_spec("transformer_engine"):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        spec.loader = self
+        return spec
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        if module.__name__ != "megatron.bridge":
+            return
+        # These must find Transformer Engine missing.
+        for name in ("megatron.core", "megatron.core.models.gpt", "peft"):
+            importlib.import_module(name)
+        engine = types.ModuleType("transformer_engine")
+        engine.__version__ = "0"
+        engine.pytorch = types.SimpleNamespace(Linear=type("Linear", (), {}))
+        sys.modules.update({"transformer_engine": engine, "transformer_engine.pytorch": engine.pytorch})
+        try:
+            importlib.import_module("megatron.bridge.peft.lora_layers")
+        finally:
+            del sys.modules["transformer_engine"], sys.modules["transformer_engine.pytorch"]
+        module.AutoBridge = importlib.import_module("megatron.bridge.models.conversion.auto_bridge").AutoBridge
+
+
+sys.meta_path.insert(0, BarePackages())

@@ -1,0 +1,51 @@
+"""A real VllmEngine in a process of its own, because vLLM patches torch."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+from nemo_ext.rollout.vllm_options import vllm_environment
+
+_held = {}
+
+
+def _create(recipe):
+    from nemo_ext.rollout.vllm_engine import VllmEngine
+
+    _held["engine"] = VllmEngine(recipe)
+
+
+def _call(method, *args):
+    return getattr(_held["engine"], method)(*args)
+
+
+class VllmProcess:
+    def __init__(self, recipe):
+        self.recipe = recipe
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        environment = vllm_environment(recipe, "127.0.0.1") | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        with mock.patch.dict(os.environ, environment):
+            self.run(_create, recipe)
+
+    def run(self, function, *args):
+        return self._pool.submit(function, *args).result(120)
+
+    def __getattr__(self, method):
+        return lambda *args: self.run(_call, method, *args)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._pool._processes.values():
+            process.kill()
+        self._pool.shutdown()
+
+
+def answers_to(engine, requests):
+    """Each answer as a whole trajectory."""
+    finished = engine.advance(requests)
+    while len(finished) < len(requests):
+        finished |= engine.advance([])
+    return [request.prompt.extended(answer) for request in requests for answer in finished[request.id]]

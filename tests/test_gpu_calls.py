@@ -1,0 +1,167 @@
+"""Calls that only a GPU can complete, bound to the pinned libraries' real signatures and sources."""
+
+import ast
+import inspect
+import shutil
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from nemo_ext.cluster.actors import Slot
+from nemo_ext.cluster.placement import replica_slots
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.errors import UserError
+from nemo_ext.kernels.attention import Segments, TransformerEngineAttention, tree_attention
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import Place, local_pieces
+from nemo_ext.requirements import packages_for, require
+from nemo_ext.rollout.sampler import Sampler
+from tests.support.attention import dense_attention, example_pack, random_heads
+from tests.support.models import recipe_for
+from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
+
+TE_SOURCE = Path(sys.prefix) / "sources" / "transformer_engine" / "pytorch" / "attention" / "dot_product_attention"
+
+
+def te_signature(method):
+    tree = ast.parse((TE_SOURCE / "dot_product_attention.py").read_text())
+    (owner,) = (node for node in tree.body if getattr(node, "name", "") == "DotProductAttention")
+    (function,) = (node for node in owner.body if getattr(node, "name", "") == method)
+    for argument in function.args.args:
+        argument.annotation = None
+    return inspect.signature(eval(f"lambda {ast.unparse(function.args)}: None"))
+
+
+class DenseDotProductAttention(torch.nn.Module):
+    """Takes Transformer Engine's arguments, and computes what its documentation says that they mean."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__()
+        self.options = te_signature("__init__").bind(self, *args, **kwargs).arguments
+
+    def forward(self, *args, **kwargs):
+        given = te_signature("forward").bind(self, *args, **kwargs).arguments
+        assert (self.options["qkv_format"], self.options["attn_mask_type"]) == ("thd", "padding_causal_bottom_right")
+        assert "cp_group" not in self.options
+        query, key, value = (given[f"{name}_layer"] for name in ("query", "key", "value"))
+        assert query.shape[1:] == (self.options["num_attention_heads"], self.options["kv_channels"])
+        assert key.shape[1] == self.options["num_gqa_groups"]
+        query_lengths, key_lengths = given["cu_seqlens_q"].diff(), given["cu_seqlens_kv"].diff()
+        assert given["cu_seqlens_q"].dtype == given["cu_seqlens_kv"].dtype == torch.int32
+        assert (given["max_seqlen_q"], given["max_seqlen_kv"]) == (query_lengths.max(), key_lengths.max())
+        blocks = (
+            torch.ones(q, k).tril(k - q) for q, k in zip(query_lengths.tolist(), key_lengths.tolist(), strict=True)
+        )
+        heads = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *heads, torch.block_diag(*blocks).bool(), enable_gqa=True
+        )
+        return output.transpose(0, 1).flatten(1)
+
+
+def test_the_offsets_given_to_transformer_engine_mean_the_trees_mask():
+    pack = example_pack()
+    module = types.SimpleNamespace(DotProductAttention=DenseDotProductAttention)
+    with mock.patch.dict(sys.modules, {"transformer_engine": module, "transformer_engine.pytorch": module}):
+        backend = TransformerEngineAttention(heads=4, kv_heads=2, head_size=32)
+    heads = random_heads(pack)
+    torch.testing.assert_close(tree_attention(*heads, Segments.of(pack, "cpu"), backend), dense_attention(*heads, pack))
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("transformer-engine")
+def test_transformer_engines_kernel_equals_the_dense_mask():
+    pack = example_pack()
+    heads = random_heads(pack)
+    on_gpu = [tensor.detach().to("cuda", torch.bfloat16) for tensor in heads]
+    output = tree_attention(*on_gpu, Segments.of(pack, "cuda"), TransformerEngineAttention(4, 2, 32))
+    expected = dense_attention(*heads, pack)
+    assert (output.cpu() - expected).norm() < 2e-2 * expected.norm()
+
+
+def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
+    def places(tensors):
+        pieces = local_pieces(tensors, model.table, model.shape, Place(0, 2, 2))
+        return [(piece.name, piece.region) for piece in pieces]
+
+    norm, expert = torch.empty(128), torch.empty(192, 128)
+    local = {"input_layernorm.weight": norm, "mlp.experts.local_experts.1.linear_fc1.weight": expert}
+    fused = {"self_attention.linear_qkv.layer_norm_weight": norm, "mlp.experts.linear_fc1.weight1": expert}
+    local, fused = (
+        places({f"decoder.layers.1.{name}": each for name, each in names.items()}) for names in (local, fused)
+    )
+    assert (
+        local == fused and fused[1][0].endswith("layers.3.mlp.experts.gate_up_proj") and fused[1][1][0] == slice(3, 4)
+    )
+
+
+@pytest.fixture(scope="module")
+def vllm_process():
+    with in_a_fresh_process() as run:
+        yield run
+
+
+@pytest.mark.parametrize("transfer", [nccl_refit, ipc_refit])
+def test_vllms_gpu_transfer_engines_carry_our_buckets(transfer, vllm_process, model_dir):
+    """vLLM's own sender and receiver run, with only the CUDA primitives under them replaced."""
+    assert vllm_process(transfer, recipe_for(model_dir, "train.bucket_mb=0.1")) == "every tensor arrived"
+
+
+def test_gpu_arguments_and_sleep_calls_fit_vllms_signatures(vllm_process, model_dir):
+    recipe = recipe_for(model_dir, "cluster.nodes=2", "cluster.gpus_per_node=2", "rollout.tensor=4")
+    arguments = vllm_process(gpu_arguments, recipe)
+    assert arguments == {"enable_sleep_mode": True, "nnodes": 2, "backend": "nemo_ext_ipc"}
+    assert vllm_process(sleep_calls) == [{"level": 2}, {"tags": ["weights"]}, {"tags": ["kv_cache"]}]
+
+
+def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
+    shutil.copy(real_files / "qwen3_vl" / "other_configs" / "235B-A22B-Instruct.config.json", tmp_path / "config.json")
+    buckets = Pretrained(tmp_path).buckets(load_recipe("qwen3-vl-235b-a22b-grpo-geo3k"))
+    assert max(bucket.size for bucket in buckets) <= 2**30
+    assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
+
+
+def test_colocated_sides_never_hold_memory_together():
+    calls = mock.Mock()
+    calls.ranks.call.return_value = [[7]]
+    sampler = Sampler([calls.engine], calls.ranks, takes_turns=True)
+    sampler.refit(1)
+    sampler.hand_back()
+    assert [call.args for call in calls.mock_calls if call.args] == [
+        ("park_optimizer",),
+        ("wake_up", "weights"),
+        ("refit",),
+        ("park_weights",),
+        ("wake_up", "kv_cache"),
+        ("commit", 1, [7]),
+        ("sleep",),
+        ("unpark",),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "replicas"),
+    [
+        ("rollout.tensor=4", 4, [["a0", "a1", "b0", "b1"]]),
+        ("rollout.tensor=2", 4, [["a0", "a1"], ["b0", "b1"]]),
+        ("rollout.placement=separate rollout.gpus=2", 2, [["b0"], ["b1"]]),
+    ],
+)
+def test_replicas_take_consecutive_gpus(overrides, ranks, replicas, model):
+    recipe = load_recipe("tiny-grpo", ["cluster.nodes=2", "cluster.gpus_per_node=2", *overrides.split()])
+    layout = plan_layout(recipe, model.shape)
+    slots = [Slot(node, "", ("0", "1"), index) for node in "ab" for index in range(2)]
+    assert layout.ranks == ranks
+    assert [[f"{slot.node}{slot.index}" for slot in own] for own in replica_slots(recipe, layout, slots)] == replicas
+
+
+@pytest.mark.parametrize("package", ["vllm", "megatron-bridge", "transformer-engine"])
+def test_a_missing_library_is_refused_with_the_way_to_install_it(package, monkeypatch):
+    monkeypatch.setattr("nemo_ext.requirements.installed_version", lambda name: None if name == package else "99.0")
+    with pytest.raises(UserError, match=f"{package} .* has none: pip install"):
+        require(packages_for(load_recipe("qwen3-vl-30b-a3b-grpo-geo3k")))

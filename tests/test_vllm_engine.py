@@ -1,0 +1,114 @@
+"""Real vLLM: its log-probs, its refit, and its routes replayed in the trainer."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from nemo_ext.errors import RunError
+from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.trajectory import TrajectoryGroup
+from tests.support.batches import mixed_prompts, requests_for
+from tests.support.models import recipe_for, refit, roughen, weights_in
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference, relative_errors, worst_gap
+from tests.support.replay import replayed
+from tests.support.vllm_process import VllmProcess, answers_to
+
+# Smaller than one fused expert tensor, and than the embedding.
+VLLM = (
+    "rollout.engine=vllm",
+    "rollout.placement=separate",
+    "train.bucket_mb=0.1",
+    "data.max_tokens=400",
+    "rollout.max_new_tokens=40",
+)
+
+
+@pytest.fixture(scope="module")
+def engine(model, tmp_path_factory):
+    folder = shutil.copytree(model.folder, tmp_path_factory.mktemp("opinionated") / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2, "top_p": 0.3}))
+    with VllmProcess(recipe_for(folder, *VLLM)) as engine:
+        yield engine
+
+
+def test_log_probs_follow_the_recipe_alone_and_equal_transformers(engine, model):
+    refit(engine, engine.recipe, weights_in(model.folder), version=7)
+    requests = requests_for(model, mixed_prompts(model))
+    answers = answers_to(engine, requests)
+    assert worst_gap(Reference(model.folder), answers, model.banned_ids) < 1e-4
+    assert {answer.truncated for answer in answers} == {True, False}
+    assert {answer.weights_version for answer in answers} == {7}
+    assert len({answer.token_ids.tobytes() for answer in answers}) == len(answers)
+
+
+@pytest.mark.parametrize("part", ["visual.blocks", "pos_embed", "experts", ""])
+def test_the_same_image_gets_new_log_probs_after_a_refit(part, engine, model, tmp_path):
+    requests, before = requests_for(model, mixed_prompts(model)[3:5]), weights_in(model.folder)
+    refit(engine, engine.recipe, before)
+    stale = answers_to(engine, requests)
+    folder = shutil.copytree(model.folder, tmp_path / "changed")
+    roughen(folder, seed=2)
+    after = {name: tensor if part in name else before[name] for name, tensor in weights_in(folder).items()}
+    save_file(after, folder / "model.safetensors")
+    refit(engine, engine.recipe, after)
+    reference = Reference(folder)
+    assert worst_gap(reference, stale, model.banned_ids) > 1e-2
+    assert worst_gap(reference, answers_to(engine, requests), model.banned_ids) < 1e-4
+
+
+def test_greedy_groups_are_whole(engine, model):
+    refit(engine, engine.recipe, weights_in(model.folder))
+    (request,) = requests_for(model, mixed_prompts(model)[:1], answers=2)
+    first, second = answers_to(engine, [replace(request, sampling=replace(request.sampling, temperature=0))])
+    assert np.array_equal(first.token_ids, second.token_ids)
+
+
+def test_a_changed_or_missing_bucket_is_named(engine, model):
+    def swap_two_words(buckets):
+        words = buckets[3][1].view(torch.int32)
+        words[[0, 5]] = words[[5, 0]]
+        return buckets
+
+    with pytest.raises(RunError, match=r"bucket 3, which starts with model\..*arrived changed"):
+        refit(engine, engine.recipe, weights_in(model.folder), spoil=swap_two_words)
+    with pytest.raises(RunError, match="never arrived"):
+        refit(engine, engine.recipe, weights_in(model.folder), spoil=lambda buckets: buckets[:-1])
+
+
+def test_a_prompt_that_vllm_expands_differently_is_refused(engine, model):
+    refit(engine, engine.recipe, weights_in(model.folder))
+    prompt, _, _, other = mixed_prompts(model)[:4]
+    (span,) = prompt.images
+    wrong = replace(span, image=replace(other.images[0].image, grid=span.image.grid))
+    with pytest.raises(RunError, match="vLLM made a different prompt"):
+        answers_to(engine, requests_for(model, [replace(prompt, images=(wrong,))]))
+
+
+def test_vllms_routes_replay_under_a_perturbed_router(model, tmp_path):
+    prompts = [prompt for prompt in mixed_prompts(model) if len(prompt) < 70][:5]
+    with VllmProcess(recipe_for(model.folder, *VLLM, "rollout.replay_routes=true")) as engine:
+        refit(engine, engine.recipe, weights_in(model.folder))
+        answers = answers_to(engine, requests_for(model, prompts, answers=2, max_new_tokens=4))
+    groups = [TrajectoryGroup(str(index), answers[2 * index : 2 * index + 2], [0, 1]) for index in range(len(prompts))]
+    assert sum(map(unify_prompt_routes, groups)) == 0
+    original = Reference(model.folder)
+    assert all(np.array_equal(np.sort(answer.routes), np.sort(original.routes(answer))) for answer in answers)
+
+    folder = shutil.copytree(model.folder, tmp_path / "perturbed")
+    weights = weights_in(folder)
+    save_file(
+        {name: each.flip(0) if "mlp.gate." in name else each for name, each in weights.items()},
+        folder / "model.safetensors",
+    )
+    _, expected = Reference(folder, replays=True).grpo(groups, 1, model.banned_ids)
+    assert max(relative_errors(Reference(folder).grpo(groups, 1, model.banned_ids)[1], expected).values()) > 0.5
+    layout = "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.recompute=true train.micro_batch_tokens=40"
+    micro_batches, chose_as_recorded, grads = on_ranks(recipe_for(folder, *layout.split()), replayed, groups)
+    assert micro_batches >= 4 and chose_as_recorded
+    assert max(relative_errors(grads, expected).values()) < 1e-4

@@ -1,0 +1,154 @@
+"""Whole runs with real vLLM, on real Ray."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import transformers
+
+from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.ports import free_port
+from nemo_ext.rollout.agreement import diagnose, unify_prompt_routes
+from nemo_ext.trajectory import Completion, TrajectoryGroup
+from tests.support.batches import noise, plain
+from tests.support.command import nemo_ext
+
+SHORT = [
+    "run.dir=run",
+    "run.steps=3",
+    "rollout.engine=vllm",
+    "rewards=[tests.support.rewards:arbitrary]",
+    "data.validation=null",
+    "algorithm.prompts_per_step=4",
+    "algorithm.group_size=4",
+    "train.lr=3e-3",
+    "train.warmup_steps=0",
+    "train.bucket_mb=0.2",
+]
+
+
+def errors(folder):
+    return [line["train/token_mult_prob_error"] for line in read_metrics(folder / "run")[1:]]
+
+
+@pytest.fixture(scope="module")
+def finished_run(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole-stack")
+    stack = ("model.provider=bridge", "parallel.tensor=2", "parallel.expert=2", "rollout.temperature=0.6")
+    return folder, nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *stack, cwd=folder)
+
+
+def test_bridge_megatron_ray_and_vllm_agree_through_three_steps(finished_run):
+    folder, output = finished_run
+    assert "bridge provider" in output and "1 x vllm" in output
+    assert len(errors(folder)) == 3 and max(errors(folder)) < 1.001
+
+
+def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
+    script = (
+        "from nemo_ext.rollout.sampler import Sampler; from nemo_ext.cli import main; refit = Sampler.refit; "
+        "Sampler.refit = lambda self, version: version or refit(self, version); main()"
+    )
+    arguments = ("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, "rollout.placement=separate")
+    nemo_ext(*arguments, cwd=tmp_path, python=("-c", script))
+    assert errors(tmp_path)[0] < 1.001 and min(errors(tmp_path)[1:]) > 1.05
+
+
+def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(model_dir, tmp_path):
+    options = ("model.dtype=bfloat16", "rollout.tensor=2", "algorithm.importance_sampling=token")
+    nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *options, cwd=tmp_path)
+    assert 1.0001 < max(errors(tmp_path)) < 1.05
+
+
+def test_a_sampler_that_runs_another_model_stops_the_run_before_any_update(model_dir, tmp_path):
+    other = "rollout.vllm_options={hf_overrides: {text_config: {rms_norm_eps: 1.0}}}"
+    output = nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, other, cwd=tmp_path, status=1)
+    assert "do not run the same model" in output and "vllm_options" in output
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == [0]
+
+
+def test_the_diagnosis_tells_images_from_decoding():
+    seen, unseen = plain([9, 9], [1, 2], [(0, "a", 2)]), plain([5], [1, 2])
+    assert diagnose([seen, unseen], [np.full(2, 0.1)] * 2, 0.2) is None
+    assert "look at the images" in diagnose([seen] + [unseen] * 9, [np.ones(2)] + [np.zeros(2)] * 9, 0.2)
+    assert "look at decoding" in diagnose([seen, unseen], [np.array([0, 1])] * 2, 0.2)
+
+
+def test_siblings_take_the_first_ones_prompt_routes_and_disagreements_are_counted():
+    def answer(routes):
+        return plain([5, 6], []).extended(
+            Completion(np.array([1, 2]), np.zeros(2), False, 0, np.array(routes)[:, None])
+        )
+
+    group = TrajectoryGroup("", [answer([[0, 1], [2, 3], [0, 1]]), answer([[1, 0], [1, 3], [2, 3]])])
+    assert unify_prompt_routes(group) == 1
+    assert group.trajectories[1].routes[:, 0].tolist() == [[0, 1], [2, 3], [2, 3]]
+
+
+def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_path):
+    exported, port = finished_run[0] / "run" / "hf", free_port("127.0.0.1")
+    noise(96, 64).save(tmp_path / "a.png")
+    uri = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    content = [{"type": "image_url", "image_url": {"url": uri}}, {"type": "text", "text": "What colour?"}]
+    body = {
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": 4,
+        "temperature": 0,
+        "return_token_ids": True,
+    }
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 100000000"
+    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [Path(sys.executable).with_name("vllm"), "serve", exported, *options.split()]
+    server, reply, deadline = subprocess.Popen(command, env=os.environ | variables), None, time.monotonic() + 240
+    try:
+        while reply is None:
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.5)
+            with suppress(OSError):
+                reply = json.load(urllib.request.urlopen(request, timeout=60))
+    finally:
+        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+            process.kill()
+        server.wait()
+    processor = transformers.AutoProcessor.from_pretrained(exported)
+    inputs = processor.apply_chat_template(
+        body["messages"], tokenize=True, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    expected = transformers.AutoModelForImageTextToText.from_pretrained(exported).generate(**inputs, max_new_tokens=4)
+    assert reply["prompt_token_ids"] + reply["choices"][0]["token_ids"] == expected[0].tolist()
+
+
+@pytest.mark.needs("vllm")
+@pytest.mark.parametrize(
+    "placement",
+    [
+        pytest.param(
+            "cluster.gpus_per_node=1 rollout.gpu_memory=0.3 rollout.replay_routes=true", marks=pytest.mark.gpu
+        ),
+        pytest.param("cluster.gpus_per_node=2 rollout.tensor=2 rollout.expert_parallel=true", marks=pytest.mark.gpu(2)),
+        pytest.param("cluster.gpus_per_node=3 rollout.placement=separate rollout.gpus=2", marks=pytest.mark.gpu(3)),
+    ],
+)
+def test_sleep_wake_and_refit_on_gpus(placement, model_dir, tmp_path):
+    nemo_ext(
+        "train",
+        "tiny-grpo",
+        f"model.path={model_dir}",
+        *SHORT,
+        "model.dtype=bfloat16",
+        *placement.split(),
+        cwd=tmp_path,
+    )
+    assert max(errors(tmp_path)) < 1.05
