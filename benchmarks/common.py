@@ -7,15 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import PIL.Image
 import torch
-import torch.distributed as dist
 import transformers
 
-from nemo_ext.config.layout import plan_layout
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.policy.trainer import Trainer
 from nemo_ext.trajectory import Completion, TrajectoryGroup
 
 GROUP_SIZE = 8
@@ -69,27 +66,6 @@ def random_groups(model, shape, prompts):
         trajectories = [prompt.extended(Completion(ids, np.zeros(len(ids), np.float32), True, 0)) for ids in answers]
         groups.append(TrajectoryGroup(sample.id, trajectories, random.random(GROUP_SIZE).tolist()))
     return groups
-
-
-class OneRank:
-    def __init__(self, worker):
-        self.worker = worker
-
-    def call(self, method, *args):
-        return [getattr(self.worker, method)(*args)]
-
-    def scatter(self, method, shares, share_of_rank, *args):
-        return self.call(method, shares[0], *args)
-
-
-def trainer_in_this_process(recipe, model, device="cpu"):
-    from nemo_ext.policy.worker import PolicyWorker
-
-    layout = plan_layout(recipe, model.shape)
-    worker = PolicyWorker(recipe, layout, 0, device)
-    worker.join(dist.HashStore())
-    worker.build()
-    return Trainer(OneRank(worker), recipe, layout, model)
 
 
 def alternate(contenders, rounds):

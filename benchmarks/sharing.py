@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import SHAPES, alternate, random_groups, spread, trainer_in_this_process, write_model
+from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.policy.in_process import trainer_in_this_process
 from nemo_ext.quiet import quiet_libraries
 
 PROMPTS = {"image-heavy": 4, "document": 1, "long-answer": 2}

@@ -13,6 +13,7 @@ import torch
 
 from nemo_ext.cluster.actors import Slot
 from nemo_ext.cluster.placement import replica_slots
+from nemo_ext.cluster.sampler import Sampler
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
@@ -20,8 +21,7 @@ from nemo_ext.kernels.attention import Segments, TransformerEngineAttention, tre
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Place, local_pieces
 from nemo_ext.requirements import packages_for, require
-from nemo_ext.rollout.sampler import Sampler
-from tests.support.attention import dense_attention, example_pack, random_heads
+from nemo_ext.selftest.attention import dense_attention, example_pack, random_heads
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
 
@@ -68,20 +68,15 @@ def test_the_offsets_given_to_transformer_engine_mean_the_trees_mask():
     pack = example_pack()
     module = types.SimpleNamespace(DotProductAttention=DenseDotProductAttention)
     with mock.patch.dict(sys.modules, {"transformer_engine": module, "transformer_engine.pytorch": module}):
-        backend = TransformerEngineAttention(heads=4, kv_heads=2, head_size=32)
+        backend = TransformerEngineAttention(heads=32, kv_heads=4, head_size=128)
     heads = random_heads(pack)
     torch.testing.assert_close(tree_attention(*heads, Segments.of(pack, "cpu"), backend), dense_attention(*heads, pack))
 
 
-@pytest.mark.gpu
-@pytest.mark.needs("transformer-engine")
-def test_transformer_engines_kernel_equals_the_dense_mask():
-    pack = example_pack()
-    heads = random_heads(pack)
-    on_gpu = [tensor.detach().to("cuda", torch.bfloat16) for tensor in heads]
-    output = tree_attention(*on_gpu, Segments.of(pack, "cuda"), TransformerEngineAttention(4, 2, 32))
-    expected = dense_attention(*heads, pack)
-    assert (output.cpu() - expected).norm() < 2e-2 * expected.norm()
+def test_the_selftest_asks_transformer_engine_which_kernel_ran_by_its_real_names():
+    source = (TE_SOURCE / "dot_product_attention.py").read_text()
+    assert "_attention_backends" in (TE_SOURCE / "__init__.py").read_text()
+    assert all(f'_attention_backends["use_{kind}_attention"] =' in source for kind in ("flash", "fused"))
 
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
@@ -126,10 +121,13 @@ def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
     assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
 
 
-def test_colocated_sides_never_hold_memory_together():
+def test_colocated_sides_never_hold_memory_together(monkeypatch):
+    monkeypatch.setattr("nemo_ext.cluster.sampler.results", lambda calls: None)
     calls = mock.Mock()
     calls.ranks.call.return_value = [[7]]
-    sampler = Sampler([calls.engine], calls.ranks, takes_turns=True)
+    sampler = Sampler(
+        mock.Mock(engines=[calls.engine], ranks=calls.ranks), load_recipe("tiny-grpo", ["rollout.engine=vllm"])
+    )
     sampler.refit(1)
     sampler.hand_back()
     assert [call.args for call in calls.mock_calls if call.args] == [

@@ -9,27 +9,28 @@ from torch.nn.attention.varlen import varlen_attn
 from nemo_ext.kernels import attention, logprobs
 from nemo_ext.kernels.attention import Segments, tree_attention
 from nemo_ext.kernels.logprobs import Softmax, target_logprobs
-from tests.support.attention import dense_attention, example_pack, random_heads
+from nemo_ext.selftest.attention import check_attention, example_pack, random_heads
 
 
 @pytest.mark.parametrize(
-    ("backend", "device", "dtype", "tolerance"),
+    "backend",
     [
-        (attention.sdpa, "cpu", torch.float32, 1e-5),
-        pytest.param(attention.sdpa, "cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
-        pytest.param(attention.flash, "cuda", torch.bfloat16, 2e-2, marks=pytest.mark.gpu),
+        "sdpa",
+        pytest.param("flash", marks=pytest.mark.gpu),
+        pytest.param("transformer_engine", marks=[pytest.mark.gpu, pytest.mark.needs("transformer-engine")]),
     ],
 )
-def test_tree_attention_equals_a_dense_ancestor_mask(backend, device, dtype, tolerance):
-    pack = example_pack()
-    exact = random_heads(pack)
-    ours = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
-    expected = dense_attention(*exact, pack)
-    actual = tree_attention(*ours, Segments.of(pack, torch.device(device)), backend)
-    for output in (expected, actual):
-        output.sin().sum().backward()
-    for got, want in zip([actual, *(x.grad for x in ours)], [expected, *(x.grad for x in exact)], strict=True):
-        assert (got.cpu() - want).norm() < tolerance * want.norm()
+def test_tree_attention_equals_a_dense_ancestor_mask(backend):
+    check = check_attention("attention", backend)
+    assert check.outcome == "passed", check.detail
+
+
+def test_that_check_fails_for_a_top_left_mask(monkeypatch):
+    def top_left(query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr(attention, "_sdpa_segment", top_left)
+    assert check_attention("attention", "sdpa").outcome == "FAILED"
 
 
 def test_flash_arguments_fit_torchs_signature(monkeypatch):

@@ -55,7 +55,7 @@ def test_bridge_megatron_ray_and_vllm_agree_through_three_steps(finished_run):
 
 def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     script = (
-        "from nemo_ext.rollout.sampler import Sampler; from nemo_ext.cli import main; refit = Sampler.refit; "
+        "from nemo_ext.cluster.sampler import Sampler; from nemo_ext.cli import main; refit = Sampler.refit; "
         "Sampler.refit = lambda self, version: version or refit(self, version); main()"
     )
     arguments = ("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, "rollout.placement=separate")
@@ -108,7 +108,8 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 100000000"
+    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager"
+    options += " --max-model-len 1024 --kv-cache-memory-bytes 100000000"
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [Path(sys.executable).with_name("vllm"), "serve", exported, *options.split()]
     server, reply, deadline = subprocess.Popen(command, env=os.environ | variables), None, time.monotonic() + 240

@@ -10,5 +10,4 @@ parallel:
 train:
   optimizer_offload: 1.0
 rollout:
-  tensor: 16
   expert_parallel: true

@@ -4,5 +4,3 @@ model:
 parallel:
   tensor: 2
   expert: 8
-rollout:
-  tensor: 2

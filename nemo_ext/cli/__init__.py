@@ -4,7 +4,7 @@ import logging
 import sys
 
 from nemo_ext.cli.commands import app
-from nemo_ext.errors import RunError, UserError
+from nemo_ext.errors import RunError, Suspended, UserError
 from nemo_ext.quiet import quiet_libraries
 
 
@@ -22,6 +22,9 @@ def main() -> None:
     log.setLevel(logging.INFO)
     try:
         app(prog_name="nemo-ext")
+    except Suspended as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.exit_status)
     except (UserError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         # These OS errors come from a path that the user gave.

@@ -1,5 +1,6 @@
 """Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,6 +22,7 @@ app = typer.Typer(
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
 
 
@@ -51,7 +53,7 @@ def demo(
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train a recipe."""
+    """Train a recipe, or resume it where run.dir has a checkpoint."""
     settings = _load(recipe, overrides)
     from nemo_ext.demo.assets import with_demo_assets
     from nemo_ext.jobs.train import train
@@ -74,6 +76,83 @@ def score(
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
     print(f"The log-probs are in {out}")
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Write a checkpoint as a Hugging Face model."""
+    require()
+    from nemo_ext.checkpoints.export import export_checkpoint
+
+    print(f"The model of step {export_checkpoint(checkpoint, folder)} is in {folder}")
+
+
+@app.command()
+def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check a recipe and estimate its memory, without a GPU or the weights."""
+    settings = _load(recipe, overrides)
+    from nemo_ext.cli.tables import show_plan
+    from nemo_ext.jobs.plan import make_plan
+
+    result = make_plan(settings)
+    if as_json:
+        print(json.dumps(result.as_json(), indent=2))
+    else:
+        show_plan(result)
+
+
+@app.command()
+def rehearse(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="Keep the rehearsal's run in this new folder.")] = None,
+) -> None:
+    """Run a few steps of a cluster recipe on the CPU, with a tiny model and your own data and rewards."""
+    settings = _load(recipe, overrides)
+    from nemo_ext.jobs.rehearse import rehearse
+
+    result = rehearse(settings, out)
+    print("\nThe rehearsal passed. It changed:", *result.changes, sep="\n  ")
+    print("It did not cover:", *result.not_covered, sep="\n  ")
+
+
+@app.command()
+def submit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    site: Annotated[Path | None, typer.Option(help="Defaults for the options below, as YAML.")] = None,
+    account: str | None = None,
+    partition: str | None = None,
+    qos: str | None = None,
+    time: Annotated[str | None, typer.Option(help="Slurm's time limit, such as 4:00:00.")] = None,
+    container: Annotated[str | None, typer.Option(help="An enroot image. Without one the job runs bare.")] = None,
+    mounts: Annotated[str | None, typer.Option(help="More mounts, as SOURCE:TARGET,...")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script; fetch and submit nothing.")] = False,
+) -> None:
+    """Plan a recipe, fetch its model and data, and queue it on Slurm."""
+    _load(recipe, overrides)
+    from nemo_ext.cluster.slurm import load_site
+    from nemo_ext.jobs.submit import submit
+
+    flags = {"account": account, "partition": partition, "qos": qos, "time": time}
+    print(submit(recipe, overrides or [], load_site(site, flags | {"container": container, "mounts": mounts}), dry_run))
+
+
+@app.command()
+def selftest(
+    nodes: Annotated[int, typer.Option(min=1, help="Also check the network of this many nodes of a running Ray.")] = 1,
+) -> None:
+    """Check each part of the stack that this machine has against its reference."""
+    require()
+    from nemo_ext.cli.tables import show_checks
+    from nemo_ext.selftest.run import run_checks
+
+    checks = run_checks(nodes)
+    show_checks(checks)
+    raise typer.Exit(int(any(check.outcome == "FAILED" for check in checks)))
 
 
 @app.command()

@@ -1,25 +1,49 @@
 """Runs plain worker objects in Ray actors, and brings their errors back at once."""
 
+import faulthandler
 import importlib
 import os
+import re
+import socket
+import tempfile
+import time
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nemo_ext.errors import RunError, UserError
+from nemo_ext.cluster.hangs import describe_hang
+from nemo_ext.errors import RunError, UserError, WorkerFailure
 from nemo_ext.ports import free_port
 from nemo_ext.quiet import quiet_libraries
+
+_FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_")
+_START_SECONDS = 600  # imports from a cold shared file system
+_GRACE_SECONDS = 2  # for the failure that caused the others to come in
+
+
+@dataclass(frozen=True)
+class Supervision:
+    logs: Path
+    timeout: float  # seconds for any one call
 
 
 class _Host:
     """Imports its worker only once the environment is set, since torch reads that on import."""
 
-    def create(self, path: str, environment: dict[str, str], arguments: bytes) -> None:
-        os.environ.update(environment)
+    def create(self, path: str, environment: dict[str, str], arguments: bytes, log: Path, timeout: float) -> None:
+        if not log.parent.is_dir():
+            raise UserError(f"{socket.gethostname()} cannot see {log.parent}; put run.dir on a shared file system")
+        self._log, self._timeout = log.open("a"), timeout
+        for stream in (1, 2):
+            os.dup2(self._log.fileno(), stream)
+        faulthandler.enable(self._log)
+        os.environ.update(_compile_caches(log.stem) | environment)
         quiet_libraries()
         module, _, name = path.partition(":")
         self._worker = getattr(importlib.import_module(module), name)(*ray.cloudpickle.loads(arguments))
@@ -28,33 +52,60 @@ class _Host:
         return free_port(host)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
+        # A watchdog thread in C, so it writes the stacks even while a collective holds the interpreter.
+        faulthandler.dump_traceback_later(0.9 * self._timeout, file=self._log)
+        try:
+            return getattr(self._worker, method)(*args)
+        except Exception:
+            traceback.print_exc(file=self._log)
+            self._log.flush()
+            raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _compile_caches(worker: str) -> dict[str, str]:
+    """On the node's own disk and for this worker alone: shared caches corrupt each other."""
+    root = Path(tempfile.gettempdir()) / f"nemo-ext-{os.getuid()}" / worker
+    return {
+        name: str(root / name.lower()) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+    }
+
+
+class Call(Future):
+    """A result on its way from an actor."""
+
+    def __init__(self, actor: "Actor", reference: Any, timeout: float) -> None:
+        super().__init__()
+        self.actor, self.deadline, self.died = actor, time.monotonic() + timeout, False
+        self.log_start = actor.log.stat().st_size if actor.log.exists() else 0
+        reference.future().add_done_callback(self._settle)
+
+    def _settle(self, done: Future) -> None:
+        if (error := done.exception()) is None:
+            self.set_result(done.result())
+        elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
+            self.set_exception(cause)
+        else:
+            self.died = isinstance(error, ray.exceptions.RayActorError)
+            reason = "its process died, perhaps for lack of memory" if self.died else repr(cause or error)
+            self.set_exception(WorkerFailure(f"{self.actor.name} failed: {reason}. Its log is {self.actor.log}"))
 
 
 class Actor:
-    def __init__(self, name: str, **options: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, supervision: Supervision, **options: Any) -> None:
+        self.name, self._timeout = name, supervision.timeout
+        self.log = supervision.logs / f"{name.replace(' ', '-')}.log"
         self.handle = ray.remote(_Host).options(num_cpus=0, **options).remote()
 
-    def create(self, path: str, environment: dict[str, str], *args: Any) -> Future:
-        return self._named(self.handle.create.remote(path, environment, ray.cloudpickle.dumps(args)))
+    def create(self, path: str, environment: dict[str, str], *args: Any) -> Call:
+        shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        arguments = ray.cloudpickle.dumps(args)
+        reference = self.handle.create.remote(path, shared | environment, arguments, self.log, self._timeout)
+        return Call(self, reference, max(self._timeout, _START_SECONDS))
 
-    def submit(self, method: str, *args: Any) -> Future:
-        return self._named(self.handle.call.remote(method, *args))
-
-    def _named(self, reference: Any) -> Future:
-        outcome: Future = Future()
-
-        def settle(done: Future) -> None:
-            if (error := done.exception()) is None:
-                outcome.set_result(done.result())
-            elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
-                outcome.set_exception(cause)
-            else:
-                outcome.set_exception(RunError(f"{self.name} failed: {error}"))
-
-        reference.future().add_done_callback(settle)
-        return outcome
+    def submit(self, method: str, *args: Any) -> Call:
+        return Call(self, self.handle.call.remote(method, *args), self._timeout)
 
 
 @dataclass(frozen=True)
@@ -66,8 +117,8 @@ class Slot:
     gpus: tuple[str, ...] = ()  # the run's GPUs on this node
     index: int = 0
 
-    def actor(self, name: str) -> Actor:
-        return Actor(name, scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
+    def actor(self, name: str, supervision: Supervision) -> Actor:
+        return Actor(name, supervision, scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
 
     @property
     def device(self) -> str:
@@ -79,11 +130,20 @@ class Slot:
         return variables if self.gpus else variables | {"TORCHDYNAMO_DISABLE": "1"}
 
 
-def results(futures: Sequence[Future]) -> list[Any]:
-    """Raises as soon as one fails: the others may be waiting for it in a collective."""
-    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-        future.result()
-    return [future.result() for future in futures]
+def results(calls: Sequence[Call]) -> list[Any]:
+    """Raises as soon as one fails, since the others may be waiting for it in a collective."""
+    seconds = max((call.deadline for call in calls), default=0) - time.monotonic()
+    wait(calls, max(seconds, 0), FIRST_EXCEPTION)
+    if any(call.done() and call.exception() for call in calls):
+        wait(calls, _GRACE_SECONDS)
+        min((call for call in calls if call.done() and call.exception()), key=_is_a_consequence).result()
+    if pending := [call for call in calls if not call.done()]:
+        raise WorkerFailure(describe_hang({call.actor.name: (call.actor.log, call.log_start) for call in pending}))
+    return [call.result() for call in calls]
+
+
+def _is_a_consequence(call: Call) -> tuple[bool, bool]:
+    return not call.died, bool(re.search("Connection (closed|reset)|NCCL|Broken pipe", str(call.exception())))
 
 
 class ActorRanks:

@@ -4,21 +4,21 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_ext.cluster.actors import ActorRanks, Slot, results
-from nemo_ext.cluster.ray_session import ray_session
+from nemo_ext.cluster.actors import ActorRanks, Slot, Supervision, results
+from nemo_ext.cluster.ray_session import cluster_address, ray_session
 from nemo_ext.cluster.replica import Replica
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Cluster, Recipe
 from nemo_ext.errors import UserError
 from nemo_ext.requirements import packages_for, require
-from nemo_ext.rollout.refit import Connection
+from nemo_ext.rollout.refit import Connection, transport_for
 
 log = logging.getLogger(__name__)
 
@@ -27,44 +27,53 @@ _TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallel
 _RESERVATION_SECONDS = 120
 
 
-@dataclass(frozen=True)
 class Workers:
-    ranks: ActorRanks
-    engines: list[Replica]
-
-
-@contextmanager
-def start_workers(recipe: Recipe, layout: Layout, *, trains: bool) -> Iterator[Workers]:
-    cluster = recipe.cluster
-    with ray_session(cluster):
-        nodes = _checked_nodes(recipe)
+    def __init__(self, recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> None:
+        self._recipe, self._layout, cluster = recipe, layout, recipe.cluster
+        supervision = Supervision(logs, recipe.faults.timeout_minutes * 60)
+        nodes = _checked_nodes(recipe, supervision)
         slots = _gpu_slots(cluster, nodes) if cluster.has_gpus else _cpu_slots(layout.ranks, nodes[: cluster.nodes])
-        replicas = replica_slots(recipe, layout, slots)
-        cores = len(os.sched_getaffinity(0)) * cluster.nodes
+        cores, self._host = len(os.sched_getaffinity(0)) * cluster.nodes, slots[0].host
 
         ranks, starting = [], []
         for rank, slot in enumerate(slots[: layout.ranks]):
-            ranks.append(slot.actor(f"trainer rank {rank}"))
+            ranks.append(slot.actor(f"trainer rank {rank}", supervision))
             environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
             starting.append(ranks[-1].create(_POLICY_WORKER, environment, recipe, layout, rank, slot.device))
+        self.ranks = ActorRanks(ranks)
         # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
-        threads = cores // max(sum(map(len, replicas)), 1)
-        engines = [Replica(f"engine {index}", recipe, own, threads) for index, own in enumerate(replicas)]
-        results([*starting, *(future for engine in engines for future in engine.start())])
+        threads = cores // max(layout.replicas * layout.replica_ranks, 1)
+        replicas = enumerate(replica_slots(recipe, layout, slots))
+        self.engines = [Replica(f"engine {index}", recipe, own, threads, supervision) for index, own in replicas]
+        results([*starting, *(call for engine in self.engines for call in engine.start())])
 
-        workers = Workers(ActorRanks(ranks), engines)
-        port = ranks[0].submit("open_store", slots[0].host).result()
-        log.info("Trainer: %s", workers.ranks.call("start", slots[0].host, port, trains)[0])
-        if engines:
-            connection = Connection.of(recipe, [engine.handle for engine in engines], slots[0].host)
-            log.info("Engine: %d x %s, refitted by %s transfer", len(engines), recipe.engine, connection.transport)
-            workers.ranks.call("connect", connection)
-        yield workers
+        (port,) = results([ranks[0].submit("open_store", self._host)])
+        self.ranks.call("join_at", self._host, port)
+        self.bandwidth = self.ranks.call("check_collectives")[0]  # before any weight is read
+        log.info("Trainer: %s", self.ranks.call("build", trains)[0])
+        if self.engines:
+            log.info(
+                "Engine: %d x %s, refitted by %s transfer", len(self.engines), recipe.engine, transport_for(recipe)
+            )
+            self.connect()
+
+    def connect(self) -> None:
+        handles = [engine.handle for engine in self.engines]
+        self.ranks.call(
+            "connect", Connection(transport_for(self._recipe), handles, self._layout.replica_ranks, self._host)
+        )
+
+
+@contextmanager
+def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
+    logs.mkdir(parents=True, exist_ok=True)
+    with ray_session(recipe.cluster):
+        yield Workers(recipe, layout, logs.absolute(), trains)
 
 
 def replica_slots(recipe: Recipe, layout: Layout, slots: list[Slot]) -> list[list[Slot]]:
     """Consecutive GPUs for each replica: the trainer's own, or those after them."""
-    size = recipe.rollout.tensor
+    size = layout.replica_ranks
     if not recipe.cluster.has_gpus:
         total = layout.replicas * size
         slots = [slots[index * len(slots) // total] for index in range(total)]
@@ -73,7 +82,7 @@ def replica_slots(recipe: Recipe, layout: Layout, slots: list[Slot]) -> list[lis
     return [slots[index * size : (index + 1) * size] for index in range(layout.replicas)]
 
 
-def _checked_nodes(recipe: Recipe) -> list[dict[str, Any]]:
+def _checked_nodes(recipe: Recipe, supervision: Supervision) -> list[dict[str, Any]]:
     """The nodes with enough GPUs, this one first, after checking their packages."""
     cluster = recipe.cluster
     here = ray.get_runtime_context().get_node_id()
@@ -88,8 +97,8 @@ def _checked_nodes(recipe: Recipe) -> list[dict[str, Any]]:
             f"the recipe needs cluster.nodes={cluster.nodes} with cluster.gpus_per_node={cluster.gpus_per_node}, "
             f"but the {len(alive)} nodes found have {found} GPUs"
         )
-    if cluster.address is not None:  # a private Ray's workers share the driver's packages
-        probes = [Slot(node["NodeID"], "").actor(node["NodeManagerHostname"]) for node in nodes]
+    if cluster_address(cluster):  # a private Ray's workers share the driver's packages
+        probes = [Slot(node["NodeID"], "").actor(f"node {node['NodeManagerAddress']}", supervision) for node in nodes]
         results([probe.create(f"{require.__module__}:require", {}, packages_for(recipe)) for probe in probes])
     return nodes
 

@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from unittest import mock
 
 import psutil
@@ -17,25 +17,42 @@ from ray._private.node import Node
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 
-_PRIVATE_ENVIRONMENT = {
+PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}  # each worker has a log of its own
 _LONGEST_TEMP_ROOT = 24  # Ray's socket paths add about 80 characters, and a Unix socket allows 107
+
+
+def cluster_address(cluster: Cluster) -> str | None:
+    return cluster.address or os.environ.get("RAY_ADDRESS")
+
+
+def short_temp_folder() -> str:
+    root = tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+
+
+def without_api_server() -> AbstractContextManager:
+    """Even without a dashboard, that server asks the cloud metadata addresses where it runs."""
+    return mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 @contextmanager
 def ray_session(cluster: Cluster) -> Iterator[None]:
-    with _private_ray(cluster) if cluster.address is None else _joined_ray(cluster.address):
+    address = cluster_address(cluster)
+    with _joined_ray(address) if address else _private_ray(cluster):
         yield
 
 
 @contextmanager
 def _joined_ray(address: str) -> Iterator[None]:
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        # Left to itself, Ray finds this node's address by the route to a public server.
+        ray.init(address, _node_ip_address=os.environ.get("NEMO_EXT_NODE_ADDRESS"), **_QUIET)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at cluster.address={address}: {error}") from None
     try:
@@ -47,19 +64,19 @@ def _joined_ray(address: str) -> Iterator[None]:
 @contextmanager
 def _private_ray(cluster: Cluster) -> Iterator[None]:
     if cluster.nodes > 1:
-        raise UserError(f"cluster.nodes={cluster.nodes} needs a running Ray cluster: set cluster.address")
-    root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+        raise UserError(
+            f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
+        )
+    folder = short_temp_folder()
     earlier = set(psutil.Process().children(recursive=True))
     with (
-        mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
+        mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even without a dashboard, this server asks the cloud metadata addresses where it runs.
-        mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None),
+        without_api_server(),
     ):
         try:
             # No CPUs: Ray would start an idle worker for each, and our actors ask for none.
-            ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+            ray.init("local", num_cpus=0, include_dashboard=False, _temp_dir=folder, **_QUIET)
             yield
         finally:
             _shut_down(set(psutil.Process().children(recursive=True)) - earlier)

@@ -1,24 +1,28 @@
 """One copy of the engine: an actor, and for vLLM across nodes a follower on each further node."""
 
 import itertools
-from concurrent.futures import Future
 from typing import Any
 
 import ray
 
-from nemo_ext.cluster.actors import Slot
+from nemo_ext.cluster.actors import Call, Slot, Supervision, results
 from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import WorkerFailure
 from nemo_ext.rollout.vllm_options import Nodes, vllm_environment
 
 
 class Replica:
-    def __init__(self, name: str, recipe: Recipe, slots: list[Slot], threads: int) -> None:
+    def __init__(self, name: str, recipe: Recipe, slots: list[Slot], threads: int, supervision: Supervision) -> None:
+        self._supervision = supervision
         self.name, self._recipe, self._threads = name, recipe, threads
         self._by_node = [list(own) for _, own in itertools.groupby(slots, lambda slot: slot.node)]
 
-    def start(self) -> list[Future]:
+    def start(self) -> list[Call]:
         first = self._by_node[0][0]
-        self._actors = [own[0].actor(self.name) for own in self._by_node]
+        self._actors = [
+            own[0].actor(self.name + f" node {rank}" * bool(rank), self._supervision)
+            for rank, own in enumerate(self._by_node)
+        ]
         if self._recipe.engine == "transformers":
             path = "nemo_ext.rollout.transformers_engine:TransformersEngine"
             return [self._actors[0].create(path, first.environment(self._threads), self._recipe, first.device)]
@@ -33,9 +37,21 @@ class Replica:
             )
         return starting
 
+    def is_alive(self) -> bool:
+        try:
+            results([actor.submit("__repr__") for actor in self._actors])
+        except WorkerFailure:
+            return False
+        return True
+
+    def restart(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor.handle)
+        results(self.start())
+
     @property
     def handle(self) -> Any:
         return self._actors[0].handle
 
-    def submit(self, method: str, *args: Any) -> Future:
+    def submit(self, method: str, *args: Any) -> Call:
         return self._actors[0].submit(method, *args)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 
+_WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
+
 
 @dataclass(frozen=True)
 class DecoderShape:
@@ -21,6 +23,15 @@ class DecoderShape:
     norm_eps: float
     deepstack_levels: int
 
+    def padded_vocab(self, tensor: int) -> int:
+        return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
+
+    @property
+    def parameters(self) -> int:
+        """Roughly: the matrices alone."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.hidden * (2 * self.vocab + self.layers * (attention + 3 * self.experts * self.expert_width))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -29,6 +40,7 @@ class Layout:
     expert: int
     stage_layers: tuple[int, ...]
     replicas: int = 0  # of the engine
+    replica_ranks: int = 1
 
     @property
     def pipeline(self) -> int:
@@ -66,30 +78,36 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
             f"parallel.expert={parallel.expert} need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
     return Layout(
-        ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape), _replicas(recipe, shape, ranks)
+        ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape), *_replicas(recipe, shape, ranks)
     )
 
 
-def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> int:
+def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:
+    """How many engines there are, and the ranks of each."""
     rollout, cluster = recipe.rollout, recipe.cluster
     if recipe.engine is None:
-        return 0
-    if recipe.engine == "transformers" and rollout.tensor > 1:
-        raise UserError(f"rollout.tensor={rollout.tensor} needs rollout.engine=vllm")
-    require_divisor("rollout.tensor", rollout.tensor, shape.heads, "attention heads")
-    if rollout.expert_parallel:
-        require_divisor("rollout.tensor", rollout.tensor, shape.experts, "experts")
-    if not cluster.has_gpus:
-        return rollout.replicas or 1
+        return 0, 1
     gpus = rollout.gpus if rollout.placement == "separate" else trainer_ranks
-    if gpus % rollout.tensor or max(rollout.tensor, cluster.gpus_per_node) % min(rollout.tensor, cluster.gpus_per_node):
+    size = rollout.tensor or 1
+    if rollout.tensor is None and recipe.engine == "vllm" and cluster.has_gpus:
+        room = _WEIGHTS_SHARE * rollout.gpu_memory * cluster.gpu_memory_gb * 1e9
+        while shape.parameters * recipe.model.dtype_bytes / size > room and gpus % (2 * size) == 0:
+            size *= 2
+    if recipe.engine == "transformers" and size > 1:
+        raise UserError(f"rollout.tensor={size} needs rollout.engine=vllm")
+    require_divisor("rollout.tensor", size, shape.heads, "attention heads")
+    if rollout.expert_parallel:
+        require_divisor("rollout.tensor", size, shape.experts, "experts")
+    if not cluster.has_gpus:
+        return rollout.replicas or 1, size
+    if gpus % size or max(size, cluster.gpus_per_node) % min(size, cluster.gpus_per_node):
         raise UserError(
-            f"rollout.tensor={rollout.tensor} must divide the {gpus} GPUs that generate, "
+            f"rollout.tensor={size} must divide the {gpus} GPUs that generate, "
             f"and be a whole part or a whole number of nodes of {cluster.gpus_per_node}"
         )
-    if (rollout.replicas or 0) * rollout.tensor > gpus:
-        raise UserError(f"rollout.replicas={rollout.replicas} x rollout.tensor={rollout.tensor} is over {gpus} GPUs")
-    return rollout.replicas or gpus // rollout.tensor
+    if (rollout.replicas or 0) * size > gpus:
+        raise UserError(f"rollout.replicas={rollout.replicas} x rollout.tensor={size} is over {gpus} GPUs")
+    return rollout.replicas or gpus // size, size
 
 
 def require_divisor(key: str, value: int, total: int, things: str) -> None:

@@ -11,19 +11,20 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from nemo_ext.atomic import write_atomically
 from nemo_ext.config.keys import explain, takes_text
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries recipes/ and configs/ inside the package; a checkout has them beside it.
-_SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 # Prompts are full of things like ${x}$, which must not be read as references to keys.
 _PROMPT_KEYS = ("system_prompt", "prompt_template")
 
 
 def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((_SHIPPED / "recipes").glob("*.yaml"))}
+    return {path.stem: path for path in sorted((SHIPPED / "recipes").glob("*.yaml"))}
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -53,7 +54,7 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
         return _literal(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
 
     text = yaml.safe_dump(escaped(recipe.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
-    path.write_text(text, encoding="utf-8")
+    write_atomically(path, text)
 
 
 def _literal(text: str) -> str:
@@ -72,7 +73,7 @@ def _find_recipe(name: str) -> Path:
 
 
 def _find_default(name: str, child: Path) -> Path:
-    for folder in (child.parent, _SHIPPED / "configs", _SHIPPED / "recipes"):
+    for folder in (child.parent, SHIPPED / "configs", SHIPPED / "recipes"):
         for candidate in (folder / name, folder / f"{name}.yaml"):
             # A user's tiny-grpo.yaml may inherit from the shipped tiny-grpo.
             if candidate.is_file() and not candidate.samefile(child):

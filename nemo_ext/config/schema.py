@@ -40,6 +40,10 @@ class Model(Section):
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
     """Megatron's layer spec. `auto` takes Transformer Engine's on GPUs where it is installed."""
 
+    @property
+    def dtype_bytes(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
 
 class Data(Section):
     train: str | None = None
@@ -154,8 +158,8 @@ class Rollout(Section):
     """Answers that one replica decodes at a time."""
     max_images: PositiveInt = 8
     """Most images in one sequence. Rows with more are set aside by name."""
-    tensor: PositiveInt = 1
-    """GPUs that one vLLM replica is split over. It may span nodes."""
+    tensor: PositiveInt | None = None
+    """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
     expert_parallel: bool = False
     """Give each of a replica's GPUs whole experts, not a slice of every expert."""
     placement: Literal["colocated", "separate"] = "colocated"
@@ -229,6 +233,8 @@ class Train(Section):
     """Reduce gradients during the backward pass."""
     overlap_param_gather: bool = False
     """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+    profile_step: PositiveInt | None = None
+    """Record this step's updates with PyTorch's profiler, into `profiles/`."""
 
     @check_section(mode="after")
     def _overlaps_go_together(self) -> Self:
@@ -262,11 +268,33 @@ class Cluster(Section):
     cpu_ranks: PositiveInt | None = None
     """Trainer processes when there is no GPU. By default the fewest that the layout needs."""
     address: str | None = None
-    """A running Ray cluster to join. Without one, a private Ray starts on this machine."""
+    """A running Ray cluster to join. By default `$RAY_ADDRESS`; without that, a private Ray starts on this machine."""
+    gpu_memory_gb: PositiveFloat = 80
+    """Memory of each GPU, for the plan."""
+    host_memory_gb: PositiveFloat = 1000
+    """Memory of each node, for the plan."""
 
     @property
     def has_gpus(self) -> bool:
         return self.gpus_per_node > 0
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt = 20
+    """Steps between checkpoints. The last step is saved too. 0 saves only when the run is told to stop."""
+    keep_last: PositiveInt = 2
+    """How many of the newest to keep."""
+    keep_best: bool = True
+    """Also keep the checkpoint that validated best."""
+
+
+class Faults(Section):
+    timeout_minutes: PositiveFloat = 30
+    """A worker that takes longer over one call counts as stuck."""
+    restarts: NonNegativeInt = 2
+    """How often the run restarts from its checkpoint after a worker fails."""
+    engine_restarts: NonNegativeInt = 3
+    """How often failed generation replicas are replaced before the whole run restarts."""
 
 
 class Recipe(Section):
@@ -283,12 +311,19 @@ class Recipe(Section):
     train: Train = Train()
     parallel: Parallel = Parallel()
     cluster: Cluster = Cluster()
+    checkpoint: Checkpoint = Checkpoint()
+    faults: Faults = Faults()
 
     @property
     def engine(self) -> str | None:
         """None when nothing is sampled."""
         default = "vllm" if self.cluster.has_gpus else "transformers"
         return (self.rollout.engine or default) if self.algorithm.is_rl else None
+
+    @property
+    def longest_sequence(self) -> int:
+        answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
+        return self.data.max_tokens + answer * self.algorithm.is_rl
 
     @property
     def takes_turns(self) -> bool:

@@ -1,10 +1,12 @@
 """A file's samples, encoded on demand and drawn in a seeded order."""
 
+import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +55,16 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def fingerprint(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def local_paths(self) -> list[Path]:
+        """What a container must be able to see: the file, and where the first rows' images are."""
+        images = (find_image(image, self._folders) for sample in self.samples[:100] for image in sample.images)
+        return [self.path.absolute(), *(image.absolute() for image in images if isinstance(image, Path))]
 
     def encode(self, sample: Sample) -> Trajectory:
         with _naming(sample.id):
@@ -117,3 +129,9 @@ class Stream:
             if example := self.dataset.example(int(self._order[offset])):
                 batch.append(example)
         return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = state["position"]

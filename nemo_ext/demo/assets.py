@@ -1,8 +1,8 @@
 """Makes what a recipe names as `demo:...`: a model, or a split of the task."""
 
-import shutil
 from pathlib import Path
 
+from nemo_ext.atomic import committed
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
 from nemo_ext.demo.colours import SPLITS, write_split
@@ -30,14 +30,12 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
 def _model(recipe: Recipe, folder: Path) -> Path:
     random, warm_up = folder / "model", folder / "warm-up"
     if not random.exists():
-        shutil.rmtree(folder / "model.partial", ignore_errors=True)
-        write_demo_model(folder / "model.partial", recipe.run.seed)
-        (folder / "model.partial").rename(random)
+        with committed(random) as partial:
+            write_demo_model(partial, recipe.run.seed)
     if recipe.model.path == f"{PREFIX}random":
         return random
     if not (warm_up / "hf").exists():
         Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
-        shutil.rmtree(warm_up, ignore_errors=True)
         sft = load_recipe("tiny-sft", [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
         train(with_demo_assets(sft, folder))
     return warm_up / "hf"

@@ -7,6 +7,8 @@ from pathlib import Path
 import PIL.Image
 import PIL.ImageDraw
 
+from nemo_ext.atomic import committed
+
 QUESTION = "What colour is the shape?"
 COLOURS = {
     "red": (220, 40, 40),
@@ -22,17 +24,22 @@ _SIDE = 64
 
 
 def write_split(folder: Path, split: str, seed: int) -> Path:
-    (folder / split).mkdir(parents=True, exist_ok=True)
+    path = folder / f"{split}-{seed}" / f"{split}.jsonl"
+    if not path.exists():
+        with committed(path.parent) as partial:
+            _write_rows(partial, split, seed)
+    return path
+
+
+def _write_rows(folder: Path, split: str, seed: int) -> None:
     chance, names, rows = random.Random(f"{split} {seed}"), list(COLOURS), []
     for index in range(SPLITS[split]):
-        colour, image = names[index % len(names)], f"{split}/{index}.png"
+        colour, image = names[index % len(names)], f"{index}.png"
         picture = PIL.Image.new("RGB", (_SIDE, _SIDE), "grey") if split == "blank" else _draw(colour, chance)
         picture.save(folder / image)
         answer = f"<answer>{names[index // len(names) % len(names)]}</answer>" if split == "format" else colour
         rows.append(json.dumps({"problem": f"<image>{QUESTION}", "images": [image], "answer": answer}) + "\n")
-    path = folder / f"{split}.jsonl"
-    path.write_text("".join(rows), encoding="utf-8")
-    return path
+    (folder / f"{split}.jsonl").write_text("".join(rows), encoding="utf-8")
 
 
 def _draw(colour: str, chance: random.Random) -> PIL.Image.Image:

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -17,10 +18,10 @@ _PLACEHOLDERS = {
 }
 
 
-def write_demo_model(folder: Path, seed: int = 0) -> None:
+def write_demo_model(folder: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _write_side_files(Path(scratch))
-        write_tiny_model(folder, like=Path(scratch), seed=seed)
+        write_tiny_model(folder, like=Path(scratch), seed=seed, text_config=text_config)
 
 
 def _write_side_files(folder: Path) -> None:

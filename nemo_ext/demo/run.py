@@ -40,10 +40,7 @@ def run_demo(out: Path | None, seed: int) -> DemoResult:
     recipe = load_recipe("tiny-grpo", [*common, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
     grpo = Training(with_demo_assets(recipe, out))
     blanks = grpo.open_data(str(write_split(out / "data", "blank", seed)))
-    with grpo.workers() as (trainer, rollouts):
-        grpo.run(trainer, rollouts)
-        rollouts.refit(recipe.run.steps)
-        blanked = rollouts.validate(blanks.first_examples())["validation/accuracy"]
+    blanked = grpo.run(then=lambda rollouts: rollouts.validate(blanks.first_examples()))["validation/accuracy"]
     metrics = read_metrics(grpo.folder)
     before, after = metrics[0]["validation/accuracy"], metrics[-1]["validation/accuracy"]
     return DemoResult(before, after, blanked, 1 / len(COLOURS), len(grpo.held_out), grpo.folder)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +26,10 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
     dataset = Dataset(str(file), recipe.data, model.chat, as_prompts=False)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.partial")
+    logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
     with (
         partial.open("w", encoding="utf-8") as lines,
-        start_workers(recipe, layout, trains=False) as workers,
+        start_workers(recipe, layout, logs, trains=False) as workers,
     ):
         trainer = Trainer(workers.ranks, recipe, layout, model)
         for samples in itertools.batched(dataset.samples, _ROWS_AT_ONCE):
@@ -41,3 +43,4 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
                     json.dumps({"token_ids": trajectory.token_ids.tolist(), "logprobs": logprobs.tolist()}), file=lines
                 )
     partial.replace(out)
+    shutil.rmtree(logs)

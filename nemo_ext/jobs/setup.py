@@ -7,9 +7,10 @@ from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import packages_for, require
 
 
-def open_model(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
+def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pretrained, Layout]:
     """The returned recipe names the model by a local path that every worker can open."""
-    require(packages_for(recipe))
+    if check_packages:
+        require(packages_for(recipe))
     plan_layout(recipe, Pretrained(locate(recipe.model.path, weights=False)).shape)  # before any long download
     model = Pretrained(locate(recipe.model.path))
     WeightFiles(model, recipe.model.expert_layout)

@@ -50,8 +50,8 @@ def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
 
 def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
     # Older releases have no such argument and always accept grouped heads.
-    grouped = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}
-    return varlen_attn(
+    grouped: dict = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+    return varlen_attn(  # type: ignore[return-value]
         query,
         key,
         value,

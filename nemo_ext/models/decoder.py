@@ -1,6 +1,5 @@
 """A vision-language model on Megatron's GPTModel: image features in, log-probs of the targets out."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -20,8 +19,6 @@ from nemo_ext.models.family import Family
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.layers import TreeParams, block_spec
 from nemo_ext.models.table import Piece, Place, Row, local_pieces
-
-_VOCAB_MULTIPLE = 128
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
@@ -59,11 +56,10 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
 class VisionLanguageModel(GPTModel):
     def __init__(self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection) -> None:
         pre_process, post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
-        multiple = _VOCAB_MULTIPLE * config.tensor_model_parallel_size
         super().__init__(
             config,
             block_spec(config),
-            vocab_size=math.ceil(family.shape.vocab / multiple) * multiple,
+            vocab_size=family.shape.padded_vocab(config.tensor_model_parallel_size),
             max_sequence_length=0,  # positions come as explicit angles
             position_embedding_type="none",
             pre_process=pre_process,
@@ -79,6 +75,7 @@ class VisionLanguageModel(GPTModel):
             self._add_vision()
 
     def _add_vision(self) -> None:
+        self.vision: Any
         if self.config.perform_initialization:
             self.vision = self.family.build_vision()
         else:
@@ -104,11 +101,7 @@ class VisionLanguageModel(GPTModel):
 
     def freeze(self, parts: Collection[str]) -> None:
         for name, parameter in self.named_parameters():
-            if name.startswith("vision."):
-                is_projector = name.removeprefix("vision.").startswith(self.family.projector_prefixes)
-                parameter.requires_grad_(("projector" if is_projector else "vision") not in parts)
-            elif ".router." in name:
-                parameter.requires_grad_("router" not in parts)
+            parameter.requires_grad_(self.family.part_of(name) not in parts)
 
     def forward(self, inputs: ModelInputs, temperature: float = 1.0, banned_ids: Collection[int] = ()) -> Tensor:
         """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets]."""

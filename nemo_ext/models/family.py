@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,32 @@ from nemo_ext.models.table import Row
 from nemo_ext.trajectory import Image, Trajectory
 
 
+@dataclass(frozen=True)
+class VisionShape:
+    layers: int
+    hidden: int
+    mlp_width: int
+    patches_per_token: int
+    pixels_per_token: int
+
+
 class Family(ABC):
     """Bound to one transformers config. Raises UserError for a config that it cannot train."""
 
     shape: DecoderShape
+    vision_shape: VisionShape
     image_token_id: int
     placeholder_ids: tuple[int, ...]  # stand for pictures or video, so the policy must never sample them
     projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
 
     def __init__(self, config: Any) -> None:
         self.config = config
+
+    def part_of(self, parameter: str) -> str:
+        """Which part of the model a Megatron parameter is in, by the names that `model.freeze` uses."""
+        if parameter.startswith("vision."):
+            return "projector" if parameter.removeprefix("vision.").startswith(self.projector_prefixes) else "vision"
+        return "router" if ".router." in parameter else "decoder"
 
     @abstractmethod
     def positions(self, trajectory: Trajectory) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reads slices of a folder's safetensors, in either expert layout."""
 
+import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class WeightFiles:
     """Opening checks every tensor's name and shape, from the headers alone."""
 
     def __init__(self, model: Pretrained, expert_layout: str | None = None) -> None:
+        self._shapes = model.tensor_shapes
         self._files: dict[str, Path] = {}
         found: dict[str, Shape] = {}
         for path in _shards(model.folder):
@@ -44,6 +46,15 @@ class WeightFiles:
             expected = (shape[0], shape[2], shape[1]) if name in self._transposed else shape
             if found[name] != expected:
                 raise UserError(f"{self._files[name]}: {name} is {list(found[name])}, but should be {list(expected)}")
+
+    def fingerprint(self) -> str:
+        """A hash of a sample of the weights: quick for any size, and the same however the files are sharded."""
+        digest = hashlib.sha256(repr(self._shapes).encode())
+        names = list(self._shapes)
+        for name in names[:: max(1, len(names) // 200)]:
+            corner = tuple(slice(0, min(size, 64)) for size in self._shapes[name])
+            digest.update(self._read(name, corner).float().contiguous().numpy().data)
+        return digest.hexdigest()
 
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece], bucket_bytes: int) -> None:

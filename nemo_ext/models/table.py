@@ -38,6 +38,7 @@ class Piece:
     region: tuple[slice, ...]
     view: Tensor
     split: Split
+    parameter: str  # Megatron's name for the tensor that the view is into
 
     def rows(self, start: int, stop: int) -> "Piece | None":
         """The part within these rows of the Hugging Face tensor."""
@@ -46,7 +47,7 @@ class Piece:
         if start >= stop:
             return None
         region = (slice(start, stop), *self.region[1:])
-        return Piece(self.name, region, self.view[start - first : stop - first], self.split)
+        return Piece(self.name, region, self.view[start - first : stop - first], self.split, self.parameter)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
         return [f"mlp.experts.local_experts.*.{linear}.weight", f"mlp.experts.{linear}.weight*"]
 
     input_norm = ["input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"]
-    qkv = {f"self_attn.{x}_proj.weight": (queries if x == "q" else keys, hidden) for x in "qkv"}
+    qkv: dict[str, Shape] = {f"self_attn.{x}_proj.weight": (queries if x == "q" else keys, hidden) for x in "qkv"}
     return [
         Row(
             Split.OUTPUTS,
@@ -122,7 +123,7 @@ def local_pieces(
         for hf_name, corner, view in _cut(tensor.detach(), row.split, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
-            if piece := Piece(hf_name, region, view, row.split).rows(0, full[hf_name][0]):
+            if piece := Piece(hf_name, region, view, row.split, name).rows(0, full[hf_name][0]):
                 yield piece
 
 

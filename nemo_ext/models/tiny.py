@@ -1,6 +1,7 @@
 """Small random models that keep a checkpoint's family, tokenizer, template and preprocessor."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,7 +12,7 @@ from nemo_ext.models.pretrained import Pretrained, family_of, read_json
 from nemo_ext.models.writing import copy_side_files, write_json, write_weights
 
 
-def write_tiny_model(folder: Path, like: Path, seed: int = 0) -> None:
+def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder; choose another for the tiny model")
     Pretrained(like).chat  # noqa: B018 - refuses an unusable source before anything is written
@@ -19,6 +20,7 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0) -> None:
     copy_side_files(like, folder, "float32")
     config = read_json(folder / "config.json")
     family_of(config).shrink(config)
+    config["text_config"] |= text_config or {}
     write_json(folder / "config.json", config)
 
     model = Pretrained(folder)

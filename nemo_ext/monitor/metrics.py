@@ -7,6 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
+from nemo_ext.atomic import write_atomically
+
 METRICS_FILE = "metrics.jsonl"
 type Listener = Callable[[int, dict[str, float]], None]
 
@@ -22,8 +26,11 @@ class Monitor:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
         self._metrics: dict[str, float] = {}
 
-    def record(self, metrics: dict[str, float]) -> None:
-        self._metrics |= metrics
+    def rewind(self, step: int | None) -> None:
+        """Forget the steps after this one, or all of them: they are about to be run again."""
+        lines = read_metrics(self._path.parent) if self._path.exists() else []
+        kept = [json.dumps(line) + "\n" for line in lines if step is not None and line["step"] <= step]
+        write_atomically(self._path, "".join(kept))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -32,13 +39,15 @@ class Monitor:
         self._metrics[f"timing/train/{phase}"] = time.perf_counter() - start
 
     @contextmanager
-    def step(self, step: int) -> Iterator[None]:
-        self._metrics = metrics = {}
+    def step(self, step: int) -> Iterator[dict[str, float]]:
+        metrics: dict[str, float] = {}
+        self._metrics = metrics
         with self.timed("total_step_time"):
-            yield
+            yield metrics
         if "train/tokens" in metrics:
             seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)
             metrics["performance/tokens_per_sec_per_gpu"] = metrics["train/tokens"] / seconds / self._devices
+        metrics["memory/driver_gb"] = psutil.Process().memory_info().rss / 1e9
         # JSON has no NaN.
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self._path.open("a", encoding="utf-8") as file:

@@ -50,10 +50,9 @@ def _all_to_all_single(
     output: Any, source: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **options: Any
 ) -> Any:
     """gloo takes split sizes only as lists."""
-    sizes = (
-        None if split is None else [int(size) for size in split] for split in (output_split_sizes, input_split_sizes)
-    )
-    return torch.distributed.all_to_all_single(output, source, *sizes, **options)
+    splits = (output_split_sizes, input_split_sizes)
+    to, away = (None if split is None else [int(size) for size in split] for split in splits)
+    return torch.distributed.all_to_all_single(output, source, to, away, **options)
 
 
 def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Joins the trainer's ranks into Megatron's process groups."""
 
+import math
 import socket
 from datetime import timedelta
 
@@ -8,9 +9,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
 from nemo_ext.policy.cpu_adapter import adapt_megatron
-
-_TIMEOUT = timedelta(minutes=30)
 
 
 def open_store(host: str) -> dist.TCPStore:
@@ -20,19 +20,26 @@ def open_store(host: str) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, seed: int) -> None:
+def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, recipe: Recipe) -> None:
+    # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
+    minutes, seed = math.ceil(recipe.faults.timeout_minutes) + 10, recipe.run.seed
     adapt_megatron()
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=layout.ranks, timeout=_TIMEOUT
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=timedelta(minutes=minutes),
     )
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=minutes,
     )
     assert parallel_state.get_data_parallel_rank() == layout.data_rank(rank)
     torch.manual_seed(seed)

@@ -51,8 +51,8 @@ class MicroBatch:
 class UpdateReport:
     """Sums over one rank's micro-batches. One rank of each data-parallel replica reports the loss."""
 
+    expert_load: np.ndarray  # [layers, experts]: tokens that this rank routed
     grad_norm: float = 0.0
     loss: float = 0.0
     targets: int = 0
     token_sums: dict[str, float] = field(default_factory=dict)
-    expert_load: np.ndarray | None = None  # [layers, experts]: tokens that this rank routed

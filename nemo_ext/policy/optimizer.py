@@ -1,6 +1,7 @@
 """Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Optimizer:
         model.config.finalize_model_grads_func = finalize_model_grads
         if settings.overlap_grad_reduce:
             model.config.no_sync_func = self.ddp.no_sync
-        self._is_gathered = True
+        self._is_gathered, self._has_state = True, False
+        self.updates = 0
         config = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,
@@ -61,11 +63,49 @@ class Optimizer:
             clip_grad_by_total_norm_fp32(
                 parameters, self._settings.max_grad_norm, norm, hasattr(parameters[0], "decoupled_grad")
             )
+        self._apply(lr)
+        self.updates += 1
+        return float(norm)
+
+    def _apply(self, lr: float) -> None:
+        self._has_state = True
         for group in self.megatron.param_groups:
             group["lr"], group["weight_decay"] = lr, self._settings.weight_decay * group["wd_mult"]
         self.megatron.step_with_ready_grads()
         self._is_gathered = not self._settings.overlap_param_gather
-        return float(norm)
+
+    def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+        """This rank's part of each parameter's state: the parameter, the part's first element, its flat tensors."""
+        if not self._has_state:
+            # Every kind of AdamW creates its state on its first step, and this one changes nothing.
+            self.zero_grad()
+            self.megatron.prepare_grads()
+            self._apply(lr=0.0)
+            self.set_updates(self.updates)
+        self.finish_gathering()
+        for part in self._parts():
+            for parameter in part.model_param_group_index_map:
+                state = part._get_main_param_and_optimizer_states(parameter)
+                tensors = {"master": state["param"], "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
+                yield parameter, part._get_model_param_range_map(parameter)["param"].start, tensors
+
+    def set_updates(self, updates: int) -> None:
+        """torch counts steps for each parameter, Transformer Engine for each group."""
+        self.updates = updates
+        for optimizer in self._adams():
+            for holder in (*optimizer.state.values(), *optimizer.param_groups):
+                if isinstance(holder.get("step"), Tensor):
+                    holder["step"].fill_(updates)
+                elif "step" in holder:
+                    holder["step"] = updates
+
+    def _parts(self) -> list[Any]:
+        """Experts have an optimizer of their own, and a rank may have nothing to train in either."""
+        return [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+
+    def _adams(self) -> list[Any]:
+        outer = [part.optimizer for part in self._parts()]
+        return outer + [half for optimizer in outer for half in getattr(optimizer, "sub_optimizers", ())]  # offloading
 
     @torch.no_grad()
     def finish_gathering(self) -> None:
@@ -79,8 +119,7 @@ class Optimizer:
 
     def state_tensors(self) -> list[Tensor]:
         """Master weights and moments."""
-        inner = [part.optimizer for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
-        inner += [half for optimizer in inner for half in getattr(optimizer, "sub_optimizers", ())]  # when offloading
+        inner = self._adams()
         masters = [
             parameter for optimizer in inner for group in optimizer.param_groups for parameter in group["params"]
         ]

@@ -22,8 +22,8 @@ def gather_buckets(
     One rank writes each element into a zeroed buffer, and the buffers are added as integers, which is exact.
     """
     owned = defaultdict(list)
-    for piece in filter(_is_first_copy, pieces):
-        owned[piece.name].append(piece)
+    for whole in filter(is_first_copy, pieces):
+        owned[whole.name].append(whole)
     _require_full_cover(owned, buckets, device)
     buffer = torch.empty(max(bucket.size for bucket in buckets), dtype=torch.uint8, device=device)
     for bucket in buckets:
@@ -40,7 +40,7 @@ def gather_buckets(
         yield bucket, data
 
 
-def _is_first_copy(piece: Piece) -> bool:
+def is_first_copy(piece: Piece) -> bool:
     if piece.split is Split.EXPERT:
         return parallel_state.get_expert_data_parallel_rank() == 0
     is_repeated = piece.split is Split.NONE and parallel_state.get_tensor_model_parallel_rank() > 0

@@ -1,7 +1,6 @@
 """The driver's handle on the trainer ranks. It plans their work and holds no weights."""
 
 import math
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from nemo_ext.algorithms.batch import TrainingItem
+from nemo_ext.algorithms.schedule import learning_rate
+from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.images import ImageResizer
@@ -54,13 +55,20 @@ class Trainer:
             return []
         shares = self.planner.plan(trajectories, groups or range(len(trajectories)))
         results = self.ranks.scatter("logprobs", shares, self._data_ranks, distribution, reference)
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for data_rank, outputs in zip(self._data_ranks, results, strict=True):
             for pack, output in zip(shares[data_rank], outputs, strict=False):
                 found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
         return [found[index] for index in range(len(trajectories))]
 
-    def train(self, mini_batches: Sequence[Sequence[TrainingItem]], lr: float) -> dict[str, float]:
+    def step(self, step: int, mini_batches: Sequence[Sequence[TrainingItem]]) -> dict[str, float]:
+        run, settings = self._recipe.run, self._recipe.train
+        trace = Path(run.dir).expanduser().absolute() / "profiles" if step == settings.profile_step else None
+        return self.train(mini_batches, learning_rate(step, run.steps, settings), trace)
+
+    def train(
+        self, mini_batches: Sequence[Sequence[TrainingItem]], lr: float, trace: Path | None = None
+    ) -> dict[str, float]:
         """One optimizer update on each mini-batch."""
         # The first update sees the rollout's own weights, so it needs no pass for the old log-probs.
         if self._recipe.algorithm.is_rl:
@@ -73,26 +81,40 @@ class Trainer:
                 item.reference_logprobs = logprobs
 
         updates, computed = [], 0
-        for items in mini_batches:
+        for index, items in enumerate(mini_batches, start=1):
             shares = self.micro_batches(items)
             computed += sum(len(batch.pack.token_ids) for share in shares for batch in share)
-            updates.append(self.ranks.scatter("update", shares, self._data_ranks, self.distribution, lr))
+            updates.append(
+                self.ranks.scatter(
+                    "update", shares, self._data_ranks, self.distribution, lr, trace and trace / f"update-{index}"
+                )
+            )
         return self._summarize(updates) | {"train/lr": lr, "train/computed_tokens": computed}
+
+    def peak_memory(self) -> dict[str, float]:
+        """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""
+        peaks = self.ranks.call("peak_memory")
+        return {f"memory/{phase}_gb": max(each[phase] for each in peaks) / 1e9 for phase in peaks[0]}
 
     def micro_batches(self, items: Sequence[TrainingItem]) -> list[list[MicroBatch]]:
         shares = self.planner.plan([item.trajectory for item in items], [item.group for item in items])
         return [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
 
     def export(self, folder: Path) -> None:
-        """The folder appears only once it is complete."""
-        partial = folder.absolute().with_name(f"{folder.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        with committed(folder) as partial:
+            self.write_side_files(partial)
+            self.ranks.call("export", partial)
+
+    def write_side_files(self, folder: Path) -> None:
         data, processor = self._recipe.data, self._pretrained.chat.tokenizer.image_processor
         resizer = processor and ImageResizer(processor, data.min_pixels, data.max_pixels)
-        copy_side_files(self._pretrained.folder, partial, self._recipe.model.dtype, resizer)
-        self.ranks.call("export", partial)
-        partial.rename(folder)
+        copy_side_files(self._pretrained.folder, folder, self._recipe.model.dtype, resizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped_updates": self.skipped_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skipped_updates = state["skipped_updates"]
 
     def _score(self, items: Sequence[TrainingItem], reference: bool = False) -> list[np.ndarray]:
         trajectories, groups = [item.trajectory for item in items], [item.group for item in items]

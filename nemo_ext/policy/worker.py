@@ -23,10 +23,13 @@ from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
 from nemo_ext.policy import distributed
 from nemo_ext.policy.building import build_model, describe_backends
+from nemo_ext.policy.collectives import check_collectives
+from nemo_ext.policy.measuring import MemoryPeaks, profiled
 from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.policy.optimizer import Optimizer
 from nemo_ext.policy.parking import Parking
 from nemo_ext.policy.shards import gather_buckets
+from nemo_ext.policy.tensor_store import load_tensors, save_tensors
 from nemo_ext.rollout.refit import Connection, WeightSender
 
 
@@ -37,22 +40,24 @@ class PolicyWorker:
         self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
         self.pretrained = Pretrained(recipe.model.path)
         self._parking = Parking(self.device)
+        self._peaks = MemoryPeaks(self.device)
 
     def open_store(self, host: str) -> int:
         """Called on rank 0 alone. Returns the port that the others join."""
         self._store = distributed.open_store(host)
         return self._store.port
 
-    def start(self, host: str, port: int, trainable: bool = True) -> str:
-        """Returns the back ends in use."""
+    def join_at(self, host: str, port: int) -> None:
         self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
-        self.build(trainable)
-        return describe_backends(self.recipe, self.model)
 
     def join(self, store: dist.Store) -> None:
-        distributed.join(store, self.rank, self.layout, self.device, self.recipe.run.seed)
+        distributed.join(store, self.rank, self.layout, self.device, self.recipe)
 
-    def build(self, trainable: bool = True) -> None:
+    def check_collectives(self) -> float:
+        return check_collectives(self.device)
+
+    def build(self, trainable: bool = True) -> str:
+        """Returns the back ends in use."""
         build = partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
         if trainable and self.recipe.algorithm.kl_coef:
             self._reference = build().requires_grad_(False).cpu()
@@ -61,6 +66,7 @@ class PolicyWorker:
         if trainable:
             self.optimizer = Optimizer(self.model, self.recipe.train)
         self._reports = self.model.post_process and self.model.place.tensor_rank == 0
+        return describe_backends(self.recipe, self.model)
 
     @torch.no_grad()
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
@@ -71,15 +77,30 @@ class PolicyWorker:
         def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
 
-        outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
+        with self._peaks.phase("reference" if reference else "logprobs"):
+            outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
         if reference:
             model.cpu()
         return [output.cpu().numpy() for output in outputs] if self._reports else []
 
-    def update(self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float) -> UpdateReport:
-        report = self.backward(batches, distribution)
-        report.grad_norm = self.optimizer.step(lr)
+    def update(
+        self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
+    ) -> UpdateReport:
+        with self._peaks.phase("update"), profiled(trace and trace.with_name(f"{trace.name}-rank-{self.rank}.json")):
+            report = self.backward(batches, distribution)
+            report.grad_norm = self.optimizer.step(lr)
         return report
+
+    def peak_memory(self) -> dict[str, int]:
+        return self._peaks.take()
+
+    def save(self, folder: Path) -> None:
+        with self._peaks.phase("save"):
+            save_tensors(self.model, self.optimizer, self.pretrained, folder)
+
+    def load(self, folder: Path) -> None:
+        with self._peaks.phase("load"):
+            load_tensors(self.model, self.optimizer, self.pretrained, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
@@ -112,7 +133,8 @@ class PolicyWorker:
 
     def refit(self) -> list[int]:
         """Sends the weights to the engines. Rank 0 returns each bucket's checksum."""
-        return self._sender.send()
+        with self._peaks.phase("refit"):
+            return self._sender.send()
 
     def park_optimizer(self) -> None:
         """Make room for the engine's weights. Ours stay until they have been sent."""

@@ -1,6 +1,7 @@
 """The rewards that a recipe can name without an import path."""
 
 import re
+from collections.abc import Callable
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
@@ -36,4 +37,4 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 
 
-BUILT_IN = {"exact_match": exact_match, "format": answer_format}
+BUILT_IN: dict[str, Callable[..., float]] = {"exact_match": exact_match, "format": answer_format}

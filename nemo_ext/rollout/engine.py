@@ -1,6 +1,7 @@
 """What a generation engine must do. Token ids go in and come out; an engine never sees text."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -47,3 +48,15 @@ class Engine(Protocol):
 
     def commit(self, version: int, checksums: list[int]) -> None:
         """Check what arrived against what was sent, and forget everything computed with the old weights."""
+
+
+class Generator(Protocol):
+    """All of a run's engines, as the driver sees them."""
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[tuple[Request, list[Completion]]]:
+        """Yields each request as it finishes."""
+
+    def refit(self, version: int) -> None: ...
+
+    def hand_back(self) -> None:
+        """Let the trainer have any GPUs that it shares with the engines."""

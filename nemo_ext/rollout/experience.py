@@ -8,20 +8,20 @@ from typing import Protocol
 import numpy as np
 
 from nemo_ext.config.schema import Recipe
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.dataset import Example, Stream
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.policy.trainer import Trainer
 from nemo_ext.rewards.scoring import Rewards
 from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
-from nemo_ext.rollout.engine import Request, Sampling, derive_seed
-from nemo_ext.rollout.sampler import Sampler
+from nemo_ext.rollout.engine import Generator, Request, Sampling, derive_seed
 from nemo_ext.trajectory import TrajectoryGroup
 
 type Metrics = dict[str, float]
 
 
 class Experience(Protocol):
-    def collect(self, examples: Sequence[Example], step: int) -> tuple[list[TrajectoryGroup], Metrics]: ...
+    def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        """The step's groups. What there is to say about them is added to `metrics`."""
 
     def refit(self, version: int) -> None:
         """Catch up with the trainer's weights."""
@@ -33,11 +33,13 @@ class Experience(Protocol):
 
 
 class Demonstrations:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, recipe: Recipe, stream: Stream, trainer: Trainer) -> None:
+        self._rows, self._stream, self._trainer = recipe.algorithm.prompts_per_step, stream, trainer
 
-    def collect(self, examples: Sequence[Example], step: int) -> tuple[list[TrajectoryGroup], Metrics]:
-        return [TrajectoryGroup(example.sample.id, [example.tokens]) for example in examples], {}
+    def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        groups = [TrajectoryGroup(example.sample.id, [example.tokens]) for example in self._stream.take(self._rows)]
+        metrics |= _data_metrics(groups, self._stream)
+        return groups
 
     def refit(self, version: int) -> None:
         """Nothing is sampled."""
@@ -51,9 +53,11 @@ class Demonstrations:
 
 
 class Rollouts:
-    def __init__(self, recipe: Recipe, model: Pretrained, rewards: Rewards, sampler: Sampler, trainer: Trainer) -> None:
+    def __init__(
+        self, recipe: Recipe, stream: Stream, model: Pretrained, rewards: Rewards, sampler: Generator, trainer: Trainer
+    ) -> None:
         self._recipe, self._chat, self._rewards = recipe, model.chat, rewards
-        self._sampler, self._trainer = sampler, trainer
+        self._stream, self._sampler, self._trainer = stream, sampler, trainer
         self._gap_is_checked = False
         rollout, held_out, ids = recipe.rollout, recipe.validation, (model.stop_ids, model.banned_ids)
         self._training = Sampling(rollout.max_new_tokens, *ids, rollout.temperature)
@@ -65,16 +69,17 @@ class Rollouts:
             held_out.top_k,
         )
 
-    def collect(self, examples: Sequence[Example], step: int) -> tuple[list[TrajectoryGroup], Metrics]:
+    def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        examples = self._stream.take(self._recipe.algorithm.prompts_per_step)
         groups, scores = self._answer(examples, self._training, self._recipe.algorithm.group_size, step)
         self.hand_back()
-        metrics = self._describe("train", groups, scores)
+        metrics |= self._describe("train", groups, scores) | _data_metrics(groups, self._stream)
         if self._recipe.rollout.replay_routes:
             metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, groups))
         if not self._gap_is_checked:
             require_the_same_model(groups, self._trainer, self._recipe)
             self._gap_is_checked = True
-        return groups, metrics
+        return groups
 
     def refit(self, version: int) -> None:
         self._sampler.refit(version)
@@ -124,6 +129,11 @@ class Rollouts:
             f"{prefix}/reward/{name}": float(scores[..., index].mean())
             for index, name in enumerate(self._rewards.names)
         }
+
+
+def _data_metrics(groups: Sequence[TrajectoryGroup], stream: Stream) -> Metrics:
+    tokens = sum(len(trajectory) for group in groups for trajectory in group.trajectories)
+    return {"train/tokens": tokens, "data/set_aside": len(stream.dataset.set_aside)}
 
 
 def _by_source(name: str, examples: Sequence[Example], values: Sequence[np.ndarray] | np.ndarray) -> Metrics:

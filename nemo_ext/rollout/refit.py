@@ -5,7 +5,7 @@ Each bucket travels as one tensor of bytes named by its number, so no transport 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
@@ -29,10 +29,6 @@ class Connection:
     engines: Sequence[Any]
     ranks_per_engine: int
     host: str  # of trainer rank 0
-
-    @classmethod
-    def of(cls, recipe: Recipe, engines: Sequence[Any], host: str) -> Self:
-        return cls(transport_for(recipe), engines, recipe.rollout.tensor, host)
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         """vLLM numbers the ranks of one replica; all of ours join the same broadcast."""

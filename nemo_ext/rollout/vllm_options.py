@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.errors import UserError
@@ -42,8 +43,9 @@ def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
 
 def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
     rollout, data = recipe.rollout, recipe.data
-    longest = data.max_tokens + max(rollout.max_new_tokens, recipe.validation.max_new_tokens or 0)
+    longest = recipe.longest_sequence
     max_pixels = ImageResizer(model.image_processor, data.min_pixels, data.max_pixels).max_pixels
+    ranks = plan_layout(recipe, model.shape).replica_ranks
     arguments = {
         "model": str(model.folder),
         "dtype": recipe.model.dtype,
@@ -58,9 +60,9 @@ def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str,
         "mm_processor_kwargs": model.family.vllm_processor_options(max_pixels),
         "enable_prefix_caching": True,
         "enable_return_routed_experts": rollout.replay_routes,
-        "tensor_parallel_size": rollout.tensor,
+        "tensor_parallel_size": ranks,
         "enable_expert_parallel": rollout.expert_parallel,
-        "distributed_executor_backend": "mp" if rollout.tensor > 1 else "uni",
+        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "worker_extension_cls": "nemo_ext.rollout.vllm_transfer.WorkerExtension",
         "weight_transfer_config": {"backend": f"nemo_ext_{transport_for(recipe)}"},
     }

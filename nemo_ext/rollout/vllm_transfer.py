@@ -115,6 +115,7 @@ class _HostEngine(base.WeightTransferEngine):
 
 def _unpacking(engine: Any) -> type:
     class Unpacking(engine):
+        model: Any
         plan: tuple[Sequence[Bucket], frozenset[str]]
 
         def start_weight_update(self) -> None:
@@ -122,8 +123,7 @@ def _unpacking(engine: Any) -> type:
             super().start_weight_update()
 
         def receive_weights(self, update_info: Any) -> None:
-            model: Any = self.model
-            self.model = self.loader
+            model, self.model = self.model, self.loader
             try:
                 super().receive_weights(update_info)
             finally:

@@ -1,12 +1,18 @@
 """Imported once by the fork server, so that each rank starts in a moment."""
 
+import importlib
 import os
-
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from nemo_ext.quiet import quiet_libraries
 
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 quiet_libraries()
-
-import transformers.models.qwen2_vl.image_processing_qwen2_vl  # noqa: E402
-import transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe  # noqa: E402, F401
+for name in (
+    "tests.support.site.sitecustomize",
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+    "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
+    "nemo_ext.policy.worker",
+    "tests.support.ranks",
+    "pytest",
+):
+    importlib.import_module(name)

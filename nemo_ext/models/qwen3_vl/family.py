@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nemo_ext.config.layout import DecoderShape
 from nemo_ext.errors import UserError
-from nemo_ext.models.family import Family
+from nemo_ext.models.family import Family, VisionShape
 from nemo_ext.models.qwen3_vl.positions import interleaved_axes, mrope_positions
 from nemo_ext.models.table import Row, decoder_rows, vision_rows
 from nemo_ext.trajectory import Image, Trajectory
@@ -54,6 +54,11 @@ class Qwen3VLMoe(Family):
             vocab=text.vocab_size,
             norm_eps=text.rms_norm_eps,
             deepstack_levels=len(config.vision_config.deepstack_visual_indexes),
+        )
+        vision = config.vision_config
+        patches = vision.spatial_merge_size**2
+        self.vision_shape = VisionShape(
+            vision.depth, vision.hidden_size, vision.intermediate_size, patches, patches * vision.patch_size**2
         )
         self.image_token_id = config.image_token_id
         self.placeholder_ids = tuple(

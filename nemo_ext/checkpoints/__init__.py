@@ -1,0 +1,1 @@
+"""What a run stores so that it can go on: the folder, its checkpoints, and their export."""

@@ -1,0 +1,31 @@
+"""Keeps two runs out of one folder."""
+
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_ext.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """The kernel releases the lock however its holder ends, so none is ever left stale."""
+    run.mkdir(parents=True, exist_ok=True)
+    with (run / ".lock").open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            raise UserError(f"another run ({file.read()}) is writing to {run}") from None
+        except OSError as error:
+            log.warning("%s cannot be locked (%s), so nothing keeps a second run out of it", run, error.strerror)
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield

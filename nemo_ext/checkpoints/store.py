@@ -1,0 +1,69 @@
+"""A run's checkpoints on disk: finding them, committing one, and deciding which to keep."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from nemo_ext.atomic import committed, remove, remove_leftovers
+from nemo_ext.config.schema import Checkpoint
+from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import read_json
+
+FORMAT_VERSION = 1
+STATE_FILE, TENSORS, SIDE_FILES = "state.json", "tensors", "model"
+
+
+class State(BaseModel):
+    """Everything but tensors. The learning rate and every random draw follow from the seed and the step."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    score: float | None  # from this step's validation; higher is better
+    identity: dict[str, Any]  # what must not change on resuming
+    parts: dict[str, Any]  # the data stream's, the trainer's and the algorithm's own state
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        content = read_json(checkpoint / STATE_FILE)
+        if (version := content.get("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{checkpoint} has format version {version}, and this release reads {FORMAT_VERSION}")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise UserError(f"{checkpoint / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first. Folders that were never committed have other names."""
+    found = (path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A checkpoint as it is, or a run folder's newest."""
+    if (path / STATE_FILE).exists():
+        return path
+    for run in (path, path.parent if path.name == "checkpoints" else path):
+        if found := list_checkpoints(run):
+            return found[-1]
+    raise UserError(f"{path} is neither a checkpoint nor a run folder that has one")
+
+
+@contextmanager
+def new_checkpoint(run: Path, state: State, settings: Checkpoint) -> Iterator[Path]:
+    """Yields the folder to fill. Old checkpoints go only once the new one is committed."""
+    remove_leftovers(run / "checkpoints")
+    with committed(run / "checkpoints" / f"step-{state.step:06}") as folder:
+        yield folder
+        (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
+    checkpoints = list_checkpoints(run)
+    kept = set(checkpoints[-settings.keep_last :])
+    scores = {path: score for path in checkpoints if (score := State.read(path).score) is not None}
+    if settings.keep_best and scores:
+        kept.add(max(reversed(scores), key=scores.__getitem__))
+    for path in set(checkpoints) - kept:
+        remove(path)

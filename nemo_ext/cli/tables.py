@@ -1,0 +1,45 @@
+"""Prints results as tables."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nemo_ext.jobs.plan import Plan
+from nemo_ext.selftest.check import Check
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=160)).print(table)
+
+
+def show_plan(plan: Plan) -> None:
+    estimate = plan.estimate
+    print(f"{estimate.parameters:,} parameters on {estimate.layout.ranks} trainer ranks ({estimate.layout})")
+    print("All sizes are estimates, in GB.")
+    stages = [f"stage {index}" for index in range(len(estimate.stages))]
+    rows = [
+        [f"{phase}: {part}", *(f"{stage[phase].get(part, 0) / 1e9:.1f}" for stage in estimate.stages)]
+        for phase, parts in estimate.stages[0].items()
+        for part in parts
+    ]
+    peaks = [
+        "peak",
+        *(f"{max(sum(parts.values()) for parts in stage.values()) / 1e9:.1f}" for stage in estimate.stages),
+    ]
+    _print_table(["each GPU", *stages], [*rows, peaks])
+    _print_table(["each node", "GB"], [[part, f"{size / 1e9:.1f}"] for part, size in estimate.host.items()])
+    print(f"Each checkpoint takes {estimate.checkpoint_bytes / 1e9:,.1f} GB of disk.")
+    for note in plan.notes:
+        print(f"Note: {note}")
+    print("It fits." if estimate.fits else plan.verdict())
+
+
+def show_checks(checks: Sequence[Check]) -> None:
+    _print_table(["part", "outcome", "detail"], [[check.part, check.outcome, check.detail] for check in checks])

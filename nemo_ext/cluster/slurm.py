@@ -1,0 +1,99 @@
+"""A site's settings, and the sbatch script for one job."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from nemo_ext.config.loading import SHIPPED
+from nemo_ext.config.schema import Cluster
+from nemo_ext.errors import UserError
+
+Name = Annotated[str, Field(pattern=r"^[\w.,@+-]+$")]
+
+
+class Site(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    account: Name | None = None
+    partition: Name | None = None
+    qos: Name | None = None
+    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
+    container: str | None = None
+    mounts: str = ""
+    warning_seconds: Annotated[PositiveInt, Field(le=65535)] = 900  # must cover one step and one save
+    sbatch_options: list[Annotated[str, Field(pattern=r"^--[a-z-]+(=[^\s\"'#\\]+)?$")]] = []
+
+
+def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
+    """Flags win over NeMo-RL's variables, and those over the site file."""
+    default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "nemo-ext" / "site.yaml"
+    path = path or (default if default.exists() else None)
+    try:
+        # Everything as text: plain YAML reads 4:00:00 as the number 14400, which Slurm would take for minutes.
+        stored = (yaml.load(path.read_bytes(), yaml.BaseLoader) if path else None) or {}
+        given = {"container": os.environ.get("CONTAINER"), "mounts": os.environ.get("MOUNTS")}
+        return Site(**stored | {key: value for layer in (given, flags) for key, value in layer.items() if value})
+    except (yaml.YAMLError, TypeError) as error:
+        raise UserError(f"the site file {path} must be YAML with keys and values: {error}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        keys = f"; the keys are {', '.join(Site.model_fields)}" * (problem["type"] == "extra_forbidden")
+        raise UserError(f"the site setting {problem['loc'][0]}={problem['input']!r}: {problem['msg']}{keys}") from None
+
+
+def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
+    """The user's mounts, checked, and one more for each folder that the job would not otherwise see."""
+    entries = [entry for entry in mounts.split(",") if entry]
+    visible = []
+    for entry in entries:
+        source, target, *_ = *entry.split(":"), entry
+        if not Path(source).exists():
+            raise UserError(f"the mount {entry} starts from {source}, which does not exist")
+        visible += [Path(source)] * (source == target)
+    for folder in sorted(set(folders)):
+        if not any(folder.is_relative_to(root) for root in visible):
+            if re.search("[,:]", str(folder)):
+                raise UserError(f"{folder} cannot be mounted, since it has a comma or colon; mount a folder above it")
+            entries.append(f"{folder}:{folder}")
+            visible.append(folder)
+    return ",".join(entries)
+
+
+def job_script(run: Path, arguments: Sequence[str], cluster: Cluster, site: Site, variables: dict[str, str]) -> str:
+    """slurm/ray.sub, with its directives and variables filled in. It does not depend on any file but itself."""
+    if re.search(r'["\\\n]', str(run)):
+        raise UserError(f"Slurm cannot write its log into {run}: the path has a quote, backslash or line break")
+    directives = {
+        "job-name": re.sub(r"[^\w.-]", "_", run.name),
+        "nodes": cluster.nodes,
+        "gpus-per-node": cluster.gpus_per_node,
+        "account": site.account,
+        "partition": site.partition,
+        "qos": site.qos,
+        "time": site.time,
+        "signal": f"USR1@{site.warning_seconds}",
+        "output": f'"{str(run).replace("%", "%%")}/slurm-%j.out"',
+    }
+    python = "python3" if site.container else sys.executable
+    variables = variables | {
+        "COMMAND": shlex.join([python, "-m", "nemo_ext", *arguments]),
+        "CONTAINER": site.container or "",
+        "MOUNTS": site.mounts,
+        "GPUS_PER_NODE": str(cluster.gpus_per_node),
+        "BASE_LOG_DIR": str(run),
+        "NEMO_EXT_PYTHON": python,
+    }
+    header, body = (SHIPPED / "slurm" / "ray.sub").read_text(encoding="utf-8").split("\n\n", 1)
+    lines = [line for line in header.splitlines() if not line.startswith("#SBATCH --signal")]
+    lines += [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
+    lines += [f"#SBATCH {option}" for option in site.sbatch_options]
+    lines += ["", f"cd {shlex.quote(os.getcwd())} || exit"]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    return "\n".join([*lines, "", body])

@@ -1,0 +1,81 @@
+"""Checks all of a recipe that can be checked without weights, and estimates its memory."""
+
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.demo.assets import PREFIX
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.models.writing import write_json
+from nemo_ext.planning.memory import Estimate, estimate_memory
+from nemo_ext.planning.search import propose
+from nemo_ext.requirements import installed_version, packages_for
+from nemo_ext.rewards.scoring import Rewards
+
+
+@dataclass(frozen=True)
+class Plan:
+    estimate: Estimate
+    proposals: list[list[str]]
+    notes: list[str]
+
+    def verdict(self) -> str:
+        lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
+        if self.proposals:
+            lines += ["These overrides would:", *(f"  {shlex.join(overrides)}" for overrides in self.proposals)]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        estimate = self.estimate
+        return {
+            "parameters": estimate.parameters,
+            "fits": estimate.fits,
+            "problems": estimate.problems,
+            "proposals": self.proposals,
+            "layout": vars(estimate.layout) | {"pipeline": estimate.layout.pipeline, "data": estimate.layout.data},
+            "peak_gpu_bytes": estimate.peak,
+            "gpu_bytes_by_stage": estimate.stages,
+            "host_bytes": estimate.host,
+            "checkpoint_bytes": estimate.checkpoint_bytes,
+            "notes": self.notes,
+        }
+
+
+def make_plan(recipe: Recipe) -> Plan:
+    notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
+    if recipe.algorithm.is_rl:
+        Rewards(recipe.rewards)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Pretrained(_folder_with_config(recipe.model.path, Path(scratch)))
+        estimate = estimate_memory(recipe, model)
+        notes += _check_data(recipe, model)
+        return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes)
+
+
+def _folder_with_config(path: str, scratch: Path) -> Path:
+    if path.startswith(PREFIX):
+        write_demo_model(scratch)
+    elif path in RELEASED and not Path(path).is_dir():
+        write_json(scratch / "config.json", RELEASED[path])
+    else:
+        return locate(path, weights=False)
+    return scratch
+
+
+def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
+    notes = ["data.train is not set"] * (recipe.data.train is None)
+    has_tokenizer = any(model.folder.glob("tokenizer*"))
+    for path in filter(None, (recipe.data.train, recipe.data.validation)):
+        if path.startswith(PREFIX):
+            continue
+        if has_tokenizer:
+            Dataset(path, recipe.data, model.chat, as_prompts=recipe.algorithm.is_rl).first_examples(4)
+        else:
+            notes.append(f"{path} was not read, since the model's tokenizer is not here; `nemo-ext rehearse` reads it")
+    return notes

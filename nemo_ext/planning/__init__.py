@@ -1,0 +1,1 @@
+"""Estimates of memory, made without a GPU or any weights."""

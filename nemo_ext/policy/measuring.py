@@ -1,0 +1,44 @@
+"""A rank's peak memory in each phase, and the profiler."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+
+class MemoryPeaks:
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._peaks: dict[str, int] = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            with suppress(OSError):  # some sandboxes refuse, and then the peak is the process's
+                Path("/proc/self/clear_refs").write_text("5")
+        yield
+        self._peaks[name] = max(self._peaks.get(name, 0), self._peak())
+
+    def take(self) -> dict[str, int]:
+        peaks, self._peaks = self._peaks, {}
+        return peaks
+
+    def _peak(self) -> int:
+        if self._on_gpu:
+            return torch.cuda.max_memory_allocated()
+        return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())))
+
+
+@contextmanager
+def profiled(trace: Path | None) -> Iterator[None]:
+    if trace is None:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    profiler.export_chrome_trace(str(trace))

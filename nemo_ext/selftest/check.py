@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Check:
+    part: str
+    outcome: Literal["passed", "FAILED", "absent"]
+    detail: str
+
+
+def within(part: str, errors: dict[str, tuple[float, float]]) -> Check:
+    """`errors` holds each measured error with its limit. NaN fails."""
+    detail = ", ".join(f"{name} {error:.1e} (limit {limit:.0e})" for name, (error, limit) in errors.items())
+    return Check(part, "passed" if all(error <= limit for error, limit in errors.values()) else "FAILED", detail)

@@ -1,0 +1,44 @@
+"""The checks that need Ray: vLLM through two real steps, and the network between nodes."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+
+from nemo_ext.cluster.placement import start_workers
+from nemo_ext.config.schema import Recipe
+from nemo_ext.jobs.setup import open_model
+from nemo_ext.jobs.train import train
+from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.selftest.check import Check, within
+
+
+def arbitrary_reward(response: str) -> float:
+    return zlib.crc32(response.encode()) % 2
+
+
+def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
+    """The first step shows that the two agree. The second follows an update large enough to expose a stale refit."""
+    _, first, second = read_metrics(train(recipe))
+    limit = 1e-3 if recipe.model.dtype == "float32" else 3e-2
+    if not first["train/grad_norm"]:
+        return [Check(part, "FAILED", "the weights did not move") for part in parts]
+    return [
+        within(part, {"log-probs": (step["train/logprob_gap"], limit)})
+        for part, step in zip(parts, (first, second), strict=True)
+    ]
+
+
+def check_network(part: str, recipe: Recipe) -> Check:
+    os.environ["NCCL_DEBUG"] = "INFO"
+    recipe, _, layout = open_model(recipe)
+    logs = Path(recipe.run.dir) / "logs"
+    with start_workers(recipe, layout, logs, trains=False) as workers:
+        bandwidth = workers.bandwidth
+    text = "".join(path.read_text(errors="replace") for path in logs.glob("trainer-*"))
+    transport = "gloo"
+    if recipe.cluster.has_gpus:
+        transport = "NCCL over " + (
+            ", ".join(sorted(set(re.findall(r"Using network (\S+)", text)))) or "an unknown network"
+        )
+    return Check(part, "passed", f"{transport}, {layout.ranks} ranks, {bandwidth:.1f} GB/s")

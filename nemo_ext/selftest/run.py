@@ -1,0 +1,110 @@
+"""Runs each check in a process of its own, so that a crash in one is only that one's failure."""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Recipe
+from nemo_ext.demo.colours import write_split
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.requirements import installed_version
+from nemo_ext.selftest.attention import HEAD_SIZE, HEADS, KV_HEADS
+from nemo_ext.selftest.check import Check
+
+log = logging.getLogger(__name__)
+
+_REAL_HEADS = {
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD_SIZE,
+    "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+}
+_TWO_STEPS = (
+    "rollout.engine=vllm rollout.gpu_memory=0.3 run.steps=2 algorithm.prompts_per_step=4 algorithm.group_size=4 "
+    "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
+    "rewards=[nemo_ext.selftest.on_ray:arbitrary_reward]"
+)
+
+
+def run_checks(nodes: int = 1) -> list[Check]:
+    gpus = torch.cuda.device_count()
+    # Across nodes the folder must be one that they share.
+    with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
+        folder = Path(scratch)
+        write_demo_model(folder / "model", text_config=_REAL_HEADS)
+        common = [
+            f"model.path={folder / 'model'}",
+            f"data.train={write_split(folder, 'format', 0)}",
+            "data.validation=null",
+        ]
+        common += [f"cluster.gpus_per_node={min(gpus, 1)}", f"model.dtype={'bfloat16' if gpus else 'float32'}"]
+
+        def recipe(base: str, overrides: str) -> Recipe:
+            return load_recipe(base, [*common, f"run.dir={folder / base}", *overrides.split()])
+
+        def check(parts: str | list[str], needs: list[str], function: str, argument: Any) -> list[Check]:
+            names = [parts] if isinstance(parts, str) else parts
+            missing = [need for need in needs if not (gpus if need == "a GPU" else installed_version(need))]
+            if missing:
+                return [Check(name, "absent", f"needs {' and '.join(missing)}") for name in names]
+            log.info("Checking %s", " and ".join(names))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                try:
+                    outcome = pool.submit(
+                        _call, function, parts, argument() if callable(argument) else argument
+                    ).result()
+                except Exception as error:
+                    return [Check(name, "FAILED", f"{error!r:.300}") for name in names]
+            return outcome if isinstance(outcome, list) else [outcome]
+
+        engine = ["a GPU", "transformer-engine"]
+        attention, trainer = "attention:check_attention", "trainer:check_trainer"
+        checks = [
+            *check("attention: SDPA", [], attention, "sdpa"),
+            *check("attention: flash", ["a GPU"], attention, "flash"),
+            *check("attention: Transformer Engine", engine, attention, "transformer_engine"),
+            *check("trainer: local layers", [], trainer, recipe("tiny-sft", "model.layers=local")),
+            *check(
+                "trainer: Transformer Engine layers",
+                engine,
+                trainer,
+                lambda: recipe("tiny-sft", "model.layers=transformer_engine"),
+            ),
+            *check(
+                "trainer: Megatron-Bridge",
+                ["megatron-bridge", *engine],
+                trainer,
+                recipe("tiny-sft", "model.provider=bridge"),
+            ),
+            *check("collectives", [], "trainer:check_local_collectives", gpus),
+            *check(
+                ["vLLM: agreement", "vLLM: refit"],
+                ["vllm", "ray"],
+                "on_ray:check_vllm",
+                recipe("tiny-grpo", _TWO_STEPS),
+            ),
+        ]
+        if nodes > 1:
+            spread = recipe("tiny-sft", f"cluster.nodes={nodes} cluster.gpus_per_node={gpus} cluster.cpu_ranks={nodes}")
+            checks += check("network between nodes", ["ray"], "on_ray:check_network", spread)
+    return checks
+
+
+def _call(function: str, *args: Any) -> Any:
+    os.dup2(2, 1)  # the table alone goes to standard output
+    if not torch.cuda.is_available():
+        os.environ.update(TORCHDYNAMO_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
+    quiet_libraries()
+    transformers.logging.disable_progress_bar()
+    module, _, name = function.partition(":")
+    return getattr(importlib.import_module(f"nemo_ext.selftest.{module}"), name)(*args)
