@@ -123,15 +123,6 @@ def test_a_local_run_stays_on_loopback_and_ctrl_c_leaves_no_process(model_dir, t
         assert "Traceback" not in run.finish(status=130, seconds=30)
 
 
-def test_a_dead_rank_ends_the_run_at_once_and_is_named(model_dir, tmp_path):
-    with Command(
-        "train", "tiny-sft", f"model.path={model_dir}", "parallel.expert=2", "run.steps=9999", cwd=tmp_path
-    ) as run:
-        run.wait_for("sft 2/")
-        next(process for process in run.processes() if "_Host" in " ".join(process.cmdline())).kill()
-        assert re.search(r"error: trainer rank \d failed", run.finish(status=1, seconds=30))
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -144,13 +144,14 @@ def submit(
 @app.command()
 def selftest(
     nodes: Annotated[int, typer.Option(min=1, help="Also check the network of this many nodes of a running Ray.")] = 1,
+    only: Annotated[str, typer.Option(help="Check only the parts whose name contains this.")] = "",
 ) -> None:
     """Check each part of the stack that this machine has against its reference."""
     require()
     from nemo_ext.cli.tables import show_checks
     from nemo_ext.selftest.run import run_checks
 
-    checks = run_checks(nodes)
+    checks = run_checks(nodes, only)
     show_checks(checks)
     raise typer.Exit(int(any(check.outcome == "FAILED" for check in checks)))
 

@@ -16,6 +16,7 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
 from nemo_ext.demo.colours import write_split
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.errors import UserError
 from nemo_ext.quiet import quiet_libraries
 from nemo_ext.requirements import installed_version
 from nemo_ext.selftest.attention import HEAD_SIZE, HEADS, KV_HEADS
@@ -36,7 +37,7 @@ _TWO_STEPS = (
 )
 
 
-def run_checks(nodes: int = 1) -> list[Check]:
+def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
     gpus = torch.cuda.device_count()
     # Across nodes the folder must be one that they share.
     with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
@@ -54,6 +55,8 @@ def run_checks(nodes: int = 1) -> list[Check]:
 
         def check(parts: str | list[str], needs: list[str], function: str, argument: Any) -> list[Check]:
             names = [parts] if isinstance(parts, str) else parts
+            if not any(only.lower() in name.lower() for name in names):
+                return []
             missing = [need for need in needs if not (gpus if need == "a GPU" else installed_version(need))]
             if missing:
                 return [Check(name, "absent", f"needs {' and '.join(missing)}") for name in names]
@@ -97,6 +100,8 @@ def run_checks(nodes: int = 1) -> list[Check]:
         if nodes > 1:
             spread = recipe("tiny-sft", f"cluster.nodes={nodes} cluster.gpus_per_node={gpus} cluster.cpu_ranks={nodes}")
             checks += check("network between nodes", ["ray"], "on_ray:check_network", spread)
+    if not checks:
+        raise UserError(f"no part's name contains {only!r}")
     return checks
 
 

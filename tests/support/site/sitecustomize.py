@@ -12,6 +12,15 @@ import types
 BARE = {f"megatron.bridge{part}" for part in ("", ".models", ".models.qwen", ".models.qwen_vl")}
 
 
+class Anything:
+    """Offers every name that Bridge inherits from or annotates with, and does nothing."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {}) if name[0].isupper() else self
+
+
 class BarePackages:
     def find_spec(self, name, path, target=None):
         if name not in BARE or importlib.machinery.PathFinder.find_spec("transformer_engine"):
@@ -31,7 +40,7 @@ class BarePackages:
             importlib.import_module(name)
         engine = types.ModuleType("transformer_engine")
         engine.__version__ = "0"
-        engine.pytorch = types.SimpleNamespace(Linear=type("Linear", (), {}))
+        engine.pytorch = Anything()
         sys.modules.update({"transformer_engine": engine, "transformer_engine.pytorch": engine.pytorch})
         try:
             importlib.import_module("megatron.bridge.peft.lora_layers")

@@ -1,0 +1,118 @@
+"""A real two-node Slurm on this machine: a controller and two nodes, each in a network namespace of its own."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ADDRESSES = {"ctl": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12"}
+_CONFIG = """ClusterName=test
+SlurmctldHost={host}({ctl})
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={root}/munge.socket
+StateSaveLocation={root}/state
+SlurmdSpoolDir={root}/spool-%n
+SlurmctldPidFile={root}/ctl.pid
+SlurmdPidFile={root}/%n.pid
+SlurmctldLogFile={root}/ctl.log
+SlurmdLogFile={root}/%n.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+TaskProlog={root}/prolog
+MpiDefault=none
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+ReturnToService=2
+NodeName=n1 NodeAddr={n1} Port=6821 CPUs=1 RealMemory=1000
+NodeName=n2 NodeAddr={n2} Port=6822 CPUs=1 RealMemory=1000
+PartitionName=main Nodes=n1,n2 Default=YES State=UP
+"""
+
+
+class Slurm:
+    def __init__(self, root):
+        self.root, self._prefix = root, f"nx{secrets.token_hex(3)}"
+        self.environment = {"SLURM_CONF": str(root / "slurm.conf")}
+
+    def inside(self, place):
+        return ["ip", "netns", "exec", f"{self._prefix}-{place}"]
+
+    def run(self, *command, place="ctl", **options):
+        environment = os.environ | self.environment | options.pop("env", {})
+        return subprocess.check_output([*self.inside(place), *map(str, command)], env=environment, text=True, **options)
+
+    def pids(self, place):
+        return [int(pid) for pid in subprocess.check_output(["ip", "netns", "pids", f"{self._prefix}-{place}"]).split()]
+
+    def job(self, job):
+        return dict(field.partition("=")[::2] for field in self.run("scontrol", "show", "job", job).split())
+
+    def wait(self, condition, seconds=240):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            logs = (path for path in self.root.rglob("*") if path.suffix in (".log", ".out"))
+            assert time.monotonic() < deadline, "\n".join(f"{path}:\n{path.read_text()[-900:]}" for path in logs)
+            time.sleep(0.3)
+
+    def finished(self, job):
+        self.wait(lambda: self.job(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED"))
+        return self.job(job)
+
+    def start(self):
+        for place in ADDRESSES:
+            subprocess.run(["ip", "netns", "add", f"{self._prefix}-{place}"], check=True)
+        steps = [("ctl", "link add net type bridge")]
+        for node in ("n1", "n2"):
+            steps.append(("ctl", f"link add {node} type veth peer name net netns {self._prefix}-{node}"))
+            steps.append(("ctl", f"link set {node} master net up"))
+        for place, address in ADDRESSES.items():
+            steps += [(place, step) for step in (f"addr add {address}/24 dev net", "link set net up", "link set lo up")]
+        for place, step in steps:
+            self.run("ip", *step.split(), place=place)
+
+        root = self.root
+        (root / "slurm.conf").write_text(
+            _CONFIG.format(root=root, host=os.uname().nodename.partition(".")[0], **ADDRESSES)
+        )
+        # The second node's temporary folder is too long for a Unix socket.
+        folders = {"n1": root / "t", "n2": root / ("long" * 25)}
+        cases = "".join(f"{node}) echo export TMPDIR={folder};; " for node, folder in folders.items())
+        (root / "prolog").write_text(f"#!/bin/sh\ncase $SLURMD_NODENAME in {cases}esac\n")
+        (root / "key").write_bytes(secrets.token_bytes(64))
+        for path in (root / "prolog", root / "key"):
+            path.chmod(0o700)
+        for folder in (*folders.values(), root / "state"):
+            folder.mkdir()
+        files = (f"--{name}-file={root}/munge.{name}" for name in ("pid", "log", "seed"))
+        quiet = {"stderr": subprocess.DEVNULL}
+        self.run("munged", "--force", f"--key-file={root}/key", f"--socket={root}/munge.socket", *files, **quiet)
+        self.run("slurmctld", **quiet)
+        for node in ("n1", "n2"):
+            self.run("slurmd", "-N", node, place=node, **quiet)
+        self.wait(lambda: self.run("sinfo", "-h", "-o", "%D %T").strip() == "2 idle", 60)
+
+    def stop(self):
+        for place in ADDRESSES:
+            with suppress(subprocess.CalledProcessError):
+                for pid in self.pids(place):  # all that run in our namespaces were started by us
+                    with suppress(psutil.NoSuchProcess):
+                        psutil.Process(pid).kill()
+                subprocess.run(["ip", "netns", "delete", f"{self._prefix}-{place}"], check=True)
+
+
+@contextmanager
+def running_slurm():
+    slurm = Slurm(Path(tempfile.mkdtemp(prefix="", dir="/var/tmp")))
+    try:
+        slurm.start()
+        yield slurm
+    finally:
+        slurm.stop()
+        shutil.rmtree(slurm.root)

@@ -1,0 +1,128 @@
+"""Runs that are killed, stopped, or lose a worker, end with the weights of one that was left alone."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.errors import UserError
+from nemo_ext.jobs.train import Training
+from nemo_ext.monitor.metrics import read_metrics
+from tests.support.batches import noise, write_rows
+from tests.support.command import Command, nemo_ext
+from tests.support.models import assert_same_weights, roughen, weights_in
+
+STEPS = 40
+
+
+@pytest.fixture(scope="module")
+def overrides(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    for index in range(6):
+        noise(64, 64, index).save(folder / f"{index}.png")
+    rows = write_rows(folder / "rows.jsonl", [{"problem": "?", "images": [f"{index}.png"]} for index in range(6)])
+    # Every second step ends an epoch.
+    return (
+        f"model.path={model_dir} data.train={rows} data.validation={rows} rewards=[tests.support.rewards:arbitrary] "
+        f"run.dir=run run.steps={STEPS} algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
+        "checkpoint.every=1 checkpoint.keep_last=1 train.profile_step=2"
+    ).split()
+
+
+@pytest.fixture(scope="module")
+def unbroken(overrides, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    nemo_ext("train", "tiny-grpo", *overrides, cwd=folder)
+    return folder / "run"
+
+
+def assert_same_run(run, unbroken):
+    assert_same_weights(weights_in(run / "hf"), weights_in(unbroken / "hf"))
+    ours, theirs = ([(line["step"], line.get("train/loss")) for line in read_metrics(each)] for each in (run, unbroken))
+    assert ours == theirs and len(ours) == STEPS + 1
+
+
+def worker(run, log):
+    """The live process that writes to this log."""
+    for process in run.processes():
+        with suppress(psutil.Error, OSError):
+            if os.readlink(f"/proc/{process.pid}/fd/1").endswith(log):
+                return process
+    raise AssertionError(run.output)
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_changes_nothing(kills, overrides, unbroken, tmp_path):
+    chance, during_a_save = random.Random(kills), 0
+    for kill in range(kills):
+        with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:  # leaving the block kills every process
+            run.wait_for("Engine:")
+            time.sleep(chance.uniform(0, 1))
+            while kill % 2 and not list(tmp_path.glob("run/checkpoints/*.partial/tensors/*")):
+                assert run.process.poll() is None, run.output
+                time.sleep(0.002)
+            run.process.kill()
+        during_a_save += any(tmp_path.glob("run/checkpoints/*.partial"))
+    assert during_a_save and "Resuming" in nemo_ext("train", "tiny-grpo", *overrides, cwd=tmp_path)
+    print(f"{during_a_save} of {kills} kills fell in a save")
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, unbroken, tmp_path):
+    arguments = ("train", "tiny-grpo", *overrides, "checkpoint.every=5")
+    with Command(*arguments, cwd=tmp_path) as run:
+        run.wait_for("grpo 2/")
+        worker(run, "engine-0.log").kill()
+        run.wait_for("grpo 12/")
+        assert "Starting it again" in run.output and "Restarting" not in run.output
+        worker(run, "trainer-rank-0.log").kill()
+        run.wait_for("grpo 21/")
+        assert re.search(
+            r"trainer rank 0 failed: its process died.*Restarting.*Resuming from \S+step-0+10", run.output, re.S
+        )
+        run.process.send_signal(signal.SIGTERM)
+        assert "after saving step 2" in run.finish(status=75, seconds=30)
+    nemo_ext(*arguments, cwd=tmp_path)
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
+    settings = (
+        "parallel.expert=2 run.dir=run run.steps=9999 checkpoint.every=0 faults.timeout_minutes=0.2 faults.restarts=0"
+    )
+    with Command("train", "tiny-sft", f"model.path={model_dir}", *settings.split(), cwd=tmp_path) as run:
+        run.wait_for("sft 2/")
+        worker(run, "trainer-rank-1.log").suspend()
+        output = run.finish(status=1, seconds=30)
+    assert "trainer rank 1 does not respond" in output
+    waiting = "trainer rank 0" in output.splitlines()[-1]  # unless its call was one that needs no other rank
+    assert not waiting or "most recent call first" in (tmp_path / "run/logs/trainer-rank-0.log").read_text()
+
+
+def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, tmp_path):
+    def resume(*changes):
+        return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken}", *changes]))
+
+    moved = shutil.copytree(model_dir, tmp_path / "model")
+    assert resume(f"model.path={moved}", "train.lr=1e-5").run() is None  # finished, and it says so
+    roughen(moved)
+    with pytest.raises(UserError, match=r"the model at model\.path changed"):
+        resume(f"model.path={moved}")
+    with pytest.raises(UserError, match=r"the dataset at data\.train changed"):
+        resume(f"data.train={write_rows(tmp_path / 'other.jsonl', [{'problem': '?'}])}")
+
+
+def test_export_equals_the_runs_own_and_memory_and_a_profile_are_recorded(unbroken, tmp_path):
+    nemo_ext("export", unbroken, "out", cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "out"), weights_in(unbroken / "hf"))
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in (unbroken / "hf").iterdir()}
+    assert all(read_metrics(unbroken)[3][f"memory/{phase}_gb"] > 0.1 for phase in ("update", "refit", "save", "driver"))
+    assert json.loads((unbroken / "profiles" / "update-1-rank-0.json").read_text())["traceEvents"]

@@ -1,0 +1,129 @@
+"""The plan against what real ranks allocate, and the rehearsal."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.config.loading import load_recipe, shipped_recipes
+from nemo_ext.jobs.plan import make_plan
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.planning.activations import decoder_activations
+from nemo_ext.planning.memory import estimate_memory
+from nemo_ext.trajectory import TrajectoryGroup
+from tests.support.batches import plain
+from tests.support.command import nemo_ext
+from tests.support.models import recipe_for
+from tests.support.ranks import on_ranks
+
+CLUSTER_RECIPES = [name for name in shipped_recipes() if not name.startswith("tiny-")]
+
+
+@pytest.mark.parametrize("name", CLUSTER_RECIPES)
+def test_every_cluster_recipe_plans_offline_and_fits(name, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    estimate = make_plan(load_recipe(name)).estimate
+    assert estimate.fits and estimate.peak < 80e9
+    assert estimate.parameters == (235_670_022_896 if "235b" in name else 31_070_754_032)
+
+
+def test_the_235b_does_not_fit_one_node_and_each_proposal_does(tmp_path):
+    arguments = ["qwen3-vl-235b-a22b-grpo-geo3k", "cluster.nodes=1", "parallel.pipeline=1"]
+    plan = json.loads(nemo_ext("plan", *arguments, "--json", cwd=tmp_path))
+    assert plan["fits"] is False and plan["proposals"]
+    assert all(make_plan(load_recipe(arguments[0], arguments[1:] + more)).estimate.fits for more in plan["proposals"])
+
+
+def test_the_built_in_dimensions_are_the_released_configs(real_files, tmp_path):
+    configs = {"30B-A3B": "30B-A3B-Instruct/config.json", "235B-A22B": "other_configs/235B-A22B-Instruct.config.json"}
+    for size, path in configs.items():
+        shutil.copyfile(real_files / "qwen3_vl" / path, tmp_path / "config.json")
+        expected = Pretrained(tmp_path).tensor_shapes
+        (tmp_path / "config.json").write_text(json.dumps(RELEASED[f"Qwen/Qwen3-VL-{size}-Instruct"]))
+        assert Pretrained(tmp_path).tensor_shapes == expected
+
+
+def storage_bytes(tensors, but_not=()):
+    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+    return sum(
+        size for address, size in sizes.items() if address not in {t.untyped_storage().data_ptr() for t in but_not}
+    )
+
+
+def allocations(trainer, worker):
+    list(worker.optimizer.shards())
+    weights = list(worker.model.parameters())
+    mine = {
+        "weights": storage_bytes(weights),
+        "gradients": storage_bytes(worker.optimizer.gradient_buffers()),
+        "optimizer": storage_bytes(worker.optimizer.state_tensors(), but_not=weights),
+    }
+    everyone = [None] * worker.layout.ranks
+    torch.distributed.all_gather_object(everyone, mine)
+    return everyone
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "model.dtype=float32",
+        "parallel.tensor=2 model.freeze=[vision,router]",
+        "parallel.expert=2",
+        "parallel.pipeline=2 parallel.stage_layers=[3,1]",
+        "parallel.tensor=2 parallel.expert=2 cluster.cpu_ranks=4",
+    ],
+)
+def test_weights_gradients_and_optimizer_are_within_two_percent(layout, model):
+    recipe = recipe_for(model.folder, "model.dtype=bfloat16", *layout.split())
+    estimate = estimate_memory(recipe, model)
+    for rank, measured in enumerate(on_ranks(recipe, allocations)):
+        planned = estimate.stages[rank * estimate.layout.pipeline // estimate.layout.ranks]["train"]
+        print(max(abs(planned[part] / size - 1) for part, size in measured.items()))
+        assert {part: planned[part] for part in measured} == pytest.approx(measured, rel=0.02)
+
+
+def saved_by_the_decoder(trainer, worker):
+    saved, weights = [], list(worker.model.parameters())
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+    )
+    worker.model.decoder.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    worker.model.decoder.register_forward_hook(lambda *_: hooks.__exit__())
+    answers = [plain(range(20, 276), range(30 + index, 63 + index)) for index in range(8)]
+    metrics = trainer.train(mini_batches([TrajectoryGroup("", answers, list(range(8)))], worker.recipe.algorithm), 0)
+    return storage_bytes(saved, but_not=weights), metrics["train/computed_tokens"]
+
+
+@pytest.mark.parametrize(
+    "layout", ["model.dtype=float32", "model.dtype=bfloat16", "parallel.tensor=2 parallel.expert=2"]
+)
+def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, model):
+    recipe = recipe_for(model.folder, "algorithm.group_size=8", *layout.split())
+    measured, tokens = on_ranks(recipe, saved_by_the_decoder)
+    planned = decoder_activations(recipe, model.shape, estimate_memory(recipe, model).layout, 0, tokens)
+    print(f"estimate / measured = {planned / measured:.2f}")
+    assert planned == pytest.approx(measured, rel=1 / 3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "qwen3-vl-30b-a3b-grpo-geo3k" else pytest.param(name, marks=pytest.mark.slow)
+        for name in shipped_recipes()
+    ],
+)
+def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
+    problems = real_files / "geometry3k" / "problems.jsonl"
+    if "refcoco" in name:
+        problems = tmp_path / "boxes.jsonl"
+        image = str(real_files / "geometry3k" / "images" / "11.png")
+        problems.write_text(json.dumps({"problem": "the circle", "images": [image], "answer": [0, 0, 500, 500]}))
+    local = [f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}"]
+    output = nemo_ext("rehearse", name, *local * (name in CLUSTER_RECIPES), "--out", "out", cwd=tmp_path)
+    assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
+    if name in CLUSTER_RECIPES:
+        assert ("TP2 PP2 EP2 DP2" if "235b" in name else "TP2 PP1 EP2 DP2") in output
+        assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in output.partition("did not cover")[2]

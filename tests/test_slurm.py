@@ -1,0 +1,182 @@
+"""Submission, on real Slurm where this machine can run one."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nemo_ext.cluster.slurm import Site, job_script, load_site, with_mounts_for
+from nemo_ext.config.schema import Cluster
+from nemo_ext.errors import UserError
+from nemo_ext.monitor.metrics import read_metrics
+from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.slurm import running_slurm
+
+AWKWARD = "it's a $(touch pwned) `run` 100%"
+SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))):
+        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    with running_slurm() as slurm:
+        slurm.environment["PYTHONPATH"] = str(REPOSITORY)
+        yield slurm
+
+
+def logs_open_on(slurm, node):
+    names = set()
+    for pid in slurm.pids(node):
+        with suppress(OSError):
+            names.add(Path(os.readlink(f"/proc/{pid}/fd/1")).name)
+    return names
+
+
+def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir):
+    run = slurm.root / AWKWARD
+    settings = (
+        f"model.path={model_dir} cluster.nodes=2 parallel.expert=2 run.steps=40 checkpoint.every=100 "
+        "algorithm.prompts_per_step=4 algorithm.group_size=2 data.validation=null rewards=[tests.support.rewards:arbitrary]"
+    ).split()
+    command = [sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings, f"run.dir={run}"]
+    output = slurm.run(
+        *command, f"data.system_prompt={AWKWARD}", "--time", "60", cwd=slurm.root, env={"NCCL_DEBUG": "WARN"}
+    )
+    job = re.search(r"job (\d+)", output)[1]
+    log = run / f"{job}-logs" / "ray-driver.log"
+    slurm.wait(lambda: (log.exists() and "grpo 2/" in log.read_text()) or slurm.job(job)["JobState"] == "FAILED")
+
+    assert "trainer-rank-0.log" in logs_open_on(slurm, "n1") and "trainer-rank-1.log" in logs_open_on(slurm, "n2"), (
+        log.read_text()
+    )
+    assert (log.parent / "attempt-0" / "token").stat().st_mode & 0o777 == 0o600
+    head = (log.parent / "attempt-0" / "ready-0").read_text()
+    assert int(head.partition(":")[2]) < 9000
+    slurm.run("scancel", "--signal=TERM", job)  # as pre-emption does: to every process of the step
+    slurm.wait(lambda: slurm.job(job)["JobState"] in ("PENDING", "FAILED", "COMPLETED"))
+    slurm.run("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm holds a requeued job for two minutes
+
+    finished = slurm.finished(job)
+    assert (finished["JobState"], finished["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    assert re.search(r"after saving step (\d+).*Resuming from .*step-0+\1", log.read_text(), re.S)
+    assert [line["step"] for line in read_metrics(run)] == list(range(41))
+    assert AWKWARD in (run / "recipe.yaml").read_text() and not (slurm.root / "pwned").exists()
+    assert (run / f"slurm-{job}.out").exists() and (run / "hf" / "config.json").exists()
+    assert not [psutil.Process(pid).name() for pid in slurm.pids("n2") if "ray" in psutil.Process(pid).name()]
+
+
+def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_commands(slurm):
+    connect = f"{sys.executable} -c \"import ray; print(len(ray.init(_node_ip_address='$NEMO_EXT_NODE_ADDRESS') and ray.nodes()))\""
+    command = f"{sys.executable} -m nemo_ext selftest --nodes 2 --only network; RAY_AUTH_TOKEN=wrong timeout 20 {connect} || exit 7"
+    variables = {"COMMAND": command, "BASE_LOG_DIR": str(slurm.root / "base"), "NEMO_EXT_PYTHON": sys.executable}
+    job = slurm.run(
+        "sbatch", "--parsable", "--nodes=2", REPOSITORY / "slurm" / "ray.sub", env=variables, cwd=slurm.root
+    ).strip()
+    exit_code = slurm.finished(job)["ExitCode"]
+    log = (slurm.root / "base" / f"{job}-logs" / "ray-driver.log").read_text()
+    assert exit_code == "7:0" and re.search(r"network between nodes +passed +gloo, 2 ranks", log), log
+    assert "token" in log.lower()
+
+
+def test_an_empty_command_leaves_the_cluster_up_with_an_attach_script(slurm):
+    job = slurm.run(
+        "sbatch",
+        "--parsable",
+        REPOSITORY / "slurm" / "ray.sub",
+        env={"NEMO_EXT_PYTHON": sys.executable},
+        cwd=slurm.root,
+    ).strip()
+    slurm.wait((slurm.root / f"{job}-logs" / "attempt-0" / "environment").exists)
+    count = slurm.run(
+        slurm.root / f"{job}-attach.sh", sys.executable, "-c", "import ray; ray.init(); print(len(ray.nodes()))"
+    )
+    slurm.run("scancel", job)
+    assert count.strip() == "1" and slurm.finished(job)["JobState"] == "CANCELLED"
+
+
+def test_scripts_pass_shellcheck(tmp_path):
+    (tmp_path / "job.sh").write_text(job_script(tmp_path / AWKWARD, ["train", "x"], Cluster(), Site(), {}))
+    scripts = [*REPOSITORY.glob("[sc]*/*.sh"), REPOSITORY / "slurm" / "ray.sub", REPOSITORY / ".ci" / "run"]
+    assert len(scripts) >= 5
+    subprocess.run([SHELLCHECK, *scripts], check=True)
+    subprocess.run(
+        [SHELLCHECK, "--exclude=SC2016,SC2089,SC2090", tmp_path / "job.sh"], check=True
+    )  # quoting on purpose
+
+
+def recorded(tmp_path, programs, command, **variables):
+    """Runs a script with stand-ins for programs that are not here, and returns the arguments of the last call."""
+    (tmp_path / "bin").mkdir(exist_ok=True)
+    for name, body in programs.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{body or f'printf %s\\\\0 "$@" > {tmp_path}/arguments'}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    subprocess.run(command, env=os.environ | variables | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, cwd=tmp_path)
+    return (tmp_path / "arguments").read_text().split("\0")[:-1]
+
+
+def test_a_dry_run_prints_a_script_that_calls_pyxis_by_its_documented_flags(tmp_path):
+    (tmp_path / "site.yaml").write_text("account: lab\ntime: 4:00:00\npartition: old\ncontainer: my image.sqsh\n")
+    (tmp_path / "my image.sqsh").touch()
+    recipe = ("qwen3-vl-30b-a3b-grpo-geo3k-2n", f"data.system_prompt={AWKWARD}")
+    script = nemo_ext("submit", *recipe, "--site", "site.yaml", "--partition", "h100", "--dry-run", cwd=tmp_path)
+    for line in ("--nodes=2", "--gpus-per-node=8", "--account=lab", "--partition=h100", "--time=4:00:00"):
+        assert f"#SBATCH {line}\n" in script
+    assert shlex.split(shlex.split(re.search("export COMMAND=(.*)", script)[1])[0])[-2:] == list(recipe)
+    assert not (tmp_path / "runs").exists()
+
+    programs = {"srun": None, "scontrol": "echo NodeAddr=a"}
+    arguments = recorded(tmp_path, programs, ["bash", "-c", script], SLURM_JOB_ID="5", SLURM_JOB_NODELIST="a")
+    flags = dict(each.partition("=")[::2] for each in arguments if "container" in each.partition("=")[0])
+    assert flags.keys() == {
+        *(f"--container-{name}" for name in ("image", "name", "mounts", "workdir")),
+        "--no-container-mount-home",
+    }
+    assert flags["--container-image"] == "my image.sqsh" and f"{tmp_path}:{tmp_path}" in flags[
+        "--container-mounts"
+    ].split(",")
+
+
+def test_the_enroot_scripts_use_its_documented_arguments(tmp_path):
+    folder, programs = REPOSITORY / "containers", {"enroot": None, "docker": "true"}
+    assert recorded(tmp_path, programs, [folder / "make-sqsh.sh", "a b.sqsh"]) == [
+        "import",
+        "--output",
+        "a b.sqsh",
+        "dockerd://nemo-ext:local",
+    ]
+    (tmp_path / "a b.sqsh").touch()
+    arguments = recorded(
+        tmp_path,
+        programs,
+        [folder / "run.sh", "a b.sqsh", "train", AWKWARD],
+        HF_HOME=str(tmp_path / "hub"),
+        NCCL_DEBUG="INFO",
+    )
+    options = arguments[: arguments.index("--")]
+    assert {each for each in options if each.startswith("-")} == {
+        "--rw",
+        "--mount",
+        "--env",
+    } and "NCCL_DEBUG" in options
+    assert (
+        arguments[0] == "start" and arguments[len(options) + 1] == "a b.sqsh" and arguments[-2:] == ["train", AWKWARD]
+    )
+
+
+def test_bad_site_settings_and_mounts_are_refused(tmp_path):
+    with pytest.raises(UserError, match="account="):
+        load_site(None, {"account": "lab\n#SBATCH --uid=0"})
+    with pytest.raises(UserError, match="does not exist"):
+        with_mounts_for(f"{tmp_path}/gone:/data", [])
+    assert (
+        with_mounts_for(f"{tmp_path}:{tmp_path}", [tmp_path / "inside", Path("/opt")])
+        == f"{tmp_path}:{tmp_path},/opt:/opt"
+    )
