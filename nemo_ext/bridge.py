@@ -44,6 +44,7 @@ class Provider(GPTModelProvider):
 
     def finalize(self) -> None:
         self.sequence_parallel = self.tensor_model_parallel_size > 1  # Megatron's MoE layer insists
+        self.use_cpu_initialization |= not torch.cuda.is_available()
         super().finalize()
 
 

@@ -1,5 +1,6 @@
-"""Silences notices from libraries that a user of this package can do nothing about."""
+"""Prepares a process for the large libraries: fewer notices that a user cannot act on, and faster imports."""
 
+import gc
 import logging
 import warnings
 
@@ -13,6 +14,7 @@ _NOTICES = (
 
 
 def quiet_libraries() -> None:
+    gc.set_threshold(100_000)  # at the default, collections take a quarter of the time that imports do
     for notice in _NOTICES:
         warnings.filterwarnings("ignore", message=notice)
     for category in (DeprecationWarning, FutureWarning):

@@ -52,6 +52,7 @@ def beside_bridges_own(trainer, worker):
         return AutoBridge.from_hf_pretrained(worker.recipe.model.path)._model_bridge
 
     before = chosen()
+    before.hf_pretrained = AutoBridge.from_hf_pretrained(worker.recipe.model.path).hf_pretrained  # shows fused experts
     bridge.register()
     pairs = {}
     for row in worker.pretrained.table:

@@ -44,7 +44,8 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     run = slurm.root / AWKWARD
     settings = (
         f"model.path={model_dir} cluster.nodes=2 parallel.expert=2 run.steps=40 checkpoint.every=100 "
-        "algorithm.prompts_per_step=4 algorithm.group_size=2 data.validation=null rewards=[tests.support.rewards:arbitrary]"
+        "algorithm.prompts_per_step=4 algorithm.group_size=2 data.validation=null "
+        "rewards=[tests.support.rewards:arbitrary]"
     ).split()
     command = [sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings, f"run.dir={run}"]
     output = slurm.run(
@@ -74,8 +75,9 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
 
 
 def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_commands(slurm):
-    connect = f"{sys.executable} -c \"import ray; print(len(ray.init(_node_ip_address='$NEMO_EXT_NODE_ADDRESS') and ray.nodes()))\""
-    command = f"{sys.executable} -m nemo_ext selftest --nodes 2 --only network; RAY_AUTH_TOKEN=wrong timeout 20 {connect} || exit 7"
+    connect = f"{sys.executable} -c \"import ray; ray.init(_node_ip_address='$NEMO_EXT_NODE_ADDRESS')\""
+    command = f"{sys.executable} -m nemo_ext selftest --nodes 2 --only network; "
+    command += f"RAY_AUTH_TOKEN=wrong timeout 20 {connect} || exit 7"
     variables = {"COMMAND": command, "BASE_LOG_DIR": str(slurm.root / "base"), "NEMO_EXT_PYTHON": sys.executable}
     job = slurm.run(
         "sbatch", "--parsable", "--nodes=2", REPOSITORY / "slurm" / "ray.sub", env=variables, cwd=slurm.root

@@ -15,12 +15,14 @@ import psutil
 import pytest
 import transformers
 
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.ports import free_port
 from nemo_ext.rollout.agreement import diagnose, unify_prompt_routes
 from nemo_ext.trajectory import Completion, TrajectoryGroup
 from tests.support.batches import noise, plain
 from tests.support.command import nemo_ext
+from tests.support.models import roughen
 
 SHORT = [
     "run.dir=run",
@@ -63,7 +65,10 @@ def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     assert errors(tmp_path)[0] < 1.001 and min(errors(tmp_path)[1:]) > 1.05
 
 
-def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(model_dir, tmp_path):
+def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(tmp_path):
+    model_dir = tmp_path / "model"
+    write_demo_model(model_dir, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
+    roughen(model_dir)
     options = ("model.dtype=bfloat16", "rollout.tensor=2", "algorithm.importance_sampling=token")
     nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *options, cwd=tmp_path)
     assert 1.0001 < max(errors(tmp_path)) < 1.05
