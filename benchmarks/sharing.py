@@ -25,7 +25,7 @@ def main(names):
 
         def update(groups, share):
             trainer.planner = replace(trainer.planner, share=share)
-            trainer.train(mini_batches(groups, recipe.algorithm), lr=1e-6)
+            trainer.train(mini_batches(groups, recipe), lr=1e-6)
 
         for name in names:
             groups = random_groups(model, SHAPES[name], PROMPTS[name])

@@ -1,3 +1,19 @@
-"""Reinforcement learning and SFT for mixture-of-experts vision-language models."""
+"""Reinforcement learning and SFT for mixture-of-experts vision-language models.
+
+The public API is `Learner`, `UserError`, `RunError` and the module `nemo_ext.bridge`. The rest may change.
+"""
+
+from typing import Any
+
+from nemo_ext.errors import RunError, UserError
 
 __version__ = "0.1.0.dev0"
+__all__ = ["Learner", "RunError", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Learner":  # on demand, since it imports torch
+        from nemo_ext.learner import Learner
+
+        return Learner
+    raise AttributeError(name)

@@ -1,4 +1,4 @@
-"""The whole algorithm. SFT, GRPO and GSPO differ only in the parts handed in."""
+"""The whole algorithm. SFT, GRPO, SPO and the rest differ only in the parts handed in."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.checkpoints.keeper import Keeper
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Example
+from nemo_ext.experience.source import Experience
 from nemo_ext.monitor.metrics import Monitor
 from nemo_ext.policy.trainer import Trainer
-from nemo_ext.rollout.experience import Experience
 
 
 def run_loop(
@@ -29,7 +29,7 @@ def run_loop(
                 with monitor.timed("generation"):
                     groups = experience.collect(step, metrics)
                 with monitor.timed("policy_training"):
-                    metrics |= trainer.step(step, mini_batches(groups, recipe.algorithm))
+                    metrics |= trainer.step(step, mini_batches(groups, recipe))
                 with monitor.timed("weight_sync"):
                     experience.refit(version=step)
 

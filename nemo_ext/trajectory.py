@@ -71,6 +71,16 @@ class Trajectory:
             weights_version=completion.weights_version,
         )
 
+    def followed_by(self, context: "Trajectory") -> Self:
+        """With tokens that were given, not sampled."""
+        moved = (ImageSpan(len(self) + span.start, span.image) for span in context.images)
+        return replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, context.token_ids]),
+            is_target=np.concatenate([self.is_target, context.is_target]),
+            images=(*self.images, *moved),
+        )
+
 
 @dataclass
 class TrajectoryGroup:
@@ -79,3 +89,7 @@ class TrajectoryGroup:
     sample_id: str
     trajectories: list[Trajectory]
     rewards: list[float] = field(default_factory=list)
+    advantages: list[float] | None = None  # where they are not worked out from the group's rewards
+    # For groups from another agent loop: the episode that each trajectory is a history of. Episodes count
+    # equally, and the recorded log-probs are the old policy's.
+    episodes: list[int] | None = None

@@ -21,7 +21,7 @@ def state(step, score=None):
 
 
 def update(trainer, worker, groups):
-    trainer.train(mini_batches(groups, worker.recipe.algorithm), 1e-3)
+    trainer.train(mini_batches(groups, worker.recipe), 1e-3)
     weights = whole_tensors(worker, dtype=worker.dtype)
     holders = [holder for adam in worker.optimizer._adams() for holder in (*adam.state.values(), *adam.param_groups)]
     return weights, {int(holder["step"]) for holder in holders if "step" in holder}

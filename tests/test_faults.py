@@ -64,8 +64,8 @@ def test_sigkill_at_random_moments_changes_nothing(kills, overrides, unbroken, t
     chance, during_a_save = random.Random(kills), 0
     for kill in range(kills):
         with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:  # leaving the block kills every process
-            run.wait_for("Engine:")
-            time.sleep(chance.uniform(0, 1))
+            run.wait_for(chance.choice(["Engine:", "Saved", "Saved"]) if kill else "Saved")
+            time.sleep(chance.uniform(0, 0.5))
             while kill % 2 and not list(tmp_path.glob("run/checkpoints/*.partial/tensors/*")):
                 assert run.process.poll() is None, run.output
                 time.sleep(0.002)

@@ -39,7 +39,7 @@ def expected(model, groups):
 
 def measure(trainer, worker, groups, export_to=None):
     """Log-probs and gradients, with sharing on and off."""
-    (items,) = mini_batches(groups, worker.recipe.algorithm)
+    (items,) = mini_batches(groups, worker.recipe)
     outcomes = []
     for share in (True, False):
         trainer.planner = replace(trainer.planner, share=share)
@@ -104,7 +104,7 @@ def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp
 
 
 def gradients_only(trainer, worker, groups):
-    (items,) = mini_batches(groups, worker.recipe.algorithm)
+    (items,) = mini_batches(groups, worker.recipe)
     images_by_rank = [sum(len(batch.pack.images) for batch in share) for share in trainer.micro_batches(items)]
     return images_by_rank, gradients(trainer, worker, items)
 

@@ -93,7 +93,7 @@ def saved_by_the_decoder(trainer, worker):
     worker.model.decoder.register_forward_pre_hook(lambda *_: hooks.__enter__())
     worker.model.decoder.register_forward_hook(lambda *_: hooks.__exit__())
     answers = [plain(range(20, 276), range(30 + index, 63 + index)) for index in range(8)]
-    metrics = trainer.train(mini_batches([TrajectoryGroup("", answers, list(range(8)))], worker.recipe.algorithm), 0)
+    metrics = trainer.train(mini_batches([TrajectoryGroup("", answers, list(range(8)))], worker.recipe), 0)
     return storage_bytes(saved, but_not=weights), metrics["train/computed_tokens"]
 
 

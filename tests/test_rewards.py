@@ -1,10 +1,10 @@
 import pytest
+from nemo_ext.rewards.scoring import Rewards
 
 from nemo_ext.config.schema import Reward
 from nemo_ext.data.records import to_sample
 from nemo_ext.errors import UserError
 from nemo_ext.rewards.builtin import answer_format, exact_match
-from nemo_ext.rewards.scoring import Rewards
 
 
 @pytest.mark.parametrize(

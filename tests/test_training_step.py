@@ -17,7 +17,7 @@ LR = 1e-3
 
 
 def train_once(trainer, worker, groups):
-    metrics = trainer.train(mini_batches(groups, worker.recipe.algorithm), LR)
+    metrics = trainer.train(mini_batches(groups, worker.recipe), LR)
     return metrics, whole_tensors(worker)
 
 
@@ -88,7 +88,7 @@ def test_frozen_parts_stay_and_the_rest_moves(parts, is_frozen, model):
 
 
 def poisoned_then_clean(trainer, worker, groups):
-    batches = mini_batches(groups, worker.recipe.algorithm)
+    batches = mini_batches(groups, worker.recipe)
     batches[0][0].advantage = math.nan
     return trainer.train(batches, LR), whole_tensors(worker), train_once(trainer, worker, groups)
 
@@ -102,7 +102,7 @@ def test_a_non_finite_gradient_skips_the_update_and_is_counted(model):
 
 
 def all_equal(trainer, worker, groups):
-    batches = mini_batches([replace(group, rewards=[0.35] * 5) for group in groups], worker.recipe.algorithm)
+    batches = mini_batches([replace(group, rewards=[0.35] * 5) for group in groups], worker.recipe)
     return gradients(trainer, worker, batches[0]), trainer.train(batches, LR)
 
 
@@ -121,7 +121,7 @@ def count_passes(trainer, worker, groups):
     worker.model.vision.register_forward_pre_hook(
         lambda _, args, kwargs: seen.update(images=seen["images"] + len(kwargs["grid_thw"])), with_kwargs=True
     )
-    trainer.train(mini_batches(groups, worker.recipe.algorithm), LR)
+    trainer.train(mini_batches(groups, worker.recipe), LR)
     return seen
 
 
@@ -136,7 +136,7 @@ def three_steps(trainer, worker, groups, park):
     """The middle step has no image. With `park`, the trainer's memory is freed and restored between steps."""
     held = []
     for batch in (groups[:2], groups[2:3], groups[3:4]):
-        trainer.train(mini_batches(batch, worker.recipe.algorithm), LR)
+        trainer.train(mini_batches(batch, worker.recipe), LR)
         if park:
             worker.park_optimizer()
             whole_tensors(worker)  # a refit still reads the weights

@@ -11,3 +11,4 @@ train:
 rollout:
   engine: vllm
   placement: colocated
+  reward_workers: 16

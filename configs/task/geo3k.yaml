@@ -8,7 +8,7 @@ data:
   max_pixels: 802816  # 784 tokens
   max_tokens: 1024
 rewards:
-  - {function: exact_match, weight: 0.9}
+  - {function: math, weight: 0.9}
   - {function: format, weight: 0.1, options: {think: true}}
 rollout:
   max_new_tokens: 2048

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nemo_ext.config.schema import Algorithm
+from nemo_ext.config.algorithm import Algorithm
 
 _DEVIATION_FLOOR = 1e-6
 
@@ -20,3 +20,10 @@ def group_advantages(rewards: Sequence[float], settings: Algorithm) -> np.ndarra
         # The whole group's deviation: that of the others alone is zero for a lone outlier.
         advantages /= max(values.std(ddof=1), _DEVIATION_FLOOR)
     return advantages
+
+
+def standardized(values: np.ndarray, settings: Algorithm) -> np.ndarray:
+    """Less their mean, over their population deviation: SPO's rule for a batch, and ART's for a group."""
+    if np.ptp(values) == 0:
+        return np.zeros_like(values)
+    return (values - values.mean()) / (values.std() + _DEVIATION_FLOOR if settings.normalize_advantages else 1)

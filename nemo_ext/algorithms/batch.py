@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_ext.algorithms.advantages import group_advantages
-from nemo_ext.config.schema import Algorithm
+from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.schema import Recipe
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 
@@ -21,22 +22,37 @@ class TrainingItem:
     reference_logprobs: np.ndarray | None = None
 
 
-def mini_batches(groups: Sequence[TrajectoryGroup], settings: Algorithm) -> list[list[TrainingItem]]:
+def mini_batches(groups: Sequence[TrajectoryGroup], recipe: Recipe) -> list[list[TrainingItem]]:
     """Groups stay whole, so that their prompts stay shared."""
-    shares = np.array_split(np.arange(len(groups)), settings.mini_batches)
-    return [_mini_batch({int(index): groups[index] for index in share}, settings) for share in shares]
+    shares = np.array_split(np.arange(len(groups)), min(recipe.algorithm.mini_batches, len(groups)))
+    return [_mini_batch({int(index): groups[index] for index in share}, recipe) for share in shares]
 
 
-def _mini_batch(groups: dict[int, TrajectoryGroup], settings: Algorithm) -> list[TrainingItem]:
-    lengths = [trajectory.target_count for group in groups.values() for trajectory in group.trajectories]
-    answers, tokens = len(lengths), sum(lengths)
+def _mini_batch(groups: dict[int, TrajectoryGroup], recipe: Recipe) -> list[TrainingItem]:
+    settings = recipe.algorithm
+    answers = sum(len(set(group.episodes or group.trajectories)) for group in groups.values())
+    tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
     items = []
     for index, group in groups.items():
-        advantages = group_advantages(group.rewards, settings) if settings.is_rl else np.ones(len(group.trajectories))
-        for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
-            denominator = answers * trajectory.target_count if settings.answers_count_equally else tokens
-            items.append(TrainingItem(trajectory, index, float(advantage), 1 / denominator))
-    if settings.kl_coef:
+        lengths = np.array([trajectory.target_count for trajectory in group.trajectories])
+        if group.episodes:
+            denominators = answers * np.bincount(group.episodes, lengths)[group.episodes]
+        elif settings.loss_mean == "sequence":
+            denominators = answers * lengths
+        else:
+            constant = answers * recipe.rollout.max_new_tokens
+            denominators = np.full(len(lengths), constant if settings.loss_mean == "constant" else tokens)
+        rows = zip(group.trajectories, advantages_of(group, settings), denominators, strict=True)
+        for trajectory, advantage, denominator in rows:
+            old = trajectory.sampler_logprobs if group.episodes else None
+            items.append(TrainingItem(trajectory, index, float(advantage), float(1 / denominator), old))
+    if settings.kl_coef or settings.entropy_coef:
         return items
     # One stays even when none has a gradient, so that every step measures the sampler-trainer gap.
     return [item for item in items if item.advantage] or items[:1]
+
+
+def advantages_of(group: TrajectoryGroup, settings: Algorithm) -> np.ndarray:
+    if group.advantages is not None:
+        return np.array(group.advantages)
+    return group_advantages(group.rewards, settings) if settings.is_rl else np.ones(len(group.trajectories))

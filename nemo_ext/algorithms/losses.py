@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_ext.config.schema import Algorithm
+from nemo_ext.config.algorithm import Algorithm
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
@@ -22,28 +22,26 @@ class Targets:
     sampler_logprobs: Tensor | None = None
 
 
-def compute_loss(logprobs: Tensor, targets: Targets, settings: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
+def compute_loss(
+    logprobs: Tensor, entropy: Tensor, targets: Targets, settings: Algorithm
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and per-token values to average into metrics."""
-    losses, metrics = _clipped_policy_loss(logprobs, targets, settings) if settings.is_rl else (-logprobs, {})
+    losses, metrics = _policy_loss(logprobs, targets, settings) if settings.is_rl else (-logprobs, {})
     if targets.reference_logprobs is not None:
         log_ratio = _bounded(targets.reference_logprobs - logprobs)
         metrics["kl_penalty"] = log_ratio.expm1() - log_ratio
         losses = losses + settings.kl_coef * metrics["kl_penalty"]
-    return (targets.weight * losses).sum(), metrics
+    if settings.entropy_coef:
+        losses = losses - settings.entropy_coef * entropy
+    return (targets.weight * losses).sum(), metrics | {"approx_entropy": entropy}
 
 
-def _clipped_policy_loss(logprobs: Tensor, targets: Targets, settings: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
-    old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs
-    log_ratio = logprobs - old
-    if settings.name == "gspo":
-        lengths = _sum_by_answer(torch.ones_like(log_ratio), targets.trajectory)
-        log_ratio = _sum_by_answer(log_ratio, targets.trajectory) / lengths
-    ratio = _bounded(log_ratio).exp()
-    plain, clipped = -targets.advantage * ratio, -targets.advantage * ratio.clamp(*settings.clip_range)
-    losses = torch.maximum(plain, clipped)
-    metrics = {"clip_fraction": (clipped > plain).float()}
+def _policy_loss(logprobs: Tensor, targets: Targets, settings: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
+    old = _or_else(targets.old_logprobs, logprobs.detach())
+    losses, is_clipped = _clipped(_ratio(logprobs - old, targets, settings), logprobs, targets.advantage, settings)
+    metrics = {"clip_fraction": is_clipped.float()}
     if targets.sampler_logprobs is not None:
-        gap = _bounded(old - targets.sampler_logprobs)
+        gap = _bounded(old - _or_else(targets.sampler_logprobs, old))
         metrics |= {"token_mult_prob_error": gap.abs().exp(), "logprob_gap": gap.abs()}
         if settings.importance_sampling != "none":
             if settings.importance_sampling == "sequence":
@@ -51,6 +49,31 @@ def _clipped_policy_loss(logprobs: Tensor, targets: Targets, settings: Algorithm
             metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)
             losses = losses * metrics["importance_weight"]
     return losses, metrics
+
+
+def _ratio(log_ratio: Tensor, targets: Targets, settings: Algorithm) -> Tensor:
+    if settings.ratio != "token":
+        lengths = _sum_by_answer(torch.ones_like(log_ratio), targets.trajectory)
+        mean = _sum_by_answer(log_ratio, targets.trajectory) / lengths
+        # GSPO-token has the answer's value and the token's gradient.
+        log_ratio = mean if settings.ratio == "sequence" else mean.detach() + log_ratio - log_ratio.detach()
+    return _bounded(log_ratio).exp()
+
+
+def _clipped(ratio: Tensor, logprobs: Tensor, advantage: Tensor, settings: Algorithm) -> tuple[Tensor, Tensor]:
+    bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.clip == "weight":
+        return -advantage * bounded.detach() * logprobs, bounded != ratio
+    plain = -advantage * ratio
+    losses = torch.maximum(plain, -advantage * bounded)
+    if settings.dual_clip is not None:
+        losses = torch.where(advantage < 0, torch.minimum(losses, -advantage * settings.dual_clip), losses)
+    return losses, losses != plain
+
+
+def _or_else(known: Tensor | None, otherwise: Tensor) -> Tensor:
+    """NaN marks a token whose log-prob nobody recorded."""
+    return otherwise if known is None else torch.where(known.isnan(), otherwise, known)
 
 
 def _sum_by_answer(values: Tensor, trajectory: Tensor) -> Tensor:

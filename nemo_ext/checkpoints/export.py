@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class _RowReader(DefaultLoadPlanner):
         self._model, self._reader = model, FileSystemReader(folder)
         metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
-        self._stored: Any = metadata.state_dict_metadata
+        self._stored = cast(dict, metadata.state_dict_metadata)
         self.dtype = self._stored[f"weights/{next(iter(model.tensor_shapes))}"].properties.dtype
 
     def read(self, chunk: Chunk) -> Tensor:

@@ -5,10 +5,15 @@ import math
 import os
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from nemo_ext.checkpoints.store import SIDE_FILES, TENSORS, State, list_checkpoints, new_checkpoint
+import numpy as np
+from safetensors.numpy import load_file, save
+
+from nemo_ext.checkpoints.store import ARRAYS_FILE, SIDE_FILES, TENSORS, State, list_checkpoints, new_checkpoint
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import Suspended, UserError
 from nemo_ext.policy.trainer import Trainer
@@ -16,7 +21,7 @@ from nemo_ext.policy.trainer import Trainer
 log = logging.getLogger(__name__)
 
 STOP_FILE_VARIABLE = "NEMO_EXT_STOP_FILE"
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stateful(Protocol):
@@ -45,8 +50,15 @@ class Keeper:
         self._run, self._recipe, self._identity, self._trainer = run.absolute(), recipe, identity, trainer
         self._parts = parts | {"trainer": trainer}
         self._is_stopping = False
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
+
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        """Within this, SIGTERM and SIGUSR1 make the run save at the end of its step, and stop."""
+        with ExitStack() as handlers:
+            for number in _STOP_SIGNALS:
+                previous = signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
+                handlers.callback(signal.signal, number, previous)
+            yield
 
     def resume(self) -> int | None:
         """Returns the step that the run is now at, or None if it starts afresh."""
@@ -55,8 +67,10 @@ class Keeper:
         folder, state = found
         log.info("Resuming from %s", folder)
         self._trainer.ranks.call("load", folder / TENSORS)
+        arrays = load_file(folder / ARRAYS_FILE)
         for name, part in self._parts.items():
-            part.load_state_dict(state.parts[name])
+            own = {key.partition("/")[2]: array for key, array in arrays.items() if key.startswith(f"{name}/")}
+            part.load_state_dict(state.parts[name] | own)
         return state.step
 
     def is_due(self, step: int) -> bool:
@@ -68,11 +82,19 @@ class Keeper:
         """Raises Suspended afterwards if the run was told to stop."""
         start = time.perf_counter()
         score = metrics.get("validation/accuracy", -metrics.get("validation/loss", math.nan))
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        parts: dict[str, dict[str, Any]] = {name: {} for name in self._parts}
+        arrays = {}
+        for name, part in self._parts.items():
+            for key, value in part.state_dict().items():
+                if isinstance(value, np.ndarray):
+                    arrays[f"{name}/{key}"] = value
+                else:
+                    parts[name][key] = value
         state = State(step=step, score=score if math.isfinite(score) else None, identity=self._identity, parts=parts)
         with new_checkpoint(self._run, state, self._recipe.checkpoint) as folder:
             for name in (SIDE_FILES, TENSORS):
                 (folder / name).mkdir()
+            (folder / ARRAYS_FILE).write_bytes(save(arrays))
             self._trainer.write_side_files(folder / SIDE_FILES)
             self._trainer.ranks.call("save", folder / TENSORS)
         log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)

@@ -14,7 +14,7 @@ from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import read_json
 
 FORMAT_VERSION = 1
-STATE_FILE, TENSORS, SIDE_FILES = "state.json", "tensors", "model"
+STATE_FILE, ARRAYS_FILE, TENSORS, SIDE_FILES = "state.json", "state.safetensors", "tensors", "model"
 
 
 class State(BaseModel):

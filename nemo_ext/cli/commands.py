@@ -1,12 +1,14 @@
 """Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nemo_ext.errors import UserError
 from nemo_ext.requirements import require
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+data = typer.Typer(help="Look at a dataset.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(data, name="data")
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
@@ -154,6 +159,42 @@ def selftest(
     checks = run_checks(nodes, only)
     show_checks(checks)
     raise typer.Exit(int(any(check.outcome == "FAILED" for check in checks)))
+
+
+@data.command()
+def check(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, glob, folder or hub/name@split.")],
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="Also tokenise with this checkpoint's tokenizer.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Read every row as training would. Overrides such as data.max_pixels=... apply."""
+    from nemo_ext.cli.data_report import show_data_report
+    from nemo_ext.jobs.check_data import check_data
+
+    report = check_data(_load("tiny-grpo", ["algorithm.group_size=8", *(overrides or [])]), file, model)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_data_report(report)
+
+
+@app.command("import")
+def import_recipe(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A NeMo-RL recipe.")],
+    out: Annotated[Path | None, typer.Option(help="Write our recipe here, and not to standard output.")] = None,
+) -> None:
+    """Turn a NeMo-RL recipe into ours, listing what could not be carried over."""
+    from nemo_ext.nemo_rl.importing import import_recipe
+
+    if out is not None and out.exists():
+        raise UserError(f"{out} already exists; choose another --out")
+    imported = import_recipe(file)
+    print(imported.report(), file=sys.stderr)
+    if out is None:
+        print(imported.as_yaml(), end="")
+    else:
+        out.write_text(imported.as_yaml(), encoding="utf-8")
 
 
 @app.command()

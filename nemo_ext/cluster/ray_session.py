@@ -44,7 +44,7 @@ def without_api_server() -> AbstractContextManager:
 @contextmanager
 def ray_session(cluster: Cluster) -> Iterator[None]:
     address = cluster_address(cluster)
-    with _joined_ray(address) if address else _private_ray(cluster):
+    with _joined_ray(address) if address else private_ray(cluster):
         yield
 
 
@@ -62,7 +62,7 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray(cluster: Cluster) -> Iterator[None]:
+def private_ray(cluster: Cluster, cpus: int = 0) -> Iterator[None]:
     if cluster.nodes > 1:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
@@ -75,8 +75,8 @@ def _private_ray(cluster: Cluster) -> Iterator[None]:
         without_api_server(),
     ):
         try:
-            # No CPUs: Ray would start an idle worker for each, and our actors ask for none.
-            ray.init("local", num_cpus=0, include_dashboard=False, _temp_dir=folder, **_QUIET)
+            # No CPUs by default: Ray would start an idle worker for each, and our actors ask for none.
+            ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
             yield
         finally:
             _shut_down(set(psutil.Process().children(recursive=True)) - earlier)

@@ -7,7 +7,8 @@ from typing import get_args
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from nemo_ext.config.schema import Recipe, Section
+from nemo_ext.config.schema import Recipe, Sources
+from nemo_ext.config.section import Section
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -21,8 +22,11 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 KEYS = dict(_walk(Recipe, ""))
 
 
-def takes_text(key: str) -> bool:
-    return key in KEYS and KEYS[key].annotation in (str, str | None)
+def takes_text(key: str, text: str) -> bool:
+    """Whether an override's value stands as it was typed, and is not read as YAML."""
+    if key not in KEYS or text == "null":
+        return False
+    return KEYS[key].annotation in (str, str | None) or (KEYS[key].annotation == Sources | None and text[:1] != "[")
 
 
 def nearest_key(key: str) -> str:
@@ -38,7 +42,10 @@ def nearest_key(key: str) -> str:
 def explain(error: ValidationError) -> str:
     lines = []
     for problem in error.errors():
-        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        # pydantic also names the member of a union that it tried.
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "str" and "[" not in part)
+        if "str" in problem["loc"] and isinstance(problem["input"], list):
+            continue
         value = problem["input"]
         if problem["type"] == "extra_forbidden":
             while isinstance(value, dict) and value:

@@ -33,7 +33,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     try:
         config = _read_with_defaults(path, ())
         if OmegaConf.select(config, "run.dir") is None:
-            OmegaConf.update(config, "run.dir", f"runs/{_literal(path.stem)}")
+            OmegaConf.update(config, "run.dir", f"runs/{literal(path.stem)}")
         for override in overrides:
             _apply(config, override)
         return Recipe.model_validate({"model": {}} | cast(dict, OmegaConf.to_container(config, resolve=True)))
@@ -46,18 +46,21 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 def save_recipe(recipe: Recipe, path: Path) -> None:
     """Write every key, in a form that loads back to the same recipe."""
 
+    write_atomically(path, to_yaml(recipe.model_dump(mode="json")))
+
+
+def to_yaml(settings: dict[str, Any]) -> str:
     def escaped(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: escaped(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [escaped(item) for item in value]
-        return _literal(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
+        return literal(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
 
-    text = yaml.safe_dump(escaped(recipe.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
-    write_atomically(path, text)
+    return yaml.safe_dump(escaped(settings), sort_keys=False, allow_unicode=True)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -99,12 +102,15 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
+def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from None
+        hint = "; indent with spaces, not tabs" * ("'\\t'" in str(error.problem))
+        raise UserError(f"{origin}{line}: {error.problem}{hint}") from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{origin} cannot be read as YAML: {error}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not UTF-8 text") from None
 
@@ -112,14 +118,16 @@ def _parse(text: str | bytes, origin: str) -> Any:
 def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through defaults")
-    content = _parse(path.read_bytes(), str(path)) or {}
+    content = parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections of keys, such as model: and train:")
     # A section whose keys are all commented out changes nothing.
     content = {key: value for key, value in content.items() if value is not None}
     data = content.get("data")
     if isinstance(data, dict):
-        data.update({key: _literal(data[key]) for key in _PROMPT_KEYS if isinstance(data.get(key), str)})
+        data.update({key: literal(data[key]) for key in _PROMPT_KEYS if isinstance(data.get(key), str)})
+    if "policy" in content and ("grpo" in content or "defaults" in content or "sft" in content):
+        raise UserError(f"{path} is a NeMo-RL recipe; convert it with `nemo-ext import`")
     names = content.pop("defaults", [])
     parents = [
         _read_with_defaults(_find_default(str(name), path), (*children, path.resolve()))
@@ -135,7 +143,7 @@ def _apply(config: DictConfig, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"the override {override!r} must look like key=value")
-    value = _literal(text) if takes_text(key) and text != "null" else _parse(text, f"the override {override!r}")
+    value = literal(text) if takes_text(key, text) else parse_yaml(text, f"the override {override!r}")
     try:
         OmegaConf.update(config, key, value)
     except (TypeError, ValueError, IndexError) as error:

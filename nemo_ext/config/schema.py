@@ -1,20 +1,17 @@
-"""Every recipe key, with its type, default and meaning. docs/recipe-keys.md is generated from this file."""
+"""Every recipe key, with its type, default and meaning. docs/recipe-keys.md is generated from these classes."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import field_validator as check_key
 from pydantic import model_validator as check_section
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
+from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.section import Fraction, Section
 
 # A bare {} counts too, but not the one in \boxed{}.
 QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class Run(Section):
@@ -22,6 +19,8 @@ class Run(Section):
     """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
     steps: NonNegativeInt = 100
     """Batches to train on."""
+    epochs: PositiveFloat | None = None
+    """End sooner, once this many times the data's rows have been drawn."""
     seed: NonNegativeInt = 0
     """Decides the data order and every sampled token."""
 
@@ -45,13 +44,51 @@ class Model(Section):
         return 2 if self.dtype == "bfloat16" else 4
 
 
-class Data(Section):
-    train: str | None = None
-    """A JSON or JSONL file."""
-    validation: str | None = None
-    """A file of held-out rows. Without one, nothing is validated."""
+class Columns(Section):
+    prompt: str | None = None
+    """The column with the question or the messages, where it is not found by itself. A dot reaches into an object."""
+    answer: str | None = None
+    """The column with the answer."""
+    images: str | None = None
+    """The column with the image or images."""
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    weight: PositiveFloat | None = None
+    name: str | None = None
     image_dir: str | None = None
-    """Where relative image paths start. By default the file's folder, then its parent."""
+    columns: Columns | None = None
+
+    @check_section(mode="before")
+    @classmethod
+    def _from_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+type Sources = str | list[Source]
+
+
+def as_sources(sources: Sources | None) -> list[Source]:
+    return [Source(path=sources)] if isinstance(sources, str) else sources or []
+
+
+class Data(Section):
+    train: Sources | None = Field(default=None, min_length=1)
+    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns}`."""
+    validation: Sources | None = Field(default=None, min_length=1)
+    """Held-out rows, named likewise. Without them, nothing is validated."""
+    trajectories: str | None = None
+    """JSONL groups that were collected elsewhere, to train on in place of generating."""
+    allow_training_without_logprobs: bool = False
+    """In those, also train on plain assistant messages."""
+    columns: Columns = Columns()
+    on_bad_row: Literal["stop", "skip"] = "stop"
+    """What a malformed row does. Skipped rows are named and counted."""
+    allow_urls: bool = False
+    """Fetch images that rows give as http or https addresses."""
+    image_dir: str | None = None
+    """Where relative image paths start. By default the file's folder, its parent, then `png/` and `images/`."""
     system_prompt: str | None = None
     """Added to rows that have no system message."""
     prompt_template: str | None = None
@@ -81,7 +118,7 @@ class Data(Section):
 
 class Reward(Section):
     function: str
-    """`exact_match`, `format`, or your own as `package.module:function`."""
+    """A built-in reward, or your own as `package.module:name` or `file.py:name`."""
     weight: float = 1.0
     """Its share of the total reward."""
     options: dict[str, Any] = {}
@@ -91,54 +128,6 @@ class Reward(Section):
     @classmethod
     def _from_bare_name(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
-
-
-class Algorithm(Section):
-    name: Literal["grpo", "gspo", "sft"] = "grpo"
-    """GRPO has a ratio per token, GSPO one per answer. SFT imitates the assistant turns."""
-    prompts_per_step: PositiveInt = 32
-    """Rows drawn each step."""
-    group_size: PositiveInt = 8
-    """Answers sampled for each prompt. SFT ignores it."""
-    mini_batches: PositiveInt = 1
-    """Optimizer updates each step, each on a share of the prompts."""
-    baseline: Literal["mean", "leave_one_out"] = "mean"
-    """What is subtracted from a reward: the mean of its group, or of the others in it."""
-    normalize_advantages: bool = True
-    """Divide by the standard deviation of the group's rewards."""
-    clip_low: Fraction | None = None
-    """The ratio is clipped at 1 minus this. By default 0.2, or 3e-4 for GSPO."""
-    clip_high: NonNegativeFloat | None = None
-    """The ratio is clipped at 1 plus this. By default 0.2, or 4e-4 for GSPO."""
-    loss_mean: Literal["token", "sequence"] | None = None
-    """Whether every token or every answer counts equally. By default `token`, or `sequence` for GSPO."""
-    kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL penalty towards the starting model. At 0 no reference model is built."""
-    importance_sampling: Literal["none", "token", "sequence"] = "none"
-    """Weigh the loss by the trainer's probability over the sampler's, for each token or each answer."""
-    importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    """Where that weight is truncated."""
-
-    @property
-    def is_rl(self) -> bool:
-        return self.name != "sft"
-
-    @property
-    def clip_range(self) -> tuple[float, float]:
-        low, high = (3e-4, 4e-4) if self.name == "gspo" else (0.2, 0.2)
-        low = low if self.clip_low is None else self.clip_low
-        high = high if self.clip_high is None else self.clip_high
-        return 1 - low, 1 + high
-
-    @property
-    def answers_count_equally(self) -> bool:
-        return self.loss_mean == "sequence" or (self.loss_mean is None and self.name == "gspo")
-
-    @check_section(mode="after")
-    def _every_mini_batch_has_a_prompt(self) -> Self:
-        if self.mini_batches > self.prompts_per_step:
-            raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
-        return self
 
 
 class Rollout(Section):
@@ -174,6 +163,12 @@ class Rollout(Section):
     """Stop if sampler and trainer differ by more on the first step, on average. By default 0.2, or 0.02 in fp32."""
     vllm_options: dict[str, Any] = {}
     """More arguments for `vllm.LLM`."""
+    reward_workers: PositiveInt = 2
+    """Processes that run the rewards."""
+    reward_timeout: PositiveFloat = 30
+    """Seconds that one reward may take over one answer."""
+    save: bool = False
+    """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
 
     @check_section(mode="after")
     def _samples_the_whole_distribution(self) -> Self:
@@ -318,7 +313,7 @@ class Recipe(Section):
     def engine(self) -> str | None:
         """None when nothing is sampled."""
         default = "vllm" if self.cluster.has_gpus else "transformers"
-        return (self.rollout.engine or default) if self.algorithm.is_rl else None
+        return (self.rollout.engine or default) if self.algorithm.is_rl and not self.data.trajectories else None
 
     @property
     def longest_sequence(self) -> int:
@@ -329,6 +324,14 @@ class Recipe(Section):
     def takes_turns(self) -> bool:
         """Whether engine and trainer must each give up their memory while the other works."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
+
+    @check_section(mode="after")
+    def _recorded_groups_have_a_loss(self) -> Self:
+        if self.data.trajectories and (self.algorithm.name in ("sft", "spo") or self.algorithm.dynamic_sampling):
+            raise ValueError(
+                f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
+            )
+        return self
 
     @check_section(mode="after")
     def _gpu_features_have_gpus(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.data.records import Message, Sample
+from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Image, ImageSpan, Trajectory
@@ -15,6 +15,7 @@ from nemo_ext.trajectory import Image, ImageSpan, Trajectory
 # Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
 # Unicode reserves this code point for a program's internal use.
 _TYPED = "\ufdd0"
+_OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
 
 
 class ChatEncoder:
@@ -34,6 +35,18 @@ class ChatEncoder:
         text = self._render(sample, open_turn=False)
         return self._tokenize(text, images, targets=[turn.span(1) for turn in self._assistant_turn.finditer(text)])
 
+    def continuation(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
+        """What the template puts between the token that ends one assistant turn and the start of the next."""
+        text = self._render(Sample("", "", (*_OPENING, *messages)), open_turn=True)
+        turn = self._assistant_turn.search(text)
+        assert turn is not None
+        return self._tokenize(text[turn.end() :], images, targets=[])
+
+    def turn_ids(self, message: Message) -> np.ndarray:
+        """The ids that would have been sampled for this assistant turn."""
+        tokens = self.conversation(Sample("", "", (_OPENING[0], message)), [])
+        return tokens.token_ids[tokens.is_target]
+
     def _learn_turn_markers(self) -> None:
         """Ask the template how it opens and ends an assistant turn, and what it writes on the model's behalf."""
         user, assistant = {"role": "user", "content": "?"}, {"role": "assistant", "content": _TYPED}
@@ -51,7 +64,7 @@ class ChatEncoder:
 
     def _render(self, sample: Sample, open_turn: bool) -> str:
         messages = self._mark_typed([_for_template(message) for message in sample.messages])
-        return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.row.get("tools")))
+        return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.tools))
 
     def _mark_typed(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,137 +1,137 @@
-"""A file's samples, encoded on demand and drawn in a seeded order."""
+"""Rows encoded on demand, as prompts to answer or as whole conversations."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from nemo_ext.config.schema import Data
+from nemo_ext.config.schema import Data, Sources, as_sources
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.files import read_records
-from nemo_ext.data.images import ImageResizer, decode_image, find_image
-from nemo_ext.data.records import Sample, to_sample
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.rows import BadRow, Rows
+from nemo_ext.data.sample import Sample
 from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Trajectory
+from nemo_ext.trajectory import Image, Trajectory
 
 log = logging.getLogger(__name__)
+
+_CHECKED_ON_OPENING = 500
+_MOST_IN_A_ROW = 2000  # unusable rows; past this the settings are wrong, not the rows
+_MOST_WARNINGS = 50
 
 
 @dataclass(frozen=True)
 class Example:
+    index: int
     sample: Sample
     tokens: Trajectory
 
 
-@contextmanager
-def _naming(row: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{row}: {error}") from None
-
-
 class Dataset:
-    """Prompts to answer, or whole conversations. Every row's shape and image paths are checked on opening."""
-
     def __init__(
-        self, path: str, settings: Data, chat: ChatEncoder, *, as_prompts: bool, max_images: int | None = None
+        self,
+        sources: Sources,
+        settings: Data,
+        chat: ChatEncoder,
+        *,
+        as_prompts: bool,
+        max_images: int | None = None,
+        answer_needed_by: str | None = None,
     ) -> None:
-        self._max_images = max_images
-        self.path = Path(path).expanduser()
+        self.rows = Rows(as_sources(sources), settings)
         self._settings, self._chat, self._as_prompts = settings, chat, as_prompts
-        here = self.path.absolute().parent
-        self._folders = [Path(settings.image_dir).expanduser()] if settings.image_dir else [here, here.parent]
+        self._max_images, self._answer_needed_by = max_images, answer_needed_by
         processor = chat.tokenizer.image_processor
-        self._resize = processor and ImageResizer(processor, settings.min_pixels, settings.max_pixels)
-        self.samples = [self._sample(record, number) for number, record in read_records(self.path)]
-        if not self.samples:
-            raise UserError(f"{self.path} has no rows")
-        self.set_aside: dict[int, str] = {}
+        self._resizer = processor and ImageResizer(processor, settings.min_pixels, settings.max_pixels)
+        self.set_aside: set[int] = set()  # too long, or with nothing to learn from
+        self.skipped: set[int] = set()  # malformed
+        self._unusable_in_a_row = 0
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.rows)
 
-    @property
-    def fingerprint(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    def check_first_rows(self) -> list[Path]:
+        """Finds most mistakes before any worker starts. Returns the image files that it saw."""
+        found: list[Path | bytes | str] = []
+        for index in range(min(len(self), _CHECKED_ON_OPENING)):
+            with self._tolerating(index), self._reading(index) as (sample, finder):
+                found += map(finder.find, sample.images)
+        self.first_examples(1)
+        return [image for image in found if isinstance(image, Path)]
 
-    def local_paths(self) -> list[Path]:
-        """What a container must be able to see: the file, and where the first rows' images are."""
-        images = (find_image(image, self._folders) for sample in self.samples[:100] for image in sample.images)
-        return [self.path.absolute(), *(image.absolute() for image in images if isinstance(image, Path))]
+    def encode(self, index: int) -> Example:
+        """The row however long it is. Raises BadRow if it is malformed."""
+        with self._reading(index) as (sample, finder):
+            images = [self.resized(finder, location) for location in sample.images]
+            return Example(
+                index, sample, (self._chat.prompt if self._as_prompts else self._chat.conversation)(sample, images)
+            )
 
-    def encode(self, sample: Sample) -> Trajectory:
-        with _naming(sample.id):
-            images = [self._resize(decode_image(find_image(image, self._folders))) for image in sample.images]
-            return (self._chat.prompt if self._as_prompts else self._chat.conversation)(sample, images)
+    def resized(self, finder: ImageFinder, location: str | bytes) -> Image:
+        if not self._resizer:
+            raise UserError(f"the row has images, but {self._chat.tokenizer.why_no_images}")
+        return self._resizer(finder.open(location))
+
+    def why_unusable(self, tokens: Trajectory) -> str | None:
+        if len(tokens) > self._settings.max_tokens:
+            return f"has {len(tokens)} tokens, images included, and data.max_tokens is {self._settings.max_tokens}"
+        if self._max_images is not None and len(tokens.images) > self._max_images:
+            return f"has {len(tokens.images)} images, and rollout.max_images is {self._max_images}"
+        return None if self._as_prompts or tokens.target_count else "has no assistant turn to learn from"
 
     def example(self, index: int) -> Example | None:
         """The encoded row, or None if it cannot be trained on. Rows are never cut."""
-        if index in self.set_aside:
-            return None
-        sample = self.samples[index]
-        tokens = self.encode(sample)
-        if len(tokens) > self._settings.max_tokens:
-            reason = f"has {len(tokens)} tokens, images included, and data.max_tokens is {self._settings.max_tokens}"
-        elif self._max_images is not None and len(tokens.images) > self._max_images:
-            reason = f"has {len(tokens.images)} images, and rollout.max_images is {self._max_images}"
-        elif not self._as_prompts and not tokens.target_count:
-            reason = "has no assistant turn to learn from"
-        else:
-            return Example(sample, tokens)
-        self.set_aside[index] = f"{sample.id} {reason}"
-        if len(self.set_aside) == len(self):
-            raise UserError(f"no row of {self.path} is usable; for one, {self.set_aside[index]}")
-        log.warning("Set aside: %s", self.set_aside[index])
+        if index not in self.set_aside and index not in self.skipped:
+            with self._tolerating(index):
+                example = self.encode(index)
+                if not (reason := self.why_unusable(example.tokens)):
+                    self._unusable_in_a_row = 0
+                    return example
+                self.set_aside.add(index)
+                self._report("Set aside", f"{example.sample.id} {reason}")
         return None
 
     def first_examples(self, limit: int | None = None) -> list[Example]:
+        """With a limit, each source gets its share."""
+        by_source: dict[str, list[range]] = {}
+        for part, start in zip(self.rows.parts, self.rows.starts, strict=False):
+            by_source.setdefault(part.source.path, []).append(range(start, start + len(part.table)))
         examples: list[Example] = []
-        for index in range(len(self)):
-            if len(examples) != limit and (example := self.example(index)):
-                examples.append(example)
+        for number, ranges in enumerate(by_source.values()):
+            wanted = len(self) if limit is None else -(-limit * (number + 1) // len(by_source))
+            for index in (index for each in ranges for index in each):
+                if len(examples) >= wanted:
+                    break
+                if example := self.example(index):
+                    examples.append(example)
         return examples
 
-    def _sample(self, record: object, number: int) -> Sample:
-        row = f"{self.path}, row {number}"
-        with _naming(row):
-            sample = to_sample(record, row, default_source=self.path.stem)
-            if sample.images and not self._resize:
-                raise UserError(f"the row has images, but {self._chat.tokenizer.why_no_images}")
-            for image in sample.images:
-                find_image(image, self._folders)
-        sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
-        return sample.with_prompts(self._settings.system_prompt, self._settings.prompt_template)
+    @contextmanager
+    def _reading(self, index: int) -> Iterator[tuple[Sample, ImageFinder]]:
+        with self.rows.reading(index) as (sample, finder):
+            sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
+            if self._answer_needed_by and sample.answer is None:
+                raise UserError(f"the reward {self._answer_needed_by} needs an answer; see data.columns.answer")
+            yield sample.with_prompts(self._settings.system_prompt, self._settings.prompt_template), finder
 
+    @contextmanager
+    def _tolerating(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as error:
+            if self._settings.on_bad_row == "stop":
+                raise UserError(f"{error} (data.on_bad_row=skip would go on without it)") from None
+            self.skipped.add(index)
+            self._report("Skipped", str(error))
 
-class Stream:
-    """Endless batches. The position alone says what comes next."""
-
-    def __init__(self, dataset: Dataset, seed: int, shuffle: bool) -> None:
-        self.dataset, self._seed, self._shuffle = dataset, seed, shuffle
-        self.position = 0
-        self._epoch, self._order = -1, np.arange(len(dataset))
-
-    def take(self, count: int) -> list[Example]:
-        batch: list[Example] = []
-        while len(batch) < count:
-            epoch, offset = divmod(self.position, len(self.dataset))
-            if self._shuffle and epoch != self._epoch:
-                self._epoch = epoch
-                self._order = np.random.default_rng([self._seed, epoch]).permutation(len(self.dataset))
-            self.position += 1
-            if example := self.dataset.example(int(self._order[offset])):
-                batch.append(example)
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position = state["position"]
+    def _report(self, fate: str, reason: str) -> None:
+        count = len(self.set_aside) + len(self.skipped)
+        self._unusable_in_a_row += 1
+        if count == len(self):
+            raise UserError(f"no row of {self.rows.name} is usable; for one, {reason}")
+        if self._unusable_in_a_row > _MOST_IN_A_ROW:
+            raise UserError(f"{_MOST_IN_A_ROW} rows in a row of {self.rows.name} are unusable; for one, {reason}")
+        if count <= _MOST_WARNINGS:
+            log.warning("%s: %s%s", fate, reason, ". Further ones are only counted" * (count == _MOST_WARNINGS))

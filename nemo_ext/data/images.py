@@ -1,17 +1,10 @@
-"""Finds, decodes and resizes images. This is the only resize: engine and trainer get its pixels."""
+"""Resizes images. This is the only resize: engine and trainer get its pixels."""
 
-import base64
 import hashlib
-import io
-import os
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlparse
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 import torch
 from transformers.image_utils import SizeDict
 
@@ -19,35 +12,6 @@ from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Image
 
 _MAX_ASPECT = 200  # Qwen's processors refuse anything thinner
-
-
-def find_image(location: str, folders: Sequence[Path]) -> Path | bytes:
-    if location.startswith("data:"):
-        try:
-            return base64.b64decode(location.partition(",")[2])
-        except ValueError as error:
-            raise UserError(f"an image's data URI is not valid base64: {error}") from None
-    if location.startswith(("http://", "https://")):
-        raise UserError(f"the image {location} is a URL; download it and give its path")
-    if location.startswith("file:"):
-        location = unquote(urlparse(location).path)
-    for folder in folders:
-        if os.path.isfile(folder / location):
-            return folder / location
-    raise UserError(f"the image {location:.200} is not in {' or '.join(map(str, folders))}; see data.image_dir")
-
-
-def decode_image(source: Path | bytes) -> PIL.Image.Image:
-    """Upright RGB, with transparency flattened on white."""
-    try:
-        with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
-            picture = PIL.ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        name = "in a data URI" if isinstance(source, bytes) else source
-        raise UserError(f"cannot read the image {name}: {error}") from None
-    if picture.has_transparency_data:
-        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
 
 
 class ImageResizer:
@@ -74,8 +38,14 @@ class ImageResizer:
             resample=self._processor.resample,
             factor=self._token_side,
         )
-        pixels = resized[0].permute(1, 2, 0).contiguous().numpy()
+        return self.as_it_is(resized[0].permute(1, 2, 0).contiguous().numpy())
+
+    def as_it_is(self, picture: PIL.Image.Image | np.ndarray) -> Image:
+        """For a picture that has been resized before."""
+        pixels = np.asarray(picture)
         height, width, _ = pixels.shape
+        if height % self._token_side or width % self._token_side:
+            raise UserError(f"a saved image of {width} x {height} is not a whole number of this model's tokens")
         key = f"{height}x{width}:{hashlib.sha256(pixels.data).hexdigest()}"
         return Image(key, pixels, (height // self._token_side, width // self._token_side))
 

@@ -1,151 +1,151 @@
-"""Recognises a record's shape (EasyR1, LLaVA or OpenAI messages) and turns it into a Sample."""
+"""Recognises a record's shape and turns it into a Sample. docs/data.md lists the shapes."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from nemo_ext.config.schema import QUESTION_SLOT
+from nemo_ext.config.schema import Columns
+from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys
+from nemo_ext.data.limits import MAX_NESTING
+from nemo_ext.data.sample import ImageRef, Message, Part, Sample, first_user_turn
+from nemo_ext.data.tables.json_table import parse_json
 from nemo_ext.errors import UserError
 
 IMAGE_TAG = "<image>"
-_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"} | {
-    role: role for role in ("system", "user", "assistant", "tool")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
 }
+_DEFAULT_COLUMNS = Columns()
 
 
-@dataclass(frozen=True)
-class ImageRef:
-    """A path or data URI. None stands for the next entry of the row's image column."""
-
-    location: str | None
-
-
-type Part = str | ImageRef
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    parts: tuple[Part, ...]
-    extras: dict[str, Any] = field(default_factory=dict)  # for the chat template: tool calls, reasoning
-
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
-
-
-@dataclass(frozen=True)
-class Sample:
-    id: str  # the file and row
-    source: str
-    messages: tuple[Message, ...]
-    answer: str | None
-    row: dict[str, Any]
-
-    @property
-    def images(self) -> list[str]:
-        parts = (part for message in self.messages for part in message.parts)
-        return [part.location for part in parts if isinstance(part, ImageRef) and part.location]
-
-    def as_prompt(self) -> "Sample":
-        """Without a last assistant turn, which becomes the answer if the row has no other."""
-        if self.messages[-1].role != "assistant":
-            return self
-        answer = self.messages[-1].text if self.answer is None else self.answer
-        return replace(self, messages=self.messages[:-1], answer=answer)
-
-    def as_demonstration(self) -> "Sample":
-        """With the answer as a last assistant turn, if the conversation waits for one."""
-        if self.messages[-1].role == "assistant" or self.answer is None:
-            return self
-        return replace(self, messages=(*self.messages, Message("assistant", (self.answer,))))
-
-    def with_prompts(self, system_prompt: str | None, template: str | None) -> "Sample":
-        messages = list(self.messages)
-        if template is not None:
-            before, after = QUESTION_SLOT.split(template)
-            first = _first_user_turn(messages)
-            messages[first] = replace(messages[first], parts=(before, *messages[first].parts, after))
-        if system_prompt and messages[0].role != "system":
-            messages.insert(0, Message("system", (system_prompt,)))
-        return replace(self, messages=tuple(messages))
-
-
-def to_sample(record: Any, sample_id: str, default_source: str) -> Sample:
-    if not isinstance(record, dict):
-        raise UserError(f"a row must be a JSON object, not {type(record).__name__}")
-    if _first(record, "video", "videos"):
+def to_sample(record: Any, sample_id: str, default_source: str, columns: Columns = _DEFAULT_COLUMNS) -> Sample:
+    fields = Fields(record)
+    _require_shallow(record, MAX_NESTING)
+    if fields.first("video", "videos"):
         raise UserError("video is not supported")
-    turns = _first(record, "messages", "conversations")
-    if turns is not None:
-        if not isinstance(turns, list):
-            raise UserError("messages must be a list of turns")
-        messages = [_message(turn) for turn in turns]
-    elif record.get("problem") is not None:
-        messages = [Message("user", (_text(record["problem"], "problem"),))]
-    else:
-        raise UserError(f"expected a key problem, conversations or messages, but found {', '.join(record) or 'none'}")
-    _first_user_turn(messages)
-    images = _first(record, "images", "image") or []
-    messages = _place_images(messages, [_location(item) for item in (images if isinstance(images, list) else [images])])
-    answer = _first(record, "answer", "solution")
-    if answer is not None and not isinstance(answer, str):
-        answer = json.dumps(answer, ensure_ascii=False)
-    return Sample(sample_id, str(record.get("data_source") or default_source), tuple(messages), answer, record)
+    if (prompt := fields.first(*prompt_keys(columns))) is None:
+        raise UserError(
+            f"no {' or '.join(prompt_keys(columns))} with a value, among {', '.join(map(str, record)):.200}; "
+            "name the prompt's column with data.columns.prompt"
+        )
+    messages = [to_message(turn) for turn in prompt] if isinstance(prompt, list) else _question(prompt, fields)
+    first_user_turn(messages)
+    if (system := fields.first("system")) and messages[0].role != "system":
+        messages.insert(0, Message("system", (_text(system, "system"),)))
+    images = fields.first(*([columns.images] if columns.images else IMAGES)) or []
+    if columns.images and columns.images not in record and not fields.first(columns.images):
+        raise UserError(f"data.columns.images names {columns.images}, which the row does not have")
+    images = [_location(image) for image in (images if isinstance(images, list) else [images]) if image is not None]
+    answer = _answer(fields.first(*([columns.answer] if columns.answer else ANSWER)))
+    source = str(fields.first("data_source") or default_source)
+    return Sample(
+        sample_id, source, tuple(_place_images(messages, images)), answer, record, _tools(fields.first("tools"))
+    )
 
 
-def _first(record: dict[str, Any], *keys: str) -> Any:
-    """Null means absent: Arrow fills in the keys that other rows have."""
-    return next((record[key] for key in keys if record.get(key) is not None), None)
+def to_message(turn: Any) -> Message:
+    fields = Fields(turn, "each turn")
+    role = str(fields.first("role", "from")).strip().lower()
+    if role not in _ROLES:
+        raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
+    content, calls = fields.first("content", "value"), fields.first("tool_calls")
+    if role == "function_call":
+        content, calls = None, _decoded(content)
+    extras: dict[str, Any] = {}
+    if calls:
+        extras["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if reasoning := fields.first("reasoning_content"):
+        extras["reasoning_content"] = _text(reasoning, "reasoning_content")
+    if content is None and not extras:
+        raise UserError(f"a {role} turn has no content")
+    items = content if isinstance(content, list) else [] if content is None else [content]
+    return Message(_ROLES[role], tuple(map(_part, items)), extras)
 
 
-def _first_user_turn(messages: list[Message]) -> int:
-    for index, message in enumerate(messages):
-        if message.role == "user":
-            return index
-    raise UserError("the conversation has no user turn")
+def _require_shallow(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise UserError(f"the row is nested more than {MAX_NESTING} levels deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, levels - 1)
+
+
+def _question(prompt: Any, fields: Fields) -> list[Message]:
+    """One user turn, with ms-swift's older history before it and response after it."""
+    history = fields.first("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UserError("history must be a list of [query, response] pairs")
+    texts = [*(text for pair in history for text in pair), prompt]
+    texts += [] if (response := fields.first("response")) is None else [response]
+    return [Message(("user", "assistant")[index % 2], (_text(text, "a turn"),)) for index, text in enumerate(texts)]
 
 
 def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str | int | float):
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, int | float):
         raise UserError(f"{what} must be text, not {type(value).__name__}")
-    return str(value)
+    # A column with one fraction or one gap turns its 68 into 68.0.
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise UserError("each turn must be an object with role and content, or from and value")
-    role = _first(turn, "role", "from")
-    if str(role).lower() not in _ROLES:
-        raise UserError(f"unknown role {role!r}; use one of {', '.join(_ROLES)}")
-    extras = {key: turn[key] for key in ("tool_calls", "reasoning_content") if turn.get(key)}
-    if not extras and "content" not in turn and "value" not in turn:
-        raise UserError(f"a {role} turn has neither content nor value")
-    content = _first(turn, "content", "value")
-    items = content if isinstance(content, list) else [] if content is None else [content]
-    return Message(_ROLES[role.lower()], tuple(map(_part, items)), extras)
+def _answer(value: Any) -> str | None:
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if value is None or isinstance(value, str | int | float):
+        return None if value is None else _text(value, "the answer")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+
+def _decoded(value: Any) -> Any:
+    """Some formats hold JSON inside a string."""
+    value = parse_json(value) if isinstance(value, str) and value.strip() else value
+    _require_shallow(value, MAX_NESTING)
+    return value
+
+
+def _tools(value: Any) -> list[Any] | None:
+    tools = _decoded(value) or None
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError("tools must be a list of objects")
+    return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")
+    arguments = _decoded(function.first("arguments")) or {}
+    return {
+        "type": "function",
+        "function": {"name": _text(function.first("name"), "a tool's name"), "arguments": arguments},
+    }
 
 
 def _part(item: Any) -> Part:
     if not isinstance(item, dict):
         return _text(item, "content")
-    kind = item.get("type")
-    if kind in ("image", "image_url"):
-        location = _first(item, "image_url", "image", "url", "path")
-        return ImageRef(None if location is None else _location(location))
-    if kind in ("text", None) and item.get("text") is not None:
-        return _text(item["text"], "text")
-    raise UserError(f"content of type {kind!r} is not supported; use text, image or image_url")
+    fields = Fields(item)
+    kind, image, text = fields.first("type"), fields.first("image_url", "image", "url", "path"), fields.first("text")
+    if kind in ("image", "image_url") or (kind is None and image is not None):
+        return ImageRef(None if image is None else _location(image))
+    if kind in ("text", None) and text is not None:
+        return _text(text, "text")
+    if "video" in str(kind):
+        raise UserError("video is not supported")
+    raise UserError(f"content of type {kind!r:.40} is not supported; use text, image or image_url")
 
 
-def _location(image: Any) -> str:
-    location = _first(image, "url", "path") if isinstance(image, dict) else image
-    if not isinstance(location, str) or not location:
-        raise UserError(f"an image must be a path or a data URI, not {image!r:.60}")
+def _location(image: Any) -> str | bytes:
+    location = Fields(image).first("bytes", "url", "path", "image") if isinstance(image, dict) else image
+    if not isinstance(location, str | bytes) or not location:
+        raise UserError(f"an image must be a path, bytes, base64 or a data URI, not {image!r:.60}")
     return location
 
 
-def _place_images(messages: list[Message], images: list[str]) -> list[Message]:
+def _place_images(messages: list[Message], images: list[str | bytes]) -> list[Message]:
     """Give the image column to the empty image parts, or else the tags, or else the first user turn."""
     slot = ImageRef(None)
 
@@ -155,7 +155,7 @@ def _place_images(messages: list[Message], images: list[str]) -> list[Message]:
     if images and not count_slots():
         messages = [_split_at_tags(message) if message.role in ("user", "tool") else message for message in messages]
     if images and not count_slots():
-        first = _first_user_turn(messages)
+        first = first_user_turn(messages)
         messages[first] = replace(messages[first], parts=(slot,) * len(images) + messages[first].parts)
     if count_slots() != len(images):
         raise UserError(f"the text has {count_slots()} {IMAGE_TAG} places, but the row lists {len(images)} images")

@@ -17,7 +17,7 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
     """The recipe with real paths, all under `folder`."""
     for key in ("train", "validation"):
         name = getattr(recipe.data, key)
-        if name and name.startswith(PREFIX):
+        if isinstance(name, str) and name.startswith(PREFIX):
             _require_known(name, list(SPLITS))
             path = write_split(folder / "data", name.removeprefix(PREFIX), recipe.run.seed)
             recipe = recipe.changed("data", **{key: str(path)})

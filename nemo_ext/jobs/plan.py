@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.schema import Recipe, as_sources
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.rows import Rows
+from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.demo.assets import PREFIX
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained, locate
@@ -16,7 +18,7 @@ from nemo_ext.models.writing import write_json
 from nemo_ext.planning.memory import Estimate, estimate_memory
 from nemo_ext.planning.search import propose
 from nemo_ext.requirements import installed_version, packages_for
-from nemo_ext.rewards.scoring import Rewards
+from nemo_ext.rewards.pool import Rewards
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
-    if recipe.algorithm.is_rl:
-        Rewards(recipe.rewards)
+    if recipe.engine:
+        Rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(_folder_with_config(recipe.model.path, Path(scratch)))
         estimate = estimate_memory(recipe, model)
@@ -69,13 +71,15 @@ def _folder_with_config(path: str, scratch: Path) -> Path:
 
 
 def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
-    notes = ["data.train is not set"] * (recipe.data.train is None)
-    has_tokenizer = any(model.folder.glob("tokenizer*"))
-    for path in filter(None, (recipe.data.train, recipe.data.validation)):
-        if path.startswith(PREFIX):
+    notes = ["data.train is not set"] * (not (recipe.data.train or recipe.data.trajectories))
+    for source in (*as_sources(recipe.data.train), *as_sources(recipe.data.validation)):
+        if is_on_the_hub(source.path):
+            notes.append(f"{source.path} is on the hub, and was not read")
+        elif source.path.startswith(PREFIX):
             continue
-        if has_tokenizer:
-            Dataset(path, recipe.data, model.chat, as_prompts=recipe.algorithm.is_rl).first_examples(4)
+        elif any(model.folder.glob("tokenizer*")):
+            Dataset([source], recipe.data, model.chat, as_prompts=recipe.algorithm.is_rl).check_first_rows()
         else:
-            notes.append(f"{path} was not read, since the model's tokenizer is not here; `nemo-ext rehearse` reads it")
+            Rows([source], recipe.data)
+            notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")
     return notes

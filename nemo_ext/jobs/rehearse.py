@@ -77,6 +77,8 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
             "prompts_per_step": min(algorithm.prompts_per_step, 4),
             "group_size": min(algorithm.group_size, 3),
             "mini_batches": min(algorithm.mini_batches, 2),
+            "dynamic_sampling": min(algorithm.dynamic_sampling, 1),
+            "spo_first_samples": min(algorithm.spo_first_samples, 2),
         },
         "train": {"optimizer_offload": 0.0},
         "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},

@@ -24,6 +24,7 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
         raise UserError(f"--out {out} must name a file other than the input")
     recipe, model, layout = open_model(recipe.changed("algorithm", name="sft"))  # nothing is sampled
     dataset = Dataset(str(file), recipe.data, model.chat, as_prompts=False)
+    dataset.encode(0)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.partial")
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
@@ -32,8 +33,8 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
         start_workers(recipe, layout, logs, trains=False) as workers,
     ):
         trainer = Trainer(workers.ranks, recipe, layout, model)
-        for samples in itertools.batched(dataset.samples, _ROWS_AT_ONCE):
-            trajectories = [dataset.encode(sample) for sample in samples]
+        for indices in itertools.batched(range(len(dataset)), _ROWS_AT_ONCE):
+            trajectories = [dataset.encode(index).tokens for index in indices]
             scores = iter(trainer.logprobs([each for each in trajectories if each.target_count], Distribution()))
             for trajectory in trajectories:
                 logprobs = np.full(len(trajectory), None)

@@ -1,5 +1,7 @@
 """The checks that every job makes before it starts a worker."""
 
+from typing import Any
+
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained, locate
@@ -15,3 +17,15 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     model = Pretrained(locate(recipe.model.path))
     WeightFiles(model, recipe.model.expert_layout)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
+
+
+def run_identity(recipe: Recipe, model: Pretrained) -> dict[str, Any]:
+    """What must stay the same for a run to resume, under the name that an error would give it."""
+    return {
+        "the model at model.path": WeightFiles(model, recipe.model.expert_layout).fingerprint(),
+        "model.dtype": recipe.model.dtype,
+        "model.freeze": sorted(recipe.model.freeze),
+        "algorithm.name": recipe.algorithm.name,
+        "run.seed": recipe.run.seed,
+        "data.shuffle": recipe.data.shuffle,
+    }

@@ -9,6 +9,7 @@ import huggingface_hub.constants
 
 from nemo_ext.cluster.slurm import Site, job_script, with_mounts_for
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import as_sources
 from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.errors import UserError
 from nemo_ext.jobs.plan import make_plan
@@ -23,12 +24,19 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     if not (plan := make_plan(recipe)).estimate.fits:
         raise UserError(plan.verdict())
     run, hub_cache = Path(recipe.run.dir).expanduser().absolute(), Path(huggingface_hub.constants.HF_HOME)
-    named = (name, recipe.model.path, recipe.data.train, recipe.data.validation, recipe.data.image_dir)
+    sources = [*as_sources(recipe.data.train), *as_sources(recipe.data.validation)]
+    named = [
+        name,
+        recipe.model.path,
+        recipe.data.image_dir,
+        *(each for one in sources for each in (one.path, one.image_dir)),
+    ]
+    named += [reward.function.rpartition(":")[0] for reward in recipe.rewards if ".py:" in reward.function]
     paths = [Path(path).expanduser().absolute() for path in filter(None, named)]
     if not dry_run:
         # Downloads the model and data, and checks every shard. A container brings its own packages.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
-        paths += [training.model.folder, *training.dataset.local_paths()]
+        paths += [training.model.folder, *training.inputs]
     if site.container:
         if site.container.endswith(".sqsh") and not Path(site.container).is_file():
             raise UserError(f"the container image {site.container} does not exist; containers/make-sqsh.sh makes one")

@@ -23,7 +23,7 @@ class Softmax:
 
 
 def target_logprobs(hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob, and the entropy there (without a gradient), in fp32.
+    """Each target's log-prob, and the entropy there, in fp32.
 
     The gradient for `hidden` is this shard's part. The caller sums it over the group.
     """
@@ -64,19 +64,22 @@ class _TargetLogprobs(torch.autograd.Function):
         normalizer = torch.logsumexp(largest + total.log(), dim=0)
         shift = largest - normalizer
         entropy = -(shift.exp() * weighted + shift.exp() * total * shift).sum(0)
-        ctx.save_for_backward(hidden, weight, local_ids, is_local, normalizer)
+        ctx.save_for_backward(hidden, weight, local_ids, is_local, normalizer, entropy)
         ctx.softmax = softmax
-        ctx.mark_non_differentiable(entropy)
         return target.sum(0) - normalizer, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden, weight, local_ids, is_local, normalizer = ctx.saved_tensors
-        scale = (grads[0] / ctx.softmax.temperature)[:, None]
+        hidden, weight, local_ids, is_local, normalizer, entropy = ctx.saved_tensors
+        scale, entropy_scale = ((grad / ctx.softmax.temperature)[:, None] for grad in grads)
+        has_entropy_term = bool(entropy_scale.any())
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         for rows, logits in _logit_chunks(hidden, weight, ctx.softmax):
-            grad_logits = logits.sub_(normalizer[rows, None]).exp_().mul_(-scale[rows])
+            logprobs, factor = logits.sub_(normalizer[rows, None]), scale[rows]
+            if has_entropy_term:
+                factor = factor + entropy_scale[rows] * (logprobs + entropy[rows, None])
+            grad_logits = logprobs.exp_().mul_(-factor)
             grad_logits.scatter_add_(1, local_ids[rows], scale[rows] * is_local[rows, None])
             grad_logits = grad_logits.to(hidden.dtype)
             grad_hidden[rows] = grad_logits @ weight

@@ -21,7 +21,7 @@ def layer_activations(shape: DecoderShape, size: int, key_repeats: float) -> flo
 def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
     size, algorithm = recipe.model.dtype_bytes, recipe.algorithm
     # Every answer gathers its prompt's keys again. At worst, the answers are very short.
-    key_repeats = algorithm.group_size if algorithm.is_rl and recipe.train.share_prefix else 1
+    key_repeats = algorithm.answers if recipe.train.share_prefix else 1
     layer = layer_activations(shape, size, key_repeats)
     layers_in_flight = layout.stage_layers[stage] * (layout.pipeline - stage)
     kept = layers_in_flight * size * shape.hidden + 2 * layer if recipe.train.recompute else layers_in_flight * layer

@@ -157,7 +157,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
         recipe.train.optimizer_offload,
     )
     algorithm, shape = recipe.algorithm, model.shape
-    sequences = algorithm.prompts_per_step * (algorithm.group_size if algorithm.is_rl else 1)
+    sequences = algorithm.prompts_per_step * algorithm.answers
     token_bytes = 60 + shape.layers * shape.top_k * recipe.rollout.replay_routes * algorithm.is_rl
     image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     each_rank = {

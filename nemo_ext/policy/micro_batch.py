@@ -39,8 +39,10 @@ class MicroBatch:
             "sampler_logprobs": [item.trajectory.sampler_logprobs for item in items],
         }
         for name, arrays in optional.items():
-            if items and all(array is not None for array in arrays):
-                columns[name] = np.concatenate(arrays, dtype=np.float32)
+            if any(array is not None for array in arrays):
+                pairs = zip(arrays, pack.target_counts, strict=True)
+                filled = [np.full(count, np.nan) if array is None else array for array, count in pairs]
+                columns[name] = np.concatenate(filled, dtype=np.float32)
         return cls(pack, columns)
 
     def targets(self, device: torch.device) -> Targets:

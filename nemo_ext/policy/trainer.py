@@ -72,7 +72,7 @@ class Trainer:
         """One optimizer update on each mini-batch."""
         # The first update sees the rollout's own weights, so it needs no pass for the old log-probs.
         if self._recipe.algorithm.is_rl:
-            later = [item for items in mini_batches[1:] for item in items]
+            later = [item for items in mini_batches[1:] for item in items if item.old_logprobs is None]
             for item, logprobs in zip(later, self._score(later), strict=True):
                 item.old_logprobs = logprobs
         if self._recipe.algorithm.kl_coef:

@@ -105,8 +105,8 @@ class PolicyWorker:
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
             logprobs, entropy = output
-            loss, metrics = compute_loss(logprobs, batches[index].targets(self.device), self.recipe.algorithm)
-            sums = {name: values.detach().sum() for name, values in {"approx_entropy": entropy, **metrics}.items()}
+            loss, metrics = compute_loss(logprobs, entropy, batches[index].targets(self.device), self.recipe.algorithm)
+            sums = {name: values.detach().sum() for name, values in metrics.items()}
             return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
 
         self.optimizer.zero_grad()

@@ -3,21 +3,8 @@
 import re
 from collections.abc import Callable
 
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-
-
-def final_answer(text: str) -> str:
-    """The last <answer> tag, else the last \\boxed{}, else everything after the reasoning."""
-    text = text.rpartition("</think>")[2]
-    if tagged := _TAGGED.findall(text):
-        text = tagged[-1]
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for index, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:index].strip()
-    return text.strip()
+from nemo_ext.rewards.answers import final_answer
+from nemo_ext.rewards.boxes import box_giou, box_iou
 
 
 def exact_match(response: str, answer: str, ignore_case: bool = True) -> float:
@@ -37,4 +24,66 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {"exact_match": exact_match, "format": answer_format}
+def same_mathematics(one: str, other: str) -> bool:
+    import math_verify  # slow to import, and most recipes do not need it
+
+    return bool(math_verify.verify(*(math_verify.parse(f"\\boxed{{{text.strip('$ ')}}}") for text in (one, other))))
+
+
+def math_match(response: str, answer: str) -> float:
+    return exact_match(response, answer, ignore_case=False) or float(
+        same_mathematics(final_answer(answer), final_answer(response))
+    )
+
+
+def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGH") -> float:
+    """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
+
+    def choice(text: str) -> str | None:
+        text = final_answer(text).strip("*$ ")
+        if bare := re.fullmatch(rf"\(?([{letters}])[.):]?", text, re.IGNORECASE):
+            return bare[1].upper()
+        stated = rf"^\(?([{letters}])[.):]\s|(?i:answer|option|choice)(?: is)?:?\s*\**\(?([{letters}])\b"
+        found = {letter for pair in re.findall(stated, text) for letter in pair if letter}
+        hedges = re.search(rf"\b[{letters}]\b[.)]?\s*(?:,|/|or|and)\s*\(?[{letters}]\b", text)
+        return found.pop() if len(found) == 1 and not hedges else None
+
+    if (truth := choice(answer)) is None:
+        raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}")
+    return float(choice(response) == truth)
+
+
+def relaxed_match(response: str, answer: str, tolerance: float = 0.05) -> float:
+    """ChartQA's rule: numbers within 5%, and anything else exactly. 72% matches both 72 and 0.72."""
+
+    def readings(text: str) -> list[float]:
+        found = re.fullmatch(r"\$?([-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.))(?:\.\d+)?)\s*(%?)\.?", final_answer(text))
+        if not found or not re.search(r"\d", found[1]):
+            return []
+        value = float(found[1].replace(",", ""))
+        return [value, value / 100] if found[2] else [value]
+
+    close = (
+        abs(given - truth) <= tolerance * abs(truth) + 1e-12
+        for given in readings(response)
+        for truth in readings(answer)
+    )
+    return float(any(close)) or exact_match(response, answer)
+
+
+def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
+    """DAPO's penalty: 0 until the last `buffer` tokens of the limit (by default its last fifth), then down to -1."""
+    buffer = buffer or max(max_new_tokens // 5, 1)
+    return min((max_new_tokens - buffer - tokens) / buffer, 0.0)
+
+
+BUILT_IN: dict[str, Callable[..., float]] = {
+    "exact_match": exact_match,
+    "format": answer_format,
+    "math": math_match,
+    "multiple_choice": multiple_choice,
+    "relaxed_match": relaxed_match,
+    "box_iou": box_iou,
+    "box_giou": box_giou,
+    "overlong": overlong,
+}

@@ -30,7 +30,7 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
     expected, expected_norm = _with_transformers(model, rows)  # first, before Megatron is adapted
     trainer = trainer_in_this_process(recipe, model)
     logprobs = np.concatenate(trainer.logprobs(rows, trainer.distribution))
-    norm = trainer.train(mini_batches([TrajectoryGroup("", rows)], recipe.algorithm), lr=0)["train/grad_norm"]
+    norm = trainer.train(mini_batches([TrajectoryGroup("", rows)], recipe), lr=0)["train/grad_norm"]
     limit = 1e-4 if recipe.model.dtype == "float32" else 3e-2
     errors = {"log-probs": np.abs(logprobs - expected).mean(), "gradient norm": abs(norm / expected_norm - 1)}
     return within(part, {name: (error, limit) for name, error in errors.items()})

@@ -8,7 +8,7 @@ from tests.support.ranks import gradients
 
 
 def replayed(trainer, worker, groups):
-    (items,) = mini_batches(groups, worker.recipe.algorithm)
+    (items,) = mini_batches(groups, worker.recipe)
     packs = [batch.pack for batch in trainer.micro_batches(items)[worker.layout.data_rank(worker.rank)]]
     seen = {layer: [] for layer in worker.model.decoder.layers}
     for layer, choices in seen.items():

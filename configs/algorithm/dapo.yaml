@@ -1,0 +1,4 @@
+algorithm:
+  name: dapo
+  group_size: 16
+  mini_batches: 4

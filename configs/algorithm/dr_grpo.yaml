@@ -1,0 +1,3 @@
+algorithm:
+  name: dr_grpo
+  group_size: 8

@@ -1,0 +1,2 @@
+algorithm:
+  dual_clip: 3.0

@@ -1,0 +1,2 @@
+algorithm:
+  entropy_coef: 1e-3

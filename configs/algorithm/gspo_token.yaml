@@ -1,0 +1,4 @@
+algorithm:
+  name: gspo_token
+  group_size: 8
+  mini_batches: 4

@@ -1,0 +1,3 @@
+algorithm:
+  name: spo
+  spo_first_samples: 8

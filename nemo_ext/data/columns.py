@@ -1,0 +1,46 @@
+"""Which keys of a record hold its prompt, answer and images."""
+
+import math
+from typing import Any
+
+from nemo_ext.config.schema import Columns
+from nemo_ext.errors import UserError
+
+_PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query")
+ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth")
+IMAGES = ("images", "image", "image_path", "imgname")
+LIST_COLUMNS = ("messages", "conversations", "history", "tools", "reward_model", "extra_info", *IMAGES)
+
+
+def column_key(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def prompt_keys(columns: Columns) -> tuple[str, ...]:
+    return (column_key(columns.prompt),) if columns.prompt else _PROMPT
+
+
+class Fields:
+    """A record's values, whatever the case of its keys. Null means absent: Arrow fills in other rows' keys."""
+
+    def __init__(self, record: Any, what: str = "a row") -> None:
+        if not isinstance(record, dict):
+            raise UserError(f"{what} must be a JSON object, not {type(record).__name__}")
+        self._values: dict[str, Any] = {}
+        for name, value in record.items():
+            if value is not None and not (isinstance(value, float) and math.isnan(value)):
+                key = column_key(str(name))
+                if key in self._values:
+                    raise UserError(f"the key {key} appears twice, in different spellings")
+                self._values[key] = value
+
+    def first(self, *keys: str) -> Any:
+        """The value of the first key that is present. A dot reaches into an object."""
+        for key in map(column_key, keys):
+            outer, _, inner = key.partition(".")
+            value = self._values.get(key)
+            if value is None and inner and isinstance(self._values.get(outer), dict):
+                value = Fields(self._values[outer]).first(inner)
+            if value is not None:
+                return value
+        return None

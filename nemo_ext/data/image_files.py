@@ -1,0 +1,88 @@
+"""Finds and decodes the images that rows refer to."""
+
+import base64
+import io
+import os
+import re
+import urllib.request
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from nemo_ext.data.limits import MAX_PIXELS, MAX_ROW_BYTES
+from nemo_ext.errors import UserError
+
+# How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64.
+_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/=\s]{40,}")
+_URL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class ImageFinder:
+    folders: Sequence[Path]
+    allow_urls: bool = False
+
+    def find(self, location: str | bytes) -> Path | bytes | str:
+        """The file, the bytes, or the URL that is still to be fetched."""
+        if isinstance(location, bytes):
+            return location
+        if location.startswith("data:") or _BASE64.fullmatch(location):
+            try:
+                return base64.b64decode(location.rpartition(",")[2])
+            except ValueError as error:
+                raise UserError(f"an image is not valid base64: {error}") from None
+        if location.lower().startswith(("http://", "https://")):
+            if not self.allow_urls:
+                raise UserError(f"the image {location:.200} is a URL; download it, or set data.allow_urls=true")
+            return location
+        if location.startswith("file:"):
+            location = unquote(urlparse(location).path)
+        for folder in self.folders:
+            for spelling in (location, location.replace("\\", "/")):
+                if os.path.isfile(folder / spelling):
+                    return folder / spelling
+        raise UserError(f"the image {location:.200} is not in {self.folders[0]}; see data.image_dir")
+
+    def open(self, location: str | bytes) -> PIL.Image.Image:
+        source = self.find(location)
+        return decode_image(_download(source) if isinstance(source, str) else source)
+
+
+def _download(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=_URL_SECONDS) as reply:
+            content = reply.read(MAX_ROW_BYTES + 1)
+    except (OSError, ValueError, HTTPException) as error:
+        raise UserError(f"cannot fetch the image {url:.200}: {error}") from None
+    if len(content) > MAX_ROW_BYTES:
+        raise UserError(f"the image {url:.200} is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
+    return content
+
+
+def decode_image(source: Path | bytes) -> PIL.Image.Image:
+    """Upright 8-bit RGB, with transparency flattened on white."""
+    name = "in the row" if isinstance(source, bytes) else source
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning),
+            PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file,
+        ):
+            if file.width * file.height > MAX_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            picture = PIL.ImageOps.exif_transpose(file)
+    except PIL.Image.DecompressionBombError:
+        raise UserError(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise UserError(f"cannot read the image {name}: {error}") from None
+    if picture.mode.startswith("I;16"):  # Pillow would clip it to white
+        picture = PIL.Image.fromarray((np.array(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")

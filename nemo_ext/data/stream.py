@@ -1,0 +1,75 @@
+"""The order in which rows are drawn. A few counters say what comes next, so a run resumes exactly."""
+
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.errors import UserError
+
+_WINDOW_BYTES = 2**31  # of parquet that is read at once to be shuffled together
+
+
+class _Lane:
+    """Endless epochs over some blocks of rows, each given as its first row, its rows and its bytes."""
+
+    def __init__(self, blocks: list[tuple[int, int, int]], seed: list[int] | None) -> None:
+        self._blocks, self._seed = blocks, seed
+        self.size = sum(rows for _, rows, _ in blocks)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def row(self, position: int) -> int:
+        epoch, offset = divmod(position, self.size)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self._shuffled(epoch)
+        return int(self._order[offset])
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        ranges = [np.arange(start, start + rows) for start, rows, _ in self._blocks]
+        if self._seed is None:
+            return np.concatenate(ranges)
+        random = np.random.default_rng([*self._seed, epoch])
+        sizes = np.array([size for *_, size in self._blocks])
+        if sizes.sum() <= _WINDOW_BYTES:
+            return random.permutation(np.concatenate(ranges))
+        # Otherwise the first step would touch, and so copy, every row group. Cheap rows spread over all windows.
+        windows = int(sizes.sum() // _WINDOW_BYTES) + 1
+        order = random.permutation(len(sizes))
+        window_of = np.empty(len(sizes))
+        window_of[order] = sizes[order].cumsum() * windows // (sizes.sum() + 1)
+        places = [
+            window + random.random(len(rows)) if size else windows * random.random(len(rows))
+            for rows, size, window in zip(ranges, sizes, window_of, strict=True)
+        ]
+        return np.concatenate(ranges)[np.concatenate(places).argsort()]
+
+
+class Stream:
+    def __init__(self, dataset: Dataset, seed: int, shuffle: bool) -> None:
+        self.dataset, self._weights = dataset, np.array(dataset.rows.weights)
+        blocks: list[list[tuple[int, int, int]]] = [[] for _ in self._weights]
+        for part, start in zip(dataset.rows.parts, dataset.rows.starts, strict=False):
+            for rows, size in part.table.blocks():
+                blocks[part.lane].append((start, rows, size))
+                start += rows
+        self._lanes = [_Lane(own, [seed, index] if shuffle else None) for index, own in enumerate(blocks)]
+        self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
+
+    def take(self, count: int) -> list[Example]:
+        # Always the source that is furthest behind its weight, so every batch has the mix.
+        return [self._next(int(((np.array(self._drawn) + 0.5) / self._weights).argmin())) for _ in range(count)]
+
+    def _next(self, lane: int) -> Example:
+        for _ in range(2 * self._lanes[lane].size):
+            self._positions[lane] += 1
+            if example := self.dataset.example(self._lanes[lane].row(self._positions[lane] - 1)):
+                self._drawn[lane] += 1
+                return example
+        path = next(part.source.path for part in self.dataset.rows.parts if part.lane == lane)
+        raise UserError(f"no row of {path} is usable")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"positions": self._positions, "drawn": self._drawn}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._positions, self._drawn = state["positions"], state["drawn"]

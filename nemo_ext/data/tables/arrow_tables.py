@@ -1,0 +1,86 @@
+"""Parquet files, and datasets from the hub."""
+
+import bisect
+import itertools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nemo_ext.data.tables.table import FileTable, Table
+from nemo_ext.errors import UserError
+
+_BATCH_ROWS = 32
+
+
+class ParquetTable(FileTable):
+    """Parquet cannot read one row, so a row group is copied to a temporary file, in small batches, on first use."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            metadata = pq.read_metadata(path)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{path} is not a readable parquet file: {error}") from None
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        self._blocks = [(group.num_rows, group.total_byte_size) for group in groups]
+        self._starts = [0, *itertools.accumulate(rows for rows, _ in self._blocks)]
+        self._spooled: dict[int, tuple[list[int], list[int]]] = {}  # by group: each batch's first row and first byte
+        self._spool: Any = None
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def blocks(self) -> list[tuple[int, int]]:
+        return self._blocks
+
+    def record(self, index: int) -> Any:
+        group = bisect.bisect_right(self._starts, index) - 1
+        try:
+            rows, offsets = self._spooled.get(group) or self._copy(group)
+            batch = bisect.bisect_right(rows, index) - 1
+            data = os.pread(self._spool.fileno(), offsets[batch + 1] - offsets[batch], offsets[batch])
+            return pa.ipc.open_stream(data).read_next_batch().slice(index - rows[batch], 1).to_pylist()[0]
+        except (OSError, ValueError, OverflowError, IndexError, pa.ArrowException) as error:
+            raise UserError(f"the parquet data cannot be read: {error}") from None
+
+    def _copy(self, group: int) -> tuple[list[int], list[int]]:
+        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
+        rows, offsets = [self._starts[group]], [self._spool.seek(0, os.SEEK_END)]
+        with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+                    writer.write_batch(batch)
+                rows.append(rows[-1] + len(batch))
+                offsets.append(offsets[-1] + self._spool.write(sink.getvalue()))
+        self._spool.flush()
+        self._spooled[group] = rows, offsets
+        return rows, offsets
+
+
+class HubTable(Table):
+    """`name[:config]@split`, where the name may also be a local folder laid out like a hub dataset."""
+
+    def __init__(self, name: str) -> None:
+        import datasets
+
+        repository, _, split = name.rpartition("@") if "@" in name else (name, "", "train")
+        repository, _, config = repository.partition(":")
+        self.name, self.folder = name, Path(repository if os.path.isdir(repository) else ".").absolute()
+        try:
+            self._rows = datasets.load_dataset(repository, config or None, split=split)
+        except Exception as error:  # the library raises many unrelated types
+            reason = (str(error).strip() or repr(error)).splitlines()[0]
+            raise UserError(f"{name} is not a file here, and could not be loaded as a dataset: {reason}") from None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def record(self, index: int) -> Any:
+        return self._rows.data.slice(index, 1).to_pylist()[0]  # images stay bytes
+
+    def fingerprint(self) -> str:
+        return self._rows._fingerprint

@@ -1,0 +1,123 @@
+"""JSON arrays, JSON lines, and objects that follow one another. The content decides, not the suffix."""
+
+import json
+import re
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.data.limits import MAX_ROW_BYTES
+from nemo_ext.data.tables.table import TextTable
+from nemo_ext.errors import UserError
+
+_WINDOW = 2**22
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+def parse_json(text: str) -> Any:
+    """NaN, which pandas writes for a missing value, is null."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=lambda name: None)
+    except json.JSONDecodeError as error:
+        raise UserError(f"invalid JSON ({error.msg}, column {error.colno})") from None
+    except RecursionError:
+        raise UserError("the row is nested too deeply") from None
+    except ValueError as error:
+        raise UserError(f"invalid JSON ({error})") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise UserError(f"the key {next(key for key in record if keys.count(key) > 1)} appears twice")
+    return record
+
+
+class JsonTable(TextTable):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        opening = self.file.read(_WINDOW).lstrip()
+        self.file.seek(self.start)
+        # An object whose first line does not close it has been spread over lines.
+        is_spread = re.match(rb"\{([^\n]*[^}\s])?[ \t\r]*\n\s*\"", opening) is not None
+        is_array = opening.startswith(b"[") and not re.match(
+            rb"[^\n]*\][ \t\r]*\n\s*\[", opening
+        )  # not one on each line
+        spans = self._values() if is_array or is_spread else self._lines()
+        self.spans = np.frombuffer(spans, np.int64).reshape(-1, 3)
+
+    def record(self, index: int) -> Any:
+        return parse_json(self.text(index).lstrip("\ufeff"))  # files joined with cat keep their marks
+
+    def _lines(self) -> array:
+        spans, start, number = array("q"), self.start, 0
+        while piece := self.file.readline(_WINDOW):
+            is_blank, size, number = piece.isspace(), len(piece), number + 1
+            while not piece.endswith(b"\n") and (piece := self.file.readline(_WINDOW)):
+                is_blank, size = is_blank and piece.isspace(), size + len(piece)
+            if not is_blank:
+                spans.extend((start, start + size, number))
+            start += size
+        return spans
+
+    def _values(self) -> array:
+        """Scans through a window. As Latin-1 each byte is one character, so offsets carry over."""
+        spans, window = array("q"), _Window(self)
+        in_array = window.take("[")
+        while window.peek() and not (in_array and window.peek() == "]"):
+            spans.extend((*window.value(), len(spans) // 3 + 1))
+            if in_array and not window.take(",") and window.peek() not in ("]", ""):
+                raise window.error("expected a comma between rows")
+        if in_array and not window.take("]"):
+            raise window.error("the array never closes; the file may be cut short")
+        if window.peek():
+            raise window.error("there is more after the array")
+        return spans
+
+
+class _Window:
+    def __init__(self, table: JsonTable) -> None:
+        self._table, self._text, self._at = table, "", 0
+        self._offset, self._lines = table.start, 1
+        self._decode = json.JSONDecoder(parse_int=str).raw_decode
+
+    def peek(self) -> str:
+        """The next character that is not white space; nothing at the end of the file."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[int, int]:
+        while True:
+            try:
+                start, (_, self._at) = self._at, self._decode(self._text, self._at)
+                return self._offset + start, self._offset + self._at
+            except RecursionError:
+                raise self.error("the row is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if is_cut and len(self._text) - self._at > MAX_ROW_BYTES:
+                    raise self.error(f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB") from None
+                if not is_cut or not self._extend():
+                    self._at = error.pos
+                    raise self.error(f"invalid JSON ({error.msg})") from None
+
+    def error(self, reason: str) -> UserError:
+        line = self._lines + self._text.count("\n", 0, self._at)
+        return UserError(f"{self._table.name}, line {line}: {reason}")
+
+    def _extend(self) -> bool:
+        more = self._table.file.read(max(_WINDOW, len(self._text) - self._at)).decode("latin-1")
+        if more:
+            self._offset, self._lines = self._offset + self._at, self._lines + self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,62 @@
+"""From what a recipe names (a file, a glob, a folder or a hub dataset) to its tables."""
+
+import glob
+import re
+from pathlib import Path
+
+from nemo_ext.config.schema import Columns
+from nemo_ext.data.columns import column_key, prompt_keys
+from nemo_ext.data.tables.csv_table import CsvTable
+from nemo_ext.data.tables.json_table import JsonTable
+from nemo_ext.data.tables.table import Table
+from nemo_ext.errors import UserError
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
+
+
+def is_on_the_hub(name: str) -> bool:
+    looks_like_it = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?(@.+)?", name)
+    return bool(looks_like_it and not Path(looks_like_it[1]).exists() and not name.lower().endswith(_SUFFIXES))
+
+
+def open_tables(name: str, columns: Columns) -> list[Table]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [_open_file(path, columns)]
+    if path.is_dir():
+        files = _data_files(path)
+    elif is_on_the_hub(name) or ("@" in name and Path(name.rpartition("@")[0]).is_dir()):
+        from nemo_ext.data.tables.arrow_tables import HubTable
+
+        return [HubTable(name)]
+    elif not (files := [Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if Path(each).is_file()]):
+        raise UserError(f"the data file {name} does not exist")
+    return [_open_file(file, columns) for file in files]
+
+
+def _data_files(folder: Path) -> list[Path]:
+    def is_data(path: Path) -> bool:
+        return path.suffix.lower() in _SUFFIXES and not path.name.startswith((".", "_", "dataset_info"))
+
+    files = sorted(filter(is_data, folder.iterdir())) or sorted(filter(is_data, folder.glob("data/*")))
+    if not files:
+        raise UserError(f"the folder {folder} has no {', '.join(_SUFFIXES)} file")
+    splits = {found[0] for file in files if (found := re.search(r"(?<![a-z])(train|val|test)", file.stem.lower()))}
+    if len(splits) > 1:
+        raise UserError(
+            f"the folder {folder} mixes the splits {', '.join(sorted(splits))}; name one, as {folder}@train"
+        )
+    return files
+
+
+def _open_file(path: Path, columns: Columns) -> Table:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise UserError(f"{path}: a data file must end in one of {', '.join(_SUFFIXES)}")
+    if suffix == ".parquet":
+        from nemo_ext.data.tables.arrow_tables import ParquetTable
+
+        return ParquetTable(path)
+    if suffix in (".csv", ".tsv"):
+        return CsvTable(path, prompt_keys(columns), [column_key(columns.images or "images")])
+    return JsonTable(path)

@@ -1,0 +1,83 @@
+"""RL on the policy's own answers."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.dataset import Example
+from nemo_ext.data.stream import Stream
+from nemo_ext.experience.answering import Answered, Answerer
+from nemo_ext.experience.saved_rollouts import save_rollouts
+from nemo_ext.experience.source import Experience, Metrics, batch_metrics
+from nemo_ext.policy.trainer import Trainer
+from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
+from nemo_ext.trajectory import TrajectoryGroup
+
+
+class Rollouts(Experience):
+    def __init__(self, recipe: Recipe, stream: Stream, answerer: Answerer, trainer: Trainer) -> None:
+        self._recipe, self._stream, self._answerer, self._trainer = recipe, stream, answerer, trainer
+        self._gap_is_checked = False
+
+    @abstractmethod
+    def _sample(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        """Chooses prompts, has them answered, and returns the groups to train on."""
+
+    def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        groups = self._sample(step, metrics)
+        self.hand_back()
+        metrics |= batch_metrics(groups, self._stream.dataset) | metrics  # the reward is that of all that was sampled
+        if self._recipe.rollout.replay_routes:
+            metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, groups))
+        if self._recipe.rollout.save:
+            save_rollouts(
+                Path(self._recipe.run.dir).expanduser() / "rollouts" / f"step-{step:06}.jsonl", groups, self._recipe
+            )
+        if not self._gap_is_checked:
+            require_the_same_model(groups, self._trainer, self._recipe)
+            self._gap_is_checked = True
+        return groups
+
+    def validate(self, examples: Sequence[Example]) -> Metrics:
+        return self._answerer.validate(examples)
+
+    def refit(self, version: int) -> None:
+        self._answerer.generator.refit(version)
+
+    def hand_back(self) -> None:
+        self._answerer.generator.hand_back()
+
+
+class GroupRollouts(Rollouts):
+    """Several answers to each prompt, which are each other's baseline."""
+
+    def _sample(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        settings, wanted = self._recipe.algorithm, self._recipe.algorithm.prompts_per_step
+        answered: list[Answered] = []
+        for batch in range(1 + settings.dynamic_sampling):
+            answered += self._answerer.answer(
+                self._stream.take(wanted), [settings.group_size] * wanted, f"{step}.{batch}"
+            )
+            if sum(map(_varies, answered)) >= wanted:
+                break
+        metrics |= self._answerer.describe("train", answered)
+        metrics["train/varied_groups"] = sum(map(_varies, answered)) / len(answered)
+        if settings.dynamic_sampling:
+            metrics["train/generated_batches"] = batch + 1
+            answered = list(filter(_varies, answered)) or answered
+        return [group for each in answered if (group := each.group()).trajectories][:wanted]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stream.load_state_dict(state)
+
+
+def _varies(answered: Answered) -> bool:
+    """By the first reward, as in DAPO: a length penalty alone does not make a group informative."""
+    return len(np.unique(answered.scores[~np.isnan(answered.rewards), 0])) > 1

@@ -1,0 +1,342 @@
+"""Turns a NeMo-RL recipe into ours. Every setting is either carried over or listed."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from nemo_ext.config.keys import explain
+from nemo_ext.config.loading import to_yaml
+from nemo_ext.config.schema import QUESTION_SLOT, Recipe
+from nemo_ext.errors import UserError
+from nemo_ext.nemo_rl import rewards
+from nemo_ext.nemo_rl.settings import Settings
+
+_MEGATRON, _GENERATION = "policy.megatron_cfg", "policy.generation"
+_DATASETS = {
+    ("clevr-cogent", "train"): "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex@train",
+    ("clevr-cogent", "valA"): "MMInstruction/Clevr_CoGenT_ValA@train",
+    ("clevr-cogent", "valB"): "MMInstruction/Clevr_CoGenT_ValB@train",
+    **{("geometry3k", split): f"hiyouga/geometry3k@{split}" for split in ("train", "validation", "test")},
+}
+# Settings that say how the work is done, not what is computed. Any other that is switched on counts as mathematics.
+_MECHANICS = (
+    *("logger.*", "cluster.*", "checkpointing.*", "data_plane.*", "*num_workers", "*.debug_*", "*val_*", "*stop_at_*"),
+    *("*batch_size", "*_batching.*", "*_packing.*", "*divisible_by", "*chunk_size", "*offload*", "*deduplicate*"),
+    *(
+        "*_fusion",
+        "*fused*",
+        "*foreach",
+        "*cuda_graph*",
+        "*env_vars*",
+        "*.checkpoint.*",
+        "*recompute_*",
+        "*memory_level",
+    ),
+    *(
+        "*parallel_size",
+        "*sequence_parallel",
+        "*parallel_config.*",
+        "*dispatcher_type",
+        "*pipeline_dtype",
+        "*defer_fp32*",
+    ),
+    *(
+        "*dtensor_cfg._v2",
+        "*replicate_size",
+        "*distributed_optimizer",
+        "*precision_aware*",
+        "*sgd_momentum",
+        "*params_dtype",
+    ),
+    *("*optimizer.bf16", "*.seed", "*.processor", "data.add_[be]os", "*.tokenizer.name", "*bias_update_rate"),
+    *(
+        f"{_GENERATION}.{part}*"
+        for part in ("vllm_cfg", "vllm_kwargs", "mcore", "refit", "port", "backend", "real_quant")
+    ),
+)
+
+
+@dataclass
+class Imported:
+    source: Path
+    recipe: dict[str, Any] = field(default_factory=dict)
+    needs_you: list[str] = field(default_factory=list)
+    mathematics: list[str] = field(default_factory=list)
+    mechanics: list[str] = field(default_factory=list)
+
+    def report(self) -> str:
+        sections = {
+            "Needs your attention": self.needs_you,
+            "The mathematics differ": self.mathematics,
+            "Not carried over, with no effect on the mathematics": self.mechanics,
+        }
+        return "\n".join(
+            line
+            for title, items in sections.items()
+            if items
+            for line in (f"{title}:", *(f"  - {item}" for item in items))
+        )
+
+    def as_yaml(self) -> str:
+        notes = f"Imported from NeMo-RL's {self.source.name}.\n{self.report()}"
+        return "".join(f"# {line}\n" for line in notes.splitlines()) + to_yaml(self.recipe)
+
+    def set(self, **sections: dict[str, Any]) -> None:
+        for name, values in sections.items():
+            self.recipe.setdefault(name, {}).update({key: value for key, value in values.items() if value is not None})
+
+
+def import_recipe(path: Path) -> Imported:
+    theirs, ours = Settings(path), Imported(path)
+    kind = next((name for name in ("grpo", "sft") if theirs.peek(name)), None)
+    if kind is None or not theirs.peek("policy.model_name"):
+        raise UserError(f"{path} is not a NeMo-RL GRPO or SFT recipe: it needs policy.model_name, and grpo or sft")
+    try:
+        _run_and_model(theirs, ours, kind)
+        _optimizer(theirs, ours)
+        _data(theirs, ours)
+        (_grpo if kind == "grpo" else _sft)(theirs, ours)
+        theirs.drop_disabled_sections()
+        ours.mechanics += [f"{key}: {value!r}" for key, value in theirs.drop(*_MECHANICS).items() if _is_on(value)]
+        ours.mathematics += [
+            f"{key}: {value!r:.80} is not carried over" for key, value in theirs.drop("*").items() if _is_on(value)
+        ]
+        Recipe.model_validate(ours.recipe)
+    except ValidationError as error:
+        raise UserError(f"{path} cannot be imported: {explain(error)}") from None
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{path} has a missing or ill-typed setting: {error!r}") from None
+    return ours
+
+
+def _is_on(value: Any) -> bool:
+    return bool(value) and value not in ("none", "None")
+
+
+def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
+    name, saves = theirs.take("policy.model_name"), theirs.take("checkpointing.enabled")
+    ours.set(
+        run={
+            "dir": theirs.take("checkpointing.checkpoint_dir", f"runs/{theirs.path.stem}"),
+            "steps": theirs.take(f"{kind}.max_num_steps"),
+            "epochs": theirs.take(f"{kind}.max_num_epochs"),
+            "seed": theirs.take(f"{kind}.seed"),
+        },
+        model={"path": name, "dtype": theirs.take("policy.precision")},
+        cluster={"nodes": theirs.take("cluster.num_nodes"), "gpus_per_node": theirs.take("cluster.gpus_per_node")},
+        checkpoint={"every": theirs.take("checkpointing.save_period") if saves else 0},
+        validation={"every": theirs.take(f"{kind}.val_period") or None},
+    )
+    if "qwen3-vl" not in name.lower() or "-a" not in name.lower():
+        ours.needs_you.append(f"model.path: {name} does not look like a Qwen3-VL-MoE model, which is what trains here")
+    uses_megatron = theirs.peek(f"{_MEGATRON}.enabled")
+    backend = _MEGATRON if uses_megatron else "policy.dtensor_cfg"
+    theirs.take(f"{backend}.enabled")
+    ours.set(train={"recompute": theirs.take(f"{backend}.activation_checkpointing")})
+    if uses_megatron:
+        ours.set(
+            parallel={
+                key: theirs.take(f"{backend}.{key}_model_parallel_size") for key in ("tensor", "pipeline", "expert")
+            }
+        )
+        ours.set(model={"freeze": ["router"] * bool(theirs.take(f"{backend}.freeze_moe_router"))})
+        if (dtype := theirs.take(f"{backend}.moe_router_dtype")) != "fp32":
+            ours.mathematics.append(f"{backend}.moe_router_dtype: {dtype} becomes fp32")
+    else:
+        ours.set(parallel={"tensor": theirs.take(f"{backend}.tensor_parallel_size")})
+    ours.mathematics.append("the vision tower trains here, whatever NeMo-RL's back end did with it; see model.freeze")
+
+
+def _optimizer(theirs: Settings, ours: Imported) -> None:
+    """Both back ends' optimizers are in every recipe, and only the enabled one counts."""
+    ours.set(train={"max_grad_norm": theirs.take("policy.max_grad_norm", 0)})
+    if theirs.peek(f"{_MEGATRON}.enabled"):
+        theirs.drop("policy.optimizer*", "policy.scheduler*")
+        adam, schedule = (
+            lambda key, part=part: theirs.take(f"{_MEGATRON}.{part}.{key}") for part in ("optimizer", "scheduler")
+        )
+        lr, style, kind = float(adam("lr")), schedule("lr_decay_style"), adam("optimizer")
+        floor, decay_steps = float(adam("min_lr") or 0) / lr, schedule("lr_decay_iters")
+        warmup, first_lr = schedule("lr_warmup_iters"), schedule("lr_warmup_init")
+        values = {"lr": lr, "betas": [adam("adam_beta1"), adam("adam_beta2")], "eps": adam("adam_eps")}
+        values |= {"weight_decay": adam("weight_decay"), "max_grad_norm": adam("clip_grad")}
+        if adam("optimizer_cpu_offload"):
+            values["optimizer_offload"] = adam("optimizer_offload_fraction")
+        if theirs.peek(f"{_MEGATRON}.scheduler.weight_decay_incr_style") == "constant":
+            theirs.drop(f"{_MEGATRON}.scheduler.*weight_decay*")
+        if style in ("linear", "cosine"):
+            values |= {"decay": style, "final_lr_fraction": floor}
+            ours.mathematics.append(f"the {style} decay ends on the last step, not after lr_decay_iters: {decay_steps}")
+        elif style != "constant":
+            ours.mathematics.append(f"lr_decay_style: {style} becomes constant")
+    else:
+        values = {key: theirs.take(f"policy.optimizer.kwargs.{key}") for key in ("lr", "betas", "eps", "weight_decay")}
+        kind, warmup, first_lr = theirs.take("policy.optimizer.name"), None, None
+        stages = theirs.take("policy.scheduler", [])
+        for stage in stages if isinstance(stages, list) else [stages]:
+            name, options = stage.get("name", "").rpartition(".")[2], stage.get("kwargs", {})
+            if name == "LinearLR" and options.get("end_factor", 1) == 1 and warmup is None:
+                warmup, first_lr = options.get("total_iters", 5), options.get("start_factor", 1 / 3) * values["lr"]
+            elif name and not (name == "ConstantLR" and options.get("factor") == 1):
+                ours.mathematics.append(f"policy.scheduler: {name} {options} is not carried over; see train.decay")
+        if values["weight_decay"]:
+            ours.mathematics.append("weight decay spares norms and biases here")
+    if kind not in ("adam", "torch.optim.AdamW"):
+        ours.mathematics.append(f"the optimizer {kind} becomes AdamW")
+    if warmup:
+        ours.mathematics.append(f"the warm-up starts from lr/{warmup}, not from {float(first_lr or 0):g}")
+    ours.set(train=values | {"warmup_steps": warmup})
+
+
+def _data(theirs: Settings, ours: Imported) -> None:
+    ours.set(data={"shuffle": theirs.take("data.shuffle"), "max_tokens": theirs.take("data.max_input_seq_length")})
+    for key in ("train", "validation"):
+        if isinstance(theirs.peek(f"data.{key}"), list):
+            ours.needs_you.append(f"data.{key}: list these as sources: {theirs.take(f'data.{key}')}")
+        elif name := theirs.take(f"data.{key}.dataset_name"):
+            split = theirs.take(f"data.{key}.split", "train")
+            path = theirs.take(f"data.{key}.data_path") or _DATASETS.get((name, split))
+            ours.set(data={key: path})
+            if path is None:
+                ours.needs_you.append(f"data.{key}: give a file or hub name for NeMo-RL's {name} ({split})")
+    for ours_key, key in (("prompt_template", "prompt_file"), ("system_prompt", "system_prompt_file")):
+        if name := theirs.take(f"data.train.{key}") or theirs.take(f"data.default.{key}"):
+            # NeMo-RL is started from its repository's root, which is somewhere above the recipe.
+            found = next(
+                (root / name for root in (Path(), *theirs.path.absolute().parents) if (root / name).is_file()), None
+            )
+            if found is None:
+                ours.needs_you.append(f"data.{ours_key}: {name} was not found, so put its text there")
+                continue
+            text = found.read_text(encoding="utf-8-sig")
+            if key == "prompt_file":  # a format string
+                text = (
+                    text.replace("{{", "\0")
+                    .replace("}}", "\1")
+                    .replace("{}", "{question}")
+                    .replace("\0", "{")
+                    .replace("\1", "}")
+                )
+            ours.set(data={ours_key: text if key != "prompt_file" or QUESTION_SLOT.search(text) else None})
+
+
+def _sft(theirs: Settings, ours: Imported) -> None:
+    ours.set(algorithm={"name": "sft", "prompts_per_step": theirs.take("policy.train_global_batch_size")})
+    ours.set(data={"max_tokens": theirs.take("policy.max_total_sequence_length")})
+
+
+def _grpo(theirs: Settings, ours: Imported) -> None:
+    prompts, group = theirs.take("grpo.num_prompts_per_step"), theirs.take("grpo.num_generations_per_prompt")
+    batch = theirs.take("policy.train_global_batch_size", prompts * group)
+    if prompts * group % batch or batch % group:
+        ours.mathematics.append(f"train_global_batch_size: {batch} is rounded, since mini-batches hold whole groups")
+    estimator = {
+        key: theirs.take(f"grpo.adv_estimator.{key}", theirs.take(f"grpo.{key}"))
+        for key in ("normalize_rewards", "use_leave_one_out_baseline")
+    }
+    normalizes, leaves_one_out = map(bool, estimator.values())
+    if theirs.peek("grpo.adv_estimator.name", "grpo") == "grpo":
+        theirs.drop("grpo.adv_estimator.name", "grpo.adv_estimator.minus_baseline")
+    if normalizes and leaves_one_out:
+        ours.mathematics.append(
+            "advantages are divided by the whole group's deviation; NeMo-RL leaves the answer out of it"
+        )
+    by_sequence, kl = (
+        theirs.take("loss_fn.sequence_level_importance_ratios"),
+        theirs.take("loss_fn.reference_policy_kl_penalty"),
+    )
+    algorithm = {
+        "name": "gspo" if by_sequence else "grpo",
+        "prompts_per_step": prompts,
+        "group_size": group,
+        "mini_batches": min(prompts, math.ceil(prompts * group / batch)),
+        "baseline": "leave_one_out" if leaves_one_out else "mean",
+        "normalize_advantages": normalizes,
+        "clip": "weight" if theirs.take("loss_fn.use_cispo") else None,
+        "clip_low": theirs.take("loss_fn.ratio_clip_min"),
+        "clip_high": theirs.take("loss_fn.ratio_clip_max"),
+        "dual_clip": theirs.take("loss_fn.ratio_clip_c"),
+        "loss_mean": "token" if theirs.take("loss_fn.token_level_loss", True) else "sequence",
+        "kl_coef": kl,
+    }
+    if not kl or theirs.peek("loss_fn.reference_policy_kl_type") == "k3":
+        theirs.drop("loss_fn.reference_policy_kl_type", *["loss_fn.kl_*"] * (not kl))
+    if theirs.peek("loss_fn.kl_input_clamp_value") == 20:
+        theirs.drop("loss_fn.kl_input_clamp_value")
+    if theirs.take("loss_fn.use_importance_sampling_correction"):
+        algorithm["importance_sampling"] = "sequence" if by_sequence else "token"
+        is_truncated = theirs.peek("loss_fn.truncated_importance_sampling_type") in ("tis", None)
+        cap = theirs.take("loss_fn.truncated_importance_sampling_ratio") if is_truncated else None
+        algorithm["importance_cap"] = cap or 1e9
+        theirs.drop(*["loss_fn.truncated_importance_sampling_type"] * is_truncated)
+    rounds, _ = theirs.take("grpo.dynamic_sampling_max_gen_batches", 10), theirs.take("grpo.batch_multiplier")
+    if theirs.take("grpo.use_dynamic_sampling"):
+        algorithm["dynamic_sampling"] = max(rounds - 1, 1)
+        ours.mathematics.append("dynamic sampling keeps groups whose first reward varies, not whose total does")
+    if theirs.peek("grpo.max_rollout_turns") == 1:
+        theirs.drop("grpo.max_rollout_turns")
+    ours.set(algorithm=algorithm)
+    _generation(theirs, ours)
+    _rewards(theirs, ours)
+
+
+def _generation(theirs: Settings, ours: Imported) -> None:
+    def take(key: str) -> Any:
+        return theirs.take(f"{_GENERATION}.{key}")
+
+    total, longest = theirs.take("policy.max_total_sequence_length"), take("max_new_tokens")
+    if total and ours.recipe["data"].get("max_tokens", total) + longest > total:
+        ours.mathematics.append(f"an answer may always have {longest} tokens; NeMo-RL stops at {total} with its prompt")
+    top_p, top_k = take("top_p"), take("top_k")
+    if top_p not in (None, 1) or (top_k or 0) > 0:
+        ours.mathematics.append(
+            f"top_p: {top_p} and top_k: {top_k} are dropped; training samples the whole distribution"
+        )
+    rollout = {
+        "max_new_tokens": longest,
+        "temperature": take("temperature"),
+        "gpu_memory": take("vllm_cfg.gpu_memory_utilization"),
+    }
+    rollout["tensor"] = size if (size := take("vllm_cfg.tensor_parallel_size") or 1) > 1 else None
+    if take("colocated.enabled") is False:
+        gpus = take("colocated.resources.gpus_per_node") or ours.recipe["cluster"]["gpus_per_node"]
+        rollout |= {"placement": "separate", "gpus": gpus * (take("colocated.resources.num_nodes") or 1)}
+    validation = {"temperature": take("val_temperature"), "top_p": take("val_top_p"), "top_k": take("val_top_k")}
+    validation |= {
+        "max_rows": theirs.take("grpo.max_val_samples"),
+        "samples": theirs.take("grpo.val_num_generations_per_prompt"),
+    }
+    ours.set(rollout=rollout, validation=validation)
+
+
+def _rewards(theirs: Settings, ours: Imported) -> None:
+    name = theirs.take("data.train.env_name") or theirs.take("data.default.env_name")
+    listed = theirs.peek(f"env.{name}.reward_functions", [])
+    theirs.drop("env.*")  # the other environments are not in use
+    known = [each for each in listed if each["name"] in ("format", "exact_alnum", "math_expr", "geo3k", "bbox_giou")]
+    total = sum(each["weight"] for each in listed)
+    # The first counts as accuracy here, so the format goes last.
+    carried = [
+        {
+            "function": f"{rewards.__name__}:{each['name']}",
+            "weight": each["weight"] / total,
+            "options": each.get("kwargs") or {},
+        }
+        for each in sorted(known, key=lambda each: each["name"] == "format")
+    ]
+    if not listed or len(known) < len(listed):
+        ours.needs_you.append(
+            f"rewards: the environment {name} was not carried over in full; name its class as a reward"
+        )
+    if carried and theirs.peek("grpo.reward_shaping.enabled"):
+        shaping = {
+            key: theirs.take(f"grpo.reward_shaping.{key}")
+            for key in ("enabled", "overlong_buffer_length", "overlong_buffer_penalty", "max_response_length")
+        }
+        options = {"buffer": shaping["overlong_buffer_length"], "max_new_tokens": shaping["max_response_length"]}
+        carried.append({"function": "overlong", "weight": shaping["overlong_buffer_penalty"], "options": options})
+    if carried:
+        ours.recipe["rewards"] = carried
