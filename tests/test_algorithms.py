@@ -10,7 +10,10 @@ from nemo_ext.algorithms.advantages import group_advantages
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.algorithms.losses import Targets, compute_loss
 from nemo_ext.algorithms.schedule import learning_rate
-from nemo_ext.config.schema import Algorithm, Train
+from nemo_ext.algorithms.tracker import ValueTracker
+from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Train
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain
 
@@ -43,17 +46,23 @@ def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
     flat = TrajectoryGroup("b", [plain([6], [2, 2]), plain([6], [3, 3])], [1, 1])
 
     def weights(**settings):
-        return [item.token_weight for item in mini_batches([varied, flat], Algorithm(**settings))[0]]
+        return [
+            item.token_weight
+            for item in mini_batches(
+                [varied, flat], load_recipe("tiny-grpo").model_copy(update={"algorithm": Algorithm(**settings)})
+            )[0]
+        ]
 
     assert weights() == [1 / 8, 1 / 8]
     assert weights(name="gspo") == weights(loss_mean="sequence") == [1 / 4, 1 / 12]
-    assert weights(kl_coef=0.1) == [1 / 8] * 4
+    assert weights(kl_coef=0.1) == weights(entropy_coef=0.1) == [1 / 8] * 4
+    assert weights(name="dr_grpo") == [1 / 32] * 2  # four answers of at most eight tokens
 
 
 def loss_and_gradient(settings, log_ratios, **columns):
     logprobs = torch.tensor(log_ratios, dtype=torch.float64, requires_grad=True)
     targets = Targets(old_logprobs=torch.zeros(len(logprobs)), **{k: torch.tensor(v) for k, v in columns.items()})
-    loss, _ = compute_loss(logprobs, targets, settings)
+    loss, _ = compute_loss(logprobs, torch.zeros(len(logprobs)), targets, settings)
     loss.backward()
     return loss.item(), logprobs.grad.tolist()
 
@@ -103,3 +112,20 @@ def test_importance_weights_are_truncated_and_carry_no_gradient(level, weights):
 def test_warm_up_then_decay(decay, after_peak):
     settings = Train(lr=1, warmup_steps=2, decay=decay, final_lr_fraction=0.2)
     assert [learning_rate(step, 6, settings) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_peak], abs=1e-5)
+
+
+def test_the_spo_tracker_starts_from_samples_and_forgets_by_drift():
+    tracker = ValueTracker(4)
+    tracker.start(0, np.array([1, 1, 0, 0, 0, 0, 0, 0]))
+    assert tracker.counts[:2].ravel() == pytest.approx([8 * 2.5 / 9, 8 * 6.5 / 9, 0.5, 0.5])
+    tracker.update(np.array([1, 2, 3]), np.array([1.0, 0.0, 1.0]), np.array([0, 0.006, 5]))
+    memory = 2**-0.1
+    assert tracker.counts[1:].ravel() == pytest.approx([1.48, 0.48, memory / 2, memory / 2 + 1, 1.4375, 0.4375])
+
+
+def test_spo_draws_prompts_by_uncertainty_without_replacement():
+    tracker = ValueTracker(2)
+    tracker.counts[1] = [99, 1]
+    orders = [tracker.priority_order(np.random.default_rng(seed)).tolist() for seed in range(4000)]
+    assert {tuple(sorted(order)) for order in orders} == {(0, 1)}
+    assert np.mean([order[0] for order in orders]) == pytest.approx(0.1495 / (0.55 + 0.1495), abs=0.02)

@@ -38,6 +38,14 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     }
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["tiny-gspo", "tiny-spo", "tiny-grpo rollout.engine=vllm"])
+def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
+    nemo_ext("train", *recipe.split(), "run.dir=run", cwd=tmp_path)
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] >= 0.85
+
+
 def test_grpo_on_geometry3k_with_qwens_tokenizer_exports_a_complete_folder(tiny_qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     overrides = [f"model.path={tiny_qwen_dir}", f"data.train={problems}", f"data.validation={problems}", "run.dir=run"]

@@ -1,15 +1,14 @@
 """Record shapes, images and the order of rows."""
 
-import base64
-import json
-
 import numpy as np
 import PIL.Image
 import pytest
 
 from nemo_ext.config.schema import Data
-from nemo_ext.data.dataset import Dataset, Stream
-from nemo_ext.data.images import ImageResizer, decode_image
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.image_files import decode_image
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError
 from tests.support.batches import noise, write_rows
 
@@ -27,26 +26,19 @@ def open_rows(model, tmp_path):
     return open_rows
 
 
-@pytest.mark.parametrize("as_prompts", [True, False])
-def test_every_shape_gives_the_same_tokens_and_pixels(as_prompts, open_rows, tmp_path):
-    uri = "data:image/png;base64," + base64.b64encode((tmp_path / "small.png").read_bytes()).decode()
+def test_several_images_keep_their_order_across_parts_and_columns(open_rows, tmp_path):
     parts = [
         {"type": "image"},
         {"type": "text", "text": " or ", "image": None},
-        {"type": "image_url", "image_url": {"url": uri}},
+        {"type": "image", "image": "small.png"},
     ]
-    turns = [{"from": "human", "value": "<image> or <image>"}, {"from": "gpt", "value": "7"}]
     rows = [
-        {"problem": "<image> or <image>", "images": ["big.png", "small.png"], "answer": 7},
-        {"conversations": turns, "image": [f"{tmp_path.name}/big.png", str(tmp_path / "small.png")]},
-        {"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": "7"}], "image": "big.png"},
+        {"problem": "<image> or <image>", "images": [f"{tmp_path.name}/big.png", str(tmp_path / "small.png")]},
+        {"messages": [{"role": "user", "content": parts}], "image": "big.png"},
     ]
-    first, *others = open_rows(rows, as_prompts).first_examples()
-    assert [span.image.tokens for span in first.tokens.images] == [64, 2]
-    for other in others:
-        assert np.array_equal(other.tokens.token_ids, first.tokens.token_ids)
-        assert [span.image.key for span in other.tokens.images] == [span.image.key for span in first.tokens.images]
-        assert not as_prompts or other.sample.answer == first.sample.answer == "7"
+    first, second = (example.tokens for example in open_rows(rows).first_examples())
+    assert [span.image.tokens for span in first.images] == [span.image.tokens for span in second.images] == [64, 2]
+    assert np.array_equal(first.token_ids, second.token_ids)
 
 
 def test_length_counts_image_tokens_and_long_rows_are_set_aside_by_name(open_rows, caplog):
@@ -74,7 +66,7 @@ def test_sft_rows_with_no_room_or_no_target_are_set_aside_and_counted(open_rows)
         ({"problem": "a", "images": ["rows.jsonl"]}, "cannot read the image"),
         ({"problem": "a", "images": ["https://example.invalid/a.png"]}, "is a URL"),
         ({"problem": "a", "video": "a.mp4"}, "video"),
-        ({"riddle": "a"}, "found riddle"),
+        ({"riddle": "a"}, "among riddle"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "unknown role 'robot'"),
         ({"messages": []}, "no user turn"),
         ("text", "must be a JSON object"),
@@ -83,15 +75,6 @@ def test_sft_rows_with_no_room_or_no_target_are_set_aside_and_counted(open_rows)
 def test_a_bad_row_is_named_with_its_cause(row, message, open_rows):
     with pytest.raises(UserError, match=f"rows.jsonl, row 2: .*{message}"):
         open_rows([{"problem": "fine"}, row]).first_examples()
-
-
-def test_a_json_array_with_a_byte_order_mark_reads_and_broken_json_names_its_line(model, tmp_path):
-    path = tmp_path / "rows.json"
-    path.write_text(json.dumps([{"problem": "é"}] * 2, indent=1), encoding="utf-8-sig")
-    assert len(Dataset(str(path), Data(), model.chat, as_prompts=True)) == 2
-    path.write_text('{"problem": "a"}\n\n{"problem": }\n')
-    with pytest.raises(UserError, match=r"(line|row) 3: invalid JSON"):
-        Dataset(str(path), Data(), model.chat, as_prompts=True).first_examples()
 
 
 def test_each_epoch_has_every_row_in_a_new_seeded_order(open_rows):

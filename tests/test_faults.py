@@ -94,6 +94,25 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
     assert_same_run(tmp_path / "run", unbroken)
 
 
+def test_spo_resumes_exactly(overrides, tmp_path):
+    arguments = (
+        "train",
+        "tiny-spo",
+        *overrides,
+        "train.decay=constant",
+        "checkpoint.every=4",
+        "checkpoint.keep_last=9",
+        "run.steps=8",
+    )
+    nemo_ext(*arguments, cwd=tmp_path)
+    expected, metrics = weights_in(tmp_path / "run" / "hf"), read_metrics(tmp_path / "run")
+    assert metrics[1]["spo/drift"] == 0 < metrics[-1]["spo/drift"] and metrics[-1]["spo/prompts_seen"] == 6
+    for later in ("hf", "checkpoints/step-000008"):
+        shutil.rmtree(tmp_path / "run" / later)
+    assert "step-000004" in nemo_ext(*arguments, cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
+
+
 def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
     settings = (
         "parallel.expert=2 run.dir=run run.steps=9999 checkpoint.every=0 faults.timeout_minutes=0.2 faults.restarts=0"

@@ -58,8 +58,8 @@ def test_the_chunked_head_equals_a_plain_softmax_over_allowed_ids(tokens, monkey
     targets, upstream = torch.randint(0, 45, (tokens,)), torch.randn(tokens)
     distribution = torch.distributions.Categorical(logits=(exact[0] @ exact[1].T)[:, :45] / 0.6)
     values, entropy = target_logprobs(*ours, targets, Softmax(0.6, torch.arange(45, 50)))
-    (values * upstream).sum().backward()
-    (distribution.log_prob(targets) * upstream).sum().backward()
+    (values * upstream + 0.3 * entropy).sum().backward()
+    (distribution.log_prob(targets) * upstream + 0.3 * distribution.entropy()).sum().backward()
     expected = [distribution.log_prob(targets), distribution.entropy(), exact[0].grad, exact[1].grad]
     for got, want in zip([values, entropy, ours[0].grad, ours[1].grad], expected, strict=True):
         torch.testing.assert_close(got.double(), want, atol=2e-5, rtol=1e-5)

@@ -44,6 +44,7 @@ def test_prompts_stay_text_through_files_overrides_and_saving(tmp_path):
         ("train.lr=fast", "train.lr: .*number.*'fast'"),
         ("train.lr=.nan", "train.lr"),
         ("run.steps=${nothing}", "run.steps: .*nothing"),
+        ("data.train=[{path: a, wieght: 1}]", "^[^\\n]*unknown key data.train.wieght[^\\n]*$"),
         ("run.steps", "key=value"),
         ("rewards.7.weight=1", "rewards.7"),
         ("rollout.top_p=0.9", "top_p and top_k would bias"),
@@ -60,7 +61,8 @@ def test_bad_overrides_are_named(override, message):
     ("text", "message"),
     [
         ("train:\n  lr: 1\n  lr: 2", "line 3: the key lr appears twice"),
-        ("train:\n\tlr: 1", "line 2"),
+        ("train:\n\tlr: 1", "line 2.*not tabs"),
+        ("policy: {}\ngrpo: {}", "nemo-ext import"),
         ("- a list", "sections of keys"),
         ("defaults: [nowhere]", "defaults names nowhere"),
         ("defaults: [other]", "inherits from itself"),

@@ -1,10 +1,21 @@
-import pytest
-from nemo_ext.rewards.scoring import Rewards
+"""Built-in rewards, and users' own in their processes."""
 
-from nemo_ext.config.schema import Reward
-from nemo_ext.data.records import to_sample
+import json
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+
+from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
-from nemo_ext.rewards.builtin import answer_format, exact_match
+from nemo_ext.experience.answering import Answered
+from nemo_ext.rewards.builtin import BUILT_IN, answer_format, exact_match
+from nemo_ext.rewards.functions import Problem, Response
+from nemo_ext.rewards.health import RewardHealth
+from nemo_ext.rewards.pool import Rewards
+
+SUPPORT = "tests.support.rewards"
 
 
 @pytest.mark.parametrize(
@@ -33,16 +44,117 @@ def test_format():
     assert answer_format("42", pattern=r"\d+") == 1
 
 
-def by_row(response, row, bonus=0):
-    return 1 / len(response) + row["points"] + bonus
+@pytest.mark.parametrize(
+    ("name", "response", "answer", "score"),
+    [
+        ("math", "<answer>\\sqrt{75}</answer>", "5\\sqrt{3}", 1),
+        ("math", "\\boxed{0.5}", "\\frac{1}{2}", 1),
+        ("math", "<answer>81</answer>", "80", 0),
+        ("math", "<answer>}{</answer>", "80", 0),
+        ("multiple_choice", "<answer>(b)</answer>", "B", 1),
+        ("multiple_choice", "A triangle has three sides, so the answer is C.", "C", 1),
+        ("multiple_choice", "B. 12 cm", "B", 1),
+        ("multiple_choice", "The answer is A or B", "A", 0),
+        ("relaxed_match", "<answer>71</answer>", "68", 1),
+        ("relaxed_match", "72", "68", 0),
+        ("relaxed_match", "72%", "0.72", 1),
+        ("relaxed_match", "$1,200.", "1210", 1),
+        ("relaxed_match", "0.01", "0", 0),
+        ("relaxed_match", "yes", "Yes", 1),
+        ("box_iou", '<answer>{"bbox_2d": [500, 500, 1000, 1000]}</answer>', "[500, 0, 1000, 1000]", 0.5),
+        ("box_iou", "(0,0),(100,100)", "[0, 0, 100, 100]", 1),
+        ("box_iou", "[100, 100, 0, 0]", "[0, 0, 100, 100]", 0),
+        ("box_giou", "[0, 0, 100, 100]", "[200, 0, 300, 100]", -1 / 3),
+        ("box_giou", "no idea", "[200, 0, 300, 100]", -1),
+    ],
+)
+def test_built_in_rewards(name, response, answer, score):
+    assert BUILT_IN[name](response, answer) == pytest.approx(score)
 
 
-def test_a_users_function_gets_the_arguments_that_it_names():
-    rewards = Rewards([Reward(function="exact_match"), Reward(function=f"{__name__}:by_row", options={"bonus": 10})])
-    sample = to_sample({"problem": "?", "answer": "ab", "points": 3}, "file, row 4", "test")
-    assert dict(zip(rewards.names, rewards("ab", sample), strict=True)) == {"exact_match": 1, "by_row": 13.5}
-    with pytest.raises(UserError, match=r"by_row failed on file, row 4: ZeroDivisionError"):
-        rewards("", sample)
+def test_boxes_in_different_frames_and_the_overlong_ramp():
+    assert BUILT_IN["box_iou"]("[500, 500, 1000, 1000]", "[0.5, 0.5, 1, 1]", answer_frame=1) == 1
+    with pytest.raises(ValueError, match="answer_frame"):
+        BUILT_IN["box_iou"]("[0, 0, 1, 1]", "[0, 0, 640, 480]", answer_frame=1)
+    assert [BUILT_IN["overlong"](tokens, 100) for tokens in (10, 80, 90, 100)] == [0, 0, -0.5, -1]
+
+
+def scores_of(rewards, texts, row=None, timeout=30):
+    recipe = load_recipe(
+        "tiny-grpo", [f"rewards={json.dumps(rewards)}", f"rollout.reward_timeout={timeout}", "rollout.reward_workers=1"]
+    )
+    problem = Problem("file, row 4", "charts", "ab", row or {}, [{"role": "user", "content": "?"}], 8)
+    before = set(psutil.Process().children(recursive=True))
+    with Rewards(recipe) as pool:
+        scores = pool.submit(problem, [Response(text, 1, False) for text in texts]).result(200)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    return scores
+
+
+def test_functions_get_the_arguments_that_they_name_verls_included(tmp_path):
+    (tmp_path / "helper.py").write_text("BONUS = 100")
+    (tmp_path / "my reward.py").write_text(
+        "from helper import BONUS\n"
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):\n"
+        "    assert (data_source, extra_info) == ('charts', {'split': 'train'})\n"
+        "    return {'score': BONUS * (solution_str in ground_truth), 'pred': solution_str}"
+    )
+    rewards = [
+        "exact_match",
+        {"function": f"{SUPPORT}:by_row", "options": {"bonus": 10}},
+        str(tmp_path / "my reward.py"),
+    ]
+    row = {"points": 3, "reward_model": {"ground_truth": ["c", "d"]}, "extra_info": {"split": "train"}}
+    assert scores_of(rewards, ["ab", "c"], row).values.tolist() == [[1, 15, 0], [0, 14, 100]]
+
+
+def test_a_hang_a_crash_an_error_and_nan_each_cost_only_their_own_answer():
+    scores = scores_of([f"{SUPPORT}:unruly"], ["a", "hang", "bb", "die", "", "nan", "cccc"], timeout=1)
+    assert np.array_equal(scores.values[:, 0], [1, np.nan, 0.5, np.nan, np.nan, np.nan, 0.25], equal_nan=True)
+    causes = ["reward_timeout", "process died", "ZeroDivisionError", "is nan"]
+    assert all(
+        cause in failure and "file, row 4" in failure for cause, failure in zip(causes, scores.failures, strict=True)
+    )
+
+
+def test_async_rewards_run_together_under_the_same_deadline(tmp_path):
+    scores = scores_of(
+        [{"function": f"{SUPPORT}:patient", "options": {"folder": str(tmp_path)}}], ["a", "bb", "hang"], timeout=2
+    )
+    assert np.array_equal(scores.values[:, 0], [1, 2, np.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize("as_an_actor", [False, True])
+def test_a_nemo_rl_environment_is_a_reward(as_an_actor, tmp_path):
+    """Shaped like NeMo-RL's own: a config, batched message logs and metadata, and tensors in a named tuple."""
+    (tmp_path / "env.py").write_text(f"""
+import collections, ray, torch
+Return = collections.namedtuple("Return", "observations metadata next_stop_strings rewards terminateds answers")
+
+{"@ray.remote(max_restarts=-1)" * as_an_actor}
+class Env:
+    def __init__(self, cfg):
+        self.scale = ray.get(ray.remote(lambda: cfg["scale"]).remote()) if {as_an_actor} else cfg["scale"]
+
+    def step(self, message_log_batch, metadata):
+        pairs = zip(message_log_batch, metadata)
+        rewards = torch.tensor([self.scale * (log[-1]["content"] == meta["ground_truth"]) for log, meta in pairs])
+        return Return([], metadata, [None], rewards, torch.ones_like(rewards), None)
+""")
+    scores = scores_of([{"function": f"{tmp_path}/env.py:Env", "options": {"scale": 3.0}}], ["ab", "no"], timeout=120)
+    assert scores.values[:, 0].tolist() == [3, 0], scores.failures
+
+
+def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward_is_reported(caplog):
+    values = np.array([[1, 0.5], [np.nan, 0.5], [0, 0.5]])
+    group = Answered(mock.Mock(), list("abc"), values, values.sum(1)).group()
+    assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])
+    health = RewardHealth(["lively", "flat"])
+    for _ in range(5):
+        health.check(values, ["why"])
+    assert "flat has been 0.5" in caplog.text and "lively has" not in caplog.text
+    with pytest.raises(UserError, match="failed on 2 of 3 answers; for one, why"):
+        health.check(values[[0, 1, 1]], ["why"])
 
 
 @pytest.mark.parametrize(
@@ -51,4 +163,4 @@ def test_a_users_function_gets_the_arguments_that_it_names():
 )
 def test_an_unusable_reward_is_refused_at_the_start(function, message):
     with pytest.raises(UserError, match=message):
-        Rewards([Reward(function=function)])
+        Rewards(load_recipe("tiny-grpo", [f"rewards=['{function}']"]))

@@ -103,6 +103,14 @@ def test_processor_fast_and_bare_tokenizers_give_the_same_ids(qwen, processor):
         assert chat.conversation(sample, []).token_ids.tolist() == expected
 
 
+def test_a_continuation_and_a_turn_append_to_the_ids_of_a_full_render(qwen):
+    sample = conversation("Hi", "Hello", "And?", "Bye")
+    first = qwen.chat.conversation(conversation("Hi", "Hello"), []).token_ids[:-1]  # without the line break after it
+    between = qwen.chat.continuation(sample.messages[2:3], []).token_ids
+    whole = qwen.chat.conversation(sample, []).token_ids[:-1]
+    assert np.array_equal(np.concatenate([first, between, qwen.chat.turn_ids(sample.messages[3])]), whole)
+
+
 def test_a_slow_tokenizer_works_through_the_same_interface(model_dir):
     slow = transformers.ByT5Tokenizer(extra_ids=0)
     slow.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
@@ -122,4 +130,4 @@ def test_images_without_an_image_processor_name_the_missing_file(model_dir, tmp_
             Data(),
             chat,
             as_prompts=True,
-        )
+        ).example(0)

@@ -18,6 +18,7 @@ import transformers
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.ports import free_port
+from nemo_ext.requirements import installed_version
 from nemo_ext.rollout.agreement import diagnose, unify_prompt_routes
 from nemo_ext.trajectory import Completion, TrajectoryGroup
 from tests.support.batches import noise, plain
@@ -116,6 +117,12 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
     options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager"
     options += " --max-model-len 1024 --kv-cache-memory-bytes 100000000"
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    # The command asks for its own version under the official name.
+    (tmp_path / "vllm-0.32.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.32.0.dist-info" / "METADATA").write_text(
+        f"Name: vllm\nVersion: {installed_version('vllm')}+cpu\n"
+    )
+    variables["PYTHONPATH"] = str(tmp_path)
     command = [Path(sys.executable).with_name("vllm"), "serve", exported, *options.split()]
     server, reply, deadline = subprocess.Popen(command, env=os.environ | variables), None, time.monotonic() + 240
     try:
@@ -125,8 +132,9 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
             with suppress(OSError):
                 reply = json.load(urllib.request.urlopen(request, timeout=60))
     finally:
-        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-            process.kill()
+        with suppress(psutil.NoSuchProcess):
+            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                process.kill()
         server.wait()
     processor = transformers.AutoProcessor.from_pretrained(exported)
     inputs = processor.apply_chat_template(

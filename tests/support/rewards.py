@@ -1,8 +1,32 @@
 """Rewards that recipes in tests name by import path."""
 
+import asyncio
+import os
+import time
 import zlib
+from pathlib import Path
 
 
 def arbitrary(response):
     """Varies even among a random model's answers."""
     return zlib.crc32(response.encode()) % 100 / 100
+
+
+def by_row(response, row, bonus=0):
+    return len(response) + row["points"] + bonus
+
+
+def unruly(response):
+    if response == "hang":
+        time.sleep(600)
+    if response == "die":
+        os._exit(1)
+    return 1 / len(response) if response != "nan" else float("nan")
+
+
+async def patient(response, folder):
+    """Finishes only if the answers are awaited together."""
+    (Path(folder) / response).touch()
+    while response == "hang" or len(os.listdir(folder)) < 3:
+        await asyncio.sleep(0.01)
+    return len(response)

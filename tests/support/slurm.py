@@ -42,7 +42,7 @@ class Slurm:
         self.environment = {"SLURM_CONF": str(root / "slurm.conf")}
 
     def inside(self, place):
-        return ["ip", "netns", "exec", f"{self._prefix}-{place}"]
+        return ["nsenter", f"--net=/run/netns/{self._prefix}-{place}"]  # `ip netns exec` would hide /sys/fs/cgroup
 
     def run(self, *command, place="ctl", **options):
         environment = os.environ | self.environment | options.pop("env", {})
@@ -88,7 +88,7 @@ class Slurm:
         (root / "key").write_bytes(secrets.token_bytes(64))
         for path in (root / "prolog", root / "key"):
             path.chmod(0o700)
-        for folder in (*folders.values(), root / "state"):
+        for folder in (*folders.values(), root / "state", root / "spool-n1", root / "spool-n2"):
             folder.mkdir()
         files = (f"--{name}-file={root}/munge.{name}" for name in ("pid", "log", "seed"))
         quiet = {"stderr": subprocess.DEVNULL}

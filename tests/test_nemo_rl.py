@@ -1,0 +1,116 @@
+"""Importing NeMo-RL's recipes."""
+
+import pytest
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.errors import UserError
+from nemo_ext.nemo_rl import rewards
+from nemo_ext.nemo_rl.importing import import_recipe
+from tests.support.command import nemo_ext
+
+GEO3K = "recipes/vlm/vlm_grpo-qwen3.5-35ba3b-geo3k-2n8g-megatron-ep16"
+OTHERS = ("vlm_grpo_3B", "vlm_grpo_3B_megatron", "sft_vlm_3B", "grpo_math_1B", "sft")
+
+
+@pytest.fixture
+def configs(real_files):
+    return real_files / "nemo_rl" / "examples" / "configs"
+
+
+def imported(path, tmp_path):
+    result = import_recipe(path)
+    (tmp_path / "ours.yaml").write_text(result.as_yaml())
+    return load_recipe(str(tmp_path / "ours.yaml")), result
+
+
+def test_the_geo3k_recipe_keeps_its_mathematics_or_says_otherwise(configs, tmp_path):
+    recipe, result = imported(configs / f"{GEO3K}.yaml", tmp_path)
+    algorithm = recipe.algorithm
+    assert (algorithm.prompts_per_step, algorithm.group_size, algorithm.mini_batches, algorithm.baseline) == (
+        32,
+        16,
+        1,
+        "leave_one_out",
+    )
+    assert (algorithm.kl_coef, algorithm.importance_sampling, algorithm.importance_cap) == (0, "token", 2)
+    assert (recipe.train.lr, recipe.train.weight_decay, recipe.train.warmup_steps, recipe.train.recompute) == (
+        1e-6,
+        0.1,
+        10,
+        True,
+    )
+    assert (recipe.parallel.expert, recipe.rollout.tensor, recipe.cluster.nodes, recipe.model.freeze) == (
+        16,
+        8,
+        2,
+        ["router"],
+    )
+    assert [(each.function.rpartition(":")[2], each.weight) for each in recipe.rewards] == [
+        ("math_expr", 0.9),
+        ("format", 0.1),
+    ]
+    assert (
+        recipe.data.prompt_template.rstrip().endswith("{question}")
+        and recipe.data.validation == "hiyouga/geometry3k@test"
+    )
+    assert "deviation" in str(result.mathematics) and "fp64" in str(result.mathematics)
+    assert "Qwen3.5" in str(result.needs_you) and "logger.wandb.project" in str(result.mechanics)
+
+
+def test_only_the_enabled_back_ends_optimizer_counts(configs, tmp_path):
+    assert imported(configs / "vlm_grpo_3B.yaml", tmp_path)[0].train.lr == 5e-7
+    assert imported(configs / "vlm_grpo_3B_megatron.yaml", tmp_path)[0].train.lr == 2e-7
+    recipe, result = imported(configs / "sft_vlm_3B.yaml", tmp_path)
+    assert (recipe.algorithm.name, recipe.algorithm.prompts_per_step, recipe.train.betas) == ("sft", 16, (0.9, 0.98))
+    assert "chat_template" in str(result.mathematics)
+
+
+def test_overrides_resolvers_gspo_and_unknown_switches(configs, tmp_path):
+    (tmp_path / "theirs.yaml").write_text(f"""
+defaults: [{configs / "vlm_grpo_3B.yaml"}]
+grpo: {{num_prompts_per_step: "${{mul:4, 8}}", overlong_filtering: true}}
+loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level_loss: false,
+  ratio_clip_min: 3e-4, new_trick: 0.5}}
+""")
+    recipe, result = imported(tmp_path / "theirs.yaml", tmp_path)
+    algorithm = recipe.algorithm
+    assert (algorithm.ratio, algorithm.loss_mean, algorithm.clip_low, algorithm.kl_coef, algorithm.mini_batches) == (
+        "sequence",
+        "sequence",
+        3e-4,
+        0,
+        4,
+    )
+    assert "loss_fn.new_trick" in str(result.mathematics) and "overlong_filtering" in str(result.mathematics)
+
+
+def test_a_missing_parent_is_named(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("defaults: gone.yaml")
+    with pytest.raises(UserError, match=r"gone\.yaml does not exist.*theirs\.yaml"):
+        import_recipe(tmp_path / "theirs.yaml")
+
+
+def test_its_rewards_score_as_its_own_do():
+    assert [
+        rewards.format(text)
+        for text in ("<think></think>", "x<answer>1</answer>y", "<think>a</think><answer></answer>")
+    ] == [0.25, 0.75, 1]
+    assert (
+        rewards.exact_alnum("<answer>Yes!</answer>", "<answer> yes </answer>") == 1 > rewards.exact_alnum("yes", "yes")
+    )
+    assert rewards.math_expr("<answer>1/2</answer>", "0.5") == 1 and rewards.geo3k("\\boxed{2}", "2") == 0.9
+    assert rewards.bbox_giou("<answer>[0, 0, 0.1, 0.1]</answer>", "[0.2, 0, 0.3, 0.1]", 0.5) == pytest.approx(-1 / 3)
+
+
+@pytest.mark.parametrize("name", [GEO3K, *OTHERS])
+def test_each_recipe_imports(name, configs, tmp_path):
+    assert imported(configs / f"{name}.yaml", tmp_path)[0].run.epochs == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GEO3K, *OTHERS])
+def test_each_recipe_rehearses(name, configs, qwen_dir, real_files, tmp_path):
+    assert "The mathematics differ" in nemo_ext("import", configs / f"{name}.yaml", "--out", "ours.yaml", cwd=tmp_path)
+    problems = real_files / "geometry3k" / "problems.jsonl"
+    local = (f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}")
+    assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)

@@ -1,0 +1,167 @@
+"""Groups from another agent loop, our own saved rollouts, and dynamic sampling."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_ext import Learner, UserError
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.checkpoints.store import list_checkpoints
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.experience.answering import Answered
+from nemo_ext.experience.recorded import to_group
+from nemo_ext.experience.rollouts import GroupRollouts
+from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.packing.planner import Planner
+from tests.support.batches import noise
+from tests.support.command import nemo_ext
+from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.reference import Reference
+
+
+def choice(ids, logprobs=None):
+    content = [
+        {"token": f"token_id:{id}", "logprob": value}
+        for id, value in zip(ids, logprobs or [-5.0] * len(ids), strict=True)
+    ]
+    return {
+        "index": 0,
+        "finish_reason": "stop",
+        "message": {"role": "assistant", "content": "?"},
+        "logprobs": {"content": content},
+    }
+
+
+def look(image):
+    return {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": str(image)}}, {"type": "text", "text": "Well?"}],
+    }
+
+
+@pytest.fixture
+def group(model, tmp_path):
+    for index in range(2):
+        noise(64, 64, index).save(tmp_path / f"{index}.png")
+    end, plain = model.chat.end_of_turn_id, {"role": "assistant", "content": "red"}
+    two_turns = [look(tmp_path / "0.png"), choice([40, 41]), {"role": "user", "content": "Sure?"}, choice([42, end])]
+    other = {"messages_and_choices": [look(tmp_path / "1.png"), choice([43, 44, 45, end])]}
+    return [
+        {"messages_and_choices": two_turns, "reward": 1, "additional_histories": [other]},
+        {
+            "messages_and_choices": [
+                look(tmp_path / "0.png"),
+                choice([40, end]),
+                {"role": "user", "content": "Sure?"},
+                plain,
+            ],
+            "reward": 0,
+        },
+        {"messages_and_choices": [look(tmp_path / "0.png"), plain], "reward": 0.5},
+    ]
+
+
+def items_of(records, model, *overrides):
+    recipe = recipe_for(model.folder, "data.trajectories=x", *overrides)
+    return mini_batches([to_group(records, "", recipe, model, ImageFinder([model.folder]))], recipe)[0]
+
+
+def test_arts_advantages_weights_and_targets(group, model):
+    first, history, second = items = items_of(group, model)
+    assert [item.advantage for item in items] == pytest.approx(np.array([0.5, 0.5, -0.5]) / (6**-0.5 + 1e-6))
+    assert [item.token_weight for item in items] == pytest.approx([1 / 16, 1 / 16, 1 / 4])
+    assert second.trajectory.token_ids[second.trajectory.is_target].tolist() == [40, model.chat.end_of_turn_id]
+    text = model.chat.tokenizer.decode(first.trajectory.token_ids)
+    assert (
+        model.chat.tokenizer.decode([40, 41]) + "<|im_end|>\n<|im_start|>user\nSure?<|im_end|>\n<|im_start|>assistant\n"
+        in text
+    )
+    assert first.trajectory.target_count == 4 and history.old_logprobs.tolist() == [-5] * 4
+    assert [item.advantage for item in items_of(group, model, "algorithm.normalize_advantages=false")] == [
+        0.5,
+        0.5,
+        -0.5,
+    ]
+
+
+def test_prefixes_are_shared_but_different_images_never_collide(group, model):
+    trajectories = [item.trajectory for item in items_of(group, model)]
+    [[pack]] = Planner(model.family.positions, 1000).plan(trajectories, [0] * 3)
+    assert len(pack.images) == 2 and len(pack.image_rows) == 8
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda group: group[0].pop("reward"), "reward: Field required"),
+        (
+            lambda group: group[0]["messages_and_choices"][1]["logprobs"]["content"][0].update(token="hi"),
+            "token_id:123",
+        ),
+        (lambda group: group[0]["messages_and_choices"].append(choice([999_999])), "never samples"),
+        (lambda group: [group.pop(0), group.pop(0)], "allow_training_without_logprobs"),
+        (lambda group: group.clear(), "list of trajectories"),
+    ],
+)
+def test_a_bad_group_is_refused_by_cause(spoil, message, group, model):
+    spoil(group)
+    with pytest.raises(UserError, match=message):
+        items_of(group, model)
+
+
+def test_the_python_api_trains_with_recorded_ratios_and_plain_turns_at_ratio_one(group, model, tmp_path):
+    overrides = (
+        f"model.path={model.folder}",
+        f"run.dir={tmp_path / 'run'}",
+        "data.allow_training_without_logprobs=true",
+    )
+    reference, expected = Reference(model.folder), 0
+    for item in items_of(group, model, *overrides):
+        ratio = (
+            (reference.logprobs(item.trajectory, banned=model.banned_ids) - torch.tensor(item.old_logprobs))
+            .exp()
+            .nan_to_num(1)
+        )
+        surrogate = torch.minimum(ratio * item.advantage, ratio.clamp(0.8, 1.2) * item.advantage)
+        expected -= surrogate.sum().item() / {True: 8, False: 4}[item.advantage > 0] / 3
+    with Learner("tiny-grpo", *overrides) as learner:
+        with pytest.raises(UserError, match="group 1: "):
+            learner.step([group, []])
+        assert learner.step([group])["train/loss"] == pytest.approx(expected, abs=1e-5)
+        learner.export(tmp_path / "out")
+    assert len(list_checkpoints(tmp_path / "run")) == 1
+    assert not torch.equal(weights_in(tmp_path / "out")["lm_head.weight"], weights_in(model.folder)["lm_head.weight"])
+
+
+def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_path):
+    settings = (
+        f"train tiny-gspo model.path={model_dir} data.validation=null run.steps=2 "
+        "rewards=[tests.support.rewards:arbitrary] "
+        "algorithm.prompts_per_step=4 algorithm.group_size=3 rollout.replay_routes=true checkpoint.every=0"
+    ).split()
+    nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)
+    assert json.loads((tmp_path / "live/rollouts/step-000001.jsonl").read_text().splitlines()[0])["format_version"] == 1
+    assert "Engine" not in nemo_ext(*settings, "run.dir=again", "data.trajectories=live/rollouts", cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "again/hf"), weights_in(tmp_path / "live/hf"))
+    assert (
+        read_metrics(tmp_path / "again")[2]["train/grad_norm"]
+        == read_metrics(tmp_path / "live")[2]["train/grad_norm"]
+        > 0
+    )
+
+
+@pytest.mark.parametrize(("rounds", "batches", "kept"), [(8, 3, [1, 4]), (1, 2, [1]), (0, 1, [0, 1])])
+def test_dynamic_sampling_replaces_groups_whose_first_reward_is_flat(rounds, batches, kept, model_dir):
+    def answered(index):
+        scores = np.array([[0, 0.1], [index in (1, 4, 5), 0.2]])
+        return Answered(mock.Mock(sample=mock.Mock(id=index)), ["a", "b"], scores, scores.sum(1))
+
+    answerer = mock.Mock(describe=lambda *_: {})
+    answerer.answer.side_effect = [[answered(index), answered(index + 1)] for index in (0, 2, 4)]
+    recipe = recipe_for(model_dir, f"algorithm.dynamic_sampling={rounds}", "algorithm.prompts_per_step=2")
+    groups = GroupRollouts(recipe, mock.Mock(), answerer, None)._sample(1, {})
+    assert [group.sample_id for group in groups] == kept
+    assert len({call.args[2] for call in answerer.answer.mock_calls}) == batches  # each with seeds of its own
