@@ -1,4 +1,4 @@
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint docs
 
 setup: .venv/.installed
 
@@ -9,10 +9,17 @@ setup: .venv/.installed
 demo: setup
 	.venv/bin/nemo-ext demo
 
-test: setup
-	.venv/bin/pytest
+.venv/.installed-for-tests: .venv/.installed requirements/bridge.txt
+	scripts/setup.sh --for-tests
+	touch $@
+
+test: .venv/.installed-for-tests
+	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: setup
+	.venv/bin/python scripts/recipe_keys.py > docs/recipe-keys.md

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 # Package: the oldest release that works, and how to get it.
 _PACKAGES = {
-    "transformers": ((5, 23), "pip install 'transformers>=5.23,<5.24'"),
+    "transformers": ((5, 19), "pip install 'transformers>=5.19,<5.24'"),
     "megatron-core": ((0, 21), "pip install megatron-core==0.21.0"),
-    "vllm": ((0, 32), "pip install --no-deps vllm==0.32.0, with its requirements; see docs/h100.md"),
+    "vllm": ((0, 32), "pip install vllm==0.32.0, or this package with its [vllm] extra"),
     "megatron-bridge": ((0, 8), "pip install --no-deps megatron-bridge==0.8.0; see docs/h100.md"),
     "transformer-engine": ((2, 21), "pip install --no-build-isolation 'transformer-engine[pytorch]==2.21.0'"),
 }

@@ -149,7 +149,7 @@ def test_an_old_transformers_is_refused_with_the_version_needed(tmp_path):
     (tmp_path / "transformers-4.51.0.dist-info").mkdir()
     (tmp_path / "transformers-4.51.0.dist-info" / "METADATA").write_text("Name: transformers\nVersion: 4.51.0\n")
     assert re.search(
-        r"transformers 5\.23 or later .* has 4\.51\.0", nemo_ext("train", "tiny-sft", cwd=tmp_path, status=2)
+        r"transformers 5\.19 or later .* has 4\.51\.0", nemo_ext("train", "tiny-sft", cwd=tmp_path, status=2)
     )
 
 

@@ -86,7 +86,8 @@ class VisionLanguageModel(GPTModel):
             # Each tensor-parallel rank uses the features in its part of the row, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
-            self.vision.activation_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(self.vision, "activation_checkpointing_enable", self.vision.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})  # transformers renamed it after 5.19
 
     @property
     def place(self) -> Place:

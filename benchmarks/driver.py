@@ -1,0 +1,80 @@
+"""A batch of the 30B recipe's full size, routes included, through the driver and Ray: python -m benchmarks.driver
+
+Stand-ins take the place of the engines and ranks: they make, or read, arrays of the real sizes.
+"""
+
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.cluster.actors import Actor, ActorRanks, Supervision, results
+from nemo_ext.cluster.ray_session import private_ray
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Cluster
+from nemo_ext.models.qwen3_vl.positions import mrope_positions
+from nemo_ext.packing.planner import Planner
+from nemo_ext.policy.micro_batch import MicroBatch
+from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
+
+LAYERS, TOP_K, DATA_RANKS = 48, 8, 4
+
+
+class StandIn:
+    def answer(self, prompts, answers, tokens):
+        def completion(prompt):
+            routes = np.ones((len(prompt) + tokens - 1, LAYERS, TOP_K), np.uint8)
+            return Completion(np.random.randint(0, 150_000, tokens), np.zeros(tokens, np.float32), True, 0, routes)
+
+        return [[completion(prompt) for _ in range(answers)] for prompt in prompts]
+
+    def read(self, batches):
+        return sum(int(batch.pack.routes[:, 0, 0].sum()) for batch in batches)
+
+
+def random_prompt(index, length):
+    image = Image(str(index), np.ones((896, 896, 3), np.uint8), (28, 28))
+    return Trajectory(np.random.randint(0, 150_000, length), np.zeros(length, bool), (ImageSpan(4, image),))
+
+
+def main():
+    recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    with tempfile.TemporaryDirectory() as logs, private_ray(Cluster()):
+        actors = [Actor(f"stand-in {index}", Supervision(Path(logs), 600)) for index in range(DATA_RANKS)]
+        results([actor.create("benchmarks.driver:StandIn", {}) for actor in actors])
+        prompts = [random_prompt(index, recipe.data.max_tokens) for index in range(recipe.algorithm.prompts_per_step)]
+
+        start, groups = time.perf_counter(), []
+        for first in range(0, len(prompts), 32):
+            some = prompts[first : first + 32]
+            (finished,) = results(
+                [actors[0].submit("answer", some, recipe.algorithm.group_size, recipe.rollout.max_new_tokens)]
+            )
+            for prompt, answers in zip(some, finished, strict=True):
+                groups.append(
+                    TrajectoryGroup("", [prompt.extended(each) for each in answers], list(np.random.rand(len(answers))))
+                )
+                unify_prompt_routes(groups[-1])
+        received, tokens = time.perf_counter(), 0
+        planner = Planner(
+            mrope_positions, recipe.train.micro_batch_tokens, ranks=DATA_RANKS, multiple=recipe.parallel.tensor
+        )
+        for items in mini_batches(groups, recipe):
+            shares = planner.plan([item.trajectory for item in items], [item.group for item in items])
+            batches = [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
+            tokens += sum(ActorRanks(actors).scatter("read", batches, range(DATA_RANKS)))
+        print(
+            f"{len(groups)} groups of {recipe.algorithm.group_size} x {len(groups[0].trajectories[0])} tokens, {tokens:,} computed: "
+            f"from the engines {received - start:.1f} s, packed and to the ranks {time.perf_counter() - received:.1f} s, "
+            f"driver's peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Prints docs/recipe-keys.md from the schema."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from nemo_ext.config.keys import KEYS
+
+
+def choices(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+
+
+def main():
+    print("# Recipe keys\n\nGenerated from the schema by `make docs`.")
+    for key, field in KEYS.items():
+        is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+        if "." not in key and key != "description":
+            print(f"\n## {key}\n", *[f"\n{field.description}\n"] * bool(field.description), sep="")
+            print("| Key | Default | Meaning |\n|---|---|---|")
+        elif "." in key and not is_section:
+            default = "" if field.is_required() else f"`{json.dumps(field.default)}`"
+            options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
+            print(f"| `{key}` | {default} | {field.description}{f' Values: {options}.' * bool(options)} |")
+
+
+if __name__ == "__main__":
+    main()
