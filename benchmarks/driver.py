@@ -70,8 +70,9 @@ def main():
             batches = [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
             tokens += sum(ActorRanks(actors).scatter("read", batches, range(DATA_RANKS)))
         print(
-            f"{len(groups)} groups of {recipe.algorithm.group_size} x {len(groups[0].trajectories[0])} tokens, {tokens:,} computed: "
-            f"from the engines {received - start:.1f} s, packed and to the ranks {time.perf_counter() - received:.1f} s, "
+            f"{len(groups)} groups of {recipe.algorithm.group_size} x {len(groups[0].trajectories[0])} tokens, "
+            f"{tokens:,} computed: from the engines {received - start:.1f} s, "
+            f"packed and to the ranks {time.perf_counter() - received:.1f} s, "
             f"driver's peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB"
         )
 

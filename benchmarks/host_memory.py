@@ -34,7 +34,8 @@ def main():
                 )
                 print(json.dumps({"problem": "What is it?", "images": [f"{index}.jpg"]}), file=rows)
         settings = (
-            "model.path=demo:random data.train=rows.jsonl data.validation=null run.steps=305 algorithm.prompts_per_step=2 "
+            "model.path=demo:random data.train=rows.jsonl data.validation=null run.steps=305 "
+            "algorithm.prompts_per_step=2 "
             "algorithm.group_size=4 rewards=[nemo_ext.selftest.on_ray:arbitrary_reward] checkpoint.every=40"
         )
         command = [sys.executable, "-m", "nemo_ext", "train", "tiny-grpo", *settings.split()]

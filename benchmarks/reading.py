@@ -59,9 +59,8 @@ def measure(path, model):
     dataset.rows.fingerprint()
     Stream(dataset, seed=0, shuffle=True).take(512)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        f"{path.suffix:9}{len(dataset):>10,} rows {path.stat().st_size / 1e9:5.2f} GB: {seconds:5.1f} s, peak {peak / 1e9:.2f} GB"
-    )
+    size = path.stat().st_size
+    print(f"{path.suffix:9}{len(dataset):>10,} rows {size / 1e9:5.2f} GB: {seconds:5.1f} s, peak {peak / 1e9:.2f} GB")
 
 
 def main():

@@ -19,7 +19,7 @@ def write_atomically(path: Path, text: str) -> None:
 @contextmanager
 def committed(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill, which takes the place of `folder` if nothing goes wrong."""
-    folder = folder.absolute()
+    folder = folder.resolve()
     partial = folder.with_name(folder.name + _PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)

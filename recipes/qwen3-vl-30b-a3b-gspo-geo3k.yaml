@@ -2,4 +2,3 @@ description: GSPO of Qwen3-VL-30B-A3B on geometry3k, on one node of 8 H100s
 defaults: [qwen3-vl-30b-a3b-grpo-geo3k]
 algorithm:
   name: gspo
-  clip_high: 4e-4

@@ -11,6 +11,8 @@ from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.requirements import installed_version
 from tests.support.models import roughen
 
+# Tests run many processes on few cores, where threads that spin while they wait starve the rest.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", HF_HUB_OFFLINE="1")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

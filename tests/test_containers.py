@@ -89,6 +89,8 @@ def shapes(question, answer, image, folder):
         "OpenAI, bare": openai({"type": "image"}) | {"images": [image]},
         "OpenThinkIMG": {"image_path": image, "question": question, "label": answer},
         "ChartQA": {"imgname": image, "query": question, "label": [answer]},
+        "turns in a string": {"messages": json.dumps([user]), "answer": answer, "images": [image]},
+        "OpenAI, image twice": openai({"type": "image", "image": image}) | {"images": [image]},
         "other case": {"Problem ": tagged, "ANSWER": answer, "Images": f"png\\{image}"},
     }
 
@@ -145,6 +147,7 @@ LINES = [
             "utf-8",
         ),
         ("a.CSV", "My questions, 2026\n\n" + CLEAN_CSV.replace(",0.png", ", ['0.png']") + "\n\n", "utf-8"),
+        ("a.csv", "Prompt,,\n" + CLEAN_CSV.replace(",68,", ",68.0,").replace("0.72", "['0.72']"), "utf-8"),
         ("a.jsonl", "\r\n\r\n".join(LINES), "utf-8-sig"),
         ("a.json", "\n".join(LINES).replace('"68"', "68.0"), "utf-16"),
         ("a.jsonl", "\n".join(json.dumps(json.loads(line), indent=1) for line in LINES), "utf-8"),

@@ -68,7 +68,8 @@ def test_only_the_enabled_back_ends_optimizer_counts(configs, tmp_path):
 def test_overrides_resolvers_gspo_and_unknown_switches(configs, tmp_path):
     (tmp_path / "theirs.yaml").write_text(f"""
 defaults: [{configs / "vlm_grpo_3B.yaml"}]
-grpo: {{num_prompts_per_step: "${{mul:4, 8}}", overlong_filtering: true}}
+grpo: {{num_prompts_per_step: "${{mul:4, 8}}", overlong_filtering: true, batch_multiplier: 3}}
+policy: {{generation: {{vllm_cfg: {{precision: fp8}}}}}}
 loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level_loss: false,
   ratio_clip_min: 3e-4, new_trick: 0.5}}
 """)
@@ -81,7 +82,7 @@ loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level
         0,
         4,
     )
-    assert "loss_fn.new_trick" in str(result.mathematics) and "overlong_filtering" in str(result.mathematics)
+    assert all(key in str(result.mathematics) for key in ("new_trick", "overlong_filtering", "batch_multiplier", "fp8"))
 
 
 def test_a_missing_parent_is_named(tmp_path):

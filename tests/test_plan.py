@@ -9,16 +9,18 @@ import torch
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.loading import load_recipe, shipped_recipes
 from nemo_ext.jobs.plan import make_plan
+from nemo_ext.jobs.rehearse import shrink
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.qwen3_vl.released import RELEASED
 from nemo_ext.planning.activations import decoder_activations
 from nemo_ext.planning.memory import estimate_memory
 from nemo_ext.trajectory import TrajectoryGroup
-from tests.support.batches import plain
+from tests.support.batches import plain, write_rows
 from tests.support.command import nemo_ext
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
 
+REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
 CLUSTER_RECIPES = [name for name in shipped_recipes() if not name.startswith("tiny-")]
 
 
@@ -111,19 +113,33 @@ def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, 
 @pytest.mark.parametrize(
     "name",
     [
-        name if name == "qwen3-vl-30b-a3b-grpo-geo3k" else pytest.param(name, marks=pytest.mark.slow)
+        name if name == REFERENCE else pytest.param(name, marks=pytest.mark.slow)
         for name in shipped_recipes()
+        if not name.endswith("-2n")
     ],
 )
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
+    """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""
     problems = real_files / "geometry3k" / "problems.jsonl"
     if "refcoco" in name:
-        problems = tmp_path / "boxes.jsonl"
-        image = str(real_files / "geometry3k" / "images" / "11.png")
-        problems.write_text(json.dumps({"problem": "the circle", "images": [image], "answer": [0, 0, 500, 500]}))
-    local = [f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}"]
-    output = nemo_ext("rehearse", name, *local * (name in CLUSTER_RECIPES), "--out", "out", cwd=tmp_path)
+        image = str(problems.parent / "images" / "11.png")
+        problems = write_rows(tmp_path / "boxes.jsonl", [{"problem": "circle", "image": image, "answer": [0, 0, 9, 9]}])
+    local = [f"data.train={problems}", f"data.validation={problems}"] * (name in CLUSTER_RECIPES)
+    output = nemo_ext(
+        "rehearse", name, *local, *[f"model.path={qwen_dir}"] * (name == REFERENCE), "--out", "out", cwd=tmp_path
+    )
     assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
     if name in CLUSTER_RECIPES:
+        not_covered = output.partition("did not cover")[2]
         assert ("TP2 PP2 EP2 DP2" if "235b" in name else "TP2 PP1 EP2 DP2") in output
-        assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in output.partition("did not cover")[2]
+        assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in not_covered
+        assert ("could not be fetched" in not_covered) == (name != REFERENCE)
+
+
+@pytest.mark.parametrize("name", [name for name in CLUSTER_RECIPES if name.endswith("-2n")])
+def test_a_two_node_recipe_rehearses_exactly_as_its_one_node_form_does(name):
+    def rehearsed(name):
+        recipe = load_recipe(name, ["run.dir=x", "description=x"])
+        return shrink(recipe, make_plan(recipe).estimate.layout)[0]
+
+    assert rehearsed(name) == rehearsed(name.removesuffix("-2n"))

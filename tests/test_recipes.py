@@ -1,5 +1,7 @@
 """Loading recipes, and refusing impossible layouts."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe, save_recipe, shipped_recipes
 from nemo_ext.errors import UserError
+from tests.support.command import REPOSITORY
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -97,3 +100,16 @@ def test_layouts_take_the_fewest_ranks_and_spread_spare_layers(model):
     recipe = load_recipe("tiny-grpo", ["parallel.tensor=2", "parallel.pipeline=8", "parallel.expert=4"])
     layout = plan_layout(recipe, replace(model.shape, layers=94))
     assert (layout.ranks, layout.data, layout.stage_layers) == (32, 2, (11, 12, 12, 12, 12, 12, 12, 11))
+
+
+def test_the_key_reference_is_current():
+    generated = subprocess.check_output([sys.executable, REPOSITORY / "scripts" / "recipe_keys.py"], text=True)
+    assert generated == (REPOSITORY / "docs" / "recipe-keys.md").read_text(), "run `make docs`"
+
+
+def test_changing_the_algorithms_name_brings_its_own_clipping():
+    def clip(name, *overrides):
+        return load_recipe(f"qwen3-vl-30b-a3b-{name}-geo3k", overrides).algorithm.clip_high
+
+    assert (clip("grpo"), clip("gspo"), clip("grpo", "algorithm.name=gspo")) == (0.28, 4e-4, 4e-4)
+    assert clip("grpo", "algorithm.clip_high=0.1", "algorithm.name=gspo") == 0.1

@@ -53,6 +53,8 @@ def test_format():
         ("math", "<answer>}{</answer>", "80", 0),
         ("multiple_choice", "<answer>(b)</answer>", "B", 1),
         ("multiple_choice", "A triangle has three sides, so the answer is C.", "C", 1),
+        ("multiple_choice", "**Answer:** B", "B", 1),
+        ("multiple_choice", "\\boxed{\\text{B}}", "B", 1),
         ("multiple_choice", "B. 12 cm", "B", 1),
         ("multiple_choice", "The answer is A or B", "A", 0),
         ("relaxed_match", "<answer>71</answer>", "68", 1),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 from nemo_ext.cluster.slurm import Site, job_script, load_site, with_mounts_for
+from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 from nemo_ext.monitor.metrics import read_metrics
@@ -105,7 +105,7 @@ def test_an_empty_command_leaves_the_cluster_up_with_an_attach_script(slurm):
 
 
 def test_scripts_pass_shellcheck(tmp_path):
-    (tmp_path / "job.sh").write_text(job_script(tmp_path / AWKWARD, ["train", "x"], Cluster(), Site(), {}))
+    (tmp_path / "job.sh").write_text(job_script(tmp_path / AWKWARD, AWKWARD, Cluster(), Site(), {}))
     scripts = [*REPOSITORY.glob("[sc]*/*.sh"), REPOSITORY / "slurm" / "ray.sub", REPOSITORY / ".ci" / "run"]
     assert len(scripts) >= 5
     subprocess.run([SHELLCHECK, *scripts], check=True)
@@ -131,11 +131,11 @@ def test_a_dry_run_prints_a_script_that_calls_pyxis_by_its_documented_flags(tmp_
     script = nemo_ext("submit", *recipe, "--site", "site.yaml", "--partition", "h100", "--dry-run", cwd=tmp_path)
     for line in ("--nodes=2", "--gpus-per-node=8", "--account=lab", "--partition=h100", "--time=4:00:00"):
         assert f"#SBATCH {line}\n" in script
-    assert shlex.split(shlex.split(re.search("export COMMAND=(.*)", script)[1])[0])[-2:] == list(recipe)
     assert not (tmp_path / "runs").exists()
 
     programs = {"srun": None, "scontrol": "echo NodeAddr=a"}
     arguments = recorded(tmp_path, programs, ["bash", "-c", script], SLURM_JOB_ID="5", SLURM_JOB_NODELIST="a")
+    assert load_recipe(str(tmp_path / "runs" / recipe[0] / "job-5.yaml")) == load_recipe(recipe[0], recipe[1:])
     flags = dict(each.partition("=")[::2] for each in arguments if "container" in each.partition("=")[0])
     assert flags.keys() == {
         *(f"--container-{name}" for name in ("image", "name", "mounts", "workdir")),

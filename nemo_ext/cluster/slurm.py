@@ -66,7 +66,7 @@ def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
     return ",".join(entries)
 
 
-def job_script(run: Path, arguments: Sequence[str], cluster: Cluster, site: Site, variables: dict[str, str]) -> str:
+def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: dict[str, str]) -> str:
     """slurm/ray.sub, with its directives and variables filled in. It does not depend on any file but itself."""
     if re.search(r'["\\\n]', str(run)):
         raise UserError(f"Slurm cannot write its log into {run}: the path has a quote, backslash or line break")
@@ -83,7 +83,7 @@ def job_script(run: Path, arguments: Sequence[str], cluster: Cluster, site: Site
     }
     python = "python3" if site.container else sys.executable
     variables = variables | {
-        "COMMAND": shlex.join([python, "-m", "nemo_ext", *arguments]),
+        "COMMAND": f"{shlex.join([python, '-m', 'nemo_ext', 'train'])} {shlex.quote(str(run))}/job-$SLURM_JOB_ID.yaml",
         "CONTAINER": site.container or "",
         "MOUNTS": site.mounts,
         "GPUS_PER_NODE": str(cluster.gpus_per_node),
@@ -96,4 +96,6 @@ def job_script(run: Path, arguments: Sequence[str], cluster: Cluster, site: Site
     lines += [f"#SBATCH {option}" for option in site.sbatch_options]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit"]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines += ["", "# The recipe as it was planned, whatever happens to its files while the job waits."]
+    lines += ['mkdir -p "$BASE_LOG_DIR"', f'printf %s {shlex.quote(recipe)} > "$BASE_LOG_DIR/job-$SLURM_JOB_ID.yaml"']
     return "\n".join([*lines, "", body])

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from nemo_ext.atomic import write_atomically
+from nemo_ext.config.algorithm import PRESETS
 from nemo_ext.config.keys import explain, takes_text
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
@@ -34,6 +35,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         config = _read_with_defaults(path, ())
         if OmegaConf.select(config, "run.dir") is None:
             OmegaConf.update(config, "run.dir", f"runs/{literal(path.stem)}")
+        for override in overrides:
+            if override.startswith("algorithm.name="):
+                _make_way_for(config, override.partition("=")[2])
         for override in overrides:
             _apply(config, override)
         return Recipe.model_validate({"model": {}} | cast(dict, OmegaConf.to_container(config, resolve=True)))
@@ -134,9 +138,24 @@ def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
         for name in (names if isinstance(names, list) else [names])
     ]
     try:
-        return cast(DictConfig, OmegaConf.merge(*parents, content))
+        merged = OmegaConf.create()
+        for layer in (*parents, OmegaConf.create(content)):
+            _make_way_for(merged, OmegaConf.select(layer, "algorithm.name"))
+            merged = cast(DictConfig, OmegaConf.merge(merged, layer))
+        return merged
     except TypeError:
         raise UserError(f"{path} has a list where its defaults have a section, or the reverse") from None
+
+
+def _make_way_for(config: DictConfig, name: Any) -> None:
+    """Naming another algorithm brings its defaults: GRPO's clip of 0.28 must not survive into GSPO."""
+    if (
+        isinstance(name, str)
+        and isinstance(section := config.get("algorithm"), DictConfig)
+        and section.get("name") != name
+    ):
+        for key in PRESETS.get(name, {}) | PRESETS.get(str(section.get("name")), {}):
+            section.pop(key, None)
 
 
 def _apply(config: DictConfig, override: str) -> None:

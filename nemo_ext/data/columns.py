@@ -1,5 +1,7 @@
 """Which keys of a record hold its prompt, answer and images."""
 
+import functools
+import logging
 import math
 from typing import Any
 
@@ -20,12 +22,19 @@ def prompt_keys(columns: Columns) -> tuple[str, ...]:
     return (column_key(columns.prompt),) if columns.prompt else _PROMPT
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    """For doubts about a whole column, which would otherwise be repeated for each row."""
+    logging.getLogger(__name__).warning(message)
+
+
 class Fields:
     """A record's values, whatever the case of its keys. Null means absent: Arrow fills in other rows' keys."""
 
     def __init__(self, record: Any, what: str = "a row") -> None:
         if not isinstance(record, dict):
             raise UserError(f"{what} must be a JSON object, not {type(record).__name__}")
+        self._record = record
         self._values: dict[str, Any] = {}
         for name, value in record.items():
             if value is not None and not (isinstance(value, float) and math.isnan(value)):
@@ -33,6 +42,12 @@ class Fields:
                 if key in self._values:
                     raise UserError(f"the key {key} appears twice, in different spellings")
                 self._values[key] = value
+
+    def has(self, key: str) -> bool:
+        """Whether the column is there, even without a value."""
+        return any(
+            column_key(str(name)) in (column_key(key), column_key(key).partition(".")[0]) for name in self._record
+        )
 
     def first(self, *keys: str) -> Any:
         """The value of the first key that is present. A dot reaches into an object."""

@@ -1,11 +1,12 @@
 """Recognises a record's shape and turns it into a Sample. docs/data.md lists the shapes."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from nemo_ext.config.schema import Columns
-from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys
+from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys, warn_once
 from nemo_ext.data.limits import MAX_NESTING
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, first_user_turn
 from nemo_ext.data.tables.json_table import parse_json
@@ -19,6 +20,8 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "function_call": "assistant",
     "observation": "tool",
 }
+_ENCODED_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
+_IMAGE_NAME = re.compile(r"^data:image/|^\S+\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _DEFAULT_COLUMNS = Columns()
 
 
@@ -27,24 +30,52 @@ def to_sample(record: Any, sample_id: str, default_source: str, columns: Columns
     _require_shallow(record, MAX_NESTING)
     if fields.first("video", "videos"):
         raise UserError("video is not supported")
-    if (prompt := fields.first(*prompt_keys(columns))) is None:
+    prompt = fields.first(*prompt_keys(columns))
+    if prompt is None:
         raise UserError(
-            f"no {' or '.join(prompt_keys(columns))} with a value, among {', '.join(map(str, record)):.200}; "
-            "name the prompt's column with data.columns.prompt"
+            f"the prompt is missing or empty. It is looked for in {', '.join(prompt_keys(columns))} "
+            f"(see data.columns.prompt), and the row has {', '.join(map(str, record)):.200}"
         )
+    if isinstance(prompt, str) and _ENCODED_TURNS.match(prompt):
+        prompt = _decoded(prompt)
     messages = [to_message(turn) for turn in prompt] if isinstance(prompt, list) else _question(prompt, fields)
     first_user_turn(messages)
     if (system := fields.first("system")) and messages[0].role != "system":
         messages.insert(0, Message("system", (_text(system, "system"),)))
-    images = fields.first(*([columns.images] if columns.images else IMAGES)) or []
-    if columns.images and columns.images not in record and not fields.first(columns.images):
-        raise UserError(f"data.columns.images names {columns.images}, which the row does not have")
-    images = [_location(image) for image in (images if isinstance(images, list) else [images]) if image is not None]
+    if (
+        len(prompts := [key for key in prompt_keys(columns) if fields.first(key) is not None]) > 1
+        and prompts[0] == "prompt"
+    ):
+        warn_once(f"Rows have both {prompts[0]} and {prompts[1]}, and only the first is read; see data.columns.prompt")
+    images = _image_column(record, fields, columns, messages)
+    if not images and not any(message.images or message.text.strip() for message in messages):
+        raise UserError("the prompt is empty")
     answer = _answer(fields.first(*([columns.answer] if columns.answer else ANSWER)))
     source = str(fields.first("data_source") or default_source)
     return Sample(
         sample_id, source, tuple(_place_images(messages, images)), answer, record, _tools(fields.first("tools"))
     )
+
+
+def _image_column(record: dict, fields: Fields, columns: Columns, messages: list[Message]) -> list[str | bytes]:
+    keys = [columns.images] if columns.images else IMAGES
+    listed = fields.first(*keys) or []
+    images = [_location(image) for image in (listed if isinstance(listed, list) else [listed]) if image is not None]
+    inline = [image for message in messages for image in message.images]
+    if not inline and not any(map(fields.has, keys)):
+        if columns.images:
+            raise UserError(f"data.columns.images names {columns.images}, which the row does not have")
+        if column := next((name for name, value in record.items() if _looks_like_an_image(value)), None):
+            advice = f"the column {column} seems to hold images, but is not read; set data.columns.images={column}"
+            if any(IMAGE_TAG in message.text for message in messages):
+                raise UserError(advice)
+            warn_once(advice)
+    return [] if images == inline else images  # some writers give each image in both places
+
+
+def _looks_like_an_image(value: Any) -> bool:
+    value = value[0] if isinstance(value, list) and value else value
+    return bool(_IMAGE_NAME.search(value)) if isinstance(value, str) else isinstance(value, dict) and "bytes" in value
 
 
 def to_message(turn: Any) -> Message:

@@ -61,7 +61,9 @@ class Rows:
         return self.starts[-1]
 
     def fingerprint(self) -> str:
-        contents = [(part.table.fingerprint(), self.weights[part.lane]) for part in self.parts]
+        contents = [
+            (part.table.fingerprint(), self.weights[part.lane], part.columns.model_dump()) for part in self.parts
+        ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def files(self) -> list[Path]:

@@ -22,6 +22,7 @@ class Answered:
     trajectories: list[Trajectory]
     scores: np.ndarray  # [answers, reward functions]; NaN where one failed
     rewards: np.ndarray  # [answers]: the weighted sum
+    failures: Sequence[str] = ()
 
     def group(self) -> TrajectoryGroup:
         """An answer whose reward failed is left out: it is not known to be wrong."""
@@ -60,13 +61,11 @@ class Answerer:
                 _problem(examples[request.id], sampling), list(map(self._response, completions))
             )
             pending[request.id] = [request.prompt.extended(completion) for completion in completions], scores
-        answered, failures = [], []
+        answered = []
         for index, example in enumerate(examples):
             trajectories, scores = pending[index]
-            values = scores.result().values
-            failures += scores.result().failures
-            answered.append(Answered(example, trajectories, values, (values * self.rewards.weights).sum(1)))
-        self._health.check(np.concatenate([each.scores for each in answered]), failures)
+            values, failures = scores.result().values, scores.result().failures
+            answered.append(Answered(example, trajectories, values, (values * self.rewards.weights).sum(1), failures))
         return answered
 
     def validate(self, examples: Sequence[Example]) -> Metrics:
@@ -77,9 +76,12 @@ class Answerer:
         return self.describe("validation", answered) | by_source("validation/accuracy", examples, first_scores)
 
     def describe(self, prefix: str, answered: Sequence[Answered]) -> Metrics:
+        """The metrics of a whole step or validation. Raises if most of its rewards failed."""
+        values = np.concatenate([each.scores for each in answered])
+        self._health.check(values, [failure for each in answered for failure in each.failures])
         trajectories = [trajectory for each in answered for trajectory in each.trajectories]
         rewards = np.concatenate([each.rewards for each in answered])
-        scores = np.nanmean(np.concatenate([each.scores for each in answered]), axis=0)
+        scores = np.nanmean(values, axis=0)
         metrics = {
             "reward": np.nanmean(rewards),
             "reward_failures": np.isnan(rewards).sum(),

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub.constants
 
 from nemo_ext.cluster.slurm import Site, job_script, with_mounts_for
-from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.loading import load_recipe, to_yaml
 from nemo_ext.config.schema import as_sources
 from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.errors import UserError
@@ -26,8 +26,8 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     run, hub_cache = Path(recipe.run.dir).expanduser().absolute(), Path(huggingface_hub.constants.HF_HOME)
     sources = [*as_sources(recipe.data.train), *as_sources(recipe.data.validation)]
     named = [
-        name,
         recipe.model.path,
+        recipe.data.trajectories,
         recipe.data.image_dir,
         *(each for one in sources for each in (one.path, one.image_dir)),
     ]
@@ -46,7 +46,7 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
         site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, folders)})
 
     offline = {"HF_HOME": str(hub_cache), "HF_HUB_OFFLINE": "1"}
-    script = job_script(run, ["train", name, *overrides], recipe.cluster, site, offline)
+    script = job_script(run, to_yaml(recipe.model_dump(mode="json")), recipe.cluster, site, offline)
     if dry_run:
         return script
     run.mkdir(parents=True, exist_ok=True)

@@ -51,7 +51,7 @@ _MECHANICS = (
         "*sgd_momentum",
         "*params_dtype",
     ),
-    *("*optimizer.bf16", "*.seed", "*.processor", "data.add_[be]os", "*.tokenizer.name", "*bias_update_rate"),
+    *("*optimizer.bf16", "*.seed", "*.processor", "data.add_[be]os", "*bias_update_rate"),
     *(
         f"{_GENERATION}.{part}*"
         for part in ("vllm_cfg", "vllm_kwargs", "mcore", "refit", "port", "backend", "real_quant")
@@ -132,6 +132,11 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
     )
     if "qwen3-vl" not in name.lower() or "-a" not in name.lower():
         ours.needs_you.append(f"model.path: {name} does not look like a Qwen3-VL-MoE model, which is what trains here")
+    precision = ours.recipe["model"].get("dtype")
+    expected = {"policy.tokenizer.name": name, f"{_GENERATION}.vllm_cfg.precision": precision}
+    for key, usual in (expected | {f"{_GENERATION}.vllm_cfg.kv_cache_dtype": "auto"}).items():
+        if (value := theirs.take(key, usual)) != usual:
+            ours.mathematics.append(f"{key}: {value} becomes {usual}")
     uses_megatron = theirs.peek(f"{_MEGATRON}.enabled")
     backend = _MEGATRON if uses_megatron else "policy.dtensor_cfg"
     theirs.take(f"{backend}.enabled")
@@ -166,6 +171,7 @@ def _optimizer(theirs: Settings, ours: Imported) -> None:
         if adam("optimizer_cpu_offload"):
             values["optimizer_offload"] = adam("optimizer_offload_fraction")
         if theirs.peek(f"{_MEGATRON}.scheduler.weight_decay_incr_style") == "constant":
+            values["weight_decay"] = theirs.peek(f"{_MEGATRON}.scheduler.end_weight_decay", values["weight_decay"])
             theirs.drop(f"{_MEGATRON}.scheduler.*weight_decay*")
         if style in ("linear", "cosine"):
             values |= {"decay": style, "final_lr_fraction": floor}
@@ -213,14 +219,16 @@ def _data(theirs: Settings, ours: Imported) -> None:
                 continue
             text = found.read_text(encoding="utf-8-sig")
             if key == "prompt_file":  # a format string
-                text = (
-                    text.replace("{{", "\0")
-                    .replace("}}", "\1")
-                    .replace("{}", "{question}")
-                    .replace("\0", "{")
-                    .replace("\1", "}")
-                )
-            ours.set(data={ours_key: text if key != "prompt_file" or QUESTION_SLOT.search(text) else None})
+                try:
+                    text = text.format("{question}")
+                except (IndexError, KeyError, ValueError):
+                    text = ""
+                if len(QUESTION_SLOT.findall(text)) != 1:
+                    ours.needs_you.append(
+                        f"data.prompt_template: {name} does not have exactly one place for the question"
+                    )
+                    continue
+            ours.set(data={ours_key: text})
 
 
 def _sft(theirs: Settings, ours: Imported) -> None:
@@ -272,7 +280,9 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
         cap = theirs.take("loss_fn.truncated_importance_sampling_ratio") if is_truncated else None
         algorithm["importance_cap"] = cap or 1e9
         theirs.drop(*["loss_fn.truncated_importance_sampling_type"] * is_truncated)
-    rounds, _ = theirs.take("grpo.dynamic_sampling_max_gen_batches", 10), theirs.take("grpo.batch_multiplier")
+    rounds = theirs.take("grpo.dynamic_sampling_max_gen_batches", 10)
+    if theirs.peek("grpo.batch_multiplier") == 1:
+        theirs.drop("grpo.batch_multiplier")
     if theirs.take("grpo.use_dynamic_sampling"):
         algorithm["dynamic_sampling"] = max(rounds - 1, 1)
         ours.mathematics.append("dynamic sampling keeps groups whose first reward varies, not whose total does")

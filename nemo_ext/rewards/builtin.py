@@ -40,7 +40,7 @@ def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGH") -> fl
     """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
 
     def choice(text: str) -> str | None:
-        text = final_answer(text).strip("*$ ")
+        text = re.sub(r"\\(?:text|textbf|mathrm)\{(.*?)\}", r"\1", final_answer(text)).replace("*", "").strip("$ ")
         if bare := re.fullmatch(rf"\(?([{letters}])[.):]?", text, re.IGNORECASE):
             return bare[1].upper()
         stated = rf"^\(?([{letters}])[.):]\s|(?i:answer|option|choice)(?: is)?:?\s*\**\(?([{letters}])\b"

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.data.columns import LIST_COLUMNS, column_key
+from nemo_ext.config.schema import Columns
+from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys, warn_once
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.json_table import parse_json
 from nemo_ext.data.tables.table import TextTable
@@ -24,18 +25,16 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 class CsvTable(TextTable):
-    """`prompt_keys` tell the header from whatever stands above it."""
-
-    def __init__(self, path: Path, prompt_keys: Collection[str], list_keys: Collection[str] = ()) -> None:
+    def __init__(self, path: Path, columns: Columns) -> None:
         super().__init__(path)
         csv.field_size_limit(MAX_ROW_BYTES)
-        self._list_keys = {*LIST_COLUMNS, *list_keys}
+        self._list_keys = {*LIST_COLUMNS, column_key(columns.images or "images")}
+        self._answer_keys = {column_key(columns.answer)} if columns.answer else set(ANSWER)
         self._position, self._line = self.start, 0
-        lines = self._lines()
-        self._find_header(lines, prompt_keys)
+        self._find_header(prompt_keys(columns))
         spans, start, number = array("q"), self._position, self._line + 1
         try:
-            for cells in csv.reader(lines, **self._dialect):
+            for cells in csv.reader(self._lines(), **self._dialect):
                 if any(map(str.strip, cells)) and cells != self._raw_header:
                     spans.extend((start, self._position, number))
                 start, number = self._position, self._line + 1
@@ -51,16 +50,17 @@ class CsvTable(TextTable):
         return {self._header[place]: self._value(self._header[place], cells[place].strip()) for place in named}
 
     def _value(self, name: str, cell: str) -> Any:
-        """Lists and objects are written as JSON, or by pandas as Python."""
         key = column_key(name)
         if cell.startswith(("[", "{")) and (key in self._list_keys or (key == "prompt" and cell.startswith("[{"))):
-            try:
-                return parse_json(cell)
-            except UserError as error:
-                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                    # numpy prints a list without commas, and Python would join its strings into one.
-                    return ast.literal_eval(re.sub(r"(?<=['}])\s+(?=['{])", ", ", cell) if "," not in cell else cell)
-                raise UserError(f"the column {name}: {error}") from None
+            return _structure(cell, name)
+        if self._dialect["delimiter"] == "\t" and "\t" in cell and "\n" in cell:
+            warn_once(f"{self.name} has a cell with tabs and line breaks; a stray quote may have joined two rows")
+        if key in self._answer_keys:
+            # What pandas makes of a one-item list, and of 68 in a column that also has 0.72.
+            if written := re.fullmatch(r"""\[(['"])([^'"\\]*)\1\]|(-?\d+)\.0""", cell):
+                return written[2] or written[3]
+            if re.fullmatch(r"-?[\d. ]+,\d+", cell):
+                warn_once(f"{self.name} has answers with a comma in a number; they are kept as text, as written")
         return cell or None
 
     def _lines(self) -> Iterator[str]:
@@ -69,25 +69,37 @@ class CsvTable(TextTable):
                 self._position, self._line = self._position + len(line), self._line + 1
                 yield line.decode(errors="replace")  # a row's encoding is checked when the row is read
 
-    def _find_header(self, lines: Iterator[str], prompt_keys: Collection[str]) -> None:
-        for line in itertools.islice(lines, _HEADER_WITHIN):
-            readings = []
+    def _find_header(self, prompt_keys: Collection[str]) -> None:
+        """The line, and separator, that show the most known columns: a title may be a single one of those words."""
+        known, readings = {*prompt_keys, *self._answer_keys, *self._list_keys}, []
+        for line in itertools.islice(self._lines(), _HEADER_WITHIN):
             for delimiter in ",;\t|":
                 with suppress(csv.Error):
-                    readings.append(
-                        (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), delimiter)
-                    )
-            readings = [
-                (cells, mark) for cells, mark in readings if any(column_key(cell) in prompt_keys for cell in cells)
-            ]
-            if readings:
-                self._raw_header, delimiter = max(readings, key=lambda reading: len(reading[0]))
-                self._header = [cell.strip() for cell in self._raw_header]
-                self._dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
-                if repeated := [name for name in self._header if name and self._header.count(name) > 1]:
-                    raise UserError(f"{self.name}, line {self._line}: the column {repeated[0]} appears twice")
-                return
-        raise UserError(
-            f"{self.name} has no header with one of the columns {', '.join(prompt_keys)}; "
-            "name yours with data.columns.prompt"
-        )
+                    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                    keys = [column_key(cell) for cell in cells if cell.strip()]
+                    if set(keys) & set(prompt_keys):
+                        merit = (len(known.intersection(keys)), -self._line, len(cells))
+                        readings.append((merit, cells, delimiter, self._position, self._line))
+        if not readings:
+            raise UserError(
+                f"{self.name} has no header with one of the columns {', '.join(prompt_keys)}; "
+                "name yours with data.columns.prompt"
+            )
+        _, self._raw_header, delimiter, self._position, self._line = max(readings)
+        self.file.seek(self._position)
+        self._header = [cell.strip() for cell in self._raw_header]
+        self._dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
+        if repeated := [name for name in self._header if name and self._header.count(name) > 1]:
+            raise UserError(f"{self.name}, line {self._line}: the column {repeated[0]} appears twice")
+
+
+def _structure(cell: str, column: str) -> Any:
+    """A list or object, written as JSON, or by pandas as Python."""
+    try:
+        return parse_json(cell)
+    except UserError as error:
+        # numpy prints a list without commas, and Python would join its strings into one.
+        gaps = r"(?<=\})\s+(?=\{)" if "{" in cell else r"(?<=')\s+(?=')"
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(re.sub(gaps, ", ", cell))
+        raise UserError(f"the column {column}: {error}") from None

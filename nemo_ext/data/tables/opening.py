@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from nemo_ext.config.schema import Columns
-from nemo_ext.data.columns import column_key, prompt_keys
 from nemo_ext.data.tables.csv_table import CsvTable
 from nemo_ext.data.tables.json_table import JsonTable
 from nemo_ext.data.tables.table import Table
@@ -58,5 +57,5 @@ def _open_file(path: Path, columns: Columns) -> Table:
 
         return ParquetTable(path)
     if suffix in (".csv", ".tsv"):
-        return CsvTable(path, prompt_keys(columns), [column_key(columns.images or "images")])
+        return CsvTable(path, columns)
     return JsonTable(path)
