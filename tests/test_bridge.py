@@ -25,7 +25,9 @@ def as_a_bridge_user(trainer, worker):
     provider.expert_model_parallel_size = 2
     provider.finalize()
     models = provider.provide_distributed_model(wrap_with_ddp=False)
+    tower = getattr(models[0], "vision", None)
     exported = {name: tensor.clone() for name, tensor in auto.export_hf_weights(models, show_progress=False)}
+    assert tower is None or tower.bfloat16().rotary_pos_emb.inv_freq.dtype == torch.float32
     return type(provider).__module__, exported, whole_tensors(worker)
 
 

@@ -86,6 +86,7 @@ def test_bad_files_are_named(text, message, tmp_path):
         ("parallel.expert=3", "4 experts; use one of 1, 2, 4"),
         ("parallel.tensor=2 cluster.cpu_ranks=3", "multiple of 2 trainer ranks, but cluster.cpu_ranks gives 3"),
         ("parallel.expert=4 cluster.gpus_per_node=6", "multiple of 4"),
+        ("cluster.gpus_per_node=4 rollout.replicas=2", "must use every GPU"),
         ("parallel.pipeline=4", "DeepStack.*use parallel.pipeline=3"),
         ("parallel.pipeline=2 parallel.stage_layers=[1,3]", r"DeepStack features; \[2, 2\] works"),
         ("parallel.pipeline=2 parallel.stage_layers=[2,3]", "add up to 4 layers"),

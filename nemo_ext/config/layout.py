@@ -107,6 +107,9 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
         )
     if (rollout.replicas or 0) * size > gpus:
         raise UserError(f"rollout.replicas={rollout.replicas} x rollout.tensor={size} is over {gpus} GPUs")
+    if recipe.takes_turns and rollout.replicas not in (None, gpus // size):
+        # A bucket shared through CUDA IPC is freed only once an engine has opened it.
+        raise UserError(f"colocated vLLM must use every GPU: set rollout.replicas={gpus // size}, or leave it out")
     return rollout.replicas or gpus // size, size
 
 

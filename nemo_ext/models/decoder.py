@@ -81,8 +81,13 @@ class VisionLanguageModel(GPTModel):
         else:
             with no_init_weights():
                 self.vision = self.family.build_vision()
+        for module in self.vision.modules():
+            # As plain attributes the rotary frequencies stay fp32, even inside Megatron's Float16Module.
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                del module._buffers[name]
+                vars(module)[name] = buffer.data
         for parameter in self.vision.parameters():
-            parameter.data = parameter.data.to(self.config.params_dtype)  # the rotary buffers stay fp32
+            parameter.data = parameter.data.to(self.config.params_dtype)
             # Each tensor-parallel rank uses the features in its part of the row, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":

@@ -44,6 +44,9 @@ class VllmEngine:
                 if output.finished:
                     request = self._open.pop(output.request_id)
                     finished[request.id] = self._completions(request, output)
+        # Asynchronous scheduling leaves one batch in flight after the last answer, and no cache may be reset under it.
+        while not self._open and self._llm.llm_engine.engine_core.engine_core.batch_queue:
+            self._llm.llm_engine.step()
         return finished
 
     def sleep(self) -> None:

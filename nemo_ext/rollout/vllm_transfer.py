@@ -120,6 +120,10 @@ def _unpacking(engine: Any) -> type:
 
         def start_weight_update(self) -> None:
             self.loader = _Loader(self.model, *self.plan)
+            # Neither parameters nor buffers, so sleep loses them, and a text-only batch reads them without writing.
+            with torch.inference_mode():
+                for scratch in getattr(self.model, "deepstack_input_embeds", None) or ():
+                    scratch.zero_()
             super().start_weight_update()
 
         def receive_weights(self, update_info: Any) -> None:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ _TWO_STEPS = (
     "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
     "rewards=[nemo_ext.selftest.on_ray:arbitrary_reward]"
 )
+_AS_ON_H100S = " rollout.replay_routes=true train.optimizer_offload=1"
+_ON_TWO_GPUS = {"over two GPUs": "rollout.tensor=2", "on its own GPU": "rollout.placement=separate rollout.gpus=1"}
 
 
 def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
@@ -51,13 +54,14 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
         common += [f"cluster.gpus_per_node={min(gpus, 1)}", f"model.dtype={'bfloat16' if gpus else 'float32'}"]
 
         def recipe(base: str, overrides: str) -> Recipe:
-            return load_recipe(base, [*common, f"run.dir={folder / base}", *overrides.split()])
+            return load_recipe(base, [*common, f"run.dir={tempfile.mkdtemp(dir=folder)}", *overrides.split()])
 
         def check(parts: str | list[str], needs: list[str], function: str, argument: Any) -> list[Check]:
             names = [parts] if isinstance(parts, str) else parts
             if not any(only.lower() in name.lower() for name in names):
                 return []
-            missing = [need for need in needs if not (gpus if need == "a GPU" else installed_version(need))]
+            hardware = {"a GPU": gpus >= 1, "two GPUs": gpus >= 2}
+            missing = [need for need in needs if not hardware.get(need, installed_version(need))]
             if missing:
                 return [Check(name, "absent", f"needs {' and '.join(missing)}") for name in names]
             log.info("Checking %s", " and ".join(names))
@@ -94,9 +98,13 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
                 ["vLLM: agreement", "vLLM: refit"],
                 ["vllm", "ray"],
                 "on_ray:check_vllm",
-                recipe("tiny-grpo", _TWO_STEPS),
+                recipe("tiny-grpo", _TWO_STEPS + _AS_ON_H100S * bool(gpus)),
             ),
         ]
+        for name, placement in _ON_TWO_GPUS.items():
+            two = partial(recipe, "tiny-grpo", f"{_TWO_STEPS} {_AS_ON_H100S} cluster.gpus_per_node=2 {placement}")
+            parts = [f"vLLM {name}: {aspect}" for aspect in ("agreement", "refit")]
+            checks += check(parts, ["two GPUs", "vllm", "ray"], "on_ray:check_vllm", two)
         if nodes > 1:
             spread = recipe("tiny-sft", f"cluster.nodes={nodes} cluster.gpus_per_node={gpus} cluster.cpu_ranks={nodes}")
             checks += check("network between nodes", ["ray"], "on_ray:check_network", spread)
