@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from nemo_ext.cluster.hangs import describe_hang
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
 from nemo_ext.jobs.train import Training
@@ -124,6 +125,16 @@ def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
     assert "trainer rank 1 does not respond" in output
     waiting = "trainer rank 0" in output.splitlines()[-1]  # unless its call was one that needs no other rank
     assert not waiting or "most recent call first" in (tmp_path / "run/logs/trainer-rank-0.log").read_text()
+
+
+def test_the_rank_that_is_not_waiting_comes_first_in_the_diagnosis(tmp_path):
+    logs = {}
+    for rank, (file, function) in enumerate([("torch/distributed/c10d.py", "all_reduce")] * 2 + [("mine.py", "spin")]):
+        earlier = 'Thread 0x1\n  File "cluster/actors.py", line 1 in long_ago\n'
+        dump = f'Thread 0x1\n  File "{file}", line 7 in {function}\n  File "cluster/actors.py", line 9 in call\n'
+        (tmp_path / str(rank)).write_text(earlier + dump)
+        logs[f"rank {rank}"] = (tmp_path / str(rank), len(earlier))
+    assert "rank 2 is in spin (mine.py:7); rank 0 (like 1 more) waits for the others" in describe_hang(logs)
 
 
 def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, tmp_path):

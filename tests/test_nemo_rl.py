@@ -113,5 +113,6 @@ def test_each_recipe_imports(name, configs, tmp_path):
 def test_each_recipe_rehearses(name, configs, qwen_dir, real_files, tmp_path):
     assert "The mathematics differ" in nemo_ext("import", configs / f"{name}.yaml", "--out", "ours.yaml", cwd=tmp_path)
     problems = real_files / "geometry3k" / "problems.jsonl"
-    local = (f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}")
+    model = qwen_dir if name == GEO3K else "Qwen/Qwen3-VL-30B-A3B-Instruct"
+    local = (f"model.path={model}", f"data.train={problems}", f"data.validation={problems}")
     assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)
