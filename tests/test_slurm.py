@@ -14,6 +14,7 @@ import pytest
 from nemo_ext.cluster.slurm import Site, job_script, load_site, with_mounts_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
@@ -72,6 +73,21 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     assert AWKWARD in (run / "recipe.yaml").read_text() and not (slurm.root / "pwned").exists()
     assert (run / f"slurm-{job}.out").exists() and (run / "hf" / "config.json").exists()
     assert not [psutil.Process(pid).name() for pid in slurm.pids("n2") if "ray" in psutil.Process(pid).name()]
+
+
+@pytest.mark.slow
+def test_a_vllm_replica_spans_both_nodes(slurm):
+    write_demo_model(slurm.root / "wide", text_config={"moe_intermediate_size": 192})  # for slices of 32
+    settings = (
+        "model.path=wide run.dir=spanning run.steps=2 cluster.nodes=2 cluster.cpu_ranks=2 data.validation=null "
+        "rollout.engine=vllm rollout.tensor=2 algorithm.prompts_per_step=4 algorithm.group_size=2 "
+        "train.lr=1e-2 rewards=[tests.support.rewards:arbitrary] faults.restarts=0 faults.engine_restarts=0"
+    )
+    output = slurm.run(sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings.split(), cwd=slurm.root)
+    state, run = slurm.finished(re.search(r"job (\d+)", output)[1])["JobState"], slurm.root / "spanning"
+    assert state == "COMPLETED", [path.read_text()[-1500:] for path in run.rglob("*.log")]
+    assert (run / "logs" / "engine-0-node-1.log").exists()
+    assert max(line["train/token_mult_prob_error"] for line in read_metrics(run)[1:]) < 1.001
 
 
 def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_commands(slurm):
