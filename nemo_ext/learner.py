@@ -16,7 +16,9 @@ from nemo_ext.errors import UserError
 from nemo_ext.experience.recorded import to_group
 from nemo_ext.experience.source import batch_metrics
 from nemo_ext.jobs.setup import open_model, run_identity
+from nemo_ext.monitor.dashboards import dashboards
 from nemo_ext.monitor.metrics import Monitor
+from nemo_ext.monitor.snapshots import Snapshots
 from nemo_ext.policy.trainer import Trainer
 
 
@@ -44,8 +46,10 @@ class Learner:
             self._trainer = Trainer(workers.ranks, recipe, self._layout, self._model)
             self._checkpoints = Keeper(folder, recipe, run_identity(recipe, self._model), self._trainer, {})
             self.steps = self._saved_steps = self._checkpoints.resume() or 0
-            self._monitor = Monitor(folder, self._layout.ranks)
+            self._monitor = Monitor(folder, self._layout.ranks, stack.enter_context(dashboards(folder, recipe)))
+            self._snapshots = Snapshots(folder, recipe, self._model.chat.tokenizer)
             self._monitor.rewind(self.steps)
+            self._snapshots.rewind(self.steps)
             save_recipe(recipe, folder / "recipe.yaml")
             self._stack = stack.pop_all()
         return self
@@ -68,6 +72,7 @@ class Learner:
         self.steps += 1
         with self._monitor.step(self.steps) as metrics:
             metrics |= batch_metrics(batch) | self._trainer.step(self.steps, mini_batches(batch, self._recipe))
+            self._snapshots.take(self.steps, batch, self._trainer.expert_load)
         if self._checkpoints.is_due(self.steps):
             self._checkpoints.save(self.steps, metrics)
             self._saved_steps = self.steps

@@ -8,6 +8,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Example
 from nemo_ext.experience.source import Experience
 from nemo_ext.monitor.metrics import Monitor
+from nemo_ext.monitor.snapshots import Snapshots
 from nemo_ext.policy.trainer import Trainer
 
 
@@ -17,10 +18,12 @@ def run_loop(
     experience: Experience,
     trainer: Trainer,
     monitor: Monitor,
+    snapshots: Snapshots,
     checkpoints: Keeper,
 ) -> None:
     resumed = checkpoints.resume()
     monitor.rewind(resumed)
+    snapshots.rewind(resumed)
     experience.refit(version=resumed or 0)
 
     for step in range(0 if resumed is None else resumed + 1, recipe.run.steps + 1):
@@ -32,6 +35,7 @@ def run_loop(
                     metrics |= trainer.step(step, mini_batches(groups, recipe))
                 with monitor.timed("weight_sync"):
                     experience.refit(version=step)
+                snapshots.take(step, groups, trainer.expert_load)
 
             if held_out and (step % recipe.validation.every == 0 or step == recipe.run.steps):
                 with monitor.timed("validation"):

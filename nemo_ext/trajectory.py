@@ -1,5 +1,6 @@
 """The plain types that flow from the data, through the engine, to the trainer."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -59,14 +60,21 @@ class Trajectory:
     def target_count(self) -> int:
         return int(np.count_nonzero(self.is_target))
 
+    def runs(self) -> list[tuple[int, int]]:
+        """The start and stop of each stretch of tokens that are all targets, or all not."""
+        return list(itertools.pairwise([0, *(np.flatnonzero(np.diff(self.is_target)) + 1).tolist(), len(self)]))
+
     def extended(self, completion: Completion) -> Self:
         earlier = [] if self.sampler_logprobs is None else [self.sampler_logprobs]
+        routes = completion.routes
+        if routes is not None and self.routes is not None:  # earlier turns keep the experts that they were sampled with
+            routes = np.concatenate([self.routes, routes[len(self.routes) :]])
         return replace(
             self,
             token_ids=np.concatenate([self.token_ids, completion.token_ids]),
             is_target=np.concatenate([self.is_target, np.ones(len(completion.token_ids), bool)]),
             sampler_logprobs=np.concatenate([*earlier, completion.logprobs]),
-            routes=completion.routes,
+            routes=routes,
             truncated=completion.truncated,
             weights_version=completion.weights_version,
         )

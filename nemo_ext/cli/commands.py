@@ -1,8 +1,10 @@
 """Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
 
+import itertools
 import json
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,6 +56,7 @@ def demo(
     print(f"  after GRPO        {result.after:.2f}")
     print(f"  pictures blanked  {result.blanked:.2f}")
     print(f"The model is in {result.run / 'hf'}")
+    print(f"The report is in {result.report}")
 
 
 @app.command()
@@ -81,6 +84,45 @@ def score(
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
     print(f"The log-probs are in {out}")
+
+
+@app.command("eval")
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A checkpoint, a run or a Hugging Face folder. By default model.path.")
+    ] = None,
+    tools: Annotated[bool, typer.Option(help="Whether the recipe's tools are offered.")] = True,
+    out: Annotated[Path | None, typer.Option(help="The answers. By default a new file in run.dir/eval/.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
+    settings = _load(recipe, overrides).changed("data", train=None)
+    from nemo_ext.cli.tables import show_evaluation
+    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.evaluate import choose_weights, evaluate
+
+    run = Path(settings.run.dir).expanduser()
+    settings, checkpoint = choose_weights(settings, checkpoint)
+    unused = (path for number in itertools.count(1) if not (path := run / f"eval/answers-{number}.jsonl").exists())
+    with redirect_stdout(sys.stderr):  # a warm-up's progress is not part of the result
+        result = evaluate(with_demo_assets(settings, run / "assets"), checkpoint, out or next(unused), tools)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show_evaluation(result)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
+    out: Annotated[Path | None, typer.Option(help="By default RUN/report.html.")] = None,
+) -> None:
+    """Write one offline HTML page with a run's curves, timing, expert load and samples."""
+    from nemo_ext.monitor.report import write_report
+
+    print(f"The report is in {write_report(run, out)}")
 
 
 @app.command()

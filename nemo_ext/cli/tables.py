@@ -1,6 +1,7 @@
 """Prints results as tables."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -43,3 +44,15 @@ def show_plan(plan: Plan) -> None:
 
 def show_checks(checks: Sequence[Check]) -> None:
     _print_table(["part", "outcome", "detail"], [[check.part, check.outcome, check.detail] for check in checks])
+
+
+def show_evaluation(result: dict[str, Any]) -> None:
+    low, high = result["interval"]
+    print(f"{result['weights']}: {result['rows']} rows, {result['samples']} of each")
+    print(f"  accuracy {result['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f})")
+    for k, share in result["pass_at"].items():
+        print(f"  pass@{k} {share:.3f}")
+    for name, value in result["details"].items():
+        if value:
+            print(f"  {name} {value:.4g}")
+    print(f"The answers are in {result['answers']}")

@@ -2,19 +2,21 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
-from nemo_ext.cluster.actors import results
+from nemo_ext.cluster.actors import Call, results
 from nemo_ext.cluster.placement import Workers
 from nemo_ext.cluster.replica import Replica
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import WorkerFailure
-from nemo_ext.rollout.engine import Request
+from nemo_ext.rollout.engine import Later, Request
 from nemo_ext.trajectory import Completion
 
 log = logging.getLogger(__name__)
+
+_COMPANY_SECONDS = 0.1  # a next turn waits this long for others to share its batch
 
 
 class Sampler:
@@ -26,36 +28,54 @@ class Sampler:
         self._has_the_gpus = False
         self._version = -1
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[tuple[Request, list[Completion]]]:
-        """Yields each request as it finishes. A group stays on one replica, which encodes its prompt once."""
+    def generate(self, requests: Iterable[Request], later: Later) -> Iterator[tuple[Request, list[Completion]]]:
         if self._takes_turns and not self._has_the_gpus:
             self.refit(self._version)
         unfinished: dict[Replica, dict[int, Request]] = {engine: {} for engine in self._engines}
-        for index, request in enumerate(requests):
-            unfinished[self._engines[index % len(self._engines)]][request.id] = request
-        while failures := (yield from self._work_through(unfinished)):
+        for request in requests:
+            unfinished[self._replica_for(request)][request.id] = request
+        while failures := (yield from self._work_through(unfinished, later)):
             self._replace(failures)
             self.refit(self._version)
 
-    def _work_through(self, unfinished: dict[Replica, dict[int, Request]]) -> Any:
+    def _replica_for(self, request: Request) -> Replica:
+        return self._engines[request.group % len(self._engines)]
+
+    def _work_through(self, unfinished: dict[Replica, dict[int, Request]], later: Later) -> Any:
         """Runs until each replica has finished or failed, and returns the failures."""
-        running = {engine.submit("advance", list(held.values())): engine for engine, held in unfinished.items() if held}
+        unsent = {engine: list(held.values()) for engine, held in unfinished.items()}
+        running: dict[Call, Replica] = {}
         failures: dict[Replica, str] = {}
-        while running:
-            earliest = min(running, key=lambda call: call.deadline)
-            wait(running, earliest.deadline - time.monotonic(), FIRST_COMPLETED)
-            for call in [call for call in running if call.done()] or [earliest]:
+        finished: list[tuple[Request, list[Completion]]] = []
+        while True:
+            for future in [future for future in later if future.done()]:
+                later.remove(future)
+                if request := future.result():
+                    unfinished[self._replica_for(request)][request.id] = request
+                    unsent.setdefault(self._replica_for(request), []).append(request)
+            for engine, held in unfinished.items():
+                if held and engine not in failures and engine not in running.values():
+                    running[engine.submit("advance", unsent.pop(engine, []))] = engine
+            yield from finished
+            if not running and (failures or not later):
+                return failures
+            finished = []
+            for call in self._settled(running, later):
                 engine = running.pop(call)
                 try:
                     (outcome,) = results([call])
+                    finished += [(unfinished[engine].pop(id), answers) for id, answers in outcome.items()]
                 except WorkerFailure as failure:
                     failures[engine] = str(failure)
-                    continue
-                finished = [(unfinished[engine].pop(id), answers) for id, answers in outcome.items()]
-                if unfinished[engine]:
-                    running[engine.submit("advance", [])] = engine
-                yield from finished
-        return failures
+
+    def _settled(self, running: Collection[Call], later: Later) -> list[Call]:
+        """Waits for a call to return or run out of time or, while a replica is idle, for a tool."""
+        tools = later if len(running) < len(self._engines) else set()
+        seconds = min(call.deadline for call in running) - time.monotonic() if running else None
+        wait([*running, *tools], seconds, FIRST_COMPLETED)
+        if not any(call.done() for call in running):
+            wait(tools, _COMPANY_SECONDS)
+        return [call for call in running if call.done() or call.deadline <= time.monotonic()]
 
     def refit(self, version: int) -> None:
         """Each side's weights are present only for the transfer, and the cache only after it."""

@@ -9,6 +9,7 @@ from pydantic import model_validator as check_section
 
 from nemo_ext.config.algorithm import Algorithm
 from nemo_ext.config.section import Fraction, Section
+from nemo_ext.config.tools import Tools
 
 # A bare {} counts too, but not the one in \boxed{}.
 QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
@@ -134,7 +135,7 @@ class Rollout(Section):
     engine: Literal["vllm", "transformers"] | None = None
     """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
     max_new_tokens: PositiveInt = 1024
-    """Longest answer."""
+    """Longest answer. With tools, all that follows the prompt: turns, observations and their images."""
     temperature: PositiveFloat = 1.0
     """Applied by the sampler and the trainer alike."""
     top_p: float = 1.0
@@ -146,7 +147,7 @@ class Rollout(Section):
     max_sequences: PositiveInt = 256
     """Answers that one replica decodes at a time."""
     max_images: PositiveInt = 8
-    """Most images in one sequence. Rows with more are set aside by name."""
+    """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
     tensor: PositiveInt | None = None
     """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
     expert_parallel: bool = False
@@ -292,6 +293,17 @@ class Faults(Section):
     """How often failed generation replicas are replaced before the whole run restarts."""
 
 
+class Monitoring(Section):
+    tensorboard: bool = True
+    """Write the metrics to `tensorboard/`."""
+    wandb_project: str | None = None
+    """Also send them to this Weights & Biases project."""
+    snapshot_every: NonNegativeInt = 10
+    """Steps between snapshots of sample groups and expert load, for the report. 0 takes none."""
+    snapshot_groups: NonNegativeInt = 2
+    """Groups in each snapshot."""
+
+
 class Recipe(Section):
     description: str = ""
     """One line for `nemo-ext recipes`."""
@@ -302,12 +314,14 @@ class Recipe(Section):
     """Summed by weight. The first is reported as accuracy."""
     algorithm: Algorithm = Algorithm()
     rollout: Rollout = Rollout()
+    tools: Tools = Tools()
     validation: Validation = Validation()
     train: Train = Train()
     parallel: Parallel = Parallel()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
     faults: Faults = Faults()
+    monitor: Monitoring = Monitoring()
 
     @property
     def engine(self) -> str | None:
@@ -324,6 +338,12 @@ class Recipe(Section):
     def takes_turns(self) -> bool:
         """Whether engine and trainer must each give up their memory while the other works."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
+
+    @check_section(mode="before")
+    @classmethod
+    def _an_environment_rewards_by_default(cls, given: Any) -> Any:
+        tools = given.get("tools") if isinstance(given, dict) else None
+        return {"rewards": ["environment"]} | given if isinstance(tools, dict) and tools.get("environment") else given
 
     @check_section(mode="after")
     def _recorded_groups_have_a_loss(self) -> Self:

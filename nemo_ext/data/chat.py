@@ -15,6 +15,7 @@ from nemo_ext.trajectory import Image, ImageSpan, Trajectory
 # Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
 # Unicode reserves this code point for a program's internal use.
 _TYPED = "\ufdd0"
+_NOT_A_CHARACTER = re.compile(f"[{_TYPED}\ud800-\udfff]")
 _OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
 
 
@@ -73,7 +74,7 @@ class ChatEncoder:
             return [self._mark_typed(item) for item in value]
         if not isinstance(value, str):
             return value
-        if invalid := re.search(f"[{_TYPED}\ud800-\udfff]", value):
+        if invalid := _NOT_A_CHARACTER.search(value):
             raise UserError(f"the text holds U+{ord(invalid[0]):04X}, which is not a Unicode character")
         return self._control.sub(lambda token: token[0][0] + _TYPED + token[0][1:], value)
 
@@ -114,6 +115,11 @@ class ChatEncoder:
         if places != len(images):
             raise UserError(f"the chat template shows {places} of {len(images)} images; put them in user or tool turns")
         return Trajectory(np.array(ids, np.int64), np.array(is_target, bool), tuple(spans))
+
+
+def printable(text: str) -> str:
+    """For text that cannot be refused, such as a tool's: what is not a character becomes U+FFFD."""
+    return _NOT_A_CHARACTER.sub("\ufffd", text)
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Rows encoded on demand, as prompts to answer or as whole conversations."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Example:
     index: int
     sample: Sample
     tokens: Trajectory
+    finder: ImageFinder  # tools work on the pictures as they were before resizing
 
 
 class Dataset:
@@ -39,10 +40,12 @@ class Dataset:
         as_prompts: bool,
         max_images: int | None = None,
         answer_needed_by: str | None = None,
+        introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
     ) -> None:
         self.rows = Rows(as_sources(sources), settings)
         self._settings, self._chat, self._as_prompts = settings, chat, as_prompts
         self._max_images, self._answer_needed_by = max_images, answer_needed_by
+        self._introduce_tools = introduce_tools
         processor = chat.tokenizer.image_processor
         self._resizer = processor and ImageResizer(processor, settings.min_pixels, settings.max_pixels)
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
@@ -65,9 +68,8 @@ class Dataset:
         """The row however long it is. Raises BadRow if it is malformed."""
         with self._reading(index) as (sample, finder):
             images = [self.resized(finder, location) for location in sample.images]
-            return Example(
-                index, sample, (self._chat.prompt if self._as_prompts else self._chat.conversation)(sample, images)
-            )
+            encode = self._chat.prompt if self._as_prompts else self._chat.conversation
+            return Example(index, sample, encode(sample, images), finder)
 
     def resized(self, finder: ImageFinder, location: str | bytes) -> Image:
         if not self._resizer:
@@ -114,7 +116,8 @@ class Dataset:
             sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
             if self._answer_needed_by and sample.answer is None:
                 raise UserError(f"the reward {self._answer_needed_by} needs an answer; see data.columns.answer")
-            yield sample.with_prompts(self._settings.system_prompt, self._settings.prompt_template), finder
+            sample = sample.with_prompts(self._settings.system_prompt, self._settings.prompt_template)
+            yield self._introduce_tools(sample), finder
 
     @contextmanager
     def _tolerating(self, index: int) -> Iterator[None]:

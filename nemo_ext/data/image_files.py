@@ -81,6 +81,10 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
         raise UserError(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise UserError(f"cannot read the image {name}: {error}") from None
+    return as_rgb(picture)
+
+
+def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.mode.startswith("I;16"):  # Pillow would clip it to white
         picture = PIL.Image.fromarray((np.array(picture) >> 8).astype(np.uint8))
     if picture.has_transparency_data:

@@ -46,6 +46,9 @@ class Sample:
     def images(self) -> list[str | bytes]:
         return [image for message in self.messages for image in message.images]
 
+    def as_text(self) -> list[dict[str, str]]:
+        return [{"role": message.role, "content": message.text} for message in self.messages]
+
     def as_prompt(self) -> "Sample":
         """Without a last assistant turn, which becomes the answer if the row has no other."""
         if self.messages[-1].role != "assistant":

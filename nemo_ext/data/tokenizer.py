@@ -1,5 +1,6 @@
 """One interface over whatever transformers returns: a processor, or a fast, slow or bare tokenizer."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +10,8 @@ import tokenizers
 import transformers
 
 from nemo_ext.errors import UserError
+
+_IN_USE = threading.Lock()  # transformers keeps `split_special_tokens` as state on the shared tokenizer
 
 
 class Tokenizer:
@@ -48,10 +51,12 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
+        with _IN_USE:
+            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        with _IN_USE:
+            return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[dict[str, Any]], *, open_turn: bool = False, tools: Any = None) -> str:
         if not self._template:

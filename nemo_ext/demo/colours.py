@@ -1,13 +1,12 @@
 """The demo's task: name the colour of a shape."""
 
-import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import PIL.Image
 import PIL.ImageDraw
-
-from nemo_ext.atomic import committed
 
 QUESTION = "What colour is the shape?"
 COLOURS = {
@@ -23,23 +22,14 @@ SPLITS = {"format": 480, "train": 1200, "validation": 240, "blank": 240}
 _SIDE = 64
 
 
-def write_split(folder: Path, split: str, seed: int) -> Path:
-    path = folder / f"{split}-{seed}" / f"{split}.jsonl"
-    if not path.exists():
-        with committed(path.parent) as partial:
-            _write_rows(partial, split, seed)
-    return path
-
-
-def _write_rows(folder: Path, split: str, seed: int) -> None:
-    chance, names, rows = random.Random(f"{split} {seed}"), list(COLOURS), []
+def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
+    names = list(COLOURS)
     for index in range(SPLITS[split]):
         colour, image = names[index % len(names)], f"{index}.png"
         picture = PIL.Image.new("RGB", (_SIDE, _SIDE), "grey") if split == "blank" else _draw(colour, chance)
         picture.save(folder / image)
         answer = f"<answer>{names[index // len(names) % len(names)]}</answer>" if split == "format" else colour
-        rows.append(json.dumps({"problem": f"<image>{QUESTION}", "images": [image], "answer": answer}) + "\n")
-    (folder / f"{split}.jsonl").write_text("".join(rows), encoding="utf-8")
+        yield {"problem": f"<image>{QUESTION}", "images": [image], "answer": answer}
 
 
 def _draw(colour: str, chance: random.Random) -> PIL.Image.Image:

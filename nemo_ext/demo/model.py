@@ -1,6 +1,7 @@
 """A Qwen3-VL-MoE with a small vocabulary of its own, so that nothing has to be downloaded."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,22 @@ _PLACEHOLDERS = {
 }
 
 
-def write_demo_model(folder: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
+def write_demo_model(
+    folder: Path, seed: int = 0, text_config: dict[str, Any] | None = None, tokens: Sequence[str] = ()
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        _write_side_files(Path(scratch))
+        _write_side_files(Path(scratch), tokens)
         write_tiny_model(folder, like=Path(scratch), seed=seed, text_config=text_config)
 
 
-def _write_side_files(folder: Path) -> None:
+def _write_side_files(folder: Path, tokens: Sequence[str]) -> None:
     # Byte-level, so any text can be encoded; the task's own words are single tokens.
     words = [QUESTION, *COLOURS, "system", "user", "assistant"]
     controls = ["<|im_start|>", "<|im_end|>", *_PLACEHOLDERS.values()]
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(
         words, vocab_size=1000, new_special_tokens=controls, show_progress=False
     )
-    tokenizer.add_tokens(["<answer>", "</answer>", "<think>", "</think>"])
+    tokenizer.add_tokens(["<answer>", "</answer>", "<think>", "</think>", *tokens])
     tokenizer.eos_token = "<|im_end|>"
     tokenizer.chat_template = (Path(__file__).parent / "chat_template.jinja").read_text(encoding="utf-8")
     tokenizer.save_pretrained(folder)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.assets import with_demo_assets
-from nemo_ext.demo.colours import COLOURS, write_split
+from nemo_ext.demo.colours import COLOURS
+from nemo_ext.demo.splits import write_split
 from nemo_ext.errors import UserError
 from nemo_ext.jobs.train import Training, train
 from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.monitor.report import write_report
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ class DemoResult:
     chance: float
     pictures: int
     run: Path
+    report: Path
 
 
 def run_demo(out: Path | None, seed: int) -> DemoResult:
@@ -43,4 +46,6 @@ def run_demo(out: Path | None, seed: int) -> DemoResult:
     blanked = grpo.run(then=lambda rollouts: rollouts.validate(blanks.first_examples()))["validation/accuracy"]
     metrics = read_metrics(grpo.folder)
     before, after = metrics[0]["validation/accuracy"], metrics[-1]["validation/accuracy"]
-    return DemoResult(before, after, blanked, 1 / len(COLOURS), len(grpo.held_out), grpo.folder)
+    return DemoResult(
+        before, after, blanked, 1 / len(COLOURS), len(grpo.held_out), grpo.folder, write_report(grpo.folder)
+    )

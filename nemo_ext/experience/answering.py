@@ -1,6 +1,7 @@
 """Has prompts answered, and each group rewarded as soon as it is finished."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +10,13 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Example
 from nemo_ext.experience.source import Metrics, by_source
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.rewards.functions import Problem, Response
+from nemo_ext.rewards.functions import Problem
 from nemo_ext.rewards.health import RewardHealth
-from nemo_ext.rewards.pool import Rewards
-from nemo_ext.rollout.engine import Generator, Request, Sampling, derive_seed
-from nemo_ext.trajectory import Completion, Trajectory, TrajectoryGroup
+from nemo_ext.rewards.pool import Rewards, Scores
+from nemo_ext.rollout.engine import Generator, Sampling
+from nemo_ext.rollout.episode import Episode
+from nemo_ext.rollout.playing import Player
+from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Answered:
     scores: np.ndarray  # [answers, reward functions]; NaN where one failed
     rewards: np.ndarray  # [answers]: the weighted sum
     failures: Sequence[str] = ()
+    episodes: Sequence[Episode] = ()
 
     def group(self) -> TrajectoryGroup:
         """An answer whose reward failed is left out: it is not known to be wrong."""
@@ -33,9 +37,11 @@ class Answered:
 
 
 class Answerer:
-    def __init__(self, recipe: Recipe, model: Pretrained, rewards: Rewards, generator: Generator) -> None:
+    def __init__(
+        self, recipe: Recipe, model: Pretrained, player: Player, rewards: Rewards, generator: Generator
+    ) -> None:
         self._recipe, self._chat, self.rewards, self.generator = recipe, model.chat, rewards, generator
-        self._health = RewardHealth(rewards.names)
+        self._player, self._health = player, RewardHealth(rewards.names)
         rollout, held_out, ids = recipe.rollout, recipe.validation, (model.stop_ids, model.banned_ids)
         self._training = Sampling(rollout.max_new_tokens, *ids, rollout.temperature)
         self._validation = Sampling(
@@ -50,28 +56,29 @@ class Answerer:
         self, examples: Sequence[Example], counts: Sequence[int], occasion: str, sampling: Sampling | None = None
     ) -> list[Answered]:
         """`counts` says how many answers each prompt gets. Different occasions get different seeds."""
-        sampling = sampling or self._training
-        requests = [
-            Request(index, example.tokens, count, derive_seed(self._recipe.run.seed, occasion, index), sampling)
-            for index, (example, count) in enumerate(zip(examples, counts, strict=True))
-        ]
-        pending = {}
-        for request, completions in self.generator.generate(requests):
-            scores = self.rewards.submit(
-                _problem(examples[request.id], sampling), list(map(self._response, completions))
+        chosen = sampling or self._training
+        pending: dict[int, tuple[list[Episode], Future[Scores]]] = {}
+
+        def reward(index: int, episodes: list[Episode]) -> None:
+            sample = examples[index].sample
+            problem = Problem(
+                sample.id, sample.source, sample.answer, sample.row, sample.as_text(), chosen.max_new_tokens
             )
-            pending[request.id] = [request.prompt.extended(completion) for completion in completions], scores
+            pending[index] = episodes, self.rewards.submit(problem, [episode.response() for episode in episodes])
+
+        self._player.play(self.generator, self._chat, examples, counts, occasion, chosen, reward)
         answered = []
         for index, example in enumerate(examples):
-            trajectories, scores = pending[index]
-            values, failures = scores.result().values, scores.result().failures
-            answered.append(Answered(example, trajectories, values, (values * self.rewards.weights).sum(1), failures))
+            episodes, scores = pending[index][0], pending[index][1].result()
+            trajectories, total = [each.trajectory for each in episodes], (scores.values * self.rewards.weights).sum(1)
+            answered.append(Answered(example, trajectories, scores.values, total, scores.failures, episodes))
         return answered
 
+    def examine(self, examples: Sequence[Example]) -> list[Answered]:
+        return self.answer(examples, [self._recipe.validation.samples] * len(examples), "validation", self._validation)
+
     def validate(self, examples: Sequence[Example]) -> Metrics:
-        answered = self.answer(
-            examples, [self._recipe.validation.samples] * len(examples), "validation", self._validation
-        )
+        answered = self.examine(examples)
         first_scores = [np.nan_to_num(each.scores[:, 0]) for each in answered]
         return self.describe("validation", answered) | by_source("validation/accuracy", examples, first_scores)
 
@@ -88,16 +95,5 @@ class Answerer:
             "truncation_rate": np.mean([trajectory.truncated for trajectory in trajectories]),
             "answer_tokens": np.mean([trajectory.target_count for trajectory in trajectories]),
         } | {f"reward/{name}": score for name, score in zip(self.rewards.names, scores, strict=True)}
+        metrics |= self._player.describe([episode for each in answered for episode in each.episodes])
         return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
-
-    def _response(self, completion: Completion) -> Response:
-        """With whatever the template wrote on the model's behalf, such as an opening <think>."""
-        spoken = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-        text = self._chat.prefill + self._chat.tokenizer.decode(spoken.tolist())
-        return Response(text, len(completion.token_ids), bool(completion.truncated))
-
-
-def _problem(example: Example, sampling: Sampling) -> Problem:
-    sample = example.sample
-    messages = [{"role": message.role, "content": message.text} for message in sample.messages]
-    return Problem(sample.id, sample.source, sample.answer, sample.row, messages, sampling.max_new_tokens)

@@ -77,10 +77,9 @@ class SingleStream(Rollouts):
         for index, (_, before), now in zip(again, earlier, scored[len(latest) :], strict=True):
             drifts[index] = np.abs(now - before).mean()
         for each, trajectory, logprobs in zip(answered, latest, scored, strict=False):
-            self._previous[each.example.index] = (
-                trajectory.token_ids[trajectory.is_target].astype(np.int32),
-                logprobs.copy(),
-            )
+            start, stop = trajectory.runs()[1]  # the first turn: later ones follow observations, which are not kept
+            ids = trajectory.token_ids[start:stop].astype(np.int32)
+            self._previous[each.example.index] = ids, logprobs[: len(ids)].copy()
         return drifts
 
     def state_dict(self) -> dict[str, Any]:

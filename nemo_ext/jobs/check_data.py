@@ -41,10 +41,10 @@ def check_data(recipe: Recipe, file: str, model: str | None) -> dict[str, Any]:
 
 
 def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":
-    from nemo_ext.data.dataset import Dataset
+    from nemo_ext.jobs.setup import open_data
     from nemo_ext.models.pretrained import Pretrained, locate
 
-    return Dataset(file, recipe.data, Pretrained(locate(model, weights=False)).chat, as_prompts=recipe.algorithm.is_rl)
+    return open_data(file, recipe, Pretrained(locate(model, weights=False)))
 
 
 def _describe(recipe: Recipe, lengths: np.ndarray) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.config.schema import Recipe, as_sources
-from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.demo.assets import PREFIX
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.jobs.setup import open_data
 from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.qwen3_vl.released import RELEASED
 from nemo_ext.models.writing import write_json
@@ -19,6 +19,7 @@ from nemo_ext.planning.memory import Estimate, estimate_memory
 from nemo_ext.planning.search import propose
 from nemo_ext.requirements import installed_version, packages_for
 from nemo_ext.rewards.pool import Rewards
+from nemo_ext.rollout.playing import Player
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
+    Player(recipe)
     if recipe.engine:
         Rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,7 +80,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
         elif source.path.startswith(PREFIX):
             continue
         elif any(model.folder.glob("tokenizer*")):
-            Dataset([source], recipe.data, model.chat, as_prompts=recipe.algorithm.is_rl).check_first_rows()
+            open_data([source], recipe, model).check_first_rows()
         else:
             Rows([source], recipe.data)
             notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")

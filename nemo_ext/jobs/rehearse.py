@@ -47,6 +47,8 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
     }
     not_covered += [f"{part} (see `nemo-ext selftest`)" for part, is_used in absent.items() if is_used]
+    if recipe.tools.is_on and recipe.engine:
+        not_covered.append("calls to the tools, which a random model does not write")
     not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
     return Rehearsal([f"model.path: {recipe.model.path} -> a tiny random model of its family", *changes], not_covered)
 
@@ -83,6 +85,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
         "train": {"optimizer_offload": 0.0},
         "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},
         "faults": {"restarts": 0},
+        "monitor": {"wandb_project": None},
     }
     if algorithm.is_rl:
         changes["rollout"] = {"engine": "transformers", "tensor": None, "replicas": None, "expert_parallel": False}

@@ -9,9 +9,8 @@ import numpy as np
 
 from nemo_ext.cluster.placement import start_workers
 from nemo_ext.config.schema import Recipe
-from nemo_ext.data.dataset import Dataset
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.setup import open_model
+from nemo_ext.jobs.setup import open_data, open_model
 from nemo_ext.policy.micro_batch import Distribution
 from nemo_ext.policy.trainer import Trainer
 
@@ -23,7 +22,7 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
     if out.is_dir() or out.resolve() == file.resolve():
         raise UserError(f"--out {out} must name a file other than the input")
     recipe, model, layout = open_model(recipe.changed("algorithm", name="sft"))  # nothing is sampled
-    dataset = Dataset(str(file), recipe.data, model.chat, as_prompts=False)
+    dataset = open_data(str(file), recipe, model)
     dataset.encode(0)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.partial")

@@ -3,10 +3,12 @@
 from typing import Any
 
 from nemo_ext.config.layout import Layout, plan_layout
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.schema import Recipe, Sources
+from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import packages_for, require
+from nemo_ext.tools.toolbox import Toolbox
 
 
 def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pretrained, Layout]:
@@ -17,6 +19,20 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     model = Pretrained(locate(recipe.model.path))
     WeightFiles(model, recipe.model.expert_layout)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
+
+
+def open_data(sources: Sources, recipe: Recipe, model: Pretrained, answer_needed_by: str | None = None) -> Dataset:
+    """Rows as this recipe sees them: prompts for RL, whole conversations for SFT."""
+    is_rl = recipe.algorithm.is_rl
+    return Dataset(
+        sources,
+        recipe.data,
+        model.chat,
+        as_prompts=is_rl,
+        max_images=recipe.rollout.max_images if is_rl else None,
+        answer_needed_by=answer_needed_by,
+        introduce_tools=Toolbox(recipe.tools).introduce,
+    )
 
 
 def run_identity(recipe: Recipe, model: Pretrained) -> dict[str, Any]:

@@ -31,7 +31,8 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
         recipe.data.image_dir,
         *(each for one in sources for each in (one.path, one.image_dir)),
     ]
-    named += [reward.function.rpartition(":")[0] for reward in recipe.rewards if ".py:" in reward.function]
+    code = [*(reward.function for reward in recipe.rewards), *recipe.tools.use, recipe.tools.environment or ""]
+    named += [recipe.tools.server, *(path.partition(".py:")[0] + ".py" for path in code if ".py:" in path)]
     paths = [Path(path).expanduser().absolute() for path in filter(None, named)]
     if not dry_run:
         # Downloads the model and data, and checks every shard. A container brings its own packages.

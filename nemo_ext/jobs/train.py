@@ -23,12 +23,15 @@ from nemo_ext.experience.recorded import RecordedGroups, Replay
 from nemo_ext.experience.rollouts import GroupRollouts
 from nemo_ext.experience.single_stream import SingleStream
 from nemo_ext.experience.source import Experience
-from nemo_ext.jobs.setup import open_model, run_identity
+from nemo_ext.jobs.setup import open_data, open_model, run_identity
 from nemo_ext.loop import run_loop
+from nemo_ext.monitor.dashboards import dashboards
 from nemo_ext.monitor.metrics import Monitor
 from nemo_ext.monitor.progress import progress_bar
+from nemo_ext.monitor.snapshots import Snapshots
 from nemo_ext.policy.trainer import Trainer
 from nemo_ext.rewards.pool import Rewards
+from nemo_ext.rollout.playing import Player
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class Training:
             raise UserError("data.train is required")
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
         self._rewards = Rewards(recipe) if recipe.engine else None
+        self._player = Player(recipe)
         self.held_out: list[Example] = []
         if recipe.data.trajectories:
             self._recorded = RecordedGroups(recipe.data.trajectories, recipe, self.model)
@@ -64,16 +68,7 @@ class Training:
             raise UserError(f"{self.folder} holds a model, but no checkpoint to go on from; choose another run.dir")
 
     def open_data(self, sources: Sources) -> Dataset:
-        if self._rewards is None:
-            return Dataset(sources, self.recipe.data, self.model.chat, as_prompts=False)
-        return Dataset(
-            sources,
-            self.recipe.data,
-            self.model.chat,
-            as_prompts=True,
-            max_images=self.recipe.rollout.max_images,
-            answer_needed_by=self._rewards.answer_needed_by,
-        )
+        return open_data(sources, self.recipe, self.model, self._rewards.answer_needed_by if self._rewards else None)
 
     def run(self, then: Callable[[Experience], Any] = lambda experience: None) -> Any:
         """`then` gets the trained policy before the workers end, and its result is returned."""
@@ -84,6 +79,8 @@ class Training:
                     "%s has finished; raise run.steps to go on. The model is in %s", self.folder, self.folder / "hf"
                 )
                 return None
+            if recipe.engine:
+                self._player.toolbox.check()
             save_recipe(self._as_given, self.folder / "recipe.yaml")
             log.info(
                 "Starting %s on %d trainer ranks (%s)", recipe.algorithm.name.upper(), self.layout.ranks, self.layout
@@ -108,7 +105,7 @@ class Training:
         stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
         if self._rewards is None:
             return Demonstrations(recipe, stream, trainer)
-        answerer = Answerer(recipe, self.model, self._rewards, Sampler(workers, recipe))
+        answerer = Answerer(recipe, self.model, self._player, self._rewards, Sampler(workers, recipe))
         return (SingleStream if recipe.algorithm.name == "spo" else GroupRollouts)(recipe, stream, answerer, trainer)
 
     def _attempt(self, workers: Workers) -> Experience:
@@ -116,9 +113,14 @@ class Training:
         trainer = Trainer(workers.ranks, recipe, self.layout, self.model)
         experience = self._experience(workers, trainer)
         checkpoints = Keeper(self.folder, recipe, self._identity, trainer, {"experience": experience})
-        with checkpoints.stopping_on_signals(), progress_bar(recipe.algorithm.name, recipe.run.steps) as progress:
-            monitor = Monitor(self.folder, self.layout.ranks, [progress])
-            run_loop(recipe, self.held_out, experience, trainer, monitor, checkpoints)
+        with (
+            checkpoints.stopping_on_signals(),
+            progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
+            dashboards(self.folder, recipe) as boards,
+        ):
+            monitor = Monitor(self.folder, self.layout.ranks, [progress, *boards])
+            snapshots = Snapshots(self.folder, recipe, self.model.chat.tokenizer)
+            run_loop(recipe, self.held_out, experience, trainer, monitor, snapshots, checkpoints)
         experience.hand_back()
         trainer.export(self.folder / "hf")
         write_atomically(self.folder / _FINISHED, str(recipe.run.steps))

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from nemo_ext.atomic import write_atomically
+from nemo_ext.errors import UserError
 
 METRICS_FILE = "metrics.jsonl"
 type Listener = Callable[[int, dict[str, float]], None]
@@ -18,7 +19,10 @@ type Listener = Callable[[int, dict[str, float]], None]
 def read_metrics(run: Path) -> list[dict[str, float]]:
     """Every complete line, so that a run in progress can be read."""
     lines = (run / METRICS_FILE).read_text(encoding="utf-8").split("\n")[:-1]
-    return [json.loads(line) for line in lines]
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise UserError(f"{run / METRICS_FILE} has a damaged line: {error.doc:.80}") from None
 
 
 class Monitor:
@@ -36,7 +40,8 @@ class Monitor:
     def timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._metrics[f"timing/train/{phase}"] = time.perf_counter() - start
+        key = f"timing/train/{phase}"
+        self._metrics[key] = self._metrics.get(key, 0) + time.perf_counter() - start
 
     @contextmanager
     def step(self, step: int) -> Iterator[dict[str, float]]:

@@ -27,14 +27,16 @@ def save_tensors(model: VisionLanguageModel, optimizer: Optimizer, pretrained: P
         raise RunError(f"cannot write the checkpoint {folder.parent}: {_cause(error)}") from None
 
 
-def load_tensors(model: VisionLanguageModel, optimizer: Optimizer, pretrained: Pretrained, folder: Path) -> None:
+def load_tensors(model: VisionLanguageModel, optimizer: Optimizer | None, pretrained: Pretrained, folder: Path) -> None:
+    """Without an optimizer, the weights alone."""
     try:
         state = dist_checkpointing.load(
             _sharded_state(model, optimizer, pretrained), str(folder), validate_access_integrity=False
         )
     except CheckpointException as error:
         raise RunError(f"cannot read the checkpoint {folder.parent}: {_cause(error)}") from None
-    optimizer.set_updates(state["updates"])
+    if optimizer:
+        optimizer.set_updates(state["updates"])
 
 
 def _cause(error: CheckpointException) -> str:
@@ -42,7 +44,7 @@ def _cause(error: CheckpointException) -> str:
     return str(cause.__context__ or cause)
 
 
-def _sharded_state(model: VisionLanguageModel, optimizer: Optimizer, pretrained: Pretrained) -> dict[str, Any]:
+def _sharded_state(model: VisionLanguageModel, optimizer: Optimizer | None, pretrained: Pretrained) -> dict[str, Any]:
     """Views into the live tensors, so loading fills them in place."""
     parameters = dict(model.named_parameters())
     pieces: dict[Tensor, list[Piece]] = defaultdict(list)
@@ -64,7 +66,7 @@ def _sharded_state(model: VisionLanguageModel, optimizer: Optimizer, pretrained:
                 replica_id=int(is_copy),
             )
 
-    for parameter, start, tensors in optimizer.shards():
+    for parameter, start, tensors in optimizer.shards() if optimizer else ():
         for piece in pieces[parameter]:
             for kind, flat in tensors.items():
                 add(kind, piece, flat, start, is_copy=piece.split is Split.NONE and model.place.tensor_rank > 0)

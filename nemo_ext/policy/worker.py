@@ -63,6 +63,7 @@ class PolicyWorker:
             self._reference = build().requires_grad_(False).cpu()
         self.model = build()
         self.model.freeze(self.recipe.model.freeze)
+        self._trains = trainable
         if trainable:
             self.optimizer = Optimizer(self.model, self.recipe.train)
         self._reports = self.model.post_process and self.model.place.tensor_rank == 0
@@ -100,7 +101,7 @@ class PolicyWorker:
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):
-            load_tensors(self.model, self.optimizer, self.pretrained, folder)
+            load_tensors(self.model, self.optimizer if self._trains else None, self.pretrained, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
@@ -139,8 +140,9 @@ class PolicyWorker:
     def park_optimizer(self) -> None:
         """Make room for the engine's weights. Ours stay until they have been sent."""
         self._finish_gathering()
-        self._parking.drop(self.optimizer.gradient_buffers())
-        self._parking.store(self.optimizer.state_tensors(), but_not=list(self.model.parameters()))
+        if self._trains:
+            self._parking.drop(self.optimizer.gradient_buffers())
+            self._parking.store(self.optimizer.state_tensors(), but_not=list(self.model.parameters()))
 
     def park_weights(self) -> None:
         self._parking.store(list(self.model.parameters()))
@@ -149,7 +151,7 @@ class PolicyWorker:
         self._parking.restore()
 
     def _finish_gathering(self) -> None:
-        if hasattr(self, "optimizer"):
+        if self._trains:
             self.optimizer.finish_gathering()
 
     def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:

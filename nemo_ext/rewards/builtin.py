@@ -77,6 +77,10 @@ def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> flo
     return min((max_new_tokens - buffer - tokens) / buffer, 0.0)
 
 
+def from_environment(environment_reward: float) -> float:
+    return environment_reward
+
+
 BUILT_IN: dict[str, Callable[..., float]] = {
     "exact_match": exact_match,
     "format": answer_format,
@@ -86,4 +90,5 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "box_iou": box_iou,
     "box_giou": box_giou,
     "overlong": overlong,
+    "environment": from_environment,
 }

@@ -93,6 +93,8 @@ class Rewards:
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in recipe.rewards])
         self.answer_needed_by = next((function.name for function in self._functions if function.needs_answer), None)
+        if recipe.tools.environment and not any(function.reads_environment for function in self._functions):
+            log.warning("No reward reads what %s gives; add `environment` to rewards", recipe.tools.environment)
 
     def __enter__(self) -> Self:
         self._workers = [_Worker(self._recipe) for _ in range(self._recipe.rollout.reward_workers)]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +26,10 @@ class Request:
     answers: int
     seed: int
     sampling: Sampling
+    group: int = 0  # requests of one group go to one replica, which has their history cached
+
+
+type Later = set[Future[Request | None]]  # next turns that wait for a tool; None if the episode has ended
 
 
 def derive_seed(*coordinates: int | str) -> int:
@@ -34,7 +39,7 @@ def derive_seed(*coordinates: int | str) -> int:
 
 class Engine(Protocol):
     def advance(self, requests: list[Request]) -> dict[int, list[Completion]]:
-        """Queue the requests, work until at least one is finished, and return the finished ones by id.
+        """Queue the requests, work for a while, and return the finished ones by id.
 
         Log-probs are those of the distribution that was sampled: after temperature and bans.
         """
@@ -53,8 +58,8 @@ class Engine(Protocol):
 class Generator(Protocol):
     """All of a run's engines, as the driver sees them."""
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[tuple[Request, list[Completion]]]:
-        """Yields each request as it finishes."""
+    def generate(self, requests: Iterable[Request], later: Later) -> Iterator[tuple[Request, list[Completion]]]:
+        """Yields each request as it finishes. Meanwhile the caller may add to `later`, which is worked off too."""
 
     def refit(self, version: int) -> None: ...
 

@@ -14,7 +14,7 @@ from nemo_ext.rollout.engine import Request
 from nemo_ext.rollout.vllm_options import Nodes, vllm_arguments
 from nemo_ext.trajectory import Completion
 
-_REPORT_SECONDS = 0.5  # finished groups wait this long for company, so that round trips do not stall decoding
+_REPORT_SECONDS = 0.5  # between round trips, which take finished requests and bring new ones but stall decoding
 
 
 class VllmEngine:
@@ -39,7 +39,7 @@ class VllmEngine:
             self._open[str(request.id)] = request
             self._llm.llm_engine.add_request(str(request.id), self._prompt(request), sampling_params(request))
         finished: dict[int, list[Completion]] = {}
-        while self._open and (not finished or time.monotonic() < deadline):
+        while self._open and time.monotonic() < deadline:
             for output in self._llm.llm_engine.step():
                 if output.finished:
                     request = self._open.pop(output.request_id)

@@ -15,8 +15,8 @@ import transformers
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
-from nemo_ext.demo.colours import write_split
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.demo.splits import write_split
 from nemo_ext.errors import UserError
 from nemo_ext.quiet import quiet_libraries
 from nemo_ext.requirements import installed_version

@@ -1,0 +1,19 @@
+"""Draws a split of one of the generated tasks."""
+
+import json
+import random
+from pathlib import Path
+
+from nemo_ext.atomic import committed
+from nemo_ext.demo import colours, corners
+
+SPLITS = {split: task.rows for task in (colours, corners) for split in task.SPLITS}
+
+
+def write_split(folder: Path, split: str, seed: int) -> Path:
+    path = folder / f"{split}-{seed}" / f"{split}.jsonl"
+    if not path.exists():
+        with committed(path.parent) as partial:
+            rows = SPLITS[split](split, partial, random.Random(f"{split} {seed}"))
+            (partial / path.name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path

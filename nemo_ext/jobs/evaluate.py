@@ -1,0 +1,102 @@
+"""Scores a model or a checkpoint on a recipe's held-out rows."""
+
+import itertools
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.algorithms.statistics import pass_at, wilson_interval
+from nemo_ext.checkpoints.store import SIDE_FILES, TENSORS, State, find_checkpoint, list_checkpoints
+from nemo_ext.cluster.placement import start_workers
+from nemo_ext.cluster.sampler import Sampler
+from nemo_ext.config.schema import Recipe
+from nemo_ext.config.tools import Tools
+from nemo_ext.errors import UserError
+from nemo_ext.experience.answering import Answered, Answerer
+from nemo_ext.jobs.setup import open_data, open_model
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rewards.pool import Rewards
+from nemo_ext.rollout.playing import Player
+
+log = logging.getLogger(__name__)
+
+
+def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | None]:
+    """A Hugging Face folder becomes the recipe's model. A checkpoint is returned, to be loaded over that."""
+    if given is None:
+        run = Path(recipe.run.dir).expanduser()
+        if (run / "hf").exists() and Path(recipe.model.path).expanduser().resolve() != (run / "hf").resolve():
+            log.info("Scoring model.path. For what was trained from it, add --checkpoint %s", run)
+        return recipe, None
+    for folder in (given,) if list_checkpoints(given) else (given, given / "hf"):
+        if (folder / "config.json").exists():
+            return recipe.changed("model", path=str(folder)), None
+    checkpoint = find_checkpoint(given).absolute()
+    State.read(checkpoint)
+    return recipe, checkpoint
+
+
+def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) -> dict[str, Any]:
+    if not recipe.data.validation:
+        raise UserError("data.validation is required: it names the rows to score")
+    if out.exists():
+        raise UserError(f"{out} already exists; choose another --out")
+    if recipe.validation.samples > 1 and not recipe.validation.temperature:
+        raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
+    sources = recipe.data.validation
+    recipe = recipe.changed("algorithm", name="grpo").changed("data", trajectories=None)  # an SFT recipe samples too
+    recipe, model, layout = open_model(recipe if tools else recipe.model_copy(update={"tools": Tools()}))
+    if checkpoint and Pretrained(checkpoint / SIDE_FILES).tensor_shapes != model.tensor_shapes:
+        raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
+    player, rewards = Player(recipe), Rewards(recipe)
+    player.toolbox.check()
+    examples = open_data(sources, recipe, model, rewards.answer_needed_by).first_examples(recipe.validation.max_rows)
+
+    logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
+    with start_workers(recipe, layout, logs, trains=False) as workers, rewards:
+        if checkpoint:
+            workers.ranks.call("load", checkpoint / TENSORS)
+        answerer = Answerer(recipe, model, player, rewards, Sampler(workers, recipe))
+        answerer.generator.refit(version=0)
+        answered = answerer.examine(examples)
+    with out.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each, rewards.names))
+    shutil.rmtree(logs)
+    details = {name.removeprefix("eval/"): value for name, value in answerer.describe("eval", answered).items()}
+    return {"weights": str(checkpoint or model.folder)} | _summary(answered) | {"details": details, "answers": str(out)}
+
+
+def _summary(answered: list[Answered]) -> dict[str, Any]:
+    scores = np.nan_to_num(np.stack([each.scores[:, 0] for each in answered]))
+    rows, samples = scores.shape
+    powers = itertools.takewhile(lambda k: k < samples, (2**power for power in itertools.count()))
+    low, high = min(scores.min(), 0), max(scores.max(), 1)
+    interval = wilson_interval((scores.mean() - low) / (high - low), rows)
+    return {
+        "rows": rows,
+        "samples": samples,
+        "accuracy": float(scores.mean()),
+        "interval": [float(low + (high - low) * end) for end in interval],
+        "pass_at": {k: pass_at(k, scores >= 1) for k in (*powers, samples)},
+    }
+
+
+def _lines(answered: Answered, names: list[str]) -> Iterator[dict[str, Any]]:
+    sample = answered.example.sample
+    for index, (episode, scores) in enumerate(zip(answered.episodes, answered.scores.tolist(), strict=True)):
+        response = episode.response()
+        yield {
+            "row": sample.id,
+            "sample": index,
+            "answer": sample.answer,
+            "response": response.text,
+            "scores": {name: None if np.isnan(score) else score for name, score in zip(names, scores, strict=True)},
+            "truncated": response.truncated,
+            "messages": [*sample.as_text(), *response.messages],
+            "tool_calls": response.tool_calls,
+        }

@@ -1,0 +1,1 @@
+"""What answers the policy between its turns: tools in either dialect, or an environment."""

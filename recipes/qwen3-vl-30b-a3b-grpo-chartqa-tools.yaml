@@ -1,0 +1,6 @@
+description: GRPO of Qwen3-VL-30B-A3B with vision tools on ChartQA, on one node of 8 H100s
+# After qwen3-vl-30b-a3b-sft-tools, set model.path to that run's hf/.
+defaults: [qwen3-vl-30b-a3b-grpo-geo3k, task/chart_tools]
+algorithm:
+  prompts_per_step: 128
+  group_size: 8

@@ -1,0 +1,9 @@
+description: SFT of Qwen3-VL-30B-A3B on your tool traces (set data.train), on one node of 8 H100s
+defaults: [qwen3-vl-30b-a3b-sft]
+run:
+  epochs: 2
+data:
+  max_pixels: 802816  # as in the RL that follows
+  max_tokens: 8192
+tools:
+  use: [zoom, horizontal_line, vertical_line, mark_point]
