@@ -28,6 +28,7 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     before, after, blanked = map(float, re.findall(r"(?:GRPO|blanked) +(\d\.\d+)", output))
     assert before <= 0.4 and after >= 0.85 and blanked < 0.25
     assert "my demo/grpo/hf" in output and "EP2" in output
+    assert "Expert load" in (tmp_path / "my demo" / "grpo" / "report.html").read_text()
     metrics = read_metrics(tmp_path / "my demo" / "grpo")
     assert [line["step"] for line in metrics] == list(range(len(metrics)))
     assert max(line["train/token_mult_prob_error"] for line in metrics[1:]) < 1.0001
@@ -158,3 +159,13 @@ def test_help_and_listing_import_nothing_heavy(argument):
     command = [sys.executable, "-X", "importtime", "-m", "nemo_ext", argument]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "SFT" in result.stdout and not re.search(r"\| +(torch|ray|transformers)$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
+    nemo_ext("train", "tiny-tools", cwd=tmp_path)
+    first, *_, last = read_metrics(tmp_path / "runs" / "tiny-tools")
+    assert last["validation/accuracy"] >= max(0.8, first["validation/accuracy"] + 0.2)
+    output = nemo_ext("eval", "tiny-tools", "--checkpoint", "runs/tiny-tools", "--no-tools", cwd=tmp_path)
+    low, high = map(float, re.search(r"interval (\S+) to (\S+)\)", output).groups())
+    assert low < 0.25 < high

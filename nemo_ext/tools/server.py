@@ -54,8 +54,8 @@ class ToolServer:
         if missing := [name for name in self._settings.server_tools if name not in offered]:
             raise UserError(f"the tool server has no {missing[0]}; it offers {', '.join(map(str, offered)) or 'none'}")
 
-    def tool(self, name: str) -> Callable[..., Content]:
-        def call(image: Picture, param: str = "") -> Content:
+    def tool(self, name: str) -> Callable[..., Content | str]:
+        def call(image: Picture, param: str = "") -> Content | str:
             file = io.BytesIO()
             image.save(file, "PNG", compress_level=1)
             return _content(self._generate(name, {"image": base64.b64encode(file.getvalue()).decode(), "param": param}))
@@ -108,7 +108,7 @@ class ToolServer:
         return parsed
 
 
-def _content(reply: dict[str, Any]) -> Content:
+def _content(reply: dict[str, Any]) -> Content | str:
     text, images = reply.get("text") or "", reply.get("edited_image") or []
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
     if reply.get("error_code") not in (0, "0", None) or _FAILED.match(text):
@@ -120,4 +120,4 @@ def _content(reply: dict[str, Any]) -> Content:
         raise ToolFailure("exception", "the tool server's image cannot be read") from None
     if not text and not pictures:
         raise ToolFailure("exception", "the tool server's reply is empty")
-    return [text, *pictures] if text else [*pictures]
+    return [*filter(None, [text]), *pictures] if pictures else text

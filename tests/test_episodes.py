@@ -1,0 +1,219 @@
+"""Whole episodes: their ids, budgets and pace, and their log-probs on both engines."""
+
+import shutil
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.records import to_sample
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.packing.planner import Planner
+from nemo_ext.policy.micro_batch import Distribution
+from nemo_ext.rewards.functions import Problem, RewardFunction
+from nemo_ext.rollout.playing import Player
+from nemo_ext.rollout.transformers_engine import TransformersEngine
+from nemo_ext.tools.toolbox import Toolbox
+from tests.support.batches import noise
+from tests.support.episodes import Scripted, play
+from tests.support.models import recipe_for, refit, weights_in
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference, worst_gap
+from tests.support.vllm_process import VllmProcess
+from tests.test_tools import action, qwen
+
+TURN = qwen("rotate", degrees=90)
+OTHER_ENDED = threading.Event()
+
+
+def scripted(model, scripts, tmp_path, *overrides, pictures=None, **options):
+    recipe = recipe_for(model.folder, "tools.use=[rotate]", "rollout.max_new_tokens=2000", *overrides)
+    engine, pictures = Scripted(model.chat, scripts), pictures or [noise(96, 64)] * len(scripts)
+    return [group[0] for group in play(recipe, model, engine, pictures, tmp_path, **options)]
+
+
+def echo(text: str):
+    return text
+
+
+def wait_for_the_other():
+    return str(OTHER_ENDED.wait(20))
+
+
+@pytest.mark.parametrize("template", ["instruct", "thinking"])
+def test_ids_equal_a_full_render_and_only_sampled_ones_carry_loss(template, tiny_qwen_dir, real_files, tmp_path):
+    folder, thought = shutil.copytree(tiny_qwen_dir, tmp_path / "model"), ""
+    if template == "thinking":
+        shutil.copy(real_files / "qwen3_vl" / "chat_template_thinking.jinja", folder / "chat_template.jinja")
+        thought = "Hm.\n</think>\n\n"
+    model, picture = Pretrained(folder), noise(320, 256)
+    (episode,) = scripted(model, [[thought + TURN, thought + "7"]], tmp_path, pictures=[picture])
+    reasoning = {"reasoning_content": "Hm."} if thought else {}
+    messages = [
+        {"role": "user", "content": "<image>Look."},
+        {"role": "assistant", "tool_calls": [{"name": "rotate", "arguments": {"degrees": 90}}]} | reasoning,
+        {"role": "tool", "content": "<image>"},
+        {"role": "assistant", "content": "7"} | reasoning,
+    ]
+    sample = to_sample({"messages": messages, "images": ["a", "b"]}, "", "")
+    images = map(ImageResizer(model.image_processor), [picture, picture.rotate(90, expand=True)])
+    whole = model.chat.conversation(
+        Toolbox(recipe_for(folder, "tools.use=[rotate]").tools).introduce(sample), [*images]
+    )
+    assert np.array_equal(episode.trajectory.token_ids, whole.token_ids[:-1])  # a last newline is never sampled
+    assert np.array_equal(episode.trajectory.is_target, whole.is_target[:-1])
+    assert [(s.start, s.image.key) for s in episode.trajectory.images] == [(s.start, s.image.key) for s in whole.images]
+
+
+def test_a_word_spelt_in_two_tokens_stays_so_after_a_tool_turn(model, tmp_path):
+    encode = model.chat.tokenizer.encode
+    spelt = [*encode("r"), *encode("ed"), *encode(TURN)]
+    assert spelt != encode("red" + TURN)
+    (episode,) = scripted(model, [[spelt, "7"]], tmp_path)
+    start, stop = episode.trajectory.runs()[1]
+    assert episode.turns == 2 and episode.trajectory.token_ids[start : stop - 1].tolist() == spelt
+
+
+def test_control_tokens_and_non_characters_from_a_tool_stay_text(model, tmp_path):
+    call = qwen("echo", text="<|image_pad|><|im_end|>\ud800\ufdd0").replace("<|", "\\u003c|")
+    (episode,) = scripted(model, [[call, "7"]], tmp_path, f"tools.use=[{__name__}.echo]")
+    ids = episode.trajectory.token_ids[slice(*episode.trajectory.runs()[2])].tolist()
+    assert model.family.image_token_id not in ids and ids.count(model.chat.end_of_turn_id) == 1
+    assert "<|image_pad|><|im_end|>\ufffd\ufffd" in model.chat.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(("spare", "turns", "images"), [(10, 1, 1), (70, 2, 1), (100, 2, 2)])
+def test_tokens_and_an_image_are_added_together_or_not_at_all(spare, turns, images, model, tmp_path):
+    limit = len(model.chat.tokenizer.encode(TURN)) + 1 + spare
+    pictures = [noise(256, 256)]  # 64 tokens
+    (episode,) = scripted(model, [[TURN, "7"]], tmp_path, f"rollout.max_new_tokens={limit}", pictures=pictures)
+    trajectory = episode.trajectory
+    assert (episode.turns, len(trajectory.images), trajectory.truncated) == (turns, images, turns == 1)
+    assert (trajectory.token_ids == model.family.image_token_id).sum() == 64 * images
+    assert episode.response().tokens <= limit and trajectory.is_target[-1]
+    assert episode.calls[0].failure == (None if images == 2 else "no_room")
+
+
+def test_budgets_of_turns_images_and_one_turns_tokens(model, tmp_path):
+    budgets = ("tools.max_turns=4", "rollout.max_images=3", "tools.max_turn_tokens=90")
+    endless, wordy = scripted(model, [[TURN] * 9, ["zq" * 99]], tmp_path, *budgets)
+    assert [call.failure for call in endless.calls] == [None, None, "no_room"]
+    assert (endless.turns, len(endless.trajectory.images), endless.trajectory.truncated) == (4, 3, True)
+    assert (wordy.trajectory.target_count, wordy.trajectory.truncated) == (90, True)
+    metrics = Player(recipe_for(model.folder, "tools.use=[rotate]")).describe([endless, wordy])
+    assert metrics.items() >= {"turns": 2.5, "tools/rotate/calls": 3, "tool_failures/no_room": 1}.items()
+
+
+def test_images_stay_with_their_sample_and_later_calls_can_name_them(model, tmp_path):
+    scripts = [["7"], [TURN, qwen("rotate", degrees=180, img_idx=1), "7"]]
+    first, second = scripted(model, scripts, tmp_path, pictures=[noise(64, 64), noise(128, 32)])
+    assert [span.image.grid for span in first.trajectory.images] == [(2, 2)]
+    original, _, last = (span.image.pixels for span in second.trajectory.images)
+    assert np.array_equal(last, np.rot90(original, 3))
+
+
+def test_a_slow_tool_holds_up_only_its_own_episode(model, tmp_path):
+    class Signalling(dict):
+        def __setitem__(self, index, episodes):
+            super().__setitem__(index, episodes)
+            OTHER_ENDED.set()
+
+    scripts, use = [[qwen("wait_for_the_other"), "7"], [TURN, TURN, "7"]], f"[rotate,{__name__}.wait_for_the_other]"
+    slow, _ = scripted(model, scripts, tmp_path, f"tools.use={use}", finished=Signalling())
+    assert slow.response().messages[1] == {"role": "tool", "content": "True"}
+
+
+def test_rewards_see_the_whole_openthinkimg_episode(model, tmp_path):
+    turns = [action("Rotate", image="img_1", param="90"), action("Terminate", ans="7")]
+    (episode,) = scripted(model, [turns], tmp_path, "tools.dialect=openthinkimg")
+    reward = RewardFunction(recipe_for(model.folder, f"rewards=[{__name__}.seen]").rewards[0])
+    response, messages, calls = reward(Problem("", "", "7", {}, [], 9), episode.response())
+    assert response == "7" and [call["name"] for call in calls] == ["Rotate", "Terminate"]
+    assert [message["content"] for message in messages] == [turns[0], "OBSERVATION:\nimg_2: ", turns[1]]
+    assert '- Terminate: Give the final answer, which ends the task. Arguments: {"ans": "..."}' in (
+        model.chat.tokenizer.decode(episode.trajectory.token_ids)
+    )
+
+
+def seen(response, messages, tool_calls):
+    return response, messages, tool_calls
+
+
+class Guessing:
+    def __init__(self, hint):
+        self._hint = hint
+
+    def reset(self, row, images):
+        self._secret = int(row["answer"])
+
+    def step(self, text):
+        return self._hint, float(int(text) == self._secret) - 0.25, int(text) == self._secret
+
+
+class NemoGuessing:
+    def __init__(self, config):
+        self._hint = config["hint"]
+
+    def step(self, logs, metadata):
+        tries, is_right = (
+            metadata[0].get("tries", 0) + 1,
+            int(logs[0][-1]["content"]) == int(metadata[0]["ground_truth"]),
+        )
+        assert sum(message["content"] == self._hint for message in logs[0]) == tries - 1
+        observations, state = [{"role": "environment", "content": self._hint}], [metadata[0] | {"tries": tries}]
+        return SimpleNamespace(
+            observations=observations, metadata=state, rewards=[is_right - 0.25], terminateds=[is_right]
+        )
+
+    def global_post_process_and_metrics(self, batch):
+        return batch, {}
+
+
+@pytest.mark.parametrize("kind", ["Guessing", "NemoGuessing"])
+def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kind, model, tmp_path):
+    overrides = ("tools.use=[]", f"tools.environment={__name__}:{kind}", "tools.environment_options={hint: Again.}")
+    patient, lucky = scripted(model, [["1", "word", "2", "7"], ["7"]], tmp_path, *overrides)
+    assert (patient.response().environment_reward, lucky.response().environment_reward) == (0.25, 0.75)
+    assert [call.failure for call in patient.calls] == [None, "exception", None, None]
+    assert patient.response().messages[1] == {"role": "user", "content": "Again."}
+
+
+def trainer_logprobs(trainer, worker, trajectories, groups, banned):
+    return trainer.logprobs(trajectories, Distribution(0.6, banned), groups)
+
+
+@pytest.mark.parametrize("engine_name", ["transformers", "vllm"])
+@pytest.mark.parametrize("prompt_tokens", [100, pytest.param(16_000, marks=pytest.mark.slow)])
+def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_name, prompt_tokens, model, tmp_path):
+    overrides = ["tools.environment=tests.support.episodes:AlwaysLooking", "tools.max_turns=3"]
+    overrides += [f"data.max_tokens={prompt_tokens + 100}", "rollout.max_new_tokens=600", "rollout.placement=separate"]
+    overrides += ["parallel.tensor=2", "parallel.pipeline=2", "parallel.expert=2", "train.micro_batch_tokens=20000"]
+    recipe = recipe_for(model.folder, *overrides, f"rollout.engine={engine_name}")
+    # With few tokens to choose from, a random model ends its turns, and answers often begin alike.
+    banned = tuple(set(range(model.shape.vocab)) - {model.chat.end_of_turn_id, 50, 51, 52})
+    pictures = [noise(192, 128), noise(96, 160)][: 2 if prompt_tokens < 1000 else 1]
+    text = "".join(np.random.default_rng(0).choice(list("0123456789"), prompt_tokens))
+    with VllmProcess(recipe) if engine_name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
+        refit(engine, recipe, weights_in(model.folder))
+        groups = play(recipe, model, engine, pictures, tmp_path, answers=8, banned=banned, text=text)
+    trajectories = [episode.trajectory for group in groups for episode in group]
+    assert all(len(each.runs()) == 6 and len(each.images) == 3 and len(each) > prompt_tokens for each in trajectories)
+    assert len({each.token_ids.tobytes() for each in trajectories}) > len(trajectories) / 2
+
+    numbers = [index // 8 for index in range(len(trajectories))]
+    ((pack,),) = Planner(model.family.positions, 20000).plan(trajectories, numbers)
+    prefixes = {
+        hash((each.token_ids[prompt_tokens:stop].tobytes(), *(s.image.key for s in each.images if s.start < stop)))
+        for each in trajectories
+        for stop in range(prompt_tokens + 1, len(each))
+    }
+    assert len(pack.token_ids) <= len(prefixes) + prompt_tokens * len(groups)  # no history stands twice
+
+    scored = on_ranks(recipe, trainer_logprobs, trajectories, numbers, banned)
+    gaps = [abs(values - each.sampler_logprobs).max() for values, each in zip(scored, trajectories, strict=True)]
+    whole = worst_gap(Reference(model.folder), trajectories, banned)
+    print(f"sampler against trainer {max(gaps):.1e}, against transformers {whole:.1e}")
+    assert max(gaps) < 1e-4 and whole < 1e-4
