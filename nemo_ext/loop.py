@@ -33,6 +33,8 @@ def run_loop(
                     groups = experience.collect(step, metrics)
                 with monitor.timed("policy_training"):
                     metrics |= trainer.step(step, mini_batches(groups, recipe))
+                with monitor.timed("generation"):
+                    experience.await_generation()  # of the next batch, with rollout.overlap
                 with monitor.timed("weight_sync"):
                     experience.refit(version=step)
                 snapshots.take(step, groups, trainer.expert_load)

@@ -4,3 +4,7 @@ defaults: [qwen3-vl-30b-a3b-grpo-geo3k, task/chart_tools]
 algorithm:
   prompts_per_step: 128
   group_size: 8
+parallel:
+  context: 2
+train:
+  micro_batch_tokens: 32768  # so that more of a group's long episodes share their prompt

@@ -4,6 +4,8 @@ run:
   epochs: 2
 data:
   max_pixels: 802816  # as in the RL that follows
-  max_tokens: 8192
+  max_tokens: 32768
+parallel:
+  context: 2
 tools:
   use: [zoom, horizontal_line, vertical_line, mark_point]

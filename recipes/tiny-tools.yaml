@@ -1,7 +1,7 @@
 description: SFT on traces, then GRPO with a zoom tool, on a CPU; learns which corner to look at
 defaults: [tiny-grpo]
 run:
-  steps: 80
+  steps: 100
 model:
   path: demo:corners-warm
 data:

@@ -95,6 +95,31 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
     assert_same_run(tmp_path / "run", unbroken)
 
 
+def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
+    arguments = ("train", "tiny-overlap", *overrides, "run.steps=6", "checkpoint.every=3", "checkpoint.keep_last=9")
+    arguments += ("train.lr=1e-2", "rollout.replay_routes=true")
+    nemo_ext(*arguments, cwd=tmp_path)
+    expected, (_, first, *later) = weights_in(tmp_path / "run" / "hf"), read_metrics(tmp_path / "run")
+    assert first["train/staleness"] == 0 and first["train/importance_weight"] == pytest.approx(1, abs=1e-4)
+    assert all(line["train/staleness"] == 1 and line["train/logprob_gap"] > 1e-3 for line in later)
+    for folder in ("hf", "checkpoints/step-000006"):
+        shutil.rmtree(tmp_path / "run" / folder)
+    assert "step-000003" in nemo_ext(*arguments, cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
+    assert [line["train/reward"] for line in read_metrics(tmp_path / "run")[2:]] == [x["train/reward"] for x in later]
+
+
+@pytest.mark.slow
+def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp_path):
+    with Command("train", "tiny-overlap", *overrides, "parallel.expert=2", cwd=tmp_path) as run:
+        for step, log in ((2, "engine-0.log"), (12, "trainer-rank-1.log")):
+            run.wait_for(f"grpo {step}/")
+            worker(run, log).kill()
+        output = run.finish()
+    assert "Starting it again" in output and "Restarting" in output and "Traceback" not in output
+    assert [line["train/staleness"] for line in read_metrics(tmp_path / "run")[-20:]] == [1] * 20
+
+
 def test_spo_resumes_exactly(overrides, tmp_path):
     arguments = (
         "train",

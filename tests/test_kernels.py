@@ -51,7 +51,8 @@ def test_flash_arguments_fit_torchs_signature(monkeypatch):
 
 @pytest.mark.parametrize("tokens", [1, 37])
 def test_the_chunked_head_equals_a_plain_softmax_over_allowed_ids(tokens, monkeypatch):
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 500)
+    monkeypatch.setitem(logprobs.SLICE_LOGITS, "cpu", 1)
+    monkeypatch.setattr(logprobs, "_SLICE_MULTIPLE", 9)  # the last slice holds only banned ids
     torch.manual_seed(0)
     exact = [torch.randn(size, 16, dtype=torch.float64, requires_grad=True) for size in (tokens, 50)]
     ours = [tensor.detach().float().requires_grad_() for tensor in exact]

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.batch import mini_batches
-from tests.support.batches import mixed_groups
+from nemo_ext.packing.context import context_shard
+from nemo_ext.trajectory import TrajectoryGroup
+from tests.support.batches import answered, mixed_groups, noise, prompt
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
@@ -17,6 +19,9 @@ COMMON = (f"rollout.temperature={TEMPERATURE}", "train.micro_batch_tokens=80", "
 LAYOUTS = {
     "one rank": "",
     "TP2": "parallel.tensor=2",
+    "CP2": "parallel.context=2",
+    "CP2 TP2 EP2, Triton": "parallel.context=2 parallel.tensor=2 parallel.expert=2 train.kernels=triton",
+    "CP2 PP2, recompute": "parallel.context=2 parallel.pipeline=2 train.recompute=true",
     "EP2": "parallel.expert=2",
     "PP2": "parallel.pipeline=2",
     "DP2": "cluster.cpu_ranks=2",
@@ -74,6 +79,7 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
     [
         "",
         "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
+        "parallel.context=2 parallel.tensor=2 parallel.expert=2",
         pytest.param("cluster.gpus_per_node=1 model.layers=local", marks=pytest.mark.gpu),
         pytest.param(
             "cluster.gpus_per_node=1 model.layers=transformer_engine",
@@ -114,3 +120,30 @@ def test_an_image_on_one_data_parallel_rank_only_trains_the_tower(model, groups)
     images_by_rank, grads = on_ranks(recipe_for(model.folder, "cluster.cpu_ranks=2"), gradients_only, pair)
     assert sorted(images_by_rank) == [0, 1]
     assert max(relative_errors(grads, Reference(model.folder).grpo(pair, 1, model.banned_ids)[1]).values()) < 1e-4
+
+
+def off_policy_gradients(trainer, worker, groups):
+    (items,) = mini_batches(groups, worker.recipe)
+    scored = trainer.logprobs([item.trajectory for item in items], trainer.distribution)
+    for index, (item, logprobs) in enumerate(zip(items, scored, strict=True)):
+        item.old_logprobs = logprobs + np.random.default_rng(index).normal(0, 0.5, len(logprobs))
+    return [batch.pack for batch in trainer.micro_batches(items)[0]], gradients(trainer, worker, items)
+
+
+def test_gspo_with_an_image_and_an_answer_across_shards_and_a_rank_without_targets(model):
+    question = prompt(model, "<image>?", noise(256, 256))
+    short, long = ([answered(question, range(start, start + size)) for start in (40, 90)] for size in (2, 45))
+    other = [answered(prompt(model, "<image>!", noise(256, 256, 1)), each.token_ids[-45:]) for each in long]
+    groups = [TrajectoryGroup("short", short, [0, 1]), TrajectoryGroup("long", other, [1, 0])]
+    settings = (
+        "algorithm.name=gspo",
+        "algorithm.clip_low=0.9",
+        "algorithm.clip_high=9",
+        "train.micro_batch_tokens=170",
+    )
+    packs, grads = on_ranks(recipe_for(model.folder, *settings, "parallel.context=2"), off_policy_gradients, groups)
+    halves = [[context_shard(pack, rank, 2)[0] for rank in (0, 1)] for pack in packs]
+    assert all(len(half.image_rows) for pair in halves for half in pair)
+    assert sorted(min(len(half.target_ids) for half in pair) > 0 for pair in halves) == [False, True]
+    _, expected = on_ranks(recipe_for(model.folder, *settings), off_policy_gradients, groups)
+    assert max(relative_errors(grads, expected).values()) < 1e-4

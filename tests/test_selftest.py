@@ -10,9 +10,16 @@ def test_present_parts_pass_and_absent_ones_say_so(tmp_path):
     outcomes = dict(
         re.findall(r"^ +(\S.+?)  +(passed|FAILED|absent)  ", nemo_ext("selftest", cwd=tmp_path), re.MULTILINE)
     )
-    present = ("attention: SDPA", "trainer: local layers", "collectives", "vLLM: agreement", "vLLM: refit")
+    present = (
+        "attention: SDPA",
+        "loss: PyTorch",
+        "trainer: local layers",
+        "collectives",
+        "vLLM: agreement",
+        "vLLM: refit",
+    )
     assert {outcomes.pop(part) for part in present} == {"passed"}
-    assert len(outcomes) == 8 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
+    assert len(outcomes) == 9 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
 
 
 def test_an_error_that_is_not_a_number_fails():

@@ -11,5 +11,5 @@ rewards:
   - {function: relaxed_match, weight: 0.9}
   - {function: format, weight: 0.1}
 rollout:
-  max_new_tokens: 6144
-  max_images: 6
+  max_new_tokens: 14336
+  max_images: 8

@@ -1,5 +1,6 @@
 """The loss of one micro-batch. docs/algorithms.md gives the formulas."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from nemo_ext.config.algorithm import Algorithm
 
-_MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
+MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,19 @@ class Targets:
     sampler_logprobs: Tensor | None = None
 
 
+type Objective = Callable[[Tensor, Tensor, Targets, Algorithm], tuple[Tensor, Tensor]]
+
+
+def clipped_objective(logprobs: Tensor, old: Tensor, targets: Targets, settings: Algorithm) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether it was clipped."""
+    return _clipped(_ratio(logprobs - old, targets, settings), logprobs, targets.advantage, settings)
+
+
 def compute_loss(
-    logprobs: Tensor, entropy: Tensor, targets: Targets, settings: Algorithm
+    logprobs: Tensor, entropy: Tensor, targets: Targets, settings: Algorithm, objective: Objective = clipped_objective
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and per-token values to average into metrics."""
-    losses, metrics = _policy_loss(logprobs, targets, settings) if settings.is_rl else (-logprobs, {})
+    losses, metrics = _policy_loss(logprobs, targets, settings, objective) if settings.is_rl else (-logprobs, {})
     if targets.reference_logprobs is not None:
         log_ratio = _bounded(targets.reference_logprobs - logprobs)
         metrics["kl_penalty"] = log_ratio.expm1() - log_ratio
@@ -36,9 +45,11 @@ def compute_loss(
     return (targets.weight * losses).sum(), metrics | {"approx_entropy": entropy}
 
 
-def _policy_loss(logprobs: Tensor, targets: Targets, settings: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
+def _policy_loss(
+    logprobs: Tensor, targets: Targets, settings: Algorithm, objective: Objective
+) -> tuple[Tensor, dict[str, Tensor]]:
     old = _or_else(targets.old_logprobs, logprobs.detach())
-    losses, is_clipped = _clipped(_ratio(logprobs - old, targets, settings), logprobs, targets.advantage, settings)
+    losses, is_clipped = objective(logprobs, old, targets, settings)
     metrics = {"clip_fraction": is_clipped.float()}
     if targets.sampler_logprobs is not None:
         gap = _bounded(old - _or_else(targets.sampler_logprobs, old))
@@ -82,4 +93,4 @@ def _sum_by_answer(values: Tensor, trajectory: Tensor) -> Tensor:
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

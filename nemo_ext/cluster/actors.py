@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -149,11 +150,16 @@ def _is_a_consequence(call: Call) -> tuple[bool, bool]:
 class ActorRanks:
     def __init__(self, actors: Sequence[Actor]) -> None:
         self.actors = actors
+        self._in_order = threading.Lock()  # calls from two threads must reach every rank in the same order
 
     def call(self, method: str, *args: Any) -> list[Any]:
-        return results([actor.submit(method, *args) for actor in self.actors])
+        with self._in_order:
+            calls = [actor.submit(method, *args) for actor in self.actors]
+        return results(calls)
 
     def scatter(self, method: str, shares: Sequence[Any], share_of_rank: Sequence[int], *args: Any) -> list[Any]:
         stored = [ray.put(share) for share in shares]  # once, however many ranks read it
         pairs = zip(self.actors, share_of_rank, strict=True)
-        return results([actor.submit(method, stored[share], *args) for actor, share in pairs])
+        with self._in_order:
+            calls = [actor.submit(method, stored[share], *args) for actor, share in pairs]
+        return results(calls)

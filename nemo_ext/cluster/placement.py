@@ -34,11 +34,15 @@ class Workers:
         nodes = _checked_nodes(recipe, supervision)
         slots = _gpu_slots(cluster, nodes) if cluster.has_gpus else _cpu_slots(layout.ranks, nodes[: cluster.nodes])
         cores, self._host = len(os.sched_getaffinity(0)) * cluster.nodes, slots[0].host
+        if recipe.rollout.overlap and layout.replicas:
+            cores //= 2  # trainer and engines work at once
 
         ranks, starting = [], []
         for rank, slot in enumerate(slots[: layout.ranks]):
             ranks.append(slot.actor(f"trainer rank {rank}", supervision))
             environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+            if recipe.kernels == "triton" and not cluster.has_gpus:
+                environment["TRITON_INTERPRET"] = "1"
             starting.append(ranks[-1].create(_POLICY_WORKER, environment, recipe, layout, rank, slot.device))
         self.ranks = ActorRanks(ranks)
         # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.

@@ -11,11 +11,14 @@ from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants
 from ray._private.node import Node
 
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
+
+# Or a thread that outlives our session would have Ray start a cluster of its own, with none of these precautions.
+auto_init_hook.enable_auto_connect = False
 
 PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address

@@ -41,6 +41,7 @@ class Layout:
     stage_layers: tuple[int, ...]
     replicas: int = 0  # of the engine
     replica_ranks: int = 1
+    context: int = 1
 
     @property
     def pipeline(self) -> int:
@@ -48,14 +49,16 @@ class Layout:
 
     @property
     def data(self) -> int:
-        return self.ranks // (self.tensor * self.pipeline)
+        return self.ranks // (self.tensor * self.context * self.pipeline)
 
     def data_rank(self, rank: int) -> int:
-        """Megatron numbers ranks by tensor, then data, then pipeline."""
-        return rank // self.tensor % self.data
+        """Megatron numbers ranks by tensor, then context, then data, then pipeline."""
+        return rank // (self.tensor * self.context) % self.data
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}"
+        return f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}" + f" CP{self.context}" * (
+            self.context > 1
+        )
 
 
 def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
@@ -63,7 +66,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
     require_divisor("parallel.tensor", parallel.tensor, shape.kv_heads, "key-value heads")
     require_divisor("parallel.expert", parallel.expert, shape.experts, "experts")
     # Attention and experts divide the same ranks of a stage in two different ways.
-    fewest = parallel.pipeline * math.lcm(parallel.tensor, parallel.expert)
+    fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
     if cluster.has_gpus:
         ranks, origin = cluster.nodes * cluster.gpus_per_node, "cluster.nodes x cluster.gpus_per_node"
         if recipe.engine and recipe.rollout.placement == "separate":
@@ -74,12 +77,12 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
         ranks, origin = cluster.cpu_ranks or fewest, "cluster.cpu_ranks"
     if ranks % fewest:
         raise UserError(
-            f"parallel.tensor={parallel.tensor}, parallel.pipeline={parallel.pipeline} and "
-            f"parallel.expert={parallel.expert} need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
+            f"parallel.tensor={parallel.tensor}, parallel.context={parallel.context}, "
+            f"parallel.pipeline={parallel.pipeline} and parallel.expert={parallel.expert} "
+            f"need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
-    return Layout(
-        ranks, parallel.tensor, parallel.expert, _stage_layers(recipe, shape), *_replicas(recipe, shape, ranks)
-    )
+    stages, replicas = _stage_layers(recipe, shape), _replicas(recipe, shape, ranks)
+    return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context)
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:

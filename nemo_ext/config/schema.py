@@ -156,6 +156,8 @@ class Rollout(Section):
     """Take turns with the trainer on its GPUs, or generate on others."""
     gpus: NonNegativeInt = 0
     """With `separate`, how many of the cluster's GPUs generate. The rest train."""
+    overlap: bool = False
+    """With `separate`, generate the next batch while training on this one. It is then one step stale."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
     """The share of each GPU that vLLM takes."""
     replay_routes: bool = False
@@ -221,6 +223,8 @@ class Train(Section):
     """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass."""
+    kernels: Literal["triton", "torch"] | None = None
+    """What computes log-probs and the loss. By default `triton` on GPUs; a CPU can only interpret it, slowly."""
     bucket_mb: PositiveFloat = 512
     """MiB of weights in transit at a time, for refit and export."""
     optimizer_offload: Fraction = 0.0
@@ -250,8 +254,8 @@ class Parallel(Section):
     """Pipeline stages."""
     expert: PositiveInt = 1
     """Ranks that the experts are spread over."""
-    context: Literal[1] = 1
-    """Context parallelism is not supported."""
+    context: PositiveInt = 1
+    """Ranks that each micro-batch's tokens are split over, for long sequences."""
     stage_layers: list[PositiveInt] | None = None
     """Layers on each pipeline stage. By default as even as possible."""
 
@@ -267,6 +271,8 @@ class Cluster(Section):
     """A running Ray cluster to join. By default `$RAY_ADDRESS`; without that, a private Ray starts on this machine."""
     gpu_memory_gb: PositiveFloat = 80
     """Memory of each GPU, for the plan."""
+    gpu_tflops: PositiveFloat = 989
+    """Each GPU's dense bf16 peak, for `performance/mfu`. The default is an H100 SXM's."""
     host_memory_gb: PositiveFloat = 1000
     """Memory of each node, for the plan."""
 
@@ -330,6 +336,16 @@ class Recipe(Section):
         return (self.rollout.engine or default) if self.algorithm.is_rl and not self.data.trajectories else None
 
     @property
+    def kernels(self) -> str:
+        return self.train.kernels or ("triton" if self.cluster.has_gpus else "torch")
+
+    @property
+    def remembers_images(self) -> bool:
+        """Whether a step has several passes over a frozen tower, which then runs only in the first."""
+        has_old_pass = self.algorithm.is_rl and self.algorithm.mini_batches > 1
+        return "vision" in self.model.freeze and (has_old_pass or self.algorithm.kl_coef > 0)
+
+    @property
     def longest_sequence(self) -> int:
         answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
         return self.data.max_tokens + answer * self.algorithm.is_rl
@@ -351,6 +367,19 @@ class Recipe(Section):
             raise ValueError(
                 f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
             )
+        return self
+
+    @check_section(mode="after")
+    def _overlap_can_work(self) -> Self:
+        problems = {
+            "needs rollout.placement=separate": self.rollout.placement != "separate",
+            "needs algorithm.importance_sampling=token or sequence, to correct for the stale weights": (
+                self.algorithm.importance_sampling == "none"
+            ),
+            "cannot be used with SPO, whose next batch depends on this step's": self.algorithm.name == "spo",
+        }
+        if self.rollout.overlap and self.engine and any(problems.values()):
+            raise ValueError(f"rollout.overlap {', and '.join(text for text, holds in problems.items() if holds)}")
         return self
 
     @check_section(mode="after")

@@ -1,7 +1,9 @@
 """Rows encoded on demand, as prompts to answer or as whole conversations."""
 
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 _CHECKED_ON_OPENING = 500
 _MOST_IN_A_ROW = 2000  # unusable rows; past this the settings are wrong, not the rows
 _MOST_WARNINGS = 50
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Dataset:
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
         self.skipped: set[int] = set()  # malformed
         self._unusable_in_a_row = 0
+        self._ahead: dict[int, Future[Example]] = {}
+        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2 or 1, _MOST_THREADS))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -71,6 +76,11 @@ class Dataset:
             encode = self._chat.prompt if self._as_prompts else self._chat.conversation
             return Example(index, sample, encode(sample, images), finder)
 
+    def prepare(self, indices: Iterable[int]) -> None:
+        """Starts to decode and resize rows that will be asked for next. A bad one is reported only then."""
+        wanted = dict.fromkeys(index for index in indices if index not in self.set_aside and index not in self.skipped)
+        self._ahead = {index: self._ahead.get(index) or self._threads.submit(self.encode, index) for index in wanted}
+
     def resized(self, finder: ImageFinder, location: str | bytes) -> Image:
         if not self._resizer:
             raise UserError(f"the row has images, but {self._chat.tokenizer.why_no_images}")
@@ -87,7 +97,7 @@ class Dataset:
         """The encoded row, or None if it cannot be trained on. Rows are never cut."""
         if index not in self.set_aside and index not in self.skipped:
             with self._tolerating(index):
-                example = self.encode(index)
+                example = self._ahead.pop(index).result() if index in self._ahead else self.encode(index)
                 if not (reason := self.why_unusable(example.tokens)):
                     self._unusable_in_a_row = 0
                     return example

@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Rows:
         is_weighted = any(source.weight is not None for source in sources)
         self.weights = [source.weight or 1.0 for source in sources] if is_weighted else [1.0]
         self.parts: list[Part] = []
+        self._reading = threading.Lock()  # tables keep open files and caches
         for lane, source in enumerate(sources):
             name = source.name or Path(source.path.partition("@")[0].split("*")[0]).stem or "data"
             columns = source.columns or settings.columns
@@ -75,7 +77,9 @@ class Rows:
         which = bisect.bisect_right(self.starts, index) - 1
         table, index = self.parts[which].table, index - self.starts[which]
         try:
-            yield table.record(index), f"{table.name}, row {table.row_number(index)}", self.parts[which]
+            with self._reading:
+                record = table.record(index)
+            yield record, f"{table.name}, row {table.row_number(index)}", self.parts[which]
         except UserError as error:
             raise BadRow(table.name, table.row_number(index), str(error)) from None
 

@@ -1,5 +1,7 @@
 """The order in which rows are drawn. A few counters say what comes next, so a run resumes exactly."""
 
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,11 @@ class _Lane:
     def __init__(self, blocks: list[tuple[int, int, int]], seed: list[int] | None) -> None:
         self._blocks, self._seed = blocks, seed
         self.size = sum(rows for _, rows, _ in blocks)
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+        self._order = lru_cache(2)(self._shuffled)  # looking ahead crosses into the next epoch
 
     def row(self, position: int) -> int:
         epoch, offset = divmod(position, self.size)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._shuffled(epoch)
-        return int(self._order[offset])
+        return int(self._order(epoch)[offset])
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         ranges = [np.arange(start, start + rows) for start, rows, _ in self._blocks]
@@ -56,8 +56,22 @@ class Stream:
         self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
 
     def take(self, count: int) -> list[Example]:
-        # Always the source that is furthest behind its weight, so every batch has the mix.
-        return [self._next(int(((np.array(self._drawn) + 0.5) / self._weights).argmin())) for _ in range(count)]
+        self.dataset.prepare(self._upcoming(count))
+        examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
+        self.dataset.prepare(self._upcoming(count))
+        return examples
+
+    def _furthest_behind(self, drawn: list[int]) -> int:
+        """Drawing from that source gives every batch the mix."""
+        return int(((np.array(drawn) + 0.5) / self._weights).argmin())
+
+    def _upcoming(self, count: int) -> Iterator[int]:
+        """The next rows, if all turn out to be usable."""
+        drawn = list(self._drawn)
+        for _ in range(count):
+            lane = self._furthest_behind(drawn)
+            yield self._lanes[lane].row(self._positions[lane] + drawn[lane] - self._drawn[lane])
+            drawn[lane] += 1
 
     def _next(self, lane: int) -> Example:
         for _ in range(2 * self._lanes[lane].size):

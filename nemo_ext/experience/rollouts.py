@@ -1,7 +1,10 @@
 """RL on the policy's own answers."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,14 @@ from nemo_ext.data.stream import Stream
 from nemo_ext.experience.answering import Answered, Answerer
 from nemo_ext.experience.saved_rollouts import save_rollouts
 from nemo_ext.experience.source import Experience, Metrics, batch_metrics
+from nemo_ext.experience.stored_groups import restore_groups, store_groups
 from nemo_ext.policy.trainer import Trainer
 from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
+from nemo_ext.threads import Task
 from nemo_ext.trajectory import TrajectoryGroup
+
+_ABANDON_SECONDS = 5
+type Batch = tuple[list[TrajectoryGroup], Metrics]
 
 
 class Rollouts(Experience):
@@ -37,7 +45,8 @@ class Rollouts(Experience):
             save_rollouts(
                 Path(self._recipe.run.dir).expanduser() / "rollouts" / f"step-{step:06}.jsonl", groups, self._recipe
             )
-        if not self._gap_is_checked:
+        metrics["train/staleness"] = step - 1 - (groups[0].trajectories[0].weights_version or 0)
+        if not self._gap_is_checked and not metrics["train/staleness"]:
             require_the_same_model(groups, self._trainer, self._recipe)
             self._gap_is_checked = True
         return groups
@@ -53,9 +62,38 @@ class Rollouts(Experience):
 
 
 class GroupRollouts(Rollouts):
-    """Several answers to each prompt, which are each other's baseline."""
+    """Several answers to each prompt, which are each other's baseline.
+
+    With overlap, the next batch is generated while this one is trained on. The refit waits for it, so no batch
+    mixes two versions of the weights or is more than one step stale.
+    """
+
+    _running: Task[Batch] | None = None
+    _ready: Batch | None = None
 
     def _sample(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        (groups, about), self._ready = self._ready or self._generate(step), None
+        metrics |= about
+        if self._recipe.rollout.overlap:
+            self._running = Task(partial(self._generate_ahead, step + 1))
+        return groups
+
+    def await_generation(self) -> None:
+        if self._running:
+            self._ready, self._running = self._running.result(), None
+
+    def abandon(self) -> None:
+        if self._running:
+            self._running.interrupt()
+            wait([self._running], _ABANDON_SECONDS)
+
+    def _generate_ahead(self, step: int) -> Batch:
+        start = time.perf_counter()
+        groups, metrics = self._generate(step)
+        return groups, metrics | {"timing/train/overlapped_generation": time.perf_counter() - start}
+
+    def _generate(self, step: int) -> Batch:
+        metrics: Metrics = {}
         settings, wanted = self._recipe.algorithm, self._recipe.algorithm.prompts_per_step
         answered: list[Answered] = []
         for batch in range(1 + settings.dynamic_sampling):
@@ -69,13 +107,15 @@ class GroupRollouts(Rollouts):
         if settings.dynamic_sampling:
             metrics["train/generated_batches"] = batch + 1
             answered = list(filter(_varies, answered)) or answered
-        return [group for each in answered if (group := each.group()).trajectories][:wanted]
+        return [group for each in answered if (group := each.group()).trajectories][:wanted], metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return self._stream.state_dict()
+        in_flight = store_groups(self._ready[0]) | {"metrics": self._ready[1]} if self._ready else {}
+        return self._stream.state_dict() | in_flight
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stream.load_state_dict(state)
+        self._ready = (restore_groups(state), state["metrics"]) if "groups" in state else None
 
 
 def _varies(answered: Answered) -> bool:

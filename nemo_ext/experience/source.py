@@ -31,6 +31,12 @@ class Experience(ABC):
     def refit(self, version: int) -> None:  # noqa: B027 - only sources that sample have anything to do
         """Catch up with the trainer's weights."""
 
+    def await_generation(self) -> None:  # noqa: B027
+        """Wait for a batch that is being generated ahead."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Stop generating ahead, since the workers are about to end."""
+
     def hand_back(self) -> None:  # noqa: B027
         """Give the trainer any GPUs that it lent."""
 

@@ -41,7 +41,7 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
     if not any(step["train/grad_norm"] for step in steps):
         not_covered.append("a gradient other than zero: the random model's answers all got the same reward")
     absent = {
-        "GPUs, NCCL and flash attention": recipe.cluster.has_gpus,
+        "GPUs, NCCL, flash attention and the Triton loss": recipe.cluster.has_gpus,
         "vLLM and its refit": recipe.engine == "vllm",
         "Megatron-Bridge": recipe.model.provider == "bridge",
         "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
@@ -55,8 +55,8 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
 
 def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     """Each parallel dimension above 1 becomes 2."""
-    tensor, pipeline, expert, data = (
-        min(size, 2) for size in (layout.tensor, layout.pipeline, layout.expert, layout.data)
+    tensor, context, pipeline, expert, data = (
+        min(size, 2) for size in (layout.tensor, layout.context, layout.pipeline, layout.expert, layout.data)
     )
     algorithm, rollout = recipe.algorithm, recipe.rollout
     is_uneven = pipeline > 1 and len(set(layout.stage_layers)) > 1
@@ -65,6 +65,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
         "model": {"provider": "direct", "layers": "local", "expert_layout": None},
         "parallel": {
             "tensor": tensor,
+            "context": context,
             "pipeline": pipeline,
             "expert": expert,
             "stage_layers": [3, 1] if is_uneven else None,
@@ -72,7 +73,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
         "cluster": {
             "nodes": 1,
             "gpus_per_node": 0,
-            "cpu_ranks": pipeline * math.lcm(tensor * data, expert),
+            "cpu_ranks": pipeline * math.lcm(tensor * context * data, expert),
             "address": None,
         },
         "algorithm": {
@@ -82,7 +83,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
             "dynamic_sampling": min(algorithm.dynamic_sampling, 1),
             "spo_first_samples": min(algorithm.spo_first_samples, 2),
         },
-        "train": {"optimizer_offload": 0.0},
+        "train": {"optimizer_offload": 0.0, "kernels": None},
         "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},
         "faults": {"restarts": 0},
         "monitor": {"wandb_project": None},

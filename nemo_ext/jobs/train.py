@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from nemo_ext.experience.source import Experience
 from nemo_ext.jobs.setup import open_data, open_model, run_identity
 from nemo_ext.loop import run_loop
 from nemo_ext.monitor.dashboards import dashboards
-from nemo_ext.monitor.metrics import Monitor
+from nemo_ext.monitor.metrics import Listener, Monitor
 from nemo_ext.monitor.progress import progress_bar
 from nemo_ext.monitor.snapshots import Snapshots
 from nemo_ext.policy.trainer import Trainer
@@ -48,6 +48,7 @@ class Training:
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
         self._rewards = Rewards(recipe) if recipe.engine else None
         self._player = Player(recipe)
+        self.listeners: list[Listener] = []
         self.held_out: list[Example] = []
         if recipe.data.trajectories:
             self._recorded = RecordedGroups(recipe.data.trajectories, recipe, self.model)
@@ -117,8 +118,10 @@ class Training:
             checkpoints.stopping_on_signals(),
             progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
             dashboards(self.folder, recipe) as boards,
+            ExitStack() as on_leaving,
         ):
-            monitor = Monitor(self.folder, self.layout.ranks, [progress, *boards])
+            on_leaving.callback(experience.abandon)
+            monitor = Monitor(self.folder, self.layout.ranks, [progress, *boards, *self.listeners])
             snapshots = Snapshots(self.folder, recipe, self.model.chat.tokenizer)
             run_loop(recipe, self.held_out, experience, trainer, monitor, snapshots, checkpoints)
         experience.hand_back()

@@ -22,13 +22,13 @@ class Segments:
     key_rows: Tensor | None  # None when nothing is shared, so that keys need no gathering
 
     @classmethod
-    def of(cls, pack: Pack, device: torch.device) -> Self:
+    def of(cls, pack: Pack, device: torch.device, is_shard: bool = False) -> Self:
         queries, keys = pack.query_lengths.tolist(), pack.key_lengths.tolist()
         query_offsets, key_offsets = (
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (queries, keys)
         )
-        key_rows = None if queries == keys else torch.tensor(pack.key_rows, device=device)
+        key_rows = None if queries == keys and not is_shard else torch.tensor(pack.key_rows, device=device)
         return cls(queries, keys, query_offsets, key_offsets, key_rows)
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from nemo_ext.config.layout import DecoderShape
-from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.kernels.logprobs import HeadKernels, Softmax, target_logprobs
 from nemo_ext.models.family import Family
-from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.layers import TreeParams, block_spec
 from nemo_ext.models.table import Piece, Place, Row, local_pieces
 
@@ -88,7 +88,7 @@ class VisionLanguageModel(GPTModel):
                 vars(module)[name] = buffer.data
         for parameter in self.vision.parameters():
             parameter.data = parameter.data.to(self.config.params_dtype)
-            # Each tensor-parallel rank uses the features in its part of the row, so their gradients add up.
+            # Each tensor-parallel rank encodes its own share of the images, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
             enable = getattr(self.vision, "activation_checkpointing_enable", self.vision.gradient_checkpointing_enable)
@@ -100,6 +100,11 @@ class VisionLanguageModel(GPTModel):
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
         return Place(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
 
+    @property
+    def cut(self) -> Cut:
+        context, tensor = self.pg_collection.cp, self.pg_collection.tp
+        return Cut(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
+
     def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Piece]:
         """Where this rank's parameters lie in the checkpoint's tensors."""
         tensors = {name: value_of(parameter) for name, parameter in self.named_parameters()}
@@ -109,7 +114,13 @@ class VisionLanguageModel(GPTModel):
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(self.family.part_of(name) not in parts)
 
-    def forward(self, inputs: ModelInputs, temperature: float = 1.0, banned_ids: Collection[int] = ()) -> Tensor:
+    def forward(
+        self,
+        inputs: ModelInputs,
+        temperature: float = 1.0,
+        banned_ids: Collection[int] = (),
+        kernels: HeadKernels | None = None,
+    ) -> Tensor:
         """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets]."""
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
         hidden = self.decoder(
@@ -127,14 +138,23 @@ class VisionLanguageModel(GPTModel):
         ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
         softmax = self._softmax(weight, temperature, banned_ids)
         hidden = hidden[:, 0].index_select(0, inputs.target_rows)
-        return torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax))
+        return self._joined(torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels)), inputs)
+
+    def _joined(self, own: Tensor, inputs: ModelInputs) -> Tensor:
+        """Every context-parallel rank gets all targets, as GSPO's ratio needs them. Gradients reach only its own."""
+        if self.pg_collection.cp.size() == 1 or not inputs.all_targets:
+            return own
+        spread = own.new_zeros(2, inputs.all_targets).index_copy(1, inputs.target_places, own)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
 
     def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:
         hidden = self.embedding(inputs.token_ids[None], position_ids=None)
-        if inputs.vision is None:
+        if inputs.images is None:
             return hidden, None
         ensure_params_ready(self.vision.parameters())
-        features = self.family.encode_images(self.vision, inputs.vision).index_select(1, inputs.feature_rows)
+        features = inputs.images.features(self.vision)
+        features = tensor_parallel.gather_from_sequence_parallel_region(features, group=self.pg_collection.tp_cp)
+        features = features.index_select(0, inputs.feature_rows).transpose(0, 1)
         return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
 
     def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> Softmax:

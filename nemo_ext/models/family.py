@@ -61,8 +61,12 @@ class Family(ABC):
         """The tower's arguments, on the CPU."""
 
     @abstractmethod
-    def encode_images(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        """[1 + DeepStack levels, image tokens, hidden]"""
+    def run_tower(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        """[image tokens, ...]: what the projector takes."""
+
+    @abstractmethod
+    def project(self, vision: nn.Module, states: Tensor) -> Tensor:
+        """[image tokens, 1 + DeepStack levels, hidden]"""
 
     def vllm_prompt(self, trajectory: Trajectory) -> list[int]:
         """vLLM expands each placeholder itself, and would expand an expanded prompt again."""

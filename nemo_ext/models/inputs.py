@@ -9,7 +9,23 @@ from torch import Tensor
 
 from nemo_ext.kernels.attention import Segments
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import ImageShare, TowerMemory
+from nemo_ext.packing.context import context_shard
 from nemo_ext.packing.tree import Pack
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Which part of a row a rank has: its context-parallel shard, and under sequence parallelism a slice of that."""
+
+    context_rank: int = 0
+    context: int = 1
+    tensor_rank: int = 0
+    tensor: int = 1
+    has_vision: bool = True
+
+
+_UNCUT = Cut()
 
 
 @dataclass(frozen=True)
@@ -19,7 +35,9 @@ class ModelInputs:
     segments: Segments
     target_rows: Tensor
     target_ids: Tensor
-    vision: dict[str, Tensor] | None  # the tower's arguments
+    target_places: Tensor  # which of the pack's targets those are, under context parallelism
+    all_targets: int
+    images: ImageShare | None
     # The rest describes this rank's part of the row under sequence parallelism.
     real_tokens: int  # before the padding
     image_rows: Tensor
@@ -29,27 +47,31 @@ class ModelInputs:
 
     @classmethod
     def of(
-        cls, pack: Pack, model: Pretrained, device: torch.device, *, part: int = 0, parts: int = 1, vision: bool = True
+        cls, whole: Pack, model: Pretrained, device: torch.device, cut: Cut = _UNCUT, memory: TowerMemory | None = None
     ) -> Self:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=device)
 
-        size = len(pack.token_ids) // parts
-        start = part * size
+        pack, target_places = context_shard(whole, cut.context_rank, cut.context)
+        size = len(pack.token_ids) // cut.tensor
+        start = cut.tensor_rank * size
         here = (pack.image_rows >= start) & (pack.image_rows < start + size)
-        pictures = None
-        if vision and pack.images:
-            pictures = model.family.vision_inputs(model.image_processor, pack.images)
-            pictures = {name: value.to(device) for name, value in pictures.items()}
+        images, feature_rows = None, pack.feature_rows[here]
+        if pack.images and cut.has_vision:
+            rank = cut.context_rank * cut.tensor + cut.tensor_rank
+            images = ImageShare(pack.images, model, rank, cut.context * cut.tensor, memory)
+            feature_rows = images.places[feature_rows]
         return cls(
             token_ids=tensor(pack.token_ids),
             angles=model.family.rotary_angles(tensor(pack.positions)),
-            segments=Segments.of(pack, device),
+            segments=Segments.of(pack, device, is_shard=cut.context > 1),
             target_rows=tensor(pack.target_rows),
             target_ids=tensor(pack.target_ids),
-            vision=pictures,
+            target_places=tensor(target_places),
+            all_targets=len(whole.target_ids),
+            images=images,
             real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
-            feature_rows=tensor(pack.feature_rows[here]),
+            feature_rows=tensor(feature_rows),
             routes=None if pack.routes is None else tensor(pack.routes[start : start + size]),
         )

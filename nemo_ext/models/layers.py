@@ -12,6 +12,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_with_transformer_engine_submodules,
 )
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -44,8 +45,9 @@ class RMSNorm(nn.Module):
 
 
 class TreeAttention(nn.Module):
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
+        self._context = pg_collection.cp
         self.backend: Backend = torch_backend(torch.cuda.is_available(), config.params_dtype)
         if config.transformer_impl == "transformer_engine" and config.params_dtype != torch.float32:
             ranks = config.tensor_model_parallel_size
@@ -54,6 +56,9 @@ class TreeAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any) -> Tensor:
         segments = arguments["packed_seq_params"].inputs.segments
+        if self._context.size() > 1:
+            both = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self._context)
+            key, value = both.unbind(1)
         return tree_attention(query[:, 0], key[:, 0], value[:, 0], segments, self.backend).flatten(1)[:, None]
 
 

@@ -17,7 +17,7 @@ class Planner:
     token_budget: int
     share: bool = True
     ranks: int = 1
-    multiple: int = 1  # sequence parallelism cuts the row into this many equal parts
+    multiple: int = 1  # sequence and context parallelism cut the row into this many equal parts
 
     def plan(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[Pack]]:
         """Each rank's micro-batches. `groups` says which trajectories answer the same prompt."""

@@ -79,7 +79,7 @@ def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _
             copies = int(stage == (0 if name.startswith(("vision.", "embedding.")) else layout.pipeline - 1))
         if name.startswith(("embedding.", "output_layer.")):
             elements = model.shape.padded_vocab(layout.tensor) * model.shape.hidden
-        replicas = layout.data
+        replicas = layout.data * layout.context
         if row.split is Split.EXPERT:
             elements, replicas = elements // layout.expert, layout.ranks // (layout.pipeline * layout.expert)
         elif row.split is not Split.NONE:
@@ -111,7 +111,7 @@ def _phases(
         resident["engine asleep"] = _ENGINE_ASLEEP
     elif recipe.engine and recipe.rollout.placement == "colocated":
         resident |= engine
-    head = head_workspace(recipe, model.shape, layout, tokens) * (stage == layout.pipeline - 1)
+    head = head_workspace(recipe, model.shape, layout, tokens // layout.context) * (stage == layout.pipeline - 1)
     phases = {
         "train": resident
         | {
@@ -165,8 +165,21 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
         "offloaded optimizer": offload * (state + 4 * holding.optimized),
         "parked trainer": (weights + (1 - offload) * state) * recipe.takes_turns,
         "reference": weights * bool(algorithm.kl_coef),
+        "frozen tower's output": _tower_memory(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
     }
     # The driver's copy, the packed one and the object store's.
-    batch = 3 * (sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes)
+    batch = (3 + recipe.rollout.overlap) * (
+        sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
+    )
     return {part: round(ranks * size) for part, size in each_rank.items()} | {"a step's batch": batch}
+
+
+def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """For prompts that are all image. It is kept only where a step has several passes."""
+    algorithm, vision = recipe.algorithm, model.family.vision_shape
+    if not recipe.remembers_images:
+        return 0
+    token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
+    from_tools = algorithm.answers * recipe.rollout.max_new_tokens * recipe.tools.is_on
+    return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -17,10 +17,11 @@ def propose(recipe: Recipe, model: Pretrained, count: int = 3) -> list[list[str]
         return []
     for nodes in (recipe.cluster.nodes * factor for factor in _POWERS):
         found = []
-        for tensor, pipeline, expert, offload in itertools.product(_POWERS[:4], _POWERS[:5], _POWERS, (0.0, 1.0)):
+        for *sizes, offload in itertools.product(_POWERS[:4], _POWERS[:3], _POWERS[:5], _POWERS, (0.0, 1.0)):
+            parallel = dict(zip(("tensor", "context", "pipeline", "expert"), sizes, strict=True))
             changes: dict[str, dict] = {
                 "cluster": {"nodes": nodes},
-                "parallel": {"tensor": tensor, "pipeline": pipeline, "expert": expert, "stage_layers": None},
+                "parallel": {**parallel, "stage_layers": None},
                 "train": {"optimizer_offload": offload, "recompute": True},
                 "rollout": {"tensor": None},
             }

@@ -34,7 +34,7 @@ def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
     experts, kernel = type(layer.mlp.experts).__name__, getattr(attention, "__name__", type(attention).__name__)
     return (
         f"{recipe.model.provider} provider, {model.config.transformer_impl} layers, "
-        f"{experts} experts, {kernel} attention"
+        f"{experts} experts, {kernel} attention, {recipe.kernels} loss"
     )
 
 
@@ -68,6 +68,7 @@ def _training_settings(recipe: Recipe, layout: Layout) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.tensor > 1,
+        "context_parallel_size": layout.context,
         "expert_model_parallel_size": layout.expert,
         "pipeline_model_parallel_size": layout.pipeline,
         "perform_initialization": False,

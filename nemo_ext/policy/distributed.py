@@ -37,6 +37,7 @@ def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, rec
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=minutes,

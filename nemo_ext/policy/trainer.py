@@ -1,6 +1,7 @@
 """The driver's handle on the trainer ranks. It plans their work and holds no weights."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +16,16 @@ from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.images import ImageResizer
+from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
+from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
+from nemo_ext.packing.tree import Pack
 from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trajectory import Trajectory
+
+type Plan = list[list[Pack]]  # for each data-parallel rank
 
 
 class Ranks(Protocol):
@@ -34,10 +40,11 @@ class Ranks(Protocol):
 class Trainer:
     def __init__(self, ranks: Ranks, recipe: Recipe, layout: Layout, pretrained: Pretrained) -> None:
         self.ranks, self._recipe, self._pretrained = ranks, recipe, pretrained
-        train = recipe.train
+        train, multiple = recipe.train, row_multiple(layout.tensor, layout.context)
         self.planner = Planner(
-            pretrained.family.positions, train.micro_batch_tokens, train.share_prefix, layout.data, layout.tensor
+            pretrained.family.positions, train.micro_batch_tokens, train.share_prefix, layout.data, multiple
         )
+        self.flops = Flops(pretrained, recipe)
         is_rl = recipe.algorithm.is_rl
         self.distribution = Distribution(recipe.rollout.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
@@ -53,13 +60,7 @@ class Trainer:
         """The log-probs of each trajectory's targets."""
         if not trajectories:
             return []
-        shares = self.planner.plan(trajectories, groups or range(len(trajectories)))
-        results = self.ranks.scatter("logprobs", shares, self._data_ranks, distribution, reference)
-        found: dict[int, np.ndarray] = {}
-        for data_rank, outputs in zip(self._data_ranks, results, strict=True):
-            for pack, output in zip(shares[data_rank], outputs, strict=False):
-                found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
-        return [found[index] for index in range(len(trajectories))]
+        return self._score(self.planner.plan(trajectories, groups or range(len(trajectories))), distribution, reference)
 
     def step(self, step: int, mini_batches: Sequence[Sequence[TrainingItem]]) -> dict[str, float]:
         run, settings = self._recipe.run, self._recipe.train
@@ -70,35 +71,37 @@ class Trainer:
         self, mini_batches: Sequence[Sequence[TrainingItem]], lr: float, trace: Path | None = None
     ) -> dict[str, float]:
         """One optimizer update on each mini-batch."""
-        # The first update sees the rollout's own weights, so it needs no pass for the old log-probs.
-        if self._recipe.algorithm.is_rl:
-            later = [item for items in mini_batches[1:] for item in items if item.old_logprobs is None]
-            for item, logprobs in zip(later, self._score(later), strict=True):
-                item.old_logprobs = logprobs
-        if self._recipe.algorithm.kl_coef:
-            every = [item for items in mini_batches for item in items]
-            for item, logprobs in zip(every, self._score(every, reference=True), strict=True):
-                item.reference_logprobs = logprobs
+        algorithm, remembers = self._recipe.algorithm, self._recipe.remembers_images
+        # Every pass runs the same packs, so an image comes back to the rank that has encoded it.
+        plans = [self._plan(items) for items in mini_batches]
+        if remembers:
+            self.ranks.call("remember_images", True)
+        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True)):
+            # The first update sees the step's starting weights, so it needs no pass for the old log-probs.
+            if algorithm.is_rl and index and any(item.old_logprobs is None for item in items):
+                for item, logprobs in zip(items, self._score(plan, self.distribution), strict=True):
+                    item.old_logprobs = logprobs if item.old_logprobs is None else item.old_logprobs
+            if algorithm.kl_coef:
+                for item, logprobs in zip(items, self._score(plan, self.distribution, reference=True), strict=True):
+                    item.reference_logprobs = logprobs
 
-        updates, computed = [], 0
-        for index, items in enumerate(mini_batches, start=1):
-            shares = self.micro_batches(items)
-            computed += sum(len(batch.pack.token_ids) for share in shares for batch in share)
-            updates.append(
-                self.ranks.scatter(
-                    "update", shares, self._data_ranks, self.distribution, lr, trace and trace / f"update-{index}"
-                )
-            )
-        return self._summarize(updates) | {"train/lr": lr, "train/computed_tokens": computed}
+        updates, start = [], time.perf_counter()
+        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True), start=1):
+            shares, file = self.micro_batches(items, plan), trace and trace / f"update-{index}"
+            updates.append(self.ranks.scatter("update", shares, self._data_ranks, self.distribution, lr, file))
+        seconds = time.perf_counter() - start
+        if remembers:
+            self.ranks.call("remember_images", False)
+        packs = [pack for plan in plans for share in plan for pack in share]
+        return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
 
     def peak_memory(self) -> dict[str, float]:
         """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""
         peaks = self.ranks.call("peak_memory")
         return {f"memory/{phase}_gb": max(each[phase] for each in peaks) / 1e9 for phase in peaks[0]}
 
-    def micro_batches(self, items: Sequence[TrainingItem]) -> list[list[MicroBatch]]:
-        shares = self.planner.plan([item.trajectory for item in items], [item.group for item in items])
-        return [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
+    def micro_batches(self, items: Sequence[TrainingItem], plan: Plan | None = None) -> list[list[MicroBatch]]:
+        return [[MicroBatch.of(pack, items) for pack in packs] for packs in plan or self._plan(items)]
 
     def export(self, folder: Path) -> None:
         with committed(folder) as partial:
@@ -116,9 +119,23 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped_updates = state["skipped_updates"]
 
-    def _score(self, items: Sequence[TrainingItem], reference: bool = False) -> list[np.ndarray]:
-        trajectories, groups = [item.trajectory for item in items], [item.group for item in items]
-        return self.logprobs(trajectories, self.distribution, groups, reference)
+    def _plan(self, items: Sequence[TrainingItem]) -> Plan:
+        return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
+
+    def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+        results = self.ranks.scatter("logprobs", plan, self._data_ranks, distribution, reference)
+        found: dict[int, np.ndarray] = {}
+        for data_rank, outputs in zip(self._data_ranks, results, strict=True):
+            for pack, output in zip(plan[data_rank], outputs, strict=False):
+                found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
+        return [found[index] for index in range(len(found))]
+
+    def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
+        tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
+        metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
+        if self._recipe.cluster.has_gpus:
+            metrics["performance/mfu"] = tflop / seconds / len(self._data_ranks) / self._recipe.cluster.gpu_tflops
+        return metrics
 
     def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:
         reports = [report for update in updates for report in update]

@@ -16,9 +16,11 @@ from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.images import smallest_image
+from nemo_ext.kernels.choice import loss_kernels
 from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import TowerMemory
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
 from nemo_ext.policy import distributed
@@ -41,6 +43,8 @@ class PolicyWorker:
         self.pretrained = Pretrained(recipe.model.path)
         self._parking = Parking(self.device)
         self._peaks = MemoryPeaks(self.device)
+        self._kernels = loss_kernels(recipe.kernels)
+        self._tower_memory: TowerMemory | None = None
 
     def open_store(self, host: str) -> int:
         """Called on rank 0 alone. Returns the port that the others join."""
@@ -66,7 +70,7 @@ class PolicyWorker:
         self._trains = trainable
         if trainable:
             self.optimizer = Optimizer(self.model, self.recipe.train)
-        self._reports = self.model.post_process and self.model.place.tensor_rank == 0
+        self._reports = self.model.post_process and self.model.cut.tensor_rank == self.model.cut.context_rank == 0
         return describe_backends(self.recipe, self.model)
 
     @torch.no_grad()
@@ -92,6 +96,10 @@ class PolicyWorker:
             report.grad_norm = self.optimizer.step(lr)
         return report
 
+    def remember_images(self, is_on: bool) -> None:
+        """While on, a frozen tower encodes each image once."""
+        self._tower_memory = {} if is_on else None
+
     def peak_memory(self) -> dict[str, int]:
         return self._peaks.take()
 
@@ -106,7 +114,8 @@ class PolicyWorker:
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
             logprobs, entropy = output
-            loss, metrics = compute_loss(logprobs, entropy, batches[index].targets(self.device), self.recipe.algorithm)
+            targets = batches[index].targets(self.device)
+            loss, metrics = compute_loss(logprobs, entropy, targets, self.recipe.algorithm, self._kernels.objective)
             sums = {name: values.detach().sum() for name, values in metrics.items()}
             return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
 
@@ -175,11 +184,8 @@ class PolicyWorker:
 
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
-            part, first_stage = self.model.place.tensor_rank, self.model.pre_process
-            inputs = ModelInputs.of(
-                pack, self.pretrained, self.device, part=part, parts=self.layout.tensor, vision=first_stage
-            )
-            output = model(inputs, distribution.temperature, distribution.banned_ids)
+            inputs = ModelInputs.of(pack, self.pretrained, self.device, self.model.cut, self._tower_memory)
+            output = model(inputs, distribution.temperature, distribution.banned_ids, self._kernels.head)
             for layer, counts in inputs.expert_load.items():
                 load[layer] += counts
             return output, partial(finish, index)

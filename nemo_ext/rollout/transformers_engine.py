@@ -125,10 +125,8 @@ class TransformersEngine:
         cache = GroupCache(inputs.segments, paths, group_size)
 
         hidden, deepstack = self._decoder.embed_tokens(inputs.token_ids), []
-        if inputs.vision is not None:
-            hidden[inputs.image_rows], *deepstack = family.encode_images(self._vision, inputs.vision)[
-                :, inputs.feature_rows
-            ]
+        if inputs.images:
+            hidden[inputs.image_rows], *deepstack = inputs.images.features(self._vision)[inputs.feature_rows].unbind(1)
         hidden = self._run_layers(hidden, inputs.angles, cache, [(inputs.image_rows, level) for level in deepstack])
         ends = [path[-1] for path in paths]
         return cache, hidden[ends], self._tensor(pack.positions[:, ends] + 1)

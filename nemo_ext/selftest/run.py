@@ -80,6 +80,8 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
             *check("attention: SDPA", [], attention, "sdpa"),
             *check("attention: flash", ["a GPU"], attention, "flash"),
             *check("attention: Transformer Engine", engine, attention, "transformer_engine"),
+            *check("loss: PyTorch", [], "loss:check_loss", "torch"),
+            *check("loss: Triton", ["a GPU"], "loss:check_loss", "triton"),
             *check("trainer: local layers", [], trainer, recipe("tiny-sft", "model.layers=local")),
             *check(
                 "trainer: Transformer Engine layers",

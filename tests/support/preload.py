@@ -5,7 +5,7 @@ import os
 
 from nemo_ext.quiet import quiet_libraries
 
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
+os.environ.update(TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
 quiet_libraries()
 for name in (
     "tests.support.site.sitecustomize",

@@ -90,9 +90,19 @@ class Qwen3VLMoe(Family):
         patches = processor(pictures, do_resize=False, input_data_format="channels_first", return_tensors="pt")
         return {"hidden_states": patches["pixel_values"], "grid_thw": patches["image_grid_thw"]}
 
-    def encode_images(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        output = vision(**inputs)
-        return torch.stack([output.pooler_output, *output.deepstack_features])
+    def run_tower(self, vision: Any, inputs: dict[str, Tensor]) -> Tensor:
+        mergers = vision.merger, vision.deepstack_merger_list
+        vision.merger, vision.deepstack_merger_list = nn.Identity(), nn.ModuleList(nn.Identity() for _ in mergers[1])
+        try:
+            output = vision(**inputs)
+        finally:
+            vision.merger, vision.deepstack_merger_list = mergers
+        levels = [output.pooler_output, *output.deepstack_features]
+        return torch.stack([level.unflatten(0, (-1, self.vision_shape.patches_per_token)) for level in levels], dim=1)
+
+    def project(self, vision: Any, states: Tensor) -> Tensor:
+        levels = zip((vision.merger, *vision.deepstack_merger_list), states.unbind(1), strict=True)
+        return torch.stack([merger(level.contiguous().flatten(0, 1)) for merger, level in levels], dim=1)
 
     def vllm_processor_options(self, max_pixels: int) -> dict[str, Any]:
         # Rounding up to whole tokens can take an image a little past the limit.

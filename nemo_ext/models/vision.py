@@ -1,0 +1,55 @@
+"""One rank's share of a pack's images. Ranks that hold the same row each encode some, and exchange the features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nemo_ext.data.images import smallest_image
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.trajectory import Image
+
+type TowerMemory = dict[str, Tensor]  # a frozen tower's output for each image, on the host
+
+
+class ImageShare:
+    def __init__(
+        self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerMemory | None
+    ) -> None:
+        self._model, self._memory, self._is_one_of_several = model, memory, ranks > 1
+        loads, starts, owners = np.zeros(ranks, np.int64), np.empty(len(images), np.int64), np.empty(len(images), int)
+        largest_first = sorted(range(len(images)), key=lambda index: -images[index].tokens)
+        for index in largest_first:
+            owners[index] = loads.argmin()
+            starts[index] = loads[owners[index]]
+            loads[owners[index]] += images[index].tokens
+        # A rank without an image encodes a blank, so that every rank's backward pass has the same collectives.
+        self.images = [images[index] for index in largest_first if owners[index] == rank]
+        self.images = self.images or [smallest_image(model.image_processor)]
+        self._longest = int(loads.max())
+        starts += owners * self._longest
+        # For each of the pack's features, its place once all shares are gathered.
+        self.places = np.concatenate(
+            [start + np.arange(each.tokens) for start, each in zip(starts, images, strict=True)]
+        )
+
+    def features(self, vision: nn.Module) -> Tensor:
+        """[tokens of the longest share, 1 + DeepStack levels, hidden]"""
+        features = self._model.family.project(vision, self._tower_output(vision))
+        if self._is_one_of_several:
+            features = nn.functional.pad(features, (0, 0, 0, 0, 0, self._longest - len(features)))
+        return features
+
+    def _tower_output(self, vision: nn.Module) -> Tensor:
+        device = next(vision.parameters()).device
+        if self._memory is None:
+            return self._run_tower(vision, self.images, device)
+        if new := list({image.key: image for image in self.images if image.key not in self._memory}.values()):
+            outputs = self._run_tower(vision, new, device).cpu().split([image.tokens for image in new])
+            self._memory.update(zip((image.key for image in new), outputs, strict=True))
+        return torch.cat([self._memory[image.key].to(device) for image in self.images])
+
+    def _run_tower(self, vision: nn.Module, images: Sequence[Image], device: torch.device) -> Tensor:
+        inputs = self._model.family.vision_inputs(self._model.image_processor, images)
+        return self._model.family.run_tower(vision, {name: value.to(device) for name, value in inputs.items()})
