@@ -1,5 +1,6 @@
 """The model, the shapes and the timing method that the benchmarks share."""
 
+import json
 import statistics
 import time
 from dataclasses import dataclass
@@ -24,9 +25,14 @@ class Shape:
     image_side: int  # pixels; a token covers 32 x 32
     text_tokens: int
     answer_tokens: int
+    prompts: int  # in a step
 
 
-SHAPES = {"image-heavy": Shape(512, 34, 32), "document": Shape(1024, 966, 128), "long-answer": Shape(256, 54, 256)}
+SHAPES = {
+    "image-heavy": Shape(512, 34, 32, 4),
+    "document": Shape(1024, 966, 128, 1),
+    "long-answer": Shape(256, 54, 256, 4),
+}
 
 
 def write_model(folder):
@@ -56,13 +62,33 @@ def random_problem(shape, random):
     return picture, "".join(f"<{index}>" for index in random.integers(0, 7000, shape.text_tokens))
 
 
+def write_problems(folder, shape, count):
+    random = np.random.default_rng(0)
+    with (folder / "rows.jsonl").open("w") as rows:
+        for index in range(count):
+            picture, question = random_problem(shape, random)
+            picture.save(folder / f"{index}.png", compress_level=1)
+            print(json.dumps({"problem": question, "images": [str(folder / f"{index}.png")]}), file=rows)
+    return folder / "rows.jsonl"
+
+
+def rl_overrides(folder, shape, prompts, steps):
+    """For the model and the problems in this folder. The reward is a hash, so it varies within every group."""
+    return (
+        f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={steps} "
+        f"run.dir={folder / 'run'} algorithm.prompts_per_step={prompts} algorithm.group_size={GROUP_SIZE} "
+        f"rollout.max_new_tokens={shape.answer_tokens} rewards=[nemo_ext.selftest.on_ray:arbitrary_reward] "
+        "train.lr=1e-6 checkpoint.every=0 rollout.reward_workers=1"
+    ).split()
+
+
 def random_groups(model, shape, prompts):
     random, groups = np.random.default_rng(0), []
     for index in range(prompts):
         picture, question = random_problem(shape, random)
         sample = to_sample({"problem": question, "images": ["picture"]}, str(index), "benchmark")
         prompt = model.chat.prompt(sample, [ImageResizer(model.image_processor)(picture)])
-        answers = random.integers(400, VOCABULARY, (GROUP_SIZE, shape.answer_tokens))
+        answers = random.integers(400, model.shape.vocab, (GROUP_SIZE, shape.answer_tokens))
         trajectories = [prompt.extended(Completion(ids, np.zeros(len(ids), np.float32), True, 0)) for ids in answers]
         groups.append(TrajectoryGroup(sample.id, trajectories, random.random(GROUP_SIZE).tolist()))
     return groups

@@ -14,27 +14,28 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.policy.in_process import trainer_in_this_process
 from nemo_ext.quiet import quiet_libraries
 
-PROMPTS = {"image-heavy": 4, "document": 1, "long-answer": 2}
-
 
 def main(names):
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder))
         recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=4096"])
         trainer = trainer_in_this_process(recipe, model)
+        counted = {}
 
         def update(groups, share):
             trainer.planner = replace(trainer.planner, share=share)
-            trainer.train(mini_batches(groups, recipe), lr=1e-6)
+            counted[share] = trainer.train(mini_batches(groups, recipe), lr=1e-6)["train/tflop"]
 
         for name in names:
-            groups = random_groups(model, SHAPES[name], PROMPTS[name])
-            seconds = alternate({share: partial(update, groups, share) for share in (True, False)}, rounds=5)
+            groups = random_groups(model, SHAPES[name], SHAPES[name].prompts)
+            seconds = alternate({share: partial(update, groups, share) for share in (True, False)}, rounds=3)
             answer = groups[0].trajectories[0]
+            gain, ratio = median(seconds[False]) / median(seconds[True]), counted[False] / counted[True]
             print(
                 f"{name}: P={len(answer) - answer.target_count} R={answer.target_count}, {len(groups)} groups of 8: "
                 f"shared {spread(seconds[True])} s, plain {spread(seconds[False])} s, "
-                f"{median(seconds[False]) / median(seconds[True]):.2f}x"
+                f"{gain:.2f}x, which is {gain / ratio:.0%} of the {ratio:.2f}x in counted operations",
+                flush=True,
             )
 
 

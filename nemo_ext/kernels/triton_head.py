@@ -15,7 +15,7 @@ _BAND = tl.constexpr(16)  # blocks of tokens that go through the vocabulary toge
 
 
 @triton.jit
-def _tile_of_program(tokens: Any, columns: Any, TOKENS: tl.constexpr) -> Any:
+def _tile_of_program(tokens: tl.tensor, columns: tl.tensor, TOKENS: tl.constexpr) -> tuple:
     """This program's block of tokens, and which of the `columns` stretches of the vocabulary it has."""
     band, place = tl.program_id(0) // (_BAND * columns), tl.program_id(0) % (_BAND * columns)
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
@@ -24,18 +24,18 @@ def _tile_of_program(tokens: Any, columns: Any, TOKENS: tl.constexpr) -> Any:
 
 @triton.jit
 def _logits(
-    hidden: Any,
-    weight: Any,
-    is_excluded: Any,
-    token: Any,
-    row: Any,
-    tokens: Any,
-    rows: Any,
-    temperature: Any,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    is_excluded: tl.tensor,
+    token: tl.tensor,
+    row: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDEN: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     # Places past the end wrap around, which keeps masks out of the inner loop.
     depth = tl.arange(0, DEPTH)
     left = hidden + (token % tokens).to(tl.int64)[:, None] * WIDTH + depth[None, :]
@@ -57,14 +57,14 @@ def _logits(
 
 @triton.jit
 def statistics_kernel(
-    hidden: Any,
-    weight: Any,
-    targets: Any,
-    is_excluded: Any,
-    out: Any,
-    tokens: Any,
-    rows: Any,
-    temperature: Any,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    targets: tl.tensor,
+    is_excluded: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -97,15 +97,15 @@ def statistics_kernel(
 
 @triton.jit
 def gradient_kernel(
-    hidden: Any,
-    weight: Any,
-    targets: Any,
-    is_excluded: Any,
-    per_token: Any,
-    out: Any,
-    tokens: Any,
-    rows: Any,
-    temperature: Any,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    targets: tl.tensor,
+    is_excluded: tl.tensor,
+    per_token: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,

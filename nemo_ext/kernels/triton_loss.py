@@ -15,7 +15,7 @@ _MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)
 
 
 @triton.jit
-def _mean_of_answer(values: Any, first: Any, end: Any, BLOCK: tl.constexpr) -> Any:
+def _mean_of_answer(values: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     total, start = tl.zeros((BLOCK,), tl.float32), first
     while start < end:
         token = start + tl.arange(0, BLOCK)
@@ -26,16 +26,16 @@ def _mean_of_answer(values: Any, first: Any, end: Any, BLOCK: tl.constexpr) -> A
 
 @triton.jit
 def objective_kernel(
-    logprobs: Any,
-    log_ratios: Any,
-    advantages: Any,
-    offsets: Any,
-    losses: Any,
-    slopes: Any,
-    clipped: Any,
-    low: Any,
-    high: Any,
-    dual: Any,
+    logprobs: tl.tensor,
+    log_ratios: tl.tensor,
+    advantages: tl.tensor,
+    offsets: tl.tensor,
+    losses: tl.tensor,
+    slopes: tl.tensor,
+    clipped: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    dual: tl.tensor,
     BY_ANSWER: tl.constexpr,
     CLIPS_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -68,7 +68,7 @@ def objective_kernel(
 
 
 @triton.jit
-def spread_kernel(gradients: Any, offsets: Any, out: Any, BLOCK: tl.constexpr) -> None:
+def spread_kernel(gradients: tl.tensor, offsets: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     """An answer's ratio is the mean over its tokens, so each gets the mean of their gradients."""
     start, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
     mean = _mean_of_answer(gradients, start, end, BLOCK)

@@ -146,6 +146,7 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
             parallel={
                 key: theirs.take(f"{backend}.{key}_model_parallel_size") for key in ("tensor", "pipeline", "expert")
             }
+            | {"context": theirs.take(f"{backend}.context_parallel_size")}
         )
         ours.set(model={"freeze": ["router"] * bool(theirs.take(f"{backend}.freeze_moe_router"))})
         if (dtype := theirs.take(f"{backend}.moe_router_dtype")) != "fp32":

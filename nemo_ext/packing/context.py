@@ -28,10 +28,16 @@ def deal_rows(pack: Pack, ranks: int) -> np.ndarray:
     """[ranks, tokens / ranks]: equally many tokens for each, and about equally much attention."""
     blocks = np.arange(len(pack.token_ids)).reshape(ranks * _BLOCKS_PER_RANK, -1)
     costs = keys_seen(pack)[blocks].sum(1)
-    held: list[list[int]] = [[] for _ in range(ranks)]
-    for block in np.argsort(-costs, kind="stable").tolist():
-        with_room = (own for own in held if len(own) < _BLOCKS_PER_RANK)
-        min(with_room, key=lambda own: costs[own].sum()).append(block)
+    held = np.argsort(costs, kind="stable").reshape(_BLOCKS_PER_RANK, ranks).T.copy()
+    while True:  # the busiest rank trades a block, for as long as that helps
+        loads = costs[held].sum(1)
+        busiest = loads.argmax()
+        relief = costs[held[busiest], None, None] - costs[held]  # [its block, other rank, their block]
+        after = np.maximum(loads[busiest] - relief, loads[:, None] + relief)
+        if after.min() >= loads[busiest]:
+            break
+        own, other, theirs = np.unravel_index(after.argmin(), after.shape)
+        held[busiest, own], held[other, theirs] = held[other, theirs], held[busiest, own]
     return blocks[np.sort(held)].reshape(ranks, -1)
 
 

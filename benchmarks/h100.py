@@ -1,0 +1,155 @@
+"""The loss, attention and an update on one H100, without Ray, Transformer Engine or vLLM: python -m benchmarks.h100
+
+With --rehearse it runs at toy sizes on a CPU, which checks this script and measures nothing.
+"""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.common import GROUP_SIZE, SHAPES, alternate, random_groups, spread, write_model
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.algorithms.losses import Targets, compute_loss
+from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.kernels.attention import Segments, torch_backend, tree_attention
+from nemo_ext.kernels.choice import loss_kernels
+from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.packing.planner import Planner
+from nemo_ext.policy.in_process import trainer_in_this_process
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Sizes:
+    device: str = "cuda"
+    tokens: int = 16_384
+    width: int = 2048
+    vocabulary: int = 151_936
+    prompts_and_answers: tuple = ((300, 32), (2000, 128), (128, 256), (8000, 1024))
+    rounds: int = 7
+
+    def random(self, *shape, scale=1.0):
+        return (scale * torch.randn(shape, device=self.device)).bfloat16().requires_grad_()
+
+
+def show(title, contenders, sizes):
+    print(title)
+    for name, seconds in alternate(contenders, sizes.rounds).items():
+        memory = ""
+        if sizes.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            contenders[name]()
+            memory = f", peak {(torch.cuda.max_memory_allocated() - before) / 1e9:.2f} GB more than its inputs"
+        print(f"  {name}: {spread([1000 * each for each in seconds])} ms{memory}", flush=True)
+
+
+def loss(sizes):
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    tokens, device, length = sizes.tokens, sizes.device, sizes.tokens // GROUP_SIZE
+    inputs = hidden, weight = sizes.random(tokens, sizes.width), sizes.random(sizes.vocabulary, sizes.width, scale=0.02)
+    ids, advantages = torch.randint(sizes.vocabulary, (tokens,), device=device), torch.randn(GROUP_SIZE, device=device)
+    answer, softmax = torch.arange(tokens, device=device) // length, Softmax(1.0, ids[:0])
+    old = target_logprobs(hidden, weight, ids, softmax)[0].detach() + 0.2 * torch.randn(tokens, device=device)
+    targets = Targets(answer, torch.full_like(old, 1 / tokens), advantages[answer], old)
+
+    def ours(name, settings):
+        kernels = loss_kernels(name)
+        outputs = target_logprobs(hidden, weight, ids, softmax, kernels.head)
+        return compute_loss(*outputs, targets, settings, kernels.objective)[0]
+
+    def plain(settings):
+        logprobs = (hidden @ weight.T).float().log_softmax(1).gather(1, ids[:, None])[:, 0]
+        return compute_loss(logprobs, logprobs, targets, settings)[0]
+
+    def liger(function):
+        by_answer = [tensor.unflatten(0, (GROUP_SIZE, length)) for tensor in (hidden, ids, torch.ones_like(ids), old)]
+        return function(by_answer[0], weight, *by_answer[1:3], advantages, old_per_token_logps=by_answer[3])[0]
+
+    for level in ("token", "sequence"):
+        settings = Algorithm(ratio=level)
+        options = {"beta": 0.0, "use_ref_model": False, "loss_type": "grpo", "importance_sampling_level": level}
+        losses = {name: partial(ours, name, settings) for name in ("triton", "torch")} | {
+            "Liger": partial(liger, LigerFusedLinearGRPOLoss(compiled=device == "cuda", **options)),
+            "plain PyTorch": partial(plain, settings),
+        }
+        values = ", ".join(f"{name} {float(each().detach()):.4f}" for name, each in losses.items())
+        both_ways = {name: lambda each=each: torch.autograd.grad(each(), inputs) for name, each in losses.items()}
+        show(f"Loss and gradients with a {level} ratio ({values})", both_ways, sizes)
+
+
+def attention(sizes):
+    backend, device = torch_backend(sizes.device == "cuda", torch.bfloat16), torch.device(sizes.device)
+
+    def both_ways(heads, segments):
+        torch.autograd.grad(tree_attention(*heads, segments, backend).sum(), heads)
+
+    for prompt, answer in sizes.prompts_and_answers:
+        rows = [np.r_[np.arange(prompt), np.full(answer, index)] for index in range(GROUP_SIZE)]
+        group, contenders = [Trajectory(row, np.arange(len(row)) >= prompt) for row in rows], {}
+        for name, share in (("tree", True), ("plain", False)):
+            [[pack]] = Planner(lambda each: np.arange(len(each))[None], 10**6, share).plan(group, [0] * GROUP_SIZE)
+            heads = [sizes.random(len(pack.token_ids), count, 128) for count in (32, 4, 4)]
+            contenders[name] = partial(both_ways, heads, Segments.of(pack, device))
+        show(f"Attention and its gradients, P={prompt} R={answer} G={GROUP_SIZE}", contenders, sizes)
+
+
+def write_four_layers(folder):
+    """The 30B's widths, experts, vocabulary and vision tower, with random weights."""
+    config, released = write_model(folder).family.config, RELEASED["Qwen/Qwen3-VL-30B-A3B-Instruct"]
+    config.text_config.update(released["text_config"] | {"num_hidden_layers": 4})
+    config.text_config.rope_parameters["mrope_section"] = [24, 20, 20]
+    config.vision_config.update(released["vision_config"] | {"deepstack_visual_indexes": [8, 16, 24]})
+    with torch.device("cuda"):
+        transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def update(sizes):
+    on_gpu = sizes.device == "cuda"
+    with tempfile.TemporaryDirectory() as folder:
+        (write_four_layers if on_gpu else write_model)(Path(folder))
+        torch.cuda.empty_cache()
+        # With AdamW's state the four layers take 58 GB, which leaves room for this and no more.
+        settings = "model.dtype=bfloat16 model.layers=local model.freeze=[vision] train.recompute=true"
+        settings += f" train.micro_batch_tokens=8192 cluster.gpus_per_node={int(on_gpu)}"
+        recipe, model = load_recipe("tiny-grpo", [f"model.path={folder}", *settings.split()]), Pretrained(folder)
+        trainer, reports = trainer_in_this_process(recipe, model), {}
+
+        def run(groups, share):
+            trainer.planner = replace(trainer.planner, share=share)
+            reports[share] = trainer.train(mini_batches(groups, recipe), lr=1e-6)
+
+        toy = {"toy": replace(SHAPES["image-heavy"], image_side=64, text_tokens=4, answer_tokens=2)}
+        for name, shape in (SHAPES if on_gpu else toy).items():
+            groups = random_groups(model, shape, 8 if on_gpu else 1)
+            for share, seconds in alternate({on: partial(run, groups, on) for on in (True, False)}, 3).items():
+                mfu = reports[share]["train/tflop"] / median(seconds) / recipe.cluster.gpu_tflops
+                print(
+                    f"Update, {name}, sharing {'on' if share else 'off'}: {spread(seconds)} s, MFU {mfu:.1%}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    quiet_libraries()
+    chosen = Sizes("cpu", 64, 32, 500, ((20, 4),), 1) if "--rehearse" in sys.argv else Sizes()
+    if chosen.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":  # these are read on import
+        variables = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+        os.execve(sys.executable, sys.orig_argv, os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"})
+    if chosen.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("This needs a GPU; --rehearse checks the script on a CPU.")
+    for part in (attention, loss, update):
+        part(chosen)

@@ -1,0 +1,32 @@
+"""An overlapped step beside its two phases, with a core each for trainer and engine: python -m benchmarks.overlap"""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import SHAPES, rl_overrides, spread, write_model, write_problems
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.jobs.train import train
+from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.quiet import quiet_libraries
+
+SHAPE, STEPS = replace(SHAPES["long-answer"], image_side=64, text_tokens=8, prompts=1), 7
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_model(folder / "model")
+        write_problems(folder, SHAPE, STEPS + 1)
+        lines = read_metrics(train(load_recipe("tiny-overlap", rl_overrides(folder, SHAPE, SHAPE.prompts, STEPS))))[3:]
+    phases = ("overlapped_generation", "policy_training", "weight_sync", "total_step_time")
+    seconds = {phase: [line[f"timing/train/{phase}"] for line in lines] for phase in phases}
+    generation, update, _, step = map(median, seconds.values())
+    print(*(f"{phase} {spread(values)} s" for phase, values in seconds.items()), sep=", ")
+    print(f"A step takes {step / max(generation, update):.2f} times the slower phase")
+
+
+if __name__ == "__main__":
+    quiet_libraries()
+    main()

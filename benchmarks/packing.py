@@ -1,0 +1,37 @@
+"""Time and memory to pack 10,000 and 100,000 trajectories: python -m benchmarks.packing"""
+
+import tracemalloc
+from functools import partial
+
+import numpy as np
+
+from benchmarks.common import GROUP_SIZE, alternate, spread
+from nemo_ext.models.qwen3_vl.positions import mrope_positions
+from nemo_ext.packing.planner import Planner
+from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory
+
+
+def batch(count):
+    """Prompts of 300 tokens, 256 of them an image, and answers of 32 to 512."""
+    random, trajectories = np.random.default_rng(0), []
+    for group in range(count // GROUP_SIZE):
+        span = ImageSpan(4, Image(str(group), np.empty((0, 0, 3), np.uint8), (16, 16)))
+        prompt = Trajectory(random.integers(0, 150_000, 300), np.zeros(300, bool), (span,))
+        for length in random.integers(32, 513, GROUP_SIZE):
+            answer = Completion(random.integers(0, 150_000, length), np.zeros(length, np.float32), False, 0)
+            trajectories.append(prompt.extended(answer))
+    return trajectories, [index // GROUP_SIZE for index in range(count)]
+
+
+def main():
+    planner = Planner(mrope_positions, 16384, ranks=8, multiple=2)
+    plans = {count: partial(planner.plan, *batch(count)) for count in (10_000, 100_000)}
+    for count, seconds in alternate(plans, rounds=3).items():
+        tracemalloc.start()
+        plans[count]()
+        print(f"{count:,} trajectories: {spread(seconds)} s, peak {tracemalloc.get_traced_memory()[1] / 1e9:.2f} GB")
+        tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""TRL's side of benchmarks.step: no reference model, no recompute, and one generation batch for each step."""
+
+import resource
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.common import GROUP_SIZE, SHAPES
+from benchmarks.step import hand_in
+from nemo_ext.models.pretrained import Pretrained
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self, trainer):
+        self._seconds, self._start = Counter(), time.perf_counter()
+        for method in ("_generate", "_prepare_inputs"):
+            setattr(trainer, method, self._timed(method, getattr(trainer, method)))
+
+    def _timed(self, name, function):
+        def timed(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self._seconds[name] += time.perf_counter() - start
+            return result
+
+        return timed
+
+    def on_step_begin(self, *_, **__):
+        self._begun = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        now, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        hand_in(
+            now - self._start, self._seconds["_generate"], now - self._begun - self._seconds["_prepare_inputs"], peak
+        )
+        self._seconds, self._start = Counter(), time.perf_counter()
+
+
+def arbitrary(completions, **_):
+    return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
+
+
+def run(folder, name, settings):
+    folder, shape, (sequences, experts) = Path(folder), SHAPES[name], settings.split(",")
+    rows = datasets.Dataset.from_json(str(folder / "rows.jsonl"), cache_dir=str(folder / "cache"))
+    rows = rows.map(lambda row: {"prompt": [{"role": "user", "content": row["problem"]}], "image": row["images"][0]})
+    config = GRPOConfig(
+        output_dir=str(folder / "trl"),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        beta=0.0,
+        router_aux_loss_coef=0.0,
+        learning_rate=1e-6,
+        num_generations=GROUP_SIZE,
+        max_completion_length=shape.answer_tokens,
+        per_device_train_batch_size=int(sequences),
+        gradient_accumulation_steps=shape.prompts * GROUP_SIZE // int(sequences),
+        generation_kwargs={"suppress_tokens": list(Pretrained(folder / "model").banned_ids)},
+        max_steps=1000,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder / "model", dtype=torch.float32, attn_implementation="sdpa", experts_implementation=experts
+    )
+    trainer = GRPOTrainer(
+        model,
+        reward_funcs=arbitrary,
+        args=config,
+        train_dataset=rows.select_columns(["prompt", "image"]).cast_column("image", datasets.Image()),
+        processing_class=transformers.AutoProcessor.from_pretrained(folder / "model"),
+    )
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    trainer.add_callback(Stopwatch(trainer))
+    trainer.train()
