@@ -20,6 +20,7 @@ lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 
 docs: setup
 	.venv/bin/python scripts/recipe_keys.py > docs/recipe-keys.md

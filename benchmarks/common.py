@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 import transformers
 
-from nemo_ext.data.images import ImageResizer
+from nemo_ext.config.schema import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
@@ -77,7 +77,7 @@ def rl_overrides(folder, shape, prompts, steps):
     return (
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={steps} "
         f"run.dir={folder / 'run'} algorithm.prompts_per_step={prompts} algorithm.group_size={GROUP_SIZE} "
-        f"rollout.max_new_tokens={shape.answer_tokens} rewards=[nemo_ext.selftest.on_ray:arbitrary_reward] "
+        f"rollout.max_new_tokens={shape.answer_tokens} rewards=[nemo_ext.demo.rewards:arbitrary] "
         "train.lr=1e-6 checkpoint.every=0 rollout.reward_workers=1"
     ).split()
 
@@ -87,7 +87,7 @@ def random_groups(model, shape, prompts):
     for index in range(prompts):
         picture, question = random_problem(shape, random)
         sample = to_sample({"problem": question, "images": ["picture"]}, str(index), "benchmark")
-        prompt = model.chat.prompt(sample, [ImageResizer(model.image_processor)(picture)])
+        prompt = model.chat.prompt(sample, [model.chat.resizer(Data())(picture)])
         answers = random.integers(400, model.shape.vocab, (GROUP_SIZE, shape.answer_tokens))
         trajectories = [prompt.extended(Completion(ids, np.zeros(len(ids), np.float32), True, 0)) for ids in answers]
         groups.append(TrajectoryGroup(sample.id, trajectories, random.random(GROUP_SIZE).tolist()))

@@ -13,13 +13,13 @@ import numpy as np
 
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.cluster.actors import Actor, ActorRanks, Supervision, results
-from nemo_ext.cluster.ray_session import private_ray
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
-from nemo_ext.models.qwen3_vl.positions import mrope_positions
+from nemo_ext.experience.agreement import unify_prompt_routes
+from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
 from nemo_ext.policy.micro_batch import MicroBatch
-from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.ray_session import private_ray
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 LAYERS, TOP_K, DATA_RANKS = 48, 8, 4

@@ -24,7 +24,7 @@ from nemo_ext.kernels.attention import Segments, torch_backend, tree_attention
 from nemo_ext.kernels.choice import loss_kernels
 from nemo_ext.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
 from nemo_ext.policy.in_process import trainer_in_this_process
 from nemo_ext.quiet import quiet_libraries

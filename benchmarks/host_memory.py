@@ -36,7 +36,7 @@ def main():
         settings = (
             "model.path=demo:random data.train=rows.jsonl data.validation=null run.steps=305 "
             "algorithm.prompts_per_step=2 "
-            "algorithm.group_size=4 rewards=[nemo_ext.selftest.on_ray:arbitrary_reward] checkpoint.every=40"
+            "algorithm.group_size=4 rewards=[nemo_ext.demo.rewards:arbitrary] checkpoint.every=40"
         )
         command = [sys.executable, "-m", "nemo_ext", "train", "tiny-grpo", *settings.split()]
         readings = {50: [], 300: []}

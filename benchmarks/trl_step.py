@@ -2,7 +2,6 @@
 
 import resource
 import time
-import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.common import GROUP_SIZE, SHAPES
 from benchmarks.step import hand_in
+from nemo_ext.demo.rewards import arbitrary
 from nemo_ext.models.pretrained import Pretrained
 
 
@@ -42,8 +42,8 @@ class Stopwatch(transformers.TrainerCallback):
         self._seconds, self._start = Counter(), time.perf_counter()
 
 
-def arbitrary(completions, **_):
-    return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
+def rewards(completions, **_):
+    return [arbitrary(completion[0]["content"]) for completion in completions]
 
 
 def run(folder, name, settings):
@@ -74,7 +74,7 @@ def run(folder, name, settings):
     )
     trainer = GRPOTrainer(
         model,
-        reward_funcs=arbitrary,
+        reward_funcs=rewards,
         args=config,
         train_dataset=rows.select_columns(["prompt", "image"]).cast_column("image", datasets.Image()),
         processing_class=transformers.AutoProcessor.from_pretrained(folder / "model"),

@@ -20,7 +20,7 @@ from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
-from transformers import Qwen3VLMoeForConditionalGeneration
+from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
@@ -60,7 +60,7 @@ class Bridge(MegatronModelBridge):
             hf_config=config,
             vocab_size=shape.vocab,
             should_pad_vocab=True,
-            share_embeddings_and_output_weights=False,
+            share_embeddings_and_output_weights=shape.is_tied,
             position_embedding_type="none",
             # Bridge's defaults for these assume a head and a loss that we replace.
             gradient_accumulation_fusion=False,
@@ -93,6 +93,8 @@ def mappings(table: Sequence[Row]) -> Iterator[Any]:
         for spelling in row.megatron:
             if row.split is Split.QKV:
                 yield param_mapping.QKVMapping(spelling, *names)
+            elif row.split is Split.GATED:
+                yield param_mapping.GatedMLPMapping(spelling, *names)
             elif row.split is Split.EXPERT:
                 is_gated = "linear_fc1" in spelling
                 fused = param_mapping.FusedGatedExpertMapping if is_gated else param_mapping.FusedExpertMapping
@@ -102,11 +104,10 @@ def mappings(table: Sequence[Row]) -> Iterator[Any]:
 
 
 def register(expert_layout: str | None = None) -> None:
-    """Make AutoBridge use our model for Qwen3-VL-MoE in this process, in place of Bridge's own."""
+    """Make AutoBridge use our model for each of our families in this process, in place of Bridge's own."""
     Bridge.expert_layout = expert_layout
-    MegatronModelBridge.register_bridge(
-        source=Qwen3VLMoeForConditionalGeneration,
-        target=VisionLanguageModel,
-        provider=Provider,
-        model_type="qwen3_vl_moe",
-    )(Bridge)
+    for model_type in FAMILIES:
+        source = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[CONFIG_MAPPING[model_type]]
+        MegatronModelBridge.register_bridge(
+            source=source, target=VisionLanguageModel, provider=Provider, model_type=model_type
+        )(Bridge)

@@ -11,10 +11,10 @@ from nemo_ext.checkpoints.lock import locked
 from nemo_ext.cluster.placement import start_workers
 from nemo_ext.config.loading import load_recipe, save_recipe
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.errors import UserError
 from nemo_ext.experience.recorded import to_group
 from nemo_ext.experience.source import batch_metrics
+from nemo_ext.jobs.demo_assets import with_demo_assets
 from nemo_ext.jobs.setup import open_model, run_identity
 from nemo_ext.monitor.dashboards import dashboards
 from nemo_ext.monitor.metrics import Monitor

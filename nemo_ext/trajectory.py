@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+FEATURE = -1
+
 
 @dataclass(frozen=True, eq=False)
 class Image:
@@ -14,10 +16,25 @@ class Image:
     key: str  # a hash of the pixels
     pixels: np.ndarray  # uint8 [height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
+    layout: np.ndarray | None = None  # where markers stand among its features: their ids, and FEATURE for the rest
 
     @property
     def tokens(self) -> int:
-        return self.grid[0] * self.grid[1]
+        return self.grid[0] * self.grid[1] if self.layout is None else len(self.layout)
+
+    @property
+    def feature_places(self) -> np.ndarray:
+        """Which of its tokens the vision tower fills."""
+        return np.arange(self.tokens) if self.layout is None else np.flatnonzero(self.layout == FEATURE)
+
+    @property
+    def features(self) -> int:
+        return len(self.feature_places)
+
+    def token_ids(self, placeholder: int) -> list[int]:
+        if self.layout is None:
+            return [placeholder] * self.tokens
+        return np.where(self.layout == FEATURE, placeholder, self.layout).tolist()
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["tiny-gspo", "tiny-spo", "tiny-overlap", "tiny-grpo rollout.engine=vllm"])
+@pytest.mark.parametrize(
+    "recipe", ["tiny-gspo", "tiny-spo", "tiny-overlap", "tiny-lora", "tiny-grpo rollout.engine=vllm"]
+)
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
     nemo_ext("train", *recipe.split(), "run.dir=run", cwd=tmp_path)
     first, *_, last = read_metrics(tmp_path / "run")
@@ -50,7 +52,7 @@ def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
 def test_grpo_on_geometry3k_with_qwens_tokenizer_exports_a_complete_folder(tiny_qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     overrides = [f"model.path={tiny_qwen_dir}", f"data.train={problems}", f"data.validation={problems}", "run.dir=run"]
-    overrides += ["rewards=[tests.support.rewards:arbitrary]", "data.max_pixels=40000", "rollout.temperature=0.8"]
+    overrides += ["rewards=[nemo_ext.demo.rewards:arbitrary]", "data.max_pixels=40000", "rollout.temperature=0.8"]
     overrides += ["run.steps=2", "algorithm.prompts_per_step=4", "algorithm.group_size=4", "train.lr=1e-2"]
     nemo_ext("train", "tiny-grpo", *overrides, *FOUR_RANKS, "rollout.replicas=2", cwd=tmp_path)
 

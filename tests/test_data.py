@@ -7,7 +7,6 @@ import pytest
 from nemo_ext.config.schema import Data
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.image_files import decode_image
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError
 from tests.support.batches import noise, write_rows
@@ -92,7 +91,7 @@ def test_each_epoch_has_every_row_in_a_new_seeded_order(open_rows):
 
 @pytest.mark.parametrize("size", [(2048, 9), (332, 27), (1, 1), (3, 5000)])
 def test_extreme_shapes_become_whole_tokens(size, model):
-    image = ImageResizer(model.image_processor)(noise(*size))
+    image = model.chat.resizer(Data())(noise(*size))
     assert image.tokens >= 1 and image.pixels.shape == (32 * image.grid[0], 32 * image.grid[1], 3)
     assert len(model.family.vision_inputs(model.image_processor, [image])["hidden_states"]) == 4 * image.tokens
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_ext.data.images import ImageResizer
+from nemo_ext.config.schema import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
@@ -59,7 +59,7 @@ def test_ids_equal_a_full_render_and_only_sampled_ones_carry_loss(template, tiny
         {"role": "assistant", "content": "7"} | reasoning,
     ]
     sample = to_sample({"messages": messages, "images": ["a", "b"]}, "", "")
-    images = map(ImageResizer(model.image_processor), [picture, picture.rotate(90, expand=True)])
+    images = map(model.chat.resizer(Data()), [picture, picture.rotate(90, expand=True)])
     whole = model.chat.conversation(
         Toolbox(recipe_for(folder, "tools.use=[rotate]").tools).introduce(sample), [*images]
     )

@@ -32,7 +32,7 @@ def overrides(model_dir, tmp_path_factory):
     rows = write_rows(folder / "rows.jsonl", [{"problem": "?", "images": [f"{index}.png"]} for index in range(6)])
     # Every second step ends an epoch.
     return (
-        f"model.path={model_dir} data.train={rows} data.validation={rows} rewards=[tests.support.rewards:arbitrary] "
+        f"model.path={model_dir} data.train={rows} data.validation={rows} rewards=[nemo_ext.demo.rewards:arbitrary] "
         f"run.dir=run run.steps={STEPS} algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
         "checkpoint.every=1 checkpoint.keep_last=1 train.profile_step=2"
     ).split()

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_ext.models.qwen3_vl.positions import mrope_positions
+from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
 from tests.support.batches import plain
 

@@ -20,7 +20,7 @@ LAYOUTS = {
     "one rank": "",
     "TP2": "parallel.tensor=2",
     "CP2": "parallel.context=2",
-    "CP2 TP2 EP2, Triton": "parallel.context=2 parallel.tensor=2 parallel.expert=2 train.kernels=triton",
+    "CP2 TP2 EP2": "parallel.context=2 parallel.tensor=2 parallel.expert=2",
     "CP2 PP2, recompute": "parallel.context=2 parallel.pipeline=2 train.recompute=true",
     "EP2": "parallel.expert=2",
     "PP2": "parallel.pipeline=2",
@@ -146,4 +146,11 @@ def test_gspo_with_an_image_and_an_answer_across_shards_and_a_rank_without_targe
     assert all(len(half.image_rows) for pair in halves for half in pair)
     assert sorted(min(len(half.target_ids) for half in pair) > 0 for pair in halves) == [False, True]
     _, expected = on_ranks(recipe_for(model.folder, *settings), off_policy_gradients, groups)
+    assert max(relative_errors(grads, expected).values()) < 1e-4
+
+
+def test_the_triton_kernels_under_tensor_parallelism(model, groups):
+    recipe = recipe_for(model.folder, "parallel.tensor=2", "train.kernels=triton", f"rollout.temperature={TEMPERATURE}")
+    _, grads = on_ranks(recipe, gradients_only, groups[:3])
+    expected = Reference(model.folder).grpo(groups[:3], TEMPERATURE, model.banned_ids)[1]
     assert max(relative_errors(grads, expected).values()) < 1e-4

@@ -11,7 +11,7 @@ from nemo_ext.config.loading import load_recipe, shipped_recipes
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.rehearse import shrink
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.models.released import RELEASED
 from nemo_ext.planning.activations import decoder_activations
 from nemo_ext.planning.memory import estimate_memory
 from nemo_ext.trajectory import TrajectoryGroup
@@ -21,7 +21,14 @@ from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
 
 REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
-CLUSTER_RECIPES = [name for name in shipped_recipes() if not name.startswith("tiny-")]
+PARAMETERS = {
+    "qwen3-vl-235b": 235_670_022_896,
+    "qwen3-vl-30b": 31_070_754_032,
+    "qwen3-vl-8b": 8_767_123_696,
+    "qwen2.5-vl-7b": 8_292_166_656,
+    "qwen2-vl-2b": 2_208_985_600,
+}
+CLUSTER_RECIPES = [name for name in shipped_recipes() if name.startswith("qwen")]
 
 
 @pytest.mark.parametrize("name", CLUSTER_RECIPES)
@@ -29,7 +36,7 @@ def test_every_cluster_recipe_plans_offline_and_fits(name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     estimate = make_plan(load_recipe(name)).estimate
     assert estimate.fits and estimate.peak < 80e9
-    assert estimate.parameters == (235_670_022_896 if "235b" in name else 31_070_754_032)
+    assert estimate.parameters == next(count for size, count in PARAMETERS.items() if name.startswith(size))
 
 
 def test_the_235b_does_not_fit_one_node_and_each_proposal_does(tmp_path):
@@ -129,7 +136,7 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
         "rehearse", name, *local, *[f"model.path={qwen_dir}"] * (name == REFERENCE), "--out", "out", cwd=tmp_path
     )
     assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
-    if name in CLUSTER_RECIPES:
+    if "-a3b" in name or "-a22b" in name:
         not_covered = output.partition("did not cover")[2]
         assert ("TP2 PP2 EP2 DP2" if "235b" in name else "TP2 PP1 EP2 DP2") in output
         assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in not_covered

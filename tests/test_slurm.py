@@ -46,7 +46,7 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     settings = (
         f"model.path={model_dir} cluster.nodes=2 parallel.expert=2 run.steps=40 checkpoint.every=100 "
         "algorithm.prompts_per_step=4 algorithm.group_size=2 data.validation=null "
-        "rewards=[tests.support.rewards:arbitrary]"
+        "rewards=[nemo_ext.demo.rewards:arbitrary]"
     ).split()
     command = [sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings, f"run.dir={run}"]
     output = slurm.run(
@@ -81,7 +81,7 @@ def test_a_vllm_replica_spans_both_nodes(slurm):
     settings = (
         "model.path=wide run.dir=spanning run.steps=2 cluster.nodes=2 cluster.cpu_ranks=2 data.validation=null "
         "rollout.engine=vllm rollout.tensor=2 algorithm.prompts_per_step=4 algorithm.group_size=2 "
-        "train.lr=1e-2 rewards=[tests.support.rewards:arbitrary] faults.restarts=0 faults.engine_restarts=0"
+        "train.lr=1e-2 rewards=[nemo_ext.demo.rewards:arbitrary] faults.restarts=0 faults.engine_restarts=0"
     )
     output = slurm.run(sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings.split(), cwd=slurm.root)
     state, run = slurm.finished(re.search(r"job (\d+)", output)[1])["JobState"], slurm.root / "spanning"

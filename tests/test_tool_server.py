@@ -73,7 +73,7 @@ def test_training_counts_odd_replies_a_hang_and_a_restart_and_goes_on(tmp_path):
     overrides += ["tools.dialect=openthinkimg", "tools.server=address.json", "tools.server_tools=[Point]"]
     overrides += ["tools.timeout=2", "tools.server_retries=0", "tools.server_reply_mb=1", "tools.describe=false"]
     overrides += ["rollout.replicas=2", "rollout.replay_routes=true", "monitor.snapshot_every=1", "validation.every=99"]
-    overrides += ["rewards=[exact_match,tests.support.rewards:arbitrary]"]
+    overrides += ["rewards=[exact_match,nemo_ext.demo.rewards:arbitrary]"]
     with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:
         with server:
             run.wait_for("grpo 3/")

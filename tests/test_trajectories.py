@@ -139,7 +139,7 @@ def test_the_python_api_trains_with_recorded_ratios_and_plain_turns_at_ratio_one
 def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_path):
     settings = (
         f"train tiny-gspo model.path={model_dir} data.validation=null run.steps=2 "
-        "rewards=[tests.support.rewards:arbitrary] "
+        "rewards=[nemo_ext.demo.rewards:arbitrary] "
         "algorithm.prompts_per_step=4 algorithm.group_size=3 rollout.replay_routes=true checkpoint.every=0"
     ).split()
     nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)

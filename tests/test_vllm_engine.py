@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from nemo_ext.errors import RunError
-from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.experience.agreement import unify_prompt_routes
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import mixed_prompts, requests_for
 from tests.support.models import recipe_for, refit, roughen, weights_in

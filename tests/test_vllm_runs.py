@@ -16,10 +16,10 @@ import pytest
 import transformers
 
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.experience.agreement import diagnose, unify_prompt_routes
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.ports import free_port
 from nemo_ext.requirements import installed_version
-from nemo_ext.rollout.agreement import diagnose, unify_prompt_routes
 from nemo_ext.trajectory import Completion, TrajectoryGroup
 from tests.support.batches import noise, plain
 from tests.support.command import nemo_ext
@@ -29,7 +29,7 @@ SHORT = [
     "run.dir=run",
     "run.steps=3",
     "rollout.engine=vllm",
-    "rewards=[tests.support.rewards:arbitrary]",
+    "rewards=[nemo_ext.demo.rewards:arbitrary]",
     "data.validation=null",
     "algorithm.prompts_per_step=4",
     "algorithm.group_size=4",

@@ -90,7 +90,14 @@ class Keeper:
                     arrays[f"{name}/{key}"] = value
                 else:
                     parts[name][key] = value
-        state = State(step=step, score=score if math.isfinite(score) else None, identity=self._identity, parts=parts)
+        state = State(
+            step=step,
+            score=score if math.isfinite(score) else None,
+            identity=self._identity,
+            parts=parts,
+            base=self._recipe.model.path,
+            expert_layout=self._recipe.model.expert_layout,
+        )
         with new_checkpoint(self._run, state, self._recipe.checkpoint) as folder:
             for name in (SIDE_FILES, TENSORS):
                 (folder / name).mkdir()

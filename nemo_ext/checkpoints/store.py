@@ -9,12 +9,14 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from nemo_ext.atomic import committed, remove, remove_leftovers
-from nemo_ext.config.schema import Checkpoint
+from nemo_ext.config.schema import Checkpoint, Lora
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import read_json
+from nemo_ext.models.reading import WeightFiles
 
 FORMAT_VERSION = 1
 STATE_FILE, ARRAYS_FILE, TENSORS, SIDE_FILES = "state.json", "state.safetensors", "tensors", "model"
+MODEL_IDENTITY, LORA_IDENTITY = "the model at model.path", "model.lora"
 
 
 class State(BaseModel):
@@ -25,6 +27,16 @@ class State(BaseModel):
     score: float | None  # from this step's validation; higher is better
     identity: dict[str, Any]  # what must not change on resuming
     parts: dict[str, Any]  # the data stream's, the trainer's and the algorithm's own state
+    base: str | None = None  # the model that the run started from, which adapters need
+    expert_layout: str | None = None  # of that model
+
+    @property
+    def lora(self) -> Lora:
+        return Lora(**self.identity.get(LORA_IDENTITY) or {})
+
+    def require_base(self, weights: WeightFiles, path: Path) -> None:
+        if self.lora.rank and weights.fingerprint() != self.identity[MODEL_IDENTITY]:
+            raise UserError(f"the checkpoint's adapters were trained on {self.base}, and {path} is another model")
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:

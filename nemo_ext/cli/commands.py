@@ -48,7 +48,7 @@ def demo(
 ) -> None:
     """Teach a tiny model to name colours, on the CPU, in a few minutes."""
     require()
-    from nemo_ext.demo.run import run_demo
+    from nemo_ext.jobs.demo import run_demo
 
     result = run_demo(out, seed)
     print(f"\nAccuracy on {result.pictures} unseen pictures (chance is {result.chance:.2f})")
@@ -63,7 +63,7 @@ def demo(
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a recipe, or resume it where run.dir has a checkpoint."""
     settings = _load(recipe, overrides)
-    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.train import train
 
     train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
@@ -78,7 +78,7 @@ def score(
 ) -> None:
     """Write the trainer's log-probs for each conversation's assistant turns."""
     settings = _load(recipe, overrides).changed("data", train=None, validation=None)
-    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.score import score
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -100,7 +100,7 @@ def evaluate(
     """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
     settings = _load(recipe, overrides).changed("data", train=None)
     from nemo_ext.cli.tables import show_evaluation
-    from nemo_ext.demo.assets import with_demo_assets
+    from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.evaluate import choose_weights, evaluate
 
     run = Path(settings.run.dir).expanduser()
@@ -129,12 +129,15 @@ def report(
 def export(
     checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapters for PEFT, unmerged.")] = False,
+    base: Annotated[str | None, typer.Option(help="Where LoRA's base model is, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face model."""
     require()
     from nemo_ext.checkpoints.export import export_checkpoint
 
-    print(f"The model of step {export_checkpoint(checkpoint, folder)} is in {folder}")
+    step = export_checkpoint(checkpoint, folder, adapter=adapter, base=base)
+    print(f"The {'adapter' if adapter else 'model'} of step {step} is in {folder}")
 
 
 @app.command()
@@ -243,6 +246,7 @@ def import_recipe(
 def tiny_model(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     like: Annotated[str | None, typer.Option(help="Keep this checkpoint's family, tokenizer and processor.")] = None,
+    family: Annotated[str | None, typer.Option(help="Without --like: a model type. By default qwen3_vl_moe.")] = None,
     seed: Seed = 0,
 ) -> None:
     """Write a small random model."""
@@ -251,8 +255,10 @@ def tiny_model(
     from nemo_ext.models.pretrained import locate
     from nemo_ext.models.tiny import write_tiny_model
 
+    if like and family:
+        raise UserError("--like decides the family, so leave --family out")
     if like is None:
-        write_demo_model(folder, seed)
+        write_demo_model(folder, seed, family=family or "qwen3_vl_moe")
     else:
         write_tiny_model(folder, locate(like, weights=False), seed)
     print(f"The model is in {folder}")

@@ -49,7 +49,7 @@ class Node:
             os.close(descriptor)
         else:
             self._wait("the first node", lambda: (self._meeting / "ready-0").exists())
-        from nemo_ext.cluster.ray_session import short_temp_folder
+        from nemo_ext.ray_session import short_temp_folder
 
         folder = short_temp_folder()
         try:
@@ -81,7 +81,7 @@ class Node:
     def _start_ray(self, folder: str) -> None:
         from ray.scripts.scripts import start
 
-        from nemo_ext.cluster.ray_session import without_api_server
+        from nemo_ext.ray_session import without_api_server
 
         first = self._first_port
         options = [f"--{name}-port={first + number}" for number, name in enumerate(_FIXED_PORTS, start=1)]

@@ -12,11 +12,11 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_ext.cluster.actors import ActorRanks, Slot, Supervision, results
-from nemo_ext.cluster.ray_session import cluster_address, ray_session
 from nemo_ext.cluster.replica import Replica
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Cluster, Recipe
 from nemo_ext.errors import UserError
+from nemo_ext.ray_session import cluster_address, ray_session
 from nemo_ext.requirements import packages_for, require
 from nemo_ext.rollout.refit import Connection, transport_for
 

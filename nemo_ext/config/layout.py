@@ -16,12 +16,15 @@ class DecoderShape:
     heads: int
     kv_heads: int
     head_size: int
-    experts: int
-    top_k: int
-    expert_width: int
+    mlp_width: int  # of each expert, where there are experts
     vocab: int
     norm_eps: float
-    deepstack_levels: int
+    experts: int = 0
+    top_k: int = 0
+    deepstack_levels: int = 0
+    has_qk_norm: bool = False
+    has_qkv_bias: bool = False
+    is_tied: bool = False  # the head is the embedding
 
     def padded_vocab(self, tensor: int) -> int:
         return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
@@ -30,7 +33,8 @@ class DecoderShape:
     def parameters(self) -> int:
         """Roughly: the matrices alone."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.hidden * (2 * self.vocab + self.layers * (attention + 3 * self.experts * self.expert_width))
+        mlp = 3 * max(self.experts, 1) * self.mlp_width
+        return self.hidden * ((2 - self.is_tied) * self.vocab + self.layers * (attention + mlp))
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,13 @@ class Layout:
 def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
     parallel, cluster = recipe.parallel, recipe.cluster
     require_divisor("parallel.tensor", parallel.tensor, shape.kv_heads, "key-value heads")
+    for_experts = {
+        "parallel.expert": parallel.expert > 1,
+        "rollout.expert_parallel": recipe.rollout.expert_parallel,
+        "rollout.replay_routes": recipe.rollout.replay_routes,
+    }
+    if not shape.experts and (keys := [key for key, is_set in for_experts.items() if is_set]):
+        raise UserError(f"the model has no experts, so it cannot use {' or '.join(keys)}")
     require_divisor("parallel.expert", parallel.expert, shape.experts, "experts")
     # Attention and experts divide the same ranks of a stage in two different ways.
     fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
@@ -126,9 +137,10 @@ def _stage_layers(recipe: Recipe, shape: DecoderShape) -> tuple[int, ...]:
     stages, given = recipe.parallel.pipeline, recipe.parallel.stage_layers
     most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
     if stages > most_stages:
+        why = f", since the first must hold the {shape.deepstack_levels} that take DeepStack features"
         raise UserError(
-            f"parallel.pipeline={stages} is too many stages for {shape.layers} layers, since the first must hold the "
-            f"{shape.deepstack_levels} that take DeepStack features; use parallel.pipeline={most_stages} or fewer"
+            f"parallel.pipeline={stages} is too many stages for {shape.layers} layers"
+            f"{why * (shape.deepstack_levels > 1)}; use parallel.pipeline={most_stages} or fewer"
         )
     even = _spread(shape.layers, stages)
     if even[0] < shape.deepstack_levels:

@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from nemo_ext.config.schema import Data
+from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
@@ -18,14 +20,27 @@ _TYPED = "\ufdd0"
 _NOT_A_CHARACTER = re.compile(f"[{_TYPED}\ud800-\udfff]")
 _OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
 
+type MakeResizer = Callable[[Tokenizer, int | None, int | None], ImageResizer]
+
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, image_token_id: int) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, image_token_id: int, make_resizer: MakeResizer | None = None) -> None:
+        self.tokenizer, self._make_resizer = tokenizer, make_resizer
         self._image_token_id = image_token_id
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
         self._learn_turn_markers()
+
+    def resizer(self, settings: Data) -> ImageResizer | None:
+        """None for a checkpoint without an image processor."""
+        if self._make_resizer is None or self.tokenizer.image_processor is None:
+            return None
+        return self._make_resizer(self.tokenizer, settings.min_pixels, settings.max_pixels)
+
+    def require_resizer(self, settings: Data) -> ImageResizer:
+        if (resizer := self.resizer(settings)) is None:
+            raise UserError(f"images are needed, but {self.tokenizer.why_no_images}")
+        return resizer
 
     def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
         """The conversation with an open assistant turn, and nothing to train on yet."""
@@ -50,21 +65,31 @@ class ChatEncoder:
 
     def _learn_turn_markers(self) -> None:
         """Ask the template how it opens and ends an assistant turn, and what it writes on the model's behalf."""
-        user, assistant = {"role": "user", "content": "?"}, {"role": "assistant", "content": _TYPED}
-        start = len(self.tokenizer.render([user]))
+        # Some templates show nothing for content that is a plain string.
+        self._takes_strings = _TYPED in self.tokenizer.render([{"role": "user", "content": _TYPED}])
+        user, assistant = (self._for_template(each) for each in (_OPENING[0], Message("assistant", (_TYPED,))))
+        asked = self.tokenizer.render([user])
+        start = len(asked)
+        self._shows_tools = asked != self.tokenizer.render(
+            [user], tools=[{"type": "function", "function": {"name": "f"}}]
+        )
         opening = self.tokenizer.render([user], open_turn=True)[start:]
         before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_TYPED)
         header = os.path.commonprefix([opening, before])  # noqa: RUF071 - text, not paths
         end = self._control.search(after)
-        if end is None or not self._control.search(header):
+        if end is None or not (self._control.search(header) or end[0] in asked):
             raise UserError("the chat template does not mark assistant turns with special tokens")
         self.prefill = opening.removeprefix(header)
         self.end_of_turn_id = self.tokenizer.control_ids[end[0]]
-        pattern = f"{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
+        # A header of plain words, which a user could type, counts only right after the end of a turn.
+        anchor = "" if self._control.search(header) else f"(?<={re.escape(asked[asked.rindex(end[0]) :])})"
+        pattern = f"{anchor}{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
         self._assistant_turn = re.compile(pattern, re.DOTALL)
 
     def _render(self, sample: Sample, open_turn: bool) -> str:
-        messages = self._mark_typed([_for_template(message) for message in sample.messages])
+        if sample.tools and not self._shows_tools:
+            raise UserError("the model's chat template has no place for tools; tools.dialect=openthinkimg needs none")
+        messages = self._mark_typed([self._for_template(message) for message in sample.messages])
         return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.tools))
 
     def _mark_typed(self, value: Any) -> Any:
@@ -101,8 +126,8 @@ class ChatEncoder:
             if piece_ids == [self._image_token_id]:
                 if places < len(images):
                     spans.append(ImageSpan(len(ids), images[places]))
-                    context = images[places].tokens
-                    piece_ids *= context
+                    piece_ids = images[places].token_ids(self._image_token_id)
+                    context = len(piece_ids)
                 places += 1
             else:
                 for start, stop in targets:
@@ -116,20 +141,20 @@ class ChatEncoder:
             raise UserError(f"the chat template shows {places} of {len(images)} images; put them in user or tool turns")
         return Trajectory(np.array(ids, np.int64), np.array(is_target, bool), tuple(spans))
 
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        content: list[dict[str, str]] = []
+        for part in filter(None, message.parts):
+            if not isinstance(part, str):
+                content.append({"type": "image"})
+            elif content and content[-1]["type"] == "text":
+                content[-1]["text"] += part  # joined first, or two parts could spell a control token together
+            else:
+                content.append({"type": "text", "text": part})
+        if self._takes_strings and all(item["type"] == "text" for item in content):
+            return {"role": message.role, "content": message.text, **message.extras}
+        return {"role": message.role, "content": content or [{"type": "text", "text": ""}], **message.extras}
+
 
 def printable(text: str) -> str:
     """For text that cannot be refused, such as a tool's: what is not a character becomes U+FFFD."""
     return _NOT_A_CHARACTER.sub("\ufffd", text)
-
-
-def _for_template(message: Message) -> dict[str, Any]:
-    content: list[dict[str, str]] = []
-    for part in message.parts:
-        if not isinstance(part, str):
-            content.append({"type": "image"})
-        elif content and content[-1]["type"] == "text":
-            content[-1]["text"] += part  # joined first, or two parts could spell a control token together
-        else:
-            content.append({"type": "text", "text": part})
-    has_image = any(item["type"] == "image" for item in content)
-    return {"role": message.role, "content": content if has_image else message.text, **message.extras}

@@ -11,7 +11,6 @@ from pathlib import Path
 from nemo_ext.config.schema import Data, Sources, as_sources
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.rows import BadRow, Rows
 from nemo_ext.data.sample import Sample
 from nemo_ext.errors import UserError
@@ -49,8 +48,7 @@ class Dataset:
         self._settings, self._chat, self._as_prompts = settings, chat, as_prompts
         self._max_images, self._answer_needed_by = max_images, answer_needed_by
         self._introduce_tools = introduce_tools
-        processor = chat.tokenizer.image_processor
-        self._resizer = processor and ImageResizer(processor, settings.min_pixels, settings.max_pixels)
+        self._resizer = chat.resizer(settings)
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
         self.skipped: set[int] = set()  # malformed
         self._unusable_in_a_row = 0

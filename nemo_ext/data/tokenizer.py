@@ -16,7 +16,7 @@ _IN_USE = threading.Lock()  # transformers keeps `split_special_tokens` as state
 
 class Tokenizer:
     def __init__(self, source: Any, chat_template: str | None = None) -> None:
-        self.image_processor = getattr(source, "image_processor", None)
+        self.image_processor: Any = getattr(source, "image_processor", None)
         self._template = chat_template or getattr(source, "chat_template", None)
         if isinstance(source, transformers.ProcessorMixin):
             source = source.tokenizer

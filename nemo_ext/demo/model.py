@@ -1,4 +1,4 @@
-"""A Qwen3-VL-MoE with a small vocabulary of its own, so that nothing has to be downloaded."""
+"""A tiny model of any family, with a small vocabulary of its own, so that nothing has to be downloaded."""
 
 import tempfile
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as ARCHITECTURES
 
 from nemo_ext.demo.colours import COLOURS, QUESTION
+from nemo_ext.models.pretrained import family_of
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.models.writing import write_json
 
@@ -17,47 +19,85 @@ _PLACEHOLDERS = {
     "image": "<|image_pad|>",
     "video": "<|video_pad|>",
 }
+_TILE_MARKERS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+_TILE_MARKERS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+type Files = dict[str, dict[str, Any]]
 
 
 def write_demo_model(
-    folder: Path, seed: int = 0, text_config: dict[str, Any] | None = None, tokens: Sequence[str] = ()
+    folder: Path,
+    seed: int = 0,
+    text_config: dict[str, Any] | None = None,
+    tokens: Sequence[str] = (),
+    family: str = "qwen3_vl_moe",
 ) -> None:
+    family_of({"model_type": family})
     with tempfile.TemporaryDirectory() as scratch:
-        _write_side_files(Path(scratch), tokens)
+        _write_side_files(Path(scratch), family, tokens)
         write_tiny_model(folder, like=Path(scratch), seed=seed, text_config=text_config)
 
 
-def _write_side_files(folder: Path, tokens: Sequence[str]) -> None:
+def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
+    is_tiled, template = family == "idefics3", (Path(__file__).parent / "chat_template.jinja").read_text("utf-8")
     # Byte-level, so any text can be encoded; the task's own words are single tokens.
     words = [QUESTION, *COLOURS, "system", "user", "assistant"]
-    controls = ["<|im_start|>", "<|im_end|>", *_PLACEHOLDERS.values()]
+    controls = ["<|im_start|>", "<|im_end|>", *(_TILE_MARKERS if is_tiled else _PLACEHOLDERS.values())]
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(
         words, vocab_size=1000, new_special_tokens=controls, show_progress=False
     )
     tokenizer.add_tokens(["<answer>", "</answer>", "<think>", "</think>", *tokens])
     tokenizer.eos_token = "<|im_end|>"
-    tokenizer.chat_template = (Path(__file__).parent / "chat_template.jinja").read_text(encoding="utf-8")
+    tokenizer.chat_template = (
+        template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>") if is_tiled else template
+    )
     tokenizer.save_pretrained(folder)
 
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    rope = {"rope_type": "default", "mrope_interleaved": True}
-    text = {"model_type": "qwen3_vl_moe_text", "vocab_size": len(tokenizer), "rope_theta": 10000, "rope_scaling": rope}
-    geometry = {"patch_size": 16, "temporal_patch_size": 2}
+    text = {"vocab_size": len(tokenizer), "rope_theta": 10000, "max_position_embeddings": 32768}
+    files = (_smolvlm_files if is_tiled else _qwen_files)(
+        family, tokenizer, text | {"eos_token_id": ends["eos_token_id"]}
+    )
+    files["config"] |= {"architectures": [ARCHITECTURES[family]], "model_type": family}
+    for name, content in (files | {"generation_config": ends}).items():
+        write_json(folder / f"{name}.json", content)
+
+
+def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
+    is_third = family.startswith("qwen3")
+    generation = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
+    rope = {"rope_type": "default"} | ({"mrope_interleaved": True} if is_third else {})
+    geometry = {"patch_size": 16 if is_third else 14, "temporal_patch_size": 2}
     config = {
-        "architectures": ["Qwen3VLMoeForConditionalGeneration"],
-        "model_type": "qwen3_vl_moe",
-        "tie_word_embeddings": False,
-        "text_config": text | {"eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 32768},
+        "tie_word_embeddings": family in ("qwen3_vl", "qwen2_vl"),  # as in their smallest releases
+        "text_config": text | {"model_type": f"{family}_text", "rope_scaling": rope, "bos_token_id": None},
         "vision_config": geometry | {"spatial_merge_size": 2},
     } | {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _PLACEHOLDERS.items()}
-    processor = geometry | {
-        "processor_class": "Qwen3VLProcessor",
-        "merge_size": 2,
-        "size": {"shortest_edge": 32 * 32, "longest_edge": 512 * 512},
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
+    size = {"shortest_edge": 32 * 32, "longest_edge": 512 * 512}
+    processor = geometry | _NORMALIZATION | {"processor_class": f"{generation}Processor", "merge_size": 2, "size": size}
+    video = {"video_processor_type": f"Qwen{3 if is_third else 2}VLVideoProcessor"}
+    return {
+        "config": config,
+        "preprocessor_config": processor | {"image_processor_type": "Qwen2VLImageProcessor"},
+        "video_preprocessor_config": processor | video,
     }
-    write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", ends)
-    write_json(folder / "preprocessor_config.json", processor | {"image_processor_type": "Qwen2VLImageProcessor"})
-    write_json(folder / "video_preprocessor_config.json", processor | {"video_processor_type": "Qwen3VLVideoProcessor"})
+
+
+def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
+    """Tiles of 64 pixels and four tokens."""
+    config = {
+        "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+        "pad_token_id": tokenizer.pad_token_id,
+        "scale_factor": 2,
+        "tie_word_embeddings": False,
+        "text_config": text | {"model_type": "llama"},
+        "vision_config": {"image_size": 64, "patch_size": 16},
+    }
+    kind = {"processor_class": "Idefics3Processor"}
+    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    return {
+        "config": config,
+        "preprocessor_config": kind | sizes | _NORMALIZATION | {"image_processor_type": "Idefics3ImageProcessor"},
+        "processor_config": kind | {"image_seq_len": 4},
+    }

@@ -9,7 +9,6 @@ from pydantic import ValidationError
 
 from nemo_ext.config.schema import Recipe, as_sources
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.rows import Rows
 from nemo_ext.errors import UserError
 from nemo_ext.experience.art import art_group
@@ -21,7 +20,7 @@ from nemo_ext.trajectory import TrajectoryGroup
 
 def to_group(record: Any, name: str, recipe: Recipe, model: Pretrained, finder: ImageFinder) -> TrajectoryGroup:
     """A list of trajectories, or an object that has one under `trajectories`."""
-    resizer = ImageResizer(model.image_processor, recipe.data.min_pixels, recipe.data.max_pixels)
+    resizer = model.chat.require_resizer(recipe.data)
     records = record.get("trajectories") if isinstance(record, dict) else record
     if not isinstance(records, list) or not records:
         raise UserError("a group must be a list of trajectories, or an object with one under trajectories")

@@ -13,12 +13,12 @@ import numpy as np
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Example
 from nemo_ext.data.stream import Stream
+from nemo_ext.experience.agreement import require_the_same_model, unify_prompt_routes
 from nemo_ext.experience.answering import Answered, Answerer
 from nemo_ext.experience.saved_rollouts import save_rollouts
 from nemo_ext.experience.source import Experience, Metrics, batch_metrics
 from nemo_ext.experience.stored_groups import restore_groups, store_groups
 from nemo_ext.policy.trainer import Trainer
-from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
 from nemo_ext.threads import Task
 from nemo_ext.trajectory import TrajectoryGroup
 

@@ -20,6 +20,7 @@ from nemo_ext.errors import UserError
 from nemo_ext.experience.answering import Answered, Answerer
 from nemo_ext.jobs.setup import open_data, open_model
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
 from nemo_ext.rewards.pool import Rewards
 from nemo_ext.rollout.playing import Player
 
@@ -37,8 +38,7 @@ def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | N
         if (folder / "config.json").exists():
             return recipe.changed("model", path=str(folder)), None
     checkpoint = find_checkpoint(given).absolute()
-    State.read(checkpoint)
-    return recipe, checkpoint
+    return recipe.changed("model", lora=State.read(checkpoint).lora), checkpoint
 
 
 def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) ->
     recipe, model, layout = open_model(recipe if tools else recipe.model_copy(update={"tools": Tools()}))
     if checkpoint and Pretrained(checkpoint / SIDE_FILES).tensor_shapes != model.tensor_shapes:
         raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
+    if checkpoint:
+        State.read(checkpoint).require_base(WeightFiles(model, recipe.model.expert_layout), model.folder)
     player, rewards = Player(recipe), Rewards(recipe)
     player.toolbox.check()
     examples = open_data(sources, recipe, model, rewards.answer_needed_by).first_examples(recipe.validation.max_rows)

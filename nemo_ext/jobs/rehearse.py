@@ -8,13 +8,13 @@ from typing import Any
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.demo.assets import PREFIX, with_demo_assets
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
+from nemo_ext.jobs.demo_assets import PREFIX, with_demo_assets
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import train
 from nemo_ext.models.pretrained import locate
-from nemo_ext.models.qwen3_vl.released import RELEASED
+from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.monitor.metrics import read_metrics
 
@@ -112,7 +112,7 @@ def _write_stand_in(path: str, folder: Path) -> list[str]:
     except UserError:
         if path not in RELEASED:
             raise
-        write_demo_model(folder)
+        write_demo_model(folder, family=RELEASED[path]["model_type"])
         return [f"the tokenizer and chat template of {path}, which could not be fetched; the demo's stood in"]
     write_tiny_model(folder, source)
     return []

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nemo_ext.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe, Sources
 from nemo_ext.data.dataset import Dataset
@@ -38,9 +39,10 @@ def open_data(sources: Sources, recipe: Recipe, model: Pretrained, answer_needed
 def run_identity(recipe: Recipe, model: Pretrained) -> dict[str, Any]:
     """What must stay the same for a run to resume, under the name that an error would give it."""
     return {
-        "the model at model.path": WeightFiles(model, recipe.model.expert_layout).fingerprint(),
+        MODEL_IDENTITY: WeightFiles(model, recipe.model.expert_layout).fingerprint(),
         "model.dtype": recipe.model.dtype,
         "model.freeze": sorted(recipe.model.freeze),
+        LORA_IDENTITY: recipe.model.lora.model_dump() if recipe.model.lora.rank else None,
         "algorithm.name": recipe.algorithm.name,
         "run.seed": recipe.run.seed,
         "data.shuffle": recipe.data.shuffle,

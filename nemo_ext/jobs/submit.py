@@ -10,8 +10,8 @@ import huggingface_hub.constants
 from nemo_ext.cluster.slurm import Site, job_script, with_mounts_for
 from nemo_ext.config.loading import load_recipe, to_yaml
 from nemo_ext.config.schema import as_sources
-from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.errors import UserError
+from nemo_ext.jobs.demo_assets import with_demo_assets
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import Training
 

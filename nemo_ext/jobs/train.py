@@ -126,6 +126,8 @@ class Training:
             run_loop(recipe, self.held_out, experience, trainer, monitor, snapshots, checkpoints)
         experience.hand_back()
         trainer.export(self.folder / "hf")
+        if recipe.model.lora.rank:
+            trainer.export_adapter(self.folder / "adapter")
         write_atomically(self.folder / _FINISHED, str(recipe.run.steps))
         log.info("The trained model is in %s", self.folder / "hf")
         return experience

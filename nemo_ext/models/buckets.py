@@ -58,12 +58,12 @@ def plan_buckets(shapes: dict[str, Shape], dtype: torch.dtype, limit: int) -> li
     return [*buckets, Bucket(tuple(chunks), used, dtype)]
 
 
-def fill_buckets(buckets: Iterable[Bucket], tensor_of: Callable[[str], Tensor]) -> Iterator[tuple[Bucket, Tensor]]:
-    """For weights that one process holds whole."""
+def fill_buckets(buckets: Iterable[Bucket], rows_of: Callable[[Chunk], Tensor]) -> Iterator[tuple[Bucket, Tensor]]:
+    """For weights that one process can read."""
     for bucket in buckets:
         data = torch.zeros(bucket.size, dtype=torch.uint8)
         for chunk, rows in bucket.views(data):
-            rows.copy_(tensor_of(chunk.name)[chunk.start : chunk.stop])
+            rows.copy_(rows_of(chunk))
         yield bucket, data
 
 

@@ -18,7 +18,7 @@ from nemo_ext.kernels.logprobs import HeadKernels, Softmax, target_logprobs
 from nemo_ext.models.family import Family
 from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.layers import TreeParams, block_spec
-from nemo_ext.models.table import Piece, Place, Row, local_pieces
+from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
@@ -29,7 +29,8 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "num_attention_heads": shape.heads,
         "num_query_groups": shape.kv_heads,
         "kv_channels": shape.head_size,
-        "qk_layernorm": True,
+        "qk_layernorm": shape.has_qk_norm,
+        "add_qkv_bias": shape.has_qkv_bias,
         "normalization": "RMSNorm",
         "layernorm_epsilon": shape.norm_eps,
         "gated_linear_unit": True,
@@ -37,10 +38,10 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "add_bias_linear": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "ffn_hidden_size": shape.expert_width,
-        "moe_ffn_hidden_size": shape.expert_width,
-        "num_moe_experts": shape.experts,
-        "moe_router_topk": shape.top_k,
+        "ffn_hidden_size": shape.mlp_width,
+        "moe_ffn_hidden_size": shape.mlp_width if shape.experts else None,
+        "num_moe_experts": shape.experts or None,
+        "moe_router_topk": shape.top_k or 2,  # without experts it is only validated, and 1 is refused
         "moe_router_dtype": "fp32",
         "moe_enable_routing_replay": True,  # used for the packs that carry routes
         "moe_router_load_balancing_type": "none",
@@ -62,6 +63,7 @@ class VisionLanguageModel(GPTModel):
             vocab_size=family.shape.padded_vocab(config.tensor_model_parallel_size),
             max_sequence_length=0,  # positions come as explicit angles
             position_embedding_type="none",
+            share_embeddings_and_output_weights=family.shape.is_tied,
             pre_process=pre_process,
             post_process=post_process,
             pg_collection=groups,
@@ -91,7 +93,8 @@ class VisionLanguageModel(GPTModel):
             # Each tensor-parallel rank encodes its own share of the images, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
-            enable = getattr(self.vision, "activation_checkpointing_enable", self.vision.gradient_checkpointing_enable)
+            tower = next(module for module in self.vision.modules() if hasattr(module, "gradient_checkpointing_enable"))
+            enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
             enable({"use_reentrant": False})  # transformers renamed it after 5.19
 
     @property
@@ -106,8 +109,9 @@ class VisionLanguageModel(GPTModel):
         return Cut(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
     def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Piece]:
-        """Where this rank's parameters lie in the checkpoint's tensors."""
-        tensors = {name: value_of(parameter) for name, parameter in self.named_parameters()}
+        """Where this rank's parameters lie in the tensors of the model's table, or of its adapters'."""
+        of_adapters = is_adapter(table[0].megatron[0])
+        tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}
         return list(local_pieces(tensors, table, self.family.shape, self.place))
 
     def freeze(self, parts: Collection[str]) -> None:
@@ -123,6 +127,8 @@ class VisionLanguageModel(GPTModel):
     ) -> Tensor:
         """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets]."""
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
+        if hidden is not None and self.training and not hidden.requires_grad:
+            hidden.requires_grad_()  # or a recomputed layer above a frozen embedding would get no backward pass
         hidden = self.decoder(
             hidden,
             attention_mask=None,
@@ -134,7 +140,7 @@ class VisionLanguageModel(GPTModel):
             return hidden
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.pg_collection.tp)
-        weight = self.output_layer.weight
+        weight = self.shared_embedding_or_output_weight() if self.family.shape.is_tied else self.output_layer.weight
         ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
         softmax = self._softmax(weight, temperature, banned_ids)
         hidden = hidden[:, 0].index_select(0, inputs.target_rows)

@@ -14,7 +14,7 @@ class Flops:
     """Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation."""
 
     def __init__(self, model: Pretrained, recipe: Recipe) -> None:
-        self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, recipe.model.freeze
+        self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, recipe.model.frozen
         self._is_remembered = recipe.remembers_images
         self._weights: Counter[str] = Counter()  # that one token, or in the tower one patch, is multiplied with
         for row in model.table:
@@ -33,10 +33,14 @@ class Flops:
         attention = 2 * shape.layers * shape.heads * shape.head_size * int(keys_seen(pack)[:tokens].sum())
         head = len(pack.target_ids) * shape.vocab * shape.hidden
         decoder = 3 * (tokens * (weights["decoder"] + weights["router"]) + attention + head)
+        if "decoder" in self._frozen:  # LoRA needs no gradient of the matrices, so that is not counted as useful
+            decoder -= tokens * weights["decoder"] + head
 
-        patches = [image.tokens * vision.patches_per_token for image in pack.images]
-        tower = sum(count * (weights["vision"] + 2 * vision.layers * vision.hidden * count) for count in patches)
-        projector = sum(image.tokens for image in pack.images) * weights["projector"]
+        patches = [image.features * vision.patches_per_token for image in pack.images]
+        whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
+        pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)
+        tower = sum(patches) * weights["vision"] + 2 * vision.hidden * pairs
+        projector = sum(image.features for image in pack.images) * weights["projector"]
         trains_tower, trains_projector = ("vision" not in self._frozen), ("projector" not in self._frozen)
         passes = 3 if trains_tower else not self._is_remembered
         return 2 * (decoder + passes * tower + (1 + trains_tower + trains_projector) * projector)

@@ -1,5 +1,6 @@
 """Megatron's transformer layer, with attention over the prefix tree and DeepStack."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from nemo_ext.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 from nemo_ext.models.inputs import ModelInputs
@@ -67,19 +69,19 @@ class TreeLayer(TransformerLayer):
         """DeepStack features come as `context`, the one extra tensor whose gradient survives recompute."""
         inputs: ModelInputs = arguments["packed_seq_params"].inputs
         index = self.layer_number - 1
-        self._replay(inputs.routes)
-        with self.mlp.router.register_forward_hook(partial(_count_load, inputs, index)):
+        with self._routing(inputs) if self.config.num_moe_experts else nullcontext():
             hidden_states, _ = super().forward(hidden_states, **arguments)
         if context is not None and index < len(context):
             hidden_states = hidden_states.index_add(0, inputs.image_rows, context[index, :, None])
         return hidden_states, context
 
-    def _replay(self, routes: Tensor | None) -> None:
-        """Set on every call. Megatron's own queue hands a recomputed layer a later micro-batch's routes."""
-        replay = self.mlp.router.router_replay
+    def _routing(self, inputs: ModelInputs) -> RemovableHandle:
+        """Routes are set on every call. Megatron's own queue hands a recomputed layer a later micro-batch's."""
+        replay, routes = self.mlp.router.router_replay, inputs.routes
         if replay is not None:
             replay.router_replay_action = None if routes is None else RouterReplayAction.REPLAY_FORWARD
             replay.target_topk_idx = None if routes is None else routes[:, self.layer_number - 1].long()
+        return self.mlp.router.register_forward_hook(partial(_count_load, inputs, self.layer_number - 1))
 
 
 def _count_load(inputs: ModelInputs, layer: int, router: nn.Module, _: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -94,15 +96,18 @@ def layer_settings(transformer_engine: bool) -> dict[str, Any]:
 
 
 def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm, "qk_layernorm": True}
+    options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
+    options["qk_layernorm"] = config.qk_layernorm
     if config.transformer_impl == "transformer_engine":
         layer, norm = get_gpt_layer_with_transformer_engine_submodules(**options), TENorm
     else:
         layer, norm = get_gpt_layer_local_submodules(**options, normalization="RMSNorm"), RMSNorm
         attention = layer.self_attention.submodules
-        layer.input_layernorm = layer.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = RMSNorm
-        # Transformer Engine's MoE spec has no such rename, and checkpoints should not depend on the spec.
-        del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+        layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        if config.num_moe_experts:  # Transformer Engine's MoE spec has no such rename, and keys should not differ
+            del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     layer.self_attention.submodules.core_attention = TreeAttention
     layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config)
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)

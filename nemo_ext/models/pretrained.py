@@ -16,10 +16,19 @@ from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.family import Family
-from nemo_ext.models.qwen3_vl import Qwen3VLMoe
-from nemo_ext.models.table import Row, Shape, Split, tensor_shapes
+from nemo_ext.models.qwen2_5_vl import Qwen25VL
+from nemo_ext.models.qwen2_vl import Qwen2VL
+from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
+from nemo_ext.models.smolvlm import SmolVLM
+from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
 
-FAMILIES: dict[str, type[Family]] = {"qwen3_vl_moe": Qwen3VLMoe}
+FAMILIES: dict[str, type[Family]] = {
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "qwen3_vl": Qwen3VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen2_vl": Qwen2VL,
+    "idefics3": SmolVLM,
+}
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # everything but weights
 
 
@@ -52,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def family_of(config: dict[str, Any]) -> type[Family]:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
-        raise UserError(f"the model type {model_type} is not supported; these are: {', '.join(FAMILIES)}")
+        raise UserError(f"the model type {model_type} is not supported; these are: {', '.join(FAMILIES)} (SmolVLM)")
     return FAMILIES[model_type]
 
 
@@ -73,7 +82,7 @@ class Pretrained:
 
     @cached_property
     def expert_tensors(self) -> frozenset[str]:
-        return frozenset(tensor_shapes([row for row in self.table if row.split is Split.EXPERT], self.shape.layers))
+        return expert_tensors(self.table, self.shape.layers)
 
     def buckets(self, recipe: Recipe) -> list[Bucket]:
         """Trainer and engines each work out the same plan, so only bytes need to travel."""
@@ -88,7 +97,7 @@ class Pretrained:
         tokenizer = Tokenizer.load(self.folder)
         if tokenizer.size > self.shape.vocab:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
-        return ChatEncoder(tokenizer, self.family.image_token_id)
+        return ChatEncoder(tokenizer, self.family.image_token_id, self.family.resizer)
 
     @cached_property
     def image_processor(self) -> Any:

@@ -30,6 +30,10 @@ class WeightFiles:
                         self._files[name], found[name] = path, tuple(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"the weight file {path} is missing or damaged: {error}") from None
+        # Some writers keep the names that transformers uses in memory.
+        self._stored = {name: name if name in found else model.family.name_in_memory(name) for name in self._shapes}
+        found = {name: found[stored] for name, stored in self._stored.items() if stored in found}
+        self._files = {name: self._files[self._stored[name]] for name in found}
         if missing := [name for name in model.tensor_shapes if name not in found]:
             raise UserError(f"{model.folder} lacks {len(missing)} tensors, such as {missing[0]}")
 
@@ -39,7 +43,7 @@ class WeightFiles:
                 f"{model.folder} has square expert matrices, so their shape cannot show their layout. Set "
                 "model.expert_layout=released for Qwen's files, or transformers for those of save_pretrained"
             )
-        if expert_layout is None and all(found[name] != model.tensor_shapes[name] for name in experts):
+        if expert_layout is None and experts and all(found[name] != model.tensor_shapes[name] for name in experts):
             expert_layout = "transformers"
         self._transposed = experts if expert_layout == "transformers" else frozenset()
         for name, shape in model.tensor_shapes.items():
@@ -53,7 +57,7 @@ class WeightFiles:
         names = list(self._shapes)
         for name in names[:: max(1, len(names) // 200)]:
             corner = tuple(slice(0, min(size, 64)) for size in self._shapes[name])
-            digest.update(self._read(name, corner).float().contiguous().numpy().data)
+            digest.update(self.read(name, corner).float().contiguous().numpy().data)
         return digest.hexdigest()
 
     @torch.no_grad()
@@ -63,14 +67,14 @@ class WeightFiles:
             for start in range(whole.region[0].start, whole.region[0].stop, step):
                 piece = whole.rows(start, start + step)
                 assert piece is not None
-                piece.view.copy_(self._read(piece.name, piece.region))
+                piece.view.copy_(self.read(piece.name, piece.region))
 
-    def _read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
+    def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
         # Opened for each slice, since an open file keeps every page that was touched mapped.
         with safe_open(self._files[name], "pt") as file:
             if name in self._transposed:
-                return file.get_slice(name)[region[0], region[2], region[1]].transpose(1, 2)
-            return file.get_slice(name)[region]
+                return file.get_slice(self._stored[name])[region[0], region[2], region[1]].transpose(1, 2)
+            return file.get_slice(self._stored[name])[region]
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -14,12 +14,15 @@ from nemo_ext.config.layout import DecoderShape
 
 type Shape = tuple[int, ...]
 
+HEAD, _HEAD_TENSOR = "output_layer.weight", "lm_head.weight"
+
 
 class Split(Enum):
     NONE = auto()  # whole on every tensor-parallel rank
     OUTPUTS = auto()  # by rows; Megatron's may be padded at the end
     INPUTS = auto()  # by columns
     QKV = auto()  # three tensors, interleaved by key-value head and split by rows
+    GATED = auto()  # two tensors, each split by rows, one above the other
     EXPERT = auto()  # [experts, inputs, outputs] on disk; one transposed parameter for each expert
 
 
@@ -39,6 +42,10 @@ class Piece:
     view: Tensor
     split: Split
     parameter: str  # Megatron's name for the tensor that the view is into
+
+    @property
+    def is_tied_copy(self) -> bool:
+        return self.parameter == HEAD and self.name != _HEAD_TENSOR
 
     def rows(self, start: int, stop: int) -> "Piece | None":
         """The part within these rows of the Hugging Face tensor."""
@@ -60,7 +67,7 @@ class Place:
 
 
 def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
-    hidden, width, experts = shape.hidden, shape.expert_width, shape.experts
+    hidden, width, experts = shape.hidden, shape.mlp_width, shape.experts
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
 
     def layer(split: Split, megatron: Sequence[str], tensors: dict[str, Shape]) -> Row:
@@ -70,25 +77,38 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
     def expert(linear: str) -> list[str]:
         return [f"mlp.experts.local_experts.*.{linear}.weight", f"mlp.experts.{linear}.weight*"]
 
-    input_norm = ["input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"]
-    qkv: dict[str, Shape] = {f"self_attn.{x}_proj.weight": (queries if x == "q" else keys, hidden) for x in "qkv"}
+    def qkv(kind: str, *inputs: int) -> Row:
+        tensors = {f"self_attn.{x}_proj.{kind}": (queries if x == "q" else keys, *inputs) for x in "qkv"}
+        return layer(Split.QKV, [f"self_attention.linear_qkv.{kind}"], tensors)
+
+    def norm(name: str, *megatron: str) -> Row:
+        return layer(Split.NONE, megatron, {f"{name}.weight": (shape.head_size if "self_attn" in name else hidden,)})
+
+    if experts:
+        mlp = [
+            norm("post_attention_layernorm", "pre_mlp_layernorm.weight"),
+            layer(Split.NONE, ["mlp.router.weight"], {"mlp.gate.weight": (experts, hidden)}),
+            layer(Split.EXPERT, expert("linear_fc1"), {"mlp.experts.gate_up_proj": (experts, hidden, 2 * width)}),
+            layer(Split.EXPERT, expert("linear_fc2"), {"mlp.experts.down_proj": (experts, width, hidden)}),
+        ]
+    else:
+        halves: dict[str, Shape] = {f"mlp.{half}_proj.weight": (width, hidden) for half in ("gate", "up")}
+        mlp = [
+            norm("post_attention_layernorm", "pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"),
+            layer(Split.GATED, ["mlp.linear_fc1.weight"], halves),
+            layer(Split.INPUTS, ["mlp.linear_fc2.weight"], {"mlp.down_proj.weight": (hidden, width)}),
+        ]
+    embedding = ("embedding.word_embeddings.weight", *[HEAD] * shape.is_tied)  # the last stage then holds a copy
     return [
-        Row(
-            Split.OUTPUTS,
-            ("embedding.word_embeddings.weight",),
-            {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)},
-        ),
-        layer(Split.NONE, input_norm, {"input_layernorm.weight": (hidden,)}),
-        layer(Split.QKV, ["self_attention.linear_qkv.weight"], qkv),
-        layer(Split.NONE, ["self_attention.q_layernorm.weight"], {"self_attn.q_norm.weight": (shape.head_size,)}),
-        layer(Split.NONE, ["self_attention.k_layernorm.weight"], {"self_attn.k_norm.weight": (shape.head_size,)}),
+        Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)}),
+        norm("input_layernorm", "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
+        qkv("weight", hidden),
+        *[qkv("bias")] * shape.has_qkv_bias,
+        *[norm(f"self_attn.{x}_norm", f"self_attention.{x}_layernorm.weight") for x in "qk" if shape.has_qk_norm],
         layer(Split.INPUTS, ["self_attention.linear_proj.weight"], {"self_attn.o_proj.weight": (hidden, queries)}),
-        layer(Split.NONE, ["pre_mlp_layernorm.weight"], {"post_attention_layernorm.weight": (hidden,)}),
-        layer(Split.NONE, ["mlp.router.weight"], {"mlp.gate.weight": (experts, hidden)}),
-        layer(Split.EXPERT, expert("linear_fc1"), {"mlp.experts.gate_up_proj": (experts, hidden, 2 * width)}),
-        layer(Split.EXPERT, expert("linear_fc2"), {"mlp.experts.down_proj": (experts, width, hidden)}),
+        *mlp,
         Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}),
-        Row(Split.OUTPUTS, ("output_layer.weight",), {"lm_head.weight": (shape.vocab, hidden)}),
+        *[Row(Split.OUTPUTS, (HEAD,), {_HEAD_TENSOR: (shape.vocab, hidden)})] * (not shape.is_tied),
     ]
 
 
@@ -107,6 +127,14 @@ def tensor_shapes(table: Sequence[Row], layers: int) -> dict[str, Shape]:
     for layer in range(layers):
         shapes |= {name.replace("*", str(layer)): shape for name, shape in patterns.items() if "*" in name}
     return shapes
+
+
+def is_adapter(parameter: str) -> bool:
+    return ".adapters." in parameter
+
+
+def expert_tensors(table: Sequence[Row], layers: int) -> frozenset[str]:
+    return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT], layers))
 
 
 def local_pieces(
@@ -144,6 +172,9 @@ def _cut(
             yield name, (0, place.tensor_rank * tensor.shape[1]), tensor
         case Split.EXPERT:
             yield name, (place.first_expert + indices[1],), tensor.T[None]
+        case Split.GATED:
+            for name, view in zip(full, tensor.chunk(2), strict=True):
+                yield name, (place.tensor_rank * len(view),), view
         case Split.QKV:
             sizes = [size[0] // shape.kv_heads for size in full.values()]
             heads = tensor.split(sum(sizes))

@@ -20,7 +20,7 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[
     copy_side_files(like, folder, "float32")
     config = read_json(folder / "config.json")
     family_of(config).shrink(config)
-    config["text_config"] |= text_config or {}
+    config.get("text_config", config).update(text_config or {})
     write_json(folder / "config.json", config)
 
     model = Pretrained(folder)
@@ -28,5 +28,8 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[
         torch.manual_seed(seed)
         weights = transformers.AutoModelForImageTextToText.from_config(model.family.config).state_dict()
     buckets = plan_buckets(model.tensor_shapes, torch.float32, 2**26)
-    filled = fill_buckets(buckets, lambda name: model.as_released(name, weights[name]))
+    released = {
+        name: model.as_released(name, weights[model.family.name_in_memory(name)]) for name in model.tensor_shapes
+    }
+    filled = fill_buckets(buckets, lambda chunk: released[chunk.name][chunk.start : chunk.stop])
     write_weights(folder, model.tensor_shapes, torch.float32, filled)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nemo_ext.data.images import smallest_image
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.trajectory import Image
 
@@ -19,19 +18,19 @@ class ImageShare:
     ) -> None:
         self._model, self._memory, self._is_one_of_several = model, memory, ranks > 1
         loads, starts, owners = np.zeros(ranks, np.int64), np.empty(len(images), np.int64), np.empty(len(images), int)
-        largest_first = sorted(range(len(images)), key=lambda index: -images[index].tokens)
+        largest_first = sorted(range(len(images)), key=lambda index: -images[index].features)
         for index in largest_first:
             owners[index] = loads.argmin()
             starts[index] = loads[owners[index]]
-            loads[owners[index]] += images[index].tokens
+            loads[owners[index]] += images[index].features
         # A rank without an image encodes a blank, so that every rank's backward pass has the same collectives.
         self.images = [images[index] for index in largest_first if owners[index] == rank]
-        self.images = self.images or [smallest_image(model.image_processor)]
+        self.images = self.images or [model.family.smallest_image()]
         self._longest = int(loads.max())
         starts += owners * self._longest
         # For each of the pack's features, its place once all shares are gathered.
         self.places = np.concatenate(
-            [start + np.arange(each.tokens) for start, each in zip(starts, images, strict=True)]
+            [start + np.arange(each.features) for start, each in zip(starts, images, strict=True)]
         )
 
     def features(self, vision: nn.Module) -> Tensor:
@@ -46,7 +45,7 @@ class ImageShare:
         if self._memory is None:
             return self._run_tower(vision, self.images, device)
         if new := list({image.key: image for image in self.images if image.key not in self._memory}.values()):
-            outputs = self._run_tower(vision, new, device).cpu().split([image.tokens for image in new])
+            outputs = self._run_tower(vision, new, device).cpu().split([image.features for image in new])
             self._memory.update(zip((image.key for image in new), outputs, strict=True))
         return torch.cat([self._memory[image.key].to(device) for image in self.images])
 

@@ -99,7 +99,7 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
         member_segments.append(len(paths) - 1)
         for span in trajectory.images:
             if branch.shared <= span.start < branch.length:
-                images.add(span.image, path[span.start : span.stop])
+                images.add(span.image, path[span.start + span.image.feature_places])
         targets = np.flatnonzero(trajectory.is_target)
         target_rows.append(path[targets - 1])
         target_ids.append(trajectory.token_ids[targets])
@@ -145,10 +145,10 @@ class _ImagePlaces:
     def add(self, image: Image, rows: np.ndarray) -> None:
         if not self._share or image.key not in self._first_feature:
             self._first_feature[image.key] = self._feature_count
-            self._feature_count += image.tokens
+            self._feature_count += image.features
             self.images.append(image)
         self.rows.append(rows)
-        self.features.append(self._first_feature[image.key] + np.arange(image.tokens))
+        self.features.append(self._first_feature[image.key] + np.arange(image.features))
 
 
 def _join(arrays: list[np.ndarray]) -> np.ndarray:

@@ -13,9 +13,9 @@ def layer_activations(shape: DecoderShape, size: int, key_repeats: float) -> flo
     """Bytes for each token in one decoder layer, over all tensor-parallel ranks together."""
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     norms = 2 * 3 * shape.hidden  # each one's input, normalised input and output
-    attention = (queries + 2 * keys) + (queries + keys) + 2 * queries + 2 * keys * key_repeats
-    experts = shape.top_k * (2 * shape.hidden + 5 * shape.expert_width)
-    return size * (norms + attention + experts) + 4 * 2 * shape.experts
+    attention = (queries + 2 * keys) + (queries + keys) * shape.has_qk_norm + 2 * queries + 2 * keys * key_repeats
+    mlp = shape.top_k * (2 * shape.hidden + 5 * shape.mlp_width) if shape.experts else 4 * shape.mlp_width
+    return size * (norms + attention + mlp) + 4 * 2 * shape.experts
 
 
 def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
@@ -40,7 +40,7 @@ def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens
     """For a micro-batch that is all images. They are dealt out whole, so a rank may get one above its share."""
     vision, size = model.family.vision_shape, recipe.model.dtype_bytes
     layer = size * (10 * vision.hidden + 2 * vision.mlp_width)
-    if "vision" in recipe.model.freeze:
+    if "vision" in recipe.model.frozen:
         kept = 3 * size * vision.hidden * (1 + model.shape.deepstack_levels)  # the projectors' alone
     else:
         kept = vision.layers * (size * vision.hidden if recipe.train.recompute else layer)

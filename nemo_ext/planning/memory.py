@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import Split
+from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.planning.activations import decoder_activations, head_workspace, vision_activations
 
 type Parts = dict[str, int]
@@ -66,17 +67,20 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
     trainable = _holding(recipe, model, Layout(1, 1, 1, (model.shape.layers,)), 0).trainable
-    return Estimate(layout, parameters, stages, host, size * parameters + 12 * trainable, problems)
+    stored = trainable if recipe.model.lora.rank else parameters
+    return Estimate(layout, parameters, stages, host, size * stored + 12 * trainable, problems)
 
 
 def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
     weights, trainable, optimized, largest = 0, 0, 0.0, 0
-    for row in model.table:
+    adapters = AdapterTable(model, recipe.model.lora).rows if recipe.model.lora.rank else []
+    for row in (*model.table, *adapters):
         name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
         if name.startswith("decoder.layers."):
             copies = layout.stage_layers[stage]
         else:
-            copies = int(stage == (0 if name.startswith(("vision.", "embedding.")) else layout.pipeline - 1))
+            ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
+            copies = int(stage in ends)
         if name.startswith(("embedding.", "output_layer.")):
             elements = model.shape.padded_vocab(layout.tensor) * model.shape.hidden
         replicas = layout.data * layout.context
@@ -85,7 +89,7 @@ def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _
         elif row.split is not Split.NONE:
             elements //= layout.tensor
         weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
-        if model.family.part_of(name) not in recipe.model.freeze:
+        if is_adapter(name) or model.family.part_of(name) not in recipe.model.frozen:
             trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
     return _Holding(weights, trainable, optimized, largest)
 
@@ -119,7 +123,11 @@ def _phases(
             "vision tower": vision_activations(recipe, model, layout, tokens) * (stage == 0),
         }
     }
-    if recipe.algorithm.kl_coef:
+    if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass, which makes their gradient
+        layers = layout.stage_layers[stage]
+        kept = 1 if recipe.train.recompute else layers * (layout.pipeline - stage)
+        phases["train"]["merged weights"] = (kept + 1) * weights // layers
+    if recipe.algorithm.kl_coef and not recipe.model.lora.rank:
         phases["reference"] = resident | {"reference": weights, "activations": head}
     if recipe.engine:
         # The bucket, the transport's copy, and the engine's; vLLM also holds a layer until it is complete.
@@ -164,7 +172,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
         "offloaded optimizer": offload * (state + 4 * holding.optimized),
         "parked trainer": (weights + (1 - offload) * state) * recipe.takes_turns,
-        "reference": weights * bool(algorithm.kl_coef),
+        "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
         "frozen tower's output": _tower_memory(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
     }

@@ -13,7 +13,7 @@ from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.policy.cpu_adapter import adapt_megatron
+from nemo_ext.policy.cpu_adapter import adapt_megatron, cuda_tensor_methods
 from nemo_ext.requirements import installed_version
 
 
@@ -23,7 +23,8 @@ def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: 
     if recipe.model.provider == "bridge":
         return _through_bridge(recipe, settings)
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    model = VisionLanguageModel(TransformerConfig(**settings), pretrained.family, groups).to(device)
+    with cuda_tensor_methods():
+        model = VisionLanguageModel(TransformerConfig(**settings), pretrained.family, groups).to(device)
     WeightFiles(pretrained, recipe.model.expert_layout).load(model.pieces(pretrained.table), recipe.train.bucket_bytes)
     return model
 
@@ -31,10 +32,10 @@ def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: 
 def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
     layer = model.decoder.layers[0]
     attention = layer.self_attention.core_attention.backend
-    experts, kernel = type(layer.mlp.experts).__name__, getattr(attention, "__name__", type(attention).__name__)
+    mlp, kernel = getattr(layer.mlp, "experts", layer.mlp), getattr(attention, "__name__", type(attention).__name__)
     return (
         f"{recipe.model.provider} provider, {model.config.transformer_impl} layers, "
-        f"{experts} experts, {kernel} attention, {recipe.kernels} loss"
+        f"{type(mlp).__name__}, {kernel} attention, {recipe.kernels} loss"
     )
 
 
@@ -60,7 +61,8 @@ def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageM
     for name, value in settings.items():
         setattr(provider, name, value)
     provider.finalize()
-    (model,) = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
+    with cuda_tensor_methods():
+        (model,) = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
     return model
 
 

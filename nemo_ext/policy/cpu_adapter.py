@@ -96,8 +96,8 @@ def adapt_megatron() -> None:
 
 
 @contextmanager
-def cuda_type_names() -> Iterator[None]:
-    """Megatron's optimizer sorts parameters by comparing `param.type()` with the names of CUDA types."""
+def cuda_tensor_methods() -> Iterator[None]:
+    """Megatron sorts parameters by the CUDA name of their `type()`, and calls `cuda()` on a tied embedding."""
     if torch.cuda.is_available():
         yield
         return
@@ -105,5 +105,8 @@ def cuda_type_names() -> Iterator[None]:
     def cuda_name(parameter: torch.Tensor) -> str:
         return torch.Tensor.type(parameter).replace("torch.", "torch.cuda.")
 
-    with mock.patch.object(torch.nn.Parameter, "type", cuda_name):
+    with (
+        mock.patch.object(torch.nn.Parameter, "type", cuda_name),
+        mock.patch.object(torch.Tensor, "cuda", torch.Tensor.cpu),
+    ):
         yield

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel
-from nemo_ext.policy.cpu_adapter import cuda_type_names
+from nemo_ext.policy.cpu_adapter import cuda_tensor_methods
 
 
 class Optimizer:
@@ -45,7 +45,7 @@ class Optimizer:
             overlap_param_gather=settings.overlap_param_gather,
             **offload_settings(settings.optimizer_offload),
         )
-        with cuda_type_names():
+        with cuda_tensor_methods():
             self.megatron = get_megatron_optimizer(config, [self.ddp])
 
     def zero_grad(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,12 @@ from nemo_ext.models.table import Piece, Split
 
 
 def gather_buckets(
-    pieces: Sequence[Piece], buckets: Sequence[Bucket], device: torch.device, *, everywhere: bool = False
+    pieces: Sequence[Piece],
+    buckets: Sequence[Bucket],
+    device: torch.device,
+    *,
+    everywhere: bool = False,
+    value_of: Callable[[Piece], Tensor] = lambda piece: piece.view,
 ) -> Iterator[tuple[Bucket, Tensor]]:
     """Every rank must iterate. The bytes are valid on rank 0 (or everywhere) until the next bucket is asked for.
 
@@ -32,7 +37,7 @@ def gather_buckets(
             for whole in owned[chunk.name]:
                 if piece := whole.rows(chunk.start, chunk.stop):
                     first, *others = piece.region
-                    rows[slice(first.start - chunk.start, first.stop - chunk.start), *others] = piece.view
+                    rows[slice(first.start - chunk.start, first.stop - chunk.start), *others] = value_of(piece)
         if everywhere:
             dist.all_reduce(data.view(torch.int32))
         else:
@@ -43,8 +48,12 @@ def gather_buckets(
 def is_first_copy(piece: Piece) -> bool:
     if piece.split is Split.EXPERT:
         return parallel_state.get_expert_data_parallel_rank() == 0
-    is_repeated = piece.split is Split.NONE and parallel_state.get_tensor_model_parallel_rank() > 0
-    return not is_repeated and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+    return not is_repeated(piece) and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+
+
+def is_repeated(piece: Piece) -> bool:
+    """Whether an earlier rank of the same data-parallel replica holds it too."""
+    return piece.is_tied_copy or (piece.split is Split.NONE and parallel_state.get_tensor_model_parallel_rank() > 0)
 
 
 def _require_full_cover(owned: dict[str, list[Piece]], buckets: Sequence[Bucket], device: torch.device) -> None:

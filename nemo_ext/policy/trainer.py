@@ -15,7 +15,6 @@ from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
@@ -90,7 +89,7 @@ class Trainer:
             shares, file = self.micro_batches(items, plan), trace and trace / f"update-{index}"
             updates.append(self.ranks.scatter("update", shares, self._data_ranks, self.distribution, lr, file))
         seconds = time.perf_counter() - start
-        if remembers:
+        if remembers and not self._recipe.model.keep_tower_output:
             self.ranks.call("remember_images", False)
         packs = [pack for plan in plans for share in plan for pack in share]
         return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
@@ -108,9 +107,12 @@ class Trainer:
             self.write_side_files(partial)
             self.ranks.call("export", partial)
 
+    def export_adapter(self, folder: Path) -> None:
+        with committed(folder) as partial:
+            self.ranks.call("export_adapter", partial)
+
     def write_side_files(self, folder: Path) -> None:
-        data, processor = self._recipe.data, self._pretrained.chat.tokenizer.image_processor
-        resizer = processor and ImageResizer(processor, data.min_pixels, data.max_pixels)
+        resizer = self._pretrained.chat.resizer(self._recipe.data)
         copy_side_files(self._pretrained.folder, folder, self._recipe.model.dtype, resizer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,10 +148,12 @@ class Trainer:
             sums.update(report.token_sums)
         self.expert_load = load = np.sum([report.expert_load for report in reports], axis=0)
         targets = sum(report.targets for report in reports)
-        return {f"train/{name}": total / targets for name, total in sums.items()} | {
+        metrics = {f"train/{name}": total / targets for name, total in sums.items()} | {
             "train/loss": sum(report.loss for report in reports) / len(updates),
             "train/grad_norm": fmean(norms),
             "train/skipped_updates": self.skipped_updates,
-            "moe/max_load": float((load.max(1) / load.mean(1)).max()),
-            "moe/unused_experts": float((load == 0).mean()),
         }
+        if load.size:
+            metrics["moe/max_load"] = float((load.max(1) / load.mean(1)).max())
+            metrics["moe/unused_experts"] = float((load == 0).mean())
+        return metrics

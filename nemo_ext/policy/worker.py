@@ -1,8 +1,11 @@
 """One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,16 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.data.images import smallest_image
 from nemo_ext.kernels.choice import loss_kernels
-from nemo_ext.models.buckets import Bucket
+from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
 from nemo_ext.policy import distributed
+from nemo_ext.policy.adapters import Adapters
 from nemo_ext.policy.building import build_model, describe_backends
 from nemo_ext.policy.collectives import check_collectives
 from nemo_ext.policy.measuring import MemoryPeaks, profiled
@@ -62,11 +66,16 @@ class PolicyWorker:
 
     def build(self, trainable: bool = True) -> str:
         """Returns the back ends in use."""
-        build = partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
-        if trainable and self.recipe.algorithm.kl_coef:
+        recipe, build = self.recipe, partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
+        if trainable and recipe.algorithm.kl_coef and not recipe.model.lora.rank:
             self._reference = build().requires_grad_(False).cpu()
         self.model = build()
-        self.model.freeze(self.recipe.model.freeze)
+        self.model.freeze(recipe.model.frozen)
+        self.adapters: Adapters | None = None
+        if recipe.model.lora.rank:
+            table = AdapterTable(self.pretrained, recipe.model.lora)
+            self.adapters = Adapters(self.model, self.pretrained.table, table, recipe.run.seed)
+        self._stored = self.adapters.table.rows if self.adapters else self.pretrained.table  # in a checkpoint
         self._trains = trainable
         if trainable:
             self.optimizer = Optimizer(self.model, self.recipe.train)
@@ -77,16 +86,23 @@ class PolicyWorker:
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
         """Each pack's target log-probs, on the ranks that report; an empty list on the others."""
         self._finish_gathering()
-        model = self._reference.to(self.device) if reference else self.model
 
         def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
 
-        with self._peaks.phase("reference" if reference else "logprobs"):
+        chosen = self._starting_model() if reference else nullcontext(self.model)
+        with self._peaks.phase("reference" if reference else "logprobs"), chosen as model:
             outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
-        if reference:
-            model.cpu()
         return [output.cpu().numpy() for output in outputs] if self._reports else []
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[Any]:
+        if self.adapters:
+            with self.adapters.off():
+                yield self.model
+        else:
+            yield self._reference.to(self.device)
+            self._reference.cpu()
 
     def update(
         self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
@@ -98,18 +114,18 @@ class PolicyWorker:
 
     def remember_images(self, is_on: bool) -> None:
         """While on, a frozen tower encodes each image once."""
-        self._tower_memory = {} if is_on else None
+        self._tower_memory = (self._tower_memory or {}) if is_on else None
 
     def peak_memory(self) -> dict[str, int]:
         return self._peaks.take()
 
     def save(self, folder: Path) -> None:
         with self._peaks.phase("save"):
-            save_tensors(self.model, self.optimizer, self.pretrained, folder)
+            save_tensors(self.model, self.optimizer, self._stored, folder)
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):
-            load_tensors(self.model, self.optimizer if self._trains else None, self.pretrained, folder)
+            load_tensors(self.model, self.optimizer if self._trains else None, self._stored, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
@@ -137,6 +153,18 @@ class PolicyWorker:
             write_weights(folder, self.pretrained.tensor_shapes, self.dtype, buckets)
         for _ in buckets:  # the other ranks take part in each gather
             pass
+
+    def export_adapter(self, folder: Path) -> None:
+        assert self.adapters
+        self._finish_gathering()
+        table = self.adapters.table
+        buckets = plan_buckets(table.tensor_shapes, self.dtype, self.recipe.train.bucket_bytes)
+        parts = defaultdict(list)
+        for bucket, data in gather_buckets(self.model.pieces(table.rows), buckets, self.device):
+            for chunk, rows in bucket.views(data) if self.rank == 0 else ():
+                parts[chunk.name].append(rows.to("cpu", copy=True))
+        if self.rank == 0:
+            table.write(folder, lambda name: torch.cat(parts.pop(name)), self.recipe.model.path)
 
     def connect(self, connection: Connection) -> None:
         self._sender = WeightSender(connection, self.rank, self.pretrained.buckets(self.recipe), self._weights)
@@ -166,13 +194,14 @@ class PolicyWorker:
     def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:
         self._finish_gathering()
         pieces, buckets = self.model.pieces(self.pretrained.table), self.pretrained.buckets(self.recipe)
-        return gather_buckets(pieces, buckets, self.device, everywhere=everywhere)
+        value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
+        return gather_buckets(pieces, buckets, self.device, everywhere=everywhere, value_of=value_of)
 
     def _exercising_the_tower(self, pack: Pack) -> Pack:
         """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
         if pack.images or not self.recipe.train.overlap_grad_reduce:
             return pack
-        return replace(pack, images=(smallest_image(self.pretrained.image_processor),))
+        return replace(pack, images=(self.pretrained.family.smallest_image(),))
 
     def _run(
         self, model: Any, packs: Sequence[Pack], distribution: Distribution, finish: Callable, forward_only: bool

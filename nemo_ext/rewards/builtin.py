@@ -6,6 +6,9 @@ from collections.abc import Callable
 from nemo_ext.rewards.answers import final_answer
 from nemo_ext.rewards.boxes import box_giou, box_iou
 
+_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_NUMBER_WORDS = {word: value for value, word in enumerate(_WORDS.split())} | {"no": 0, "none": 0, "single": 1}
+
 
 def exact_match(response: str, answer: str, ignore_case: bool = True) -> float:
     def canonical(text: str) -> str:
@@ -71,6 +74,18 @@ def relaxed_match(response: str, answer: str, tolerance: float = 0.05) -> float:
     return float(any(close)) or exact_match(response, answer)
 
 
+def first_number(response: str, answer: str) -> float:
+    """Lenient about the form: the first whole number anywhere in the response, in digits or as a word."""
+
+    def number(text: str) -> int | None:
+        found = re.search(rf"\d{{1,18}}|\b(?:{'|'.join(_NUMBER_WORDS)})\b", final_answer(text).lower())
+        return (int(found[0]) if found[0].isdecimal() else _NUMBER_WORDS[found[0]]) if found else None
+
+    if (truth := number(answer)) is None:
+        raise ValueError(f"the answer {answer:.60} is not a number")
+    return float(number(response) == truth)
+
+
 def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
     """DAPO's penalty: 0 until the last `buffer` tokens of the limit (by default its last fifth), then down to -1."""
     buffer = buffer or max(max_new_tokens // 5, 1)
@@ -87,6 +102,7 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "math": math_match,
     "multiple_choice": multiple_choice,
     "relaxed_match": relaxed_match,
+    "first_number": first_number,
     "box_iou": box_iou,
     "box_giou": box_giou,
     "overlong": overlong,

@@ -52,7 +52,7 @@ class RewardFunction:
         self._function = load_object(self.path + ":compute_score" * self.path.endswith(".py"), "reward", BUILT_IN)
         self.name = settings.function.removesuffix(".py").replace(":", ".").replace("/", ".").rpartition(".")[2]
         if hasattr(self._function, "step"):
-            from nemo_ext.nemo_rl.environment import NemoEnvironment
+            from nemo_ext.rewards.nemo_environment import NemoEnvironment
 
             self._function, self._options = NemoEnvironment(self._function, settings.options), {}
         if not callable(self._function):

@@ -28,8 +28,7 @@ class Rules:
 
     @cached_property
     def resize(self) -> ImageResizer:
-        data = self.recipe.data
-        return ImageResizer(self.chat.tokenizer.image_processor, data.min_pixels, data.max_pixels)
+        return self.chat.require_resizer(self.recipe.data)
 
     def turn_limit(self, room: int) -> int:
         return min(room, self.recipe.tools.max_turn_tokens or room)

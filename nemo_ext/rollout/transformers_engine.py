@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import TowerMemory
 from nemo_ext.packing.tree import build_pack, sort_into_branches
 from nemo_ext.rollout.engine import Request
 from nemo_ext.rollout.group_cache import GroupCache, group_attention
@@ -39,6 +40,8 @@ class TransformersEngine:
                 dtype=getattr(torch, recipe.model.dtype),
                 attn_implementation={"text_config": _ATTENTION, "vision_config": "sdpa"},
             )
+        model.tie_weights()
+        self._tower_memory: TowerMemory | None = {} if recipe.model.keep_tower_output else None
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._vision, self._decoder = self._pretrained.family.vision_of(model), model.get_decoder()
         self._chosen: list[Tensor] = []  # the last pass's experts, by layer
@@ -53,9 +56,9 @@ class TransformersEngine:
         for chunk, rows in self._receipt.unpack(
             update_info["name"], torch.tensor(update_info["data"], device=self._device)
         ):
-            parameter = self._pretrained.as_released(chunk.name, self._model.get_parameter(chunk.name))
-            parameter[chunk.start : chunk.stop] = rows
-            self._receipt.loaded.add(chunk.name)
+            name = self._pretrained.family.name_in_memory(chunk.name)
+            self._pretrained.as_released(chunk.name, self._model.get_parameter(name))[chunk.start : chunk.stop] = rows
+            self._receipt.loaded.add(name)
 
     def finish_weight_update(self) -> None:
         self._receipt.require_loaded(name for name, _ in self._model.named_parameters())
@@ -120,7 +123,7 @@ class TransformersEngine:
         family = self._pretrained.family
         branches = sort_into_branches(dict(enumerate(replace(p, routes=None) for p in prompts)), True, len)
         pack = build_pack(branches, family.positions, share=True)
-        inputs = ModelInputs.of(pack, self._pretrained, self._device)
+        inputs = ModelInputs.of(pack, self._pretrained, self._device, memory=self._tower_memory)
         paths = [pack.path(index) for index in np.argsort(pack.members)]
         cache = GroupCache(inputs.segments, paths, group_size)
 

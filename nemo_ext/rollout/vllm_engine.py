@@ -80,7 +80,11 @@ class VllmEngine:
         return self._llm.collective_rpc(method, args=args)
 
     def _prompt(self, request: Request) -> Any:
-        prompt: dict[str, Any] = {"prompt_token_ids": self._model.family.vllm_prompt(request.prompt)}
+        # vLLM expands each placeholder itself, and would expand an expanded prompt again.
+        ids = request.prompt.token_ids.tolist()
+        for span in reversed(request.prompt.images):
+            ids[span.start : span.stop] = [self._model.family.image_token_id]
+        prompt: dict[str, Any] = {"prompt_token_ids": ids}
         if images := [span.image for span in request.prompt.images]:
             prompt["multi_modal_data"] = {"image": [PIL.Image.fromarray(image.pixels) for image in images]}
             prompt["multi_modal_uuids"] = {"image": [image.key for image in images]}

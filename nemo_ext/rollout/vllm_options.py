@@ -5,7 +5,6 @@ from typing import Any
 
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.refit import transport_for
@@ -42,9 +41,7 @@ def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
 
 
 def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
-    rollout, data = recipe.rollout, recipe.data
-    longest = recipe.longest_sequence
-    max_pixels = ImageResizer(model.image_processor, data.min_pixels, data.max_pixels).max_pixels
+    rollout, longest = recipe.rollout, recipe.longest_sequence
     ranks = plan_layout(recipe, model.shape).replica_ranks
     arguments = {
         "model": str(model.folder),
@@ -57,7 +54,7 @@ def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str,
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(longest, 8192),
         "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
-        "mm_processor_kwargs": model.family.vllm_processor_options(max_pixels),
+        "mm_processor_kwargs": model.chat.require_resizer(recipe.data).vllm_options(),
         "enable_prefix_caching": True,
         "enable_return_routed_experts": rollout.replay_routes,
         "tensor_parallel_size": ranks,

@@ -2,7 +2,6 @@
 
 import os
 import re
-import zlib
 from pathlib import Path
 
 from nemo_ext.cluster.placement import start_workers
@@ -11,10 +10,6 @@ from nemo_ext.jobs.setup import open_model
 from nemo_ext.jobs.train import train
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.selftest.check import Check, within
-
-
-def arbitrary_reward(response: str) -> float:
-    return zlib.crc32(response.encode()) % 2
 
 
 def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:

@@ -34,7 +34,7 @@ _REAL_HEADS = {
 _TWO_STEPS = (
     "rollout.engine=vllm rollout.gpu_memory=0.3 run.steps=2 algorithm.prompts_per_step=4 algorithm.group_size=4 "
     "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
-    "rewards=[nemo_ext.selftest.on_ray:arbitrary_reward]"
+    "rewards=[nemo_ext.demo.rewards:arbitrary]"
 )
 _AS_ON_H100S = " rollout.replay_routes=true train.optimizer_offload=1"
 _ON_TWO_GPUS = {"over two GPUs": "rollout.tensor=2", "on its own GPU": "rollout.placement=separate rollout.gpus=1"}

@@ -9,7 +9,7 @@ from typing import Any
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.sample import Sample
 from nemo_ext.errors import UserError
-from nemo_ext.nemo_rl.environment import NemoEnvironment, NemoEpisode
+from nemo_ext.rewards.nemo_environment import NemoEnvironment, NemoEpisode
 from nemo_ext.tools.deadline import awaited, within
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reaction, ToolFailure, as_content
 from nemo_ext.user_code import load_object

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import PIL.Image
 
-from nemo_ext.data.images import ImageResizer
+from nemo_ext.config.schema import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.rollout.engine import Request, Sampling, derive_seed
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
@@ -22,7 +22,7 @@ def write_rows(path, rows):
 
 def prompt(model, text, *pictures):
     sample = to_sample({"problem": text, "images": ["x"] * len(pictures)}, "row", "test")
-    return model.chat.prompt(sample, [ImageResizer(model.image_processor)(picture) for picture in pictures])
+    return model.chat.prompt(sample, [model.chat.resizer(Data())(picture) for picture in pictures])
 
 
 def answered(prompt, token_ids):

@@ -77,7 +77,7 @@ class AlwaysLooking:
 def make_it_say(model, follows):
     """Changes a model so that after each of these ids it says one of the ids listed, with equal chance."""
     weights = weights_in(model.folder)
-    embedding, head = weights["model.language_model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding, head = weights[f"{model.family.decoder_prefix}embed_tokens.weight"], weights["lm_head.weight"]
     for axis, (previous, choices) in enumerate(follows.items()):
         embedding[previous] = 10 * torch.eye(embedding.shape[1])[axis]
         head[choices, axis] = 2

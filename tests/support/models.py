@@ -36,15 +36,19 @@ def assert_same_weights(actual, expected):
         assert actual[name].dtype == tensor.dtype and torch.equal(actual[name], tensor), name
 
 
+def rows_from(weights):
+    return lambda chunk: weights[chunk.name][chunk.start : chunk.stop]
+
+
 def stored_buckets(model, limit):
     weights = weights_in(model.folder)
-    return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), weights.__getitem__)
+    return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), rows_from(weights))
 
 
 def refit(engine, recipe, weights, version=0, spoil=lambda buckets: buckets):
     """What the trainer's rank 0 does, from whole tensors."""
     plan = Pretrained(recipe.model.path).buckets(recipe)
-    buckets = [(str(index), data) for index, (_, data) in enumerate(fill_buckets(plan, weights.__getitem__))]
+    buckets = [(str(index), data) for index, (_, data) in enumerate(fill_buckets(plan, rows_from(weights)))]
     checksums = [checksum(data) for _, data in buckets]
     engine.start_weight_update()
     for name, data in spoil(buckets):

@@ -69,17 +69,17 @@ def on_ranks(recipe, function, *args):
         return pickle.loads((Path(folder) / "outcome").read_bytes())
 
 
-def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32):
+def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32, adapters=None):
     worker.optimizer.finish_gathering()
     from nemo_ext.policy.shards import gather_buckets
 
-    pieces = worker.model.pieces(worker.pretrained.table, value_of)
-    buckets = plan_buckets(worker.pretrained.tensor_shapes, dtype, 2**40)
+    pieces = worker.model.pieces(adapters.rows if adapters else worker.pretrained.table, value_of)
+    buckets = plan_buckets((adapters or worker.pretrained).tensor_shapes, dtype, 2**40)
     ((bucket, data),) = gather_buckets(pieces, buckets, worker.device, everywhere=True)
     return {chunk.name: rows.cpu().clone() for chunk, rows in bucket.views(data)}
 
 
-def gradients(trainer, worker, items):
+def gradients(trainer, worker, items, adapters=None):
     """The gradient that the optimizer would see, as whole tensors."""
     shares = trainer.micro_batches(items)
     worker.backward(shares[worker.layout.data_rank(worker.rank)], trainer.distribution)
@@ -89,4 +89,6 @@ def gradients(trainer, worker, items):
         for bucket in buffer.buckets:  # each rank has only its own part of the sum
             parts = list(bucket.grad_data.chunk(group.size()))
             dist.all_gather(parts, parts[group.rank()].clone(), group=group)
-    return whole_tensors(worker, lambda parameter: getattr(parameter, "main_grad", torch.zeros_like(parameter)))
+    return whole_tensors(
+        worker, lambda parameter: getattr(parameter, "main_grad", torch.zeros_like(parameter)), adapters=adapters
+    )

@@ -29,7 +29,8 @@ class Reference:
         if trajectory.images:
             pictures = [PIL.Image.fromarray(span.image.pixels) for span in trajectory.images]
             inputs = dict(self.processor(pictures, do_resize=False, return_tensors="pt"))
-            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+            if "image_grid_thw" in inputs:
+                inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         with ExitStack() as hooks:
             for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
@@ -65,7 +66,13 @@ class Reference:
 
     def gradients(self):
         return {
-            name: (parameter.grad.transpose(1, 2) if ".experts." in name else parameter.grad).float().clone()
+            name: (
+                parameter.grad.transpose(1, 2)
+                if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+                else parameter.grad
+            )
+            .float()
+            .clone()
             for name, parameter in self.model.named_parameters()
             if parameter.grad is not None
         }

@@ -3,13 +3,7 @@
 import asyncio
 import os
 import time
-import zlib
 from pathlib import Path
-
-
-def arbitrary(response):
-    """Varies even among a random model's answers."""
-    return zlib.crc32(response.encode()) % 100 / 100
 
 
 def by_row(response, row, bonus=0):

@@ -18,7 +18,7 @@ from nemo_ext.models.buckets import checksum, fill_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.refit import Connection
 from nemo_ext.rollout.vllm_options import Nodes, vllm_arguments
-from tests.support.models import assert_same_weights, weights_in
+from tests.support.models import assert_same_weights, rows_from, weights_in
 
 TRANSFER = "vllm.distributed.weight_transfer"
 
@@ -72,7 +72,7 @@ def _refit(recipe, transport, patches):
 
     def stream():
         reused = torch.empty(max(bucket.size for bucket in plan), dtype=torch.uint8)
-        for index, (bucket, data) in enumerate(fill_buckets(plan, weights.__getitem__)):
+        for index, (bucket, data) in enumerate(fill_buckets(plan, rows_from(weights))):
             sent.append(checksum(data))
             yield str(index), reused[: bucket.size].copy_(data)
 

@@ -17,8 +17,3 @@ def mrope_positions(trajectory: Trajectory) -> np.ndarray:
         done = span.stop
     positions[:, done:] = position + np.arange(len(trajectory) - done)
     return positions
-
-
-def interleaved_axes(frequencies: int, sections: list[int]) -> list[int]:
-    """The axis that turns each frequency: they take turns until the row and column sections are used up."""
-    return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(frequencies)]

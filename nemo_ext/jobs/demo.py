@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.demo.assets import with_demo_assets
 from nemo_ext.demo.colours import COLOURS
 from nemo_ext.demo.splits import write_split
 from nemo_ext.errors import UserError
+from nemo_ext.jobs.demo_assets import with_demo_assets
 from nemo_ext.jobs.train import Training, train
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.monitor.report import write_report

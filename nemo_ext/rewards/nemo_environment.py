@@ -66,8 +66,8 @@ def first_metadata(row: dict[str, Any], answer: str | None) -> dict[str, Any]:
 def _have_ray() -> None:
     import ray
 
-    from nemo_ext.cluster.ray_session import private_ray
     from nemo_ext.config.schema import Cluster
+    from nemo_ext.ray_session import private_ray
 
     if not ray.is_initialized():
         stack = ExitStack()

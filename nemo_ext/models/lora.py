@@ -1,0 +1,78 @@
+"""LoRA's tensors: their weight table, and the folder that PEFT loads."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_ext.config.schema import Lora
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes
+from nemo_ext.models.writing import write_json
+
+
+def matrix_key(tensor: str) -> str:
+    """Such as q_proj."""
+    return tensor.removesuffix(".weight").rpartition(".")[2]
+
+
+class AdapterTable:
+    """Each adapted matrix W has an A and a B, and stands for W + (alpha / rank) B A. An expert has its own."""
+
+    def __init__(self, model: Pretrained, settings: Lora) -> None:
+        self._model, self.settings = model, settings
+        self.matrices: dict[str, tuple[int, int, bool]] = {}  # outputs, inputs, and whether it is the experts'
+        self.rows: list[Row] = []
+        for row in model.table:
+            part = "attention" if ".self_attention." in row.megatron[0] else "mlp"
+            if (
+                row.megatron[0].startswith("decoder.layers.")
+                and row.split is not Split.NONE
+                and part in settings.targets
+            ):
+                for name, shape in row.tensors.items():
+                    if len(shape) > 1:
+                        self._add(name, shape)
+        self.tensor_shapes = tensor_shapes(self.rows, model.shape.layers)
+        self.expert_tensors = expert_tensors(self.rows, model.shape.layers)
+
+    def _add(self, name: str, shape: Shape) -> None:
+        key, rank, is_expert = matrix_key(name), self.settings.rank, len(shape) == 3
+        outputs, inputs = (shape[2], shape[1]) if is_expert else shape
+        self.matrices[key] = outputs, inputs, is_expert
+        for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            parameter = f"decoder.layers.*.adapters.{key}.{'*.' * is_expert}{half}"
+            tensor: dict[str, Shape] = {
+                f"{name.removesuffix('.weight')}.lora_{half}": (shape[0], *size[::-1]) if is_expert else size
+            }
+            self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor))
+
+    def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
+        tensors = {}
+        for name in self.tensor_shapes:
+            module, _, half = self._model.family.name_in_memory(name).rpartition(".")
+            tensor = tensor_of(name)
+            if name in self.expert_tensors:
+                # PEFT wraps the experts' module once for each of its two parameters, and stacks their ranks.
+                module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
+                tensor = tensor.mT.flatten(0, 1) if half == "lora_A" else tensor.permute(2, 1, 0).flatten(1)
+            tensors[f"base_model.model.{module}.{half}.weight"] = tensor.contiguous()
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        write_json(folder / "adapter_config.json", self._peft_config(base))
+
+    def _peft_config(self, base: str) -> dict[str, Any]:
+        family = self._model.family
+        linear = "|".join(key for key, (*_, is_expert) in self.matrices.items() if not is_expert)
+        layers = re.escape(family.name_in_memory(f"{family.decoder_prefix}layers."))  # a tower has such names too
+        return {
+            "peft_type": "LORA",
+            "base_model_name_or_path": base,
+            "r": self.settings.rank,
+            "lora_alpha": self.settings.alpha,
+            "target_modules": rf"{layers}\d+\.\w+\.({linear})" if linear else [],
+            "target_parameters": [f"mlp.experts.{key}" for key, (*_, is_one) in self.matrices.items() if is_one]
+            or None,
+        }

@@ -1,0 +1,25 @@
+from typing import Any
+
+from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
+
+
+class Qwen25VL(Qwen2VL):
+    def _tower_particulars(self, vision: Any) -> dict[str, int]:
+        return {
+            "hidden": vision.hidden_size,
+            "mlp_width": 2 * vision.intermediate_size,  # it is gated
+            "window": (vision.window_size // vision.patch_size) ** 2,
+            "windowed_layers": vision.depth - len(vision.fullatt_block_indexes),
+        }
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+
+        return Qwen2_5_VisionTransformerPretrainedModel
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        shrink_qwen_decoder(config, sections=[4, 6, 6])
+        vision = config["vision_config"]
+        vision |= {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
+        vision["fullatt_block_indexes"] = [1]

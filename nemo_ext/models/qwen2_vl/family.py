@@ -1,0 +1,123 @@
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.models.family import Family, VisionShape, shrink_decoder
+from nemo_ext.models.qwen2_vl.images import PatchResizer
+from nemo_ext.models.qwen2_vl.positions import mrope_positions
+from nemo_ext.trajectory import Image, Trajectory
+
+
+class PatchEmbedding(nn.Module):
+    """A Conv3d whose kernel covers its whole input is a linear layer, which has far faster kernels."""
+
+    def __init__(self, convolution: nn.Conv3d) -> None:
+        super().__init__()
+        self.proj = convolution
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches.to(self.proj.weight.dtype), self.proj.weight.flatten(1), self.proj.bias)
+
+
+class Qwen2VL(Family):
+    projector_prefixes: tuple[str, ...] = ("merger.",)
+    decoder_prefix, vision_prefix = "model.", "visual."
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        vision, patches = config.vision_config, config.vision_config.spatial_merge_size**2
+        self.shape = self._decoder_shape(**self._decoder_particulars())
+        sizes = {"patches_per_token": patches, "pixels_per_token": patches * vision.patch_size**2}
+        self.vision_shape = VisionShape(vision.depth, **sizes, **self._tower_particulars(vision))
+        self.placeholder_ids = tuple(
+            getattr(config, f"{name}_token_id") for name in ("image", "video", "vision_start", "vision_end")
+        )
+
+    def _decoder_particulars(self) -> dict[str, Any]:
+        return {"has_qkv_bias": True}
+
+    def _tower_particulars(self, vision: Any) -> dict[str, int]:
+        return {"hidden": vision.embed_dim, "mlp_width": int(vision.embed_dim * vision.mlp_ratio)}
+
+    def name_in_memory(self, tensor: str) -> str:
+        return re.sub(r"^visual\.", "model.visual.", re.sub(r"^model\.", "model.language_model.", tensor))
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        shrink_qwen_decoder(config, sections=[4, 6, 6])
+        config["vision_config"] |= {"depth": 2, "embed_dim": 64, "mlp_ratio": 2, "num_heads": 2, "hidden_size": 128}
+
+    def positions(self, trajectory: Trajectory) -> np.ndarray:
+        return mrope_positions(trajectory)
+
+    def rotary_axes(self) -> list[int]:
+        sections = self.config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+        return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+    def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:
+        return PatchResizer(tokenizer.image_processor, min_pixels, max_pixels)
+
+    def smallest_image(self) -> Image:
+        side = self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
+        return Image("blank", np.zeros((side, side, 3), np.uint8), (1, 1))
+
+    def build_vision(self) -> nn.Module:
+        return self._with_linear_patches(self._tower_class()._from_config(self.config.vision_config))
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
+
+        return Qwen2VisionTransformerPretrainedModel
+
+    def vision_of(self, model: Any) -> nn.Module:
+        return self._with_linear_patches(model.model.visual)
+
+    @staticmethod
+    def _with_linear_patches(vision: Any) -> nn.Module:
+        vision.patch_embed = PatchEmbedding(vision.patch_embed.proj)
+        return vision
+
+    def vision_inputs(self, processor: Any, images: Sequence[Image]) -> dict[str, Tensor]:
+        pictures = [torch.tensor(image.pixels).permute(2, 0, 1) for image in images]
+        patches = processor(pictures, do_resize=False, input_data_format="channels_first", return_tensors="pt")
+        return {"hidden_states": patches["pixel_values"], "grid_thw": patches["image_grid_thw"]}
+
+    def run_tower(self, vision: Any, inputs: dict[str, Tensor]) -> Tensor:
+        # In each projector's place, something that only gathers a token's patches.
+        gather = nn.Sequential(nn.Unflatten(0, (-1, self.vision_shape.patches_per_token)), nn.Flatten(1))
+        with _standing_in(gather, vision, self._projectors()):
+            output = vision(**inputs)
+        return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", ())], dim=1)
+
+    def project(self, vision: Any, states: Tensor) -> Tensor:
+        levels = (level.reshape(-1, self.vision_shape.hidden).contiguous() for level in states.unbind(1))
+        return torch.stack([vision.get_submodule(name)(next(levels)) for name in self._projectors()], dim=1)
+
+    def _projectors(self) -> list[str]:
+        return ["merger", *(f"deepstack_merger_list.{level}" for level in range(self.shape.deepstack_levels))]
+
+
+@contextmanager
+def _standing_in(module: nn.Module, parent: nn.Module, names: list[str]) -> Iterator[None]:
+    originals = {name: parent.get_submodule(name) for name in names}
+    try:
+        for name in names:
+            parent.set_submodule(name, module)
+        yield
+    finally:
+        for name, original in originals.items():
+            parent.set_submodule(name, original)
+
+
+def shrink_qwen_decoder(config: dict[str, Any], sections: list[int]) -> dict[str, Any]:
+    text = shrink_decoder(config)
+    (text.get("rope_parameters") or text["rope_scaling"])["mrope_section"] = sections
+    return text

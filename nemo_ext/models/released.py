@@ -1,0 +1,52 @@
+"""The released models' dimensions, so that their recipes can be planned offline."""
+
+from typing import Any
+
+
+def _text(hidden: int, layers: int, heads: int, kv_heads: int, vocab: int = 151936, **more: int) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocab}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads} | more
+
+
+def _config(model_type: str, text: dict[str, Any], vision: dict[str, Any], tied: bool = False) -> dict[str, Any]:
+    return {"model_type": model_type, "tie_word_embeddings": tied, "text_config": text, "vision_config": vision}
+
+
+def _qwen3(text: dict[str, Any], tied: bool = False) -> dict[str, Any]:
+    """The models with tied embeddings are the ones with the smaller tower."""
+    depth, hidden, width, levels = (24, 1024, 4096, [5, 11, 17]) if tied else (27, 1152, 4304, [8, 16, 24])
+    vision = {"depth": depth, "hidden_size": hidden, "intermediate_size": width, "deepstack_visual_indexes": levels}
+    vision |= {"num_heads": 16, "out_hidden_size": text["hidden_size"]}
+    return _config("qwen3_vl_moe" if "num_experts" in text else "qwen3_vl", text | {"head_dim": 128}, vision, tied)
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
+_QWEN3 = {
+    "2B": _qwen3(_text(2048, 28, 16, 8, intermediate_size=6144), tied=True),
+    "4B": _qwen3(_text(2560, 36, 32, 8, intermediate_size=9728), tied=True),
+    "8B": _qwen3(_text(4096, 36, 32, 8, intermediate_size=12288)),
+    "32B": _qwen3(_text(5120, 64, 64, 8, intermediate_size=25600)),
+    "30B-A3B": _qwen3(_text(2048, 48, 32, 4, moe_intermediate_size=768, **_EXPERTS)),
+    "235B-A22B": _qwen3(_text(4096, 94, 64, 4, moe_intermediate_size=1536, **_EXPERTS)),
+}
+_SEVEN_B = _text(3584, 28, 28, 4, 152064, intermediate_size=18944)
+_TOWER_2 = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
+_TOWER_2_5 = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+RELEASED = {
+    f"Qwen/Qwen3-VL-{size}-{kind}": config for size, config in _QWEN3.items() for kind in ("Instruct", "Thinking")
+} | {
+    "Qwen/Qwen2-VL-2B-Instruct": _config(
+        "qwen2_vl", _text(1536, 28, 12, 2, intermediate_size=8960), _TOWER_2 | {"hidden_size": 1536}, tied=True
+    ),
+    "Qwen/Qwen2-VL-7B-Instruct": _config("qwen2_vl", _SEVEN_B, _TOWER_2 | {"hidden_size": 3584}),
+    "Qwen/Qwen2.5-VL-3B-Instruct": _config(
+        "qwen2_5_vl", _text(2048, 36, 16, 2, intermediate_size=11008), _TOWER_2_5 | {"out_hidden_size": 2048}, tied=True
+    ),
+    "Qwen/Qwen2.5-VL-7B-Instruct": _config("qwen2_5_vl", _SEVEN_B, _TOWER_2_5 | {"out_hidden_size": 3584}),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": _config(
+        "idefics3",
+        _text(576, 30, 9, 3, 49280, intermediate_size=1536),
+        {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+    )
+    | {"scale_factor": 4},
+}

@@ -1,0 +1,49 @@
+"""An image is scaled to a whole number of tiles. Each has a marker, and a view of the whole follows them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers.image_utils import SizeDict
+
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import FEATURE
+
+_MOST_TILES = 6  # along a side; the tokenizer has no markers for more
+
+
+class TileResizer(ImageResizer):
+    """The longer side always becomes the limit, as in the checkpoint's processor, so min_pixels has no say."""
+
+    def __init__(self, tokenizer: Tokenizer, token_side: int, max_pixels: int | None) -> None:
+        self._tokenizer, self._processor = tokenizer, tokenizer.image_processor
+        self.token_side, self.multiple = token_side, self._processor.max_image_size["longest_edge"]
+        own = self._processor.size["longest_edge"] if self._processor.do_image_splitting else self.multiple
+        self._side = min((math.isqrt(max_pixels) if max_pixels else own) // self.multiple, _MOST_TILES) * self.multiple
+        if not self._side:
+            raise UserError(f"data.max_pixels={max_pixels} is below the {self.multiple**2} pixels of one tile")
+
+    def _resized(self, images: Tensor) -> Tensor:
+        resample = self._processor.resample
+        images = self._processor.resize(images, SizeDict(longest_edge=self._side), resample=resample)
+        return self._processor.resize_for_vision_encoder(images, self.multiple, resample=resample)
+
+    def _layout(self, height: int, width: int) -> np.ndarray:
+        rows, columns, edge = height // self.multiple, width // self.multiple, "<fake_token_around_image>"
+        tiles = [(row, column) for row in range(rows) for column in range(columns)] if rows * columns > 1 else []
+        markers = [
+            "\n" * (row > 0 and column == 0) + f"{edge}<row_{row + 1}_col_{column + 1}>" for row, column in tiles
+        ]
+        features, ids = [FEATURE] * (self.multiple // self.token_side) ** 2, []
+        for marker in (*markers, "\n\n" * bool(tiles) + f"{edge}<global-img>"):
+            ids += self._tokenizer.encode(marker) + features
+        return np.array(ids + self._tokenizer.encode(edge))
+
+    def describe_in(self, processor_config: dict[str, Any]) -> None:
+        processor_config |= self.vllm_options()
+
+    def vllm_options(self) -> dict[str, Any]:
+        return {"size": {"longest_edge": self._side}, "do_image_splitting": True}  # which our images already are

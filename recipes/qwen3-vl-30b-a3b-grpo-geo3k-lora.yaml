@@ -1,0 +1,7 @@
+description: GRPO of Qwen3-VL-30B-A3B with LoRA on geometry3k, on one node of 8 H100s
+defaults: [qwen3-vl-30b-a3b-grpo-geo3k]
+model:
+  lora: {rank: 16}
+train:
+  lr: 1e-5
+  optimizer_offload: 0.0
