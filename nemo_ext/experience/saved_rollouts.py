@@ -1,4 +1,4 @@
-"""Our own groups as JSONL, exactly as they were trained on. docs/trajectories.md describes the format."""
+"""Our own groups as JSONL, exactly as they were trained on. docs/migrating.md describes the format."""
 
 import base64
 import io

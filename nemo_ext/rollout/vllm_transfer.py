@@ -11,6 +11,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory, WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo, IPCWeightTransferEngine
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLWeightTransferEngine
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from nemo_ext.errors import RunError
@@ -104,10 +105,12 @@ class _HostEngine(base.WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        # The CPU kernel repacks expert weights when it is first built, and not after a reload.
+        # CPU kernels keep packed copies, which a reload does not renew for experts or for a tied head.
         for layer in self.model.modules():
             if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
                 kernel.fused_experts.process_weights_after_loading(layer)
+            elif isinstance(layer, ParallelLMHead):
+                layer.quant_method.process_weights_after_loading(layer)
 
     def shutdown(self) -> None:
         """Nothing is held open."""

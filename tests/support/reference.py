@@ -79,7 +79,12 @@ class Reference:
 
 
 def relative_errors(actual, expected):
-    return {name: float((actual[name] - tensor).norm() / tensor.norm()) for name, tensor in expected.items()}
+    def scale(name):
+        # Without rotary positions a key's bias cancels in the softmax, so its gradient is rounding noise around zero.
+        is_zero = "vision_model" in name and name.endswith("k_proj.bias")
+        return expected[name.replace("k_proj", "q_proj") if is_zero else name].norm()
+
+    return {name: float((actual[name] - tensor).norm() / scale(name)) for name, tensor in expected.items()}
 
 
 def worst_gap(reference, answers, banned, temperature=0.6):
