@@ -47,6 +47,10 @@ class Optimizer:
         )
         with cuda_tensor_methods():
             self.megatron = get_megatron_optimizer(config, [self.ddp])
+        for part in self._parts():
+            if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron's choice without Transformer Engine
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True
 
     def zero_grad(self) -> None:
         self.ddp.zero_grad_buffer()
