@@ -27,6 +27,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
 from nemo_ext.policy.in_process import trainer_in_this_process
+from nemo_ext.policy.micro_batch import Distribution
 from nemo_ext.quiet import quiet_libraries
 from nemo_ext.trajectory import Trajectory
 
@@ -127,6 +128,7 @@ def update(sizes):
         settings += f" train.micro_batch_tokens=8192 cluster.gpus_per_node={int(on_gpu)}"
         recipe, model = load_recipe("tiny-grpo", [f"model.path={folder}", *settings.split()]), Pretrained(folder)
         trainer, reports = trainer_in_this_process(recipe, model), {}
+        trainer.distribution = Distribution()  # the small tokenizer would have most of the vocabulary banned
 
         def run(groups, share):
             trainer.planner = replace(trainer.planner, share=share)

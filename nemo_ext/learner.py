@@ -14,6 +14,7 @@ from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.errors import UserError
 from nemo_ext.experience.recorded import to_group
 from nemo_ext.experience.source import batch_metrics
+from nemo_ext.files import require_empty
 from nemo_ext.jobs.demo_assets import with_demo_assets
 from nemo_ext.jobs.setup import open_model, run_identity
 from nemo_ext.monitor.dashboards import dashboards
@@ -80,8 +81,7 @@ class Learner:
 
     def export(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face model, into a new or empty folder."""
-        if Path(folder).exists() and any(Path(folder).iterdir()):
-            raise UserError(f"{folder} is not an empty folder; choose another for the export")
+        require_empty(Path(folder), "the export")
         self._trainer.export(Path(folder))
 
 

@@ -20,7 +20,10 @@ from nemo_ext.errors import UserError
 # Or a thread that outlives our session would have Ray start a cluster of its own, with none of these precautions.
 auto_init_hook.enable_auto_connect = False
 
-PRIVATE_ENVIRONMENT = {
+# Our actors ask for none of these, but those that a NeMo-RL environment starts do.
+LOGICAL_CPUS = 64
+NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}  # or one for each
+PRIVATE_ENVIRONMENT = NO_IDLE_WORKERS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -65,7 +68,7 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private_ray(cluster: Cluster, cpus: int = 0) -> Iterator[None]:
+def private_ray(cluster: Cluster) -> Iterator[None]:
     if cluster.nodes > 1:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
@@ -78,8 +81,7 @@ def private_ray(cluster: Cluster, cpus: int = 0) -> Iterator[None]:
         without_api_server(),
     ):
         try:
-            # No CPUs by default: Ray would start an idle worker for each, and our actors ask for none.
-            ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
+            ray.init("local", num_cpus=LOGICAL_CPUS, include_dashboard=False, _temp_dir=folder, **_QUIET)
             yield
         finally:
             _shut_down(set(psutil.Process().children(recursive=True)) - earlier)

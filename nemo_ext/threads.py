@@ -1,25 +1,42 @@
 """Work in a thread that does not keep the program from ending."""
 
 import ctypes
+import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
 
 
-class Task[T](Future[T]):
-    def __init__(self, function: Callable[[], T]) -> None:
-        super().__init__()
-        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
+class Lane:
+    """Runs functions one after another in the same thread, which ends once the lane is dropped."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_serve, args=(self._work,), daemon=True)
         self._thread.start()
+        weakref.finalize(self, self._work.put, None)
 
-    def _run(self, function: Callable[[], T]) -> None:
-        try:
-            self.set_result(function())
-        except BaseException as error:  # sys.exit() too
-            self.set_exception(error)
+    def submit[T](self, function: Callable[[], T]) -> Future[T]:
+        outcome: Future[T] = Future()
+        self._work.put((function, outcome))
+        return outcome
 
     def interrupt(self) -> None:
-        """Ends a loop in Python at once, and a blocking call when it returns. It waits for neither."""
-        if not self.done():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+        """Ends a loop in Python at once, and a blocking call when it returns. The lane is of no use afterwards."""
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+        )
+
+
+def _serve(work: queue.SimpleQueue[Any]) -> None:
+    with suppress(SystemExit):  # an interruption that came too late
+        while item := work.get():
+            function, outcome = item
+            try:
+                outcome.set_result(function())
+            except BaseException as error:  # sys.exit() too
+                outcome.set_exception(error)
+            del item, function, outcome  # they may be all that keeps the lane alive

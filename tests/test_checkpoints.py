@@ -8,7 +8,7 @@ import torch.distributed as dist
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.checkpoints.export import export_checkpoint
 from nemo_ext.checkpoints.lock import locked
-from nemo_ext.checkpoints.store import SIDE_FILES, STATE_FILE, TENSORS, State, list_checkpoints, new_checkpoint
+from nemo_ext.checkpoints.store import MODEL_FOLDER, STATE_FILE, TENSORS, State, list_checkpoints, new_checkpoint
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.errors import RunError, UserError
 from tests.support.batches import mixed_groups
@@ -29,9 +29,9 @@ def update(trainer, worker, groups):
 
 def save(trainer, worker, folder):
     if worker.rank == 0:
-        for name in (TENSORS, SIDE_FILES):
+        for name in (TENSORS, MODEL_FOLDER):
             (folder / name).mkdir(parents=True)
-        trainer.write_side_files(folder / SIDE_FILES)
+        trainer.write_side_files(folder / MODEL_FOLDER)
         (folder / STATE_FILE).write_text(state(2).model_dump_json())
     dist.barrier()
     worker.save(folder / TENSORS)

@@ -122,7 +122,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode(model, tmp_path):
             OTHER_ENDED.set()
 
     scripts, use = [[qwen("wait_for_the_other"), "7"], [TURN, TURN, "7"]], f"[rotate,{__name__}.wait_for_the_other]"
-    slow, _ = scripted(model, scripts, tmp_path, f"tools.use={use}", finished=Signalling())
+    slow, _ = scripted(model, scripts, tmp_path, f"tools.use={use}", "tools.concurrency=1", finished=Signalling())
     assert slow.response().messages[1] == {"role": "tool", "content": "True"}
 
 
@@ -147,9 +147,10 @@ class Guessing:
         self._hint = hint
 
     def reset(self, row, images):
-        self._secret = int(row["answer"])
+        self._secret, self._thread = int(row["answer"]), threading.current_thread()
 
     def step(self, text):
+        assert threading.current_thread() is self._thread
         return self._hint, float(int(text) == self._secret) - 0.25, int(text) == self._secret
 
 
@@ -173,12 +174,13 @@ class NemoGuessing:
 
 
 @pytest.mark.parametrize("kind", ["Guessing", "NemoGuessing"])
-def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kind, model, tmp_path):
+def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kind, model, tmp_path, caplog):
     overrides = ("tools.use=[]", f"tools.environment={__name__}:{kind}", "tools.environment_options={hint: Again.}")
     patient, lucky = scripted(model, [["1", "word", "2", "7"], ["7"]], tmp_path, *overrides)
     assert (patient.response().environment_reward, lucky.response().environment_reward) == (0.25, 0.75)
     assert [call.failure for call in patient.calls] == [None, "exception", None, None]
     assert patient.response().messages[1] == {"role": "user", "content": "Again."}
+    assert caplog.text.count("ValueError: invalid literal") == 1
 
 
 def trainer_logprobs(trainer, worker, trajectories, groups, banned):

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.layout import plan_layout
@@ -14,10 +15,12 @@ from nemo_ext.config.schema import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
+from nemo_ext.files import read_json, write_json
 from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
+from nemo_ext.models.writing import copy_side_files
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.rollout.transformers_engine import TransformersEngine
 from tests.support.batches import mixed_groups, mixed_prompts, noise, requests_for, write_rows
@@ -151,3 +154,37 @@ def test_what_a_model_cannot_do_is_refused_by_name(other, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llava"}')
     with pytest.raises(UserError, match=f"llava is not supported; these are: {', '.join(FAMILIES)}"):
         Pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_the_older_flat_files_load_and_keep_their_keys_on_export(family, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    write_demo_model(old, family=family)
+    config, processor = (read_json(old / f"{name}.json") for name in ("config", "preprocessor_config"))
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}, "torch_dtype": "bfloat16"}
+    write_json(old / "config.json", config.pop("text_config") | config | rope | {"hidden_size": 512, "head_dim": None})
+    del processor["size"]
+    write_json(old / "preprocessor_config.json", processor | {"min_pixels": 3136, "max_pixels": 12845056})
+    write_tiny_model(new, like=old)
+    model = Pretrained(new)
+    assert model.shape.hidden == 128 and model.family.rotary_axes() == [0] * 4 + [1] * 6 + [2] * 6
+    copy_side_files(new, old, "float32", model.chat.resizer(Data(max_pixels=200_000)))
+    assert read_json(old / "preprocessor_config.json")["max_pixels"] == 200_000
+    assert read_json(old / "config.json")["torch_dtype"] == "float32"
+
+
+def test_a_tied_config_with_another_head_and_a_template_that_drops_calls_are_refused(tmp_path):
+    write_demo_model(tmp_path, family="qwen3_vl")
+    weights = weights_in(tmp_path)
+    embedding = weights["model.language_model.embed_tokens.weight"]
+    save_file(weights | {"lm_head.weight": embedding.clone()}, tmp_path / "model.safetensors")
+    WeightFiles(Pretrained(tmp_path))
+    save_file(weights | {"lm_head.weight": -embedding}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="a head of its own"):
+        WeightFiles(Pretrained(tmp_path))
+
+    template = tmp_path / "chat_template.jinja"
+    template.write_text(template.read_text().replace("message.tool_calls or ", ""))
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [{"name": "zoom"}]}]
+    with pytest.raises(UserError, match="would drop tool_calls"):
+        Pretrained(tmp_path).chat.conversation(to_sample({"messages": turns}, "", ""), [])

@@ -116,3 +116,11 @@ def test_each_recipe_rehearses(name, configs, qwen_dir, real_files, tmp_path):
     model = qwen_dir if name == GEO3K else "Qwen/Qwen3-VL-30B-A3B-Instruct"
     local = (f"model.path={model}", f"data.train={problems}", f"data.validation={problems}")
     assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)
+
+
+def test_lora_is_carried_over(configs, tmp_path):
+    change = "policy: {dtensor_cfg: {lora_cfg: {enabled: true, dropout: 0.1}}}"
+    (tmp_path / "lora.yaml").write_text(f"defaults: {configs / 'sft.yaml'}\n{change}\n")
+    recipe, result = imported(tmp_path / "lora.yaml", tmp_path)
+    assert (recipe.model.lora.rank, recipe.model.lora.alpha) == (8, 32)
+    assert any("lora_cfg.dropout" in line for line in result.mathematics)

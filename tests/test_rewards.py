@@ -14,6 +14,7 @@ from nemo_ext.rewards.builtin import BUILT_IN, answer_format, exact_match
 from nemo_ext.rewards.functions import Problem, Response
 from nemo_ext.rewards.health import RewardHealth
 from nemo_ext.rewards.pool import Rewards
+from tests.support.command import nemo_ext
 
 SUPPORT = "tests.support.rewards"
 
@@ -166,3 +167,18 @@ def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward
 def test_an_unusable_reward_is_refused_at_the_start(function, message):
     with pytest.raises(UserError, match=message):
         Rewards(load_recipe("tiny-grpo", [f"rewards=['{function}']"]))
+
+
+@pytest.mark.slow
+def test_a_multi_turn_nemo_rl_actor_can_start_ray_work_of_its_own(model_dir, tmp_path):
+    (tmp_path / "env.py").write_text("""
+import ray, types
+
+@ray.remote
+class Env:
+    def step(self, logs, metadata):
+        reward = ray.get(ray.remote(lambda: 0.5).remote())
+        return types.SimpleNamespace(observations=[{"content": "?"}], metadata=metadata, rewards=[reward], terminateds=[1])
+""")
+    settings = "tools.environment=env.py:Env rewards=[environment] validation.max_rows=2"
+    assert "accuracy 0.500" in nemo_ext("eval", "tiny-grpo", f"model.path={model_dir}", *settings.split(), cwd=tmp_path)

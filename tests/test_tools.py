@@ -1,5 +1,7 @@
 """Tools and dialects, one turn at a time."""
 
+import asyncio
+import gc
 import json
 import shutil
 import sys
@@ -49,7 +51,11 @@ def blur(image: Image.Image, radius: Annotated[int, Field(ge=1, description="Pix
     return [f"{radius}{how}", image.convert("L")]
 
 
+LOOPS = set()
+
+
 async def look_up(word: str):
+    LOOPS.add(asyncio.get_running_loop())
     return {"word": word}
 
 
@@ -113,6 +119,7 @@ def test_ocr_reads_a_label():
         ("qwen", qwen("rotate", degrees=1).removesuffix("</tool_call>"), "malformed"),
         ("qwen", '<tool_call>{"name": "rotate", "arguments": [1]}</tool_call>', "malformed"),
         ("qwen", "<tool_call>" + '{"a":' * 100_000 + "</tool_call>", "malformed"),
+        ("qwen", qwen("rotate", degrees=0).replace("0", "[" * 600 + "]" * 600), "malformed"),
         ("qwen", qwen("python", code="print(1)"), "unknown_tool"),
         ("qwen", qwen("image_zoom_in_tool", bbox_2d=[500, 0, 505, 1000]), "bad_arguments"),  # one pixel wide
         ("qwen", qwen("image_zoom_in_tool", bbox_2d=[900, 900, 100, 100]), "bad_arguments"),
@@ -138,6 +145,7 @@ def test_a_failure_is_an_observation_and_a_record(dialect, text, kind):
 def test_a_tool_that_spins_is_ended():
     before = set(threading.enumerate())
     reaction = react(qwen("misbehave", how="spin"), use=[f"{__name__}:misbehave"], timeout=0.1)
+    gc.collect()
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
     assert reaction.calls[0].failure == "timeout" and set(threading.enumerate()) <= before
@@ -182,6 +190,7 @@ def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
     assert schema["parameters"]["properties"]["radius"] == {"description": "Pixels", "minimum": 1, "type": "integer"}
     (text, picture), found = react(qwen("blur", radius="2") + qwen("look_up", word="é"), use=use).observations
     assert (text, picture.mode, found) == ("2a", "RGB", ['{"word": "é"}'])
+    assert react(qwen("look_up", word="again"), use=use).calls[0].failure is None and len(LOOPS) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from nemo_ext.atomic import committed
-from nemo_ext.checkpoints.store import SIDE_FILES, TENSORS, State, find_checkpoint
+from nemo_ext.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
 from nemo_ext.errors import UserError
+from nemo_ext.files import require_empty
 from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
-from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.lora import AdapterTable, adapter_tensor
 from nemo_ext.models.matrices import matrix_shape
-from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.models.pretrained import Pretrained, locate, portable_name
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.writing import copy_side_files, write_weights
 
@@ -29,11 +30,10 @@ def export_checkpoint(
     """Returns the step that was exported. A LoRA checkpoint is merged into its base, unless `adapter` is set."""
     checkpoint = find_checkpoint(path)
     state = State.read(checkpoint)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder; choose another for the export")
+    require_empty(folder, "the export")
     if (adapter or base) and not state.lora.rank:
         raise UserError(f"{checkpoint} was not trained with LoRA, so --adapter and --base do not apply")
-    model = Pretrained(checkpoint / SIDE_FILES)
+    model = Pretrained(checkpoint / MODEL_FOLDER)
     stored = AdapterTable(model, state.lora) if state.lora.rank else model
     rows = _RowReader(checkpoint / TENSORS, stored)
     with committed(folder) as partial:
@@ -48,16 +48,17 @@ def export_checkpoint(
 
 
 def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
-    if path is None and not Path(str(state.base)).is_dir():
-        raise UserError(f"the adapters' base model is no longer at {state.base}; say where it is with --base")
-    base = Pretrained(locate(path or str(state.base)))
+    recorded = str(state.base)
+    if path is None and not Path(recorded).is_dir() and (path := portable_name(recorded)) == recorded:
+        raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
+    base = Pretrained(locate(path or recorded))
     files, scale = WeightFiles(base, state.expert_layout), state.lora.alpha / state.lora.rank
     state.require_base(files, base.folder)
 
     def read(chunk: Chunk) -> Tensor:
         rows = slice(chunk.start, chunk.stop)
         weight = files.read(chunk.name, (rows, *(slice(0, size) for size in chunk.shape[1:]))).to(adapters.dtype)
-        a, b = (f"{chunk.name.removesuffix('.weight')}.lora_{half}" for half in "AB")
+        a, b = (adapter_tensor(chunk.name, half) for half in "AB")
         if a not in adapters.shapes:
             return weight
         if weight.ndim == 3:

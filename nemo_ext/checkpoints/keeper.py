@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from nemo_ext.checkpoints.store import ARRAYS_FILE, SIDE_FILES, TENSORS, State, list_checkpoints, new_checkpoint
+from nemo_ext.checkpoints.store import ARRAYS_FILE, MODEL_FOLDER, TENSORS, State, list_checkpoints, new_checkpoint
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import Suspended, UserError
 from nemo_ext.policy.trainer import Trainer
@@ -99,10 +99,10 @@ class Keeper:
             expert_layout=self._recipe.model.expert_layout,
         )
         with new_checkpoint(self._run, state, self._recipe.checkpoint) as folder:
-            for name in (SIDE_FILES, TENSORS):
+            for name in (MODEL_FOLDER, TENSORS):
                 (folder / name).mkdir()
             (folder / ARRAYS_FILE).write_bytes(save(arrays))
-            self._trainer.write_side_files(folder / SIDE_FILES)
+            self._trainer.write_side_files(folder / MODEL_FOLDER)
             self._trainer.ranks.call("save", folder / TENSORS)
         log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)
         if self._is_stopping and step < self._recipe.run.steps:

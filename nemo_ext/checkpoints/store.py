@@ -11,11 +11,11 @@ from pydantic import BaseModel, ValidationError
 from nemo_ext.atomic import committed, remove, remove_leftovers
 from nemo_ext.config.schema import Checkpoint, Lora
 from nemo_ext.errors import UserError
-from nemo_ext.models.pretrained import read_json
+from nemo_ext.files import read_json
 from nemo_ext.models.reading import WeightFiles
 
 FORMAT_VERSION = 1
-STATE_FILE, ARRAYS_FILE, TENSORS, SIDE_FILES = "state.json", "state.safetensors", "tensors", "model"
+STATE_FILE, ARRAYS_FILE, TENSORS, MODEL_FOLDER = "state.json", "state.safetensors", "tensors", "model"
 MODEL_IDENTITY, LORA_IDENTITY = "the model at model.path", "model.lora"
 
 

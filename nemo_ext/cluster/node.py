@@ -81,11 +81,11 @@ class Node:
     def _start_ray(self, folder: str) -> None:
         from ray.scripts.scripts import start
 
-        from nemo_ext.ray_session import without_api_server
+        from nemo_ext.ray_session import LOGICAL_CPUS, NO_IDLE_WORKERS, without_api_server
 
         first = self._first_port
         options = [f"--{name}-port={first + number}" for number, name in enumerate(_FIXED_PORTS, start=1)]
-        options += [f"--min-worker-port={first + 20}", f"--max-worker-port={first + 499}", "--num-cpus=0"]
+        options += [f"--min-worker-port={first + 20}", f"--max-worker-port={first + 499}", f"--num-cpus={LOGICAL_CPUS}"]
         options += [f"--node-ip-address={self._address}", f"--temp-dir={folder}", "--disable-usage-stats"]
         if gpus := os.environ.get("GPUS_PER_NODE"):
             options.append(f"--num-gpus={gpus}")
@@ -98,6 +98,7 @@ class Node:
             ]
         else:
             options.append(f"--address={(self._meeting / 'ready-0').read_text()}")
+        os.environ.update(NO_IDLE_WORKERS)
         with without_api_server():
             start.main(options, standalone_mode=False)
 

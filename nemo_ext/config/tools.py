@@ -21,7 +21,7 @@ class Tools(Section):
     timeout: PositiveFloat = 60
     """Seconds that one call, or one step of an environment, may take."""
     concurrency: PositiveInt = 64
-    """Episodes whose tools run at the same time."""
+    """Calls of one tool, or steps of the environment, that run at the same time."""
     server: str | None = None
     """An OpenThinkIMG controller: its URL, or a JSON file that holds `controller_addr`."""
     server_tools: list[str] = []

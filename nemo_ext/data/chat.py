@@ -73,6 +73,9 @@ class ChatEncoder:
         self._shows_tools = asked != self.tokenizer.render(
             [user], tools=[{"type": "function", "function": {"name": "f"}}]
         )
+        call = {"type": "function", "function": {"name": _TYPED, "arguments": {}}}
+        calling = self._for_template(Message("assistant", ("!",), {"tool_calls": [call]}))
+        self._shows_calls = _TYPED in self.tokenizer.render([user, calling])
         opening = self.tokenizer.render([user], open_turn=True)[start:]
         before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_TYPED)
         header = os.path.commonprefix([opening, before])  # noqa: RUF071 - text, not paths
@@ -89,6 +92,8 @@ class ChatEncoder:
     def _render(self, sample: Sample, open_turn: bool) -> str:
         if sample.tools and not self._shows_tools:
             raise UserError("the model's chat template has no place for tools; tools.dialect=openthinkimg needs none")
+        if not self._shows_calls and any("tool_calls" in message.extras for message in sample.messages):
+            raise UserError("the model's chat template would drop tool_calls; write the calls in the turn's text")
         messages = self._mark_typed([self._for_template(message) for message in sample.messages])
         return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.tools))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_ext.config.schema import Columns
 from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys, warn_once
-from nemo_ext.data.limits import MAX_NESTING
+from nemo_ext.data.limits import MAX_NESTING, is_shallow
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, first_user_turn
 from nemo_ext.data.tables.json_table import parse_json
 from nemo_ext.errors import UserError
@@ -27,7 +27,7 @@ _DEFAULT_COLUMNS = Columns()
 
 def to_sample(record: Any, sample_id: str, default_source: str, columns: Columns = _DEFAULT_COLUMNS) -> Sample:
     fields = Fields(record)
-    _require_shallow(record, MAX_NESTING)
+    _require_shallow(record)
     if fields.first("video", "videos"):
         raise UserError("video is not supported")
     prompt = fields.first(*prompt_keys(columns))
@@ -97,12 +97,9 @@ def to_message(turn: Any) -> Message:
     return Message(_ROLES[role], tuple(map(_part, items)), extras)
 
 
-def _require_shallow(value: Any, levels: int) -> None:
-    if isinstance(value, dict | list):
-        if not levels:
-            raise UserError(f"the row is nested more than {MAX_NESTING} levels deep")
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_shallow(item, levels - 1)
+def _require_shallow(value: Any) -> None:
+    if not is_shallow(value):
+        raise UserError(f"the row is nested more than {MAX_NESTING} levels deep")
 
 
 def _question(prompt: Any, fields: Fields) -> list[Message]:
@@ -135,7 +132,7 @@ def _answer(value: Any) -> str | None:
 def _decoded(value: Any) -> Any:
     """Some formats hold JSON inside a string."""
     value = parse_json(value) if isinstance(value, str) and value.strip() else value
-    _require_shallow(value, MAX_NESTING)
+    _require_shallow(value)
     return value
 
 

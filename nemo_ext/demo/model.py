@@ -9,9 +9,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as ARCHITECTURES
 
 from nemo_ext.demo.colours import COLOURS, QUESTION
+from nemo_ext.files import write_json
 from nemo_ext.models.pretrained import family_of
 from nemo_ext.models.tiny import write_tiny_model
-from nemo_ext.models.writing import write_json
 
 _PLACEHOLDERS = {
     "vision_start": "<|vision_start|>",
@@ -56,9 +56,7 @@ def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
 
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     text = {"vocab_size": len(tokenizer), "rope_theta": 10000, "max_position_embeddings": 32768}
-    files = (_smolvlm_files if is_tiled else _qwen_files)(
-        family, tokenizer, text | {"eos_token_id": ends["eos_token_id"]}
-    )
+    files = _FILES[family](family, tokenizer, text | {"eos_token_id": ends["eos_token_id"]})
     files["config"] |= {"architectures": [ARCHITECTURES[family]], "model_type": family}
     for name, content in (files | {"generation_config": ends}).items():
         write_json(folder / f"{name}.json", content)
@@ -101,3 +99,8 @@ def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
         "preprocessor_config": kind | sizes | _NORMALIZATION | {"image_processor_type": "Idefics3ImageProcessor"},
         "processor_config": kind | {"image_seq_len": 4},
     }
+
+
+_FILES = dict.fromkeys(("qwen3_vl_moe", "qwen3_vl", "qwen2_5_vl", "qwen2_vl"), _qwen_files) | {
+    "idefics3": _smolvlm_files
+}

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from nemo_ext.experience.saved_rollouts import save_rollouts
 from nemo_ext.experience.source import Experience, Metrics, batch_metrics
 from nemo_ext.experience.stored_groups import restore_groups, store_groups
 from nemo_ext.policy.trainer import Trainer
-from nemo_ext.threads import Task
+from nemo_ext.threads import Lane
 from nemo_ext.trajectory import TrajectoryGroup
 
 _ABANDON_SECONDS = 5
@@ -65,17 +65,18 @@ class GroupRollouts(Rollouts):
     """Several answers to each prompt, which are each other's baseline.
 
     With overlap, the next batch is generated while this one is trained on. The refit waits for it, so no batch
-    mixes two versions of the weights or is more than one step stale.
+    is more than one step stale.
     """
 
-    _running: Task[Batch] | None = None
+    _running: Future[Batch] | None = None
     _ready: Batch | None = None
 
     def _sample(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
         (groups, about), self._ready = self._ready or self._generate(step), None
         metrics |= about
         if self._recipe.rollout.overlap:
-            self._running = Task(partial(self._generate_ahead, step + 1))
+            self._lane = Lane()
+            self._running = self._lane.submit(partial(self._generate_ahead, step + 1))
         return groups
 
     def await_generation(self) -> None:
@@ -84,7 +85,7 @@ class GroupRollouts(Rollouts):
 
     def abandon(self) -> None:
         if self._running:
-            self._running.interrupt()
+            self._lane.interrupt()
             wait([self._running], _ABANDON_SECONDS)
 
     def _generate_ahead(self, step: int) -> Batch:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
-from nemo_ext.checkpoints.store import SIDE_FILES, TENSORS, State, find_checkpoint, list_checkpoints
+from nemo_ext.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
 from nemo_ext.cluster.placement import start_workers
 from nemo_ext.cluster.sampler import Sampler
 from nemo_ext.config.schema import Recipe
@@ -48,10 +48,12 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) ->
         raise UserError(f"{out} already exists; choose another --out")
     if recipe.validation.samples > 1 and not recipe.validation.temperature:
         raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
+    if recipe.tools.environment and not tools:
+        raise UserError("--no-tools does not apply to tools.environment, without which there is no task")
     sources = recipe.data.validation
     recipe = recipe.changed("algorithm", name="grpo").changed("data", trajectories=None)  # an SFT recipe samples too
     recipe, model, layout = open_model(recipe if tools else recipe.model_copy(update={"tools": Tools()}))
-    if checkpoint and Pretrained(checkpoint / SIDE_FILES).tensor_shapes != model.tensor_shapes:
+    if checkpoint and Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != model.tensor_shapes:
         raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
     if checkpoint:
         State.read(checkpoint).require_base(WeightFiles(model, recipe.model.expert_layout), model.folder)

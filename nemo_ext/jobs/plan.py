@@ -10,11 +10,11 @@ from nemo_ext.config.schema import Recipe, as_sources
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.files import write_json
 from nemo_ext.jobs.demo_assets import PREFIX
 from nemo_ext.jobs.setup import open_data
 from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.released import RELEASED
-from nemo_ext.models.writing import write_json
 from nemo_ext.planning.memory import Estimate, estimate_memory
 from nemo_ext.planning.search import propose
 from nemo_ext.requirements import installed_version, packages_for

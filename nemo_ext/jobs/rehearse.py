@@ -10,6 +10,7 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
+from nemo_ext.files import require_empty
 from nemo_ext.jobs.demo_assets import PREFIX, with_demo_assets
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import train
@@ -26,8 +27,8 @@ class Rehearsal:
 
 
 def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
-    if out is not None and out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not an empty folder; choose another --out")
+    if out is not None:
+        require_empty(out, "the rehearsal")
     plan = make_plan(recipe)
     not_covered = ["the real weights, and whether the model learns", "memory and speed (see `nemo-ext plan`)"]
     if not plan.estimate.fits:

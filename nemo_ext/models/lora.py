@@ -9,14 +9,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_ext.config.schema import Lora
-from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.files import write_json
+from nemo_ext.models.pretrained import Pretrained, portable_name
 from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes
-from nemo_ext.models.writing import write_json
 
 
 def matrix_key(tensor: str) -> str:
     """Such as q_proj."""
     return tensor.removesuffix(".weight").rpartition(".")[2]
+
+
+def adapter_tensor(tensor: str, half: str) -> str:
+    return f"{tensor.removesuffix('.weight')}.lora_{half}"
 
 
 class AdapterTable:
@@ -45,9 +49,7 @@ class AdapterTable:
         self.matrices[key] = outputs, inputs, is_expert
         for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
             parameter = f"decoder.layers.*.adapters.{key}.{'*.' * is_expert}{half}"
-            tensor: dict[str, Shape] = {
-                f"{name.removesuffix('.weight')}.lora_{half}": (shape[0], *size[::-1]) if is_expert else size
-            }
+            tensor: dict[str, Shape] = {adapter_tensor(name, half): (shape[0], *size[::-1]) if is_expert else size}
             self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
@@ -61,7 +63,7 @@ class AdapterTable:
                 tensor = tensor.mT.flatten(0, 1) if half == "lora_A" else tensor.permute(2, 1, 0).flatten(1)
             tensors[f"base_model.model.{module}.{half}.weight"] = tensor.contiguous()
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        write_json(folder / "adapter_config.json", self._peft_config(base))
+        write_json(folder / "adapter_config.json", self._peft_config(portable_name(base)))
 
     def _peft_config(self, base: str) -> dict[str, Any]:
         family = self._model.family

@@ -1,6 +1,5 @@
 """A Hugging Face model folder, opened without its weights."""
 
-import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
+from nemo_ext.files import read_json
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.family import Family
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
@@ -49,19 +49,18 @@ def locate(path: str, *, weights: bool = True) -> Path:
         raise UserError(f"the model {path} is not a folder, and the hub did not supply it: {reason}") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}") from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
+def portable_name(folder: str) -> str:
+    """The hub name, for a folder in the hub's cache."""
+    found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder)
+    return "/".join(found.groups()) if found else folder
 
 
 def family_of(config: dict[str, Any]) -> type[Family]:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
-        raise UserError(f"the model type {model_type} is not supported; these are: {', '.join(FAMILIES)} (SmolVLM)")
+        raise UserError(
+            f"the model type {model_type} is not supported; these are: {', '.join(FAMILIES)}; see docs/models.md"
+        )
     return FAMILIES[model_type]
 
 

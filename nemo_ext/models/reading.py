@@ -8,8 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_ext.errors import UserError
-from nemo_ext.models.pretrained import Pretrained, read_json
-from nemo_ext.models.table import Piece, Shape
+from nemo_ext.files import read_json
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import HEAD_TENSOR, Piece, Shape
 
 INDEX_FILE = "model.safetensors.index.json"
 LAYOUT_KEY = "expert_layout"  # in the metadata of the files that we write
@@ -30,6 +31,7 @@ class WeightFiles:
                         self._files[name], found[name] = path, tuple(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"the weight file {path} is missing or damaged: {error}") from None
+        stray_head = self._files.get(HEAD_TENSOR) if model.shape.is_tied else None
         # Some writers keep the names that transformers uses in memory.
         self._stored = {name: name if name in found else model.family.name_in_memory(name) for name in self._shapes}
         found = {name: found[stored] for name, stored in self._stored.items() if stored in found}
@@ -50,6 +52,16 @@ class WeightFiles:
             expected = (shape[0], shape[2], shape[1]) if name in self._transposed else shape
             if found[name] != expected:
                 raise UserError(f"{self._files[name]}: {name} is {list(found[name])}, but should be {list(expected)}")
+        if stray_head:
+            self._files[HEAD_TENSOR], self._stored[HEAD_TENSOR] = stray_head, HEAD_TENSOR
+            head, embedding = (
+                self.read(name, (slice(0, 256),))
+                for name in (HEAD_TENSOR, f"{model.family.decoder_prefix}embed_tokens.weight")
+            )
+            if not torch.equal(head.float(), embedding.float()):
+                raise UserError(
+                    f"{model.folder} has a head of its own; set tie_word_embeddings to false in config.json"
+                )
 
     def fingerprint(self) -> str:
         """A hash of a sample of the weights: quick for any size, and the same however the files are sharded."""

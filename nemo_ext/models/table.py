@@ -14,7 +14,7 @@ from nemo_ext.config.layout import DecoderShape
 
 type Shape = tuple[int, ...]
 
-HEAD, _HEAD_TENSOR = "output_layer.weight", "lm_head.weight"
+HEAD, HEAD_TENSOR = "output_layer.weight", "lm_head.weight"
 
 
 class Split(Enum):
@@ -45,7 +45,7 @@ class Piece:
 
     @property
     def is_tied_copy(self) -> bool:
-        return self.parameter == HEAD and self.name != _HEAD_TENSOR
+        return self.parameter == HEAD and self.name != HEAD_TENSOR
 
     def rows(self, start: int, stop: int) -> "Piece | None":
         """The part within these rows of the Hugging Face tensor."""
@@ -108,7 +108,7 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
         layer(Split.INPUTS, ["self_attention.linear_proj.weight"], {"self_attn.o_proj.weight": (hidden, queries)}),
         *mlp,
         Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}),
-        *[Row(Split.OUTPUTS, (HEAD,), {_HEAD_TENSOR: (shape.vocab, hidden)})] * (not shape.is_tied),
+        *[Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)})] * (not shape.is_tied),
     ]
 
 

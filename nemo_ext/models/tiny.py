@@ -6,15 +6,14 @@ from typing import Any
 import torch
 import transformers
 
-from nemo_ext.errors import UserError
+from nemo_ext.files import read_json, require_empty, write_json
 from nemo_ext.models.buckets import fill_buckets, plan_buckets
-from nemo_ext.models.pretrained import Pretrained, family_of, read_json
-from nemo_ext.models.writing import copy_side_files, write_json, write_weights
+from nemo_ext.models.pretrained import Pretrained, family_of
+from nemo_ext.models.writing import copy_side_files, write_weights
 
 
 def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder; choose another for the tiny model")
+    require_empty(folder, "the tiny model")
     Pretrained(like).chat  # noqa: B018 - refuses an unusable source before anything is written
     folder.mkdir(parents=True, exist_ok=True)
     copy_side_files(like, folder, "float32")

@@ -11,16 +11,13 @@ import torch
 from torch import Tensor
 
 from nemo_ext.data.images import ImageResizer
+from nemo_ext.files import read_json, write_json
 from nemo_ext.models.buckets import Bucket
-from nemo_ext.models.pretrained import SIDE_FILES, read_json
+from nemo_ext.models.pretrained import SIDE_FILES
 from nemo_ext.models.reading import INDEX_FILE, LAYOUT_KEY
 from nemo_ext.models.table import Shape
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
-
-
-def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_weights(
@@ -63,8 +60,7 @@ def copy_side_files(source: Path, folder: Path, dtype: str, resizer: ImageResize
             shutil.copyfile(path, folder / path.name)
     config = read_json(folder / "config.json")
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
-        part.pop("torch_dtype", None)
-        part["dtype"] = dtype
+        part |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in part}
     write_json(folder / "config.json", config)
     # transformers 5 nests these settings in processor_config.json; earlier releases give them a file.
     for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):

@@ -130,8 +130,8 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
         checkpoint={"every": theirs.take("checkpointing.save_period") if saves else 0},
         validation={"every": theirs.take(f"{kind}.val_period") or None},
     )
-    if "qwen3-vl" not in name.lower() or "-a" not in name.lower():
-        ours.needs_you.append(f"model.path: {name} does not look like a Qwen3-VL-MoE model, which is what trains here")
+    if not any(family in name.lower() for family in ("qwen3-vl", "qwen2.5-vl", "qwen2-vl", "smolvlm-")):
+        ours.needs_you.append(f"model.path: {name} does not look like one of the families in docs/models.md")
     precision = ours.recipe["model"].get("dtype")
     expected = {"policy.tokenizer.name": name, f"{_GENERATION}.vllm_cfg.precision": precision}
     for key, usual in (expected | {f"{_GENERATION}.vllm_cfg.kv_cache_dtype": "auto"}).items():
@@ -153,7 +153,13 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
             ours.mathematics.append(f"{backend}.moe_router_dtype: {dtype} becomes fp32")
     else:
         ours.set(parallel={"tensor": theirs.take(f"{backend}.tensor_parallel_size")})
-    ours.mathematics.append("the vision tower trains here, whatever NeMo-RL's back end did with it; see model.freeze")
+    lora = f"{backend}.{'peft' if uses_megatron else 'lora_cfg'}"
+    if theirs.peek(f"{lora}.enabled"):
+        theirs.take(f"{lora}.enabled")
+        ours.set(model={"lora": {"rank": theirs.take(f"{lora}.dim"), "alpha": theirs.take(f"{lora}.alpha")}})
+        ours.mathematics.append("LoRA adapts each of the decoder's matrices here, with PEFT's initialisation")
+    else:
+        ours.mathematics.append("the vision tower trains here, whatever NeMo-RL's back end did; see model.freeze")
 
 
 def _optimizer(theirs: Settings, ours: Imported) -> None:

@@ -16,7 +16,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from nemo_ext.models.decoder import VisionLanguageModel
-from nemo_ext.models.lora import AdapterTable, matrix_key
+from nemo_ext.models.lora import AdapterTable, adapter_tensor, matrix_key
 from nemo_ext.models.table import Piece, Row, Split
 
 _EXPERT_ATTRIBUTES = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride")
@@ -40,8 +40,7 @@ class Adapters:
         self._of_piece: dict[tuple[str, str], _Adapter] = {}  # by parameter and tensor
         by_layer: dict[int, dict[str, list[Piece]]] = defaultdict(lambda: defaultdict(list))
         for piece in model.pieces(base):
-            in_a_layer = piece.parameter.startswith("decoder.layers.") and piece.view.ndim > 1
-            if in_a_layer and piece.split is not Split.NONE and matrix_key(piece.name) in table.matrices:
+            if adapter_tensor(piece.name, "A") in table.tensor_shapes:
                 by_layer[int(piece.parameter.split(".")[2])][piece.parameter].append(piece)
         for index, parameters in by_layer.items():
             layer = model.decoder.layers[index]

@@ -9,8 +9,6 @@ from typing import Any
 
 from nemo_ext.data.sample import Sample
 
-_RAY_CPUS = 64  # logical: an environment's own workers each ask for one
-
 
 class NemoEnvironment:
     """It is built on first use, in the process that uses it. An episode's state is in its metadata."""
@@ -71,5 +69,5 @@ def _have_ray() -> None:
 
     if not ray.is_initialized():
         stack = ExitStack()
-        stack.enter_context(private_ray(Cluster(), _RAY_CPUS))
+        stack.enter_context(private_ray(Cluster()))
         atexit.register(stack.close)

@@ -13,7 +13,7 @@ from nemo_ext.data.sample import ImageRef, Message
 from nemo_ext.rewards.functions import Response
 from nemo_ext.rollout.engine import Request, derive_seed
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reactor
-from nemo_ext.trajectory import Completion
+from nemo_ext.trajectory import Completion, ImageSpan
 
 _LONGEST_TOKEN = 128  # characters; text beyond this many for each token of room is not worth tokenising
 
@@ -97,7 +97,7 @@ class Episode:
         if len(context) >= room:
             return False
         self.trajectory = self.trajectory.followed_by(context)
-        self._pictures += [partial(_itself, picture) for picture in pictures]
+        self._pictures += [partial(_itself, _kept(*pair)) for pair in zip(pictures, context.images, strict=True)]
         self._messages += [{"role": role, "content": message.text} for message in messages]
         return True
 
@@ -111,6 +111,12 @@ class Episode:
             seed=derive_seed(self._first.seed, self._index, self.turns),
             sampling=replace(self._first.sampling, max_new_tokens=limit),
         )
+
+
+def _kept(picture: Picture, shown: ImageSpan) -> Picture:
+    """For later calls, a result keeps about twice the side that the model saw. Thousands are held at once."""
+    factor = max(picture.size) // (2 * max(shown.image.pixels.shape))
+    return picture.reduce(factor) if factor > 1 else picture
 
 
 def _itself(picture: Picture) -> Picture:

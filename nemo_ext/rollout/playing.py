@@ -60,7 +60,7 @@ class Player:
             return None
 
         later: Later = set()
-        threads = ThreadPoolExecutor(self._recipe.tools.concurrency)
+        threads = ThreadPoolExecutor(max(sum(counts), 1))  # made as needed; each tool limits its own calls
         try:
             for request, completions in generator.generate(requests, later):
                 for episode, completion in zip(waiting.pop(request.id), completions, strict=True):

@@ -3,7 +3,6 @@
 import io
 import os
 import subprocess
-import threading
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -17,8 +16,8 @@ from nemo_ext.tools.reaction import ToolFailure
 
 _LEAST_SIDE = 4  # pixels; a thinner crop shows nothing
 _MOST_ENLARGEMENT = 4
+_LARGE_ENOUGH = 2048
 _OCR_SECONDS = 60
-_OCR_SLOTS = threading.Semaphore(len(os.sched_getaffinity(0)))
 
 
 def zoom(
@@ -35,6 +34,7 @@ def zoom(
     crop = image.crop((left, top, right, bottom))
     # A small crop would otherwise get too few tokens to show more than the whole picture did.
     scale = min(image.width // crop.width, image.height // crop.height, _MOST_ENLARGEMENT)
+    scale = max(min(scale, _LARGE_ENOUGH // max(crop.size)), 1)
     return crop.resize((crop.width * scale, crop.height * scale), Resampling.BICUBIC)
 
 
@@ -68,14 +68,13 @@ def ocr(image: Picture) -> str:
     """Read the text in the image."""
     file = io.BytesIO()
     image.save(file, "PPM")
-    with _OCR_SLOTS:
-        found = subprocess.run(
-            ["tesseract", "stdin", "stdout", "--psm", "11"],  # scattered text, as on a chart
-            input=file.getvalue(),
-            env=os.environ | {"OMP_THREAD_LIMIT": "1"},
-            capture_output=True,
-            timeout=_OCR_SECONDS,
-        )
+    found = subprocess.run(
+        ["tesseract", "stdin", "stdout", "--psm", "11"],  # scattered text, as on a chart
+        input=file.getvalue(),
+        env=os.environ | {"OMP_THREAD_LIMIT": "1"},
+        capture_output=True,
+        timeout=_OCR_SECONDS,
+    )
     if found.returncode:
         raise RuntimeError(found.stderr.decode(errors="replace").strip())
     return "\n".join(filter(str.strip, found.stdout.decode(errors="replace").splitlines())) or "No text was found."

@@ -2,26 +2,67 @@
 
 import asyncio
 import inspect
+import logging
+import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
-from nemo_ext.threads import Task
+from nemo_ext.threads import Lane
 from nemo_ext.tools.reaction import ToolFailure
+
+log = logging.getLogger(__name__)
 
 _MESSAGE_LENGTH = 300
 
 
-def within(seconds: float, function: Callable[[], Any]) -> Any:
-    """The function's result, or a ToolFailure."""
-    outcome = Task(function)
-    if not wait([outcome], seconds).done:
-        outcome.interrupt()
-        raise ToolFailure("timeout", f"no reply within {seconds:g} seconds")
-    if (error := outcome.exception()) is None or isinstance(error, ToolFailure):
-        return outcome.result()
-    raise ToolFailure("exception", f"{type(error).__name__}: {error!s:.{_MESSAGE_LENGTH}}")
+class Guard:
+    """For one tool or environment. Each has its own slots, so a slow one holds up only the episodes that call it."""
+
+    def __init__(self, name: str, seconds: float, slots: int) -> None:
+        self._name, self._seconds, self._slots = name, seconds, threading.Semaphore(slots)
+        self._reported: set[str] = set()
+
+    def run(self, function: Callable[[], Any], lane: Lane | None = None) -> Any:
+        """The function's result, or a ToolFailure. A time-out spoils the lane."""
+        with self._slots:
+            lane = lane or Lane()
+            outcome = lane.submit(function)
+            if not wait([outcome], self._seconds).done:
+                lane.interrupt()
+                self._report("timeout", f"it took longer than tools.timeout={self._seconds:g} seconds")
+                raise ToolFailure("timeout", f"no reply within {self._seconds:g} seconds")
+        if (error := outcome.exception()) is None:
+            return outcome.result()
+        if not isinstance(error, ToolFailure):
+            self._report(type(error).__name__, "".join(traceback.format_exception(error, limit=-3)).strip())
+            raise ToolFailure("exception", f"{type(error).__name__}: {error!s:.{_MESSAGE_LENGTH}}")
+        if error.kind != "bad_arguments":
+            self._report(error.kind, str(error))
+        raise error
+
+    def _report(self, kind: str, detail: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            log.warning("%s failed, and further failures of this kind are only counted: %s", self._name, detail)
+
+
+_LOOP, _STARTING = asyncio.new_event_loop(), threading.Lock()
+_LOOP_THREAD = threading.Thread(target=_LOOP.run_forever, daemon=True)
 
 
 def awaited(result: Any) -> Any:
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    """All coroutines share one loop, since a client that a tool keeps is bound to its loop."""
+    if not inspect.iscoroutine(result):
+        return result
+    with _STARTING:
+        if not _LOOP_THREAD.is_alive():
+            _LOOP_THREAD.start()
+    outcome = asyncio.run_coroutine_threadsafe(result, _LOOP)
+    try:
+        while not wait([outcome], 0.1).done:  # in short waits, which an interruption can end
+            pass
+        return outcome.result()
+    finally:
+        outcome.cancel()

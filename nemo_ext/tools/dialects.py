@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from nemo_ext.data.limits import is_shallow
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.tools.function import Tool
 from nemo_ext.tools.reaction import Content, ToolFailure
@@ -160,7 +161,7 @@ def _as_call(value: Any) -> Call | ToolFailure:
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         arguments = value.get("arguments") or {}
         arguments = _first_object(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, dict):
+        if isinstance(arguments, dict) and is_shallow(arguments):
             return Call(value["name"], arguments)
     return ToolFailure("malformed", 'a call must be valid JSON: {"name": "...", "arguments": {...}}')
 

@@ -10,7 +10,8 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.data.sample import Sample
 from nemo_ext.errors import UserError
 from nemo_ext.rewards.nemo_environment import NemoEnvironment, NemoEpisode
-from nemo_ext.tools.deadline import awaited, within
+from nemo_ext.threads import Lane
+from nemo_ext.tools.deadline import Guard, awaited
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reaction, ToolFailure, as_content
 from nemo_ext.user_code import load_object
 
@@ -19,7 +20,8 @@ NAME = "environment"  # in metrics
 
 class Environment:
     def __init__(self, settings: Tools) -> None:
-        path, options, self._timeout = settings.environment or "", settings.environment_options, settings.timeout
+        path, options = settings.environment or "", settings.environment_options
+        self._guard = Guard(f"The environment {path}", settings.timeout, settings.concurrency)
         kind = load_object(path, "environment", {})
         self._make: Callable[[Sample], Any]
         if hasattr(kind, "global_post_process_and_metrics") or hasattr(kind, "__ray_metadata__"):
@@ -39,21 +41,26 @@ class Environment:
         self._make = lambda sample: kind(**options)
 
     def for_episode(self, sample: Sample) -> "_Session":
-        return _Session(partial(self._make, sample), sample, self._timeout)
+        return _Session(partial(self._make, sample), sample, self._guard)
 
 
 class _Session:
     role = "user"
 
-    def __init__(self, make: Callable[[], Any], sample: Sample, timeout: float) -> None:
-        self._make, self._sample, self._timeout = make, sample, timeout
+    def __init__(self, make: Callable[[], Any], sample: Sample, guard: Guard) -> None:
+        self._make, self._sample, self._guard = make, sample, guard
+        self._lane: Lane | None = None  # one thread throughout, for state that is bound to one
         self._instance: Any = None
 
     def react(self, text: str, pictures: Pictures, is_last_turn: bool) -> Reaction:
+        lane, self._lane = self._lane or Lane(), None
         try:
-            return within(self._timeout, partial(self._step, text, pictures))
+            reaction = self._guard.run(partial(self._step, text, pictures), lane)
         except ToolFailure as failure:
-            return Reaction([self.refusal(str(failure))], [CallRecord(NAME, failure=failure.kind)])
+            reaction = Reaction([self.refusal(str(failure))], [CallRecord(NAME, failure=failure.kind)])
+        if not (reaction.is_done or is_last_turn or reaction.calls[0].failure == "timeout"):
+            self._lane = lane
+        return reaction
 
     def refusal(self, reason: str) -> Content:
         return [f"Error: {reason}"]

@@ -65,7 +65,7 @@ class ToolServer:
 
     def _generate(self, name: str, body: dict[str, str]) -> dict[str, Any]:
         """The worker is looked up for each attempt, since one that restarts may move."""
-        attempts = 1 + self._settings.server_retries
+        attempts, deadline = 1 + self._settings.server_retries, time.monotonic() + self._settings.timeout
         seconds = self._settings.timeout / attempts
         for attempt in range(attempts):
             time.sleep(min(_PAUSE_SECONDS * attempt**2, seconds))
@@ -73,9 +73,11 @@ class ToolServer:
                 address = self._post(self._controller(), "get_worker_address", {"model": name}, seconds).get("address")
                 if not address:
                     raise _Unavailable(f"no worker offers {name}")
-                return self._post(str(address), "worker_generate", body, seconds)
+                return self._post(str(address), "worker_generate", body, max(deadline - time.monotonic(), 0))
             except _Unavailable as error:
                 last = error
+                if time.monotonic() >= deadline:
+                    break
         raise ToolFailure("timeout" if isinstance(last.__cause__, httpx.TimeoutException) else "exception", str(last))
 
     def _controller(self) -> str:

@@ -1,5 +1,6 @@
 """A recipe's tools: it describes them in prompts, and answers the calls in a turn."""
 
+import os
 import shutil
 
 from PIL.Image import Image as Picture
@@ -7,8 +8,8 @@ from PIL.Image import Image as Picture
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.sample import Sample
 from nemo_ext.errors import UserError
-from nemo_ext.tools.builtin import BUILT_IN, terminate
-from nemo_ext.tools.deadline import within
+from nemo_ext.tools.builtin import BUILT_IN, ocr, terminate
+from nemo_ext.tools.deadline import Guard
 from nemo_ext.tools.dialects import DIALECTS, Call
 from nemo_ext.tools.function import Tool
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reaction, ToolFailure, as_content
@@ -28,10 +29,13 @@ class Toolbox:
             name = self._dialect.names.get(path) or path.replace(":", ".").rpartition(".")[2]
             named.append((name, load_object(path, "tool", BUILT_IN)))
         self._tools: dict[str, Tool] = {}
+        self._guards: dict[str, Guard] = {}
         for name, function in named:
             if name.lower() in self._tools:
                 raise UserError(f"two tools are named {name}; leave one out of tools.use or tools.server_tools")
             self._tools[name.lower()] = Tool(name, function, self._dialect.frame)
+            slots = min(settings.concurrency, len(os.sched_getaffinity(0))) if function is ocr else settings.concurrency
+            self._guards[name] = Guard(f"The tool {name}", settings.timeout, slots)
         self.names = [tool.name for tool in self._tools.values()]
 
     def check(self) -> None:
@@ -82,4 +86,4 @@ class Toolbox:
         arguments, which = self._dialect.arguments(call, tool)
         if tool.picture_parameter and which >= len(pictures):
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
-        return within(self._settings.timeout, lambda: as_content(tool(arguments, lambda: pictures[which]())))
+        return self._guards[tool.name].run(lambda: as_content(tool(arguments, lambda: pictures[which]())))

@@ -36,8 +36,8 @@ class PatchResizer(ImageResizer):
 
     def describe_in(self, processor_config: dict[str, Any]) -> None:
         processor_config["size"] = {"shortest_edge": self._least, "longest_edge": self._most}
-        for older_key in ("min_pixels", "max_pixels"):
-            processor_config.pop(older_key, None)
+        if {"min_pixels", "max_pixels"} & processor_config.keys():  # older releases read only these
+            processor_config |= {"min_pixels": self._least, "max_pixels": self._most}
 
     def vllm_options(self) -> dict[str, Any]:
         # Rounding up to whole tokens can take an image a little past the limit.
