@@ -14,7 +14,7 @@ demo: setup
 	touch $@
 
 test: .venv/.installed-for-tests
-	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check .

@@ -17,6 +17,15 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+_LONGEST = ("faults", "vllm_runs", "slurm", "parity", "commands", "families", "checkpoints", "training_step", "plan")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the two workers end together."""
+    order = {f"test_{name}.py": place for place, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         needed = mark.args[0] if mark.args else 1

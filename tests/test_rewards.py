@@ -178,7 +178,8 @@ import ray, types
 class Env:
     def step(self, logs, metadata):
         reward = ray.get(ray.remote(lambda: 0.5).remote())
-        return types.SimpleNamespace(observations=[{"content": "?"}], metadata=metadata, rewards=[reward], terminateds=[1])
+        said = [{"content": "?"}]
+        return types.SimpleNamespace(observations=said, metadata=metadata, rewards=[reward], terminateds=[True])
 """)
     settings = "tools.environment=env.py:Env rewards=[environment] validation.max_rows=2"
     assert "accuracy 0.500" in nemo_ext("eval", "tiny-grpo", f"model.path={model_dir}", *settings.split(), cwd=tmp_path)
