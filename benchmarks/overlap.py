@@ -11,14 +11,14 @@ from nemo_ext.jobs.train import train
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.quiet import quiet_libraries
 
-SHAPE, STEPS = replace(SHAPES["long-answer"], image_side=64, text_tokens=8, prompts=1), 7
+SHAPE, STEPS = replace(SHAPES["long-answer"], image_side=64, text_tokens=8, answer_tokens=128, prompts=3), 7
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_model(folder / "model")
-        write_problems(folder, SHAPE, STEPS + 1)
+        write_problems(folder, SHAPE, SHAPE.prompts * (STEPS + 1))
         lines = read_metrics(train(load_recipe("tiny-overlap", rl_overrides(folder, SHAPE, SHAPE.prompts, STEPS))))[3:]
     phases = ("overlapped_generation", "policy_training", "weight_sync", "total_step_time")
     seconds = {phase: [line[f"timing/train/{phase}"] for line in lines] for phase in phases}
