@@ -10,7 +10,7 @@ import PIL.Image
 import PIL.ImageDraw
 
 QUESTION = "How many circles are there?\nGive a very brief answer."
-SPLITS = {"counting-train": 135, "counting-validation": 216}
+SPLITS = {"counting-train": 135, "counting-validation": 207}
 COUNTS = range(1, 10)
 _SIDE, _LARGEST = 512, 40
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")

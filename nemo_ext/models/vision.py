@@ -11,6 +11,8 @@ from nemo_ext.trajectory import Image
 
 type TowerMemory = dict[str, Tensor]  # a frozen tower's output for each image, on the host
 
+_PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}
+
 
 class ImageShare:
     def __init__(
@@ -50,5 +52,13 @@ class ImageShare:
         return torch.cat([self._memory[image.key].to(device) for image in self.images])
 
     def _run_tower(self, vision: nn.Module, images: Sequence[Image], device: torch.device) -> Tensor:
-        inputs = self._model.family.vision_inputs(self._model.image_processor, images)
-        return self._model.family.run_tower(vision, {name: value.to(device) for name, value in inputs.items()})
+        family, processor = self._model.family, self._model.image_processor
+        patches = np.cumsum([image.features for image in images]) * family.vision_shape.patches_per_token
+        # With a backward pass to come, every activation is kept however they are grouped.
+        is_training = torch.is_grad_enabled() and next(vision.parameters()).requires_grad
+        parts = (patches - 1) // _PATCHES_AT_ONCE[device.type] * (not is_training)
+        outputs = []
+        for part in np.unique(parts):
+            inputs = family.vision_inputs(processor, [images[index] for index in np.flatnonzero(parts == part)])
+            outputs.append(family.run_tower(vision, {name: value.to(device) for name, value in inputs.items()}))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
