@@ -17,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
-_LONGEST = ("faults", "vllm_runs", "slurm", "parity", "commands", "families", "checkpoints", "training_step", "plan")
+_LONGEST = ("faults", "parity", "commands", "families", "slurm", "vllm_runs", "checkpoints", "training_step", "plan")
 
 
 def pytest_collection_modifyitems(items):

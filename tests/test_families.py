@@ -65,7 +65,12 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, other, expect
     assert_same_weights(weights_in(tmp_path), weights_in(other.folder))
 
 
-@pytest.mark.parametrize("engine_name", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("other", "engine_name"),
+    [(name, "transformers") for name in OTHERS]
+    + [pytest.param(name, "vllm", marks=[pytest.mark.slow] * (name != "qwen2_vl")) for name in OTHERS],
+    indirect=["other"],
+)
 def test_an_engine_agrees_with_transformers_before_and_after_a_refit(engine_name, other, tmp_path):
     settings = f"rollout.engine={engine_name} rollout.placement=separate data.max_tokens=400 rollout.max_new_tokens=40"
     recipe, changed = recipe_for(other.folder, *settings.split()), shutil.copytree(other.folder, tmp_path / "changed")

@@ -79,7 +79,7 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
     [
         "",
         "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
-        "parallel.context=2 parallel.tensor=2 parallel.expert=2",
+        pytest.param("parallel.context=2 parallel.tensor=2 parallel.expert=2", marks=pytest.mark.slow),
         pytest.param("cluster.gpus_per_node=1 model.layers=local", marks=pytest.mark.gpu),
         pytest.param(
             "cluster.gpus_per_node=1 model.layers=transformer_engine",

@@ -104,6 +104,7 @@ def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_com
     assert "token" in log.lower()
 
 
+@pytest.mark.slow
 def test_an_empty_command_leaves_the_cluster_up_with_an_attach_script(slurm):
     job = slurm.run(
         "sbatch",

@@ -56,6 +56,7 @@ def test_bridge_megatron_ray_and_vllm_agree_through_three_steps(finished_run):
     assert len(errors(folder)) == 3 and max(errors(folder)) < 1.001
 
 
+@pytest.mark.slow
 def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     script = (
         "from nemo_ext.cluster.sampler import Sampler; from nemo_ext.cli import main; refit = Sampler.refit; "
@@ -66,6 +67,7 @@ def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     assert errors(tmp_path)[0] < 1.001 and min(errors(tmp_path)[1:]) > 1.05
 
 
+@pytest.mark.slow
 def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(tmp_path):
     model_dir = tmp_path / "model"
     write_demo_model(model_dir, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
@@ -100,6 +102,7 @@ def test_siblings_take_the_first_ones_prompt_routes_and_disagreements_are_counte
     assert group.trajectories[1].routes[:, 0].tolist() == [[0, 1], [2, 3], [2, 3]]
 
 
+@pytest.mark.slow
 def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_path):
     exported, port = finished_run[0] / "run" / "hf", free_port("127.0.0.1")
     noise(96, 64).save(tmp_path / "a.png")
