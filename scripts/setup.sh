@@ -26,8 +26,9 @@ if [ -z "$uv" ]; then
 fi
 
 is_python_312 .venv/bin/python || "$uv" venv --allow-existing --python "$(find_python)" .venv
-# Compiled bytecode halves the start-up time of every worker.
-install=("$uv" pip install --python .venv/bin/python --compile-bytecode)
+install=("$uv" pip install --python .venv/bin/python)
+# Where Python may not save bytecode itself, every worker would take twice as long to start.
+[ -z "${PYTHONDONTWRITEBYTECODE:-}" ] || install+=(--compile-bytecode)
 if [ "${1:-}" != --for-tests ]; then
     "${install[@]}" --constraints constraints.txt --editable '.[dev]'
     exit

@@ -13,6 +13,7 @@ from tests.support.models import roughen
 
 # Tests run many processes on few cores, where threads that spin while they wait starve the rest.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", HF_HUB_OFFLINE="1")
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or the other tests starve Ray's workers
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -49,6 +49,7 @@ def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
     assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] >= 0.85
 
 
+@pytest.mark.slow
 def test_grpo_on_geometry3k_with_qwens_tokenizer_exports_a_complete_folder(tiny_qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     overrides = [f"model.path={tiny_qwen_dir}", f"data.train={problems}", f"data.validation={problems}", "run.dir=run"]
@@ -77,6 +78,7 @@ def test_grpo_on_geometry3k_with_qwens_tokenizer_exports_a_complete_folder(tiny_
     assert model.generate(**inputs, max_new_tokens=2).shape[1] == inputs["input_ids"].shape[1] + 2
 
 
+@pytest.mark.slow
 def test_sft_on_llava_files_lowers_the_loss(tiny_qwen_dir, real_files, tmp_path):
     rows = real_files / "qwen_vl_finetune" / "demo" / "single_images.json"
     overrides = [f"model.path={tiny_qwen_dir}", f"data.train={rows}", f"data.validation={rows}", "run.dir=run"]

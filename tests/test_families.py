@@ -110,6 +110,7 @@ def train_around_a_checkpoint(trainer, worker, groups, folder, saves):
     return norm, whole_tensors(worker)
 
 
+@pytest.mark.slow
 def test_tied_embeddings_stay_tied_across_stages_and_resume_in_another_layout(tmp_path):
     write_demo_model(tmp_path / "model", family="qwen3_vl")
     model, checkpoint = Pretrained(tmp_path / "model"), tmp_path / "tensors"
@@ -122,6 +123,7 @@ def test_tied_embeddings_stay_tied_across_stages_and_resume_in_another_layout(tm
         torch.testing.assert_close(resumed[1], weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_qwen2_vl_trains_on_openthinkimg_episodes(tmp_path):
     turns = [action("Zoom", image="img_1", param="[10, 10, 80, 45]"), action("Terminate", ans="7")]
     turns.append(action("DrawHorizontalLineByY", image="img_1", param="y=28.5"))

@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 from contextlib import suppress
+from functools import cache
 
 import psutil
 import pytest
@@ -21,8 +22,6 @@ from tests.support.batches import noise, write_rows
 from tests.support.command import Command, nemo_ext
 from tests.support.models import assert_same_weights, roughen, weights_in
 
-STEPS = 40
-
 
 @pytest.fixture(scope="module")
 def overrides(model_dir, tmp_path_factory):
@@ -33,22 +32,27 @@ def overrides(model_dir, tmp_path_factory):
     # Every second step ends an epoch.
     return (
         f"model.path={model_dir} data.train={rows} data.validation={rows} rewards=[nemo_ext.demo.rewards:arbitrary] "
-        f"run.dir=run run.steps={STEPS} algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
+        "run.dir=run run.steps=40 algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
         "checkpoint.every=1 checkpoint.keep_last=1 train.profile_step=2"
     ).split()
 
 
 @pytest.fixture(scope="module")
 def unbroken(overrides, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    nemo_ext("train", "tiny-grpo", *overrides, cwd=folder)
-    return folder / "run"
+    @cache
+    def of_length(steps):
+        folder = tmp_path_factory.mktemp("unbroken")
+        nemo_ext("train", "tiny-grpo", *overrides, f"run.steps={steps}", cwd=folder)
+        assert len(read_metrics(folder / "run")) == steps + 1
+        return folder / "run"
+
+    return of_length
 
 
 def assert_same_run(run, unbroken):
     assert_same_weights(weights_in(run / "hf"), weights_in(unbroken / "hf"))
     ours, theirs = ([(line["step"], line.get("train/loss")) for line in read_metrics(each)] for each in (run, unbroken))
-    assert ours == theirs and len(ours) == STEPS + 1
+    assert ours == theirs
 
 
 def worker(run, log):
@@ -60,11 +64,12 @@ def worker(run, log):
     raise AssertionError(run.output)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_sigkill_at_random_moments_changes_nothing(kills, overrides, unbroken, tmp_path):
+@pytest.mark.parametrize(("kills", "steps"), [(2, 6), pytest.param(20, 40, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_changes_nothing(kills, steps, overrides, unbroken, tmp_path):
+    arguments = ("train", "tiny-grpo", *overrides, f"run.steps={steps}")
     chance, during_a_save = random.Random(kills), 0
     for kill in range(kills):
-        with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:  # leaving the block kills every process
+        with Command(*arguments, cwd=tmp_path) as run:  # leaving the block kills every process
             run.wait_for(chance.choice(["Engine:", "Saved", "Saved"]) if kill else "Saved")
             time.sleep(chance.uniform(0, 0.5))
             while kill % 2 and not list(tmp_path.glob("run/checkpoints/*.partial/tensors/*")):
@@ -72,11 +77,12 @@ def test_sigkill_at_random_moments_changes_nothing(kills, overrides, unbroken, t
                 time.sleep(0.002)
             run.process.kill()
         during_a_save += any(tmp_path.glob("run/checkpoints/*.partial"))
-    assert during_a_save and "Resuming" in nemo_ext("train", "tiny-grpo", *overrides, cwd=tmp_path)
+    assert during_a_save and "Resuming" in nemo_ext(*arguments, cwd=tmp_path)
     print(f"{during_a_save} of {kills} kills fell in a save")
-    assert_same_run(tmp_path / "run", unbroken)
+    assert_same_run(tmp_path / "run", unbroken(steps))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, unbroken, tmp_path):
     arguments = ("train", "tiny-grpo", *overrides, "checkpoint.every=5")
     with Command(*arguments, cwd=tmp_path) as run:
@@ -92,9 +98,10 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
         run.process.send_signal(signal.SIGTERM)
         assert "after saving step 2" in run.finish(status=75, seconds=30)
     nemo_ext(*arguments, cwd=tmp_path)
-    assert_same_run(tmp_path / "run", unbroken)
+    assert_same_run(tmp_path / "run", unbroken(40))
 
 
+@pytest.mark.slow
 def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
     arguments = ("train", "tiny-overlap", *overrides, "run.steps=6", "checkpoint.every=3", "checkpoint.keep_last=9")
     arguments += ("train.lr=1e-2", "rollout.replay_routes=true")
@@ -120,6 +127,7 @@ def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp
     assert [line["train/staleness"] for line in read_metrics(tmp_path / "run")[-20:]] == [1] * 20
 
 
+@pytest.mark.slow
 def test_spo_resumes_exactly(overrides, tmp_path):
     arguments = (
         "train",
@@ -139,6 +147,7 @@ def test_spo_resumes_exactly(overrides, tmp_path):
     assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
     settings = (
         "parallel.expert=2 run.dir=run run.steps=9999 checkpoint.every=0 faults.timeout_minutes=0.2 faults.restarts=0"
@@ -164,7 +173,7 @@ def test_the_rank_that_is_not_waiting_comes_first_in_the_diagnosis(tmp_path):
 
 def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, tmp_path):
     def resume(*changes):
-        return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken}", *changes]))
+        return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken(6)}", "run.steps=6", *changes]))
 
     moved = shutil.copytree(model_dir, tmp_path / "model")
     assert resume(f"model.path={moved}", "train.lr=1e-5").run() is None  # finished, and it says so
@@ -176,8 +185,9 @@ def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, mode
 
 
 def test_export_equals_the_runs_own_and_memory_and_a_profile_are_recorded(unbroken, tmp_path):
-    nemo_ext("export", unbroken, "out", cwd=tmp_path)
-    assert_same_weights(weights_in(tmp_path / "out"), weights_in(unbroken / "hf"))
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in (unbroken / "hf").iterdir()}
-    assert all(read_metrics(unbroken)[3][f"memory/{phase}_gb"] > 0.1 for phase in ("update", "refit", "save", "driver"))
-    assert json.loads((unbroken / "profiles" / "update-1-rank-0.json").read_text())["traceEvents"]
+    run = unbroken(6)
+    nemo_ext("export", run, "out", cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "out"), weights_in(run / "hf"))
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in (run / "hf").iterdir()}
+    assert all(read_metrics(run)[3][f"memory/{phase}_gb"] > 0.1 for phase in ("update", "refit", "save", "driver"))
+    assert json.loads((run / "profiles" / "update-1-rank-0.json").read_text())["traceEvents"]

@@ -30,6 +30,7 @@ LAYOUTS = {
     "Bridge, TP2 PP2 EP2": "model.provider=bridge parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
     "TP2 PP2 EP4": "parallel.tensor=2 parallel.pipeline=2 parallel.expert=4",
 }
+SLOW = ("CP2", "PP2", "CP2 PP2, recompute", "PP3 TP2, recompute")
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def assert_parity(outcomes, expected):
         print(f"log-probs {(logprobs - expected[0]).abs().max():.1e}, gradients {max(errors.values()):.1e}")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAYOUTS])
 def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, groups, expected, tmp_path):
     recipe = recipe_for(model_dir, *COMMON, *LAYOUTS[layout].split())
     assert_parity(on_ranks(recipe, measure, groups, tmp_path), expected)
@@ -78,7 +79,7 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
     "layout",
     [
         "",
-        "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
+        pytest.param("parallel.tensor=2 parallel.pipeline=2 parallel.expert=2", marks=pytest.mark.slow),
         pytest.param("parallel.context=2 parallel.tensor=2 parallel.expert=2", marks=pytest.mark.slow),
         pytest.param("cluster.gpus_per_node=1 model.layers=local", marks=pytest.mark.gpu),
         pytest.param(

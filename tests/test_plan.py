@@ -117,14 +117,8 @@ def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, 
     assert planned == pytest.approx(measured, rel=1 / 3)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == REFERENCE else pytest.param(name, marks=pytest.mark.slow)
-        for name in shipped_recipes()
-        if not name.endswith("-2n")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith("-2n")])
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""
     problems = real_files / "geometry3k" / "problems.jsonl"

@@ -90,6 +90,7 @@ def test_a_vllm_replica_spans_both_nodes(slurm):
     assert max(line["train/token_mult_prob_error"] for line in read_metrics(run)[1:]) < 1.001
 
 
+@pytest.mark.slow
 def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_commands(slurm):
     connect = f"{sys.executable} -c \"import ray; ray.init(_node_ip_address='$NEMO_EXT_NODE_ADDRESS')\""
     command = f"{sys.executable} -m nemo_ext selftest --nodes 2 --only network; "

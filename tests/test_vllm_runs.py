@@ -77,6 +77,7 @@ def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(tmp_path):
     assert 1.0001 < max(errors(tmp_path)) < 1.05
 
 
+@pytest.mark.slow
 def test_a_sampler_that_runs_another_model_stops_the_run_before_any_update(model_dir, tmp_path):
     other = "rollout.vllm_options={hf_overrides: {text_config: {rms_norm_eps: 1.0}}}"
     output = nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, other, cwd=tmp_path, status=1)
