@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
-_LONGEST = ("faults", "parity", "commands", "families", "slurm", "vllm_runs", "checkpoints", "training_step", "plan")
+_LONGEST = ("commands", "faults", "slurm", "parity", "vllm_runs", "families", "vllm_engine", "checkpoints", "losses")
 
 
 def pytest_collection_modifyitems(items):

@@ -88,6 +88,7 @@ def test_sft_on_llava_files_lowers_the_loss(tiny_qwen_dir, real_files, tmp_path)
     assert metrics[-1]["validation/loss"] < metrics[0]["validation/loss"] - 0.5
 
 
+@pytest.mark.slow
 def test_score_equals_transformers_in_input_order(model_dir, tmp_path):
     noise(100, 70).save(tmp_path / "a.png")
     look = {

@@ -187,7 +187,7 @@ def trainer_logprobs(trainer, worker, trajectories, groups, banned):
     return trainer.logprobs(trajectories, Distribution(0.6, banned), groups)
 
 
-@pytest.mark.parametrize("engine_name", ["transformers", "vllm"])
+@pytest.mark.parametrize("engine_name", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("prompt_tokens", [100, pytest.param(16_000, marks=pytest.mark.slow)])
 def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_name, prompt_tokens, model, tmp_path):
     overrides = ["tools.environment=tests.support.episodes:AlwaysLooking", "tools.max_turns=3"]

@@ -68,7 +68,7 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, other, expect
 @pytest.mark.parametrize(
     ("other", "engine_name"),
     [(name, "transformers") for name in OTHERS]
-    + [pytest.param(name, "vllm", marks=[pytest.mark.slow] * (name != "qwen2_vl")) for name in OTHERS],
+    + [pytest.param(name, "vllm", marks=pytest.mark.slow) for name in OTHERS],
     indirect=["other"],
 )
 def test_an_engine_agrees_with_transformers_before_and_after_a_refit(engine_name, other, tmp_path):

@@ -1,11 +1,13 @@
 import re
 
+import pytest
 import torch
 
 from nemo_ext.selftest.check import within
 from tests.support.command import nemo_ext
 
 
+@pytest.mark.slow
 def test_present_parts_pass_and_absent_ones_say_so(tmp_path):
     outcomes = dict(
         re.findall(r"^ +(\S.+?)  +(passed|FAILED|absent)  ", nemo_ext("selftest", cwd=tmp_path), re.MULTILINE)

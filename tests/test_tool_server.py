@@ -59,6 +59,7 @@ def test_a_server_that_lacks_a_tool_or_is_down_is_refused_at_the_start(tmp_path)
         toolbox(server.url).check()
 
 
+@pytest.mark.slow
 def test_training_counts_odd_replies_a_hang_and_a_restart_and_goes_on(tmp_path):
     turns = [POINT, action("Terminate", ans="red"), action("Terminate", ans="<script>alert(1)</script>")]
     write_demo_model(tmp_path / "model", tokens=turns)

@@ -40,7 +40,8 @@ def run_demo(out: Path | None, seed: int) -> DemoResult:
     sft = train(with_demo_assets(load_recipe("tiny-sft", [*common, f"run.dir={out / 'sft'}"]), out))
 
     log.info("2 of 2: GRPO, rewarded for naming the shape's colour")
-    recipe = load_recipe("tiny-grpo", [*common, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
+    replay = "rollout.replay_routes=true"  # or rounding now and then sends a token to another expert, even in fp32
+    recipe = load_recipe("tiny-grpo", [*common, replay, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
     grpo = Training(with_demo_assets(recipe, out))
     blanks = grpo.open_data(str(write_split(out / "data", "blank", seed)))
     blanked = grpo.run(then=lambda rollouts: rollouts.validate(blanks.first_examples()))["validation/accuracy"]

@@ -184,10 +184,11 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
 
 
 def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
-    """For prompts that are all image. It is kept only where a step has several passes."""
+    """For prompts that are all image, and tools that use up their budget. It is kept only where a step has several passes."""
     algorithm, vision = recipe.algorithm, model.family.vision_shape
     if not recipe.remembers_images:
         return 0
     token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
-    from_tools = algorithm.answers * recipe.rollout.max_new_tokens * recipe.tools.is_on
+    in_images = recipe.rollout.max_images * (recipe.data.max_pixels or math.inf) / vision.pixels_per_token
+    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.tools.is_on
     return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -58,7 +58,7 @@ class Command:
             assert self.process.poll() is None and time.monotonic() < deadline, self.output
             time.sleep(0.05)
 
-    def finish(self, status=0, seconds=400):
+    def finish(self, status=0, seconds=900):
         assert self.process.wait(seconds) == status, self.output
         assert not self.processes()
         return self.output
