@@ -184,7 +184,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
 
 
 def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
-    """For prompts that are all image, and tools that use up their budget. It is kept only where a step has several passes."""
+    """For prompts that are all image, and tools that use their whole budget. Kept only for a step of several passes."""
     algorithm, vision = recipe.algorithm, model.family.vision_shape
     if not recipe.remembers_images:
         return 0
