@@ -103,6 +103,7 @@ def peaks_while_saving_and_loading(trainer, worker, folder):
     return max(trainer.peak_memory().values()), before / 1e9
 
 
+@pytest.mark.slow
 def test_a_ranks_memory_while_saving_and_loading_does_not_grow_with_data_parallelism(tiny_qwen_dir, tmp_path):
     (one, one_before), (four, four_before) = (
         on_ranks(

@@ -55,7 +55,7 @@ def expected(other):
     "layout",
     [
         "",
-        TP2_PP2,
+        pytest.param(TP2_PP2, marks=pytest.mark.slow),
         pytest.param(f"{TP2_PP2} model.provider=bridge train.recompute=true", marks=pytest.mark.slow),
     ],
 )

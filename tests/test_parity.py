@@ -30,7 +30,7 @@ LAYOUTS = {
     "Bridge, TP2 PP2 EP2": "model.provider=bridge parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
     "TP2 PP2 EP4": "parallel.tensor=2 parallel.pipeline=2 parallel.expert=4",
 }
-SLOW = ("CP2", "PP2", "CP2 PP2, recompute", "PP3 TP2, recompute")
+SLOW = ("CP2 TP2 EP2", "TP2", "PP2", "CP2 PP2, recompute", "PP3 TP2, recompute")
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,7 @@ def test_every_cluster_recipe_plans_offline_and_fits(name, monkeypatch):
     assert estimate.parameters == next(count for size, count in PARAMETERS.items() if name.startswith(size))
 
 
+@pytest.mark.slow
 def test_the_235b_does_not_fit_one_node_and_each_proposal_does(tmp_path):
     arguments = ["qwen3-vl-235b-a22b-grpo-geo3k", "cluster.nodes=1", "parallel.pipeline=1"]
     plan = json.loads(nemo_ext("plan", *arguments, "--json", cwd=tmp_path))
