@@ -1,13 +1,10 @@
 """The head's peak memory on a CPU, at the real vocabulary, beside an unfused head: python -m benchmarks.head_memory"""
 
-import multiprocessing
-import time
+import itertools
 
-import psutil
 import torch
 
 from nemo_ext.kernels.logprobs import Softmax, target_logprobs
-from nemo_ext.policy.measuring import MemoryPeaks
 
 TOKENS, WIDTH, VOCABULARY = 4096, 2048, 151_936
 
@@ -22,15 +19,14 @@ def ours(hidden, weight, ids):
 
 
 def measure(head):
+    """Counts torch's allocations, since the resident size moves whenever the system reclaims pages."""
     hidden, weight = (torch.empty(rows, WIDTH).normal_(std=0.1).requires_grad_() for rows in (TOKENS, VOCABULARY))
-    peaks, before, start = MemoryPeaks(torch.device("cpu")), psutil.Process().memory_info().rss, time.perf_counter()
-    with peaks.phase("head"):
+    with torch.profiler.profile(profile_memory=True) as profile:
         head(hidden, weight, torch.randint(150_000, (TOKENS,))).sum().backward()
-    return (peaks.take()["head"] - before - weight.nbytes) / 1e9, time.perf_counter() - start
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")) - weight.nbytes
 
 
 if __name__ == "__main__":
     for head in (ours, unfused):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            gigabytes, seconds = pool.apply(measure, (head,))
-        print(f"{head.__name__}: {gigabytes:.2f} GB beside the inputs and the weight's gradient, {seconds:.0f} s")
+        print(f"{head.__name__}: {measure(head) / 1e9:.2f} GB beside the inputs and the weight's gradient")
