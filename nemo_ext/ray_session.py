@@ -6,16 +6,17 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import auto_init_hook, ray_constants
+from ray._private import auto_init_hook, ray_constants, services
 from ray._private.node import Node
 
 from nemo_ext.config.schema import Cluster
-from nemo_ext.errors import UserError
+from nemo_ext.errors import UserError, WorkerFailure
 
 # Or a thread that outlives our session would have Ray start a cluster of its own, with none of these precautions.
 auto_init_hook.enable_auto_connect = False
@@ -42,23 +43,38 @@ def short_temp_folder() -> str:
     return tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
 
 
+def keep_ray_logs(session_root: str, to: Path) -> None:
+    """Ray's temporary folder is removed, and with it would go what its own processes said of a failure."""
+    with suppress(OSError):  # the failure itself matters more
+        shutil.copytree(Path(session_root) / "session_latest" / "logs", to, dirs_exist_ok=True)
+
+
+def known_address(address: str | None) -> AbstractContextManager:
+    """Even when it is told this node's address, Ray also looks for one by the route to a public server."""
+    if address is None:
+        return nullcontext()
+    return mock.patch.object(services, "node_ip_address_from_perspective", lambda *args, **kwargs: address)
+
+
 def without_api_server() -> AbstractContextManager:
     """Even without a dashboard, that server asks the cloud metadata addresses where it runs."""
     return mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 @contextmanager
-def ray_session(cluster: Cluster) -> Iterator[None]:
+def ray_session(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
+    """A private Ray leaves its own logs in `logs` if a worker fails."""
     address = cluster_address(cluster)
-    with _joined_ray(address) if address else private_ray(cluster):
+    with _joined_ray(address) if address else private_ray(cluster, logs):
         yield
 
 
 @contextmanager
 def _joined_ray(address: str) -> Iterator[None]:
+    own = os.environ.get("NEMO_EXT_NODE_ADDRESS")
     try:
-        # Left to itself, Ray finds this node's address by the route to a public server.
-        ray.init(address, _node_ip_address=os.environ.get("NEMO_EXT_NODE_ADDRESS"), **_QUIET)
+        with known_address(own):
+            ray.init(address, _node_ip_address=own, **_QUIET)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at cluster.address={address}: {error}") from None
     try:
@@ -68,7 +84,7 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private_ray(cluster: Cluster) -> Iterator[None]:
+def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
     if cluster.nodes > 1:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
@@ -83,6 +99,10 @@ def private_ray(cluster: Cluster) -> Iterator[None]:
         try:
             ray.init("local", num_cpus=LOGICAL_CPUS, include_dashboard=False, _temp_dir=folder, **_QUIET)
             yield
+        except (WorkerFailure, ray.exceptions.RayError, ConnectionError):
+            if logs:
+                keep_ray_logs(folder, logs / "ray")
+            raise
         finally:
             _shut_down(set(psutil.Process().children(recursive=True)) - earlier)
             shutil.rmtree(folder, ignore_errors=True)

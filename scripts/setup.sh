@@ -4,28 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-is_python_312() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null; }
-
-find_python() {
-    local pyenv_root
-    pyenv_root=$(pyenv root 2>/dev/null || echo "${PYENV_ROOT:-$HOME/.pyenv}")
-    # An inactive pyenv version is on the PATH only as a shim that fails.
-    for candidate in "${PYTHON:-python3.12}" python3 "$pyenv_root"/versions/3.12*/bin/python; do
-        if is_python_312 "$candidate"; then
-            "$candidate" -c 'import sys; print(sys.executable)'
-            return
-        fi
-    done
-    echo 3.12 # uv downloads it
-}
-
-uv=$(command -v uv || true)
-if [ -z "$uv" ]; then
-    uv=.venv/uv/bin/uv
-    [ -x "$uv" ] || python3 -m pip install --quiet --target .venv/uv uv
-fi
-
-is_python_312 .venv/bin/python || "$uv" venv --allow-existing --python "$(find_python)" .venv
+# shellcheck source=scripts/environment.sh
+source scripts/environment.sh
+make_environment .venv
 install=("$uv" pip install --python .venv/bin/python)
 # Where Python may not save bytecode itself, every worker would take twice as long to start.
 [ -z "${PYTHONDONTWRITEBYTECODE:-}" ] || install+=(--compile-bytecode)

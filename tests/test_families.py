@@ -27,10 +27,11 @@ from tests.support.batches import mixed_groups, mixed_prompts, noise, requests_f
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say
 from tests.support.models import assert_same_weights, recipe_for, refit, roughen, weights_in
+from tests.support.parity import measure
 from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.reference import Reference, worst_gap
 from tests.support.vllm_process import VllmProcess, answers_to
-from tests.test_parity import COMMON, TEMPERATURE, assert_parity, measure
+from tests.test_parity import COMMON, TEMPERATURE, assert_parity
 from tests.test_tools import action
 
 OTHERS = [name for name in FAMILIES if name != "qwen3_vl_moe"]

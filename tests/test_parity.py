@@ -1,7 +1,5 @@
 """The Megatron trainer against unmodified transformers, in every kind of layout."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +9,7 @@ from nemo_ext.packing.context import context_shard
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, mixed_groups, noise, prompt
 from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.parity import assert_within_the_bf16_bound, measure
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
 
@@ -41,22 +40,6 @@ def groups(model):
 @pytest.fixture(scope="module")
 def expected(model, groups):
     return Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
-
-
-def measure(trainer, worker, groups, export_to=None):
-    """Log-probs and gradients, with sharing on and off."""
-    (items,) = mini_batches(groups, worker.recipe)
-    outcomes = []
-    for share in (True, False):
-        trainer.planner = replace(trainer.planner, share=share)
-        assert sum(len(batch.pack.members) > 0 for batches in trainer.micro_batches(items) for batch in batches) >= 4
-        logprobs = trainer.logprobs(
-            [item.trajectory for item in items], trainer.distribution, [item.group for item in items]
-        )
-        outcomes.append((torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items)))
-    if export_to:
-        worker.export(export_to)
-    return outcomes
 
 
 def assert_parity(outcomes, expected):
@@ -96,16 +79,10 @@ def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp
     # Most of the error comes from the few tokens whose experts flip, so it takes many tokens to measure.
     groups = mixed_groups(model, longer_by=40)
     expected = Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
-
-    def errors(logprobs, grads):
-        difference = torch.cat([(grads[name] - tensor).flatten() for name, tensor in expected[1].items()])
-        return np.array([(logprobs - expected[0]).abs().mean(), difference.norm()])
-
-    theirs = errors(*Reference(model.folder, torch.bfloat16).grpo(groups, TEMPERATURE, model.banned_ids))
+    theirs = Reference(model.folder, torch.bfloat16).grpo(groups, TEMPERATURE, model.banned_ids)
     recipe = recipe_for(model.folder, *COMMON, "model.dtype=bfloat16", "train.micro_batch_tokens=600", *layout.split())
     for outcome in on_ranks(recipe, measure, groups, tmp_path):
-        print("error relative to transformers' bf16:", errors(*outcome) / theirs)
-        assert (errors(*outcome) < 2 * theirs).all()
+        assert_within_the_bf16_bound(outcome, theirs, expected)
     rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
     assert_same_weights(weights_in(tmp_path), rounded)
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -26,8 +25,6 @@ SHELLCHECK = Path(sys.executable).with_name("shellcheck")
 
 @pytest.fixture(scope="module")
 def slurm():
-    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))):
-        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
     with running_slurm() as slurm:
         slurm.environment["PYTHONPATH"] = str(REPOSITORY)
         yield slurm

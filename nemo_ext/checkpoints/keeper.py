@@ -21,6 +21,7 @@ from nemo_ext.policy.trainer import Trainer
 log = logging.getLogger(__name__)
 
 STOP_FILE_VARIABLE = "NEMO_EXT_STOP_FILE"
+SAVED_FILE_VARIABLE = "NEMO_EXT_SAVED_FILE"  # tells the Slurm script that a requeued job would get further
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -105,5 +106,7 @@ class Keeper:
             self._trainer.write_side_files(folder / MODEL_FOLDER)
             self._trainer.ranks.call("save", folder / TENSORS)
         log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)
+        if step > 0 and (marker := os.environ.get(SAVED_FILE_VARIABLE)):
+            Path(marker).touch()
         if self._is_stopping and step < self._recipe.run.steps:
             raise Suspended(f"Stopped as asked, after saving step {step}. The same command continues the run.")

@@ -5,6 +5,7 @@ import sys
 
 from nemo_ext.cli.commands import app
 from nemo_ext.errors import RunError, Suspended, UserError
+from nemo_ext.processes import keep_signals_blocked
 from nemo_ext.quiet import quiet_libraries
 
 
@@ -16,6 +17,7 @@ class _Printer(logging.Handler):
 
 
 def main() -> None:
+    keep_signals_blocked()
     quiet_libraries()
     log = logging.getLogger("nemo_ext")
     log.handlers, log.propagate = [_Printer()], False

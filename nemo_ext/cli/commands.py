@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -185,10 +186,13 @@ def submit(
     """Plan a recipe, fetch its model and data, and queue it on Slurm."""
     _load(recipe, overrides)
     from nemo_ext.cluster.slurm import load_site
-    from nemo_ext.jobs.submit import submit
 
     flags = {"account": account, "partition": partition, "qos": qos, "time": time}
-    print(submit(recipe, overrides or [], load_site(site, flags | {"container": container, "mounts": mounts}), dry_run))
+    settings = load_site(site, flags | {"container": container, "mounts": mounts})
+    os.environ.update(settings.env)  # before the hub's libraries read theirs, so that they fetch to where the job looks
+    from nemo_ext.jobs.submit import submit
+
+    print(submit(recipe, overrides or [], settings, dry_run))
 
 
 @app.command()

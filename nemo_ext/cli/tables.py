@@ -37,6 +37,7 @@ def show_plan(plan: Plan) -> None:
     _print_table(["each GPU", *stages], [*rows, peaks])
     _print_table(["each node", "GB"], [[part, f"{size / 1e9:.1f}"] for part, size in estimate.host.items()])
     print(f"Each checkpoint takes {estimate.checkpoint_bytes / 1e9:,.1f} GB of disk.")
+    print(f"Saving or loading is allowed {plan.storage_seconds / 60:.0f} minutes, by cluster.storage_gb_per_second.")
     for note in plan.notes:
         print(f"Note: {note}")
     print("It fits." if estimate.fits else plan.verdict())

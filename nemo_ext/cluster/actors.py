@@ -21,30 +21,41 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from nemo_ext.cluster.hangs import describe_hang
 from nemo_ext.errors import RunError, UserError, WorkerFailure
 from nemo_ext.ports import free_port
+from nemo_ext.processes import keep_signals_blocked
 from nemo_ext.quiet import quiet_libraries
 
-_FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_")
+_FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
 _START_SECONDS = 600  # imports from a cold shared file system
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE")
+_STORAGE_CALLS = ("build", "save", "load", "export", "export_adapter")
 _GRACE_SECONDS = 2  # for the failure that caused the others to come in
 
 
 @dataclass(frozen=True)
 class Supervision:
+    """Where workers write their logs, and how long a call may take."""
+
     logs: Path
     timeout: float  # seconds for any one call
+    storage_seconds: float = 0  # more for one that reads or writes the model
+
+    def seconds_for(self, method: str) -> float:
+        """The time after which a call of this method counts as stuck."""
+        return self.timeout + (self.storage_seconds if method in _STORAGE_CALLS else 0)
 
 
 class _Host:
     """Imports its worker only once the environment is set, since torch reads that on import."""
 
-    def create(self, path: str, environment: dict[str, str], arguments: bytes, log: Path, timeout: float) -> None:
+    def create(self, path: str, environment: dict[str, str], arguments: bytes, log: Path, limits: Supervision) -> None:
         if not log.parent.is_dir():
             raise UserError(f"{socket.gethostname()} cannot see {log.parent}; put run.dir on a shared file system")
-        self._log, self._timeout = log.open("a"), timeout
+        self._log, self._limits = log.open("a"), limits
         for stream in (1, 2):
             os.dup2(self._log.fileno(), stream)
         faulthandler.enable(self._log)
         os.environ.update(_compile_caches(log.stem) | environment)
+        keep_signals_blocked()
         quiet_libraries()
         module, _, name = path.partition(":")
         self._worker = getattr(importlib.import_module(module), name)(*ray.cloudpickle.loads(arguments))
@@ -54,7 +65,7 @@ class _Host:
 
     def call(self, method: str, *args: Any) -> Any:
         # A watchdog thread in C, so it writes the stacks even while a collective holds the interpreter.
-        faulthandler.dump_traceback_later(0.9 * self._timeout, file=self._log)
+        faulthandler.dump_traceback_later(0.9 * self._limits.seconds_for(method), file=self._log)
         try:
             return getattr(self._worker, method)(*args)
         except Exception:
@@ -68,9 +79,7 @@ class _Host:
 def _compile_caches(worker: str) -> dict[str, str]:
     """On the node's own disk and for this worker alone: shared caches corrupt each other."""
     root = Path(tempfile.gettempdir()) / f"nemo-ext-{os.getuid()}" / worker
-    return {
-        name: str(root / name.lower()) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
-    }
+    return {name: str(root / name.lower()) for name in _CACHES}
 
 
 class Call(Future):
@@ -89,24 +98,29 @@ class Call(Future):
             self.set_exception(cause)
         else:
             self.died = isinstance(error, ray.exceptions.RayActorError)
-            reason = "its process died, perhaps for lack of memory" if self.died else repr(cause or error)
+            reason = _reason_for_death(error) if self.died else repr(cause or error)
             self.set_exception(WorkerFailure(f"{self.actor.name} failed: {reason}. Its log is {self.actor.log}"))
+
+
+def _reason_for_death(error: BaseException) -> str:
+    """Ray's message names the actor line by line, and gives its reason last."""
+    return f"its process died, perhaps for lack of memory (Ray says: {str(error).strip().splitlines()[-1]})"
 
 
 class Actor:
     def __init__(self, name: str, supervision: Supervision, **options: Any) -> None:
-        self.name, self._timeout = name, supervision.timeout
+        self.name, self._supervision = name, supervision
         self.log = supervision.logs / f"{name.replace(' ', '-')}.log"
         self.handle = ray.remote(_Host).options(num_cpus=0, **options).remote()
 
     def create(self, path: str, environment: dict[str, str], *args: Any) -> Call:
         shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         arguments = ray.cloudpickle.dumps(args)
-        reference = self.handle.create.remote(path, shared | environment, arguments, self.log, self._timeout)
-        return Call(self, reference, max(self._timeout, _START_SECONDS))
+        reference = self.handle.create.remote(path, shared | environment, arguments, self.log, self._supervision)
+        return Call(self, reference, max(self._supervision.timeout, _START_SECONDS))
 
     def submit(self, method: str, *args: Any) -> Call:
-        return Call(self, self.handle.call.remote(method, *args), self._timeout)
+        return Call(self, self.handle.call.remote(method, *args), self._supervision.seconds_for(method))
 
 
 @dataclass(frozen=True)

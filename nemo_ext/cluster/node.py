@@ -18,6 +18,8 @@ from pathlib import Path
 import psutil
 
 from nemo_ext.atomic import write_atomically
+from nemo_ext.errors import Suspended
+from nemo_ext.processes import allow_many_open_files
 
 _JOIN_SECONDS = 600
 _FIXED_PORTS = (
@@ -41,6 +43,7 @@ class Node:
     def run(self) -> None:
         # Slurm signals every process of the job. Our children inherit the mask, so Ray outlives the warning.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        allow_many_open_files()
         variables = self._environment()
         os.environ.update(variables)
         if self._index == 0:
@@ -49,7 +52,7 @@ class Node:
             os.close(descriptor)
         else:
             self._wait("the first node", lambda: (self._meeting / "ready-0").exists())
-        from nemo_ext.ray_session import short_temp_folder
+        from nemo_ext.ray_session import keep_ray_logs, short_temp_folder
 
         folder = short_temp_folder()
         try:
@@ -63,7 +66,13 @@ class Node:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+            if self._has_failed():
+                keep_ray_logs(folder, self._meeting / f"ray-{self._index}")
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _has_failed(self) -> bool:
+        status = self._meeting / "status"
+        return not status.exists() or int(status.read_text()) not in (0, Suspended.exit_status)
 
     def _environment(self) -> dict[str, str]:
         interfaces = psutil.net_if_addrs().items()
@@ -75,13 +84,14 @@ class Node:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(self._count > 1)),  # 0 keeps a lone node on loopback
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or next(names, "lo"),
             "NEMO_EXT_STOP_FILE": str(self._meeting / "stop"),
+            "NEMO_EXT_SAVED_FILE": str(self._meeting / "saved"),
             "NEMO_EXT_NODE_ADDRESS": self._address,
         }
 
     def _start_ray(self, folder: str) -> None:
         from ray.scripts.scripts import start
 
-        from nemo_ext.ray_session import LOGICAL_CPUS, NO_IDLE_WORKERS, without_api_server
+        from nemo_ext.ray_session import LOGICAL_CPUS, NO_IDLE_WORKERS, known_address, without_api_server
 
         first = self._first_port
         options = [f"--{name}-port={first + number}" for number, name in enumerate(_FIXED_PORTS, start=1)]
@@ -98,8 +108,9 @@ class Node:
             ]
         else:
             options.append(f"--address={(self._meeting / 'ready-0').read_text()}")
-        os.environ.update(NO_IDLE_WORKERS)
-        with without_api_server():
+        # Ray has read the last here already. Its agents and workers are told their address, and need not look for it.
+        os.environ.update(NO_IDLE_WORKERS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
+        with without_api_server(), known_address(self._address):
             start.main(options, standalone_mode=False)
 
     def _lead(self, variables: dict[str, str]) -> int:
@@ -135,4 +146,5 @@ def _own_address(addresses: list[str], index: int) -> str:
 
 
 if __name__ == "__main__":
-    Node(Path(sys.argv[1]), sys.argv[2:], int(os.environ["SLURM_NODEID"])).run()
+    first_of_step = int(os.environ.get("NEMO_EXT_FIRST_NODE", 0))
+    Node(Path(sys.argv[1]), sys.argv[2:], first_of_step + int(os.environ["SLURM_NODEID"])).run()

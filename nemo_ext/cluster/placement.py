@@ -16,6 +16,8 @@ from nemo_ext.cluster.replica import Replica
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Cluster, Recipe
 from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.policy.storage import storage_seconds
 from nemo_ext.ray_session import cluster_address, ray_session
 from nemo_ext.requirements import packages_for, require
 from nemo_ext.rollout.refit import Connection, transport_for
@@ -30,7 +32,8 @@ _RESERVATION_SECONDS = 120
 class Workers:
     def __init__(self, recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> None:
         self._recipe, self._layout, cluster = recipe, layout, recipe.cluster
-        supervision = Supervision(logs, recipe.faults.timeout_minutes * 60)
+        model = Pretrained(recipe.model.path)
+        supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe, model))
         nodes = _checked_nodes(recipe, supervision)
         slots = _gpu_slots(cluster, nodes) if cluster.has_gpus else _cpu_slots(layout.ranks, nodes[: cluster.nodes])
         cores, self._host = len(os.sched_getaffinity(0)) * cluster.nodes, slots[0].host
@@ -71,7 +74,7 @@ class Workers:
 @contextmanager
 def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
     logs.mkdir(parents=True, exist_ok=True)
-    with ray_session(recipe.cluster):
+    with ray_session(recipe.cluster, logs):
         yield Workers(recipe, layout, logs.absolute(), trains)
 
 
@@ -122,7 +125,9 @@ def _gpu_slots(cluster: Cluster, nodes: list[dict[str, Any]]) -> list[Slot]:
 
     @ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_node)
     def locate() -> tuple[str, tuple[str, ...]]:
-        return ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
+        # Ray's order is random, and a rank's neighbours and its network card follow from its GPU's number.
+        ids = sorted(map(str, ray.get_gpu_ids()), key=lambda id: (len(id), id))
+        return ray.get_runtime_context().get_node_id(), tuple(ids)
 
     bundles = (PlacementGroupSchedulingStrategy(group, index) for index in range(cluster.nodes))
     gpus = dict(ray.get([locate.options(scheduling_strategy=bundle).remote() for bundle in bundles]))

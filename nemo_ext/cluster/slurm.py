@@ -1,5 +1,6 @@
 """A site's settings, and the sbatch script for one job."""
 
+import logging
 import os
 import re
 import shlex
@@ -9,16 +10,25 @@ from pathlib import Path
 from typing import Annotated
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from nemo_ext.config.loading import SHIPPED
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 
+log = logging.getLogger(__name__)
+
 Name = Annotated[str, Field(pattern=r"^[\w.,@+-]+$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+_STEP_SECONDS = 900  # allowed for the step that is under way when the warning comes
+_LONGEST_WARNING = 65535  # Slurm's limit
+_SCRIPTS_OWN = {"COMMAND", "CONTAINER", "CONTAINER_ENV", "MOUNTS", "GPUS_PER_NODE", "BASE_LOG_DIR", "NEMO_EXT_PYTHON"}
 
 
 class Site(BaseModel):
+    """What a cluster asks of every job. docs/cluster.md describes the keys."""
+
     model_config = ConfigDict(extra="forbid")
 
     account: Name | None = None
@@ -27,8 +37,25 @@ class Site(BaseModel):
     time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
     container: str | None = None
     mounts: str = ""
-    warning_seconds: Annotated[PositiveInt, Field(le=65535)] = 900  # must cover one step and one save
+    warning_seconds: Annotated[PositiveInt, Field(le=_LONGEST_WARNING)] | None = None
     sbatch_options: list[Annotated[str, Field(pattern=r"^--[a-z-]+(=[^\s\"'#\\]+)?$")]] = []
+    env: dict[Variable, str] = {}
+    pass_env: list[Variable] = []
+
+    @field_validator("env", "pass_env")
+    @classmethod
+    def _are_not_the_scripts_own[T: (dict[str, str], list[str])](cls, names: T) -> T:
+        if taken := sorted(_SCRIPTS_OWN.intersection(names)):
+            raise ValueError(f"{taken[0]} is set by the job's script")
+        return names
+
+    @property
+    def time_seconds(self) -> int:
+        """The time limit, in any of Slurm's forms. 0 means none."""
+        days, _, clock = self.time.rpartition("-")
+        parts = [int(part) for part in clock.split(":")]
+        units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
@@ -46,6 +73,22 @@ def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
         problem = error.errors()[0]
         keys = f"; the keys are {', '.join(Site.model_fields)}" * (problem["type"] == "extra_forbidden")
         raise UserError(f"the site setting {problem['loc'][0]}={problem['input']!r}: {problem['msg']}{keys}") from None
+
+
+def with_warning_for(site: Site, save_seconds: float) -> Site:
+    """The site with a warning that covers a step and a save, unless it has chosen its own."""
+    seconds = site.warning_seconds
+    if seconds is None:
+        half_the_job = site.time_seconds // 2 or _LONGEST_WARNING
+        seconds = min(_STEP_SECONDS + round(save_seconds), half_the_job, _LONGEST_WARNING)
+    if seconds < save_seconds:
+        log.warning(
+            "a save may take %d s, but the job is warned only %d s before its limit. Raise the site's warning_seconds "
+            "or time; or cluster.storage_gb_per_second, if the file system is faster than that says",
+            save_seconds,
+            seconds,
+        )
+    return site.model_copy(update={"warning_seconds": seconds})
 
 
 def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
@@ -78,13 +121,15 @@ def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: 
         "partition": site.partition,
         "qos": site.qos,
         "time": site.time,
-        "signal": f"USR1@{site.warning_seconds}",
+        "signal": f"USR1@{site.warning_seconds or _STEP_SECONDS}",
         "output": f'"{str(run).replace("%", "%%")}/slurm-%j.out"',
     }
     python = "python3" if site.container else sys.executable
-    variables = variables | {
+    variables = variables | site.env
+    variables |= {
         "COMMAND": f"{shlex.join([python, '-m', 'nemo_ext', 'train'])} {shlex.quote(str(run))}/job-$SLURM_JOB_ID.yaml",
         "CONTAINER": site.container or "",
+        "CONTAINER_ENV": ",".join([*site.env, *site.pass_env]),
         "MOUNTS": site.mounts,
         "GPUS_PER_NODE": str(cluster.gpus_per_node),
         "BASE_LOG_DIR": str(run),
@@ -96,6 +141,7 @@ def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: 
     lines += [f"#SBATCH {option}" for option in site.sbatch_options]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit"]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines += [f': "${{{name}?did not reach the job; export it where sbatch runs}}"' for name in site.pass_env]
     lines += ["", "# The recipe as it was planned, whatever happens to its files while the job waits."]
     lines += ['mkdir -p "$BASE_LOG_DIR"', f'printf %s {shlex.quote(recipe)} > "$BASE_LOG_DIR/job-$SLURM_JOB_ID.yaml"']
     return "\n".join([*lines, "", body])

@@ -297,6 +297,8 @@ class Cluster(Section):
     """Each GPU's dense bf16 peak, for `performance/mfu`. The default is an H100 SXM's."""
     host_memory_gb: PositiveFloat = 1000
     """Memory of each node, for the plan."""
+    storage_gb_per_second: PositiveFloat = 1
+    """What the file system gives the whole job. It sets the time allowed for saving and loading."""
 
     @property
     def has_gpus(self) -> bool:
@@ -314,7 +316,7 @@ class Checkpoint(Section):
 
 class Faults(Section):
     timeout_minutes: PositiveFloat = 30
-    """A worker that takes longer over one call counts as stuck."""
+    """A worker that takes longer over one call counts as stuck. Saving and loading also get the plan's time for them."""
     restarts: NonNegativeInt = 2
     """How often the run restarts from its checkpoint after a worker fails."""
     engine_restarts: NonNegativeInt = 3

@@ -17,6 +17,7 @@ from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.released import RELEASED
 from nemo_ext.planning.memory import Estimate, estimate_memory
 from nemo_ext.planning.search import propose
+from nemo_ext.policy.storage import storage_seconds
 from nemo_ext.requirements import installed_version, packages_for
 from nemo_ext.rewards.pool import Rewards
 from nemo_ext.rollout.playing import Player
@@ -27,6 +28,7 @@ class Plan:
     estimate: Estimate
     proposals: list[list[str]]
     notes: list[str]
+    storage_seconds: float
 
     def verdict(self) -> str:
         lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
@@ -46,6 +48,7 @@ class Plan:
             "gpu_bytes_by_stage": estimate.stages,
             "host_bytes": estimate.host,
             "checkpoint_bytes": estimate.checkpoint_bytes,
+            "storage_seconds": self.storage_seconds,
             "notes": self.notes,
         }
 
@@ -59,7 +62,7 @@ def make_plan(recipe: Recipe) -> Plan:
         model = Pretrained(_folder_with_config(recipe.model.path, Path(scratch)))
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
-        return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes)
+        return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes, storage_seconds(recipe, model))
 
 
 def _folder_with_config(path: str, scratch: Path) -> Path:

@@ -1,19 +1,22 @@
 """Finds every mistake that it can on the login node, fetches what the job needs, and queues it."""
 
 import logging
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-import huggingface_hub.constants
-
-from nemo_ext.cluster.slurm import Site, job_script, with_mounts_for
+from nemo_ext import code_copy
+from nemo_ext.cluster.slurm import Site, job_script, with_mounts_for, with_warning_for
 from nemo_ext.config.loading import load_recipe, to_yaml
-from nemo_ext.config.schema import as_sources
 from nemo_ext.errors import UserError
 from nemo_ext.jobs.demo_assets import with_demo_assets
+from nemo_ext.jobs.job_environment import export_option, hub_caches, passed_variables
+from nemo_ext.jobs.job_folders import folders_holding, named_paths
+from nemo_ext.jobs.local_modules import local_modules
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import Training
+from nemo_ext.user_code import loaded_modules
 
 log = logging.getLogger(__name__)
 
@@ -23,40 +26,53 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     recipe = load_recipe(name, overrides)
     if not (plan := make_plan(recipe)).estimate.fits:
         raise UserError(plan.verdict())
-    run, hub_cache = Path(recipe.run.dir).expanduser().absolute(), Path(huggingface_hub.constants.HF_HOME)
-    sources = [*as_sources(recipe.data.train), *as_sources(recipe.data.validation)]
-    named = [
-        recipe.model.path,
-        recipe.data.trajectories,
-        recipe.data.image_dir,
-        *(each for one in sources for each in (one.path, one.image_dir)),
-    ]
-    code = [*(reward.function for reward in recipe.rewards), *recipe.tools.use, recipe.tools.environment or ""]
-    named += [recipe.tools.server, *(path.partition(".py:")[0] + ".py" for path in code if ".py:" in path)]
-    paths = [Path(path).expanduser().absolute() for path in filter(None, named)]
+    run, caches = Path(recipe.run.dir).expanduser().absolute(), hub_caches()
+    passed = passed_variables(recipe, site)
+    site = with_warning_for(site, plan.storage_seconds).model_copy(update={"pass_env": list(passed)})
+    if site.container:
+        site = site.model_copy(update={"container": _image(site.container)})
+
+    modules = local_modules(loaded_modules())  # the plan has imported the user's code
+    paths = [Path.cwd(), run, *named_paths(recipe), *caches.values(), *modules.values()]
     if not dry_run:
         # Downloads the model and data, and checks every shard. A container brings its own packages.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
-        paths += [training.model.folder, *training.inputs]
+        paths += [training.model.folder, *training.model.folder.iterdir(), *training.inputs]
     if site.container:
-        if site.container.endswith(".sqsh") and not Path(site.container).is_file():
-            raise UserError(f"the container image {site.container} does not exist; containers/make-sqsh.sh makes one")
-        # Hub snapshots are links into the cache, and other paths may be links too.
-        present = [each for path in (*paths, hub_cache) if path.exists() for each in (path, path.resolve())]
-        folders = [Path.cwd(), run, *(path if path.is_dir() else path.parent for path in present)]
-        site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, folders)})
+        site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, [run, *folders_holding(paths)])})
 
-    offline = {"HF_HOME": str(hub_cache), "HF_HUB_OFFLINE": "1"}
-    script = job_script(run, to_yaml(recipe.model_dump(mode="json")), recipe.cluster, site, offline)
+    variables = {name: str(folder) for name, folder in caches.items()} | {"HF_HUB_OFFLINE": "1"}
+    if modules and dry_run:
+        log.info("# A dry run copies no code: this script would import yours as it is when the job starts.")
+    elif modules:
+        variables[code_copy.VARIABLE] = str(code_copy.write_copy(run / "code", modules))
+    script = job_script(run, to_yaml(recipe.model_dump(mode="json")), recipe.cluster, site, variables)
     if dry_run:
         return script
+    job = _queue(script, run, site, passed)
+    return f"Submitted batch job {job}. Its log will be {run / f'{job}-logs' / 'ray-driver.log'}"
+
+
+def _image(container: str) -> str:
+    """pyxis takes a name that starts with neither `/` nor `.` for one in a registry."""
+    path = Path(container).expanduser()
+    if path.is_file():
+        return str(path.absolute())
+    if container.endswith(".sqsh"):
+        raise UserError(f"the container image {container} does not exist; containers/make-sqsh.sh makes one")
+    return container
+
+
+def _queue(script: str, run: Path, site: Site, passed: dict[str, str]) -> str:
+    """Returns the job's number."""
     run.mkdir(parents=True, exist_ok=True)
-    (run / "job.sbatch").write_text(script, encoding="utf-8")
+    file = run / "job.sbatch"
+    file.write_text(script, encoding="utf-8")
+    command = ["sbatch", "--parsable", *export_option(site, list(passed)), str(file)]
     try:
-        queued = subprocess.run(["sbatch", "--parsable", run / "job.sbatch"], capture_output=True, text=True)
+        queued = subprocess.run(command, capture_output=True, text=True, env=os.environ | passed)
     except FileNotFoundError:
-        raise UserError(f"sbatch is not on the PATH; the script is in {run / 'job.sbatch'}") from None
+        raise UserError(f"sbatch is not on the PATH; the script is in {file}") from None
     if queued.returncode:
         raise UserError(f"Slurm refused the job: {queued.stderr.strip()}")
-    job = queued.stdout.strip().partition(";")[0]
-    return f"Submitted batch job {job}. Its log will be {run / f'{job}-logs' / 'ray-driver.log'}"
+    return queued.stdout.strip().partition(";")[0]

@@ -58,7 +58,9 @@ class Training:
             self.inputs = [*self._dataset.rows.files(), *self._dataset.check_first_rows()]
             rows, fingerprint = len(self._dataset), self._dataset.rows.fingerprint()
             if recipe.data.validation:
-                self.held_out = self.open_data(recipe.data.validation).first_examples(recipe.validation.max_rows)
+                validation = self.open_data(recipe.data.validation)
+                self.held_out = validation.first_examples(recipe.validation.max_rows)
+                self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
         if recipe.run.epochs:
             steps = math.ceil(recipe.run.epochs * rows / recipe.algorithm.prompts_per_step)
             self.recipe = self.recipe.changed("run", steps=min(steps, recipe.run.steps))

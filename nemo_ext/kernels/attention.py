@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from nemo_ext.errors import RunError
 from nemo_ext.packing.tree import Pack
 
 
@@ -41,6 +42,11 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
         # Unlike key[rows], index_select has a deterministic backward on a CPU.
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
     return backend(query, key, value, segments)
+
+
+def avoid_cudnn_sdpa() -> None:
+    """On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. The tower meets one with most images."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
@@ -115,4 +121,15 @@ class TransformerEngineAttention(torch.nn.Module):
             max_seqlen_q=max(segments.query_lengths),
             max_seqlen_kv=max(segments.key_lengths),
         )
+        _require_a_fused_kernel()
         return output.view(query.shape)
+
+
+def _require_a_fused_kernel() -> None:
+    from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends as chosen
+
+    if not (chosen["use_flash_attention"] or chosen["use_fused_attention"]):
+        raise RunError(
+            "Transformer Engine fell back to unfused attention, whose memory grows with the square of the length. "
+            "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why; model.layers=local uses flash attention instead"
+        )

@@ -1,7 +1,7 @@
 """A vision-language model on Megatron's GPTModel: image features in, log-probs of the targets out."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -73,8 +73,16 @@ class VisionLanguageModel(GPTModel):
             if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
                 first = self.place.tensor_rank * len(parameter)
                 parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the padding
+        self._tower_constants: list[tuple[torch.nn.Module, str]] = []
         if pre_process:
             self._add_vision()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `bfloat16` call. The tower's constants follow its device, but not its dtype."""
+        super()._apply(fn, recurse)
+        for module, name in self._tower_constants:
+            vars(module)[name] = vars(module)[name].to(next(self.vision.parameters()).device)
+        return self
 
     def _add_vision(self) -> None:
         self.vision: Any
@@ -88,6 +96,7 @@ class VisionLanguageModel(GPTModel):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 del module._buffers[name]
                 vars(module)[name] = buffer.data
+                self._tower_constants.append((module, name))
         for parameter in self.vision.parameters():
             parameter.data = parameter.data.to(self.config.params_dtype)
             # Each tensor-parallel rank encodes its own share of the images, so their gradients add up.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_ext.errors import RunError
 from nemo_ext.kernels.attention import Segments
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import ImageShare, TowerMemory
@@ -73,5 +74,19 @@ class ModelInputs:
             real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
             feature_rows=tensor(feature_rows),
-            routes=None if pack.routes is None else tensor(pack.routes[start : start + size]),
+            routes=None if pack.routes is None else tensor(_checked(pack.routes[start : start + size], model)),
         )
+
+
+def _checked(routes: np.ndarray, model: Pretrained) -> np.ndarray:
+    """Megatron sizes its exchange for top_k different experts a token. With fewer, ranks hang or read stale memory."""
+    ordered = np.sort(routes, axis=-1)
+    is_wrong = (ordered[..., 1:] == ordered[..., :-1]).any(-1)
+    is_wrong |= (ordered[..., 0] < 0) | (ordered[..., -1] >= model.shape.experts)
+    if is_wrong.any():
+        token, layer = np.argwhere(is_wrong)[0]
+        raise RunError(
+            f"a replayed route in layer {layer} is {routes[token, layer].tolist()}, but must name "
+            f"{model.shape.top_k} different experts of {model.shape.experts}; the sampler's record is damaged"
+        )
+    return routes

@@ -9,6 +9,8 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.planning.activations import decoder_activations, head_workspace, vision_activations
+from nemo_ext.policy.storage import checkpoint_bytes
+from nemo_ext.rollout.vllm_options import route_store_bytes
 
 type Parts = dict[str, int]
 
@@ -48,7 +50,7 @@ class _Holding:
 
 
 def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
-    layout, cluster, size = plan_layout(recipe, model.shape), recipe.cluster, recipe.model.dtype_bytes
+    layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
     parameters = sum(map(math.prod, model.tensor_shapes.values()))
     holdings = [_holding(recipe, model, layout, stage) for stage in range(layout.pipeline)]
     engine, problems = _engine(recipe, model, layout, parameters)
@@ -66,9 +68,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
         host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
-    trainable = _holding(recipe, model, Layout(1, 1, 1, (model.shape.layers,)), 0).trainable
-    stored = trainable if recipe.model.lora.rank else parameters
-    return Estimate(layout, parameters, stages, host, size * stored + 12 * trainable, problems)
+    return Estimate(layout, parameters, stages, host, checkpoint_bytes(recipe, model), problems)
 
 
 def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
@@ -180,7 +180,9 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     batch = (3 + recipe.rollout.overlap) * (
         sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
     )
-    return {part: round(ranks * size) for part, size in each_rank.items()} | {"a step's batch": batch}
+    replicas_on_a_node = math.ceil(ranks / layout.replica_ranks) if layout.replicas else 0
+    whole_node = {"a step's batch": batch, "vLLM's routes": replicas_on_a_node * route_store_bytes(recipe, model)}
+    return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
 
 
 def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:

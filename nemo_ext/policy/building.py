@@ -52,8 +52,8 @@ def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageM
         from nemo_ext import bridge
     except ImportError as error:
         raise UserError(
-            f"Megatron-Bridge is installed but does not import: {error}. It needs Transformer Engine "
-            "(see docs/h100.md); model.provider=direct builds the same model without either"
+            f"Megatron-Bridge is installed but does not import: {error}. containers/install.sh installs all that it "
+            "needs; model.provider=direct builds the same model without it"
         ) from None
     adapt_megatron()
     bridge.register(expert_layout=recipe.model.expert_layout)

@@ -93,6 +93,27 @@ def adapt_megatron() -> None:
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state
     )
+    avoid_transformer_engine()
+
+
+def avoid_transformer_engine() -> None:
+    """Where it is installed, Megatron takes its kernels for the optimizer and the router even with the local layers.
+
+    This gives each of those names the value that it has where Transformer Engine is missing.
+    """
+    from megatron.core import optimizer, utils
+    from megatron.core.optimizer import clip_grads, distrib_optimizer
+    from megatron.core.transformer.moe import moe_utils
+
+    scaling = {
+        "multi_tensor_applier": utils.local_multi_tensor_applier,
+        "multi_tensor_scale_impl": utils.local_multi_tensor_scale,
+    }
+    vars(optimizer).update(Adam=torch.optim.AdamW, USING_PYTORCH_OPTIMIZER=True)
+    vars(sys.modules["megatron.core.optimizer.optimizer"]).update(scaling)
+    vars(clip_grads).update(scaling, l2_norm_impl=utils.local_multi_tensor_l2_norm, multi_tensor_scale_tensor_impl=None)
+    vars(distrib_optimizer).update(Adam=torch.optim.Adam, HAVE_APEX_OR_TE=False, USING_TE_OPTIMIZER=False)
+    vars(moe_utils).update(te_general_gemm=None)
 
 
 @contextmanager

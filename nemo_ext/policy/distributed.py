@@ -20,9 +20,12 @@ def open_store(host: str) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, recipe: Recipe) -> None:
+def join(
+    store: dist.Store, rank: int, layout: Layout, device: torch.device, recipe: Recipe, storage_seconds: float
+) -> None:
+    """Makes this process one of the trainer's ranks."""
     # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
-    minutes, seed = math.ceil(recipe.faults.timeout_minutes) + 10, recipe.run.seed
+    minutes, seed = math.ceil(recipe.faults.timeout_minutes + storage_seconds / 60) + 10, recipe.run.seed
     adapt_megatron()
     on_gpu = device.type == "cuda"
     if on_gpu:

@@ -1,5 +1,6 @@
 """Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
 
+import gc
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
 from torch import Tensor
 
+from nemo_ext.allocator import pin_exact_sizes
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel
 from nemo_ext.policy.cpu_adapter import cuda_tensor_methods
@@ -45,8 +47,12 @@ class Optimizer:
             overlap_param_gather=settings.overlap_param_gather,
             **offload_settings(settings.optimizer_offload),
         )
+        if settings.optimizer_offload:
+            pin_exact_sizes()
         with cuda_tensor_methods():
             self.megatron = get_megatron_optimizer(config, [self.ddp])
+        if settings.optimizer_offload:
+            gc.collect()  # Megatron built it twice, and a cycle holds the first one's copy of the weights
         for part in self._parts():
             if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron's choice without Transformer Engine
                 for group in part.optimizer.param_groups:

@@ -18,6 +18,7 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.kernels.attention import avoid_cudnn_sdpa
 from nemo_ext.kernels.choice import loss_kernels
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.inputs import ModelInputs
@@ -35,6 +36,7 @@ from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.policy.optimizer import Optimizer
 from nemo_ext.policy.parking import Parking
 from nemo_ext.policy.shards import gather_buckets
+from nemo_ext.policy.storage import storage_seconds
 from nemo_ext.policy.tensor_store import load_tensors, save_tensors
 from nemo_ext.rollout.refit import Connection, WeightSender
 
@@ -49,6 +51,7 @@ class PolicyWorker:
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(recipe.kernels)
         self._tower_memory: TowerMemory | None = None
+        avoid_cudnn_sdpa()
 
     def open_store(self, host: str) -> int:
         """Called on rank 0 alone. Returns the port that the others join."""
@@ -59,7 +62,8 @@ class PolicyWorker:
         self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
 
     def join(self, store: dist.Store) -> None:
-        distributed.join(store, self.rank, self.layout, self.device, self.recipe)
+        seconds = storage_seconds(self.recipe, self.pretrained)
+        distributed.join(store, self.rank, self.layout, self.device, self.recipe, seconds)
 
     def check_collectives(self) -> float:
         return check_collectives(self.device)

@@ -4,11 +4,13 @@ Each bucket travels as one tensor of bytes named by its number, so no transport 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from nemo_ext.allocator import without_expandable_segments
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import RunError
 from nemo_ext.models.buckets import Bucket, Chunk, checksum
@@ -75,7 +77,8 @@ class WeightSender:
 
     def send(self) -> list[int]:
         self._checksums = []
-        self._transfer()
+        with without_expandable_segments() if self._connection.transport == "ipc" else nullcontext():
+            self._transfer()
         return self._checksums
 
     def _named_buckets(self) -> Iterator[tuple[str, Tensor]]:

@@ -1,8 +1,10 @@
 """How a recipe configures vLLM. Nothing here imports it, since it reads its environment on import."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_ext.allocator import variables_without_expandable_segments
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
@@ -10,7 +12,14 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.refit import transport_for
 
 _CPU_CACHE_BYTES = 2**29
-_TUNABLE = ("max_num_batched_tokens", "kv_cache_memory_bytes", "enforce_eager", "mm_encoder_tp_mode")
+_ROUTE_STORE_CACHES = 4
+_TUNABLE = (
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "enforce_eager",
+    "mm_encoder_tp_mode",
+    "aux_output_config",
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,24 @@ def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
             variables["TRITON_INTERPRET"] = "1"  # it is written in Triton, which a CPU can only interpret, slowly
     if not recipe.cluster.has_gpus:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
-    return variables
+    return variables | variables_without_expandable_segments()
+
+
+def route_store_bytes(recipe: Recipe, model: Pretrained) -> int:
+    """Host memory for one replica's routes: those of several times the tokens that its cache could hold.
+
+    vLLM evicts routes apart from its prefix cache, and raises on a cache hit whose routes are gone. By default the two
+    hold equally many tokens, so any difference in their order of eviction is enough.
+    """
+    if recipe.engine != "vllm" or not recipe.rollout.replay_routes:
+        return 0
+    shape, cluster = model.shape, recipe.cluster
+    cache = recipe.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
+    cache = recipe.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
+    kv_heads = math.ceil(shape.kv_heads / plan_layout(recipe, shape).replica_ranks)
+    tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * recipe.model.dtype_bytes)
+    expert_id_bytes = 1 if shape.experts <= 256 else 2
+    return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
 
 
 def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
@@ -63,6 +89,8 @@ def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str,
         "worker_extension_cls": "nemo_ext.rollout.vllm_transfer.WorkerExtension",
         "weight_transfer_config": {"backend": f"nemo_ext_{transport_for(recipe)}"},
     }
+    if rollout.replay_routes:
+        arguments["aux_output_config"] = {"max_bytes": route_store_bytes(recipe, model)}
     if nodes.count > 1:
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}

@@ -47,8 +47,6 @@ def check_attention(part: str, name: str) -> Check:
     query, key, value = ours = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
     expected = dense_attention(exact[0], exact[1], exact[2], pack)
     actual = tree_attention(query, key, value, Segments.of(pack, device), backend)
-    if name == "transformer_engine" and _transformer_engine_ran_unfused():
-        return Check(part, "FAILED", "it fell back to unfused attention; NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why")
     for output in (expected, actual):
         output.float().sin().sum().backward()
 
@@ -58,9 +56,3 @@ def check_attention(part: str, name: str) -> Check:
 
     backward = float(np.max([error(got.grad, want.grad) for got, want in zip(ours, exact, strict=True)]))
     return within(part, {"forward": (error(actual, expected), limit), "backward": (backward, limit)})
-
-
-def _transformer_engine_ran_unfused() -> bool:
-    from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
-
-    return not (_attention_backends["use_flash_attention"] or _attention_backends["use_fused_attention"])

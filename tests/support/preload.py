@@ -1,6 +1,6 @@
 """Imported once by the fork server, so that each rank starts in a moment."""
 
-import importlib
+import importlib.util
 import os
 
 from nemo_ext.quiet import quiet_libraries
@@ -16,3 +16,5 @@ for name in (
     "pytest",
 ):
     importlib.import_module(name)
+if importlib.util.find_spec("transformer_engine"):
+    importlib.import_module("nemo_ext.bridge")

@@ -35,13 +35,15 @@ class EveryRankDrives:
         return self.call(method, shares[share_of_rank[self.worker.rank]], *args)
 
 
-def _rank_main(rank, recipe, layout, folder, function, args):
+def _rank_main(rank, recipe, layout, folder, function, args, prepare):
     from nemo_ext.policy.worker import PolicyWorker
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if not recipe.cluster.has_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
+    if prepare:
+        prepare()
     worker = PolicyWorker(recipe, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
     worker.join(dist.FileStore(str(folder / "store"), layout.ranks))
     worker.build()
@@ -52,11 +54,11 @@ def _rank_main(rank, recipe, layout, folder, function, args):
     dist.destroy_process_group()
 
 
-def on_ranks(recipe, function, *args):
-    """Calls function(trainer, worker, *args) on every rank, and returns rank 0's result."""
+def on_ranks(recipe, function, *args, prepare=None):
+    """Calls function(trainer, worker, *args) on every rank, and returns rank 0's result. `prepare` runs first."""
     layout = plan_layout(recipe, Pretrained(recipe.model.path).shape)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (recipe, layout, Path(folder), function, args)
+        arguments = (recipe, layout, Path(folder), function, args, prepare)
         method = "spawn" if recipe.cluster.has_gpus else "forkserver"
         ranks = torch.multiprocessing.start_processes(_rank_main, arguments, layout.ranks, False, start_method=method)
         deadline = time.monotonic() + _DEADLINE_SECONDS
@@ -83,6 +85,10 @@ def gradients(trainer, worker, items, adapters=None):
     """The gradient that the optimizer would see, as whole tensors."""
     shares = trainer.micro_batches(items)
     worker.backward(shares[worker.layout.data_rank(worker.rank)], trainer.distribution)
+    return summed_gradients(worker, adapters)
+
+
+def summed_gradients(worker, adapters=None):
     ddp = worker.optimizer.ddp
     for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
         group = buffer.data_parallel_group

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 ADDRESSES = {"ctl": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12"}
 _CONFIG = """ClusterName=test
@@ -25,21 +26,32 @@ SlurmctldLogFile={root}/ctl.log
 SlurmdLogFile={root}/%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
-TaskProlog={root}/prolog
+{tasks}
 MpiDefault=none
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 ReturnToService=2
 NodeName=n1 NodeAddr={n1} Port=6821 CPUs=1 RealMemory=1000
 NodeName=n2 NodeAddr={n2} Port=6822 CPUs=1 RealMemory=1000
-PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=main Nodes=n1,n2 Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=n1,n2 State=UP PriorityTier=2
 """
 
 
+def require_slurm():
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))):
+        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+
+
 class Slurm:
-    def __init__(self, root):
+    def __init__(self, root, enroot):
         self.root, self._prefix = root, f"nx{secrets.token_hex(3)}"
         self.environment = {"SLURM_CONF": str(root / "slurm.conf")}
+        self._enroot = enroot
+        if enroot:
+            self.environment["PATH"] = f"{enroot.bin}:{os.environ['PATH']}"
 
     def inside(self, place):
         return ["nsenter", f"--net=/run/netns/{self._prefix}-{place}"]  # `ip netns exec` would hide /sys/fs/cgroup
@@ -54,7 +66,7 @@ class Slurm:
     def job(self, job):
         return dict(field.partition("=")[::2] for field in self.run("scontrol", "show", "job", job).split())
 
-    def wait(self, condition, seconds=240):
+    def wait(self, condition, seconds=600):
         deadline = time.monotonic() + seconds
         while not condition():
             logs = (path for path in self.root.rglob("*") if path.suffix in (".log", ".out"))
@@ -62,7 +74,7 @@ class Slurm:
             time.sleep(0.3)
 
     def finished(self, job):
-        self.wait(lambda: self.job(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED"))
+        self.wait(lambda: self.job(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"))
         return self.job(job)
 
     def start(self):
@@ -78,9 +90,12 @@ class Slurm:
             self.run("ip", *step.split(), place=place)
 
         root = self.root
-        (root / "slurm.conf").write_text(
-            _CONFIG.format(root=root, host=os.uname().nodename.partition(".")[0], **ADDRESSES)
-        )
+        tasks = f"TaskProlog={root}/prolog"
+        if self._enroot:  # the prolog would run inside the container, which does not see it
+            (root / "plugstack.conf").write_text(f"required {self._enroot.plugin} runtime_path={root}/pyxis\n")
+            tasks = f"PlugStackConfig={root}/plugstack.conf"
+        host = os.uname().nodename.partition(".")[0]
+        (root / "slurm.conf").write_text(_CONFIG.format(root=root, host=host, tasks=tasks, **ADDRESSES))
         # The second node's temporary folder is too long for a Unix socket.
         folders = {"n1": root / "t", "n2": root / ("long" * 25)}
         cases = "".join(f"{node}) echo export TMPDIR={folder};; " for node, folder in folders.items())
@@ -108,8 +123,10 @@ class Slurm:
 
 
 @contextmanager
-def running_slurm():
-    slurm = Slurm(Path(tempfile.mkdtemp(prefix="", dir="/var/tmp")))
+def running_slurm(enroot=None):
+    """With pyxis, if it is given an enroot."""
+    require_slurm()
+    slurm = Slurm(Path(tempfile.mkdtemp(prefix="", dir="/var/tmp")), enroot)
     try:
         slurm.start()
         yield slurm

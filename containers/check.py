@@ -1,0 +1,44 @@
+"""The last step of install.sh: fails unless the libraries of a job load together. Needs no GPU."""
+
+import importlib
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from nemo_ext.errors import UserError
+from nemo_ext.requirements import PACKAGES, installed_version, require
+
+# Transformer Engine is first because that is the harder order: it must find its libraries with torch not yet loaded.
+MODULES = ("transformer_engine.pytorch", "megatron.core", "megatron.bridge", "vllm", "wandb", "nemo_ext.bridge")
+CUDA_LIBRARY = re.compile(r"/\S*/(lib(?:cublas|cudart|cudnn|curand|nccl|nvrtc)\w*)\.so\S*")
+
+
+def loaded_twice() -> dict[str, set[str]]:
+    """The CUDA libraries that this process has loaded from more than one file."""
+    files = defaultdict(set)
+    for match in CUDA_LIBRARY.finditer(Path("/proc/self/maps").read_text()):
+        files[match[1]].add(match[0])
+    return {library: paths for library, paths in files.items() if len(paths) > 1}
+
+
+def main() -> None:
+    """Checks versions, imports and libraries, and prints the versions."""
+    try:
+        require(PACKAGES)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    for module in MODULES:
+        importlib.import_module(module)
+
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+
+    if not HAVE_TE:  # Megatron hides an ImportError
+        sys.exit("error: Megatron-Core did not find Transformer Engine")
+    for library, paths in loaded_twice().items():
+        sys.exit(f"error: {library} is loaded twice, from {' and '.join(sorted(paths))}")
+    print("These load together:", ", ".join(f"{package} {installed_version(package)}" for package in PACKAGES))
+
+
+if __name__ == "__main__":
+    main()

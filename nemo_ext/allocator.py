@@ -1,0 +1,53 @@
+"""Options of torch's CUDA and pinned-memory allocators, changed without losing those that the user set."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
+_FIXED = "expandable_segments:False"
+# Above this, pinned memory is neither rounded up to a power of two nor kept once it is freed.
+EXACT_PINNING_MB = 1
+
+
+def variables_without_expandable_segments() -> dict[str, str]:
+    """This process's allocator variables, as an engine should get them.
+
+    Sharing an expandable segment with another process needs ptrace rights, which clusters often withhold.
+    """
+    return {name: _EXPANDABLE.sub(_FIXED, os.environ[name]) for name in _VARIABLES if name in os.environ}
+
+
+@contextmanager
+def without_expandable_segments() -> Iterator[None]:
+    """What is allocated within this can be shared through CUDA IPC."""
+    before = _settings()
+    _apply(_EXPANDABLE.sub(_FIXED, before))
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
+def pin_exact_sizes() -> None:
+    """From now on, large pinned tensors take the host memory that they need and no more."""
+    options = [_settings()]
+    for name in ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb"):
+        if name not in options[0]:
+            options.append(f"{name}:{EXACT_PINNING_MB}")
+    _apply(",".join(filter(None, options)))
+
+
+def _settings() -> str:
+    import torch
+
+    return torch._C._accelerator_getAllocatorSettings()
+
+
+def _apply(settings: str) -> None:
+    """torch resets every option that the text leaves out."""
+    import torch
+
+    torch._C._accelerator_setAllocatorSettings(settings)

@@ -1,0 +1,44 @@
+"""The folders of the host that a job's container must see."""
+
+import glob
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nemo_ext.config.schema import Recipe, as_sources
+
+_MOST_LINKS = 40  # as many as Linux follows
+
+
+def named_paths(recipe: Recipe) -> list[Path]:
+    """The files and folders that the recipe names, with its globs expanded."""
+    data = recipe.data
+    names = [recipe.model.path, data.trajectories, data.image_dir, recipe.tools.server]
+    for source in (*as_sources(data.train), *as_sources(data.validation)):
+        names += [source.path, source.path.rpartition("@")[0], source.image_dir]
+    paths = []
+    for name in filter(None, names):
+        path = Path(name).expanduser()
+        paths += [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+    return paths
+
+
+def folders_holding(paths: Iterable[Path]) -> set[Path]:
+    """Where each path lies, and where every link on the way to it leads. Paths that do not exist are left out."""
+    folders = set()
+    for path in paths:
+        if path.exists():
+            folders.update(each if each.is_dir() else each.parent for each in _along_links(path.absolute()))
+    return folders
+
+
+def _along_links(path: Path) -> Iterator[Path]:
+    """A link is mounted as a link, so inside a container it still needs its target."""
+    yield path.resolve()
+    for _ in range(_MOST_LINKS):
+        if ".." in path.parts:
+            path = path.parent.resolve() / path.name
+        yield path
+        link = next((each for each in (*reversed(path.parents), path) if each.is_symlink()), None)
+        if link is None:
+            return
+        path = link.parent / link.readlink() / path.relative_to(link)

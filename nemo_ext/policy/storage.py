@@ -1,0 +1,34 @@
+"""How large a checkpoint is, and how long the file system may take over it."""
+
+import math
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import Row
+
+_OPTIMIZER_BYTES = 12  # a master weight and two moments
+
+
+def checkpoint_bytes(recipe: Recipe, model: Pretrained) -> int:
+    """The weights, or with LoRA the adapters, and the optimizer's state."""
+    if recipe.model.lora.rank:
+        stored = trained = AdapterTable(model, recipe.model.lora).rows
+    else:
+        stored = model.table
+        trained = [row for row in stored if model.family.part_of(row.megatron[0]) not in recipe.model.frozen]
+    return recipe.model.dtype_bytes * _elements(stored, model) + _OPTIMIZER_BYTES * _elements(trained, model)
+
+
+def storage_seconds(recipe: Recipe, model: Pretrained) -> float:
+    """An estimate for the largest read or write of a run: a checkpoint, or the whole model."""
+    weights = recipe.model.dtype_bytes * _elements(model.table, model)
+    return max(checkpoint_bytes(recipe, model), weights) / (recipe.cluster.storage_gb_per_second * 1e9)
+
+
+def _elements(rows: list[Row], model: Pretrained) -> int:
+    total = 0
+    for row in rows:
+        copies = model.shape.layers if row.megatron[0].startswith("decoder.layers.") else 1
+        total += copies * sum(math.prod(shape) for shape in row.tensors.values())
+    return total

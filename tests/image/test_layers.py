@@ -1,0 +1,202 @@
+"""Bridge and Transformer Engine's own layers in bf16, on CPU ranks, with stand-ins for the leaf kernels."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.errors import RunError
+from nemo_ext.models.lora import AdapterTable
+from tests.image.stand_ins.binding import calls
+from tests.support.batches import mixed_groups
+from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.parity import assert_within_the_bf16_bound, measure
+from tests.support.ranks import gradients, on_ranks, whole_tensors
+from tests.support.reference import Reference, relative_errors
+
+LAYOUTS = {
+    "one rank": "",
+    "TP2 EP2": "parallel.tensor=2 parallel.expert=2",
+    "PP2": "parallel.pipeline=2",
+    "CP2": "parallel.context=2",
+}
+in_each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+MODEL_KERNELS = {
+    *("generic_gemm", "te_general_grouped_gemm", "permute_with_mask_map", "sort_chunks_by_map"),
+    *("rmsnorm_fwd", "rmsnorm_bwd", "fused_rope_forward", "fused_rope_backward", "fused_attn_fwd", "fused_attn_bwd"),
+}
+
+
+def install_stand_ins():
+    from tests.image.stand_ins import on_cpu
+
+    on_cpu.install()
+
+
+def with_te(model, settings, function, *args, offload=0.0):
+    common = "model.provider=bridge model.dtype=bfloat16 train.micro_batch_tokens=600 train.bucket_mb=0.05"
+    recipe = recipe_for(model.folder, *common.split(), *settings.split())
+    # Past the recipe's own check, which knows that these need a GPU.
+    recipe = recipe.changed("model", layers="transformer_engine").changed("train", optimizer_offload=offload)
+    return on_ranks(recipe, function, *args, prepare=install_stand_ins)
+
+
+@pytest.fixture(scope="module")
+def groups(model):
+    # Most of the error comes from the few tokens whose experts flip, so it takes many tokens to measure.
+    return mixed_groups(model, longer_by=40)
+
+
+@pytest.fixture(scope="module")
+def case(model, groups):
+    """The groups, and what transformers makes of them in bf16 and in fp32."""
+
+    @functools.cache
+    def make(replays):
+        own = groups
+        if replays:  # experts that the model would not choose itself
+            natural = Reference(model.folder)
+            with torch.no_grad():
+                routes = {each: natural.routes(each) for group in groups for each in group.trajectories}
+            routed = {each: replace(each, routes=(route + 1) % model.shape.experts) for each, route in routes.items()}
+            own = [replace(group, trajectories=[routed[each] for each in group.trajectories]) for group in groups]
+        references = (Reference(model.folder, dtype, replays) for dtype in (torch.bfloat16, torch.float32))
+        return own, *(reference.grpo(own, 1, model.banned_ids) for reference in references)
+
+    return make
+
+
+def measure_and_list_kernels(trainer, worker, groups, folder):
+    return measure(trainer, worker, groups, folder), set(calls)
+
+
+@in_each_layout
+@pytest.mark.parametrize("replays", [False, True], ids=["plain", "recompute and replay"])
+def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, model, case, tmp_path):
+    groups, theirs, exact = case(replays)
+    settings = f"{layout} train.recompute={replays}"
+    outcomes, kernels = with_te(model, settings, measure_and_list_kernels, groups, tmp_path)
+    assert kernels >= MODEL_KERNELS
+    for ours in outcomes:
+        assert_within_the_bf16_bound(ours, theirs, exact)
+        if replays:  # with no expert left to flip, no small tensor's error can hide in the sum
+            allowed = 2 * max(relative_errors(theirs[1], exact[1]).values())
+            assert max(relative_errors(ours[1], exact[1]).values()) < allowed
+    rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
+    assert_same_weights(weights_in(tmp_path), rounded)
+
+
+def adapt_then_measure(trainer, worker, groups, folder):
+    """B starts at zero, which would leave A without a gradient."""
+    trainer.train(mini_batches(groups[:2], worker.recipe), lr=2e-2)
+    worker.export_adapter(folder)
+    (items,) = mini_batches(groups, worker.recipe)
+    logprobs = trainer.logprobs([item.trajectory for item in items], trainer.distribution)
+    return torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items, worker.adapters.table)
+
+
+@in_each_layout
+def test_lora_meets_that_bound_against_peft(layout, model, case, tmp_path):
+    lora, (groups, _, base) = "model.lora.rank=3 model.lora.alpha=5", case(True)
+    logprobs, grads = with_te(model, f"{layout} {lora} train.recompute=true", adapt_then_measure, groups, tmp_path)
+
+    def by_peft(dtype):
+        reference = Reference(model.folder, dtype, replays=True)
+        wrapped = peft.PeftModel.from_pretrained(
+            reference.model, tmp_path, is_trainable=True, autocast_adapter_dtype=False
+        )
+        scores, _ = reference.grpo(groups, 1, model.banned_ids)
+        trained = ((name, each) for name, each in wrapped.named_parameters() if each.requires_grad)
+        return scores, {name.replace(".default", ""): each.grad.float() for name, each in trained}
+
+    theirs, exact = by_peft(torch.bfloat16), by_peft(torch.float32)
+    assert (exact[0] - base[0]).abs().mean() > 5 * (theirs[0] - exact[0]).abs().mean()  # the adapters matter
+    table = AdapterTable(model, recipe_for(model.folder, *lora.split()).model.lora)
+    table.write(tmp_path, grads.__getitem__, "")  # in PEFT's layout
+    assert_within_the_bf16_bound((logprobs, load_file(tmp_path / "adapter_model.safetensors")), theirs, exact)
+
+
+LR, EPS, DECAY, CLIP = 1e-3, 1e-4, 0.1, 0.05
+
+
+def master_weights(worker):
+    """This rank's part of them, beside the gradient that the last update used."""
+    for parameter, start, state in worker.optimizer.shards():
+        master = state["master"].detach().flatten()
+        yield parameter, master.clone(), parameter.main_grad.flatten()[start : start + len(master)].clone()
+
+
+def train_park_save_and_load(trainer, worker, groups, folder):
+    def update(index):
+        return trainer.train(mini_batches(groups[index : index + 2], worker.recipe), LR)["train/grad_norm"]
+
+    # torch's AdamW follows along on the same gradients.
+    start = list(master_weights(worker))
+    expected = [master for _, master, _ in start]
+    by_decay = [{"params": [master], "weight_decay": DECAY * (each.ndim > 1)} for each, master, _ in start]
+    adam = torch.optim.AdamW(by_decay, LR, eps=EPS)
+    for index in range(2):
+        assert update(index) > CLIP
+        for master, (_, _, gradient) in zip(expected, master_weights(worker), strict=True):
+            master.grad = gradient
+        adam.step()
+        worker.park_optimizer()
+        worker.park_weights()
+        assert not any(each.untyped_storage().nbytes() for each in worker.model.parameters())
+        worker.unpark()
+    for master, (_, ours, _) in zip(expected, master_weights(worker), strict=True):
+        torch.testing.assert_close(ours, master, rtol=1e-6, atol=1e-3 * LR)
+    norm = torch.cat([master.grad for master in expected]).norm()
+    assert worker.layout.ranks > 1 or norm == pytest.approx(CLIP, rel=1e-3)
+
+    worker.save(folder)
+    update(2)
+    return all_weights(worker), "multi_tensor_adam" in calls
+
+
+def load_and_train(trainer, worker, groups, folder):
+    worker.load(folder)
+    trainer.train(mini_batches(groups[2:4], worker.recipe), LR)
+    return all_weights(worker)
+
+
+def all_weights(worker):
+    return whole_tensors(worker, dtype=worker.dtype, adapters=worker.adapters and worker.adapters.table)
+
+
+@pytest.mark.parametrize(
+    ("layout", "offload", "more"),
+    [
+        ("one rank", 0.0, ""),
+        ("one rank", 0.5, ""),
+        ("TP2 EP2", 1.0, "model.freeze=[vision]"),
+        ("TP2 EP2", 0.0, "model.lora.rank=3"),
+        ("PP2", 1.0, ""),
+        ("CP2", 1.0, "train.overlap_grad_reduce=true train.overlap_param_gather=true"),
+    ],
+)
+def test_updates_are_adamws_through_offload_and_parking_and_resume_exactly(layout, offload, more, model, tmp_path):
+    settings = f"{LAYOUTS[layout]} {more} train.recompute=true "
+    settings += f"train.eps={EPS} train.weight_decay={DECAY} train.max_grad_norm={CLIP}"
+    arguments = (mixed_groups(model), tmp_path)
+    expected, used_fused_adam = with_te(model, settings, train_park_save_and_load, *arguments, offload=offload)
+    assert used_fused_adam == (offload < 1)
+    assert_same_weights(with_te(model, settings, load_and_train, *arguments, offload=offload), expected)
+
+
+def update_without_a_fused_kernel(trainer, worker, groups):
+    import transformer_engine_torch as tex
+
+    tex.get_fused_attn_backend = lambda parameters: (tex.NVTE_Fused_Attn_Backend.NVTE_No_Backend, "refused")
+    with pytest.raises(RunError) as error:
+        trainer.train(mini_batches(groups, worker.recipe), LR)
+    return str(error.value)
+
+
+def test_training_stops_if_attention_would_run_unfused(model):
+    assert "unfused attention" in with_te(model, "", update_without_a_fused_kernel, mixed_groups(model)[:1])

@@ -1,0 +1,42 @@
+"""What the trainer computes, and the bound on its error in bf16."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from nemo_ext.algorithms.batch import mini_batches
+from tests.support.ranks import gradients
+
+
+def measure(trainer, worker, groups, export_to=None):
+    """Log-probs and gradients, with sharing on and off."""
+    (items,) = mini_batches(groups, worker.recipe)
+    outcomes = []
+    for share in (True, False):
+        trainer.planner = replace(trainer.planner, share=share)
+        assert sum(len(batch.pack.members) > 0 for batches in trainer.micro_batches(items) for batch in batches) >= 4
+        logprobs = trainer.logprobs(
+            [item.trajectory for item in items], trainer.distribution, [item.group for item in items]
+        )
+        outcomes.append((torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items)))
+    if export_to:
+        worker.export(export_to)
+    return outcomes
+
+
+def assert_within_the_bf16_bound(ours, theirs, exact):
+    """Ours errs at most twice as much as transformers' bf16. Each is (log-probs, gradients by name)."""
+    our_error, their_error = ((logprobs - exact[0]).abs().mean() for logprobs, _ in (ours, theirs))
+    print(f"log-probs err by {our_error:.1e}, {our_error / their_error:.2f} times as much as transformers' bf16")
+    assert our_error < 2 * their_error
+    assert_gradients_within_the_bf16_bound(ours[1], theirs[1], exact[1])
+
+
+def assert_gradients_within_the_bf16_bound(ours, theirs, exact):
+    def flat(gradients):
+        return torch.cat([gradients[name].flatten() for name in exact])
+
+    our_error, their_error = ((flat(each) - flat(exact)).norm() / flat(exact).norm() for each in (ours, theirs))
+    print(f"gradients err by {our_error:.1e}, {our_error / their_error:.2f} times as much as transformers' bf16")
+    assert our_error < 2 * their_error
