@@ -3,6 +3,7 @@
 With --rehearse it runs at toy sizes on a CPU, which checks this script and measures nothing.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -146,12 +147,17 @@ def update(sizes):
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (attention, loss, update)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts, help="by default, all")
+    parser.add_argument("--rehearse", action="store_true")
+    given = parser.parse_args()
     quiet_libraries()
-    chosen = Sizes("cpu", 64, 32, 500, ((20, 4),), 1) if "--rehearse" in sys.argv else Sizes()
+    chosen = Sizes("cpu", 64, 32, 500, ((20, 4),), 1) if given.rehearse else Sizes()
     if chosen.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":  # these are read on import
         variables = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
         os.execve(sys.executable, sys.orig_argv, os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"})
     if chosen.device == "cuda" and not torch.cuda.is_available():
         sys.exit("This needs a GPU; --rehearse checks the script on a CPU.")
-    for part in (attention, loss, update):
-        part(chosen)
+    for name in [given.part] if given.part else parts:
+        parts[name](chosen)

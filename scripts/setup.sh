@@ -22,5 +22,3 @@ else
 fi
 "${install[@]}" --overrides requirements/overrides.txt --requirements requirements/bridge.txt "${engine[@]}"
 "${install[@]}" --no-deps megatron-bridge==0.8.0
-# Transformer Engine needs a GPU, so its source stays off the path. Tests read its signatures there.
-"$uv" pip install --python .venv/bin/python --no-deps --target .venv/sources transformer-engine==2.21.0

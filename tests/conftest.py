@@ -1,9 +1,10 @@
+import importlib.util
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
@@ -14,10 +15,14 @@ from tests.support.models import roughen
 # Tests run many processes on few cores, where threads that spin while they wait starve the rest.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", HF_HUB_OFFLINE="1")
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or the other tests starve Ray's workers
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("seeded")
+torch.set_num_threads(1)  # this process has read that variable already
+if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
+    from hypothesis import settings
 
+    settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+    settings.load_profile("seeded")
 
+_ALLOWED_SKIPS = re.compile(r"needs (\d+ GPU|third-party)")
 _LONGEST = ("commands", "faults", "slurm", "parity", "vllm_runs", "families", "vllm_engine", "checkpoints", "losses")
 
 
@@ -35,6 +40,26 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if installed_version(mark.args[0]) is None:
             pytest.skip(f"needs {mark.args[0]}")
+
+
+def _fail_if_wrongly_skipped(report):
+    """CI installs all that it can, so there any other skip means that something went untested."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not _ALLOWED_SKIPS.match(reason):
+            report.outcome = "failed"
+            report.longrepr = f"In CI, only a missing GPU or third-party data excuses a skip. This one: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_wrongly_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_wrongly_skipped((yield))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from nemo_ext.checkpoints.store import MODEL_FOLDER, STATE_FILE, TENSORS, State,
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.errors import RunError, UserError
 from tests.support.batches import mixed_groups
+from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.ranks import on_ranks, whole_tensors
 
@@ -75,7 +76,7 @@ def test_the_next_update_is_the_same_under_another_layout(first, second, model, 
     "layout",
     [
         "parallel.expert=2 train.overlap_grad_reduce=true train.overlap_param_gather=true",
-        pytest.param("cluster.gpus_per_node=1", marks=pytest.mark.gpu),
+        *on_one_gpu("model.layers=local"),
         pytest.param("cluster.gpus_per_node=1 train.optimizer_offload=1", marks=pytest.mark.gpu),
     ],
 )

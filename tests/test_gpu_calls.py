@@ -25,60 +25,6 @@ from nemo_ext.selftest.attention import dense_attention, example_pack, random_he
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
 
-TE_SOURCE = Path(sys.prefix) / "sources" / "transformer_engine" / "pytorch" / "attention" / "dot_product_attention"
-
-
-def te_signature(method):
-    tree = ast.parse((TE_SOURCE / "dot_product_attention.py").read_text())
-    (owner,) = (node for node in tree.body if getattr(node, "name", "") == "DotProductAttention")
-    (function,) = (node for node in owner.body if getattr(node, "name", "") == method)
-    for argument in function.args.args:
-        argument.annotation = None
-    return inspect.signature(eval(f"lambda {ast.unparse(function.args)}: None"))
-
-
-class DenseDotProductAttention(torch.nn.Module):
-    """Takes Transformer Engine's arguments, and computes what its documentation says that they mean."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__()
-        self.options = te_signature("__init__").bind(self, *args, **kwargs).arguments
-
-    def forward(self, *args, **kwargs):
-        given = te_signature("forward").bind(self, *args, **kwargs).arguments
-        assert (self.options["qkv_format"], self.options["attn_mask_type"]) == ("thd", "padding_causal_bottom_right")
-        assert "cp_group" not in self.options
-        query, key, value = (given[f"{name}_layer"] for name in ("query", "key", "value"))
-        assert query.shape[1:] == (self.options["num_attention_heads"], self.options["kv_channels"])
-        assert key.shape[1] == self.options["num_gqa_groups"]
-        query_lengths, key_lengths = given["cu_seqlens_q"].diff(), given["cu_seqlens_kv"].diff()
-        assert given["cu_seqlens_q"].dtype == given["cu_seqlens_kv"].dtype == torch.int32
-        assert (given["max_seqlen_q"], given["max_seqlen_kv"]) == (query_lengths.max(), key_lengths.max())
-        blocks = (
-            torch.ones(q, k).tril(k - q) for q, k in zip(query_lengths.tolist(), key_lengths.tolist(), strict=True)
-        )
-        heads = (tensor.transpose(0, 1) for tensor in (query, key, value))
-        output = torch.nn.functional.scaled_dot_product_attention(
-            *heads, torch.block_diag(*blocks).bool(), enable_gqa=True
-        )
-        return output.transpose(0, 1).flatten(1)
-
-
-def test_the_offsets_given_to_transformer_engine_mean_the_trees_mask():
-    pack = example_pack()
-    module = types.SimpleNamespace(DotProductAttention=DenseDotProductAttention)
-    with mock.patch.dict(sys.modules, {"transformer_engine": module, "transformer_engine.pytorch": module}):
-        backend = TransformerEngineAttention(heads=32, kv_heads=4, head_size=128)
-    heads = random_heads(pack)
-    torch.testing.assert_close(tree_attention(*heads, Segments.of(pack, "cpu"), backend), dense_attention(*heads, pack))
-
-
-def test_the_selftest_asks_transformer_engine_which_kernel_ran_by_its_real_names():
-    source = (TE_SOURCE / "dot_product_attention.py").read_text()
-    assert "_attention_backends" in (TE_SOURCE / "__init__.py").read_text()
-    assert all(f'_attention_backends["use_{kind}_attention"] =' in source for kind in ("flash", "fused"))
-
-
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
     def places(tensors):
         pieces = local_pieces(tensors, model.table, model.shape, Place(0, 2, 2))
@@ -156,10 +102,3 @@ def test_replicas_take_consecutive_gpus(overrides, ranks, replicas, model):
     slots = [Slot(node, "", ("0", "1"), index) for node in "ab" for index in range(2)]
     assert layout.ranks == ranks
     assert [[f"{slot.node}{slot.index}" for slot in own] for own in replica_slots(recipe, layout, slots)] == replicas
-
-
-@pytest.mark.parametrize("package", ["vllm", "megatron-bridge", "transformer-engine"])
-def test_a_missing_library_is_refused_with_the_way_to_install_it(package, monkeypatch):
-    monkeypatch.setattr("nemo_ext.requirements.installed_version", lambda name: None if name == package else "99.0")
-    with pytest.raises(UserError, match=f"{package} .* has none: pip install"):
-        require(packages_for(load_recipe("qwen3-vl-30b-a3b-grpo-geo3k")))

@@ -10,13 +10,14 @@ from nemo_ext.kernels import attention, logprobs
 from nemo_ext.kernels.attention import Segments, tree_attention
 from nemo_ext.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.selftest.attention import check_attention, example_pack, random_heads
+from tests.support.marks import ON_A_GPU
 
 
 @pytest.mark.parametrize(
     "backend",
     [
-        "sdpa",
-        pytest.param("flash", marks=pytest.mark.gpu),
+        pytest.param("sdpa", marks=pytest.mark.gpu_check),
+        pytest.param("flash", marks=ON_A_GPU),
         pytest.param("transformer_engine", marks=[pytest.mark.gpu, pytest.mark.needs("transformer-engine")]),
     ],
 )
@@ -43,7 +44,8 @@ def test_flash_arguments_fit_torchs_signature(monkeypatch):
     monkeypatch.setattr(attention, "varlen_attn", bind)
     pack = example_pack()
     given = tree_attention(*random_heads(pack), Segments.of(pack, torch.device("cpu")), attention.flash)
-    assert given["window_size"] == (-1, 0) and given["enable_gqa"]
+    assert given["window_size"] == (-1, 0)
+    assert given.get("enable_gqa") or "enable_gqa" not in signature.parameters  # torch 2.11 always groups heads
     assert given["cu_seq_q"].dtype == torch.int32
     assert (given["cu_seq_q"][-1], given["cu_seq_k"][-1]) == (len(given["query"]), len(given["key"]))
     assert (given["max_q"], given["max_k"]) == (given["cu_seq_q"].diff().max(), given["cu_seq_k"].diff().max())

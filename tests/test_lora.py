@@ -18,6 +18,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.monitor.metrics import read_metrics
 from tests.support.batches import mixed_groups
 from tests.support.command import nemo_ext
+from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
@@ -50,10 +51,10 @@ def with_peft(model, adapter):
     [
         ("qwen3_vl_moe", ALL),
         ("qwen2_5_vl", "parallel.tensor=2"),
+        *on_one_gpu("qwen3_vl_moe", "model.layers=local"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("qwen3_vl_moe", ""),
                 ("qwen3_vl_moe", "parallel.tensor=2 model.lora.targets=[mlp]"),
                 ("qwen3_vl_moe", "parallel.context=2 parallel.expert=2 model.provider=bridge"),
                 ("qwen3_vl_moe", "cluster.cpu_ranks=2 train.overlap_grad_reduce=true train.overlap_param_gather=true"),

@@ -8,6 +8,7 @@ from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.packing.context import context_shard
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, mixed_groups, noise, prompt
+from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.parity import assert_within_the_bf16_bound, measure
 from tests.support.ranks import gradients, on_ranks
@@ -61,10 +62,9 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
 @pytest.mark.parametrize(
     "layout",
     [
-        "",
+        *on_one_gpu("model.layers=local"),
         pytest.param("parallel.tensor=2 parallel.pipeline=2 parallel.expert=2", marks=pytest.mark.slow),
         pytest.param("parallel.context=2 parallel.tensor=2 parallel.expert=2", marks=pytest.mark.slow),
-        pytest.param("cluster.gpus_per_node=1 model.layers=local", marks=pytest.mark.gpu),
         pytest.param(
             "cluster.gpus_per_node=1 model.layers=transformer_engine",
             marks=[pytest.mark.gpu, pytest.mark.needs("transformer-engine")],

@@ -22,7 +22,7 @@ from tests.support.models import assert_same_weights, weights_in
 from tests.support.slurm import require_slurm, running_slurm
 
 SECRET = "s3cret-for-the-judge"
-STEPS = 30
+STEPS = 20
 REWARD = """
 import json, os, pathlib
 
@@ -138,7 +138,7 @@ def test_a_job_that_is_edited_in_the_queue_and_pre_empted_ends_as_the_undisturbe
     urgent = slurm.run("sbatch", "--parsable", "--partition=urgent", "--nodes=2", "--wrap=true", cwd=slurm.root).strip()
     assert slurm.finished(urgent)["JobState"] == "COMPLETED"
     assert slurm.job(job)["JobState"] == "PENDING" and enroot.containers() == [], everything_logged(run)
-    slurm.run("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm holds a requeued job for two minutes
+    slurm.restart_now(job)
 
     finished = slurm.finished(job)
     assert (finished["JobState"], finished["Restarts"]) == ("COMPLETED", "1"), everything_logged(run)

@@ -61,7 +61,7 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     assert int(head.partition(":")[2]) < 9000
     slurm.run("scancel", "--signal=TERM", job)  # as pre-emption does: to every process of the step
     slurm.wait(lambda: slurm.job(job)["JobState"] in ("PENDING", "FAILED", "COMPLETED"))
-    slurm.run("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm holds a requeued job for two minutes
+    slurm.restart_now(job)
 
     finished = slurm.finished(job)
     assert (finished["JobState"], finished["Restarts"]) == ("COMPLETED", "1"), log.read_text()

@@ -24,7 +24,7 @@ def folder():
     try:
         return locate(NAME)
     except UserError:
-        pytest.skip(f"needs {NAME}")
+        pytest.skip(f"needs third-party files: {NAME} in the hub's cache")
 
 
 def test_typed_turn_markers_stay_text_and_the_built_in_dimensions_are_right(folder, tmp_path):

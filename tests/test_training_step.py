@@ -1,6 +1,7 @@
 """Optimizer updates on real ranks."""
 
 import math
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.models.pretrained import Pretrained
 from tests.support.batches import mixed_groups
+from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.ranks import gradients, on_ranks, whole_tensors
 from tests.support.reference import Reference, relative_errors
@@ -149,7 +151,6 @@ def three_steps(trainer, worker, groups, park):
             held.append(
                 sum(each.untyped_storage().nbytes() for each in tensors if each.device.type == worker.device.type)
             )
-            held.append(torch.cuda.memory_allocated())
             worker.unpark()
     return whole_tensors(worker), held
 
@@ -163,14 +164,39 @@ def test_parking_and_overlapped_communication_change_nothing(dtype, model):
     assert_same_weights(weights, on_ranks(recipe_for(model.folder, *layout), three_steps, groups, False)[0])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("offload", [0, 1])
-def test_parking_frees_gpu_memory(offload, tiny_qwen_dir, model):
-    recipe = recipe_for(
-        tiny_qwen_dir, "cluster.gpus_per_node=1", "model.dtype=bfloat16", f"train.optimizer_offload={offload}"
-    )
-    _, held = on_ranks(recipe, three_steps, mixed_groups(Pretrained(tiny_qwen_dir)), True)
-    assert max(held) < 72 * 2**20  # cuBLAS workspaces; the weights alone are 76 MiB
+def bytes_on_the_device(worker):
+    """On a GPU, all but the libraries' workspaces. A CPU has no such count, so there it is the tensors that we know."""
+    if worker.device.type == "cpu":
+        tensors = [*worker.model.parameters(), *worker.optimizer.gradient_buffers(), *worker.optimizer.state_tensors()]
+        return sum(each.untyped_storage().nbytes() for each in tensors)
+    torch._C._cuda_clearCublasWorkspaces()
+    if gemm := sys.modules.get("transformer_engine.pytorch.cpp_extensions.gemm"):
+        gemm.get_cublas_workspace.cache_clear()
+    return torch.cuda.memory_allocated()
+
+
+def park_after_an_update(trainer, worker, groups):
+    _, before = train_once(trainer, worker, groups)
+    worker.park_optimizer()
+    worker.park_weights()
+    held = bytes_on_the_device(worker)
+    worker.unpark()
+    return held, before, whole_tensors(worker), train_once(trainer, worker, groups)[0]["train/grad_norm"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *on_one_gpu("model.layers=local"),
+        pytest.param("cluster.gpus_per_node=1 train.optimizer_offload=1", marks=pytest.mark.gpu),
+    ],
+)
+def test_parking_frees_gpu_memory(settings, model):
+    recipe = recipe_for(model.folder, *settings.split())
+    held, before, after, next_norm = on_ranks(recipe, park_after_an_update, mixed_groups(model)[:2])
+    assert held < sum(tensor.nbytes for tensor in before.values()) / 4
+    assert_same_weights(after, before)
+    assert 0 < next_norm < math.inf
 
 
 def test_expert_load_counts_every_real_token_once(model):

@@ -12,6 +12,7 @@ from nemo_ext.config.algorithm import Algorithm
 from nemo_ext.kernels import logprobs
 from nemo_ext.selftest.loss import check_loss, loss_errors
 
+ON_GPU = torch.cuda.is_available()
 WIDE = {"clip_low": 0.2, "clip_high": 0.2}
 ALGORITHMS = [
     {"name": "grpo", "entropy_coef": 0.1},
@@ -26,7 +27,7 @@ ALGORITHMS = [
 @pytest.fixture(scope="module")
 def process():
     with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        1, multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
     ) as p:
         yield lambda function, *args: p.submit(function, *args).result(300)
 
@@ -36,9 +37,11 @@ def in_small_slices(*args):
     return loss_errors(*args)
 
 
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("place", [pytest.param("GPU", marks=pytest.mark.gpu) if ON_GPU else "interpreter"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(len(ALGORITHMS)))
-def test_random_shapes_match_float64_gradients_included(seed, dtype, process):
+def test_random_shapes_match_float64_gradients_included(seed, dtype, place, process):
     random = np.random.default_rng(seed)
     lengths = [1, *random.integers(1, 60, 7).tolist(), *[2100] * (seed == 1)]
     width, vocab = int(random.choice([24, 64, 100, 128])), int(random.integers(20, 500 if seed == 1 else 2600))
@@ -48,6 +51,7 @@ def test_random_shapes_match_float64_gradients_included(seed, dtype, process):
     assert all(e < (1e-2 if dtype == torch.bfloat16 and "gradient" in name else 1e-5) for name, e in errors.items())
 
 
+@pytest.mark.gpu_check
 @pytest.mark.gpu
 def test_the_real_vocabulary_on_a_gpu():
     check = check_loss("loss", "triton")

@@ -44,11 +44,6 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
     return backend(query, key, value, segments)
 
 
-def avoid_cudnn_sdpa() -> None:
-    """On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. The tower meets one with most images."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
     """Flash attention has no fp32 kernel and none for a CPU."""
     return flash if on_gpu and dtype != torch.float32 else sdpa
@@ -107,6 +102,7 @@ class TransformerEngineAttention(torch.nn.Module):
             attn_mask_type="padding_causal_bottom_right",
             attention_type="cross",  # keys outnumber queries
         )
+        attention.unfused_attention.register_forward_pre_hook(_refuse_unfused_attention)
         # It has no weights, and as a child its FP8 bookkeeping would end up in checkpoints.
         self._unregistered = (attention,)
 
@@ -121,15 +117,11 @@ class TransformerEngineAttention(torch.nn.Module):
             max_seqlen_q=max(segments.query_lengths),
             max_seqlen_kv=max(segments.key_lengths),
         )
-        _require_a_fused_kernel()
         return output.view(query.shape)
 
 
-def _require_a_fused_kernel() -> None:
-    from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends as chosen
-
-    if not (chosen["use_flash_attention"] or chosen["use_fused_attention"]):
-        raise RunError(
-            "Transformer Engine fell back to unfused attention, whose memory grows with the square of the length. "
-            "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why; model.layers=local uses flash attention instead"
-        )
+def _refuse_unfused_attention(*_: object) -> None:
+    raise RunError(
+        "Transformer Engine fell back to unfused attention, whose memory grows with the square of the length. "
+        "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why; model.layers=local uses flash attention instead"
+    )

@@ -17,8 +17,8 @@ class Parking:
     def store(self, tensors: Sequence[Tensor], but_not: Sequence[Tensor] = ()) -> None:
         """Move to the host. Memory shared with any of `but_not` stays."""
         staying = self._storages(but_not)
-        for address, storage in self._storages(tensors).items():
-            if address not in staying:
+        for key, storage in self._storages(tensors).items():
+            if key not in staying:
                 # Not pinned: that allocator rounds sizes up to a power of two and never gives memory back.
                 copy = torch.empty(storage.nbytes(), dtype=torch.uint8)
                 copy.untyped_storage().copy_(storage)
@@ -42,7 +42,7 @@ class Parking:
 
     def _storages(self, tensors: Sequence[Tensor]) -> dict[int, UntypedStorage]:
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == self._device.type)
-        return {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
+        return {id(storage): storage for storage in storages if storage.nbytes()}
 
     def _free(self, storage: UntypedStorage, copy: Tensor | None) -> None:
         self._parked.append((storage, storage.nbytes(), copy))

@@ -18,7 +18,7 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.kernels.attention import avoid_cudnn_sdpa
+from nemo_ext.kernels.cudnn import configure_cudnn
 from nemo_ext.kernels.choice import loss_kernels
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.inputs import ModelInputs
@@ -51,7 +51,7 @@ class PolicyWorker:
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(recipe.kernels)
         self._tower_memory: TowerMemory | None = None
-        avoid_cudnn_sdpa()
+        configure_cudnn()
 
     def open_store(self, host: str) -> int:
         """Called on rank 0 alone. Returns the port that the others join."""

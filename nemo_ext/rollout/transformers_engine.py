@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.inputs import ModelInputs
-from nemo_ext.kernels.attention import avoid_cudnn_sdpa
+from nemo_ext.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.packing.tree import build_pack, sort_into_branches
@@ -34,7 +34,7 @@ class TransformersEngine:
         self._recipe = recipe
         self._queue: deque[Request] = deque()
         self._version = -1
-        avoid_cudnn_sdpa()
+        configure_cudnn()
         transformers.AttentionInterface.register(_ATTENTION, group_attention)
         with no_init_weights():
             model = transformers.AutoModelForImageTextToText.from_config(

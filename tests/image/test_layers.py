@@ -85,8 +85,10 @@ def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, mo
     for ours in outcomes:
         assert_within_the_bf16_bound(ours, theirs, exact)
         if replays:  # with no expert left to flip, no small tensor's error can hide in the sum
-            allowed = 2 * max(relative_errors(theirs[1], exact[1]).values())
-            assert max(relative_errors(ours[1], exact[1]).values()) < allowed
+            # Not the tower's: it is transformers' code, and on a CPU its LayerNorm sums a pack's rows in bf16.
+            decoder = {name: tensor for name, tensor in exact[1].items() if "visual" not in name}
+            allowed = 2 * max(relative_errors(theirs[1], decoder).values())
+            assert max(relative_errors(ours[1], decoder).values()) < allowed
     rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
     assert_same_weights(weights_in(tmp_path), rounded)
 

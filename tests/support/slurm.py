@@ -77,6 +77,11 @@ class Slurm:
         self.wait(lambda: self.job(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"))
         return self.job(job)
 
+    def restart_now(self, job):
+        """Slurm holds a requeued job for two minutes. A node refuses it only in the second in which it ended there."""
+        time.sleep(2)
+        self.run("scontrol", "update", f"job={job}", "StartTime=now")
+
     def start(self):
         for place in ADDRESSES:
             subprocess.run(["ip", "netns", "add", f"{self._prefix}-{place}"], check=True)

@@ -8,7 +8,7 @@ import itertools
 import torch
 import transformer_engine_torch as tex
 
-_DTYPES = {int(tex.DType.kFloat32): torch.float32, int(tex.DType.kBFloat16): torch.bfloat16}
+DTYPES = {int(tex.DType.kFloat32): torch.float32, int(tex.DType.kBFloat16): torch.bfloat16}
 
 
 def _product(a, transpose_a, b, transpose_b):
@@ -35,7 +35,7 @@ def generic_gemm(
     elif bias is not None:
         product = product + bias
     if out is None:
-        out = product.to(a.dtype if dtype is None else _DTYPES[int(dtype)])
+        out = product.to(a.dtype if dtype is None else DTYPES[int(dtype)])
     else:
         _store(product, out, accumulate)
     return out, bias_gradient, None, None
@@ -55,7 +55,7 @@ def te_general_grouped_gemm(
 def rmsnorm_fwd(x, weight, eps, out, quantizer, dtype, sm_margin, zero_centred):
     assert out is None and quantizer is None and not zero_centred
     inverse_rms = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
-    return (x * inverse_rms * weight).to(_DTYPES[int(dtype)]), None, inverse_rms.flatten()
+    return (x * inverse_rms * weight).to(DTYPES[int(dtype)]), None, inverse_rms.flatten()
 
 
 def rmsnorm_bwd(gradient, x, inverse_rms, weight, sm_margin, zero_centred):

@@ -1,0 +1,118 @@
+"""All that one bare GPU can check, in under ten minutes and without Ray, Transformer Engine or vLLM.
+
+It writes one report. With --rehearse the same tests and benchmarks run on the CPU at toy sizes, and measure nothing.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nemo_ext.requirements import installed_version
+
+ROOT = Path(__file__).parents[1]
+TESTS = {
+    "attention": "tests/test_kernels.py",
+    "loss kernels": "tests/test_triton.py",
+    "an update": "tests/test_parity.py",
+    "LoRA": "tests/test_lora.py",
+    "parking": "tests/test_training_step.py",
+    "saving and loading": "tests/test_checkpoints.py",
+}
+BENCHMARKS = {"loss beside Liger": "loss", "attention's speed": "attention", "an update's speed": "update"}
+PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel")
+TEST_SECONDS, ALL_SECONDS = 240, 570
+REHEARSAL_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one part ended, and all that it printed."""
+
+    part: str
+    outcome: str
+    seconds: float
+    output: str
+
+
+def run(part, arguments, deadline):
+    """Runs Python in a process group of its own, which ends with the part."""
+    start = time.monotonic()
+    # Under CI, a test that skips fails.
+    variables = os.environ | {"CI": "true", "PYTHONUNBUFFERED": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        options = {"stdout": output, "stderr": output, "env": variables, "cwd": ROOT, "process_group": 0}
+        process = subprocess.Popen([sys.executable, *arguments], **options)
+        try:
+            outcome = "FAILED" if process.wait(max(deadline - start, 0)) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "OUT OF TIME"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        output.seek(0)
+        print(f"{part}: {outcome}", flush=True)
+        return Result(part, outcome, time.monotonic() - start, output.read())
+
+
+def run_parts(parts, rehearse):
+    """The tests run side by side. Then each benchmark has the GPU to itself."""
+    start = time.monotonic()
+    end_of_tests = start + (REHEARSAL_SECONDS if rehearse else TEST_SECONDS)
+    end = start + (REHEARSAL_SECONDS if rehearse else ALL_SECONDS)
+    marks = "gpu_check and not gpu" if rehearse else "gpu_check and gpu"
+    pytest = ["-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        tests = [pool.submit(run, part, [*pytest, TESTS[part]], end_of_tests) for part in parts if part in TESTS]
+    results = [test.result() for test in tests]
+    for part in parts:
+        if part in BENCHMARKS:
+            flags = ["--rehearse"] if rehearse else []
+            results.append(run(part, ["-m", "benchmarks.h100", BENCHMARKS[part], *flags], end))
+    return results
+
+
+def report(results, machine, seconds):
+    """As Markdown."""
+    versions = ", ".join(f"{package} {installed_version(package) or 'missing'}" for package in PACKAGES)
+    lines = ["# GPU check", "", f"{machine}; {versions}. It took {seconds:.0f} s.", ""]
+    lines += ["| Part | Outcome | Seconds |", "|---|---|---|"]
+    lines += [f"| {result.part} | {result.outcome} | {result.seconds:.0f} |" for result in results]
+    for result in results:
+        lines += ["", f"## {result.part}", "", "```", result.output.strip(), "```"]
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    """Exits with 1 unless every part passed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU")
+    parser.add_argument("--only", action="append", choices=[*TESTS, *BENCHMARKS], help="run this part; repeatable")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"), help="the report")
+    given = parser.parse_args()
+    if given.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        parser.error("there is no GPU here; `make gpu-check ARGS=--rehearse` checks the check on a CPU")
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+
+    start = time.monotonic()
+    results = run_parts(given.only or [*TESTS, *BENCHMARKS], given.rehearse)
+    machine = "A rehearsal on a CPU, which measures nothing" if given.rehearse else torch.cuda.get_device_name()
+    given.out.write_text(report(results, machine, time.monotonic() - start), encoding="utf-8")
+    print(f"The report is {given.out}")
+    sys.exit(any(result.outcome != "passed" for result in results))
+
+
+if __name__ == "__main__":
+    main()
