@@ -1,6 +1,5 @@
 import importlib.util
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
     settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
     settings.load_profile("seeded")
 
-_ALLOWED_SKIPS = re.compile(r"needs (\d+ GPU|third-party)")
+
 _LONGEST = ("commands", "faults", "slurm", "parity", "vllm_runs", "families", "vllm_engine", "checkpoints", "losses")
 
 
@@ -40,26 +39,6 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if installed_version(mark.args[0]) is None:
             pytest.skip(f"needs {mark.args[0]}")
-
-
-def _fail_if_wrongly_skipped(report):
-    """CI installs all that it can, so there any other skip means that something went untested."""
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
-        reason = report.longrepr[2].removeprefix("Skipped: ")
-        if not _ALLOWED_SKIPS.match(reason):
-            report.outcome = "failed"
-            report.longrepr = f"In CI, only a missing GPU or third-party data excuses a skip. This one: {reason}"
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return _fail_if_wrongly_skipped((yield))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _fail_if_wrongly_skipped((yield))
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,6 @@ def test_sigkill_at_random_moments_changes_nothing(kills, steps, overrides, unbr
     assert_same_run(tmp_path / "run", unbroken(steps))
 
 
-@pytest.mark.slow
 def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, unbroken, tmp_path):
     arguments = ("train", "tiny-grpo", *overrides, "checkpoint.every=5")
     with Command(*arguments, cwd=tmp_path) as run:
@@ -92,8 +91,11 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
         assert "Starting it again" in run.output and "Restarting" not in run.output
         worker(run, "trainer-rank-0.log").kill()
         run.wait_for("grpo 21/")
+        assert re.search(r"trainer rank 0 failed: its process died.*Ray says: .*exit", run.output)
         assert re.search(
-            r"trainer rank 0 failed: its process died.*Restarting.*Resuming from \S+step-0+10", run.output, re.S
+            r"Restarting.*Resuming from \S+step-0+10",
+            run.output,
+            re.S,
         )
         run.process.send_signal(signal.SIGTERM)
         assert "after saving step 2" in run.finish(status=75, seconds=30)
@@ -101,7 +103,6 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
     assert_same_run(tmp_path / "run", unbroken(40))
 
 
-@pytest.mark.slow
 def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
     arguments = ("train", "tiny-overlap", *overrides, "run.steps=6", "checkpoint.every=3", "checkpoint.keep_last=9")
     arguments += ("train.lr=1e-2", "rollout.replay_routes=true")
@@ -116,7 +117,6 @@ def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
     assert [line["train/reward"] for line in read_metrics(tmp_path / "run")[2:]] == [x["train/reward"] for x in later]
 
 
-@pytest.mark.slow
 def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp_path):
     with Command("train", "tiny-overlap", *overrides, "parallel.expert=2", cwd=tmp_path) as run:
         for step, log in ((2, "engine-0.log"), (12, "trainer-rank-1.log")):
@@ -127,7 +127,6 @@ def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp
     assert [line["train/staleness"] for line in read_metrics(tmp_path / "run")[-20:]] == [1] * 20
 
 
-@pytest.mark.slow
 def test_spo_resumes_exactly(overrides, tmp_path):
     arguments = (
         "train",
@@ -147,7 +146,6 @@ def test_spo_resumes_exactly(overrides, tmp_path):
     assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
 
 
-@pytest.mark.slow
 def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
     settings = (
         "parallel.expert=2 run.dir=run run.steps=9999 checkpoint.every=0 faults.timeout_minutes=0.2 faults.restarts=0"
@@ -157,6 +155,7 @@ def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
         worker(run, "trainer-rank-1.log").suspend()
         output = run.finish(status=1, seconds=30)
     assert "trainer rank 1 does not respond" in output
+    assert (tmp_path / "run/logs/ray/raylet.out").exists()
     waiting = "trainer rank 0" in output.splitlines()[-1]  # unless its call was one that needs no other rank
     assert not waiting or "most recent call first" in (tmp_path / "run/logs/trainer-rank-0.log").read_text()
 

@@ -1,11 +1,6 @@
 """Calls that only a GPU can complete, bound to the pinned libraries' real signatures and sources."""
 
-import ast
-import inspect
 import shutil
-import sys
-import types
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,14 +11,11 @@ from nemo_ext.cluster.placement import replica_slots
 from nemo_ext.cluster.sampler import Sampler
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
-from nemo_ext.kernels.attention import Segments, TransformerEngineAttention, tree_attention
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Place, local_pieces
-from nemo_ext.requirements import packages_for, require
-from nemo_ext.selftest.attention import dense_attention, example_pack, random_heads
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
+
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
     def places(tensors):

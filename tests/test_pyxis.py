@@ -87,7 +87,9 @@ def scattered(model_dir, image, scratch):
     (scratch / "work" / "image.sqsh").symlink_to(image)
     variables = {"NCCL_DEBUG": "it's $WARN", "VLLM_NO_USAGE_STATS": "true", "HF_HOME": str(scratch / "home")}
     site = {"container": "image.sqsh", "time": "60", "env": variables, "pass_env": ["JUDGE_KEY"]}
-    (scratch / "work" / "site.yaml").write_text(json.dumps(site | {"sbatch_options": ["--hold", "--export=SLURM_CONF"]}))
+    (scratch / "work" / "site.yaml").write_text(
+        json.dumps(site | {"sbatch_options": ["--hold", "--export=SLURM_CONF"]})
+    )
     return scratch
 
 
@@ -120,7 +122,12 @@ def test_a_job_finds_its_scattered_files_and_variables_and_leaves_no_container(u
     metrics = read_metrics(undisturbed)
     assert len(metrics) == STEPS + 1 and metrics[1]["train/grad_norm"] > 0 and metrics[0]["validation/reward"] > 0
     seen = json.loads(next((scattered / "work").glob("seen-*.json")).read_text())
-    assert seen == {"NCCL_DEBUG": "it's $WARN", "VLLM_NO_USAGE_STATS": "true", "has the key": True, "sees the host": False}
+    assert seen == {
+        "NCCL_DEBUG": "it's $WARN",
+        "VLLM_NO_USAGE_STATS": "true",
+        "has the key": True,
+        "sees the host": False,
+    }
     assert not [path for path in undisturbed.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
     assert enroot.containers() == []
 

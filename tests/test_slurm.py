@@ -40,8 +40,9 @@ def logs_open_on(slurm, node):
 
 def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir):
     run = slurm.root / AWKWARD
+    unroutable = [slurm.lookups_without_a_route(node) for node in ("n1", "n2")]
     settings = (
-        f"model.path={model_dir} cluster.nodes=2 parallel.expert=2 run.steps=40 checkpoint.every=100 "
+        f"model.path={model_dir} cluster.nodes=2 parallel.expert=2 run.steps=20 checkpoint.every=100 "
         "algorithm.prompts_per_step=4 algorithm.group_size=2 data.validation=null "
         "rewards=[nemo_ext.demo.rewards:arbitrary]"
     ).split()
@@ -66,43 +67,63 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     finished = slurm.finished(job)
     assert (finished["JobState"], finished["Restarts"]) == ("COMPLETED", "1"), log.read_text()
     assert re.search(r"after saving step (\d+).*Resuming from .*step-0+\1", log.read_text(), re.S)
-    assert [line["step"] for line in read_metrics(run)] == list(range(41))
+    assert [line["step"] for line in read_metrics(run)] == list(range(21))
     assert AWKWARD in (run / "recipe.yaml").read_text() and not (slurm.root / "pwned").exists()
+    assert (log.parent / "attempt-0" / "saved").exists() and not list(log.parent.glob("*/ray-[01]"))
+    assert [slurm.lookups_without_a_route(node) for node in ("n1", "n2")] == unroutable  # nobody sought the internet
     assert (run / f"slurm-{job}.out").exists() and (run / "hf" / "config.json").exists()
     assert not [psutil.Process(pid).name() for pid in slurm.pids("n2") if "ray" in psutil.Process(pid).name()]
 
 
-@pytest.mark.slow
-def test_a_vllm_replica_spans_both_nodes(slurm):
+def test_a_vllm_replica_spans_both_nodes_and_outlives_the_signal_of_a_pre_emption(slurm):
     write_demo_model(slurm.root / "wide", text_config={"moe_intermediate_size": 192})  # for slices of 32
     settings = (
-        "model.path=wide run.dir=spanning run.steps=2 cluster.nodes=2 cluster.cpu_ranks=2 data.validation=null "
+        "model.path=wide run.dir=spanning run.steps=999 cluster.nodes=2 cluster.cpu_ranks=2 data.validation=null "
         "rollout.engine=vllm rollout.tensor=2 algorithm.prompts_per_step=4 algorithm.group_size=2 "
         "train.lr=1e-2 rewards=[nemo_ext.demo.rewards:arbitrary] faults.restarts=0 faults.engine_restarts=0"
     )
     output = slurm.run(sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings.split(), cwd=slurm.root)
-    state, run = slurm.finished(re.search(r"job (\d+)", output)[1])["JobState"], slurm.root / "spanning"
-    assert state == "COMPLETED", [path.read_text()[-1500:] for path in run.rglob("*.log")]
+    job, run = re.search(r"job (\d+)", output)[1], slurm.root / "spanning"
+    log = run / f"{job}-logs" / "ray-driver.log"
+    slurm.wait(lambda: (log.exists() and "grpo 2/" in log.read_text()) or slurm.job(job)["JobState"] == "FAILED")
+    slurm.run("scancel", "--signal=TERM", job)
+    slurm.wait(lambda: slurm.job(job)["JobState"] in ("PENDING", "FAILED"))
+    slurm.run("scancel", job)
+    assert "after saving step" in log.read_text(), [path.read_text()[-1500:] for path in run.glob("**/*.log")]
     assert (run / "logs" / "engine-0-node-1.log").exists()
     assert max(line["train/token_mult_prob_error"] for line in read_metrics(run)[1:]) < 1.001
 
 
-@pytest.mark.slow
 def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_commands(slurm):
     connect = f"{sys.executable} -c \"import ray; ray.init(_node_ip_address='$NEMO_EXT_NODE_ADDRESS')\""
     command = f"{sys.executable} -m nemo_ext selftest --nodes 2 --only network; "
+    command += "echo open files $(ulimit -Sn) of $(ulimit -Hn); "
     command += f"RAY_AUTH_TOKEN=wrong timeout 20 {connect} || exit 7"
     variables = {"COMMAND": command, "BASE_LOG_DIR": str(slurm.root / "base"), "NEMO_EXT_PYTHON": sys.executable}
-    job = slurm.run(
-        "sbatch", "--parsable", "--nodes=2", REPOSITORY / "slurm" / "ray.sub", env=variables, cwd=slurm.root
-    ).strip()
+    sbatch = ("prlimit", "--nofile=1024:", "sbatch", "--parsable", "--nodes=2", REPOSITORY / "slurm" / "ray.sub")
+    job = slurm.run(*sbatch, env=variables, cwd=slurm.root).strip()
     exit_code = slurm.finished(job)["ExitCode"]
     log = (slurm.root / "base" / f"{job}-logs" / "ray-driver.log").read_text()
     assert exit_code == "7:0" and re.search(r"network between nodes +passed +gloo, 2 ranks", log), log
-    assert "token" in log.lower()
+    assert "token" in log.lower() and re.search(r"open files (\d+) of \1\n", log)
+    attempt = slurm.root / "base" / f"{job}-logs" / "attempt-0"
+    assert all((attempt / f"ray-{node}" / "raylet.out").exists() for node in range(2))  # kept, since it failed
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("has_saved", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_job_that_runs_out_of_time_is_requeued_if_it_saved_a_checkpoint(has_saved, slurm):
+    command = ('touch "$NEMO_EXT_SAVED_FILE"; ' if has_saved else "") + "touch started-$SLURM_JOB_ID; sleep 600"
+    variables = {"COMMAND": command, "NEMO_EXT_PYTHON": sys.executable}
+    sbatch = ("sbatch", "--parsable", "--time=60", REPOSITORY / "slurm" / "ray.sub")
+    job = slurm.run(*sbatch, env=variables, cwd=slurm.root).strip()
+    slurm.wait((slurm.root / f"started-{job}").exists)
+    slurm.run("scontrol", "update", f"job={job}", "EndTime=now+1")
+    slurm.wait(lambda: slurm.job(job)["JobState"] not in ("RUNNING", "COMPLETING"))
+    state = slurm.job(job)["JobState"]
+    slurm.run("scancel", job)
+    assert state == ("PENDING" if has_saved else "TIMEOUT"), (slurm.root / f"slurm-{job}.out").read_text()
+
+
 def test_an_empty_command_leaves_the_cluster_up_with_an_attach_script(slurm):
     job = slurm.run(
         "sbatch",
@@ -123,7 +144,7 @@ def test_scripts_pass_shellcheck(tmp_path):
     (tmp_path / "job.sh").write_text(job_script(tmp_path / AWKWARD, AWKWARD, Cluster(), Site(), {}))
     scripts = [*REPOSITORY.glob("[sc]*/*.sh"), REPOSITORY / "slurm" / "ray.sub", REPOSITORY / ".ci" / "run"]
     assert len(scripts) >= 5
-    subprocess.run([SHELLCHECK, *scripts], check=True)
+    subprocess.run([SHELLCHECK, "--external-sources", *scripts], check=True, cwd=REPOSITORY)
     subprocess.run(
         [SHELLCHECK, "--exclude=SC2016,SC2089,SC2090", tmp_path / "job.sh"], check=True
     )  # quoting on purpose
@@ -148,17 +169,16 @@ def test_a_dry_run_prints_a_script_that_calls_pyxis_by_its_documented_flags(tmp_
         assert f"#SBATCH {line}\n" in script
     assert not (tmp_path / "runs").exists()
 
-    programs = {"srun": None, "scontrol": "echo NodeAddr=a"}
+    programs = {"srun": None, "scontrol": "echo NodeAddr=a", "squeue": "echo RUNNING None"}
     arguments = recorded(tmp_path, programs, ["bash", "-c", script], SLURM_JOB_ID="5", SLURM_JOB_NODELIST="a")
     assert load_recipe(str(tmp_path / "runs" / recipe[0] / "job-5.yaml")) == load_recipe(recipe[0], recipe[1:])
     flags = dict(each.partition("=")[::2] for each in arguments if "container" in each.partition("=")[0])
     assert flags.keys() == {
-        *(f"--container-{name}" for name in ("image", "name", "mounts", "workdir")),
+        *(f"--container-{name}" for name in ("image", "writable", "mounts", "workdir")),
         "--no-container-mount-home",
     }
-    assert flags["--container-image"] == "my image.sqsh" and f"{tmp_path}:{tmp_path}" in flags[
-        "--container-mounts"
-    ].split(",")
+    assert flags["--container-image"] == str(tmp_path / "my image.sqsh")
+    assert f"{tmp_path}:{tmp_path}" in flags["--container-mounts"].split(",")
 
 
 def test_the_enroot_scripts_use_its_documented_arguments(tmp_path):

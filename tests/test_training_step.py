@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.models.pretrained import Pretrained
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in

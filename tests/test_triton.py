@@ -26,9 +26,7 @@ ALGORITHMS = [
 
 @pytest.fixture(scope="module")
 def process():
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-    ) as p:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "forkserver")) as p:
         yield lambda function, *args: p.submit(function, *args).result(300)
 
 

@@ -316,7 +316,7 @@ class Checkpoint(Section):
 
 class Faults(Section):
     timeout_minutes: PositiveFloat = 30
-    """A worker that takes longer over one call counts as stuck. Saving and loading also get the plan's time for them."""
+    """A worker that takes longer over one call counts as stuck. Saves and loads get the plan's time on top."""
     restarts: NonNegativeInt = 2
     """How often the run restarts from its checkpoint after a worker fails."""
     engine_restarts: NonNegativeInt = 3

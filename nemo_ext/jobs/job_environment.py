@@ -34,8 +34,7 @@ def passed_variables(recipe: Recipe, site: Site) -> dict[str, str]:
     variables = {name: os.environ[name] for name in site.pass_env}
     if recipe.monitor.wandb_project:
         variables |= {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
-        if variables.get("WANDB_MODE", "online") not in ("offline", "dryrun", "disabled"):
-            variables |= _wandb_credentials()
+        variables |= _wandb_credentials(variables | site.env)
     return {name: value for name, value in variables.items() if name not in site.env}
 
 
@@ -49,11 +48,12 @@ def export_option(site: Site, names: Sequence[str]) -> list[str]:
     return [f"--export={','.join([*kept, *names])}"]
 
 
-def _wandb_credentials() -> dict[str, str]:
+def _wandb_credentials(given: dict[str, str]) -> dict[str, str]:
     """`wandb login` leaves its key in the home folder, which a container does not see."""
-    if os.environ.get(_WANDB_KEY) or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+    is_offline = given.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
+    if is_offline or given.get(_WANDB_KEY) or given.get("WANDB_IDENTITY_TOKEN_FILE"):
         return {}
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    host = urlsplit(given.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     try:
         with suppress(FileNotFoundError):
             if (entry := netrc.netrc(os.environ.get("NETRC")).authenticators(host)) and entry[2]:

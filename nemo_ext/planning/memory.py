@@ -8,7 +8,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split, is_adapter
-from nemo_ext.planning.activations import decoder_activations, head_workspace, vision_activations
+from nemo_ext.planning import activations
 from nemo_ext.policy.storage import checkpoint_bytes
 from nemo_ext.rollout.vllm_options import route_store_bytes
 
@@ -19,6 +19,9 @@ _RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
 _ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
 _ENGINE_ASLEEP = 3 * 10**9
 _PROCESS = 4 * 10**9  # host memory of a worker's libraries
+
+_CHECKSUM = 1.01  # a bucket, and the sums over it
+_PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Holding:
 
     weights: int
     trainable: int
+    trainable_in_experts: int
     optimized: float  # its share of the trainable ones
     largest: int
 
@@ -72,7 +76,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
 
 
 def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
-    weights, trainable, optimized, largest = 0, 0, 0.0, 0
+    weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
     adapters = AdapterTable(model, recipe.model.lora).rows if recipe.model.lora.rank else []
     for row in (*model.table, *adapters):
         name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
@@ -91,12 +95,28 @@ def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _
         weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
         if is_adapter(name) or model.family.part_of(name) not in recipe.model.frozen:
             trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
-    return _Holding(weights, trainable, optimized, largest)
+            if row.split is Split.EXPERT:
+                in_experts += copies * elements
+    return _Holding(weights, trainable, in_experts, optimized, largest)
 
 
 def _optimizer_bytes(recipe: Recipe, holding: _Holding) -> float:
     """Two moments, and master weights unless the weights are fp32 already."""
     return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
+
+
+def _built_twice(holding: _Holding) -> float:
+    """Megatron makes an offloading optimizer's fp32 weights for whole parameters, and then again for its share."""
+    return 4 * (holding.trainable + holding.optimized)
+
+
+def _second_copy(recipe: Recipe, holding: _Holding) -> int:
+    """The most that building holds beside weights and gradients, for a moment."""
+    # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest.
+    moved = max(holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
+    offload = recipe.train.optimizer_offload
+    masters = (1 - offload) * _built_twice(holding) if offload else 0
+    return round(max(moved * recipe.model.dtype_bytes, masters))
 
 
 def _phases(
@@ -105,6 +125,8 @@ def _phases(
     tokens = max(recipe.train.micro_batch_tokens, recipe.longest_sequence)
     weights = holding.weights * recipe.model.dtype_bytes
     fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
+    if recipe.cluster.has_gpus:
+        fixed["leftovers"] = activations.leftovers(recipe, model.shape, layout, stage, tokens)
     state = {
         "weights": weights,
         "gradients": 4 * holding.trainable,
@@ -115,24 +137,25 @@ def _phases(
         resident["engine asleep"] = _ENGINE_ASLEEP
     elif recipe.engine and recipe.rollout.placement == "colocated":
         resident |= engine
-    head = head_workspace(recipe, model.shape, layout, tokens // layout.context) * (stage == layout.pipeline - 1)
-    phases = {
-        "train": resident
-        | {
-            "activations": decoder_activations(recipe, model.shape, layout, stage, tokens) + head,
-            "vision tower": vision_activations(recipe, model, layout, tokens) * (stage == 0),
-        }
+    working = activations.working_memory(recipe, model, layout, stage, tokens)
+    in_training = {
+        "activations": activations.decoder_activations(recipe, model.shape, layout, stage, tokens),
+        "vision tower": activations.vision_activations(recipe, model, layout, tokens) if stage == 0 else 0,
+        "working memory": working,
     }
+    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, holding)}
+    phases = {"build": resident | in_building, "train": resident | in_training}
     if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass, which makes their gradient
         layers = layout.stage_layers[stage]
         kept = 1 if recipe.train.recompute else layers * (layout.pipeline - stage)
         phases["train"]["merged weights"] = (kept + 1) * weights // layers
     if recipe.algorithm.kl_coef and not recipe.model.lora.rank:
-        phases["reference"] = resident | {"reference": weights, "activations": head}
+        phases["reference"] = resident | {"reference": weights, "working memory": working}
     if recipe.engine:
-        # The bucket, the transport's copy, and the engine's; vLLM also holds a layer until it is complete.
+        # Beside the bucket, the transport's copy and the engine's; vLLM also holds a layer until it is complete.
         layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes
-        buffers = {"refit buffers": 3 * recipe.train.bucket_bytes + layer * recipe.takes_turns}
+        bucket = recipe.train.bucket_bytes
+        buffers = {"bucket": round(_CHECKSUM * bucket), "refit buffers": 2 * bucket + layer * recipe.takes_turns}
         awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
         phases["refit"] = (awake if recipe.takes_turns else resident) | buffers
         phases["generate"] = fixed | engine
@@ -170,7 +193,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     each_rank = {
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
-        "offloaded optimizer": offload * (state + 4 * holding.optimized),
+        "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
         "parked trainer": (weights + (1 - offload) * state) * recipe.takes_turns,
         "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
         "frozen tower's output": _tower_memory(recipe, model, layout),

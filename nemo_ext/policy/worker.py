@@ -18,8 +18,8 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.kernels.cudnn import configure_cudnn
 from nemo_ext.kernels.choice import loss_kernels
+from nemo_ext.kernels.cudnn import configure_cudnn
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.lora import AdapterTable

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.kernels.cudnn import configure_cudnn
+from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.packing.tree import build_pack, sort_into_branches

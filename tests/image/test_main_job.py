@@ -1,4 +1,4 @@
-"""The 30B recipes as real commands: real problems and processor, Bridge and Transformer Engine's layers, a tiny model."""
+"""The 30B recipes as commands: real problems and processor, Bridge and Transformer Engine's layers, a tiny model."""
 
 import json
 import os

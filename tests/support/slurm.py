@@ -63,6 +63,11 @@ class Slurm:
     def pids(self, place):
         return [int(pid) for pid in subprocess.check_output(["ip", "netns", "pids", f"{self._prefix}-{place}"]).split()]
 
+    def lookups_without_a_route(self, place):
+        """How often a process there has named an IPv4 address outside the cluster's network."""
+        names, values = self.run("cat", "/proc/self/net/snmp", place=place).splitlines()[:2]
+        return int(values.split()[names.split().index("OutNoRoutes")])
+
     def job(self, job):
         return dict(field.partition("=")[::2] for field in self.run("scontrol", "show", "job", job).split())
 

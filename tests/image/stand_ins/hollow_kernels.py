@@ -1,4 +1,4 @@
-"""Transformer Engine's CUDA kernels for fake tensors: they check their inputs, and allocate what the real ones return."""
+"""Transformer Engine's CUDA kernels for fake tensors: they check their inputs, and allocate their outputs."""
 
 import torch
 from torch.utils._pytree import tree_leaves

@@ -89,7 +89,9 @@ def fused_rope_backward(gradient, *arguments):
 
 def _attention(query, key, value, query_offsets, key_offsets, scale, bottom_right):
     outputs = []
-    for queries, keys in zip(*(itertools.pairwise(each.tolist()) for each in (query_offsets, key_offsets)), strict=True):
+    for queries, keys in zip(
+        *(itertools.pairwise(each.tolist()) for each in (query_offsets, key_offsets)), strict=True
+    ):
         own_query = query[slice(*queries)].float()
         repeats = query.shape[1] // key.shape[1]
         own_key, own_value = (each[slice(*keys)].float().repeat_interleave(repeats, dim=1) for each in (key, value))
