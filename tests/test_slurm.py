@@ -204,7 +204,9 @@ def test_the_enroot_scripts_use_its_documented_arguments(tmp_path):
         "--env",
     } and "NCCL_DEBUG" in options
     assert (
-        arguments[0] == "start" and arguments[len(options) + 1] == "a b.sqsh" and arguments[-2:] == ["train", AWKWARD]
+        arguments[0] == "start"
+        and arguments[len(options) + 1] == str(tmp_path / "a b.sqsh")
+        and arguments[-2:] == ["train", AWKWARD]
     )
 
 

@@ -15,7 +15,7 @@ def named_paths(recipe: Recipe) -> list[Path]:
     names = [recipe.model.path, data.trajectories, data.image_dir, recipe.tools.server]
     for source in (*as_sources(data.train), *as_sources(data.validation)):
         names += [source.path, source.path.rpartition("@")[0], source.image_dir]
-    paths = []
+    paths: list[Path] = []
     for name in filter(None, names):
         path = Path(name).expanduser()
         paths += [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
@@ -24,7 +24,7 @@ def named_paths(recipe: Recipe) -> list[Path]:
 
 def folders_holding(paths: Iterable[Path]) -> set[Path]:
     """Where each path lies, and where every link on the way to it leads. Paths that do not exist are left out."""
-    folders = set()
+    folders: set[Path] = set()
     for path in paths:
         if path.exists():
             folders.update(each if each.is_dir() else each.parent for each in _along_links(path.absolute()))

@@ -1,6 +1,7 @@
 """A real two-node Slurm on this machine: a controller and two nodes, each in a network namespace of its own."""
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -96,6 +97,9 @@ class Slurm:
             steps.append(("ctl", f"link set {node} master net up"))
         for place, address in ADDRESSES.items():
             steps += [(place, step) for step in (f"addr add {address}/24 dev net", "link set net up", "link set lo up")]
+            # Lookups of names then fail at home, and are not counted as lacking a route.
+            resolvers = re.findall(r"^nameserver\s+(?!127)([\d.]+)$", Path("/etc/resolv.conf").read_text(), re.M)
+            steps += [(place, f"addr replace {resolver}/32 dev lo") for resolver in resolvers]
         for place, step in steps:
             self.run("ip", *step.split(), place=place)
 
