@@ -79,7 +79,8 @@ echo 'import wheel_cuda_libraries' > "$packages/wheel_cuda_libraries.pth"
 
 export VLLM_NO_USAGE_STATS=1 FLASHINFER_WORKSPACE_BASE=$scratch
 if ! $quick; then
-    "${install[@]}" pip # which FlashInfer downloads with
-    vllm download-kernels # or it compiles them as each job starts
+    # Or each job compiles them as it starts. `vllm download-kernels` runs the same, but only where there is a GPU.
+    "${install[@]}" pip
+    python -m flashinfer download-kernels
 fi
 python containers/check.py

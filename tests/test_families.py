@@ -111,7 +111,6 @@ def train_around_a_checkpoint(trainer, worker, groups, folder, saves):
     return norm, whole_tensors(worker)
 
 
-@pytest.mark.slow
 def test_tied_embeddings_stay_tied_across_stages_and_resume_in_another_layout(tmp_path):
     write_demo_model(tmp_path / "model", family="qwen3_vl")
     model, checkpoint = Pretrained(tmp_path / "model"), tmp_path / "tensors"

@@ -99,7 +99,6 @@ def test_gradients_equal_pefts_and_a_merged_export_equals_base_plus_adapter(fami
     assert len(gaps) == len(model.tensor_shapes) and max(gaps) < 1e-5
 
 
-@pytest.mark.slow
 def test_a_run_refits_merged_weights_stores_adapters_alone_resumes_and_exports(model_dir, tmp_path):
     base, run = shutil.copytree(model_dir, tmp_path / "base"), tmp_path / "run"
     settings = [

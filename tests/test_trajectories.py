@@ -136,7 +136,6 @@ def test_the_python_api_trains_with_recorded_ratios_and_plain_turns_at_ratio_one
     assert not torch.equal(weights_in(tmp_path / "out")["lm_head.weight"], weights_in(model.folder)["lm_head.weight"])
 
 
-@pytest.mark.slow
 def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_path):
     settings = (
         f"train tiny-gspo model.path={model_dir} data.validation=null run.steps=2 "

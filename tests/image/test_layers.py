@@ -25,11 +25,15 @@ LAYOUTS = {
     "PP2": "parallel.pipeline=2",
     "CP2": "parallel.context=2",
 }
-in_each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 MODEL_KERNELS = {
     *("generic_gemm", "te_general_grouped_gemm", "permute_with_mask_map", "sort_chunks_by_map"),
     *("rmsnorm_fwd", "rmsnorm_bwd", "fused_rope_forward", "fused_rope_backward", "fused_attn_fwd", "fused_attn_bwd"),
 }
+
+
+def each_layout(*values, in_ci):
+    """CI has time for only some."""
+    return [pytest.param(name, *values, marks=[] if name in in_ci else pytest.mark.slow) for name in LAYOUTS]
 
 
 def install_stand_ins():
@@ -75,11 +79,10 @@ def measure_and_list_kernels(trainer, worker, groups, folder):
     return measure(trainer, worker, groups, folder), set(calls)
 
 
-@in_each_layout
-@pytest.mark.parametrize("replays", [False, True], ids=["plain", "recompute and replay"])
+@pytest.mark.parametrize(("layout", "replays"), [*each_layout(False, in_ci=()), *each_layout(True, in_ci=LAYOUTS)])
 def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, model, case, tmp_path):
     groups, theirs, exact = case(replays)
-    settings = f"{layout} train.recompute={replays}"
+    settings = f"{LAYOUTS[layout]} train.recompute={replays}"
     outcomes, kernels = with_te(model, settings, measure_and_list_kernels, groups, tmp_path)
     assert kernels >= MODEL_KERNELS
     for ours in outcomes:
@@ -102,10 +105,11 @@ def adapt_then_measure(trainer, worker, groups, folder):
     return torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items, worker.adapters.table)
 
 
-@in_each_layout
+@pytest.mark.parametrize("layout", each_layout(in_ci=["TP2 EP2"]))
 def test_lora_meets_that_bound_against_peft(layout, model, case, tmp_path):
     lora, (groups, _, base) = "model.lora.rank=3 model.lora.alpha=5", case(True)
-    logprobs, grads = with_te(model, f"{layout} {lora} train.recompute=true", adapt_then_measure, groups, tmp_path)
+    settings = f"{LAYOUTS[layout]} {lora} train.recompute=true"
+    logprobs, grads = with_te(model, settings, adapt_then_measure, groups, tmp_path)
 
     def by_peft(dtype):
         reference = Reference(model.folder, dtype, replays=True)
