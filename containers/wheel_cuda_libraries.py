@@ -21,6 +21,9 @@ def _load_libraries():
     import torch  # noqa: F401  It loads cuBLAS, NCCL, the runtime and cuDNN's front library from the wheels.
 
     os.environ.update(CUDNN_HOME=_CUDNN, CUDNN_PATH=_CUDNN, NVRTC_HOME=_TOOLKIT, CURAND_HOME=_TOOLKIT)
+    # cuDNN's Python front end reads this itself, and takes the first copy that it finds.
+    folders = [os.path.join(_CUDNN, "lib"), *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(folders))
     for part in _CUDNN_PARTS:
         ctypes.CDLL(os.path.join(_CUDNN, "lib", f"libcudnn_{part}.so.9"))
 
