@@ -44,7 +44,6 @@ export PATH=$folder/bin:$PATH # for ninja, without which one file is compiled at
 scratch=$(mktemp --directory)
 trap 'rm -rf "$scratch"' EXIT
 cd "$root" # uv splits the name of a requirements file at spaces
-cp "$extra" "$scratch/extra.txt"
 install=("$uv" pip install --python "$folder/bin/python")
 # An image's root is read-only or thrown away, so without this every worker of every job would compile Python anew.
 $editable && [[ -z "${PYTHONDONTWRITEBYTECODE:-}" ]] || install+=(--compile-bytecode)
@@ -68,9 +67,12 @@ if $editable; then
 else
     "${install[@]}" --no-deps --reinstall-package nemo-ext .
 fi
-if grep -qv '^\s*\(#\|$\)' "$scratch/extra.txt"; then
-    "${install[@]}" --constraints containers/requirements.txt --overrides requirements/overrides.txt \
-        --overrides containers/overrides.txt --requirements "$scratch/extra.txt"
+if grep -qv '^\s*\(#\|$\)' "$extra"; then
+    cp containers/requirements.txt "$scratch/pins.txt"
+    cat requirements/overrides.txt containers/overrides.txt > "$scratch/overrides.txt"
+    # From the file's own folder, where its relative paths start.
+    "${install[@]}" --directory "$(dirname "$extra")" --requirements "$(basename "$extra")" \
+        --constraints "$scratch/pins.txt" --overrides "$scratch/overrides.txt"
 fi
 
 packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -6,6 +6,7 @@ A module keeps its own name and `__file__`, so the data files beside it are stil
 import hashlib
 import importlib.util
 import json
+import linecache
 import os
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -70,8 +71,11 @@ class _CopyLoader(SourceFileLoader):
         self._copy = copy
 
     def get_code(self, fullname: str) -> CodeType:
-        # Under the copy's name, so that a traceback shows the lines that ran.
-        return compile(self._copy.read_bytes(), self._copy, "exec", dont_inherit=True)
+        source = self._copy.read_bytes()
+        # So that a traceback shows the lines that ran. Without a time, the entry is never compared with the file.
+        lines = importlib.util.decode_source(source).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(source), None, lines, self.path)
+        return compile(source, self.path, "exec", dont_inherit=True)
 
 
 def _place(folder: Path, original: Path) -> Path:

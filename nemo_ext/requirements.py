@@ -44,10 +44,17 @@ def packages_for(recipe: "Recipe") -> list[str]:
     wanted = {
         "vllm": recipe.engine == "vllm",
         "megatron-bridge": recipe.model.provider == "bridge",
-        "transformer-engine": recipe.model.layers == "transformer_engine",
+        "transformer-engine": uses_transformer_engine(recipe),
         "wandb": recipe.monitor.wandb_project,
     }
     return [*ALWAYS, *(package for package, is_wanted in wanted.items() if is_wanted)]
+
+
+def uses_transformer_engine(recipe: "Recipe") -> bool:
+    """Whether the trainer's layers are its, on this machine."""
+    if recipe.model.layers == "auto":
+        return recipe.cluster.has_gpus and installed_version("transformer-engine") is not None
+    return recipe.model.layers == "transformer_engine"
 
 
 def installed_version(package: str) -> str | None:

@@ -97,12 +97,12 @@ def submit_held(slurm, files, name):
     (files / "code" / "scoring.py").write_text("import zlib\nvalue = lambda text: zlib.crc32(text.encode()) % 9\n")
     settings = (
         f"model.path=lab/tiny data.train={files}/train/*.jsonl data.validation={files}/held/*/rows.jsonl "
-        f"rewards=[../code/reward.py:score] run.dir={files}/runs/{name} run.steps={STEPS} cluster.nodes=2 "
+        f"rewards=[~/code/reward.py:score] run.dir={files}/runs/{name} run.steps={STEPS} cluster.nodes=2 "
         "parallel.expert=2 algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
         "checkpoint.every=100 faults.restarts=0 faults.engine_restarts=0"
     )
     command = [sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", "--site", "site.yaml", *settings.split()]
-    output = slurm.run(*command, cwd=files / "work", env={"JUDGE_KEY": SECRET})
+    output = slurm.run(*command, cwd=files / "work", env={"JUDGE_KEY": SECRET, "HOME": str(files)})
     return re.search(r"job (\d+)", output)[1], files / "runs" / name
 
 

@@ -51,7 +51,7 @@ def require_with(monkeypatch, versions, *overrides):
 )
 def test_a_library_that_is_missing_too_old_or_too_new_is_named(package, version, message, monkeypatch):
     with pytest.raises(UserError, match=message):
-        require_with(monkeypatch, {package: version})
+        require_with(monkeypatch, {package: version}, "model.layers=auto")
     require_with(monkeypatch, {"vllm": "0.32.0+cpu", "transformer-engine": "2.21.0.dev0+3f2a"})
     require_with(monkeypatch, {"transformers": "5.19.0"}, "model.provider=direct")
 

@@ -110,7 +110,7 @@ def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_com
     assert all((attempt / f"ray-{node}" / "raylet.out").exists() for node in range(2))  # kept, since it failed
 
 
-@pytest.mark.parametrize("has_saved", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_saved", [True, False])
 def test_a_job_that_runs_out_of_time_is_requeued_if_it_saved_a_checkpoint(has_saved, slurm):
     command = ('touch "$NEMO_EXT_SAVED_FILE"; ' if has_saved else "") + "touch started-$SLURM_JOB_ID; sleep 600"
     variables = {"COMMAND": command, "NEMO_EXT_PYTHON": sys.executable}
@@ -174,7 +174,7 @@ def test_a_dry_run_prints_a_script_that_calls_pyxis_by_its_documented_flags(tmp_
     assert load_recipe(str(tmp_path / "runs" / recipe[0] / "job-5.yaml")) == load_recipe(recipe[0], recipe[1:])
     flags = dict(each.partition("=")[::2] for each in arguments if "container" in each.partition("=")[0])
     assert flags.keys() == {
-        *(f"--container-{name}" for name in ("image", "writable", "mounts", "workdir")),
+        *(f"--container-{name}" for name in ("image", "writable", "mounts", "workdir", "env")),
         "--no-container-mount-home",
     }
     assert flags["--container-image"] == str(tmp_path / "my image.sqsh")

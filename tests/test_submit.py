@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,20 +22,29 @@ from tests.support.command import nemo_ext
 
 CODE = {
     "elsewhere/reward.py": """
-import importlib, pathlib
-import beside
+import importlib.util, inspect, pathlib, sys
+import beside, on_the_sites_path
 
 def score(response: str = ""):
     from lab.maths import late
-    data = pathlib.Path(__file__).with_name("data.txt").read_text()
+    data = pathlib.Path(inspect.currentframe().f_code.co_filename).with_name("data.txt").read_text()  # as dotenv does
+    assert "submitted" in inspect.getsource(score) and pathlib.Path(__file__).parent.name == "elsewhere"
     return [beside.VALUE, late.VALUE, chosen.VALUE, data, "submitted"]
 
+def never_called():
+    import logs, only_in_the_image
+
 chosen = importlib.import_module("by_" + "name")
+by_path = importlib.util.spec_from_file_location("loose", pathlib.Path(__file__).with_name("unused.py"))
+sys.modules["loose"] = importlib.util.module_from_spec(by_path)
 """,
     "elsewhere/beside.py": "VALUE = 'submitted'",
     "elsewhere/by_name.py": "VALUE = 'submitted'",
     "elsewhere/unused.py": "VALUE = 'submitted'",
     "elsewhere/data.txt": "submitted",
+    "site/on_the_sites_path.py": "",
+    "work/site.yaml": "env: {PYTHONPATH: ../site}",
+    "work/logs/a.txt": "",
     "work/lab/maths/__init__.py": "",
     "work/lab/maths/late.py": "from .deep import VALUE",
     "work/lab/maths/deep.py": "VALUE = 'submitted'",
@@ -63,9 +73,9 @@ def test_a_job_runs_the_code_as_it_was_submitted_beside_the_data_as_it_is(model_
     settings += "rewards=[../elsewhere/reward.py:score] tools.use=[lab.tools:look]"
 
     def submit():
-        nemo_ext(
-            "submit", "tiny-grpo", *settings.split(), cwd=work, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
-        )
+        with_sbatch = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+        output = nemo_ext("submit", "tiny-grpo", "--site=site.yaml", *settings.split(), cwd=work, env=with_sbatch)
+        assert "unused.py is loaded by its path" in output and "imports only_in_the_image, which" in output
         return exported((work / "run" / "job.sbatch").read_text())["NEMO_EXT_CODE"]
 
     def in_the_job(copy):
@@ -74,7 +84,17 @@ def test_a_job_runs_the_code_as_it_was_submitted_beside_the_data_as_it_is(model_
 
     first = submit()
     kept = {path.name for path in (work / "run" / "code").rglob("*.py")}
-    assert kept == {"reward.py", "beside.py", "by_name.py", "__init__.py", "late.py", "deep.py", "tools.py"}
+    assert kept == {
+        "reward.py",
+        "beside.py",
+        "by_name.py",
+        "__init__.py",
+        "late.py",
+        "deep.py",
+        "tools.py",
+        "on_the_sites_path.py",
+    }
+    assert "logs" not in json.loads((Path(first) / "index.json").read_text())["modules"]
     for name, text in CODE.items():
         (tmp_path / name).write_text(text.replace("submitted", "edited"))
     second = submit()
@@ -117,13 +137,17 @@ def test_passed_variables_get_through_a_site_that_exports_nothing(monkeypatch):
 
 def test_wandb_needs_a_key_and_gets_the_one_from_its_login(monkeypatch, tmp_path):
     recipe = load_recipe("tiny-grpo", ["monitor.wandb_project=p"])
-    monkeypatch.setattr(os, "environ", {"NETRC": str(tmp_path / "netrc")})
+    monkeypatch.setattr(os, "environ", {"NETRC": str(tmp_path / "netrc"), "HOME": str(tmp_path)})
     with pytest.raises(UserError, match="wandb login"):
         passed_variables(recipe, Site())
     assert passed_variables(recipe, Site(env={"WANDB_MODE": "offline"})) == {}
     (tmp_path / "netrc").write_text("machine api.wandb.ai\n  login user\n  password the-key\n")
     assert passed_variables(recipe, Site()) == {"WANDB_API_KEY": "the-key"}
     assert passed_variables(load_recipe("tiny-grpo"), Site()) == {}
+    (tmp_path / ".config" / "wandb").mkdir(parents=True)
+    (tmp_path / ".config" / "wandb" / "settings").write_text("[default]\nbase_url = https://wandb.lab.test\n")
+    (tmp_path / "netrc").write_text("machine api.wandb.ai password public\nmachine wandb.lab.test password own\n")
+    assert passed_variables(recipe, Site()) == {"WANDB_API_KEY": "own", "WANDB_BASE_URL": "https://wandb.lab.test"}
 
 
 def test_globs_and_chains_of_links_are_followed_to_their_folders(tmp_path):

@@ -190,6 +190,7 @@ def submit(
     flags = {"account": account, "partition": partition, "qos": qos, "time": time}
     settings = load_site(site, flags | {"container": container, "mounts": mounts})
     os.environ.update(settings.env)  # before the hub's libraries read theirs, so that they fetch to where the job looks
+    sys.path += filter(None, settings.env.get("PYTHONPATH", "").split(os.pathsep))
     from nemo_ext.jobs.submit import submit
 
     print(submit(recipe, overrides or [], settings, dry_run))

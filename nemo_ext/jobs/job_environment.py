@@ -1,5 +1,7 @@
 """The environment variables that a submitted job gets."""
 
+import configparser
+import logging
 import netrc
 import os
 from collections.abc import Sequence
@@ -10,6 +12,8 @@ from urllib.parse import urlsplit
 from nemo_ext.cluster.slurm import Site
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _WANDB_KEY = "WANDB_API_KEY"
 
@@ -27,14 +31,20 @@ def hub_caches() -> dict[str, Path]:
     return {name: Path(folder).expanduser().absolute() for name, folder in folders.items()}
 
 
-def passed_variables(recipe: Recipe, site: Site) -> dict[str, str]:
+def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[str, str]:
     """The variables that reach the job through sbatch's own environment, and never through a file of ours."""
     if missing := [name for name in site.pass_env if name not in os.environ]:
         raise UserError(f"the site's pass_env names {', '.join(missing)}, which this shell does not export")
     variables = {name: os.environ[name] for name in site.pass_env}
     if recipe.monitor.wandb_project:
+        variables |= _wandb_settings()
         variables |= {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
-        variables |= _wandb_credentials(variables | site.env)
+        try:
+            variables |= _wandb_credentials(variables | site.env)
+        except UserError as error:
+            if not dry_run:
+                raise
+            log.warning("%s", error)
     return {name: value for name, value in variables.items() if name not in site.env}
 
 
@@ -46,6 +56,19 @@ def export_option(site: Site, names: Sequence[str]) -> list[str]:
     if not names or "ALL" in map(str.upper, kept):
         return []
     return [f"--export={','.join([*kept, *names])}"]
+
+
+def _wandb_settings() -> dict[str, str]:
+    """What `wandb login --host` and `wandb offline` have stored, as variables."""
+    for_the_user = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
+    for_this_folder = Path(os.environ.get("WANDB_DIR", ".")) / "wandb"
+    stored = configparser.ConfigParser(interpolation=None)
+    try:
+        stored.read([for_the_user / "settings", for_this_folder / "settings"], encoding="utf-8")
+    except configparser.Error as error:
+        raise UserError(f"cannot read wandb's settings: {error}") from None
+    values = {key: stored.get("default", key, fallback="") for key in ("base_url", "entity", "mode")}
+    return {f"WANDB_{key.upper()}": value for key, value in values.items() if value}
 
 
 def _wandb_credentials(given: dict[str, str]) -> dict[str, str]:

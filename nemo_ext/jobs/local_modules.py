@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import logging
 import os
 import sys
 import sysconfig
@@ -10,6 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from nemo_ext.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -22,26 +25,42 @@ def local_modules(imported: Sequence[str]) -> dict[str, Path]:
     computed name counts if it lies under the folder of another.
     """
     found: dict[str, Path] = {}
-    _follow(imported, found)
+    missing = _follow(imported, found)
     folders = {path.resolve().parent for path in found.values() if path.is_file()}
-    for name in list(sys.modules):
+    for name in [name for name in sys.modules if name not in found]:
         path = _local_path(name, _spec(name))
-        if path and not folders.isdisjoint(path.resolve().parents):
-            _follow([name], found)
-    return found
+        if name in found or not path or folders.isdisjoint(path.resolve().parents):
+            continue
+        if "." in name or PathFinder.find_spec(name):
+            missing |= _follow([name], found)
+        else:
+            log.warning("%s is loaded by its path, so the job will read it as it is by then", path)
+    if missing:
+        log.warning("your code imports %s, which is not found here, and so is not copied", ", ".join(sorted(missing)))
+    # A bare folder is a package only if code lies in it. One named wandb/ must not hide the image's wandb.
+    return {
+        name: path
+        for name, path in found.items()
+        if path.is_file() or any(other.startswith(f"{name}.") and found[other].is_file() for other in found)
+    }
 
 
-def _follow(names: Sequence[str], found: dict[str, Path]) -> None:
-    waiting = list(names)
+def _follow(names: Sequence[str], found: dict[str, Path]) -> set[str]:
+    """Adds to `found`, and returns the top-level names that could not be imported."""
+    waiting, missing = list(names), set()
     while waiting:
         name = waiting.pop()
+        top = name.partition(".")[0]
+        if top not in sys.modules and top not in sys.stdlib_module_names and not _spec(top):
+            missing.add(top)
         if name in found or not (path := _local_path(name, _spec(name))):
             continue
         found[name] = path
-        parent = name.rpartition(".")[0]
-        waiting.append(parent)
+        if parent := name.rpartition(".")[0]:
+            waiting.append(parent)
         if path.is_file():
             waiting += _imports_in(path, package=name if path.name == "__init__.py" else parent)
+    return missing
 
 
 def _spec(name: str) -> ModuleSpec | None:

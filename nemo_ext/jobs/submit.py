@@ -27,10 +27,12 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     if not (plan := make_plan(recipe)).estimate.fits:
         raise UserError(plan.verdict())
     run, caches = Path(recipe.run.dir).expanduser().absolute(), hub_caches()
-    passed = passed_variables(recipe, site)
+    passed = passed_variables(recipe, site, dry_run)
     site = with_warning_for(site, plan.storage_seconds).model_copy(update={"pass_env": list(passed)})
     if site.container:
-        site = site.model_copy(update={"container": _image(site.container)})
+        # pyxis may make the user root, and a ~ in the recipe would then mean /root.
+        with_home = {"HOME": str(Path.home())} | site.env
+        site = site.model_copy(update={"container": _image(site.container), "env": with_home})
 
     modules = local_modules(loaded_modules())  # the plan has imported the user's code
     paths = [Path.cwd(), run, *named_paths(recipe), *caches.values(), *modules.values()]

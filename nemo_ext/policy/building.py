@@ -14,12 +14,12 @@ from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.policy.cpu_adapter import adapt_megatron, cuda_tensor_methods
-from nemo_ext.requirements import installed_version
+from nemo_ext.requirements import uses_transformer_engine
 
 
 def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: torch.device) -> VisionLanguageModel:
     settings = architecture_settings(pretrained.shape, getattr(torch, recipe.model.dtype))
-    settings |= layer_settings(_uses_transformer_engine(recipe)) | _training_settings(recipe, layout)
+    settings |= layer_settings(uses_transformer_engine(recipe)) | _training_settings(recipe, layout)
     if recipe.model.provider == "bridge":
         return _through_bridge(recipe, settings)
     groups = ProcessGroupCollection.use_mpu_process_groups()
@@ -37,12 +37,6 @@ def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
         f"{recipe.model.provider} provider, {model.config.transformer_impl} layers, "
         f"{type(mlp).__name__}, {kernel} attention, {recipe.kernels} loss"
     )
-
-
-def _uses_transformer_engine(recipe: Recipe) -> bool:
-    if recipe.model.layers == "auto":
-        return recipe.cluster.has_gpus and installed_version("transformer-engine") is not None
-    return recipe.model.layers == "transformer_engine"
 
 
 def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageModel:
