@@ -26,7 +26,13 @@ from nemo_ext.quiet import quiet_libraries
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
 _START_SECONDS = 600  # imports from a cold shared file system
-_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE")
+_CACHES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+    "FLASHINFER_WORKSPACE_BASE",
+    "MEGATRON_CONFIG_LOCK_DIR",
+)
 _STORAGE_CALLS = ("build", "save", "load", "export", "export_adapter")
 _GRACE_SECONDS = 2  # for the failure that caused the others to come in
 
@@ -77,7 +83,7 @@ class _Host:
 
 
 def _compile_caches(worker: str) -> dict[str, str]:
-    """On the node's own disk and for this worker alone: shared caches corrupt each other."""
+    """On the node's own disk and for this worker alone: shared caches corrupt each other, and home may be read-only."""
     root = Path(tempfile.gettempdir()) / f"nemo-ext-{os.getuid()}" / worker
     return {name: str(root / name.lower()) for name in _CACHES}
 

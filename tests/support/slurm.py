@@ -32,6 +32,7 @@ MpiDefault=none
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 ReturnToService=2
+KillWait={kill_wait}
 NodeName=n1 NodeAddr={n1} Port=6821 CPUs=1 RealMemory=1000
 NodeName=n2 NodeAddr={n2} Port=6822 CPUs=1 RealMemory=1000
 PreemptType=preempt/partition_prio
@@ -72,7 +73,7 @@ class Slurm:
     def job(self, job):
         return dict(field.partition("=")[::2] for field in self.run("scontrol", "show", "job", job).split())
 
-    def wait(self, condition, seconds=600):
+    def wait(self, condition, seconds=900):
         deadline = time.monotonic() + seconds
         while not condition():
             logs = (path for path in self.root.rglob("*") if path.suffix in (".log", ".out"))
@@ -104,12 +105,15 @@ class Slurm:
             self.run("ip", *step.split(), place=place)
 
         root = self.root
+        kill_wait = 600 if self._enroot else 30  # removing a real image takes a slow disk minutes
         tasks = f"TaskProlog={root}/prolog"
         if self._enroot:  # the prolog would run inside the container, which does not see it
             (root / "plugstack.conf").write_text(f"required {self._enroot.plugin} runtime_path={root}/pyxis\n")
             tasks = f"PlugStackConfig={root}/plugstack.conf"
         host = os.uname().nodename.partition(".")[0]
-        (root / "slurm.conf").write_text(_CONFIG.format(root=root, host=host, tasks=tasks, **ADDRESSES))
+        (root / "slurm.conf").write_text(
+            _CONFIG.format(root=root, host=host, tasks=tasks, kill_wait=kill_wait, **ADDRESSES)
+        )
         # The second node's temporary folder is too long for a Unix socket.
         folders = {"n1": root / "t", "n2": root / ("long" * 25)}
         cases = "".join(f"{node}) echo export TMPDIR={folder};; " for node, folder in folders.items())
