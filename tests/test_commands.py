@@ -154,9 +154,8 @@ def test_a_mistake_exits_2_with_a_short_message_before_any_worker(arguments, mes
 def test_an_old_transformers_is_refused_with_the_version_needed(tmp_path):
     (tmp_path / "transformers-4.51.0.dist-info").mkdir()
     (tmp_path / "transformers-4.51.0.dist-info" / "METADATA").write_text("Name: transformers\nVersion: 4.51.0\n")
-    assert re.search(
-        r"transformers 5\.19 or later .* has 4\.51\.0", nemo_ext("train", "tiny-sft", cwd=tmp_path, status=2)
-    )
+    output = nemo_ext("train", "tiny-sft", cwd=tmp_path, status=2)
+    assert re.search(r"needs transformers>=5\.19,<5\.24, but .* has 4\.51\.0", output)
 
 
 @pytest.mark.parametrize("argument", ["--help", "recipes"])
