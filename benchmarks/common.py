@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 import transformers
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained

@@ -15,7 +15,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.stream import Stream
 from nemo_ext.demo.model import write_demo_model

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nemo_ext.config.schema import Data, Source
+from nemo_ext.config.data import Data, Source
 from nemo_ext.data import stream
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.stream import Stream

@@ -4,7 +4,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.stream import Stream

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner

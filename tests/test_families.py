@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import save_file
 
 from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.config.data import Data
 from nemo_ext.config.layout import plan_layout
-from nemo_ext.config.schema import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError

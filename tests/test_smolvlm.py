@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.records import to_sample
 from nemo_ext.errors import UserError

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.records import to_sample

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError

@@ -7,15 +7,14 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load
+from nemo_ext.cli.data_commands import data
 from nemo_ext.errors import UserError
 from nemo_ext.requirements import require
-
-if TYPE_CHECKING:
-    from nemo_ext.config.schema import Recipe
 
 app = typer.Typer(
     help="GRPO, GSPO and SFT for mixture-of-experts vision-language models.",
@@ -25,21 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-data = typer.Typer(help="Look at a dataset.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data, name="data")
-
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
-
-
-def _load(name: str, overrides: list[str] | None) -> "Recipe":
-    from nemo_ext.config.loading import load_recipe
-
-    recipe = load_recipe(name, overrides or [])
-    require()
-    return recipe
 
 
 @app.command()
@@ -63,7 +48,7 @@ def demo(
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a recipe, or resume it where run.dir has a checkpoint."""
-    settings = _load(recipe, overrides)
+    settings = load(recipe, overrides)
     from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.train import train
 
@@ -78,7 +63,7 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Write the trainer's log-probs for each conversation's assistant turns."""
-    settings = _load(recipe, overrides).changed("data", train=None, validation=None)
+    settings = load(recipe, overrides).changed("data", train=None, validation=None)
     from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.score import score
 
@@ -99,7 +84,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
-    settings = _load(recipe, overrides).changed("data", train=None)
+    settings = load(recipe, overrides).changed("data", train=None)
     from nemo_ext.cli.tables import show_evaluation
     from nemo_ext.jobs.demo_assets import with_demo_assets
     from nemo_ext.jobs.evaluate import choose_weights, evaluate
@@ -144,7 +129,7 @@ def export(
 @app.command()
 def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check a recipe and estimate its memory, without a GPU or the weights."""
-    settings = _load(recipe, overrides)
+    settings = load(recipe, overrides)
     from nemo_ext.cli.tables import show_plan
     from nemo_ext.jobs.plan import make_plan
 
@@ -162,7 +147,7 @@ def rehearse(
     out: Annotated[Path | None, typer.Option(help="Keep the rehearsal's run in this new folder.")] = None,
 ) -> None:
     """Run a few steps of a cluster recipe on the CPU, with a tiny model and your own data and rewards."""
-    settings = _load(recipe, overrides)
+    settings = load(recipe, overrides)
     from nemo_ext.jobs.rehearse import rehearse
 
     result = rehearse(settings, out)
@@ -184,7 +169,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script; fetch and submit nothing.")] = False,
 ) -> None:
     """Plan a recipe, fetch its model and data, and queue it on Slurm."""
-    _load(recipe, overrides)
+    load(recipe, overrides)
     from nemo_ext.cluster.slurm import load_site
 
     flags = {"account": account, "partition": partition, "qos": qos, "time": time}
@@ -209,24 +194,6 @@ def selftest(
     checks = run_checks(nodes, only)
     show_checks(checks)
     raise typer.Exit(int(any(check.outcome == "FAILED" for check in checks)))
-
-
-@data.command()
-def check(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, glob, folder or hub/name@split.")],
-    overrides: Overrides = None,
-    model: Annotated[str | None, typer.Option(help="Also tokenise with this checkpoint's tokenizer.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Read every row as training would. Overrides such as data.max_pixels=... apply."""
-    from nemo_ext.cli.data_report import show_data_report
-    from nemo_ext.jobs.check_data import check_data
-
-    report = check_data(_load("tiny-grpo", ["algorithm.group_size=8", *(overrides or [])]), file, model)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        show_data_report(report)
 
 
 @app.command("import")

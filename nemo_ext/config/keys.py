@@ -7,7 +7,8 @@ from typing import get_args
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from nemo_ext.config.schema import Recipe, Sources
+from nemo_ext.config.data import Sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.config.section import Section
 
 

@@ -1,18 +1,17 @@
-"""Every recipe key, with its type, default and meaning. docs/recipe-keys.md is generated from these classes."""
+"""The recipe and its smaller sections. docs/recipe-keys.md is generated from the classes of this package."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic import field_validator as check_key
 from pydantic import model_validator as check_section
 
 from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.data import Data
+from nemo_ext.config.model import Model
+from nemo_ext.config.rewards import Reward
+from nemo_ext.config.rollout import Rollout, Validation
 from nemo_ext.config.section import Fraction, Section
 from nemo_ext.config.tools import Tools
-
-# A bare {} counts too, but not the one in \boxed{}.
-QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
 
 
 class Run(Section):
@@ -24,202 +23,6 @@ class Run(Section):
     """End sooner, once this many times the data's rows have been drawn."""
     seed: NonNegativeInt = 0
     """Decides the data order and every sampled token."""
-
-
-class Lora(Section):
-    rank: NonNegativeInt = 0
-    """Above 0, only adapters of this rank train."""
-    alpha: PositiveFloat = 32
-    """An adapter's product is scaled by this over the rank."""
-    targets: list[Literal["attention", "mlp"]] = Field(default=["attention", "mlp"], min_length=1)
-    """The decoder's matrices that get adapters. `mlp` includes each expert."""
-
-
-class Model(Section):
-    path: str = Field(min_length=1)
-    """A Hugging Face folder or hub name."""
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """Weights and activations. Gradients and master weights are always fp32."""
-    freeze: list[Literal["vision", "projector", "router"]] = []
-    """Parts that do not train."""
-    lora: Lora = Lora()
-    keep_tower_output: bool = False
-    """Keep a frozen tower's output for every image on the host, for the whole run. For small datasets."""
-    expert_layout: Literal["released", "transformers"] | None = None
-    """How the checkpoint stores experts. Needed only when their matrices are square."""
-    provider: Literal["direct", "bridge"] = "direct"
-    """Build the model directly on Megatron-Core, or through our Megatron-Bridge provider."""
-    layers: Literal["auto", "transformer_engine", "local"] = "auto"
-    """Megatron's layer spec. `auto` takes Transformer Engine's on GPUs where it is installed."""
-
-    @check_section(mode="after")
-    def _only_a_frozen_tower_is_kept(self) -> Self:
-        if self.keep_tower_output and "vision" not in self.frozen:
-            raise ValueError("keep_tower_output needs vision in model.freeze, or LoRA")
-        return self
-
-    @property
-    def frozen(self) -> set[str]:
-        return {"vision", "projector", "router", "decoder"} if self.lora.rank else set(self.freeze)
-
-    @property
-    def dtype_bytes(self) -> int:
-        return 2 if self.dtype == "bfloat16" else 4
-
-
-class Columns(Section):
-    prompt: str | None = None
-    """The column with the question or the messages, where it is not found by itself. A dot reaches into an object."""
-    answer: str | None = None
-    """The column with the answer."""
-    images: str | None = None
-    """The column with the image or images."""
-
-
-class Source(Section):
-    path: str = Field(min_length=1)
-    weight: PositiveFloat | None = None
-    name: str | None = None
-    image_dir: str | None = None
-    columns: Columns | None = None
-
-    @check_section(mode="before")
-    @classmethod
-    def _from_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-
-type Sources = str | list[Source]
-
-
-def as_sources(sources: Sources | None) -> list[Source]:
-    return [Source(path=sources)] if isinstance(sources, str) else sources or []
-
-
-class Data(Section):
-    train: Sources | None = Field(default=None, min_length=1)
-    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns}`."""
-    validation: Sources | None = Field(default=None, min_length=1)
-    """Held-out rows, named likewise. Without them, nothing is validated."""
-    trajectories: str | None = None
-    """JSONL groups that were collected elsewhere, to train on in place of generating."""
-    allow_training_without_logprobs: bool = False
-    """In those, also train on plain assistant messages."""
-    columns: Columns = Columns()
-    on_bad_row: Literal["stop", "skip"] = "stop"
-    """What a malformed row does. Skipped rows are named and counted."""
-    allow_urls: bool = False
-    """Fetch images that rows give as http or https addresses."""
-    image_dir: str | None = None
-    """Where relative image paths start. By default the file's folder, its parent, then `png/` and `images/`."""
-    system_prompt: str | None = None
-    """Added to rows that have no system message."""
-    prompt_template: str | None = None
-    """Wraps the first user message, which takes the place of `{question}`."""
-    min_pixels: PositiveInt | None = None
-    """Smaller images are enlarged. By default the checkpoint's limit."""
-    max_pixels: PositiveInt | None = None
-    """Larger images are shrunk. By default the checkpoint's limit."""
-    max_tokens: PositiveInt = 4096
-    """Longest prompt (for SFT, conversation), image tokens included. Longer rows are set aside by name."""
-    shuffle: bool = True
-    """Draw rows in a new order each epoch."""
-
-    @check_key("prompt_template")
-    @classmethod
-    def _has_one_slot(cls, template: str | None) -> str | None:
-        if template is not None and len(QUESTION_SLOT.findall(template)) != 1:
-            raise ValueError("must hold {question} exactly once")
-        return template
-
-    @check_section(mode="after")
-    def _pixel_limits_are_ordered(self) -> Self:
-        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
-            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
-        return self
-
-
-class Reward(Section):
-    function: str
-    """A built-in reward, or your own as `package.module:name` or `file.py:name`."""
-    weight: float = 1.0
-    """Its share of the total reward."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for the function."""
-
-    @check_section(mode="before")
-    @classmethod
-    def _from_bare_name(cls, value: Any) -> Any:
-        return {"function": value} if isinstance(value, str) else value
-
-
-class Rollout(Section):
-    engine: Literal["vllm", "transformers"] | None = None
-    """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
-    max_new_tokens: PositiveInt = 1024
-    """Longest answer. With tools, all that follows the prompt: turns, observations and their images."""
-    temperature: PositiveFloat = 1.0
-    """Applied by the sampler and the trainer alike."""
-    top_p: float = 1.0
-    """Must be 1: the trainer cannot reproduce a truncated distribution."""
-    top_k: int = 0
-    """Must be 0, for the same reason."""
-    replicas: PositiveInt | None = None
-    """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
-    max_sequences: PositiveInt = 256
-    """Answers that one replica decodes at a time."""
-    max_images: PositiveInt = 8
-    """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
-    tensor: PositiveInt | None = None
-    """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
-    expert_parallel: bool = False
-    """Give each of a replica's GPUs whole experts, not a slice of every expert."""
-    placement: Literal["colocated", "separate"] = "colocated"
-    """Take turns with the trainer on its GPUs, or generate on others."""
-    gpus: NonNegativeInt = 0
-    """With `separate`, how many of the cluster's GPUs generate. The rest train."""
-    overlap: bool = False
-    """With `separate`, generate the next batch while training on this one. It is then one step stale."""
-    gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
-    """The share of each GPU that vLLM takes."""
-    replay_routes: bool = False
-    """Make the trainer use the experts that the sampler chose."""
-    max_logprob_gap: PositiveFloat | None = None
-    """Stop if sampler and trainer differ by more on the first step, on average. By default 0.2, or 0.02 in fp32."""
-    vllm_options: dict[str, Any] = {}
-    """More arguments for `vllm.LLM`."""
-    reward_workers: PositiveInt = 2
-    """Processes that run the rewards."""
-    reward_timeout: PositiveFloat = 30
-    """Seconds that one reward may take over one answer."""
-    save: bool = False
-    """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
-
-    @check_section(mode="after")
-    def _samples_the_whole_distribution(self) -> Self:
-        if self.top_p != 1 or self.top_k > 0:
-            raise ValueError(
-                "top_p and top_k would bias the gradient, since the trainer normalises over the whole vocabulary; "
-                "lower rollout.temperature instead (validation.top_p and validation.top_k are free)"
-            )
-        return self
-
-
-class Validation(Section):
-    every: PositiveInt = 10
-    """Steps between validations. Step 0 and the last step are always validated."""
-    max_rows: PositiveInt | None = None
-    """Use only the first rows of the file."""
-    samples: PositiveInt = 1
-    """Answers for each row."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Nucleus sampling; 1 turns it off."""
-    top_k: NonNegativeInt = 0
-    """Sample among this many likeliest tokens; 0 turns it off."""
-    max_new_tokens: PositiveInt | None = None
-    """By default `rollout.max_new_tokens`."""
 
 
 class Train(Section):

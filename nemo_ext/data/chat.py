@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ import logging
 import math
 from typing import Any
 
-from nemo_ext.config.schema import Columns
+from nemo_ext.config.data import Columns
 from nemo_ext.errors import UserError
 
 _PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemo_ext.config.schema import Data, Sources, as_sources
+from nemo_ext.config.data import Data, Sources, as_sources
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.rows import BadRow, Rows

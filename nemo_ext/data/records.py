@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from nemo_ext.config.schema import Columns
+from nemo_ext.config.data import Columns
 from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys, warn_once
 from nemo_ext.data.limits import MAX_NESTING, is_shallow
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, first_user_turn

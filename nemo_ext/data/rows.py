@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.config.schema import Columns, Data, Source
+from nemo_ext.config.data import Columns, Data, Source
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.sample import Sample

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nemo_ext.config.schema import QUESTION_SLOT
+from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.errors import UserError
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from nemo_ext.config.schema import Recipe, as_sources
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.rows import Rows
 from nemo_ext.errors import UserError

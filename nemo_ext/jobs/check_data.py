@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nemo_ext.config.schema import Recipe, as_sources
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.rows import BadRow, Rows
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ import glob
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nemo_ext.config.schema import Recipe, as_sources
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.schema import Recipe
 
 _MOST_LINKS = 40  # as many as Linux follows
 

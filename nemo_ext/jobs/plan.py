@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.config.schema import Recipe, as_sources
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.demo.model import write_demo_model

@@ -3,8 +3,9 @@
 from typing import Any
 
 from nemo_ext.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
+from nemo_ext.config.data import Sources
 from nemo_ext.config.layout import Layout, plan_layout
-from nemo_ext.config.schema import Recipe, Sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained, locate
 from nemo_ext.models.reading import WeightFiles

@@ -12,8 +12,9 @@ from nemo_ext.checkpoints.keeper import Keeper, resumable_state
 from nemo_ext.checkpoints.lock import locked
 from nemo_ext.cluster.placement import Workers, start_workers
 from nemo_ext.cluster.sampler import Sampler
+from nemo_ext.config.data import Sources
 from nemo_ext.config.loading import save_recipe
-from nemo_ext.config.schema import Recipe, Sources
+from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset, Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError, WorkerFailure

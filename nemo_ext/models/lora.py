@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_ext.config.schema import Lora
+from nemo_ext.config.model import Lora
 from nemo_ext.files import write_json
 from nemo_ext.models.pretrained import Pretrained, portable_name
 from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.config.keys import explain
 from nemo_ext.config.loading import to_yaml
-from nemo_ext.config.schema import QUESTION_SLOT, Recipe
+from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 from nemo_ext.nemo_rl import rewards
 from nemo_ext.nemo_rl.settings import Settings

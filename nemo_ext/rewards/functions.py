@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.config.schema import Reward
+from nemo_ext.config.rewards import Reward
 from nemo_ext.data.columns import Fields
 from nemo_ext.errors import UserError
 from nemo_ext.rewards.builtin import BUILT_IN

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import PIL.Image
 
-from nemo_ext.config.schema import Data
+from nemo_ext.config.data import Data
 from nemo_ext.data.records import to_sample
 from nemo_ext.rollout.engine import Request, Sampling, derive_seed
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.config.schema import Columns
+from nemo_ext.config.data import Columns
 from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys, warn_once
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.json_table import parse_json

@@ -4,7 +4,7 @@ import glob
 import re
 from pathlib import Path
 
-from nemo_ext.config.schema import Columns
+from nemo_ext.config.data import Columns
 from nemo_ext.data.tables.csv_table import CsvTable
 from nemo_ext.data.tables.json_table import JsonTable
 from nemo_ext.data.tables.table import Table

@@ -1,0 +1,24 @@
+"""The arguments that several commands take."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nemo_ext.requirements import require
+
+if TYPE_CHECKING:
+    from nemo_ext.config.schema import Recipe
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
+
+
+def load(name: str, overrides: list[str] | None) -> "Recipe":
+    """The recipe with its overrides, once the installed packages are known to be usable."""
+    from nemo_ext.config.loading import load_recipe
+
+    recipe = load_recipe(name, overrides or [])
+    require()
+    return recipe

@@ -1,0 +1,28 @@
+"""The `data` commands."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from nemo_ext.cli.arguments import Json, Overrides, load
+
+data = typer.Typer(help="Look at a dataset.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@data.command()
+def check(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, glob, folder or hub/name@split.")],
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="Also tokenise with this checkpoint's tokenizer.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Read every row as training would. Overrides such as data.max_pixels=... apply."""
+    from nemo_ext.cli.data_report import show_data_report
+    from nemo_ext.jobs.check_data import check_data
+
+    report = check_data(load("tiny-grpo", ["algorithm.group_size=8", *(overrides or [])]), file, model)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_data_report(report)

@@ -1,0 +1,85 @@
+"""The keys that name the data, and say how its rows are read."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import field_validator as check_key
+from pydantic import model_validator as check_section
+
+from nemo_ext.config.section import Section
+
+# A bare {} counts too, but not the one in \boxed{}.
+QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
+
+
+class Columns(Section):
+    prompt: str | None = None
+    """The column with the question or the messages, where it is not found by itself. A dot reaches into an object."""
+    answer: str | None = None
+    """The column with the answer."""
+    images: str | None = None
+    """The column with the image or images."""
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    weight: PositiveFloat | None = None
+    name: str | None = None
+    image_dir: str | None = None
+    columns: Columns | None = None
+
+    @check_section(mode="before")
+    @classmethod
+    def _from_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+type Sources = str | list[Source]
+
+
+def as_sources(sources: Sources | None) -> list[Source]:
+    return [Source(path=sources)] if isinstance(sources, str) else sources or []
+
+
+class Data(Section):
+    train: Sources | None = Field(default=None, min_length=1)
+    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns}`."""
+    validation: Sources | None = Field(default=None, min_length=1)
+    """Held-out rows, named likewise. Without them, nothing is validated."""
+    trajectories: str | None = None
+    """JSONL groups that were collected elsewhere, to train on in place of generating."""
+    allow_training_without_logprobs: bool = False
+    """In those, also train on plain assistant messages."""
+    columns: Columns = Columns()
+    on_bad_row: Literal["stop", "skip"] = "stop"
+    """What a malformed row does. Skipped rows are named and counted."""
+    allow_urls: bool = False
+    """Fetch images that rows give as http or https addresses."""
+    image_dir: str | None = None
+    """Where relative image paths start. By default the file's folder, its parent, then `png/` and `images/`."""
+    system_prompt: str | None = None
+    """Added to rows that have no system message."""
+    prompt_template: str | None = None
+    """Wraps the first user message, which takes the place of `{question}`."""
+    min_pixels: PositiveInt | None = None
+    """Smaller images are enlarged. By default the checkpoint's limit."""
+    max_pixels: PositiveInt | None = None
+    """Larger images are shrunk. By default the checkpoint's limit."""
+    max_tokens: PositiveInt = 4096
+    """Longest prompt (for SFT, conversation), image tokens included. Longer rows are set aside by name."""
+    shuffle: bool = True
+    """Draw rows in a new order each epoch."""
+
+    @check_key("prompt_template")
+    @classmethod
+    def _has_one_slot(cls, template: str | None) -> str | None:
+        if template is not None and len(QUESTION_SLOT.findall(template)) != 1:
+            raise ValueError("must hold {question} exactly once")
+        return template
+
+    @check_section(mode="after")
+    def _pixel_limits_are_ordered(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self

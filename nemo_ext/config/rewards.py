@@ -1,0 +1,21 @@
+"""The keys of a reward."""
+
+from typing import Any
+
+from pydantic import model_validator as check_section
+
+from nemo_ext.config.section import Section
+
+
+class Reward(Section):
+    function: str
+    """A built-in reward, or your own as `package.module:name` or `file.py:name`."""
+    weight: float = 1.0
+    """Its share of the total reward."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the function."""
+
+    @check_section(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value

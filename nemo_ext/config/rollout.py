@@ -1,0 +1,77 @@
+"""The keys for sampling answers, in training and in validation."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as check_section
+
+from nemo_ext.config.section import Section
+
+
+class Rollout(Section):
+    engine: Literal["vllm", "transformers"] | None = None
+    """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
+    max_new_tokens: PositiveInt = 1024
+    """Longest answer. With tools, all that follows the prompt: turns, observations and their images."""
+    temperature: PositiveFloat = 1.0
+    """Applied by the sampler and the trainer alike."""
+    top_p: float = 1.0
+    """Must be 1: the trainer cannot reproduce a truncated distribution."""
+    top_k: int = 0
+    """Must be 0, for the same reason."""
+    replicas: PositiveInt | None = None
+    """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
+    max_sequences: PositiveInt = 256
+    """Answers that one replica decodes at a time."""
+    max_images: PositiveInt = 8
+    """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
+    tensor: PositiveInt | None = None
+    """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
+    expert_parallel: bool = False
+    """Give each of a replica's GPUs whole experts, not a slice of every expert."""
+    placement: Literal["colocated", "separate"] = "colocated"
+    """Take turns with the trainer on its GPUs, or generate on others."""
+    gpus: NonNegativeInt = 0
+    """With `separate`, how many of the cluster's GPUs generate. The rest train."""
+    overlap: bool = False
+    """With `separate`, generate the next batch while training on this one. It is then one step stale."""
+    gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """The share of each GPU that vLLM takes."""
+    replay_routes: bool = False
+    """Make the trainer use the experts that the sampler chose."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop if sampler and trainer differ by more on the first step, on average. By default 0.2, or 0.02 in fp32."""
+    vllm_options: dict[str, Any] = {}
+    """More arguments for `vllm.LLM`."""
+    reward_workers: PositiveInt = 2
+    """Processes that run the rewards."""
+    reward_timeout: PositiveFloat = 30
+    """Seconds that one reward may take over one answer."""
+    save: bool = False
+    """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
+
+    @check_section(mode="after")
+    def _samples_the_whole_distribution(self) -> Self:
+        if self.top_p != 1 or self.top_k > 0:
+            raise ValueError(
+                "top_p and top_k would bias the gradient, since the trainer normalises over the whole vocabulary; "
+                "lower rollout.temperature instead (validation.top_p and validation.top_k are free)"
+            )
+        return self
+
+
+class Validation(Section):
+    every: PositiveInt = 10
+    """Steps between validations. Step 0 and the last step are always validated."""
+    max_rows: PositiveInt | None = None
+    """Use only the first rows of the file."""
+    samples: PositiveInt = 1
+    """Answers for each row."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling; 1 turns it off."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many likeliest tokens; 0 turns it off."""
+    max_new_tokens: PositiveInt | None = None
+    """By default `rollout.max_new_tokens`."""
