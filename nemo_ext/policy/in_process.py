@@ -22,11 +22,12 @@ class _OneRank:
         return self.call(method, shares[0], *args)
 
 
-def trainer_in_this_process(recipe: Recipe, model: Pretrained) -> Trainer:
+def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = True) -> Trainer:
+    """Builds the model. Without `trains` there is no optimizer."""
     from nemo_ext.policy.worker import PolicyWorker
 
     layout = plan_layout(recipe, model.shape)
     worker = PolicyWorker(recipe, layout, 0, "cuda:0" if recipe.cluster.has_gpus else "cpu")
     worker.join(dist.HashStore())
-    worker.build()
+    worker.build(trains)
     return Trainer(_OneRank(worker), recipe, layout, model)

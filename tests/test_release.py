@@ -1,0 +1,104 @@
+"""What worked with the released commit, 92c99d8, and what it stored, still works."""
+
+import importlib.util
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.monitor.metrics import read_metrics
+from tests.released.runs import RUNS
+from tests.released.surface import surface
+from tests.support.models import assert_same_weights, weights_in
+from tests.support.without_ray import quick_nemo_ext
+
+RELEASED = Path(__file__).parent / "released"
+CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
+IMPORT_PATHS = [
+    *(f"nemo_ext:{name}" for name in ("Learner", "UserError", "RunError")),
+    *(f"nemo_ext.nemo_rl.rewards:{name}" for name in ("format", "exact_alnum", "math_expr", "geo3k", "bbox_giou")),
+    "nemo_ext.demo.rewards:arbitrary",
+]
+
+
+@pytest.fixture
+def files(tmp_path):
+    with tarfile.open(RELEASED / "files.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_close_weights(folder, expected):
+    """Another processor rounds differently. One update moves a weight by about 1e-3."""
+    torch.testing.assert_close(weights_in(folder), weights_in(expected), atol=1e-5, rtol=0)
+
+
+def test_every_command_flag_key_default_and_name_is_still_there():
+    now = surface()
+    for kind, names in json.loads((RELEASED / "surface.json").read_text()).items():
+        assert names and set(names) - set(now[kind]) - CORRECTED == set(), kind
+
+
+@pytest.mark.parametrize("path", IMPORT_PATHS)
+def test_import_paths_that_recipes_and_programs_hold(path):
+    module, _, name = path.partition(":")
+    assert callable(getattr(importlib.import_module(module), name))
+
+
+@pytest.mark.parametrize("module", ["nemo_ext.cluster.node", "nemo_ext.bridge"])
+def test_modules_that_job_scripts_and_programs_name(module):
+    """test_slurm.py and test_bridge.py run them."""
+    assert importlib.util.find_spec(module)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_resumes_to_the_releases_weights_and_metrics(name, files):
+    run, expected = files / name, read_metrics(files / name)
+    (run / "hf").rename(files / "expected")
+    shutil.rmtree(run / "checkpoints/step-000004", ignore_errors=True)
+    assert "step-000002" in quick_nemo_ext("train", *RUNS[name], cwd=files)
+    assert_close_weights(run / "hf", files / "expected")
+    for ours, theirs in zip(read_metrics(run)[3:], expected[3:], strict=True):
+        assert ours.keys() >= theirs.keys() - {"memory/save_gb"}  # the save of step 2 is not repeated
+        for key in (key for key in theirs if not key.startswith(("timing/", "memory/", "performance/"))):
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-4), key
+
+
+def test_checkpoints_export(files):
+    quick_nemo_ext("export", "lora", "merged", "--base", "model", cwd=files)
+    assert_close_weights(files / "merged", files / "lora/hf")
+    quick_nemo_ext("export", "lora", "adapter", "--adapter", cwd=files)
+    assert_same_weights(weights_in(files / "adapter"), weights_in(files / "lora/adapter"))
+    for name in ("spo", "in-flight"):
+        assert "step 2" in quick_nemo_ext("export", name, f"{name}-out", cwd=files)
+        exported, start = weights_in(files / f"{name}-out"), weights_in(files / "model")
+        assert 0 < max((exported[key] - start[key]).abs().max() for key in start) < 3e-3
+
+
+def test_saved_rollouts_replay(files):
+    quick_nemo_ext("train", *RUNS["lora"], "run.dir=again", "data.trajectories=lora/rollouts", cwd=files)
+    assert_close_weights(files / "again/hf", files / "lora/hf")
+
+
+def test_a_run_folder_reports_and_is_known_to_be_finished(files):
+    quick_nemo_ext("report", "lora", cwd=files)
+    page = (files / "lora/report.html").read_text()
+    assert "What is this?" in page and "Expert load" in page
+    assert load_recipe(str(files / "lora/recipe.yaml")).model.lora.rank == 2
+    assert "has finished" in quick_nemo_ext("train", "lora/recipe.yaml", cwd=files)
+
+
+def test_exit_statuses(files):
+    assert "did you mean" in quick_nemo_ext("train", "tiny-grop", cwd=files, status=2)
+    (files / "mine.py").write_text(
+        "import os, signal\n"
+        "def broken(response): raise ValueError\n"
+        "def stop(response): os.kill(os.getppid(), signal.SIGUSR1); return 0\n"
+    )
+    quick_nemo_ext("train", *RUNS["lora"], "run.dir=a", "rewards=[mine.py:broken]", cwd=files, status=2)
+    quick_nemo_ext("train", *RUNS["lora"], "run.dir=c", "rollout.max_logprob_gap=1e-30", cwd=files, status=1)
+    quick_nemo_ext("train", *RUNS["lora"], "run.dir=b", "rewards=[mine.py:stop]", cwd=files, status=75)
