@@ -1,19 +1,53 @@
 """Files and folders that appear whole or not at all, whenever the process is killed."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO, TypeGuard
+
+from nemo_ext.errors import RunError
 
 _PARTIAL, _DELETED = ".partial", ".deleted"
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Replaces a file's text."""
+    with committed_file(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def committed_file(path: Path) -> Iterator[TextIO]:
+    """Yields a file to write, which takes the place of `path` if nothing goes wrong."""
     partial = path.with_name(path.name + _PARTIAL)
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
+    try:
+        with writing_to(path):
+            with partial.open("w", encoding="utf-8") as file:
+                yield file
+            _flush(partial)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
     partial.replace(path)
+
+
+def is_a_full_disk(error: BaseException) -> TypeGuard[OSError]:
+    """Or a quota that is used up."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing_to(path: Path | str) -> Iterator[None]:
+    """A write to a full disk fails without saying where."""
+    try:
+        yield
+    except OSError as error:
+        if is_a_full_disk(error):
+            raise RunError(f"cannot write {path}: {error.strerror}") from None
+        raise
 
 
 @contextmanager
@@ -24,9 +58,10 @@ def committed(folder: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            _flush(path)
+        with writing_to(folder):
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                _flush(path)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)  # or it would keep a full disk full
         raise

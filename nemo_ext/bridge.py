@@ -24,8 +24,9 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
+from nemo_ext.models.folders import locate
 from nemo_ext.models.layers import layer_settings
-from nemo_ext.models.pretrained import FAMILIES, Pretrained, locate
+from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.table import Row, Split
 
@@ -50,6 +51,7 @@ class Provider(GPTModelProvider):
 
 class Bridge(MegatronModelBridge):
     expert_layout: str | None = None
+    adapter: str | None = None
 
     def provider_bridge(self, hf_pretrained: Any) -> Provider:
         config = hf_pretrained.config
@@ -75,7 +77,7 @@ class Bridge(MegatronModelBridge):
         self, hf_pretrained: Any, megatron_model: Any, allowed_mismatched_params: Any = None
     ) -> Any:
         """Each rank reads its own slices. Bridge's loader would keep a stage's experts whole on every rank."""
-        pretrained = Pretrained(locate(str(hf_pretrained.model_name_or_path)))
+        pretrained = Pretrained(locate(self.adapter or str(hf_pretrained.model_name_or_path)))
         models = megatron_model if isinstance(megatron_model, list) else [megatron_model]
         for model in unwrap_model(models):
             WeightFiles(pretrained, self.expert_layout).load(model.pieces(pretrained.table), Train().bucket_bytes)
@@ -103,9 +105,12 @@ def mappings(table: Sequence[Row]) -> Iterator[Any]:
                 yield simple[row.split](spelling, *names)
 
 
-def register(expert_layout: str | None = None) -> None:
-    """Make AutoBridge use our model for each of our families in this process, in place of Bridge's own."""
-    Bridge.expert_layout = expert_layout
+def register(expert_layout: str | None = None, adapter: str | None = None) -> None:
+    """Make AutoBridge use our model for each of our families in this process, in place of Bridge's own.
+
+    `adapter` is the folder of a PEFT adapter of the model that AutoBridge is given, to be merged as it loads.
+    """
+    Bridge.expert_layout, Bridge.adapter = expert_layout, adapter
     for model_type in FAMILIES:
         source = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[CONFIG_MAPPING[model_type]]
         MegatronModelBridge.register_bridge(

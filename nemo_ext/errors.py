@@ -13,7 +13,10 @@ class WorkerFailure(RunError):
     """A worker crashed, died or hung. Starting it again may help."""
 
 
-class Suspended(Exception):
-    """The run was told to stop, and saved first. Running it again continues it."""
+class Suspended(BaseException):
+    """The run was told to stop, and saved what it could. Running it again continues it.
+
+    A signal handler may raise it anywhere, so like KeyboardInterrupt it passes `except Exception`.
+    """
 
     exit_status = 75  # EX_TEMPFAIL; the Slurm script requeues on it

@@ -1,8 +1,18 @@
-"""Prepares a process for a long job on a cluster."""
+"""Prepares a process for a long job on a cluster, and makes sure that it ends."""
 
+import os
 import resource
 import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing import resource_tracker
+
+import psutil
+
+_LINGERING_SECONDS = 5
 
 
 def keep_signals_blocked() -> None:
@@ -20,3 +30,31 @@ def allow_many_open_files() -> None:
     """Ray holds sockets to every worker, and the usual limit of 1024 is too low for a few nodes."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def kill_all(processes: Sequence[psutil.Process]) -> None:
+    """Kills them, and gives them a moment to go."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=1)
+
+
+def kill_children() -> None:
+    """For the end of a command: whatever users' code has started ends with it."""
+    kill_all(psutil.Process().children(recursive=True))
+
+
+def exit_despite_threads(status: int) -> None:
+    """Python waits at its exit for every thread. One that users' code has left blocked would hold a job's nodes."""
+
+    def watch() -> None:
+        time.sleep(_LINGERING_SECONDS)
+        others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+        if others:
+            print(f"warning: the thread {others[0].name} has not ended, and is left behind", file=sys.stderr)
+            kill_children()
+            sys.stdout.flush()
+            os._exit(status)
+
+    threading.Thread(target=watch, daemon=True).start()

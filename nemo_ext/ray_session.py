@@ -5,18 +5,22 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import auto_init_hook, ray_constants, services
+from ray._private import auto_init_hook, ray_constants, services, utils
 from ray._private.node import Node
 
+from nemo_ext import stopping
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError, WorkerFailure
+from nemo_ext.processes import kill_all
 
 # Or a thread that outlives our session would have Ray start a cluster of its own, with none of these precautions.
 auto_init_hook.enable_auto_connect = False
@@ -74,13 +78,20 @@ def _joined_ray(address: str) -> Iterator[None]:
     own = os.environ.get("NEMO_EXT_NODE_ADDRESS")
     try:
         with known_address(own):
-            ray.init(address, _node_ip_address=own, **_QUIET)
+            _init(address, _node_ip_address=own)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at cluster.address={address}: {error}") from None
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def join_the_drivers_ray(address: str) -> None:
+    """For a process that the driver has started, and that ends with it."""
+    own = os.environ.get("NEMO_EXT_NODE_ADDRESS") or ("127.0.0.1" if address.startswith("127.") else None)
+    with known_address(own):
+        _init(address, _node_ip_address=own)
 
 
 @contextmanager
@@ -90,32 +101,45 @@ def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
         )
     folder = short_temp_folder()
-    earlier = set(psutil.Process().children(recursive=True))
     with (
         mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         without_api_server(),
     ):
         try:
-            ray.init("local", num_cpus=LOGICAL_CPUS, include_dashboard=False, _temp_dir=folder, **_QUIET)
+            _init("local", num_cpus=LOGICAL_CPUS, include_dashboard=False, _temp_dir=folder)
             yield
         except (WorkerFailure, ray.exceptions.RayError, ConnectionError):
             if logs:
                 keep_ray_logs(folder, logs / "ray")
             raise
         finally:
-            _shut_down(set(psutil.Process().children(recursive=True)) - earlier)
+            _shut_down(_processes_of(folder))
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _shut_down(processes: set[psutil.Process]) -> None:
+def _init(address: str, **options: Any) -> None:
+    """Ray's handler of SIGTERM exits on the spot, which suits every command but a run that can save."""
+    without_its_handler = mock.patch.object(utils, "set_sigterm_handler") if stopping.is_listening() else nullcontext()
+    with stopping.keeping_the_signals(), without_its_handler:
+        ray.init(address, **options, **_QUIET)
+
+
+def _processes_of(session_root: str) -> list[psutil.Process]:
+    """Ray's daemons name their folder in their arguments. Any other child is the user's."""
+    processes = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(session_root in argument for argument in child.cmdline()):
+                processes += [child, *child.children(recursive=True)]
+    return processes
+
+
+def _shut_down(processes: list[psutil.Process]) -> None:
     """Ray leaves behind workers that are blocked in a collective, and any process that a worker started."""
-    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        stack.enter_context(stopping.deferring())
+        stack.callback(kill_all, processes)
         ray.shutdown()
-    finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(list(processes), timeout=1)
-        signal.signal(signal.SIGINT, on_interrupt)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.checkpoints.export import export_checkpoint
 from nemo_ext.checkpoints.lock import locked
-from nemo_ext.checkpoints.store import MODEL_FOLDER, STATE_FILE, TENSORS, State, list_checkpoints, new_checkpoint
+from nemo_ext.checkpoints.store import MODEL_FOLDER, STATE_FILE, TENSORS, State, list_checkpoints, new_checkpoint, prune
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.errors import RunError, UserError
 from tests.support.batches import mixed_groups
@@ -126,13 +126,13 @@ def save_to_a_full_disk(trainer, worker, run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))  # writes then fail as they do with no space left
     with (
         pytest.raises(RunError, match="cannot write the checkpoint"),
-        new_checkpoint(run, state(2), Checkpoint(keep_last=1)) as folder,
+        new_checkpoint(run, state(2)) as folder,
     ):
         worker.save(folder)
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, tmp_path):
-    with new_checkpoint(tmp_path, state(1), Checkpoint()) as folder:
+    with new_checkpoint(tmp_path, state(1)) as folder:
         (folder / "content").write_text("kept")
     on_ranks(recipe_for(model_dir), save_to_a_full_disk, tmp_path)
     (only,) = (tmp_path / "checkpoints").iterdir()
@@ -141,8 +141,9 @@ def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, t
 
 def test_the_last_and_the_best_are_kept_and_partial_folders_ignored(tmp_path):
     for step, score in enumerate([0.2, 0.9, None, 0.5, 0.1], start=1):
-        with new_checkpoint(tmp_path, state(step, score), Checkpoint(keep_last=2)):
+        with new_checkpoint(tmp_path, state(step, score)):
             pass
+        prune(tmp_path, Checkpoint(keep_last=2))
     (tmp_path / "checkpoints" / "step-000006.partial").mkdir()
     assert [State.read(path).step for path in list_checkpoints(tmp_path)] == [2, 4, 5]
 

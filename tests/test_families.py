@@ -175,7 +175,7 @@ def test_the_older_flat_files_load_and_keep_their_keys_on_export(family, tmp_pat
     write_tiny_model(new, like=old)
     model = Pretrained(new)
     assert model.shape.hidden == 128 and model.family.rotary_axes() == [0] * 4 + [1] * 6 + [2] * 6
-    copy_side_files(new, old, "float32", model.chat.resizer(Data(max_pixels=200_000)))
+    copy_side_files([new], old, "float32", model.chat.resizer(Data(max_pixels=200_000)))
     assert read_json(old / "preprocessor_config.json")["max_pixels"] == 200_000
     assert read_json(old / "config.json")["torch_dtype"] == "float32"
 

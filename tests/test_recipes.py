@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nemo_ext.config.layout import plan_layout
-from nemo_ext.config.loading import load_recipe, save_recipe, shipped_recipes
+from nemo_ext.config.loading import load_recipe, shipped_recipes, to_yaml
 from nemo_ext.errors import UserError
 from tests.support.command import REPOSITORY
 
@@ -33,7 +33,7 @@ def test_prompts_stay_text_through_files_overrides_and_saving(tmp_path):
     (tmp_path / "mine.yaml").write_text(f"defaults: tiny-sft\ndata:\n  system_prompt: '{text}'")
     recipe = load_recipe(str(tmp_path / "mine.yaml"), [f"data.prompt_template={text}", "run.dir=a ${b}: 007"])
     assert recipe.data.system_prompt == recipe.data.prompt_template == text and recipe.run.dir == "a ${b}: 007"
-    save_recipe(recipe, tmp_path / "saved.yaml")
+    (tmp_path / "saved.yaml").write_text(to_yaml(recipe.model_dump(mode="json")))
     assert load_recipe(str(tmp_path / "saved.yaml")) == recipe
 
 

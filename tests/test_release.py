@@ -3,8 +3,6 @@
 import importlib.util
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +12,9 @@ from nemo_ext.monitor.metrics import read_metrics
 from tests.released.runs import RUNS
 from tests.released.surface import surface
 from tests.support.models import assert_same_weights, weights_in
+from tests.support.released import RELEASED, unpack_released_files
 from tests.support.without_ray import quick_nemo_ext
 
-RELEASED = Path(__file__).parent / "released"
 CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
 IMPORT_PATHS = [
     *(f"nemo_ext:{name}" for name in ("Learner", "UserError", "RunError")),
@@ -27,9 +25,7 @@ IMPORT_PATHS = [
 
 @pytest.fixture
 def files(tmp_path):
-    with tarfile.open(RELEASED / "files.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpack_released_files(tmp_path)
 
 
 def assert_close_weights(folder, expected):

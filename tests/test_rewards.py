@@ -8,12 +8,14 @@ import psutil
 import pytest
 
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Faults
 from nemo_ext.errors import UserError
 from nemo_ext.experience.answering import Answered
+from nemo_ext.rewards.arguments import Problem, Response
 from nemo_ext.rewards.builtin import BUILT_IN, answer_format, exact_match
-from nemo_ext.rewards.functions import Problem, Response
 from nemo_ext.rewards.health import RewardHealth
 from nemo_ext.rewards.pool import Rewards
+from nemo_ext.rewards.scores import Scores
 from tests.support.command import nemo_ext
 
 SUPPORT = "tests.support.rewards"
@@ -149,15 +151,18 @@ class Env:
 
 
 def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward_is_reported(caplog):
-    values = np.array([[1, 0.5], [np.nan, 0.5], [0, 0.5]])
-    group = Answered(mock.Mock(), list("abc"), values, values.sum(1)).group()
+    def scores(*values):
+        return Scores(np.array(values), np.ones((len(values), 2), bool), np.ones(2), failures=["why"])
+
+    right, failed, wrong = [1, 0.5], [np.nan, 0.5], [0, 0.5]
+    group = Answered(mock.Mock(), list("abc"), scores(right, failed, wrong)).group()
     assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])
-    health = RewardHealth(["lively", "flat"])
+    health = RewardHealth(["lively", "flat"], Faults())
     for _ in range(5):
-        health.check(values, ["why"])
+        health.check("train", [("charts", scores(right, failed, wrong))])
     assert "flat has been 0.5" in caplog.text and "lively has" not in caplog.text
     with pytest.raises(UserError, match="failed on 2 of 3 answers; for one, why"):
-        health.check(values[[0, 1, 1]], ["why"])
+        health.check("train", [("charts", scores(right, failed, failed))])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from nemo_ext.config.data import Data
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.records import to_sample
 from nemo_ext.errors import UserError
-from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext

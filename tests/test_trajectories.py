@@ -16,6 +16,7 @@ from nemo_ext.experience.recorded import to_group
 from nemo_ext.experience.rollouts import GroupRollouts
 from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.packing.planner import Planner
+from nemo_ext.rewards.scores import Scores
 from tests.support.batches import noise
 from tests.support.command import nemo_ext
 from tests.support.models import assert_same_weights, recipe_for, weights_in
@@ -157,11 +158,13 @@ def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_p
 def test_dynamic_sampling_replaces_groups_whose_first_reward_is_flat(rounds, batches, kept, model_dir):
     def answered(index):
         scores = np.array([[0, 0.1], [index in (1, 4, 5), 0.2]])
-        return Answered(mock.Mock(sample=mock.Mock(id=index)), ["a", "b"], scores, scores.sum(1))
+        return Answered(
+            mock.Mock(sample=mock.Mock(id=index)), ["a", "b"], Scores(scores, np.ones((2, 2), bool), np.ones(2))
+        )
 
     answerer = mock.Mock(describe=lambda *_: {})
     answerer.answer.side_effect = [[answered(index), answered(index + 1)] for index in (0, 2, 4)]
     recipe = recipe_for(model_dir, f"algorithm.dynamic_sampling={rounds}", "algorithm.prompts_per_step=2")
-    groups = GroupRollouts(recipe, mock.Mock(), answerer, None)._sample(1, {})
+    groups = GroupRollouts(recipe, mock.MagicMock(), answerer, None)._sample(1, {})
     assert [group.sample_id for group in groups] == kept
     assert len({call.args[2] for call in answerer.answer.mock_calls}) == batches  # each with seeds of its own

@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import save_file
 
 from nemo_ext.errors import UserError
-from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.models.writing import write_weights

@@ -21,6 +21,11 @@ class TrainingItem:
     old_logprobs: np.ndarray | None = None
     reference_logprobs: np.ndarray | None = None
 
+    @property
+    def old_is_sampled(self) -> bool:
+        """Whether the old log-probs are the sampler's, so that they say nothing about the trainer."""
+        return self.old_logprobs is not None and self.old_logprobs is self.trajectory.sampler_logprobs
+
 
 def mini_batches(groups: Sequence[TrajectoryGroup], recipe: Recipe) -> list[list[TrainingItem]]:
     """Groups stay whole, so that their prompts stay shared."""

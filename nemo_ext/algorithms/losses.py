@@ -21,6 +21,7 @@ class Targets:
     old_logprobs: Tensor | None = None  # None: the weights have not changed since the rollout
     reference_logprobs: Tensor | None = None
     sampler_logprobs: Tensor | None = None
+    old_is_sampled: Tensor | None = None  # where the old log-probs are the sampler's own
 
 
 type Objective = Callable[[Tensor, Tensor, Targets, Algorithm], tuple[Tensor, Tensor]]
@@ -38,7 +39,8 @@ def compute_loss(
     losses, metrics = _policy_loss(logprobs, targets, settings, objective) if settings.is_rl else (-logprobs, {})
     if targets.reference_logprobs is not None:
         log_ratio = _bounded(targets.reference_logprobs - logprobs)
-        metrics["kl_penalty"] = log_ratio.expm1() - log_ratio
+        penalty = log_ratio.expm1() - log_ratio
+        metrics["kl_penalty"] = penalty if settings.kl_cap is None else penalty.clamp(max=settings.kl_cap)
         losses = losses + settings.kl_coef * metrics["kl_penalty"]
     if settings.entropy_coef:
         losses = losses - settings.entropy_coef * entropy
@@ -52,9 +54,13 @@ def _policy_loss(
     losses, is_clipped = objective(logprobs, old, targets, settings)
     metrics = {"clip_fraction": is_clipped.float()}
     if targets.sampler_logprobs is not None:
-        gap = _bounded(old - _or_else(targets.sampler_logprobs, old))
-        metrics |= {"token_mult_prob_error": gap.abs().exp(), "logprob_gap": gap.abs()}
+        trainers = (
+            old if targets.old_is_sampled is None else torch.where(targets.old_is_sampled, logprobs.detach(), old)
+        )
+        distance = _bounded(trainers - _or_else(targets.sampler_logprobs, trainers)).abs()
+        metrics |= {"token_mult_prob_error": distance.exp(), "logprob_gap": distance}
         if settings.importance_sampling != "none":
+            gap = _bounded(old - _or_else(targets.sampler_logprobs, old))
             if settings.importance_sampling == "sequence":
                 gap = _bounded(_sum_by_answer(gap, targets.trajectory))
             metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)

@@ -13,13 +13,15 @@ from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from nemo_ext.atomic import committed
+from nemo_ext.checkpoints.integrity import whole_state
 from nemo_ext.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
 from nemo_ext.errors import UserError
 from nemo_ext.files import require_empty
 from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
+from nemo_ext.models.folders import locate, portable_name
 from nemo_ext.models.lora import AdapterTable, adapter_tensor
 from nemo_ext.models.matrices import matrix_shape
-from nemo_ext.models.pretrained import Pretrained, locate, portable_name
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.writing import copy_side_files, write_weights
 
@@ -29,8 +31,8 @@ def export_checkpoint(
 ) -> int:
     """Returns the step that was exported. A LoRA checkpoint is merged into its base, unless `adapter` is set."""
     checkpoint = find_checkpoint(path)
-    state = State.read(checkpoint)
     require_empty(folder, "the export")
+    state = whole_state(checkpoint)
     if (adapter or base) and not state.lora.rank:
         raise UserError(f"{checkpoint} was not trained with LoRA, so --adapter and --base do not apply")
     model = Pretrained(checkpoint / MODEL_FOLDER)
@@ -41,7 +43,7 @@ def export_checkpoint(
             stored.write(partial, rows.whole, base or str(state.base))
         else:
             read = _merging(rows, state, base) if state.lora.rank else rows.read
-            copy_side_files(model.folder, partial, str(rows.dtype).removeprefix("torch."))
+            copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
             buckets = fill_buckets(plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes), read)
             write_weights(partial, model.tensor_shapes, rows.dtype, buckets)
     return state.step

@@ -1,5 +1,6 @@
 """A run's checkpoints on disk: finding them, committing one, and deciding which to keep."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,14 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from nemo_ext.atomic import committed, remove, remove_leftovers
+from nemo_ext.checkpoints.checksums import Damaged, verify_checksums, write_checksums
 from nemo_ext.config.model import Lora
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
 from nemo_ext.models.reading import WeightFiles
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STATE_FILE, ARRAYS_FILE, TENSORS, MODEL_FOLDER = "state.json", "state.safetensors", "tensors", "model"
@@ -41,24 +45,33 @@ class State(BaseModel):
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
-        content = read_json(checkpoint / STATE_FILE)
+        """Without a look at the checksums."""
+        try:
+            content = read_json(checkpoint / STATE_FILE)
+        except UserError as error:
+            raise Damaged(str(error)) from None
         if (version := content.get("format_version")) != FORMAT_VERSION:
             raise UserError(f"{checkpoint} has format version {version}, and this release reads {FORMAT_VERSION}")
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise UserError(f"{checkpoint / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
+            raise Damaged(f"{checkpoint / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first. Folders that were never committed have other names."""
     found = (path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    """By its name."""
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def find_checkpoint(path: Path) -> Path:
     """A checkpoint as it is, or a run folder's newest."""
-    if (path / STATE_FILE).exists():
+    if (path / STATE_FILE).exists() or (path / TENSORS / ".metadata").exists():
         return path
     for run in (path, path.parent if path.name == "checkpoints" else path):
         if found := list_checkpoints(run):
@@ -67,16 +80,27 @@ def find_checkpoint(path: Path) -> Path:
 
 
 @contextmanager
-def new_checkpoint(run: Path, state: State, settings: Checkpoint) -> Iterator[Path]:
-    """Yields the folder to fill. Old checkpoints go only once the new one is committed."""
+def new_checkpoint(run: Path, state: State, hashes: dict[Path, str] | None = None) -> Iterator[Path]:
+    """Yields the folder to fill. Files whose hashes are put in `hashes` meanwhile are not read again."""
     remove_leftovers(run / "checkpoints")
     with committed(run / "checkpoints" / f"step-{state.step:06}") as folder:
         yield folder
         (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
-    checkpoints = list_checkpoints(run)
-    kept = set(checkpoints[-settings.keep_last :])
-    scores = {path: score for path in checkpoints if (score := State.read(path).score) is not None}
+        write_checksums(folder, hashes or {})
+
+
+def prune(run: Path, settings: Checkpoint) -> None:
+    """Keeps the newest and the best. One that is visibly damaged is left alone, and stands in for no sound one."""
+    states = {}
+    for path in list_checkpoints(run):
+        try:
+            verify_checksums(path, only=lambda name: name == STATE_FILE)
+            states[path] = State.read(path)
+        except UserError as error:
+            log.warning("%s. That checkpoint is passed over, and can be deleted", error)
+    kept = set(list(states)[-settings.keep_last :])
+    scores = {path: state.score for path, state in states.items() if state.score is not None}
     if settings.keep_best and scores:
         kept.add(max(reversed(scores), key=scores.__getitem__))
-    for path in set(checkpoints) - kept:
+    for path in states.keys() - kept:
         remove(path)

@@ -1,11 +1,12 @@
 """The `nemo-ext` command."""
 
+import atexit
 import logging
 import sys
 
 from nemo_ext.cli.commands import app
 from nemo_ext.errors import RunError, Suspended, UserError
-from nemo_ext.processes import keep_signals_blocked
+from nemo_ext.processes import exit_despite_threads, keep_signals_blocked, kill_children
 from nemo_ext.quiet import quiet_libraries
 
 
@@ -17,6 +18,19 @@ class _Printer(logging.Handler):
 
 
 def main() -> None:
+    """Runs the command, and ends the process whatever it has left running."""
+    atexit.register(kill_children)  # first, so that it runs after every library's own cleaning up
+    status = 1
+    try:
+        _run()
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+    finally:
+        exit_despite_threads(status)
+
+
+def _run() -> None:
     keep_signals_blocked()
     quiet_libraries()
     log = logging.getLogger("nemo_ext")

@@ -7,10 +7,12 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 import typer
 
+from nemo_ext import stopping
 from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load
 from nemo_ext.cli.data_commands import data
 from nemo_ext.errors import UserError
@@ -48,11 +50,13 @@ def demo(
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a recipe, or resume it where run.dir has a checkpoint."""
-    settings = load(recipe, overrides)
-    from nemo_ext.jobs.demo_assets import with_demo_assets
-    from nemo_ext.jobs.train import train
-
-    train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
+    with stopping.listening():
+        with stopping.deferring():  # an import does not survive an interruption
+            settings = load(recipe, overrides)
+            from nemo_ext.jobs.demo_assets import with_demo_assets
+            from nemo_ext.jobs.train import train
+        stopping.stop_if_signalled()
+        train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
 
 
 @app.command()
@@ -70,6 +74,25 @@ def score(
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
     print(f"The log-probs are in {out}")
+
+
+@app.command()
+def reward(
+    recipe: RecipeName,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows with response, answer and any other columns.")],
+    out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
+    overrides: Overrides = None,
+) -> None:
+    """Score given answers with a recipe's rewards, without a model."""
+    settings = load(recipe, overrides)
+    from nemo_ext.jobs.score_answers import score_answers
+
+    summary = score_answers(settings, file, out)
+    if summary.rewards:
+        print(f"{len(summary.rewards)} answers have a reward, with a mean of {fmean(summary.rewards):.3f}")
+    if summary.failures:
+        print(f"{len(summary.failures)} have none; for one, {summary.failures[0]}")
+    print(f"The scores are in {out}")
 
 
 @app.command("eval")
@@ -207,6 +230,9 @@ def import_recipe(
     if out is not None and out.exists():
         raise UserError(f"{out} already exists; choose another --out")
     imported = import_recipe(file)
+    from nemo_ext.jobs.fit_imported import fit_to_its_gpus
+
+    fit_to_its_gpus(imported)
     print(imported.report(), file=sys.stderr)
     if out is None:
         print(imported.as_yaml(), end="")
@@ -224,7 +250,7 @@ def tiny_model(
     """Write a small random model."""
     require()
     from nemo_ext.demo.model import write_demo_model
-    from nemo_ext.models.pretrained import locate
+    from nemo_ext.models.folders import locate
     from nemo_ext.models.tiny import write_tiny_model
 
     if like and family:

@@ -1,11 +1,19 @@
 """Prints what `data check` found."""
 
+import re
 from typing import Any
 
+from nemo_ext.data.row_warnings import RowWarning
+
 _PROBLEMS_SHOWN = 20
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]{1,40}>)\1{2,}")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on them
 
 
 def show_data_report(report: dict[str, Any]) -> None:
+    """The rows that were asked for, the totals, the warnings and the problems."""
+    for row in report.get("shown", []):
+        _show_row(row)
     print(
         "{rows} rows, {usable} usable, with {images} images; {answers} have an answer. Content: {digest}".format(
             **report
@@ -18,7 +26,17 @@ def show_data_report(report: dict[str, Any]) -> None:
             f"{gain}x at {length}" for length, gain in sharing["decoder_saving_by_answer_tokens"].items()
         )
         print(f"With groups of {sharing['group_size']}, sharing cuts the decoder's tokens by {savings} answer tokens")
+    for warning in report["warnings"]:
+        print("warning:", RowWarning(**warning).describe(f"{report['rows']} rows"))
     for problem in report["problems"][:_PROBLEMS_SHOWN]:
         print("{file}, row {row}: {message}".format(**problem))
     if (more := len(report["problems"]) - _PROBLEMS_SHOWN) > 0:
         print(f"and {more} more; --json lists them all")
+
+
+def _show_row(row: dict[str, Any]) -> None:
+    text = "".join(f"⟦{run['text']}⟧" if run["is_target"] else run["text"] for run in row["runs"])
+    text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
+    print(f"--- {row['row']}" + (", with the tokens that carry loss in ⟦ ⟧" if row["targets"] else ""))
+    print(_UNPRINTABLE.sub(lambda character: repr(character[0])[1:-1], text))
+    print(f"--- answer: {row['answer']!r}\n")

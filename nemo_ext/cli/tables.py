@@ -50,7 +50,8 @@ def show_checks(checks: Sequence[Check]) -> None:
 def show_evaluation(result: dict[str, Any]) -> None:
     low, high = result["interval"]
     print(f"{result['weights']}: {result['rows']} rows, {result['samples']} of each")
-    print(f"  accuracy {result['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f})")
+    measure = "score" if result["accuracy"] is None else "accuracy"
+    print(f"  {measure} {result[measure]:.3f} (95% interval {low:.3f} to {high:.3f})")
     for k, share in result["pass_at"].items():
         print(f"  pass@{k} {share:.3f}")
     for name, value in result["details"].items():

@@ -18,6 +18,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from nemo_ext.atomic import is_a_full_disk
 from nemo_ext.cluster.hangs import describe_hang
 from nemo_ext.errors import RunError, UserError, WorkerFailure
 from nemo_ext.ports import free_port
@@ -33,7 +34,7 @@ _CACHES = (
     "FLASHINFER_WORKSPACE_BASE",
     "MEGATRON_CONFIG_LOCK_DIR",
 )
-_STORAGE_CALLS = ("build", "save", "load", "export", "export_adapter")
+_STORAGE_CALLS = ("build", "save", "load", "export", "export_adapter", "hash_written", "hash_share")
 _GRACE_SECONDS = 2  # for the failure that caused the others to come in
 
 
@@ -74,7 +75,9 @@ class _Host:
         faulthandler.dump_traceback_later(0.9 * self._limits.seconds_for(method), file=self._log)
         try:
             return getattr(self._worker, method)(*args)
-        except Exception:
+        except Exception as error:
+            if is_a_full_disk(error):  # a restart would not help, and the log may be on that disk
+                raise RunError(f"a worker cannot {method}: {error}") from None
             traceback.print_exc(file=self._log)
             self._log.flush()
             raise

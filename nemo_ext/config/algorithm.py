@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_ext.config.section import Fraction, Section
 
@@ -44,6 +44,8 @@ class Algorithm(Section):
     """Whether every token counts equally, or every answer, or the sum is divided by the length limit."""
     kl_coef: NonNegativeFloat = 0.0
     """Weight of the KL penalty towards the starting model. At 0 no reference model is built."""
+    kl_cap: PositiveFloat | None = 10.0
+    """A token's KL term is cut off here, and has no gradient beyond. `null` leaves it unbounded."""
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"

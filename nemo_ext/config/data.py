@@ -1,9 +1,9 @@
 """The keys that name the data, and say how its rows are read."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from pydantic import field_validator as check_key
 from pydantic import model_validator as check_section
 
@@ -11,6 +11,17 @@ from nemo_ext.config.section import Section
 
 # A bare {} counts too, but not the one in \boxed{}.
 QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name} is not a text encoding that Python knows, as cp1252 and gbk are") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class Columns(Section):
@@ -28,6 +39,7 @@ class Source(Section):
     name: str | None = None
     image_dir: str | None = None
     columns: Columns | None = None
+    encoding: Encoding | None = None
 
     @check_section(mode="before")
     @classmethod
@@ -44,7 +56,7 @@ def as_sources(sources: Sources | None) -> list[Source]:
 
 class Data(Section):
     train: Sources | None = Field(default=None, min_length=1)
-    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns}`."""
+    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns, encoding}`."""
     validation: Sources | None = Field(default=None, min_length=1)
     """Held-out rows, named likewise. Without them, nothing is validated."""
     trajectories: str | None = None
@@ -52,16 +64,24 @@ class Data(Section):
     allow_training_without_logprobs: bool = False
     """In those, also train on plain assistant messages."""
     columns: Columns = Columns()
+    ignored_columns: list[str] = []
+    """Columns that are neither read nor warned about. A reward still finds them in `row`."""
+    choice_answer: Literal["auto", "letter", "index", "index_from_1", "text"] = "auto"
+    """How the answer of a multiple-choice row names its option."""
+    encoding: Encoding | None = None
+    """Of CSV and JSON files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     on_bad_row: Literal["stop", "skip"] = "stop"
     """What a malformed row does. Skipped rows are named and counted."""
     allow_urls: bool = False
     """Fetch images that rows give as http or https addresses."""
     image_dir: str | None = None
-    """Where relative image paths start. By default the file's folder, its parent, then `png/` and `images/`."""
+    """Where relative image paths start. By default the file's folder, else its parent, `png/` or `images/`."""
     system_prompt: str | None = None
     """Added to rows that have no system message."""
     prompt_template: str | None = None
-    """Wraps the first user message, which takes the place of `{question}`."""
+    """Wraps the first user message, which takes the place of `{question}`. It may place `{choices}`."""
+    images_first: bool = False
+    """Put the first user message's images before all of its text and the template's, as NeMo-RL does."""
     min_pixels: PositiveInt | None = None
     """Smaller images are enlarged. By default the checkpoint's limit."""
     max_pixels: PositiveInt | None = None

@@ -7,7 +7,7 @@ from typing import get_args
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from nemo_ext.config.data import Sources
+from nemo_ext.config.data import Encoding, Sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.section import Section
 
@@ -23,11 +23,18 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 KEYS = dict(_walk(Recipe, ""))
 
 
+def is_a_section(key: str) -> bool:
+    """Whether the schema has keys below this one."""
+    return any(each.startswith(f"{key}.") for each in KEYS)
+
+
 def takes_text(key: str, text: str) -> bool:
     """Whether an override's value stands as it was typed, and is not read as YAML."""
     if key not in KEYS or text == "null":
         return False
-    return KEYS[key].annotation in (str, str | None) or (KEYS[key].annotation == Sources | None and text[:1] != "[")
+    return KEYS[key].annotation in (str, str | None, Encoding | None) or (
+        KEYS[key].annotation == Sources | None and text[:1] != "["
+    )
 
 
 def nearest_key(key: str) -> str:

@@ -11,10 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from nemo_ext.atomic import write_atomically
 from nemo_ext.config.algorithm import PRESETS
-from nemo_ext.config.keys import explain, takes_text
+from nemo_ext.config.keys import explain, is_a_section, takes_text
 from nemo_ext.config.schema import Recipe
+from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -47,13 +47,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"recipe {name}: {error.full_key}: {str(error).splitlines()[0]}") from None
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
-    """Write every key, in a form that loads back to the same recipe."""
-
-    write_atomically(path, to_yaml(recipe.model_dump(mode="json")))
-
-
 def to_yaml(settings: dict[str, Any]) -> str:
+    """In a form that loads back to the same recipe."""
+
     def escaped(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: escaped(item, name) for name, item in value.items()}
@@ -88,43 +84,13 @@ def _find_default(name: str, child: Path) -> Path:
     raise UserError(f"{child}: defaults names {name}, which is not beside it or among the shipped configs and recipes")
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-6 as a number and refuses a key given twice, where plain YAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" * ("'\\t'" in str(error.problem))
-        raise UserError(f"{origin}{line}: {error.problem}{hint}") from None
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{origin} cannot be read as YAML: {error}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{origin} is not UTF-8 text") from None
-
-
 def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through defaults")
     content = parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections of keys, such as model: and train:")
+    content = _without_dotted_keys(content, "", path)
     # A section whose keys are all commented out changes nothing.
     content = {key: value for key, value in content.items() if value is not None}
     data = content.get("data")
@@ -145,6 +111,29 @@ def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
         return merged
     except TypeError:
         raise UserError(f"{path} has a list where its defaults have a section, or the reverse") from None
+
+
+def _without_dotted_keys(content: dict, prefix: str, path: Path) -> dict:
+    """`train.lr: 0.5` means in a file what it means as an override. Keys within options are the user's own."""
+    nested: dict = {}
+    for key, value in content.items():
+        name, *inner = key.split(".", 1) if isinstance(key, str) else [key]
+        value = {inner[0]: value} if inner else value
+        if isinstance(value, dict) and is_a_section(f"{prefix}{name}"):
+            value = _without_dotted_keys(value, f"{prefix}{name}.", path)
+        _add(nested, name, value, f"{path}: the key {prefix}")
+    return nested
+
+
+def _add(section: dict, name: Any, value: Any, where: str) -> None:
+    if section.get(name) is None:
+        section[name] = value
+    elif isinstance(section[name], dict) and isinstance(value, dict):
+        section[name] = dict(section[name])  # an alias may share it
+        for inner, item in value.items():
+            _add(section[name], inner, item, f"{where}{name}.")
+    elif value is not None:
+        raise UserError(f"{where}{name} appears twice")
 
 
 def _make_way_for(config: DictConfig, name: Any) -> None:

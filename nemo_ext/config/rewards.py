@@ -1,7 +1,8 @@
 """The keys of a reward."""
 
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import Field
 from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
@@ -14,6 +15,10 @@ class Reward(Section):
     """Its share of the total reward."""
     options: dict[str, Any] = {}
     """Keyword arguments for the function."""
+    sources: list[str] | None = Field(default=None, min_length=1)
+    """Score only the rows whose `data_source`, or else whose source's `name`, is among these."""
+    completions: Literal["text", "messages"] | None = None
+    """For a function written for TRL. By default `messages`, if the row has messages or images."""
 
     @check_section(mode="before")
     @classmethod

@@ -40,13 +40,13 @@ class Rollout(Section):
     replay_routes: bool = False
     """Make the trainer use the experts that the sampler chose."""
     max_logprob_gap: PositiveFloat | None = None
-    """Stop if sampler and trainer differ by more on the first step, on average. By default 0.2, or 0.02 in fp32."""
+    """Stop if sampler and trainer first differ by more, on average. By default 0.2; 0.02 in fp32; 6 for ART groups."""
     vllm_options: dict[str, Any] = {}
     """More arguments for `vllm.LLM`."""
     reward_workers: PositiveInt = 2
     """Processes that run the rewards."""
     reward_timeout: PositiveFloat = 30
-    """Seconds that one reward may take over one answer."""
+    """Seconds that one reward may take over one answer, or over a group if it takes one."""
     save: bool = False
     """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
 

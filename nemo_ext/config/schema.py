@@ -124,6 +124,14 @@ class Faults(Section):
     """How often the run restarts from its checkpoint after a worker fails."""
     engine_restarts: NonNegativeInt = 3
     """How often failed generation replicas are replaced before the whole run restarts."""
+    nonfinite_updates: PositiveInt = 5
+    """The run has diverged, and stops, after this many updates in a row whose gradient is not finite."""
+    reward_failures: Fraction = 0.5
+    """The share of a batch's answers whose reward may fail. Above it, the run stops."""
+    reward_failures_by_source: dict[str, Fraction] = {}
+    """That share for single sources, whose failures then do not count towards the batch's."""
+    reward_failure_steps: PositiveInt = 3
+    """One source stops the run when it is above its share in this many batches in a row."""
 
 
 class Monitoring(Section):
@@ -131,6 +139,10 @@ class Monitoring(Section):
     """Write the metrics to `tensorboard/`."""
     wandb_project: str | None = None
     """Also send them to this Weights & Biases project."""
+    wandb_entity: str | None = None
+    """The team that has that project. By default your own."""
+    wandb_name: str | None = None
+    """The run's name there. By default that of its folder."""
     snapshot_every: NonNegativeInt = 10
     """Steps between snapshots of sample groups and expert load, for the report. 0 takes none."""
     snapshot_groups: NonNegativeInt = 2
@@ -144,7 +156,7 @@ class Recipe(Section):
     model: Model
     data: Data = Data()
     rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
-    """Summed by weight. The first is reported as accuracy."""
+    """Summed by weight. The first that applies to a row gives its accuracy."""
     algorithm: Algorithm = Algorithm()
     rollout: Rollout = Rollout()
     tools: Tools = Tools()

@@ -26,6 +26,8 @@ class Tools(Section):
     """An OpenThinkIMG controller: its URL, or a JSON file that holds `controller_addr`."""
     server_tools: list[str] = []
     """The server's tools to offer, such as `Point`."""
+    server_concurrency: PositiveInt = 2
+    """Calls of one of those that are sent at the same time. A worker serves one, and the wait there is timed."""
     server_retries: NonNegativeInt = 2
     """Further attempts, within `timeout`, when the server cannot be reached."""
     server_reply_mb: PositiveFloat = 32

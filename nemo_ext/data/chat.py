@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.config.data import Data
+from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.tokenizer import Tokenizer
@@ -18,14 +19,21 @@ from nemo_ext.trajectory import Image, ImageSpan, Trajectory
 # Unicode reserves this code point for a program's internal use.
 _TYPED = "\ufdd0"
 _NOT_A_CHARACTER = re.compile(f"[{_TYPED}\ud800-\udfff]")
+_THINK_TAG = re.compile("</?think>")
 _OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
 
 type MakeResizer = Callable[[Tokenizer, int | None, int | None], ImageResizer]
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, image_token_id: int, make_resizer: MakeResizer | None = None) -> None:
-        self.tokenizer, self._make_resizer = tokenizer, make_resizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        image_token_id: int,
+        make_resizer: MakeResizer | None = None,
+        box_form: BoxForm | None = None,
+    ) -> None:
+        self.tokenizer, self._make_resizer, self.box_form = tokenizer, make_resizer, box_form
         self._image_token_id = image_token_id
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
@@ -47,9 +55,28 @@ class ChatEncoder:
         return self._tokenize(self._render(sample, open_turn=True), images, targets=[])
 
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
-        """The whole conversation. Each assistant turn is a target, with the token that ends it."""
+        """The whole conversation. Each assistant turn that is not marked is a target, with the token that ends it."""
         text = self._render(sample, open_turn=False)
-        return self._tokenize(text, images, targets=[turn.span(1) for turn in self._assistant_turn.finditer(text)])
+        targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
+        turns = [message for message in sample.messages if message.role == "assistant"]
+        if marks := [turn.marked_by for turn in turns if turn.marked_by]:
+            if len(targets) != len(turns):
+                raise UserError(f"the chat template merges or drops assistant turns, so {marks[0]} cannot be applied")
+            targets = [span for span, turn in zip(targets, turns, strict=True) if not turn.marked_by]
+        return self._tokenize(text, images, targets)
+
+    def left_out(self, sample: Sample) -> list[str]:
+        """A warning for each kind of text in the sample that the template does not show."""
+        if [message.role for message in sample.messages] in (["user"], ["system", "user"]):
+            return []
+        text, position, warnings = self._render(sample, open_turn=False).replace(_TYPED, ""), 0, []
+        for index, message in enumerate(sample.messages):
+            for kind, piece in _pieces_to_show(message, is_first=index == 0):
+                if (found := text.find(piece, position)) < 0:
+                    warnings.append(f"the model's chat template leaves out {kind}")
+                else:
+                    position = found + len(piece)
+        return warnings
 
     def continuation(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
         """What the template puts between the token that ends one assistant turn and the start of the next."""
@@ -106,7 +133,7 @@ class ChatEncoder:
             return value
         if invalid := _NOT_A_CHARACTER.search(value):
             raise UserError(f"the text holds U+{ord(invalid[0]):04X}, which is not a Unicode character")
-        return self._control.sub(lambda token: token[0][0] + _TYPED + token[0][1:], value)
+        return self._control.sub(_marked, value)
 
     def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
         offset = 0
@@ -158,6 +185,22 @@ class ChatEncoder:
         if self._takes_strings and all(item["type"] == "text" for item in content):
             return {"role": message.role, "content": message.text, **message.extras}
         return {"role": message.role, "content": content or [{"type": "text", "text": ""}], **message.extras}
+
+
+def _marked(token: re.Match) -> str:
+    return token[0] if token[0] in GROUNDING_TOKENS else token[0][0] + _TYPED + token[0][1:]
+
+
+def _pieces_to_show(message: Message, is_first: bool) -> Iterator[tuple[str, str]]:
+    """A turn's texts in order, each with what a warning would call it. Templates re-space reasoning."""
+    if reasoning := message.extras.get("reasoning_content", "").strip():
+        yield "reasoning_content; to train it, put it in the content or use a Thinking model", reasoning
+    kind = "a system message that is not the first turn" if message.role == "system" and not is_first else None
+    for part in message.parts:
+        if isinstance(part, str):
+            *thoughts, said = _THINK_TAG.split(part)
+            yield from (("the reasoning of earlier turns", text.strip()) for text in thoughts)
+            yield kind or f"the text of a turn of role {message.role}", said.strip()
 
 
 def printable(text: str) -> str:

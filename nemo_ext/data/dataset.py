@@ -8,11 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from PIL.Image import Image as Picture
+
 from nemo_ext.config.data import Data, Sources, as_sources
 from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.grounding import with_objects
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.rows import BadRow, Rows
-from nemo_ext.data.sample import Sample
+from nemo_ext.data.images import RowImages
+from nemo_ext.data.limits import LONGEST_TOKEN
+from nemo_ext.data.row_warnings import RowWarnings
+from nemo_ext.data.rows import BadRow, Rows, SetAside
+from nemo_ext.data.sample import ImageSize, Sample, count_characters, why_nothing_to_learn
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Image, Trajectory
 
@@ -33,6 +40,8 @@ class Example:
 
 
 class Dataset:
+    """Rows as a recipe sees them. It sets aside, skips and counts those that cannot be trained on."""
+
     def __init__(
         self,
         sources: Sources,
@@ -41,16 +50,18 @@ class Dataset:
         *,
         as_prompts: bool,
         max_images: int | None = None,
-        answer_needed_by: str | None = None,
+        require: Callable[[Sample], None] = lambda sample: None,
         introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
     ) -> None:
+        """`require` raises a UserError for a row that lacks something which the run needs."""
         self.rows = Rows(as_sources(sources), settings)
-        self._settings, self._chat, self._as_prompts = settings, chat, as_prompts
-        self._max_images, self._answer_needed_by = max_images, answer_needed_by
-        self._introduce_tools = introduce_tools
+        self._settings, self.chat, self._as_prompts = settings, chat, as_prompts
+        self._max_images, self._require, self._introduce_tools = max_images, require, introduce_tools
         self._resizer = chat.resizer(settings)
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
         self.skipped: set[int] = set()  # malformed
+        self.warnings = RowWarnings()
+        self._counted = np.zeros(len(self.rows), bool)  # the rows whose warnings are among those
         self._unusable_in_a_row = 0
         self._ahead: dict[int, Future[Example]] = {}
         self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2 or 1, _MOST_THREADS))
@@ -59,48 +70,54 @@ class Dataset:
         return len(self.rows)
 
     def check_first_rows(self) -> list[Path]:
-        """Finds most mistakes before any worker starts. Returns the image files that it saw."""
+        """Finds most mistakes, and logs most warnings, before any worker starts. Returns the image files it saw."""
         found: list[Path | bytes | str] = []
-        for index in range(min(len(self), _CHECKED_ON_OPENING)):
-            with self._tolerating(index), self._reading(index) as (sample, finder):
+        checked = min(len(self), _CHECKED_ON_OPENING)
+        for index in range(checked):
+            with self._tolerating(index), self.rows.reading(index) as (sample, finder):
+                sample = self._as_asked(sample, RowImages(finder, self._resize))
                 found += map(finder.find, sample.images)
+                self._count(index, sample.id, sample.warnings)
+        self.warnings.log_new(f"{checked} rows" if checked == len(self) else f"the first {checked} rows")
         self.first_examples(1)
         return [image for image in found if isinstance(image, Path)]
 
     def encode(self, index: int) -> Example:
-        """The row however long it is. Raises BadRow if it is malformed."""
-        with self._reading(index) as (sample, finder):
-            images = [self.resized(finder, location) for location in sample.images]
-            encode = self._chat.prompt if self._as_prompts else self._chat.conversation
-            return Example(index, sample, encode(sample, images), finder)
+        """The row however long it is, and whatever it has to learn from. Raises BadRow if it is malformed."""
+        with self.rows.reading(index) as (sample, finder):
+            images = RowImages(finder, self._resize)
+            sample = self._as_asked(sample, images)
+            return Example(index, sample, self._tokens(sample, images), finder)
+
+    def usable(self, index: int) -> Example:
+        """The row if it can be trained on. Raises BadRow or SetAside if not, the latter before any great work."""
+        with self.rows.reading(index) as (sample, finder):
+            images = RowImages(finder, self._resize)
+            sample = self._as_asked(sample, images)
+            if reason := self._why_not_worth_encoding(sample, images):
+                raise SetAside(*self.rows.place(index), reason, sample.warnings)
+            tokens = self._tokens(sample, images)
+            if len(tokens) > self._settings.max_tokens:
+                raise SetAside(*self.rows.place(index), self._too_long(f"{len(tokens)} tokens"), sample.warnings)
+            if not (self._as_prompts or tokens.target_count):
+                raise SetAside(*self.rows.place(index), "has no assistant turn to learn from", sample.warnings)
+            return Example(index, sample, tokens, finder)
 
     def prepare(self, indices: Iterable[int]) -> None:
         """Starts to decode and resize rows that will be asked for next. A bad one is reported only then."""
         wanted = dict.fromkeys(index for index in indices if index not in self.set_aside and index not in self.skipped)
-        self._ahead = {index: self._ahead.get(index) or self._threads.submit(self.encode, index) for index in wanted}
-
-    def resized(self, finder: ImageFinder, location: str | bytes) -> Image:
-        if not self._resizer:
-            raise UserError(f"the row has images, but {self._chat.tokenizer.why_no_images}")
-        return self._resizer(finder.open(location))
-
-    def why_unusable(self, tokens: Trajectory) -> str | None:
-        if len(tokens) > self._settings.max_tokens:
-            return f"has {len(tokens)} tokens, images included, and data.max_tokens is {self._settings.max_tokens}"
-        if self._max_images is not None and len(tokens.images) > self._max_images:
-            return f"has {len(tokens.images)} images, and rollout.max_images is {self._max_images}"
-        return None if self._as_prompts or tokens.target_count else "has no assistant turn to learn from"
+        self._ahead = {index: self._ahead.get(index) or self._threads.submit(self.usable, index) for index in wanted}
 
     def example(self, index: int) -> Example | None:
         """The encoded row, or None if it cannot be trained on. Rows are never cut."""
-        if index not in self.set_aside and index not in self.skipped:
-            with self._tolerating(index):
-                example = self._ahead.pop(index).result() if index in self._ahead else self.encode(index)
-                if not (reason := self.why_unusable(example.tokens)):
-                    self._unusable_in_a_row = 0
-                    return example
-                self.set_aside.add(index)
-                self._report("Set aside", f"{example.sample.id} {reason}")
+        if index in self.set_aside or index in self.skipped:
+            return None
+        with self._tolerating(index):
+            example = self._ahead.pop(index).result() if index in self._ahead else self.usable(index)
+            self._unusable_in_a_row = 0
+            self._count(index, example.sample.id, example.sample.warnings)
+            self.warnings.log_new("the rows read so far")
+            return example
         return None
 
     def first_examples(self, limit: int | None = None) -> list[Example]:
@@ -118,22 +135,62 @@ class Dataset:
                     examples.append(example)
         return examples
 
-    @contextmanager
-    def _reading(self, index: int) -> Iterator[tuple[Sample, ImageFinder]]:
-        with self.rows.reading(index) as (sample, finder):
-            sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
-            if self._answer_needed_by and sample.answer is None:
-                raise UserError(f"the reward {self._answer_needed_by} needs an answer; see data.columns.answer")
-            sample = sample.with_prompts(self._settings.system_prompt, self._settings.prompt_template)
-            yield self._introduce_tools(sample), finder
+    def _as_asked(self, sample: Sample, images: RowImages) -> Sample:
+        """With all that the recipe and the model add to a row."""
+        refs = sample.image_refs
+        sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
+        sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
+        self._require(sample)
+        settings = self._settings
+        sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
+        sample = self._introduce_tools(sample)
+        if self._resizer and not self._resizer.takes_own_sizes and any(ref.size for ref in refs):
+            sample = sample.warned("an image asks for a size of its own, which this model's family cannot give it")
+        return sample.warned(*self.chat.left_out(sample))
+
+    def _why_not_worth_encoding(self, sample: Sample, images: RowImages) -> str | None:
+        if not self._as_prompts and (reason := why_nothing_to_learn(sample)):
+            return reason
+        refs, room = sample.image_refs, self._settings.max_tokens
+        if self._max_images is not None and len(refs) > self._max_images:
+            return f"has {len(refs)} images, and rollout.max_images is {self._max_images}"
+        if (characters := count_characters(sample)) > room * LONGEST_TOKEN:
+            return self._too_long(f"{characters:,} characters")
+        image_tokens = 0
+        for count, ref in enumerate(refs[:-1], start=1):  # after the last, the exact length costs no more
+            image_tokens += images.resized(ref).tokens
+            if image_tokens > room:
+                return self._too_long(f"{image_tokens} tokens in the first {count} of its {len(refs)} images")
+        return None
+
+    def _too_long(self, length: str) -> str:
+        return f"has {length}, and data.max_tokens, images included, is {self._settings.max_tokens}"
+
+    def _tokens(self, sample: Sample, images: RowImages) -> Trajectory:
+        encode = self.chat.prompt if self._as_prompts else self.chat.conversation
+        return encode(sample, [images.resized(ref) for ref in sample.image_refs])
+
+    def _resize(self, picture: Picture, size: ImageSize | None) -> Image:
+        if not self._resizer:
+            raise UserError(f"the row has images, but {self.chat.tokenizer.why_no_images}")
+        return self._resizer(picture, size)
+
+    def _count(self, index: int, name: str, warnings: tuple[str, ...]) -> None:
+        if not self._counted[index]:
+            self._counted[index] = True
+            self.warnings.add(name, warnings)
 
     @contextmanager
     def _tolerating(self, index: int) -> Iterator[None]:
         try:
             yield
+        except SetAside as row:
+            self.set_aside.add(index)
+            self._report("Set aside", f"{row.file}, row {row.row} {row.reason}")
         except BadRow as error:
             if self._settings.on_bad_row == "stop":
-                raise UserError(f"{error} (data.on_bad_row=skip would go on without it)") from None
+                advice = "data.on_bad_row=skip would go on without it"
+                raise BadRow(error.file, error.row, f"{error.reason} ({advice})") from None
             self.skipped.add(index)
             self._report("Skipped", str(error))
 

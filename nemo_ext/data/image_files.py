@@ -1,6 +1,7 @@
 """Finds and decodes the images that rows refer to."""
 
 import base64
+import filecmp
 import io
 import os
 import re
@@ -16,7 +17,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from nemo_ext.data.limits import MAX_PIXELS, MAX_ROW_BYTES
+from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN_SIDE
 from nemo_ext.errors import UserError
 
 # How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64.
@@ -26,6 +27,8 @@ _URL_SECONDS = 30
 
 @dataclass(frozen=True)
 class ImageFinder:
+    """A path starts at the first folder. If it is not there, the others are tried, and must agree."""
+
     folders: Sequence[Path]
     allow_urls: bool = False
 
@@ -44,15 +47,23 @@ class ImageFinder:
             return location
         if location.startswith("file:"):
             location = unquote(urlparse(location).path)
-        for folder in self.folders:
-            for spelling in (location, location.replace("\\", "/")):
-                if os.path.isfile(folder / spelling):
-                    return folder / spelling
-        raise UserError(f"the image {location:.200} is not in {self.folders[0]}; see data.image_dir")
+        own = _file_in(self.folders[0], location)
+        found = [own] if own else [path for folder in self.folders[1:] if (path := _file_in(folder, location))]
+        if not found:
+            raise UserError(f"the image {location:.200} is not in {self.folders[0]}; see data.image_dir")
+        for other in found[1:]:
+            if not filecmp.cmp(found[0], other, shallow=False):
+                raise UserError(f"the image {location:.200} could be {found[0]} or {other}; set data.image_dir")
+        return found[0]
 
     def open(self, location: str | bytes) -> PIL.Image.Image:
         source = self.find(location)
         return decode_image(_download(source) if isinstance(source, str) else source)
+
+
+def _file_in(folder: Path, location: str) -> Path | None:
+    spellings = (folder / location, folder / location.replace("\\", "/"))
+    return next((path for path in spellings if os.path.isfile(path)), None)
 
 
 def _download(url: str) -> bytes:
@@ -76,6 +87,8 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
         ):
             if file.width * file.height > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
+            if max(file.size) > max(MAX_THIN_SIDE, MAX_ASPECT * min(file.size)):
+                raise ValueError(f"at {file.width:,} x {file.height:,} pixels it is too long for its breadth")
             picture = PIL.ImageOps.exif_transpose(file)
     except PIL.Image.DecompressionBombError:
         raise UserError(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
@@ -85,8 +98,26 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
 
 
 def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    if picture.mode.startswith("I;16"):  # Pillow would clip it to white
-        picture = PIL.Image.fromarray((np.array(picture) >> 8).astype(np.uint8))
+    """8-bit RGB, with transparency flattened on white."""
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip it to black or white
+        picture = PIL.Image.fromarray(_as_bytes(np.asarray(picture)))
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _as_bytes(values: np.ndarray) -> np.ndarray:
+    """The lowest value becomes black and the highest white, unless all 16 of 16 bits are in use."""
+    if values.dtype.itemsize == 2 and values.max() >= 2**15:
+        return (values >> 8).astype(np.uint8)
+    is_finite = np.isfinite(values)
+    if not is_finite.any():
+        raise UserError("an image has no pixel that is a finite number")
+    values = values.astype(np.float32)
+    low, high = values.min(initial=np.inf, where=is_finite), values.max(initial=-np.inf, where=is_finite)
+    if low == high:  # one flat tone, on the smallest usual scale that holds it
+        low, high = np.float32(0), np.float32(next((top for top in (1, 255, 4095, 65535) if high <= top), high))
+    np.nan_to_num(values, copy=False, nan=low).clip(low, high, out=values)
+    values -= low
+    values *= 255 / (high - low)
+    return values.round(out=values).astype(np.uint8)

@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.sample import ImageRef, ImageSize
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Image
 
@@ -18,10 +21,11 @@ class ImageResizer(ABC):
 
     token_side: int  # pixels
     multiple: int  # that each side of a resized image is
+    takes_own_sizes = False  # whether an image may ask for a size of its own
 
-    def __call__(self, picture: PIL.Image.Image) -> Image:
+    def __call__(self, picture: PIL.Image.Image, size: ImageSize | None = None) -> Image:
         images = torch.from_numpy(np.array(self._prepared(picture))).permute(2, 0, 1)[None].contiguous()
-        return self.as_it_is(self._resized(images)[0].permute(1, 2, 0).contiguous().numpy())
+        return self.as_it_is(self._resized(images, size)[0].permute(1, 2, 0).contiguous().numpy())
 
     def as_it_is(self, picture: PIL.Image.Image | np.ndarray) -> Image:
         """For a picture that has been resized before."""
@@ -37,7 +41,7 @@ class ImageResizer(ABC):
         return picture
 
     @abstractmethod
-    def _resized(self, images: Tensor) -> Tensor:
+    def _resized(self, images: Tensor, size: ImageSize | None) -> Tensor:
         """Both are uint8 [1, 3, height, width]."""
 
     def _layout(self, height: int, width: int) -> np.ndarray | None:
@@ -50,3 +54,23 @@ class ImageResizer(ABC):
     @abstractmethod
     def vllm_options(self) -> dict[str, Any]:
         """Stops vLLM's processor from changing the images again, and tells it the largest to reserve memory for."""
+
+
+class RowImages:
+    """The images of one row. Each is decoded and resized once, when it is first needed."""
+
+    def __init__(self, finder: ImageFinder, resize: Callable[[PIL.Image.Image, ImageSize | None], Image]) -> None:
+        self._finder, self._resize = finder, resize
+        self._done: dict[ImageRef, tuple[tuple[int, int], Image]] = {}
+
+    def resized(self, ref: ImageRef) -> Image:
+        """As the model sees it."""
+        if ref not in self._done:
+            picture = self._finder.open(ref.location or "")
+            self._done[ref] = picture.size, self._resize(picture, ref.size)
+        return self._done[ref][1]
+
+    def sizes(self, ref: ImageRef) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Its width and height, before and after resizing."""
+        height, width, _ = self.resized(ref).pixels.shape
+        return self._done[ref][0], (width, height)

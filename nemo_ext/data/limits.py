@@ -3,6 +3,9 @@
 MAX_ROW_BYTES = 256 * 2**20
 MAX_PIXELS = 160_000_000
 MAX_NESTING = 64
+MAX_ASPECT = 200  # Qwen's processors refuse anything thinner, so it is padded
+MAX_THIN_SIDE = 2**16  # of an image that needs padding, whose area is then this squared over MAX_ASPECT
+LONGEST_TOKEN = 128  # characters; text beyond this many for each token of room is not worth tokenising
 
 
 def is_shallow(value: object, levels: int = MAX_NESTING) -> bool:

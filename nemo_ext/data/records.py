@@ -1,76 +1,244 @@
-"""Recognises a record's shape and turns it into a Sample. docs/data.md lists the shapes."""
+"""Recognises a record's shape and turns it into a Sample. docs/data.md lists the shapes.
+
+Every key is read, is known to be harmless, or is named in the sample's warnings.
+"""
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nemo_ext.config.data import Columns
-from nemo_ext.data.columns import ANSWER, IMAGES, Fields, prompt_keys, warn_once
-from nemo_ext.data.limits import MAX_NESTING, is_shallow
-from nemo_ext.data.sample import ImageRef, Message, Part, Sample, first_user_turn
-from nemo_ext.data.tables.json_table import parse_json
+from nemo_ext.data.choices import as_letter, read_choices
+from nemo_ext.data.columns import ANSWER, HARMLESS, IMAGES, PROMPT, REPLY, Fields, column_key, has_content, prompt_keys
+from nemo_ext.data.grounding import PLACEHOLDER
+from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, place_images, with_tagged_images
+from nemo_ext.data.sample import ImageRef, Message, Sample, first_user_turn
+from nemo_ext.data.turns import TurnReader
+from nemo_ext.data.values import as_text, decoded, require_shallow, structure_or_text, without_nulls
 from nemo_ext.errors import UserError
 
-IMAGE_TAG = "<image>"
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-}
-_ENCODED_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
-_IMAGE_NAME = re.compile(r"^data:image/|^\S+\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
-_DEFAULT_COLUMNS = Columns()
+_ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
+_IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
+_LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed and \frac, read as JSON's escapes
+_UNSUPPORTED = {"video": "video", "videos": "video", "audio": "audio", "audios": "audio"}
 
 
-def to_sample(record: Any, sample_id: str, default_source: str, columns: Columns = _DEFAULT_COLUMNS) -> Sample:
-    fields = Fields(record)
-    _require_shallow(record)
-    if fields.first("video", "videos"):
-        raise UserError("video is not supported")
-    prompt = fields.first(*prompt_keys(columns))
-    if prompt is None:
-        raise UserError(
-            f"the prompt is missing or empty. It is looked for in {', '.join(prompt_keys(columns))} "
-            f"(see data.columns.prompt), and the row has {', '.join(map(str, record)):.200}"
+@dataclass(frozen=True)
+class RowFormat:
+    """What a recipe and a container say about their rows."""
+
+    columns: Columns = field(default_factory=Columns)
+    ignored: frozenset[str] = frozenset()
+    choice_answer: str = "auto"
+    has_filled_nulls: bool = False
+    needs_prompt: bool = True  # not where given answers are scored
+
+
+_PLAIN = RowFormat()
+
+
+def to_sample(record: Any, sample_id: str, default_source: str, row_format: RowFormat = _PLAIN) -> Sample:
+    """Raises UserError for a record that is malformed."""
+    return _Row(record, row_format).sample(sample_id, default_source)
+
+
+class _Row:
+    def __init__(self, record: Any, row_format: RowFormat) -> None:
+        self._record, self._format, self._columns = record, row_format, row_format.columns
+        self._fields = Fields(record, ignored=row_format.ignored)
+        require_shallow(record)
+        self._turns = TurnReader(row_format.has_filled_nulls)
+        self._warnings = self._turns.warnings
+
+    def sample(self, sample_id: str, default_source: str) -> Sample:
+        fields, columns = self._fields, self._columns
+        if key := fields.first_key(*_UNSUPPORTED):
+            raise UserError(f"the row has {key}, and {_UNSUPPORTED[key]} is not supported")
+        for setting in ("answer", "images"):
+            if named := getattr(columns, setting):
+                fields.require(named, f"data.columns.{setting}")
+
+        messages = self._with_system(self._with_reply(self._prompt()))
+        messages, verdict_keys = self._with_verdict(with_tagged_images(messages))
+        images = self._image_column(messages)
+        if self._format.needs_prompt and not images and not any(each.images or each.text.strip() for each in messages):
+            raise UserError("the prompt is empty")
+        answer_keys = [columns.answer] if columns.answer else [key for key in ANSWER if key not in verdict_keys]
+        stored_answer = fields.first(*answer_keys)
+        choices = read_choices(fields, stored_answer)
+        answer, accepted = self._answer(stored_answer, choices)
+        sample = Sample(
+            sample_id,
+            str(fields.first("data_source") or default_source),
+            tuple(place_images(messages, images)),
+            answer,
+            self._record,
+            self._turns.tools(fields.first("tools")),
+            accepted,
+            answer_is_named=bool(columns.answer),
+            choices=choices,
+            objects=self._objects(messages, answer),
         )
-    if isinstance(prompt, str) and _ENCODED_TURNS.match(prompt):
-        prompt = _decoded(prompt)
-    messages = [to_message(turn) for turn in prompt] if isinstance(prompt, list) else _question(prompt, fields)
-    first_user_turn(messages)
-    if (system := fields.first("system")) and messages[0].role != "system":
-        messages.insert(0, Message("system", (_text(system, "system"),)))
-    if (
-        len(prompts := [key for key in prompt_keys(columns) if fields.first(key) is not None]) > 1
-        and prompts[0] == "prompt"
-    ):
-        warn_once(f"Rows have both {prompts[0]} and {prompts[1]}, and only the first is read; see data.columns.prompt")
-    images = _image_column(record, fields, columns, messages)
-    if not images and not any(message.images or message.text.strip() for message in messages):
-        raise UserError("the prompt is empty")
-    answer = _answer(fields.first(*([columns.answer] if columns.answer else ANSWER)))
-    source = str(fields.first("data_source") or default_source)
-    return Sample(
-        sample_id, source, tuple(_place_images(messages, images)), answer, record, _tools(fields.first("tools"))
-    )
+        self._name_unread(sample, stored_answer)
+        if any(_LOST_BACKSLASH.search(text) for text in (*(each.text for each in messages), answer or "")):
+            self._warnings.append(r"a backspace or form feed stands in the text; in JSON, \boxed is written \\boxed")
+        return sample.warned(*self._warnings)
+
+    # The conversation
+
+    def _prompt(self) -> list[Message]:
+        keys = prompt_keys(self._columns)
+        key = self._fields.first_key(*keys)
+        if key is None and not self._columns.prompt and _are_turns(self._fields.peek("chosen")):
+            key = "chosen"  # a preference pair whose two conversations each hold the prompt
+        prompt = self._fields.take(key) if key else self._fields.first_even_if_blank(*keys)
+        if prompt is None and not self._format.needs_prompt:
+            prompt = ""
+        if prompt is None:
+            raise UserError(
+                f"the prompt is missing or empty. It is looked for in {', '.join(keys)} "
+                f"(see data.columns.prompt), and the row has {', '.join(map(str, self._record)):.200}"
+            )
+        if isinstance(prompt, str) and prompt.lstrip().startswith("[") and _ENCODED_TURNS.match(prompt):
+            prompt = decoded(structure_or_text(prompt))
+        messages = self._turns.conversation(prompt) if isinstance(prompt, list) else self._question(prompt, key)
+        first_user_turn(messages)
+        return messages
+
+    def _question(self, prompt: Any, key: str | None) -> list[Message]:
+        """One user turn, with Alpaca's input below it and ms-swift's older history before it."""
+        question = as_text(prompt, "a turn")
+        if key == "instruction" and self._fields.first_key("input"):
+            question += "\n" + as_text(self._fields.take("input"), "input")
+        history = self._fields.first("history") or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise UserError("history must be a list of [query, response] pairs")
+        messages = []
+        for query, response in history:
+            messages.append(Message("user", (as_text(query, "a turn"),)))
+            messages.append(Message("assistant", (as_text(response, "a turn"),)))
+        return [*messages, Message("user", (question,))]
+
+    def _with_reply(self, messages: list[Message]) -> list[Message]:
+        """A column that the recipe names as the answer wins over a reply that is found by itself."""
+        key = self._fields.first_key(*REPLY)
+        named = self._columns.answer and column_key(self._columns.answer)
+        if key is None or messages[-1].role == "assistant" or named not in (None, key):
+            return messages
+        reply = self._fields.peek(key)
+        if isinstance(reply, str) and _ENCODED_TURNS.match(reply) and _are_turns(structure_or_text(reply)):
+            reply = decoded(structure_or_text(reply))
+        if named and not isinstance(reply, str):
+            return messages
+        if isinstance(reply, str | int | float):
+            turns = [Message("assistant", (as_text(reply, key),))]
+        elif _are_turns(reply):
+            turns = self._turns.conversation(reply if isinstance(reply, list) else [reply])
+        else:
+            return messages
+        self._fields.take(key)
+        repeats_the_prompt = any(turn.role == "user" and turn.text == messages[-1].text for turn in turns)
+        return turns if repeats_the_prompt and len(turns) > len(messages) else [*messages, *turns]
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        first_user_turn(messages)
+        system = self._fields.peek("system")
+        if not has_content(system) or (messages[0].role == "system" and messages[0].text != system):
+            return messages
+        self._fields.take("system")
+        return (
+            messages if messages[0].role == "system" else [Message("system", (as_text(system, "system"),)), *messages]
+        )
+
+    def _with_verdict(self, messages: list[Message]) -> tuple[list[Message], list[str]]:
+        """Beside a reply, true or false says whether that reply is good. Also returns the keys that were read so."""
+        reply, read = messages[-1], []
+        for key in ("label", "kto_tag"):
+            verdict = str(self._fields.peek(key)).strip().lower()
+            is_the_answer = key == column_key(self._columns.answer or "") or verdict == reply.text.strip().lower()
+            if reply.role != "assistant" or verdict not in ("true", "false") or is_the_answer:
+                continue
+            self._fields.take(key)
+            read.append(key)
+            if verdict == "false":
+                messages = [replace(each, marked_by=key) if each.role == "assistant" else each for each in messages]
+        return messages, read
+
+    # What stands beside it
+
+    def _image_column(self, messages: list[Message]) -> list[ImageRef]:
+        listed = self._fields.first(*([self._columns.images] if self._columns.images else IMAGES)) or []
+        entries = listed if isinstance(listed, list) else [listed]
+        images = [self._turns.image(entry) for entry in entries if entry is not None]
+        inline = [location for message in messages for location in message.images]
+        if not images and not inline and any(IMAGE_TAG in message.text for message in messages):
+            for name, value in self._fields.unread().items():
+                if _looks_like_an_image(value):
+                    raise UserError(_unread_images(name))
+        return [] if [image.location for image in images] == inline else images  # some writers give each twice
+
+    def _answer(self, value: Any, choices: dict[str, str]) -> tuple[str | None, tuple[str, ...]]:
+        """The answer as text, and the answers that it lists, if it lists several."""
+        if isinstance(value, list) and len(value) == 1:
+            (value,) = value
+        if value is None:
+            return None, ()
+        if isinstance(value, str | int | float):
+            return self._one_answer(value, choices), ()
+        if not isinstance(value, list | dict):
+            return str(value), ()
+        items: list[Any] = value if isinstance(value, list) else [value]
+        # Numbers alone make up one answer, such as a box.
+        if all(isinstance(item, str | int | float) for item in items) and (choices or str in map(type, items)):
+            texts = [self._one_answer(item, choices) for item in items if has_content(item)]
+            return json.dumps(texts if choices else value, ensure_ascii=False), tuple(dict.fromkeys(texts))
+        return json.dumps(value, ensure_ascii=False, default=str), ()
+
+    def _one_answer(self, value: str | int | float, choices: dict[str, str]) -> str:
+        if choices:
+            return as_letter(value, choices, self._format.choice_answer, self._warnings)
+        return as_text(value, "the answer")
+
+    def _objects(self, messages: list[Message], answer: str | None) -> dict[str, Any] | None:
+        """Without a placeholder, `objects` is some other dataset's column."""
+        objects = structure_or_text(self._fields.peek("objects"))
+        if not has_content(objects):
+            return None
+        if not any(PLACEHOLDER.search(text) for text in (*(message.text for message in messages), answer or "")):
+            return None
+        if not isinstance(objects, dict):
+            raise UserError("objects must be an object with the lists ref and bbox")
+        self._fields.take("objects")
+        return without_nulls(objects)
+
+    def _name_unread(self, sample: Sample, stored_answer: Any) -> None:
+        for name, value in self._fields.unread(HARMLESS).items():
+            if _only_repeats(column_key(name), value, sample, stored_answer):
+                continue
+            if column_key(name).startswith("rejected"):
+                self._warnings.append(f"the column {name:.60} is not trained: no algorithm here takes preferences")
+            elif _looks_like_an_image(value):
+                self._warnings.append(_unread_images(name))
+            else:
+                self._warnings.append(
+                    f"the column {name:.60} reaches neither the prompt nor the answer; name it in data.columns, "
+                    "or in data.ignored_columns if that is as it should be"
+                )
 
 
-def _image_column(record: dict, fields: Fields, columns: Columns, messages: list[Message]) -> list[str | bytes]:
-    keys = [columns.images] if columns.images else IMAGES
-    listed = fields.first(*keys) or []
-    images = [_location(image) for image in (listed if isinstance(listed, list) else [listed]) if image is not None]
-    inline = [image for message in messages for image in message.images]
-    if not inline and not any(map(fields.has, keys)):
-        if columns.images:
-            raise UserError(f"data.columns.images names {columns.images}, which the row does not have")
-        if column := next((name for name, value in record.items() if _looks_like_an_image(value)), None):
-            advice = f"the column {column} seems to hold images, but is not read; set data.columns.images={column}"
-            if any(IMAGE_TAG in message.text for message in messages):
-                raise UserError(advice)
-            warn_once(advice)
-    return [] if images == inline else images  # some writers give each image in both places
+def _are_turns(value: Any) -> bool:
+    turns = value if isinstance(value, list) else [value]
+    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
+def _only_repeats(key: str, value: Any, sample: Sample, stored_answer: Any) -> bool:
+    """Whether a column that was passed over says nothing that the sample does not."""
+    if key in PROMPT and isinstance(value, str):
+        return any(value.replace(IMAGE_TAG, "").strip() in message.text for message in sample.messages)
+    if key in IMAGES:
+        return (value if isinstance(value, list) else [value]) == sample.images
+    return key in (*ANSWER, *REPLY) and value in (stored_answer, sample.answer, sample.messages[-1].text)
 
 
 def _looks_like_an_image(value: Any) -> bool:
@@ -78,130 +246,5 @@ def _looks_like_an_image(value: Any) -> bool:
     return bool(_IMAGE_NAME.search(value)) if isinstance(value, str) else isinstance(value, dict) and "bytes" in value
 
 
-def to_message(turn: Any) -> Message:
-    fields = Fields(turn, "each turn")
-    role = str(fields.first("role", "from")).strip().lower()
-    if role not in _ROLES:
-        raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
-    content, calls = fields.first("content", "value"), fields.first("tool_calls")
-    if role == "function_call":
-        content, calls = None, _decoded(content)
-    extras: dict[str, Any] = {}
-    if calls:
-        extras["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if reasoning := fields.first("reasoning_content"):
-        extras["reasoning_content"] = _text(reasoning, "reasoning_content")
-    if content is None and not extras:
-        raise UserError(f"a {role} turn has no content")
-    items = content if isinstance(content, list) else [] if content is None else [content]
-    return Message(_ROLES[role], tuple(map(_part, items)), extras)
-
-
-def _require_shallow(value: Any) -> None:
-    if not is_shallow(value):
-        raise UserError(f"the row is nested more than {MAX_NESTING} levels deep")
-
-
-def _question(prompt: Any, fields: Fields) -> list[Message]:
-    """One user turn, with ms-swift's older history before it and response after it."""
-    history = fields.first("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError("history must be a list of [query, response] pairs")
-    texts = [*(text for pair in history for text in pair), prompt]
-    texts += [] if (response := fields.first("response")) is None else [response]
-    return [Message(("user", "assistant")[index % 2], (_text(text, "a turn"),)) for index, text in enumerate(texts)]
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, int | float):
-        raise UserError(f"{what} must be text, not {type(value).__name__}")
-    # A column with one fraction or one gap turns its 68 into 68.0.
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _answer(value: Any) -> str | None:
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
-    if value is None or isinstance(value, str | int | float):
-        return None if value is None else _text(value, "the answer")
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-
-
-def _decoded(value: Any) -> Any:
-    """Some formats hold JSON inside a string."""
-    value = parse_json(value) if isinstance(value, str) and value.strip() else value
-    _require_shallow(value)
-    return value
-
-
-def _tools(value: Any) -> list[Any] | None:
-    tools = _decoded(value) or None
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise UserError("tools must be a list of objects")
-    return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")
-    arguments = _decoded(function.first("arguments")) or {}
-    return {
-        "type": "function",
-        "function": {"name": _text(function.first("name"), "a tool's name"), "arguments": arguments},
-    }
-
-
-def _part(item: Any) -> Part:
-    if not isinstance(item, dict):
-        return _text(item, "content")
-    fields = Fields(item)
-    kind, image, text = fields.first("type"), fields.first("image_url", "image", "url", "path"), fields.first("text")
-    if kind in ("image", "image_url") or (kind is None and image is not None):
-        return ImageRef(None if image is None else _location(image))
-    if kind in ("text", None) and text is not None:
-        return _text(text, "text")
-    if "video" in str(kind):
-        raise UserError("video is not supported")
-    raise UserError(f"content of type {kind!r:.40} is not supported; use text, image or image_url")
-
-
-def _location(image: Any) -> str | bytes:
-    location = Fields(image).first("bytes", "url", "path", "image") if isinstance(image, dict) else image
-    if not isinstance(location, str | bytes) or not location:
-        raise UserError(f"an image must be a path, bytes, base64 or a data URI, not {image!r:.60}")
-    return location
-
-
-def _place_images(messages: list[Message], images: list[str | bytes]) -> list[Message]:
-    """Give the image column to the empty image parts, or else the tags, or else the first user turn."""
-    slot = ImageRef(None)
-
-    def count_slots() -> int:
-        return sum(message.parts.count(slot) for message in messages)
-
-    if images and not count_slots():
-        messages = [_split_at_tags(message) if message.role in ("user", "tool") else message for message in messages]
-    if images and not count_slots():
-        first = first_user_turn(messages)
-        messages[first] = replace(messages[first], parts=(slot,) * len(images) + messages[first].parts)
-    if count_slots() != len(images):
-        raise UserError(f"the text has {count_slots()} {IMAGE_TAG} places, but the row lists {len(images)} images")
-    remaining = iter(images)
-    return [
-        replace(message, parts=tuple(ImageRef(next(remaining)) if part == slot else part for part in message.parts))
-        for message in messages
-    ]
-
-
-def _split_at_tags(message: Message) -> Message:
-    parts: list[Part] = []
-    for part in message.parts:
-        if isinstance(part, ImageRef):
-            parts.append(part)
-            continue
-        first, *others = part.split(IMAGE_TAG)
-        parts.append(first)
-        for text in others:
-            parts += [ImageRef(None), text]
-    return replace(message, parts=tuple(part for part in parts if part))
+def _unread_images(column: str) -> str:
+    return f"the column {column:.60} seems to hold images, but is not read; set data.columns.images={column:.60}"

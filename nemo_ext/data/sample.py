@@ -1,5 +1,6 @@
 """A conversation with its images and its answer, whichever shape of record it came from."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,12 +8,26 @@ from typing import Any
 from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.errors import UserError
 
+# Not the {A} of \boxed{A} or \frac{x}{A}.
+_CHOICE_SLOT = re.compile(r"(?<![\w}])\{(choices|options|[A-Z])\}")
+
+
+@dataclass(frozen=True)
+class ImageSize:
+    """What one image of a row asks for itself, in the terms of qwen-vl-utils."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    resized_height: int | None = None
+    resized_width: int | None = None
+
 
 @dataclass(frozen=True)
 class ImageRef:
     """A path, URL, base64 text or the bytes. None stands for the next entry of the row's image column."""
 
     location: str | bytes | None
+    size: ImageSize | None = None
 
 
 type Part = str | ImageRef
@@ -20,61 +35,149 @@ type Part = str | ImageRef
 
 @dataclass(frozen=True)
 class Message:
+    """One turn."""
+
     role: str
     parts: tuple[Part, ...]
     extras: dict[str, Any] = field(default_factory=dict)  # for the chat template: tool calls, reasoning
+    marked_by: str | None = None  # the key that makes an assistant turn context, and not a target
 
     @property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
+    def image_refs(self) -> list[ImageRef]:
+        return [part for part in self.parts if isinstance(part, ImageRef) and part.location]
+
+    @property
     def images(self) -> list[str | bytes]:
-        return [part.location for part in self.parts if isinstance(part, ImageRef) and part.location]
+        return [image.location for image in self.image_refs if image.location]
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One row, with all that was read from it."""
+
     id: str  # the file and row
     source: str
     messages: tuple[Message, ...]
     answer: str | None = None
     row: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None
+    accepted: tuple[str, ...] = ()  # where `answer` is a list of answers, any of which is right
+    answer_is_named: bool = False  # by data.columns.answer, so that nothing else stands in for it
+    choices: dict[str, str] = field(default_factory=dict)  # by letter; `with_prompts` puts them in the prompt
+    objects: dict[str, Any] | None = None  # what fills <ref-object> and <bbox>, once the model is known
+    warnings: tuple[str, ...] = ()  # what was not read as written; the same words for every such row
+
+    @property
+    def image_refs(self) -> list[ImageRef]:
+        return [image for message in self.messages for image in message.image_refs]
 
     @property
     def images(self) -> list[str | bytes]:
         return [image for message in self.messages for image in message.images]
 
     def as_text(self) -> list[dict[str, str]]:
+        """The turns without their images."""
         return [{"role": message.role, "content": message.text} for message in self.messages]
+
+    def warned(self, *warnings: str) -> "Sample":
+        """With further warnings."""
+        return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self
 
     def as_prompt(self) -> "Sample":
         """Without a last assistant turn, which becomes the answer if the row has no other."""
-        if self.messages[-1].role != "assistant":
+        *earlier, last = self.messages
+        if last.role != "assistant":
             return self
-        answer = self.messages[-1].text if self.answer is None else self.answer
-        return replace(self, messages=self.messages[:-1], answer=answer)
+        prompt, reply = replace(self, messages=tuple(earlier)), last.text
+        if reply == self.answer or not (reply.strip() or last.extras):
+            return prompt
+        if last.marked_by:
+            return prompt.warned(f"the last assistant turn is marked by {last.marked_by}, so it is not the answer")
+        if self.answer is not None or self.answer_is_named:
+            return prompt.warned("the last assistant turn is not used: RL takes the answer from its own column")
+        if not reply.strip():
+            return prompt.warned("the last assistant turn has no text, so it is not the answer")
+        return replace(prompt, answer=reply)
 
     def as_demonstration(self) -> "Sample":
         """With the answer as a last assistant turn, if the conversation waits for one."""
-        if self.messages[-1].role == "assistant" or self.answer is None:
+        if self.answer is None:
             return self
+        if self.messages[-1].role == "assistant":
+            if self.messages[-1].text == self.answer:
+                return self
+            return self.warned("the answer is not trained: SFT trains the row's own last assistant turn")
+        if self.accepted:
+            reply = Message("assistant", (self.accepted[0],))
+            return replace(self, messages=(*self.messages, reply)).warned("SFT trains the first of several answers")
         return replace(self, messages=(*self.messages, Message("assistant", (self.answer,))))
 
-    def with_prompts(self, system_prompt: str | None, template: str | None) -> "Sample":
+    def with_prompts(self, system_prompt: str | None, template: str | None, images_first: bool = False) -> "Sample":
+        """As the model is asked: with the choices, the recipe's template and its system prompt."""
         messages = list(self.messages)
-        if template is not None:
-            before, after = QUESTION_SLOT.split(template)
-            first = first_user_turn(messages)
-            messages[first] = replace(messages[first], parts=(before, *messages[first].parts, after))
+        before, after = QUESTION_SLOT.split(template) if template is not None else ("", "")
+        placed = set(_CHOICE_SLOT.findall(f"{before} {after}"))
+        if not placed & {"choices", "options"}:
+            messages = _with_choices(messages, {key: text for key, text in self.choices.items() if key not in placed})
+
+        first = first_user_turn(messages)
+        parts, leading = list(messages[first].parts), []
+        if images_first:
+            leading = [part for part in parts if isinstance(part, ImageRef)]
+            parts = [part for part in parts if isinstance(part, str)]
+        wrapped = (*leading, self._filled(before), *parts, self._filled(after))
+        messages[first] = replace(messages[first], parts=tuple(filter(None, wrapped)))
         if system_prompt and messages[0].role != "system":
             messages.insert(0, Message("system", (system_prompt,)))
         return replace(self, messages=tuple(messages))
 
+    def _filled(self, template: str) -> str:
+        def filling(slot: re.Match) -> str:
+            if len(slot[1]) > 1:
+                return _lettered(self.choices)
+            return self.choices.get(slot[1], "") if self.choices else slot[0]
+
+        return _CHOICE_SLOT.sub(filling, template)
+
 
 def first_user_turn(messages: Sequence[Message]) -> int:
+    """Its place among the messages."""
     for index, message in enumerate(messages):
         if message.role == "user":
             return index
     raise UserError("the conversation has no user turn")
+
+
+def why_nothing_to_learn(sample: Sample) -> str | None:
+    """For SFT."""
+    turns = [message for message in sample.messages if message.role == "assistant"]
+    if not turns:
+        return "has no assistant turn to learn from"
+    if all(turn.marked_by for turn in turns):
+        return f"has no assistant turn to learn from, since its {turns[-1].marked_by} says not to"
+    return None
+
+
+def count_characters(sample: Sample) -> int:
+    """About as many as the model would be shown."""
+    in_turns = sum(len(message.text) + len(str(message.extras)) for message in sample.messages)
+    return in_turns + len(str(sample.tools))
+
+
+def _with_choices(messages: list[Message], choices: dict[str, str]) -> list[Message]:
+    """After the last question, unless that lists them itself."""
+    last = max(index for index, message in enumerate(messages) if message.role == "user")
+    question = messages[last]
+    listings = (rf"(?<!\w){letter}[.):]+\s*{re.escape(text)}" for letter, text in choices.items())
+    if all(re.search(listing, question.text) for listing in listings):
+        return messages
+    asked = replace(question, parts=(*question.parts, f"\n{_lettered(choices)}"))
+    return [*messages[:last], asked, *messages[last + 1 :]]
+
+
+def _lettered(choices: dict[str, str]) -> str:
+    return "\n".join(f"{letter}. {text}" for letter, text in choices.items())

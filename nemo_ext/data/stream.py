@@ -1,6 +1,7 @@
 """The order in which rows are drawn. A few counters say what comes next, so a run resumes exactly."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -57,9 +58,25 @@ class Stream:
 
     def take(self, count: int) -> list[Example]:
         self.dataset.prepare(self._upcoming(count))
-        examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
+        with self.rewinding_on_errors():
+            examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
         self.dataset.prepare(self._upcoming(count))
         return examples
+
+    @property
+    def drawn(self) -> int:
+        """The usable rows that have been taken."""
+        return sum(self._drawn)
+
+    @contextmanager
+    def rewinding_on_errors(self) -> Iterator[None]:
+        """Rows that were taken for a step that fails will be taken again."""
+        before = self.state_dict()
+        try:
+            yield
+        except UserError:
+            self.load_state_dict(before)
+            raise
 
     def _furthest_behind(self, drawn: list[int]) -> int:
         """Drawing from that source gives every batch the mix."""
@@ -83,7 +100,7 @@ class Stream:
         raise UserError(f"no row of {path} is usable")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"positions": self._positions, "drawn": self._drawn}
+        return {"positions": list(self._positions), "drawn": list(self._drawn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._positions, self._drawn = state["positions"], state["drawn"]

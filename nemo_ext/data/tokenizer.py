@@ -11,6 +11,8 @@ import transformers
 
 from nemo_ext.errors import UserError
 
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _IN_USE = threading.Lock()  # transformers keeps `split_special_tokens` as state on the shared tokenizer
 
 
@@ -33,21 +35,23 @@ class Tokenizer:
         }
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Load the parts one by one, so that a missing part is named and text-only rows still work."""
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    def load(cls, *folders: Path) -> Self:
+        """Loads each part from the first folder that has it, so that a missing part is named and text still works."""
+        folder = first_with(folders, *_VOCABULARIES)
+        if not any((folder / name).is_file() for name in _VOCABULARIES):
             raise UserError(f"{folder} has no tokenizer: tokenizer.json, or vocab.json with merges.txt, is missing")
         try:
-            settings, _ = transformers.ProcessorMixin.get_processor_dict(folder)
-            tokenizer = cls(transformers.AutoTokenizer.from_pretrained(folder), settings.get("chat_template"))
+            templates = (
+                transformers.ProcessorMixin.get_processor_dict(each)[0].get("chat_template") for each in folders
+            )
+            source = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = cls(source, next(filter(None, templates), None))
         except (OSError, ValueError) as error:
             raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
         try:
-            tokenizer.image_processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        except ImportError:
-            tokenizer.why_no_images = "the image processor needs torchvision: pip install torchvision"
-        except (OSError, ValueError):
-            tokenizer.why_no_images = f"{folder} has no readable preprocessor_config.json"
+            tokenizer.image_processor = load_image_processor(folders)
+        except UserError as error:
+            tokenizer.why_no_images = str(error)
         return tokenizer
 
     def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
@@ -67,3 +71,23 @@ class Tokenizer:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template refused the conversation: {error}") from None
+
+
+def first_with(folders: Sequence[Path], *names: str) -> Path:
+    """The first folder that has one of these files; else the last."""
+    return next((folder for folder in folders if any((folder / name).is_file() for name in names)), folders[-1])
+
+
+def load_image_processor(folders: Sequence[Path]) -> Any:
+    """Raises a UserError with transformers' own reason."""
+    folder = first_with(folders, *_PROCESSOR_CONFIGS)
+    way_on = "copy that file from the model that this one was trained from"
+    if not (configs := [folder / name for name in _PROCESSOR_CONFIGS if (folder / name).is_file()]):
+        raise UserError(f"{folder} has no preprocessor_config.json; {way_on}")
+    try:
+        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    except ImportError:
+        raise UserError("the image processor needs torchvision: pip install torchvision") from None
+    except Exception as error:  # its checks raise many unrelated types
+        reason = " ".join(str(error).split())
+        raise UserError(f"transformers rejects {configs[0]} ({reason:.300}); mend it, or {way_on}") from None

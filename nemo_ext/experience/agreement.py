@@ -1,5 +1,6 @@
 """Checks that the sampler and the trainer describe the same tokens with the same model."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,9 @@ from nemo_ext.errors import RunError
 from nemo_ext.policy.trainer import Trainer
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
+log = logging.getLogger(__name__)
+
+_RECORDED_LIMIT = 6.0  # probabilities that are 400 times off are not those of a stale policy
 _GROUPS_CHECKED = 32
 _DEFAULT_LIMIT = {"bfloat16": 0.2, "float32": 0.02}
 
@@ -32,12 +36,51 @@ def unify_prompt_routes(group: TrajectoryGroup) -> int:
 
 def require_the_same_model(groups: Sequence[TrajectoryGroup], trainer: Trainer, recipe: Recipe) -> None:
     """Run before the first update, so that no weight moves on a gradient that means nothing."""
-    answers = [trajectory for group in groups[:_GROUPS_CHECKED] for trajectory in group.trajectories[:2]]
-    scored = trainer.logprobs(answers, trainer.distribution)
-    gaps = [np.abs(values - answer.sampler_logprobs) for values, answer in zip(scored, answers, strict=True)]
+    answers, gaps = _gaps(groups, trainer)
     limit = recipe.rollout.max_logprob_gap or _DEFAULT_LIMIT[recipe.model.dtype]
-    if diagnosis := diagnose(answers, gaps, limit):
+    if answers and (diagnosis := diagnose(answers, gaps, limit)):
         raise RunError(f"the sampler and the trainer do not run the same model. {diagnosis}")
+
+
+class RecordedGapCheck:
+    """For groups from another agent loop, whose sampler may rightly be some steps behind the trainer."""
+
+    def __init__(self, trainer: Trainer, recipe: Recipe) -> None:
+        self._trainer, self._recipe, self._has_passed = trainer, recipe, False
+
+    def check(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Looks at the first batch that has log-probs, before it is trained on."""
+        if self._has_passed:
+            return
+        _, gaps = _gaps([group for group in groups if group.episodes], self._trainer)
+        if not gaps:
+            return
+        mean, limit = float(np.concatenate(gaps).mean()), self._recipe.rollout.max_logprob_gap or _RECORDED_LIMIT
+        finding = (
+            f"the groups' log-probs differ from the trainer's by {mean:.3g} on average. Were they sampled from this "
+            "model, at rollout.temperature, with its chat template and the recipe's pixel limits?"
+        )
+        if not mean <= limit:
+            raise RunError(f"{finding} rollout.max_logprob_gap allows {limit}")
+        if mean > (self._recipe.rollout.max_logprob_gap or _DEFAULT_LIMIT["bfloat16"]):
+            log.warning("%s", finding)
+        self._has_passed = True
+
+
+def _gaps(groups: Sequence[TrajectoryGroup], trainer: Trainer) -> tuple[list[Trajectory], list[np.ndarray]]:
+    """Some of the answers, each with how far the trainer is from the log-probs that were recorded."""
+    answers = []
+    for group in groups[:_GROUPS_CHECKED]:
+        answers += list(filter(_has_logprobs, group.trajectories))[:2]
+    gaps = []
+    for values, answer in zip(trainer.logprobs(answers, trainer.distribution), answers, strict=True):
+        assert answer.sampler_logprobs is not None
+        gaps.append(np.abs(values - answer.sampler_logprobs)[~np.isnan(answer.sampler_logprobs)])
+    return answers, gaps
+
+
+def _has_logprobs(trajectory: Trajectory) -> bool:
+    return trajectory.sampler_logprobs is not None and not np.isnan(trajectory.sampler_logprobs).all()
 
 
 def diagnose(answers: Sequence[Trajectory], gaps: Sequence[np.ndarray], limit: float) -> str | None:

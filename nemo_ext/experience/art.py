@@ -1,5 +1,7 @@
 """Groups in ART's form: messages and OpenAI choices, with additional histories."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +12,15 @@ from pydantic import BaseModel, FiniteFloat
 from nemo_ext.algorithms.advantages import standardized
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.columns import HARMLESS, Fields
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.sample import Message
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Completion, Image, Trajectory, TrajectoryGroup
+
+log = logging.getLogger(__name__)
+
+_HARMLESS = {*HARMLESS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
 
 
 class History(BaseModel):
@@ -21,8 +28,9 @@ class History(BaseModel):
     tools: list[dict[str, Any]] | None = None
 
 
-class Episode(History):
+class Episode(History, extra="allow"):
     reward: FiniteFloat
+    advantage: FiniteFloat | None = None
     additional_histories: list[History] = []
 
 
@@ -39,7 +47,10 @@ def art_group(
     records: Sequence[Any], name: str, recipe: Recipe, chat: ChatEncoder, image_of: Callable[[str | bytes], Image]
 ) -> TrajectoryGroup:
     episodes = [Episode.model_validate(record) for record in records]
-    advantages = standardized(np.array([episode.reward for episode in episodes]), recipe.algorithm)
+    advantages = _advantages(episodes, recipe)
+    for episode in episodes:
+        for key in Fields(episode.model_extra).unread(_HARMLESS):
+            _warn_once(f"the key {key:.60} of a trajectory is not read")
     trains_on_plain = recipe.data.allow_training_without_logprobs
     rows = [
         (trajectory, episode.reward, float(advantages[number]), number)
@@ -50,6 +61,22 @@ def art_group(
     if not rows:
         raise UserError("no choice in the group has log-probs; see data.allow_training_without_logprobs")
     return TrajectoryGroup(name, *map(list, zip(*rows, strict=True)))
+
+
+def _advantages(episodes: Sequence[Episode], recipe: Recipe) -> Sequence[float]:
+    """Those that are given are used as they are."""
+    given = [episode.advantage for episode in episodes if episode.advantage is not None]
+    if not given:
+        return standardized(np.array([episode.reward for episode in episodes]), recipe.algorithm).tolist()
+    if len(given) < len(episodes):
+        raise UserError(f"{len(given)} of the {len(episodes)} trajectories have an advantage; give it to all or none")
+    return given
+
+
+@functools.lru_cache(200)
+def _warn_once(message: str) -> None:
+    """Groups arrive without end, so there is no total to count them against."""
+    log.warning("In the groups, %s", message)
 
 
 def _tokenized(
@@ -64,10 +91,15 @@ def _tokenized(
         for item, ids in zip(items, sampled, strict=True)
     ]
     sample = to_sample({"messages": turns, "tools": history.tools}, "", "")
+    if len(sample.messages) != len(items):
+        raise UserError("write a tool call as the tool_calls of its assistant message, not as a turn of its own")
+    for warning in sample.warnings:
+        _warn_once(warning)
     trajectory: Trajectory | None = None
     given: list[Message] = []
     for message, completion in zip(sample.messages, sampled, strict=True):
-        if message.role != "assistant" or (trajectory is None and not completion and not trains_on_plain):
+        is_trained = completion is not None or (trains_on_plain and not message.marked_by)
+        if message.role != "assistant" or (trajectory is None and not is_trained):
             given.append(message)
             continue
         images = [image_of(location) for each in given for location in each.images]
@@ -80,7 +112,7 @@ def _tokenized(
         given = []
         if completion:
             trajectory = trajectory.extended(completion)
-        elif trains_on_plain:
+        elif is_trained:
             ids = chat.turn_ids(message)
             trajectory = trajectory.extended(Completion(ids, np.full(len(ids), np.nan, np.float32), False, -1))
         else:

@@ -12,10 +12,12 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.rows import Rows
 from nemo_ext.errors import UserError
+from nemo_ext.experience.agreement import RecordedGapCheck
 from nemo_ext.experience.art import art_group
 from nemo_ext.experience.saved_rollouts import restore_group
 from nemo_ext.experience.source import Experience, Metrics, batch_metrics
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.policy.trainer import Trainer
 from nemo_ext.trajectory import TrajectoryGroup
 
 
@@ -42,7 +44,11 @@ def to_group(record: Any, name: str, recipe: Recipe, model: Pretrained, finder: 
 
 class RecordedGroups:
     def __init__(self, path: str, recipe: Recipe, model: Pretrained) -> None:
-        self._rows, self._recipe, self._model = Rows(as_sources(path), recipe.data), recipe, model
+        self._rows, self._recipe, self._model = (
+            Rows(as_sources(path), recipe.data, "messages_and_choices"),
+            recipe,
+            model,
+        )
         self.files: list[Path] = self._rows.files()
         self.fingerprint = self._rows.fingerprint
         self.group(0)
@@ -58,12 +64,13 @@ class RecordedGroups:
 class Replay(Experience):
     """Groups in the file's order, round and round."""
 
-    def __init__(self, recipe: Recipe, groups: RecordedGroups) -> None:
+    def __init__(self, recipe: Recipe, groups: RecordedGroups, trainer: Trainer) -> None:
         self._groups, self._count = groups, min(recipe.algorithm.prompts_per_step, len(groups))
-        self._position = 0
+        self._position, self._gap_check = 0, RecordedGapCheck(trainer, recipe)
 
     def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
         groups = [self._groups.group((self._position + index) % len(self._groups)) for index in range(self._count)]
+        self._gap_check.check(groups)
         self._position += self._count
         metrics |= batch_metrics(groups)
         return groups

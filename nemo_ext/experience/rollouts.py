@@ -13,6 +13,7 @@ import numpy as np
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Example
 from nemo_ext.data.stream import Stream
+from nemo_ext.errors import UserError
 from nemo_ext.experience.agreement import require_the_same_model, unify_prompt_routes
 from nemo_ext.experience.answering import Answered, Answerer
 from nemo_ext.experience.saved_rollouts import save_rollouts
@@ -70,10 +71,14 @@ class GroupRollouts(Rollouts):
 
     _running: Future[Batch] | None = None
     _ready: Batch | None = None
+    _mistake: UserError | None = None  # met while generating ahead; the step that was training still finishes
 
     def _sample(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
+        if self._mistake:
+            raise self._mistake
         (groups, about), self._ready = self._ready or self._generate(step), None
         metrics |= about
+        self.rows_drawn = self._stream.drawn
         if self._recipe.rollout.overlap:
             self._lane = Lane()
             self._running = self._lane.submit(partial(self._generate_ahead, step + 1))
@@ -81,7 +86,11 @@ class GroupRollouts(Rollouts):
 
     def await_generation(self) -> None:
         if self._running:
-            self._ready, self._running = self._running.result(), None
+            try:
+                self._ready = self._running.result()
+            except UserError as mistake:
+                self._mistake = mistake
+            self._running = None
 
     def abandon(self) -> None:
         if self._running:
@@ -94,6 +103,10 @@ class GroupRollouts(Rollouts):
         return groups, metrics | {"timing/train/overlapped_generation": time.perf_counter() - start}
 
     def _generate(self, step: int) -> Batch:
+        with self._stream.rewinding_on_errors():
+            return self._fill_batch(step)
+
+    def _fill_batch(self, step: int) -> Batch:
         metrics: Metrics = {}
         settings, wanted = self._recipe.algorithm, self._recipe.algorithm.prompts_per_step
         answered: list[Answered] = []
@@ -112,13 +125,14 @@ class GroupRollouts(Rollouts):
 
     def state_dict(self) -> dict[str, Any]:
         in_flight = store_groups(self._ready[0]) | {"metrics": self._ready[1]} if self._ready else {}
-        return self._stream.state_dict() | in_flight
+        return self._stream.state_dict() | {"rows_drawn": self.rows_drawn} | in_flight
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stream.load_state_dict(state)
+        self.rows_drawn = state.get("rows_drawn", 0)
         self._ready = (restore_groups(state), state["metrics"]) if "groups" in state else None
 
 
 def _varies(answered: Answered) -> bool:
     """By the first reward, as in DAPO: a length penalty alone does not make a group informative."""
-    return len(np.unique(answered.scores[~np.isnan(answered.rewards), 0])) > 1
+    return len(np.unique(answered.scores.first[~np.isnan(answered.rewards)])) > 1

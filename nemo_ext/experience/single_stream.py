@@ -58,8 +58,9 @@ class SingleStream(Rollouts):
 
     def _successes(self, answered: Answered) -> np.ndarray:
         """Rewards as shares of the most that the weights allow, since the tracker counts successes."""
-        best = self._answerer.rewards.weights.clip(min=0).sum() or 1
-        return (answered.rewards[~np.isnan(answered.rewards)] / best).clip(0, 1)
+        most = answered.scores.most
+        shares = answered.rewards / np.where(most > 0, most, 1)
+        return shares[~np.isnan(shares)].clip(0, 1)
 
     def _drifts(self, answered: Sequence[Answered]) -> np.ndarray:
         """How far the policy has moved on each prompt's previous answer. Also remembers the new answers."""

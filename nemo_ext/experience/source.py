@@ -14,6 +14,10 @@ type Metrics = dict[str, float]
 
 
 class Experience(ABC):
+    """If `collect` raises a UserError, `state_dict` is still that of the step before."""
+
+    rows_drawn = 0  # for the steps so far; only a source that may draw more than a batch for a step counts them
+
     @abstractmethod
     def collect(self, step: int, metrics: Metrics) -> list[TrajectoryGroup]:
         """The step's groups. What there is to say about them is added to `metrics`."""

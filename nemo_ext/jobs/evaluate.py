@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
+from nemo_ext.checkpoints.integrity import whole_state
 from nemo_ext.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
 from nemo_ext.cluster.placement import start_workers
 from nemo_ext.cluster.sampler import Sampler
@@ -19,8 +20,10 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.errors import UserError
 from nemo_ext.experience.answering import Answered, Answerer
 from nemo_ext.jobs.setup import open_data, open_model
+from nemo_ext.models.folders import ADAPTER_CONFIG
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
+from nemo_ext.policy.trainer import Trainer
 from nemo_ext.rewards.pool import Rewards
 from nemo_ext.rollout.playing import Player
 
@@ -35,10 +38,10 @@ def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | N
             log.info("Scoring model.path. For what was trained from it, add --checkpoint %s", run)
         return recipe, None
     for folder in (given,) if list_checkpoints(given) else (given, given / "hf"):
-        if (folder / "config.json").exists():
+        if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
             return recipe.changed("model", path=str(folder)), None
     checkpoint = find_checkpoint(given).absolute()
-    return recipe.changed("model", lora=State.read(checkpoint).lora), checkpoint
+    return recipe.changed("model", lora=whole_state(checkpoint, hasher=None).lora), checkpoint
 
 
 def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) -> dict[str, Any]:
@@ -59,11 +62,12 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) ->
         State.read(checkpoint).require_base(WeightFiles(model, recipe.model.expert_layout), model.folder)
     player, rewards = Player(recipe), Rewards(recipe)
     player.toolbox.check()
-    examples = open_data(sources, recipe, model, rewards.answer_needed_by).first_examples(recipe.validation.max_rows)
+    examples = open_data(sources, recipe, model, rewards).first_examples(recipe.validation.max_rows)
 
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
     with start_workers(recipe, layout, logs, trains=False) as workers, rewards:
         if checkpoint:
+            whole_state(checkpoint, Trainer(workers.ranks, recipe, layout, model).hash_files)
             workers.ranks.call("load", checkpoint / TENSORS)
         answerer = Answerer(recipe, model, player, rewards, Sampler(workers, recipe))
         answerer.generator.refit(version=0)
@@ -72,34 +76,39 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) ->
         file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each, rewards.names))
     shutil.rmtree(logs)
     details = {name.removeprefix("eval/"): value for name, value in answerer.describe("eval", answered).items()}
-    return {"weights": str(checkpoint or model.folder)} | _summary(answered) | {"details": details, "answers": str(out)}
+    summary = _summary(answered, answerer.accuracies(answered))
+    return {"weights": str(checkpoint or model.folder)} | summary | {"details": details, "answers": str(out)}
 
 
-def _summary(answered: list[Answered]) -> dict[str, Any]:
-    scores = np.nan_to_num(np.stack([each.scores[:, 0] for each in answered]))
+def _summary(answered: list[Answered], accuracies: np.ndarray | None) -> dict[str, Any]:
+    """The interval is the accuracy's, or else the score's. pass@k needs answers that are either right or wrong."""
+    scores = np.nan_to_num(np.stack([each.scores.first for each in answered]))
+    measured = scores if accuracies is None else accuracies
     rows, samples = scores.shape
     powers = itertools.takewhile(lambda k: k < samples, (2**power for power in itertools.count()))
-    low, high = min(scores.min(), 0), max(scores.max(), 1)
-    interval = wilson_interval((scores.mean() - low) / (high - low), rows)
+    low, high = min(measured.min(), 0), max(measured.max(), 1)
+    interval = wilson_interval((measured.mean() - low) / (high - low), rows)
+    is_right_or_wrong = np.isin(measured, (0, 1)).all()
     return {
         "rows": rows,
         "samples": samples,
-        "accuracy": float(scores.mean()),
+        "score": float(scores.mean()),
+        "accuracy": None if accuracies is None else float(accuracies.mean()),
         "interval": [float(low + (high - low) * end) for end in interval],
-        "pass_at": {k: pass_at(k, scores >= 1) for k in (*powers, samples)},
+        "pass_at": {k: pass_at(k, measured == 1) for k in (*powers, samples)} if is_right_or_wrong else {},
     }
 
 
 def _lines(answered: Answered, names: list[str]) -> Iterator[dict[str, Any]]:
     sample = answered.example.sample
-    for index, (episode, scores) in enumerate(zip(answered.episodes, answered.scores.tolist(), strict=True)):
+    for index, episode in enumerate(answered.episodes):
         response = episode.response()
         yield {
             "row": sample.id,
             "sample": index,
             "answer": sample.answer,
             "response": response.text,
-            "scores": {name: None if np.isnan(score) else score for name, score in zip(names, scores, strict=True)},
+            "scores": answered.scores.by_name(index, names),
             "truncated": response.truncated,
             "messages": [*sample.as_text(), *response.messages],
             "tool_calls": response.tool_calls,

@@ -13,8 +13,9 @@ from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.files import write_json
 from nemo_ext.jobs.demo_assets import PREFIX
-from nemo_ext.jobs.setup import open_data
-from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.jobs.setup import open_data, require_a_gradient
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.planning.memory import Estimate, estimate_memory
 from nemo_ext.planning.search import propose
@@ -56,17 +57,19 @@ class Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
+    require_a_gradient(recipe)
     Player(recipe)
     if recipe.engine:
         Rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
-        model = Pretrained(_folder_with_config(recipe.model.path, Path(scratch)))
+        model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
         return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes, storage_seconds(recipe, model))
 
 
-def _folder_with_config(path: str, scratch: Path) -> Path:
+def folder_with_config(path: str, scratch: Path) -> Path:
+    """A model's folder without its weights. That of a released or a demo model is made in `scratch`."""
     if path.startswith(PREFIX):
         write_demo_model(scratch)
     elif path in RELEASED and not Path(path).is_dir():
@@ -83,7 +86,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
             notes.append(f"{source.path} is on the hub, and was not read")
         elif source.path.startswith(PREFIX):
             continue
-        elif any(model.folder.glob("tokenizer*")):
+        elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
             open_data([source], recipe, model).check_first_rows()
         else:
             Rows([source], recipe.data)

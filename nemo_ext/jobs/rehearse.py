@@ -14,7 +14,7 @@ from nemo_ext.files import require_empty
 from nemo_ext.jobs.demo_assets import PREFIX, with_demo_assets
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import train
-from nemo_ext.models.pretrained import locate
+from nemo_ext.models.folders import locate
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.monitor.metrics import read_metrics

@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_ext.cluster.placement import start_workers
 from nemo_ext.config.schema import Recipe
-from nemo_ext.errors import UserError
+from nemo_ext.files import replacing_own_lines
 from nemo_ext.jobs.setup import open_data, open_model
 from nemo_ext.policy.micro_batch import Distribution
 from nemo_ext.policy.trainer import Trainer
@@ -19,16 +19,12 @@ _ROWS_AT_ONCE = 512
 
 def score(recipe: Recipe, file: Path, out: Path) -> None:
     """One line for every row, however long, so that the output lines up with the input."""
-    if out.is_dir() or out.resolve() == file.resolve():
-        raise UserError(f"--out {out} must name a file other than the input")
     recipe, model, layout = open_model(recipe.changed("algorithm", name="sft"))  # nothing is sampled
     dataset = open_data(str(file), recipe, model)
     dataset.encode(0)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f"{out.name}.partial")
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
     with (
-        partial.open("w", encoding="utf-8") as lines,
+        replacing_own_lines(out, ("token_ids", "logprobs"), but_not=file) as lines,
         start_workers(recipe, layout, logs, trains=False) as workers,
     ):
         trainer = Trainer(workers.ranks, recipe, layout, model)
@@ -39,8 +35,6 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
                 logprobs = np.full(len(trajectory), None)
                 if trajectory.target_count:
                     logprobs[trajectory.is_target] = next(scores).tolist()
-                print(
-                    json.dumps({"token_ids": trajectory.token_ids.tolist(), "logprobs": logprobs.tolist()}), file=lines
-                )
-    partial.replace(out)
+                line = {"token_ids": trajectory.token_ids.tolist(), "logprobs": logprobs.tolist()}
+                print(json.dumps(line), file=lines)
     shutil.rmtree(logs)

@@ -1,5 +1,6 @@
 """The checks that every job makes before it starts a worker."""
 
+import logging
 from typing import Any
 
 from nemo_ext.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
@@ -7,10 +8,15 @@ from nemo_ext.config.data import Sources
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
-from nemo_ext.models.pretrained import Pretrained, locate
+from nemo_ext.errors import UserError
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import packages_for, require
+from nemo_ext.rewards.pool import Rewards
 from nemo_ext.tools.toolbox import Toolbox
+
+log = logging.getLogger(__name__)
 
 
 def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pretrained, Layout]:
@@ -19,11 +25,23 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
         require(packages_for(recipe))
     plan_layout(recipe, Pretrained(locate(recipe.model.path, weights=False)).shape)  # before any long download
     model = Pretrained(locate(recipe.model.path))
-    WeightFiles(model, recipe.model.expert_layout)
+    for note in WeightFiles(model, recipe.model.expert_layout).notes:
+        log.warning("%s", note)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
 
 
-def open_data(sources: Sources, recipe: Recipe, model: Pretrained, answer_needed_by: str | None = None) -> Dataset:
+def require_a_gradient(recipe: Recipe) -> None:
+    """Raises for a recipe that would run to its end and change nothing."""
+    algorithm = recipe.algorithm
+    is_its_own_baseline = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
+    if is_its_own_baseline and not (algorithm.kl_coef or algorithm.entropy_coef):
+        raise UserError(
+            f"with algorithm.group_size=1 an answer is its own baseline, so {algorithm.name} has no gradient; "
+            "sample more answers, or use algorithm.name=spo"
+        )
+
+
+def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:
     """Rows as this recipe sees them: prompts for RL, whole conversations for SFT."""
     is_rl = recipe.algorithm.is_rl
     return Dataset(
@@ -32,7 +50,7 @@ def open_data(sources: Sources, recipe: Recipe, model: Pretrained, answer_needed
         model.chat,
         as_prompts=is_rl,
         max_images=recipe.rollout.max_images if is_rl else None,
-        answer_needed_by=answer_needed_by,
+        require=rewards.require_arguments if rewards else lambda sample: None,
         introduce_tools=Toolbox(recipe.tools).introduce,
     )
 

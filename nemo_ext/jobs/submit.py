@@ -16,6 +16,7 @@ from nemo_ext.jobs.job_folders import folders_holding, named_paths
 from nemo_ext.jobs.local_modules import local_modules
 from nemo_ext.jobs.plan import make_plan
 from nemo_ext.jobs.train import Training
+from nemo_ext.models.folders import with_bases
 from nemo_ext.user_code import loaded_modules
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     if not dry_run:
         # Downloads the model and data, and checks every shard. A container brings its own packages.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
-        paths += [training.model.folder, *training.model.folder.iterdir(), *training.inputs]
+        for folder in with_bases(training.model.folder, weights=True):
+            paths += [folder, *folder.iterdir()]
+        paths += training.inputs
     if site.container:
         site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, [run, *folders_holding(paths)])})
 
@@ -69,6 +72,8 @@ def _queue(script: str, run: Path, site: Site, passed: dict[str, str]) -> str:
     """Returns the job's number."""
     run.mkdir(parents=True, exist_ok=True)
     file = run / "job.sbatch"
+    if file.exists() and b"nemo_ext.cluster.node" not in file.read_bytes():
+        raise UserError(f"{file} is not a script of ours, and would be replaced; move it, or choose another run.dir")
     file.write_text(script, encoding="utf-8")
     command = ["sbatch", "--parsable", *export_option(site, list(passed)), str(file)]
     try:

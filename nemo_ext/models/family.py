@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_ext.config.layout import DecoderShape
+from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
@@ -37,6 +38,7 @@ class Family(ABC):
     projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
     decoder_prefix: str  # in the released files
     vision_prefix: str
+    box_form: BoxForm | None = None  # None: it was taught none
 
     def __init__(self, config: Any) -> None:
         self.config, self.image_token_id = config, int(config.image_token_id)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from nemo_ext.config.model import Lora
 from nemo_ext.files import write_json
-from nemo_ext.models.pretrained import Pretrained, portable_name
+from nemo_ext.models.folders import portable_name
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes
 
 

@@ -1,6 +1,5 @@
 """A Hugging Face model folder, opened without its weights."""
 
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from torch import Tensor
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.family import Family
+from nemo_ext.models.folders import with_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
 from nemo_ext.models.qwen2_vl import Qwen2VL
 from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
@@ -29,30 +29,6 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
     "idefics3": SmolVLM,
 }
-SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # everything but weights
-
-
-def locate(path: str, *, weights: bool = True) -> Path:
-    """A local folder as it is; a hub name from the hub's cache, downloaded if need be."""
-    folder = Path(path).expanduser()
-    if folder.is_dir():
-        return folder.absolute()
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) or folder.parent.is_dir():
-        raise UserError(f"the model folder {path} does not exist")
-    import huggingface_hub
-
-    try:
-        patterns = [*SIDE_FILES, *["*.safetensors"] * weights]
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=patterns))
-    except Exception as error:  # the hub's client raises many unrelated types
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"the model {path} is not a folder, and the hub did not supply it: {reason}") from None
-
-
-def portable_name(folder: str) -> str:
-    """The hub name, for a folder in the hub's cache."""
-    found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder)
-    return "/".join(found.groups()) if found else folder
 
 
 def family_of(config: dict[str, Any]) -> type[Family]:
@@ -65,10 +41,14 @@ def family_of(config: dict[str, Any]) -> type[Family]:
 
 
 class Pretrained:
+    """An adapter's folder has what it has, and the rest from its base."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        family = family_of(read_json(self.folder / "config.json"))
-        self.family = family(transformers.AutoConfig.from_pretrained(self.folder))
+        self.folders = with_bases(self.folder, weights=False)
+        self.config_folder = self.folders[-1]
+        family = family_of(read_json(self.config_folder / "config.json"))
+        self.family = family(transformers.AutoConfig.from_pretrained(self.config_folder, trust_remote_code=False))
         self.shape = self.family.shape
 
     @cached_property
@@ -93,14 +73,14 @@ class Pretrained:
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        tokenizer = Tokenizer.load(self.folder)
+        tokenizer = Tokenizer.load(*self.folders)
         if tokenizer.size > self.shape.vocab:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
-        return ChatEncoder(tokenizer, self.family.image_token_id, self.family.resizer)
+        return ChatEncoder(tokenizer, self.family.image_token_id, self.family.resizer, self.family.box_form)
 
     @cached_property
     def image_processor(self) -> Any:
-        return transformers.AutoImageProcessor.from_pretrained(self.folder)
+        return load_image_processor(self.folders)
 
     @property
     def banned_ids(self) -> tuple[int, ...]:
@@ -110,6 +90,6 @@ class Pretrained:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The only thing taken from generation_config.json: the recipe decides sampling."""
-        path = self.folder / "generation_config.json"
+        path = first_with(self.folders, "generation_config.json") / "generation_config.json"
         listed = (read_json(path) if path.exists() else {}).get("eos_token_id") or []
         return tuple(sorted({self.chat.end_of_turn_id, *(listed if isinstance(listed, list) else [listed])}))

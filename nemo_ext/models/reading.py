@@ -1,7 +1,9 @@
-"""Reads slices of a folder's safetensors, in either expert layout."""
+"""Reads slices of a model's safetensors: in any layout of the experts, and with any PEFT adapter applied."""
 
 import hashlib
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -9,59 +11,101 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
+from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX_FILE, WEIGHTS_FILE, with_bases
+from nemo_ext.models.peft_adapter import PeftAdapter
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import HEAD_TENSOR, Piece, Shape
 
-INDEX_FILE = "model.safetensors.index.json"
 LAYOUT_KEY = "expert_layout"  # in the metadata of the files that we write
+_PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
+_RECOMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers that older writers stored
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    key: str
+    shape: Shape
+
+    def read(self, region: tuple[slice, ...]) -> torch.Tensor:
+        # Opened for each slice, since an open file keeps every page that was touched mapped.
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.key)[region]
 
 
 class WeightFiles:
-    """Opening checks every tensor's name and shape, from the headers alone."""
+    """Opening checks every tensor's name, type and shape, from the headers alone."""
 
     def __init__(self, model: Pretrained, expert_layout: str | None = None) -> None:
-        self._shapes = model.tensor_shapes
-        self._files: dict[str, Path] = {}
-        found: dict[str, Shape] = {}
-        for path in _shards(model.folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    expert_layout = expert_layout or (file.metadata() or {}).get(LAYOUT_KEY)
-                    for name in file.keys():  # noqa: SIM118 - not a dict
-                        self._files[name], found[name] = path, tuple(file.get_slice(name).get_shape())
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"the weight file {path} is missing or damaged: {error}") from None
-        stray_head = self._files.get(HEAD_TENSOR) if model.shape.is_tied else None
-        # Some writers keep the names that transformers uses in memory.
-        self._stored = {name: name if name in found else model.family.name_in_memory(name) for name in self._shapes}
-        found = {name: found[stored] for name, stored in self._stored.items() if stored in found}
-        self._files = {name: self._files[self._stored[name]] for name in found}
-        if missing := [name for name in model.tensor_shapes if name not in found]:
-            raise UserError(f"{model.folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        self._model, self._shapes = model, model.tensor_shapes
+        self.notes: list[str] = []  # what the user should know about these files
+        folders = with_bases(model.folder, weights=True)
+        self._folder = folders[-1]
+        unclaimed, stored_layout = _read_headers(self._folder)
+        self._whole: dict[str, _Stored] = {}
+        self._by_expert: dict[str, list[list[_Stored]]] = {}  # for each expert, its matrices side by side
+        if missing := [name for name in self._shapes if not self._claim(name, unclaimed)]:
+            raise UserError(f"{self._folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        self._transposed = self._transposed_experts(expert_layout or stored_layout)
+        for name, stored in self._whole.items():
+            shape = self._shapes[name]
+            _require_shape(stored, (shape[0], shape[2], shape[1]) if name in self._transposed else shape)
+        if model.shape.is_tied and HEAD_TENSOR in unclaimed:
+            self._require_a_copy_of_the_embedding(unclaimed.pop(HEAD_TENSOR))
+        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key)):
+            self.notes.append(
+                f"{self._folder} has {len(unknown)} tensors that this model has no place for. They are neither "
+                f"trained nor exported: {', '.join(unknown[:5])}{', ...' if unknown[5:] else ''}"
+            )
+        self._adapters = [PeftAdapter(folder, model) for folder in reversed(folders) if self._has_an_adapter(folder)]
 
-        experts = model.expert_tensors
-        if expert_layout is None and any(found[name][1] == found[name][2] for name in experts):
+    def _claim(self, name: str, unclaimed: dict[str, _Stored]) -> bool:
+        # Some writers keep the names that transformers uses in memory.
+        for key in (name, self._model.family.name_in_memory(name)):
+            if key in unclaimed:
+                self._whole[name] = unclaimed.pop(key)
+                return True
+        if name not in self._model.expert_tensors:
+            return False
+        (module, _, matrix), (experts, inputs, outputs) = name.rpartition("."), self._shapes[name]
+        keys = [[f"{module}.{expert}.{part}.weight" for part in _EXPERT_PARTS[matrix]] for expert in range(experts)]
+        if not all(key in unclaimed for own in keys for key in own):
+            return False
+        self._by_expert[name] = [[unclaimed.pop(key) for key in own] for own in keys]
+        for parts in self._by_expert[name]:
+            for part in parts:
+                _require_shape(part, (outputs // len(parts), inputs))
+        return True
+
+    def _transposed_experts(self, layout: str | None) -> frozenset[str]:
+        experts = self._model.expert_tensors & self._whole.keys()
+        found = {name: self._whole[name].shape for name in experts}
+        if layout is None and any(shape[1] == shape[2] for shape in found.values()):
             raise UserError(
-                f"{model.folder} has square expert matrices, so their shape cannot show their layout. Set "
+                f"{self._folder} has square expert matrices, so their shape cannot show their layout. Set "
                 "model.expert_layout=released for Qwen's files, or transformers for those of save_pretrained"
             )
-        if expert_layout is None and experts and all(found[name] != model.tensor_shapes[name] for name in experts):
-            expert_layout = "transformers"
-        self._transposed = experts if expert_layout == "transformers" else frozenset()
-        for name, shape in model.tensor_shapes.items():
-            expected = (shape[0], shape[2], shape[1]) if name in self._transposed else shape
-            if found[name] != expected:
-                raise UserError(f"{self._files[name]}: {name} is {list(found[name])}, but should be {list(expected)}")
-        if stray_head:
-            self._files[HEAD_TENSOR], self._stored[HEAD_TENSOR] = stray_head, HEAD_TENSOR
-            head, embedding = (
-                self.read(name, (slice(0, 256),))
-                for name in (HEAD_TENSOR, f"{model.family.decoder_prefix}embed_tokens.weight")
-            )
-            if not torch.equal(head.float(), embedding.float()):
-                raise UserError(
-                    f"{model.folder} has a head of its own; set tie_word_embeddings to false in config.json"
-                )
+        if layout is None and all(shape != self._shapes[name] for name, shape in found.items()):
+            layout = "transformers"
+        return frozenset(experts if layout == "transformers" else ())
+
+    def _require_a_copy_of_the_embedding(self, head: _Stored) -> None:
+        embedding = self._whole[f"{self._model.family.decoder_prefix}embed_tokens.weight"]
+        if not torch.equal(*(each.read((slice(0, 256),)).float() for each in (head, embedding))):
+            raise UserError(f"{self._folder} has a head of its own; set tie_word_embeddings to false in config.json")
+
+    def _has_an_adapter(self, folder: Path) -> bool:
+        has_config, has_weights = (folder / ADAPTER_CONFIG).exists(), (folder / ADAPTER_WEIGHTS).exists()
+        if has_config and has_weights:
+            self.notes.append(f"the LoRA adapter in {folder} is merged into the weights of {self._folder}")
+        elif (folder / "adapter_model.bin").exists():
+            raise UserError(f"{folder / 'adapter_model.bin'} is a pickle; save it again with PEFT, as safetensors")
+        elif has_weights or (has_config and folder != self._folder):
+            raise UserError(f"{folder} has half an adapter: it needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}")
+        elif has_config:
+            self.notes.append(f"{folder / ADAPTER_CONFIG} has no {ADAPTER_WEIGHTS} beside it, and is passed over")
+        return has_config and has_weights
 
     def fingerprint(self) -> str:
         """A hash of a sample of the weights: quick for any size, and the same however the files are sharded."""
@@ -82,19 +126,61 @@ class WeightFiles:
                 piece.view.copy_(self.read(piece.name, piece.region))
 
     def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
-        # Opened for each slice, since an open file keeps every page that was touched mapped.
-        with safe_open(self._files[name], "pt") as file:
-            if name in self._transposed:
-                return file.get_slice(self._stored[name])[region[0], region[2], region[1]].transpose(1, 2)
-            return file.get_slice(self._stored[name])[region]
+        """Part of a tensor, in the released layout."""
+        if name in self._by_expert:
+            experts = self._by_expert[name][region[0]]
+            matrices = [torch.cat([part.read((slice(None), region[1])) for part in parts]) for parts in experts]
+            tensor = torch.stack(matrices)[:, region[2]].transpose(1, 2)
+        elif name in self._transposed:
+            tensor = self._whole[name].read((region[0], region[2], region[1])).transpose(1, 2)
+        else:
+            tensor = self._whole[name].read(region)
+        for adapter in self._adapters:
+            tensor = adapter.applied(name, region, tensor)
+        return tensor
+
+
+def _read_headers(folder: Path) -> tuple[dict[str, _Stored], str | None]:
+    """Every tensor, and the experts' layout if the files state it."""
+    tensors, layout = {}, None
+    for path in _shards(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                layout = layout or (file.metadata() or {}).get(LAYOUT_KEY)
+                for key in file.keys():  # noqa: SIM118 - not a dict
+                    header = file.get_slice(key)
+                    tensors[key] = _Stored(path, key, tuple(header.get_shape()))
+                    if (
+                        header.get_dtype() not in _PLAIN_TYPES
+                        and len(header.get_shape()) > 1
+                        and not _RECOMPUTED.search(key)
+                    ):
+                        raise UserError(
+                            f"{path} holds {key} as {header.get_dtype()}. Quantised weights, FP8 among them, cannot "
+                            "be trained; use the model's bf16 release"
+                        )
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"the weight file {path} is missing or damaged: {error}") from None
+    return tensors, layout
+
+
+def _require_shape(stored: _Stored, expected: Shape) -> None:
+    if stored.shape != expected:
+        raise UserError(f"{stored.file}: {stored.key} is {list(stored.shape)}, but should be {list(expected)}")
 
 
 def _shards(folder: Path) -> list[Path]:
+    """As in transformers, a single file wins over an index, which may be left from an earlier save."""
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
     if (folder / INDEX_FILE).exists():
         return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))]
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    if pickles := sorted(folder.glob("pytorch_model*.bin*")):
+        raise UserError(
+            f"{folder} has its weights as pickles ({pickles[0].name}), and only safetensors are read. If you trust "
+            "them, load the model with transformers and write it again with save_pretrained"
+        )
     raise UserError(
-        f"{folder} has no weights: neither model.safetensors nor {INDEX_FILE}. "
+        f"{folder} has no weights: neither {WEIGHTS_FILE} nor {INDEX_FILE}. "
         "`nemo-ext tiny-model DIR --like FOLDER` makes a small random model from such a folder"
     )

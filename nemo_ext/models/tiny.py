@@ -14,9 +14,10 @@ from nemo_ext.models.writing import copy_side_files, write_weights
 
 def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
     require_empty(folder, "the tiny model")
-    Pretrained(like).chat  # noqa: B018 - refuses an unusable source before anything is written
+    source = Pretrained(like)
+    source.chat  # noqa: B018 - refuses an unusable source before anything is written
     folder.mkdir(parents=True, exist_ok=True)
-    copy_side_files(like, folder, "float32")
+    copy_side_files(source.folders, folder, "float32")
     config = read_json(folder / "config.json")
     family_of(config).shrink(config)
     config.get("text_config", config).update(text_config or {})

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from torch import Tensor
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.files import read_json, write_json
 from nemo_ext.models.buckets import Bucket
-from nemo_ext.models.pretrained import SIDE_FILES
-from nemo_ext.models.reading import INDEX_FILE, LAYOUT_KEY
+from nemo_ext.models.folders import ADAPTER_CONFIG, INDEX_FILE, SIDE_FILES
+from nemo_ext.models.reading import LAYOUT_KEY
 from nemo_ext.models.table import Shape
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -53,11 +53,15 @@ def write_weights(
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of})
 
 
-def copy_side_files(source: Path, folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
-    """Tokenizer, template and configs, saying the new dtype and the resolution that the model was trained at."""
-    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
+def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
+    """Tokenizer, template and configs, saying the new dtype and the resolution that the model was trained at.
+
+    The first source wins. An adapter's config is left out, since the weights that are written include the adapter.
+    """
+    for source in reversed(sources):
+        for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
+            if not path.name.endswith(".index.json") and path.name != ADAPTER_CONFIG:
+                shutil.copyfile(path, folder / path.name)
     config = read_json(folder / "config.json")
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in part}

@@ -81,7 +81,8 @@ def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
         write_atomically(identity, uuid.uuid4().hex)
     with wandb.init(
         project=recipe.monitor.wandb_project,
-        name=run.absolute().name,
+        entity=recipe.monitor.wandb_entity,
+        name=recipe.monitor.wandb_name or run.absolute().name,
         id=identity.read_text(),
         resume="allow",
         dir=run,

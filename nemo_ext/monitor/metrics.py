@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from nemo_ext.atomic import write_atomically
+from nemo_ext.atomic import write_atomically, writing_to
 from nemo_ext.errors import UserError
 
 METRICS_FILE = "metrics.jsonl"
@@ -39,23 +39,33 @@ class Monitor:
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        key = f"timing/train/{phase}"
-        self._metrics[key] = self._metrics.get(key, 0) + time.perf_counter() - start
+        try:
+            yield
+        finally:
+            key = f"timing/train/{phase}"
+            self._metrics[key] = self._metrics.get(key, 0) + time.perf_counter() - start
 
     @contextmanager
     def step(self, step: int) -> Iterator[dict[str, float]]:
         metrics: dict[str, float] = {}
         self._metrics = metrics
-        with self.timed("total_step_time"):
-            yield metrics
+        try:
+            with self.timed("total_step_time"):
+                yield metrics
+        except UserError:
+            if "train/loss" in metrics:  # it has trained, and is about to be saved
+                self._write(step, metrics)
+            raise
+        self._write(step, metrics)
+
+    def _write(self, step: int, metrics: dict[str, float]) -> None:
         if "train/tokens" in metrics:
             seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)
             metrics["performance/tokens_per_sec_per_gpu"] = metrics["train/tokens"] / seconds / self._devices
         metrics["memory/driver_gb"] = psutil.Process().memory_info().rss / 1e9
         # JSON has no NaN.
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a", encoding="utf-8") as file:
+        with writing_to(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         for listener in self._listeners:
             listener(step, metrics)

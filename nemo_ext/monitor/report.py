@@ -18,6 +18,8 @@ from nemo_ext.monitor.snapshot_format import Snapshot, snapshot_files
 _CHARTS = {
     "Reward": r"train/(reward(?:/.*)?)",
     "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
+    "Reward on held-out rows": r"validation/(reward(?:/.*)?)",
+    "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
     "Entropy": r"train/(approx_entropy)",
     "Sampler-trainer gap": r"train/(logprob_gap)",
     "Loss": r"(train/loss|validation/loss)",
@@ -29,6 +31,7 @@ _CHARTS = {
 }
 _PHASES = ("generation", "policy_training", "weight_sync", "validation")
 _MOST_SNAPSHOTS = 6
+_IN_EVERY_REPORT = b" - nemo-ext</title>"
 
 
 def write_report(run: Path, out: Path | None = None) -> Path:
@@ -37,6 +40,8 @@ def write_report(run: Path, out: Path | None = None) -> Path:
     out = out or run / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file")
+    if out.exists() and _IN_EVERY_REPORT not in out.read_bytes():
+        raise UserError(f"{out} already exists, and is not a report; choose another --out")
     lines, snapshots = read_metrics(run), _snapshots(run)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined

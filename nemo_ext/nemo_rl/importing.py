@@ -22,6 +22,8 @@ _DATASETS = {
     ("clevr-cogent", "valB"): "MMInstruction/Clevr_CoGenT_ValB@train",
     **{("geometry3k", split): f"hiyouga/geometry3k@{split}" for split in ("train", "validation", "test")},
 }
+_WITH_THE_IMAGE_FIRST = ("clevr-cogent", "geometry3k", "refcoco")
+_WITHOUT_A_SYSTEM_PROMPT = ("vlm_hf_data_processor", "sft_processor")
 # Settings that say how the work is done, not what is computed. Any other that is switched on counts as mathematics.
 _MECHANICS = (
     *("logger.*", "cluster.*", "checkpointing.*", "data_plane.*", "*num_workers", "*.debug_*", "*val_*", "*stop_at_*"),
@@ -98,6 +100,7 @@ def import_recipe(path: Path) -> Imported:
     try:
         _run_and_model(theirs, ours, kind)
         _optimizer(theirs, ours)
+        _logging(theirs, ours)
         _data(theirs, ours)
         (_grpo if kind == "grpo" else _sft)(theirs, ours)
         theirs.drop_disabled_sections()
@@ -205,6 +208,12 @@ def _optimizer(theirs: Settings, ours: Imported) -> None:
     ours.set(train=values | {"warmup_steps": warmup})
 
 
+def _logging(theirs: Settings, ours: Imported) -> None:
+    ours.set(monitor={"tensorboard": theirs.take("logger.tensorboard_enabled")})
+    if theirs.take("logger.wandb_enabled"):
+        ours.set(monitor={f"wandb_{key}": theirs.take(f"logger.wandb.{key}") for key in ("project", "name", "entity")})
+
+
 def _data(theirs: Settings, ours: Imported) -> None:
     ours.set(data={"shuffle": theirs.take("data.shuffle"), "max_tokens": theirs.take("data.max_input_seq_length")})
     for key in ("train", "validation"):
@@ -214,10 +223,18 @@ def _data(theirs: Settings, ours: Imported) -> None:
             split = theirs.take(f"data.{key}.split", "train")
             path = theirs.take(f"data.{key}.data_path") or _DATASETS.get((name, split))
             ours.set(data={key: path})
+            if name in _WITH_THE_IMAGE_FIRST:
+                ours.set(data={"images_first": True})
+            if name == "clevr-cogent" and key == "train" and theirs.peek("sft"):
+                ours.mathematics.append("the answers keep their <answer> tags, which NeMo-RL's loader takes off")
             if path is None:
                 ours.needs_you.append(f"data.{key}: give a file or hub name for NeMo-RL's {name} ({split})")
+    processor = theirs.peek("data.train.processor") or theirs.peek("data.default.processor")
     for ours_key, key in (("prompt_template", "prompt_file"), ("system_prompt", "system_prompt_file")):
         if name := theirs.take(f"data.train.{key}") or theirs.take(f"data.default.{key}"):
+            if key == "system_prompt_file" and processor in _WITHOUT_A_SYSTEM_PROMPT:
+                ours.mechanics.append(f"{key}: {name}, which NeMo-RL's {processor} does not use either")
+                continue
             # NeMo-RL is started from its repository's root, which is somewhere above the recipe.
             found = next(
                 (root / name for root in (Path(), *theirs.path.absolute().parents) if (root / name).is_file()), None
@@ -280,6 +297,12 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
     }
     if not kl or theirs.peek("loss_fn.reference_policy_kl_type") == "k3":
         theirs.drop("loss_fn.reference_policy_kl_type", *["loss_fn.kl_*"] * (not kl))
+    if kl:
+        ours.recipe.setdefault("algorithm", {})["kl_cap"] = theirs.take("loss_fn.kl_output_clamp_value")
+        ours.mathematics.append(
+            "the KL term has the same value, but not the same gradient: NeMo-RL's also has the part that comes from "
+            "the tokens being sampled by the policy"
+        )
     if theirs.peek("loss_fn.kl_input_clamp_value") == 20:
         theirs.drop("loss_fn.kl_input_clamp_value")
     if theirs.take("loss_fn.use_importance_sampling_correction"):

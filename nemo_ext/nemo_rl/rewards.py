@@ -1,10 +1,13 @@
 """Rewards that score as NeMo-RL's vision rewards of the same names do, for imported recipes."""
 
-import re
+import math
 
 from nemo_ext.rewards.answers import last_boxed
-from nemo_ext.rewards.boxes import find_box, overlaps
-from nemo_ext.rewards.builtin import same_mathematics
+from nemo_ext.rewards.boxes import hull, intersection
+from nemo_ext.rewards.expressions import TooCostly, same_for_math_verify
+from nemo_ext.rewards.score import Score, gave_up
+
+_LEAST_AREA = 1e-3
 
 
 def _inside(tag: str, text: str) -> str | None:
@@ -31,20 +34,40 @@ def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float
 
 
 def math_expr(response: str, answer: str, tag: str = "answer") -> float:
-    given = _inside(tag, response)
-    return float(given is not None and same_mathematics(_truth(answer), given))
+    """math-verify's verdict on what stands inside the tags."""
+    return _verdict(_inside(tag, response), answer)
 
 
 def geo3k(response: str, answer: str, format_score: float = 0.1) -> float:
-    given = last_boxed(response)
-    is_right = given is not None and same_mathematics(_truth(answer), given)
-    is_formatted = re.search(r"\\boxed\{.*\}", response.partition("</think>")[2], re.DOTALL) is not None
-    return (1 - format_score) * is_right + format_score * is_formatted
+    """Its verdict on the last box, and a share for a box after the reasoning."""
+    verdict = _verdict(last_boxed(response), answer)
+    _, opened, rest = response.partition("</think>")[2].partition("\\boxed{")
+    is_formatted = bool(opened) and "}" in rest
+    return Score((1 - format_score) * verdict + format_score * is_formatted, verdict.details | {"acc": float(verdict)})
 
 
 def bbox_giou(response: str, answer: str, giou_penalty_thres: float = 10.0, answer_tag: str = "answer") -> float:
-    given, truth = find_box(_inside(answer_tag, response) or "", 1), find_box(answer, 1)
+    """The tags must hold exactly four numbers. A box that is turned inside out is not refused."""
+    given, truth = _four_numbers(_inside(answer_tag, response) or ""), _four_numbers(_truth(answer))
     if given is None or truth is None:
         return 0.0
-    plain, generalised = overlaps(given, truth)
-    return generalised if plain < giou_penalty_thres else plain
+    shared, around = intersection(given, truth), max(hull(given, truth), _LEAST_AREA)
+    areas = [(right - left) * (bottom - top) for left, top, right, bottom in (given, truth)]
+    union = max(sum(areas) - shared, _LEAST_AREA)
+    iou = shared / union
+    return iou - (around - union) / around if iou < giou_penalty_thres else iou
+
+
+def _verdict(given: str | None, answer: str) -> Score:
+    try:
+        return Score(given is not None and same_for_math_verify(given, _truth(answer)))
+    except TooCostly:
+        return gave_up()
+
+
+def _four_numbers(text: str) -> tuple[float, ...] | None:
+    try:
+        numbers = tuple(float(item) for item in text.replace("[", "").replace("]", "").split(","))
+    except ValueError:
+        return None
+    return numbers if len(numbers) == 4 and all(map(math.isfinite, numbers)) else None

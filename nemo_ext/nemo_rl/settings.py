@@ -9,7 +9,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_ext.config.loading import parse_yaml
+from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.errors import UserError
 
 _RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}

@@ -1,5 +1,6 @@
 """Builds this rank's part of the model that a recipe asks for, and loads its weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
+from nemo_ext.models.folders import with_bases
 from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
@@ -50,8 +52,9 @@ def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageM
             "needs; model.provider=direct builds the same model without it"
         ) from None
     adapt_megatron()
-    bridge.register(expert_layout=recipe.model.expert_layout)
-    provider = AutoBridge.from_hf_pretrained(recipe.model.path).to_megatron_provider()
+    *adapters, base = map(str, with_bases(Path(recipe.model.path), weights=True))
+    bridge.register(recipe.model.expert_layout, adapter=adapters[0] if adapters else None)
+    provider = AutoBridge.from_hf_pretrained(base).to_megatron_provider()
     for name, value in settings.items():
         setattr(provider, name, value)
     provider.finalize()

@@ -43,6 +43,8 @@ class MicroBatch:
                 pairs = zip(arrays, pack.target_counts, strict=True)
                 filled = [np.full(count, np.nan) if array is None else array for array, count in pairs]
                 columns[name] = np.concatenate(filled, dtype=np.float32)
+        if any(item.old_is_sampled for item in items):
+            columns["old_is_sampled"] = np.array([item.old_is_sampled for item in items]).repeat(pack.target_counts)
         return cls(pack, columns)
 
     def targets(self, device: torch.device) -> Targets:

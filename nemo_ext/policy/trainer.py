@@ -1,6 +1,5 @@
 """The driver's handle on the trainer ranks. It plans their work and holds no weights."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from nemo_ext.models.writing import copy_side_files
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
+from nemo_ext.policy.divergence import Divergence
 from nemo_ext.policy.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trajectory import Trajectory
 
@@ -47,7 +47,7 @@ class Trainer:
         is_rl = recipe.algorithm.is_rl
         self.distribution = Distribution(recipe.rollout.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
-        self.skipped_updates = 0
+        self.divergence = Divergence(recipe.faults.nonfinite_updates)
 
     def logprobs(
         self,
@@ -64,10 +64,10 @@ class Trainer:
     def step(self, step: int, mini_batches: Sequence[Sequence[TrainingItem]]) -> dict[str, float]:
         run, settings = self._recipe.run, self._recipe.train
         trace = Path(run.dir).expanduser().absolute() / "profiles" if step == settings.profile_step else None
-        return self.train(mini_batches, learning_rate(step, run.steps, settings), trace)
+        return self.train(mini_batches, learning_rate(step, run.steps, settings), trace, step)
 
     def train(
-        self, mini_batches: Sequence[Sequence[TrainingItem]], lr: float, trace: Path | None = None
+        self, mini_batches: Sequence[Sequence[TrainingItem]], lr: float, trace: Path | None = None, step: int = 1
     ) -> dict[str, float]:
         """One optimizer update on each mini-batch."""
         algorithm, remembers = self._recipe.algorithm, self._recipe.remembers_images
@@ -92,6 +92,7 @@ class Trainer:
         if remembers and not self._recipe.model.keep_tower_output:
             self.ranks.call("remember_images", False)
         packs = [pack for plan in plans for share in plan for pack in share]
+        self.divergence.record(step, [update[0].grad_norm for update in updates])
         return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
 
     def peak_memory(self) -> dict[str, float]:
@@ -113,13 +114,17 @@ class Trainer:
 
     def write_side_files(self, folder: Path) -> None:
         resizer = self._pretrained.chat.resizer(self._recipe.data)
-        copy_side_files(self._pretrained.folder, folder, self._recipe.model.dtype, resizer)
+        copy_side_files(self._pretrained.folders, folder, self._recipe.model.dtype, resizer)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"skipped_updates": self.skipped_updates}
+    def save(self, folder: Path) -> dict[Path, str]:
+        """Returns the hashes of the ranks' files. Each hashes its own, while they are still in its node's memory."""
+        self.ranks.call("save", folder)
+        return {path: value for hashes in self.ranks.call("hash_written", folder) for path, value in hashes.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skipped_updates = state["skipped_updates"]
+    def hash_files(self, paths: Sequence[Path]) -> list[str]:
+        """The ranks share the reading, which for a large checkpoint would take one machine an hour."""
+        found = {path: value for hashes in self.ranks.call("hash_share", paths) for path, value in hashes.items()}
+        return [found[path] for path in paths]
 
     def _plan(self, items: Sequence[TrainingItem]) -> Plan:
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
@@ -142,7 +147,6 @@ class Trainer:
     def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:
         reports = [report for update in updates for report in update]
         norms = [update[0].grad_norm for update in updates]
-        self.skipped_updates += sum(not math.isfinite(norm) for norm in norms)
         sums: Counter[str] = Counter()
         for report in reports:
             sums.update(report.token_sums)
@@ -151,7 +155,7 @@ class Trainer:
         metrics = {f"train/{name}": total / targets for name, total in sums.items()} | {
             "train/loss": sum(report.loss for report in reports) / len(updates),
             "train/grad_norm": fmean(norms),
-            "train/skipped_updates": self.skipped_updates,
+            "train/skipped_updates": self.divergence.skipped,
         }
         if load.size:
             metrics["moe/max_load"] = float((load.max(1) / load.mean(1)).max())

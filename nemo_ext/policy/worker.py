@@ -18,6 +18,7 @@ from torch import Tensor
 from nemo_ext.algorithms.losses import compute_loss
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.hashing import hash_files
 from nemo_ext.kernels.choice import loss_kernels
 from nemo_ext.kernels.cudnn import configure_cudnn
 from nemo_ext.models.buckets import Bucket, plan_buckets
@@ -126,6 +127,16 @@ class PolicyWorker:
     def save(self, folder: Path) -> None:
         with self._peaks.phase("save"):
             save_tensors(self.model, self.optimizer, self._stored, folder)
+
+    def hash_written(self, folder: Path) -> dict[Path, str]:
+        """The hashes of this rank's files in a save."""
+        paths = list(folder.glob(f"__{self.rank}_*.distcp"))
+        return dict(zip(paths, hash_files(paths), strict=True))
+
+    def hash_share(self, paths: Sequence[Path]) -> dict[Path, str]:
+        """The hashes of this rank's share of the files."""
+        share = paths[self.rank :: self.layout.ranks]
+        return dict(zip(share, hash_files(share), strict=True))
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):

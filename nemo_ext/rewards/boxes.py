@@ -1,47 +1,64 @@
-"""Rewards for a box [left, top, right, bottom]. Each box is in a stated frame: the value of the image's far edge."""
+"""Answers that are boxes, as [left, top, right, bottom]."""
 
+import itertools
 import re
+from collections.abc import Callable
 
-from nemo_ext.rewards.answers import final_answer
+type Box = tuple[float, ...]
+type Overlap = Callable[[Box, Box], float]
 
-type Box = list[float]
-_NUMBER = r"\s*(-?\d+(?:\.\d+)?(?:e-?\d+)?)\s*"
-_BOX = re.compile(rf"(?<![\w.])[\[(]?{_NUMBER},{_NUMBER}\)?,\s*\(?{_NUMBER},{_NUMBER}")
-
-
-def find_box(text: str, frame: float) -> Box | None:
-    """As fractions of the image. None if there is none, or it has no area."""
-    found = _BOX.findall(final_answer(text))
-    box = [float(value) / frame for value in found[-1]] if found else None
-    return box if box and box[0] < box[2] and box[1] < box[3] else None
+_NUMBER = r"-?(?:[0-9]{1,18}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})(?:e-?[0-9]{1,2})?"
+_COMMA = r"""[\s\])"']*+,[\s\[("']*+"""
+_NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}(?:{_COMMA}{_NUMBER})*+")
 
 
-def overlaps(one: Box, other: Box) -> tuple[float, float]:
-    """Intersection over union, and its generalised form."""
-
-    def area(box: Box) -> float:
-        return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
-
-    shared = area([*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])])
-    hull = area([*map(min, one[:2], other[:2]), *map(max, one[2:], other[2:])])
-    union = area(one) + area(other) - shared
-    return shared / union, shared / union - (hull - union) / hull
+def find_boxes(text: str) -> list[Box]:
+    """Each different box, from the runs of numbers that divide into fours."""
+    boxes: list[Box] = []
+    for run in _NUMBERS.findall(text):
+        numbers = [float(number) for number in re.findall(_NUMBER, run)]
+        if len(numbers) % 4 == 0:
+            boxes += itertools.batched(numbers, 4)
+    return list(dict.fromkeys(boxes))
 
 
-def _compare(response: str, answer: str, frame: float, answer_frame: float) -> tuple[float, float]:
-    truth = find_box(answer, answer_frame)
-    if truth is None or max(truth) > 1.05:
-        raise ValueError(
-            f"the answer {answer:.60} is not a box from 0 to {answer_frame:g}; see the option answer_frame"
-        )
-    box = find_box(response, frame)
-    return overlaps(box, truth) if box else (0.0, -1.0)
+def area(box: Box) -> float:
+    """0 for a box that is turned inside out."""
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
-def box_iou(response: str, answer: str, frame: float = 1000, answer_frame: float = 1000) -> float:
-    return _compare(response, answer, frame, answer_frame)[0]
+def intersection(one: Box, other: Box) -> float:
+    """The area that both cover."""
+    return area((*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])))
 
 
-def box_giou(response: str, answer: str, frame: float = 1000, answer_frame: float = 1000) -> float:
-    """From -1 to 1. A response without a box gets -1, or giving none would beat a distant guess."""
-    return _compare(response, answer, frame, answer_frame)[1]
+def hull(one: Box, other: Box) -> float:
+    """The area of the smallest box round both."""
+    return area((*map(min, one[:2], other[:2]), *map(max, one[2:], other[2:])))
+
+
+def iou(given: Box, truth: Box) -> float:
+    """Intersection over union."""
+    shared = intersection(given, truth)
+    return shared / (area(given) + area(truth) - shared)
+
+
+def giou(given: Box, truth: Box) -> float:
+    """Less the share of the hull that neither covers. A box without an area is as bad as none."""
+    if not area(given):
+        return -1.0
+    union = area(given) + area(truth) - intersection(given, truth)
+    return iou(given, truth) - (hull(given, truth) - union) / hull(given, truth)
+
+
+def matched(given: list[Box], truth: list[Box], overlap: Overlap, unmatched: float) -> float:
+    """Pairs the boxes one to one, best pair first. Each that is left over, on either side, counts as `unmatched`."""
+    pairs = sorted(((overlap(one, other), one, other) for one in given for other in truth), reverse=True)
+    free_given, free_truth, scores = set(given), set(truth), []
+    for score, one, other in pairs:
+        if one in free_given and other in free_truth:
+            free_given.remove(one)
+            free_truth.remove(other)
+            scores.append(score)
+    scores += [unmatched] * (len(free_given) + len(free_truth))
+    return sum(scores) / len(scores)

@@ -1,21 +1,31 @@
-"""The rewards that a recipe can name without an import path."""
+"""The rewards that a recipe can name without an import path.
 
+Each finds the final answer, and then compares it by its kind. When it is unsure it scores 0: the policy learns to aim
+at whatever is wrongly rewarded.
+"""
+
+import operator
 import re
 from collections.abc import Callable
+from fractions import Fraction
 
-from nemo_ext.rewards.answers import final_answer
-from nemo_ext.rewards.boxes import box_giou, box_iou
+from nemo_ext.rewards import boxes
+from nemo_ext.rewards.answers import final_answer, plain, stated, true_answer
+from nemo_ext.rewards.choices import chosen_letter
+from nemo_ext.rewards.counts import first_count
+from nemo_ext.rewards.expressions import TooCostly, same_expression
+from nemo_ext.rewards.quantities import quantity, same_number, units_agree
+from nemo_ext.rewards.score import gave_up
 
-_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
-_NUMBER_WORDS = {word: value for value, word in enumerate(_WORDS.split())} | {"no": 0, "none": 0, "single": 1}
+_YEAR = re.compile(r"1[5-9][0-9]{2}|2[01][0-9]{2}")
+_WORDS_ALONE = re.compile(r"[^\W\dπ]++(?:[ '-]++[^\W\dπ]++)*+")
+_MOST_BOX_PAIRS = 40_000
 
 
-def exact_match(response: str, answer: str, ignore_case: bool = True) -> float:
-    def canonical(text: str) -> str:
-        words = " ".join(final_answer(text).split())
-        return words.casefold() if ignore_case else words
-
-    return float(canonical(response) == canonical(answer))
+def exact_match(response: str, answer: str, ignore_case: bool = True, *, truncated: bool = False) -> float:
+    """The same text, but for white space."""
+    given = final_answer(response, truncated)
+    return float(given is not None and _same_text(given, true_answer(answer), ignore_case))
 
 
 def answer_format(response: str, think: bool = False, pattern: str | None = None) -> float:
@@ -27,63 +37,80 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 
 
-def same_mathematics(one: str, other: str) -> bool:
-    import math_verify  # slow to import, and most recipes do not need it
-
-    return bool(math_verify.verify(*(math_verify.parse(f"\\boxed{{{text.strip('$ ')}}}") for text in (one, other))))
-
-
-def math_match(response: str, answer: str) -> float:
-    return exact_match(response, answer, ignore_case=False) or float(
-        same_mathematics(final_answer(answer), final_answer(response))
+def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
+    """The same number, expression or words. A unit may be left out, but not changed."""
+    if not (given_text := _plain_answer(response, truncated)):
+        return 0.0
+    truth_text = plain(true_answer(answer))
+    if _same_text(given_text, truth_text, ignore_case=False):
+        return 1.0
+    given, truth = (
+        quantity(_without_its_name(given_text, truth_text)),
+        quantity(_without_its_name(truth_text, given_text)),
     )
+    if given.number is not None and truth.number is not None:
+        return float(same_number(given, truth, operator.eq))
+    if not units_agree(given, truth):
+        return 0.0
+    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_a_sum(each.amount) for each in (given, truth)):
+        return float(_same_text(given.amount, truth.amount, ignore_case=True))
+    # Beside an expression, a percentage is a share.
+    given_amount, truth_amount = (
+        f"({each.amount})/100" if each.unit == "%" and other.unit is None and other.number is None else each.amount
+        for each, other in ((given, truth), (truth, given))
+    )
+    try:
+        return float(same_expression(given_amount, truth_amount))
+    except TooCostly:
+        return gave_up()
 
 
-def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGH") -> float:
+def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGH", *, truncated: bool = False) -> float:
     """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
-
-    def choice(text: str) -> str | None:
-        text = re.sub(r"\\(?:text|textbf|mathrm)\{(.*?)\}", r"\1", final_answer(text)).replace("*", "").strip("$ ")
-        if bare := re.fullmatch(rf"\(?([{letters}])[.):]?", text, re.IGNORECASE):
-            return bare[1].upper()
-        stated = rf"^\(?([{letters}])[.):]\s|(?i:answer|option|choice)(?: is)?:?\s*\**\(?([{letters}])\b"
-        found = {letter for pair in re.findall(stated, text) for letter in pair if letter}
-        hedges = re.search(rf"\b[{letters}]\b[.)]?\s*(?:,|/|or|and)\s*\(?[{letters}]\b", text)
-        return found.pop() if len(found) == 1 and not hedges else None
-
-    if (truth := choice(answer)) is None:
-        raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}")
-    return float(choice(response) == truth)
+    if (truth := chosen_letter(plain(true_answer(answer)), letters)) is None:
+        raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
+    given = final_answer(response, truncated)
+    return float(given is not None and chosen_letter(plain(given), letters) == truth)
 
 
-def relaxed_match(response: str, answer: str, tolerance: float = 0.05) -> float:
-    """ChartQA's rule: numbers within 5%, and anything else exactly. 72% matches both 72 and 0.72."""
-
-    def readings(text: str) -> list[float]:
-        found = re.fullmatch(r"\$?([-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.))(?:\.\d+)?)\s*(%?)\.?", final_answer(text))
-        if not found or not re.search(r"\d", found[1]):
-            return []
-        value = float(found[1].replace(",", ""))
-        return [value, value / 100] if found[2] else [value]
-
-    close = (
-        abs(given - truth) <= tolerance * abs(truth) + 1e-12
-        for given in readings(response)
-        for truth in readings(answer)
-    )
-    return float(any(close)) or exact_match(response, answer)
+def relaxed_match(
+    response: str, answer: str, tolerance: float = 0.05, chartqa: bool = False, *, truncated: bool = False
+) -> float:
+    """Numbers within the tolerance, years and words exactly, and lists item by item. `chartqa` is the paper's rule."""
+    if chartqa:
+        given = final_answer(response, truncated)
+        return float(given is not None and _chartqas_rule(given, true_answer(answer), tolerance))
+    if not (given := _plain_answer(response, truncated)):
+        return 0.0
+    truth = plain(true_answer(answer))
+    given_items, truth_items = [given], [truth]
+    if truth.startswith("[") and truth.endswith("]"):
+        given_items, truth_items = _items(given), _items(truth)
+    if len(given_items) != len(truth_items):
+        return 0.0
+    return float(all(_roughly_same(*pair, tolerance) for pair in zip(given_items, truth_items, strict=True)))
 
 
 def first_number(response: str, answer: str) -> float:
-    """Lenient about the form: the first whole number anywhere in the response, in digits or as a word."""
-
-    def number(text: str) -> int | None:
-        found = re.search(rf"\d{{1,18}}|\b(?:{'|'.join(_NUMBER_WORDS)})\b", final_answer(text).lower())
-        return (int(found[0]) if found[0].isdecimal() else _NUMBER_WORDS[found[0]]) if found else None
-
-    if (truth := number(answer)) is None:
+    """Lenient about the form: the first number anywhere in the final answer, in digits or in words."""
+    if (truth := first_count(plain(true_answer(answer)))) is None:
         raise ValueError(f"the answer {answer:.60} is not a number")
-    return float(number(response) == truth)
+    given = final_answer(response)
+    return float(given is not None and first_count(plain(given)) == truth)
+
+
+def box_iou(
+    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+) -> float:
+    """From 0 to 1. A frame is the coordinate of the image's far edge."""
+    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.iou, unmatched=0.0)
+
+
+def box_giou(
+    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+) -> float:
+    """From -1 to 1. A response without a box gets -1, or giving none would beat a distant guess."""
+    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.giou, unmatched=-1.0)
 
 
 def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
@@ -93,6 +120,7 @@ def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> flo
 
 
 def from_environment(environment_reward: float) -> float:
+    """What the episode's environment gave."""
     return environment_reward
 
 
@@ -108,3 +136,73 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "overlong": overlong,
     "environment": from_environment,
 }
+# Where a row accepts several answers, these score the best match.
+TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
+
+
+def _plain_answer(response: str, truncated: bool) -> str | None:
+    given = final_answer(response, truncated)
+    return None if given is None else stated(plain(given))
+
+
+def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
+    if ignore_case:
+        given, truth = given.casefold(), truth.casefold()
+    return given.split() == truth.split()
+
+
+def _without_its_name(text: str, other: str) -> str:
+    """The 80 of "x = 80" or "m∠ABC = 80", unless the other answer is an equation too."""
+    name, equals, value = text.partition("=")
+    is_a_name = (
+        equals and len(name) < 30 and re.fullmatch(r"(?:m ?)?(?:∠|\\angle ?)? ?\\?[A-Za-z]+(?:_?\{?\d\}?)? ?", name)
+    )
+    return value.strip() if is_a_name and "=" not in other and "=" not in value else text
+
+
+def _is_a_sum(text: str) -> bool:
+    """Such as a - b, which has the characters of words."""
+    return "-" in text and all(len(word) < 3 for word in re.split("[ '-]+", text))
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip(" '\"") for item in text.removeprefix("[").removesuffix("]").split(",")]
+
+
+def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
+    allowed = Fraction(0) if _YEAR.fullmatch(truth) else Fraction(str(tolerance))
+
+    def is_close(one: Fraction, other: Fraction) -> bool:
+        return abs(one - other) <= allowed * abs(other)
+
+    return _same_text(given, truth, ignore_case=True) or same_number(quantity(given), quantity(truth), is_close)
+
+
+def _chartqas_rule(given: str, truth: str, tolerance: float) -> bool:
+    def number(text: str) -> float | None:
+        try:
+            return float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            return None
+
+    given_number, true_number = number(given), number(truth)
+    if given_number is None or not true_number:
+        return given.lower() == truth.lower()
+    return abs(given_number - true_number) / abs(true_number) <= tolerance
+
+
+def _match_boxes(
+    given: str | None, answer: str, frame: float, answer_frame: float, overlap: boxes.Overlap, unmatched: float
+) -> float:
+    stored = boxes.find_boxes(true_answer(answer))
+    if not stored or not all(map(boxes.area, stored)) or max(map(max, stored)) > 1.05 * answer_frame:
+        raise ValueError(
+            f"the answer {answer:.60} is not a box from 0 to {answer_frame:g}; see the option answer_frame"
+        )
+    if answer_frame >= 10 and max(map(max, stored)) <= 1.05:
+        raise ValueError(f"the answer {answer:.60} runs from 0 to 1, not to {answer_frame:g}; set answer_frame to 1")
+    truth = [tuple(value / answer_frame for value in box) for box in stored]
+    found = [tuple(value / frame for value in box) for box in boxes.find_boxes(given or "")]
+    if len(found) * len(truth) > max(_MOST_BOX_PAIRS, 4 * len(truth) ** 2):
+        return gave_up(unmatched)
+    return boxes.matched(found, truth, overlap, unmatched)

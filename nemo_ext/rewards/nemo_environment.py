@@ -2,6 +2,7 @@
 
 import atexit
 import inspect
+import re
 import threading
 from contextlib import ExitStack
 from copy import deepcopy
@@ -58,6 +59,9 @@ class NemoEpisode:
 
 
 def first_metadata(row: dict[str, Any], answer: str | None) -> dict[str, Any]:
+    """NeMo-RL's loaders take the <answer> tags off a solution before an environment sees it."""
+    if answer and (tagged := re.search("<answer>(.*?)</answer>", answer, re.DOTALL)):
+        answer = tagged[1].strip()
     return {"ground_truth": answer} | deepcopy(row.get("extra_env_info") or {})
 
 

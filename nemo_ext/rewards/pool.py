@@ -1,33 +1,30 @@
 """Runs a recipe's rewards in processes that can be killed, while generation goes on."""
 
 import logging
-import os
 import queue
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from multiprocessing import Pipe
 from typing import Self
 
 import numpy as np
 
+from nemo_ext.child_process import ChildProcess
 from nemo_ext.config.schema import Recipe
-from nemo_ext.errors import RunError
-from nemo_ext.rewards.functions import Problem, Response, RewardFunction
+from nemo_ext.data.sample import Sample
+from nemo_ext.errors import RunError, UserError
+from nemo_ext.rewards.arguments import Problem, Response
+from nemo_ext.rewards.functions import RewardFunction
+from nemo_ext.rewards.hangs import Hangs
+from nemo_ext.rewards.scores import Scores
+from nemo_ext.rewards.worker import TIMED_OUT, Outcome
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 600
+_NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
 
 
-@dataclass(frozen=True)
-class Scores:
-    values: np.ndarray  # [answers, functions], before weighting; NaN where a function failed
-    failures: list[str]
+class _Interrupted(Exception):
+    """The process had to be replaced during a call."""
 
 
 class _Worker:
@@ -36,51 +33,41 @@ class _Worker:
         self._start()
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "nemo_ext.rewards.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ENABLE_AUTO_CONNECT": "0"},
-                process_group=0,  # so that whatever a reward starts can be killed with it
-                stdin=subprocess.DEVNULL,
-            )
+        self._child = ChildProcess("nemo_ext.rewards.worker")
+        self._connection, self._is_ready = self._child.connection, False
         self._connection.send((self._recipe.rewards, self._timeout))
-        self._is_ready = False
 
-    def run(self, function: int, problem: Problem, responses: Sequence[Response]) -> list[float | str]:
-        outcomes: list[float | str] = []
-        while len(outcomes) < len(responses):
-            self._wait_until_ready()
-            try:
-                self._connection.send((function, problem, responses[len(outcomes) :]))
-                # A little longer than an async function's own deadline, which costs no restart.
-                while len(outcomes) < len(responses) and self._connection.poll(self._timeout * 1.1):
-                    outcomes.append(self._connection.recv())
-                reason = f"it took longer than rollout.reward_timeout={self._timeout:g} seconds"
-            except (EOFError, ConnectionError):
-                reason = "its process died"
-            if len(outcomes) < len(responses):
-                outcomes.append(reason)
-                self.restart()
-        return outcomes
+    def run(self, function: int, problem: Problem, responses: Sequence[Response]) -> Iterator[list[Outcome]]:
+        """The outcomes of each call in turn. After one that hangs or kills the process, it raises."""
+        self._wait_until_ready()
+        remaining = len(responses)
+        try:
+            self._connection.send((function, problem, responses))
+            # A little longer than an async function's own deadline, which costs no restart.
+            while remaining and self._connection.poll(self._timeout * 1.1):
+                outcomes = self._connection.recv()
+                remaining -= len(outcomes)
+                yield outcomes
+            reason = TIMED_OUT
+        except (EOFError, ConnectionError):
+            reason = "its process died"
+        if remaining:
+            self.restart()
+            raise _Interrupted(reason)
 
     def _wait_until_ready(self) -> None:
-        with suppress(EOFError, ConnectionError):
-            self._is_ready = self._is_ready or (self._connection.poll(_START_SECONDS) and bool(self._connection.recv()))
+        self._is_ready = self._is_ready or self._child.has_started()
         if not self._is_ready:
             raise RunError("a reward process did not start; its error is above")
 
     def restart(self) -> None:
-        if self._process.returncode is not None:
+        if self._child.was_killed:
             raise RunError("the rewards were shut down")
         self.kill()
         self._start()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._child.kill()
 
 
 class Rewards:
@@ -92,9 +79,18 @@ class Rewards:
         names = [function.name for function in self._functions]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in recipe.rewards])
-        self.answer_needed_by = next((function.name for function in self._functions if function.needs_answer), None)
+        self.counts_tokens = any(function.counts_tokens for function in self._functions)
+        self.hangs = Hangs()
         if recipe.tools.environment and not any(function.reads_environment for function in self._functions):
             log.warning("No reward reads what %s gives; add `environment` to rewards", recipe.tools.environment)
+
+    def require_arguments(self, sample: Sample) -> None:
+        """Raises for a row that cannot be scored."""
+        functions = [function for function in self._functions if function.applies_to(sample.source)]
+        if not functions:
+            raise UserError(f"no reward has the row's source, {sample.source}, among its sources")
+        for function in functions:
+            function.require_arguments(sample)
 
     def __enter__(self) -> Self:
         self._workers = [_Worker(self._recipe) for _ in range(self._recipe.rollout.reward_workers)]
@@ -113,19 +109,52 @@ class Rewards:
             worker.kill()
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[Scores]:
+        """Starts to score one group."""
         return self._threads.submit(self._score, problem, responses)
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
-        scores = Scores(np.full((len(responses), len(self._functions)), np.nan), [])
+        shape = (len(responses), len(self._functions))
+        scores = Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights)
         worker = self._idle.get()
         try:
             for column, function in enumerate(self._functions):
-                sent = problem if function.needs_row else replace(problem, row={})  # a row can hold its images
-                for row, outcome in enumerate(worker.run(column, sent, responses)):
-                    if isinstance(outcome, str):
-                        scores.failures.append(f"the reward {function.path} failed on {problem.id}: {outcome}")
-                    else:
-                        scores.values[row, column] = outcome
+                if function.applies_to(problem.source):
+                    for row, outcome in enumerate(self._outcomes(worker, column, problem, responses)):
+                        self._record(scores, row, column, outcome, problem)
         finally:
             self._idle.put(worker)
+        if not scores.applies.any(1).all():
+            scores.failures.append(f"every reward returned None on {problem.id}")
         return scores
+
+    def _outcomes(self, worker: _Worker, column: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
+        function, group = self._functions[column], object()
+        outcomes: list[Outcome] = []
+
+        def add(new: list[Outcome]) -> None:
+            outcomes.extend(new)
+            if any(outcome != TIMED_OUT for outcome in new):
+                self.hangs.replied(column, problem.source)
+                return
+            for _ in new:
+                self.hangs.timed_out(column, problem.source, group)
+
+        while remaining := responses[len(outcomes) :]:
+            if self.hangs.is_hopeless(column, problem.source, group):
+                return [*outcomes, *[_NOT_CALLED] * len(remaining)]
+            try:
+                for new in worker.run(column, function.needed_of(problem), remaining):
+                    add(new)
+            except _Interrupted as interruption:
+                add([str(interruption)] * (len(remaining) if function.takes_groups else 1))
+        return outcomes
+
+    def _record(self, scores: Scores, row: int, column: int, outcome: Outcome, problem: Problem) -> None:
+        scores.applies[row, column] = outcome is not None
+        if isinstance(outcome, str):
+            reason = outcome.replace(TIMED_OUT, f"{TIMED_OUT}={self._recipe.rollout.reward_timeout:g} seconds")
+            scores.failures.append(f"the reward {self._functions[column].path} failed on {problem.id}: {reason}")
+        elif outcome is not None:
+            scores.values[row, column] = outcome
+            for key, value in outcome.details.items():
+                scores.details.setdefault((column, key), np.full(len(scores.values), np.nan))[row] = value

@@ -9,13 +9,12 @@ from PIL.Image import Image as Picture
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import ImageRef, Message
-from nemo_ext.rewards.functions import Response
+from nemo_ext.rewards.arguments import Response
 from nemo_ext.rollout.engine import Request, derive_seed
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reactor
 from nemo_ext.trajectory import Completion, ImageSpan
-
-_LONGEST_TOKEN = 128  # characters; text beyond this many for each token of room is not worth tokenising
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,8 @@ class Episode:
 
     def response(self) -> Response:
         calls, is_truncated = [asdict(call) for call in self.calls], bool(self.trajectory.truncated)
-        return Response(self._answer, self._used, is_truncated, self._messages, calls, self._reward)
+        token_ids = self.trajectory.token_ids[len(self._first.prompt) :].tolist()
+        return Response(self._answer, self._used, is_truncated, self._messages, calls, self._reward, token_ids)
 
     @property
     def _used(self) -> int:
@@ -87,7 +87,7 @@ class Episode:
         pictures = [part for part in parts if isinstance(part, Picture)]
         if len(self.trajectory.images) + len(pictures) > self._rules.recipe.rollout.max_images:
             return False
-        if sum(len(part) for part in parts if isinstance(part, str)) > room * _LONGEST_TOKEN:
+        if sum(len(part) for part in parts if isinstance(part, str)) > room * LONGEST_TOKEN:
             return False
         messages = [
             Message(role, tuple(printable(part) if isinstance(part, str) else ImageRef(None) for part in content))

@@ -70,7 +70,7 @@ def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str,
     rollout, longest = recipe.rollout, recipe.longest_sequence
     ranks = plan_layout(recipe, model.shape).replica_ranks
     arguments = {
-        "model": str(model.folder),
+        "model": str(model.config_folder),
         "dtype": recipe.model.dtype,
         "load_format": "dummy",  # the first refit brings the weights
         "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends

@@ -26,26 +26,46 @@ class Guard:
 
     def run(self, function: Callable[[], Any], lane: Lane | None = None) -> Any:
         """The function's result, or a ToolFailure. A time-out spoils the lane."""
+        return self.watch(lambda: within(self._seconds, function, lane))
+
+    def watch[T](self, call: Callable[[], T]) -> T:
+        """For a call that keeps its own deadline. The wait for a slot is not part of it."""
         with self._slots:
-            lane = lane or Lane()
-            outcome = lane.submit(function)
-            if not wait([outcome], self._seconds).done:
-                lane.interrupt()
-                self._report("timeout", f"it took longer than tools.timeout={self._seconds:g} seconds")
-                raise ToolFailure("timeout", f"no reply within {self._seconds:g} seconds")
-        if (error := outcome.exception()) is None:
-            return outcome.result()
-        if not isinstance(error, ToolFailure):
-            self._report(type(error).__name__, "".join(traceback.format_exception(error, limit=-3)).strip())
-            raise ToolFailure("exception", f"{type(error).__name__}: {error!s:.{_MESSAGE_LENGTH}}")
-        if error.kind != "bad_arguments":
-            self._report(error.kind, str(error))
-        raise error
+            try:
+                return call()
+            except ToolFailure as failure:
+                if failure.kind != "bad_arguments":
+                    self._report(failure.cause or failure.kind, failure.detail or str(failure))
+                raise
 
     def _report(self, kind: str, detail: str) -> None:
         if kind not in self._reported:
             self._reported.add(kind)
             log.warning("%s failed, and further failures of this kind are only counted: %s", self._name, detail)
+
+
+def within(seconds: float, function: Callable[[], Any], lane: Lane | None = None) -> Any:
+    """Runs the function in another thread. Whatever goes wrong becomes a ToolFailure."""
+    lane = lane or Lane()
+    outcome = lane.submit(function)
+    if not wait([outcome], seconds).done:
+        lane.interrupt()
+        raise timed_out(seconds)
+    if (error := outcome.exception()) is None or isinstance(error, ToolFailure):
+        return outcome.result()
+    raise as_failure(error)
+
+
+def timed_out(seconds: float) -> ToolFailure:
+    """The failure of a call that was given so long."""
+    detail = f"it took longer than tools.timeout={seconds:g} seconds"
+    return ToolFailure("timeout", f"no reply within {seconds:g} seconds", detail=detail)
+
+
+def as_failure(error: BaseException) -> ToolFailure:
+    """The policy is told the error, and the log gets its traceback."""
+    cause, detail = type(error).__name__, "".join(traceback.format_exception(error, limit=-3)).strip()
+    return ToolFailure("exception", f"{cause}: {error!s:.{_MESSAGE_LENGTH}}", cause, detail)
 
 
 _LOOP, _STARTING = asyncio.new_event_loop(), threading.Lock()

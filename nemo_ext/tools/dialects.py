@@ -50,6 +50,8 @@ class Qwen(Dialect):
     names: ClassVar = {"zoom": "image_zoom_in_tool"}
 
     def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+        if sample.tools:
+            sample = sample.warned("the row's own tools are not shown: the recipe's take their place")
         return replace(sample, tools=[self._schema(tool) for tool in tools])
 
     @staticmethod

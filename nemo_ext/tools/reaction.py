@@ -16,11 +16,14 @@ FAILURE_KINDS = get_args(FailureKind)
 
 
 class ToolFailure(Exception):
-    """Its message is what the policy is told."""
+    """Its message is what the policy is told. The log gets `detail`, once for each `cause`."""
 
-    def __init__(self, kind: FailureKind, message: str) -> None:
+    def __init__(self, kind: FailureKind, message: str, cause: str = "", detail: str = "") -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.cause, self.detail = kind, cause, detail
+
+    def __reduce__(self) -> tuple:
+        return ToolFailure, (self.kind, str(self), self.cause, self.detail)
 
 
 @dataclass

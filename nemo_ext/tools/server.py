@@ -28,7 +28,7 @@ _DESCRIPTIONS = {
 # Workers often report a failure in `text` alone. Text that was read off a chart, such as "Error rate", is none.
 _FAILED = re.compile(
     r"\W*(\w*(error|exception)\s*(:|$)|error (when|while|in|during|occurred)\b|an error occurred|network error"
-    r"|traceback \(most|failed to\b|cuda out of memory)",
+    r"|traceback \(most|failed to\b|no valid\b|cuda out of memory)",
     re.IGNORECASE,
 )
 _PAUSE_SECONDS = 0.25

@@ -12,6 +12,7 @@ from nemo_ext.tools.builtin import BUILT_IN, ocr, terminate
 from nemo_ext.tools.deadline import Guard
 from nemo_ext.tools.dialects import DIALECTS, Call
 from nemo_ext.tools.function import Tool
+from nemo_ext.tools.process import ToolProcess
 from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reaction, ToolFailure, as_content
 from nemo_ext.tools.server import ToolServer
 from nemo_ext.user_code import load_object
@@ -25,16 +26,24 @@ class Toolbox:
         self.role = self._dialect.role
         self._server = ToolServer(settings) if settings.server else None
         named = [(name, self._server.tool(name)) for name in settings.server_tools if self._server]
+        self._own: dict[str, str] = {}  # the paths of the user's tools, by name
         for path in dict.fromkeys([*settings.use, *self._dialect.always * bool(settings.use or named)]):
             name = self._dialect.names.get(path) or path.replace(":", ".").rpartition(".")[2]
             named.append((name, load_object(path, "tool", BUILT_IN)))
+            if path not in BUILT_IN:
+                self._own[name] = path
+        self._process = ToolProcess(self._own, self._dialect.frame, settings.timeout)
         self._tools: dict[str, Tool] = {}
         self._guards: dict[str, Guard] = {}
         for name, function in named:
             if name.lower() in self._tools:
                 raise UserError(f"two tools are named {name}; leave one out of tools.use or tools.server_tools")
             self._tools[name.lower()] = Tool(name, function, self._dialect.frame)
-            slots = min(settings.concurrency, len(os.sched_getaffinity(0))) if function is ocr else settings.concurrency
+            slots = settings.concurrency
+            if function is ocr:
+                slots = min(slots, len(os.sched_getaffinity(0)))
+            if name in settings.server_tools:
+                slots = min(slots, settings.server_concurrency)
             self._guards[name] = Guard(f"The tool {name}", settings.timeout, slots)
         self.names = [tool.name for tool in self._tools.values()]
 
@@ -86,4 +95,8 @@ class Toolbox:
         arguments, which = self._dialect.arguments(call, tool)
         if tool.picture_parameter and which >= len(pictures):
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
-        return self._guards[tool.name].run(lambda: as_content(tool(arguments, lambda: pictures[which]())))
+        guard = self._guards[tool.name]
+        if tool.name not in self._own:
+            return guard.run(lambda: as_content(tool(arguments, lambda: pictures[which]())))
+        picture = guard.run(pictures[which]) if tool.picture_parameter else None
+        return guard.watch(lambda: self._process.call(tool.name, arguments, picture))

@@ -3,13 +3,14 @@
 import bisect
 import itertools
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from nemo_ext.atomic import writing_to
+from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.data.tables.table import FileTable, Table
 from nemo_ext.errors import UserError
 
@@ -19,8 +20,10 @@ _BATCH_ROWS = 32
 class ParquetTable(FileTable):
     """Parquet cannot read one row, so a row group is copied to a temporary file, in small batches, on first use."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    has_filled_nulls = True
+
+    def __init__(self, path: Path, storage: Storage) -> None:
+        super().__init__(path, storage)
         try:
             metadata = pq.read_metadata(path)
         except (OSError, pa.ArrowException) as error:
@@ -29,7 +32,6 @@ class ParquetTable(FileTable):
         self._blocks = [(group.num_rows, group.total_byte_size) for group in groups]
         self._starts = [0, *itertools.accumulate(rows for rows, _ in self._blocks)]
         self._spooled: dict[int, tuple[list[int], list[int]]] = {}  # by group: each batch's first row and first byte
-        self._spool: Any = None
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -42,27 +44,29 @@ class ParquetTable(FileTable):
         try:
             rows, offsets = self._spooled.get(group) or self._copy(group)
             batch = bisect.bisect_right(rows, index) - 1
-            data = os.pread(self._spool.fileno(), offsets[batch + 1] - offsets[batch], offsets[batch])
+            data = os.pread(self._storage.spool.fileno(), offsets[batch + 1] - offsets[batch], offsets[batch])
             return pa.ipc.open_stream(data).read_next_batch().slice(index - rows[batch], 1).to_pylist()[0]
         except (OSError, ValueError, OverflowError, IndexError, pa.ArrowException) as error:
             raise UserError(f"the parquet data cannot be read: {error}") from None
 
     def _copy(self, group: int) -> tuple[list[int], list[int]]:
-        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
-        rows, offsets = [self._starts[group]], [self._spool.seek(0, os.SEEK_END)]
-        with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
+        spool = self._storage.spool
+        rows, offsets = [self._starts[group]], [spool.seek(0, os.SEEK_END)]
+        with writing_to(SPOOL_NAME), pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
             for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
                 with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
                     writer.write_batch(batch)
                 rows.append(rows[-1] + len(batch))
-                offsets.append(offsets[-1] + self._spool.write(sink.getvalue()))
-        self._spool.flush()
+                offsets.append(offsets[-1] + spool.write(sink.getvalue()))
+            spool.flush()
         self._spooled[group] = rows, offsets
         return rows, offsets
 
 
 class HubTable(Table):
     """`name[:config]@split`, where the name may also be a local folder laid out like a hub dataset."""
+
+    has_filled_nulls = True
 
     def __init__(self, name: str) -> None:
         import datasets

@@ -1,6 +1,5 @@
 """CSV and TSV, as spreadsheets save them: any common separator, a title above the header, empty rows."""
 
-import ast
 import csv
 import io
 import itertools
@@ -14,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.config.data import Columns
-from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys, warn_once
+from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys
 from nemo_ext.data.limits import MAX_ROW_BYTES
-from nemo_ext.data.tables.json_table import parse_json
+from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
+from nemo_ext.data.values import parse_structure, structure_or_text
 from nemo_ext.errors import UserError
 
 _HEADER_WITHIN = 30  # lines
@@ -25,8 +25,8 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 class CsvTable(TextTable):
-    def __init__(self, path: Path, columns: Columns) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, storage: Storage, encoding: str | None, columns: Columns) -> None:
+        super().__init__(path, storage, encoding)
         csv.field_size_limit(MAX_ROW_BYTES)
         self._list_keys = {*LIST_COLUMNS, column_key(columns.images or "images")}
         self._answer_keys = {column_key(columns.answer)} if columns.answer else set(ANSWER)
@@ -47,24 +47,42 @@ class CsvTable(TextTable):
         named = [place for place, name in enumerate(self._header) if name]
         if len(cells) <= named[-1] or any(map(str.strip, cells[len(self._header) :])):
             raise UserError(f"the row has {len(cells)} cells and the header {len(self._header)}; check its quotes")
-        return {self._header[place]: self._value(self._header[place], cells[place].strip()) for place in named}
+        record = {self._header[place]: self._value(self._header[place], cells[place].strip()) for place in named}
+        # A first column without a name is pandas' index.
+        nameless = [place for place, name in enumerate(self._header[: len(cells)]) if place and not name]
+        return record | {f"number {place + 1}": cells[place] for place in nameless if cells[place].strip()}
+
+    def doubts(self, record: Any) -> list[str]:
+        doubts = []
+        for name, cell in record.items():
+            if not isinstance(cell, str):
+                continue
+            if self._dialect["delimiter"] == "\t" and "\t" in cell and "\n" in cell:
+                doubts.append("a cell has tabs and line breaks; a stray quote may have joined two rows")
+            if column_key(name) in self._answer_keys and re.fullmatch(r"-?[\d. ]+,\d+", cell):
+                doubts.append("the answer has a comma in a number; it is kept as text, as written")
+        return doubts
 
     def _value(self, name: str, cell: str) -> Any:
         key = column_key(name)
         if cell.startswith(("[", "{")) and (key in self._list_keys or (key == "prompt" and cell.startswith("[{"))):
-            return _structure(cell, name)
-        if self._dialect["delimiter"] == "\t" and "\t" in cell and "\n" in cell:
-            warn_once(f"{self.name} has a cell with tabs and line breaks; a stray quote may have joined two rows")
+            try:
+                return parse_structure(cell)
+            except UserError as error:
+                raise UserError(f"the column {name}: {error}") from None
         if key in self._answer_keys:
-            # What pandas makes of a one-item list, and of 68 in a column that also has 0.72.
-            if written := re.fullmatch(r"""\[(['"])([^'"\\]*)\1\]|(-?\d+)\.0""", cell):
-                return written[2] or written[3]
-            if re.fullmatch(r"-?[\d. ]+,\d+", cell):
-                warn_once(f"{self.name} has answers with a comma in a number; they are kept as text, as written")
+            # What pandas makes of 68 in a column that also has 0.72, of 0.00005, and of a list of texts.
+            if whole := re.fullmatch(r"(-?\d+)\.0", cell):
+                return whole[1]
+            if re.fullmatch(r"-?\d(\.\d+)?e-\d\d", cell):
+                return float(cell)
+            if cell.startswith(("['", '["')):
+                return structure_or_text(cell)
         return cell or None
 
     def _lines(self) -> Iterator[str]:
-        while block := self.file.readline(MAX_ROW_BYTES):
+        file = self.file
+        while block := file.readline(MAX_ROW_BYTES):
             for line in _LINE.findall(block) if b"\r" in block[:-2] else [block]:
                 self._position, self._line = self._position + len(line), self._line + 1
                 yield line.decode(errors="replace")  # a row's encoding is checked when the row is read
@@ -91,15 +109,3 @@ class CsvTable(TextTable):
         self._dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
         if repeated := [name for name in self._header if name and self._header.count(name) > 1]:
             raise UserError(f"{self.name}, line {self._line}: the column {repeated[0]} appears twice")
-
-
-def _structure(cell: str, column: str) -> Any:
-    """A list or object, written as JSON, or by pandas as Python."""
-    try:
-        return parse_json(cell)
-    except UserError as error:
-        # numpy prints a list without commas, and Python would join its strings into one.
-        gaps = r"(?<=\})\s+(?=\{)" if "{" in cell else r"(?<=')\s+(?=')"
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(re.sub(gaps, ", ", cell))
-        raise UserError(f"the column {column}: {error}") from None

@@ -1,4 +1,4 @@
-"""JSON arrays, JSON lines, and objects that follow one another. The content decides, not the suffix."""
+"""JSON arrays, JSON lines, and objects that follow one another."""
 
 import json
 import re
@@ -9,54 +9,57 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.data.limits import MAX_ROW_BYTES
+from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
+from nemo_ext.data.values import parse_json
 from nemo_ext.errors import UserError
 
 _WINDOW = 2**22
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def parse_json(text: str) -> Any:
-    """NaN, which pandas writes for a missing value, is null."""
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=lambda name: None)
-    except json.JSONDecodeError as error:
-        raise UserError(f"invalid JSON ({error.msg}, column {error.colno})") from None
-    except RecursionError:
-        raise UserError("the row is nested too deeply") from None
-    except ValueError as error:
-        raise UserError(f"invalid JSON ({error})") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise UserError(f"the key {next(key for key in record if keys.count(key) > 1)} appears twice")
-    return record
-
-
 class JsonTable(TextTable):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        opening = self.file.read(_WINDOW).lstrip()
+    """`item_key` is for rows that are lists of objects with that key: one such list is a row, and not the file."""
+
+    def __init__(self, path: Path, storage: Storage, encoding: str | None, item_key: str | None = None) -> None:
+        super().__init__(path, storage, encoding)
+        is_in_lines = self._has_a_value_on_each_line()
         self.file.seek(self.start)
-        # An object whose first line does not close it has been spread over lines.
-        is_spread = re.match(rb"\{([^\n]*[^}\s])?[ \t\r]*\n\s*\"", opening) is not None
-        is_array = opening.startswith(b"[") and not re.match(
-            rb"[^\n]*\][ \t\r]*\n\s*\[", opening
-        )  # not one on each line
-        spans = self._values() if is_array or is_spread else self._lines()
-        self.spans = np.frombuffer(spans, np.int64).reshape(-1, 3)
+        self.spans = np.frombuffer(self._lines() if is_in_lines else self._values(), np.int64).reshape(-1, 3)
+        if item_key and not is_in_lines and len(self) and self._starts_with_an_item(item_key):
+            self.spans = np.array([[self.start, self.file.tell(), 1]])
+
+    def _has_a_value_on_each_line(self) -> bool:
+        """False for one array, and for objects that are spread over lines, as files of either suffix may hold."""
+        opens, closes = self._ends_of_line()
+        next_opens, _ = self._ends_of_line()
+        if opens == b"[":
+            return closes == b"]" and next_opens == b"["
+        return not (opens == b"{" and closes != b"}" and next_opens == b'"')
+
+    def _ends_of_line(self) -> tuple[bytes, bytes]:
+        """The first and last character of the next line that is not blank, or of as much of it as a row may be."""
+        first, last, size = b"", b"", 0
+        while size <= MAX_ROW_BYTES and (piece := self.file.readline(_WINDOW)):
+            if content := piece.strip():
+                first, last, size = first or content[:1], content[-1:], size + len(piece)
+            if first and piece.endswith(b"\n"):
+                break
+        return first, last
+
+    def _starts_with_an_item(self, key: str) -> bool:
+        first = self.record(0)
+        return isinstance(first, dict) and key in first
 
     def record(self, index: int) -> Any:
         return parse_json(self.text(index).lstrip("\ufeff"))  # files joined with cat keep their marks
 
     def _lines(self) -> array:
         spans, start, number = array("q"), self.start, 0
-        while piece := self.file.readline(_WINDOW):
+        file = self.file
+        while piece := file.readline(_WINDOW):
             is_blank, size, number = piece.isspace(), len(piece), number + 1
-            while not piece.endswith(b"\n") and (piece := self.file.readline(_WINDOW)):
+            while not piece.endswith(b"\n") and (piece := file.readline(_WINDOW)):
                 is_blank, size = is_blank and piece.isspace(), size + len(piece)
             if not is_blank:
                 spans.extend((start, start + size, number))

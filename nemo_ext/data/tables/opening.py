@@ -2,15 +2,27 @@
 
 import glob
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_ext.config.data import Columns
 from nemo_ext.data.tables.csv_table import CsvTable
 from nemo_ext.data.tables.json_table import JsonTable
+from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import Table
 from nemo_ext.errors import UserError
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What a container needs to know to find its rows."""
+
+    storage: Storage
+    columns: Columns
+    encoding: str | None
+    item_key: str | None  # see JsonTable
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -18,10 +30,10 @@ def is_on_the_hub(name: str) -> bool:
     return bool(looks_like_it and not Path(looks_like_it[1]).exists() and not name.lower().endswith(_SUFFIXES))
 
 
-def open_tables(name: str, columns: Columns) -> list[Table]:
+def open_tables(name: str, options: TableOptions) -> list[Table]:
     path = Path(name).expanduser()
     if path.is_file():
-        return [_open_file(path, columns)]
+        return [_open_file(path, options)]
     if path.is_dir():
         files = _data_files(path)
     elif is_on_the_hub(name) or ("@" in name and Path(name.rpartition("@")[0]).is_dir()):
@@ -30,7 +42,7 @@ def open_tables(name: str, columns: Columns) -> list[Table]:
         return [HubTable(name)]
     elif not (files := [Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if Path(each).is_file()]):
         raise UserError(f"the data file {name} does not exist")
-    return [_open_file(file, columns) for file in files]
+    return [_open_file(file, options) for file in files]
 
 
 def _data_files(folder: Path) -> list[Path]:
@@ -48,14 +60,14 @@ def _data_files(folder: Path) -> list[Path]:
     return files
 
 
-def _open_file(path: Path, columns: Columns) -> Table:
+def _open_file(path: Path, options: TableOptions) -> Table:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise UserError(f"{path}: a data file must end in one of {', '.join(_SUFFIXES)}")
     if suffix == ".parquet":
         from nemo_ext.data.tables.arrow_tables import ParquetTable
 
-        return ParquetTable(path)
+        return ParquetTable(path, options.storage)
     if suffix in (".csv", ".tsv"):
-        return CsvTable(path, columns)
-    return JsonTable(path)
+        return CsvTable(path, options.storage, options.encoding, options.columns)
+    return JsonTable(path, options.storage, options.encoding, options.item_key)

@@ -5,22 +5,25 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from nemo_ext.atomic import writing_to
 from nemo_ext.data.limits import MAX_ROW_BYTES
+from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.errors import UserError
 
 _HASHED_BLOCK, _HASHED_BLOCKS = 2**20, 256
+_ENCODING_ADVICE = "name the file's encoding in data.encoding (Excel often writes cp1252), or save it as UTF-8"
 
 
 class Table(ABC):
     name: str  # for messages
     folder: Path  # where its relative image paths start
+    has_filled_nulls = False  # whether an object's keys include those of other rows, with null
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -32,6 +35,10 @@ class Table(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
+    def doubts(self, record: Any) -> list[str]:
+        """Warnings about how the container may have garbled this row."""
+        return []
+
     def row_number(self, index: int) -> int:
         """What a user would call the row, counting from 1: its line, where it has one."""
         return index + 1
@@ -42,8 +49,9 @@ class Table(ABC):
 
 
 class FileTable(Table):
-    def __init__(self, path: Path) -> None:
-        self.path, self.name, self.folder = path, str(path), path.absolute().parent
+    def __init__(self, path: Path, storage: Storage) -> None:
+        self.path, self.name, self.folder = path.absolute(), str(path), path.absolute().parent
+        self._storage = storage
 
     def fingerprint(self) -> str:
         """All of a file up to 256 MiB; of a larger one, its size and that much, evenly spread."""
@@ -60,11 +68,21 @@ class TextTable(FileTable):
 
     spans: np.ndarray  # [rows, 3]: first byte, last byte + 1, row number
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.file = _as_utf8(path)
-        self.start = len(codecs.BOM_UTF8) * (self.file.read(3) == codecs.BOM_UTF8)
+    def __init__(self, path: Path, storage: Storage, encoding: str | None) -> None:
+        """Leaves `file` at the start of the text, which runs to its end until the next table is opened."""
+        super().__init__(path, storage)
+        with path.open("rb") as file:
+            by_its_mark = json.detect_encoding(file.read(4))
+        self._is_copied = encoding is not None or not by_its_mark.startswith("utf-8")
+        self.start = self._copy_as_utf8(encoding or by_its_mark) if self._is_copied else 0
         self.file.seek(self.start)
+        if self.file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+            self.start += len(codecs.BOM_UTF8)
+        self.file.seek(self.start)
+
+    @property
+    def file(self) -> IO[bytes]:
+        return self._storage.spool if self._is_copied else self._storage.open(self.path)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -79,19 +97,16 @@ class TextTable(FileTable):
         try:
             return os.pread(self.file.fileno(), stop - start, start).decode()
         except UnicodeDecodeError:
-            raise UserError("the row is not UTF-8 text; save the file as UTF-8") from None
+            raise UserError(f"the row is not UTF-8 text; {_ENCODING_ADVICE}") from None
 
-
-def _as_utf8(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    if encoding.startswith("utf-8"):
-        return path.open("rb")
-    copy = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
-    try:
-        with path.open(encoding=encoding, newline="") as source:
-            shutil.copyfileobj(source, codecs.getwriter("utf-8")(copy))
-    except UnicodeError:
-        raise UserError(f"{path} starts like {encoding} text, but is not") from None
-    copy.seek(0)
-    return copy
+    def _copy_as_utf8(self, encoding: str) -> int:
+        """Returns where the copy starts."""
+        spool = self._storage.spool
+        start = spool.seek(0, os.SEEK_END)
+        try:
+            with writing_to(SPOOL_NAME), self.path.open(encoding=encoding, newline="") as source:
+                shutil.copyfileobj(source, codecs.getwriter("utf-8")(spool))
+                spool.flush()
+        except UnicodeError:
+            raise UserError(f"{self.name} is not {encoding} text; {_ENCODING_ADVICE}") from None
+        return start

@@ -1,9 +1,12 @@
 from typing import Any
 
+from nemo_ext.data.grounding import BoxForm
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 
 
 class Qwen25VL(Qwen2VL):
+    box_form = BoxForm(frame=None)
+
     def _tower_particulars(self, vision: Any) -> dict[str, int]:
         return {
             "hidden": vision.hidden_size,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.models.family import Family, VisionShape, shrink_decoder
@@ -28,6 +29,7 @@ class PatchEmbedding(nn.Module):
 
 
 class Qwen2VL(Family):
+    box_form = BoxForm(frame=1000, uses_tokens=True)
     projector_prefixes: tuple[str, ...] = ("merger.",)
     decoder_prefix, vision_prefix = "model.", "visual."
 

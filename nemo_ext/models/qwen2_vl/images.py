@@ -4,18 +4,27 @@ from typing import Any
 
 import PIL.Image
 from torch import Tensor
+from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.limits import MAX_ASPECT
+from nemo_ext.data.sample import ImageSize
 from nemo_ext.errors import UserError
-
-_MAX_ASPECT = 200  # Qwen's processors refuse anything thinner
 
 
 class PatchResizer(ImageResizer):
+    takes_own_sizes = True
+
     def __init__(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
         self._processor = processor
         self.token_side = self.multiple = processor.patch_size * processor.merge_size
+        if not (processor.size.get("longest_edge") and processor.size.get("shortest_edge")):
+            raise UserError(
+                "the size in the model's preprocessor_config.json needs shortest_edge and longest_edge, which hold "
+                "the least and most pixels; write them there"
+            )
         # A limit from the recipe wins over the checkpoint's opposite one.
         self._most = max_pixels or max(processor.size["longest_edge"], min_pixels or 0)
         self._least = min_pixels or min(processor.size["shortest_edge"], self._most)
@@ -23,16 +32,31 @@ class PatchResizer(ImageResizer):
             raise UserError(f"data.max_pixels={max_pixels} is below the {self.token_side**2} pixels of one token")
 
     def _prepared(self, picture: PIL.Image.Image) -> PIL.Image.Image:
-        least_side = -(-max(picture.size) // _MAX_ASPECT)
+        least_side = -(-max(picture.size) // MAX_ASPECT)
         if min(picture.size) >= least_side:
             return picture
         canvas = PIL.Image.new("RGB", (max(picture.width, least_side), max(picture.height, least_side)), "white")
         canvas.paste(picture)
         return canvas
 
-    def _resized(self, images: Tensor) -> Tensor:
-        size = SizeDict(shortest_edge=self._least, longest_edge=self._most)
-        return self._processor.resize(images=images, size=size, resample=self._processor.resample, factor=self.multiple)
+    def _resized(self, images: Tensor, size: ImageSize | None) -> Tensor:
+        height, width = self._final_size(images.shape[-2], images.shape[-1], size or ImageSize())
+        final = SizeDict(height=height, width=width)
+        return TorchvisionBackend.resize(self._processor, images, final, resample=self._processor.resample)
+
+    def _final_size(self, height: int, width: int, own: ImageSize) -> tuple[int, int]:
+        """An image's own wishes hold up to the run's limit, which the plan and the engine count on."""
+        one_token = self.multiple**2
+        most = max(min(own.max_pixels or self._most, self._most), one_token)
+        least = min(own.min_pixels or self._least, most)
+        if own.resized_height or own.resized_width:
+            scale = (own.resized_height or 0) / height or (own.resized_width or 0) / width
+            height = own.resized_height or max(round(height * scale), 1)
+            width = own.resized_width or max(round(width * scale), 1)
+            least = one_token
+            if max(height, width) > MAX_ASPECT * min(height, width):
+                raise UserError(f"an image asks for {width} x {height}, which is thinner than 1 in {MAX_ASPECT}")
+        return smart_resize(height, width, self.multiple, least, most)
 
     def describe_in(self, processor_config: dict[str, Any]) -> None:
         processor_config["size"] = {"shortest_edge": self._least, "longest_edge": self._most}

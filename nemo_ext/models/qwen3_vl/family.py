@@ -2,10 +2,12 @@ from typing import Any
 
 import transformers
 
+from nemo_ext.data.grounding import BoxForm
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 
 
 class Qwen3VL(Qwen2VL):
+    box_form = BoxForm(frame=1000)
     projector_prefixes = ("merger.", "deepstack_merger_list.")
     decoder_prefix, vision_prefix = "model.language_model.", "model.visual."
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 
 from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.sample import ImageSize
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import FEATURE
@@ -26,7 +27,7 @@ class TileResizer(ImageResizer):
         if not self._side:
             raise UserError(f"data.max_pixels={max_pixels} is below the {self.multiple**2} pixels of one tile")
 
-    def _resized(self, images: Tensor) -> Tensor:
+    def _resized(self, images: Tensor, size: ImageSize | None) -> Tensor:
         resample = self._processor.resample
         images = self._processor.resize(images, SizeDict(longest_edge=self._side), resample=resample)
         return self._processor.resize_for_vision_encoder(images, self.multiple, resample=resample)

@@ -1,0 +1,107 @@
+"""The options of a multiple-choice row, and its answer as their letter."""
+
+import re
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from nemo_ext.data.columns import Fields
+from nemo_ext.data.values import as_text, structure_or_text
+from nemo_ext.errors import UserError
+
+_LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
+_FORMS = {"letter": "a letter", "index": "an index from 0", "text": "an option's text"}
+
+
+def read_choices(fields: Fields, answer: Any) -> dict[str, str]:
+    """Each option under its letter; nothing if the row has none."""
+    for key in ("choices", "options"):
+        if choices := _from_one_column(structure_or_text(fields.peek(key))):
+            fields.take(key)
+            return choices
+    for prefix in ("", "option_", "choice_"):
+        if fields.peek(f"{prefix}a") is None or fields.peek(f"{prefix}b") is None:
+            continue
+        # Columns a and b are as often the numbers of a sum.
+        if prefix or fields.spelling("a").isupper() or (isinstance(answer, str) and _LETTER.fullmatch(answer)):
+            return _from_columns(fields, prefix)
+    return {}
+
+
+def _from_one_column(value: Any) -> dict[str, str]:
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # with a list of labels beside it
+        labels, texts = value.get("label"), value["text"]
+        has_letters = isinstance(labels, list) and len(labels) == len(texts) and all(map(_is_letter, labels))
+        value = dict(zip(labels, texts, strict=True)) if has_letters else texts  # type: ignore[arg-type]
+    if isinstance(value, dict) and all(map(_is_letter, value)):
+        options = {key.upper(): text for key, text in sorted(value.items()) if text is not None}
+    elif isinstance(value, list):
+        if len(value) > len(LETTERS):
+            raise UserError(f"the row has {len(value)} options, and there are only {len(LETTERS)} letters")
+        options = dict(zip(LETTERS, value, strict=False))
+    else:
+        return {}
+    if not all(isinstance(text, str | int | float) for text in options.values()):
+        return {}
+    return _without_own_letters({letter: as_text(text, "an option") for letter, text in options.items()})
+
+
+def _from_columns(fields: Fields, prefix: str) -> dict[str, str]:
+    choices = {}
+    for letter in LETTERS:
+        if (text := fields.first(prefix + letter)) is None:
+            break
+        choices[letter] = as_text(text, f"the option {letter}")
+    return _without_own_letters(choices)
+
+
+def _is_letter(key: Any) -> bool:
+    return isinstance(key, str) and len(key) == 1 and key.upper() in LETTERS
+
+
+def _without_own_letters(choices: dict[str, str]) -> dict[str, str]:
+    """Some datasets write "A. green"."""
+    found = [re.fullmatch(rf"\(?{letter}[.):]\s*(.+)", text, re.DOTALL) for letter, text in choices.items()]
+    if not all(found):
+        return choices
+    return {letter: match[1] for letter, match in zip(choices, found, strict=True) if match}
+
+
+def as_letter(answer: str | int | float, choices: dict[str, str], form: str, warnings: list[str]) -> str:
+    """The letter that an answer stands for, by `data.choice_answer`."""
+    text = as_text(answer, "the answer").strip()
+    readings = _readings(text, choices)
+    if form != "auto":
+        if form not in readings:
+            raise UserError(f"the answer {text:.60} names no option, as data.choice_answer={form} reads it")
+        return readings[form]
+    # A stored number is first of all an index. Text is first of all what it spells.
+    order = ("letter", "text", "index") if isinstance(answer, str) else ("index", "text")
+    possible = [each for each in order if each in readings]
+    if not possible:
+        warnings.append("the answer names none of the options, and stays as it is; see data.choice_answer")
+        return text
+    chosen, *others = possible
+    if rivals := [other for other in others if readings[other] != readings[chosen]]:
+        warnings.append(
+            f"the answer is read as {_FORMS[chosen]}, but could be {_FORMS[rivals[0]]}; set data.choice_answer"
+        )
+    return readings[chosen]
+
+
+def _readings(text: str, choices: dict[str, str]) -> dict[str, str]:
+    """The letter that each way of reading an answer gives, where it gives one."""
+    letters, readings = list(choices), {}
+    if (letter := _LETTER.fullmatch(text)) and letter[1].upper() in choices:
+        readings["letter"] = letter[1].upper()
+    if (both := re.fullmatch(r"\(?([A-Z])[.):]\s*(.+)", text, re.DOTALL)) and choices.get(both[1]) == both[2]:
+        readings["letter"] = both[1]
+    if re.fullmatch(r"[0-9]{1,2}", text):
+        if int(text) < len(letters):
+            readings["index"] = letters[int(text)]
+        if 1 <= int(text) <= len(letters):
+            readings["index_from_1"] = letters[int(text) - 1]
+    same = [key for key, option in choices.items() if option.strip() == text]
+    alike = [key for key, option in choices.items() if option.strip().casefold() == text.casefold()]
+    if same or alike:
+        readings["text"] = (same or alike)[0]
+    return readings

@@ -1,0 +1,91 @@
+"""Writes the names and boxes of ms-swift's `objects` into a row, as the model's family writes them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
+
+from nemo_ext.data.sample import Sample
+from nemo_ext.errors import UserError
+
+PLACEHOLDER = re.compile("<ref-object>|<bbox>")
+# Special tokens that are part of what a model says. All others frame turns and images, and stay text when typed.
+GROUNDING_TOKENS = frozenset(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
+
+type Size = tuple[int, int]  # width and height
+
+
+@dataclass(frozen=True)
+class BoxForm:
+    """How a family was taught to write about places in an image."""
+
+    frame: int | None  # the coordinate of the far edge; None for pixels of the image as the model sees it
+    uses_tokens: bool = False  # (x,y),(x,y) between special tokens, where others write a JSON list
+
+    def name(self, text: str) -> str:
+        """An object's name."""
+        return f"<|object_ref_start|>{text}<|object_ref_end|>" if self.uses_tokens else text
+
+    def box(self, points: list[tuple[int, int]]) -> str:
+        """A point, or a box by its two corners."""
+        if self.uses_tokens:
+            return "<|box_start|>" + ",".join(f"({x},{y})" for x, y in points) + "<|box_end|>"
+        return "[" + ", ".join(f"{x}, {y}" for x, y in points) + "]"
+
+
+class _Objects(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    ref: list[str] = []
+    bbox: list[Annotated[list[FiniteFloat], Field(min_length=2, max_length=4)]] = []
+    bbox_type: Literal["real", "norm1", "norm1000"] = "real"
+    image_id: list[NonNegativeInt] = []
+
+
+def with_objects(sample: Sample, form: BoxForm | None, sizes_of: Callable[[int], tuple[Size, Size]]) -> Sample:
+    """`sizes_of` gives the size of one of the row's images, before and after resizing."""
+    if sample.objects is None:
+        return sample
+    if form is None:
+        raise UserError("the row has objects, and this model's family has no form for boxes; write them in the text")
+    objects = _checked(sample.objects)
+    images = objects.image_id or [0] * len(objects.bbox)
+    if len(images) != len(objects.bbox) or any(image >= len(sample.images) for image in images):
+        raise UserError(f"each box in objects needs one of the row's {len(sample.images)} images; see its image_id")
+    fillings = {
+        "<ref-object>": [form.name(name) for name in objects.ref],
+        "<bbox>": [
+            _written(box, objects.bbox_type, form, *sizes_of(image))
+            for box, image in zip(objects.bbox, images, strict=True)
+        ],
+    }
+    texts = [*(message.text for message in sample.messages), sample.answer or ""]
+    for placeholder, values in fillings.items():
+        if (count := sum(text.count(placeholder) for text in texts)) != len(values):
+            raise UserError(f"the text has {count} {placeholder} places, but objects lists {len(values)}")
+
+    def filled(text: str) -> str:
+        return PLACEHOLDER.sub(lambda place: fillings[place[0]].pop(0), text)
+
+    messages = [
+        replace(message, parts=tuple(filled(part) if isinstance(part, str) else part for part in message.parts))
+        for message in sample.messages
+    ]
+    return replace(sample, messages=tuple(messages), answer=sample.answer and filled(sample.answer), objects=None)
+
+
+def _checked(objects: dict[str, Any]) -> _Objects:
+    try:
+        return _Objects.model_validate(objects)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"objects.{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+def _written(box: list[float], kind: str, form: BoxForm, original: Size, resized: Size) -> str:
+    width, height = {"real": original, "norm1": (1, 1), "norm1000": (1000, 1000)}[kind]
+    shares = [(x / width, y / height) for x, y in zip(box[::2], box[1::2], strict=False)]
+    if len(box) % 2 or not all(-0.02 <= share <= 1.02 for point in shares for share in point):
+        raise UserError(f"the box {box} in objects does not lie in {width} x {height}; see its bbox_type")
+    across, down = (form.frame, form.frame) if form.frame else resized
+    return form.box([(round(x * across), round(y * down)) for x, y in shares])

@@ -1,0 +1,174 @@
+"""Reads the turns of a conversation: roles, parts, tool calls, and the marks that keep a turn out of the loss."""
+
+import dataclasses
+import json
+from dataclasses import replace
+from typing import Any
+
+from nemo_ext.data.columns import Fields
+from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part
+from nemo_ext.data.values import as_text, decoded, without_nulls
+from nemo_ext.errors import UserError
+
+_CALL_ROLES = ("function_call", "tool_call")  # the content is the call
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "observation": "tool",
+    "tool_response": "tool",
+    "function": "tool",
+}
+_WEIGHT_KEYS = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
+_HARMLESS_IN_A_TURN = ("id", "index", "tool_call_id", "timestamp")
+_HARMLESS_IN_A_PART = ("detail", "index", "mime_type", "cache_control")
+_IMAGE_KEYS = ("bytes", "image_url", "image", "url", "path")
+
+
+class TurnReader:
+    """Reads the turns of one row, and gathers what it could not read as written in `warnings`."""
+
+    def __init__(self, has_filled_nulls: bool = False) -> None:
+        self._has_filled_nulls = has_filled_nulls
+        self.warnings: list[str] = []
+
+    def conversation(self, turns: list[Any]) -> list[Message]:
+        """One message for each turn, except that a `tool_call` turn belongs to the assistant turn before it."""
+        messages: list[Message] = []
+        for turn in turns:
+            fields = Fields(turn, "each turn")
+            role = str(fields.first("role", "from")).strip().lower()
+            message = self._message(role, fields)
+            previous = messages[-1] if messages else None
+            if (
+                role == "tool_call"
+                and previous
+                and (previous.role, previous.marked_by) == ("assistant", message.marked_by)
+            ):
+                calls = [*previous.extras.get("tool_calls", []), *message.extras["tool_calls"]]
+                messages[-1] = replace(previous, extras=previous.extras | {"tool_calls": calls})
+            else:
+                messages.append(message)
+        return messages
+
+    def tools(self, value: Any) -> list[Any] | None:
+        """Tool schemas, in OpenAI's form."""
+        tools = self._as_written(value) or None
+        if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise UserError("tools must be a list of objects")
+        return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+    def image(self, value: Any) -> ImageRef:
+        """An entry of an image column."""
+        if not isinstance(value, dict):
+            return ImageRef(_location(value))
+        fields = Fields(value)
+        image = ImageRef(_location(fields.first(*_IMAGE_KEYS)), _own_size(fields))
+        self._name_unread(fields, "an image", (*_IMAGE_KEYS, *_HARMLESS_IN_A_PART, "type"))
+        return image
+
+    def _message(self, role: str, fields: Fields) -> Message:
+        if role not in _ROLES:
+            raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
+        content, calls = fields.first_even_if_blank("content", "value"), fields.first("tool_calls", "function_call")
+        if role in _CALL_ROLES:
+            content, calls = None, decoded(content)
+            if not calls:
+                raise UserError(f"a {role} turn has no content")
+        extras: dict[str, Any] = {}
+        if calls:
+            extras["tool_calls"] = [self._tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        if reasoning := fields.first("reasoning_content", "reasoning", "thinking"):
+            extras["reasoning_content"] = as_text(reasoning, "reasoning_content")
+        if content is None and not extras:
+            raise UserError(f"a {role} turn has no content")
+        if _ROLES[role] == "tool" and isinstance(content, dict) and not {"type", "text", *_IMAGE_KEYS} & content.keys():
+            content = json.dumps(self._as_written(content), ensure_ascii=False, default=str)
+        items = content if isinstance(content, list) else [] if content is None else [content]
+        message = Message(_ROLES[role], tuple(map(self._part, items)), extras, self._mark(_ROLES[role], fields))
+        self._name_unread(
+            fields, "a turn", (*_HARMLESS_IN_A_TURN, "name") if message.role == "tool" else _HARMLESS_IN_A_TURN
+        )
+        return message
+
+    def _mark(self, role: str, fields: Fields) -> str | None:
+        """The key that takes this turn out of the loss, if one does."""
+        mark = None
+        for key in _WEIGHT_KEYS:
+            if (weight := _as_weight(fields.peek(key))) is None:
+                continue
+            fields.take(key)
+            if weight <= 0:
+                mark = mark or key
+            if role != "assistant" and weight > 0:
+                self.warnings.append(f"{key} asks for a loss on a {role} turn, but only assistant turns are trained")
+            elif weight not in (0, 1):
+                self.warnings.append(f"a turn's {key} is neither 0 nor 1; above 0 it counts as 1, and below as 0")
+        if (masked := _as_weight(fields.peek("masked"))) is not None:
+            fields.take("masked")
+            mark = mark or ("masked" if masked else None)
+        return mark if role == "assistant" else None
+
+    def _tool_call(self, call: Any) -> dict[str, Any]:
+        function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")
+        name = as_text(function.first("name"), "a tool's name")
+        arguments = self._as_written(function.first_even_if_blank("arguments", "parameters", "args")) or {}
+        self._name_unread(function, "a tool call", ("id", "type", "index"))
+        return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _part(self, item: Any) -> Part:
+        if not isinstance(item, dict):
+            return as_text(item, "content")
+        fields = Fields(item)
+        kind = fields.first("type")
+        part: Part
+        if kind in ("image", "image_url", "input_image") or (kind is None and fields.first_key(*_IMAGE_KEYS)):
+            given = fields.first(*_IMAGE_KEYS, "value")
+            part = ImageRef(None) if given is None else self.image(given)
+            part = replace(part, size=_own_size(fields) or part.size)
+        elif (
+            kind in ("text", "input_text", "output_text", None)
+            and (text := fields.first_even_if_blank("text", "value")) is not None
+        ):
+            part = as_text(text, "text")
+        elif "video" in str(kind):
+            raise UserError("video is not supported")
+        else:
+            raise UserError(f"content of type {kind!r:.40} is not supported; use text, image or image_url")
+        self._name_unread(fields, "a turn's part", _HARMLESS_IN_A_PART)
+        return part
+
+    def _as_written(self, value: Any) -> Any:
+        """Inside a JSON string, a null is the author's own."""
+        return decoded(without_nulls(value) if self._has_filled_nulls else value)
+
+    def _name_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
+        self.warnings += [f"the key {name:.60} of {what} is not read" for name in fields.unread(harmless)]
+
+
+def _location(value: Any) -> str | bytes:
+    if not isinstance(value, str | bytes) or not value:
+        raise UserError(f"an image must be a path, bytes, base64 or a data URI, not {value!r:.60}")
+    return value
+
+
+def _own_size(fields: Fields) -> ImageSize | None:
+    sizes = {}
+    for key in (each.name for each in dataclasses.fields(ImageSize)):
+        if (value := fields.first(key)) is not None:
+            if not isinstance(value, int | float) or not 1 <= value < 2**40:
+                raise UserError(f"an image's {key} must be a positive number, not {value!r:.40}")
+            sizes[key] = int(value)
+    return ImageSize(**sizes) if sizes else None
+
+
+def _as_weight(value: Any) -> float | None:
+    """A number or a truth value, also where a CSV file has made it text. None for anything else."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value.lower())
+        except (ValueError, RecursionError):
+            return None
+    return value if isinstance(value, int | float) else None

@@ -1,0 +1,118 @@
+"""A LoRA adapter that PEFT saved, as changes to its base model's tensors."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nemo_ext.errors import UserError
+from nemo_ext.files import read_json
+from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from nemo_ext.models.pretrained import Pretrained
+
+_WAY_ON = "merge it with PEFT's merge_and_unload, and name the merged model"
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # any other has changed the base as well
+_VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class _Pair:
+    a: str
+    b: str
+    scale: float
+
+
+class PeftAdapter:
+    """Opening checks that each of its tensors has a place in the model."""
+
+    def __init__(self, folder: Path, model: Pretrained) -> None:
+        self._file, self._model = folder / ADAPTER_WEIGHTS, model
+        self._config = read_json(folder / ADAPTER_CONFIG)
+        self._require_plain_lora()
+        try:
+            with safe_open(self._file, "pt") as file:
+                self._shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"the adapter {self._file} is damaged: {error}") from None
+        # transformers renames some tensors as it loads them, and an adapter may have either name.
+        self._released = {model.family.name_in_memory(name): name for name in model.tensor_shapes}
+        self._released |= {name: name for name in model.tensor_shapes}
+        self._pairs: dict[str, _Pair] = {}
+        self._replaced: dict[str, str] = {}  # by modules_to_save
+        for key in self._shapes:
+            self._place(key)
+
+    def applied(self, name: str, region: tuple[slice, ...], base: Tensor) -> Tensor:
+        """A region of one of the base's tensors, as the adapter changes it."""
+        if name not in self._pairs and name not in self._replaced:
+            return base
+        with safe_open(self._file, "pt") as file:
+            if name in self._replaced:
+                base = self._model.as_released(name, file.get_tensor(self._replaced[name]))[region]
+            if not (pair := self._pairs.get(name)):
+                return base
+            a, b = file.get_tensor(pair.a).float(), file.get_tensor(pair.b).float()
+        shape, (rows, *others) = self._model.tensor_shapes[name], region
+        if name in self._model.expert_tensors:  # the experts' ranks are stacked
+            a, b = a.unflatten(0, (shape[0], -1))[rows], b.unflatten(1, (-1, shape[0]))[:, :, rows]
+            change = torch.einsum("eri,ore->eio", a, b)
+        else:
+            change = (b.flatten(1)[rows] @ a.flatten(1)).unflatten(1, shape[1:])
+        return base.float() + pair.scale * change[(slice(None), *others)]
+
+    def _require_plain_lora(self) -> None:
+        config = self._config
+        unusual = [key for key in _VARIANTS if config.get(key)]
+        if config.get("peft_type") != "LORA":
+            unusual.append("peft_type")
+        if config.get("init_lora_weights") not in _PLAIN_STARTS:
+            unusual.append("init_lora_weights")
+        if unusual:
+            key = unusual[0]
+            raise UserError(
+                f"the adapter in {self._file.parent} has {key}={config.get(key)}, which is not plain LoRA; {_WAY_ON}"
+            )
+
+    def _place(self, key: str) -> None:
+        path = key.removeprefix("base_model.model.").replace(".base_layer", "")
+        if path.endswith(".lora_B.weight") and key.replace(".lora_B.", ".lora_A.") in self._shapes:
+            return
+        if path.endswith(".lora_A.weight") and (other := key.replace(".lora_A.", ".lora_B.")) in self._shapes:
+            module = path.removesuffix(".lora_A.weight")
+            for candidate in (f"{module}.weight", f"{module}.gate_up_proj", f"{module}.down_proj"):
+                name = self._released.get(candidate)
+                if name and name not in self._pairs and (rank := self._rank(name, key, other)):
+                    self._pairs[name] = _Pair(key, other, self._scale(candidate.removesuffix(".weight"), rank))
+                    return
+        elif (name := self._released.get(path)) and self._can_replace(name, key):
+            self._replaced[name] = key
+            return
+        raise UserError(
+            f"{self._file} has {key} {list(self._shapes[key])}, which cannot be applied to this model; {_WAY_ON}"
+        )
+
+    def _rank(self, name: str, a_key: str, b_key: str) -> int | None:
+        """None unless the pair fits this tensor."""
+        shape, a, b = self._model.tensor_shapes[name], self._shapes[a_key], self._shapes[b_key]
+        if name in self._model.expert_tensors:
+            experts, inputs, outputs = shape
+            return a[0] // experts if a[1:] == (inputs,) and b == (outputs, a[0]) and a[0] % experts == 0 else None
+        return a[0] if a[1:] == shape[1:] and b[:2] == (shape[0], a[0]) else None
+
+    def _scale(self, module: str, rank: int) -> float:
+        patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}
+        own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        alpha = next(own, self._config.get("lora_alpha", 8))
+        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
+    def _can_replace(self, name: str, key: str) -> bool:
+        """Not a tied embedding: in PEFT a new one leaves the head as it was, and here the two are one tensor."""
+        if self._model.shape.is_tied and name.endswith("embed_tokens.weight"):
+            return False
+        shape = self._model.tensor_shapes[name]
+        return self._shapes[key] == ((shape[0], shape[2], shape[1]) if name in self._model.expert_tensors else shape)

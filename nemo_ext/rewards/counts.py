@@ -1,0 +1,52 @@
+"""Answers that are counts, in digits or in words, somewhere in a sentence."""
+
+import re
+from fractions import Fraction
+
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_VALUES = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
+_VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), start=2)}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
+
+_WORD = "|".join(sorted(_VALUES, key=len, reverse=True))
+_SCALE = "|".join(_SCALES)
+_BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_SMALL.split()[1:10])})|{_WORD})\b"
+_COUNT = re.compile(
+    r"(?P<sign>(?<![\w-])-|\b(?:minus|negative) )?(?:"
+    r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3}){1,6}(?![0-9])|[0-9]{1,18})(?:\.[0-9]{1,18})?|\.[0-9]{1,18})"
+    rf"|\b(?P<words>{_BELOW_100}(?: (?:{_SCALE})\b(?: (?:and )?{_BELOW_100})?){{0,4}})"
+    r"|\b(?P<single>single)\b"
+    r"|(?P<none>\bnone\b|\b(?:are|is|see|has|have|contains?|shows?) no (?!idea|way|clue)))"
+)
+# What makes the first number one candidate among several, a fraction, or part of something larger.
+_GOES_ON = re.compile(rf"[\s,;/|)(-]*+(?:(?:or|to|and|maybe) )*+(?:[0-9]|(?:{_WORD}|{_SCALE})\b)")
+_DENIED = re.compile(r"(?:\bnot|n't|\bthan) $")
+
+
+def first_count(text: str) -> Fraction | None:
+    """The first number in a text. None if there is none, or the text does not commit to it."""
+    text = text.lower()
+    if not (found := _COUNT.search(text)):
+        return None
+    if _GOES_ON.match(text, found.end()) or _DENIED.search(text[max(found.start() - 8, 0) : found.start()]):
+        return None
+    if found["digits"]:
+        value = Fraction(found["digits"].replace(",", ""))
+    elif found["words"]:
+        value = Fraction(_from_words(found["words"]))
+    else:
+        value = Fraction(1 if found["single"] else 0)
+    return -value if found["sign"] else value
+
+
+def _from_words(words: str) -> int:
+    total = group = 0
+    for word in re.split("[- ]", words):
+        if _SCALES.get(word, 0) >= 1000:
+            total, group = total + group * _SCALES[word], 0
+        elif word in _SCALES:
+            group *= _SCALES[word]
+        else:
+            group += _VALUES.get(word, 0)
+    return total + group

@@ -1,0 +1,289 @@
+"""Runs that would go wrong quietly: each stops, says why, and loses nothing."""
+
+import json
+import os
+import pickle
+import re
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_ext import Learner, RunError
+from nemo_ext.checkpoints.export import export_checkpoint
+from nemo_ext.checkpoints.integrity import whole_state
+from nemo_ext.checkpoints.store import list_checkpoints, step_of
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.errors import UserError
+from nemo_ext.jobs.plan import make_plan
+from nemo_ext.jobs.train import Training
+from nemo_ext.monitor.metrics import read_metrics
+from tests.released.runs import COMMON
+from tests.support.batches import write_rows
+from tests.support.models import assert_same_weights, weights_in
+from tests.support.released import unpack_released_files
+from tests.support.without_ray import command_line, quick_nemo_ext, run_program
+
+REWARDS = """
+import os, signal, zlib
+
+def varied(response):
+    return zlib.crc32(response.encode()) % 2
+
+def flat_on_odd_rows(response, row):
+    return 0 if int(row["images"][0][0]) % 2 else zlib.crc32(response.encode())
+
+def signed(response):
+    return 2 * varied(response) - 1
+
+def with_acc(response):
+    return {"score": signed(response), "acc": 1, "length": len(response)}
+
+def judge(response, data_source):
+    assert data_source != "judged", "the judge is down"
+    return varied(response)
+
+def stopping(response):
+    os.kill(os.getppid(), signal.SIGUSR1)
+    return varied(response)
+"""
+
+
+def prepare(folder):
+    unpack_released_files(folder)  # for their very small model
+    (folder / "mine.py").write_text(REWARDS)
+    return folder
+
+
+def train(folder, *overrides, recipe="tiny-grpo", status=0):
+    settings = (*COMMON, "run.dir=run", "train.decay=constant")
+    return quick_nemo_ext("train", recipe, *settings, *overrides, cwd=folder, status=status)
+
+
+def saved_steps(folder):
+    return list(map(step_of, list_checkpoints(folder / "run")))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return prepare(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = prepare(tmp_path_factory.mktemp("finished"))
+    train(folder)
+    return folder
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    """A run of four steps, with checkpoints at 2 and 4."""
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def flip_a_bit(path, place):
+    content = bytearray(path.read_bytes())
+    content[int(place * (len(content) - 1))] ^= 1
+    path.write_bytes(content)
+
+
+def test_one_flipped_bit_in_any_file_is_refused_by_name_with_the_last_whole_checkpoint(finished):
+    checkpoint = finished / "run/checkpoints/step-000004"
+    files = [path for path in checkpoint.rglob("*") if path.is_file()]
+    assert len(files) > 10
+    for path in files:
+        for place in (0, 0.37, 1):
+            flip_a_bit(path, place)
+            with pytest.raises(
+                UserError, match=rf"{re.escape(str(path))} is damaged.*last whole checkpoint is \S+000002"
+            ):
+                export_checkpoint(finished / "run", finished / "out")
+            flip_a_bit(path, place)
+    assert whole_state(checkpoint).step == 4 and not (finished / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: flip_a_bit(path, 0.5), lambda path: os.truncate(path, 4096), os.remove]
+)
+def test_a_damaged_checkpoint_is_not_resumed_and_nothing_is_lost(damage, finished, original):
+    damage(finished / "run/checkpoints/step-000004/tensors/__0_0.distcp")
+    assert re.search(r"__0_0.distcp is .*step-000002", train(finished, "run.steps=6", status=2))
+    assert saved_steps(finished) == [2, 4]
+    assert_same_weights(weights_in(finished / "run/hf"), weights_in(original / "run/hf"))
+
+
+def test_a_damaged_older_checkpoint_is_named_and_stands_in_for_no_sound_one(finished):
+    (finished / "run/checkpoints/step-000002/state.json").write_text("{")
+    assert "step-000002/state.json is damaged" in train(finished, "run.steps=6")
+    assert saved_steps(finished) == [2, 4, 6]
+
+
+class Trap:
+    def __init__(self, path):
+        self._path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self._path),)
+
+
+def trap_in_the_metadata(tensors, trap):
+    (tensors / ".metadata").write_bytes(pickle.dumps(trap))
+
+
+def trap_in_an_entry(tensors, trap):
+    metadata = pickle.loads((tensors / ".metadata").read_bytes())
+    (place,) = (place for index, place in metadata.storage_data.items() if "common" in index.fqn)
+    torch.save(trap, tensors / "more.distcp")
+    place.relative_path, place.offset, place.length = "more.distcp", 0, (tensors / "more.distcp").stat().st_size
+    (tensors / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+@pytest.mark.parametrize("plant", [trap_in_the_metadata, trap_in_an_entry])
+def test_loading_and_exporting_run_no_code_from_a_checkpoint(plant, finished):
+    checkpoint = finished / "run/checkpoints/step-000004"
+    (checkpoint / "checksums.json").unlink()
+    plant(checkpoint / "tensors", Trap(finished / "sprung"))
+    with pytest.raises(UserError, match="which loading would run"):
+        export_checkpoint(checkpoint, finished / "out")
+    assert "which loading would run" in train(finished, "run.steps=6", status=2)
+    assert not (finished / "sprung").exists()
+
+
+def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(folder):
+    write_rows(folder / "sft.jsonl", [{"question": "Why?", "answer": "So."}])
+    settings = ("data.train=sft.jsonl", "data.validation=null", "checkpoint.every=1", "checkpoint.keep_last=1")
+    train(folder, *settings, "run.steps=2", recipe="tiny-sft")
+    output = train(folder, *settings, "run.steps=30", "train.lr=1e30", recipe="tiny-sft", status=1)
+    assert "warning: Step 4: the gradient is not finite" in output
+    assert re.search(r"diverged by step 8: 5 updates in a row.*last good checkpoint is \S+step-000002", output)
+    assert saved_steps(folder) == [2, 3] and not (folder / "run/hf").exists()
+    assert "train.lr: 0.001 -> 1e+30" in output
+    assert load_recipe(str(folder / "run/earlier-recipes/1.yaml")).train.lr == 1e-3
+
+
+@pytest.mark.parametrize("recipe", ["tiny-grpo", "tiny-overlap", "tiny-sft"])
+def test_a_bad_row_saves_the_finished_steps_and_the_run_goes_on_once_it_is_mended(recipe, folder):
+    rows = [{"problem": "?", "answer": "a", "image": f"{index % 6}.png"} for index in range(12)]
+    (folder / "broken.png").write_text("no picture")
+    settings = ("data.train=long.jsonl", "data.shuffle=false", "checkpoint.every=9")
+    write_rows(folder / "long.jsonl", rows)
+    train(folder, *settings, "run.dir=unbroken", recipe=recipe)
+
+    write_rows(folder / "long.jsonl", [*rows[:10], rows[10] | {"image": "broken.png"}, rows[11]])
+    assert "long.jsonl, row 11" in train(folder, *settings, recipe=recipe, status=2)
+    assert saved_steps(folder) == [3]
+    write_rows(folder / "long.jsonl", rows[:11])
+    assert "had 12 rows" in train(folder, *settings, recipe=recipe, status=2)
+    write_rows(folder / "long.jsonl", rows)
+    train(folder, *settings, recipe=recipe)
+    assert [line["step"] for line in read_metrics(folder / "run")] == [0, 1, 2, 3, 4]
+    if recipe != "tiny-overlap":  # whose last batch now comes from newer weights
+        assert_same_weights(weights_in(folder / "run/hf"), weights_in(folder / "unbroken/hf"))
+
+
+def test_the_users_own_files_are_never_overwritten(folder):
+    (folder / "run").mkdir()
+    own = {"recipe.yaml": "defaults: [tiny-grpo]  # mine\n", "metrics.jsonl": '{"step": 1}\n', "report.html": "<p>"}
+    for name, text in own.items():
+        (folder / "run" / name).write_text(text)
+    assert "metrics.jsonl is not from a run" in train(folder, recipe="run/recipe.yaml", status=2)
+    assert (folder / "run/metrics.jsonl").read_text() == own.pop("metrics.jsonl")
+    (folder / "run/metrics.jsonl").unlink()
+    train(folder, "run.steps=1", recipe="run/recipe.yaml")
+    assert "is not a report" in quick_nemo_ext("report", "run", cwd=folder, status=2)
+    assert all((folder / "run" / name).read_text() == text for name, text in own.items())
+    assert load_recipe(str(folder / "run/recipe-in-full.yaml")).run.steps == 1
+
+
+def test_an_extended_run_that_is_stopped_has_no_model_that_passes_for_its_result(finished, original):
+    assert "finished, at step 4" in train(finished, "run.steps=3")
+    train(finished, "run.steps=9", "rewards=[mine.py:stopping]", status=75)
+    assert not (finished / "run/hf").exists() and not (finished / "run/finished").exists()
+    assert_same_weights(weights_in(finished / "run/hf-before-step-000005"), weights_in(original / "run/hf"))
+    assert "is at step 5 already" in train(finished, status=2)
+
+
+def test_one_answer_for_each_prompt_is_refused_unless_something_gives_a_gradient(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    for check in (Training, make_plan):
+        with pytest.raises(UserError, match="no gradient"):
+            check(load_recipe("tiny-grpo", [*COMMON, "algorithm.group_size=1"]))
+        check(load_recipe("tiny-spo", [*COMMON, "algorithm.group_size=1"]))
+
+
+def test_epochs_count_the_rows_that_dynamic_sampling_draws(folder):
+    settings = ("rewards=[mine.py:flat_on_odd_rows]", "algorithm.dynamic_sampling=1", "data.shuffle=false")
+    settings += ("run.steps=99", "run.epochs=3")
+    train(folder, *settings)
+    assert [line["train/generated_batches"] for line in read_metrics(folder / "run")[1:]] == [2, 2, 2]
+    assert saved_steps(folder)[-1] == 3 and "raise run.epochs" in train(folder, *settings)
+
+
+def test_accuracy_comes_from_acc_and_a_signed_score_is_not_called_accuracy(folder):
+    def evaluate(reward):
+        arguments = ("eval", "tiny-grpo", *COMMON, f"rewards=[mine.py:{reward}]", "--json")
+        output = quick_nemo_ext(*arguments, "validation.samples=4", "validation.temperature=1", cwd=folder)
+        return json.loads(output[output.index("{") :])
+
+    signed, with_acc = evaluate("signed"), evaluate("with_acc")
+    assert signed["accuracy"] is None and not signed["pass_at"] and -1 < signed["score"] == with_acc["score"] < 1
+    assert with_acc["accuracy"] == with_acc["pass_at"]["1"] == 1 and with_acc["details"]["reward/with_acc/length"] > 0
+    train(folder, "run.steps=1", "rewards=[mine.py:signed]", "validation.samples=4", "validation.temperature=1")
+    assert read_metrics(folder / "run")[0].keys() & {"validation/score", "validation/accuracy"} == {"validation/score"}
+
+
+def test_one_sources_judge_stops_the_run_unless_its_share_is_raised(folder):
+    sources = "data.train=[{path: rows.jsonl, name: plain, weight: 2}, {path: rows.jsonl, name: judged, weight: 1}]"
+    settings = (sources, "rewards=[mine.py:judge]", "checkpoint.every=9")
+    assert re.search("from judged, in 3 batches in a row.*the judge is down", train(folder, *settings, status=2))
+    assert saved_steps(folder) == [2]
+    train(folder, *settings, "faults.reward_failures_by_source={judged: 1}")
+    last = read_metrics(folder / "run")[-1]
+    assert (last["train/reward_failure_rate/judged"], last["train/reward_failure_rate/plain"]) == (1, 0)
+    quick_nemo_ext("report", "run", cwd=folder)
+    assert "failure_rate/judged" in (folder / "run/report.html").read_text()
+
+
+def train_on_a_full_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # writes then fail as they do with no space left
+    command_line("train", "tiny-grpo", *COMMON, "run.dir=run", "checkpoint.every=0")
+
+
+def test_a_full_disk_is_named(folder):
+    assert re.search(
+        r"error: cannot write \S+/run/hf: File too large", run_program(train_on_a_full_disk, cwd=folder, status=1)
+    )
+
+
+def group(logprob, **second):
+    choice = {"message": {"role": "assistant"}, "logprobs": {"content": [{"token": "token_id:40", "logprob": logprob}]}}
+    other = {"logprobs": {"content": [{"token": "token_id:41", "logprob": logprob}]}}
+    ask = {"role": "user", "content": "?"}
+    first = {key: -value for key, value in second.items()}
+    return [
+        {"messages_and_choices": [ask, choice], "reward": 1} | first,
+        {"messages_and_choices": [ask, other], "reward": 1} | second,
+    ]
+
+
+def use_a_learner():
+    with Learner("tiny-grpo", *COMMON, "run.dir=run") as learner:
+        with pytest.raises(RunError, match=r"differ from the trainer's by 9\.\d.*max_logprob_gap"):
+            learner.step([group(-15.0)])
+        flat, given = learner.step([group(-5.0)]), learner.step([group(-5.0, advantage=2.0)])
+    Path("result.json").write_text(json.dumps([learner.steps, flat, given]))
+
+
+def test_a_learner_checks_its_log_probs_uses_given_advantages_and_hands_over_to_train(folder):
+    assert "differ from the trainer's by 0." in run_program(use_a_learner, cwd=folder)
+    steps, flat, given = json.loads((folder / "result.json").read_text())
+    assert (
+        steps == 2 and 0.5 < flat["train/logprob_gap"] < 1 and flat["train/grad_norm"] == 0 < given["train/grad_norm"]
+    )
+    assert "a Learner's" in train(folder)
+    assert [line["step"] for line in read_metrics(folder / "run")] == [1, 2, 3, 4]
