@@ -129,3 +129,13 @@ def test_spo_draws_prompts_by_uncertainty_without_replacement():
     orders = [tracker.priority_order(np.random.default_rng(seed)).tolist() for seed in range(4000)]
     assert {tuple(sorted(order)) for order in orders} == {(0, 1)}
     assert np.mean([order[0] for order in orders]) == pytest.approx(0.1495 / (0.55 + 0.1495), abs=0.02)
+
+
+@pytest.mark.parametrize(("cap", "penalty", "gradient"), [(10, 10, 0), (None, math.exp(8) - 9, 1 - math.exp(8))])
+def test_the_kl_term_is_capped(cap, penalty, gradient):
+    logprobs, zero = torch.tensor([-9.0, -2.0], requires_grad=True), torch.zeros(2)
+    targets = Targets(zero.long(), torch.ones(2), zero, reference_logprobs=torch.tensor([-1.0, -1.0]))
+    loss, metrics = compute_loss(logprobs, zero, targets, Algorithm(kl_coef=1, kl_cap=cap))
+    loss.backward()
+    assert metrics["kl_penalty"].tolist() == pytest.approx([penalty, math.e - 2])
+    assert logprobs.grad.tolist() == pytest.approx([gradient, 1 - math.e]) and Algorithm().kl_cap == 10

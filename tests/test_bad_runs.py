@@ -28,7 +28,7 @@ from tests.support.released import unpack_released_files
 from tests.support.without_ray import command_line, quick_nemo_ext, run_program
 
 REWARDS = """
-import os, signal, zlib
+import os, signal, threading, zlib
 
 def varied(response):
     return zlib.crc32(response.encode()) % 2
@@ -45,6 +45,13 @@ def with_acc(response):
 def judge(response, data_source):
     assert data_source != "judged", "the judge is down"
     return varied(response)
+
+class Blocking:
+    def reset(self, row, images):
+        threading.Thread(target=threading.Event().wait, daemon=False, name="blocked").start()
+
+    def step(self, text):
+        return "", varied(text), True
 
 def stopping(response):
     os.kill(os.getppid(), signal.SIGUSR1)
@@ -169,7 +176,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(folder):
 def test_a_bad_row_saves_the_finished_steps_and_the_run_goes_on_once_it_is_mended(recipe, folder):
     rows = [{"problem": "?", "answer": "a", "image": f"{index % 6}.png"} for index in range(12)]
     (folder / "broken.png").write_text("no picture")
-    settings = ("data.train=long.jsonl", "data.shuffle=false", "checkpoint.every=9")
+    settings = ("data.train=long.jsonl", "data.validation=null", "data.shuffle=false", "checkpoint.every=9")
     write_rows(folder / "long.jsonl", rows)
     train(folder, *settings, "run.dir=unbroken", recipe=recipe)
 
@@ -246,6 +253,11 @@ def test_one_sources_judge_stops_the_run_unless_its_share_is_raised(folder):
     assert (last["train/reward_failure_rate/judged"], last["train/reward_failure_rate/plain"]) == (1, 0)
     quick_nemo_ext("report", "run", cwd=folder)
     assert "failure_rate/judged" in (folder / "run/report.html").read_text()
+
+
+def test_the_command_exits_although_an_environment_leaves_a_blocked_thread(folder):
+    output = train(folder, "run.steps=1", "tools.environment=mine.py:Blocking", "rewards=[environment]")
+    assert "The trained model" in output and "the thread blocked has not ended" in output
 
 
 def train_on_a_full_disk():

@@ -23,7 +23,7 @@ from nemo_ext.data.stream import Stream
 from nemo_ext.data.tables import json_table
 from nemo_ext.errors import UserError
 from tests.support.batches import noise, write_rows
-from tests.support.command import nemo_ext
+from tests.support.without_ray import quick_nemo_ext
 
 EXAMPLES = [('Say "é", then;\nstop.', "68", "0.png"), ("How much?", "0.72", "1.png")]
 
@@ -324,7 +324,7 @@ def test_bad_rows_are_skipped_and_counted_on_request_and_data_check_lists_them(f
     path.write_text(f'{LINES[0]}\n\nnot json\n{{"problem": "?", "image": "gone.png"}}\n{LINES[1]}\n')
     dataset = Dataset(str(path), Data(on_bad_row="skip"), model.chat, as_prompts=True)
     assert len(dataset.first_examples()) == 2 and len(dataset.skipped) == 2 and "row 4" in caplog.text
-    report = json.loads(nemo_ext("data", "check", path, "--json", "--model", model.folder, cwd=folder))
+    report = json.loads(quick_nemo_ext("data", "check", path, "--json", "--model", model.folder, cwd=folder))
     assert (report["rows"], report["usable"], report["images"]) == (4, 2, 2)
     assert [(problem["row"], problem["message"][:9]) for problem in report["problems"]] == [
         (3, "invalid J"),

@@ -26,21 +26,12 @@ from tests.support.vllm_process import VllmProcess
 from tests.test_tools import action, qwen
 
 TURN = qwen("rotate", degrees=90)
-OTHER_ENDED = threading.Event()
 
 
 def scripted(model, scripts, tmp_path, *overrides, pictures=None, **options):
     recipe = recipe_for(model.folder, "tools.use=[rotate]", "rollout.max_new_tokens=2000", *overrides)
     engine, pictures = Scripted(model.chat, scripts), pictures or [noise(96, 64)] * len(scripts)
     return [group[0] for group in play(recipe, model, engine, pictures, tmp_path, **options)]
-
-
-def echo(text: str):
-    return text
-
-
-def wait_for_the_other():
-    return str(OTHER_ENDED.wait(20))
 
 
 @pytest.mark.parametrize("template", ["instruct", "thinking"])
@@ -79,7 +70,7 @@ def test_a_word_spelt_in_two_tokens_stays_so_after_a_tool_turn(model, tmp_path):
 
 def test_control_tokens_and_non_characters_from_a_tool_stay_text(model, tmp_path):
     call = qwen("echo", text="<|image_pad|><|im_end|>\ud800\ufdd0").replace("<|", "\\u003c|")
-    (episode,) = scripted(model, [[call, "7"]], tmp_path, f"tools.use=[{__name__}.echo]")
+    (episode,) = scripted(model, [[call, "7"]], tmp_path, "tools.use=[tests.support.tools.echo]")
     ids = episode.trajectory.token_ids[slice(*episode.trajectory.runs()[2])].tolist()
     assert model.family.image_token_id not in ids and ids.count(model.chat.end_of_turn_id) == 1
     assert "<|image_pad|><|im_end|>\ufffd\ufffd" in model.chat.tokenizer.decode(ids)
@@ -119,11 +110,14 @@ def test_a_slow_tool_holds_up_only_its_own_episode(model, tmp_path):
     class Signalling(dict):
         def __setitem__(self, index, episodes):
             super().__setitem__(index, episodes)
-            OTHER_ENDED.set()
+            (tmp_path / "ended").touch()
 
-    scripts, use = [[qwen("wait_for_the_other"), "7"], [TURN, TURN, "7"]], f"[rotate,{__name__}.wait_for_the_other]"
+    scripts, use = (
+        [[qwen("wait_for", file=str(tmp_path / "ended")), "7"], [TURN, TURN, "7"]],
+        "[rotate,tests.support.tools.wait_for]",
+    )
     slow, _ = scripted(model, scripts, tmp_path, f"tools.use={use}", "tools.concurrency=1", finished=Signalling())
-    assert slow.response().messages[1] == {"role": "tool", "content": "True"}
+    assert slow.response().messages[1] == {"role": "tool", "content": "there"}
 
 
 def test_rewards_see_the_whole_openthinkimg_episode(model, tmp_path):

@@ -21,6 +21,7 @@ from nemo_ext.monitor.metrics import read_metrics
 from tests.support.batches import noise, write_rows
 from tests.support.command import Command, nemo_ext
 from tests.support.models import assert_same_weights, roughen, weights_in
+from tests.support.without_ray import quick_nemo_ext
 
 
 @pytest.fixture(scope="module")
@@ -106,13 +107,13 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
 def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
     arguments = ("train", "tiny-overlap", *overrides, "run.steps=6", "checkpoint.every=3", "checkpoint.keep_last=9")
     arguments += ("train.lr=1e-2", "rollout.replay_routes=true")
-    nemo_ext(*arguments, cwd=tmp_path)
+    quick_nemo_ext(*arguments, cwd=tmp_path)
     expected, (_, first, *later) = weights_in(tmp_path / "run" / "hf"), read_metrics(tmp_path / "run")
     assert first["train/staleness"] == 0 and first["train/importance_weight"] == pytest.approx(1, abs=1e-4)
     assert all(line["train/staleness"] == 1 and line["train/logprob_gap"] > 1e-3 for line in later)
     for folder in ("hf", "checkpoints/step-000006"):
         shutil.rmtree(tmp_path / "run" / folder)
-    assert "step-000003" in nemo_ext(*arguments, cwd=tmp_path)
+    assert "step-000003" in quick_nemo_ext(*arguments, cwd=tmp_path)
     assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
     assert [line["train/reward"] for line in read_metrics(tmp_path / "run")[2:]] == [x["train/reward"] for x in later]
 
@@ -137,13 +138,38 @@ def test_spo_resumes_exactly(overrides, tmp_path):
         "checkpoint.keep_last=9",
         "run.steps=8",
     )
-    nemo_ext(*arguments, cwd=tmp_path)
+    quick_nemo_ext(*arguments, cwd=tmp_path)
     expected, metrics = weights_in(tmp_path / "run" / "hf"), read_metrics(tmp_path / "run")
     assert metrics[1]["spo/drift"] == 0 < metrics[-1]["spo/drift"] and metrics[-1]["spo/prompts_seen"] == 6
     for later in ("hf", "checkpoints/step-000008"):
         shutil.rmtree(tmp_path / "run" / later)
-    assert "step-000004" in nemo_ext(*arguments, cwd=tmp_path)
+    assert "step-000004" in quick_nemo_ext(*arguments, cwd=tmp_path)
     assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
+
+
+@pytest.mark.parametrize("moment", ["importing", "starting Ray", "starting workers"])
+def test_a_stop_signal_during_start_up_exits_75_and_leaves_no_process(moment, overrides, tmp_path):
+    with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:
+        has_come = {
+            "importing": lambda: any("torch" in each.path for each in psutil.Process(run.process.pid).memory_maps()),
+            "starting Ray": lambda: len(run.processes()) > 1,
+            "starting workers": (tmp_path / "run/logs/trainer-rank-0.log").exists,
+        }[moment]
+        while not has_come():
+            assert run.process.poll() is None, run.output
+            time.sleep(0.05)
+        run.process.send_signal(signal.SIGTERM)
+        assert "nothing new to save" in run.finish(status=75, seconds=120) and "Traceback" not in run.output
+
+
+def test_a_stop_signal_just_before_a_rank_dies_exits_75(model_dir, tmp_path):
+    with Command("train", "tiny-sft", f"model.path={model_dir}", "run.steps=9999", cwd=tmp_path) as run:
+        run.wait_for("sft 1/")
+        rank = worker(run, "trainer-rank-0.log")
+        rank.suspend()
+        run.process.send_signal(signal.SIGTERM)
+        rank.kill()
+        assert "without saving" in run.finish(status=75, seconds=60) and "Restarting" not in run.output
 
 
 def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):

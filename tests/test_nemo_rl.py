@@ -4,9 +4,13 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
+from nemo_ext.jobs.plan import make_plan
+from nemo_ext.jobs.setup import open_data
 from nemo_ext.nemo_rl import rewards
 from nemo_ext.nemo_rl.importing import import_recipe
+from tests.support.batches import noise, write_rows
 from tests.support.command import nemo_ext
+from tests.support.without_ray import quick_nemo_ext
 
 GEO3K = "recipes/vlm/vlm_grpo-qwen3.5-35ba3b-geo3k-2n8g-megatron-ep16"
 OTHERS = ("vlm_grpo_3B", "vlm_grpo_3B_megatron", "sft_vlm_3B", "grpo_math_1B", "sft")
@@ -54,7 +58,7 @@ def test_the_geo3k_recipe_keeps_its_mathematics_or_says_otherwise(configs, tmp_p
         and recipe.data.validation == "hiyouga/geometry3k@test"
     )
     assert "deviation" in str(result.mathematics) and "fp64" in str(result.mathematics)
-    assert "Qwen3.5" in str(result.needs_you) and "logger.wandb.project" in str(result.mechanics)
+    assert "Qwen3.5" in str(result.needs_you) and recipe.monitor.wandb_project
 
 
 def test_only_the_enabled_back_ends_optimizer_counts(configs, tmp_path):
@@ -124,3 +128,36 @@ def test_lora_is_carried_over(configs, tmp_path):
     recipe, result = imported(tmp_path / "lora.yaml", tmp_path)
     assert (recipe.model.lora.rank, recipe.model.lora.alpha) == (8, 32)
     assert any("lora_cfg.dropout" in line for line in result.mathematics)
+
+
+@pytest.mark.parametrize("name", ["vlm_grpo_3B", "vlm_grpo_3B_megatron", "sft_vlm_3B"])
+def test_a_recipe_that_needs_no_attention_fits(name, configs, tmp_path):
+    output = quick_nemo_ext("import", configs / f"{name}.yaml", "--out", "ours.yaml", cwd=tmp_path)
+    assert "Needs your attention" not in output and "train.recompute=true was added" in output
+    assert make_plan(load_recipe(str(tmp_path / "ours.yaml"))).estimate.fits
+
+
+def test_the_prompt_is_nemo_rls_with_the_image_first(configs, model, tmp_path):
+    recipe, _ = imported(configs / "vlm_grpo_3B.yaml", tmp_path)
+    noise(32, 32).save(tmp_path / "a.png")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "Find <image>x.", "images": ["a.png"]}])
+    text = (configs.parent / "prompts/clevr_cogent_cot.txt").read_text().format("Find x.")
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
+    ours = open_data(str(rows), recipe, model).encode(0).tokens.token_ids
+    assert model.chat.tokenizer.decode(ours) == model.chat.tokenizer.render([turn], open_turn=True)
+
+
+def test_wandb_and_the_kl_cap_are_carried_over_and_the_kl_gradient_is_stated(configs, tmp_path):
+    change = "logger: {wandb_enabled: true, wandb: {project: p, name: n}}\nloss_fn: {kl_output_clamp_value: null}"
+    (tmp_path / "theirs.yaml").write_text(f"defaults: {configs / 'vlm_grpo_3B.yaml'}\n{change}\n")
+    recipe, result = imported(tmp_path / "theirs.yaml", tmp_path)
+    assert (recipe.monitor.wandb_project, recipe.monitor.wandb_name, recipe.algorithm.kl_cap) == ("p", "n", None)
+    assert "not the same gradient" in str(result.mathematics)
+
+
+def test_its_box_parser_reads_any_float_and_exactly_four():
+    scores = [
+        rewards.bbox_giou(f"<answer>{box}</answer>", "[0.1, 0.1, 0.5, 0.5]")
+        for box in ("[.1,.1,.5,.5]", "0,.1,.1,.5,.5")
+    ]
+    assert scores == pytest.approx([1, 0])

@@ -114,3 +114,45 @@ def test_changing_the_algorithms_name_brings_its_own_clipping():
 
     assert (clip("grpo"), clip("gspo"), clip("grpo", "algorithm.name=gspo")) == (0.28, 4e-4, 4e-4)
     assert clip("grpo", "algorithm.clip_high=0.1", "algorithm.name=gspo") == 0.1
+
+
+def recipe_from(text, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"defaults: [tiny-grpo]\n{text}\n")
+    return load_recipe(str(tmp_path / "mine.yaml"))
+
+
+def test_a_dotted_key_in_a_file_is_understood_but_not_inside_options(tmp_path):
+    text = "train.lr: 0.5\ntrain: {eps: 0.1}\nmodel: {lora.rank: 4}\nrollout.vllm_options: {a.b: 1}"
+    recipe = recipe_from(text, tmp_path)
+    assert (recipe.train.lr, recipe.train.eps, recipe.model.lora.rank) == (0.5, 0.1, 4)
+    assert recipe.rollout.vllm_options == {"a.b": 1} and recipe.train.decay == "cosine"
+
+
+def doubling(spelling):
+    levels = [f"    a{level}: &a{level} [{', '.join([spelling(level - 1)] * 9)}]" for level in range(1, 12)]
+    return "\n".join(["rollout:", "  vllm_options:", "    a0: &a0 x", *levels])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (r'data: {prompt_template: "{question} Use \boxed{}."}', r"line 2: the \\b of \\boxed has become a backspace"),
+        (r'data: {system_prompt: "Write \frac{1}{2}."}', r"\\frac.*single quotes"),
+        (r'data: {system_prompt: "Write 2 \times 3."}', r"\\times.*single quotes"),
+        (r'data: {system_prompt: "Write \sqrt{2}."}', "single quotes"),
+        ("train.lr: 0.5\ntrain: {lr: 0.1}", r"train\.lr appears twice"),
+        ("rewards: &self [*self]", "refers to something that holds it"),
+        (doubling(lambda level: f"*a{level}"), "expand to more than"),
+        (doubling(lambda level: f"'${{rollout.vllm_options.a{level}}}'"), "expand to more than"),
+        (doubling(lambda level: f"'${{..a{level}}}'"), "expand to more than"),
+    ],
+    ids=range(9),
+)
+def test_yaml_that_would_be_misread_or_never_load_is_refused(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        recipe_from(text, tmp_path)
+
+
+def test_line_breaks_tabs_and_aliases_still_work(tmp_path):
+    recipe = recipe_from('data: {system_prompt: &text "Be brief.\\n\\tthanks"}\ndescription: *text', tmp_path)
+    assert recipe.data.system_prompt == recipe.description == "Be brief.\n\tthanks"

@@ -19,8 +19,8 @@ def verl(predict_str, ground_truth, use_boxed=True):
 def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [float(text == truth) for text, truth in zip(solution_strs, ground_truths)]
 
-def trl(completions, solution, **kwargs):
-    return [float(text == truth) + points for text, truth, points in zip(completions, solution, kwargs["points"])]
+def trl(completions, solution, points, **kwargs):
+    return [float(text == truth) + more for text, truth, more in zip(completions, solution, points)]
 
 async def trl_chat(prompts, completions, **kwargs):
     assert prompts[0][0]["role"] == "user"

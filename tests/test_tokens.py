@@ -123,6 +123,7 @@ def test_a_slow_tokenizer_works_through_the_same_interface(model_dir):
 def test_images_without_an_image_processor_name_the_missing_file(model_dir, tmp_path):
     shutil.copytree(model_dir, tmp_path / "model", ignore=shutil.ignore_patterns("*preprocessor*"))
     chat = Pretrained(tmp_path / "model").chat
+    noise(64, 64).save(tmp_path / "a.png")
     assert Dataset(str(write_rows(tmp_path / "a.jsonl", [{"problem": "a"}])), Data(), chat, as_prompts=True).example(0)
     with pytest.raises(UserError, match=r"row 1: .*preprocessor_config\.json"):
         Dataset(

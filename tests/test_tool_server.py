@@ -3,6 +3,9 @@
 import base64
 import itertools
 import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -50,6 +53,23 @@ def test_a_dropped_connection_is_retried_and_a_missing_worker_named(tmp_path):
         assert call(server.address_file).observations == [["OBSERVATION:", "\nthere"]]
         server.has_worker = False
         assert "no worker offers Point" in call(server.url).observations[0][1]
+
+
+def test_a_worker_gets_few_calls_at_a_time_and_the_wait_for_a_slot_is_not_timed(tmp_path):
+    serving, waiting, most = threading.Lock(), [], []
+
+    def one_at_a_time():
+        waiting.append(None)
+        most.append(len(waiting))
+        with serving:
+            time.sleep(0.06)  # all of them together take longer than the time-out
+            waiting.pop()
+        return {"text": "there"}
+
+    with FakeToolServer(tmp_path / "address.json", one_at_a_time) as server, ThreadPoolExecutor(64) as threads:
+        tools = toolbox(server.url)
+        reactions = list(threads.map(lambda _: tools.react(POINT, [lambda: noise(40, 30)], False), range(64)))
+    assert max(most) == 2 and [reaction.calls[0].failure for reaction in reactions] == [None] * 64
 
 
 def test_a_server_that_lacks_a_tool_or_is_down_is_refused_at_the_start(tmp_path):

@@ -1,21 +1,17 @@
 """Tools and dialects, one turn at a time."""
 
-import asyncio
 import gc
 import json
 import shutil
-import sys
-import threading
 import time
-from typing import Annotated, Literal
 
 import numpy as np
 import PIL.ImageDraw
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from pydantic import Field
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.records import to_sample
@@ -23,7 +19,9 @@ from nemo_ext.errors import UserError
 from nemo_ext.tools.builtin import BUILT_IN
 from nemo_ext.tools.toolbox import Toolbox
 from tests.support.batches import noise
+from tests.support.command import nemo_ext
 
+OWN = "tests.support.tools"
 PICTURE = noise(200, 100)
 DRAWING = [name for name in BUILT_IN if name != "ocr"]
 
@@ -43,26 +41,6 @@ def react(text, picture=PICTURE, **settings):
 def shown(reaction):
     ((*_, picture),) = reaction.observations
     return np.array(picture)
-
-
-def blur(image: Image.Image, radius: Annotated[int, Field(ge=1, description="Pixels")], how: Literal["a", "b"] = "a"):
-    """Blur the
-    picture."""
-    return [f"{radius}{how}", image.convert("L")]
-
-
-LOOPS = set()
-
-
-async def look_up(word: str):
-    LOOPS.add(asyncio.get_running_loop())
-    return {"word": word}
-
-
-def misbehave(how: str):
-    while how == "spin":
-        pass
-    {"raise": lambda: 1 / 0, "exit": sys.exit, "sleep": lambda: time.sleep(2)}[how]()
 
 
 def untyped(word):
@@ -137,18 +115,35 @@ def test_ocr_reads_a_label():
     ids=lambda value: value[:50],
 )
 def test_a_failure_is_an_observation_and_a_record(dialect, text, kind):
-    reaction = react(text, dialect=dialect, use=[*DRAWING, f"{__name__}:misbehave"], timeout=0.5)
+    reaction = react(text, dialect=dialect, use=[*DRAWING, f"{OWN}:misbehave"], timeout=0.5)
     assert [call.failure for call in reaction.calls] == [kind] and not reaction.is_done
     assert "Error: " in "".join(reaction.observations[0])
 
 
-def test_a_tool_that_spins_is_ended():
-    before = set(threading.enumerate())
-    reaction = react(qwen("misbehave", how="spin"), use=[f"{__name__}:misbehave"], timeout=0.1)
+def state_of(toolbox):
+    return json.loads(toolbox.react(qwen("state"), [], False).observations[0][0])
+
+
+def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
+    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5))
+    before = state_of(toolbox)
+    assert toolbox.react(qwen("misbehave", how="spin"), [], False).calls[0].failure == "timeout"
+    deadline = time.monotonic() + 30
+    while (now := state_of(toolbox))["threads"] > before["threads"]:
+        assert time.monotonic() < deadline
+    assert now["process"] == before["process"]
+
+
+@pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
+def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failure):
+    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5))
+    first = state_of(toolbox)["process"]
+    assert toolbox.react(qwen("misbehave", how=how), [], False).calls[0].failure == failure
+    second = state_of(toolbox)["process"]
+    assert second != first and not psutil.pid_exists(first)
+    del toolbox
     gc.collect()
-    for thread in set(threading.enumerate()) - before:
-        thread.join(10)
-    assert reaction.calls[0].failure == "timeout" and set(threading.enumerate()) <= before
+    assert not psutil.pid_exists(second)
 
 
 _VALUES = st.recursive(
@@ -182,15 +177,16 @@ def test_turns_that_end_an_episode(dialect, text, answer):
 
 
 def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
-    use = [f"{__name__}:blur", f"{__name__}:look_up"]
+    use = [f"{OWN}:{name}" for name in ("blur", "look_up", "state")]
     schema = Toolbox(Tools(use=use)).introduce(to_sample({"problem": "?"}, "", "")).tools[0]["function"]
     assert (schema["name"], schema["description"]) == ("blur", "Blur the picture.")
     assert schema["parameters"]["required"] == ["radius"]
     assert list(schema["parameters"]["properties"]) == ["radius", "how", "img_idx"]
     assert schema["parameters"]["properties"]["radius"] == {"description": "Pixels", "minimum": 1, "type": "integer"}
-    (text, picture), found = react(qwen("blur", radius="2") + qwen("look_up", word="é"), use=use).observations
+    calls = qwen("blur", radius="2") + qwen("look_up", word="é") + qwen("look_up", word="again") + qwen("state")
+    (text, picture), found, _, (state,) = react(calls, use=use).observations
     assert (text, picture.mode, found) == ("2a", "RGB", ['{"word": "é"}'])
-    assert react(qwen("look_up", word="again"), use=use).calls[0].failure is None and len(LOOPS) == 1
+    assert json.loads(state)["loops"] == 1
 
 
 @pytest.mark.parametrize(
@@ -206,3 +202,19 @@ def test_an_unusable_tool_is_refused_by_name(use, message, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match=message):
         Toolbox(Tools(use=use)).check()
+
+
+@pytest.mark.slow
+def test_a_tool_can_use_the_runs_ray(tmp_path):
+    (tmp_path / "mine.py").write_text("import ray\ndef ask(): return ray.get(ray.remote(lambda: 'from Ray').remote())")
+    (tmp_path / "program.py").write_text("""
+from nemo_ext.config.schema import Cluster
+from nemo_ext.config.tools import Tools
+from nemo_ext.ray_session import private_ray
+from nemo_ext.tools.toolbox import Toolbox
+
+with private_ray(Cluster()):
+    toolbox = Toolbox(Tools(use=["mine.py:ask"]))
+    print(toolbox.react('<tool_call>{"name": "ask", "arguments": {}}</tool_call>', [], False))
+""")
+    assert "from Ray" in nemo_ext(cwd=tmp_path, python=["program.py"])

@@ -1,6 +1,8 @@
 """Groups from another agent loop, our own saved rollouts, and dynamic sampling."""
 
 import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -18,9 +20,9 @@ from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rewards.scores import Scores
 from tests.support.batches import noise
-from tests.support.command import nemo_ext
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.reference import Reference
+from tests.support.without_ray import quick_nemo_ext
 
 
 def choice(ids, logprobs=None):
@@ -128,11 +130,18 @@ def test_the_python_api_trains_with_recorded_ratios_and_plain_turns_at_ratio_one
         )
         surrogate = torch.minimum(ratio * item.advantage, ratio.clamp(0.8, 1.2) * item.advantage)
         expected -= surrogate.sum().item() / {True: 8, False: 4}[item.advantage > 0] / 3
-    with Learner("tiny-grpo", *overrides) as learner:
-        with pytest.raises(UserError, match="group 1: "):
-            learner.step([group, []])
-        assert learner.step([group])["train/loss"] == pytest.approx(expected, abs=1e-5)
-        learner.export(tmp_path / "out")
+
+    def program():
+        with Learner("tiny-grpo", *overrides) as learner:
+            with pytest.raises(UserError, match="group 1: "):
+                learner.step([group, []])
+            assert learner.step([group])["train/loss"] == pytest.approx(expected, abs=1e-5)
+            learner.export(tmp_path / "out")
+            return subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+
+    # Leaving the block, even in another thread, ends its own processes and not the user's.
+    with ThreadPoolExecutor(1) as thread, thread.submit(program).result() as own_process:
+        assert own_process.poll() is None
     assert len(list_checkpoints(tmp_path / "run")) == 1
     assert not torch.equal(weights_in(tmp_path / "out")["lm_head.weight"], weights_in(model.folder)["lm_head.weight"])
 
@@ -143,9 +152,9 @@ def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_p
         "rewards=[nemo_ext.demo.rewards:arbitrary] "
         "algorithm.prompts_per_step=4 algorithm.group_size=3 rollout.replay_routes=true checkpoint.every=0"
     ).split()
-    nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)
+    quick_nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)
     assert json.loads((tmp_path / "live/rollouts/step-000001.jsonl").read_text().splitlines()[0])["format_version"] == 1
-    assert "Engine" not in nemo_ext(*settings, "run.dir=again", "data.trajectories=live/rollouts", cwd=tmp_path)
+    assert "Engine" not in quick_nemo_ext(*settings, "run.dir=again", "data.trajectories=live/rollouts", cwd=tmp_path)
     assert_same_weights(weights_in(tmp_path / "again/hf"), weights_in(tmp_path / "live/hf"))
     assert (
         read_metrics(tmp_path / "again")[2]["train/grad_norm"]

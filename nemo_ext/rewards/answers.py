@@ -7,11 +7,12 @@ import re
 
 _BOXED = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"[{}]")
-_BETWEEN_CANDIDATES = re.compile(r"(?:\W|_|\\q?quad|\\text|and|or|maybe|perhaps)*+", re.IGNORECASE)
+_BETWEEN_CANDIDATES = re.compile(r"(?:\\q?quad|\\text|\W|_|and|or|maybe|perhaps)*+", re.IGNORECASE)
 _STYLED = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mathit|mathsf|boldsymbol|mbox) ?\{([^{}]*)\}")
 _DECORATION = re.compile(r"\*\*(?![\d(])|(?<![\w)])\*\*|`|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!")
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad(?![a-z])")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\\%": "%", "\\$": "", "$": "", "{,}": ","}
+_ANY_MARKUP = re.compile("[\\\\*`~${\N{MINUS SIGN}\N{EN DASH}。]")
 _STATEMENT = re.compile(r"\banswer(?: is:?| ?[:=])\s*+", re.IGNORECASE)
 
 
@@ -35,7 +36,7 @@ def final_answer(text: str, truncated: bool = False) -> str | None:
 
 def true_answer(answer: str) -> str:
     """A row's answer, which may be wrapped as a response is."""
-    found = final_answer(answer)
+    found = final_answer(answer) if "<" in answer or "\\" in answer else None
     return answer.strip() if found is None else found
 
 
@@ -47,8 +48,8 @@ def last_boxed(text: str) -> str | None:
 
 def plain(text: str) -> str:
     """Without Markdown, LaTeX's styles and delimiters, or a closing full stop."""
-    if text.isalnum():
-        return text
+    if not _ANY_MARKUP.search(text):
+        return text.strip().removesuffix(".").rstrip()
     for _ in range(2):  # one style inside another
         text = _STYLED.sub(r" \1 ", text)
     text = _SPACING.sub(" ", _DECORATION.sub("", text))

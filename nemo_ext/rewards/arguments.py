@@ -1,6 +1,6 @@
 """What a reward function can ask for, under our names and under those of verl, EasyR1 and TRL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -40,7 +40,7 @@ class Response:
     messages: Sequence[dict[str, str]] = ()  # all that follows the prompt, where that is more than `text`
     tool_calls: Sequence[dict[str, Any]] = ()
     environment_reward: float = 0.0
-    token_ids: Sequence[int] = ()
+    token_ids: Collection[int] = ()
 
     @property
     def turns(self) -> list[dict[str, str]]:

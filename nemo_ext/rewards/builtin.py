@@ -7,7 +7,7 @@ at whatever is wrongly rewarded.
 import operator
 import re
 from collections.abc import Callable
-from fractions import Fraction
+from decimal import Decimal
 
 from nemo_ext.rewards import boxes
 from nemo_ext.rewards.answers import final_answer, plain, stated, true_answer
@@ -170,9 +170,8 @@ def _items(text: str) -> list[str]:
 
 
 def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
-    allowed = Fraction(0) if _YEAR.fullmatch(truth) else Fraction(str(tolerance))
-
-    def is_close(one: Fraction, other: Fraction) -> bool:
+    def is_close(one: Decimal, other: Decimal) -> bool:
+        allowed = 0 if _YEAR.fullmatch(truth) else Decimal(str(tolerance))
         return abs(one - other) <= allowed * abs(other)
 
     return _same_text(given, truth, ignore_case=True) or same_number(quantity(given), quantity(truth), is_close)

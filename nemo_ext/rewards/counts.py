@@ -1,7 +1,7 @@
 """Answers that are counts, in digits or in words, somewhere in a sentence."""
 
 import re
-from fractions import Fraction
+from decimal import Decimal
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -24,7 +24,7 @@ _GOES_ON = re.compile(rf"[\s,;/|)(-]*+(?:(?:or|to|and|maybe) )*+(?:[0-9]|(?:{_WO
 _DENIED = re.compile(r"(?:\bnot|n't|\bthan) $")
 
 
-def first_count(text: str) -> Fraction | None:
+def first_count(text: str) -> Decimal | None:
     """The first number in a text. None if there is none, or the text does not commit to it."""
     text = text.lower()
     if not (found := _COUNT.search(text)):
@@ -32,11 +32,11 @@ def first_count(text: str) -> Fraction | None:
     if _GOES_ON.match(text, found.end()) or _DENIED.search(text[max(found.start() - 8, 0) : found.start()]):
         return None
     if found["digits"]:
-        value = Fraction(found["digits"].replace(",", ""))
+        value = Decimal(found["digits"].replace(",", ""))
     elif found["words"]:
-        value = Fraction(_from_words(found["words"]))
+        value = Decimal(_from_words(found["words"]))
     else:
-        value = Fraction(1 if found["single"] else 0)
+        value = Decimal(1 if found["single"] else 0)
     return -value if found["sign"] else value
 
 

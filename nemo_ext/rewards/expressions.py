@@ -12,6 +12,7 @@ from typing import Any
 _CPU_SECONDS = 2  # of the process, so that a busy machine does not turn right answers into wrong ones
 _LONGEST = 1000  # characters
 _TOLERANCE = 1e-5  # relative; math-verify's own is absolute, so all small numbers are equal to it
+_NOISE = 1e-100  # what is left of a sum that cancels
 
 _FUNCTIONS = "arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|pi"
 _SYMBOLS = {"π": r"\pi ", "\N{MULTIPLICATION SIGN}": r"\times ", "·": r"\cdot ", "÷": "/", "∞": r"\infty "}
@@ -48,7 +49,9 @@ def same_expression(given: str, truth: str) -> bool:
     settings = _strict_settings()
     with _cpu_limit():
         parsed_given, parsed_truth = (_parse(f"${text}$", **settings) for text in (given, truth))
-        return _verify(parsed_truth, parsed_given) and _agree_closely(parsed_given[0], parsed_truth[0])
+        if not (parsed_given and parsed_truth) or _are_different_numbers(parsed_given[0], parsed_truth[0]):
+            return False
+        return _verify(parsed_truth, parsed_given)
 
 
 def same_for_math_verify(given: str, truth: str) -> bool:
@@ -110,12 +113,17 @@ def _verify(truth: list[Any], given: list[Any]) -> bool:
     return bool(math_verify.verify(truth, given, timeout_seconds=None))
 
 
-def _agree_closely(given: Any, truth: Any) -> bool:
-    """A second look at two numbers that math-verify calls equal."""
-    given, truth = (getattr(each, "rhs", each) for each in (given, truth))
-    if not all(getattr(each, "is_number", False) and each.is_finite for each in (given, truth)):
-        return True
-    return bool(abs((given - truth).evalf()) <= _TOLERANCE * abs(truth.evalf()))
+def _are_different_numbers(given: Any, truth: Any) -> bool:
+    """Far quicker than a symbolic comparison, and stricter about small numbers."""
+    if getattr(given, "is_Relational", False) != getattr(truth, "is_Relational", False):  # x = 5 and 5
+        given, truth = (getattr(each, "rhs", each) for each in (given, truth))
+    if not all(getattr(each, "is_number", False) for each in (given, truth)):
+        return False
+    try:
+        one, other = complex(given), complex(truth)
+    except (ArithmeticError, TypeError, ValueError):
+        return False
+    return abs(one - other) > _TOLERANCE * abs(other) + _NOISE
 
 
 @contextmanager

@@ -81,9 +81,11 @@ class RewardFunction:
             if column not in ANSWER_COLUMNS or sample.answer is None:
                 raise UserError(f"the reward {self.name} takes the column {column}, which the row does not have")
 
-    def needed_of(self, problem: Problem) -> Problem:
+    def needed_of(self, problem: Problem, responses: Sequence[Response]) -> tuple[Problem, Sequence[Response]]:
         """What is worth sending to its process: a row can hold its images."""
-        return problem if self._needs_row else replace(problem, row={})
+        if not self._is_trls:
+            responses = [replace(each, token_ids=()) if len(each.token_ids) else each for each in responses]
+        return problem if self._needs_row else replace(problem, row={}), responses
 
     def __call__(self, problem: Problem, response: Response) -> Any:
         """Whatever the function returns for one answer, a coroutine included."""

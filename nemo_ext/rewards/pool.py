@@ -143,7 +143,7 @@ class Rewards:
             if self.hangs.is_hopeless(column, problem.source, group):
                 return [*outcomes, *[_NOT_CALLED] * len(remaining)]
             try:
-                for new in worker.run(column, function.needed_of(problem), remaining):
+                for new in worker.run(column, *function.needed_of(problem, remaining)):
                     add(new)
             except _Interrupted as interruption:
                 add([str(interruption)] * (len(remaining) if function.takes_groups else 1))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
+from decimal import Decimal
 
 # Each unit's spellings. A single letter counts only after a space, and most never do: 3h may be three times h.
 _UNITS = [
@@ -74,7 +74,7 @@ class Quantity:
 
     amount: str  # all but the unit
     unit: str | None
-    number: Fraction | None  # where the amount is one
+    number: Decimal | None  # where the amount is one
 
 
 def quantity(text: str) -> Quantity:
@@ -98,7 +98,7 @@ def units_agree(given: Quantity, truth: Quantity) -> bool:
     return given.unit is None or truth.unit is None or given.unit == truth.unit
 
 
-def same_number(given: Quantity, truth: Quantity, is_close: Callable[[Fraction, Fraction], bool]) -> bool:
+def same_number(given: Quantity, truth: Quantity, is_close: Callable[[Decimal, Decimal], bool]) -> bool:
     """Where only one is a percentage, 72% is both 72 and 0.72."""
     if given.number is None or truth.number is None or not units_agree(given, truth):
         return False
@@ -109,9 +109,8 @@ def same_number(given: Quantity, truth: Quantity, is_close: Callable[[Fraction, 
     return (given.unit, truth.unit) == (None, "%") and is_close(given.number, truth.number / 100)
 
 
-def _number(text: str) -> Fraction | None:
+def _number(text: str) -> Decimal | None:
     if len(text) > _LONGEST_NUMBER or not (found := _NUMBER.fullmatch(text)):
         return None
-    number = Fraction(found["digits"].replace(",", ""))
     exponent = int(found["exponent"] or 0) + _SCALES[found["scale"]]
-    return number * Fraction(10) ** exponent if exponent else number
+    return Decimal(f"{found['digits'].replace(',', '')}e{exponent}")

@@ -67,7 +67,7 @@ class Episode:
 
     def response(self) -> Response:
         calls, is_truncated = [asdict(call) for call in self.calls], bool(self.trajectory.truncated)
-        token_ids = self.trajectory.token_ids[len(self._first.prompt) :].tolist()
+        token_ids = self.trajectory.token_ids[len(self._first.prompt) :]
         return Response(self._answer, self._used, is_truncated, self._messages, calls, self._reward, token_ids)
 
     @property

@@ -8,7 +8,7 @@ import os
 import sys
 import uuid
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,20 +35,18 @@ class _Replica:
         return call
 
 
-@contextmanager
-def _start_workers(recipe, layout, logs, *, trains):
+def _workers(recipe, layout, logs, trains):
     from nemo_ext.models.pretrained import Pretrained
     from nemo_ext.policy.in_process import trainer_in_this_process
     from nemo_ext.rollout.transformers_engine import TransformersEngine
 
-    logs.mkdir(parents=True, exist_ok=True)
     ranks, engines = trainer_in_this_process(recipe, Pretrained(recipe.model.path), trains).ranks, []
     if recipe.engine:
         engine = TransformersEngine(recipe)
         engine.transport = "host"  # it is its own connection
         ranks.call("connect", engine)
         engines.append(_Replica(engine))
-    yield SimpleNamespace(ranks=ranks, engines=engines)
+    return SimpleNamespace(ranks=ranks, engines=engines)
 
 
 def _main(function, args, cwd, log):
@@ -60,7 +58,7 @@ def _main(function, args, cwd, log):
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(file, stream)
-    placement.start_workers = _start_workers
+    placement.Workers, placement.ray_session = _workers, lambda *_: nullcontext()
     function(*args)
 
 

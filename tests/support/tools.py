@@ -1,0 +1,53 @@
+"""Tools that recipes in tests name by import path. Their process imports this, so it imports little."""
+
+import asyncio
+import ctypes
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+from PIL import Image
+from pydantic import Field
+
+LOOPS = set()
+
+
+def blur(image: Image.Image, radius: Annotated[int, Field(ge=1, description="Pixels")], how: Literal["a", "b"] = "a"):
+    """Blur the
+    picture."""
+    return [f"{radius}{how}", image.convert("L")]
+
+
+async def look_up(word: str):
+    LOOPS.add(asyncio.get_running_loop())
+    return {"word": word}
+
+
+def state():
+    """What earlier calls have left in the tools' process."""
+    return {"loops": len(LOOPS), "threads": threading.active_count(), "process": os.getpid()}
+
+
+def misbehave(how: str):
+    while how == "spin":
+        pass
+    {
+        "raise": lambda: 1 / 0,
+        "exit": sys.exit,
+        "sleep": lambda: time.sleep(2),
+        "keep the GIL": lambda: ctypes.PyDLL(None).sleep(600),
+        "crash": lambda: os._exit(1),
+    }[how]()
+
+
+def echo(text: str):
+    return text
+
+
+def wait_for(file: str):
+    while not Path(file).exists():
+        time.sleep(0.01)
+    return "there"
