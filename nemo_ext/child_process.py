@@ -1,6 +1,7 @@
 """A process for users' code, which can be killed with all that it has started."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -28,6 +29,12 @@ class ChildProcess:
                 process_group=0,
                 stdin=subprocess.DEVNULL,
             )
+        self._poller = select.poll()  # the connection's own poll builds a new one for every call
+        self._poller.register(self.connection, select.POLLIN)
+
+    def has_sent(self, seconds: float) -> bool:
+        """Waits so long for a message, or for the end of the connection."""
+        return bool(self._poller.poll(min(1000 * seconds, 2**31 - 1)))
 
     @property
     def was_killed(self) -> bool:
@@ -36,7 +43,7 @@ class ChildProcess:
     def has_started(self) -> bool:
         """Waits for its first message."""
         with suppress(EOFError, OSError):
-            return self.connection.poll(START_SECONDS) and bool(self.connection.recv())
+            return self.has_sent(START_SECONDS) and bool(self.connection.recv())
         return False
 
     def kill(self) -> None:

@@ -30,7 +30,7 @@ def _patterns(letters: str) -> _Patterns:
         verdict=re.compile(rf"(?<!or )(?<!and )(?<!, )\b({capital})\)? is (?:the )?(?:correct|right answer|answer)\b"),
         leading=re.compile(rf"{noun}\(?({capital})(?:[.):]\s|\s*+(?<=\n)| ?\n)(?!is (?:wrong|incorrect|not|too))"),
         hedge=re.compile(
-            rf"[)\]\"']?(?:[.\s]*+(?:[,;/&|+-]|(?i:or|and|maybe|possibly|perhaps)\b|\()[\s(]*+)++{noun}{capital}\b"
+            rf"[)\]\"']?(?:[.\s]*+(?:[,;/&|+=-]|(?i:or|and|maybe|possibly|perhaps)\b|\()[\s(]*+)++{noun}{capital}\b"
             rf"|[).\s]*+{capital}(?:[).\s]++{capital})*+[).\s]*+$"
         ),
         label=re.compile(rf"(?:(?<=\s)|(?<=\s\())({capital})[.):]\s++\S"),

@@ -20,7 +20,7 @@ _COUNT = re.compile(
     r"|(?P<none>\bnone\b|\b(?:are|is|see|has|have|contains?|shows?) no (?!idea|way|clue)))"
 )
 # What makes the first number one candidate among several, a fraction, or part of something larger.
-_GOES_ON = re.compile(rf"[\s,;/|)(-]*+(?:(?:or|to|and|maybe) )*+(?:[0-9]|(?:{_WORD}|{_SCALE})\b)")
+_GOES_ON = re.compile(rf"(?:[\s,;/|=)(\[\]-]|(?:or|to|and|maybe)\b)*+(?:[0-9]|(?:{_WORD}|{_SCALE})\b)")
 _DENIED = re.compile(r"(?:\bnot|n't|\bthan) $")
 
 

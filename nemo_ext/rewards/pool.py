@@ -15,6 +15,7 @@ from nemo_ext.errors import RunError, UserError
 from nemo_ext.rewards.arguments import Problem, Response
 from nemo_ext.rewards.functions import RewardFunction
 from nemo_ext.rewards.hangs import Hangs
+from nemo_ext.rewards.score import details_of
 from nemo_ext.rewards.scores import Scores
 from nemo_ext.rewards.worker import TIMED_OUT, Outcome
 
@@ -44,7 +45,7 @@ class _Worker:
         try:
             self._connection.send((function, problem, responses))
             # A little longer than an async function's own deadline, which costs no restart.
-            while remaining and self._connection.poll(self._timeout * 1.1):
+            while remaining and self._child.has_sent(self._timeout * 1.1):
                 outcomes = self._connection.recv()
                 remaining -= len(outcomes)
                 yield outcomes
@@ -156,5 +157,5 @@ class Rewards:
             scores.failures.append(f"the reward {self._functions[column].path} failed on {problem.id}: {reason}")
         elif outcome is not None:
             scores.values[row, column] = outcome
-            for key, value in outcome.details.items():
+            for key, value in details_of(outcome).items():
                 scores.details.setdefault((column, key), np.full(len(scores.values), np.nan))[row] = value

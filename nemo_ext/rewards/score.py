@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -27,10 +26,15 @@ def gave_up(value: float = 0.0) -> Score:
     return Score(value, {GAVE_UP_KEY: 1.0})
 
 
-def as_score(result: Any) -> Score:
+def details_of(score: object) -> dict[str, float]:
+    """A plain number has none."""
+    return score.details if isinstance(score, Score) else {}
+
+
+def as_score(result: Any) -> float:
     """From a number, or from a dict with verl's `score` or EasyR1's `overall`."""
-    details = result.details if isinstance(result, Score) else {}
-    if isinstance(result, Mapping):
+    details = details_of(result)
+    if isinstance(result, dict):
         main = next((key for key in ("score", "overall") if key in result), None)
         if main is None:
             raise ValueError(f"it returned a dict without score or overall, but with {', '.join(map(str, result)):.80}")
@@ -38,7 +42,7 @@ def as_score(result: Any) -> Score:
         result = result[main]
     if not math.isfinite(value := float(result)):
         raise ValueError(f"the score is {value}")
-    return Score(value, details)
+    return Score(value, details) if details else value  # which is quicker to send
 
 
 def _is_a_number(value: Any) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from nemo_ext.child_process import serve_parent
 from nemo_ext.rewards.arguments import Problem, Response
 from nemo_ext.rewards.functions import RewardFunction
-from nemo_ext.rewards.score import Score, as_score
+from nemo_ext.rewards.score import as_score
 
-type Outcome = Score | str | None  # a score, why there is none, or that the function does not apply
+type Outcome = float | str | None  # a score, why there is none, or that the function does not apply
 
 TIMED_OUT = "it took longer than rollout.reward_timeout"
 

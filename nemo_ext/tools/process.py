@@ -100,8 +100,8 @@ class _Line:
                 else:
                     reply.set_result(outcome)
         self.close()
-        for reply in self._pending.values():
-            reply.set_exception(_Lost())
+        while self._pending:
+            self._pending.popitem()[1].set_exception(_Lost())
 
 
 def _ray_address() -> str | None:

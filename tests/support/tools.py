@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -28,6 +29,7 @@ async def look_up(word: str):
 
 def state():
     """What earlier calls have left in the tools' process."""
+    gc.collect()
     return {"loops": len(LOOPS), "threads": threading.active_count(), "process": os.getpid()}
 
 
