@@ -103,6 +103,12 @@ def test_reasoning_that_is_cut_off_has_no_answer_and_a_correction_counts(name):
     )
 
 
+@pytest.mark.parametrize("name", ["exact_match", "math", "relaxed_match"])
+def test_an_accent_may_be_stored_apart_from_its_letter(name):
+    stored = "cafe\N{COMBINING ACUTE ACCENT}"
+    assert [BUILT_IN[name](response, stored) for response in ("café", "cafe")] == [1, 0]
+
+
 def test_chartqas_own_rule_is_an_option():
     pairs = [("1960", "2015"), ("72%", "0.72"), ("72%", "72"), ("Yes.", "Yes"), ("0.0", "0")]
     assert [BUILT_IN["relaxed_match"](*pair, chartqa=True) for pair in pairs] == [1, 1, 0, 0, 0]

@@ -285,6 +285,20 @@ def test_a_csv_cell_that_numpy_printed_keeps_its_text(check, tmp_path):
     assert "Fill {a} {b} 'c' 'd'" in row["text"] and row["targets"] == [f"{{x}} {{y}}{END}"]
 
 
+def test_answers_that_a_spreadsheet_may_have_spoiled_are_kept_and_counted(check, tmp_path):
+    path = tmp_path / "excel.csv"
+    path.write_text("question;answer\na;#DIV/0!\nb;NaN\nc;0,72\nd;none\n")
+    report = check(path)
+    assert [row["answer"] for row in report["shown"]] == ["#DIV/0!", "NaN", "0,72", "none"]
+    assert "2: the answer looks like a missing value" in warnings(report)
+    assert "1: the answer has a comma" in warnings(report)
+
+
+def test_a_turn_without_a_role_says_so(check):
+    report = check([{"messages": [{"content": "Colour?"}]}])
+    assert report["problems"][0]["message"] == "a turn has no role"
+
+
 def test_another_encoding_is_read_once_it_is_named(check, tmp_path):
     path = tmp_path / "excel.csv"
     path.write_bytes("question;answer\r\nCafé, 5 €?;oui\r\n".encode("cp1252"))

@@ -39,6 +39,8 @@ class TurnReader:
         messages: list[Message] = []
         for turn in turns:
             fields = Fields(turn, "each turn")
+            if not fields.first_key("role", "from"):
+                raise UserError("a turn has no role")
             role = str(fields.first("role", "from")).strip().lower()
             message = self._message(role, fields)
             previous = messages[-1] if messages else None

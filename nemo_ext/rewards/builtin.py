@@ -6,6 +6,7 @@ at whatever is wrongly rewarded.
 
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
@@ -146,6 +147,8 @@ def _plain_answer(response: str, truncated: bool) -> str | None:
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
+    # A file may store an accent apart from its letter, where a tokenizer joins the two.
+    given, truth = unicodedata.normalize("NFC", given), unicodedata.normalize("NFC", truth)
     if ignore_case:
         given, truth = given.casefold(), truth.casefold()
     return given.split() == truth.split()

@@ -22,6 +22,7 @@ from nemo_ext.errors import UserError
 
 _HEADER_WITHIN = 30  # lines
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_MISSING_VALUE = re.compile(r"#N/A|#DIV/0!|#NAME\?|#(?:VALUE|REF|NUM|NULL)!|NaN|nan|<NA>|NULL|[Nn]/[Aa]")
 
 
 class CsvTable(TextTable):
@@ -61,6 +62,8 @@ class CsvTable(TextTable):
                 doubts.append("a cell has tabs and line breaks; a stray quote may have joined two rows")
             if column_key(name) in self._answer_keys and re.fullmatch(r"-?[\d. ]+,\d+", cell):
                 doubts.append("the answer has a comma in a number; it is kept as text, as written")
+            if column_key(name) in self._answer_keys and _MISSING_VALUE.fullmatch(cell):
+                doubts.append("the answer looks like a missing value or a spreadsheet's error; it is kept as text")
         return doubts
 
     def _value(self, name: str, cell: str) -> Any:
