@@ -16,6 +16,9 @@ import time
 def verl(predict_str, ground_truth, use_boxed=True):
     return {"score": 0.9 if predict_str == ground_truth else -1, "acc": predict_str == ground_truth, "pred": "text"}
 
+def verl_open(solution_str, ground_truth, **kwargs):
+    return kwargs["extra_info"].pop("points") + len(kwargs["data_source"])
+
 def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [float(text == truth) for text, truth in zip(solution_strs, ground_truths)]
 
@@ -133,3 +136,8 @@ def test_the_input_is_never_the_output(tmp_path):
     path = write_rows(tmp_path / "in.jsonl", [{"response": "a", "answer": "a"}])
     with pytest.raises(UserError, match="other than the input"):
         score_answers(load_recipe("tiny-grpo"), path, path)
+
+
+def test_verls_kwargs_hold_its_other_arguments_afresh_for_each_answer(score):
+    row = {"response": "a", "answer": "a", "data_source": "maps", "extra_info": {"points": 3}}
+    assert [line["reward"] for line in score(["theirs:verl_open"], [row, row])] == [7, 7]

@@ -4,6 +4,9 @@ import csv
 import json
 import resource
 import shutil
+import struct
+import zlib
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.image_files import decode_image
+from nemo_ext.data.records import to_sample
 from nemo_ext.data.tables import json_table
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.demo.model import write_demo_model
@@ -144,6 +148,9 @@ def test_other_weights_are_named_and_a_marked_turn_is_no_answer(check):
     [
         ({"options": "['7', '9']", "answer": "9"}, [], "B", ""),
         ({"choices": {"text": ["7", "9"], "label": ["A", "B"]}, "answer": "(b)"}, [], "B", ""),
+        ({"choices": {"text": ["7", "9"], "label": ["1", "2"]}, "answerKey": "1"}, [], "A", ""),
+        ({"choices": ["7", "9", "8"], "answer": [0, 0, 1]}, [], "C", ""),
+        ({"choices": ["7", "9"], "response": "9"}, [], "B", ""),
         ({"options": ["A. 7", "B. 9"], "answer": 0}, [], "A", ""),
         ({"option_a": 7, "option_b": 9, "answer": 2}, ["data.choice_answer=index_from_1"], "B", ""),
         ({"choices": ["7", "9", "1"], "answer": 1}, [], "B", "could be an option's text"),
@@ -257,6 +264,7 @@ def test_an_img_tag_that_names_no_image_is_text(check):
     [
         (np.array([0, 0.25, 1], np.float32), [0, 64, 255]),
         (np.array([-5, np.nan, 15], np.float32), [0, 0, 255]),
+        (np.array([-3.4e38, 10, 20], np.float32), [0, 0, 255]),
         (np.array([0, 2**28, 2**30], np.int32), [0, 64, 255]),
         (np.array([0, 1024, 4095], np.uint16), [0, 64, 255]),
         (np.array([256, 2**14, 2**16 - 1], np.uint16), [1, 64, 255]),
@@ -266,6 +274,16 @@ def test_an_img_tag_that_names_no_image_is_text(check):
 def test_deep_images_are_scaled_to_their_range(values, expected, tmp_path):
     PIL.Image.fromarray(values[None]).save(tmp_path / "deep.tiff")
     assert np.array(decode_image(tmp_path / "deep.tiff"))[0, :, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(("top", "expected"), [(4095, [0, 62, 255]), (65535, [0, 3, 255])])
+def test_colour_of_12_bits_keeps_its_range_and_its_lower_byte(top, expected):
+    def chunk(kind, content):  # Pillow cannot write 16-bit colour
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header, pixel = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">BHHH", 0, 0, 1000, top)
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(pixel)) + chunk(b"IEND", b"")
+    assert np.array(decode_image(png))[0, 0].tolist() == expected
 
 
 def test_an_image_that_could_be_either_of_two_files_is_refused(check, tmp_path):
@@ -292,6 +310,41 @@ def test_answers_that_a_spreadsheet_may_have_spoiled_are_kept_and_counted(check,
     assert [row["answer"] for row in report["shown"]] == ["#DIV/0!", "NaN", "0,72", "none"]
     assert "2: the answer looks like a missing value" in warnings(report)
     assert "1: the answer has a comma" in warnings(report)
+
+
+def test_only_a_good_completion_is_trained_and_not_the_turns_of_its_prompt(check):
+    corrected = {"prompt": turns("2+2?", "5", "Again"), "completion": [{"role": "assistant", "content": "4"}]}
+    classified = {"messages": turns("Cat?", "no"), "label": 0}
+    bad = [{"prompt": "2+2?", "completion": "5", "label": 0}, {"messages": turns("2+2?", "5"), "kto_tag": 0}]
+    report = check([corrected, classified, *bad], SFT)
+    assert [row["targets"] for row in report["shown"]] == [[f"4{END}"], [f"no{END}"]]
+    assert [problem["row"] for problem in report["problems"]] == [3, 4]
+
+
+@pytest.mark.parametrize("answers", [[2, 2, 3], {"text": ["2", "3"]}, [{"answer": "2", "answer_id": 1}, {"answer": 3}]])
+def test_the_column_answers_lists_accepted_answers_in_any_form(answers):
+    assert to_sample({"question": "How many?", "answers": answers}, "row", "data").accepted == ("2", "3")
+
+
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [
+        (pa.array([0.72], pa.float32()), "0.72"),
+        (pa.array([6.02e23]), "602" + "0" * 21),
+        (pa.array([Decimal("0.00000005")]), "0.00000005"),
+    ],
+)
+def test_a_stored_number_gains_no_digits(column, text, check, tmp_path):
+    pq.write_table(pa.table({"question": ["?"], "answer": column}), tmp_path / "rows.parquet")
+    assert check(tmp_path / "rows.parquet")["shown"][0]["answer"] == text
+
+
+def test_doubtful_boxes_are_refused_and_places_that_stay_text_are_named(check):
+    row = {"messages": turns("<image>Where?", "<bbox>"), "images": ["a.png"]}
+    boxes = [row | {"objects": {"bbox": [box]}} for box in ([0.1, 0.1, 0.5, 0.5], [90, 10, 20, 30])]
+    report = check([*boxes, row, {"messages": turns("<img>img/0001</img>", "a cat")}], SFT)
+    assert ["norm1" in report["problems"][0]["message"], "left, top" in report["problems"][1]["message"]] == [True] * 2
+    assert "1: a reply has <bbox>" in warnings(report) and "1: an <img> tag stays text" in warnings(report)
 
 
 def test_a_turn_without_a_role_says_so(check):

@@ -27,6 +27,18 @@ def read_choices(fields: Fields, answer: Any) -> dict[str, str]:
     return {}
 
 
+def with_letters_for_labels(answer: Any, fields: Fields, choices: dict[str, str]) -> Any:
+    """Where the answer is one of the row's own labels for its options, or has a 0 or 1 for each option."""
+    is_a_mask = isinstance(answer, list) and len(answer) == len(choices) > 1 and all(each in (0, 1) for each in answer)
+    if is_a_mask and any(answer):
+        return [letter for letter, is_right in zip(choices, answer, strict=True) if is_right]
+    stored = structure_or_text(fields.peek(fields.first_key("choices", "options") or "choices"))
+    labels = stored.get("label") if isinstance(stored, dict) else None
+    if isinstance(labels, list) and isinstance(answer, str | int):
+        return dict(zip(map(str, labels), choices, strict=False)).get(str(answer).strip(), answer)
+    return answer
+
+
 def _from_one_column(value: Any) -> dict[str, str]:
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # with a list of labels beside it
         labels, texts = value.get("label"), value["text"]

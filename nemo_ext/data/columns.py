@@ -10,7 +10,7 @@ from nemo_ext.config.data import Columns
 from nemo_ext.errors import UserError
 
 PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query", "instruction", "input")
-ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth", "answers")
+ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth", "answers", "answerkey")
 IMAGES = ("images", "image", "image_path", "imgname")
 REPLY = ("response", "completion", "output", "chosen")
 LIST_COLUMNS = ("messages", "conversations", "history", "tools", "reward_model", "extra_info", *IMAGES)

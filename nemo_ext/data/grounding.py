@@ -87,5 +87,9 @@ def _written(box: list[float], kind: str, form: BoxForm, original: Size, resized
     shares = [(x / width, y / height) for x, y in zip(box[::2], box[1::2], strict=False)]
     if len(box) % 2 or not all(-0.02 <= share <= 1.02 for point in shares for share in point):
         raise UserError(f"the box {box} in objects does not lie in {width} x {height}; see its bbox_type")
+    if kind != "norm1" and max(box) <= 1 and not all(value.is_integer() for value in box):
+        raise UserError(f"the box {box} in objects seems to run from 0 to 1; set its bbox_type to norm1")
+    if len(box) == 4 and (box[0] > box[2] or box[1] > box[3]):
+        raise UserError(f"the box {box} in objects is not left, top, right, bottom")
     across, down = (form.frame, form.frame) if form.frame else resized
     return form.box([(round(x * across), round(y * down)) for x, y in shares])

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlparse
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import PIL.ImageOps
 
 from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN_SIDE
@@ -23,6 +24,7 @@ from nemo_ext.errors import UserError
 # How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/=\s]{40,}")
 _URL_SECONDS = 30
+_NO_DATA = 1e30  # maps mark a missing pixel with the largest float
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,28 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
                 raise PIL.Image.DecompressionBombError
             if max(file.size) > max(MAX_THIN_SIDE, MAX_ASPECT * min(file.size)):
                 raise ValueError(f"at {file.width:,} x {file.height:,} pixels it is too long for its breadth")
-            picture = PIL.ImageOps.exif_transpose(file)
+            picture = PIL.ImageOps.exif_transpose(_deep_colour(file, source) or file)
     except PIL.Image.DecompressionBombError:
         raise UserError(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise UserError(f"cannot read the image {name}: {error}") from None
     return as_rgb(picture)
+
+
+def _deep_colour(file: PIL.ImageFile.ImageFile, source: Path | bytes) -> PIL.Image.Image | None:
+    """Pillow keeps only the upper byte of 16-bit colour, which leaves 12-bit pictures nearly black."""
+    if not any("RGB;16" in str(tile.args) for tile in file.tile) or np.asarray(file).max() >= 2**7:
+        return None
+    if file.format != "PNG":
+        raise ValueError("it has colour of 9 to 15 bits, which is read only from PNG")
+    import torch
+    import torchvision.io
+
+    content = bytearray(source if isinstance(source, bytes) else source.read_bytes())
+    values = torchvision.io.decode_png(torch.frombuffer(content, dtype=torch.uint8)).numpy()
+    picture = PIL.Image.fromarray(_as_bytes(values.transpose(1, 2, 0)))
+    picture.info = file.info
+    return picture
 
 
 def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
@@ -110,7 +128,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
     """The lowest value becomes black and the highest white, unless all 16 of 16 bits are in use."""
     if values.dtype.itemsize == 2 and values.max() >= 2**15:
         return (values >> 8).astype(np.uint8)
-    is_finite = np.isfinite(values)
+    is_finite = (values > -_NO_DATA) & (values < _NO_DATA)
     if not is_finite.any():
         raise UserError("an image has no pixel that is a finite number")
     values = values.astype(np.float32)

@@ -6,10 +6,11 @@ Every key is read, is known to be harmless, or is named in the sample's warnings
 import json
 import re
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any
 
 from nemo_ext.config.data import Columns
-from nemo_ext.data.choices import as_letter, read_choices
+from nemo_ext.data.choices import as_letter, read_choices, with_letters_for_labels
 from nemo_ext.data.columns import ANSWER, HARMLESS, IMAGES, PROMPT, REPLY, Fields, column_key, has_content, prompt_keys
 from nemo_ext.data.grounding import PLACEHOLDER
 from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, place_images, with_tagged_images
@@ -21,6 +22,7 @@ from nemo_ext.errors import UserError
 _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
 _IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
 _LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed and \frac, read as JSON's escapes
+_TRAINED_ALONE = ("completion", "chosen")  # the assistant turns before these are part of the prompt
 _UNSUPPORTED = {"video": "video", "videos": "video", "audio": "audio", "audios": "audio"}
 
 
@@ -67,7 +69,12 @@ class _Row:
         answer_keys = [columns.answer] if columns.answer else [key for key in ANSWER if key not in verdict_keys]
         stored_answer = fields.first(*answer_keys)
         choices = read_choices(fields, stored_answer)
-        answer, accepted = self._answer(stored_answer, choices)
+        given = stored_answer
+        if choices:
+            given = with_letters_for_labels(stored_answer, fields, choices)
+        elif fields.first_key(*answer_keys) == "answers":
+            given = _listed_answers(stored_answer)
+        answer, accepted = self._answer(given, choices)
         sample = Sample(
             sample_id,
             str(fields.first("data_source") or default_source),
@@ -83,6 +90,8 @@ class _Row:
         self._name_unread(sample, stored_answer)
         if any(_LOST_BACKSLASH.search(text) for text in (*(each.text for each in messages), answer or "")):
             self._warnings.append(r"a backspace or form feed stands in the text; in JSON, \boxed is written \\boxed")
+        if any("</img>" in message.text for message in messages):
+            self._warnings.append("an <img> tag stays text: it is outside a user turn, or has no usual image suffix")
         return sample.warned(*self._warnings)
 
     # The conversation
@@ -139,7 +148,11 @@ class _Row:
             return messages
         self._fields.take(key)
         repeats_the_prompt = any(turn.role == "user" and turn.text == messages[-1].text for turn in turns)
-        return turns if repeats_the_prompt and len(turns) > len(messages) else [*messages, *turns]
+        if repeats_the_prompt and len(turns) > len(messages):
+            return turns
+        if key in _TRAINED_ALONE:
+            messages = _as_context(messages, key)
+        return [*messages, *turns]
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
         first_user_turn(messages)
@@ -157,12 +170,15 @@ class _Row:
         for key in ("label", "kto_tag"):
             verdict = str(self._fields.peek(key)).strip().lower()
             is_the_answer = key == column_key(self._columns.answer or "") or verdict == reply.text.strip().lower()
+            # Elsewhere a label of 0 or 1 is a class or an option.
+            if key == "kto_tag" or self._fields.first_key("choices", "options", "completion") == "completion":
+                verdict = {"0": "false", "1": "true"}.get(verdict, verdict)
             if reply.role != "assistant" or verdict not in ("true", "false") or is_the_answer:
                 continue
             self._fields.take(key)
             read.append(key)
             if verdict == "false":
-                messages = [replace(each, marked_by=key) if each.role == "assistant" else each for each in messages]
+                messages = _as_context(messages, key)
         return messages, read
 
     # What stands beside it
@@ -187,7 +203,7 @@ class _Row:
         if isinstance(value, str | int | float):
             return self._one_answer(value, choices), ()
         if not isinstance(value, list | dict):
-            return str(value), ()
+            return as_text(value, "the answer") if isinstance(value, Decimal) else str(value), ()
         items: list[Any] = value if isinstance(value, list) else [value]
         # Numbers alone make up one answer, such as a box.
         if all(isinstance(item, str | int | float) for item in items) and (choices or str in map(type, items)):
@@ -204,6 +220,9 @@ class _Row:
         """Without a placeholder, `objects` is some other dataset's column."""
         objects = structure_or_text(self._fields.peek("objects"))
         if not has_content(objects):
+            replies = [message.text for message in messages if message.role == "assistant"]
+            if any(PLACEHOLDER.search(text) and "</bbox>" not in text for text in replies):
+                self._warnings.append("a reply has <bbox> or <ref-object>, but the row has no objects to fill it")
             return None
         if not any(PLACEHOLDER.search(text) for text in (*(message.text for message in messages), answer or "")):
             return None
@@ -225,6 +244,20 @@ class _Row:
                     f"the column {name:.60} reaches neither the prompt nor the answer; name it in data.columns, "
                     "or in data.ignored_columns if that is as it should be"
                 )
+
+
+def _as_context(messages: list[Message], key: str) -> list[Message]:
+    return [replace(each, marked_by=key) if each.role == "assistant" else each for each in messages]
+
+
+def _listed_answers(answers: Any) -> Any:
+    """The column `answers` as texts: SQuAD has them under `text`, and VQAv2 has an object for each."""
+    if isinstance(answers, dict) and isinstance(answers.get("text"), list):
+        answers = answers["text"]
+    if not isinstance(answers, list):
+        return answers
+    items = [item.get("answer", item) if isinstance(item, dict) else item for item in answers]
+    return [as_text(item, "an answer") if isinstance(item, int | float) else item for item in items] or None
 
 
 def _are_turns(value: Any) -> bool:

@@ -101,7 +101,8 @@ class Sample:
             return prompt.warned("the last assistant turn is not used: RL takes the answer from its own column")
         if not reply.strip():
             return prompt.warned("the last assistant turn has no text, so it is not the answer")
-        return replace(prompt, answer=reply)
+        letters = [letter for letter, text in self.choices.items() if text.strip() == reply.strip()]
+        return replace(prompt, answer=letters[0] if letters and reply not in self.choices else reply)
 
     def as_demonstration(self) -> "Sample":
         """With the answer as a last assistant turn, if the conversation waits for one."""

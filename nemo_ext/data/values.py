@@ -75,7 +75,7 @@ def as_text(value: Any, what: str) -> str:
         raise UserError(f"{what} must be text, not {type(value).__name__}")
     if isinstance(value, int) or not math.isfinite(value):
         return json.dumps(value)
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))  # a column with one fraction or one gap turns its 68 into 68.0
     return f"{Decimal(str(value)):f}"  # 0.00005, where Python would write 5e-05
 

@@ -1,6 +1,7 @@
 """What a reward function can ask for, under our names and under those of verl, EasyR1 and TRL."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -77,9 +78,10 @@ TEXT_ALIASES = ("solution_str", "predict_str", "predict", "model_output")
 THEIRS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, OURS["response"]) | {
     "data_source": lambda problem, response: problem.source,
     "ground_truth": _ground_truth,
-    "extra_info": lambda problem, response: Fields(problem.row).first("extra_info") or {},
+    "extra_info": lambda problem, response: deepcopy(Fields(problem.row).first("extra_info") or {}),
     "reward_input": _reward_input,
 }
+VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")  # it passes all four, by name
 # Each with an s is a list for a whole group.
 PLURALS: dict[str, Argument] = {f"{name}s": argument for name, argument in THEIRS.items()}
 TRLS = ("completions", "prompts", "completion_ids", "trainer_state")

@@ -8,8 +8,12 @@ type Box = tuple[float, ...]
 type Overlap = Callable[[Box, Box], float]
 
 _NUMBER = r"-?(?:[0-9]{1,18}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})(?:e-?[0-9]{1,2})?"
-_COMMA = r"""[\s\])"']*+,[\s\[("']*+"""
-_NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}(?:{_COMMA}{_NUMBER})*+")
+_COMMA = r"""[\s"']*+,[\s"']*+"""
+_CORNER = rf"{_NUMBER}{_COMMA}{_NUMBER}"
+# Two corners, each in its own brackets; or numbers with no bracket between them.
+_NUMBERS = re.compile(
+    rf"[(\[]\s*+{_CORNER}\s*+[)\]]{_COMMA}[(\[]\s*+{_CORNER}\s*+[)\]]|(?<![\w.]){_NUMBER}(?:{_COMMA}{_NUMBER})*+"
+)
 
 
 def find_boxes(text: str) -> list[Box]:

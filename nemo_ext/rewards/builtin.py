@@ -11,14 +11,17 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from nemo_ext.rewards import boxes
-from nemo_ext.rewards.answers import final_answer, plain, stated, true_answer
+from nemo_ext.rewards.answers import DOUBT, final_answer, plain, stated, true_answer
 from nemo_ext.rewards.choices import chosen_letter
 from nemo_ext.rewards.counts import first_count
 from nemo_ext.rewards.expressions import TooCostly, same_expression
-from nemo_ext.rewards.quantities import quantity, same_number, units_agree
+from nemo_ext.rewards.quantities import quantity, same_number, units_agree, with_units_spelt_out
 from nemo_ext.rewards.score import gave_up
 
-_YEAR = re.compile(r"1[5-9][0-9]{2}|2[01][0-9]{2}")
+_YEAR = re.compile(r"(?:1[5-9]|2[01])[0-9]{2}(?:\.0)?")
+_EQUALS = re.compile(r"=|≈|\\approx")
+# It has no operator, and no number but a subscript, an angle's or a function's argument.
+_NAME = re.compile(r"(?:(?:∠|\\angle) ?\d+|[a-z]\(\d+\)|_\w|_\{[^{}]*\}|[^\W\d_]|[\\{}()| ∠△'])*+")
 _WORDS_ALONE = re.compile(r"[^\W\dπ]++(?:[ '-]++[^\W\dπ]++)*+")
 _MOST_BOX_PAIRS = 40_000
 
@@ -40,9 +43,9 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
 
 def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
     """The same number, expression or words. A unit may be left out, but not changed."""
-    if not (given_text := _plain_answer(response, truncated)):
+    truth_text = _plain_truth(answer)
+    if not (given_text := _plain_answer(response, truncated, truth_text)):
         return 0.0
-    truth_text = plain(true_answer(answer))
     if _same_text(given_text, truth_text, ignore_case=False):
         return 1.0
     given, truth = (
@@ -50,6 +53,8 @@ def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
         quantity(_without_its_name(truth_text, given_text)),
     )
     if given.number is not None and truth.number is not None:
+        if (given.unit, truth.unit) == ("%", None) and 0 < truth.number < 1:  # likely a share, which 0.05% is not
+            return float(given.number / 100 == truth.number)
         return float(same_number(given, truth, operator.eq))
     if not units_agree(given, truth):
         return 0.0
@@ -66,7 +71,7 @@ def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
         return gave_up()
 
 
-def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGH", *, truncated: bool = False) -> float:
+def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, truncated: bool = False) -> float:
     """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
     if (truth := chosen_letter(plain(true_answer(answer)), letters)) is None:
         raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
@@ -81,9 +86,9 @@ def relaxed_match(
     if chartqa:
         given = final_answer(response, truncated)
         return float(given is not None and _chartqas_rule(given, true_answer(answer), tolerance))
-    if not (given := _plain_answer(response, truncated)):
+    truth = _plain_truth(answer)
+    if not (given := _plain_answer(response, truncated, truth)):
         return 0.0
-    truth = plain(true_answer(answer))
     given_items, truth_items = [given], [truth]
     if truth.startswith("[") and truth.endswith("]"):
         given_items, truth_items = _items(given), _items(truth)
@@ -92,11 +97,11 @@ def relaxed_match(
     return float(all(_roughly_same(*pair, tolerance) for pair in zip(given_items, truth_items, strict=True)))
 
 
-def first_number(response: str, answer: str) -> float:
+def first_number(response: str, answer: str, *, truncated: bool = False) -> float:
     """Lenient about the form: the first number anywhere in the final answer, in digits or in words."""
     if (truth := first_count(plain(true_answer(answer)))) is None:
         raise ValueError(f"the answer {answer:.60} is not a number")
-    given = final_answer(response)
+    given = final_answer(response, truncated)
     return float(given is not None and first_count(plain(given)) == truth)
 
 
@@ -141,9 +146,16 @@ BUILT_IN: dict[str, Callable[..., float]] = {
 TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
 
 
-def _plain_answer(response: str, truncated: bool) -> str | None:
-    given = final_answer(response, truncated)
-    return None if given is None else stated(plain(given))
+def _plain_truth(answer: str) -> str:
+    return plain(with_units_spelt_out(true_answer(answer)))
+
+
+def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
+    """Without the sentence round it, unless that sentence is the true answer."""
+    if (given := final_answer(response, truncated)) is None:
+        return None
+    given = plain(with_units_spelt_out(given))
+    return given if given.casefold() == truth.casefold() else stated(given)
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
@@ -156,11 +168,9 @@ def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
 
 def _without_its_name(text: str, other: str) -> str:
     """The 80 of "x = 80" or "m∠ABC = 80", unless the other answer is an equation too."""
-    name, equals, value = text.partition("=")
-    is_a_name = (
-        equals and len(name) < 30 and re.fullmatch(r"(?:m ?)?(?:∠|\\angle ?)? ?\\?[A-Za-z]+(?:_?\{?\d\}?)? ?", name)
-    )
-    return value.strip() if is_a_name and "=" not in other and "=" not in value else text
+    name, *value = _EQUALS.split(text, maxsplit=1)
+    is_a_name = value and len(name) < 40 and _NAME.fullmatch(name) and not DOUBT.search(name)
+    return value[0].strip() if is_a_name and "=" not in other else text
 
 
 def _is_a_sum(text: str) -> bool:

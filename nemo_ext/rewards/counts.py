@@ -14,14 +14,18 @@ _SCALE = "|".join(_SCALES)
 _BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_SMALL.split()[1:10])})|{_WORD})\b"
 _COUNT = re.compile(
     r"(?P<sign>(?<![\w-])-|\b(?:minus|negative) )?(?:"
+    r"(?<![0-9])(?![0-9]{1,18}(?:st|nd|rd|th|d)\b)"  # 3rd and 3D are no counts
     r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3}){1,6}(?![0-9])|[0-9]{1,18})(?:\.[0-9]{1,18})?|\.[0-9]{1,18})"
     rf"|\b(?P<words>{_BELOW_100}(?: (?:{_SCALE})\b(?: (?:and )?{_BELOW_100})?){{0,4}})"
     r"|\b(?P<single>single)\b"
-    r"|(?P<none>\bnone\b|\b(?:are|is|see|has|have|contains?|shows?) no (?!idea|way|clue)))"
+    r"|(?P<none>\bnone\b|\b(?:are|is|see|has|have|contains?|shows?) no (?!idea|way|clue|doubt)))"
 )
 # What makes the first number one candidate among several, a fraction, or part of something larger.
-_GOES_ON = re.compile(rf"(?:[\s,;/|=)(\[\]-]|(?:or|to|and|maybe)\b)*+(?:[0-9]|(?:{_WORD}|{_SCALE})\b)")
-_DENIED = re.compile(r"(?:\bnot|n't|\bthan) $")
+_GOES_ON = re.compile(
+    r"(?: [a-z]+(?= or ))?(?:[\s,;./|=?+*)(\[\]-]|(?:or|to|and|maybe|possibly|perhaps)\b)*+"
+    rf"(?=[0-9]|(?!one of )(?:{_WORD}|{_SCALE})\b)"
+)
+_DENIED = re.compile(r"(?:\bnot|n't|\bthan|\bleast|\bmost) $")
 
 
 def first_count(text: str) -> Decimal | None:
@@ -29,8 +33,15 @@ def first_count(text: str) -> Decimal | None:
     text = text.lower()
     if not (found := _COUNT.search(text)):
         return None
-    if _GOES_ON.match(text, found.end()) or _DENIED.search(text[max(found.start() - 8, 0) : found.start()]):
+    if _DENIED.search(text[max(found.start() - 8, 0) : found.start()]):
         return None
+    value, end = _value(found), found.end()
+    if text.startswith(" (", end) and (again := _COUNT.match(text, end + 2)) and _value(again) == value:
+        end = again.end()  # 3 (three)
+    return None if _GOES_ON.match(text, end) else value
+
+
+def _value(found: re.Match) -> Decimal:
     if found["digits"]:
         value = Decimal(found["digits"].replace(",", ""))
     elif found["words"]:

@@ -22,11 +22,14 @@ _REWRITES = [
     (re.compile(rf"(?<![a-zA-Z\\])({_FUNCTIONS})(?![a-zA-Z])"), r"\\\1 "),
     (re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d+)"), r"\1\\times 10^{\2}"),
     (re.compile(r"(?<![\d.^_/])(\d+) (\d+)/(\d+)"), r"\1\\frac{\2}{\3}"),  # 1 1/2
+    (re.compile(r"(?<=\d)_\{(\w)\}"), r"_\1 "),
     (re.compile(r"(?<=[\d)]) ?\((?=[-\d ./]+\))"), r"\\cdot("),  # math-verify reads 2(3) as 2 + 3
 ]
 _SIDE_BY_SIDE = re.compile(
     r"[\d)][ }]+[\d.]|\) ?\d|\d ?\{\d|(?:^|[^\w}^_\] ]) ?\{[^{}]*\} ?\{"
 )  # math-verify adds such numbers up
+# A time of day, a date, or a number in another base. math-verify reads a ratio, a difference, and the digits alone.
+_NO_EXPRESSION = re.compile(r"^\d\d?:[0-5]\d$|^\d{4}([-/])\d\d?\1\d\d?$|^\d\d?([-/])\d\d?\2\d{4}$|\d_")
 _WORD = re.compile(r"\\[a-zA-Z]+|([a-zA-Z]{3,}|[A-Z]{2,})")  # math-verify multiplies the letters, in any order
 _SHORT_FORMS = re.compile(r"\\[dt]?frac ?\d ?\d|\\log_ ?\{?\d+\}? ?\d|\^\{?\d+\}? ?\(?\d|\\sqrt\[\d\]")
 
@@ -40,10 +43,10 @@ def same_expression(given: str, truth: str) -> bool:
     if len(given) > max(_LONGEST, 2 * len(truth)):
         return False
     given, truth = _as_latex(given), _as_latex(truth)
-    if "=" in given and "=" not in truth:  # math-verify looks only at the last side of 80 = 90
-        sides = [side for side in given.split("=") if not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", side)]
-        if len(sides) > 1:
-            return len(sides) == given.count("=") + 1 and all(same_expression(side, truth) for side in sides)
+    if _NO_EXPRESSION.search(given) or _NO_EXPRESSION.search(truth):
+        return given == truth
+    if "=" in given and "=" not in truth:  # math-verify looks only at the last side of 80 = 90, or of 2x = 12
+        return all(same_expression(side, truth) for side in given.split("="))
     if _is_ambiguous(given) or _is_ambiguous(truth) or _words(given) != _words(truth):
         return False
     settings = _strict_settings()

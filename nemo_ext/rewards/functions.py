@@ -15,6 +15,7 @@ from nemo_ext.rewards.arguments import (
     TEXT_ALIASES,
     THEIRS,
     TRLS,
+    VERLS,
     Problem,
     Response,
     trls_arguments,
@@ -57,6 +58,9 @@ class RewardFunction:
         self._wanted = names if self._is_trls else names & (PLURALS if self.takes_groups else _SINGULARS).keys()
         if self._takes_any and not self.takes_groups and not names & {*TEXT_ALIASES, "reward_input"}:
             self._wanted |= OURS.keys() - self._options.keys()
+        plural = "s" if self.takes_groups else ""
+        if self._takes_any and f"solution_str{plural}" in names:
+            self._wanted |= {name + plural for name in VERLS} - self._options.keys()
         self._needs_answer = not self._is_trls and bool(required & _ANSWERS)
         self._needs_row = self._is_trls or bool(self._wanted & _FROM_THE_ROW)
         self.reads_environment = "environment_reward" in self._wanted

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 # Each unit's spellings. A single letter counts only after a space, and most never do: 3h may be three times h.
 _UNITS = [
-    "° ^\\circ ^{\\circ} \\degree deg degree degrees",
+    "° ^\\circ ^{\\circ} \\degree \\textdegree º 度 deg degree degrees",
     "°c °celsius",
     "°f",
     "% percent",
@@ -42,13 +42,31 @@ _UNITS = [
     "£ gbp",
     "¥ yen yuan",
     "cent cents",
+    *(f"{name} {name}s" for name in ("newton", "volt", "watt", "ampere", "joule", "kelvin", "ohm", "radian")),
+    *"kn kj kw kwh kpa pa mpa hz khz mol ms cal kcal m/s^2".split(),
 ]
+# Letters that are a unit only where \text{} says that they are no variable.
+_SYMBOLS = {"s": "second", "h": "hour", "N": "newton", "V": "volt", "W": "watt", "A": "ampere", "J": "joule"}
+_SYMBOLS |= {"K": "kelvin", "L": "liter"}
+_SYMBOL_AS_TEXT = re.compile(rf"(?<=[\d}}])(?:\\[,; ]|[ ~])?\\(?:text|mathrm) ?\{{[ ~]?([{''.join(_SYMBOLS)}])\}}")
+_DOLLARS = re.compile(r"(-?)\\?\$ ?([\d.,]*\d(?: [a-z]+illion)?)\.?")
+_TEMPERATURE = re.compile(r"(?:°|\^\\circ|\^\{\\circ\}) ?([CF])$")
+# Things that are counted, such as "red cubes". Only plurals, since most other words change a number.
+_THINGS = re.compile(
+    r"(?<=\d) ((?:[a-z]{3,} ){0,2}(?:[a-z]{2,}[^\W\dsui]s|people|children|men|women))"
+    r"(?: (?:in|on) (?:the|this) [a-z]+| in total)?$"
+)
+_CHANGES_A_NUMBER = re.compile(
+    r"\b(?:[a-z]*(?:illion|teen|th)s?|thousands?|hundreds?|dozens?|tens|halves|thirds|quarters|lakhs|crores|pairs"
+    r"|and|not|more|less|fewer|than|over|times [a-z]+|maybe|perhaps|squared|cubed"
+    r"|two|three|four|five|six|seven|eight|nine)\b"
+)
 _UNIT_NAMES = {spelling: line.split()[0] for line in _UNITS for spelling in line.split()}
 _POWERS = {"square": "²", "sq": "²", "sq.": "²", "cubic": "³", "2": "²", "3": "³", "²": "²", "³": "³"}
 
 
 def _unit_pattern(spelling: str) -> str:
-    if not spelling[0].isalpha():
+    if not (spelling[0].isalpha() and spelling.isascii()):
         return re.escape(spelling)
     return (r"(?<= )" if len(spelling) == 1 else r"(?<![a-z\\])") + re.escape(spelling)
 
@@ -59,7 +77,7 @@ _UNIT = re.compile(
     r" ?(?:\^\{?(?P<raised>[23])\}?|(?P<after>[²³]))?$",
     re.IGNORECASE,
 )
-_LONGEST_UNIT = 32  # characters
+_LONGEST_UNIT = 48  # characters
 _NUMBER = re.compile(
     r"(?P<digits>[-+]?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+))"
     r"(?:[eE](?P<exponent>[-+]?[0-9]{1,3}))?(?: (?P<scale>thousand|million|billion|trillion))?"
@@ -77,11 +95,18 @@ class Quantity:
     number: Decimal | None  # where the amount is one
 
 
+def with_units_spelt_out(text: str) -> str:
+    """Before a text is made plain, which would lose a dollar sign and the \\text{} round a unit's letter."""
+    if "$" in text and (dollars := _DOLLARS.fullmatch(text)):
+        return f"{dollars[1]}{dollars[2]} dollars"
+    return _SYMBOL_AS_TEXT.sub(lambda found: f" {_SYMBOLS[found[1]]}", text) if "\\" in text else text
+
+
 def quantity(text: str) -> Quantity:
     """Any plain text is one, though perhaps with neither unit nor number."""
     if (number := _number(text)) is not None:
         return Quantity(text, None, number)
-    amount, unit = " ".join(text.split()), None
+    amount, unit = _TEMPERATURE.sub(r"°\1", " ".join(text.split())), None
     if currency := re.fullmatch(r"(-?)([€£¥]) ?(.+)", amount):
         amount, unit = currency[1] + currency[3], currency[2]
     elif found := _UNIT.search(amount, max(len(amount) - _LONGEST_UNIT, 1)):
@@ -90,6 +115,9 @@ def quantity(text: str) -> Quantity:
         if re.search(r"\d|\\pi|π", before) and name not in ("M", "G") and before[-1] not in "+-*/=^":
             power = found["before"] or found["raised"] or found["after"] or ""
             amount, unit = before, _UNIT_NAMES.get(name.lower(), name) + _POWERS.get(power.lower(), "")
+    things = None if unit else _THINGS.search(amount, max(len(amount) - _LONGEST_UNIT, 1))
+    if things and not _CHANGES_A_NUMBER.search(things[1]):
+        amount, unit = amount[: things.start()], things[1]
     return Quantity(amount, unit, _number(amount))
 
 

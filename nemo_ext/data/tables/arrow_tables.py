@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -45,7 +46,7 @@ class ParquetTable(FileTable):
             rows, offsets = self._spooled.get(group) or self._copy(group)
             batch = bisect.bisect_right(rows, index) - 1
             data = os.pread(self._storage.spool.fileno(), offsets[batch + 1] - offsets[batch], offsets[batch])
-            return pa.ipc.open_stream(data).read_next_batch().slice(index - rows[batch], 1).to_pylist()[0]
+            return _as_record(pa.ipc.open_stream(data).read_next_batch().slice(index - rows[batch], 1))
         except (OSError, ValueError, OverflowError, IndexError, pa.ArrowException) as error:
             raise UserError(f"the parquet data cannot be read: {error}") from None
 
@@ -84,7 +85,16 @@ class HubTable(Table):
         return len(self._rows)
 
     def record(self, index: int) -> Any:
-        return self._rows.data.slice(index, 1).to_pylist()[0]  # images stay bytes
+        return _as_record(self._rows.data.slice(index, 1))  # images stay bytes
 
     def fingerprint(self) -> str:
         return self._rows._fingerprint
+
+
+def _as_record(row: pa.RecordBatch | pa.Table) -> dict[str, Any]:
+    """A float32 column's 0.72 stays that, where widening would make it 0.7200000286102295."""
+    (record,) = row.to_pylist()
+    for name, kind in zip(row.schema.names, row.schema.types, strict=True):
+        if kind == pa.float32() and record[name] is not None:
+            record[name] = float(str(np.float32(record[name])))
+    return record
