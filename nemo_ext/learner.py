@@ -50,7 +50,7 @@ class Learner:
             self._trainer = Trainer(workers.ranks, recipe, self._layout, self._model)
             self._checkpoints = Keeper(folder, recipe, run_identity(recipe, self._model), self._trainer, {})
             self._gap_check = RecordedGapCheck(self._trainer, recipe)
-            self.steps = self._checkpoints.resume() or 0
+            self.steps = self._resumed_at = self._checkpoints.resume() or 0
             self._monitor = Monitor(folder, self._layout.ranks, stack.enter_context(dashboards(folder, recipe)))
             self._snapshots = Snapshots(folder, recipe, self._model.chat.tokenizer)
             self._monitor.rewind(self.steps)
@@ -61,7 +61,7 @@ class Learner:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         with self._stack:
-            if kind is None and self._recipe.checkpoint.every:
+            if kind is None and self._recipe.checkpoint.every and self.steps > self._resumed_at:
                 if self.steps > self._checkpoints.saved_step:
                     self._checkpoints.save(self.steps, {}, is_last=True)
                 self._checkpoints.finish()

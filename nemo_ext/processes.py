@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from multiprocessing import resource_tracker
 
@@ -40,12 +40,16 @@ def kill_all(processes: Sequence[psutil.Process]) -> None:
     psutil.wait_procs(processes, timeout=1)
 
 
-def kill_children() -> None:
+def kill_children(spared: Collection[psutil.Process]) -> None:
     """For the end of a command: whatever users' code has started ends with it."""
-    kill_all(psutil.Process().children(recursive=True))
+    doomed = [child for child in psutil.Process().children() if child not in spared]
+    for child in list(doomed):
+        with suppress(psutil.NoSuchProcess):
+            doomed += child.children(recursive=True)
+    kill_all(doomed)
 
 
-def exit_despite_threads(status: int) -> None:
+def exit_despite_threads(status: int, spared: Collection[psutil.Process]) -> None:
     """Python waits at its exit for every thread. One that users' code has left blocked would hold a job's nodes."""
 
     def watch() -> None:
@@ -53,7 +57,7 @@ def exit_despite_threads(status: int) -> None:
         others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
         if others:
             print(f"warning: the thread {others[0].name} has not ended, and is left behind", file=sys.stderr)
-            kill_children()
+            kill_children(spared)
             sys.stdout.flush()
             os._exit(status)
 

@@ -53,6 +53,13 @@ class Blocking:
     def step(self, text):
         return "", varied(text), True
 
+def deleting(response):
+    os.system("rm -f doomed.png")
+    return varied(response)
+
+def hanging(response):
+    threading.Event().wait()
+
 def stopping(response):
     os.kill(os.getppid(), signal.SIGUSR1)
     return varied(response)
@@ -172,6 +179,24 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(folder):
     assert load_recipe(str(folder / "run/earlier-recipes/1.yaml")).train.lr == 1e-3
 
 
+def test_two_bad_updates_at_the_end_stop_a_run_even_with_a_resume_between_them(folder):
+    write_rows(folder / "sft.jsonl", [{"question": "Why?", "answer": "So."}])
+    settings = ("data.train=sft.jsonl", "data.validation=null", "checkpoint.every=1", "checkpoint.keep_last=1")
+    train(folder, *settings, "run.steps=2", recipe="tiny-sft")
+    assert "not finite" in train(folder, *settings, "run.steps=4", "train.lr=1e6", recipe="tiny-sft")
+    output = train(folder, *settings, "run.steps=5", "train.lr=1e6", recipe="tiny-sft", status=1)
+    assert "2 updates in a row" in output and saved_steps(folder) == [2, 3, 4]
+
+
+def test_a_deleted_image_saves_the_finished_steps(folder):
+    shutil.copy(folder / "0.png", folder / "doomed.png")
+    rows = [{"problem": "?", "answer": "a", "image": "doomed.png" if index == 10 else "0.png"} for index in range(12)]
+    write_rows(folder / "long.jsonl", rows)
+    settings = ("data.train=long.jsonl", "data.validation=null", "data.shuffle=false", "rewards=[mine.py:deleting]")
+    assert "row 11: the image doomed.png is not in" in train(folder, *settings, "checkpoint.every=9", status=2)
+    assert saved_steps(folder) == [3]
+
+
 @pytest.mark.parametrize("recipe", ["tiny-grpo", "tiny-overlap", "tiny-sft"])
 def test_a_bad_row_saves_the_finished_steps_and_the_run_goes_on_once_it_is_mended(recipe, folder):
     rows = [{"problem": "?", "answer": "a", "image": f"{index % 6}.png"} for index in range(12)]
@@ -204,6 +229,23 @@ def test_the_users_own_files_are_never_overwritten(folder):
     assert "is not a report" in quick_nemo_ext("report", "run", cwd=folder, status=2)
     assert all((folder / "run" / name).read_text() == text for name, text in own.items())
     assert load_recipe(str(folder / "run/recipe-in-full.yaml")).run.steps == 1
+
+
+def test_a_copy_of_a_full_recipe_and_an_edited_one_are_the_users_own(folder, original):
+    (folder / "run").mkdir()
+    mine = Path(shutil.copy(original / "run/recipe.yaml", folder / "run"))
+    copied = mine.read_text()
+    train(folder, "run.steps=1", recipe="run/recipe.yaml")
+    in_full = folder / "run/recipe-in-full.yaml"
+    in_full.write_text(edited := in_full.read_text().replace("steps: 1\n", "steps: 1  # mine\n", 1))
+    assert "run.steps: 1 -> 2" in train(folder, "run.steps=2", recipe="run/recipe.yaml")
+    assert (mine.read_text(), in_full.read_text()) == (copied, edited)
+
+
+def test_a_reward_that_always_hangs_stops_the_run_at_its_first_batch(folder):
+    settings = ("rewards=[mine.py:hanging]", "rollout.reward_timeout=0.2", "data.validation=null")
+    assert "took longer than rollout.reward_timeout" in train(folder, *settings, status=2)
+    assert [line["step"] for line in read_metrics(folder / "run")] == [0]
 
 
 def test_an_extended_run_that_is_stopped_has_no_model_that_passes_for_its_result(finished, original):
@@ -288,6 +330,7 @@ def use_a_learner():
         with pytest.raises(RunError, match=r"differ from the trainer's by 9\.\d.*max_logprob_gap"):
             learner.step([group(-15.0)])
         flat, given = learner.step([group(-5.0)]), learner.step([group(-5.0, advantage=2.0)])
+        learner.export("run/hf")
     Path("result.json").write_text(json.dumps([learner.steps, flat, given]))
 
 
@@ -297,5 +340,12 @@ def test_a_learner_checks_its_log_probs_uses_given_advantages_and_hands_over_to_
     assert (
         steps == 2 and 0.5 < flat["train/logprob_gap"] < 1 and flat["train/grad_norm"] == 0 < given["train/grad_norm"]
     )
+    assert (folder / "run/hf/config.json").exists()
     assert "a Learner's" in train(folder)
     assert [line["step"] for line in read_metrics(folder / "run")] == [1, 2, 3, 4]
+
+
+def test_recorded_groups_whose_log_probs_are_far_off_stop_the_run(folder):
+    write_rows(folder / "groups.jsonl", [group(-15.0)] * 3)
+    settings = ("data.train=null", "data.validation=null", "data.trajectories=groups.jsonl")
+    assert "differ from the trainer's by 9." in train(folder, *settings, status=1)

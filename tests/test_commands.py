@@ -151,6 +151,14 @@ def test_a_mistake_exits_2_with_a_short_message_before_any_worker(arguments, mes
     assert message in output and len(output.splitlines()) == 1
 
 
+def test_a_command_leaves_the_processes_that_its_shell_started(tmp_path):
+    script = f'sleep 600 > /dev/null & echo $! > pid; exec "{sys.executable}" -m nemo_ext recipes'
+    subprocess.run(["bash", "-c", script], cwd=tmp_path, stdout=subprocess.DEVNULL, check=True)
+    bystander = psutil.Process(int((tmp_path / "pid").read_text()))
+    assert bystander.status() != psutil.STATUS_ZOMBIE
+    bystander.kill()
+
+
 def test_an_old_transformers_is_refused_with_the_version_needed(tmp_path):
     (tmp_path / "transformers-4.51.0.dist-info").mkdir()
     (tmp_path / "transformers-4.51.0.dist-info" / "METADATA").write_text("Name: transformers\nVersion: 4.51.0\n")

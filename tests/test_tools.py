@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.ImageDraw
@@ -144,6 +145,18 @@ def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failur
     del toolbox
     gc.collect()
     assert not psutil.pid_exists(second)
+
+
+@pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
+def test_the_calls_in_flight_beside_such_a_tool_do_not_fail(how, failure, tmp_path):
+    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:meet"], timeout=2))
+    marks = [tmp_path / str(index) for index in range(3)]
+    with ThreadPoolExecutor(len(marks)) as threads:
+        sound = [threads.submit(toolbox.react, qwen("meet", file=str(mark)), [], False) for mark in marks]
+        while not all(mark.exists() for mark in marks):
+            time.sleep(0.01)
+        assert toolbox.react(qwen("misbehave", how=how), [], False).calls[0].failure == failure
+        assert [call.result().calls[0].failure for call in sound] == [None] * 3
 
 
 _VALUES = st.recursive(

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save
 from nemo_ext import stopping
 from nemo_ext.atomic import write_atomically
 from nemo_ext.checkpoints.integrity import whole_state
-from nemo_ext.checkpoints.run_folder import retire_exports
+from nemo_ext.checkpoints.run_folder import finished_at, retire_exports
 from nemo_ext.checkpoints.store import (
     ARRAYS_FILE,
     MODEL_FOLDER,
@@ -176,7 +176,8 @@ class Keeper:
             (folder / ARRAYS_FILE).write_bytes(save(arrays))
             self._trainer.write_side_files(folder / MODEL_FOLDER)
             hashes |= self._trainer.save(folder / TENSORS)
-            retire_exports(self._run, step)
+            if finished_at(self._run) is not None:  # any other export there is a Learner's, made for its user
+                retire_exports(self._run, step)
         self.saved_step, self._has_unpruned = step, True
         log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)
         if step > 0 and (marker := os.environ.get(SAVED_FILE_VARIABLE)):

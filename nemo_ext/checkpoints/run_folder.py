@@ -18,6 +18,7 @@ from nemo_ext.files import first_json_line
 log = logging.getLogger(__name__)
 
 _FINISHED = "finished"  # holds the step that hf/ was written at
+_RECIPE_COPY = ".recipe-as-written.yaml"  # any recipe.yaml that differs from it is the user's
 _EXPORTS = ("hf", "adapter")
 _IN_EVERY_METRICS_LINE = "timing/train/total_step_time"
 _IN_EVERY_FULL_RECIPE = {"run", "model", "data", "rewards", "algorithm", "rollout", "train", "faults", "monitor"}
@@ -38,21 +39,15 @@ def require_no_foreign_files(run: Path) -> None:
 
 def record_recipe(run: Path, recipe: Recipe) -> None:
     """Writes every key's value. What an earlier start wrote is kept, and the changes since then are logged."""
-    settings = recipe.model_dump(mode="json")
-    for name in itertools.chain(["recipe.yaml"], (f"recipe-in-full{'-' * count}.yaml" for count in itertools.count())):
-        path = run / name
-        if not path.exists() or (earlier := _as_we_wrote_it(path)) is not None:
+    text, earlier = to_yaml(recipe.model_dump(mode="json")), _as_last_written(run)
+    if earlier is not None and earlier != text:
+        _keep_earlier_recipe(run, earlier, text)
+    names = itertools.chain(["recipe.yaml"], (f"recipe-in-full{'-' * count}.yaml" for count in itertools.count()))
+    for path in (run / name for name in names):
+        if not path.exists() or (earlier is not None and path.read_bytes() == earlier.encode()):
             break
-    if path.exists():
-        if to_yaml(settings) == path.read_text(encoding="utf-8"):
-            return
-        numbered = (run / "earlier-recipes" / f"{number}.yaml" for number in itertools.count(1))
-        kept = next(each for each in numbered if not each.exists())
-        kept.parent.mkdir(exist_ok=True)
-        write_atomically(kept, path.read_text(encoding="utf-8"))
-        if changes := list(_changes(earlier, parse_yaml(to_yaml(settings), name), "")):
-            log.warning("Changed since the last start, whose recipe is now %s: %s", kept, "; ".join(changes))
-    write_atomically(path, to_yaml(settings))
+    write_atomically(path, text)
+    write_atomically(run / _RECIPE_COPY, text)
 
 
 def finished_at(run: Path) -> int | None:
@@ -82,14 +77,26 @@ def _has_run(run: Path) -> bool:
     return (run / ".lock").exists() or bool(list_checkpoints(run))
 
 
-def _as_we_wrote_it(path: Path) -> dict[str, Any] | None:
-    """A recipe with every section and no comment. None for any other, which is the user's."""
-    with suppress(UserError, UnicodeError):
-        content = parse_yaml(text := path.read_text(encoding="utf-8"), str(path))
-        if isinstance(content, dict) and content.keys() >= _IN_EVERY_FULL_RECIPE and text.startswith("description:"):
-            has_comments = any(line.startswith("#") for line in text.splitlines())
-            return None if has_comments else content
+def _as_last_written(run: Path) -> str | None:
+    """The recipe of the run's last start. Older runs have no copy, so theirs is known by having every section."""
+    if (run / _RECIPE_COPY).exists():
+        return (run / _RECIPE_COPY).read_text(encoding="utf-8")
+    if (run / "metrics.jsonl").exists() or list_checkpoints(run):
+        with suppress(UserError, UnicodeError, FileNotFoundError):
+            text = (run / "recipe.yaml").read_text(encoding="utf-8")
+            content = parse_yaml(text, "recipe.yaml")
+            if isinstance(content, dict) and content.keys() >= _IN_EVERY_FULL_RECIPE:
+                return text
     return None
+
+
+def _keep_earlier_recipe(run: Path, earlier: str, now: str) -> None:
+    numbered = (run / "earlier-recipes" / f"{number}.yaml" for number in itertools.count(1))
+    kept = next(each for each in numbered if not each.exists())
+    kept.parent.mkdir(exist_ok=True)
+    write_atomically(kept, earlier)
+    if changes := list(_changes(parse_yaml(earlier, str(kept)), parse_yaml(now, "the recipe"), "")):
+        log.warning("Changed since the last start, whose recipe is now %s: %s", kept, "; ".join(changes))
 
 
 def _changes(earlier: Any, now: Any, key: str) -> Iterator[str]:

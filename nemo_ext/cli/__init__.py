@@ -4,6 +4,8 @@ import atexit
 import logging
 import sys
 
+import psutil
+
 from nemo_ext.cli.commands import app
 from nemo_ext.errors import RunError, Suspended, UserError
 from nemo_ext.processes import exit_despite_threads, keep_signals_blocked, kill_children
@@ -19,7 +21,8 @@ class _Printer(logging.Handler):
 
 def main() -> None:
     """Runs the command, and ends the process whatever it has left running."""
-    atexit.register(kill_children)  # first, so that it runs after every library's own cleaning up
+    inherited = psutil.Process().children()  # from a shell that ran `exec`, or that reads our output
+    atexit.register(kill_children, inherited)  # first, so that it runs after every library's own cleaning up
     status = 1
     try:
         _run()
@@ -27,7 +30,7 @@ def main() -> None:
         status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
         raise
     finally:
-        exit_despite_threads(status)
+        exit_despite_threads(status, inherited)
 
 
 def _run() -> None:

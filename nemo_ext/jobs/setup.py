@@ -34,11 +34,13 @@ def require_a_gradient(recipe: Recipe) -> None:
     """Raises for a recipe that would run to its end and change nothing."""
     algorithm = recipe.algorithm
     is_its_own_baseline = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
-    if is_its_own_baseline and not (algorithm.kl_coef or algorithm.entropy_coef):
-        raise UserError(
-            f"with algorithm.group_size=1 an answer is its own baseline, so {algorithm.name} has no gradient; "
-            "sample more answers, or use algorithm.name=spo"
-        )
+    if not is_its_own_baseline:
+        return
+    cause = "with algorithm.group_size=1 an answer is its own baseline"
+    advice = "sample more answers, or use algorithm.name=spo"
+    if not (algorithm.kl_coef or algorithm.entropy_coef):
+        raise UserError(f"{cause}, so {algorithm.name} has no gradient; {advice}")
+    log.warning("%s, so the rewards teach nothing and only the KL and entropy terms are trained; %s", cause, advice)
 
 
 def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:

@@ -181,6 +181,7 @@ def _shards(folder: Path) -> list[Path]:
             "them, load the model with transformers and write it again with save_pretrained"
         )
     raise UserError(
-        f"{folder} has no weights: neither {WEIGHTS_FILE} nor {INDEX_FILE}. "
+        f"{folder} has no weights: neither {WEIGHTS_FILE} nor {INDEX_FILE}. From the hub only safetensors are fetched, "
+        "so a model that is there as .bin must be loaded with transformers and saved again. "
         "`nemo-ext tiny-model DIR --like FOLDER` makes a small random model from such a folder"
     )

@@ -37,8 +37,9 @@ class Divergence:
 
     def state_dict(self) -> dict[str, Any]:
         """For the checkpoint."""
-        return {"skipped_updates": self.skipped, "sound_step": self.sound_step}
+        return {"skipped_updates": self.skipped, "sound_step": self.sound_step, "skipped_in_a_row": self.in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """From a checkpoint, which may be older than `sound_step`."""
-        self.skipped, self.sound_step = state["skipped_updates"], state.get("sound_step", 0)
+        """From a checkpoint, which may be older than all but the first key."""
+        self.skipped = state["skipped_updates"]
+        self.sound_step, self.in_a_row = state.get("sound_step", 0), state.get("skipped_in_a_row", 0)

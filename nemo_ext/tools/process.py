@@ -30,34 +30,54 @@ _GRACE_SECONDS = 2  # for a process that is sound to report a time-out itself
 class _Lost(Exception):
     """The process ended before it replied."""
 
+    def __init__(self, failure: ToolFailure) -> None:
+        self.failure = failure  # the call's own, if no other call can be to blame
+
 
 class ToolProcess:
     """It starts on first use, and again after it has been killed or has died."""
 
     def __init__(self, paths: dict[str, str], frame: int, seconds: float) -> None:
         self._setup, self._seconds = (paths, frame, seconds), seconds
-        self._starting = threading.Lock()
+        self._entrance = threading.Lock()
         self._line: _Line | None = None
 
     def call(self, name: str, arguments: dict[str, Any], picture: Picture | None) -> Content:
         """The tool's result, or a ToolFailure."""
-        for _ in range(2):  # the first time, another call may have brought the process down
+        request = (name, arguments, picture)
+        with self._entrance:
             line = self._running()
-            reply = line.submit((name, arguments, picture))
-            if not wait([reply], self._seconds + _GRACE_SECONDS).done:
-                log.warning("The tools' process is stuck in %s, and starts again without its state", name)
-                line.close()
-                raise timed_out(self._seconds)
-            with suppress(_Lost):
-                return reply.result()
-        raise ToolFailure("exception", "the tool's process died")
+            reply = line.submit(request)
+        try:
+            return self._awaited(reply, line)
+        except _Lost as lost:
+            if line.lost_calls == 1:
+                raise lost.failure from None
+        # Any of the calls in flight may have brought the process down, so each is made again by itself.
+        with self._entrance:
+            self._running().drain()
+            line = self._running()
+            try:
+                return self._awaited(line.submit(request), line)
+            except _Lost as lost:
+                raise lost.failure from None
+
+    def _awaited(self, reply: Future[Content], line: "_Line") -> Content:
+        if not wait([reply], self._seconds + _GRACE_SECONDS).done:
+            log.warning("The tools' process is stuck, and starts again without its state")
+            line.close()
+            raise _Lost(timed_out(self._seconds))
+        return reply.result()
 
     def _running(self) -> "_Line":
-        with self._starting:
-            if self._line is None or self._line.is_closed:
-                self._line = _Line(self._setup)
-                weakref.finalize(self, self._line.close)
-            return self._line
+        if self._line is None or self._line.is_closed:
+            self._line = _Line(self._setup)
+            weakref.finalize(self, self._line.close)
+        return self._line
+
+
+def _death() -> _Lost:
+    return _Lost(ToolFailure("exception", "the tool's process died"))
 
 
 class _Line:
@@ -72,21 +92,28 @@ class _Line:
         self._numbers, self._sender = itertools.count(), Lane()  # sending blocks while the process is stuck
         self._pending: dict[int, Future[Content]] = {}
         self._closing, self.is_closed = threading.RLock(), False
+        self.lost_calls = 0  # those in flight when it was closed
         threading.Thread(target=self._receive, daemon=True).start()
 
     def submit(self, request: tuple) -> Future[Content]:
         reply: Future[Content] = Future()
         with self._closing:
             if self.is_closed:
-                reply.set_exception(_Lost())
+                reply.set_exception(_death())
             else:
                 number = next(self._numbers)
                 self._pending[number] = reply
                 self._sender.submit(partial(self._child.connection.send, (number, *request)))
         return reply
 
+    def drain(self) -> None:
+        """Waits for the calls in flight. Each has a caller that closes the line if it is stuck."""
+        wait(list(self._pending.values()))
+
     def close(self) -> None:
         with self._closing:
+            if not self.is_closed:
+                self.lost_calls = len(self._pending)
             self.is_closed = True
             self._child.kill()
 
@@ -101,7 +128,7 @@ class _Line:
                     reply.set_result(outcome)
         self.close()
         while self._pending:
-            self._pending.popitem()[1].set_exception(_Lost())
+            self._pending.popitem()[1].set_exception(_death())
 
 
 def _ray_address() -> str | None:

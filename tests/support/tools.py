@@ -49,6 +49,14 @@ def echo(text: str):
     return text
 
 
+def meet(file: str):
+    """Stays in flight the first time, and replies the second."""
+    if not Path(file).exists():
+        Path(file).touch()
+        time.sleep(600)
+    return "again"
+
+
 def wait_for(file: str):
     while not Path(file).exists():
         time.sleep(0.01)
