@@ -99,6 +99,7 @@ class _Line:
         reply: Future[Content] = Future()
         with self._closing:
             if self.is_closed:
+                self.lost_calls += 1
                 reply.set_exception(_death())
             else:
                 number = next(self._numbers)
