@@ -68,14 +68,19 @@ def test_the_next_batch_is_decoded_ahead_and_a_bad_row_is_reported_when_it_is_du
     noise(64, 64).save(tmp_path / "a.png")
     rows = [{"problem": f"{index}", "images": ["gone.png" if index == 5 else "a.png"]} for index in range(8)]
     dataset = Dataset(str(write_rows(tmp_path / "rows.jsonl", rows)), Data(), model.chat, as_prompts=True)
-    encode, done = dataset.encode, [threading.Event() for _ in rows]
-    dataset.encode = mock.Mock(side_effect=lambda index: (done[index].set(), encode(index))[1])
+    usable, started = dataset.usable, [threading.Event() for _ in rows]
+
+    def watched(index):
+        started[index].set()
+        return usable(index)
+
+    dataset.usable = mock.Mock(side_effect=watched)
     stream = Stream(dataset, 0, shuffle=False)
-    assert [example.index for example in stream.take(3)] == [0, 1, 2] and done[5].wait(30)
+    assert [example.index for example in stream.take(3)] == [0, 1, 2] and started[5].wait(30)
     assert stream.state_dict()["positions"] == [3]
     with pytest.raises(UserError, match=r"row 6: the image gone\.png"):
         stream.take(3)
-    assert dataset.encode.call_count == 6
+    assert dataset.usable.call_count == 6
 
 
 def test_counted_operations_equal_torchs_count_for_transformers(model):
