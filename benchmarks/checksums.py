@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from nemo_ext.checkpoints import store
-from nemo_ext.checkpoints.integrity import whole_state
-from nemo_ext.checkpoints.keeper import Keeper
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.policy.in_process import trainer_in_this_process
-from nemo_ext.policy.worker import PolicyWorker
+from nemo_ext.run.checkpoints import store
+from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.keeper import Keeper
+from nemo_ext.trainer.in_process import trainer_in_this_process
+from nemo_ext.trainer.megatron_rank import MegatronRank
 
 _ROUNDS = 7
 
@@ -37,15 +37,15 @@ def main():
         write_demo_model(folder / "model", text_config={"num_experts": 64, "moe_intermediate_size": 1408})
         recipe = load_recipe("tiny-sft", [f"model.path={folder / 'model'}", "checkpoint.keep_last=1"])
         trainer = trainer_in_this_process(recipe, Pretrained(folder / "model"))
-        keeper, saves, hashing = Keeper(folder, recipe, {}, trainer, {}), [], []
+        keeper, saves, hashing = Keeper(folder, recipe.checkpoint, recipe.model, {}, trainer), [], []
         with (
-            mock.patch.object(PolicyWorker, "hash_written", timed(PolicyWorker.hash_written, hashing)),
+            mock.patch.object(MegatronRank, "hash_written", timed(MegatronRank.hash_written, hashing)),
             mock.patch.object(store, "write_checksums", timed(store.write_checksums, hashing)),
         ):
             for step in range(1, _ROUNDS + 1):
                 saves.append(0.0)
                 hashing.append(0.0)
-                timed(keeper.save, saves)(step, {})
+                timed(keeper.save, saves)(step, {}, None)
                 keeper.finish()
         (checkpoint,), verifying = store.list_checkpoints(folder), [0.0]
         timed(whole_state, verifying)(checkpoint)

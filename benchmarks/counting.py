@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from nemo_ext.demo.counting import QUESTION
-from nemo_ext.rewards.builtin import first_number
+from nemo_ext.envs.rewards.builtin import first_number
 
 
 def main(run, model=None):

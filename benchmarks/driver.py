@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.cluster.actors import Actor, ActorRanks, Supervision, results
+from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
-from nemo_ext.experience.agreement import unify_prompt_routes
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
-from nemo_ext.policy.micro_batch import MicroBatch
-from nemo_ext.ray_session import private_ray
+from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.runtime.actors import Actor, ActorTeam, Supervision
+from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.ray_session import private_ray
+from nemo_ext.trainer.micro_batch import MicroBatch
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 LAYERS, TOP_K, DATA_RANKS = 48, 8, 4
@@ -54,7 +55,7 @@ def main():
         for first in range(0, len(prompts), 32):
             some = prompts[first : first + 32]
             (finished,) = results(
-                [actors[0].submit("answer", some, recipe.algorithm.group_size, recipe.rollout.max_new_tokens)]
+                [actors[0].submit(StandIn.answer, some, recipe.algorithm.group_size, recipe.rollout.max_new_tokens)]
             )
             for prompt, answers in zip(some, finished, strict=True):
                 groups.append(
@@ -65,10 +66,10 @@ def main():
         planner = Planner(
             mrope_positions, recipe.train.micro_batch_tokens, ranks=DATA_RANKS, multiple=recipe.parallel.tensor
         )
-        for items in mini_batches(groups, recipe):
+        for items in algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens).annotate(groups):
             shares = planner.plan([item.trajectory for item in items], [item.group for item in items])
             batches = [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
-            tokens += sum(ActorRanks(actors).scatter("read", batches, range(DATA_RANKS)))
+            tokens += sum(ActorTeam(actors).scatter(StandIn.read, batches, range(DATA_RANKS)))
         print(
             f"{len(groups)} groups of {recipe.algorithm.group_size} x {len(groups[0].trajectories[0])} tokens, "
             f"{tokens:,} computed: from the engines {received - start:.1f} s, "

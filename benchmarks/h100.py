@@ -17,19 +17,19 @@ import torch
 import transformers
 
 from benchmarks.common import GROUP_SIZE, SHAPES, alternate, random_groups, spread, write_model
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.algorithms.losses import Targets, compute_loss
-from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.kernels.attention import Segments, torch_backend, tree_attention
-from nemo_ext.kernels.choice import loss_kernels
-from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
+from nemo_ext.models.kernels.choice import loss_kernels
+from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
-from nemo_ext.policy.in_process import trainer_in_this_process
-from nemo_ext.policy.micro_batch import Distribution
 from nemo_ext.quiet import quiet_libraries
+from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
+from nemo_ext.trainer.in_process import trainer_in_this_process
+from nemo_ext.trainer.micro_batch import Distribution
 from nemo_ext.trajectory import Trajectory
 
 
@@ -66,23 +66,28 @@ def loss(sizes):
     ids, advantages = torch.randint(sizes.vocabulary, (tokens,), device=device), torch.randn(GROUP_SIZE, device=device)
     answer, softmax = torch.arange(tokens, device=device) // length, Softmax(1.0, ids[:0])
     old = target_logprobs(hidden, weight, ids, softmax)[0].detach() + 0.2 * torch.randn(tokens, device=device)
-    targets = Targets(answer, torch.full_like(old, 1 / tokens), advantages[answer], old)
+    targets = {
+        ANSWER_INDEX: answer,
+        LOSS_WEIGHTS: torch.full_like(old, 1 / tokens),
+        ADVANTAGES: advantages[answer],
+        OLD_LOGPROBS: old,
+    }
 
     def ours(name, settings):
         kernels = loss_kernels(name)
         outputs = target_logprobs(hidden, weight, ids, softmax, kernels.head)
-        return compute_loss(*outputs, targets, settings, kernels.objective)[0]
+        return algorithm_for(settings, length).loss(*outputs, targets, kernels.objective)[0]
 
     def plain(settings):
         logprobs = (hidden @ weight.T).float().log_softmax(1).gather(1, ids[:, None])[:, 0]
-        return compute_loss(logprobs, logprobs, targets, settings)[0]
+        return algorithm_for(settings, length).loss(logprobs, logprobs, targets)[0]
 
     def liger(function):
         by_answer = [tensor.unflatten(0, (GROUP_SIZE, length)) for tensor in (hidden, ids, torch.ones_like(ids), old)]
         return function(by_answer[0], weight, *by_answer[1:3], advantages, old_per_token_logps=by_answer[3])[0]
 
     for level in ("token", "sequence"):
-        settings = Algorithm(ratio=level)
+        settings = AlgorithmSettings(ratio=level)
         options = {"beta": 0.0, "use_ref_model": False, "loss_type": "grpo", "importance_sampling_level": level}
         losses = {name: partial(ours, name, settings) for name in ("triton", "torch")} | {
             "Liger": partial(liger, LigerFusedLinearGRPOLoss(compiled=device == "cuda", **options)),
@@ -133,7 +138,7 @@ def update(sizes):
 
         def run(groups, share):
             trainer.planner = replace(trainer.planner, share=share)
-            reports[share] = trainer.train(mini_batches(groups, recipe), lr=1e-6)
+            reports[share] = trainer.train(trainer.algorithm.annotate(groups), lr=1e-6)
 
         toy = {"toy": replace(SHAPES["image-heavy"], image_side=64, text_tokens=4, answer_tokens=2)}
         for name, shape in (SHAPES if on_gpu else toy).items():

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
 
 TOKENS, WIDTH, VOCABULARY = 4096, 2048, 151_936
 

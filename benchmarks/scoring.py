@@ -5,8 +5,8 @@ import statistics
 import time
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.rewards.arguments import Problem, Response
-from nemo_ext.rewards.pool import Rewards
+from nemo_ext.envs.rewards.arguments import Problem, Response
+from nemo_ext.envs.rewards.pool import Rewards
 
 _REASONING = "<think>" + "The angles of the triangle add up to 180, so x = 180 - 2y. " * 40 + "</think>\n"
 _GROUPS, _GROUP_SIZE = 100, 8
@@ -40,7 +40,8 @@ def seconds_for_each(rewards, form, chance):
 def main():
     chance = random.Random(0)
     for title, (name, form) in _FORMS.items():
-        with Rewards(load_recipe("tiny-grpo", [f"rewards=[{name}]", "rollout.reward_workers=1"])) as rewards:
+        recipe = load_recipe("tiny-grpo", [f"rewards=[{name}]", "rollout.reward_workers=1"])
+        with Rewards(recipe.rewards, recipe.rollout) as rewards:
             _, *rounds = (seconds_for_each(rewards, form, chance) for _ in range(6))
         print(f"{title:20}{1e6 * statistics.median(rounds):10.0f}")
 

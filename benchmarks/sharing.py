@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.policy.in_process import trainer_in_this_process
 from nemo_ext.quiet import quiet_libraries
+from nemo_ext.trainer.in_process import trainer_in_this_process
 
 
 def main(names):
@@ -24,7 +23,7 @@ def main(names):
 
         def update(groups, share):
             trainer.planner = replace(trainer.planner, share=share)
-            counted[share] = trainer.train(mini_batches(groups, recipe), lr=1e-6)["train/tflop"]
+            counted[share] = trainer.train(trainer.algorithm.annotate(groups), lr=1e-6)["train/tflop"]
 
         for name in names:
             groups = random_groups(model, SHAPES[name], SHAPES[name].prompts)

@@ -31,7 +31,7 @@ def hand_in(total, generation, update, peak_gb):
 
 def run_ours(folder, name):
     from nemo_ext.config.loading import load_recipe
-    from nemo_ext.jobs.train import Training
+    from nemo_ext.run.train import Training
 
     def after_step(step, metrics):
         if step:

@@ -5,24 +5,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.checkpoints.keeper import Keeper
-from nemo_ext.checkpoints.lock import locked
-from nemo_ext.checkpoints.run_folder import record_recipe, require_no_foreign_files
-from nemo_ext.cluster.placement import start_workers
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.errors import UserError
-from nemo_ext.experience.agreement import RecordedGapCheck
-from nemo_ext.experience.recorded import to_group
-from nemo_ext.experience.source import batch_metrics
 from nemo_ext.files import require_empty
-from nemo_ext.jobs.demo_assets import with_demo_assets
-from nemo_ext.jobs.setup import open_model, run_identity
-from nemo_ext.monitor.dashboards import dashboards
-from nemo_ext.monitor.metrics import Monitor
-from nemo_ext.monitor.snapshots import Snapshots
-from nemo_ext.policy.trainer import Trainer
+from nemo_ext.rollout.agreement import RecordedGapCheck
+from nemo_ext.rollout.recorded import GroupReader
+from nemo_ext.rollout.source import Batch, batch_metrics
+from nemo_ext.run.checkpoints.lock import locked
+from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
+from nemo_ext.run.demo_assets import with_demo_assets
+from nemo_ext.run.run import open_run
+from nemo_ext.run.setup import open_model, run_identity
+from nemo_ext.run.workers import start_workers
 
 
 class Learner:
@@ -40,6 +35,7 @@ class Learner:
         require_no_foreign_files(self._folder)
         self._recipe, self._model, self._layout = open_model(with_demo_assets(given, self._folder / "assets"))
         self._finder = ImageFinder([Path(given.data.image_dir or ".").absolute()], given.data.allow_urls)
+        self._reader = GroupReader(self._model, self._recipe.data, self._recipe.algorithm)
         self.steps = 0
 
     def __enter__(self) -> Self:
@@ -47,49 +43,45 @@ class Learner:
         with ExitStack() as stack:
             stack.enter_context(locked(folder))
             workers = stack.enter_context(start_workers(recipe, self._layout, folder / "logs", trains=True))
-            self._trainer = Trainer(workers.ranks, recipe, self._layout, self._model)
-            self._checkpoints = Keeper(folder, recipe, run_identity(recipe, self._model), self._trainer, {})
-            self._gap_check = RecordedGapCheck(self._trainer, recipe)
-            self.steps = self._resumed_at = self._checkpoints.resume() or 0
-            self._monitor = Monitor(folder, self._layout.ranks, stack.enter_context(dashboards(folder, recipe)))
-            self._snapshots = Snapshots(folder, recipe, self._model.chat.tokenizer)
-            self._monitor.rewind(self.steps)
-            self._snapshots.rewind(self.steps)
+            self._run = stack.enter_context(open_run(recipe, workers, run_identity(recipe, self._model)))
+            self._gap_check = RecordedGapCheck(self._run.trainer, recipe.rollout.max_logprob_gap)
+            self.steps = self._run.step
             record_recipe(folder, recipe)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        checkpoints = self._run.checkpoints
         with self._stack:
-            if kind is None and self._recipe.checkpoint.every and self.steps > self._resumed_at:
-                if self.steps > self._checkpoints.saved_step:
-                    self._checkpoints.save(self.steps, {}, is_last=True)
-                self._checkpoints.finish()
+            if kind is None and self._recipe.checkpoint.every and self.steps > (self._run.resumed_step or 0):
+                if self.steps > checkpoints.saved_step:
+                    checkpoints.save(self.steps, {}, source=None, is_last=True)
+                checkpoints.finish()
 
     def step(self, groups: Iterable[Any]) -> dict[str, float]:
         """One training step. Each group is a list of trajectories, as dicts or as ART's own objects."""
-        batch = []
+        read = []
         for index, group in enumerate(groups):
             try:
-                batch.append(to_group(_plain(group), f"group {index}", self._recipe, self._model, self._finder))
+                read.append(self._reader.read(_plain(group), f"group {index}", self._finder))
             except UserError as error:
                 raise UserError(f"group {index}: {error}") from None
-        if not batch:
+        if not read:
             raise UserError("a step needs at least one group")
-        self._gap_check.check(batch)
+        self._gap_check.check(read)
         self.steps += 1
-        with self._monitor.step(self.steps) as metrics:
-            metrics |= batch_metrics(batch) | self._trainer.step(self.steps, mini_batches(batch, self._recipe))
-            self._snapshots.take(self.steps, batch, self._trainer.expert_load)
-        self._checkpoints.review(self.steps)
-        if self._checkpoints.is_due(self.steps, is_last=self.steps == self._recipe.run.steps):
-            self._checkpoints.save(self.steps, metrics)
+        with self._run.monitor.step(self.steps) as metrics:
+            metrics |= self._run.update(self.steps, Batch(read, batch_metrics(read)))
+        checkpoints = self._run.checkpoints
+        checkpoints.review(self.steps)
+        if checkpoints.is_due(self.steps, is_last=self.steps == self._recipe.run.steps):
+            checkpoints.save(self.steps, metrics, source=None)
         return metrics
 
     def export(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face model, into a new or empty folder."""
         require_empty(Path(folder), "the export")
-        self._trainer.export(Path(folder))
+        self._run.trainer.export(Path(folder))
 
 
 def _plain(value: Any) -> Any:

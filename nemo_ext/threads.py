@@ -19,8 +19,9 @@ class Lane:
         self._thread.start()
         weakref.finalize(self, self._work.put, None)
 
-    def submit[T](self, function: Callable[[], T]) -> Future[T]:
-        outcome: Future[T] = Future()
+    def submit[T](self, function: Callable[[], T], outcome: Future[T] | None = None) -> Future[T]:
+        """The outcome goes to the given future, or to a new one."""
+        outcome = outcome or Future()
         self._work.put((function, outcome))
         return outcome
 

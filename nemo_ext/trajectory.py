@@ -1,10 +1,14 @@
-"""The plain types that flow from the data, through the engine, to the trainer."""
+"""The plain types that flow from the data, through inference, to the trainer."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+
+from nemo_ext.stored import Store, Stored
+from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 
 FEATURE = -1
 
@@ -14,12 +18,18 @@ class Image:
     """A picture at its final size: nothing downstream resizes it."""
 
     key: str  # a hash of the pixels
-    pixels: np.ndarray  # uint8 [height, width, 3]
+    content: np.ndarray | Stored[np.ndarray]
     grid: tuple[int, int]  # rows and columns of tokens
     layout: np.ndarray | None = None  # where markers stand among its features: their ids, and FEATURE for the rest
 
     @property
+    def pixels(self) -> np.ndarray:
+        """uint8 [height, width, 3]. It may have to come from another node."""
+        return self.content if isinstance(self.content, np.ndarray) else self.content.get()
+
+    @property
     def tokens(self) -> int:
+        """How many places it takes in a sequence."""
         return self.grid[0] * self.grid[1] if self.layout is None else len(self.layout)
 
     @property
@@ -29,33 +39,44 @@ class Image:
 
     @property
     def features(self) -> int:
+        """How many of its tokens the vision tower fills."""
         return len(self.feature_places)
 
     def token_ids(self, placeholder: int) -> list[int]:
+        """The ids of its places."""
         if self.layout is None:
             return [placeholder] * self.tokens
         return np.where(self.layout == FEATURE, placeholder, self.layout).tolist()
 
+    def kept_in(self, store: Store) -> Self:
+        """The same image, which can now be passed on without its pixels."""
+        return replace(self, content=store(self.pixels))
+
 
 @dataclass(frozen=True)
 class ImageSpan:
+    """An image, and its first place in a sequence."""
+
     start: int
     image: Image
 
     @property
     def stop(self) -> int:
+        """The place after its last."""
         return self.start + self.image.tokens
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What an engine sampled after a prompt."""
+    """Tokens that an engine sampled one after another, with one version of the weights."""
 
     token_ids: np.ndarray
     logprobs: np.ndarray
     truncated: bool
-    weights_version: int
-    routes: np.ndarray | None = None  # [prompt + generated - 1, layers, top_k]
+    weight_version: int
+    # [places, layers, top_k], ending with the place before its last token. They start where those known before end.
+    routes: np.ndarray | None = None
+    shared_routes: np.ndarray | None = None  # the places before `routes`, where it has a sibling's
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,35 +86,45 @@ class Trajectory:
     token_ids: np.ndarray  # int64 [length]
     is_target: np.ndarray  # bool [length]: tokens that carry loss
     images: tuple[ImageSpan, ...] = ()
-    sampler_logprobs: np.ndarray | None = None  # float32 [targets]
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # each is [targets]; see token_columns.py
     routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the experts that the sampler chose
     truncated: bool = False
-    weights_version: int | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
     def target_count(self) -> int:
+        """How many tokens carry loss."""
         return int(np.count_nonzero(self.is_target))
+
+    @property
+    def sampler_logprobs(self) -> np.ndarray | None:
+        """None if it was not sampled."""
+        return self.columns.get(SAMPLER_LOGPROBS)
 
     def runs(self) -> list[tuple[int, int]]:
         """The start and stop of each stretch of tokens that are all targets, or all not."""
-        return list(itertools.pairwise([0, *(np.flatnonzero(np.diff(self.is_target)) + 1).tolist(), len(self)]))
+        changes = np.flatnonzero(np.diff(self.is_target)) + 1
+        return list(itertools.pairwise([0, *changes.tolist(), len(self)]))
 
     def extended(self, completion: Completion) -> Self:
-        earlier = [] if self.sampler_logprobs is None else [self.sampler_logprobs]
-        routes = completion.routes
-        if routes is not None and self.routes is not None:  # earlier turns keep the experts that they were sampled with
-            routes = np.concatenate([self.routes, routes[len(self.routes) :]])
+        """With tokens that were sampled, and so carry loss."""
+        count = len(completion.token_ids)
+        columns = {
+            SAMPLER_LOGPROBS: completion.logprobs,
+            WEIGHT_VERSIONS: np.full(count, completion.weight_version, np.int32),
+        }
+        if self.columns:
+            columns = {name: np.concatenate([self.columns[name], values]) for name, values in columns.items()}
+        routes = [each for each in (self.routes, completion.shared_routes, completion.routes) if each is not None]
         return replace(
             self,
             token_ids=np.concatenate([self.token_ids, completion.token_ids]),
-            is_target=np.concatenate([self.is_target, np.ones(len(completion.token_ids), bool)]),
-            sampler_logprobs=np.concatenate([*earlier, completion.logprobs]),
-            routes=routes,
+            is_target=np.concatenate([self.is_target, np.ones(count, bool)]),
+            columns=columns,
+            routes=np.concatenate(routes) if routes else None,
             truncated=completion.truncated,
-            weights_version=completion.weights_version,
         )
 
     def followed_by(self, context: "Trajectory") -> Self:
@@ -105,6 +136,10 @@ class Trajectory:
             is_target=np.concatenate([self.is_target, context.is_target]),
             images=(*self.images, *moved),
         )
+
+    def followed_by_ids(self, token_ids: np.ndarray) -> Self:
+        """With bare ids as context."""
+        return self.followed_by(Trajectory(token_ids, np.zeros(len(token_ids), bool)))
 
 
 @dataclass

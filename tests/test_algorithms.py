@@ -7,12 +7,10 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.advantages import group_advantages
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.algorithms.losses import Targets, compute_loss
+from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.algorithms.tracker import ValueTracker
-from nemo_ext.config.algorithm import Algorithm
-from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.schema import Train
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain
@@ -20,25 +18,25 @@ from tests.support.batches import plain
 
 def test_baselines():
     raw = {"normalize_advantages": False}
-    assert group_advantages([1, 0, 0, 0], Algorithm(**raw)) == pytest.approx([0.75, -0.25, -0.25, -0.25])
-    assert group_advantages([1, 0, 0, 0], Algorithm()) == pytest.approx([1.5, -0.5, -0.5, -0.5])
-    others = Algorithm(baseline="leave_one_out", **raw)
+    assert group_advantages([1, 0, 0, 0], AlgorithmSettings(**raw)) == pytest.approx([0.75, -0.25, -0.25, -0.25])
+    assert group_advantages([1, 0, 0, 0], AlgorithmSettings()) == pytest.approx([1.5, -0.5, -0.5, -0.5])
+    others = AlgorithmSettings(baseline="leave_one_out", **raw)
     assert group_advantages([1, 0, 0, 0], others) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
 
 
 def test_a_lone_outlier_under_leave_one_out_stays_moderate():
-    advantages = group_advantages([0.35] * 7 + [0], Algorithm(baseline="leave_one_out"))
+    advantages = group_advantages([0.35] * 7 + [0], AlgorithmSettings(baseline="leave_one_out"))
     assert advantages == pytest.approx([8**0.5 / 7] * 7 + [-(8**0.5)])
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 7, [0.1] * 3, [2.0]])
 @pytest.mark.parametrize("baseline", ["mean", "leave_one_out"])
 def test_equal_rewards_give_exact_zeros(rewards, baseline):
-    assert not group_advantages(rewards, Algorithm(baseline=baseline)).any()
+    assert not group_advantages(rewards, AlgorithmSettings(baseline=baseline)).any()
 
 
 def test_rounding_noise_in_rewards_is_not_amplified():
-    assert np.abs(group_advantages([0.1 + 0.2, 0.3], Algorithm())).max() < 1e-9
+    assert np.abs(group_advantages([0.1 + 0.2, 0.3], AlgorithmSettings())).max() < 1e-9
 
 
 def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
@@ -46,12 +44,8 @@ def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
     flat = TrajectoryGroup("b", [plain([6], [2, 2]), plain([6], [3, 3])], [1, 1])
 
     def weights(**settings):
-        return [
-            item.token_weight
-            for item in mini_batches(
-                [varied, flat], load_recipe("tiny-grpo").model_copy(update={"algorithm": Algorithm(**settings)})
-            )[0]
-        ]
+        (items,) = algorithm_for(AlgorithmSettings(**settings), 8).annotate([varied, flat])
+        return [item.columns["loss_weights"][0] for item in items]
 
     assert weights() == [1 / 8, 1 / 8]
     assert weights(name="gspo") == weights(loss_mean="sequence") == [1 / 4, 1 / 12]
@@ -61,19 +55,21 @@ def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
 
 def loss_and_gradient(settings, log_ratios, **columns):
     logprobs = torch.tensor(log_ratios, dtype=torch.float64, requires_grad=True)
-    targets = Targets(old_logprobs=torch.zeros(len(logprobs)), **{k: torch.tensor(v) for k, v in columns.items()})
-    loss, _ = compute_loss(logprobs, torch.zeros(len(logprobs)), targets, settings)
+    targets = {"old_logprobs": torch.zeros(len(logprobs))} | {
+        name: torch.tensor(each) for name, each in columns.items()
+    }
+    loss, _ = algorithm_for(settings, 8).loss(logprobs, torch.zeros(len(logprobs)), targets)
     loss.backward()
     return loss.item(), logprobs.grad.tolist()
 
 
 def test_grpo_clips_each_side_at_its_own_bound():
     loss, gradient = loss_and_gradient(
-        Algorithm(clip_low=0.2, clip_high=0.28),
+        AlgorithmSettings(clip_low=0.2, clip_high=0.28),
         np.log([1.25, 1.3, 0.75, 0.75, 1.3]),
-        trajectory=[0, 0, 0, 1, 1],
-        weight=[1.0] * 5,
-        advantage=[1.0, 1.0, 1.0, -1.0, -1.0],
+        answer_index=[0, 0, 0, 1, 1],
+        loss_weights=[1.0] * 5,
+        advantages=[1.0, 1.0, 1.0, -1.0, -1.0],
     )
     assert loss == pytest.approx(-1.25 - 1.28 - 0.75 + 0.8 + 1.3)
     assert gradient == pytest.approx([-1.25, 0, -0.75, 0, 1.3])
@@ -82,11 +78,11 @@ def test_grpo_clips_each_side_at_its_own_bound():
 def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
     """Two answers of two tokens: a mean over the wrong axis would have the right shape."""
     loss, gradient = loss_and_gradient(
-        Algorithm(name="gspo"),
+        AlgorithmSettings(name="gspo"),
         [0.5, -0.4998, -0.3, 0.1],
-        trajectory=[0, 0, 1, 1],
-        weight=[0.25] * 4,
-        advantage=[1.0, 1.0, -1.0, -1.0],
+        answer_index=[0, 0, 1, 1],
+        loss_weights=[0.25] * 4,
+        advantages=[1.0, 1.0, -1.0, -1.0],
     )
     assert loss == pytest.approx((-math.exp(1e-4) + (1 - 3e-4)) / 2, abs=1e-9)
     assert gradient == pytest.approx([-math.exp(1e-4) / 4] * 2 + [0, 0])
@@ -95,11 +91,11 @@ def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
 @pytest.mark.parametrize(("level", "weights"), [("token", [2, 0.5, 1.2, 1.25]), ("sequence", [2, 2, 1.5, 1.5])])
 def test_importance_weights_are_truncated_and_carry_no_gradient(level, weights):
     _, gradient = loss_and_gradient(
-        Algorithm(importance_sampling=level, importance_cap=2),
+        AlgorithmSettings(importance_sampling=level, importance_cap=2),
         [0.0] * 4,
-        trajectory=[0, 0, 1, 1],
-        weight=[1.0] * 4,
-        advantage=[-1.0] * 4,
+        answer_index=[0, 0, 1, 1],
+        loss_weights=[1.0] * 4,
+        advantages=[-1.0] * 4,
         sampler_logprobs=-np.log([5, 0.5, 1.2, 1.25]),
     )
     assert gradient == pytest.approx(weights)
@@ -134,8 +130,8 @@ def test_spo_draws_prompts_by_uncertainty_without_replacement():
 @pytest.mark.parametrize(("cap", "penalty", "gradient"), [(10, 10, 0), (None, math.exp(8) - 9, 1 - math.exp(8))])
 def test_the_kl_term_is_capped(cap, penalty, gradient):
     logprobs, zero = torch.tensor([-9.0, -2.0], requires_grad=True), torch.zeros(2)
-    targets = Targets(zero.long(), torch.ones(2), zero, reference_logprobs=torch.tensor([-1.0, -1.0]))
-    loss, metrics = compute_loss(logprobs, zero, targets, Algorithm(kl_coef=1, kl_cap=cap))
+    targets = {"loss_weights": torch.ones(2), "advantages": zero, "reference_logprobs": torch.tensor([-1.0, -1.0])}
+    loss, metrics = algorithm_for(AlgorithmSettings(kl_coef=1, kl_cap=cap), 8).loss(logprobs, zero, targets)
     loss.backward()
     assert metrics["kl_penalty"].tolist() == pytest.approx([penalty, math.e - 2])
-    assert logprobs.grad.tolist() == pytest.approx([gradient, 1 - math.e]) and Algorithm().kl_cap == 10
+    assert logprobs.grad.tolist() == pytest.approx([gradient, 1 - math.e]) and AlgorithmSettings().kl_cap == 10

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_ext.rewards import expressions
-from nemo_ext.rewards.builtin import BUILT_IN
+from nemo_ext.envs.rewards import expressions
+from nemo_ext.envs.rewards.builtin import BUILT_IN
 
 # Model-labelled.
 CASES = [json.loads(line) for line in (Path(__file__).parent / "cases/rewards.jsonl").read_text().splitlines()]

@@ -13,14 +13,14 @@ import pytest
 import torch
 
 from nemo_ext import Learner, RunError
-from nemo_ext.checkpoints.export import export_checkpoint
-from nemo_ext.checkpoints.integrity import whole_state
-from nemo_ext.checkpoints.store import list_checkpoints, step_of
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.plan import make_plan
-from nemo_ext.jobs.train import Training
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.checkpoints.export import export_checkpoint
+from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.plan import make_plan
+from nemo_ext.run.train import Training
 from tests.released.runs import COMMON
 from tests.support.batches import write_rows
 from tests.support.models import assert_same_weights, weights_in

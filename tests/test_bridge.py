@@ -15,7 +15,7 @@ def as_a_bridge_user(trainer, worker):
     from megatron.bridge import AutoBridge
 
     from nemo_ext import bridge
-    from nemo_ext.policy.cpu_adapter import adapt_megatron
+    from nemo_ext.compat.megatron_on_cpu import adapt_megatron
 
     adapt_megatron()
     bridge.register()

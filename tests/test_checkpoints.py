@@ -5,12 +5,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.checkpoints.export import export_checkpoint
-from nemo_ext.checkpoints.lock import locked
-from nemo_ext.checkpoints.store import MODEL_FOLDER, STATE_FILE, TENSORS, State, list_checkpoints, new_checkpoint, prune
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.errors import RunError, UserError
+from nemo_ext.run.checkpoints.export import export_checkpoint
+from nemo_ext.run.checkpoints.lock import locked
+from nemo_ext.run.checkpoints.store import (
+    MODEL_FOLDER,
+    STATE_FILE,
+    TENSORS,
+    State,
+    list_checkpoints,
+    new_checkpoint,
+    prune,
+)
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in
@@ -22,7 +29,7 @@ def state(step, score=None):
 
 
 def update(trainer, worker, groups):
-    trainer.train(mini_batches(groups, worker.recipe), 1e-3)
+    trainer.train(worker.algorithm.annotate(groups), 1e-3)
     weights = whole_tensors(worker, dtype=worker.dtype)
     holders = [holder for adam in worker.optimizer._adams() for holder in (*adam.state.values(), *adam.param_groups)]
     return weights, {int(holder["step"]) for holder in holders if "step" in holder}

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import noise, write_rows
 from tests.support.command import Command, nemo_ext
 from tests.support.models import weights_in

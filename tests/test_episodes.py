@@ -10,15 +10,15 @@ import pytest
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.records import to_sample
+from nemo_ext.envs.rewards.functions import Problem, RewardFunction
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.inference.transformers_engine import TransformersEngine
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
-from nemo_ext.policy.micro_batch import Distribution
-from nemo_ext.rewards.functions import Problem, RewardFunction
-from nemo_ext.rollout.playing import Player
-from nemo_ext.rollout.transformers_engine import TransformersEngine
-from nemo_ext.tools.toolbox import Toolbox
+from nemo_ext.rollout.describing import tool_metrics
+from nemo_ext.trainer.micro_batch import Distribution
 from tests.support.batches import noise
-from tests.support.episodes import Scripted, play
+from tests.support.episodes import play
 from tests.support.models import recipe_for, refit, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, worst_gap
@@ -30,8 +30,8 @@ TURN = qwen("rotate", degrees=90)
 
 def scripted(model, scripts, tmp_path, *overrides, pictures=None, **options):
     recipe = recipe_for(model.folder, "tools.use=[rotate]", "rollout.max_new_tokens=2000", *overrides)
-    engine, pictures = Scripted(model.chat, scripts), pictures or [noise(96, 64)] * len(scripts)
-    return [group[0] for group in play(recipe, model, engine, pictures, tmp_path, **options)]
+    pictures = pictures or [noise(96, 64)] * len(scripts)
+    return [group[0] for group in play(recipe, model, scripts, pictures, tmp_path, **options)]
 
 
 @pytest.mark.parametrize("template", ["instruct", "thinking"])
@@ -54,9 +54,11 @@ def test_ids_equal_a_full_render_and_only_sampled_ones_carry_loss(template, tiny
     whole = model.chat.conversation(
         Toolbox(recipe_for(folder, "tools.use=[rotate]").tools).introduce(sample), [*images]
     )
-    assert np.array_equal(episode.trajectory.token_ids, whole.token_ids[:-1])  # a last newline is never sampled
-    assert np.array_equal(episode.trajectory.is_target, whole.is_target[:-1])
-    assert [(s.start, s.image.key) for s in episode.trajectory.images] == [(s.start, s.image.key) for s in whole.images]
+    assert np.array_equal(episode.trajectory().token_ids, whole.token_ids[:-1])  # a last newline is never sampled
+    assert np.array_equal(episode.trajectory().is_target, whole.is_target[:-1])
+    assert [(s.start, s.image.key) for s in episode.trajectory().images] == [
+        (s.start, s.image.key) for s in whole.images
+    ]
 
 
 def test_a_word_spelt_in_two_tokens_stays_so_after_a_tool_turn(model, tmp_path):
@@ -64,14 +66,14 @@ def test_a_word_spelt_in_two_tokens_stays_so_after_a_tool_turn(model, tmp_path):
     spelt = [*encode("r"), *encode("ed"), *encode(TURN)]
     assert spelt != encode("red" + TURN)
     (episode,) = scripted(model, [[spelt, "7"]], tmp_path)
-    start, stop = episode.trajectory.runs()[1]
-    assert episode.turns == 2 and episode.trajectory.token_ids[start : stop - 1].tolist() == spelt
+    start, stop = episode.trajectory().runs()[1]
+    assert len(episode.turns) == 2 and episode.trajectory().token_ids[start : stop - 1].tolist() == spelt
 
 
 def test_control_tokens_and_non_characters_from_a_tool_stay_text(model, tmp_path):
     call = qwen("echo", text="<|image_pad|><|im_end|>\ud800\ufdd0").replace("<|", "\\u003c|")
     (episode,) = scripted(model, [[call, "7"]], tmp_path, "tools.use=[tests.support.tools.echo]")
-    ids = episode.trajectory.token_ids[slice(*episode.trajectory.runs()[2])].tolist()
+    ids = episode.trajectory().token_ids[slice(*episode.trajectory().runs()[2])].tolist()
     assert model.family.image_token_id not in ids and ids.count(model.chat.end_of_turn_id) == 1
     assert "<|image_pad|><|im_end|>\ufffd\ufffd" in model.chat.tokenizer.decode(ids)
 
@@ -81,8 +83,8 @@ def test_tokens_and_an_image_are_added_together_or_not_at_all(spare, turns, imag
     limit = len(model.chat.tokenizer.encode(TURN)) + 1 + spare
     pictures = [noise(256, 256)]  # 64 tokens
     (episode,) = scripted(model, [[TURN, "7"]], tmp_path, f"rollout.max_new_tokens={limit}", pictures=pictures)
-    trajectory = episode.trajectory
-    assert (episode.turns, len(trajectory.images), trajectory.truncated) == (turns, images, turns == 1)
+    trajectory = episode.trajectory()
+    assert (len(episode.turns), len(trajectory.images), trajectory.truncated) == (turns, images, turns == 1)
     assert (trajectory.token_ids == model.family.image_token_id).sum() == 64 * images
     assert episode.response().tokens <= limit and trajectory.is_target[-1]
     assert episode.calls[0].failure == (None if images == 2 else "no_room")
@@ -92,31 +94,28 @@ def test_budgets_of_turns_images_and_one_turns_tokens(model, tmp_path):
     budgets = ("tools.max_turns=4", "rollout.max_images=3", "tools.max_turn_tokens=90")
     endless, wordy = scripted(model, [[TURN] * 9, ["zq" * 99]], tmp_path, *budgets)
     assert [call.failure for call in endless.calls] == [None, None, "no_room"]
-    assert (endless.turns, len(endless.trajectory.images), endless.trajectory.truncated) == (4, 3, True)
-    assert (wordy.trajectory.target_count, wordy.trajectory.truncated) == (90, True)
-    metrics = Player(recipe_for(model.folder, "tools.use=[rotate]")).describe([endless, wordy])
+    assert (len(endless.turns), len(endless.trajectory().images), endless.trajectory().truncated) == (4, 3, True)
+    assert (wordy.trajectory().target_count, wordy.trajectory().truncated) == (90, True)
+    metrics = tool_metrics([endless, wordy], ["rotate"])
     assert metrics.items() >= {"turns": 2.5, "tools/rotate/calls": 3, "tool_failures/no_room": 1}.items()
 
 
 def test_images_stay_with_their_sample_and_later_calls_can_name_them(model, tmp_path):
     scripts = [["7"], [TURN, qwen("rotate", degrees=180, img_idx=1), "7"]]
     first, second = scripted(model, scripts, tmp_path, pictures=[noise(64, 64), noise(128, 32)])
-    assert [span.image.grid for span in first.trajectory.images] == [(2, 2)]
-    original, _, last = (span.image.pixels for span in second.trajectory.images)
+    assert [span.image.grid for span in first.trajectory().images] == [(2, 2)]
+    original, _, last = (span.image.pixels for span in second.trajectory().images)
     assert np.array_equal(last, np.rot90(original, 3))
 
 
 def test_a_slow_tool_holds_up_only_its_own_episode(model, tmp_path):
-    class Signalling(dict):
-        def __setitem__(self, index, episodes):
-            super().__setitem__(index, episodes)
-            (tmp_path / "ended").touch()
-
     scripts, use = (
         [[qwen("wait_for", file=str(tmp_path / "ended")), "7"], [TURN, TURN, "7"]],
         "[rotate,tests.support.tools.wait_for]",
     )
-    slow, _ = scripted(model, scripts, tmp_path, f"tools.use={use}", "tools.concurrency=1", finished=Signalling())
+    slow, _ = scripted(
+        model, scripts, tmp_path, f"tools.use={use}", "tools.concurrency=1", finished=(tmp_path / "ended").touch
+    )
     assert slow.response().messages[1] == {"role": "tool", "content": "there"}
 
 
@@ -128,7 +127,7 @@ def test_rewards_see_the_whole_openthinkimg_episode(model, tmp_path):
     assert response == "7" and [call["name"] for call in calls] == ["Rotate", "Terminate"]
     assert [message["content"] for message in messages] == [turns[0], "OBSERVATION:\nimg_2: ", turns[1]]
     assert '- Terminate: Give the final answer, which ends the task. Arguments: {"ans": "..."}' in (
-        model.chat.tokenizer.decode(episode.trajectory.token_ids)
+        model.chat.tokenizer.decode(episode.trajectory().token_ids)
     )
 
 
@@ -195,7 +194,7 @@ def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_
     with VllmProcess(recipe) if engine_name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
         refit(engine, recipe, weights_in(model.folder))
         groups = play(recipe, model, engine, pictures, tmp_path, answers=8, banned=banned, text=text)
-    trajectories = [episode.trajectory for group in groups for episode in group]
+    trajectories = [episode.trajectory() for group in groups for episode in group]
     assert all(len(each.runs()) == 6 and len(each.images) == 3 and len(each) > prompt_tokens for each in trajectories)
     assert len({each.token_ids.tobytes() for each in trajectories}) > len(trajectories) / 2
 

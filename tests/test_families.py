@@ -9,28 +9,27 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json, write_json
+from nemo_ext.inference.transformers_engine import TransformersEngine
 from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.models.writing import copy_side_files
-from nemo_ext.monitor.metrics import read_metrics
-from nemo_ext.rollout.transformers_engine import TransformersEngine
-from tests.support.batches import mixed_groups, mixed_prompts, noise, requests_for, write_rows
+from nemo_ext.run.monitor.metrics import read_metrics
+from tests.support.batches import answers_to, mixed_groups, mixed_prompts, noise, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say
 from tests.support.models import assert_same_weights, recipe_for, refit, roughen, weights_in
 from tests.support.parity import measure
 from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.reference import Reference, worst_gap
-from tests.support.vllm_process import VllmProcess, answers_to
+from tests.support.vllm_process import VllmProcess
 from tests.test_parity import COMMON, TEMPERATURE, assert_parity
 from tests.test_tools import action
 
@@ -105,9 +104,9 @@ def test_ids_and_pixels_equal_the_processors_and_its_own_files_load(other, tmp_p
 
 def train_around_a_checkpoint(trainer, worker, groups, folder, saves):
     if saves:
-        trainer.train(mini_batches(groups, worker.recipe), 1e-3)
+        trainer.train(worker.algorithm.annotate(groups), 1e-3)
     (worker.save if saves else worker.load)(folder)
-    norm = trainer.train(mini_batches(groups, worker.recipe), 1e-3)["train/grad_norm"]
+    norm = trainer.train(worker.algorithm.annotate(groups), 1e-3)["train/grad_norm"]
     return norm, whole_tensors(worker)
 
 

@@ -13,11 +13,11 @@ from functools import cache
 import psutil
 import pytest
 
-from nemo_ext.cluster.hangs import describe_hang
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.train import Training
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.train import Training
+from nemo_ext.runtime.hangs import describe_hang
 from tests.support.batches import noise, write_rows
 from tests.support.command import Command, nemo_ext
 from tests.support.models import assert_same_weights, roughen, weights_in
@@ -189,8 +189,8 @@ def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
 def test_the_rank_that_is_not_waiting_comes_first_in_the_diagnosis(tmp_path):
     logs = {}
     for rank, (file, function) in enumerate([("torch/distributed/c10d.py", "all_reduce")] * 2 + [("mine.py", "spin")]):
-        earlier = 'Thread 0x1\n  File "cluster/actors.py", line 1 in long_ago\n'
-        dump = f'Thread 0x1\n  File "{file}", line 7 in {function}\n  File "cluster/actors.py", line 9 in call\n'
+        earlier = 'Thread 0x1\n  File "runtime/actors.py", line 1 in long_ago\n'
+        dump = f'Thread 0x1\n  File "{file}", line 7 in {function}\n  File "runtime/actors.py", line 9 in call\n'
         (tmp_path / str(rank)).write_text(earlier + dump)
         logs[f"rank {rank}"] = (tmp_path / str(rank), len(earlier))
     assert "rank 2 is in spin (mine.py:7); rank 0 (like 1 more) waits for the others" in describe_hang(logs)

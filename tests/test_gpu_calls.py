@@ -1,18 +1,22 @@
 """Calls that only a GPU can complete, bound to the pinned libraries' real signatures and sources."""
 
+import asyncio
 import shutil
 from unittest import mock
 
 import pytest
 import torch
 
-from nemo_ext.cluster.actors import Slot
-from nemo_ext.cluster.placement import replica_slots
-from nemo_ext.cluster.sampler import Sampler
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.rollout import Rollout
+from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Place, local_pieces
+from nemo_ext.runtime.actors import Slot
+from nemo_ext.runtime.handles import Call
+from nemo_ext.runtime.placement import replica_slots
+from nemo_ext.sync.weight_sync import SharedGpuMemory
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
 
@@ -59,16 +63,26 @@ def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
     assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
 
 
-def test_colocated_sides_never_hold_memory_together(monkeypatch):
-    monkeypatch.setattr("nemo_ext.cluster.sampler.results", lambda calls: None)
-    calls = mock.Mock()
-    calls.ranks.call.return_value = [[7]]
-    sampler = Sampler(
-        mock.Mock(engines=[calls.engine], ranks=calls.ranks), load_recipe("tiny-grpo", ["rollout.engine=vllm"])
-    )
-    sampler.refit(1)
-    sampler.hand_back()
-    assert [call.args for call in calls.mock_calls if call.args] == [
+def test_colocated_sides_never_hold_memory_together():
+    calls = []
+
+    def submit(method, *args):
+        calls.append((method.__name__, *args))
+        call = Call()
+        call.set_result([7])
+        return call
+
+    replica = mock.Mock(engine=mock.Mock(submit=submit))
+    trainer = mock.Mock(weight_version=1, ranks=mock.Mock(call=lambda method: [submit(method).result()]))
+
+    async def take_turns():
+        async with SharedGpuMemory(trainer, Router([replica], Rollout()), None, 0) as weights:
+            await weights.publish()
+            async with weights.training():
+                calls.append("train")
+
+    asyncio.run(take_turns())
+    assert calls == [
         ("park_optimizer",),
         ("wake_up", "weights"),
         ("refit",),
@@ -77,6 +91,7 @@ def test_colocated_sides_never_hold_memory_together(monkeypatch):
         ("commit", 1, [7]),
         ("sleep",),
         ("unpark",),
+        "train",
     ]
 
 
@@ -93,4 +108,5 @@ def test_replicas_take_consecutive_gpus(overrides, ranks, replicas, model):
     layout = plan_layout(recipe, model.shape)
     slots = [Slot(node, "", ("0", "1"), index) for node in "ab" for index in range(2)]
     assert layout.ranks == ranks
-    assert [[f"{slot.node}{slot.index}" for slot in own] for own in replica_slots(recipe, layout, slots)] == replicas
+    placed = replica_slots(layout, slots, recipe.rollout.placement == "separate")
+    assert [[f"{slot.node}{slot.index}" for slot in own] for own in placed] == replicas

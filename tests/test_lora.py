@@ -9,13 +9,12 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.checkpoints.export import export_checkpoint
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.checkpoints.export import export_checkpoint
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import mixed_groups
 from tests.support.command import nemo_ext
 from tests.support.marks import on_one_gpu
@@ -29,11 +28,11 @@ ALL = "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.recompute=t
 
 def after_one_update(trainer, worker, groups, folder):
     """B starts at zero, which would leave A without a gradient."""
-    trainer.train(mini_batches(groups, worker.recipe), lr=2e-2)
+    trainer.train(worker.algorithm.annotate(groups), lr=2e-2)
     for name, export in (("adapter", worker.export_adapter), ("merged", worker.export)):
         (folder / name).mkdir(exist_ok=True)
         export(folder / name)
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     trajectories = [item.trajectory for item in items]
     scores = [np.concatenate(trainer.logprobs(trajectories, trainer.distribution, reference=off)) for off in (0, 1)]
     grads = gradients(trainer, worker, items, worker.adapters.table)

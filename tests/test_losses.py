@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.config.algorithm import Algorithm
-from nemo_ext.policy.trainer import Trainer
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.trainer.trainer import Trainer
 from tests.support.batches import mixed_groups
 from tests.support.models import recipe_for
 from tests.support.ranks import gradients, on_ranks
@@ -91,11 +90,12 @@ def batch(model):
 def every_case(trainer, worker, groups, olds):
     outcomes = {}
     for name, (settings, _, _) in CASES.items():
-        worker.recipe = worker.recipe.model_copy(update={"algorithm": Algorithm(**settings)})
+        worker.recipe = worker.recipe.model_copy(update={"algorithm": AlgorithmSettings(**settings)})
         trainer = Trainer(trainer.ranks, worker.recipe, worker.layout, worker.pretrained)
-        (items,) = mini_batches(groups, worker.recipe)
+        worker.algorithm = trainer.algorithm
+        (items,) = worker.algorithm.annotate(groups)
         for item, old in zip(items, olds, strict=True):
-            item.old_logprobs = old
+            item.columns["old_logprobs"] = old
         outcomes[name] = trainer.train([items], lr=0), gradients(trainer, worker, items)
     return outcomes
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
 from nemo_ext.errors import UserError
-from nemo_ext.monitor import dashboards
-from nemo_ext.monitor.report import write_report
-from nemo_ext.monitor.snapshots import Snapshots
+from nemo_ext.run.monitor import dashboards
+from nemo_ext.run.monitor.report import write_report
+from nemo_ext.run.monitor.snapshots import Snapshots
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, noise, prompt, write_rows
 from tests.support.models import recipe_for
@@ -69,7 +70,10 @@ def test_a_dashboard_that_hangs_holds_up_nothing(monkeypatch, caplog):
 def run(model, tmp_path):
     question = prompt(model, "<image>" + MARKUP, noise(64, 64))
     answers = [answered(question, model.chat.tokenizer.encode(text)) for text in (MARKUP, "plain")]
-    snapshots = Snapshots(tmp_path, recipe_for(model.folder), model.chat.tokenizer)
+    recipe = recipe_for(model.folder)
+    snapshots = Snapshots(
+        tmp_path, recipe.monitor, recipe.run.steps, algorithm_for(recipe.algorithm, 8), model.chat.tokenizer
+    )
     for step in (1, 2, 10, 20):
         snapshots.take(step, [TrajectoryGroup(MARKUP, answers, [0, 1])], np.arange(16).reshape(4, 4))
     snapshots.rewind(15)

@@ -4,10 +4,10 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.plan import make_plan
-from nemo_ext.jobs.setup import open_data
 from nemo_ext.nemo_rl import rewards
 from nemo_ext.nemo_rl.importing import import_recipe
+from nemo_ext.run.plan import make_plan
+from nemo_ext.run.setup import open_data
 from tests.support.batches import noise, write_rows
 from tests.support.command import nemo_ext
 from tests.support.without_ray import quick_nemo_ext

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.packing.context import context_shard
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, mixed_groups, noise, prompt
@@ -88,7 +87,7 @@ def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp
 
 
 def gradients_only(trainer, worker, groups):
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     images_by_rank = [sum(len(batch.pack.images) for batch in share) for share in trainer.micro_batches(items)]
     return images_by_rank, gradients(trainer, worker, items)
 
@@ -101,10 +100,10 @@ def test_an_image_on_one_data_parallel_rank_only_trains_the_tower(model, groups)
 
 
 def off_policy_gradients(trainer, worker, groups):
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     scored = trainer.logprobs([item.trajectory for item in items], trainer.distribution)
     for index, (item, logprobs) in enumerate(zip(items, scored, strict=True)):
-        item.old_logprobs = logprobs + np.random.default_rng(index).normal(0, 0.5, len(logprobs))
+        item.columns["old_logprobs"] = logprobs + np.random.default_rng(index).normal(0, 0.5, len(logprobs))
     return [batch.pack for batch in trainer.micro_batches(items)[0]], gradients(trainer, worker, items)
 
 

@@ -6,14 +6,13 @@ import shutil
 import pytest
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.loading import load_recipe, shipped_recipes
-from nemo_ext.jobs.plan import make_plan
-from nemo_ext.jobs.rehearse import shrink
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
-from nemo_ext.planning.activations import decoder_activations
-from nemo_ext.planning.memory import estimate_memory
+from nemo_ext.run.estimates.activations import decoder_activations
+from nemo_ext.run.estimates.memory import estimate_memory
+from nemo_ext.run.plan import make_plan
+from nemo_ext.run.rehearse import shrink
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain, write_rows
 from tests.support.command import nemo_ext
@@ -103,7 +102,7 @@ def saved_by_the_decoder(trainer, worker):
     worker.model.decoder.register_forward_pre_hook(lambda *_: hooks.__enter__())
     worker.model.decoder.register_forward_hook(lambda *_: hooks.__exit__())
     answers = [plain(range(20, 276), range(30 + index, 63 + index)) for index in range(8)]
-    metrics = trainer.train(mini_batches([TrajectoryGroup("", answers, list(range(8)))], worker.recipe), 0)
+    metrics = trainer.train(worker.algorithm.annotate([TrajectoryGroup("", answers, list(range(8)))]), 0)
     return storage_bytes(saved, but_not=weights), metrics["train/computed_tokens"]
 
 

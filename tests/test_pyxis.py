@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support import enroot as containers
 from tests.support.batches import noise, write_rows
 from tests.support.command import REPOSITORY

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.released.runs import RUNS
 from tests.released.surface import surface
 from tests.support.models import assert_same_weights, weights_in

@@ -9,13 +9,14 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Faults
+from nemo_ext.envs.rewards.arguments import Problem, Response
+from nemo_ext.envs.rewards.builtin import BUILT_IN, answer_format, exact_match
+from nemo_ext.envs.rewards.health import RewardHealth
+from nemo_ext.envs.rewards.pool import Rewards
+from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.errors import UserError
-from nemo_ext.experience.answering import Answered
-from nemo_ext.rewards.arguments import Problem, Response
-from nemo_ext.rewards.builtin import BUILT_IN, answer_format, exact_match
-from nemo_ext.rewards.health import RewardHealth
-from nemo_ext.rewards.pool import Rewards
-from nemo_ext.rewards.scores import Scores
+from nemo_ext.rollout.answering import Answered
+from nemo_ext.run.setup import open_rewards
 from tests.support.command import nemo_ext
 
 SUPPORT = "tests.support.rewards"
@@ -90,7 +91,7 @@ def scores_of(rewards, texts, row=None, timeout=30):
     )
     problem = Problem("file, row 4", "charts", "ab", row or {}, [{"role": "user", "content": "?"}], 8)
     before = set(psutil.Process().children(recursive=True))
-    with Rewards(recipe) as pool:
+    with Rewards(recipe.rewards, recipe.rollout) as pool:
         scores = pool.submit(problem, [Response(text, 1, False) for text in texts]).result(200)
     assert set(psutil.Process().children(recursive=True)) <= before
     return scores
@@ -155,7 +156,9 @@ def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward
         return Scores(np.array(values), np.ones((len(values), 2), bool), np.ones(2), failures=["why"])
 
     right, failed, wrong = [1, 0.5], [np.nan, 0.5], [0, 0.5]
-    group = Answered(mock.Mock(), list("abc"), scores(right, failed, wrong)).group()
+    group = Answered(
+        mock.Mock(), [mock.Mock(trajectory=name.lower) for name in "abc"], scores(right, failed, wrong)
+    ).group()
     assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])
     health = RewardHealth(["lively", "flat"], Faults())
     for _ in range(5):
@@ -171,7 +174,7 @@ def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward
 )
 def test_an_unusable_reward_is_refused_at_the_start(function, message):
     with pytest.raises(UserError, match=message):
-        Rewards(load_recipe("tiny-grpo", [f"rewards=['{function}']"]))
+        open_rewards(load_recipe("tiny-grpo", [f"rewards=['{function}']"]))
 
 
 @pytest.mark.slow

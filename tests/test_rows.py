@@ -21,12 +21,12 @@ from nemo_ext.data.records import to_sample
 from nemo_ext.data.tables import json_table
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.envs.rewards.builtin import BUILT_IN
 from nemo_ext.errors import UserError
-from nemo_ext.experience.recorded import RecordedGroups
-from nemo_ext.jobs import check_data as checking
-from nemo_ext.jobs.setup import open_data
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.rewards.builtin import BUILT_IN
+from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
+from nemo_ext.run import check_data as checking
+from nemo_ext.run.setup import open_data
 from tests.support.batches import noise, write_rows
 from tests.support.models import recipe_for
 from tests.support.without_ray import command_line, quick_nemo_ext, run_program
@@ -366,7 +366,9 @@ def test_bare_groups_are_read_however_long_the_first_line(name, groups, model, t
     monkeypatch.setattr(json_table, "_WINDOW", 24)
     group = [{"messages_and_choices": turns("?", reply), "reward": len(reply)} for reply in ("a", "bb", "ccc")]
     recipe = recipe_for(model.folder, "data.allow_training_without_logprobs=true")
-    recorded = RecordedGroups(str(write_rows(tmp_path / name, [group] * groups)), recipe, model)
+    recorded = RecordedGroups(
+        str(write_rows(tmp_path / name, [group] * groups)), GroupReader(model, recipe.data, recipe.algorithm)
+    )
     assert len(recorded) == groups and recorded.group(groups - 1).rewards == [1, 2, 3]
 
 

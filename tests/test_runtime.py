@@ -3,23 +3,24 @@
 import os
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.allocator import pin_exact_sizes
-from nemo_ext.cluster.actors import Actor, Supervision, results
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import RunError, UserError, WorkerFailure
+from nemo_ext.inference.vllm_options import Nodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.requirements import packages_for, require
-from nemo_ext.rollout.refit import Connection, WeightSender
-from nemo_ext.rollout.vllm_options import Nodes, vllm_arguments, vllm_environment
+from nemo_ext.runtime.actors import Actor, Supervision
+from nemo_ext.runtime.handles import results
+from nemo_ext.trainer.connection import Connection
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.sender import WeightSender
 from tests.support.batches import mixed_groups
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.models import recipe_for
@@ -65,20 +66,18 @@ def test_the_image_keeps_its_overrides_and_leaves_the_fabric_to_the_site():
 
 
 def place_eight_gpus_and_outlast_a_timeout(logs):
-    from nemo_ext.cluster import placement
-    from nemo_ext.ray_session import private_ray
+    from nemo_ext.runtime import placement
+    from nemo_ext.runtime.ray_session import private_ray
 
     recipe, supervision = load_recipe("tiny-grpo", ["cluster.gpus_per_node=8"]), Supervision(logs, 1, 60)
     with private_ray(Cluster()):
-        slots = placement._gpu_slots(recipe.cluster, placement._checked_nodes(recipe, supervision))
+        slots = placement.gpu_slots(recipe.cluster, placement.checked_nodes(recipe.cluster, [], supervision))
         assert [slot.gpus[slot.index] for slot in slots] == ["2", "3", "4", "5", "8", "9", "10", "11"]
         actor = Actor("slow disk", supervision)
-        results([actor.create("types:SimpleNamespace", {})])
-        for method in ("save", "update"):
-            results([actor.submit("__setattr__", method, time.sleep)])
-        results([actor.submit("save", 2)])
+        results([actor.create("tests.support.tools:SlowDisk", {})])
+        results([actor.submit(Rank.save, 2)])
         with pytest.raises(WorkerFailure, match="stuck"):
-            results([actor.submit("update", 2)])
+            results([actor.submit(Rank.update, 2)])
 
 
 def test_ranks_take_gpus_in_order_and_only_storage_gets_the_plans_time(tmp_path):
@@ -156,7 +155,7 @@ def errors_for_routes(trainer, worker, group, wrong_routes):
         routes[3, 2] = wrong
         damaged = replace(group, trajectories=[replace(group.trajectories[0], routes=routes)], rewards=[1])
         with pytest.raises(RunError) as error:
-            trainer.train(mini_batches([damaged], worker.recipe), 0)
+            trainer.train(worker.algorithm.annotate([damaged]), 0)
         messages.append(str(error.value))
     return messages
 

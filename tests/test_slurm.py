@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nemo_ext.cluster.slurm import Site, job_script, load_site, with_mounts_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.runtime.slurm import Site, job_script, load_site, with_mounts_for
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.slurm import running_slurm
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from nemo_ext.cluster.slurm import Site, job_script, load_site, with_warning_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
-from nemo_ext.jobs.job_environment import export_option, passed_variables
-from nemo_ext.jobs.job_folders import folders_holding, named_paths
-from nemo_ext.jobs.plan import make_plan
+from nemo_ext.run.job_environment import export_option, passed_variables
+from nemo_ext.run.job_folders import folders_holding, named_paths
+from nemo_ext.run.plan import make_plan
+from nemo_ext.runtime.slurm import Site, job_script, load_site, with_warning_for
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext
 

@@ -1,11 +1,11 @@
 """The client for OpenThinkIMG's tool server, alone and in a run that is then reported and evaluated."""
 
+import asyncio
 import base64
 import itertools
 import json
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,28 +13,33 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.coroutines import all_of
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.demo.model import write_demo_model
+from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.monitor.metrics import read_metrics
-from nemo_ext.monitor.report import write_report
-from nemo_ext.tools.toolbox import Toolbox
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.report import write_report
 from tests.support.batches import noise
 from tests.support.command import Command, nemo_ext
-from tests.support.episodes import make_it_say
+from tests.support.episodes import Turns, make_it_say
 from tests.support.tool_server import DROP, REPLIES, FakeToolServer
 from tests.test_tools import action
 
 POINT = action("point", image="img_1", param="the peak")
 
 
-def toolbox(server, tools=("Point",)):
-    return Toolbox(Tools(dialect="openthinkimg", server=str(server), server_tools=tools, timeout=3, server_reply_mb=1))
+def settings(server, tools=("Point",)):
+    return {"dialect": "openthinkimg", "server": str(server), "server_tools": tools, "timeout": 3, "server_reply_mb": 1}
+
+
+def toolbox(*args):
+    return Toolbox(Tools(**settings(*args)))
 
 
 def call(server):
-    return toolbox(server).react(POINT, [lambda: noise(40, 30)], False)
+    return Turns(**settings(server)).react(POINT, noise(40, 30))
 
 
 @pytest.mark.parametrize("name", REPLIES)
@@ -66,9 +71,9 @@ def test_a_worker_gets_few_calls_at_a_time_and_the_wait_for_a_slot_is_not_timed(
             waiting.pop()
         return {"text": "there"}
 
-    with FakeToolServer(tmp_path / "address.json", one_at_a_time) as server, ThreadPoolExecutor(64) as threads:
-        tools = toolbox(server.url)
-        reactions = list(threads.map(lambda _: tools.react(POINT, [lambda: noise(40, 30)], False), range(64)))
+    with FakeToolServer(tmp_path / "address.json", one_at_a_time) as server:
+        tools = Turns(**settings(server.url))
+        reactions = asyncio.run(all_of(tools.reacting(POINT, noise(40, 30)) for _ in range(64)))
     assert max(most) == 2 and [reaction.calls[0].failure for reaction in reactions] == [None] * 64
 
 

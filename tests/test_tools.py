@@ -1,10 +1,10 @@
 """Tools and dialects, one turn at a time."""
 
+import asyncio
 import gc
 import json
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.ImageDraw
@@ -16,11 +16,12 @@ from PIL import Image
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.records import to_sample
+from nemo_ext.envs.tools.builtin import BUILT_IN
+from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
-from nemo_ext.tools.builtin import BUILT_IN
-from nemo_ext.tools.toolbox import Toolbox
 from tests.support.batches import noise
 from tests.support.command import nemo_ext
+from tests.support.episodes import Turns
 
 OWN = "tests.support.tools"
 PICTURE = noise(200, 100)
@@ -36,7 +37,7 @@ def action(name, **arguments):
 
 
 def react(text, picture=PICTURE, **settings):
-    return Toolbox(Tools(**{"use": DRAWING} | settings)).react(text, [lambda: picture], False)
+    return Turns(**{"use": DRAWING} | settings).react(text, picture)
 
 
 def shown(reaction):
@@ -122,13 +123,13 @@ def test_a_failure_is_an_observation_and_a_record(dialect, text, kind):
 
 
 def state_of(toolbox):
-    return json.loads(toolbox.react(qwen("state"), [], False).observations[0][0])
+    return json.loads(toolbox.react(qwen("state")).observations[0][0])
 
 
 def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
-    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5))
+    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
     before = state_of(toolbox)
-    assert toolbox.react(qwen("misbehave", how="spin"), [], False).calls[0].failure == "timeout"
+    assert toolbox.react(qwen("misbehave", how="spin")).calls[0].failure == "timeout"
     deadline = time.monotonic() + 30
     while (now := state_of(toolbox))["threads"] > before["threads"]:
         assert time.monotonic() < deadline
@@ -137,9 +138,9 @@ def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
 
 @pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
 def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failure):
-    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5))
+    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
     first = state_of(toolbox)["process"]
-    assert toolbox.react(qwen("misbehave", how=how), [], False).calls[0].failure == failure
+    assert toolbox.react(qwen("misbehave", how=how)).calls[0].failure == failure
     second = state_of(toolbox)["process"]
     assert second != first and not psutil.pid_exists(first)
     del toolbox
@@ -149,14 +150,16 @@ def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failur
 
 @pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
 def test_the_calls_in_flight_beside_such_a_tool_do_not_fail(how, failure, tmp_path):
-    toolbox = Toolbox(Tools(use=[f"{OWN}:misbehave", f"{OWN}:meet"], timeout=2))
+    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:meet"], timeout=2)
     marks = [tmp_path / str(index) for index in range(3)]
-    with ThreadPoolExecutor(len(marks)) as threads:
-        sound = [threads.submit(toolbox.react, qwen("meet", file=str(mark)), [], False) for mark in marks]
+
+    async def calls():
+        sound = [asyncio.create_task(toolbox.reacting(qwen("meet", file=str(mark)))) for mark in marks]
         while not all(mark.exists() for mark in marks):
-            time.sleep(0.01)
-        assert toolbox.react(qwen("misbehave", how=how), [], False).calls[0].failure == failure
-        assert [call.result().calls[0].failure for call in sound] == [None] * 3
+            await asyncio.sleep(0.01)
+        return await asyncio.gather(toolbox.reacting(qwen("misbehave", how=how)), *sound)
+
+    assert [reaction.calls[0].failure for reaction in asyncio.run(calls())] == [failure, None, None, None]
 
 
 _VALUES = st.recursive(
@@ -207,7 +210,7 @@ def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
     [
         (["zom"], "unknown tool zom; use zoom, "),
         ([f"{__name__}:untyped"], "word must be a named parameter with a type"),
-        (["rotate", "nemo_ext.tools.builtin:rotate"], "two tools are named rotate"),
+        (["rotate", "nemo_ext.envs.tools.builtin:rotate"], "two tools are named rotate"),
         (["ocr"], "needs Tesseract"),
     ],
 )
@@ -222,12 +225,11 @@ def test_a_tool_can_use_the_runs_ray(tmp_path):
     (tmp_path / "mine.py").write_text("import ray\ndef ask(): return ray.get(ray.remote(lambda: 'from Ray').remote())")
     (tmp_path / "program.py").write_text("""
 from nemo_ext.config.schema import Cluster
-from nemo_ext.config.tools import Tools
-from nemo_ext.ray_session import private_ray
-from nemo_ext.tools.toolbox import Toolbox
+from nemo_ext.runtime.ray_session import private_ray
+from tests.support.episodes import Turns
 
 with private_ray(Cluster()):
-    toolbox = Toolbox(Tools(use=["mine.py:ask"]))
-    print(toolbox.react('<tool_call>{"name": "ask", "arguments": {}}</tool_call>', [], False))
+    toolbox = Turns(use=["mine.py:ask"])
+    print(toolbox.react('<tool_call>{"name": "ask", "arguments": {}}</tool_call>'))
 """)
     assert "from Ray" in nemo_ext(cwd=tmp_path, python=["program.py"])

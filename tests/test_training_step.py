@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, weights_in
@@ -18,7 +17,7 @@ LR = 1e-3
 
 
 def train_once(trainer, worker, groups):
-    metrics = trainer.train(mini_batches(groups, worker.recipe), LR)
+    metrics = trainer.train(worker.algorithm.annotate(groups), LR)
     return metrics, whole_tensors(worker)
 
 
@@ -89,7 +88,7 @@ def test_frozen_parts_stay_and_the_rest_moves(parts, is_frozen, model):
 
 
 def poisoned_then_clean(trainer, worker, groups):
-    batches = mini_batches(groups, worker.recipe)
+    batches = worker.algorithm.annotate(groups)
     batches[0][0].advantage = math.nan
     return trainer.train(batches, LR), whole_tensors(worker), train_once(trainer, worker, groups)
 
@@ -103,7 +102,7 @@ def test_a_non_finite_gradient_skips_the_update_and_is_counted(model):
 
 
 def all_equal(trainer, worker, groups):
-    batches = mini_batches([replace(group, rewards=[0.35] * 5) for group in groups], worker.recipe)
+    batches = worker.algorithm.annotate([replace(group, rewards=[0.35] * 5) for group in groups])
     return gradients(trainer, worker, batches[0]), trainer.train(batches, LR)
 
 
@@ -122,7 +121,7 @@ def count_passes(trainer, worker, groups):
     worker.model.vision.register_forward_pre_hook(
         lambda _, args, kwargs: seen.update(images=seen["images"] + len(kwargs["grid_thw"])), with_kwargs=True
     )
-    trainer.train(mini_batches(groups, worker.recipe), LR)
+    trainer.train(worker.algorithm.annotate(groups), LR)
     return seen
 
 
@@ -137,7 +136,7 @@ def three_steps(trainer, worker, groups, park):
     """The middle step has no image. With `park`, the trainer's memory is freed and restored between steps."""
     held = []
     for batch in (groups[:2], groups[2:3], groups[3:4]):
-        trainer.train(mini_batches(batch, worker.recipe), LR)
+        trainer.train(worker.algorithm.annotate(batch), LR)
         if park:
             worker.park_optimizer()
             whole_tensors(worker)  # a refit still reads the weights

@@ -3,22 +3,18 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from nemo_ext import Learner, UserError
-from nemo_ext.algorithms.batch import mini_batches
-from nemo_ext.checkpoints.store import list_checkpoints
+from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.experience.answering import Answered
-from nemo_ext.experience.recorded import to_group
-from nemo_ext.experience.rollouts import GroupRollouts
-from nemo_ext.monitor.metrics import read_metrics
 from nemo_ext.packing.planner import Planner
-from nemo_ext.rewards.scores import Scores
+from nemo_ext.rollout.recorded import GroupReader
+from nemo_ext.run.checkpoints.store import list_checkpoints
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import noise
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.reference import Reference
@@ -69,21 +65,26 @@ def group(model, tmp_path):
 
 def items_of(records, model, *overrides):
     recipe = recipe_for(model.folder, "data.trajectories=x", *overrides)
-    return mini_batches([to_group(records, "", recipe, model, ImageFinder([model.folder]))], recipe)[0]
+    group = GroupReader(model, recipe.data, recipe.algorithm).read(records, "", ImageFinder([model.folder]))
+    return algorithm_for(recipe.algorithm, 8).annotate([group])[0]
 
 
 def test_arts_advantages_weights_and_targets(group, model):
     first, history, second = items = items_of(group, model)
-    assert [item.advantage for item in items] == pytest.approx(np.array([0.5, 0.5, -0.5]) / (6**-0.5 + 1e-6))
-    assert [item.token_weight for item in items] == pytest.approx([1 / 16, 1 / 16, 1 / 4])
+    assert [item.columns["advantages"][0] for item in items] == pytest.approx(
+        np.array([0.5, 0.5, -0.5]) / (6**-0.5 + 1e-6)
+    )
+    assert [item.columns["loss_weights"][0] for item in items] == pytest.approx([1 / 16, 1 / 16, 1 / 4])
     assert second.trajectory.token_ids[second.trajectory.is_target].tolist() == [40, model.chat.end_of_turn_id]
     text = model.chat.tokenizer.decode(first.trajectory.token_ids)
     assert (
         model.chat.tokenizer.decode([40, 41]) + "<|im_end|>\n<|im_start|>user\nSure?<|im_end|>\n<|im_start|>assistant\n"
         in text
     )
-    assert first.trajectory.target_count == 4 and history.old_logprobs.tolist() == [-5] * 4
-    assert [item.advantage for item in items_of(group, model, "algorithm.normalize_advantages=false")] == [
+    assert first.trajectory.target_count == 4 and history.columns["old_logprobs"].tolist() == [-5] * 4
+    assert [
+        item.columns["advantages"][0] for item in items_of(group, model, "algorithm.normalize_advantages=false")
+    ] == [
         0.5,
         0.5,
         -0.5,
@@ -124,12 +125,14 @@ def test_the_python_api_trains_with_recorded_ratios_and_plain_turns_at_ratio_one
     reference, expected = Reference(model.folder), 0
     for item in items_of(group, model, *overrides):
         ratio = (
-            (reference.logprobs(item.trajectory, banned=model.banned_ids) - torch.tensor(item.old_logprobs))
+            (reference.logprobs(item.trajectory, banned=model.banned_ids) - torch.tensor(item.columns["old_logprobs"]))
             .exp()
             .nan_to_num(1)
         )
-        surrogate = torch.minimum(ratio * item.advantage, ratio.clamp(0.8, 1.2) * item.advantage)
-        expected -= surrogate.sum().item() / {True: 8, False: 4}[item.advantage > 0] / 3
+        surrogate = torch.minimum(
+            ratio * item.columns["advantages"][0], ratio.clamp(0.8, 1.2) * item.columns["advantages"][0]
+        )
+        expected -= surrogate.sum().item() / {True: 8, False: 4}[item.columns["advantages"][0] > 0] / 3
 
     def program():
         with Learner("tiny-grpo", *overrides) as learner:
@@ -161,19 +164,3 @@ def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_p
         == read_metrics(tmp_path / "live")[2]["train/grad_norm"]
         > 0
     )
-
-
-@pytest.mark.parametrize(("rounds", "batches", "kept"), [(8, 3, [1, 4]), (1, 2, [1]), (0, 1, [0, 1])])
-def test_dynamic_sampling_replaces_groups_whose_first_reward_is_flat(rounds, batches, kept, model_dir):
-    def answered(index):
-        scores = np.array([[0, 0.1], [index in (1, 4, 5), 0.2]])
-        return Answered(
-            mock.Mock(sample=mock.Mock(id=index)), ["a", "b"], Scores(scores, np.ones((2, 2), bool), np.ones(2))
-        )
-
-    answerer = mock.Mock(describe=lambda *_: {})
-    answerer.answer.side_effect = [[answered(index), answered(index + 1)] for index in (0, 2, 4)]
-    recipe = recipe_for(model_dir, f"algorithm.dynamic_sampling={rounds}", "algorithm.prompts_per_step=2")
-    groups = GroupRollouts(recipe, mock.MagicMock(), answerer, None)._sample(1, {})
-    assert [group.sample_id for group in groups] == kept
-    assert len({call.args[2] for call in answerer.answer.mock_calls}) == batches  # each with seeds of its own

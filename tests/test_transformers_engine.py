@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.rollout.engine import Sampling
-from nemo_ext.rollout.sampling import sample
-from nemo_ext.rollout.transformers_engine import TransformersEngine
-from tests.support.batches import mixed_prompts, requests_for
+from nemo_ext.inference.interface import Sampling
+from nemo_ext.inference.sampling import sample
+from nemo_ext.inference.transformers_engine import TransformersEngine
+from tests.support.batches import answers_to, mixed_prompts, requests_for
 from tests.support.models import recipe_for, refit, weights_in
 from tests.support.reference import Reference
 
@@ -25,32 +25,31 @@ def engine(model):
 def test_cached_decoding_equals_the_full_forward_pass(engine, model):
     reference, prompts = Reference(model.folder), mixed_prompts(model)
     requests = requests_for(model, [*prompts, prompts[0]])
-    finished = engine.advance(requests)
-    assert {answer.truncated for answers in finished.values() for answer in answers} == {True, False}
-    for request in requests:
-        for answer in finished[request.id]:
-            expected = reference.logprobs(request.prompt.extended(answer), 0.6, model.banned_ids)
-            assert np.abs(answer.logprobs - expected.detach().numpy()).max() < 1e-4
-            stops = np.flatnonzero(np.isin(answer.token_ids, request.sampling.stop_ids)).tolist()
-            assert stops == ([] if answer.truncated else [len(answer.token_ids) - 1])
-            assert answer.weights_version == 3
-            assert np.array_equal(np.sort(answer.routes), np.sort(reference.routes(request.prompt.extended(answer))))
+    answers = answers_to(engine, requests)
+    assert {answer.truncated for answer in answers} == {True, False}
+    for request, answer in zip(requests, answers, strict=True):
+        expected = reference.logprobs(answer, 0.6, model.banned_ids)
+        assert np.abs(answer.sampler_logprobs - expected.detach().numpy()).max() < 1e-4
+        stops = np.flatnonzero(np.isin(answer.token_ids[answer.is_target], request.sampling.stop_ids)).tolist()
+        assert stops == ([] if answer.truncated else [answer.target_count - 1])
+        assert set(answer.columns["weight_versions"]) == {3}
+        assert np.array_equal(np.sort(answer.routes), np.sort(reference.routes(answer)))
 
 
 def test_the_seed_alone_decides_an_answer(engine, model):
     prompts = mixed_prompts(model)
     requests = requests_for(model, [prompts[0], prompts[2], prompts[0]])
-    together = {id: [each.token_ids.tolist() for each in answers] for id, answers in engine.advance(requests).items()}
-    assert [each.token_ids.tolist() for each in engine.advance(requests[2:])[2]] == together[2] != together[0]
+    together = [each.token_ids.tolist() for each in answers_to(engine, requests)]
+    assert [each.token_ids.tolist() for each in answers_to(engine, requests[7:])] == together[7:] != together[1:3]
 
 
 def test_a_prompt_is_prefilled_once_for_its_group(engine, model):
-    (request,) = requests_for(model, mixed_prompts(model)[:1], answers=8)
-    sizes = []
-    hook = engine._decoder.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
-    engine.advance([replace(request, sampling=replace(request.sampling, max_new_tokens=3, stop_ids=()))])
+    requests = requests_for(model, mixed_prompts(model)[:1], answers=8)
+    sampling, sizes = replace(requests[0].sampling, max_new_tokens=3, stop_ids=()), []
+    hook = engine._passes.decoder.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
+    answers_to(engine, [replace(request, sampling=sampling) for request in requests])
     hook.remove()
-    assert sizes == [len(request.prompt), 8, 8]
+    assert sizes == [len(requests[0].prompt), 8, 8]
 
 
 @pytest.mark.parametrize(

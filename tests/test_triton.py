@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tests.support.ranks  # noqa: F401 - its fork server turns the interpreter on
-from nemo_ext.config.algorithm import Algorithm
-from nemo_ext.kernels import logprobs
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.models.kernels import logprobs
 from nemo_ext.selftest.loss import check_loss, loss_errors
 
 ON_GPU = torch.cuda.is_available()
@@ -43,7 +43,7 @@ def test_random_shapes_match_float64_gradients_included(seed, dtype, place, proc
     random = np.random.default_rng(seed)
     lengths = [1, *random.integers(1, 60, 7).tolist(), *[2100] * (seed == 1)]
     width, vocab = int(random.choice([24, 64, 100, 128])), int(random.integers(20, 500 if seed == 1 else 2600))
-    errors = process(in_small_slices, "triton", lengths, width, vocab, dtype, Algorithm(**ALGORITHMS[seed]))
+    errors = process(in_small_slices, "triton", lengths, width, vocab, dtype, AlgorithmSettings(**ALGORITHMS[seed]))
     print(errors)
     # From bf16 inputs the sums are still fp32. Only the gradients are rounded.
     assert all(e < (1e-2 if dtype == torch.bfloat16 and "gradient" in name else 1e-5) for name, e in errors.items())
@@ -60,7 +60,7 @@ def compiled_for_sm90():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from nemo_ext.kernels import triton_head, triton_loss
+    from nemo_ext.models.kernels import triton_head, triton_loss
 
     def build(kernel, types, constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}

@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 from nemo_ext.errors import RunError
-from nemo_ext.experience.agreement import unify_prompt_routes
+from nemo_ext.rollout.agreement import unify_prompt_routes
 from nemo_ext.trajectory import TrajectoryGroup
-from tests.support.batches import mixed_prompts, requests_for
+from tests.support.batches import answers_to, mixed_prompts, requests_for
 from tests.support.models import recipe_for, refit, roughen, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, relative_errors, worst_gap
 from tests.support.replay import replayed
-from tests.support.vllm_process import VllmProcess, answers_to
+from tests.support.vllm_process import VllmProcess
 
 # Smaller than one fused expert tensor, and than the embedding.
 VLLM = (
@@ -43,7 +43,7 @@ def test_log_probs_follow_the_recipe_alone_and_equal_transformers(engine, model)
     answers = answers_to(engine, requests)
     assert worst_gap(Reference(model.folder), answers, model.banned_ids) < 1e-4
     assert {answer.truncated for answer in answers} == {True, False}
-    assert {answer.weights_version for answer in answers} == {7}
+    assert {version for answer in answers for version in answer.columns["weight_versions"]} == {7}
     assert len({answer.token_ids.tobytes() for answer in answers}) == len(answers)
 
 
@@ -64,8 +64,9 @@ def test_the_same_image_gets_new_log_probs_after_a_refit(part, engine, model, tm
 
 def test_greedy_groups_are_whole(engine, model):
     refit(engine, engine.recipe, weights_in(model.folder))
-    (request,) = requests_for(model, mixed_prompts(model)[:1], answers=2)
-    first, second = answers_to(engine, [replace(request, sampling=replace(request.sampling, temperature=0))])
+    requests = requests_for(model, mixed_prompts(model)[:1], answers=2)
+    greedy = replace(requests[0].sampling, temperature=0)
+    first, second = answers_to(engine, [replace(request, sampling=greedy) for request in requests])
     assert np.array_equal(first.token_ids, second.token_ids)
 
 

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.stream import Stream
@@ -45,7 +44,7 @@ def train_and_count_images(trainer, worker, groups, remembers):
         mock.patch.object(family, "vision_inputs", autospec=True, side_effect=family.vision_inputs) as spy,
         mock.patch.object(type(worker.recipe), "remembers_images", remembers),
     ):
-        trainer.train(mini_batches(groups, worker.recipe), lr=1e-3)
+        trainer.train(worker.algorithm.annotate(groups), lr=1e-3)
     encoded = [None] * dist.get_world_size()
     dist.all_gather_object(encoded, [image.key for call in spy.call_args_list for image in call.args[2]])
     return encoded, whole_tensors(worker)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.algorithm import AlgorithmSettings
 
 _DEVIATION_FLOOR = 1e-6
 
 
-def group_advantages(rewards: Sequence[float], settings: Algorithm) -> np.ndarray:
+def group_advantages(rewards: Sequence[float], settings: AlgorithmSettings) -> np.ndarray:
     values = np.asarray(rewards, np.float64)
     if np.ptp(values) == 0:
         return np.zeros_like(values)  # exactly, so that the group can be skipped
@@ -22,7 +22,7 @@ def group_advantages(rewards: Sequence[float], settings: Algorithm) -> np.ndarra
     return advantages
 
 
-def standardized(values: np.ndarray, settings: Algorithm) -> np.ndarray:
+def standardized(values: np.ndarray, settings: AlgorithmSettings) -> np.ndarray:
     """Less their mean, over their population deviation: SPO's rule for a batch, and ART's for a group."""
     if np.ptp(values) == 0:
         return np.zeros_like(values)

@@ -36,7 +36,7 @@ def demo(
 ) -> None:
     """Teach a tiny model to name colours, on the CPU, in a few minutes."""
     require()
-    from nemo_ext.jobs.demo import run_demo
+    from nemo_ext.run.demo import run_demo
 
     result = run_demo(out, seed)
     print(f"\nAccuracy on {result.pictures} unseen pictures (chance is {result.chance:.2f})")
@@ -53,8 +53,8 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     with stopping.listening():
         with stopping.deferring():  # an import does not survive an interruption
             settings = load(recipe, overrides)
-            from nemo_ext.jobs.demo_assets import with_demo_assets
-            from nemo_ext.jobs.train import train
+            from nemo_ext.run.demo_assets import with_demo_assets
+            from nemo_ext.run.train import train
         stopping.stop_if_signalled()
         train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
 
@@ -68,8 +68,8 @@ def score(
 ) -> None:
     """Write the trainer's log-probs for each conversation's assistant turns."""
     settings = load(recipe, overrides).changed("data", train=None, validation=None)
-    from nemo_ext.jobs.demo_assets import with_demo_assets
-    from nemo_ext.jobs.score import score
+    from nemo_ext.run.demo_assets import with_demo_assets
+    from nemo_ext.run.score import score
 
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
@@ -85,7 +85,7 @@ def reward(
 ) -> None:
     """Score given answers with a recipe's rewards, without a model."""
     settings = load(recipe, overrides)
-    from nemo_ext.jobs.score_answers import score_answers
+    from nemo_ext.run.score_answers import score_answers
 
     summary = score_answers(settings, file, out)
     if summary.rewards:
@@ -109,8 +109,8 @@ def evaluate(
     """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
     settings = load(recipe, overrides).changed("data", train=None)
     from nemo_ext.cli.tables import show_evaluation
-    from nemo_ext.jobs.demo_assets import with_demo_assets
-    from nemo_ext.jobs.evaluate import choose_weights, evaluate
+    from nemo_ext.run.demo_assets import with_demo_assets
+    from nemo_ext.run.evaluate import choose_weights, evaluate
 
     run = Path(settings.run.dir).expanduser()
     settings, checkpoint = choose_weights(settings, checkpoint)
@@ -129,7 +129,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="By default RUN/report.html.")] = None,
 ) -> None:
     """Write one offline HTML page with a run's curves, timing, expert load and samples."""
-    from nemo_ext.monitor.report import write_report
+    from nemo_ext.run.monitor.report import write_report
 
     print(f"The report is in {write_report(run, out)}")
 
@@ -143,7 +143,7 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face model."""
     require()
-    from nemo_ext.checkpoints.export import export_checkpoint
+    from nemo_ext.run.checkpoints.export import export_checkpoint
 
     step = export_checkpoint(checkpoint, folder, adapter=adapter, base=base)
     print(f"The {'adapter' if adapter else 'model'} of step {step} is in {folder}")
@@ -154,7 +154,7 @@ def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False)
     """Check a recipe and estimate its memory, without a GPU or the weights."""
     settings = load(recipe, overrides)
     from nemo_ext.cli.tables import show_plan
-    from nemo_ext.jobs.plan import make_plan
+    from nemo_ext.run.plan import make_plan
 
     result = make_plan(settings)
     if as_json:
@@ -171,7 +171,7 @@ def rehearse(
 ) -> None:
     """Run a few steps of a cluster recipe on the CPU, with a tiny model and your own data and rewards."""
     settings = load(recipe, overrides)
-    from nemo_ext.jobs.rehearse import rehearse
+    from nemo_ext.run.rehearse import rehearse
 
     result = rehearse(settings, out)
     print("\nThe rehearsal passed. It changed:", *result.changes, sep="\n  ")
@@ -193,13 +193,13 @@ def submit(
 ) -> None:
     """Plan a recipe, fetch its model and data, and queue it on Slurm."""
     load(recipe, overrides)
-    from nemo_ext.cluster.slurm import load_site
+    from nemo_ext.runtime.slurm import load_site
 
     flags = {"account": account, "partition": partition, "qos": qos, "time": time}
     settings = load_site(site, flags | {"container": container, "mounts": mounts})
     os.environ.update(settings.env)  # before the hub's libraries read theirs, so that they fetch to where the job looks
     sys.path += filter(None, settings.env.get("PYTHONPATH", "").split(os.pathsep))
-    from nemo_ext.jobs.submit import submit
+    from nemo_ext.run.submit import submit
 
     print(submit(recipe, overrides or [], settings, dry_run))
 
@@ -230,7 +230,7 @@ def import_recipe(
     if out is not None and out.exists():
         raise UserError(f"{out} already exists; choose another --out")
     imported = import_recipe(file)
-    from nemo_ext.jobs.fit_imported import fit_to_its_gpus
+    from nemo_ext.run.fit_imported import fit_to_its_gpus
 
     fit_to_its_gpus(imported)
     print(imported.report(), file=sys.stderr)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_ext.jobs.plan import Plan
+from nemo_ext.run.plan import Plan
 from nemo_ext.selftest.check import Check
 
 

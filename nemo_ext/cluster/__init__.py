@@ -1,1 +1,1 @@
-"""Where processes run: Ray, and the placement of trainer ranks and engines."""
+"""Kept for job scripts, which run `python -m nemo_ext.cluster.node`."""

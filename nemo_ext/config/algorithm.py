@@ -17,7 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Algorithm(Section):
+class AlgorithmSettings(Section):
     name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "spo", "sft"] = "grpo"
     """Each name changes some of the defaults below; see [algorithms](algorithms.md)."""
     prompts_per_step: PositiveInt = 32
@@ -49,7 +49,7 @@ class Algorithm(Section):
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"
-    """Weigh the loss by the trainer's probability over the sampler's, for each token or each answer."""
+    """Weigh each token or answer by the trainer's probability over the sampler's. With staleness, `token`."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """Where that weight is truncated."""
     dynamic_sampling: NonNegativeInt = 0

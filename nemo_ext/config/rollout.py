@@ -33,8 +33,10 @@ class Rollout(Section):
     """Take turns with the trainer on its GPUs, or generate on others."""
     gpus: NonNegativeInt = 0
     """With `separate`, how many of the cluster's GPUs generate. The rest train."""
+    max_staleness: NonNegativeInt = 0
+    """Most steps between a token's weights and the step that trains on it; see [asynchrony](asynchrony.md)."""
     overlap: bool = False
-    """With `separate`, generate the next batch while training on this one. It is then one step stale."""
+    """With `separate`, generate just the next batch while training on this one. `max_staleness` goes further."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
     """The share of each GPU that vLLM takes."""
     replay_routes: bool = False
@@ -49,6 +51,11 @@ class Rollout(Section):
     """Seconds that one reward may take over one answer, or over a group if it takes one."""
     save: bool = False
     """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many batches may be in flight beyond the one that is trained on next."""
+        return self.max_staleness or int(self.overlap)
 
     @check_section(mode="after")
     def _samples_the_whole_distribution(self) -> Self:

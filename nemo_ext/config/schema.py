@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import model_validator as check_section
 
-from nemo_ext.config.algorithm import Algorithm
+from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data
 from nemo_ext.config.model import Model
 from nemo_ext.config.rewards import Reward
@@ -14,7 +14,7 @@ from nemo_ext.config.section import Fraction, Section
 from nemo_ext.config.tools import Tools
 
 
-class Run(Section):
+class RunSettings(Section):
     dir: str = Field(min_length=1)
     """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
     steps: NonNegativeInt = 100
@@ -152,12 +152,12 @@ class Monitoring(Section):
 class Recipe(Section):
     description: str = ""
     """One line for `nemo-ext recipes`."""
-    run: Run
+    run: RunSettings
     model: Model
     data: Data = Data()
     rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
     """Summed by weight. The first that applies to a row gives its accuracy."""
-    algorithm: Algorithm = Algorithm()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
     rollout: Rollout = Rollout()
     tools: Tools = Tools()
     validation: Validation = Validation()
@@ -195,11 +195,30 @@ class Recipe(Section):
         """Whether engine and trainer must each give up their memory while the other works."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
 
+    @property
+    def weight_transport(self) -> str:
+        """How a refit travels."""
+        if self.engine != "vllm" or not self.cluster.has_gpus:
+            return "host"
+        # NCCL cannot connect two processes on one GPU.
+        return "ipc" if self.rollout.placement == "colocated" else "nccl"
+
     @check_section(mode="before")
     @classmethod
     def _an_environment_rewards_by_default(cls, given: Any) -> Any:
         tools = given.get("tools") if isinstance(given, dict) else None
         return {"rewards": ["environment"]} | given if isinstance(tools, dict) and tools.get("environment") else given
+
+    @check_section(mode="before")
+    @classmethod
+    def _staleness_is_corrected_by_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        rollout, algorithm = given.get("rollout"), given.get("algorithm") or {}
+        is_stale = isinstance(rollout, dict) and rollout.get("max_staleness") not in (None, 0, "0")
+        if is_stale and isinstance(algorithm, dict):
+            return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
+        return given
 
     @check_section(mode="after")
     def _recorded_groups_have_a_loss(self) -> Self:
@@ -216,9 +235,9 @@ class Recipe(Section):
             "needs algorithm.importance_sampling=token or sequence, to correct for the stale weights": (
                 self.algorithm.importance_sampling == "none"
             ),
-            "cannot be used with SPO, whose next batch depends on this step's": self.algorithm.name == "spo",
+            "cannot be used with SPO, which takes rollout.max_staleness instead": self.algorithm.name == "spo",
         }
-        if self.rollout.overlap and self.engine and any(problems.values()):
+        if self.rollout.overlap and not self.rollout.max_staleness and self.engine and any(problems.values()):
             raise ValueError(f"rollout.overlap {', and '.join(text for text, holds in problems.items() if holds)}")
         return self
 

@@ -22,6 +22,10 @@ class Tools(Section):
     """Seconds that one call, or one step of an environment, may take."""
     concurrency: PositiveInt = 64
     """Calls of one tool, or steps of the environment, that run at the same time."""
+    workers: PositiveInt | None = None
+    """Processes that run the built-in tools, spread over the nodes. By default 4 on each node with GPUs, else 1."""
+    spread: bool = False
+    """Run your own tools or environment in those too. Each process then has its own copy of their state."""
     server: str | None = None
     """An OpenThinkIMG controller: its URL, or a JSON file that holds `controller_addr`."""
     server_tools: list[str] = []

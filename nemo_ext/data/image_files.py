@@ -58,7 +58,15 @@ class ImageFinder:
                 raise UserError(f"the image {location:.200} could be {found[0]} or {other}; set data.image_dir")
         return found[0]
 
+    def read(self, location: str | bytes) -> bytes:
+        """The image's file, undecoded."""
+        source = self.find(location)
+        if isinstance(source, str):
+            return _download(source)
+        return source.read_bytes() if isinstance(source, Path) else source
+
     def open(self, location: str | bytes) -> PIL.Image.Image:
+        """The image, decoded."""
         source = self.find(location)
         return decode_image(_download(source) if isinstance(source, str) else source)
 

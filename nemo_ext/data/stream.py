@@ -58,18 +58,13 @@ class Stream:
 
     def take(self, count: int) -> list[Example]:
         self.dataset.prepare(self._upcoming(count))
-        with self.rewinding_on_errors():
+        with self._rewinding_on_errors():
             examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
         self.dataset.prepare(self._upcoming(count))
         return examples
 
-    @property
-    def drawn(self) -> int:
-        """The usable rows that have been taken."""
-        return sum(self._drawn)
-
     @contextmanager
-    def rewinding_on_errors(self) -> Iterator[None]:
+    def _rewinding_on_errors(self) -> Iterator[None]:
         """Rows that were taken for a step that fails will be taken again."""
         before = self.state_dict()
         try:
@@ -103,4 +98,4 @@ class Stream:
         return {"positions": list(self._positions), "drawn": list(self._drawn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._positions, self._drawn = state["positions"], state["drawn"]
+        self._positions, self._drawn = list(state["positions"]), list(state["drawn"])

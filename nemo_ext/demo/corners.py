@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from nemo_ext.tools.builtin import zoom
-from nemo_ext.tools.dialects import Qwen
-from nemo_ext.tools.function import Frame
+from nemo_ext.envs.tools.builtin import zoom
+from nemo_ext.envs.tools.dialects import Qwen
+from nemo_ext.envs.tools.function import Frame
 
 _SIDE = 64  # of a corner; the recipe shows the whole picture at this size
 _Y, _X = np.indices((_SIDE, _SIDE))

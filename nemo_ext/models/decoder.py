@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from nemo_ext.config.layout import DecoderShape
-from nemo_ext.kernels.logprobs import HeadKernels, Softmax, target_logprobs
 from nemo_ext.models.family import Family
 from nemo_ext.models.inputs import Cut, ModelInputs
+from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
 from nemo_ext.models.layers import TreeParams, block_spec
 from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.errors import RunError
-from nemo_ext.kernels.attention import Segments
+from nemo_ext.models.kernels.attention import Segments
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import ImageShare, TowerMemory
 from nemo_ext.packing.context import context_shard

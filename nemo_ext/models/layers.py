@@ -22,8 +22,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nemo_ext.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 
 
 @dataclass

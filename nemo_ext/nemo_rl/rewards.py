@@ -2,10 +2,10 @@
 
 import math
 
-from nemo_ext.rewards.answers import last_boxed
-from nemo_ext.rewards.boxes import hull, intersection
-from nemo_ext.rewards.expressions import TooCostly, same_for_math_verify
-from nemo_ext.rewards.score import Score, gave_up
+from nemo_ext.envs.rewards.answers import last_boxed
+from nemo_ext.envs.rewards.boxes import hull, intersection
+from nemo_ext.envs.rewards.expressions import TooCostly, same_for_math_verify
+from nemo_ext.envs.rewards.score import Score, gave_up
 
 _LEAST_AREA = 1e-3
 

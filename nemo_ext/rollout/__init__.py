@@ -1,1 +1,1 @@
-"""Sampling: the engines, their refit, and the episodes that they generate."""
+"""Episodes, the buffer that gathers them into batches, and the other sources of groups."""

@@ -1,123 +1,153 @@
 """One attempt at a prompt: the policy's turns, and the observations between them. Ids are only ever appended."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
 
-from PIL.Image import Image as Picture
+import numpy as np
 
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.tools import Tools
 from nemo_ext.data.chat import ChatEncoder, printable
-from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import ImageRef, Message
-from nemo_ext.rewards.arguments import Response
-from nemo_ext.rollout.engine import Request, derive_seed
-from nemo_ext.tools.reaction import CallRecord, Content, Pictures, Reactor
-from nemo_ext.trajectory import Completion, ImageSpan
+from nemo_ext.envs.rewards.arguments import Response
+from nemo_ext.envs.tools.pictures import PictureSource, Shown
+from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor
+from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
+from nemo_ext.trajectory import Completion, Trajectory
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What all episodes of one occasion have in common."""
+    """What all episodes of training, or of validation, have in common."""
 
-    recipe: Recipe
     chat: ChatEncoder
-    max_new_tokens: int
+    sampling: Sampling  # its limit is the whole episode's
+    tools: Tools
+    max_images: int
 
-    @cached_property
-    def resize(self) -> ImageResizer:
-        return self.chat.require_resizer(self.recipe.data)
-
-    def turn_limit(self, room: int) -> int:
-        return min(room, self.recipe.tools.max_turn_tokens or room)
+    def sampling_for(self, room: int) -> Sampling:
+        """For one turn, with so many of the episode's tokens left."""
+        return replace(self.sampling, max_new_tokens=min(room, self.tools.max_turn_tokens or room))
 
 
 class Episode:
-    def __init__(self, first: Request, index: int, rules: Rules, reactor: Reactor | None, pictures: Pictures) -> None:
-        """Without a reactor it has one turn."""
-        self._first, self._index, self._rules = first, index, rules
-        self._reactor, self._pictures = reactor, list(pictures)
-        self.trajectory, self.turns = first.prompt, 0
+    """Its record. The coroutines below play it."""
+
+    def __init__(self, prompt: Trajectory, rules: Rules) -> None:
+        self.prompt, self.rules = prompt, rules
+        self.turns: list[Turn] = []
         self.calls: list[CallRecord] = []
+        self.answer = ""  # what the rewards judge
+        self.environment_reward = 0.0
+        self.truncated = False
+        self._observations: list[Trajectory] = []  # each follows the turn of its number
         self._messages: list[dict[str, str]] = []
-        self._answer, self._reward = "", 0.0
-
-    def advance(self, completion: Completion, next_id: int) -> Request | None:
-        """Takes a turn, and reacts to it. Returns the request for the next, unless the episode is over."""
-        chat = self._rules.chat
-        self.trajectory, self.turns = self.trajectory.extended(completion), self.turns + 1
-        spoken = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-        self._answer = chat.prefill + chat.tokenizer.decode(spoken.tolist())  # a template may have opened <think>
-        self._messages.append({"role": "assistant", "content": self._answer})
-        if self._reactor is None:
-            return None
-        is_last = self.turns == self._rules.recipe.tools.max_turns or completion.token_ids[-1] != chat.end_of_turn_id
-        reaction = self._reactor.react(self._answer, self._pictures, is_last)
-        self.calls += reaction.calls
-        self._reward += reaction.reward
-        if reaction.is_done:
-            self._answer = self._answer if reaction.answer is None else reaction.answer
-        elif not is_last and self._show(self._reactor, reaction.observations, reaction.calls):
-            return self._request(next_id)
-        else:
-            self.trajectory = replace(self.trajectory, truncated=True)
-        self._pictures.clear()
-        return None
-
-    def response(self) -> Response:
-        calls, is_truncated = [asdict(call) for call in self.calls], bool(self.trajectory.truncated)
-        token_ids = self.trajectory.token_ids[len(self._first.prompt) :]
-        return Response(self._answer, self._used, is_truncated, self._messages, calls, self._reward, token_ids)
 
     @property
-    def _used(self) -> int:
-        return len(self.trajectory) - len(self._first.prompt)
+    def parts(self) -> list[Completion]:
+        """All that was sampled."""
+        return [part for turn in self.turns for part in turn.parts]
 
-    def _show(self, reactor: Reactor, observations: Sequence[Content], calls: Sequence[CallRecord]) -> bool:
-        if self._append(reactor.role, observations):
-            return True
-        for call in calls:
-            call.failure = call.failure or "no_room"
-        return self._append(reactor.role, [reactor.refusal("there is no room for the result; answer now")])
+    @property
+    def sampled_tokens(self) -> int:
+        """Those that carry loss."""
+        return sum(len(part.token_ids) for part in self.parts)
 
-    def _append(self, role: str, observations: Sequence[Content]) -> bool:
+    @property
+    def room(self) -> int:
+        """The tokens that may still follow."""
+        return self.rules.sampling.max_new_tokens - self.sampled_tokens - sum(map(len, self._observations))
+
+    async def take_turn(self, inference: Inference, seed: Seed) -> Turn:
+        """Samples the policy's next turn. The seed is the episode's."""
+        if self.turns:
+            seed = Seed.of(seed.value, seed.index, len(self.turns))
+        history = replace(self._without_routes(), columns={}) if self.turns else self.prompt
+        turn = await inference.sample(history, self.rules.sampling_for(self.room), seed)
+        self.turns.append(turn)
+        self.truncated = bool(turn.truncated)
+        spoken, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
+        self.answer = chat.prefill + chat.tokenizer.decode(spoken.tolist())  # a template may have opened <think>
+        self._messages.append({"role": "assistant", "content": self.answer})
+        return turn
+
+    def observe(self, role: str, observations: Sequence[Content]) -> bool:
         """Tokens and images are added together or not at all, and only if the policy can still reply."""
-        room, parts = self._rules.max_new_tokens - self._used, [part for each in observations for part in each]
-        pictures = [part for part in parts if isinstance(part, Picture)]
-        if len(self.trajectory.images) + len(pictures) > self._rules.recipe.rollout.max_images:
+        parts = [part for content in observations for part in content]
+        images = [part.image for part in parts if isinstance(part, Shown)]
+        images_before = sum(len(each.images) for each in (self.prompt, *self._observations))
+        if images_before + len(images) > self.rules.max_images:
             return False
-        if sum(len(part) for part in parts if isinstance(part, str)) > room * LONGEST_TOKEN:
+        if sum(len(part) for part in parts if isinstance(part, str)) > self.room * LONGEST_TOKEN:
             return False
-        messages = [
-            Message(role, tuple(printable(part) if isinstance(part, str) else ImageRef(None) for part in content))
-            for content in observations
-        ]
-        context = self._rules.chat.continuation(messages, [self._rules.resize(picture) for picture in pictures])
-        if len(context) >= room:
+        messages = [_message(role, content) for content in observations]
+        context = self.rules.chat.continuation(messages, images)
+        if len(context) >= self.room:
             return False
-        self.trajectory = self.trajectory.followed_by(context)
-        self._pictures += [partial(_itself, _kept(*pair)) for pair in zip(pictures, context.images, strict=True)]
+        self._observations.append(context)
         self._messages += [{"role": role, "content": message.text} for message in messages]
         return True
 
-    def _request(self, request_id: int) -> Request:
-        limit = self._rules.turn_limit(self._rules.max_new_tokens - self._used)
-        return replace(
-            self._first,
-            id=request_id,
-            prompt=replace(self.trajectory, sampler_logprobs=None, routes=None),
-            answers=1,
-            seed=derive_seed(self._first.seed, self._index, self.turns),
-            sampling=replace(self._first.sampling, max_new_tokens=limit),
+    def trajectory(self) -> Trajectory:
+        """Built only when it is needed, since it copies the routes, which siblings and the journal share."""
+        routes = [each for part in self.parts for each in (part.shared_routes, part.routes) if each is not None]
+        joined = np.concatenate(routes) if routes else None
+        return replace(self._without_routes(), routes=joined, truncated=self.truncated)
+
+    def response(self) -> Response:
+        """As rewards see it."""
+        token_ids = self._without_routes().token_ids[len(self.prompt) :]
+        calls = [vars(call) for call in self.calls]
+        return Response(
+            self.answer, len(token_ids), self.truncated, self._messages, calls, self.environment_reward, token_ids
         )
 
+    def _without_routes(self) -> Trajectory:
+        trajectory = self.prompt
+        for number, turn in enumerate(self.turns):
+            for part in turn.parts:
+                trajectory = trajectory.extended(replace(part, routes=None, shared_routes=None))
+            if number < len(self._observations):
+                trajectory = trajectory.followed_by(self._observations[number])
+        return trajectory
 
-def _kept(picture: Picture, shown: ImageSpan) -> Picture:
-    """For later calls, a result keeps about twice the side that the model saw. Thousands are held at once."""
-    factor = max(picture.size) // (2 * max(shown.image.pixels.shape))
-    return picture.reduce(factor) if factor > 1 else picture
+
+async def answer_once(episode: Episode, inference: Inference, seed: Seed) -> Episode:
+    """An episode of one turn."""
+    await episode.take_turn(inference, seed)
+    return episode
 
 
-def _itself(picture: Picture) -> Picture:
-    return picture
+async def converse(
+    episode: Episode, inference: Inference, seed: Seed, reactor: Reactor, pictures: Sequence[PictureSource]
+) -> Episode:
+    """An episode with tools or an environment. `pictures` are the prompt's."""
+    rules, pictures = episode.rules, list(pictures)
+    while True:
+        turn = await episode.take_turn(inference, seed)
+        is_last = len(episode.turns) == rules.tools.max_turns or turn.token_ids[-1] != rules.chat.end_of_turn_id
+        reaction = await reactor.react(episode.answer, pictures, is_last)
+        episode.calls += reaction.calls
+        episode.environment_reward += reaction.reward
+        if reaction.is_done:
+            episode.answer = episode.answer if reaction.answer is None else reaction.answer
+            break
+        if is_last or not _show(episode, reactor, reaction, pictures):
+            episode.truncated = True
+            break
+    reactor.close()
+    return episode
+
+
+def _show(episode: Episode, reactor: Reactor, reaction: Reaction, pictures: list[PictureSource]) -> bool:
+    """Adds the observations and their pictures, or else word that they do not fit. False if even that does not."""
+    if episode.observe(reactor.role, reaction.observations):
+        pictures += [part.picture for content in reaction.observations for part in content if isinstance(part, Shown)]
+        return True
+    for call in reaction.calls:
+        call.failure = call.failure or "no_room"
+    return episode.observe(reactor.role, [reactor.refusal("there is no room for the result; answer now")])
+
+
+def _message(role: str, content: Content) -> Message:
+    return Message(role, tuple(printable(part) if isinstance(part, str) else ImageRef(None) for part in content))

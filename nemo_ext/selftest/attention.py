@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.kernels.attention import Segments, TransformerEngineAttention, flash, sdpa, tree_attention
+from nemo_ext.models.kernels.attention import Segments, TransformerEngineAttention, flash, sdpa, tree_attention
 from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
 from nemo_ext.selftest.check import Check, within

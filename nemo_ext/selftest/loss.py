@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from nemo_ext.algorithms.losses import Targets, compute_loss
-from nemo_ext.config.algorithm import Algorithm
-from nemo_ext.kernels.choice import loss_kernels
-from nemo_ext.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.models.kernels.choice import loss_kernels
+from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.selftest.check import Check, within
+from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
 
 _TEMPERATURE = 0.7
 
 
 def loss_errors(
-    name: str, lengths: list[int], width: int, vocab: int, dtype: torch.dtype, settings: Algorithm
+    name: str, lengths: list[int], width: int, vocab: int, dtype: torch.dtype, settings: AlgorithmSettings
 ) -> dict[str, float]:
     """Relative errors for answers of these lengths. The last tenth of the vocabulary is banned."""
     device, tokens, allowed = "cuda" if torch.cuda.is_available() else "cpu", sum(lengths), vocab - vocab // 10
@@ -28,11 +29,16 @@ def loss_errors(
     wanted = reference.log_prob(ids), reference.entropy()
     # Whole answers and single tokens drift, some of them past the clips.
     drift = 0.2 * torch.randn(len(lengths), device=device)[answer] + 0.3 * torch.randn(tokens, device=device)
-    columns = torch.rand(tokens, device=device), torch.randn(len(lengths), device=device)[answer]
-    targets = Targets(answer, *columns, old_logprobs=wanted[0].detach().float() + drift)
+    targets = {
+        ANSWER_INDEX: answer,
+        LOSS_WEIGHTS: torch.rand(tokens, device=device),
+        ADVANTAGES: torch.randn(len(lengths), device=device)[answer],
+        OLD_LOGPROBS: wanted[0].detach().float() + drift,
+    }
     kernels, softmax = loss_kernels(name), Softmax(_TEMPERATURE, torch.arange(allowed, vocab, device=device))
     got = target_logprobs(ours[0], ours[1], ids, softmax, kernels.head)
-    losses = compute_loss(*got, targets, settings, kernels.objective)[0], compute_loss(*wanted, targets, settings)[0]
+    algorithm = algorithm_for(settings, max(lengths))
+    losses = algorithm.loss(*got, targets, kernels.objective)[0], algorithm.loss(*wanted, targets)[0]
     for loss in losses:
         loss.backward()
 
@@ -53,7 +59,10 @@ def check_loss(part: str, name: str) -> Check:
     dtype, limit = (torch.bfloat16, 1e-2) if name == "triton" else (torch.float32, 1e-4)
     width, vocab = (2048, 151_936) if name == "triton" else (64, 5000)
     errors: dict[str, tuple[float, float]] = {}
-    for algorithm in (Algorithm(name="grpo", entropy_coef=0.1), Algorithm(name="gspo", clip_low=0.2, clip_high=0.2)):
+    for algorithm in (
+        AlgorithmSettings(name="grpo", entropy_coef=0.1),
+        AlgorithmSettings(name="gspo", clip_low=0.2, clip_high=0.2),
+    ):
         found = loss_errors(name, [1, 130, 1500, 47, 300], width, vocab, dtype, algorithm)
         errors[algorithm.name] = float(torch.tensor(list(found.values())).max()), limit
     return within(part, errors)

@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from nemo_ext.cluster.placement import start_workers
 from nemo_ext.config.schema import Recipe
-from nemo_ext.jobs.setup import open_model
-from nemo_ext.jobs.train import train
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.setup import open_model
+from nemo_ext.run.train import train
+from nemo_ext.run.workers import start_workers
 from nemo_ext.selftest.check import Check, within
 
 

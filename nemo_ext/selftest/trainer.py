@@ -11,13 +11,12 @@ import torch.distributed as dist
 import torch.multiprocessing
 import transformers
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.policy.collectives import check_collectives
-from nemo_ext.policy.in_process import trainer_in_this_process
 from nemo_ext.selftest.check import Check, within
+from nemo_ext.trainer.collectives import check_collectives
+from nemo_ext.trainer.in_process import trainer_in_this_process
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 
@@ -30,7 +29,7 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
     expected, expected_norm = _with_transformers(model, rows)  # first, before Megatron is adapted
     trainer = trainer_in_this_process(recipe, model)
     logprobs = np.concatenate(trainer.logprobs(rows, trainer.distribution))
-    norm = trainer.train(mini_batches([TrajectoryGroup("", rows)], recipe), lr=0)["train/grad_norm"]
+    norm = trainer.train(trainer.algorithm.annotate([TrajectoryGroup("", rows)]), lr=0)["train/grad_norm"]
     limit = 1e-4 if recipe.model.dtype == "float32" else 3e-2
     errors = {"log-probs": np.abs(logprobs - expected).mean(), "gradient norm": abs(norm / expected_norm - 1)}
     return within(part, {name: (error, limit) for name, error in errors.items()})

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_ext.algorithms.batch import mini_batches
 from nemo_ext.errors import RunError
 from nemo_ext.models.lora import AdapterTable
 from tests.image.stand_ins.binding import calls
@@ -98,9 +97,9 @@ def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, mo
 
 def adapt_then_measure(trainer, worker, groups, folder):
     """B starts at zero, which would leave A without a gradient."""
-    trainer.train(mini_batches(groups[:2], worker.recipe), lr=2e-2)
+    trainer.train(worker.algorithm.annotate(groups[:2]), lr=2e-2)
     worker.export_adapter(folder)
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     logprobs = trainer.logprobs([item.trajectory for item in items], trainer.distribution)
     return torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items, worker.adapters.table)
 
@@ -139,7 +138,7 @@ def master_weights(worker):
 
 def train_park_save_and_load(trainer, worker, groups, folder):
     def update(index):
-        return trainer.train(mini_batches(groups[index : index + 2], worker.recipe), LR)["train/grad_norm"]
+        return trainer.train(worker.algorithm.annotate(groups[index : index + 2]), LR)["train/grad_norm"]
 
     # torch's AdamW follows along on the same gradients.
     start = list(master_weights(worker))
@@ -167,7 +166,7 @@ def train_park_save_and_load(trainer, worker, groups, folder):
 
 def load_and_train(trainer, worker, groups, folder):
     worker.load(folder)
-    trainer.train(mini_batches(groups[2:4], worker.recipe), LR)
+    trainer.train(worker.algorithm.annotate(groups[2:4]), LR)
     return all_weights(worker)
 
 
@@ -200,7 +199,7 @@ def update_without_a_fused_kernel(trainer, worker, groups):
 
     tex.get_fused_attn_backend = lambda parameters: (tex.NVTE_Fused_Attn_Backend.NVTE_No_Backend, "refused")
     with pytest.raises(RunError) as error:
-        trainer.train(mini_batches(groups, worker.recipe), LR)
+        trainer.train(worker.algorithm.annotate(groups), LR)
     return str(error.value)
 
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.experience.recorded import RecordedGroups
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.monitor.metrics import read_metrics
+from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.parity import assert_gradients_within_the_bf16_bound
 from tests.support.reference import Reference
@@ -71,7 +71,9 @@ def test_the_first_gradient_on_geometry3k_is_transformers(algorithm, tiny_qwen_d
 
     recipe = load_recipe(name, [*overrides, "model.layers=local", "train.optimizer_offload=0"])
     model = Pretrained(tiny_qwen_dir)
-    recorded = RecordedGroups(str(min((tmp_path / "run" / "rollouts").glob("*.jsonl"))), recipe, model)
+    recorded = RecordedGroups(
+        str(min((tmp_path / "run" / "rollouts").glob("*.jsonl"))), GroupReader(model, recipe.data, recipe.algorithm)
+    )
     groups = [recorded.group(index) for index in range(len(recorded))]
     assert len(groups) == 4 and all(np.ptp(group.rewards) > 0 for group in groups)
     for group, line in zip(groups, problems.read_text().splitlines(), strict=False):

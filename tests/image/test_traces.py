@@ -7,7 +7,7 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.planning.memory import estimate_memory
+from nemo_ext.run.estimates.memory import estimate_memory
 from tests.image.tracing import trace
 
 RECIPE_30B, RECIPE_235B = "qwen3-vl-30b-a3b-grpo-geo3k", "qwen3-vl-235b-a22b-grpo-geo3k"
@@ -60,7 +60,7 @@ def test_the_plan_is_never_below_the_trace_and_within_a_tenth_of_it(name, stage,
 def test_a_tensor_left_on_the_cpu_fails_the_trace(qwen_dir, tmp_path):
     folder = model_folder(RECIPE_30B, qwen_dir, tmp_path / "model", layers=3)
     misplace = """
-import nemo_ext.policy.micro_batch as module
+import nemo_ext.trainer.micro_batch as module
 targets = module.MicroBatch.targets
 module.MicroBatch.targets = lambda batch, device: targets(batch, "cpu")
 """

@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
+from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.buckets import checksum
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
-from nemo_ext.policy.micro_batch import Distribution, MicroBatch
 from nemo_ext.quiet import quiet_libraries
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from tests.support.command import REPOSITORY
 
@@ -60,7 +60,9 @@ def full_pack(recipe, model, layout, answer_tokens):
         sampled = (random.integers(9000, size=answer_tokens) for _ in range(answers))
         completions = (Completion(ids, np.zeros(answer_tokens, np.float32), False, 0, routes) for ids in sampled)
         groups.append(TrajectoryGroup(str(index), list(map(prompt.extended, completions)), random.random(answers)))
-    (items,) = mini_batches(groups, recipe.changed("algorithm", mini_batches=1))
+    (items,) = algorithm_for(
+        recipe.changed("algorithm", mini_batches=1).algorithm, recipe.rollout.max_new_tokens
+    ).annotate(groups)
     planner = Planner(model.family.positions, limit, multiple=limit)  # padded, so that every pack has one shape
     assert limit % row_multiple(layout.tensor, layout.context) == 0
     [[pack]] = planner.plan([item.trajectory for item in items], [item.group for item in items])
@@ -72,14 +74,14 @@ def main():
     quiet_libraries()
     torch.cuda.is_available = lambda: False  # or libraries would ask the driver about it as they are imported
     import nemo_ext.bridge  # noqa: F401
-    from nemo_ext.policy.worker import PolicyWorker
+    from nemo_ext.trainer.megatron_rank import MegatronRank
     from tests.image.stand_ins import fake_cuda
 
     out, stage, name, *overrides = sys.argv[1:]
     recipe, stage = load_recipe(name, overrides), int(stage)
     model = Pretrained(recipe.model.path)
     layout = plan_layout(recipe, model.shape)
-    worker = PolicyWorker(recipe, layout, stage * layout.ranks // layout.pipeline, "cuda:0")
+    worker = MegatronRank(recipe, layout, stage * layout.ranks // layout.pipeline, "cuda:0")
     # The two extremes: nearly all images, and nearly all answers. A stage holds as many at once as there are after it.
     extremes = [full_pack(recipe, model, layout, tokens) for tokens in (2, recipe.rollout.max_new_tokens)]
     batches = [extremes[0]] * (layout.pipeline - stage) + [extremes[1]]

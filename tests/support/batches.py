@@ -1,13 +1,17 @@
 """Trajectories for tests."""
 
 import json
+from concurrent.futures import Future
+from functools import reduce
 
 import numpy as np
 import PIL.Image
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.records import to_sample
-from nemo_ext.rollout.engine import Request, Sampling, derive_seed
+from nemo_ext.inference.engine import Request
+from nemo_ext.inference.group_inference import GroupInference, PendingTurn
+from nemo_ext.inference.interface import Sampling, Seed, Turn
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 
@@ -64,4 +68,33 @@ def plain(context, targets, images=()):
 def requests_for(model, prompts, answers=3, max_new_tokens=40):
     # Many stop ids, so that answers end at different steps.
     sampling = Sampling(max_new_tokens, tuple(range(100, 112)), model.banned_ids, temperature=0.6)
-    return [Request(index, prompt, answers, derive_seed(index), sampling) for index, prompt in enumerate(prompts)]
+    return [
+        Request(number * answers + index, prompt, sampling, Seed(Seed.of(number).value, index))
+        for number, prompt in enumerate(prompts)
+        for index in range(answers)
+    ]
+
+
+class Sampled:
+    """Gathers an engine's outputs as the driver does."""
+
+    def __init__(self, requests):
+        group = GroupInference(None, {}, False)
+        self._pending = {request.id: PendingTurn(request, Turn(), group, Future()) for request in requests}
+
+    def add(self, progress):
+        for output in progress.outputs:
+            pending = self._pending[output.request]
+            pending.group.record(pending, output)
+
+    def finish(self, engine):
+        """Each answer as a whole trajectory."""
+        while not all(pending.turn.is_finished for pending in self._pending.values()):
+            self.add(engine.advance([]))
+        return [reduce(Trajectory.extended, each.turn.parts, each.asked.prompt) for each in self._pending.values()]
+
+
+def answers_to(engine, requests):
+    sampled = Sampled(requests)
+    sampled.add(engine.advance(requests))
+    return sampled.finish(engine)

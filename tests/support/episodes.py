@@ -1,65 +1,93 @@
 """Plays episodes without Ray: from a script, or on one engine."""
 
-from concurrent.futures import FIRST_COMPLETED, wait
+import asyncio
+from dataclasses import replace
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from nemo_ext.jobs.setup import open_data
-from nemo_ext.rollout.engine import Sampling
-from nemo_ext.rollout.playing import Player
-from nemo_ext.tools import builtin
-from nemo_ext.trajectory import Completion
+from nemo_ext.config.tools import Tools
+from nemo_ext.coroutines import all_of
+from nemo_ext.envs.tools import builtin
+from nemo_ext.envs.tools.pictures import KeptPicture
+from nemo_ext.envs.tools.pool import ToolPool
+from nemo_ext.envs.tools.reactors import Reactors, ToolReactor
+from nemo_ext.envs.tools.runner import RunnerSetup
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.inference.interface import Sampling, Seed, Turn
+from nemo_ext.inference.router import Router
+from nemo_ext.rollout.answering import play_group
+from nemo_ext.run.setup import open_data
+from nemo_ext.run.wiring import training_rules
+from nemo_ext.stored import InMemory
+from nemo_ext.trajectory import Completion, Image
 from tests.support.batches import write_rows
 from tests.support.models import weights_in
-
-
-class OnEngine:
-    def __init__(self, engine):
-        self._engine = engine
-
-    def generate(self, requests, later):
-        new, unfinished = list(requests), {}
-        while new or unfinished or later:
-            if new or unfinished:
-                unfinished |= {request.id: request for request in new}
-                for id, completions in self._engine.advance(new).items():
-                    yield unfinished.pop(id), completions
-            done = wait(later, 0 if unfinished else None, FIRST_COMPLETED).done
-            later -= done
-            new = [request for future in done if (request := future.result())]
+from tests.support.without_ray import LocalReplica, local_tool_pool
 
 
 class Scripted:
-    """Each group's episodes say the turns of their scripts, as text or as ids."""
+    """An `Inference` whose episodes say the turns of a script, as text or as ids."""
 
-    def __init__(self, chat, scripts):
-        self._chat, self._scripts, self.requests = chat, scripts, []
+    def __init__(self, chat, script):
+        self._chat, self._script = chat, script
 
-    def advance(self, requests):
-        self.requests += requests
-        return {request.id: [self._turn(request)] * request.answers for request in requests}
-
-    def _turn(self, request):
-        turn = self._scripts[request.group][len(request.prompt.runs()) // 2]
+    async def sample(self, prompt, sampling, seed):
+        turn = self._script[len(prompt.runs()) // 2]
         ids = [*(self._chat.tokenizer.encode(turn) if isinstance(turn, str) else turn), self._chat.end_of_turn_id]
-        kept = np.array(ids[: request.sampling.max_new_tokens])
-        return Completion(kept, np.zeros(len(kept), np.float32), len(kept) < len(ids), 0)
+        kept = np.array(ids[: sampling.max_new_tokens])
+        return Turn([Completion(kept, np.zeros(len(kept), np.float32), len(kept) < len(ids), 0)], True)
 
 
-def play(recipe, model, engine, pictures, folder, answers=1, banned=None, text="Look.", finished=None):
-    """A group of episodes for each picture."""
+def play(recipe, model, speaker, pictures, folder, answers=1, banned=None, text="Look.", finished=None):
+    """A group of episodes for each picture. The speaker is an engine, or a script for each group."""
     for index, picture in enumerate(pictures):
         picture.save(folder / f"{index}.png")
     rows = [{"problem": f"<image>{text}", "images": [f"{i}.png"], "answer": "7"} for i in range(len(pictures))]
     examples = open_data(str(write_rows(folder / "rows.jsonl", rows)), recipe, model).first_examples()
     sampling = Sampling(recipe.rollout.max_new_tokens, model.stop_ids, banned or model.banned_ids, 0.6)
-    groups = {} if finished is None else finished
-    Player(recipe).play(
-        OnEngine(engine), model.chat, examples, [answers] * len(rows), "1", sampling, groups.__setitem__
-    )
-    return [groups[index] for index in range(len(rows))]
+    rules = replace(training_rules(recipe, model), sampling=sampling)
+    reactors = Reactors(Toolbox(recipe.tools), local_tool_pool(recipe, model)) if recipe.tools.is_on else None
+
+    async def group(index, inference):
+        episodes = await play_group(examples[index], answers, inference, Seed.of(0, "1", index), rules, reactors)
+        if finished:
+            finished()
+        return episodes
+
+    async def groups():
+        if isinstance(speaker, list):
+            return await all_of(group(index, Scripted(model.chat, script)) for index, script in enumerate(speaker))
+        router = Router([LocalReplica("engine", lambda: speaker)], recipe.rollout)
+        router.resume(0)
+        return await all_of(group(index, router.open_group()) for index in range(len(examples)))
+
+    return asyncio.run(groups())
+
+
+class Unresized:
+    """A resizer that changes nothing."""
+
+    def __call__(self, picture):
+        return Image("", np.array(picture), (1, 1))
+
+
+class Turns:
+    """A recipe's tools, for one turn at a time. Pictures go in and come out as Pillow's."""
+
+    def __init__(self, **settings):
+        settings = Tools(**settings)
+        self._reactor = ToolReactor(Toolbox(settings), ToolPool(RunnerSetup(settings, Unresized(), 8, InMemory)))
+
+    def react(self, text, *pictures):
+        return asyncio.run(self.reacting(text, *pictures))
+
+    async def reacting(self, text, *pictures):
+        reaction = await self._reactor.react(text, [KeptPicture(InMemory(each)) for each in pictures], False)
+        for content in reaction.observations:
+            content[:] = [part if isinstance(part, str) else part.picture.open() for part in content]
+        return reaction
 
 
 class AlwaysLooking:

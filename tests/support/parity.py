@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from nemo_ext.algorithms.batch import mini_batches
 from tests.support.ranks import gradients
 
 
 def measure(trainer, worker, groups, export_to=None):
     """Log-probs and gradients, with sharing on and off."""
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     outcomes = []
     for share in (True, False):
         trainer.planner = replace(trainer.planner, share=share)

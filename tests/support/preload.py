@@ -11,7 +11,7 @@ for name in (
     "tests.support.site.sitecustomize",
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
-    "nemo_ext.policy.worker",
+    "nemo_ext.trainer.megatron_rank",
     "tests.support.ranks",
     "pytest",
 ):

@@ -14,7 +14,7 @@ import torch.multiprocessing
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.policy.trainer import Trainer
+from nemo_ext.trainer.trainer import Trainer
 
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
 _DEADLINE_SECONDS = 300
@@ -28,7 +28,7 @@ class EveryRankDrives:
 
     def call(self, method, *args):
         outcomes = [None] * dist.get_world_size()
-        dist.all_gather_object(outcomes, getattr(self.worker, method)(*args))
+        dist.all_gather_object(outcomes, getattr(self.worker, method.__name__)(*args))
         return outcomes
 
     def scatter(self, method, shares, share_of_rank, *args):
@@ -36,7 +36,7 @@ class EveryRankDrives:
 
 
 def _rank_main(rank, recipe, layout, folder, function, args, prepare):
-    from nemo_ext.policy.worker import PolicyWorker
+    from nemo_ext.trainer.megatron_rank import MegatronRank
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if not recipe.cluster.has_gpus:
@@ -44,7 +44,7 @@ def _rank_main(rank, recipe, layout, folder, function, args, prepare):
     torch.set_num_threads(1)
     if prepare:
         prepare()
-    worker = PolicyWorker(recipe, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
+    worker = MegatronRank(recipe, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
     worker.join(dist.FileStore(str(folder / "store"), layout.ranks))
     worker.build()
     outcome = function(Trainer(EveryRankDrives(worker), recipe, layout, worker.pretrained), worker, *args)
@@ -73,7 +73,7 @@ def on_ranks(recipe, function, *args, prepare=None):
 
 def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32, adapters=None):
     worker.optimizer.finish_gathering()
-    from nemo_ext.policy.shards import gather_buckets
+    from nemo_ext.trainer.shards import gather_buckets
 
     pieces = worker.model.pieces(adapters.rows if adapters else worker.pretrained.table, value_of)
     buckets = plan_buckets((adapters or worker.pretrained).tensor_shapes, dtype, 2**40)

@@ -19,7 +19,7 @@ def _force(routes, router, inputs, output):
 class Reference:
     def __init__(self, folder, dtype=torch.float32, replays=False):
         self.replays = replays
-        assert "nemo_ext.policy.cpu_adapter" not in sys.modules
+        assert "nemo_ext.compat.megatron_on_cpu" not in sys.modules
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
 

@@ -3,12 +3,11 @@
 import torch
 import torch.distributed as dist
 
-from nemo_ext.algorithms.batch import mini_batches
 from tests.support.ranks import gradients
 
 
 def replayed(trainer, worker, groups):
-    (items,) = mini_batches(groups, worker.recipe)
+    (items,) = worker.algorithm.annotate(groups)
     packs = [batch.pack for batch in trainer.micro_batches(items)[worker.layout.data_rank(worker.rank)]]
     seen = {layer: [] for layer in worker.model.decoder.layers}
     for layer, choices in seen.items():

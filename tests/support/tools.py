@@ -61,3 +61,7 @@ def wait_for(file: str):
     while not Path(file).exists():
         time.sleep(0.01)
     return "there"
+
+
+class SlowDisk:
+    save = update = staticmethod(time.sleep)

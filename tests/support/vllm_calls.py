@@ -5,7 +5,6 @@ import inspect
 import multiprocessing
 import os
 import queue
-import threading
 import types
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,10 +13,11 @@ from unittest import mock
 
 import torch
 
+from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.models.buckets import checksum, fill_buckets
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.rollout.refit import Connection
-from nemo_ext.rollout.vllm_options import Nodes, vllm_arguments
+from nemo_ext.runtime.handles import InProcess
+from nemo_ext.trainer.connection import Connection
 from tests.support.models import assert_same_weights, rows_from, weights_in
 
 TRANSFER = "vllm.distributed.weight_transfer"
@@ -42,30 +42,24 @@ class _Model(torch.nn.Module):
         return {name for name, _ in weights}
 
 
-class _DirectConnection(Connection):
-    """Calls what vLLM's worker would, on each engine at once."""
+class _VllmWorker:
+    """Calls on a transfer engine what vLLM's worker would."""
 
-    def _call(self, method, arguments):
-        def call(engine, args):
-            if method == "init_weight_transfer_engine":
-                engine.init_transfer_engine(engine.parse_init_info(*args))
-            else:
-                getattr(engine, method)(*args)
+    def __init__(self, engine):
+        self._engine = engine
 
-        threads = [threading.Thread(target=call, args=pair) for pair in zip(self.engines, arguments, strict=True)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    def init_weight_transfer_engine(self, init_info):
+        self._engine.init_transfer_engine(self._engine.parse_init_info(init_info))
 
-    def update_weights(self, update_info):
-        self._call("update_weights", [(update_info,)] * len(self.engines))
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
 
 
 def _refit(recipe, transport, patches):
     from vllm.config.weight_transfer import WeightTransferConfig
 
-    from nemo_ext.rollout import vllm_transfer
+    from nemo_ext.inference import vllm_receiver
+    from nemo_ext.trainer.vllm_sender import open_sender
 
     model, weights = Pretrained(recipe.model.path), weights_in(Path(recipe.model.path))
     plan, sent = model.buckets(recipe), []
@@ -87,12 +81,13 @@ def _refit(recipe, transport, patches):
             stack.enter_context(mock.patch(target, replacement))
         backend, create = (
             WeightTransferConfig(backend=f"nemo_ext_{transport}"),
-            vllm_transfer.WeightTransferEngineFactory.create_engine,
+            vllm_receiver.WeightTransferEngineFactory.create_engine,
         )
         engines = [create(backend, config, torch.device("cpu"), _Model()) for _ in range(2)]
         for engine in engines:
             engine.plan = plan, model.expert_tensors
-        vllm_transfer.open_sender(_DirectConnection(transport, engines, 1, "127.0.0.1"), 0, plan, stream).send_weights()
+        handles = [InProcess(_VllmWorker(engine)) for engine in engines]
+        open_sender(Connection(transport, handles, 1, "127.0.0.1"), 0, plan, stream).send_weights()
 
     for name in model.expert_tensors:
         prefix, _, kind = name.rpartition(".")
@@ -153,7 +148,7 @@ def gpu_arguments(recipe):
 def sleep_calls():
     import vllm
 
-    from nemo_ext.rollout.vllm_engine import VllmEngine
+    from nemo_ext.inference.vllm_engine import VllmEngine
 
     engine = VllmEngine.__new__(VllmEngine)
     engine._llm = mock.Mock()

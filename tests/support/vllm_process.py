@@ -5,13 +5,13 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-from nemo_ext.rollout.vllm_options import vllm_environment
+from nemo_ext.inference.vllm_options import vllm_environment
 
 _held = {}
 
 
 def _create(recipe):
-    from nemo_ext.rollout.vllm_engine import VllmEngine
+    from nemo_ext.inference.vllm_engine import VllmEngine
 
     _held["engine"] = VllmEngine(recipe)
 
@@ -41,11 +41,3 @@ class VllmProcess:
         for process in self._pool._processes.values():
             process.kill()
         self._pool.shutdown()
-
-
-def answers_to(engine, requests):
-    """Each answer as a whole trajectory."""
-    finished = engine.advance(requests)
-    while len(finished) < len(requests):
-        finished |= engine.advance([])
-    return [request.prompt.extended(answer) for request in requests for answer in finished[request.id]]

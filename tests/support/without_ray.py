@@ -7,50 +7,59 @@ import multiprocessing
 import os
 import sys
 import uuid
-from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
 import tests.support.ranks  # noqa: F401 - it sets up the fork server
+from nemo_ext.envs.tools.pool import ToolPool
+from nemo_ext.envs.tools.runner import RunnerSetup
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.runtime.handles import InProcess
+from nemo_ext.stored import InMemory
 
 _DEADLINE_SECONDS = 300
 
 
-class _Replica:
-    name = "engine 0"
+class LocalReplica:
+    """An engine in a thread of this process."""
 
-    def __init__(self, engine):
-        self._engine = engine
+    def __init__(self, name, make_engine):
+        self.name, self._make_engine = name, make_engine
+        self.restart()
 
     def is_alive(self):
         return True
 
-    def submit(self, method, *args):
-        call = Future()
-        call.deadline = 0  # it is done already
-        call.set_result(getattr(self._engine, method)(*args))
-        return call
+    def kill(self):
+        """A thread holds no GPU."""
+
+    def restart(self):
+        self.engine = InProcess(self._make_engine())
+
+
+def local_tool_pool(recipe, model):
+    return ToolPool(RunnerSetup(recipe.tools, model.chat.resizer(recipe.data), recipe.rollout.max_images, InMemory))
 
 
 def _workers(recipe, layout, logs, trains):
-    from nemo_ext.models.pretrained import Pretrained
-    from nemo_ext.policy.in_process import trainer_in_this_process
-    from nemo_ext.rollout.transformers_engine import TransformersEngine
+    from nemo_ext.inference.transformers_engine import TransformersEngine
+    from nemo_ext.run.workers import Workers
+    from nemo_ext.trainer.in_process import trainer_in_this_process
 
-    ranks, engines = trainer_in_this_process(recipe, Pretrained(recipe.model.path), trains).ranks, []
+    model = Pretrained(recipe.model.path)
+    workers = Workers(recipe, layout, model, trainer_in_this_process(recipe, model, trains).ranks, "127.0.0.1")
     if recipe.engine:
-        engine = TransformersEngine(recipe)
-        engine.transport = "host"  # it is its own connection
-        ranks.call("connect", engine)
-        engines.append(_Replica(engine))
-    return SimpleNamespace(ranks=ranks, engines=engines)
+        for index in range(layout.replicas):
+            workers.replicas.append(LocalReplica(f"engine {index}", lambda: TransformersEngine(recipe)))
+        workers.connect()
+        workers.tool_pool = local_tool_pool(recipe, model) if recipe.tools.is_on else None
+    return workers
 
 
 def _main(function, args, cwd, log):
-    from nemo_ext.cluster import placement
+    from nemo_ext.run import workers
 
     os.chdir(cwd)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
@@ -58,7 +67,7 @@ def _main(function, args, cwd, log):
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(file, stream)
-    placement.Workers, placement.ray_session = _workers, lambda *_: nullcontext()
+    workers.workers_on_ray, workers.ray_session = _workers, lambda *_: nullcontext()
     function(*args)
 
 

@@ -20,7 +20,7 @@ def use_stand_ins(worker_module):
     from tests.support.ranks import summed_gradients
 
     on_cpu.install()
-    backward = worker_module.PolicyWorker.backward
+    backward = worker_module.MegatronRank.backward
 
     def backward_and_record(worker, *args):
         report = backward(worker, *args)
@@ -30,10 +30,10 @@ def use_stand_ins(worker_module):
                 torch.save(gradients, os.environ["FIRST_GRADIENT"])
         return report
 
-    worker_module.PolicyWorker.backward = backward_and_record
+    worker_module.MegatronRank.backward = backward_and_record
 
 
-AFTER_IMPORT = {"nemo_ext.config.schema": accept_gpu_features, "nemo_ext.policy.worker": use_stand_ins}
+AFTER_IMPORT = {"nemo_ext.config.schema": accept_gpu_features, "nemo_ext.trainer.megatron_rank": use_stand_ins}
 
 
 class Patcher:

@@ -23,9 +23,10 @@ from torch.utils._python_dispatch import _disable_current_modes as with_real_ten
 from transformer_engine.pytorch.attention.dot_product_attention import utils as attention_utils
 from transformers.models.qwen3_vl_moe import modeling_qwen3_vl_moe
 
+from nemo_ext.compat import megatron_on_cpu
 from nemo_ext.models.qwen2_vl.family import Qwen2VL
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.policy import cpu_adapter, shards
+from nemo_ext.trainer import shards
 from tests.image.stand_ins import hollow_kernels
 from tests.image.stand_ins.binding import H100, replace_kernels
 from tests.image.stand_ins.meter import Meter
@@ -84,7 +85,9 @@ def _pretend_there_is_a_gpu():
 
     idle = ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all", "reset_peak_memory_stats")
     vars(torch.cuda).update(dict.fromkeys((*idle, "_lazy_init"), _nothing))
-    vars(torch.cuda).update(dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), cpu_adapter._Stream))
+    vars(torch.cuda).update(
+        dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), megatron_on_cpu._Stream)
+    )
     vars(torch.cuda).update(
         is_available=lambda: True,
         current_device=lambda: 0,

@@ -8,7 +8,7 @@ import transformer_engine.pytorch
 import transformer_engine_torch
 from transformer_engine.pytorch.triton import permutation
 
-from nemo_ext.policy import cpu_adapter
+from nemo_ext.compat import megatron_on_cpu
 from tests.image.stand_ins import leaf_kernels
 from tests.image.stand_ins.binding import H100, modules_of, replace_kernels
 
@@ -19,7 +19,7 @@ def install():
     """Call it before the rank joins the others."""
     replace_kernels(transformer_engine_torch, leaf_kernels.CUDA_KERNELS)
     replace_kernels(permutation, leaf_kernels.TRITON_KERNELS)
-    cpu_adapter.avoid_transformer_engine = lambda: None
+    megatron_on_cpu.avoid_transformer_engine = lambda: None
 
     real_canonicalize = transformer_engine.pytorch.utils.canonicalize_device
     for module in [*modules_of("transformer_engine"), sys.modules[_OFFLOADING]]:
@@ -46,8 +46,8 @@ def _looks_like_cuda(tensor):
 
 
 def _torch_with_an_h100():
-    without_cuda = cpu_adapter._torch_without_cuda()
-    cuda = cpu_adapter._stand_in(
+    without_cuda = megatron_on_cpu._torch_without_cuda()
+    cuda = megatron_on_cpu._stand_in(
         without_cuda.cuda,
         is_available=lambda: True,
         current_device=lambda: 0,
@@ -55,8 +55,8 @@ def _torch_with_an_h100():
         get_device_properties=lambda device=None: H100,
         get_device_capability=lambda device=None: (H100.major, H100.minor),
     )
-    factories = {name: _on_the_cpu(getattr(torch, name)) for name in cpu_adapter._FACTORIES}
-    return cpu_adapter._stand_in(without_cuda, cuda=cuda, **factories)
+    factories = {name: _on_the_cpu(getattr(torch, name)) for name in megatron_on_cpu._FACTORIES}
+    return megatron_on_cpu._stand_in(without_cuda, cuda=cuda, **factories)
 
 
 def _on_the_cpu(factory):

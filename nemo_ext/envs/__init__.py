@@ -1,0 +1,1 @@
+"""Rewards, tools and environments: all that answers the policy."""

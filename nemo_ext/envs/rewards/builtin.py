@@ -1,0 +1,220 @@
+"""The rewards that a recipe can name without an import path.
+
+Each finds the final answer, and then compares it by its kind. When it is unsure it scores 0: the policy learns to aim
+at whatever is wrongly rewarded.
+"""
+
+import operator
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+
+from nemo_ext.envs.rewards import boxes
+from nemo_ext.envs.rewards.answers import DOUBT, final_answer, plain, stated, true_answer
+from nemo_ext.envs.rewards.choices import chosen_letter
+from nemo_ext.envs.rewards.counts import first_count
+from nemo_ext.envs.rewards.expressions import TooCostly, same_expression
+from nemo_ext.envs.rewards.quantities import quantity, same_number, units_agree, with_units_spelt_out
+from nemo_ext.envs.rewards.score import gave_up
+
+_YEAR = re.compile(r"(?:1[5-9]|2[01])[0-9]{2}(?:\.0)?")
+_EQUALS = re.compile(r"=|≈|\\approx")
+# It has no operator, and no number but a subscript, an angle's or a function's argument.
+_NAME = re.compile(r"(?:(?:∠|\\angle) ?\d+|[a-z]\(\d+\)|_\w|_\{[^{}]*\}|[^\W\d_]|[\\{}()| ∠△'])*+")
+_WORDS_ALONE = re.compile(r"[^\W\dπ]++(?:[ '-]++[^\W\dπ]++)*+")
+_MOST_BOX_PAIRS = 40_000
+
+
+def exact_match(response: str, answer: str, ignore_case: bool = True, *, truncated: bool = False) -> float:
+    """The same text, but for white space."""
+    given = final_answer(response, truncated)
+    return float(given is not None and _same_text(given, true_answer(answer), ignore_case))
+
+
+def answer_format(response: str, think: bool = False, pattern: str | None = None) -> float:
+    """1 if the response ends in its only <answer> tag, after one <think> block if that is asked for."""
+    if pattern is not None:
+        return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
+    tags = ["<think>", "</think>"] * think + ["<answer>", "</answer>"]
+    shape = r"<think>.*</think>\s*<answer>.*</answer>" if think else r".*<answer>.*</answer>"
+    return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
+
+
+def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
+    """The same number, expression or words. A unit may be left out, but not changed."""
+    truth_text = _plain_truth(answer)
+    if not (given_text := _plain_answer(response, truncated, truth_text)):
+        return 0.0
+    if _same_text(given_text, truth_text, ignore_case=False):
+        return 1.0
+    given, truth = (
+        quantity(_without_its_name(given_text, truth_text)),
+        quantity(_without_its_name(truth_text, given_text)),
+    )
+    if given.number is not None and truth.number is not None:
+        if (given.unit, truth.unit) == ("%", None) and 0 < truth.number < 1:  # likely a share, which 0.05% is not
+            return float(given.number / 100 == truth.number)
+        return float(same_number(given, truth, operator.eq))
+    if not units_agree(given, truth):
+        return 0.0
+    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_a_sum(each.amount) for each in (given, truth)):
+        return float(_same_text(given.amount, truth.amount, ignore_case=True))
+    # Beside an expression, a percentage is a share.
+    given_amount, truth_amount = (
+        f"({each.amount})/100" if each.unit == "%" and other.unit is None and other.number is None else each.amount
+        for each, other in ((given, truth), (truth, given))
+    )
+    try:
+        return float(same_expression(given_amount, truth_amount))
+    except TooCostly:
+        return gave_up()
+
+
+def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, truncated: bool = False) -> float:
+    """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
+    if (truth := chosen_letter(plain(true_answer(answer)), letters)) is None:
+        raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
+    given = final_answer(response, truncated)
+    return float(given is not None and chosen_letter(plain(given), letters) == truth)
+
+
+def relaxed_match(
+    response: str, answer: str, tolerance: float = 0.05, chartqa: bool = False, *, truncated: bool = False
+) -> float:
+    """Numbers within the tolerance, years and words exactly, and lists item by item. `chartqa` is the paper's rule."""
+    if chartqa:
+        given = final_answer(response, truncated)
+        return float(given is not None and _chartqas_rule(given, true_answer(answer), tolerance))
+    truth = _plain_truth(answer)
+    if not (given := _plain_answer(response, truncated, truth)):
+        return 0.0
+    given_items, truth_items = [given], [truth]
+    if truth.startswith("[") and truth.endswith("]"):
+        given_items, truth_items = _items(given), _items(truth)
+    if len(given_items) != len(truth_items):
+        return 0.0
+    return float(all(_roughly_same(*pair, tolerance) for pair in zip(given_items, truth_items, strict=True)))
+
+
+def first_number(response: str, answer: str, *, truncated: bool = False) -> float:
+    """Lenient about the form: the first number anywhere in the final answer, in digits or in words."""
+    if (truth := first_count(plain(true_answer(answer)))) is None:
+        raise ValueError(f"the answer {answer:.60} is not a number")
+    given = final_answer(response, truncated)
+    return float(given is not None and first_count(plain(given)) == truth)
+
+
+def box_iou(
+    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+) -> float:
+    """From 0 to 1. A frame is the coordinate of the image's far edge."""
+    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.iou, unmatched=0.0)
+
+
+def box_giou(
+    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+) -> float:
+    """From -1 to 1. A response without a box gets -1, or giving none would beat a distant guess."""
+    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.giou, unmatched=-1.0)
+
+
+def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
+    """DAPO's penalty: 0 until the last `buffer` tokens of the limit (by default its last fifth), then down to -1."""
+    buffer = buffer or max(max_new_tokens // 5, 1)
+    return min((max_new_tokens - buffer - tokens) / buffer, 0.0)
+
+
+def from_environment(environment_reward: float) -> float:
+    """What the episode's environment gave."""
+    return environment_reward
+
+
+BUILT_IN: dict[str, Callable[..., float]] = {
+    "exact_match": exact_match,
+    "format": answer_format,
+    "math": math_match,
+    "multiple_choice": multiple_choice,
+    "relaxed_match": relaxed_match,
+    "first_number": first_number,
+    "box_iou": box_iou,
+    "box_giou": box_giou,
+    "overlong": overlong,
+    "environment": from_environment,
+}
+# Where a row accepts several answers, these score the best match.
+TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
+
+
+def _plain_truth(answer: str) -> str:
+    return plain(with_units_spelt_out(true_answer(answer)))
+
+
+def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
+    """Without the sentence round it, unless that sentence is the true answer."""
+    if (given := final_answer(response, truncated)) is None:
+        return None
+    given = plain(with_units_spelt_out(given))
+    return given if given.casefold() == truth.casefold() else stated(given)
+
+
+def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
+    # A file may store an accent apart from its letter, where a tokenizer joins the two.
+    given, truth = unicodedata.normalize("NFC", given), unicodedata.normalize("NFC", truth)
+    if ignore_case:
+        given, truth = given.casefold(), truth.casefold()
+    return given.split() == truth.split()
+
+
+def _without_its_name(text: str, other: str) -> str:
+    """The 80 of "x = 80" or "m∠ABC = 80", unless the other answer is an equation too."""
+    name, *value = _EQUALS.split(text, maxsplit=1)
+    is_a_name = value and len(name) < 40 and _NAME.fullmatch(name) and not DOUBT.search(name)
+    return value[0].strip() if is_a_name and "=" not in other else text
+
+
+def _is_a_sum(text: str) -> bool:
+    """Such as a - b, which has the characters of words."""
+    return "-" in text and all(len(word) < 3 for word in re.split("[ '-]+", text))
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip(" '\"") for item in text.removeprefix("[").removesuffix("]").split(",")]
+
+
+def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
+    def is_close(one: Decimal, other: Decimal) -> bool:
+        allowed = 0 if _YEAR.fullmatch(truth) else Decimal(str(tolerance))
+        return abs(one - other) <= allowed * abs(other)
+
+    return _same_text(given, truth, ignore_case=True) or same_number(quantity(given), quantity(truth), is_close)
+
+
+def _chartqas_rule(given: str, truth: str, tolerance: float) -> bool:
+    def number(text: str) -> float | None:
+        try:
+            return float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            return None
+
+    given_number, true_number = number(given), number(truth)
+    if given_number is None or not true_number:
+        return given.lower() == truth.lower()
+    return abs(given_number - true_number) / abs(true_number) <= tolerance
+
+
+def _match_boxes(
+    given: str | None, answer: str, frame: float, answer_frame: float, overlap: boxes.Overlap, unmatched: float
+) -> float:
+    stored = boxes.find_boxes(true_answer(answer))
+    if not stored or not all(map(boxes.area, stored)) or max(map(max, stored)) > 1.05 * answer_frame:
+        raise ValueError(
+            f"the answer {answer:.60} is not a box from 0 to {answer_frame:g}; see the option answer_frame"
+        )
+    if answer_frame >= 10 and max(map(max, stored)) <= 1.05:
+        raise ValueError(f"the answer {answer:.60} runs from 0 to 1, not to {answer_frame:g}; set answer_frame to 1")
+    truth = [tuple(value / answer_frame for value in box) for box in stored]
+    found = [tuple(value / frame for value in box) for box in boxes.find_boxes(given or "")]
+    if len(found) * len(truth) > max(_MOST_BOX_PAIRS, 4 * len(truth) ** 2):
+        return gave_up(unmatched)
+    return boxes.matched(found, truth, overlap, unmatched)

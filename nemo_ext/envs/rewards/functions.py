@@ -1,0 +1,108 @@
+"""Finds a recipe's reward function, and calls it with the arguments that it names."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nemo_ext.config.rewards import Reward
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.rewards.arguments import (
+    ANSWER_COLUMNS,
+    OURS,
+    PLURALS,
+    TEXT_ALIASES,
+    THEIRS,
+    TRLS,
+    VERLS,
+    Problem,
+    Response,
+    trls_arguments,
+)
+from nemo_ext.envs.rewards.builtin import BUILT_IN, TAKING_ANY_ANSWER
+from nemo_ext.errors import UserError
+from nemo_ext.user_code import load_object
+
+_ANSWERS = {"answer", "answers", "ground_truth", "ground_truths", "reward_input", "reward_inputs"}
+_FROM_THE_ROW = {"row", "extra_info", "extra_infos", *_ANSWERS} - {"answer", "answers"}
+_TOKEN_COUNTS = {"tokens", "completion_ids"}
+_SINGULARS = OURS | THEIRS
+
+
+class RewardFunction:
+    """It takes one answer at a time or, if its arguments are plurals, a whole group."""
+
+    def __init__(self, settings: Reward) -> None:
+        self.path, self._options, self._settings = settings.function, settings.options, settings
+        self._function = load_object(self.path + ":compute_score" * self.path.endswith(".py"), "reward", BUILT_IN)
+        self.name = settings.function.removesuffix(".py").replace(":", ".").replace("/", ".").rpartition(".")[2]
+        if hasattr(self._function, "step"):
+            from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment
+
+            self._function, self._options = NemoEnvironment(self._function, settings.options), {}
+        if not callable(self._function):
+            raise UserError(f"the reward {self.path} is not a function")
+        self.is_async = inspect.iscoroutinefunction(self._function)
+        self._read_signature(inspect.signature(self._function))
+
+    def _read_signature(self, signature: inspect.Signature) -> None:
+        parameters = [each for each in signature.parameters.values() if each.name not in self._options]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        names = {each.name for each in named}
+        required = {each.name for each in named if each.default is each.empty}
+
+        self._is_trls = "completions" in names and not names & {"response", *TEXT_ALIASES}
+        self.takes_groups = self._is_trls or bool(required & PLURALS.keys())
+        self._columns = required - set(TRLS) if self._is_trls else set()
+        self._wanted = names if self._is_trls else names & (PLURALS if self.takes_groups else _SINGULARS).keys()
+        if self._takes_any and not self.takes_groups and not names & {*TEXT_ALIASES, "reward_input"}:
+            self._wanted |= OURS.keys() - self._options.keys()
+        plural = "s" if self.takes_groups else ""
+        if self._takes_any and f"solution_str{plural}" in names:
+            self._wanted |= {name + plural for name in VERLS} - self._options.keys()
+        self._needs_answer = not self._is_trls and bool(required & _ANSWERS)
+        self._needs_row = self._is_trls or bool(self._wanted & _FROM_THE_ROW)
+        self.reads_environment = "environment_reward" in self._wanted
+        self.counts_tokens = bool(names & _TOKEN_COUNTS)
+        try:
+            signature.bind(**dict.fromkeys(self._wanted), **self._options)
+        except TypeError as error:
+            raise UserError(
+                f"the reward {self.path} cannot be called: {error}. It may take {', '.join(OURS)}, and its options; "
+                "docs/rewards.md lists the names from verl, TRL and EasyR1"
+            ) from None
+
+    def applies_to(self, source: str) -> bool:
+        """Whether it scores the rows of this source."""
+        return self._settings.sources is None or source in self._settings.sources
+
+    def require_arguments(self, sample: Sample) -> None:
+        """Raises if the row lacks something that the function cannot do without."""
+        if self._needs_answer and sample.answer is None:
+            raise UserError(f"the reward {self.name} needs an answer; see data.columns.answer")
+        for column in self._columns - sample.row.keys():
+            if column not in ANSWER_COLUMNS or sample.answer is None:
+                raise UserError(f"the reward {self.name} takes the column {column}, which the row does not have")
+
+    def needed_of(self, problem: Problem, responses: Sequence[Response]) -> tuple[Problem, Sequence[Response]]:
+        """What is worth sending to its process: a row can hold its images."""
+        if not self._is_trls:
+            responses = [replace(each, token_ids=()) if len(each.token_ids) else each for each in responses]
+        return problem if self._needs_row else replace(problem, row={}), responses
+
+    def __call__(self, problem: Problem, response: Response) -> Any:
+        """Whatever the function returns for one answer, a coroutine included."""
+        arguments = {name: _SINGULARS[name](problem, response) for name in self._wanted} | self._options
+        if problem.accepted and self._function in TAKING_ANY_ANSWER:
+            return max(self._function(**arguments | {"answer": answer}) for answer in problem.accepted)
+        return self._function(**arguments)
+
+    def call_on_group(self, problem: Problem, responses: Sequence[Response]) -> Any:
+        """Whatever the function returns for a group, a coroutine included."""
+        if self._is_trls:
+            offered = trls_arguments(problem, responses, self._settings.completions)
+            arguments = {name: value for name, value in offered.items() if self._takes_any or name in self._wanted}
+        else:
+            arguments = {name: [PLURALS[name](problem, response) for response in responses] for name in self._wanted}
+        return self._function(**arguments | self._options)

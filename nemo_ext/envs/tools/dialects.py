@@ -1,0 +1,171 @@
+"""How tools are described to the policy, how it writes a call, and how the result is shown."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from nemo_ext.data.limits import is_shallow
+from nemo_ext.data.sample import Message, Sample
+from nemo_ext.envs.tools.function import Tool
+from nemo_ext.envs.tools.reaction import Content, ToolFailure
+
+_MOST_CALLS = 8  # in one turn
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+class Dialect(ABC):
+    frame: int
+    role: str
+    names: ClassVar[dict[str, str]]  # for the built-in tools
+    always: tuple[str, ...] = ()
+
+    @abstractmethod
+    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample: ...
+
+    @abstractmethod
+    def calls(self, text: str) -> list[Call | ToolFailure]:
+        """Empty for a turn that is a final answer."""
+
+    @abstractmethod
+    def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
+        """The function's own arguments, and which of the episode's pictures is meant, counted from 0."""
+
+    @abstractmethod
+    def picture_name(self, index: int) -> str: ...
+
+    def observation(self, content: Content, pictures_before: int) -> Content:
+        return content
+
+
+class Qwen(Dialect):
+    frame, role = 1000, "tool"
+    names: ClassVar = {"zoom": "image_zoom_in_tool"}
+
+    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+        if sample.tools:
+            sample = sample.warned("the row's own tools are not shown: the recipe's take their place")
+        return replace(sample, tools=[self._schema(tool) for tool in tools])
+
+    @staticmethod
+    def _schema(tool: Tool) -> dict[str, Any]:
+        parameters = tool.schema
+        if tool.picture_parameter:
+            which = {"type": "integer", "default": 0, "description": "Which image, counting from 0"}
+            parameters = parameters | {"properties": parameters["properties"] | {"img_idx": which}}
+        return {
+            "type": "function",
+            "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+        }
+
+    def calls(self, text: str) -> list[Call | ToolFailure]:
+        blocks = [block.partition("</tool_call>") for block in text.split("<tool_call>")[1:]]
+        if len(blocks) > _MOST_CALLS:
+            return [ToolFailure("malformed", f"a turn may make at most {_MOST_CALLS} calls")]
+        unclosed = ToolFailure("malformed", "the call has no </tool_call>")
+        return [_as_call(_first_object(body)) if closing else unclosed for body, closing, _ in blocks]
+
+    def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
+        arguments = dict(call.arguments)
+        which = arguments.pop("img_idx", 0) if tool.picture_parameter else 0
+        if not re.fullmatch(r"[0-9]{1,4}(\.0)?", str(which)):
+            raise ToolFailure("bad_arguments", "img_idx must be a whole number, counting from 0")
+        return arguments, int(float(which))
+
+    def picture_name(self, index: int) -> str:
+        return f"img_idx {index}"
+
+
+class OpenThinkImg(Dialect):
+    frame, role, always = 100, "user", ("terminate",)
+    names: ClassVar = {
+        "zoom": "Zoom",
+        "rotate": "Rotate",
+        "horizontal_line": "DrawHorizontalLineByY",
+        "vertical_line": "DrawVerticalLineByX",
+        "mark_point": "MarkPoint",
+        "ocr": "OCR",
+        "terminate": "Terminate",
+    }
+    _RULES = (
+        "Work step by step. Write each turn as one JSON object:\n"
+        '{"thought": "...", "actions": [{"name": "...", "arguments": {...}}]}\n'
+        "Only the first action runs. Images are named img_1, img_2 and so on, in the order they appear. The actions:"
+    )
+    _PAIR = re.compile(r"""(\w+)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\[[^\]]*\]|[^\s,;>/]+))""")
+
+    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+        listing = "\n".join([self._RULES, *(f"- {t.name}: {t.description} Arguments: {self._usage(t)}" for t in tools)])
+        first, *others = sample.messages
+        if first.role == "system":
+            return replace(sample, messages=(replace(first, parts=(*first.parts, "\n\n" + listing)), *others))
+        return replace(sample, messages=(Message("system", (listing,)), *sample.messages))
+
+    @staticmethod
+    def _usage(tool: Tool) -> str:
+        names = tool.schema.get("required") or list(tool.schema["properties"])
+        if not tool.picture_parameter:
+            return json.dumps(dict.fromkeys(names, "..."))
+        param = "..." if names == ["param"] else " ".join(f"{name}=..." for name in names)
+        return json.dumps({"image": "img_1"} | ({"param": param} if param else {}))
+
+    def calls(self, text: str) -> list[Call | ToolFailure]:
+        turn = _first_object(text)
+        if turn is None or "actions" not in turn:
+            is_an_attempt = re.search("actions[\"']\\s*:", text)
+            return [ToolFailure("malformed", "the turn is not one valid JSON object")] if is_an_attempt else []
+        actions = turn["actions"] or []
+        return [_as_call(action) for action in (actions[:1] if isinstance(actions, list) else [actions])]
+
+    def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
+        arguments, fields = dict(call.arguments), tool.schema["properties"]
+        name = re.fullmatch(r"img_([1-9][0-9]{0,3})", str(arguments.pop("image", "img_1")).strip().lower())
+        if not name and tool.picture_parameter:
+            raise ToolFailure("bad_arguments", "image must be a name such as img_1")
+        if "param" not in fields and (param := arguments.pop("param", None)) not in (None, "") and fields:
+            # A line is often given a whole point, so names that the tool does not have are passed over.
+            pairs = {key: "".join(value) for key, *value in self._PAIR.findall(str(param)) if key in fields}
+            for key, value in (pairs or {next(iter(fields)): param}).items():
+                is_list = fields[key].get("type") == "array" and isinstance(value, str)
+                arguments[key] = re.findall(r"""[^\s,\[\]()"']+""", value) if is_list else value
+        return arguments, int(name[1]) - 1 if name else 0
+
+    def picture_name(self, index: int) -> str:
+        return f"img_{index + 1}"
+
+    def observation(self, content: Content, pictures_before: int) -> Content:
+        shown: Content = ["OBSERVATION:"]
+        for part in content:
+            if isinstance(part, str):
+                shown.append("\n" + part)
+            else:
+                shown += [f"\n{self.picture_name(pictures_before)}: ", part]
+                pictures_before += 1
+        return shown
+
+
+def _first_object(text: str) -> dict[str, Any] | None:
+    """Words or a code fence around it do no harm."""
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
+    except (ValueError, RecursionError):
+        return None
+
+
+def _as_call(value: Any) -> Call | ToolFailure:
+    if isinstance(value, dict) and isinstance(value.get("name"), str):
+        arguments = value.get("arguments") or {}
+        arguments = _first_object(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, dict) and is_shallow(arguments):
+            return Call(value["name"], arguments)
+    return ToolFailure("malformed", 'a call must be valid JSON: {"name": "...", "arguments": {...}}')
+
+
+DIALECTS: dict[str, Dialect] = {"qwen": Qwen(), "openthinkimg": OpenThinkImg()}

@@ -1,0 +1,62 @@
+"""A typed Python function as a tool: its signature gives the schema, and checks the policy's arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NewType, get_type_hints
+
+from PIL.Image import Image as Picture
+from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from nemo_ext.envs.tools.deadline import awaited
+from nemo_ext.envs.tools.reaction import ToolFailure
+from nemo_ext.errors import UserError
+
+# A parameter of this type gets the coordinate of a picture's far edge, which differs between dialects.
+Frame = NewType("Frame", int)
+_CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """They only repeat the names, in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    """Constructing it derives the schema."""
+
+    def __init__(self, name: str, function: Callable[..., Any], frame: int) -> None:
+        self.name, self.function = name, function
+        self.description = " ".join((inspect.getdoc(function) or "").replace("{frame}", str(frame)).split())
+        self.picture_parameter: str | None = None
+        self._supplied: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
+        try:
+            hints = get_type_hints(function, include_extras=True)
+            for key, parameter in inspect.signature(function).parameters.items():
+                if key not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                    raise TypeError(f"{parameter} must be a named parameter with a type")
+                if hints[key] is Frame:
+                    self._supplied[key] = frame
+                elif hints[key] is Picture and self.picture_parameter is None:
+                    self.picture_parameter = key
+                else:
+                    fields[key] = hints[key], ... if parameter.default is parameter.empty else parameter.default
+            self._arguments = create_model(name, __config__=_CHECKS, **fields)
+            self.schema = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        except (NameError, TypeError, ValueError, PydanticUserError) as error:
+            raise UserError(f"cannot derive a schema for the tool {name}: {str(error).splitlines()[0]}") from None
+        del self.schema["title"], self.schema["additionalProperties"]
+
+    def __call__(self, arguments: dict[str, Any], picture: Picture | None) -> Any:
+        """Checks the policy's arguments, and calls the function."""
+        try:
+            checked = dict(self._arguments.model_validate(arguments))
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc'])):.60}: {each['msg']}" for each in error.errors()[:3])
+            raise ToolFailure("bad_arguments", "; ".join(problems)) from None
+        if self.picture_parameter and picture:
+            checked[self.picture_parameter] = picture.copy()  # a group's episodes share the original
+        return awaited(self.function(**checked, **self._supplied))

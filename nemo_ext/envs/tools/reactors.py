@@ -1,0 +1,148 @@
+"""The two counterparts of an episode: the recipe's tools, or its environment."""
+
+import itertools
+from collections.abc import Sequence
+
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.tools import environment
+from nemo_ext.envs.tools.builtin import ocr, terminate
+from nemo_ext.envs.tools.deadline import as_failure
+from nemo_ext.envs.tools.dialects import Call
+from nemo_ext.envs.tools.function import Tool
+from nemo_ext.envs.tools.pictures import KeptPicture, PictureSource, Shown
+from nemo_ext.envs.tools.pool import Guard, Runner, ToolPool
+from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor, ToolFailure
+from nemo_ext.envs.tools.runner import ToolRunner
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.errors import UserError
+from nemo_ext.runtime.handles import result_of
+
+_session_numbers = itertools.count()
+
+
+class Reactors:
+    """Gives each episode its counterpart."""
+
+    def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
+        self.pool, self._settings = pool, toolbox.settings
+        self._tools = ToolReactor(toolbox, pool)
+        self._guard = Guard(f"The environment {self._settings.environment}", self._settings.concurrency)
+        self.names = toolbox.names or [environment.NAME]  # in metrics
+
+    def for_episode(self, sample: Sample) -> Reactor:
+        """Tools keep nothing between calls, so one reactor serves every episode."""
+        if self._settings.environment:
+            return EnvironmentReactor(sample, self.pool, self._guard, self._settings.spread)
+        return self._tools
+
+
+class ToolReactor:
+    """Answers the calls in a turn. `Reactor` documents its methods."""
+
+    def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
+        self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
+        self.role = self._dialect.role
+        self._guards = {name: Guard(f"The tool {name}", self._slots(name)) for name in toolbox.names}
+
+    async def react(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> Reaction:
+        is_thinking = text.rfind("<think>") > text.rfind("</think>")
+        calls = [] if is_thinking else self._dialect.calls(text.rpartition("</think>")[2])
+        reaction, shown = Reaction(is_done=not calls), len(pictures)
+        for call in calls:
+            record = CallRecord(None)
+            try:
+                if isinstance(call, ToolFailure):
+                    raise call
+                tool = self._toolbox.find(call.name)
+                record.name, record.arguments = tool.name, call.arguments
+                if tool.function is terminate:
+                    answer = tool(self._dialect.arguments(call, tool)[0], None)
+                    return Reaction(calls=[*reaction.calls, record], is_done=True, answer=answer)
+                if is_last_turn:
+                    continue  # its result would never be read
+                content = await self._run(tool, call, pictures)
+                reaction.observations.append(self._dialect.observation(content, shown))
+                shown += sum(isinstance(part, Shown) for part in content)
+            except ToolFailure as failure:
+                record.failure = failure.kind
+                reaction.observations.append(self.refusal(str(failure)))
+            reaction.calls.append(record)
+        return reaction
+
+    def refusal(self, reason: str) -> Content:
+        return self._dialect.observation([f"Error: {reason}"], 0)
+
+    def close(self) -> None:
+        """It holds nothing of an episode."""
+
+    async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Content:
+        arguments, which = self._dialect.arguments(call, tool)
+        if tool.picture_parameter and which >= len(pictures):
+            raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
+        guard = self._guards[tool.name]
+        async with guard.slots:
+            picture = await _kept(pictures[which], guard) if tool.picture_parameter else None
+            runner = self._pool.runner(self._may_spread(tool.name))
+            runner.load += 1
+            try:
+                outcome = await result_of(runner.handle.submit(ToolRunner.call, Call(tool.name, arguments), picture))
+            finally:
+                runner.load -= 1
+        return guard.checked(outcome).content
+
+    def _may_spread(self, name: str) -> bool:
+        settings = self._toolbox.settings
+        if name in self._toolbox.users_paths:
+            return settings.spread
+        return name not in settings.server_tools  # those only wait, and other nodes may not reach the server
+
+    def _slots(self, name: str) -> int:
+        settings = self._toolbox.settings
+        if name in settings.server_tools:
+            return min(settings.concurrency, settings.server_concurrency)
+        if self._toolbox.find(name).function is ocr:
+            return min(settings.concurrency, self._pool.cores)
+        return settings.concurrency
+
+
+class EnvironmentReactor:
+    """One episode of the environment, which stays with the runner that began it."""
+
+    role = "user"
+
+    def __init__(self, sample: Sample, pool: ToolPool, guard: Guard, may_spread: bool) -> None:
+        self._sample, self._pool, self._guard, self._may_spread = sample, pool, guard, may_spread
+        self._session = next(_session_numbers)
+        self._runner: Runner | None = None
+
+    async def react(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> Reaction:
+        try:
+            async with self._guard.slots:
+                runner = self._runner or await self._begin(pictures)
+                outcome = await result_of(runner.handle.submit(ToolRunner.step, self._session, text))
+            stepped = self._guard.checked(outcome)
+        except ToolFailure as failure:
+            return Reaction([self.refusal(str(failure))], [CallRecord(environment.NAME, failure=failure.kind)])
+        return Reaction([stepped.content], [CallRecord(environment.NAME)], stepped.is_done, reward=stepped.reward)
+
+    def refusal(self, reason: str) -> Content:
+        return [f"Error: {reason}"]
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.load -= 1
+            self._runner.handle.submit(ToolRunner.close_session, self._session)
+
+    async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
+        kept = [await _kept(picture, self._guard) for picture in pictures]
+        self._runner = self._pool.runner(self._may_spread)
+        self._runner.load += 1
+        await result_of(self._runner.handle.submit(ToolRunner.open_session, self._session, self._sample, kept))
+        return self._runner
+
+
+async def _kept(picture: PictureSource, guard: Guard) -> KeptPicture:
+    try:
+        return await picture.kept()
+    except (UserError, OSError) as error:  # its file has gone since the row was read
+        raise guard.reported(as_failure(error)) from None

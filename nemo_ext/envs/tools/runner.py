@@ -1,0 +1,117 @@
+"""Runs tool calls and environment steps, and makes their pictures ready for the model."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from PIL.Image import Image as Picture
+
+from nemo_ext.config.tools import Tools
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.tools.builtin import BUILT_IN
+from nemo_ext.envs.tools.deadline import within
+from nemo_ext.envs.tools.dialects import Call
+from nemo_ext.envs.tools.environment import Environment, EnvironmentSession
+from nemo_ext.envs.tools.pictures import KeptPicture, Shown
+from nemo_ext.envs.tools.process import ToolProcess
+from nemo_ext.envs.tools.reaction import Content, RawContent, ToolFailure, as_content
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.errors import UserError
+from nemo_ext.stored import Store
+
+
+@dataclass(frozen=True)
+class RunnerSetup:
+    """All that a runner needs, in whichever process."""
+
+    settings: Tools
+    resizer: ImageResizer | None  # None for a model that takes no images
+    max_images: int
+    store: Store
+    folder: str = field(default_factory=os.getcwd)
+    import_paths: list[str] = field(default_factory=lambda: list(sys.path))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call or a step gave."""
+
+    content: Content
+    reward: float = 0.0
+    is_done: bool = False
+
+
+class ToolRunner:
+    """Its methods block, and several threads may call them at once. A failure is returned, since it is a result."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        settings = setup.settings
+        self._setup, self._toolbox = setup, Toolbox(settings)
+        self._users_tools = ToolProcess(self._toolbox.users_paths, self._toolbox.dialect.frame, settings.timeout)
+        self._environment = Environment(settings) if settings.environment else None
+        self._sessions: dict[int, EnvironmentSession] = {}
+
+    def call(self, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
+        """The call has the function's own arguments."""
+        tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
+        try:
+            opened = within(seconds, picture.open) if picture else None
+            if tool.name in self._toolbox.users_paths:
+                content = self._users_tools.call(tool.name, call.arguments, opened)
+            else:
+                content = within(seconds, lambda: as_content(tool(call.arguments, opened)))
+        except ToolFailure as failure:
+            return failure
+        return Outcome(self._shown(content))
+
+    def open_session(self, session: int, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
+        """Begins an episode of the environment."""
+        assert self._environment is not None
+        self._sessions[session] = EnvironmentSession(self._environment, sample, pictures)
+
+    def step(self, session: int, text: str) -> Outcome | ToolFailure:
+        """The environment's reply to a turn."""
+        try:
+            content, reward, is_done = self._sessions[session].step(text, self._setup.settings.timeout)
+        except ToolFailure as failure:
+            return failure
+        if is_done:  # the last observation is never read
+            return Outcome([], reward, is_done)
+        return Outcome(self._shown(content), reward)
+
+    def close_session(self, session: int) -> None:
+        """Lets its instance and its thread go."""
+        del self._sessions[session]
+
+    def _shown(self, content: RawContent) -> Content:
+        """Pictures after the first too many are left out, since the episode will refuse the whole anyway."""
+        shown: Content = []
+        pictures = 0
+        for part in content:
+            if isinstance(part, str):
+                shown.append(part)
+            elif pictures <= self._setup.max_images:
+                pictures += 1
+                shown.append(self._picture_shown(part))
+        return shown
+
+    def _picture_shown(self, picture: Picture) -> Shown:
+        if self._setup.resizer is None:
+            raise UserError("a tool gave a picture, and the model has no image processor")
+        return Shown.of(picture, self._setup.resizer(picture), self._setup.store)
+
+
+class PooledToolRunner(ToolRunner):
+    """In a process of its own, it finds users' code as the driver does."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        if setup.settings.spread:
+            os.chdir(setup.folder)
+            sys.path += [path for path in setup.import_paths if path not in sys.path]
+        else:  # their code is not even imported here
+            built_in = [path for path in setup.settings.use if path in BUILT_IN]
+            setup = replace(setup, settings=setup.settings.model_copy(update={"use": built_in, "environment": None}))
+        super().__init__(setup)
+        self._toolbox.require_programs()

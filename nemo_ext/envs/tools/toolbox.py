@@ -1,0 +1,60 @@
+"""A recipe's tools, and how prompts describe them."""
+
+import shutil
+
+from nemo_ext.config.tools import Tools
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.tools.builtin import BUILT_IN
+from nemo_ext.envs.tools.dialects import DIALECTS
+from nemo_ext.envs.tools.function import Tool
+from nemo_ext.envs.tools.reaction import ToolFailure
+from nemo_ext.envs.tools.server import ToolServer
+from nemo_ext.errors import UserError
+from nemo_ext.user_code import load_object
+
+
+class Toolbox:
+    """Constructing it checks that each tool can be described and called."""
+
+    def __init__(self, settings: Tools) -> None:
+        self.settings, self.dialect = settings, DIALECTS[settings.dialect]
+        self._server = ToolServer(settings) if settings.server else None
+        named = [(name, self._server.tool(name)) for name in settings.server_tools if self._server]
+        paths = list(settings.use)
+        if paths or named:
+            paths += self.dialect.always
+        self.users_paths: dict[str, str] = {}  # by name
+        for path in dict.fromkeys(paths):
+            name = self.dialect.names.get(path) or path.replace(":", ".").rpartition(".")[2]
+            named.append((name, load_object(path, "tool", BUILT_IN)))
+            if path not in BUILT_IN:
+                self.users_paths[name] = path
+        self._tools: dict[str, Tool] = {}
+        for name, function in named:
+            if name.lower() in self._tools:
+                raise UserError(f"two tools are named {name}; leave one out of tools.use or tools.server_tools")
+            self._tools[name.lower()] = Tool(name, function, self.dialect.frame)
+        self.names = [tool.name for tool in self._tools.values()]
+
+    def check(self) -> None:
+        """What must be there on the machine that trains."""
+        self.require_programs()
+        if self._server:
+            self._server.check()
+
+    def require_programs(self) -> None:
+        """What must be there on each machine that runs tools."""
+        if "ocr" in self.settings.use and not shutil.which("tesseract"):
+            raise UserError("the tool ocr needs Tesseract, and there is none on the PATH: apt install tesseract-ocr")
+
+    def introduce(self, sample: Sample) -> Sample:
+        """With the tools described in its prompt."""
+        if not self._tools or not self.settings.describe:
+            return sample
+        return self.dialect.introduce(sample, list(self._tools.values()))
+
+    def find(self, name: str) -> Tool:
+        """By the name that the policy wrote."""
+        if (tool := self._tools.get(name.strip().lower())) is None:
+            raise ToolFailure("unknown_tool", f"there is no tool {name:.60}; use {', '.join(self.names)}")
+        return tool

@@ -1,0 +1,73 @@
+"""A key-value cache that holds each prompt once for all of its answers, as a transformers attention function."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
+
+
+def group_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any
+) -> tuple[Tensor, None]:
+    # Prompts and decoding steps alike come as one row: [1, heads, tokens, size].
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return arguments["group_cache"].attend(module.layer_idx, query, key, value)[None], None
+
+
+class GroupCache:
+    """Answer `a` to prompt `p` has slot `p * group_size + a`."""
+
+    def __init__(self, segments: Segments, paths: list[np.ndarray], group_size: int) -> None:
+        """`paths` are each prompt's places in the prefill's row."""
+        self._segments, self.paths, self._group_size = segments, paths, group_size
+        device, lengths = segments.key_offsets.device, np.array([len(path) for path in paths])
+        rows = [np.pad(path, (0, lengths.max() - len(path))) for path in paths]
+        self._prompt_rows = torch.tensor(np.stack(rows), device=device)
+        is_padding = np.arange(lengths.max()) >= lengths[:, None]
+        self._padding = torch.tensor(is_padding, device=device)[:, None, None] if is_padding.any() else None
+        self._prompts: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, longest, size]
+        self._answers: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, group, capacity, size]
+        self._step = -1
+
+    def begin_step(self, slots: Tensor) -> None:
+        """The next forward pass has one token for each of these slots."""
+        self._step += 1
+        self._prompt_of, self._answer_of = slots // self._group_size, slots % self._group_size
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._step >= 0:
+            return self._decode(layer, query, torch.stack([key, value], dim=1))
+        self._prompts[layer] = torch.stack([key, value])[:, self._prompt_rows].transpose(2, 3).contiguous()
+        return tree_attention(query, key, value, self._segments, torch_backend(query.is_cuda, query.dtype))
+
+    def _decode(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        prompt_keys, prompt_values = self._prompts[layer]
+        prompts, kv_heads, longest, size = prompt_keys.shape
+        answers = self._room_for_step(layer)
+        answers[:, self._prompt_of, :, self._answer_of, self._step] = key_value
+        answer_keys, answer_values = answers[..., : self._step + 1, :]
+
+        # [prompts, kv heads, group, query heads per kv head, size]; finished answers keep empty slots.
+        queries = query.new_zeros(prompts, kv_heads, self._group_size, query.shape[1] // kv_heads, size)
+        queries[self._prompt_of, :, self._answer_of] = query.unflatten(1, (kv_heads, -1)) * size**-0.5
+        on_prompt = queries.flatten(2, 3) @ prompt_keys.mT
+        if self._padding is not None:
+            on_prompt.masked_fill_(self._padding, -torch.inf)
+        scores = torch.cat([on_prompt, (queries @ answer_keys.mT).flatten(2, 3)], dim=-1)
+        weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+        output = (weights[..., :longest] @ prompt_values).view_as(queries)
+        output += weights[..., longest:].unflatten(2, (self._group_size, -1)) @ answer_values
+        return output[self._prompt_of, :, self._answer_of].flatten(1, 2)
+
+    def _room_for_step(self, layer: int) -> Tensor:
+        """Doubles when full, since most answers end long before the limit."""
+        if layer not in self._answers:
+            _, prompts, kv_heads, _, size = self._prompts[layer].shape
+            self._answers[layer] = self._prompts[layer].new_zeros(2, prompts, kv_heads, self._group_size, 16, size)
+        answers = self._answers[layer]
+        if self._step == answers.shape[-2]:
+            self._answers[layer] = torch.cat([answers, torch.zeros_like(answers)], dim=-2)
+        return self._answers[layer]

@@ -1,0 +1,137 @@
+"""One batch of the transformers engine: each prompt is prefilled once, and all answers decode a token at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.inference.engine import Request
+from nemo_ext.inference.group_cache import GroupCache
+from nemo_ext.inference.sampling import sample
+from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import TowerMemory
+from nemo_ext.packing.tree import build_pack, sort_into_branches
+from nemo_ext.trajectory import Completion, Trajectory
+
+
+class ForwardPasses:
+    """Runs a transformers model over a `GroupCache`."""
+
+    def __init__(self, model: Any, pretrained: Pretrained, memory: TowerMemory | None, records_routes: bool) -> None:
+        self._model, self._pretrained, self._tower_memory = model, pretrained, memory
+        self._vision, self.decoder = pretrained.family.vision_of(model), model.get_decoder()
+        self.device, self.records_routes = model.device, records_routes
+        self._chosen: list[Tensor] = []  # the last pass's experts, by layer
+        if records_routes:
+            for layer in self.decoder.layers:
+                layer.mlp.gate.register_forward_hook(lambda _, __, output: self._chosen.append(output[2]))
+
+    def prefill(self, prompts: list[Trajectory], group_size: int) -> tuple[GroupCache, Tensor, Tensor]:
+        """The cache, each prompt's next logits, and the position of its answer's first token."""
+        branches = sort_into_branches(dict(enumerate(replace(each, routes=None) for each in prompts)), True, len)
+        pack = build_pack(branches, self._pretrained.family.positions, share=True)
+        inputs = ModelInputs.of(pack, self._pretrained, self.device, memory=self._tower_memory)
+        paths = [pack.path(index) for index in np.argsort(pack.members)]
+        cache = GroupCache(inputs.segments, paths, group_size)
+
+        hidden, deepstack = self.decoder.embed_tokens(inputs.token_ids), []
+        if inputs.images:
+            hidden[inputs.image_rows], *deepstack = inputs.images.features(self._vision)[inputs.feature_rows].unbind(1)
+        hidden = self._run_layers(hidden, inputs.angles, cache, [(inputs.image_rows, level) for level in deepstack])
+        ends = [path[-1] for path in paths]
+        return cache, self._model.lm_head(hidden[ends]), torch.tensor(pack.positions[:, ends] + 1, device=self.device)
+
+    def decode(self, token_ids: Tensor, positions: Tensor, cache: GroupCache) -> Tensor:
+        """The logits after one more token of each answer."""
+        angles = self._pretrained.family.rotary_angles(positions)
+        return self._model.lm_head(self._run_layers(self.decoder.embed_tokens(token_ids), angles, cache))
+
+    def last_routes(self) -> np.ndarray:
+        """[tokens, layers, top_k] of the last pass."""
+        return torch.stack(self._chosen, dim=1).to(torch.int16).cpu().numpy()
+
+    def _run_layers(
+        self, hidden: Tensor, angles: Tensor, cache: GroupCache, deepstack: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> Tensor:
+        rotation = angles.cos()[None].to(hidden.dtype), angles.sin()[None].to(hidden.dtype)
+        hidden = hidden[None]
+        self._chosen.clear()
+        for index, layer in enumerate(self.decoder.layers):
+            hidden = layer(hidden, position_embeddings=rotation, group_cache=cache)
+            if index < len(deepstack):
+                hidden[0].index_add_(0, *deepstack[index])
+        return self.decoder.norm(hidden[0])
+
+
+class LockstepBatch:
+    """Groups of siblings, all of one size and sampled alike. Each request has a slot, in their order."""
+
+    def __init__(self, groups: Sequence[Sequence[Request]], passes: ForwardPasses, weight_version: int) -> None:
+        self._groups, self._passes, self._weight_version = groups, passes, weight_version
+        self._requests = [request for siblings in groups for request in siblings]
+        self._sampling = self._requests[0].sampling
+
+        limits = [request.sampling.max_new_tokens for request in self._requests]
+        generators = [np.random.default_rng((request.seed.value, request.seed.index)) for request in self._requests]
+        uniforms = np.stack([generator.random(max(limits)) for generator in generators])
+        self._uniforms = torch.tensor(uniforms, device=passes.device)
+        self._token_ids = torch.zeros_like(self._uniforms, dtype=torch.long)
+        self._logprobs = torch.zeros_like(self._uniforms, dtype=torch.float)
+        self._limits = torch.tensor(limits, device=passes.device)
+        self._stop_ids = torch.tensor(self._sampling.stop_ids, dtype=torch.long, device=passes.device)
+        self._routes: list[list[np.ndarray]] = [[] for _ in self._requests]
+        self._live = torch.arange(len(self._requests), device=passes.device)
+        self._length = 0  # of every live answer
+
+    @property
+    def running(self) -> int:
+        """How many answers have not ended."""
+        return len(self._live)
+
+    def step(self) -> dict[int, Completion]:
+        """Samples one token of each live answer. Returns those that end with it, by request."""
+        logits = self._decode() if self._length else self._prefill()
+        live, place = self._live, self._length
+        token_ids, logprobs = sample(logits, self._uniforms[live, place], self._sampling)
+        self._token_ids[live, place], self._logprobs[live, place] = token_ids, logprobs
+        self._length += 1
+        has_ended = torch.isin(token_ids, self._stop_ids) | (self._limits[live] == self._length)
+        self._live = live[~has_ended]
+        return self._completions(live[has_ended], have_ended=True)
+
+    def unfinished(self) -> dict[int, Completion]:
+        """The live answers so far, by request."""
+        return self._completions(self._live, have_ended=False)
+
+    def _prefill(self) -> Tensor:
+        size = len(self._groups[0])
+        self._cache, logits, positions = self._passes.prefill([siblings[0].prompt for siblings in self._groups], size)
+        self._positions = positions.repeat_interleave(size, dim=1)
+        if self._passes.records_routes:
+            routes = self._passes.last_routes()
+            for slot, request in enumerate(self._requests):
+                self._routes[slot].append(routes[self._cache.paths[slot // size][request.known_routes :]])
+        return logits.repeat_interleave(size, dim=0)
+
+    def _decode(self) -> Tensor:
+        live, place = self._live, self._length - 1
+        self._cache.begin_step(live)
+        logits = self._passes.decode(self._token_ids[live, place], self._positions[:, live] + place, self._cache)
+        if self._passes.records_routes:
+            for slot, routes in zip(live.tolist(), self._passes.last_routes(), strict=True):
+                self._routes[slot].append(routes[None])
+        return logits
+
+    def _completions(self, slots: Tensor, have_ended: bool) -> dict[int, Completion]:
+        token_ids = self._token_ids[slots, : self._length].cpu().numpy()
+        logprobs = self._logprobs[slots, : self._length].cpu().numpy()
+        completions = {}
+        for slot, ids, values in zip(slots.tolist(), token_ids, logprobs, strict=True):
+            truncated = have_ended and ids[-1] not in self._sampling.stop_ids
+            routes = np.concatenate(self._routes[slot]) if self._passes.records_routes else None
+            completions[self._requests[slot].id] = Completion(ids, values, truncated, self._weight_version, routes)
+        return completions

@@ -1,0 +1,62 @@
+"""A replica in Ray: an actor, and for vLLM across nodes a follower on each further node."""
+
+import itertools
+from typing import Any
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import WorkerFailure
+from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.vllm_options import Nodes, vllm_environment
+from nemo_ext.runtime.actors import Actor, Slot, Supervision
+from nemo_ext.runtime.handles import Call, results
+
+_TRANSFORMERS = "nemo_ext.inference.transformers_engine:TransformersEngine"
+_VLLM = "nemo_ext.inference.vllm_engine:VllmEngine"
+_VLLM_FOLLOWER = "nemo_ext.inference.vllm_engine:VllmFollower"
+
+
+class RayReplica:
+    """`Replica` documents its methods."""
+
+    def __init__(self, name: str, recipe: Recipe, slots: list[Slot], threads: int, supervision: Supervision) -> None:
+        self.name, self._recipe, self._threads, self._supervision = name, recipe, threads, supervision
+        self._slots_by_node = [list(own) for _, own in itertools.groupby(slots, lambda slot: slot.node)]
+        self._actors: list[Actor[Any]] = []
+
+    @property
+    def engine(self) -> Actor[Engine]:
+        return self._actors[0]
+
+    def start(self) -> list[Call[None]]:
+        """Does not wait, so that all workers can start at once."""
+        self._actors = []
+        for rank, own in enumerate(self._slots_by_node):
+            name = f"{self.name} node {rank}" if rank else self.name
+            self._actors.append(own[0].actor(name, self._supervision))
+        first = self._slots_by_node[0][0]
+        if self._recipe.engine == "transformers":
+            return [self.engine.create(_TRANSFORMERS, first.environment(self._threads), self._recipe, first.device)]
+
+        port = self.engine.free_port(first.host) if len(self._actors) > 1 else 0
+        starting = []
+        for rank, (actor, own) in enumerate(zip(self._actors, self._slots_by_node, strict=True)):
+            environment = own[0].environment(self._threads) | vllm_environment(self._recipe, own[0].host)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus[slot.index] for slot in own if slot.gpus)
+            nodes = Nodes(len(self._actors), rank, first.host, port)
+            starting.append(actor.create(_VLLM_FOLLOWER if rank else _VLLM, environment, self._recipe, nodes))
+        return starting
+
+    def is_alive(self) -> bool:
+        try:
+            results([actor.ping() for actor in self._actors])
+        except WorkerFailure:
+            return False
+        return True
+
+    def kill(self) -> None:
+        for actor in self._actors:
+            actor.kill()
+
+    def restart(self) -> None:
+        self.kill()
+        results(self.start())

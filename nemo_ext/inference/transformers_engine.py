@@ -1,0 +1,101 @@
+"""Generation with transformers' own model, one batch after another."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
+from nemo_ext.inference.group_cache import group_attention
+from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
+from nemo_ext.inference.receipt import Receipt
+from nemo_ext.models.kernels.cudnn import configure_cudnn
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.trajectory import Completion
+
+_ATTENTION = "nemo_ext_group"
+
+
+class TransformersEngine(Engine):
+    """A batch runs to its end before the next begins, so slots that fall empty stay so."""
+
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+        super().__init__()
+        self._pretrained, self._device = Pretrained(recipe.model.path), torch.device(device)
+        self._buckets, self._slots = self._pretrained.buckets(recipe), recipe.rollout.max_sequences
+        self._waiting: list[list[Request]] = []  # siblings
+        self._batch: LockstepBatch | None = None
+        configure_cudnn()
+        transformers.AttentionInterface.register(_ATTENTION, group_attention)
+        with no_init_weights():
+            model = transformers.AutoModelForImageTextToText.from_config(
+                self._pretrained.family.config,
+                dtype=getattr(torch, recipe.model.dtype),
+                attn_implementation={"text_config": _ATTENTION, "vision_config": "sdpa"},
+            )
+        model.tie_weights()
+        self._model = model.to(self._device).eval().requires_grad_(False)
+        self._passes = ForwardPasses(
+            self._model, self._pretrained, {} if recipe.model.keep_tower_output else None, recipe.rollout.replay_routes
+        )
+
+    def start_weight_update(self) -> None:
+        self._receipt = Receipt(self._buckets)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        data = torch.tensor(update_info["data"], device=self._device)
+        for chunk, rows in self._receipt.unpack(update_info["name"], data):
+            name = self._pretrained.family.name_in_memory(chunk.name)
+            self._pretrained.as_released(chunk.name, self._model.get_parameter(name))[chunk.start : chunk.stop] = rows
+            self._receipt.loaded.add(name)
+
+    def finish_weight_update(self) -> None:
+        self._receipt.require_loaded(name for name, _ in self._model.named_parameters())
+
+    def _accept_weights(self, checksums: list[int]) -> None:
+        self._receipt.require_checksums(checksums)
+
+    def _start(self, requests: Sequence[Request]) -> None:
+        self._waiting += by_prompt(requests)
+
+    @torch.inference_mode()
+    def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
+        finished: dict[int, Completion] = {}
+        while self._batch or self._waiting:
+            start = time.monotonic()
+            self._batch = self._batch or LockstepBatch(self._next_groups(), self._passes, self.weight_version)
+            running = self._batch.running
+            finished |= self._batch.step()
+            usage.add(Usage(1, running, running * (time.monotonic() - start)))
+            if not self._batch.running:
+                self._batch = None
+            if time.monotonic() >= deadline:
+                break
+        return finished
+
+    def _interrupt(self) -> dict[int, Completion]:
+        unfinished = self._batch.unfinished() if self._batch else {}
+        self._batch, self._waiting = None, []
+        return unfinished
+
+    def _next_groups(self) -> list[list[Request]]:
+        """The first that waits, and as many like it as fit."""
+        first, *others = self._waiting
+        chosen, self._waiting = [first], []
+        for siblings in others:
+            has_room = (len(chosen) + 1) * len(first) <= self._slots
+            if has_room and _can_share_a_batch(siblings, first):
+                chosen.append(siblings)
+            else:
+                self._waiting.append(siblings)
+        return chosen
+
+
+def _can_share_a_batch(one: list[Request], other: list[Request]) -> bool:
+    same_sampling = replace(one[0].sampling, max_new_tokens=0) == replace(other[0].sampling, max_new_tokens=0)
+    return same_sampling and len(one) == len(other)

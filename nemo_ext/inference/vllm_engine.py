@@ -1,0 +1,179 @@
+"""Generation with vLLM."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from nemo_ext.compat import vllm_patches
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import RunError
+from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
+from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.trajectory import Completion, Trajectory
+
+
+class VllmEngine(Engine):
+    """vLLM's in-process engine. A second thread fetches and prepares images while this one decodes."""
+
+    def __init__(self, recipe: Recipe, nodes: Nodes | None = None) -> None:
+        super().__init__()
+        if recipe.rollout.replay_routes and not recipe.cluster.has_gpus:
+            vllm_patches.accept_interpreted_triton()
+        import vllm
+        from vllm.v1.worker.gpu_worker import Worker
+
+        from nemo_ext.inference.vllm_receiver import WorkerExtension
+
+        self._worker, self._extension = Worker, WorkerExtension
+        self._model = Pretrained(recipe.model.path)
+        self._llm = vllm.LLM(**vllm_arguments(recipe, self._model, nodes or Nodes()))
+        self._on_workers(self._extension.expect_buckets, self._model.buckets(recipe), self._model.expert_tensors)
+        self._preparer = ThreadPoolExecutor(1)  # vLLM's processor is not safe for more
+        self._preparing: deque[tuple[list[Request], Future[Any]]] = deque()
+        self._decoding: dict[str, Request] = {}
+        # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
+        self._starts_together = not recipe.rollout.max_staleness
+        if recipe.takes_turns:
+            self.sleep()
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)  # drops the weights too: a refit always follows
+
+    def wake_up(self, part: str) -> None:
+        self._llm.wake_up(tags=[part])
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self._on_workers(self._worker.init_weight_transfer_engine, init_info)
+
+    def start_weight_update(self) -> None:
+        self._on_workers(self._worker.start_weight_update)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._on_workers(self._worker.update_weights, update_info)
+
+    def finish_weight_update(self) -> None:
+        self._on_workers(self._worker.finish_weight_update)
+
+    def _accept_weights(self, checksums: list[int]) -> None:
+        for problem in filter(None, self._on_workers(self._extension.refit_problem, checksums)):
+            raise RunError(problem)
+        if not self._llm.reset_prefix_cache():  # the stored routes go with it
+            raise RunError("vLLM could not reset its prefix cache after a refit")
+        self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
+        self._llm.reset_mm_cache()
+
+    def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        return self._llm.collective_rpc(method.__name__, args=args)
+
+    def _start(self, requests: Sequence[Request]) -> None:
+        for siblings in by_prompt(requests):
+            self._preparing.append((siblings, self._preparer.submit(self._prepared, siblings[0].prompt)))
+
+    def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
+        llm_engine = self._llm.llm_engine
+        if llm_engine.is_sleeping():
+            raise RunError("vLLM was asked to generate while asleep")  # it would wait for ever
+        finished: dict[int, Completion] = {}
+        while self._decoding or self._preparing:
+            self._add_prepared_requests()
+            start = time.monotonic()
+            outputs = [output for output in llm_engine.step() if output.finished]
+            running = vllm_patches.running_requests(llm_engine) + len(outputs)
+            usage.add(Usage(1, running, running * (time.monotonic() - start)))
+            for output in outputs:
+                request = self._decoding.pop(output.request_id)
+                finished[request.id] = self._completion(request, output, ("stop", "length"))
+            if time.monotonic() >= deadline:
+                break
+        if not self._decoding:
+            vllm_patches.finish_batches_in_flight(llm_engine)
+        return finished
+
+    def _interrupt(self) -> dict[int, Completion]:
+        for _, prepared in self._preparing:
+            prepared.cancel()
+        self._preparing.clear()
+        unfinished = {}
+        for output in vllm_patches.abort_with_outputs(self._llm.llm_engine):
+            request = self._decoding.pop(output.request_id)
+            if output.outputs[0].token_ids:
+                unfinished[request.id] = self._completion(request, output, ("abort",))
+        vllm_patches.finish_batches_in_flight(self._llm.llm_engine)
+        return unfinished
+
+    def _add_prepared_requests(self) -> None:
+        """In the order they came. It waits for one only if there is nothing to decode."""
+        if not self._decoding:
+            _, awaited = self._preparing[-1 if self._starts_together else 0]
+            wait([awaited])
+        while self._preparing and self._preparing[0][1].done():
+            siblings, prepared = self._preparing.popleft()
+            for request in siblings:
+                self._decoding[str(request.id)] = request
+                self._llm.llm_engine.add_request(str(request.id), prepared.result(), sampling_params(request))
+
+    def _prepared(self, prompt: Trajectory) -> Any:
+        # vLLM expands each placeholder itself, and would expand an expanded prompt again.
+        ids = prompt.token_ids.tolist()
+        for span in reversed(prompt.images):
+            ids[span.start : span.stop] = [self._model.family.image_token_id]
+        given: dict[str, Any] = {"prompt_token_ids": ids}
+        if images := [span.image for span in prompt.images]:
+            given["multi_modal_data"] = {"image": [PIL.Image.fromarray(image.pixels) for image in images]}
+            given["multi_modal_uuids"] = {"image": [image.key for image in images]}
+        # This picks the processor's own cache, which outlives a refit. The other mirrors the engine's, and goes
+        # wrong if a prepared prompt is never added.
+        return self._llm.llm_engine.renderer.render_cmpl([given], skip_mm_cache=True)[0]
+
+    def _completion(self, request: Request, output: Any, expected_ends: tuple[str, ...]) -> Completion:
+        if not np.array_equal(output.prompt_token_ids, request.prompt.token_ids):
+            raise RunError(
+                f"vLLM made a different prompt ({len(output.prompt_token_ids)} tokens) from the trainer's "
+                f"({len(request.prompt)} tokens): the two do not agree on the size of its images"
+            )
+        (answer,) = output.outputs
+        if answer.finish_reason not in expected_ends:
+            raise RunError(f"vLLM ended an answer with the reason {answer.finish_reason}")
+        ids = np.array(answer.token_ids, np.int64)
+        logprobs = np.array([answer.logprobs.logprobs[start] for start in answer.logprobs.start_indices], np.float32)
+        truncated = answer.finish_reason != "abort" and ids[-1] not in request.sampling.stop_ids
+        return Completion(ids, logprobs, truncated, self.weight_version, answer.routed_experts)
+
+
+class VllmFollower:
+    """A replica's workers on its second and later nodes. They take their orders from the first."""
+
+    def __init__(self, recipe: Recipe, nodes: Nodes) -> None:
+        from vllm import EngineArgs
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+        arguments = EngineArgs(**vllm_arguments(recipe, Pretrained(recipe.model.path), nodes))
+        self._executor = MultiprocExecutor(arguments.create_engine_config(headless=True), monitor_workers=False)
+
+
+def sampling_params(request: Request) -> Any:
+    """The request's settings in vLLM's terms."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    sampling = request.sampling
+    return SamplingParams(
+        seed=(request.seed.value >> 1) + request.seed.index,
+        max_tokens=sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        stop_token_ids=list(sampling.stop_ids),
+        ignore_eos=True,  # our stop ids alone decide
+        logit_bias=dict.fromkeys(sampling.banned_ids, -np.inf),
+        logprobs=0,
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        routed_experts_prompt_start=request.known_routes,
+    )

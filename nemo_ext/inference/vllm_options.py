@@ -1,0 +1,104 @@
+"""How a recipe configures vLLM. Nothing here imports it, since it reads its environment on import."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_ext.allocator import variables_without_expandable_segments
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
+
+_CPU_CACHE_BYTES = 2**29
+_ROUTE_STORE_CACHES = 4
+_TUNABLE = (
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "enforce_eager",
+    "mm_encoder_tp_mode",
+    "aux_output_config",
+)
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Which of a replica's nodes this is, and where they meet."""
+
+    count: int = 1
+    rank: int = 0
+    address: str = "127.0.0.1"
+    port: int = 0
+
+
+def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": host,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is the engine's own process
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_LEVEL": "WARNING" if recipe.cluster.has_gpus else "ERROR",
+    }
+    if recipe.rollout.replay_routes:
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this one records routes
+        if not recipe.cluster.has_gpus:
+            variables["TRITON_INTERPRET"] = "1"  # it is written in Triton, which a CPU can only interpret, slowly
+    if not recipe.cluster.has_gpus:
+        variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
+    return variables | variables_without_expandable_segments()
+
+
+def route_store_bytes(recipe: Recipe, model: Pretrained) -> int:
+    """Host memory for one replica's routes: those of several times the tokens that its cache could hold.
+
+    vLLM evicts routes apart from its prefix cache, and raises on a cache hit whose routes are gone. By default the two
+    hold equally many tokens, so any difference in their order of eviction is enough.
+    """
+    if recipe.engine != "vllm" or not recipe.rollout.replay_routes:
+        return 0
+    shape, cluster = model.shape, recipe.cluster
+    cache = recipe.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
+    cache = recipe.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
+    kv_heads = math.ceil(shape.kv_heads / plan_layout(recipe, shape).replica_ranks)
+    tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * recipe.model.dtype_bytes)
+    expert_id_bytes = 1 if shape.experts <= 256 else 2
+    return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
+
+
+def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
+    rollout, longest = recipe.rollout, recipe.longest_sequence
+    ranks = plan_layout(recipe, model.shape).replica_ranks
+    arguments = {
+        "model": str(model.config_folder),
+        "dtype": recipe.model.dtype,
+        "load_format": "dummy",  # the first refit brings the weights
+        "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
+        "generation_config": "vllm",  # not the checkpoint's top-p and top-k
+        "logprobs_mode": "processed_logprobs",  # after temperature and bans
+        "max_model_len": longest,
+        "max_num_seqs": rollout.max_sequences,
+        "max_num_batched_tokens": max(longest, 8192),
+        "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
+        "mm_processor_kwargs": model.chat.require_resizer(recipe.data).vllm_options(),
+        "enable_prefix_caching": True,
+        "enable_return_routed_experts": rollout.replay_routes,
+        "tensor_parallel_size": ranks,
+        "enable_expert_parallel": rollout.expert_parallel,
+        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+        "worker_extension_cls": "nemo_ext.inference.vllm_receiver.WorkerExtension",
+        "weight_transfer_config": {"backend": f"nemo_ext_{recipe.weight_transport}"},
+    }
+    if rollout.replay_routes:
+        arguments["aux_output_config"] = {"max_bytes": route_store_bytes(recipe, model)}
+    if nodes.count > 1:
+        arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
+        arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
+    if recipe.cluster.has_gpus:
+        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": recipe.takes_turns}
+        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
+    else:
+        # A seeded request in a chunked prefill crashes the CPU runner.
+        arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+    if taken := [key for key in rollout.vllm_options if key in arguments and key not in _TUNABLE]:
+        raise UserError(f"rollout.vllm_options.{taken[0]} is decided by other keys of the recipe")
+    return arguments | rollout.vllm_options

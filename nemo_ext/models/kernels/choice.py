@@ -1,0 +1,21 @@
+"""The two routes from hidden states to the loss."""
+
+from dataclasses import dataclass
+
+from nemo_ext.algorithms.losses import Objective, clipped_objective
+from nemo_ext.models.kernels.logprobs import HeadKernels, TorchHead
+
+
+@dataclass(frozen=True)
+class LossKernels:
+    head: HeadKernels
+    objective: Objective
+
+
+def loss_kernels(name: str) -> LossKernels:
+    if name == "torch":
+        return LossKernels(TorchHead(), clipped_objective)
+    from nemo_ext.models.kernels.triton_head import TritonHead
+    from nemo_ext.models.kernels.triton_loss import triton_objective
+
+    return LossKernels(TritonHead(), triton_objective)

@@ -1,0 +1,152 @@
+"""The head in Triton. A tile of logits is computed and used within one program, so the forward pass stores none."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_ext.models.kernels.logprobs import EXCLUDED, Head
+
+_EXCLUDED = tl.constexpr(EXCLUDED)
+_PART_ROWS = 1024  # of the vocabulary, for each program of the forward pass
+_BAND = tl.constexpr(16)  # blocks of tokens that go through the vocabulary together, so that both stay in the L2 cache
+
+
+@triton.jit
+def _tile_of_program(tokens: tl.tensor, columns: tl.tensor, TOKENS: tl.constexpr) -> tuple:
+    """This program's block of tokens, and which of the `columns` stretches of the vocabulary it has."""
+    band, place = tl.program_id(0) // (_BAND * columns), tl.program_id(0) % (_BAND * columns)
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
+    return (band * _BAND + place % height) * TOKENS + tl.arange(0, TOKENS), place // height
+
+
+@triton.jit
+def _logits(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    is_excluded: tl.tensor,
+    token: tl.tensor,
+    row: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> tl.tensor:
+    # Places past the end wrap around, which keeps masks out of the inner loop.
+    depth = tl.arange(0, DEPTH)
+    left = hidden + (token % tokens).to(tl.int64)[:, None] * WIDTH + depth[None, :]
+    right = weight + (row % rows).to(tl.int64)[None, :] * WIDTH + depth[:, None]
+    total = tl.zeros((token.shape[0], row.shape[0]), tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        if WIDTH % DEPTH == 0:
+            a, b = tl.load(left + start), tl.load(right + start)
+        else:
+            a = tl.load(left + start, depth[None, :] < WIDTH - start, other=0)
+            b = tl.load(right + start, depth[:, None] < WIDTH - start, other=0)
+        if WIDEN:
+            total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+        else:
+            total = tl.dot(a, b, total)
+    is_out = tl.load(is_excluded + row, row < rows, other=1) != 0
+    return tl.where(is_out[None, :], _EXCLUDED, total * (1 / temperature))
+
+
+@triton.jit
+def statistics_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    targets: tl.tensor,
+    is_excluded: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    parts = tl.cdiv(rows, PART)
+    token, part = _tile_of_program(tokens, parts, TOKENS)
+    wanted = tl.load(targets + token, token < tokens, other=-1)
+    wanted = tl.where(wanted < rows, wanted, -1)
+    largest = tl.full((TOKENS,), _EXCLUDED, tl.float32)
+    total, weighted, target = tl.zeros_like(largest), tl.zeros_like(largest), tl.zeros_like(largest)
+    for start in range(0, PART, ROWS):
+        row = part * PART + start + tl.arange(0, ROWS)
+        logits = _logits(hidden, weight, is_excluded, token, row, tokens, rows, temperature, WIDTH, DEPTH, WIDEN)
+        target += tl.sum(tl.where(row[None, :] == wanted[:, None], logits, 0.0), 1)
+        new_largest = tl.maximum(largest, tl.max(logits, 1))
+        shift, shifted = largest - new_largest, logits - new_largest[:, None]
+        factor, exponentials = tl.exp(shift), tl.exp(shifted)
+        weighted = factor * weighted + factor * total * shift + tl.sum(exponentials * shifted, 1)
+        total = factor * total + tl.sum(exponentials, 1)
+        largest = new_largest
+    out += part * tokens + token
+    tl.store(out, largest, token < tokens)
+    tl.store(out + parts * tokens, total, token < tokens)
+    tl.store(out + 2 * parts * tokens, weighted, token < tokens)
+    tl.store(out + 3 * parts * tokens, target, token < tokens)
+
+
+@triton.jit
+def gradient_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    targets: tl.tensor,
+    is_excluded: tl.tensor,
+    per_token: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    temperature: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    token, column = _tile_of_program(tokens, tl.cdiv(rows, ROWS), TOKENS)
+    row, known = column * ROWS + tl.arange(0, ROWS), token % tokens
+    logits = _logits(hidden, weight, is_excluded, token, row, tokens, rows, temperature, WIDTH, DEPTH, WIDEN)
+    logprobs = logits - tl.load(per_token + known)[:, None]
+    entropy = tl.load(per_token + tokens + known)[:, None]
+    scale = tl.load(per_token + 2 * tokens + known)[:, None]
+    entropy_scale = tl.load(per_token + 3 * tokens + known)[:, None]
+    is_target = row[None, :] == tl.load(targets + known)[:, None]
+    gradient = tl.where(is_target, scale, 0.0) - tl.exp(logprobs) * (scale + entropy_scale * (logprobs + entropy))
+    out += token.to(tl.int64)[:, None] * rows + row[None, :]
+    tl.store(out, gradient.to(out.dtype.element_ty), (token < tokens)[:, None] & (row < rows)[None, :])
+
+
+def launch_settings(dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
+    """fp32 must not fall to TF32, and the interpreter cannot multiply bf16, so both multiply in full fp32."""
+    if dtype == torch.float32 and on_gpu:
+        return {"TOKENS": 64, "ROWS": 64, "DEPTH": 32, "WIDEN": True, "num_warps": 4, "num_stages": 2}
+    return {"TOKENS": 128, "ROWS": 256, "DEPTH": 64, "WIDEN": not on_gpu, "num_warps": 8, "num_stages": 3}
+
+
+class TritonHead:
+    def statistics(self, head: Head) -> Tensor:
+        (tokens, width), rows = head.hidden.shape, len(head.weight)
+        settings, parts = launch_settings(head.hidden.dtype, head.hidden.is_cuda), triton.cdiv(rows, _PART_ROWS)
+        out = head.hidden.new_empty(4, parts, tokens, dtype=torch.float32)
+        tensors = head.hidden, head.weight, head.targets, head.is_excluded.view(torch.uint8), out
+        grid = (triton.cdiv(tokens, settings["TOKENS"]) * parts,)
+        statistics_kernel[grid](*tensors, tokens, rows, float(head.temperature), width, PART=_PART_ROWS, **settings)
+        return out
+
+    def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
+        (tokens, width), weight = head.hidden.shape, head.weight[rows]
+        settings, out = launch_settings(weight.dtype, weight.is_cuda), weight.new_empty(tokens, len(weight))
+        is_excluded = head.is_excluded[rows].view(torch.uint8)
+        tensors = head.hidden, weight, head.targets - rows.start, is_excluded, per_token, out
+        grid = (triton.cdiv(tokens, settings["TOKENS"]) * triton.cdiv(len(weight), settings["ROWS"]),)
+        gradient_kernel[grid](*tensors, tokens, len(weight), float(head.temperature), width, **settings)
+        return out

@@ -1,0 +1,117 @@
+"""The clipped objective of GRPO, GSPO and their kin in Triton, one program for each answer."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_ext.algorithms.losses import MAX_LOG_RATIO, Targets
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX
+
+BLOCK = 1024
+_MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)
+
+
+@triton.jit
+def _mean_of_answer(values: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    total, start = tl.zeros((BLOCK,), tl.float32), first
+    while start < end:
+        token = start + tl.arange(0, BLOCK)
+        total += tl.load(values + token, token < end, other=0.0)
+        start += BLOCK
+    return tl.sum(total) / (end - first).to(tl.float32)
+
+
+@triton.jit
+def objective_kernel(
+    logprobs: tl.tensor,
+    log_ratios: tl.tensor,
+    advantages: tl.tensor,
+    offsets: tl.tensor,
+    losses: tl.tensor,
+    slopes: tl.tensor,
+    clipped: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    dual: tl.tensor,
+    BY_ANSWER: tl.constexpr,
+    CLIPS_WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`slopes` is each loss's derivative by its log-ratio. A `dual` of 0 is off."""
+    start, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
+    if BY_ANSWER:
+        mean = _mean_of_answer(log_ratios, start, end, BLOCK)
+    while start < end:
+        token = start + tl.arange(0, BLOCK)
+        inside = token < end
+        advantage = tl.load(advantages + token, inside, other=0.0)
+        log_ratio = tl.zeros_like(advantage) + mean if BY_ANSWER else tl.load(log_ratios + token, inside, other=0.0)
+        ratio = tl.exp(tl.minimum(tl.maximum(log_ratio, -_MAX_LOG_RATIO), _MAX_LOG_RATIO))
+        bounded = tl.minimum(tl.maximum(ratio, low), high)
+        if CLIPS_WEIGHT:
+            is_clipped, slope = bounded != ratio, -advantage * bounded
+            loss = slope * tl.load(logprobs + token, inside, other=0.0)
+        else:
+            plain = -advantage * ratio
+            loss = tl.maximum(plain, -advantage * bounded)
+            loss = tl.where((advantage < 0) & (dual > 0), tl.minimum(loss, -advantage * dual), loss)
+            is_clipped = loss != plain
+            slope = tl.where(is_clipped | (tl.abs(log_ratio) > _MAX_LOG_RATIO), 0.0, plain)
+        # A minimum drops NaN, and a NaN must reach the gradient's norm for the update to be skipped.
+        tl.store(losses + token, tl.where(log_ratio == log_ratio, loss, log_ratio), inside)
+        tl.store(slopes + token, tl.where(log_ratio == log_ratio, slope, log_ratio), inside)
+        tl.store(clipped + token, is_clipped.to(tl.uint8), inside)
+        start += BLOCK
+
+
+@triton.jit
+def spread_kernel(gradients: tl.tensor, offsets: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """An answer's ratio is the mean over its tokens, so each gets the mean of their gradients."""
+    start, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
+    mean = _mean_of_answer(gradients, start, end, BLOCK)
+    while start < end:
+        token = start + tl.arange(0, BLOCK)
+        tl.store(out + token, tl.zeros((BLOCK,), tl.float32) + mean, token < end)
+        start += BLOCK
+
+
+def triton_objective(
+    logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
+) -> tuple[Tensor, Tensor]:
+    """As `clipped_objective`."""
+    return _Objective.apply(logprobs.contiguous(), old, targets, settings)
+
+
+class _Objective(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
+    ) -> tuple[Tensor, Tensor]:
+        lengths = targets[ANSWER_INDEX].unique_consecutive(return_counts=True)[1]
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        losses, slopes = torch.empty_like(logprobs), torch.empty_like(logprobs)
+        clipped = torch.empty_like(logprobs, dtype=torch.uint8)
+        if len(lengths):
+            objective_kernel[(len(lengths),)](
+                *(logprobs, logprobs - old, targets[ADVANTAGES], offsets, losses, slopes, clipped),
+                *(1.0 - settings.clip_low, 1.0 + settings.clip_high, float(settings.dual_clip or 0)),
+                BY_ANSWER=settings.ratio != "token",
+                CLIPS_WEIGHT=settings.clip == "weight",
+                BLOCK=BLOCK,
+            )
+        ctx.save_for_backward(slopes, offsets)
+        ctx.spreads = settings.ratio == "sequence" and settings.clip == "objective" and len(lengths) > 0
+        return losses, clipped.bool()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        slopes, offsets = ctx.saved_tensors
+        gradients = out = grads[0] * slopes
+        if ctx.spreads:
+            out = torch.empty_like(gradients)
+            spread_kernel[(len(offsets) - 1,)](gradients, offsets, out, BLOCK=BLOCK)
+        return out, None, None, None

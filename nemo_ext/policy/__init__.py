@@ -1,1 +1,0 @@
-"""Training: the Megatron worker on each rank, and the driver's handle on all of them."""

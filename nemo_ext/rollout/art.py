@@ -1,0 +1,141 @@
+"""Groups in ART's form: messages and OpenAI choices, with additional histories."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat
+
+from nemo_ext.algorithms.advantages import standardized
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.data import Data
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.columns import HARMLESS, Fields
+from nemo_ext.data.records import to_sample
+from nemo_ext.data.sample import Message
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import Completion, Image, Trajectory, TrajectoryGroup
+
+log = logging.getLogger(__name__)
+
+_HARMLESS = {*HARMLESS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
+
+
+class History(BaseModel):
+    """One conversation."""
+
+    messages_and_choices: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+
+
+class Episode(History, extra="allow"):
+    """What ART calls a trajectory."""
+
+    reward: FiniteFloat
+    advantage: FiniteFloat | None = None
+    additional_histories: list[History] = []
+
+
+class _SampledToken(BaseModel):
+    token: str
+    logprob: FiniteFloat
+
+
+class _Logprobs(BaseModel):
+    content: list[_SampledToken] | None = None
+
+
+def art_group(
+    records: Sequence[Any],
+    name: str,
+    data: Data,
+    algorithm: AlgorithmSettings,
+    chat: ChatEncoder,
+    image_of: Callable[[str | bytes], Image],
+) -> TrajectoryGroup:
+    """Each history with something to train on becomes a trajectory."""
+    episodes = [Episode.model_validate(record) for record in records]
+    advantages = _advantages(episodes, algorithm)
+    for episode in episodes:
+        for key in Fields(episode.model_extra).unread(_HARMLESS):
+            _warn_once(f"the key {key:.60} of a trajectory is not read")
+    trains_on_plain = data.allow_training_without_logprobs
+    rows = [
+        (trajectory, episode.reward, float(advantages[number]), number)
+        for number, episode in enumerate(episodes)
+        for history in (episode, *episode.additional_histories)
+        if (trajectory := _tokenized(history, chat, image_of, trains_on_plain))
+    ]
+    if not rows:
+        raise UserError("no choice in the group has log-probs; see data.allow_training_without_logprobs")
+    return TrajectoryGroup(name, *map(list, zip(*rows, strict=True)))
+
+
+def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Sequence[float]:
+    """Those that are given are used as they are."""
+    given = [episode.advantage for episode in episodes if episode.advantage is not None]
+    if not given:
+        return standardized(np.array([episode.reward for episode in episodes]), algorithm).tolist()
+    if len(given) < len(episodes):
+        raise UserError(f"{len(given)} of the {len(episodes)} trajectories have an advantage; give it to all or none")
+    return given
+
+
+@functools.lru_cache(200)
+def _warn_once(message: str) -> None:
+    """Groups arrive without end, so there is no total to count them against."""
+    log.warning("In the groups, %s", message)
+
+
+def _tokenized(
+    history: History, chat: ChatEncoder, image_of: Callable[[str | bytes], Image], trains_on_plain: bool
+) -> Trajectory | None:
+    """Sampled ids are kept as they are, and earlier turns are never rendered again."""
+    items = history.messages_and_choices
+    sampled = [_sampled(item) for item in items]
+    # What a choice says is in its ids, and its tool call need not be valid JSON.
+    turns = [
+        {"role": "assistant", "content": ""} if ids else item.get("message", item)
+        for item, ids in zip(items, sampled, strict=True)
+    ]
+    sample = to_sample({"messages": turns, "tools": history.tools}, "", "")
+    if len(sample.messages) != len(items):
+        raise UserError("write a tool call as the tool_calls of its assistant message, not as a turn of its own")
+    for warning in sample.warnings:
+        _warn_once(warning)
+    trajectory: Trajectory | None = None
+    given: list[Message] = []
+    for message, completion in zip(sample.messages, sampled, strict=True):
+        is_trained = completion is not None or (trains_on_plain and not message.marked_by)
+        if message.role != "assistant" or (trajectory is None and not is_trained):
+            given.append(message)
+            continue
+        images = [image_of(location) for each in given for location in each.images]
+        if trajectory is None:
+            trajectory = chat.prompt(replace(sample, messages=tuple(given)), images)
+        else:
+            if trajectory.token_ids[-1] != chat.end_of_turn_id:
+                trajectory = trajectory.followed_by_ids(np.array([chat.end_of_turn_id]))
+            trajectory = trajectory.followed_by(chat.continuation(given, images))
+        given = []
+        if completion:
+            trajectory = trajectory.extended(completion)
+        elif is_trained:
+            ids = chat.turn_ids(message)
+            trajectory = trajectory.extended(Completion(ids, np.full(len(ids), np.nan, np.float32), False, -1))
+        else:
+            trajectory = trajectory.followed_by_ids(chat.turn_ids(message))
+    return trajectory
+
+
+def _sampled(item: dict[str, Any]) -> Completion | None:
+    if not (tokens := _Logprobs.model_validate(item.get("logprobs") or {}).content):
+        return None
+    numbers = [each.token.removeprefix("token_id:") for each in tokens if each.token.startswith("token_id:")]
+    if len(numbers) < len(tokens) or not all(number.isdecimal() and len(number) < 10 for number in numbers):
+        raise UserError("a choice's tokens must look like token_id:123; start vLLM with --return-tokens-as-token-ids")
+    logprobs = np.array([each.logprob for each in tokens], np.float32)
+    return Completion(np.array(list(map(int, numbers))), logprobs, item.get("finish_reason") == "length", -1)

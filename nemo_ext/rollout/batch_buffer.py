@@ -1,0 +1,46 @@
+"""Admits a whole batch at a time, and samples it with one version of the weights. So a run can be repeated exactly."""
+
+import asyncio
+import time
+
+from nemo_ext.coroutines import all_of, cancel
+from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.buffer import Buffer, Gathered
+
+
+class BatchBuffer(Buffer):
+    """For staleness 0, and for `rollout.overlap`, which samples the next batch while this one is trained on."""
+
+    _ahead: asyncio.Task[Gathered] | None = None
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel([self._ahead] if self._ahead else [])
+
+    async def _gather(self, step: int) -> Gathered:
+        ahead, self._ahead = self._ahead, None
+        return await (ahead or self._sample(step))
+
+    def _run_ahead(self, step: int) -> None:
+        if self._rollout.overlap:
+            self._ahead = asyncio.create_task(self._sample_ahead(step + 1))
+
+    async def _sample_ahead(self, step: int) -> Gathered:
+        start = time.perf_counter()
+        async with self._router.holding_weights():
+            gathered = await self._sample(step)
+        gathered.metrics["timing/train/overlapped_generation"] = time.perf_counter() - start
+        return gathered
+
+    async def _sample(self, step: int) -> Gathered:
+        """Dynamic sampling adds whole batches until enough of their groups are useful."""
+        wanted, gathered = self._algorithm.prompts_per_step, Gathered([], [], {})
+        for attempt in range(1 + self._algorithm.dynamic_sampling):
+            examples = await self._prompts.draw(step, wanted)
+            await self._prompts.prepare(examples, str(step))
+            occasion = str(step) if self._algorithm.name == "spo" else f"{step}.{attempt}"
+            seeds = [Seed.of(self._run.seed, occasion, index) for index in range(len(examples))]
+            gathered.seeds.extend(seeds)
+            gathered.answered.extend(await all_of(map(self._answer, examples, seeds)))
+            if sum(map(self._is_useful, gathered.answered)) >= wanted:
+                break
+        return gathered

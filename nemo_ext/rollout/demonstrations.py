@@ -1,0 +1,34 @@
+"""SFT: the trajectories are the data's own conversations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_ext.coroutines import in_thread
+from nemo_ext.data.dataset import Example
+from nemo_ext.data.stream import Stream
+from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, by_source
+from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.trajectory import TrajectoryGroup
+
+
+class Demonstrations(Source):
+    """Each row is a group of one."""
+
+    def __init__(self, stream: Stream, rows_per_step: int, trainer: Trainer) -> None:
+        self._stream, self._rows_per_step, self._trainer = stream, rows_per_step, trainer
+
+    async def take(self, step: int) -> Batch:
+        examples = await in_thread(self._stream.take, self._rows_per_step)
+        groups = [TrajectoryGroup(example.sample.id, [example.tokens]) for example in examples]
+        return Batch(groups, batch_metrics(groups, self._stream.dataset))
+
+    async def validate(self, examples: Sequence[Example]) -> Metrics:
+        conversations = [example.tokens for example in examples]
+        logprobs = await in_thread(self._trainer.logprobs, conversations, self._trainer.distribution)
+        return by_source("validation/loss", examples, [-values for values in logprobs])
+
+    async def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stream.load_state_dict(state)

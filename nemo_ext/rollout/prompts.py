@@ -1,0 +1,87 @@
+"""Which prompts are asked. One counts as used only once a step has taken it, so a resumed run loses none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_ext.coroutines import in_thread
+from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.data.stream import Stream
+from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.source import Batch
+
+
+class Prompts(ABC):
+    """Steps take prompts in the order that they were drawn."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self._in_flight: list[int] = []  # rows, oldest first
+        self._to_draw_again: list[int] = []  # those that were in flight at the checkpoint
+
+    async def draw(self, step: int, count: int) -> list[Example]:
+        """For about that step. Only one draw may be under way. If it raises, nothing has been drawn."""
+        rows = self._to_draw_again[:count]
+        examples = await in_thread(self._read, rows) if rows else []
+        if len(examples) < count:
+            examples += await self._draw_new(step, count - len(examples), beside=rows)
+        del self._to_draw_again[: len(rows)]
+        self._in_flight += [example.index for example in examples]
+        return examples
+
+    def use(self, count: int) -> None:
+        """A step has taken the oldest."""
+        del self._in_flight[:count]
+
+    @property
+    def rows_used(self) -> int:
+        """For `run.epochs`; 0 where every step takes the same number."""
+        return 0
+
+    async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
+        """Any sampling that must be done for these prompts before a step can take them."""
+
+    def review(self, batch: Batch, answered: Sequence[Answered]) -> None:  # noqa: B027
+        """Learns from a step's answers, one for each of its groups, and may annotate those. It may use the trainer."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """For the checkpoint."""
+        return {"in_flight": [*self._in_flight, *self._to_draw_again]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Before the first draw."""
+        self._to_draw_again = list(state.get("in_flight", []))
+
+    @abstractmethod
+    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
+        """`beside` are the other rows of the same draw."""
+
+    def _read(self, rows: Sequence[int]) -> list[Example]:
+        self.dataset.prepare(rows)
+        return [example for row in rows if (example := self.dataset.example(row))]
+
+
+class InDataOrder(Prompts):
+    """Epoch after epoch, with the sources mixed by their weights."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream.dataset)
+        self._stream = stream
+        self._position = stream.state_dict()  # the stream's own is mid-way while its thread reads
+
+    @property
+    def rows_used(self) -> int:
+        return sum(self._position["drawn"]) - len(self._in_flight) - len(self._to_draw_again)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self._position
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._stream.load_state_dict(state)
+        self._position = self._stream.state_dict()
+
+    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
+        examples = await in_thread(self._stream.take, count)
+        self._position = self._stream.state_dict()
+        return examples

@@ -1,0 +1,92 @@
+"""Training on groups that were collected before: by another agent loop, or by one of our runs."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.data import Data, as_sources
+from nemo_ext.coroutines import in_thread
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.rows import Rows
+from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rollout.agreement import RecordedGapCheck
+from nemo_ext.rollout.art import art_group
+from nemo_ext.rollout.saved_rollouts import restore_group
+from nemo_ext.rollout.source import Batch, Source, batch_metrics
+from nemo_ext.trajectory import TrajectoryGroup
+
+
+class GroupReader:
+    """Reads a group in ART's form or in ours, and checks that it fits the model."""
+
+    def __init__(self, model: Pretrained, data: Data, algorithm: AlgorithmSettings) -> None:
+        self._model, self.data, self._algorithm = model, data, algorithm
+
+    def read(self, record: Any, name: str, finder: ImageFinder) -> TrajectoryGroup:
+        """The record is a list of trajectories, or an object that has one under `trajectories`."""
+        model = self._model
+        resizer = model.chat.require_resizer(self.data)
+        records = record.get("trajectories") if isinstance(record, dict) else record
+        if not isinstance(records, list) or not records:
+            raise UserError("a group must be a list of trajectories, or an object with one under trajectories")
+        try:
+            if isinstance(record, dict) and "format_version" in record:
+                group = restore_group(record, name, finder, resizer)
+            else:
+                image_of = functools.cache(lambda location: resizer(finder.open(location)))
+                group = art_group(records, name, self.data, self._algorithm, model.chat, image_of)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UserError(f"{'.'.join(map(str, problem['loc'])) or 'a trajectory'}: {problem['msg']}") from None
+        for trajectory in group.trajectories:
+            ids = trajectory.token_ids
+            if ids.max() >= model.shape.vocab or np.isin(ids[trajectory.is_target], model.banned_ids).any():
+                raise UserError(
+                    "a trajectory has a sampled token that this model never samples; is it from another model?"
+                )
+        return group
+
+
+class RecordedGroups:
+    """The groups in some files. Constructing it checks the first."""
+
+    def __init__(self, path: str, reader: GroupReader) -> None:
+        self._rows, self._reader = Rows(as_sources(path), reader.data, "messages_and_choices"), reader
+        self.files: list[Path] = self._rows.files()
+        self.fingerprint = self._rows.fingerprint
+        self.group(0)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def group(self, index: int) -> TrajectoryGroup:
+        """It is read anew each time."""
+        with self._rows.record(index) as (record, name, part):
+            return self._reader.read(record, name, part.finder)
+
+
+class Replay(Source):
+    """Groups in the file's order, round and round."""
+
+    def __init__(self, groups: RecordedGroups, groups_per_step: int, gap_check: RecordedGapCheck) -> None:
+        self._groups, self._count = groups, min(groups_per_step, len(groups))
+        self._position, self._gap_check = 0, gap_check
+
+    async def take(self, step: int) -> Batch:
+        groups = await in_thread(self._read_next)
+        self._position += self._count
+        return Batch(groups, batch_metrics(groups), lambda batch: self._gap_check.check(batch.groups))
+
+    async def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+
+    def _read_next(self) -> list[TrajectoryGroup]:
+        return [self._groups.group((self._position + index) % len(self._groups)) for index in range(self._count)]

@@ -1,0 +1,141 @@
+"""Admits prompts as far ahead of training as `rollout.max_staleness` allows.
+
+Each prompt in flight belongs to a step: the first batch of them to the next, and so on. A prompt is admitted only once
+the replicas hold weights that are new enough for its step. It can move only to an earlier step, when dynamic sampling
+drops a group before it. So the bound holds however long an answer takes, and none is ever cut off.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.rollout import Rollout
+from nemo_ext.config.schema import RunSettings
+from nemo_ext.coroutines import all_of, cancel
+from nemo_ext.data.dataset import Example
+from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.buffer import Buffer, BufferParts, Gathered
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Admitted:
+    example: Example
+    seed: Seed
+    answering: asyncio.Task[Answered]
+    is_useless: bool = False  # known only once it has finished
+
+
+class RunningBuffer(Buffer):
+    """Episodes keep running behind `take`, across changes of weights."""
+
+    def __init__(self, parts: BufferParts, algorithm: AlgorithmSettings, rollout: Rollout, run: RunSettings) -> None:
+        super().__init__(parts, algorithm, rollout, run)
+        self._queue: list[_Admitted] = []  # oldest first
+        self._next_step = 1  # that the head of the queue belongs to
+        self._groups_taken = 0  # in the whole run; it numbers the seeds
+        self._most_for_a_step = algorithm.prompts_per_step * (1 + algorithm.dynamic_sampling)
+        self._may_admit, self._has_admitted = asyncio.Event(), asyncio.Event()
+        self._has_warned = False
+
+    async def __aenter__(self) -> Self:
+        self._router.on_resume.append(self._may_admit.set)
+        self._admitting = asyncio.create_task(self._admit())
+        self._admitting.add_done_callback(lambda _: self._has_admitted.set())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel([self._admitting, *(admitted.answering for admitted in self._queue)])
+
+    async def state_dict(self) -> dict[str, Any]:
+        return {"groups_taken": self._groups_taken} | await super().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._groups_taken = state.get("groups_taken", 0)
+        if self._stored_batch:
+            self._next_step += 1
+
+    async def _admit(self) -> None:
+        """A bad row ends this. The steps before it still train, and the one that lacks a prompt raises."""
+        await self._may_admit.wait()  # for the first weights, whose version says where the run is
+        self._next_step += self._router.weight_version
+        while True:
+            step, missing = self._first_incomplete_step()
+            if step <= self._run.steps and self._router.weight_version >= self._oldest_version_for(step):
+                for example in await self._prompts.draw(step, missing):
+                    self._start(example)
+                self._has_admitted.set()
+            else:
+                self._may_admit.clear()
+                await self._may_admit.wait()
+
+    def _first_incomplete_step(self) -> tuple[int, int]:
+        """With how many prompts it lacks, if all unfinished groups turn out useful."""
+        step, groups, useful = self._next_step, 0, 0
+        for admitted in self._queue:
+            groups += 1
+            useful += not admitted.is_useless
+            if self._is_complete(groups, useful):
+                step, groups, useful = step + 1, 0, 0
+        return step, min(self._algorithm.prompts_per_step - useful, self._most_for_a_step - groups)
+
+    def _is_complete(self, groups: int, useful: int) -> bool:
+        return useful == self._algorithm.prompts_per_step or groups == self._most_for_a_step
+
+    def _start(self, example: Example) -> None:
+        number = self._groups_taken + len(self._queue)
+        seed = Seed.of(self._run.seed, "running", number)
+
+        async def answer() -> Answered:
+            work = [self._answer(example, seed), self._prompts.prepare([example], f"running.{number}")]
+            answered, _ = await all_of(work)
+            assert answered is not None
+            self._note(admitted, answered)
+            return answered
+
+        admitted = _Admitted(example, seed, asyncio.create_task(answer()))
+        self._queue.append(admitted)
+
+    def _note(self, admitted: _Admitted, answered: Answered) -> None:
+        admitted.is_useless = not self._is_useful(answered)
+        if admitted.is_useless:
+            self._may_admit.set()
+
+    async def _gather(self, step: int) -> Gathered:
+        gathered, useful = Gathered([], [], {}), 0
+        while not self._is_complete(len(gathered.answered), useful):
+            admitted = await self._admitted_at(len(gathered.answered))
+            answered = await admitted.answering
+            if answered.oldest_version < self._oldest_version_for(step):
+                answered = await self._answer_anew(admitted)
+            gathered.answered.append(answered)
+            gathered.seeds.append(admitted.seed)
+            useful += not admitted.is_useless
+        return gathered
+
+    async def _admitted_at(self, place: int) -> _Admitted:
+        while len(self._queue) <= place:
+            if self._admitting.done():
+                self._admitting.result()
+            self._has_admitted.clear()
+            await self._has_admitted.wait()
+        return self._queue[place]
+
+    async def _answer_anew(self, admitted: _Admitted) -> Answered:
+        """Only after a resume, when a changed recipe or reward has put a restored group in a later step."""
+        if not self._has_warned:
+            log.warning("Some of the checkpoint's answers are too old for rollout.max_staleness, and are sampled anew")
+            self._has_warned = True
+        answered = await self._answer(admitted.example, admitted.seed, is_urgent=True)
+        self._note(admitted, answered)
+        return answered
+
+    def _release(self, gathered: Gathered) -> None:
+        del self._queue[: len(gathered.answered)]
+        self._groups_taken += len(gathered.answered)
+        self._next_step += 1

@@ -1,0 +1,78 @@
+"""What the loop asks of a source of groups."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.trajectory import TrajectoryGroup
+
+type Metrics = dict[str, float]
+
+
+@dataclass
+class Batch:
+    """A step's groups, with what there is to say about them."""
+
+    groups: list[TrajectoryGroup]
+    metrics: Metrics
+    review: Callable[["Batch"], None] | None = None  # what is left to do, and needs the trainer
+
+    def hand_over(self) -> list[TrajectoryGroup]:
+        """Reviews the groups and lets go of them, since they may be gigabytes. The trainer must have its GPUs."""
+        if self.review:
+            self.review(self)
+        groups = self.groups
+        self.groups, self.review = [], None
+        return groups
+
+
+class Source(ABC):
+    """It works within an `async with` block. If `take` raises a UserError, no row of that step counts as used."""
+
+    rows_drawn = 0  # for the steps so far; only a source that may draw more than a batch for a step counts them
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    @abstractmethod
+    async def take(self, step: int) -> Batch:
+        """Waits for the step's groups."""
+
+    async def validate(self, examples: Sequence[Example]) -> Metrics:
+        """How the present weights do on held-out rows."""
+        return {}
+
+    @abstractmethod
+    async def state_dict(self) -> dict[str, Any]:
+        """For the checkpoint: JSON values and numpy arrays."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """It is called before the `async with` block."""
+
+
+def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = None) -> Metrics:
+    """Those that every source reports."""
+    metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
+    if rewards := [reward for group in groups for reward in group.rewards]:
+        metrics["train/reward"] = float(np.mean(rewards))
+    if dataset is not None:
+        metrics |= {"data/set_aside": len(dataset.set_aside), "data/skipped": len(dataset.skipped)}
+    return metrics
+
+
+def by_source(name: str, examples: Sequence[Example], values: Sequence[np.ndarray]) -> Metrics:
+    """The mean of all the values, and of each data source's."""
+    pooled = defaultdict(list)
+    for example, row in zip(examples, values, strict=True):
+        pooled[name].append(row)
+        pooled[f"{name}/{example.sample.source}"].append(row)
+    return {key: float(np.concatenate(rows).mean()) for key, rows in pooled.items()}

@@ -1,0 +1,121 @@
+"""SPO: one answer to each prompt, against a running estimate of that prompt's value."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.algorithms.advantages import standardized
+from nemo_ext.algorithms.tracker import ValueTracker
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.errors import UserError
+from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.answering import Answered, Answerer
+from nemo_ext.rollout.prompts import Prompts
+from nemo_ext.rollout.source import Batch
+from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.trajectory import Completion, Trajectory
+
+
+class ByUncertainty(Prompts):
+    """A prompt's identity is its row, so two rows that differ only in their pictures are tracked apart."""
+
+    def __init__(
+        self, dataset: Dataset, answerer: Answerer, trainer: Trainer, settings: AlgorithmSettings, seed: int
+    ) -> None:
+        super().__init__(dataset)
+        if len(dataset.rows.weights) > 1:
+            raise UserError("SPO draws prompts by its own priorities, so the sources in data.train cannot have weights")
+        self._answerer, self._trainer, self._settings, self._seed = answerer, trainer, settings, seed
+        self.tracker = ValueTracker(len(dataset))
+        self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each prompt's last answer, and its log-probs
+
+    async def prepare(self, examples: Sequence[Example], occasion: str) -> None:
+        """Estimates the value of the prompts that have never been trained on."""
+        if not (count := self._settings.spo_first_samples):
+            return
+        new = [example for example in examples if example.index not in self._previous]
+        estimates = await all_of(
+            self._answerer.answer(example, count, Seed.of(self._seed, f"{occasion}.first", index))
+            for index, example in enumerate(new)
+        )
+        for first in estimates:
+            # Running ahead, an earlier draw of the same prompt may have been trained on meanwhile.
+            if first.example.index not in self._previous and len(successes := self._successes(first)):
+                self.tracker.start(first.example.index, successes)
+
+    def review(self, batch: Batch, answered: Sequence[Answered]) -> None:
+        """Gives each answer its advantage over the prompt's value, and then updates that value."""
+        prompts = np.array([each.example.index for each in answered])
+        rewards, values = np.concatenate([self._successes(each) for each in answered]), self.tracker.value(prompts)
+        drifts = self._drifts(answered, [group.trajectories[0] for group in batch.groups])
+        self.tracker.update(prompts, rewards, drifts)
+        batch.metrics |= {
+            "spo/value": values.mean(),
+            "spo/drift": drifts.mean(),
+            "spo/prompts_seen": len(self._previous),
+        }
+        for group, advantage in zip(batch.groups, standardized(rewards - values, self._settings).tolist(), strict=True):
+            group.advantages = [advantage]
+
+    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
+        return await in_thread(self._most_uncertain, step, count, list(self._in_flight), beside)
+
+    def _most_uncertain(self, step: int, count: int, in_flight: Sequence[int], beside: Sequence[int]) -> list[Example]:
+        """A prompt that is in flight is drawn again only when no other is left."""
+        order = self.tracker.priority_order(np.random.default_rng([self._seed, step]))
+        order = order[~np.isin(order, beside)]
+        is_in_flight = np.isin(order, in_flight)
+        examples: list[Example] = []
+        for row in np.concatenate([order[~is_in_flight], order[is_in_flight]]):
+            if len(examples) == count:
+                break
+            if example := self.dataset.example(int(row)):
+                examples.append(example)
+        return examples
+
+    def _successes(self, answered: Answered) -> np.ndarray:
+        """Rewards as shares of the most that the weights allow, since the tracker counts successes."""
+        most = answered.scores.most
+        shares = answered.rewards / np.where(most > 0, most, 1)
+        return shares[~np.isnan(shares)].clip(0, 1)
+
+    def _drifts(self, answered: Sequence[Answered], trajectories: Sequence[Trajectory]) -> np.ndarray:
+        """How far the policy has moved on each prompt's previous answer. Also remembers the new answers."""
+        again = [index for index, each in enumerate(answered) if each.example.index in self._previous]
+        earlier = [self._previous[answered[index].example.index] for index in again]
+        rescored: list[Trajectory] = [
+            answered[index].example.tokens.extended(Completion(ids, logprobs, False, -1))
+            for index, (ids, logprobs) in zip(again, earlier, strict=True)
+        ]
+        # The trainer scores both, or the sampler-trainer gap would pass for drift.
+        latest = [replace(trajectory, routes=None) for trajectory in trajectories]
+        groups = [*range(len(latest)), *again]
+        scored = self._trainer.logprobs([*latest, *rescored], self._trainer.distribution, groups)
+        drifts = np.zeros(len(answered))
+        for index, (_, before), now in zip(again, earlier, scored[len(latest) :], strict=True):
+            drifts[index] = np.abs(now - before).mean()
+        for each, trajectory, logprobs in zip(answered, latest, scored, strict=False):
+            start, stop = trajectory.runs()[1]  # the first turn: later ones follow observations, which are not kept
+            ids = trajectory.token_ids[start:stop].astype(np.int32)
+            self._previous[each.example.index] = ids, logprobs[: len(ids)].copy()
+        return drifts
+
+    def state_dict(self) -> dict[str, Any]:
+        answers = list(self._previous.values())
+        return super().state_dict() | {
+            "counts": self.tracker.counts.copy(),
+            "prompts": np.array(list(self._previous), np.int64),
+            "lengths": np.array([len(ids) for ids, _ in answers], np.int64),
+            "token_ids": np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in answers)]),
+            "logprobs": np.concatenate([np.empty(0, np.float32), *(logprobs for _, logprobs in answers)]),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.tracker.counts = state["counts"]
+        ids, logprobs = (np.split(state[name], state["lengths"].cumsum()) for name in ("token_ids", "logprobs"))
+        self._previous = dict(zip(state["prompts"].tolist(), zip(ids, logprobs, strict=True), strict=False))

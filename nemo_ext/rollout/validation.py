@@ -1,0 +1,49 @@
+"""Scores the policy on held-out rows."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from nemo_ext.coroutines import all_of
+from nemo_ext.data.dataset import Example
+from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.answering import Answered, Answerer
+from nemo_ext.rollout.describing import Describer
+from nemo_ext.rollout.source import Metrics, by_source
+
+log = logging.getLogger(__name__)
+
+
+class Validator:
+    """Its episodes run beside any that are for training, and ahead of those that wait."""
+
+    def __init__(self, answerer: Answerer, describer: Describer, samples: int, seed: int) -> None:
+        self._answerer, self._describer, self._samples, self._seed = answerer, describer, samples, seed
+        self._scores_are_accuracies = True
+
+    async def examine(self, examples: Sequence[Example]) -> list[Answered]:
+        """All on one version of the weights, since a checkpoint is judged by the result."""
+        self._answerer.rewards.hangs.forget()
+        async with self._answerer.router.holding_weights():
+            return await all_of(
+                self._answerer.answer(example, self._samples, Seed.of(self._seed, "validation", index), is_urgent=True)
+                for index, example in enumerate(examples)
+            )
+
+    async def validate(self, examples: Sequence[Example]) -> Metrics:
+        """The metrics of the held-out rows."""
+        answered = await self.examine(examples)
+        metrics = self._describer.describe("validation", answered)
+        metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in answered])
+        if (accuracies := self.accuracies(answered)) is not None:
+            metrics |= by_source("validation/accuracy", examples, list(accuracies))
+        return metrics
+
+    def accuracies(self, answered: Sequence[Answered]) -> np.ndarray | None:
+        """[rows, samples]. None once the first reward has scored outside 0 to 1 without saying what is right."""
+        accuracies = np.stack([each.scores.accuracy for each in answered])
+        if self._scores_are_accuracies and not 0 <= accuracies.min() <= accuracies.max() <= 1:
+            self._scores_are_accuracies = False
+            log.info("The first reward scores outside 0 to 1 and returns no acc, so no accuracy is reported")
+        return accuracies if self._scores_are_accuracies else None

@@ -1,0 +1,32 @@
+"""Reads the batch that a checkpoint of version 1 holds for `rollout.overlap`."""
+
+from typing import Any
+
+import numpy as np
+
+from nemo_ext.rollout.source import Batch
+from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
+from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup
+
+
+def read_version_1_batch(state: dict[str, Any]) -> Batch | None:
+    """None if the state has none."""
+    if "groups" not in state:
+        return None
+    groups = []
+    for number, group in enumerate(state["groups"]):
+        described = enumerate(group["trajectories"])
+        trajectories = [_trajectory(state, f"{number}.{index}", each) for index, each in described]
+        groups.append(TrajectoryGroup(group["sample"], trajectories, group["rewards"]))
+    return Batch(groups, state["metrics"])
+
+
+def _trajectory(state: dict[str, Any], prefix: str, described: dict[str, Any]) -> Trajectory:
+    spans = tuple(
+        ImageSpan(start, Image(key, state[key], tuple(grid), state.get(f"{key}.layout")))
+        for start, key, grid in described["images"]
+    )
+    logprobs = state[f"{prefix}.sampler_logprobs"]
+    columns = {SAMPLER_LOGPROBS: logprobs, WEIGHT_VERSIONS: np.full(len(logprobs), described["version"], np.int32)}
+    token_ids, is_target = state[f"{prefix}.token_ids"], state[f"{prefix}.is_target"]
+    return Trajectory(token_ids, is_target, spans, columns, state.get(f"{prefix}.routes"), described["truncated"])

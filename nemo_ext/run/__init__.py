@@ -1,0 +1,1 @@
+"""The loop, a run's folder, and what each command does."""

@@ -1,0 +1,99 @@
+"""Turns a checkpoint into a Hugging Face folder, in one process and a bucket at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from nemo_ext.atomic import committed
+from nemo_ext.errors import UserError
+from nemo_ext.files import require_empty
+from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
+from nemo_ext.models.folders import locate, portable_name
+from nemo_ext.models.lora import AdapterTable, adapter_tensor
+from nemo_ext.models.matrices import matrix_shape
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
+from nemo_ext.models.writing import copy_side_files, write_weights
+from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
+
+
+def export_checkpoint(
+    path: Path, folder: Path, bucket_bytes: int = 2**29, *, adapter: bool = False, base: str | None = None
+) -> int:
+    """Returns the step that was exported. A LoRA checkpoint is merged into its base, unless `adapter` is set."""
+    checkpoint = find_checkpoint(path)
+    require_empty(folder, "the export")
+    state = whole_state(checkpoint)
+    if (adapter or base) and not state.lora.rank:
+        raise UserError(f"{checkpoint} was not trained with LoRA, so --adapter and --base do not apply")
+    model = Pretrained(checkpoint / MODEL_FOLDER)
+    stored = AdapterTable(model, state.lora) if state.lora.rank else model
+    rows = _RowReader(checkpoint / TENSORS, stored)
+    with committed(folder) as partial:
+        if adapter and isinstance(stored, AdapterTable):
+            stored.write(partial, rows.whole, base or str(state.base))
+        else:
+            read = _merging(rows, state, base) if state.lora.rank else rows.read
+            copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
+            buckets = fill_buckets(plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes), read)
+            write_weights(partial, model.tensor_shapes, rows.dtype, buckets)
+    return state.step
+
+
+def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
+    recorded = str(state.base)
+    if path is None and not Path(recorded).is_dir() and (path := portable_name(recorded)) == recorded:
+        raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
+    base = Pretrained(locate(path or recorded))
+    files, scale = WeightFiles(base, state.expert_layout), state.lora.alpha / state.lora.rank
+    state.require_base(files, base.folder)
+
+    def read(chunk: Chunk) -> Tensor:
+        rows = slice(chunk.start, chunk.stop)
+        weight = files.read(chunk.name, (rows, *(slice(0, size) for size in chunk.shape[1:]))).to(adapters.dtype)
+        a, b = (adapter_tensor(chunk.name, half) for half in "AB")
+        if a not in adapters.shapes:
+            return weight
+        if weight.ndim == 3:
+            return torch.baddbmm(weight, adapters.whole(a)[rows], adapters.whole(b)[rows], alpha=scale)
+        return torch.addmm(weight, adapters.whole(b)[rows], adapters.whole(a), alpha=scale)
+
+    return read
+
+
+class _RowReader(DefaultLoadPlanner):
+    """Reads only the stored rectangles that overlap a chunk."""
+
+    def __init__(self, folder: Path, model: Pretrained | AdapterTable) -> None:
+        super().__init__()
+        self._model, self._reader, self.shapes = model, FileSystemReader(folder), model.tensor_shapes
+        metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+        self._stored = cast(dict, metadata.state_dict_metadata)
+        self.dtype = self._stored[f"weights/{next(iter(model.tensor_shapes))}"].properties.dtype
+
+    def whole(self, name: str) -> Tensor:
+        return self.read(Chunk(name, self.shapes[name], 0, self.shapes[name][0], 0))
+
+    def read(self, chunk: Chunk) -> Tensor:
+        key, is_expert = f"weights/{chunk.name}", chunk.name in self._model.expert_tensors
+        height, width = matrix_shape(chunk.shape, is_expert)
+        scale = height // chunk.shape[0]
+        self._rows = torch.empty((chunk.stop - chunk.start) * scale, width, dtype=self.dtype)
+        wanted = ChunkStorageMetadata(torch.Size([chunk.start * scale, 0]), self._rows.size())
+        self._reader.read_data(
+            LoadPlan(create_read_items_for_chunk_list(key, self._stored[key], [wanted])), self
+        ).wait()
+        return self._rows.view(-1, scale, width).mT if is_expert else self._rows.view(-1, *chunk.shape[1:])
+
+    def lookup_tensor(self, index: object) -> Tensor:
+        return self._rows

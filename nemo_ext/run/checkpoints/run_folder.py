@@ -1,0 +1,110 @@
+"""The files beside a run's checkpoints: telling them from the user's own, and keeping them true as the run goes on."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.atomic import write_atomically
+from nemo_ext.config.loading import to_yaml
+from nemo_ext.config.schema import Recipe
+from nemo_ext.config.yaml_text import parse_yaml
+from nemo_ext.errors import UserError
+from nemo_ext.files import first_json_line
+from nemo_ext.run.checkpoints.store import list_checkpoints
+
+log = logging.getLogger(__name__)
+
+_FINISHED = "finished"  # holds the step that hf/ was written at
+_RECIPE_COPY = ".recipe-as-written.yaml"  # any recipe.yaml that differs from it is the user's
+_EXPORTS = ("hf", "adapter")
+_IN_EVERY_METRICS_LINE = "timing/train/total_step_time"
+_IN_EVERY_FULL_RECIPE = {"run", "model", "data", "rewards", "algorithm", "rollout", "train", "faults", "monitor"}
+
+
+def require_no_foreign_files(run: Path) -> None:
+    """Raises if the folder has something of the user's that a run would replace."""
+    metrics = run / "metrics.jsonl"
+    foreign = []
+    if metrics.is_file() and metrics.stat().st_size and not list_checkpoints(run):
+        foreign += [] if _IN_EVERY_METRICS_LINE in first_json_line(metrics) and _has_run(run) else [metrics]
+    if not _has_run(run):
+        for pattern in (_FINISHED, "adapter", "snapshots/step-*", "rollouts/step-*", "checkpoints/*"):
+            foreign += run.glob(pattern)
+    if foreign:
+        raise UserError(f"{foreign[0]} is not from a run in this folder, and would be replaced; choose another run.dir")
+
+
+def record_recipe(run: Path, recipe: Recipe) -> None:
+    """Writes every key's value. What an earlier start wrote is kept, and the changes since then are logged."""
+    text, earlier = to_yaml(recipe.model_dump(mode="json")), _as_last_written(run)
+    if earlier is not None and earlier != text:
+        _keep_earlier_recipe(run, earlier, text)
+    names = itertools.chain(["recipe.yaml"], (f"recipe-in-full{'-' * count}.yaml" for count in itertools.count()))
+    for path in (run / name for name in names):
+        if not path.exists() or (earlier is not None and path.read_bytes() == earlier.encode()):
+            break
+    write_atomically(path, text)
+    write_atomically(run / _RECIPE_COPY, text)
+
+
+def finished_at(run: Path) -> int | None:
+    """The step that `hf/` holds, if the run has finished."""
+    if (run / _FINISHED).exists() and (run / "hf").exists():
+        with suppress(ValueError):
+            return int((run / _FINISHED).read_bytes())
+    return None
+
+
+def mark_finished(run: Path, step: int) -> None:
+    """Once the exports are whole."""
+    write_atomically(run / _FINISHED, str(step))
+
+
+def retire_exports(run: Path, step: int) -> None:
+    """Before a later step is stored, so that an older model never passes for the run's result."""
+    for name in _EXPORTS:
+        if (run / name).exists():
+            places = (run / f"{name}-before-step-{step:06}{'-' * count}" for count in itertools.count())
+            retired = (run / name).rename(next(place for place in places if not place.exists()))
+            log.info("%s is older than step %d, and is now %s", run / name, step, retired)
+    (run / _FINISHED).unlink(missing_ok=True)
+
+
+def _has_run(run: Path) -> bool:
+    return (run / ".lock").exists() or bool(list_checkpoints(run))
+
+
+def _as_last_written(run: Path) -> str | None:
+    """The recipe of the run's last start. Older runs have no copy, so theirs is known by having every section."""
+    if (run / _RECIPE_COPY).exists():
+        return (run / _RECIPE_COPY).read_text(encoding="utf-8")
+    if (run / "metrics.jsonl").exists() or list_checkpoints(run):
+        with suppress(UserError, UnicodeError, FileNotFoundError):
+            text = (run / "recipe.yaml").read_text(encoding="utf-8")
+            content = parse_yaml(text, "recipe.yaml")
+            if isinstance(content, dict) and content.keys() >= _IN_EVERY_FULL_RECIPE:
+                return text
+    return None
+
+
+def _keep_earlier_recipe(run: Path, earlier: str, now: str) -> None:
+    numbered = (run / "earlier-recipes" / f"{number}.yaml" for number in itertools.count(1))
+    kept = next(each for each in numbered if not each.exists())
+    kept.parent.mkdir(exist_ok=True)
+    write_atomically(kept, earlier)
+    if changes := list(_changes(parse_yaml(earlier, str(kept)), parse_yaml(now, "the recipe"), "")):
+        log.warning("Changed since the last start, whose recipe is now %s: %s", kept, "; ".join(changes))
+
+
+def _changes(earlier: Any, now: Any, key: str) -> Iterator[str]:
+    """Keys that only one release knows are no change."""
+    if isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
+        earlier, now = dict(enumerate(earlier)), dict(enumerate(now))
+    if isinstance(earlier, dict) and isinstance(now, dict) and not key.endswith("options"):
+        for name in (name for name in now if name in earlier):
+            yield from _changes(earlier[name], now[name], f"{key}.{name}" if key else name)
+    elif earlier != now:
+        yield f"{key}: {earlier!r:.80} -> {now!r:.80}"

@@ -1,0 +1,55 @@
+"""Makes what a recipe names as `demo:...`: a model, or a split of the task."""
+
+from pathlib import Path
+
+from nemo_ext.atomic import committed
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Recipe
+from nemo_ext.demo import corners
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.demo.splits import SPLITS, write_split
+from nemo_ext.errors import UserError
+from nemo_ext.run.train import Training, train
+
+PREFIX = "demo:"
+# Each model's further tokens, and the recipe that warms it up.
+_MODELS: dict[str, tuple[list[str], str | None]] = {
+    "random": ([], None),
+    "warm": ([], "tiny-sft"),
+    "corners-random": (corners.TOKENS, None),
+    "corners-warm": (corners.TOKENS, "tiny-tools-sft"),
+}
+
+
+def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe with real paths, all under `folder`."""
+    for key in ("train", "validation"):
+        name = getattr(recipe.data, key)
+        if isinstance(name, str) and name.startswith(PREFIX):
+            _require_known(name, list(SPLITS))
+            path = write_split(folder / "data", name.removeprefix(PREFIX), recipe.run.seed)
+            recipe = recipe.changed("data", **{key: str(path)})
+    if recipe.model.path.startswith(PREFIX):
+        _require_known(recipe.model.path, list(_MODELS))
+        recipe = recipe.changed("model", path=str(_model(recipe, folder)))
+    return recipe
+
+
+def _model(recipe: Recipe, folder: Path) -> Path:
+    random, warm_up = folder / "model", folder / "warm-up"
+    tokens, warm_up_recipe = _MODELS[recipe.model.path.removeprefix(PREFIX)]
+    if not random.exists():
+        with committed(random) as partial:
+            write_demo_model(partial, recipe.run.seed, tokens=tokens)
+    if warm_up_recipe is None:
+        return random
+    if not (warm_up / "hf").exists():
+        Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
+        sft = load_recipe(warm_up_recipe, [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
+        train(with_demo_assets(sft, folder))
+    return warm_up / "hf"
+
+
+def _require_known(name: str, choices: list[str]) -> None:
+    if name.removeprefix(PREFIX) not in choices:
+        raise UserError(f"{name} does not exist; use one of {', '.join(PREFIX + choice for choice in choices)}")

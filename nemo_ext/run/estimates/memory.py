@@ -1,0 +1,219 @@
+"""Memory for each GPU by pipeline stage and phase, for each node, and on disk. All sizes are bytes."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.inference.vllm_options import route_store_bytes
+from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import Split, is_adapter
+from nemo_ext.run.estimates import activations
+from nemo_ext.trainer.storage import checkpoint_bytes
+
+type Parts = dict[str, int]
+
+# Allowances, not measurements.
+_RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
+_ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
+_ENGINE_ASLEEP = 3 * 10**9
+_PROCESS = 4 * 10**9  # host memory of a worker's libraries
+
+_CHECKSUM = 1.01  # a bucket, and the sums over it
+_PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    parameters: int
+    stages: list[dict[str, Parts]]  # by phase
+    host: Parts
+    checkpoint_bytes: int
+    problems: list[str]
+
+    @property
+    def fits(self) -> bool:
+        return not self.problems
+
+    @property
+    def peak(self) -> int:
+        return max(sum(parts.values()) for stage in self.stages for parts in stage.values())
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """Elements that one rank holds."""
+
+    weights: int
+    trainable: int
+    trainable_in_experts: int
+    optimized: float  # its share of the trainable ones
+    largest: int
+
+
+def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
+    layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
+    parameters = sum(map(math.prod, model.tensor_shapes.values()))
+    holdings = [_holding(recipe, model, layout, stage) for stage in range(layout.pipeline)]
+    engine, problems = _engine(recipe, model, layout, parameters)
+    stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
+    host = _host(recipe, model, layout, max(holdings, key=lambda holding: holding.weights))
+
+    if cluster.has_gpus:
+        loads = {
+            (index, phase): sum(parts.values()) for index, stage in enumerate(stages) for phase, parts in stage.items()
+        }
+        (index, phase), peak = max(loads.items(), key=lambda item: item[1])
+        if peak > cluster.gpu_memory_gb * 1e9:
+            problems.append(f"stage {index} needs {peak / 1e9:.0f} GB a GPU to {phase}, of {cluster.gpu_memory_gb:g}")
+    else:
+        host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
+    if sum(host.values()) > cluster.host_memory_gb * 1e9:
+        problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
+    return Estimate(layout, parameters, stages, host, checkpoint_bytes(recipe, model), problems)
+
+
+def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
+    weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
+    adapters = AdapterTable(model, recipe.model.lora).rows if recipe.model.lora.rank else []
+    for row in (*model.table, *adapters):
+        name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
+        if name.startswith("decoder.layers."):
+            copies = layout.stage_layers[stage]
+        else:
+            ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
+            copies = int(stage in ends)
+        if name.startswith(("embedding.", "output_layer.")):
+            elements = model.shape.padded_vocab(layout.tensor) * model.shape.hidden
+        replicas = layout.data * layout.context
+        if row.split is Split.EXPERT:
+            elements, replicas = elements // layout.expert, layout.ranks // (layout.pipeline * layout.expert)
+        elif row.split is not Split.NONE:
+            elements //= layout.tensor
+        weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
+        if is_adapter(name) or model.family.part_of(name) not in recipe.model.frozen:
+            trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
+            if row.split is Split.EXPERT:
+                in_experts += copies * elements
+    return _Holding(weights, trainable, in_experts, optimized, largest)
+
+
+def _optimizer_bytes(recipe: Recipe, holding: _Holding) -> float:
+    """Two moments, and master weights unless the weights are fp32 already."""
+    return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
+
+
+def _built_twice(holding: _Holding) -> float:
+    """Megatron makes an offloading optimizer's fp32 weights for whole parameters, and then again for its share."""
+    return 4 * (holding.trainable + holding.optimized)
+
+
+def _second_copy(recipe: Recipe, holding: _Holding) -> int:
+    """The most that building holds beside weights and gradients, for a moment."""
+    # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest.
+    moved = max(holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
+    offload = recipe.train.optimizer_offload
+    masters = (1 - offload) * _built_twice(holding) if offload else 0
+    return round(max(moved * recipe.model.dtype_bytes, masters))
+
+
+def _phases(
+    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: _Holding, engine: Parts
+) -> dict[str, Parts]:
+    tokens = max(recipe.train.micro_batch_tokens, recipe.longest_sequence)
+    weights = holding.weights * recipe.model.dtype_bytes
+    fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
+    if recipe.cluster.has_gpus:
+        fixed["leftovers"] = activations.leftovers(recipe, model.shape, layout, stage, tokens)
+    state = {
+        "weights": weights,
+        "gradients": 4 * holding.trainable,
+        "optimizer": round(_optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)),
+    }
+    resident = fixed | state
+    if recipe.takes_turns:
+        resident["engine asleep"] = _ENGINE_ASLEEP
+    elif recipe.engine and recipe.rollout.placement == "colocated":
+        resident |= engine
+    working = activations.working_memory(recipe, model, layout, stage, tokens)
+    in_training = {
+        "activations": activations.decoder_activations(recipe, model.shape, layout, stage, tokens),
+        "vision tower": activations.vision_activations(recipe, model, layout, tokens) if stage == 0 else 0,
+        "working memory": working,
+    }
+    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, holding)}
+    phases = {"build": resident | in_building, "train": resident | in_training}
+    if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass, which makes their gradient
+        layers = layout.stage_layers[stage]
+        kept = 1 if recipe.train.recompute else layers * (layout.pipeline - stage)
+        phases["train"]["merged weights"] = (kept + 1) * weights // layers
+    if recipe.algorithm.kl_coef and not recipe.model.lora.rank:
+        phases["reference"] = resident | {"reference": weights, "working memory": working}
+    if recipe.engine:
+        # Beside the bucket, the transport's copy and the engine's; vLLM also holds a layer until it is complete.
+        layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes
+        bucket = recipe.train.bucket_bytes
+        buffers = {"bucket": round(_CHECKSUM * bucket), "refit buffers": 2 * bucket + layer * recipe.takes_turns}
+        awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
+        phases["refit"] = (awake if recipe.takes_turns else resident) | buffers
+        phases["generate"] = fixed | engine
+    return phases
+
+
+def _engine(recipe: Recipe, model: Pretrained, layout: Layout, parameters: int) -> tuple[Parts, list[str]]:
+    if recipe.engine is None:
+        return {}, []
+    shape, size, ranks = model.shape, recipe.model.dtype_bytes, layout.replica_ranks
+    tower = sum(
+        math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
+    )
+    weights = size * ((parameters - tower) // ranks + tower)
+    sequence = recipe.longest_sequence * shape.layers * 2 * math.ceil(shape.kv_heads / ranks) * shape.head_size * size
+    if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
+        return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
+    budget = round(recipe.rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
+    cache = budget - weights - _ENGINE_WORKSPACE
+    parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": _ENGINE_WORKSPACE}
+    problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
+    return parts, [problem] * (cache < sequence)
+
+
+def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) -> Parts:
+    ranks = recipe.cluster.gpus_per_node or math.ceil(layout.ranks / recipe.cluster.nodes)
+    weights, state, offload = (
+        holding.weights * recipe.model.dtype_bytes,
+        _optimizer_bytes(recipe, holding),
+        recipe.train.optimizer_offload,
+    )
+    algorithm, shape = recipe.algorithm, model.shape
+    sequences = algorithm.prompts_per_step * algorithm.answers
+    token_bytes = 60 + shape.layers * shape.top_k * recipe.rollout.replay_routes * algorithm.is_rl
+    image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
+    each_rank = {
+        "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
+        "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
+        "parked trainer": (weights + (1 - offload) * state) * recipe.takes_turns,
+        "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
+        "frozen tower's output": _tower_memory(recipe, model, layout),
+        "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
+    }
+    # The driver's copy, the packed one, the object store's, and the batches in flight.
+    batch = (3 + recipe.rollout.steps_ahead) * (
+        sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
+    )
+    replicas_on_a_node = math.ceil(ranks / layout.replica_ranks) if layout.replicas else 0
+    whole_node = {"a step's batch": batch, "vLLM's routes": replicas_on_a_node * route_store_bytes(recipe, model)}
+    return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
+
+
+def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """For prompts that are all image, and tools that use their whole budget. Kept only for a step of several passes."""
+    algorithm, vision = recipe.algorithm, model.family.vision_shape
+    if not recipe.remembers_images:
+        return 0
+    token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
+    in_images = recipe.rollout.max_images * (recipe.data.max_pixels or math.inf) / vision.pixels_per_token
+    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.tools.is_on
+    return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -1,0 +1,34 @@
+"""A progress bar with reward and time left; plain lines where the output is a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import get_console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from nemo_ext.run.monitor.metrics import Listener
+
+_SHOWN = {"train/reward": "reward", "train/loss": "loss", "validation/accuracy": "accuracy"}
+
+
+@contextmanager
+def progress_bar(label: str, steps: int) -> Iterator[Listener]:
+    console = get_console()
+    columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+    latest: dict[str, float] = {}
+    durations: list[float] = []
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=steps)
+
+        def show(step: int, metrics: dict[str, float]) -> None:
+            latest.update(metrics)
+            words = [f"{word} {latest[name]:.3f}" for name, word in _SHOWN.items() if name in latest]
+            if step:
+                durations[:] = [*durations[-19:], metrics["timing/train/total_step_time"]]
+                words.append(f"{timedelta(seconds=round((steps - step) * sum(durations) / len(durations)))} left")
+            bar.update(task, completed=step, description="  ".join(words))
+            if bar.disable:
+                print(f"{label} {step}/{steps}", *words, sep="  ", flush=True)
+
+        yield show

@@ -1,0 +1,102 @@
+"""One offline HTML page about a run, finished or not."""
+
+import re
+from pathlib import Path
+from statistics import fmean
+
+import jinja2
+import numpy as np
+from pydantic import ValidationError
+
+from nemo_ext.atomic import write_atomically
+from nemo_ext.errors import UserError
+from nemo_ext.run.monitor import charts
+from nemo_ext.run.monitor.metrics import METRICS_FILE, read_metrics
+from nemo_ext.run.monitor.snapshot_format import Snapshot, snapshot_files
+
+# Each chart's title, and a pattern for its metrics whose group names the curve.
+_CHARTS = {
+    "Reward": r"train/(reward(?:/.*)?)",
+    "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
+    "Reward on held-out rows": r"validation/(reward(?:/.*)?)",
+    "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
+    "Entropy": r"train/(approx_entropy)",
+    "Sampler-trainer gap": r"train/(logprob_gap)",
+    "Loss": r"(train/loss|validation/loss)",
+    "Gradient norm": r"train/(grad_norm)",
+    "Sampled tokens in an answer": r"train/(answer_tokens)",
+    "Tool calls": r"train/tools/(.*)/calls",
+    "Tool failures": r"train/tool_failures/(.*)",
+    "Busiest expert over the mean": r"moe/(max_load)",
+}
+_PHASES = ("generation", "policy_training", "weight_sync", "validation")
+_MOST_SNAPSHOTS = 6
+_IN_EVERY_REPORT = b" - nemo-ext</title>"
+
+
+def write_report(run: Path, out: Path | None = None) -> Path:
+    if not (run / METRICS_FILE).is_file():
+        raise UserError(f"{run} is not a run folder: it has no {METRICS_FILE}")
+    out = out or run / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {out} must name an .html file")
+    if out.exists() and _IN_EVERY_REPORT not in out.read_bytes():
+        raise UserError(f"{out} already exists, and is not a report; choose another --out")
+    lines, snapshots = read_metrics(run), _snapshots(run)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = templates.get_template("report.html.jinja").render(
+        name=run.resolve().name,
+        steps=lines[-1]["step"] if lines else 0,
+        charts=[charts.line_chart(title, found) for title, name in _CHARTS.items() if (found := _series(lines, name))],
+        size=(charts.WIDTH, charts.HEIGHT),
+        phases=_phases([line for line in lines if line["step"]]),
+        load=_relative_load(snapshots[0]) if snapshots else [],
+        snapshots=snapshots,
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, page)
+    return out
+
+
+def _series(lines: list[dict[str, float]], pattern: str) -> dict:
+    series: dict[str, list[tuple[float, float]]] = {}
+    for line in lines:
+        for key, value in line.items():
+            if value is not None and (match := re.fullmatch(pattern, key)):
+                series.setdefault(match[1], []).append((line["step"], value))
+    # A total with one part would be drawn twice.
+    return dict(list(series.items())[:1]) if len(series) == 2 and _are_alike(series) else series
+
+
+def _are_alike(series: dict[str, list[tuple[float, float]]]) -> bool:
+    (total, values), (part, others) = series.items()
+    return part.startswith(f"{total}/") and values == others
+
+
+def _phases(steps: list[dict[str, float]]) -> dict[str, float]:
+    """Mean seconds in a step."""
+    if not steps:
+        return {}
+    means = {phase: fmean(line.get(f"timing/train/{phase}", 0) for line in steps) for phase in _PHASES}
+    rest = fmean(line["timing/train/total_step_time"] for line in steps) - sum(means.values())
+    return {phase.replace("_", " "): mean for phase, mean in (means | {"the rest": rest}).items() if mean >= 5e-4}
+
+
+def _snapshots(run: Path) -> list[Snapshot]:
+    """The newest first, then some earlier ones back to the first."""
+    paths = list(snapshot_files(run).values())
+    chosen = np.linspace(len(paths) - 1, 0, min(len(paths), _MOST_SNAPSHOTS)).round().astype(int)
+    snapshots = []
+    for path in (paths[index] for index in chosen):
+        try:
+            snapshots.append(Snapshot.model_validate_json(path.read_bytes()))
+        except ValidationError as error:
+            raise UserError(f"{path} is damaged, or from a later release: {error.errors()[0]['msg']}") from None
+    return snapshots
+
+
+def _relative_load(snapshot: Snapshot) -> list[list[float]]:
+    load = np.array(snapshot.expert_load, float)
+    return (load / load.mean(1, keepdims=True).clip(min=1e-9)).tolist() if load.size else []

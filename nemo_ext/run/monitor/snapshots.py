@@ -1,0 +1,90 @@
+"""Sample groups and expert load of a step, for the report. The text is decoded from the ids that were trained on."""
+
+import base64
+import io
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+from nemo_ext.algorithms.algorithm import Algorithm
+from nemo_ext.atomic import write_atomically
+from nemo_ext.config.schema import Monitoring
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.run.monitor.snapshot_format import FOLDER, Answer, Group, Snapshot, Stretch, snapshot_files
+from nemo_ext.trajectory import Image, Trajectory, TrajectoryGroup
+
+log = logging.getLogger(__name__)
+
+_MOST_ANSWERS = 8
+_THUMBNAIL = (384, 384)
+
+
+class Snapshots:
+    """Those of one run."""
+
+    def __init__(
+        self, run: Path, settings: Monitoring, last_step: int, algorithm: Algorithm, tokenizer: Tokenizer
+    ) -> None:
+        self._run, self._settings, self._last_step = run, settings, last_step
+        self._algorithm, self._tokenizer = algorithm, tokenizer
+
+    def rewind(self, step: int | None) -> None:
+        """Removes those after this step, or all."""
+        for number, path in snapshot_files(self._run).items():
+            if step is None or number > step:
+                path.unlink()
+
+    def take(self, step: int, groups: Sequence[TrajectoryGroup], expert_load: np.ndarray) -> None:
+        """If one is due."""
+        settings = self._settings
+        if not settings.snapshot_every or (step % settings.snapshot_every and step not in (1, self._last_step)):
+            return
+        # Groups whose rewards differ show what is being learned.
+        chosen = sorted(groups, key=lambda group: len(set(group.rewards)) < 2)[: settings.snapshot_groups]
+        pictures: dict[str, str] = {}
+        shown = [self._group(group, pictures) for group in chosen]
+        snapshot = Snapshot(step=step, groups=shown, pictures=pictures, expert_load=expert_load.tolist())
+        try:
+            (self._run / FOLDER).mkdir(exist_ok=True)
+            write_atomically(self._run / FOLDER / f"step-{step:06}.json", snapshot.model_dump_json())
+        except OSError as error:
+            log.warning("No snapshot of step %d: %s", step, error)
+
+    def _group(self, group: TrajectoryGroup, pictures: dict[str, str]) -> Group:
+        advantages, count = self._algorithm.advantages(group), len(group.trajectories)
+        # From the best to the worst, evenly.
+        places = np.linspace(0, count - 1, min(count, _MOST_ANSWERS)).round().astype(int)
+        chosen = np.argsort(-advantages, kind="stable")[places]
+        stretches = [self._stretches(group.trajectories[index], pictures) for index in chosen]
+        has_one_prompt = all(each[0] == stretches[0][0] for each in stretches)
+        answers = [
+            Answer(
+                stretches=own[has_one_prompt:],
+                reward=group.rewards[index] if group.rewards else None,
+                advantage=advantages[index] if group.rewards else None,
+                truncated=bool(group.trajectories[index].truncated),
+            )
+            for index, own in zip(chosen, stretches, strict=True)
+        ]
+        return Group(name=group.sample_id, size=count, prompt=stretches[0][:has_one_prompt], answers=answers)
+
+    def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[Stretch]:
+        stretches = []
+        for start, stop in trajectory.runs():
+            spans = [span for span in trajectory.images if start <= span.start < stop]
+            edges = zip([start, *(span.stop for span in spans)], [*(span.start for span in spans), stop], strict=True)
+            texts = [self._tokenizer.decode(trajectory.token_ids[left:right].tolist()) for left, right in edges]
+            pictures |= {span.image.key: _thumbnail(span.image) for span in spans if span.image.key not in pictures}
+            keys = [span.image.key for span in spans]
+            stretches.append(Stretch(is_target=bool(trajectory.is_target[start]), texts=texts, pictures=keys))
+        return stretches
+
+
+def _thumbnail(image: Image) -> str:
+    picture, file = PIL.Image.fromarray(image.pixels), io.BytesIO()
+    picture.thumbnail(_THUMBNAIL)
+    picture.save(file, "WEBP", quality=90)
+    return base64.b64encode(file.getvalue()).decode()

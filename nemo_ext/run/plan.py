@@ -1,0 +1,92 @@
+"""Checks all of a recipe that can be checked without weights, and estimates its memory."""
+
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.rows import Rows
+from nemo_ext.data.tables.opening import is_on_the_hub
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.files import write_json
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.released import RELEASED
+from nemo_ext.requirements import installed_version, packages_for
+from nemo_ext.run.demo_assets import PREFIX
+from nemo_ext.run.estimates.memory import Estimate, estimate_memory
+from nemo_ext.run.estimates.search import propose
+from nemo_ext.run.setup import checked_tools, open_data, open_rewards, require_a_gradient
+from nemo_ext.trainer.storage import storage_seconds
+
+
+@dataclass(frozen=True)
+class Plan:
+    estimate: Estimate
+    proposals: list[list[str]]
+    notes: list[str]
+    storage_seconds: float
+
+    def verdict(self) -> str:
+        lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
+        if self.proposals:
+            lines += ["These overrides would:", *(f"  {shlex.join(overrides)}" for overrides in self.proposals)]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        estimate = self.estimate
+        return {
+            "parameters": estimate.parameters,
+            "fits": estimate.fits,
+            "problems": estimate.problems,
+            "proposals": self.proposals,
+            "layout": vars(estimate.layout) | {"pipeline": estimate.layout.pipeline, "data": estimate.layout.data},
+            "peak_gpu_bytes": estimate.peak,
+            "gpu_bytes_by_stage": estimate.stages,
+            "host_bytes": estimate.host,
+            "checkpoint_bytes": estimate.checkpoint_bytes,
+            "storage_seconds": self.storage_seconds,
+            "notes": self.notes,
+        }
+
+
+def make_plan(recipe: Recipe) -> Plan:
+    notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
+    require_a_gradient(recipe)
+    checked_tools(recipe.tools)
+    if recipe.engine:
+        open_rewards(recipe)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        estimate = estimate_memory(recipe, model)
+        notes += _check_data(recipe, model)
+        return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes, storage_seconds(recipe, model))
+
+
+def folder_with_config(path: str, scratch: Path) -> Path:
+    """A model's folder without its weights. That of a released or a demo model is made in `scratch`."""
+    if path.startswith(PREFIX):
+        write_demo_model(scratch)
+    elif path in RELEASED and not Path(path).is_dir():
+        write_json(scratch / "config.json", RELEASED[path])
+    else:
+        return locate(path, weights=False)
+    return scratch
+
+
+def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
+    notes = ["data.train is not set"] * (not (recipe.data.train or recipe.data.trajectories))
+    for source in (*as_sources(recipe.data.train), *as_sources(recipe.data.validation)):
+        if is_on_the_hub(source.path):
+            notes.append(f"{source.path} is on the hub, and was not read")
+        elif source.path.startswith(PREFIX):
+            continue
+        elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
+            open_data([source], recipe, model).check_first_rows()
+        else:
+            Rows([source], recipe.data)
+            notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")
+    return notes

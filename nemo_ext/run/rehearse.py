@@ -1,0 +1,119 @@
+"""Runs a few steps of a cluster recipe on the CPU, changing as little as it can."""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.errors import UserError
+from nemo_ext.files import require_empty
+from nemo_ext.models.folders import locate
+from nemo_ext.models.released import RELEASED
+from nemo_ext.models.tiny import write_tiny_model
+from nemo_ext.run.demo_assets import PREFIX, with_demo_assets
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.plan import make_plan
+from nemo_ext.run.train import train
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    changes: list[str]
+    not_covered: list[str]
+
+
+def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
+    if out is not None:
+        require_empty(out, "the rehearsal")
+    plan = make_plan(recipe)
+    not_covered = ["the real weights, and whether the model learns", "memory and speed (see `nemo-ext plan`)"]
+    if not plan.estimate.fits:
+        not_covered[1] = f"memory. {plan.verdict()}"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch)
+        not_covered += _write_stand_in(recipe.model.path, folder / "model")
+        small, changes = shrink(recipe, plan.estimate.layout)
+        small = small.changed("model", path=str(folder / "model")).changed("run", dir=str(folder / "run"))
+        steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
+    if not any(step["train/grad_norm"] for step in steps):
+        not_covered.append("a gradient other than zero: the random model's answers all got the same reward")
+    absent = {
+        "GPUs, NCCL, flash attention and the Triton loss": recipe.cluster.has_gpus,
+        "vLLM and its refit": recipe.engine == "vllm",
+        "Megatron-Bridge": recipe.model.provider == "bridge",
+        "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
+    }
+    not_covered += [f"{part} (see `nemo-ext selftest`)" for part, is_used in absent.items() if is_used]
+    if recipe.tools.is_on and recipe.engine:
+        not_covered.append("calls to the tools, which a random model does not write")
+    not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
+    return Rehearsal([f"model.path: {recipe.model.path} -> a tiny random model of its family", *changes], not_covered)
+
+
+def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
+    """Each parallel dimension above 1 becomes 2."""
+    tensor, context, pipeline, expert, data = (
+        min(size, 2) for size in (layout.tensor, layout.context, layout.pipeline, layout.expert, layout.data)
+    )
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    is_uneven = pipeline > 1 and len(set(layout.stage_layers)) > 1
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"steps": min(recipe.run.steps, 2) or 1},
+        "model": {"provider": "direct", "layers": "local", "expert_layout": None},
+        "parallel": {
+            "tensor": tensor,
+            "context": context,
+            "pipeline": pipeline,
+            "expert": expert,
+            "stage_layers": [3, 1] if is_uneven else None,
+        },
+        "cluster": {
+            "nodes": 1,
+            "gpus_per_node": 0,
+            "cpu_ranks": pipeline * math.lcm(tensor * context * data, expert),
+            "address": None,
+        },
+        "algorithm": {
+            "prompts_per_step": min(algorithm.prompts_per_step, 4),
+            "group_size": min(algorithm.group_size, 3),
+            "mini_batches": min(algorithm.mini_batches, 2),
+            "dynamic_sampling": min(algorithm.dynamic_sampling, 1),
+            "spo_first_samples": min(algorithm.spo_first_samples, 2),
+        },
+        "train": {"optimizer_offload": 0.0, "kernels": None},
+        "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},
+        "faults": {"restarts": 0},
+        "monitor": {"wandb_project": None},
+    }
+    if algorithm.is_rl:
+        changes["rollout"] = {"engine": "transformers", "tensor": None, "replicas": None, "expert_parallel": False}
+        changes["rollout"]["max_new_tokens"] = min(rollout.max_new_tokens, 8)
+    described = []
+    for section, values in changes.items():
+        before = getattr(recipe, section)
+        described += [
+            f"{section}.{key}: {getattr(before, key)} -> {value}"
+            for key, value in values.items()
+            if getattr(before, key) != value
+        ]
+        recipe = recipe.changed(section, **values)
+    return recipe, described
+
+
+def _write_stand_in(path: str, folder: Path) -> list[str]:
+    if path.startswith(PREFIX):
+        write_demo_model(folder)
+        return []
+    try:
+        source = locate(path, weights=False)
+    except UserError:
+        if path not in RELEASED:
+            raise
+        write_demo_model(folder, family=RELEASED[path]["model_type"])
+        return [f"the tokenizer and chat template of {path}, which could not be fetched; the demo's stood in"]
+    write_tiny_model(folder, source)
+    return []

@@ -1,0 +1,79 @@
+"""Builds the parts that sample, and hands each its own sections of the recipe."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.stream import Stream
+from nemo_ext.envs.rewards.pool import Rewards
+from nemo_ext.envs.tools.reactors import Reactors
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.inference.interface import Sampling
+from nemo_ext.inference.router import Router
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rollout.answering import Answerer
+from nemo_ext.rollout.batch_buffer import BatchBuffer
+from nemo_ext.rollout.buffer import Buffer, BufferParts
+from nemo_ext.rollout.describing import Describer
+from nemo_ext.rollout.episode import Rules
+from nemo_ext.rollout.prompts import InDataOrder, Prompts
+from nemo_ext.rollout.review import Review
+from nemo_ext.rollout.running_buffer import RunningBuffer
+from nemo_ext.rollout.spo import ByUncertainty
+from nemo_ext.rollout.validation import Validator
+from nemo_ext.run.workers import Workers
+from nemo_ext.sync.weight_sync import SeparateGpus, SharedGpuMemory, SharedGpus, Timer, WeightSync, untimed
+from nemo_ext.trainer.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Generation:
+    """All that answers prompts."""
+
+    weights: WeightSync
+    answerer: Answerer  # for training
+    validator: Validator
+    describer: Describer
+
+
+def wire_generation(recipe: Recipe, workers: Workers, rewards: Rewards, timed: Timer = untimed) -> Generation:
+    """Nothing is sampled until its `weights` have been entered, and have published."""
+    router = Router(workers.replicas, recipe.rollout)
+    kind = SeparateGpus if recipe.rollout.placement == "separate" else SharedGpus
+    kind = SharedGpuMemory if recipe.takes_turns else kind
+    weights = kind(workers.trainer, router, workers.connect, recipe.faults.engine_restarts, timed)
+
+    reactors = Reactors(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
+    describer = Describer(rewards.names, reactors.names if reactors else [], recipe.faults)
+    answerer = Answerer(router, rewards, reactors, training_rules(recipe, workers.model))
+    held_out = recipe.validation
+    sampling = replace(
+        answerer.rules.sampling,
+        max_new_tokens=held_out.max_new_tokens or recipe.rollout.max_new_tokens,
+        temperature=held_out.temperature,
+        top_p=held_out.top_p,
+        top_k=held_out.top_k,
+    )
+    examiner = replace(answerer, rules=replace(answerer.rules, sampling=sampling))
+    return Generation(weights, answerer, Validator(examiner, describer, held_out.samples, recipe.run.seed), describer)
+
+
+def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
+    """Those of the episodes that are trained on."""
+    rollout = recipe.rollout
+    sampling = Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature)
+    return Rules(model.chat, sampling, recipe.tools, rollout.max_images)
+
+
+def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, trainer: Trainer) -> Buffer:
+    """The kind that the recipe's staleness calls for."""
+    prompts: Prompts
+    if recipe.algorithm.name == "spo":
+        prompts = ByUncertainty(dataset, generation.answerer, trainer, recipe.algorithm, recipe.run.seed)
+    else:
+        prompts = InDataOrder(Stream(dataset, recipe.run.seed, recipe.data.shuffle))
+    review = Review(trainer, recipe.rollout, recipe.model.dtype, Path(recipe.run.dir).expanduser())
+    parts = BufferParts(prompts, generation.answerer, generation.describer, generation.validator, review)
+    kind = RunningBuffer if recipe.rollout.max_staleness else BatchBuffer
+    return kind(parts, recipe.algorithm, recipe.rollout, recipe.run)

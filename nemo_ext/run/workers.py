@@ -1,0 +1,124 @@
+"""Starts the trainer's ranks, the replicas and the tools' workers, each in its place."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.envs.tools.pool import ToolPool, needs_workers
+from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
+from nemo_ext.inference.ray_replica import RayReplica
+from nemo_ext.inference.replica import Replica
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.requirements import packages_for
+from nemo_ext.runtime.actors import Actor, ActorTeam, Slot, Supervision
+from nemo_ext.runtime.handles import Call, Team, results
+from nemo_ext.runtime.object_store import InObjectStore
+from nemo_ext.runtime.placement import checked_nodes, cpu_slots, gpu_slots, replica_slots
+from nemo_ext.runtime.ray_session import ray_session
+from nemo_ext.trainer.connection import Connection
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.storage import storage_seconds
+from nemo_ext.trainer.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_RANK = "nemo_ext.trainer.megatron_rank:MegatronRank"
+_TOOL_RUNNER = "nemo_ext.envs.tools.runner:PooledToolRunner"
+_TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallelism relies on the launch order
+_TOOL_WORKERS_ON_A_GPU_NODE = 4
+
+
+class Workers:
+    """A run's processes, ready for work."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
+        """`host` is that of rank 0."""
+        self.layout, self.model = layout, model
+        self.trainer = Trainer(ranks, recipe, layout, model)
+        self.replicas: list[Replica] = []
+        self.tool_pool: ToolPool | None = None
+        self.bandwidth = 0.0  # between the ranks, in GB/s
+        self._transport, self._host = recipe.weight_transport, host
+
+    def connect(self) -> None:
+        """Tells the ranks where the replicas are. It is needed again once one has been restarted."""
+        engines = [replica.engine for replica in self.replicas]
+        connection = Connection(self._transport, engines, self.layout.replica_ranks, self._host)
+        self.trainer.ranks.call(Rank.connect, connection)
+
+
+@contextmanager
+def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
+    """They end with the block. Without `trains` there is no optimizer."""
+    logs.mkdir(parents=True, exist_ok=True)
+    with ray_session(recipe.cluster, logs):
+        yield workers_on_ray(recipe, layout, logs.absolute(), trains)
+
+
+def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> Workers:
+    """All start at once."""
+    cluster, model = recipe.cluster, Pretrained(recipe.model.path)
+    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe, model))
+    nodes = checked_nodes(cluster, packages_for(recipe), supervision)
+    slots = gpu_slots(cluster, nodes) if cluster.has_gpus else cpu_slots(layout.ranks, nodes[: cluster.nodes])
+    is_separate, host = recipe.rollout.placement == "separate", slots[0].host
+    cores = len(os.sched_getaffinity(0)) * cluster.nodes
+    if layout.replicas and is_separate and recipe.rollout.steps_ahead:
+        cores //= 2  # trainer and engines work at once
+
+    ranks: list[Actor[Rank]] = []
+    starting: list[Call[None]] = []
+    for rank, slot in enumerate(slots[: layout.ranks]):
+        ranks.append(slot.actor(f"trainer rank {rank}", supervision))
+        environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+        if recipe.kernels == "triton" and not cluster.has_gpus:
+            environment["TRITON_INTERPRET"] = "1"
+        starting.append(ranks[-1].create(_RANK, environment, recipe, layout, rank, slot.device))
+    workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
+
+    threads = cores // max(layout.replicas * layout.replica_ranks, 1)
+    for index, own in enumerate(replica_slots(layout, slots, is_separate)):
+        replica = RayReplica(f"engine {index}", recipe, own, threads, supervision)
+        workers.replicas.append(replica)
+        starting += replica.start()
+    if layout.replicas and recipe.tools.is_on:
+        workers.tool_pool, calls = start_tool_pool(recipe, model, slots, supervision)
+        starting += calls
+    # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
+    results(starting)
+
+    team = workers.trainer.ranks
+    (port,) = results([ranks[0].submit(Rank.open_store, host)])
+    team.call(Rank.join_at, host, port)
+    workers.bandwidth = team.call(Rank.check_collectives)[0]  # before any weight is read
+    log.info("Trainer: %s", team.call(Rank.build, trains)[0])
+    if workers.replicas:
+        log.info("Engine: %d x %s, refitted by %s transfer", layout.replicas, recipe.engine, recipe.weight_transport)
+        workers.connect()
+    return workers
+
+
+def start_tool_pool(
+    recipe: Recipe, model: Pretrained, slots: Sequence[Slot], supervision: Supervision
+) -> tuple[ToolPool, list[Call[None]]]:
+    """Its workers are dealt round the slots' nodes. They are ready once the calls have returned."""
+    settings = recipe.tools
+    setup = RunnerSetup(settings, model.chat.resizer(recipe.data), recipe.rollout.max_images, InObjectStore)
+    nodes = list(dict.fromkeys(Slot(slot.node, slot.host) for slot in slots))
+    by_default = _TOOL_WORKERS_ON_A_GPU_NODE * len(nodes) if recipe.cluster.has_gpus else 1
+    count = (settings.workers or by_default) if needs_workers(settings) else 0
+    # No call may wait in an actor's queue behind a slow tool's, or for longer than its worker counts as stuck.
+    threads = settings.concurrency * (len(settings.use) + 1) + 1
+    supervision = replace(supervision, timeout=supervision.timeout + settings.timeout)
+    actors: list[Actor[ToolRunner]] = []
+    starting = []
+    for index in range(count):
+        node = nodes[index % len(nodes)]
+        actors.append(node.actor(f"tool worker {index}", supervision, max_concurrency=threads))
+        starting.append(actors[-1].create(_TOOL_RUNNER, node.environment(threads=1), setup))
+    return ToolPool(setup, actors), starting

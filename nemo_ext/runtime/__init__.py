@@ -1,0 +1,1 @@
+"""Ray and Slurm: processes, where they run, and typed handles on them."""

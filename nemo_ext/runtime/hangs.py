@@ -1,0 +1,29 @@
+"""Reads the stacks that stuck workers wrote to their logs, and says who is waiting for whom."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+_FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
+_COMMUNICATION = re.compile(r"torch/distributed/|p2p_communication|torch/cuda/")
+
+
+def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
+    """`logs` has each unfinished worker's log, and how long that was when its call began."""
+    places = defaultdict(list)
+    for name, (log, start) in logs.items():
+        threads = log.read_bytes()[start:].decode(errors="replace").split("Thread 0x")[1:]
+        frame = next((_FRAME.search(thread) for thread in threads if "runtime/actors.py" in thread), None)
+        if frame is None:
+            places["does not respond"].append(name)
+        elif _COMMUNICATION.search(frame[1]):
+            places["waits for the others"].append(name)
+        else:
+            places[f"is in {frame[3]} ({frame[1]}:{frame[2]})"].append(name)
+    # Fewest first: the one that differs is the likely cause.
+    ordered = sorted(places.items(), key=lambda item: (item[0].startswith("waits"), len(item[1])))
+    findings = "; ".join(
+        f"{names[0]}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {place}" for place, names in ordered
+    )
+    folder = next(iter(logs.values()))[0].parent
+    return f"stuck for longer than faults.timeout_minutes: {findings}. Each worker's stack is in its log, in {folder}"

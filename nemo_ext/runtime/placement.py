@@ -1,0 +1,77 @@
+"""Finds a cluster's nodes, and the slots on them that workers take."""
+
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Cluster
+from nemo_ext.errors import UserError
+from nemo_ext.requirements import require
+from nemo_ext.runtime.actors import Slot, Supervision
+from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.ray_session import cluster_address
+
+_RESERVATION_SECONDS = 120
+
+
+def checked_nodes(cluster: Cluster, packages: list[str], supervision: Supervision) -> list[dict[str, Any]]:
+    """The nodes with enough GPUs, this one first, after checking their packages."""
+    here = ray.get_runtime_context().get_node_id()
+    alive = sorted(
+        (node for node in ray.nodes() if node["Alive"]),
+        key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"]),
+    )
+    nodes = [node for node in alive if node["Resources"].get("GPU", 0) >= cluster.gpus_per_node]
+    if len(nodes) < cluster.nodes:
+        found = [int(node["Resources"].get("GPU", 0)) for node in alive]
+        raise UserError(
+            f"the recipe needs cluster.nodes={cluster.nodes} with cluster.gpus_per_node={cluster.gpus_per_node}, "
+            f"but the {len(alive)} nodes found have {found} GPUs"
+        )
+    if cluster_address(cluster):  # a private Ray's workers share the driver's packages
+        probes = [Slot(node["NodeID"], "").actor(f"node {node['NodeManagerAddress']}", supervision) for node in nodes]
+        results([probe.create(f"{require.__module__}:require", {}, packages) for probe in probes])
+    return nodes
+
+
+def replica_slots(layout: Layout, slots: list[Slot], is_separate: bool) -> list[list[Slot]]:
+    """Consecutive GPUs for each replica: the trainer's own, or those after them."""
+    size = layout.replica_ranks
+    if not slots[0].gpus:
+        total = layout.replicas * size
+        slots = [slots[index * len(slots) // total] for index in range(total)]
+    elif is_separate:
+        slots = slots[layout.ranks :]
+    return [slots[index * size : (index + 1) * size] for index in range(layout.replicas)]
+
+
+def cpu_slots(ranks: int, nodes: list[dict[str, Any]]) -> list[Slot]:
+    """One for each trainer rank, spread evenly."""
+    hosts = (nodes[rank * len(nodes) // ranks] for rank in range(ranks))
+    return [Slot(node["NodeID"], node["NodeManagerAddress"]) for node in hosts]
+
+
+def gpu_slots(cluster: Cluster, nodes: list[dict[str, Any]]) -> list[Slot]:
+    """Reserves whole nodes' worth of GPUs. Ranks fill a node before the next, so tensor parallelism stays on it."""
+    group = placement_group([{"GPU": cluster.gpus_per_node}] * cluster.nodes, strategy="STRICT_SPREAD")
+    if not group.wait(_RESERVATION_SECONDS):
+        raise UserError(
+            f"the cluster's GPUs did not come free within {_RESERVATION_SECONDS} s; is another job running?"
+        )
+
+    @ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_node)
+    def locate() -> tuple[str, tuple[str, ...]]:
+        # Ray's order is random, and a rank's neighbours and its network card follow from its GPU's number.
+        ids = sorted(map(str, ray.get_gpu_ids()), key=lambda id: (len(id), id))
+        return ray.get_runtime_context().get_node_id(), tuple(ids)
+
+    bundles = (PlacementGroupSchedulingStrategy(group, index) for index in range(cluster.nodes))
+    gpus = dict(ray.get([locate.options(scheduling_strategy=bundle).remote() for bundle in bundles]))
+    return [
+        Slot(node["NodeID"], node["NodeManagerAddress"], gpus[node["NodeID"]], index)
+        for node in nodes
+        for index in range(len(gpus.get(node["NodeID"], ())))
+    ]

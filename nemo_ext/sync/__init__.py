@@ -1,0 +1,1 @@
+"""Takes weights from the trainer to the replicas, and decides who holds the GPUs."""

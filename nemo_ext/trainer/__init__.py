@@ -1,0 +1,1 @@
+"""The trainer: its Megatron ranks, and the driver's handle on them."""

@@ -1,0 +1,50 @@
+"""Joins the trainer's ranks into Megatron's process groups."""
+
+import math
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from nemo_ext.compat.megatron_on_cpu import adapt_megatron
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """Rank 0's meeting point. Given only a port, torch would listen on every interface."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def join(
+    store: dist.Store, rank: int, layout: Layout, device: torch.device, recipe: Recipe, storage_seconds: float
+) -> None:
+    """Makes this process one of the trainer's ranks."""
+    # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
+    minutes, seed = math.ceil(recipe.faults.timeout_minutes + storage_seconds / 60) + 10, recipe.run.seed
+    adapt_megatron()
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=timedelta(minutes=minutes),
+    )
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=minutes,
+    )
+    assert parallel_state.get_data_parallel_rank() == layout.data_rank(rank)
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)

@@ -1,0 +1,45 @@
+"""A one-rank trainer without Ray, for the selftest and for benchmarks."""
+
+from collections.abc import Callable, Sequence
+from typing import Concatenate
+
+import torch.distributed as dist
+
+from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.trainer import Trainer
+
+
+class OneRank:
+    """A team of one, in the caller's thread."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+
+    def call[**P, R](self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        """As `Team.call`."""
+        return [getattr(self._rank, method.__name__)(*args, **kwargs)]
+
+    def scatter[S, **P, R](
+        self,
+        method: Callable[Concatenate[Rank, S, P], R],
+        shares: Sequence[S],
+        share_of_worker: Sequence[int],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
+        """As `Team.scatter`."""
+        return self.call(method, shares[0], *args, **kwargs)
+
+
+def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = True) -> Trainer:
+    """Builds the model. Without `trains` there is no optimizer."""
+    from nemo_ext.trainer.megatron_rank import MegatronRank
+
+    layout = plan_layout(recipe, model.shape)
+    worker = MegatronRank(recipe, layout, 0, "cuda:0" if recipe.cluster.has_gpus else "cpu")
+    worker.join(dist.HashStore())
+    worker.build(trains)
+    return Trainer(OneRank(worker), recipe, layout, model)

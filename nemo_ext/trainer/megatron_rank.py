@@ -1,0 +1,244 @@
+"""One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.hashing import hash_files
+from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.models.inputs import ModelInputs
+from nemo_ext.models.kernels.choice import loss_kernels
+from nemo_ext.models.kernels.cudnn import configure_cudnn
+from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import TowerMemory
+from nemo_ext.models.writing import write_weights
+from nemo_ext.packing.tree import Pack
+from nemo_ext.trainer import distributed
+from nemo_ext.trainer.adapters import Adapters
+from nemo_ext.trainer.building import build_model, describe_backends
+from nemo_ext.trainer.collectives import check_collectives
+from nemo_ext.trainer.connection import Connection
+from nemo_ext.trainer.measuring import MemoryPeaks, profiled
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.trainer.optimizer import Optimizer
+from nemo_ext.trainer.parking import Parking
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.sender import WeightSender
+from nemo_ext.trainer.shards import gather_buckets
+from nemo_ext.trainer.storage import storage_seconds
+from nemo_ext.trainer.tensor_store import load_tensors, save_tensors
+
+
+class MegatronRank(Rank):
+    """Its share of the model and of the optimizer. `Rank` documents the calls."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, rank: int, device: str = "cpu") -> None:
+        self.recipe, self.layout, self.rank = recipe, layout, rank
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
+        self.pretrained = Pretrained(recipe.model.path)
+        self.algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens)
+        self._parking = Parking(self.device)
+        self._peaks = MemoryPeaks(self.device)
+        self._kernels = loss_kernels(recipe.kernels)
+        self._tower_memory: TowerMemory | None = None
+        configure_cudnn()
+
+    def open_store(self, host: str) -> int:
+        self._store = distributed.open_store(host)
+        return self._store.port
+
+    def join_at(self, host: str, port: int) -> None:
+        self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
+
+    def join(self, store: dist.Store) -> None:
+        seconds = storage_seconds(self.recipe, self.pretrained)
+        distributed.join(store, self.rank, self.layout, self.device, self.recipe, seconds)
+
+    def check_collectives(self) -> float:
+        return check_collectives(self.device)
+
+    def build(self, trainable: bool = True) -> str:
+        recipe, build = self.recipe, partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
+        if trainable and recipe.algorithm.kl_coef and not recipe.model.lora.rank:
+            self._reference = build().requires_grad_(False).cpu()
+        self.model = build()
+        self.model.freeze(recipe.model.frozen)
+        self.adapters: Adapters | None = None
+        if recipe.model.lora.rank:
+            table = AdapterTable(self.pretrained, recipe.model.lora)
+            self.adapters = Adapters(self.model, self.pretrained.table, table, recipe.run.seed)
+        self._stored = self.adapters.table.rows if self.adapters else self.pretrained.table  # in a checkpoint
+        self._trains = trainable
+        if trainable:
+            self.optimizer = Optimizer(self.model, self.recipe.train)
+        self._reports = self.model.post_process and self.model.cut.tensor_rank == self.model.cut.context_rank == 0
+        return describe_backends(self.recipe, self.model)
+
+    @torch.no_grad()
+    def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+        self._finish_gathering()
+
+        def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
+            return output[0]
+
+        chosen = self._starting_model() if reference else nullcontext(self.model)
+        with self._peaks.phase("reference" if reference else "logprobs"), chosen as model:
+            outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
+        return [output.cpu().numpy() for output in outputs] if self._reports else []
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[Any]:
+        if self.adapters:
+            with self.adapters.off():
+                yield self.model
+        else:
+            yield self._reference.to(self.device)
+            self._reference.cpu()
+
+    def update(
+        self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
+    ) -> UpdateReport:
+        with self._peaks.phase("update"), profiled(trace and trace.with_name(f"{trace.name}-rank-{self.rank}.json")):
+            report = self.backward(batches, distribution)
+            report.grad_norm = self.optimizer.step(lr)
+        return report
+
+    def remember_images(self, is_on: bool) -> None:
+        self._tower_memory = (self._tower_memory or {}) if is_on else None
+
+    def peak_memory(self) -> dict[str, int]:
+        return self._peaks.take()
+
+    def save(self, folder: Path) -> None:
+        with self._peaks.phase("save"):
+            save_tensors(self.model, self.optimizer, self._stored, folder)
+
+    def hash_written(self, folder: Path) -> dict[Path, str]:
+        paths = list(folder.glob(f"__{self.rank}_*.distcp"))
+        return dict(zip(paths, hash_files(paths), strict=True))
+
+    def hash_share(self, paths: Sequence[Path]) -> dict[Path, str]:
+        share = paths[self.rank :: self.layout.ranks]
+        return dict(zip(share, hash_files(share), strict=True))
+
+    def load(self, folder: Path) -> None:
+        with self._peaks.phase("load"):
+            load_tensors(self.model, self.optimizer if self._trains else None, self._stored, folder)
+
+    def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
+        def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
+            logprobs, entropy = output
+            targets = batches[index].targets(self.device)
+            loss, metrics = self.algorithm.loss(logprobs, entropy, targets, self._kernels.objective)
+            sums = {name: values.detach().sum() for name, values in metrics.items()}
+            return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
+
+        self.optimizer.zero_grad()
+        packs = [self._exercising_the_tower(batch.pack) for batch in batches]
+        outputs, load = self._run(self.optimizer.ddp.train(), packs, distribution, loss_of, forward_only=False)
+        report = UpdateReport(expert_load=load.cpu().numpy())
+        if self._reports:
+            report.targets = sum(len(pack.target_ids) for pack in packs)
+            for sums in outputs:
+                report.loss += float(sums.pop("loss"))
+                for name, value in sums.items():
+                    report.token_sums[name] = report.token_sums.get(name, 0.0) + float(value)
+        return report
+
+    def export(self, folder: Path) -> None:
+        buckets = self._weights()
+        if self.rank == 0:
+            write_weights(folder, self.pretrained.tensor_shapes, self.dtype, buckets)
+        for _ in buckets:  # the other ranks take part in each gather
+            pass
+
+    def export_adapter(self, folder: Path) -> None:
+        assert self.adapters
+        self._finish_gathering()
+        table = self.adapters.table
+        buckets = plan_buckets(table.tensor_shapes, self.dtype, self.recipe.train.bucket_bytes)
+        parts = defaultdict(list)
+        for bucket, data in gather_buckets(self.model.pieces(table.rows), buckets, self.device):
+            for chunk, rows in bucket.views(data) if self.rank == 0 else ():
+                parts[chunk.name].append(rows.to("cpu", copy=True))
+        if self.rank == 0:
+            table.write(folder, lambda name: torch.cat(parts.pop(name)), self.recipe.model.path)
+
+    def connect(self, connection: Connection) -> None:
+        self._sender = WeightSender(connection, self.rank, self.pretrained.buckets(self.recipe), self._weights)
+
+    def refit(self) -> list[int]:
+        with self._peaks.phase("refit"):
+            return self._sender.send()
+
+    def park_optimizer(self) -> None:
+        self._finish_gathering()
+        if self._trains:
+            self._parking.drop(self.optimizer.gradient_buffers())
+            self._parking.store(self.optimizer.state_tensors(), but_not=list(self.model.parameters()))
+
+    def park_weights(self) -> None:
+        self._parking.store(list(self.model.parameters()))
+
+    def unpark(self) -> None:
+        self._parking.restore()
+
+    def _finish_gathering(self) -> None:
+        if self._trains:
+            self.optimizer.finish_gathering()
+
+    def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:
+        self._finish_gathering()
+        pieces, buckets = self.model.pieces(self.pretrained.table), self.pretrained.buckets(self.recipe)
+        value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
+        return gather_buckets(pieces, buckets, self.device, everywhere=everywhere, value_of=value_of)
+
+    def _exercising_the_tower(self, pack: Pack) -> Pack:
+        """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
+        if pack.images or not self.recipe.train.overlap_grad_reduce:
+            return pack
+        return replace(pack, images=(self.pretrained.family.smallest_image(),))
+
+    def _run(
+        self, model: Any, packs: Sequence[Pack], distribution: Distribution, finish: Callable, forward_only: bool
+    ) -> tuple[list[Any], Tensor]:
+        """Megatron's schedule over the packs. Returns what `finish` makes of each output, and the expert load."""
+        load = torch.zeros(
+            self.pretrained.shape.layers, self.pretrained.shape.experts, dtype=torch.long, device=self.device
+        )
+
+        def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
+            index, pack = next(numbered_packs)
+            inputs = ModelInputs.of(pack, self.pretrained, self.device, self.model.cut, self._tower_memory)
+            output = model(inputs, distribution.temperature, distribution.banned_ids, self._kernels.head)
+            for layer, counts in inputs.expert_load.items():
+                load[layer] += counts
+            return output, partial(finish, index)
+
+        outputs = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=enumerate(packs),
+            model=model,
+            num_microbatches=len(packs),
+            seq_length=None,  # stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=forward_only,
+            collect_non_loss_data=forward_only,
+        )
+        return outputs, load

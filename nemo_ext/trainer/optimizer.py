@@ -1,0 +1,148 @@
+"""Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
+
+import gc
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
+from torch import Tensor
+
+from nemo_ext.allocator import pin_exact_sizes
+from nemo_ext.compat.megatron_on_cpu import cuda_tensor_methods
+from nemo_ext.config.schema import Train
+from nemo_ext.models.decoder import VisionLanguageModel
+
+
+class Optimizer:
+    def __init__(self, model: VisionLanguageModel, settings: Train) -> None:
+        self._settings = settings
+        for parameter in model.parameters():
+            set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=settings.overlap_grad_reduce,
+            overlap_param_gather=settings.overlap_param_gather,
+        )
+        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        model.config.finalize_model_grads_func = finalize_model_grads
+        if settings.overlap_grad_reduce:
+            model.config.no_sync_func = self.ddp.no_sync
+        self._is_gathered, self._has_state = True, False
+        self.updates = 0
+        config = OptimizerConfig(
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.betas[0],
+            adam_beta2=settings.betas[1],
+            adam_eps=settings.eps,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=settings.overlap_param_gather,
+            **offload_settings(settings.optimizer_offload),
+        )
+        if settings.optimizer_offload:
+            pin_exact_sizes()
+        with cuda_tensor_methods():
+            self.megatron = get_megatron_optimizer(config, [self.ddp])
+        if settings.optimizer_offload:
+            gc.collect()  # Megatron built it twice, and a cycle holds the first one's copy of the weights
+        for part in self._parts():
+            if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron's choice without Transformer Engine
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True
+
+    def zero_grad(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self.megatron.zero_grad()
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        self.megatron.prepare_grads()
+        norm = self.megatron.get_grad_norm()
+        if not math.isfinite(norm):
+            return float(norm)
+        parameters = [parameter for group in self.megatron.param_groups for parameter in group["params"]]
+        if self._settings.max_grad_norm and parameters:
+            clip_grad_by_total_norm_fp32(
+                parameters, self._settings.max_grad_norm, norm, hasattr(parameters[0], "decoupled_grad")
+            )
+        self._apply(lr)
+        self.updates += 1
+        return float(norm)
+
+    def _apply(self, lr: float) -> None:
+        self._has_state = True
+        for group in self.megatron.param_groups:
+            group["lr"], group["weight_decay"] = lr, self._settings.weight_decay * group["wd_mult"]
+        self.megatron.step_with_ready_grads()
+        self._is_gathered = not self._settings.overlap_param_gather
+
+    def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+        """This rank's part of each parameter's state: the parameter, the part's first element, its flat tensors."""
+        if not self._has_state:
+            # Every kind of AdamW creates its state on its first step, and this one changes nothing.
+            self.zero_grad()
+            self.megatron.prepare_grads()
+            self._apply(lr=0.0)
+            self.set_updates(self.updates)
+        self.finish_gathering()
+        for part in self._parts():
+            for parameter in part.model_param_group_index_map:
+                state = part._get_main_param_and_optimizer_states(parameter)
+                tensors = {"master": state["param"], "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
+                yield parameter, part._get_model_param_range_map(parameter)["param"].start, tensors
+
+    def set_updates(self, updates: int) -> None:
+        """torch counts steps for each parameter, Transformer Engine for each group."""
+        self.updates = updates
+        for optimizer in self._adams():
+            for holder in (*optimizer.state.values(), *optimizer.param_groups):
+                if isinstance(holder.get("step"), Tensor):
+                    holder["step"].fill_(updates)
+                elif "step" in holder:
+                    holder["step"] = updates
+
+    def _parts(self) -> list[Any]:
+        """Experts have an optimizer of their own, and a rank may have nothing to train in either."""
+        return [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+
+    def _adams(self) -> list[Any]:
+        outer = [part.optimizer for part in self._parts()]
+        return outer + [half for optimizer in outer for half in getattr(optimizer, "sub_optimizers", ())]  # offloading
+
+    @torch.no_grad()
+    def finish_gathering(self) -> None:
+        """With overlap, updated weights would otherwise arrive only during the next training pass."""
+        if not self._is_gathered:
+            self.ddp.start_param_sync(force_sync=True)
+            self._is_gathered = True
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
+
+    def state_tensors(self) -> list[Tensor]:
+        """Master weights and moments."""
+        inner = self._adams()
+        masters = [
+            parameter for optimizer in inner for group in optimizer.param_groups for parameter in group["params"]
+        ]
+        moments = [value for optimizer in inner for state in optimizer.state.values() for value in state.values()]
+        return [tensor for tensor in (*masters, *moments) if isinstance(tensor, Tensor)]
+
+
+def offload_settings(fraction: float) -> dict[str, Any]:
+    if not fraction:
+        return {}
+    return {
+        "optimizer_cpu_offload": True,
+        "optimizer_offload_fraction": fraction,
+        "overlap_cpu_optimizer_d2h_h2d": True,
+        "use_precision_aware_optimizer": True,  # or a second fp32 copy of the weights stays on the GPU
+    }

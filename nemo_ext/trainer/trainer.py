@@ -1,0 +1,176 @@
+"""The driver's handle on the trainer ranks. It plans their work and holds no weights."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
+from nemo_ext.algorithms.schedule import learning_rate
+from nemo_ext.atomic import committed
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.flops import Flops
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.writing import copy_side_files
+from nemo_ext.packing.context import row_multiple
+from nemo_ext.packing.planner import Planner
+from nemo_ext.packing.tree import Pack
+from nemo_ext.runtime.handles import Team
+from nemo_ext.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
+from nemo_ext.trainer.divergence import Divergence
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trajectory import Trajectory
+
+type Plan = list[list[Pack]]  # for each data-parallel rank
+
+
+class Trainer:
+    """Its methods block until every rank has answered."""
+
+    def __init__(self, ranks: Team[Rank], recipe: Recipe, layout: Layout, pretrained: Pretrained) -> None:
+        self.ranks, self._recipe, self._pretrained = ranks, recipe, pretrained
+        self.algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens)
+        self.weight_version = 0  # the steps that the weights have been trained for
+        train, multiple = recipe.train, row_multiple(layout.tensor, layout.context)
+        self.planner = Planner(
+            pretrained.family.positions, train.micro_batch_tokens, train.share_prefix, layout.data, multiple
+        )
+        self.flops = Flops(pretrained, recipe)
+        is_rl = recipe.algorithm.is_rl
+        self.distribution = Distribution(recipe.rollout.temperature, pretrained.banned_ids) if is_rl else Distribution()
+        self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
+        self.divergence = Divergence(recipe.faults.nonfinite_updates)
+
+    def logprobs(
+        self,
+        trajectories: Sequence[Trajectory],
+        distribution: Distribution,
+        groups: Sequence[int] | None = None,
+        reference: bool = False,
+    ) -> list[np.ndarray]:
+        """The log-probs of each trajectory's targets."""
+        if not trajectories:
+            return []
+        return self._score(self.planner.plan(trajectories, groups or range(len(trajectories))), distribution, reference)
+
+    def step(self, step: int, mini_batches: Sequence[MiniBatch]) -> dict[str, float]:
+        """Trains at this step's learning rate. Afterwards the weights' version is the step."""
+        run, settings = self._recipe.run, self._recipe.train
+        trace = Path(run.dir).expanduser().absolute() / "profiles" if step == settings.profile_step else None
+        metrics = self.train(mini_batches, learning_rate(step, run.steps, settings), trace, step)
+        self.weight_version = step
+        return metrics
+
+    def train(
+        self, mini_batches: Sequence[MiniBatch], lr: float, trace: Path | None = None, step: int = 1
+    ) -> dict[str, float]:
+        """One optimizer update on each mini-batch."""
+        remembers = self._recipe.remembers_images
+        # Every pass runs the same packs, so an image comes back to the rank that has encoded it.
+        plans = [self._plan(items) for items in mini_batches]
+        if remembers:
+            self.ranks.call(Rank.remember_images, True)
+        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True)):
+            for column in self.algorithm.needs(index):
+                self._fill(column, items, plan)
+
+        updates, start = [], time.perf_counter()
+        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True), start=1):
+            shares, file = self.micro_batches(items, plan), trace and trace / f"update-{index}"
+            updates.append(self.ranks.scatter(Rank.update, shares, self._data_ranks, self.distribution, lr, file))
+        seconds = time.perf_counter() - start
+        if remembers and not self._recipe.model.keep_tower_output:
+            self.ranks.call(Rank.remember_images, False)
+        packs = [pack for plan in plans for share in plan for pack in share]
+        self.divergence.record(step, [update[0].grad_norm for update in updates])
+        return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
+
+    def peak_memory(self) -> dict[str, float]:
+        """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""
+        peaks = self.ranks.call(Rank.peak_memory)
+        return {f"memory/{phase}_gb": max(each[phase] for each in peaks) / 1e9 for phase in peaks[0]}
+
+    def micro_batches(self, items: Sequence[TrainingItem], plan: Plan | None = None) -> list[list[MicroBatch]]:
+        """Those of each data-parallel rank."""
+        return [[MicroBatch.of(pack, items) for pack in packs] for packs in plan or self._plan(items)]
+
+    def export(self, folder: Path) -> None:
+        """Writes a Hugging Face model. The folder appears only once it is whole."""
+        with committed(folder) as partial:
+            self.write_side_files(partial)
+            self.ranks.call(Rank.export, partial)
+
+    def export_adapter(self, folder: Path) -> None:
+        """Writes a PEFT adapter, likewise."""
+        with committed(folder) as partial:
+            self.ranks.call(Rank.export_adapter, partial)
+
+    def write_side_files(self, folder: Path) -> None:
+        """All of a model's folder but its weights."""
+        resizer = self._pretrained.chat.resizer(self._recipe.data)
+        copy_side_files(self._pretrained.folders, folder, self._recipe.model.dtype, resizer)
+
+    def save(self, folder: Path) -> dict[Path, str]:
+        """Returns the hashes of the ranks' files. Each hashes its own, while they are still in its node's memory."""
+        self.ranks.call(Rank.save, folder)
+        return {path: value for hashes in self.ranks.call(Rank.hash_written, folder) for path, value in hashes.items()}
+
+    def load(self, folder: Path, weight_version: int) -> None:
+        """Reads what `save` wrote."""
+        self.ranks.call(Rank.load, folder)
+        self.weight_version = weight_version
+
+    def hash_files(self, paths: Sequence[Path]) -> list[str]:
+        """The ranks share the reading, which for a large checkpoint would take one machine an hour."""
+        found = {path: value for hashes in self.ranks.call(Rank.hash_share, paths) for path, value in hashes.items()}
+        return [found[path] for path in paths]
+
+    def _fill(self, column: str, items: MiniBatch, plan: Plan) -> None:
+        """Computes a column for the items that did not come with it."""
+        if all(column in item.columns for item in items):
+            return
+        is_reference = {OLD_LOGPROBS: False, REFERENCE_LOGPROBS: True}[column]
+        for item, logprobs in zip(items, self._score(plan, self.distribution, is_reference), strict=True):
+            item.columns.setdefault(column, logprobs)
+
+    def _plan(self, items: Sequence[TrainingItem]) -> Plan:
+        return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
+
+    def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+        results = self.ranks.scatter(Rank.logprobs, plan, self._data_ranks, distribution, reference)
+        found: dict[int, np.ndarray] = {}
+        for data_rank, outputs in zip(self._data_ranks, results, strict=True):
+            for pack, output in zip(plan[data_rank], outputs, strict=False):
+                found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
+        return [found[index] for index in range(len(found))]
+
+    def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
+        tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
+        metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
+        if self._recipe.cluster.has_gpus:
+            metrics["performance/mfu"] = tflop / seconds / len(self._data_ranks) / self._recipe.cluster.gpu_tflops
+        return metrics
+
+    def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:
+        reports = [report for update in updates for report in update]
+        norms = [update[0].grad_norm for update in updates]
+        sums: Counter[str] = Counter()
+        for report in reports:
+            sums.update(report.token_sums)
+        self.expert_load = load = np.sum([report.expert_load for report in reports], axis=0)
+        targets = sum(report.targets for report in reports)
+        metrics = {f"train/{name}": total / targets for name, total in sums.items()} | {
+            "train/loss": sum(report.loss for report in reports) / len(updates),
+            "train/grad_norm": fmean(norms),
+            "train/skipped_updates": self.divergence.skipped,
+        }
+        if load.size:
+            metrics["moe/max_load"] = float((load.max(1) / load.mean(1)).max())
+            metrics["moe/unused_experts"] = float((load == 0).mean())
+        return metrics
