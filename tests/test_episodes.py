@@ -212,3 +212,33 @@ def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_
     whole = worst_gap(Reference(model.folder), trajectories, banned)
     print(f"sampler against trainer {max(gaps):.1e}, against transformers {whole:.1e}")
     assert max(gaps) < 1e-4 and whole < 1e-4
+
+
+def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path, monkeypatch):
+    shelf, sent, routes = [], [], []
+
+    class Shelved:
+        def __init__(self, value):
+            self.place = len(shelf)
+            shelf.append(value)
+
+        def get(self):
+            return shelf[self.place]
+
+    class Watched(TransformersEngine):
+        def advance(self, requests):
+            sent.extend(span.image for request in requests for span in request.prompt.images)
+            progress = super().advance(requests)
+            routes.extend(len(output.completion.routes) for output in progress.outputs)
+            return progress
+
+    monkeypatch.setattr("tests.support.without_ray.InMemory", Shelved)
+    settings = "tools.environment=tests.support.episodes:AlwaysLooking tools.max_turns=3 rollout.max_new_tokens=600"
+    recipe = recipe_for(model.folder, *settings.split(), "rollout.replay_routes=true")
+    refit(engine := Watched(recipe), recipe, weights_in(model.folder))
+    banned = tuple(set(range(model.shape.vocab)) - {model.chat.end_of_turn_id, 50})
+    (episodes,) = play(recipe, model, engine, [noise(192, 128)], tmp_path, answers=4, banned=banned)
+    trajectories, reference = [episode.trajectory() for episode in episodes], Reference(model.folder)
+    assert len(sent) == 4 * (1 + 2 + 3) and len({image.content.place for image in sent}) == 1 + 4 * 2
+    assert sum(routes) == sum(len(each) - 1 for each in trajectories) - 3 * len(episodes[0].prompt)
+    assert all(np.array_equal(np.sort(each.routes), np.sort(reference.routes(each))) for each in trajectories)

@@ -90,7 +90,8 @@ def adapt_megatron() -> None:
     if torch.cuda.is_available():
         return
     for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+        # None stands for a module whose import has been barred.
+        if name.startswith("megatron.") and module is not None and vars(module).get("torch") is torch:
             vars(module)["torch"] = _torch_without_cuda()
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state

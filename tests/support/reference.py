@@ -1,13 +1,14 @@
 """Unmodified transformers, one whole sequence at a time. Megatron is never adapted in the process that runs this."""
 
 import statistics
-import sys
 from contextlib import ExitStack
 from functools import partial
 
 import PIL.Image
 import torch
 import transformers
+
+from nemo_ext.compat import megatron_on_cpu
 
 
 def _force(routes, router, inputs, output):
@@ -19,7 +20,7 @@ def _force(routes, router, inputs, output):
 class Reference:
     def __init__(self, folder, dtype=torch.float32, replays=False):
         self.replays = replays
-        assert "nemo_ext.compat.megatron_on_cpu" not in sys.modules
+        assert not megatron_on_cpu._torch_without_cuda.cache_info().currsize, "Megatron has been adapted here"
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
 

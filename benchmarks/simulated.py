@@ -1,0 +1,175 @@
+"""Engines and ranks that compute nothing, and sleep for the time that Qwen3-VL-30B-A3B is modelled to take on H100s."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from nemo_ext.inference.engine import Engine, Request, Usage
+from nemo_ext.inference.interface import Sampling, Seed
+from nemo_ext.trainer.micro_batch import UpdateReport
+from nemo_ext.trajectory import Completion
+
+PROMPT_TOKENS, GROUP_SIZE, LONGEST = 855, 8, 16_384
+_LOG_MEAN, _LOG_DEVIATION = 7.95, 0.8  # cut off at LONGEST, the mean is 3,800
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A replica has two GPUs. Decoding is a roofline over their memory's bandwidth."""
+
+    speed: float = 1.0  # modelled seconds in a real one
+    refit_seconds: float = 2.0
+    rebuilds_caches: bool = True
+    bytes_per_second: float = 2 * 2.5e12
+    least_iteration_seconds: float = 0.004
+    dense_bytes: float = 3e9
+    expert_bytes: float = 58e9  # a token uses a sixteenth of them
+    cache_bytes_per_token: int = 98_304
+    cache_tokens: int = 520_000  # what rollout.gpu_memory=0.7 leaves
+    slots: int = 256
+    prefill_tokens_per_second: float = 100_000
+    training_gpu_seconds_per_token: float = 336e-6  # at 100 TFLOP/s, with recompute and the old log-probs
+
+    def iteration_seconds(self, contexts):
+        weights = self.dense_bytes + self.expert_bytes * (1 - (15 / 16) ** len(contexts))
+        read = weights + contexts.sum() * self.cache_bytes_per_token
+        return max(read / self.bytes_per_second, self.least_iteration_seconds)
+
+
+def answer_length(seed):
+    random = np.random.default_rng([seed.value, seed.index])
+    return int(np.clip(random.lognormal(_LOG_MEAN, _LOG_DEVIATION), 1, LONGEST))
+
+
+class SimulatedEngine(Engine):
+    """First come, first served, as far as its slots and its cache go. A group's prompt is stored and prefilled once."""
+
+    def __init__(self, hardware):
+        super().__init__()
+        self._hardware, self._random = hardware, np.random.default_rng(0)
+        self._lengths = {}  # by request
+        self._ids, self._table = [], np.zeros((0, 4), np.int64)  # columns: before, new, length, is cached
+
+    def _start(self, requests):
+        rows = []
+        for request in requests:
+            length = self._lengths.setdefault(request.id, answer_length(request.seed))
+            before = LONGEST - request.sampling.max_new_tokens
+            rows.append((before, 0, length, before > 0 and not self._hardware.rebuilds_caches))
+            self._ids.append(request.id)
+        self._table = np.concatenate([self._table, np.array(rows, np.int64).reshape(-1, 4)])
+
+    def _decode(self, deadline, usage):
+        start = time.monotonic()
+        finished, seconds = self.work(max(deadline - start, 0) * self._hardware.speed, usage)
+        time.sleep(max(start + seconds / self._hardware.speed - time.monotonic(), 0))
+        return finished
+
+    def work(self, budget, usage):
+        """What finishes in about so many modelled seconds, and how many they were."""
+        hardware, finished, spent = self._hardware, {}, 0.0
+        while self._ids and spent <= budget:
+            before, new, length, is_cached = self._table.T
+            stored = before + new + PROMPT_TOKENS // GROUP_SIZE
+            running = min(int(np.searchsorted(stored.cumsum(), hardware.cache_tokens)), hardware.slots)
+            is_cached[running:] = False
+            seconds = stored[:running][is_cached[:running] == 0].sum() / hardware.prefill_tokens_per_second
+            is_cached[:running] = True
+
+            each = hardware.iteration_seconds((before + new)[:running] + PROMPT_TOKENS)
+            missing = (length - before - new)[:running]
+            iterations = int(min(missing.min(), max((budget - spent - seconds) // each, 0) + 1))
+            new[:running] += iterations
+            seconds += iterations * each
+            spent += seconds
+            usage.add(Usage(iterations, iterations * running, running * seconds / hardware.speed))
+            for row in np.flatnonzero(missing == iterations)[::-1]:
+                request = self._ids.pop(row)
+                finished[request] = self._completion(new[row], truncated=self._lengths.pop(request) == LONGEST)
+                self._table = np.delete(self._table, row, axis=0)
+        return finished, spent
+
+    def _interrupt(self):
+        rows = zip(self._ids, self._table[:, 1], strict=True)
+        unfinished = {request: self._completion(new, truncated=False) for request, new in rows if new}
+        self._ids, self._table = [], self._table[:0]
+        return unfinished
+
+    def _completion(self, tokens, truncated):
+        ids = self._random.integers(40, 200, tokens)
+        return Completion(ids, np.zeros(tokens, np.float32), truncated, self.weight_version)
+
+    def _accept_weights(self, *_):
+        """The simulated ranks spend the refit's time."""
+
+    start_weight_update = update_weights = finish_weight_update = _accept_weights
+
+
+def tokens_per_second_when_full(hardware):
+    """Of one replica that always has requests waiting, and never changes its weights."""
+    engine, numbers, seconds, usages = SimulatedEngine(hardware), count(), 0.0, deque(maxlen=3000)
+    sampling = Sampling(LONGEST, (), ())
+    for _ in range(4000):
+        new = [next(numbers) for _ in range(2 * hardware.slots - len(engine._ids))]
+        engine._start([Request(number, None, sampling, Seed(number)) for number in new])
+        usage = Usage()
+        _, seconds = engine.work(1, usage)
+        usages.append((usage.tokens, seconds))
+    tokens, seconds = np.sum(usages, axis=0)
+    return tokens / seconds
+
+
+class EngineHost:
+    """Many engines in one actor with many threads. Tickets keep each engine's calls in order."""
+
+    def __init__(self, hardware, engines):
+        self._engines = [SimulatedEngine(hardware) for _ in range(engines)]
+        self._turns = [threading.Condition() for _ in range(engines)]
+        self._served = [0] * engines
+
+    def call(self, index, ticket, method, *args):
+        with self._turns[index]:
+            self._turns[index].wait_for(lambda: self._served[index] == ticket)
+            outcome = method(self._engines[index], *args)
+            self._served[index] += 1
+            self._turns[index].notify_all()
+        return outcome
+
+
+class HostedReplica:
+    """A replica, and the handle on its engine."""
+
+    def __init__(self, host, index):
+        self.name, self.engine = f"{host.name}, engine {index}", self
+        self._host, self._index, self._tickets = host, index, count()
+
+    def submit(self, method, *args):
+        return self._host.submit(EngineHost.call, self._index, next(self._tickets), method, *args)
+
+    def is_alive(self):
+        return True
+
+
+class SimulatedRank:
+    """Stands for so many GPUs. It is sent real packs."""
+
+    def __init__(self, hardware, gpus):
+        self._hardware, self._gpus = hardware, gpus
+
+    def update(self, batches, *_):
+        tokens = sum(len(batch.pack.token_ids) for batch in batches)
+        time.sleep(tokens * self._hardware.training_gpu_seconds_per_token / self._gpus / self._hardware.speed)
+        return UpdateReport(np.zeros((0, 0)), targets=sum(len(batch.pack.target_ids) for batch in batches))
+
+    def logprobs(self, packs, *_):
+        return [np.zeros(len(pack.target_ids), np.float32) for pack in packs]
+
+    def refit(self):
+        time.sleep(self._hardware.refit_seconds / self._hardware.speed)
+
+    def peak_memory(self):
+        return {}

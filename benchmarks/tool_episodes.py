@@ -1,0 +1,142 @@
+"""What the driver spends on episodes of three zooms: python -m benchmarks.tool_episodes EPISODES [--model DIR]
+
+Episodes, the router, the tools' pool and Ray are real. The engine says a script, with routes of the 30B's size, and
+holds back the last turns until all episodes are waiting for theirs.
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import psutil
+import ray
+
+from benchmarks.simulated import GROUP_SIZE
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.coroutines import all_of, cancel
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.envs.tools.reactors import Reactors
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.interface import Seed
+from nemo_ext.inference.router import Router
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.rollout.answering import play_group
+from nemo_ext.run.setup import open_data
+from nemo_ext.run.wiring import training_rules
+from nemo_ext.run.workers import start_tool_pool
+from nemo_ext.runtime.actors import Slot, Supervision
+from nemo_ext.runtime.handles import result_of, results
+from nemo_ext.runtime.ray_session import private_ray
+from nemo_ext.trajectory import Completion
+
+ZOOMS, LAYERS, TOP_K = 3, 48, 8
+
+
+class ScriptedEngine(Engine):
+    def __init__(self, folder):
+        super().__init__()
+        self._chat, self._waiting, self._held = Pretrained(folder).chat, [], 0
+
+    def held(self):
+        return self._held
+
+    def _start(self, requests):
+        self._waiting += [request for request in requests if len(request.prompt.images) <= ZOOMS]
+        self._held += sum(len(request.prompt.images) > ZOOMS for request in requests)
+
+    def _decode(self, deadline, usage):
+        requests, self._waiting = self._waiting[:256], self._waiting[256:]
+        finished = {request.id: self._zoom(request) for request in requests}
+        time.sleep(max(deadline - time.monotonic(), 0))
+        return finished
+
+    def _zoom(self, request):
+        left, top = np.random.default_rng([request.seed.value, request.seed.index]).integers(0, 500, 2).tolist()
+        call = {"name": "image_zoom_in_tool", "arguments": {"bbox_2d": [left, top, left + 498, top + 498]}}
+        text = f"The label is too small to read, so I look closer.\n<tool_call>\n{json.dumps(call)}\n</tool_call>"
+        ids = np.array([*self._chat.tokenizer.encode(text), self._chat.end_of_turn_id])
+        places = len(request.prompt) + len(ids) - 1 - request.known_routes
+        return Completion(ids, np.zeros(len(ids), np.float32), False, 0, np.ones((places, LAYERS, TOP_K), np.uint8))
+
+    def _interrupt(self, *_):
+        raise NotImplementedError("its weights never change")
+
+    _accept_weights = start_weight_update = update_weights = finish_weight_update = _interrupt
+
+
+class OneActor:
+    def __init__(self, actor):
+        self.name, self.engine = actor.name, actor
+
+
+def resident_bytes():
+    """With any pages of the object store that the driver has touched."""
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+async def measure(recipe, model, engine, pool, groups):
+    router, reactors = Router([OneActor(engine)], recipe.rollout), Reactors(Toolbox(recipe.tools), pool)
+    router.resume(0)
+    dataset, rules = open_data(recipe.data.train, recipe, model), training_rules(recipe, model)
+    dataset.example(0)
+    memory = resident_bytes()
+    examples = [dataset.example(0) for _ in range(groups)]  # each has pixels of its own
+    seconds = time.process_time()
+    playing = asyncio.create_task(
+        all_of(
+            play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, reactors)
+            for index, example in enumerate(examples)
+        )
+    )
+    episodes = groups * GROUP_SIZE
+    while await result_of(engine.submit(ScriptedEngine.held)) < episodes:
+        if (await asyncio.wait([playing], timeout=1))[0]:
+            raise RuntimeError(f"the episodes ended early: {playing.result()[0][0].calls}")
+    seconds = time.process_time() - seconds
+    print(
+        f"{episodes} episodes in flight: {1000 * seconds / episodes / ZOOMS:.2f} ms of the driver's processor time for "
+        f"a call and its turn, {(resident_bytes() - memory) / episodes / 1e6:.2f} MB held for an episode, "
+        f"{psutil.Process().num_threads()} threads"
+    )
+    await cancel([playing])
+    await router.close()
+
+
+def main(episodes, model_folder, size):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if model_folder is None:
+            write_demo_model(model_folder := folder / "model")
+        blocks = np.random.default_rng(0).integers(0, 256, (24, 34, 3), np.uint8)
+        PIL.Image.fromarray(blocks).resize(size, PIL.Image.Resampling.NEAREST).save(folder / "chart.png")
+        (folder / "rows.jsonl").write_text('{"problem": "Which bar is the highest?", "images": ["chart.png"]}\n')
+        overrides = f"model.path={model_folder} data.train={folder / 'rows.jsonl'} data.max_pixels=1048576"
+        overrides += " data.max_tokens=2048 tools.use=[zoom] rollout.max_new_tokens=14336"
+        recipe, model = load_recipe("tiny-grpo", overrides.split()), Pretrained(model_folder)
+        with private_ray(recipe.cluster):
+            slot, supervision = Slot(ray.get_runtime_context().get_node_id(), ""), Supervision(folder, 600)
+            engine = slot.actor("engine", supervision)
+            pool, starting = start_tool_pool(recipe, model, [slot], supervision)
+            results([*starting, engine.create("benchmarks.tool_episodes:ScriptedEngine", {}, model_folder)])
+            asyncio.run(measure(recipe, model, engine, pool, episodes // GROUP_SIZE))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("episodes", type=int)
+    parser.add_argument("--model", type=Path, help="for its tokenizer and processor; by default the demo's")
+    parser.add_argument("--size", type=int, nargs=2, default=(850, 600), metavar=("WIDTH", "HEIGHT"))
+    arguments = parser.parse_args()
+    quiet_libraries()
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    main(arguments.episodes, arguments.model, arguments.size)

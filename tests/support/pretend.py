@@ -1,0 +1,164 @@
+"""An engine and a trainer that only pretend, for trying the real loop, buffer and router a great many times."""
+
+import json
+import random
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from nemo_ext.envs.rewards.hangs import Hangs
+from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.errors import WorkerFailure
+from nemo_ext.inference.engine import Engine
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trajectory import Completion
+from tests.support.without_ray import LocalReplica
+
+FIRST_ID, LONGEST = 40, 60  # a pretend token's id is the first, plus the version of the weights that sampled it
+
+
+class PretendEngine(Engine):
+    def __init__(self, world):
+        super().__init__()
+        self._world, self._weights, self._tokens = world, None, {}
+
+    def _start(self, requests):
+        for request in requests:
+            self._tokens[request.id] = []
+
+    def _decode(self, deadline, usage):
+        chance, finished = self._world.chance, {}
+        time.sleep(chance.choice([0, 0, 0.001]))
+        if self._world.is_deadly(self._weights):
+            self._world.deaths += 1
+            raise WorkerFailure("a pretend engine died")
+        for request in list(self._tokens)[: self._world.slots]:
+            asked = self._open[request]
+            before = LONGEST - asked.sampling.max_new_tokens
+            prompt = asked.prompt.token_ids[: len(asked.prompt) - before]
+            missing = self._world.length_for(prompt) - before - len(self._tokens[request])
+            count = min(chance.randint(1, 4), missing)
+            if self._weights < self._world.slow_until.get(prompt.tobytes(), 0):
+                count = 0 if self._tokens[request] else 1
+            self._tokens[request] += [FIRST_ID + self._weights] * count
+            self._world.sampled += count
+            if count == missing:
+                finished[request] = self._completion(self._tokens.pop(request))
+        return finished
+
+    def _interrupt(self):
+        tokens, self._tokens = self._tokens, {}
+        return {request: self._completion(ids) for request, ids in tokens.items() if ids}
+
+    def _completion(self, ids):
+        return Completion(np.array(ids), np.zeros(len(ids), np.float32), False, self.weight_version)
+
+    def _accept_weights(self, checksums):
+        (self._weights,) = checksums
+
+    def start_weight_update(self, *_):
+        raise NotImplementedError("its weights come as the checksum")
+
+    update_weights = finish_weight_update = start_weight_update
+
+
+class PretendRewards:
+    """A group's answers all score alike if its row says so."""
+
+    names = ("pretend",)
+
+    def __init__(self):
+        self.hangs = Hangs()
+
+    def submit(self, problem, responses):
+        values = np.arange(len(responses))[:, None] * float(not problem.row["is_flat"])
+        scores = Future()
+        scores.set_result(Scores(values, np.ones_like(values, bool), np.ones(1)))
+        return scores
+
+
+class Crash(Exception):
+    """The whole job is gone."""
+
+
+class World:
+    """What outlasts a job: the checkpoint, and a record of what was trained on."""
+
+    def __init__(self, seed, death_rate=0.0, crash_rate=0.0, slots=4, save_every=2):
+        self.chance, self.death_rate, self.crash_rate = random.Random(seed), death_rate, crash_rate
+        self.slots, self.save_every = slots, save_every
+        self.checkpoint, self.trained, self.metrics = None, {}, {}
+        self._striking = threading.Lock()
+        self.slow_until = {}  # prompts that get one token from each version of the weights before this one
+        self.crash_at, self.deadly_versions = set(), set()  # each strikes once
+        self.deaths, self.crashes, self.sampled = 0, 0, 0
+
+    def is_deadly(self, weights):
+        with self._striking:
+            is_due = weights in self.deadly_versions
+            self.deadly_versions.discard(weights)
+        return is_due or self.chance.random() < self.death_rate
+
+    def length_for(self, prompt_ids):
+        """Mostly short, now and then the longest, and the same after a change of weights, a death or a resume."""
+        if prompt_ids.tobytes() in self.slow_until:
+            return LONGEST
+        return min(int(random.Random(prompt_ids.tobytes()).paretovariate(0.8)), LONGEST)
+
+
+class PretendRun:
+    """Stands for the trainer, the checkpoints and the monitor."""
+
+    def __init__(self, world):
+        self._world = world
+        self.trainer = self.checkpoints = self.ranks = self
+        self.resumed_step, self.source_state = None, None
+        if world.checkpoint:
+            self.resumed_step, values, arrays = world.checkpoint
+            self.source_state = json.loads(values) | load(arrays)
+        self.weight_version = self.resumed_step or 0
+        self.monitor = SimpleNamespace(
+            step=lambda step: nullcontext(world.metrics.setdefault(step, {})), timed=nullcontext
+        )
+        self.distribution = None
+
+    def workers(self, recipe, model):
+        replicas = [LocalReplica("engine", lambda: PretendEngine(self._world)) for _ in range(recipe.rollout.replicas)]
+        return SimpleNamespace(trainer=self, replicas=replicas, model=model, tool_pool=None, connect=lambda: None)
+
+    def call(self, method):
+        assert method is Rank.refit
+        return [[self.weight_version]]
+
+    def logprobs(self, trajectories, *_):
+        return [np.zeros(trajectory.target_count, np.float32) for trajectory in trajectories]
+
+    def peak_memory(self):
+        return {}
+
+    def update(self, step, batch):
+        world = self._world
+        time.sleep(world.chance.choice([0, 0.002, 0.01]))
+        if step in world.crash_at or world.chance.random() < world.crash_rate:
+            world.crash_at.discard(step)
+            world.crashes += 1
+            raise Crash
+        world.trained[step] = batch.hand_over()
+        self.weight_version = step
+        return batch.metrics
+
+    def review(self, step, is_last):
+        """Nothing diverges."""
+
+    def is_due(self, step, is_last):
+        return step > 0 and step % self._world.save_every == 0
+
+    def save(self, step, metrics, source, is_last):
+        arrays = {key: value for key, value in source.items() if isinstance(value, np.ndarray)}
+        values = {key: value for key, value in source.items() if key not in arrays}
+        self._world.checkpoint = step, json.dumps(values), save(arrays)

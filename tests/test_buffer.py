@@ -1,0 +1,210 @@
+"""The real loop, buffers and router, over pretend engines that are slow, die, and are resumed at random."""
+
+import asyncio
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load
+
+from nemo_ext.data.stream import Stream
+from nemo_ext.errors import WorkerFailure
+from nemo_ext.run.loop import Loop
+from nemo_ext.run.setup import open_data
+from nemo_ext.run.wiring import wire_buffer, wire_generation
+from tests.support.batches import write_rows
+from tests.support.models import recipe_for
+from tests.support.pretend import FIRST_ID, LONGEST, Crash, PretendRewards, PretendRun, World
+
+ROWS, STEPS, PROMPTS = 200, 8, 3
+
+
+@pytest.fixture(scope="module")
+def base(model, tmp_path_factory):
+    rows = [{"problem": f"Row {index}", "is_flat": index % 7 in (1, 2, 4)} for index in range(ROWS)]
+    path = write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", rows)
+    settings = f"data.train={path} run.steps={STEPS} algorithm.prompts_per_step={PROMPTS} algorithm.group_size=2 "
+    settings += "data.ignored_columns=[is_flat] "
+    settings += (
+        f"rollout.max_new_tokens={LONGEST} rollout.max_sequences=4 rollout.replicas=2 faults.engine_restarts=999"
+    )
+    return recipe_for(model.folder, *settings.split())
+
+
+def train(recipe, model, world, last_step=STEPS, watch=lambda generation: None):
+    async def job():
+        run, dataset = PretendRun(world), open_data(recipe.data.train, recipe, model)
+        generation = wire_generation(recipe, run.workers(recipe, model), PretendRewards())
+        source = wire_buffer(recipe, dataset, generation, run)
+        watch(generation)
+        if run.source_state:
+            source.load_state_dict(run.source_state)
+        async with generation.weights, source:
+            await Loop(
+                run, source, generation.weights, dataset.first_examples(2), 3, lambda step, _: step >= last_step
+            ).train()
+
+    while True:
+        with suppress(Crash):
+            return asyncio.run(job())
+
+
+def steps_in_order(recipe, model):
+    """The rows that each step should train on: the data's order, less the flat groups that dynamic sampling drops."""
+    stream = Stream(open_data(recipe.data.train, recipe, model), recipe.run.seed, True)
+    extra, at_once = recipe.algorithm.dynamic_sampling, 1 if recipe.rollout.max_staleness else PROMPTS
+    for _ in range(STEPS):
+        drawn, useful = [], []
+        while len(useful) < PROMPTS and len(drawn) < PROMPTS * (1 + extra):
+            drawn += [example.sample for example in stream.take(at_once)]
+            useful = [sample for sample in drawn if not (extra and sample.row["is_flat"])]
+        yield [sample.id for sample in useful or drawn][:PROMPTS]
+
+
+def assert_whole_and_within(bound, world):
+    for step, groups in world.trained.items():
+        ages = []
+        for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
+            true_versions = trajectory.token_ids[trajectory.is_target] - FIRST_ID
+            assert trajectory.columns["weight_versions"].tolist() == true_versions.tolist() == sorted(true_versions)
+            assert len(true_versions) == world.length_for(trajectory.token_ids[~trajectory.is_target])
+            ages += (step - 1 - true_versions).tolist()
+        assert 0 <= min(ages) <= max(ages) <= bound
+        assert world.metrics[step]["train/staleness"] == pytest.approx(np.mean(ages))
+        assert world.metrics[step]["train/staleness_max"] == max(ages)
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    bound=st.sampled_from([0, "overlap", 1, 2, 4]),
+    placement=st.sampled_from(["separate", "colocated"]),
+    replicas=st.integers(1, 3),
+    dynamic=st.sampled_from([0, 1, 4]),
+    death_rate=st.sampled_from([0, 0.01]),
+    crash_rate=st.sampled_from([0, 0.2]),
+)
+def test_the_bound_holds_and_each_prompt_is_trained_once(
+    seed, bound, placement, replicas, dynamic, death_rate, crash_rate, base, model
+):
+    recipe = base.changed("algorithm", dynamic_sampling=dynamic).changed("run", seed=seed)
+    if bound == "overlap":
+        recipe = recipe.changed("rollout", overlap=True, placement="separate", replicas=replicas)
+    else:
+        recipe = recipe.changed("rollout", max_staleness=bound, placement=placement, replicas=replicas)
+    world = World(seed, death_rate, crash_rate)
+    train(recipe, model, world)
+    trained = [[group.sample_id for group in world.trained[step]] for step in range(1, STEPS + 1)]
+    assert trained == list(steps_in_order(recipe, model))
+    assert_whole_and_within(recipe.rollout.steps_ahead, world)
+
+
+def running_ahead(base, bound=4, placement="colocated"):
+    return base.changed("rollout", max_staleness=bound, placement=placement, max_sequences=99)
+
+
+def with_a_slow_fifth_batch(base, model, **options):
+    """Its answers begin with the first weights, and cannot end before those of step 4."""
+    world = World(0, slots=99, **options)
+    examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(5 * PROMPTS)
+    world.slow_until = {example.tokens.token_ids.tobytes(): 4 for example in examples[-PROMPTS:]}
+    return world
+
+
+def trained_tokens(world, steps):
+    return sum(each.target_count for step in steps for group in world.trained[step] for each in group.trajectories)
+
+
+def validated_tokens(world, steps):
+    return sum(2 * world.metrics[step].get("validation/answer_tokens", 0) for step in steps)
+
+
+@pytest.mark.parametrize("placement", ["separate", "colocated"])
+def test_weights_change_in_mid_answer_and_no_token_is_sampled_in_vain(placement, base, model):
+    world = with_a_slow_fifth_batch(base, model)
+    train(running_ahead(base, placement=placement), model, world)
+    assert all(len(set(group.trajectories[0].columns["weight_versions"])) > 1 for group in world.trained[5])
+    assert_whole_and_within(4, world)
+    assert world.sampled == trained_tokens(world, range(1, 9)) + validated_tokens(world, range(9))
+
+
+def test_a_resumed_run_goes_on_from_the_tokens_that_were_in_flight(base, model):
+    world = with_a_slow_fifth_batch(base, model)
+    train(running_ahead(base), model, world, last_step=2)
+    stored = len(load(world.checkpoint[2])["journal.token_ids"])
+    world.sampled = 0
+    train(running_ahead(base), model, world)
+    assert world.metrics[5]["train/staleness_max"] > 2  # older than the checkpoint
+    assert world.sampled == trained_tokens(world, range(3, 9)) - stored + validated_tokens(world, range(3, 9))
+
+
+def test_a_dead_replicas_answers_go_on_elsewhere_from_where_they_were(base, model):
+    world = with_a_slow_fifth_batch(base, model)
+    world.deadly_versions = {3}
+    train(running_ahead(base), model, world)
+    assert_whole_and_within(4, world)
+    assert world.deaths == 1 and all(
+        group.trajectories[0].columns["weight_versions"][0] < 3 for group in world.trained[5]
+    )
+
+
+@pytest.mark.parametrize("change", [{"max_staleness": 1}, {"max_staleness": 0}])
+def test_a_lower_bound_holds_from_the_moment_of_a_resume(change, base, model):
+    world, recipe = with_a_slow_fifth_batch(base, model), running_ahead(base, placement="separate")
+    train(recipe, model, world, last_step=2)
+    earlier, world.trained = world.trained, {}
+    changed = recipe.changed("rollout", **change)
+    train(changed, model, world)
+    assert_whole_and_within(changed.rollout.max_staleness, world)
+    trained = [[group.sample_id for group in groups] for groups in (earlier | world.trained).values()]
+    assert trained == list(steps_in_order(recipe, model))
+
+
+def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base, model):
+    world, seen = with_a_slow_fifth_batch(base, model, death_rate=0.001), []
+
+    def watch(generation):
+        examine = generation.validator.examine
+
+        async def recording(examples):
+            answered = await examine(examples)
+            seen.append({token for each in answered for part in each.episodes[0].parts for token in part.token_ids})
+            loads.append(sum(line.load for line in generation.answerer.router.lines))
+            return answered
+
+        generation.validator.examine = recording
+
+    loads = []
+    train(running_ahead(base, placement="separate"), model, world, watch=watch)
+    assert seen == [{FIRST_ID + step} for step in (0, 3, 6, 8)] and any(loads)
+
+
+@pytest.mark.parametrize("bound", [0, 3])
+def test_spo_trains_whole_batches_of_different_prompts_across_resumes(bound, base, model):
+    recipe = running_ahead(base, bound).changed("algorithm", name="spo", spo_first_samples=2)
+    world = World(1)
+    world.crash_at, world.deadly_versions = {3, 6}, {1, 4}
+    train(recipe, model, world)
+    assert world.crashes == 2 and world.deaths
+    assert_whole_and_within(bound, world)
+    for groups in world.trained.values():
+        assert len({group.sample_id for group in groups}) == PROMPTS and all(group.advantages for group in groups)
+
+
+def test_the_run_fails_once_the_engines_restarts_are_used_up(base, model):
+    with pytest.raises(WorkerFailure, match=r"a pretend engine died; faults\.engine_restarts are used up"):
+        train(running_ahead(base).changed("faults", engine_restarts=3), model, World(0, death_rate=1))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "correction"),
+    [
+        ("", "none"),
+        ("rollout.max_staleness=2", "token"),
+        ("rollout.max_staleness=2 algorithm.importance_sampling=sequence", "sequence"),
+        ("rollout.max_staleness=2 algorithm.importance_sampling=none", "none"),
+    ],
+)
+def test_staleness_turns_on_the_correction_unless_the_recipe_chose(overrides, correction, model_dir):
+    assert recipe_for(model_dir, *overrides.split()).algorithm.importance_sampling == correction

@@ -1,0 +1,84 @@
+"""Each patch of a dependency is still needed, and the import paths of earlier releases still work."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from nemo_ext.compat import megatron_on_cpu, old_paths, ray_patches, vllm_patches
+from nemo_ext.requirements import installed_version
+
+
+def source_of(package, path):
+    return (Path(importlib.util.find_spec(package).submodule_search_locations[0]) / path).read_text()
+
+
+@pytest.mark.parametrize("patches", [megatron_on_cpu, ray_patches, vllm_patches])
+def test_the_patches_name_the_versions_that_are_installed(patches):
+    """After an upgrade, see which of them it still needs, and then name the new version."""
+    for package, versions in patches.NEEDED_BY.items():
+        assert installed_version(package) in SpecifierSet(versions)
+
+
+@pytest.mark.parametrize(
+    ("patch", "package", "path", "cause"),
+    [
+        (ray_patches.forbid_starting_by_itself, "ray", "_private/auto_init_hook.py", "if enable_auto_connect and"),
+        (ray_patches.known_address, "ray", "_private/services.py", "node_ip_address_from_perspective(address)"),
+        (ray_patches.without_api_server, "ray", "_private/node.py", "self.start_api_server("),
+        (ray_patches.on_loopback, "ray", "_private/services.py", "ray_constants.ENABLE_RAY_CLUSTER"),
+        (ray_patches.without_sigterm_handler, "ray", "_private/worker.py", "utils.set_sigterm_handler("),
+        (vllm_patches.accept_interpreted_triton, "vllm", "triton_utils/importing.py", '"cpu" in backends'),
+        (
+            vllm_patches.abort_with_outputs,
+            "vllm",
+            "v1/engine/output_processor.py",
+            "if req_state.queue is not None and",
+        ),
+        (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
+        (
+            vllm_patches.clear_deepstack_scratch,
+            "vllm",
+            "model_executor/models/qwen3_vl.py",
+            "self.deepstack_input_embeds = [",
+        ),
+        (
+            megatron_on_cpu.adapt_megatron,
+            "megatron",
+            "core/distributed/param_and_grad_buffer.py",
+            "torch.cuda.current_device()",
+        ),
+        (
+            megatron_on_cpu.avoid_transformer_engine,
+            "megatron",
+            "core/optimizer/__init__.py",
+            "import FusedAdam as Adam",
+        ),
+        (
+            megatron_on_cpu.cuda_tensor_methods,
+            "megatron",
+            "core/optimizer/distrib_optimizer.py",
+            "'torch.cuda.FloatTensor'",
+        ),
+    ],
+    ids=lambda value: value.__name__ if inspect.isfunction(value) else "",
+)
+def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, cause):
+    assert cause in source_of(package, path), f"{patch.__name__} may no longer be needed"
+
+
+@pytest.mark.parametrize("old", [*old_paths.MOVED, "nemo_ext.tools.reaction", "nemo_ext.rewards.builtin"])
+def test_an_old_path_gives_the_very_module_that_has_moved(old):
+    module = importlib.import_module(old)
+    assert module.__name__ != old and module is sys.modules[module.__name__]
+
+
+def test_a_recipe_can_name_a_built_in_by_its_old_path_and_a_missing_module_is_still_missing():
+    program = "from nemo_ext.user_code import load_object; print(load_object('nemo_ext.tools.builtin:zoom', '', {}))"
+    assert "zoom" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("nemo_ext.tools.nothing")
