@@ -9,6 +9,10 @@ from typing import Any
 
 from nemo_ext.threads import Lane
 
+# malloc keeps what a thread has freed for that thread, so a new one for each step would keep gigabytes each.
+_idle_lanes: list[Lane] = []
+_MOST_IDLE_LANES = 8
+
 
 async def settled(future: Future[Any], seconds: float | None = None) -> None:
     """Waits until the future is done, or for so long. It neither raises the future's error nor cancels it."""
@@ -27,13 +31,15 @@ async def settled(future: Future[Any], seconds: float | None = None) -> None:
 
 async def in_thread[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Unlike `asyncio.to_thread`, a call that is stuck does not keep the program from ending."""
-    lane = Lane()
+    lane = _idle_lanes.pop() if _idle_lanes else Lane()
     outcome = lane.submit(partial(function, *args, **kwargs))
     try:
         await settled(outcome)
     except asyncio.CancelledError:
         lane.interrupt()
         raise
+    if len(_idle_lanes) < _MOST_IDLE_LANES:
+        _idle_lanes.append(lane)
     return outcome.result()
 
 

@@ -22,7 +22,7 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
     settings.load_profile("seeded")
 
 
-_LONGEST = "faults slurm pyxis commands running_ahead parity vllm_runs families vllm_engine checkpoints lora losses layers".split()
+_LONGEST = "faults slurm pyxis commands parity vllm_runs families vllm_engine checkpoints lora losses layers".split()
 
 
 def pytest_collection_modifyitems(items):
