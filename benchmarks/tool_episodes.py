@@ -29,7 +29,7 @@ from nemo_ext.inference.interface import Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.quiet import quiet_libraries
-from nemo_ext.rollout.answering import play_group
+from nemo_ext.rollout.answering import play_group, with_stored_images
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
 from nemo_ext.run.workers import start_tool_pool
@@ -90,7 +90,7 @@ async def measure(recipe, model, engine, pool, groups):
     dataset, rules = open_data(recipe.data.train, recipe, model), training_rules(recipe, model)
     dataset.example(0)
     memory = resident_bytes()
-    examples = [dataset.example(0) for _ in range(groups)]  # each has pixels of its own
+    examples = [with_stored_images(dataset.example(0), pool.store) for _ in range(groups)]  # as the buffer does
     seconds = time.process_time()
     playing = asyncio.create_task(
         all_of(

@@ -50,7 +50,7 @@ class Image:
 
     def kept_in(self, store: Store) -> Self:
         """The same image, which can now be passed on without its pixels."""
-        return replace(self, content=store(self.pixels))
+        return replace(self, content=store(self.content)) if isinstance(self.content, np.ndarray) else self
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.rollout.episode import Episode, Rules, answer_once, converse
+from nemo_ext.stored import Store
 from nemo_ext.trajectory import ImageSpan, TrajectoryGroup
 
 
@@ -50,6 +51,12 @@ class Answered:
         return TrajectoryGroup(self.example.sample.id, trajectories, self.rewards[kept].tolist())
 
 
+def with_stored_images(example: Example, store: Store) -> Example:
+    """Every turn of an episode names all the images before it. From the store, an engine fetches each only once."""
+    spans = tuple(ImageSpan(span.start, span.image.kept_in(store)) for span in example.tokens.images)
+    return replace(example, tokens=replace(example.tokens, images=spans))
+
+
 async def play_group(
     example: Example, count: int, inference: Inference, seed: Seed, rules: Rules, reactors: Reactors | None
 ) -> list[Episode]:
@@ -57,10 +64,8 @@ async def play_group(
     seeds = [replace(seed, index=index) for index in range(count)]
     if reactors is None:
         return await all_of(answer_once(Episode(example.tokens, rules), inference, own) for own in seeds)
-    # Every turn names all the images before it, so they go in the store, and an engine fetches each once.
     store = reactors.pool.store
-    spans = tuple(ImageSpan(span.start, span.image.kept_in(store)) for span in example.tokens.images)
-    prompt = replace(example.tokens, images=spans)
+    prompt = with_stored_images(example, store).tokens
     pictures = [PromptPicture(example.finder, location, store) for location in example.sample.images]
     return await all_of(
         converse(Episode(prompt, rules), inference, own, reactors.for_episode(example.sample), pictures)

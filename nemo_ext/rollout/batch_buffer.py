@@ -35,7 +35,7 @@ class BatchBuffer(Buffer):
         """Dynamic sampling adds whole batches until enough of their groups are useful."""
         wanted, gathered = self._algorithm.prompts_per_step, Gathered([], [], {})
         for attempt in range(1 + self._algorithm.dynamic_sampling):
-            examples = await self._prompts.draw(step, wanted)
+            examples = await self._draw(step, wanted)
             await self._prompts.prepare(examples, str(step))
             occasion = str(step) if self._algorithm.name == "spo" else f"{step}.{attempt}"
             seeds = [Seed.of(self._run.seed, occasion, index) for index in range(len(examples))]

@@ -14,7 +14,7 @@ from nemo_ext.config.schema import RunSettings
 from nemo_ext.coroutines import in_thread
 from nemo_ext.data.dataset import Example
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.answering import Answered, Answerer
+from nemo_ext.rollout.answering import Answered, Answerer, with_stored_images
 from nemo_ext.rollout.describing import Describer
 from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
@@ -107,6 +107,13 @@ class Buffer(Source):
     def _is_useful(self, answered: Answered) -> bool:
         """Whether it counts towards a full batch."""
         return answered.varies or not self._algorithm.dynamic_sampling
+
+    async def _draw(self, step: int, count: int) -> list[Example]:
+        examples = await self._prompts.draw(step, count)
+        if (reactors := self._parts.answerer.reactors) is None:
+            return examples
+        # Here already, so that the driver lets go of the pixels.
+        return await in_thread(lambda: [with_stored_images(example, reactors.pool.store) for example in examples])
 
     async def _answer(self, example: Example, seed: Seed, is_urgent: bool = False) -> Answered:
         journal = self._journal.open(seed)

@@ -1,7 +1,7 @@
 """One attempt at a prompt: the policy's turns, and the observations between them. Ids are only ever appended."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
-from nemo_ext.trajectory import Completion, Trajectory
+from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory
+
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 1000  # observations; characters
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,25 @@ class Rules:
     sampling: Sampling  # its limit is the whole episode's
     tools: Tools
     max_images: int
+    _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)  # with their images' places
 
     def sampling_for(self, room: int) -> Sampling:
         """For one turn, with so many of the episode's tokens left."""
         return replace(self.sampling, max_new_tokens=min(room, self.tools.max_turn_tokens or room))
+
+    def context_for(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
+        """The ids of an observation. Most are a picture in the same few words, so those are remembered."""
+        shapes = [(image.grid, image.tokens) for image in images]
+        key = repr(([(message.role, message.parts) for message in messages], shapes))
+        if (known := self._contexts.get(key)) is None:
+            context = self.chat.continuation(messages, images)
+            if len(key) < _LONGEST_REMEMBERED:
+                if len(self._contexts) >= _MOST_REMEMBERED:
+                    self._contexts.clear()
+                self._contexts[key] = replace(context, images=()), [span.start for span in context.images]
+            return context
+        ids, starts = known
+        return replace(ids, images=tuple(map(ImageSpan, starts, images)))
 
 
 class Episode:
@@ -81,7 +98,7 @@ class Episode:
         if sum(len(part) for part in parts if isinstance(part, str)) > self.room * LONGEST_TOKEN:
             return False
         messages = [_message(role, content) for content in observations]
-        context = self.rules.chat.continuation(messages, images)
+        context = self.rules.context_for(messages, images)
         if len(context) >= self.room:
             return False
         self._observations.append(context)

@@ -67,7 +67,7 @@ class RunningBuffer(Buffer):
         while True:
             step, missing = self._first_incomplete_step()
             if step <= self._run.steps and self._router.weight_version >= self._oldest_version_for(step):
-                for example in await self._prompts.draw(step, missing):
+                for example in await self._draw(step, missing):
                     self._start(example)
                 self._has_admitted.set()
             else:

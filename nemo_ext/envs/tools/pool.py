@@ -8,11 +8,18 @@ from dataclasses import dataclass
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.envs.tools.builtin import BUILT_IN
+from nemo_ext.envs.tools.dialects import Call
+from nemo_ext.envs.tools.pictures import KeptPicture
 from nemo_ext.envs.tools.reaction import ToolFailure
 from nemo_ext.envs.tools.runner import Outcome, RunnerSetup, ToolRunner
-from nemo_ext.runtime.handles import Handle, InProcess
+from nemo_ext.runtime.handles import Handle, InProcess, result_of
 
 log = logging.getLogger(__name__)
+
+# A message to a worker costs the driver more than all else about a call, so quick calls travel together.
+_BUNDLE_SIZE, _BUNDLE_SECONDS = 16, 0.005
+
+type _Bundle = list[tuple[Call, KeptPicture | None]]
 
 
 def needs_workers(settings: Tools) -> bool:
@@ -36,6 +43,7 @@ class ToolPool:
         self.store = setup.store
         self._local = Runner(InProcess(ToolRunner(setup), at_once=True))
         self._workers = [Runner(worker) for worker in workers] or [self._local]
+        self._bundle: _Bundle | None = None  # that further calls may join
 
     @property
     def cores(self) -> int:
@@ -45,6 +53,34 @@ class ToolPool:
     def runner(self, may_spread: bool) -> Runner:
         """The one with the least work, among those that may do it."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
+
+    async def call(self, call: Call, picture: KeptPicture | None, may_spread: bool) -> Outcome | ToolFailure:
+        """By itself, so that it holds up no other."""
+        (outcome,) = await self._send([(call, picture)], may_spread)
+        return outcome
+
+    async def call_quick(self, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
+        """With others that come at the same moment."""
+        if self._bundle is None or len(self._bundle) == _BUNDLE_SIZE:
+            self._bundle = []
+            self._sending = asyncio.create_task(self._send_soon(self._bundle))
+        place, sending = len(self._bundle), self._sending
+        self._bundle.append((call, picture))
+        return (await asyncio.shield(sending))[place]
+
+    async def _send_soon(self, bundle: _Bundle) -> list[Outcome | ToolFailure]:
+        await asyncio.sleep(_BUNDLE_SECONDS)
+        if self._bundle is bundle:
+            self._bundle = None
+        return await self._send(bundle, may_spread=True)
+
+    async def _send(self, bundle: _Bundle, may_spread: bool) -> list[Outcome | ToolFailure]:
+        runner = self.runner(may_spread)
+        runner.load += len(bundle)
+        try:
+            return await result_of(runner.handle.submit(ToolRunner.call_each, bundle))
+        finally:
+            runner.load -= len(bundle)
 
 
 class Guard:

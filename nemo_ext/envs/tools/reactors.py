@@ -12,7 +12,7 @@ from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.pictures import KeptPicture, PictureSource, Shown
 from nemo_ext.envs.tools.pool import Guard, Runner, ToolPool
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor, ToolFailure
-from nemo_ext.envs.tools.runner import ToolRunner
+from nemo_ext.envs.tools.runner import Outcome, ToolRunner
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
 from nemo_ext.runtime.handles import result_of
@@ -82,19 +82,18 @@ class ToolReactor:
         guard = self._guards[tool.name]
         async with guard.slots:
             picture = await _kept(pictures[which], guard) if tool.picture_parameter else None
-            runner = self._pool.runner(self._may_spread(tool.name))
-            runner.load += 1
-            try:
-                outcome = await result_of(runner.handle.submit(ToolRunner.call, Call(tool.name, arguments), picture))
-            finally:
-                runner.load -= 1
+            outcome = await self._call(tool, Call(tool.name, arguments), picture)
         return guard.checked(outcome).content
 
-    def _may_spread(self, name: str) -> bool:
+    async def _call(self, tool: Tool, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
         settings = self._toolbox.settings
-        if name in self._toolbox.users_paths:
-            return settings.spread
-        return name not in settings.server_tools  # those only wait, and other nodes may not reach the server
+        if tool.name in self._toolbox.users_paths:
+            return await self._pool.call(call, picture, may_spread=settings.spread)
+        if tool.name in settings.server_tools:  # those only wait, and other nodes may not reach the server
+            return await self._pool.call(call, picture, may_spread=False)
+        if tool.function is ocr:
+            return await self._pool.call(call, picture, may_spread=True)
+        return await self._pool.call_quick(call, picture)
 
     def _slots(self, name: str) -> int:
         settings = self._toolbox.settings

@@ -66,6 +66,10 @@ class ToolRunner:
             return failure
         return Outcome(self._shown(content))
 
+    def call_each(self, calls: Sequence[tuple[Call, KeptPicture | None]]) -> list[Outcome | ToolFailure]:
+        """One after another."""
+        return [self.call(call, picture) for call, picture in calls]
+
     def open_session(self, session: int, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
         """Begins an episode of the environment."""
         assert self._environment is not None
