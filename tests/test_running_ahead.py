@@ -126,10 +126,21 @@ def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(overrides, tmp_
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("placement", ["colocated", "separate"])
+ON_GPUS = "model.dtype=bfloat16 rollout.replay_routes=true rollout.gpu_memory=0.3 cluster.gpus_per_node"
+
+
+@pytest.mark.needs("vllm")
+@pytest.mark.parametrize(
+    "placement",
+    [
+        pytest.param("colocated", marks=pytest.mark.slow),
+        pytest.param("separate", marks=pytest.mark.slow),
+        pytest.param(f"colocated {ON_GPUS}=1", marks=pytest.mark.gpu),
+        pytest.param(f"separate rollout.gpus=1 {ON_GPUS}=2", marks=pytest.mark.gpu(2)),
+    ],
+)
 def test_vllm_changes_weights_in_mid_answer(placement, overrides, tmp_path):
-    settings = f"rollout.engine=vllm rollout.placement={placement} rollout.replay_routes=false rollout.max_sequences=3"
+    settings = f"rollout.engine=vllm rollout.replay_routes=false rollout.max_sequences=3 rollout.placement={placement}"
     settings += " rollout.max_new_tokens=400 data.max_tokens=64"
     nemo_ext("train", "tiny-grpo", *overrides, *settings.split(), cwd=tmp_path)
     assert_each_row_once_within_the_bound(tmp_path / "run", 8)
