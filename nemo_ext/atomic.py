@@ -79,6 +79,7 @@ def remove(folder: Path) -> None:
 
 
 def remove_leftovers(parent: Path) -> None:
+    """Deletes the folders that a killed process left half written or half removed."""
     for path in (*parent.glob(f"*{_PARTIAL}"), *parent.glob(f"*{_DELETED}")):
         shutil.rmtree(path, ignore_errors=True)
 

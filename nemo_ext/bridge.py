@@ -35,6 +35,8 @@ __all__ = ["Bridge", "Provider", "register"]
 
 @dataclass
 class Provider(GPTModelProvider):
+    """Builds our model where Bridge would build a plain GPT."""
+
     hf_config: Any = None
 
     def provide(self, pre_process: Any = None, post_process: Any = None, vp_stage: Any = None) -> VisionLanguageModel:
@@ -50,6 +52,8 @@ class Provider(GPTModelProvider):
 
 
 class Bridge(MegatronModelBridge):
+    """Tells Megatron-Bridge how to configure our model and where its weights come from."""
+
     expert_layout: str | None = None
     adapter: str | None = None
 
@@ -85,6 +89,7 @@ class Bridge(MegatronModelBridge):
 
 
 def mappings(table: Sequence[Row]) -> Iterator[Any]:
+    """The weight table in Bridge's terms, with one mapping for each spelling of a parameter."""
     simple = {
         Split.NONE: param_mapping.ReplicatedMapping,
         Split.OUTPUTS: param_mapping.ColumnParallelMapping,

@@ -38,6 +38,7 @@ class ChildProcess:
 
     @property
     def was_killed(self) -> bool:
+        """True once the process is known to have ended, for whatever reason."""
         return self._process.returncode is not None
 
     def has_started(self) -> bool:

@@ -13,6 +13,7 @@ _LONGEST_LINE = 2**26
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Raises UserError unless the file exists and holds a JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -25,10 +26,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Indented, and in place: the write is not atomic."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def require_empty(folder: Path, purpose: str) -> None:
+    """Raises UserError unless the folder is absent or has nothing in it."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder; choose another for {purpose}")
 

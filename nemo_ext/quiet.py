@@ -14,6 +14,7 @@ _NOTICES = (
 
 
 def quiet_libraries() -> None:
+    """Call it before importing them. It also makes garbage collection rarer for the whole process."""
     gc.set_threshold(100_000)  # at the default, collections take a quarter of the time that imports do
     for notice in _NOTICES:
         warnings.filterwarnings("ignore", message=notice)

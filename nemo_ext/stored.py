@@ -8,7 +8,8 @@ from typing import Any, Protocol
 class Stored[T](Protocol):
     """Cheap to copy and to send. Only `get` moves the value."""
 
-    def get(self) -> T: ...
+    def get(self) -> T:
+        """The value, fetched first if it is kept elsewhere."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ _DEVIATION_FLOOR = 1e-6
 
 
 def group_advantages(rewards: Sequence[float], settings: AlgorithmSettings) -> np.ndarray:
+    """One for each reward, and exactly zero where the rewards are all equal."""
     values = np.asarray(rewards, np.float64)
     if np.ptp(values) == 0:
         return np.zeros_like(values)  # exactly, so that the group can be skipped

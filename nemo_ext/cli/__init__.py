@@ -16,7 +16,10 @@ class _Printer(logging.Handler):
     """Looks up stderr for each message, since a progress bar swaps it while drawing."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            message = f"warning: {message}"
+        print(message, file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_plan(plan: Plan) -> None:
+    """Prints the memory for each GPU and node, and whether the recipe fits."""
     estimate = plan.estimate
     print(f"{estimate.parameters:,} parameters on {estimate.layout.ranks} trainer ranks ({estimate.layout})")
     print("All sizes are estimates, in GB.")
@@ -44,10 +45,12 @@ def show_plan(plan: Plan) -> None:
 
 
 def show_checks(checks: Sequence[Check]) -> None:
+    """Prints a row for each part that the self-test tried."""
     _print_table(["part", "outcome", "detail"], [[check.part, check.outcome, check.detail] for check in checks])
 
 
 def show_evaluation(result: dict[str, Any]) -> None:
+    """Prints the accuracy, or else the score, with its interval and where the answers are."""
     low, high = result["interval"]
     print(f"{result['weights']}: {result['rows']} rows, {result['samples']} of each")
     measure = "score" if result["accuracy"] is None else "accuracy"

@@ -18,6 +18,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class AlgorithmSettings(Section):
+    """How rewards become advantages, and advantages a loss."""
+
     name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "spo", "sft"] = "grpo"
     """Each name changes some of the defaults below; see [algorithms](algorithms.md)."""
     prompts_per_step: PositiveInt = 32
@@ -59,6 +61,7 @@ class AlgorithmSettings(Section):
 
     @property
     def is_rl(self) -> bool:
+        """Whether it learns from rewards, as all but SFT do."""
         return self.name != "sft"
 
     @property

@@ -25,6 +25,8 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class Columns(Section):
+    """Where a row keeps its parts, for data whose names are not recognised."""
+
     prompt: str | None = None
     """The column with the question or the messages, where it is not found by itself. A dot reaches into an object."""
     answer: str | None = None
@@ -34,6 +36,8 @@ class Columns(Section):
 
 
 class Source(Section):
+    """One file, glob, folder or hub dataset, with the settings that apply to it alone."""
+
     path: str = Field(min_length=1)
     weight: PositiveFloat | None = None
     name: str | None = None
@@ -51,10 +55,13 @@ type Sources = str | list[Source]
 
 
 def as_sources(sources: Sources | None) -> list[Source]:
+    """A list, whether the recipe gave several, a bare path or nothing."""
     return [Source(path=sources)] if isinstance(sources, str) else sources or []
 
 
 class Data(Section):
+    """What to train and validate on, and how its rows become prompts."""
+
     train: Sources | None = Field(default=None, min_length=1)
     """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns, encoding}`."""
     validation: Sources | None = Field(default=None, min_length=1)

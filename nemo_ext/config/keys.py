@@ -48,6 +48,7 @@ def nearest_key(key: str) -> str:
 
 
 def explain(error: ValidationError) -> str:
+    """A line for each problem, under its dotted key."""
     lines = []
     for problem in error.errors():
         # pydantic also names the member of a union that it tried.

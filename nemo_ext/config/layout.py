@@ -11,6 +11,8 @@ _WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
 
 @dataclass(frozen=True)
 class DecoderShape:
+    """The language model's sizes and features, in the same terms for every family."""
+
     layers: int
     hidden: int
     heads: int
@@ -27,6 +29,7 @@ class DecoderShape:
     is_tied: bool = False  # the head is the embedding
 
     def padded_vocab(self, tensor: int) -> int:
+        """Rounded up so that each of `tensor` ranks holds a multiple of 128 rows."""
         return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
 
     @property
@@ -39,6 +42,8 @@ class DecoderShape:
 
 @dataclass(frozen=True)
 class Layout:
+    """How the trainer's ranks divide the model, and how many engines generate."""
+
     ranks: int
     tensor: int
     expert: int
@@ -49,10 +54,12 @@ class Layout:
 
     @property
     def pipeline(self) -> int:
+        """The number of stages."""
         return len(self.stage_layers)
 
     @property
     def data(self) -> int:
+        """How many copies of the model train side by side."""
         return self.ranks // (self.tensor * self.context * self.pipeline)
 
     def data_rank(self, rank: int) -> int:
@@ -60,12 +67,14 @@ class Layout:
         return rank // (self.tensor * self.context) % self.data
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}" + f" CP{self.context}" * (
-            self.context > 1
-        )
+        text = f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}"
+        if self.context > 1:
+            text += f" CP{self.context}"
+        return text
 
 
 def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
+    """Raises UserError, naming the keys at fault, if the model cannot be divided as the recipe asks."""
     parallel, cluster = recipe.parallel, recipe.cluster
     require_divisor("parallel.tensor", parallel.tensor, shape.kv_heads, "key-value heads")
     for_experts = {
@@ -128,6 +137,7 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
 
 
 def require_divisor(key: str, value: int, total: int, things: str) -> None:
+    """Raises UserError, listing the values that would work, unless `value` divides `total`."""
     if total % value:
         choices = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
         raise UserError(f"{key}={value} does not divide the model's {total} {things}; use one of {choices}")
@@ -137,11 +147,10 @@ def _stage_layers(recipe: Recipe, shape: DecoderShape) -> tuple[int, ...]:
     stages, given = recipe.parallel.pipeline, recipe.parallel.stage_layers
     most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
     if stages > most_stages:
-        why = f", since the first must hold the {shape.deepstack_levels} that take DeepStack features"
-        raise UserError(
-            f"parallel.pipeline={stages} is too many stages for {shape.layers} layers"
-            f"{why * (shape.deepstack_levels > 1)}; use parallel.pipeline={most_stages} or fewer"
-        )
+        problem = f"parallel.pipeline={stages} is too many stages for {shape.layers} layers"
+        if shape.deepstack_levels > 1:
+            problem += f", since the first must hold the {shape.deepstack_levels} that take DeepStack features"
+        raise UserError(f"{problem}; use parallel.pipeline={most_stages} or fewer")
     even = _spread(shape.layers, stages)
     if even[0] < shape.deepstack_levels:
         even = [shape.deepstack_levels, *_spread(shape.layers - shape.deepstack_levels, stages - 1)]

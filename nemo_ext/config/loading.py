@@ -25,6 +25,7 @@ _PROMPT_KEYS = ("system_prompt", "prompt_template")
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """The recipe files that come with the package, by name."""
     return {path.stem: path for path in sorted((SHIPPED / "recipes").glob("*.yaml"))}
 
 
@@ -61,6 +62,7 @@ def to_yaml(settings: dict[str, Any]) -> str:
 
 
 def literal(text: str) -> str:
+    """Escapes `${`, so that OmegaConf does not read it as an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 

@@ -9,6 +9,8 @@ from nemo_ext.config.section import Section
 
 
 class Lora(Section):
+    """Low-rank adapters, which train in place of the model's own weights."""
+
     rank: NonNegativeInt = 0
     """Above 0, only adapters of this rank train."""
     alpha: PositiveFloat = 32
@@ -18,6 +20,8 @@ class Lora(Section):
 
 
 class Model(Section):
+    """The checkpoint to start from, how it is built, and which of its parts train."""
+
     path: str = Field(min_length=1)
     """A Hugging Face folder or hub name."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
@@ -42,8 +46,10 @@ class Model(Section):
 
     @property
     def frozen(self) -> set[str]:
+        """The parts whose own weights do not train: with LoRA, all of them."""
         return {"vision", "projector", "router", "decoder"} if self.lora.rank else set(self.freeze)
 
     @property
     def dtype_bytes(self) -> int:
+        """The size of one weight or activation."""
         return 2 if self.dtype == "bfloat16" else 4

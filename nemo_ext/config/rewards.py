@@ -9,6 +9,8 @@ from nemo_ext.config.section import Section
 
 
 class Reward(Section):
+    """One term of an answer's total reward. A bare string names the function."""
+
     function: str
     """A built-in reward, or your own as `package.module:name` or `file.py:name`."""
     weight: float = 1.0

@@ -9,6 +9,8 @@ from nemo_ext.config.section import Section
 
 
 class Rollout(Section):
+    """Which engine generates the answers to train on, where it runs and how it samples."""
+
     engine: Literal["vllm", "transformers"] | None = None
     """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
     max_new_tokens: PositiveInt = 1024
@@ -68,6 +70,8 @@ class Rollout(Section):
 
 
 class Validation(Section):
+    """How often the held-out rows are answered, and with what sampling."""
+
     every: PositiveInt = 10
     """Steps between validations. Step 0 and the last step are always validated."""
     max_rows: PositiveInt | None = None

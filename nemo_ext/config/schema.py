@@ -15,6 +15,8 @@ from nemo_ext.config.tools import Tools
 
 
 class RunSettings(Section):
+    """Where a run writes, how long it lasts, and its seed."""
+
     dir: str = Field(min_length=1)
     """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
     steps: NonNegativeInt = 100
@@ -26,6 +28,8 @@ class RunSettings(Section):
 
 
 class Train(Section):
+    """The optimizer, its schedule, and how a batch goes through the model."""
+
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
@@ -69,10 +73,13 @@ class Train(Section):
 
     @property
     def bucket_bytes(self) -> int:
+        """`bucket_mb`, taken as MiB."""
         return int(self.bucket_mb * 2**20)
 
 
 class Parallel(Section):
+    """How the trainer splits the model. The ranks that remain are data parallel."""
+
     tensor: PositiveInt = 1
     """Tensor parallelism, always with sequence parallelism."""
     pipeline: PositiveInt = 1
@@ -86,6 +93,8 @@ class Parallel(Section):
 
 
 class Cluster(Section):
+    """The machines that a run uses, and what the plan may assume of them."""
+
     nodes: PositiveInt = 1
     """Machines in the run."""
     gpus_per_node: NonNegativeInt = 0
@@ -105,10 +114,13 @@ class Cluster(Section):
 
     @property
     def has_gpus(self) -> bool:
+        """Whether the recipe asks for any, whatever this machine has."""
         return self.gpus_per_node > 0
 
 
 class Checkpoint(Section):
+    """When a run saves, and which saves it keeps."""
+
     every: NonNegativeInt = 20
     """Steps between checkpoints. The last step is saved too. 0 saves only when the run is told to stop."""
     keep_last: PositiveInt = 2
@@ -118,6 +130,8 @@ class Checkpoint(Section):
 
 
 class Faults(Section):
+    """How much may go wrong before a run restarts or stops."""
+
     timeout_minutes: PositiveFloat = 30
     """A worker that takes longer over one call counts as stuck. Saves and loads get the plan's time on top."""
     restarts: NonNegativeInt = 2
@@ -135,6 +149,8 @@ class Faults(Section):
 
 
 class Monitoring(Section):
+    """What a run records beside metrics.jsonl."""
+
     tensorboard: bool = True
     """Write the metrics to `tensorboard/`."""
     wandb_project: str | None = None
@@ -150,6 +166,8 @@ class Monitoring(Section):
 
 
 class Recipe(Section):
+    """Every setting of a run. It cannot be altered; `changed` makes a copy."""
+
     description: str = ""
     """One line for `nemo-ext recipes`."""
     run: RunSettings
@@ -176,6 +194,7 @@ class Recipe(Section):
 
     @property
     def kernels(self) -> str:
+        """`train.kernels`, or else Triton on GPUs and torch on a CPU."""
         return self.train.kernels or ("triton" if self.cluster.has_gpus else "torch")
 
     @property
@@ -187,6 +206,7 @@ class Recipe(Section):
 
     @property
     def longest_sequence(self) -> int:
+        """In tokens: `data.max_tokens` and, for RL, the longest answer in training or validation."""
         answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
         return self.data.max_tokens + answer * self.algorithm.is_rl
 
@@ -253,4 +273,5 @@ class Recipe(Section):
         return self
 
     def changed(self, section: str, **values: Any) -> Self:
+        """A copy with these values in one section. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -8,6 +8,8 @@ from nemo_ext.config.section import Section
 
 
 class Tools(Section):
+    """What the policy may call or act in, and the limits on an episode."""
+
     use: list[str] = []
     """Built-in tools, or your own as `package.module:name` or `file.py:name`."""
     dialect: Literal["qwen", "openthinkimg"] = "qwen"
@@ -43,6 +45,7 @@ class Tools(Section):
 
     @property
     def is_on(self) -> bool:
+        """Whether rollouts are multi-turn, through tools or an environment."""
         return bool(self.use or self.server_tools or self.environment)
 
     @model_validator(mode="after")

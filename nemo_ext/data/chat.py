@@ -26,6 +26,8 @@ type MakeResizer = Callable[[Tokenizer, int | None, int | None], ImageResizer]
 
 
 class ChatEncoder:
+    """A checkpoint's tokenizer and image resizing, with the turn markers learnt from its template."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -46,6 +48,7 @@ class ChatEncoder:
         return self._make_resizer(self.tokenizer, settings.min_pixels, settings.max_pixels)
 
     def require_resizer(self, settings: Data) -> ImageResizer:
+        """Like `resizer`, but raises UserError where the checkpoint cannot take images."""
         if (resizer := self.resizer(settings)) is None:
             raise UserError(f"images are needed, but {self.tokenizer.why_no_images}")
         return resizer

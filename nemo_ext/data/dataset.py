@@ -33,6 +33,8 @@ _MOST_THREADS = 8
 
 @dataclass(frozen=True)
 class Example:
+    """A usable row, both as it was read and as tokens."""
+
     index: int
     sample: Sample
     tokens: Trajectory
@@ -201,5 +203,7 @@ class Dataset:
             raise UserError(f"no row of {self.rows.name} is usable; for one, {reason}")
         if self._unusable_in_a_row > _MOST_IN_A_ROW:
             raise UserError(f"{_MOST_IN_A_ROW} rows in a row of {self.rows.name} are unusable; for one, {reason}")
-        if count <= _MOST_WARNINGS:
-            log.warning("%s: %s%s", fate, reason, ". Further ones are only counted" * (count == _MOST_WARNINGS))
+        if count < _MOST_WARNINGS:
+            log.warning("%s: %s", fate, reason)
+        elif count == _MOST_WARNINGS:
+            log.warning("%s: %s. Further ones are only counted", fate, reason)

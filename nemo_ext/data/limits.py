@@ -9,6 +9,7 @@ LONGEST_TOKEN = 128  # characters; text beyond this many for each token of room 
 
 
 def is_shallow(value: object, levels: int = MAX_NESTING) -> bool:
+    """Whether its lists and objects nest no deeper than `levels`."""
     if not isinstance(value, dict | list):
         return True
     return levels > 0 and all(

@@ -80,6 +80,7 @@ class Rows:
         return self.starts[-1]
 
     def fingerprint(self) -> str:
+        """A hash that changes with the tables' contents, their weights or the columns that are read."""
         contents = [
             (part.table.fingerprint(), self.weights[part.lane], part.row_format.columns.model_dump())
             for part in self.parts
@@ -87,6 +88,7 @@ class Rows:
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def files(self) -> list[Path]:
+        """The tables that are files, which leaves out hub datasets."""
         return [part.table.path for part in self.parts if isinstance(part.table, FileTable)]
 
     def place(self, index: int) -> tuple[str, int]:

@@ -44,14 +44,17 @@ class Message:
 
     @property
     def text(self) -> str:
+        """Its text parts joined, with nothing in place of the images."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
     def image_refs(self) -> list[ImageRef]:
+        """Its images in order, less any placeholder that has none."""
         return [part for part in self.parts if isinstance(part, ImageRef) and part.location]
 
     @property
     def images(self) -> list[str | bytes]:
+        """The location or the bytes of each image, in order."""
         return [image.location for image in self.image_refs if image.location]
 
 
@@ -73,10 +76,12 @@ class Sample:
 
     @property
     def image_refs(self) -> list[ImageRef]:
+        """Those of all its messages, in order."""
         return [image for message in self.messages for image in message.image_refs]
 
     @property
     def images(self) -> list[str | bytes]:
+        """The location or the bytes of each image in the conversation, in order."""
         return [image for message in self.messages for image in message.images]
 
     def as_text(self) -> list[dict[str, str]]:

@@ -46,6 +46,8 @@ class _Lane:
 
 
 class Stream:
+    """Draws rows without end, mixing the sources by weight."""
+
     def __init__(self, dataset: Dataset, seed: int, shuffle: bool) -> None:
         self.dataset, self._weights = dataset, np.array(dataset.rows.weights)
         blocks: list[list[tuple[int, int, int]]] = [[] for _ in self._weights]
@@ -57,6 +59,7 @@ class Stream:
         self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
 
     def take(self, count: int) -> list[Example]:
+        """The next usable rows. Those after them are prepared ahead."""
         self.dataset.prepare(self._upcoming(count))
         with self._rewinding_on_errors():
             examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
@@ -95,7 +98,9 @@ class Stream:
         raise UserError(f"no row of {path} is usable")
 
     def state_dict(self) -> dict[str, Any]:
+        """The counters that a checkpoint needs in order to draw the same rows next."""
         return {"positions": list(self._positions), "drawn": list(self._drawn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continues from saved counters, which assume the same data and seed."""
         self._positions, self._drawn = list(state["positions"]), list(state["drawn"])

@@ -17,6 +17,8 @@ _IN_USE = threading.Lock()  # transformers keeps `split_special_tokens` as state
 
 
 class Tokenizer:
+    """Text to ids and back, with the chat template and any image processor that came along."""
+
     def __init__(self, source: Any, chat_template: str | None = None) -> None:
         self.image_processor: Any = getattr(source, "image_processor", None)
         self._template = chat_template or getattr(source, "chat_template", None)
@@ -55,14 +57,17 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
+        """Adds no special tokens. With `controls_as_text`, those written in the text count as ordinary text."""
         with _IN_USE:
             return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Keeps special tokens, and leaves the spacing as it is."""
         with _IN_USE:
             return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[dict[str, Any]], *, open_turn: bool = False, tools: Any = None) -> str:
+        """The chat template's text. With `open_turn`, it ends where the assistant is to begin."""
         if not self._template:
             raise UserError("the checkpoint has no chat template: chat_template.jinja is missing")
         try:

@@ -23,6 +23,7 @@ _SIDE = 64
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
+    """Yields a split's records, saving each picture in `folder` as it goes."""
     names = list(COLOURS)
     for index in range(SPLITS[split]):
         colour, image = names[index % len(names)], f"{index}.png"

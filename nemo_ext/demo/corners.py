@@ -28,6 +28,7 @@ TOKENS += ['<tool_call>{"name": "', '", "arguments": {"bbox_2d": [', "]}}</tool_
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
+    """Yields questions, or for the traces worked examples, saving their pictures in `folder`."""
     for index in range(SPLITS[split]):
         patterns, corner = {name: chance.choice(list(PATTERNS)) for name in CORNERS}, chance.choice(list(CORNERS))
         picture, question = _draw(list(patterns.values()), chance), f"<image>{_OPENING} {corner}"

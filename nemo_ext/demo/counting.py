@@ -17,6 +17,7 @@ _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
+    """Yields each count in turn, saving its picture in `folder`."""
     for index in range(SPLITS[split]):
         count = COUNTS[index % len(COUNTS)]
         draw(count, chance).save(folder / f"{index}.png")

@@ -33,6 +33,7 @@ def write_demo_model(
     tokens: Sequence[str] = (),
     family: str = "qwen3_vl_moe",
 ) -> None:
+    """Its weights are random. `tokens` join the vocabulary, and `text_config` overrides the decoder's."""
     family_of({"model_type": family})
     with tempfile.TemporaryDirectory() as scratch:
         _write_side_files(Path(scratch), family, tokens)

@@ -11,6 +11,7 @@ SPLITS = {split: task.rows for task in (colours, corners, counting) for split in
 
 
 def write_split(folder: Path, split: str, seed: int) -> Path:
+    """Returns its JSONL file, which is drawn only if it is not already there."""
     path = folder / f"{split}-{seed}" / f"{split}.jsonl"
     if not path.exists():
         with committed(path.parent) as partial:

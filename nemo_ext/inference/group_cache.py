@@ -12,6 +12,7 @@ from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_atte
 def group_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any
 ) -> tuple[Tensor, None]:
+    """Hands transformers' call to the `group_cache` among its arguments. Any mask is ignored."""
     # Prompts and decoding steps alike come as one row: [1, heads, tokens, size].
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return arguments["group_cache"].attend(module.layer_idx, query, key, value)[None], None
@@ -38,6 +39,7 @@ class GroupCache:
         self._prompt_of, self._answer_of = slots // self._group_size, slots % self._group_size
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Stores a layer's keys and values and attends, for the prompts at first and then for each new token."""
         if self._step >= 0:
             return self._decode(layer, query, torch.stack([key, value], dim=1))
         self._prompts[layer] = torch.stack([key, value])[:, self._prompt_rows].transpose(2, 3).contiguous()

@@ -32,6 +32,7 @@ class Nodes:
 
 
 def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
+    """The variables to set before vLLM is imported."""
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": host,
@@ -66,6 +67,7 @@ def route_store_bytes(recipe: Recipe, model: Pretrained) -> int:
 
 
 def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
+    """Raises UserError if `rollout.vllm_options` sets one that the recipe's other keys decide."""
     rollout, longest = recipe.rollout, recipe.longest_sequence
     ranks = plan_layout(recipe, model.shape).replica_ranks
     arguments = {

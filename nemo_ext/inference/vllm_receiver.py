@@ -107,9 +107,11 @@ class WorkerExtension:
     weight_transfer_engine: Any
 
     def expect_buckets(self, buckets: Sequence[Bucket], expert_tensors: frozenset[str]) -> None:
+        """Tells this worker how the weights that it will be sent are laid out."""
         self.weight_transfer_engine.plan = buckets, expert_tensors
 
     def refit_problem(self, checksums: list[int]) -> str | None:
+        """None if the checksums agree and every parameter was loaded; otherwise, what is wrong."""
         engine = self.weight_transfer_engine
         try:
             engine.loader.receipt.require_checksums(checksums)

@@ -26,6 +26,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Bucket:
+    """Where some tensors' rows lie in one flat buffer of `size` bytes. It holds no data."""
+
     chunks: tuple[Chunk, ...]
     size: int
     dtype: torch.dtype

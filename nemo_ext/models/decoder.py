@@ -55,6 +55,8 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
 
 
 class VisionLanguageModel(GPTModel):
+    """One rank's part of the model. Only the first pipeline stage has the vision tower."""
+
     def __init__(self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection) -> None:
         pre_process, post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
         super().__init__(
@@ -108,12 +110,14 @@ class VisionLanguageModel(GPTModel):
 
     @property
     def place(self) -> Place:
+        """Where this rank's parameters lie in the whole model."""
         groups = self.pg_collection
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
         return Place(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
 
     @property
     def cut(self) -> Cut:
+        """Which part of each pack's row this rank works on."""
         context, tensor = self.pg_collection.cp, self.pg_collection.tp
         return Cut(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
@@ -124,6 +128,7 @@ class VisionLanguageModel(GPTModel):
         return list(local_pieces(tensors, table, self.family.shape, self.place))
 
     def freeze(self, parts: Collection[str]) -> None:
+        """Stops these parts from training, and lets every other part train."""
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(self.family.part_of(name) not in parts)
 

@@ -20,6 +20,8 @@ from nemo_ext.trajectory import Image, Trajectory
 
 @dataclass(frozen=True)
 class VisionShape:
+    """The tower's sizes, for estimates of memory and arithmetic."""
+
     layers: int
     hidden: int
     mlp_width: int
@@ -111,10 +113,12 @@ class Family(ABC):
     # Images
 
     @abstractmethod
-    def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer: ...
+    def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:
+        """What sizes this family's images. A limit of None leaves the checkpoint's own."""
 
     @abstractmethod
-    def smallest_image(self) -> Image: ...
+    def smallest_image(self) -> Image:
+        """A blank for a rank to encode when it has no image of its own."""
 
     @abstractmethod
     def build_vision(self) -> nn.Module:

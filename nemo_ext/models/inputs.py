@@ -31,6 +31,8 @@ _UNCUT = Cut()
 
 @dataclass(frozen=True)
 class ModelInputs:
+    """All that one forward pass needs, on the rank's device."""
+
     token_ids: Tensor  # [tokens]
     angles: Tensor  # [tokens, head size]
     segments: Segments
@@ -50,6 +52,8 @@ class ModelInputs:
     def of(
         cls, whole: Pack, model: Pretrained, device: torch.device, cut: Cut = _UNCUT, memory: TowerMemory | None = None
     ) -> Self:
+        """The part of a pack that `cut` gives this rank; by default, all of it."""
+
         def tensor(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=device)
 

@@ -47,6 +47,8 @@ class RMSNorm(nn.Module):
 
 
 class TreeAttention(nn.Module):
+    """Takes the place of Megatron's core attention, so that each token sees only its own branch."""
+
     def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         self._context = pg_collection.cp
@@ -65,6 +67,8 @@ class TreeAttention(nn.Module):
 
 
 class TreeLayer(TransformerLayer):
+    """A layer that also sets its experts' routes and adds its level of DeepStack features."""
+
     def forward(self, hidden_states: Tensor, context: Tensor | None = None, **arguments: Any) -> tuple[Tensor, Any]:
         """DeepStack features come as `context`, the one extra tensor whose gradient survives recompute."""
         inputs: ModelInputs = arguments["packed_seq_params"].inputs
@@ -96,6 +100,7 @@ def layer_settings(transformer_engine: bool) -> dict[str, Any]:
 
 
 def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    """This stage's layers, Megatron's own or Transformer Engine's, with our attention in each."""
     options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
     options["qk_layernorm"] = config.qk_layernorm
     if config.transformer_impl == "transformer_engine":

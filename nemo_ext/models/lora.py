@@ -21,6 +21,7 @@ def matrix_key(tensor: str) -> str:
 
 
 def adapter_tensor(tensor: str, half: str) -> str:
+    """The name of a matrix's adapter, where `half` is `A` or `B`."""
     return f"{tensor.removesuffix('.weight')}.lora_{half}"
 
 
@@ -48,12 +49,16 @@ class AdapterTable:
         key, rank, is_expert = matrix_key(name), self.settings.rank, len(shape) == 3
         outputs, inputs = (shape[2], shape[1]) if is_expert else shape
         self.matrices[key] = outputs, inputs, is_expert
+        module = f"decoder.layers.*.adapters.{key}"
+        if is_expert:
+            module += ".*"
         for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            parameter = f"decoder.layers.*.adapters.{key}.{'*.' * is_expert}{half}"
+            parameter = f"{module}.{half}"
             tensor: dict[str, Shape] = {adapter_tensor(name, half): (shape[0], *size[::-1]) if is_expert else size}
             self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
+        """Saves the adapters and their config as PEFT expects them. `base` names the model that they adapt."""
         tensors = {}
         for name in self.tensor_shapes:
             module, _, half = self._model.family.name_in_memory(name).rpartition(".")

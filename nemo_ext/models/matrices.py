@@ -15,6 +15,8 @@ from nemo_ext.models.table import Piece, Shape, Split
 
 @dataclass(frozen=True)
 class Rectangle:
+    """A block of a stored matrix, with the row and column at which it starts."""
+
     row: int
     column: int
     data: Tensor

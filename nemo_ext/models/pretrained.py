@@ -32,6 +32,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(config: dict[str, Any]) -> type[Family]:
+    """Goes by `model_type`, and raises UserError for one that is not supported."""
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UserError(
@@ -53,14 +54,17 @@ class Pretrained:
 
     @cached_property
     def table(self) -> list[Row]:
+        """How its Hugging Face tensors correspond to Megatron's parameters."""
         return self.family.weight_table()
 
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:
+        """Every tensor in the weight table, by its Hugging Face name in each layer."""
         return tensor_shapes(self.table, self.shape.layers)
 
     @cached_property
     def expert_tensors(self) -> frozenset[str]:
+        """The names of the tensors that stack a layer's experts."""
         return expert_tensors(self.table, self.shape.layers)
 
     def buckets(self, recipe: Recipe) -> list[Bucket]:
@@ -73,6 +77,7 @@ class Pretrained:
 
     @cached_property
     def chat(self) -> ChatEncoder:
+        """Loads the tokenizer on first use, and raises UserError if it has more ids than the model."""
         tokenizer = Tokenizer.load(*self.folders)
         if tokenizer.size > self.shape.vocab:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
@@ -80,6 +85,7 @@ class Pretrained:
 
     @cached_property
     def image_processor(self) -> Any:
+        """The checkpoint's own, loaded on first use."""
         return load_image_processor(self.folders)
 
     @property

@@ -118,6 +118,7 @@ class WeightFiles:
 
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece], bucket_bytes: int) -> None:
+        """Fills each piece in place, reading about `bucket_bytes` at a time."""
         for whole in pieces:
             step = max(1, bucket_bytes // whole.view[0].nbytes)
             for start in range(whole.region[0].start, whole.region[0].stop, step):

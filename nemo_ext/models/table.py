@@ -18,6 +18,8 @@ HEAD, HEAD_TENSOR = "output_layer.weight", "lm_head.weight"
 
 
 class Split(Enum):
+    """How a parameter is arranged and divided between ranks."""
+
     NONE = auto()  # whole on every tensor-parallel rank
     OUTPUTS = auto()  # by rows; Megatron's may be padded at the end
     INPUTS = auto()  # by columns
@@ -28,6 +30,8 @@ class Split(Enum):
 
 @dataclass(frozen=True)
 class Row:
+    """A Megatron parameter and the Hugging Face tensors that make it up. A `*` is a layer's or expert's number."""
+
     split: Split
     megatron: tuple[str, ...]  # the local layer spec's spelling, then Transformer Engine's if it differs
     tensors: dict[str, Shape]
@@ -45,6 +49,7 @@ class Piece:
 
     @property
     def is_tied_copy(self) -> bool:
+        """Whether it is a head that only repeats the embedding."""
         return self.parameter == HEAD and self.name != HEAD_TENSOR
 
     def rows(self, start: int, stop: int) -> "Piece | None":
@@ -67,6 +72,7 @@ class Place:
 
 
 def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
+    """The language model's part of the table. `prefix` begins its Hugging Face names, except the head's."""
     hidden, width, experts = shape.hidden, shape.mlp_width, shape.experts
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
 
@@ -98,18 +104,25 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
             layer(Split.GATED, ["mlp.linear_fc1.weight"], halves),
             layer(Split.INPUTS, ["mlp.linear_fc2.weight"], {"mlp.down_proj.weight": (hidden, width)}),
         ]
-    embedding = ("embedding.word_embeddings.weight", *[HEAD] * shape.is_tied)  # the last stage then holds a copy
-    return [
+    embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
+    if shape.is_tied:
+        embedding += (HEAD,)  # the last stage then holds a copy
+    rows = [
         Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)}),
         norm("input_layernorm", "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
         qkv("weight", hidden),
-        *[qkv("bias")] * shape.has_qkv_bias,
+    ]
+    if shape.has_qkv_bias:
+        rows.append(qkv("bias"))
+    rows += [
         *[norm(f"self_attn.{x}_norm", f"self_attention.{x}_layernorm.weight") for x in "qk" if shape.has_qk_norm],
         layer(Split.INPUTS, ["self_attention.linear_proj.weight"], {"self_attn.o_proj.weight": (hidden, queries)}),
         *mlp,
         Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}),
-        *[Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)})] * (not shape.is_tied),
     ]
+    if not shape.is_tied:
+        rows.append(Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
+    return rows
 
 
 def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
@@ -130,10 +143,12 @@ def tensor_shapes(table: Sequence[Row], layers: int) -> dict[str, Shape]:
 
 
 def is_adapter(parameter: str) -> bool:
+    """Whether a Megatron parameter of this name belongs to LoRA."""
     return ".adapters." in parameter
 
 
 def expert_tensors(table: Sequence[Row], layers: int) -> frozenset[str]:
+    """The names, in every layer, of the tensors that stack experts."""
     return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT], layers))
 
 

@@ -13,6 +13,7 @@ from nemo_ext.models.writing import copy_side_files, write_weights
 
 
 def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
+    """`folder` must be empty, and `text_config` overrides the shrunken decoder's settings."""
     require_empty(folder, "the tiny model")
     source = Pretrained(like)
     source.chat  # noqa: B018 - refuses an unusable source before anything is written

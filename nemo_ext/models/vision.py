@@ -15,6 +15,8 @@ _PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}
 
 
 class ImageShare:
+    """Deals the images out, largest first, each to the rank with the fewest features so far."""
+
     def __init__(
         self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerMemory | None
     ) -> None:

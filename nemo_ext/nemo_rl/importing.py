@@ -64,6 +64,8 @@ _MECHANICS = (
 
 @dataclass
 class Imported:
+    """Our recipe, with notes on what could not be carried over as it was."""
+
     source: Path
     recipe: dict[str, Any] = field(default_factory=dict)
     needs_you: list[str] = field(default_factory=list)
@@ -71,6 +73,7 @@ class Imported:
     mechanics: list[str] = field(default_factory=list)
 
     def report(self) -> str:
+        """The notes under their headings, the most pressing first."""
         sections = {
             "Needs your attention": self.needs_you,
             "The mathematics differ": self.mathematics,
@@ -84,15 +87,18 @@ class Imported:
         )
 
     def as_yaml(self) -> str:
+        """The recipe, with the report above it as comments."""
         notes = f"Imported from NeMo-RL's {self.source.name}.\n{self.report()}"
         return "".join(f"# {line}\n" for line in notes.splitlines()) + to_yaml(self.recipe)
 
     def set(self, **sections: dict[str, Any]) -> None:
+        """Merges keys into the recipe's sections, leaving out those that are None."""
         for name, values in sections.items():
             self.recipe.setdefault(name, {}).update({key: value for key, value in values.items() if value is not None})
 
 
 def import_recipe(path: Path) -> Imported:
+    """Takes a GRPO or SFT recipe, and raises UserError unless the result is a valid one of ours."""
     theirs, ours = Settings(path), Imported(path)
     kind = next((name for name in ("grpo", "sft") if theirs.peek(name)), None)
     if kind is None or not theirs.peek("policy.model_name"):
@@ -152,7 +158,10 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
             }
             | {"context": theirs.take(f"{backend}.context_parallel_size")}
         )
-        ours.set(model={"freeze": ["router"] * bool(theirs.take(f"{backend}.freeze_moe_router"))})
+        frozen = []
+        if theirs.take(f"{backend}.freeze_moe_router"):
+            frozen.append("router")
+        ours.set(model={"freeze": frozen})
         if (dtype := theirs.take(f"{backend}.moe_router_dtype")) != "fp32":
             ours.mathematics.append(f"{backend}.moe_router_dtype: {dtype} becomes fp32")
     else:
@@ -295,8 +304,10 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
         "loss_mean": "token" if theirs.take("loss_fn.token_level_loss", True) else "sequence",
         "kl_coef": kl,
     }
-    if not kl or theirs.peek("loss_fn.reference_policy_kl_type") == "k3":
-        theirs.drop("loss_fn.reference_policy_kl_type", *["loss_fn.kl_*"] * (not kl))
+    if not kl:
+        theirs.drop("loss_fn.reference_policy_kl_type", "loss_fn.kl_*")
+    elif theirs.peek("loss_fn.reference_policy_kl_type") == "k3":
+        theirs.drop("loss_fn.reference_policy_kl_type")
     if kl:
         ours.recipe.setdefault("algorithm", {})["kl_cap"] = theirs.take("loss_fn.kl_output_clamp_value")
         ours.mathematics.append(
@@ -310,7 +321,8 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
         is_truncated = theirs.peek("loss_fn.truncated_importance_sampling_type") in ("tis", None)
         cap = theirs.take("loss_fn.truncated_importance_sampling_ratio") if is_truncated else None
         algorithm["importance_cap"] = cap or 1e9
-        theirs.drop(*["loss_fn.truncated_importance_sampling_type"] * is_truncated)
+        if is_truncated:
+            theirs.drop("loss_fn.truncated_importance_sampling_type")
     rounds = theirs.take("grpo.dynamic_sampling_max_gen_batches", 10)
     if theirs.peek("grpo.batch_multiplier") == 1:
         theirs.drop("grpo.batch_multiplier")

@@ -23,10 +23,12 @@ def _truth(answer: str) -> str:
 
 
 def format(response: str, think_tag: str = "think", answer_tag: str = "answer") -> float:
+    """0.25 for having the thinking tags, and 0.75 for having the answer's."""
     return 0.25 * (_inside(think_tag, response) is not None) + 0.75 * (_inside(answer_tag, response) is not None)
 
 
 def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float:
+    """1 if the tagged answer has the true one's letters and digits, in whatever case."""
     given = _inside(answer_tag, response)
     return float(
         given is not None and len({"".join(filter(str.isalnum, text)).lower() for text in (given, _truth(answer))}) == 1

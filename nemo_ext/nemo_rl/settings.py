@@ -16,6 +16,8 @@ _RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv,
 
 
 class Settings:
+    """Their recipe by dotted key, with its defaults merged and its interpolations resolved."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         for name, function in _RESOLVERS.items():
@@ -27,16 +29,19 @@ class Settings:
         self._remaining = dict(_leaves(self._tree, ""))
 
     def peek(self, key: str, default: Any = None) -> Any:
+        """A value, without counting it as dealt with. Null gives the default."""
         value: Any = self._tree
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
     def take(self, key: str, default: Any = None) -> Any:
+        """A value, which then counts as dealt with, as does all beneath it."""
         self.drop(key, f"{key}.*")
         return self.peek(key, default)
 
     def drop(self, *patterns: str) -> dict[str, Any]:
+        """Counts the remaining keys that match these globs as dealt with, and returns them with their values."""
         matching = [key for key in self._remaining if any(fnmatch.fnmatchcase(key, each) for each in patterns)]
         return {key: self._remaining.pop(key) for key in matching}
 

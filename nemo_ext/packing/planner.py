@@ -13,6 +13,8 @@ type Tree = list[Branch]
 
 @dataclass(frozen=True)
 class Planner:
+    """Turns trajectories into packs. With `share`, a common prefix stands once in a pack."""
+
     positions_of: PositionFunction
     token_budget: int
     share: bool = True

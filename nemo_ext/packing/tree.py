@@ -17,6 +17,8 @@ type PositionFunction = Callable[[Trajectory], np.ndarray]
 
 @dataclass(frozen=True)
 class Branch:
+    """One trajectory's path through the prefix tree."""
+
     member: int  # the trajectory's index in the caller's list
     trajectory: Trajectory
     length: int  # tokens that the decoder must see
@@ -58,6 +60,7 @@ def through_last_target(trajectory: Trajectory) -> int:
 def sort_into_branches(
     members: dict[int, Trajectory], share: bool, length_of: Callable[[Trajectory], int] = through_last_target
 ) -> list[Branch]:
+    """With `share`, orders them so that common prefixes are neighbours. Images compare by content."""
     lengths = {member: length_of(trajectory) for member, trajectory in members.items()}
     if not share:
         return [Branch(member, trajectory, lengths[member], 0) for member, trajectory in members.items()]

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DemoResult:
+    """Accuracy before and after GRPO, on blank pictures and by chance, and where the run was written."""
+
     before: float
     after: float
     blanked: float
@@ -29,9 +31,12 @@ class DemoResult:
 
 
 def run_demo(out: Path | None, seed: int) -> DemoResult:
+    """Without `out`, it writes to the first of runs/demo, runs/demo-2 and so on that does not exist."""
     if out is None:
-        folders = (Path("runs/demo" + f"-{number}" * (number > 1)) for number in itertools.count(1))
-        out = next(folder for folder in folders if not folder.exists())
+        out = Path("runs/demo")
+        if out.exists():
+            folders = (Path(f"runs/demo-{number}") for number in itertools.count(2))
+            out = next(folder for folder in folders if not folder.exists())
     elif (out / "grpo").exists() or (out / "sft").exists():
         raise UserError(f"{out} already holds a demo; choose another --out")
     common = [f"run.seed={seed}", "parallel.expert=2"]

@@ -25,18 +25,22 @@ from nemo_ext.trainer.storage import storage_seconds
 
 @dataclass(frozen=True)
 class Plan:
+    """A recipe's estimate, with overrides that would make it fit if it does not."""
+
     estimate: Estimate
     proposals: list[list[str]]
     notes: list[str]
     storage_seconds: float
 
     def verdict(self) -> str:
+        """Why it does not fit, and what would. Only for a plan that does not."""
         lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
         if self.proposals:
             lines += ["These overrides would:", *(f"  {shlex.join(overrides)}" for overrides in self.proposals)]
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
+        """The same findings for programs to read, with sizes in bytes."""
         estimate = self.estimate
         return {
             "parameters": estimate.parameters,
@@ -54,6 +58,7 @@ class Plan:
 
 
 def make_plan(recipe: Recipe) -> Plan:
+    """Raises UserError for a faulty recipe, but not for one that is merely too large."""
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
     require_a_gradient(recipe)
     checked_tools(recipe.tools)
@@ -78,7 +83,9 @@ def folder_with_config(path: str, scratch: Path) -> Path:
 
 
 def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
-    notes = ["data.train is not set"] * (not (recipe.data.train or recipe.data.trajectories))
+    notes = []
+    if not (recipe.data.train or recipe.data.trajectories):
+        notes.append("data.train is not set")
     for source in (*as_sources(recipe.data.train), *as_sources(recipe.data.validation)):
         if is_on_the_hub(source.path):
             notes.append(f"{source.path} is on the hub, and was not read")

@@ -22,11 +22,14 @@ from nemo_ext.run.train import train
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """What had to change for the CPU, and what therefore went untried."""
+
     changes: list[str]
     not_covered: list[str]
 
 
 def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
+    """Trains a tiny random model of the recipe's family. Without `out`, nothing is kept."""
     if out is not None:
         require_empty(out, "the rehearsal")
     plan = make_plan(recipe)

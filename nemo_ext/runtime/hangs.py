@@ -22,8 +22,12 @@ def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
             places[f"is in {frame[3]} ({frame[1]}:{frame[2]})"].append(name)
     # Fewest first: the one that differs is the likely cause.
     ordered = sorted(places.items(), key=lambda item: (item[0].startswith("waits"), len(item[1])))
-    findings = "; ".join(
-        f"{names[0]}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {place}" for place, names in ordered
-    )
+    clauses = []
+    for place, names in ordered:
+        who = names[0]
+        if len(names) > 1:
+            who += f" (like {len(names) - 1} more)"
+        clauses.append(f"{who} {place}")
+    findings = "; ".join(clauses)
     folder = next(iter(logs.values()))[0].parent
     return f"stuck for longer than faults.timeout_minutes: {findings}. Each worker's stack is in its log, in {folder}"

@@ -43,6 +43,7 @@ class Node:
         self._first_port = 3000 + int(os.environ["SLURM_JOB_ID"]) % 10 * 500
 
     def run(self) -> None:
+        """Blocks until the job's command has ended, and then kills all that this node started."""
         # Slurm signals every process of the job. Our children inherit the mask, so Ray outlives the warning.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         allow_many_open_files()

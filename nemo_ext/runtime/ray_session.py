@@ -37,10 +37,12 @@ _LONGEST_TEMP_ROOT = 24  # Ray's socket paths add about 80 characters, and a Uni
 
 
 def cluster_address(cluster: Cluster) -> str | None:
+    """The Ray cluster to join, from the recipe or else `$RAY_ADDRESS`, if either names one."""
     return cluster.address or os.environ.get("RAY_ADDRESS")
 
 
 def short_temp_folder() -> str:
+    """A new folder whose path leaves room for the names of Ray's sockets. The caller removes it."""
     root = tempfile.gettempdir()
     return tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
 
@@ -82,6 +84,7 @@ def join_the_drivers_ray(address: str) -> None:
 
 @contextmanager
 def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
+    """Ray on this machine alone, for the length of the block. If it fails, its logs are kept in `logs`."""
     if cluster.nodes > 1:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"

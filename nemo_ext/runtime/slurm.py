@@ -71,8 +71,10 @@ def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
         raise UserError(f"the site file {path} must be YAML with keys and values: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
-        keys = f"; the keys are {', '.join(Site.model_fields)}" * (problem["type"] == "extra_forbidden")
-        raise UserError(f"the site setting {problem['loc'][0]}={problem['input']!r}: {problem['msg']}{keys}") from None
+        message = f"the site setting {problem['loc'][0]}={problem['input']!r}: {problem['msg']}"
+        if problem["type"] == "extra_forbidden":
+            message += f"; the keys are {', '.join(Site.model_fields)}"
+        raise UserError(message) from None
 
 
 def with_warning_for(site: Site, save_seconds: float) -> Site:
@@ -99,7 +101,8 @@ def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
         source, target, *_ = *entry.split(":"), entry
         if not Path(source).exists():
             raise UserError(f"the mount {entry} starts from {source}, which does not exist")
-        visible += [Path(source)] * (source == target)
+        if source == target:
+            visible.append(Path(source))
     for folder in sorted(set(folders)):
         if not any(folder.is_relative_to(root) for root in visible):
             if re.search("[,:]", str(folder)):

@@ -23,12 +23,14 @@ def example_pack() -> Pack:
 
 
 def random_heads(pack: Pack) -> list[Tensor]:
+    """Queries, keys and values for the pack, in float64 and the same every time."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(len(pack.token_ids), heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     return [torch.randn(shape, dtype=torch.float64, generator=generator, requires_grad=True) for shape in shapes]
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+    """The definition: a full matrix of scores, masked so that each token sees only its own path."""
     sees = torch.zeros(len(query), len(query), dtype=torch.bool)
     for path in map(pack.path, range(len(pack.members))):
         for depth, row in enumerate(path):
@@ -39,6 +41,7 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Te
 
 
 def check_attention(part: str, name: str) -> Check:
+    """Compares the named back end's output and gradients with the definition's."""
     device = torch.device("cpu" if name == "sdpa" else "cuda")
     dtype, limit = (torch.float32, 1e-5) if name == "sdpa" else (torch.bfloat16, 2e-2)
     backend = {"sdpa": sdpa, "flash": flash}.get(name) or TransformerEngineAttention(HEADS, KV_HEADS, HEAD_SIZE)

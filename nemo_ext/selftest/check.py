@@ -4,6 +4,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """How one part fared. It is `absent` if this machine lacks what it needs."""
+
     part: str
     outcome: Literal["passed", "FAILED", "absent"]
     detail: str

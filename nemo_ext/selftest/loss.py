@@ -56,6 +56,7 @@ def loss_errors(
 
 
 def check_loss(part: str, name: str) -> Check:
+    """Tries the named route under GRPO and GSPO; Triton's at a released model's size."""
     dtype, limit = (torch.bfloat16, 1e-2) if name == "triton" else (torch.float32, 1e-4)
     width, vocab = (2048, 151_936) if name == "triton" else (64, 5000)
     errors: dict[str, tuple[float, float]] = {}

@@ -25,6 +25,7 @@ def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
 
 
 def check_network(part: str, recipe: Recipe) -> Check:
+    """Starts the trainer's ranks, and reports the transport and the bandwidth between them."""
     os.environ["NCCL_DEBUG"] = "INFO"
     recipe, _, layout = open_model(recipe)
     logs = Path(recipe.run.dir) / "logs"

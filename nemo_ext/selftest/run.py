@@ -41,6 +41,7 @@ _ON_TWO_GPUS = {"over two GPUs": "rollout.tensor=2", "on its own GPU": "rollout.
 
 
 def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
+    """Those whose names contain `only`. With several nodes, the network between them is checked too."""
     gpus = torch.cuda.device_count()
     # Across nodes the folder must be one that they share.
     with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
@@ -76,6 +77,9 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
 
         engine = ["a GPU", "transformer-engine"]
         attention, trainer = "attention:check_attention", "trainer:check_trainer"
+        for_vllm = _TWO_STEPS
+        if gpus:
+            for_vllm += _AS_ON_H100S
         checks = [
             *check("attention: SDPA", [], attention, "sdpa"),
             *check("attention: flash", ["a GPU"], attention, "flash"),
@@ -100,7 +104,7 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
                 ["vLLM: agreement", "vLLM: refit"],
                 ["vllm", "ray"],
                 "on_ray:check_vllm",
-                recipe("tiny-grpo", _TWO_STEPS + _AS_ON_H100S * bool(gpus)),
+                recipe("tiny-grpo", for_vllm),
             ),
         ]
         for name, placement in _ON_TWO_GPUS.items():

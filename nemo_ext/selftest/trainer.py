@@ -21,6 +21,7 @@ from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 
 def check_trainer(part: str, recipe: Recipe) -> Check:
+    """Compares log-probs and the gradient's norm with transformers', on a few rows."""
     model = Pretrained(recipe.model.path)
     assert recipe.data.train
     rows = [
@@ -53,13 +54,15 @@ def _with_transformers(model: Pretrained, rows: list[Trajectory]) -> tuple[np.nd
 
 
 def check_local_collectives(part: str, gpus: int) -> Check:
+    """Runs them over this machine's GPUs, or over two CPU ranks if it has none."""
     ranks = gpus or 2
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_collectives_rank, (ranks, bool(gpus), Path(folder)), ranks)
         bandwidth = float((Path(folder) / "bandwidth").read_text())
-    return Check(
-        part, "passed", f"{'NCCL' if gpus else 'gloo'}, {ranks} ranks" + f", {bandwidth:.1f} GB/s" * (ranks > 1)
-    )
+    detail = f"{'NCCL' if gpus else 'gloo'}, {ranks} ranks"
+    if ranks > 1:
+        detail += f", {bandwidth:.1f} GB/s"
+    return Check(part, "passed", detail)
 
 
 def _collectives_rank(rank: int, ranks: int, on_gpu: bool, folder: Path) -> None:

@@ -20,6 +20,7 @@ from nemo_ext.requirements import uses_transformer_engine
 
 
 def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: torch.device) -> VisionLanguageModel:
+    """The process groups must already exist."""
     settings = architecture_settings(pretrained.shape, getattr(torch, recipe.model.dtype))
     settings |= layer_settings(uses_transformer_engine(recipe)) | _training_settings(recipe, layout)
     if recipe.model.provider == "bridge":
@@ -32,6 +33,7 @@ def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: 
 
 
 def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
+    """One line for the log, naming the implementations that the model was built with."""
     layer = model.decoder.layers[0]
     attention = layer.self_attention.core_attention.backend
     mlp, kernel = getattr(layer.mlp, "experts", layer.mlp), getattr(attention, "__name__", type(attention).__name__)

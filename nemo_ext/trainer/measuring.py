@@ -9,12 +9,15 @@ import torch
 
 
 class MemoryPeaks:
+    """In bytes: of the GPU where there is one, and otherwise of the process."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._peaks: dict[str, int] = {}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Records the block's peak, keeping the highest under each name. Blocks must not nest."""
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
@@ -24,6 +27,7 @@ class MemoryPeaks:
         self._peaks[name] = max(self._peaks.get(name, 0), self._peak())
 
     def take(self) -> dict[str, int]:
+        """The peaks since the last call, which are then forgotten."""
         peaks, self._peaks = self._peaks, {}
         return peaks
 
@@ -35,6 +39,7 @@ class MemoryPeaks:
 
 @contextmanager
 def profiled(trace: Path | None) -> Iterator[None]:
+    """Writes a Chrome trace of the block, or does nothing if `trace` is None."""
     if trace is None:
         yield
         return

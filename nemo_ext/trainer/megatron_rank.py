@@ -67,6 +67,7 @@ class MegatronRank(Rank):
         self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
 
     def join(self, store: dist.Store) -> None:
+        """Forms the process groups through a store that is already open."""
         seconds = storage_seconds(self.recipe, self.pretrained)
         distributed.join(store, self.rank, self.layout, self.device, self.recipe, seconds)
 

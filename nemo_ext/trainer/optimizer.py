@@ -19,6 +19,8 @@ from nemo_ext.models.decoder import VisionLanguageModel
 
 
 class Optimizer:
+    """Wraps a model for training, with the optimizer's state split between its data-parallel ranks."""
+
     def __init__(self, model: VisionLanguageModel, settings: Train) -> None:
         self._settings = settings
         for parameter in model.parameters():
@@ -59,6 +61,7 @@ class Optimizer:
                     group["fused"] = True
 
     def zero_grad(self) -> None:
+        """Clears the wrapper's buffers as well as the optimizer's own gradients."""
         self.ddp.zero_grad_buffer()
         self.megatron.zero_grad()
 
@@ -125,6 +128,7 @@ class Optimizer:
             self._is_gathered = True
 
     def gradient_buffers(self) -> list[Tensor]:
+        """The flat fp32 tensors that gradients accumulate in, the experts' included."""
         return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
 
     def state_tensors(self) -> list[Tensor]:
@@ -138,6 +142,7 @@ class Optimizer:
 
 
 def offload_settings(fraction: float) -> dict[str, Any]:
+    """Megatron's options for keeping this share of the optimizer on the host."""
     if not fraction:
         return {}
     return {

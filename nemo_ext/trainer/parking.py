@@ -10,6 +10,8 @@ from torch import Tensor, UntypedStorage
 
 
 class Parking:
+    """Empties tensors' storage in place, so that every view of it is valid again once it is restored."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._parked: list[tuple[UntypedStorage, int, Tensor | None]] = []
@@ -32,6 +34,7 @@ class Parking:
         self._release()
 
     def restore(self) -> None:
+        """Brings all the memory back: as it was if it was stored, and otherwise as zeros."""
         while self._parked:
             storage, size, copy = self._parked.pop()
             storage.resize_(size)

@@ -46,6 +46,7 @@ def gather_buckets(
 
 
 def is_first_copy(piece: Piece) -> bool:
+    """Whether this rank is the one to supply a piece that several may hold."""
     if piece.split is Split.EXPERT:
         return parallel_state.get_expert_data_parallel_rank() == 0
     return not is_repeated(piece) and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0

@@ -19,6 +19,7 @@ from nemo_ext.trainer.shards import is_first_copy, is_repeated
 
 
 def save_tensors(model: VisionLanguageModel, optimizer: Optimizer, table: Sequence[Row], folder: Path) -> None:
+    """Every rank must call it. Raises RunError if the checkpoint cannot be written."""
     state = _sharded_state(model, optimizer, table) | {"updates": optimizer.updates}
     try:
         # Megatron's own check expects a regular grid of shards; torch's, which still runs, does not.

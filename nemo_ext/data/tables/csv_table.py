@@ -26,6 +26,8 @@ _MISSING_VALUE = re.compile(r"#N/A|#DIV/0!|#NAME\?|#(?:VALUE|REF|NUM|NULL)!|NaN|
 
 
 class CsvTable(TextTable):
+    """Finds the header and where each row lies on opening, so that rows can be read in any order."""
+
     def __init__(self, path: Path, storage: Storage, encoding: str | None, columns: Columns) -> None:
         super().__init__(path, storage, encoding)
         csv.field_size_limit(MAX_ROW_BYTES)

@@ -26,11 +26,13 @@ class TableOptions:
 
 
 def is_on_the_hub(name: str) -> bool:
+    """Whether it reads as `owner/dataset` and not as a local path. The hub is not asked."""
     looks_like_it = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?(@.+)?", name)
     return bool(looks_like_it and not Path(looks_like_it[1]).exists() and not name.lower().endswith(_SUFFIXES))
 
 
 def open_tables(name: str, options: TableOptions) -> list[Table]:
+    """One for each file, or a single one for a hub dataset."""
     path = Path(name).expanduser()
     if path.is_file():
         return [_open_file(path, options)]

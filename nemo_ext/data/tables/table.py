@@ -21,6 +21,8 @@ _ENCODING_ADVICE = "name the file's encoding in data.encoding (Excel often write
 
 
 class Table(ABC):
+    """Records that can be read by index, whatever holds them."""
+
     name: str  # for messages
     folder: Path  # where its relative image paths start
     has_filled_nulls = False  # whether an object's keys include those of other rows, with null
@@ -33,7 +35,8 @@ class Table(ABC):
         """Raises UserError if the row cannot be parsed."""
 
     @abstractmethod
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Identifies the contents, so that a resumed run can tell if they have changed."""
 
     def doubts(self, record: Any) -> list[str]:
         """Warnings about how the container may have garbled this row."""
@@ -49,6 +52,8 @@ class Table(ABC):
 
 
 class FileTable(Table):
+    """One local file, whose relative image paths start from its folder."""
+
     def __init__(self, path: Path, storage: Storage) -> None:
         self.path, self.name, self.folder = path.absolute(), str(path), path.absolute().parent
         self._storage = storage
@@ -82,6 +87,7 @@ class TextTable(FileTable):
 
     @property
     def file(self) -> IO[bytes]:
+        """What the spans point into: the file itself, or the spool if it was copied there."""
         return self._storage.spool if self._is_copied else self._storage.open(self.path)
 
     def __len__(self) -> int:
@@ -91,6 +97,7 @@ class TextTable(FileTable):
         return int(self.spans[index, 2])
 
     def text(self, index: int) -> str:
+        """One row, unparsed. Raises UserError if it is too large or not UTF-8."""
         start, stop, _ = self.spans[index].tolist()
         if stop - start > MAX_ROW_BYTES:
             raise UserError(f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")

@@ -45,6 +45,7 @@ class Response:
 
     @property
     def turns(self) -> list[dict[str, str]]:
+        """Its messages, or else its text as a single turn of the assistant's."""
         return list(self.messages or [{"role": "assistant", "content": self.text}])
 
 

@@ -36,7 +36,9 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
     """1 if the response ends in its only <answer> tag, after one <think> block if that is asked for."""
     if pattern is not None:
         return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
-    tags = ["<think>", "</think>"] * think + ["<answer>", "</answer>"]
+    tags = ["<answer>", "</answer>"]
+    if think:
+        tags += ["<think>", "</think>"]
     shape = r"<think>.*</think>\s*<answer>.*</answer>" if think else r".*<answer>.*</answer>"
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 

@@ -34,7 +34,10 @@ class RewardFunction:
 
     def __init__(self, settings: Reward) -> None:
         self.path, self._options, self._settings = settings.function, settings.options, settings
-        self._function = load_object(self.path + ":compute_score" * self.path.endswith(".py"), "reward", BUILT_IN)
+        target = self.path
+        if target.endswith(".py"):
+            target += ":compute_score"
+        self._function = load_object(target, "reward", BUILT_IN)
         self.name = settings.function.removesuffix(".py").replace(":", ".").replace("/", ".").rpartition(".")[2]
         if hasattr(self._function, "step"):
             from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment

@@ -27,6 +27,7 @@ class NemoEnvironment:
         return float(result.rewards[0])
 
     def step(self, messages: list[dict[str, str]], metadata: Any) -> Any:
+        """Sends one conversation as a batch of one, and returns the result as it comes."""
         with self._building:
             if self._environment is None:
                 self._environment = self._build()
@@ -48,9 +49,11 @@ class NemoEpisode:
         self._environment, self._answer, self._messages = environment, sample.answer, sample.as_text()
 
     def reset(self, row: dict[str, Any], images: list[Any]) -> None:
+        """Takes the first metadata from the row. The images are not used."""
         self._metadata = first_metadata(row, self._answer)
 
     def step(self, text: str) -> tuple[str, float, bool]:
+        """Returns the observation, the reward and whether the episode has ended."""
         self._messages.append({"role": "assistant", "content": text})
         result = self._environment.step(list(self._messages), self._metadata)
         self._messages.append(result.observations[0])

@@ -17,18 +17,23 @@ _MOST_CALLS = 8  # in one turn
 
 @dataclass(frozen=True)
 class Call:
+    """A tool that the policy asked for, with arguments that are not yet checked."""
+
     name: str
     arguments: dict[str, Any]
 
 
 class Dialect(ABC):
+    """One convention for tool use. Coordinates in its calls run from 0 to `frame`."""
+
     frame: int
     role: str
     names: ClassVar[dict[str, str]]  # for the built-in tools
     always: tuple[str, ...] = ()
 
     @abstractmethod
-    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample: ...
+    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+        """The sample with the tools described in its prompt."""
 
     @abstractmethod
     def calls(self, text: str) -> list[Call | ToolFailure]:
@@ -39,13 +44,17 @@ class Dialect(ABC):
         """The function's own arguments, and which of the episode's pictures is meant, counted from 0."""
 
     @abstractmethod
-    def picture_name(self, index: int) -> str: ...
+    def picture_name(self, index: int) -> str:
+        """What the policy knows an episode's picture as, given its index from 0."""
 
     def observation(self, content: Content, pictures_before: int) -> Content:
+        """A result as the policy is shown it. `pictures_before` is how many the episode already has."""
         return content
 
 
 class Qwen(Dialect):
+    """Tools are listed by the chat template, and their results come in turns of the tool role."""
+
     frame, role = 1000, "tool"
     names: ClassVar = {"zoom": "image_zoom_in_tool"}
 
@@ -84,6 +93,8 @@ class Qwen(Dialect):
 
 
 class OpenThinkImg(Dialect):
+    """Each turn is one JSON object, results come as the user's, and `Terminate` gives the answer."""
+
     frame, role, always = 100, "user", ("terminate",)
     names: ClassVar = {
         "zoom": "Zoom",

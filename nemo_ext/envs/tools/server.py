@@ -39,6 +39,8 @@ class _Unavailable(Exception):
 
 
 class ToolServer:
+    """Offers the server's tools as plain functions. It ignores any proxy in the environment."""
+
     def __init__(self, settings: Tools) -> None:
         self._settings = settings
         # A proxy from the environment is for the internet, and this server is inside the cluster.
@@ -46,6 +48,7 @@ class ToolServer:
         self._client = httpx.Client(trust_env=False, limits=limits, headers=headers)
 
     def check(self) -> None:
+        """Raises UserError unless the server answers and offers all of `tools.server_tools`."""
         try:
             self._post(self._controller(), "refresh_all_workers", {}, self._settings.timeout)
             offered = self._post(self._controller(), "list_models", {}, self._settings.timeout).get("models") or []
@@ -55,6 +58,8 @@ class ToolServer:
             raise UserError(f"the tool server has no {missing[0]}; it offers {', '.join(map(str, offered)) or 'none'}")
 
     def tool(self, name: str) -> Callable[..., RawContent | str]:
+        """A function that sends a picture and one parameter to the tool of this name."""
+
         def call(image: Picture, param: str = "") -> RawContent | str:
             file = io.BytesIO()
             image.save(file, "PNG", compress_level=1)

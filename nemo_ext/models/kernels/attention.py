@@ -16,6 +16,8 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Segments:
+    """How a row divides into runs of queries, and which keys each run sees."""
+
     query_lengths: list[int]
     key_lengths: list[int]
     query_offsets: Tensor  # int32 [segments + 1]
@@ -24,6 +26,7 @@ class Segments:
 
     @classmethod
     def of(cls, pack: Pack, device: torch.device, is_shard: bool = False) -> Self:
+        """`is_shard` says that the pack holds only this rank's queries, under context parallelism."""
         queries, keys = pack.query_lengths.tolist(), pack.key_lengths.tolist()
         query_offsets, key_offsets = (
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
@@ -38,6 +41,7 @@ type Backend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, backend: Backend) -> Tensor:
+    """Gathers each segment's keys and values, shared prefixes included, and then calls the back end."""
     if segments.key_rows is not None:
         # Unlike key[rows], index_select has a deterministic backward on a CPU.
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
@@ -50,6 +54,7 @@ def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    """All segments in one call of torch's variable-length kernel, which needs a GPU."""
     # Older releases have no such argument and always accept grouped heads.
     grouped: dict = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     return varlen_attn(  # type: ignore[return-value]
@@ -66,6 +71,8 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tens
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    """One segment at a time, on any device."""
+
     def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         return tensor.transpose(0, 1)[None].split(lengths, dim=2)
 

@@ -8,11 +8,14 @@ from nemo_ext.models.kernels.logprobs import HeadKernels, TorchHead
 
 @dataclass(frozen=True)
 class LossKernels:
+    """A head and an objective that belong to the same route."""
+
     head: HeadKernels
     objective: Objective
 
 
 def loss_kernels(name: str) -> LossKernels:
+    """`name` is `torch` or `triton`. Triton is imported only if it is chosen."""
     if name == "torch":
         return LossKernels(TorchHead(), clipped_objective)
     from nemo_ext.models.kernels.triton_head import TritonHead

@@ -37,12 +37,15 @@ class Head:
     temperature: float
 
     def slices(self) -> list[slice]:
+        """Runs of this rank's vocabulary, sized to bound how many logits are held at once."""
         size = SLICE_LOGITS[self.hidden.device.type] // len(self.hidden) // _SLICE_MULTIPLE
         size = max(size, 1) * _SLICE_MULTIPLE
         return [slice(start, min(start + size, len(self.weight))) for start in range(0, len(self.weight), size)]
 
 
 class HeadKernels(Protocol):
+    """The two computations over logits that each route supplies."""
+
     def statistics(self, head: Head) -> Tensor:
         """[4, parts of the vocabulary, tokens]: the largest logit m, the sums of e^(z - m) and of (z - m) e^(z - m)
         over the logits z, and the target's logit or 0."""

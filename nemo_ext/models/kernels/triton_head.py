@@ -72,6 +72,7 @@ def statistics_kernel(
     WIDEN: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
+    """Each program reduces one part of the vocabulary for one tile of tokens."""
     parts = tl.cdiv(rows, PART)
     token, part = _tile_of_program(tokens, parts, TOKENS)
     wanted = tl.load(targets + token, token < tokens, other=-1)
@@ -112,6 +113,7 @@ def gradient_kernel(
     DEPTH: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
+    """Each program computes a tile of logits again, and stores only their gradient."""
     token, column = _tile_of_program(tokens, tl.cdiv(rows, ROWS), TOKENS)
     row, known = column * ROWS + tl.arange(0, ROWS), token % tokens
     logits = _logits(hidden, weight, is_excluded, token, row, tokens, rows, temperature, WIDTH, DEPTH, WIDEN)
@@ -133,6 +135,8 @@ def launch_settings(dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
 
 
 class TritonHead:
+    """The route on a GPU, as `HeadKernels` describes it."""
+
     def statistics(self, head: Head) -> Tensor:
         (tokens, width), rows = head.hidden.shape, len(head.weight)
         settings, parts = launch_settings(head.hidden.dtype, head.hidden.is_cuda), triton.cdiv(rows, _PART_ROWS)

@@ -5,6 +5,8 @@ from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 
 
 class Qwen25VL(Qwen2VL):
+    """Qwen2-VL with a gated, windowed tower, and boxes in pixels."""
+
     box_form = BoxForm(frame=None)
 
     def _tower_particulars(self, vision: Any) -> dict[str, int]:

@@ -29,6 +29,8 @@ class PatchEmbedding(nn.Module):
 
 
 class Qwen2VL(Family):
+    """The first of the Qwen families, and the base of the later ones."""
+
     box_form = BoxForm(frame=1000, uses_tokens=True)
     projector_prefixes: tuple[str, ...] = ("merger.",)
     decoder_prefix, vision_prefix = "model.", "visual."
@@ -120,6 +122,7 @@ def _standing_in(module: nn.Module, parent: nn.Module, names: list[str]) -> Iter
 
 
 def shrink_qwen_decoder(config: dict[str, Any], sections: list[int]) -> dict[str, Any]:
+    """Makes the decoder tiny in place, with these rotary sections, and returns its part of the config."""
     text = shrink_decoder(config)
     (text.get("rope_parameters") or text["rope_scaling"])["mrope_section"] = sections
     return text

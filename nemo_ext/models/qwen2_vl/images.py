@@ -15,6 +15,8 @@ from nemo_ext.errors import UserError
 
 
 class PatchResizer(ImageResizer):
+    """For the Qwen families. The recipe's limits on pixels win over the checkpoint's."""
+
     takes_own_sizes = True
 
     def __init__(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:

@@ -7,6 +7,8 @@ from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 
 
 class Qwen3VL(Qwen2VL):
+    """The dense models, which add DeepStack and norms on queries and keys."""
+
     box_form = BoxForm(frame=1000)
     projector_prefixes = ("merger.", "deepstack_merger_list.")
     decoder_prefix, vision_prefix = "model.language_model.", "model.visual."
@@ -37,6 +39,8 @@ class Qwen3VL(Qwen2VL):
 
 
 class Qwen3VLMoe(Qwen3VL):
+    """Qwen3-VL with experts in place of each layer's MLP."""
+
     def _decoder_particulars(self) -> dict[str, Any]:
         text = self.config.text_config
         experts = {"experts": text.num_experts, "top_k": text.num_experts_per_tok}

@@ -22,6 +22,8 @@ class Vision(nn.Module):
 
 
 class SmolVLM(Family):
+    """The `idefics3` models that have a Llama decoder."""
+
     projector_prefixes = ("connector.",)
     decoder_prefix, vision_prefix = "model.text_model.", "model."
 

@@ -35,11 +35,17 @@ class TileResizer(ImageResizer):
     def _layout(self, height: int, width: int) -> np.ndarray:
         rows, columns, edge = height // self.multiple, width // self.multiple, "<fake_token_around_image>"
         tiles = [(row, column) for row in range(rows) for column in range(columns)] if rows * columns > 1 else []
-        markers = [
-            "\n" * (row > 0 and column == 0) + f"{edge}<row_{row + 1}_col_{column + 1}>" for row, column in tiles
-        ]
+        markers = []
+        for row, column in tiles:
+            marker = f"{edge}<row_{row + 1}_col_{column + 1}>"
+            if row > 0 and column == 0:
+                marker = f"\n{marker}"
+            markers.append(marker)
+        whole = f"{edge}<global-img>"
+        if tiles:
+            whole = f"\n\n{whole}"
         features, ids = [FEATURE] * (self.multiple // self.token_side) ** 2, []
-        for marker in (*markers, "\n\n" * bool(tiles) + f"{edge}<global-img>"):
+        for marker in (*markers, whole):
             ids += self._tokenizer.encode(marker) + features
         return np.array(ids + self._tokenizer.encode(edge))
 

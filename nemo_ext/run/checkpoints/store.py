@@ -37,9 +37,11 @@ class State(BaseModel):
 
     @property
     def lora(self) -> Lora:
+        """The adapters' settings when it was saved. The rank is 0 if there were none."""
         return Lora(**self.identity.get(LORA_IDENTITY) or {})
 
     def require_base(self, weights: WeightFiles, path: Path) -> None:
+        """Raises UserError if it has adapters that were trained on other weights than these."""
         if self.lora.rank and weights.fingerprint() != self.identity[MODEL_IDENTITY]:
             raise UserError(f"the checkpoint's adapters were trained on {self.base}, and {path} is another model")
 

@@ -26,6 +26,8 @@ _PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a recipe is expected to need, and where that is more than the cluster has."""
+
     layout: Layout
     parameters: int
     stages: list[dict[str, Parts]]  # by phase
@@ -35,10 +37,12 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
+        """Whether the GPUs and the nodes both have room."""
         return not self.problems
 
     @property
     def peak(self) -> int:
+        """The most that one GPU holds, in any stage and phase."""
         return max(sum(parts.values()) for stage in self.stages for parts in stage.values())
 
 
@@ -54,6 +58,7 @@ class _Holding:
 
 
 def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
+    """Needs no weights. What does not fit is listed in `problems`, and not raised."""
     layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
     parameters = sum(map(math.prod, model.tensor_shapes.values()))
     holdings = [_holding(recipe, model, layout, stage) for stage in range(layout.pipeline)]
@@ -176,8 +181,10 @@ def _engine(recipe: Recipe, model: Pretrained, layout: Layout, parameters: int) 
     budget = round(recipe.rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
     cache = budget - weights - _ENGINE_WORKSPACE
     parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": _ENGINE_WORKSPACE}
-    problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
-    return parts, [problem] * (cache < sequence)
+    if cache < sequence:
+        problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
+        return parts, [problem]
+    return parts, []
 
 
 def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) -> Parts:

@@ -12,6 +12,8 @@ _MOST_POINTS = 400
 
 @dataclass(frozen=True)
 class Curve:
+    """One series, with its points in the drawing's coordinates."""
+
     name: str
     points: list[tuple[float, float]]
     last: float
@@ -19,6 +21,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
+    """Curves on shared axes. Each tick is a position and its label."""
+
     title: str
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]

@@ -21,6 +21,7 @@ type Opener = Callable[[int], AbstractContextManager[Listener]]  # from the firs
 
 @contextmanager
 def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
+    """A listener for each one that the recipe turns on."""
     openers: dict[str, Opener] = {}
     if recipe.monitor.tensorboard:
         openers["TensorBoard"] = partial(_tensorboard, run)
@@ -32,6 +33,7 @@ def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
 
 @contextmanager
 def in_the_background(name: str, opener: Opener) -> Iterator[Listener]:
+    """A listener that queues steps for a thread. If the dashboard fails, that is only a warning."""
     steps: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
 
     def work() -> None:

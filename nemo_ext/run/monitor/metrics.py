@@ -26,6 +26,8 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
 
 
 class Monitor:
+    """Gathers each step's metrics and timings, writes them, and passes them to the listeners."""
+
     def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = ()) -> None:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
         self._metrics: dict[str, float] = {}
@@ -38,6 +40,7 @@ class Monitor:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Adds the block's seconds to this phase of the current step."""
         start = time.perf_counter()
         try:
             yield
@@ -47,6 +50,7 @@ class Monitor:
 
     @contextmanager
     def step(self, step: int) -> Iterator[dict[str, float]]:
+        """Yields the metrics to fill in, and writes them when the block ends."""
         metrics: dict[str, float] = {}
         self._metrics = metrics
         try:

@@ -14,6 +14,7 @@ _SHOWN = {"train/reward": "reward", "train/loss": "loss", "validation/accuracy":
 
 @contextmanager
 def progress_bar(label: str, steps: int) -> Iterator[Listener]:
+    """A listener that shows each step. The time left comes from the last 20."""
     console = get_console()
     columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
     latest: dict[str, float] = {}

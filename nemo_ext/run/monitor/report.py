@@ -35,6 +35,7 @@ _IN_EVERY_REPORT = b" - nemo-ext</title>"
 
 
 def write_report(run: Path, out: Path | None = None) -> Path:
+    """Returns the page's path, by default in the run folder. It overwrites only another report."""
     if not (run / METRICS_FILE).is_file():
         raise UserError(f"{run} is not a run folder: it has no {METRICS_FILE}")
     out = out or run / "report.html"

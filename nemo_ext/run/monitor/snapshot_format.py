@@ -17,6 +17,8 @@ class Stretch(BaseModel):
 
 
 class Answer(BaseModel):
+    """What followed a prompt, and how it scored."""
+
     stretches: list[Stretch]
     reward: float | None
     advantage: float | None
@@ -24,6 +26,8 @@ class Answer(BaseModel):
 
 
 class Group(BaseModel):
+    """One prompt, with the answers that are shown for it."""
+
     name: str
     size: int
     prompt: list[Stretch]
@@ -31,6 +35,8 @@ class Group(BaseModel):
 
 
 class Snapshot(BaseModel):
+    """One step's sample groups, their pictures and the experts' load."""
+
     format_version: Literal[1] = 1
     step: int
     groups: list[Group]
@@ -39,5 +45,6 @@ class Snapshot(BaseModel):
 
 
 def snapshot_files(run: Path) -> dict[int, Path]:
+    """By step, earliest first."""
     found = {path.stem.removeprefix("step-"): path for path in (run / FOLDER).glob("step-*.json")}
     return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
