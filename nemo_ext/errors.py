@@ -13,6 +13,10 @@ class WorkerFailure(RunError):
     """A worker crashed, died or hung. Starting it again may help."""
 
 
+class LostWithWorker(WorkerFailure):
+    """Something that another worker kept is gone. The one that missed it is sound."""
+
+
 class Suspended(BaseException):
     """The run was told to stop, and saved what it could. Running it again continues it.
 

@@ -37,7 +37,10 @@ def _serve(work: queue.SimpleQueue[Any]) -> None:
         while item := work.get():
             function, outcome = item
             try:
-                outcome.set_result(function())
+                result = function()
             except BaseException as error:  # sys.exit() too
                 outcome.set_exception(error)
+            else:
+                outcome.set_result(result)
+                del result
             del item, function, outcome  # they may be all that keeps the lane alive

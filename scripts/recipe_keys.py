@@ -19,12 +19,15 @@ def main():
     for key, field in KEYS.items():
         is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
         if "." not in key and key != "description":
-            print(f"\n## {key}\n", *[f"\n{field.description}\n"] * bool(field.description), sep="")
+            print(f"\n## {key}\n")
+            if field.description:
+                print(f"{field.description}\n")
             print("| Key | Default | Meaning |\n|---|---|---|")
         elif "." in key and not is_section:
             default = "" if field.is_required() else f"`{json.dumps(field.default)}`"
             options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-            print(f"| `{key}` | {default} | {field.description}{f' Values: {options}.' * bool(options)} |")
+            meaning = f"{field.description} Values: {options}." if options else field.description
+            print(f"| `{key}` | {default} | {meaning} |")
 
 
 if __name__ == "__main__":

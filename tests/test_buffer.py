@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load
 
 from nemo_ext.data.stream import Stream
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.errors import RunError, WorkerFailure
 from nemo_ext.run.loop import Loop
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import wire_buffer, wire_generation
@@ -190,6 +190,15 @@ def test_spo_trains_whole_batches_of_different_prompts_across_resumes(bound, bas
     assert_whole_and_within(bound, world)
     for groups in world.trained.values():
         assert len({group.sample_id for group in groups}) == PROMPTS and all(group.advantages for group in groups)
+
+
+def test_a_resumed_run_whose_answers_are_all_stale_still_checks_its_engines(base, model):
+    world = with_a_slow_fifth_batch(base, model)
+    train(running_ahead(base), model, world, last_step=4)
+    world.trainers_logprob = -1
+    with pytest.raises(RunError, match="do not run the same model"):
+        train(running_ahead(base), model, world)
+    assert 5 not in world.trained
 
 
 def test_the_run_fails_once_the_engines_restarts_are_used_up(base, model):

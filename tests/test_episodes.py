@@ -176,6 +176,24 @@ def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kin
     assert caplog.text.count("ValueError: invalid literal") == 1
 
 
+class Crowded:
+    alive = most = 0
+
+    def reset(self, row, images):
+        Crowded.alive += 1
+        Crowded.most = max(Crowded.most, Crowded.alive)
+
+    def step(self, text):
+        Crowded.alive -= text == "7"
+        return "More.", 0, text == "7"
+
+
+def test_no_more_environments_live_at_once_than_the_recipe_allows(model, tmp_path):
+    overrides = ("tools.use=[]", f"tools.environment={__name__}:Crowded", "tools.max_environments=2")
+    episodes = scripted(model, [["1", "2", "7"]] * 8, tmp_path, *overrides)
+    assert [len(episode.turns) for episode in episodes] == [3] * 8 and Crowded.most <= 2
+
+
 def trainer_logprobs(trainer, worker, trajectories, groups, banned):
     return trainer.logprobs(trajectories, Distribution(0.6, banned), groups)
 

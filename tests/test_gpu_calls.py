@@ -63,7 +63,8 @@ def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
     assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
 
 
-def test_colocated_sides_never_hold_memory_together():
+@pytest.mark.parametrize("dies", [False, True])
+def test_colocated_sides_never_hold_memory_together(dies):
     calls = []
 
     def submit(method, *args):
@@ -73,23 +74,25 @@ def test_colocated_sides_never_hold_memory_together():
         return call
 
     replica = mock.Mock(engine=mock.Mock(submit=submit))
+    replica.restart = lambda: calls.append("restart")
     trainer = mock.Mock(weight_version=1, ranks=mock.Mock(call=lambda method: [submit(method).result()]))
 
     async def take_turns():
-        async with SharedGpuMemory(trainer, Router([replica], Rollout()), None, 0) as weights:
+        async with SharedGpuMemory(trainer, Router([replica], Rollout()), lambda: None, 1) as weights:
             await weights.publish()
+            replica.is_alive.return_value = not dies
             async with weights.training():
                 calls.append("train")
 
     asyncio.run(take_turns())
-    assert calls == [
+    assert calls[:9] == [
         ("park_optimizer",),
         ("wake_up", "weights"),
         ("refit",),
         ("park_weights",),
         ("wake_up", "kv_cache"),
         ("commit", 1, [7]),
-        ("sleep",),
+        "restart" if dies else ("sleep",),
         ("unpark",),
         "train",
     ]

@@ -126,6 +126,22 @@ def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(overrides, tmp_
     )
 
 
+@pytest.mark.slow
+def test_a_dead_tool_worker_restarts_the_run_and_is_not_blamed_on_the_replica(overrides, tmp_path):
+    write_demo_model(tmp_path / "model")
+    model = Pretrained(tmp_path / "model")
+    make_it_say(model, {model.chat.tokenizer.encode("\n")[0]: [50, 51], 50: [model.chat.end_of_turn_id]})
+    (tmp_path / "mine.py").write_text(USER_CODE)
+    settings = "model.path=model tools.environment=mine.py:Turning tools.spread=true tools.max_turns=2 run.steps=24"
+    settings += " rollout.max_new_tokens=60 tools.max_turn_tokens=4 train.lr=1e-3"
+    with Command("train", "tiny-grpo", *overrides, *settings.split(), cwd=tmp_path) as run:
+        run.wait_for("grpo 5/")
+        worker(run, "tool-worker-0.log").kill()
+        output = run.finish()
+    assert re.search("tool worker.*Restarting from the last checkpoint", output) and "Starting it again" not in output
+    assert_each_row_once_within_the_bound(tmp_path / "run", 24)
+
+
 ON_GPUS = "model.dtype=bfloat16 rollout.replay_routes=true rollout.gpu_memory=0.3 cluster.gpus_per_node"
 
 

@@ -23,7 +23,7 @@ class Tools(Section):
     timeout: PositiveFloat = 60
     """Seconds that one call, or one step of an environment, may take."""
     concurrency: PositiveInt = 64
-    """Calls of one tool, or steps of the environment, that run at the same time."""
+    """Calls of one tool, or steps of the environment, at a time. For a built-in tool, in each worker."""
     workers: PositiveInt | None = None
     """Processes that run the built-in tools, spread over the nodes. By default 4 on each node with GPUs, else 1."""
     spread: bool = False
@@ -40,8 +40,10 @@ class Tools(Section):
     """Largest reply to accept, in MiB."""
     environment: str | None = None
     """In place of tools: a class with `reset` and `step`, or a NeMo-RL environment, as `file.py:Name`."""
+    max_environments: PositiveInt = 8192
+    """Most instances of it at a time, each with a thread. Further episodes wait after their first turn."""
     environment_options: dict[str, Any] = {}
-    """Keyword arguments for that class. For NeMo-RL's, its config."""
+    """Keyword arguments for its class. For NeMo-RL's, its config."""
 
     @property
     def is_on(self) -> bool:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.coroutines import cancel
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.errors import LostWithWorker, WorkerFailure
 from nemo_ext.inference.engine import Usage
 from nemo_ext.inference.group_inference import GroupInference, GroupJournal, PendingTurn
 from nemo_ext.inference.line import Line
@@ -174,7 +174,7 @@ class Router:
             self._on_error(line, error)
 
     def _on_error(self, line: Line, error: Exception) -> None:
-        if isinstance(error, WorkerFailure):
+        if isinstance(error, WorkerFailure) and not isinstance(error, LostWithWorker):
             self.retire(line, str(error))
         else:
             self.fail(error)

@@ -13,6 +13,7 @@ from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.pictures import PromptPicture
 from nemo_ext.envs.tools.reactors import Reactors
+from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.inference.router import Router
@@ -87,8 +88,12 @@ class Answerer:
     ) -> Answered:
         """A group of so many episodes."""
         inference = self.router.open_group(journal, is_urgent)
-        episodes = await play_group(example, count, inference, seed, self.rules, self.reactors)
+        try:
+            episodes = await play_group(example, count, inference, seed, self.rules, self.reactors)
+        except WorkerFailure as failure:  # a tool worker's; the loop may not ask for this group for many steps
+            self.router.fail(failure)
+            raise
         problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens)
-        scoring = self.rewards.submit(problem, [episode.response() for episode in episodes])
+        scoring = self.rewards.submit(problem, [episode.response() for episode in episodes], is_urgent)
         await settled(scoring)
         return Answered(example, episodes, scoring.result())

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import RunSettings
-from nemo_ext.coroutines import in_thread
+from nemo_ext.coroutines import all_of, in_thread
 from nemo_ext.data.dataset import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered, Answerer, with_stored_images
@@ -22,6 +22,9 @@ from nemo_ext.rollout.review import Review
 from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.rollout.version_1_batch import read_version_1_batch
+from nemo_ext.trajectory import Trajectory, TrajectoryGroup
+
+_PROBES, _PROBE_TOKENS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,11 @@ class Buffer(Source):
                 self._journal.close(seed)
             self._release(gathered)
         self.rows_drawn = self._prompts.rows_used
+        probes = await self._probes(step, chosen)
         self._run_ahead(step)
         # The reward is that of all that was sampled.
         batch.metrics = batch_metrics(batch.groups, self._prompts.dataset) | batch.metrics | self._router.take_metrics()
-        batch.review = partial(self._review, step, chosen)
+        batch.review = partial(self._review, step, chosen, probes)
         return batch
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
@@ -131,6 +135,18 @@ class Buffer(Source):
         chosen = [each for each in useful if not np.isnan(each.rewards).all()][:wanted]
         return Batch([each.group() for each in chosen], metrics), chosen
 
-    def _review(self, step: int, chosen: Sequence[Answered], batch: Batch) -> None:
+    async def _probes(self, step: int, chosen: Sequence[Answered]) -> list[TrajectoryGroup]:
+        """After a resume every answer may be stale, and say nothing of whether engine and trainer agree."""
+        if self._parts.review.has_checked_the_gap or any(each.oldest_version == step - 1 for each in chosen):
+            return []
+        sampling = self._parts.answerer.rules.sampling_for(min(_PROBE_TOKENS, self._rollout.max_new_tokens))
+
+        async def probe(example: Example) -> TrajectoryGroup:
+            turn = await self._router.open_group(is_urgent=True).sample(example.tokens, sampling, Seed.of("probe"))
+            return TrajectoryGroup(example.sample.id, [reduce(Trajectory.extended, turn.parts, example.tokens)])
+
+        return await all_of(probe(each.example) for each in chosen[:_PROBES])
+
+    def _review(self, step: int, chosen: Sequence[Answered], probes: Sequence[TrajectoryGroup], batch: Batch) -> None:
         self._prompts.review(batch, chosen)
-        self._parts.review(step, batch)
+        self._parts.review(step, batch, probes)

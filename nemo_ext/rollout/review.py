@@ -1,5 +1,6 @@
 """The last look at a batch of the policy's own answers, before it is trained on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,10 @@ class Review:
 
     def __init__(self, trainer: Trainer, settings: Rollout, dtype: str, run_folder: Path) -> None:
         self._trainer, self._settings, self._dtype, self._run_folder = trainer, settings, dtype, run_folder
-        self._gap_is_checked = False
+        self.has_checked_the_gap = False
 
-    def __call__(self, step: int, batch: Batch) -> None:
-        """The trainer must have its GPUs."""
+    def __call__(self, step: int, batch: Batch, probes: Sequence[TrajectoryGroup]) -> None:
+        """The trainer must have its GPUs. The probes are fresh answers for the check, which are not trained on."""
         if self._settings.replay_routes:
             batch.metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, batch.groups))
         if self._settings.save:
@@ -33,9 +34,10 @@ class Review:
         batch.metrics["train/staleness"] = float(np.concatenate(ages).mean())
         batch.metrics["train/staleness_max"] = int(max(own.max() for own in ages))
         fresh = [group for group, own in zip(batch.groups, ages, strict=True) if not own.any()]
-        if fresh and not self._gap_is_checked:
+        fresh += probes
+        if fresh and not self.has_checked_the_gap:
             require_the_same_model(fresh, self._trainer, self._settings.max_logprob_gap, self._dtype)
-            self._gap_is_checked = True
+            self.has_checked_the_gap = True
 
 
 def _weight_versions(group: TrajectoryGroup) -> np.ndarray:

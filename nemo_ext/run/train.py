@@ -79,6 +79,10 @@ class Training:
                 validation = self.open_data(recipe.data.validation)
                 self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
                 self.held_out = validation.first_examples(recipe.validation.max_rows)
+        if recipe.algorithm.name == "spo" and recipe.rollout.max_staleness and rows < recipe.algorithm.prompts_per_step:
+            raise UserError(
+                f"with rollout.max_staleness, SPO needs algorithm.prompts_per_step of at most its {rows} rows"
+            )
         self._rows, self._most_rows = rows, (recipe.run.epochs or math.inf) * rows
         if recipe.run.epochs:
             steps = math.ceil(self._most_rows / recipe.algorithm.prompts_per_step)

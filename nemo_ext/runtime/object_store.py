@@ -2,6 +2,8 @@
 
 import ray
 
+from nemo_ext.errors import LostWithWorker
+
 
 class InObjectStore[T]:
     """It lasts while anyone holds it, and the process that made it lives."""
@@ -11,4 +13,8 @@ class InObjectStore[T]:
 
     def get(self) -> T:
         """An array comes without a copy, and is read-only."""
-        return ray.get(self._reference)
+        try:
+            return ray.get(self._reference)
+        except ray.exceptions.ObjectLostError as error:
+            cause = type(error).__name__
+            raise LostWithWorker(f"an image was lost with the tool worker or the node that held it ({cause})") from None

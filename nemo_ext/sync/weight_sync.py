@@ -102,6 +102,11 @@ class Refitting(WeightSync, ABC):
 
     async def _refit(self) -> None:
         await self._router.pause()
+        await self._replace_the_failed()
+        await in_thread(self._transfer)
+        self._router.resume(self._trainer.weight_version)
+
+    async def _replace_the_failed(self) -> None:
         await self._retire_the_dead()
         if failed := [line for line in self._router.lines if line.failure]:
             if len(failed) > self._restarts_left:
@@ -109,8 +114,6 @@ class Refitting(WeightSync, ABC):
             self._restarts_left -= len(failed)
             await in_thread(self._restart, failed)
             await in_thread(self._connect)
-        await in_thread(self._transfer)
-        self._router.resume(self._trainer.weight_version)
 
     async def _retire_the_dead(self) -> None:
         """One that dies while it is idle fails no call."""
@@ -169,7 +172,7 @@ class SharedGpuMemory(SharedGpus):
     async def _take_the_gpus(self) -> None:
         await super()._take_the_gpus()
         if self._is_parked:
-            await self._retire_the_dead()
+            await self._replace_the_failed()  # first, since a killed replica takes a while to free its memory
             await in_thread(self._unpark)
 
     def _transfer(self) -> None:
@@ -187,11 +190,14 @@ class SharedGpuMemory(SharedGpus):
     def _restart(self, failed: Sequence[Line]) -> None:
         """A new replica sizes its cache by the free memory, so both sides make way for it."""
         ranks = self._trainer.ranks
-        self._unpark()
-        ranks.call(Rank.park_optimizer)
-        ranks.call(Rank.park_weights)
+        if self._is_parked:
+            self._on_engines(Engine.sleep)
+        else:
+            ranks.call(Rank.park_optimizer)
+            ranks.call(Rank.park_weights)
         super()._restart(failed)
         ranks.call(Rank.unpark)
+        self._is_parked = False
 
     def _unpark(self) -> None:
         if self._is_parked:

@@ -15,6 +15,7 @@ from nemo_ext.envs.rewards.hangs import Hangs
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.interface import Seed
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trajectory import Completion
 from tests.support.without_ray import LocalReplica
@@ -43,10 +44,10 @@ class PretendEngine(Engine):
             prompt = asked.prompt.token_ids[: len(asked.prompt) - before]
             missing = self._world.length_for(prompt) - before - len(self._tokens[request])
             count = min(chance.randint(1, 4), missing)
-            if self._weights < self._world.slow_until.get(prompt.tobytes(), 0):
+            if self._weights < self._world.slow_until.get(prompt.tobytes(), 0) and asked.seed != Seed.of("probe"):
                 count = 0 if self._tokens[request] else 1
             self._tokens[request] += [FIRST_ID + self._weights] * count
-            self._world.sampled += count
+            self._world.sampled += count if asked.seed != Seed.of("probe") else 0
             if count == missing:
                 finished[request] = self._completion(self._tokens.pop(request))
         return finished
@@ -75,7 +76,7 @@ class PretendRewards:
     def __init__(self):
         self.hangs = Hangs()
 
-    def submit(self, problem, responses):
+    def submit(self, problem, responses, is_urgent):
         values = np.arange(len(responses))[:, None] * float(not problem.row["is_flat"])
         scores = Future()
         scores.set_result(Scores(values, np.ones_like(values, bool), np.ones(1)))
@@ -93,6 +94,7 @@ class World:
         self.chance, self.death_rate, self.crash_rate = random.Random(seed), death_rate, crash_rate
         self.slots, self.save_every = slots, save_every
         self.checkpoint, self.trained, self.metrics = None, {}, {}
+        self.trainers_logprob = 0.0  # the engines' is 0
         self._striking = threading.Lock()
         self.slow_until = {}  # prompts that get one token from each version of the weights before this one
         self.crash_at, self.deadly_versions = set(), set()  # each strikes once
@@ -136,7 +138,7 @@ class PretendRun:
         return [[self.weight_version]]
 
     def logprobs(self, trajectories, *_):
-        return [np.zeros(trajectory.target_count, np.float32) for trajectory in trajectories]
+        return [np.full(trajectory.target_count, self._world.trainers_logprob) for trajectory in trajectories]
 
     def peak_memory(self):
         return {}

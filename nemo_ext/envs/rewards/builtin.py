@@ -38,7 +38,7 @@ def answer_format(response: str, think: bool = False, pattern: str | None = None
         return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
     tags = ["<answer>", "</answer>"]
     if think:
-        tags += ["<think>", "</think>"]
+        tags = ["<think>", "</think>", *tags]
     shape = r"<think>.*</think>\s*<answer>.*</answer>" if think else r".*<answer>.*</answer>"
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 

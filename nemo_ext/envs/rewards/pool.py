@@ -1,5 +1,6 @@
 """Runs a recipe's rewards in processes that can be killed, while generation goes on."""
 
+import itertools
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,8 @@ from nemo_ext.envs.rewards.worker import TIMED_OUT, Outcome
 from nemo_ext.errors import RunError, UserError
 
 _NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
+
+type _Job = tuple[bool, int, Problem, Sequence[Response], Future[Scores]]  # the first two give their order
 
 
 class _Interrupted(Exception):
@@ -97,6 +100,8 @@ class Rewards:
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
+        self._waiting: queue.PriorityQueue[_Job] = queue.PriorityQueue()
+        self._numbers = itertools.count()
         self._threads = ThreadPoolExecutor(len(self._workers))
         return self
 
@@ -108,9 +113,19 @@ class Rewards:
         for worker in self._workers:  # one may have been restarting
             worker.kill()
 
-    def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[Scores]:
-        """Starts to score one group."""
-        return self._threads.submit(self._score, problem, responses)
+    def submit(self, problem: Problem, responses: Sequence[Response], is_urgent: bool = False) -> Future[Scores]:
+        """Starts to score one group. An urgent one goes before the others that wait."""
+        scores: Future[Scores] = Future()
+        self._waiting.put((not is_urgent, next(self._numbers), problem, responses, scores))
+        self._threads.submit(self._score_next)
+        return scores
+
+    def _score_next(self) -> None:
+        *_, problem, responses, scores = self._waiting.get()
+        try:
+            scores.set_result(self._score(problem, responses))
+        except Exception as error:
+            scores.set_exception(error)
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
         shape = (len(responses), len(self._functions))

@@ -50,6 +50,11 @@ class ToolPool:
         """About how many calls can compute at once."""
         return max(len(os.sched_getaffinity(0)), len(self._workers))
 
+    @property
+    def workers(self) -> int:
+        """How many runners the built-in tools have."""
+        return len(self._workers)
+
     def runner(self, may_spread: bool) -> Runner:
         """The one with the least work, among those that may do it."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local

@@ -1,5 +1,6 @@
 """The two counterparts of an episode: the recipe's tools, or its environment."""
 
+import asyncio
 import itertools
 from collections.abc import Sequence
 
@@ -27,12 +28,13 @@ class Reactors:
         self.pool, self._settings = pool, toolbox.settings
         self._tools = ToolReactor(toolbox, pool)
         self._guard = Guard(f"The environment {self._settings.environment}", self._settings.concurrency)
+        self._sessions = asyncio.Semaphore(self._settings.max_environments)
         self.names = toolbox.names or [environment.NAME]  # in metrics
 
     def for_episode(self, sample: Sample) -> Reactor:
         """Tools keep nothing between calls, so one reactor serves every episode."""
         if self._settings.environment:
-            return EnvironmentReactor(sample, self.pool, self._guard, self._settings.spread)
+            return EnvironmentReactor(sample, self.pool, self._guard, self._sessions, self._settings.spread)
         return self._tools
 
 
@@ -101,7 +103,9 @@ class ToolReactor:
             return min(settings.concurrency, settings.server_concurrency)
         if self._toolbox.find(name).function is ocr:
             return min(settings.concurrency, self._pool.cores)
-        return settings.concurrency
+        if name in self._toolbox.users_paths:
+            return settings.concurrency
+        return settings.concurrency * self._pool.workers
 
 
 class EnvironmentReactor:
@@ -109,15 +113,17 @@ class EnvironmentReactor:
 
     role = "user"
 
-    def __init__(self, sample: Sample, pool: ToolPool, guard: Guard, may_spread: bool) -> None:
+    def __init__(
+        self, sample: Sample, pool: ToolPool, guard: Guard, sessions: asyncio.Semaphore, may_spread: bool
+    ) -> None:
         self._sample, self._pool, self._guard, self._may_spread = sample, pool, guard, may_spread
-        self._session = next(_session_numbers)
+        self._sessions, self._session = sessions, next(_session_numbers)
         self._runner: Runner | None = None
 
     async def react(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> Reaction:
         try:
+            runner = self._runner or await self._begin(pictures)
             async with self._guard.slots:
-                runner = self._runner or await self._begin(pictures)
                 outcome = await result_of(runner.handle.submit(ToolRunner.step, self._session, text))
             stepped = self._guard.checked(outcome)
         except ToolFailure as failure:
@@ -130,13 +136,17 @@ class EnvironmentReactor:
     def close(self) -> None:
         if self._runner:
             self._runner.load -= 1
+            self._sessions.release()
             self._runner.handle.submit(ToolRunner.close_session, self._session)
 
     async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
-        kept = [await _kept(picture, self._guard) for picture in pictures]
-        self._runner = self._pool.runner(self._may_spread)
-        self._runner.load += 1
-        await result_of(self._runner.handle.submit(ToolRunner.open_session, self._session, self._sample, kept))
+        async with self._guard.slots:
+            kept = [await _kept(picture, self._guard) for picture in pictures]
+        await self._sessions.acquire()
+        async with self._guard.slots:
+            self._runner = self._pool.runner(self._may_spread)
+            self._runner.load += 1
+            await result_of(self._runner.handle.submit(ToolRunner.open_session, self._session, self._sample, kept))
         return self._runner
 
 

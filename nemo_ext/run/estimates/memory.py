@@ -210,6 +210,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     batch = (3 + recipe.rollout.steps_ahead) * (
         sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
     )
+    batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes  # a save's copies
     replicas_on_a_node = math.ceil(ranks / layout.replica_ranks) if layout.replicas else 0
     whole_node = {"a step's batch": batch, "vLLM's routes": replicas_on_a_node * route_store_bytes(recipe, model)}
     return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node

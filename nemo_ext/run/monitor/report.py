@@ -22,6 +22,8 @@ _CHARTS = {
     "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
     "Entropy": r"train/(approx_entropy)",
     "Sampler-trainer gap": r"train/(logprob_gap)",
+    "Staleness, in steps": r"train/(staleness(?:_max)?)",
+    "Share of the engines' slots in use": r"performance/(engine_fill)",
     "Loss": r"(train/loss|validation/loss)",
     "Gradient norm": r"train/(grad_norm)",
     "Sampled tokens in an answer": r"train/(answer_tokens)",
