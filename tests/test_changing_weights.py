@@ -1,15 +1,13 @@
 """Weights that change while real engines are in mid-answer, against unmodified transformers."""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from nemo_ext.errors import RunError
-from nemo_ext.inference import engine as engine_module
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import Sampled, mixed_prompts, requests_for
 from tests.support.models import recipe_for, refit, roughen, weights_in
@@ -18,21 +16,6 @@ from tests.support.vllm_process import VllmProcess
 
 SETTINGS = "rollout.placement=separate data.max_tokens=400 rollout.max_new_tokens=40"
 TOKENS = 9
-
-
-def report_every_iteration():
-    engine_module.REPORT_SECONDS = 0
-
-
-@contextmanager
-def stepping_engine(name, recipe):
-    if name == "vllm":
-        with VllmProcess(recipe) as engine:
-            engine.run(report_every_iteration)
-            yield engine
-    else:
-        with mock.patch.object(engine_module, "REPORT_SECONDS", 0):
-            yield TransformersEngine(recipe)
 
 
 @pytest.mark.parametrize(
@@ -51,11 +34,11 @@ def test_every_span_agrees_with_transformers_for_its_own_version(name, routes, m
 
     recipe = recipe_for(model.folder, *SETTINGS.split(), f"rollout.engine={name}", f"rollout.replay_routes={routes}")
     sampled, sent_routes = Sampled(requests), 0
-    with stepping_engine(name, recipe) as engine:
+    with VllmProcess(recipe) if name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
         for version, folder in enumerate(folders):
             refit(engine, recipe, weights_in(folder), version)
             for new in ([early, [], late][version], [], []):
-                sampled.add(engine.advance(new))
+                sampled.add(engine.advance(new, 0))  # one iteration
             if version == 1:
                 with pytest.raises(RunError, match="while it was decoding"):
                     engine.commit(9, [])

@@ -244,9 +244,9 @@ def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path
             return shelf[self.place]
 
     class Watched(TransformersEngine):
-        def advance(self, requests):
+        def advance(self, requests, seconds):
             sent.extend(span.image for request in requests for span in request.prompt.images)
-            progress = super().advance(requests)
+            progress = super().advance(requests, seconds)
             routes.extend(len(output.completion.routes) for output in progress.outputs)
             return progress
 

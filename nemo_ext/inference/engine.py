@@ -13,7 +13,7 @@ from nemo_ext.errors import RunError
 from nemo_ext.inference.interface import Sampling, Seed
 from nemo_ext.trajectory import Completion, Trajectory
 
-REPORT_SECONDS = 0.25  # of decoding between two reports to the driver
+REPORT_SECONDS = 0.25  # of decoding between two reports to the driver, at least
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,8 @@ class Engine(ABC):
         self._is_paused = False
         self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request, until its first output
 
-    def advance(self, requests: Sequence[Request]) -> Progress:
-        """Queues the requests, decodes for a moment, and reports those that have finished."""
+    def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
+        """Queues the requests, decodes for about so long, and reports those that have finished."""
         if self._is_paused:
             self._is_paused = False
             self._start(list(self._open.values()))
@@ -107,7 +107,7 @@ class Engine(ABC):
         self._start(requests)
 
         outputs, usage = [], Usage()
-        for request_id, completion in self._decode(time.monotonic() + REPORT_SECONDS, usage).items():
+        for request_id, completion in self._decode(time.monotonic() + seconds, usage).items():
             outputs.append(self._output(self._open.pop(request_id), completion, is_finished=True))
         return Progress(outputs, usage)
 

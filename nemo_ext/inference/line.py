@@ -13,8 +13,8 @@ _CALLS_AHEAD = 2  # the engine goes straight on to the second, however busy the 
 class Line:
     """Holds the turns that a replica owes, sends it new ones, and takes its reports."""
 
-    def __init__(self, replica: Replica, usage: Usage) -> None:
-        self.replica, self._usage = replica, usage
+    def __init__(self, replica: Replica, usage: Usage, report_seconds: float) -> None:
+        self.replica, self._usage, self._report_seconds = replica, usage, report_seconds
         self.failure: str | None = None  # until the replica has been started again
         self._pending: dict[int, PendingTurn] = {}
         self._unsent: list[PendingTurn] = []
@@ -35,7 +35,7 @@ class Line:
         while may_decode and self._pending and len(self._calls) < _CALLS_AHEAD:
             requests = [pending.request() for pending in self._unsent]
             self._unsent = []
-            self._calls.append(self.replica.engine.submit(Engine.advance, requests))
+            self._calls.append(self.replica.engine.submit(Engine.advance, requests, self._report_seconds))
         if not self._calls:
             return False
         self._receive(await result_of(self._calls.popleft()))

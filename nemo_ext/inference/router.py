@@ -8,11 +8,12 @@ from contextlib import asynccontextmanager, suppress
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.coroutines import cancel
 from nemo_ext.errors import LostWithWorker, WorkerFailure
-from nemo_ext.inference.engine import Usage
+from nemo_ext.inference.engine import REPORT_SECONDS, Usage
 from nemo_ext.inference.group_inference import GroupInference, GroupJournal, PendingTurn
 from nemo_ext.inference.line import Line
 from nemo_ext.inference.replica import Replica
 
+_MOST_REPORTS_A_SECOND = 128  # from all replicas; each costs the driver about a millisecond
 _QUEUE_SHARE = 0.25  # of its slots may wait at a replica, to take the place of turns that end
 
 
@@ -21,7 +22,8 @@ class Router:
 
     def __init__(self, replicas: Sequence[Replica], settings: Rollout) -> None:
         self._settings, self._usage = settings, Usage()
-        self.lines = [Line(replica, self._usage) for replica in replicas]
+        report_seconds = max(REPORT_SECONDS, len(replicas) / _MOST_REPORTS_A_SECOND)
+        self.lines = [Line(replica, self._usage, report_seconds) for replica in replicas]
         self.weight_version = -1
         self.on_resume: list[Callable[[], None]] = []
         self.has_no_replica = asyncio.Event()
