@@ -20,7 +20,7 @@ import ray
 
 from benchmarks.simulated import GROUP_SIZE
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.coroutines import all_of, cancel
+from nemo_ext.coroutines import all_of
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.tools.reactors import Reactors
 from nemo_ext.envs.tools.toolbox import Toolbox
@@ -34,7 +34,7 @@ from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
 from nemo_ext.run.workers import start_tool_pool
 from nemo_ext.runtime.actors import Slot, Supervision
-from nemo_ext.runtime.handles import result_of, results
+from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.ray_session import private_ray
 from nemo_ext.trajectory import Completion
 
@@ -42,27 +42,28 @@ ZOOMS, LAYERS, TOP_K = 3, 48, 8
 
 
 class ScriptedEngine(Engine):
-    def __init__(self, folder):
+    def __init__(self, folder, episodes):
         super().__init__()
-        self._chat, self._waiting, self._held = Pretrained(folder).chat, [], 0
-
-    def held(self):
-        return self._held
+        self._chat, self._waiting, self._last_turns, self._episodes = Pretrained(folder).chat, [], [], episodes
 
     def _start(self, requests):
         self._waiting += [request for request in requests if len(request.prompt.images) <= ZOOMS]
-        self._held += sum(len(request.prompt.images) > ZOOMS for request in requests)
+        self._last_turns += [request for request in requests if len(request.prompt.images) > ZOOMS]
+        if len(self._last_turns) == self._episodes:
+            self._waiting, self._last_turns = self._last_turns, []
 
     def _decode(self, deadline, usage):
         requests, self._waiting = self._waiting[:256], self._waiting[256:]
-        finished = {request.id: self._zoom(request) for request in requests}
+        finished = {request.id: self._turn(request) for request in requests}
         time.sleep(max(deadline - time.monotonic(), 0))
         return finished
 
-    def _zoom(self, request):
+    def _turn(self, request):
         left, top = np.random.default_rng([request.seed.value, request.seed.index]).integers(0, 500, 2).tolist()
         call = {"name": "image_zoom_in_tool", "arguments": {"bbox_2d": [left, top, left + 498, top + 498]}}
         text = f"The label is too small to read, so I look closer.\n<tool_call>\n{json.dumps(call)}\n</tool_call>"
+        if len(request.prompt.images) > ZOOMS:
+            text = "<answer>The third.</answer>"
         ids = np.array([*self._chat.tokenizer.encode(text), self._chat.end_of_turn_id])
         places = len(request.prompt) + len(ids) - 1 - request.known_routes
         return Completion(ids, np.zeros(len(ids), np.float32), False, 0, np.ones((places, LAYERS, TOP_K), np.uint8))
@@ -79,9 +80,10 @@ class OneActor:
 
 
 def resident_bytes():
-    """With any pages of the object store that the driver has touched."""
+    """The driver's own, and those with the pages of the object store that it has touched."""
     gc.collect()
-    return psutil.Process().memory_info().rss
+    memory = psutil.Process().memory_info()
+    return np.array([memory.rss - memory.shared, memory.rss])
 
 
 async def measure(recipe, model, engine, pool, groups):
@@ -92,23 +94,20 @@ async def measure(recipe, model, engine, pool, groups):
     memory = resident_bytes()
     examples = [with_stored_images(dataset.example(0), pool.store) for _ in range(groups)]  # as the buffer does
     seconds = time.process_time()
-    playing = asyncio.create_task(
-        all_of(
-            play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, reactors)
-            for index, example in enumerate(examples)
-        )
+    played = await all_of(
+        play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, reactors)
+        for index, example in enumerate(examples)
     )
-    episodes = groups * GROUP_SIZE
-    while await result_of(engine.submit(ScriptedEngine.held)) < episodes:
-        if (await asyncio.wait([playing], timeout=1))[0]:
-            raise RuntimeError(f"the episodes ended early: {playing.result()[0][0].calls}")
     seconds = time.process_time() - seconds
+    episodes = [episode for group in played for episode in group]
+    assert all([call.failure for call in episode.calls] == [None] * ZOOMS for episode in episodes)
+    own, with_shared = (resident_bytes() - memory) / len(episodes) / 1e6
     print(
-        f"{episodes} episodes in flight: {1000 * seconds / episodes / ZOOMS:.2f} ms of the driver's processor time for "
-        f"a call and its turn, {(resident_bytes() - memory) / episodes / 1e6:.2f} MB held for an episode, "
+        f"{len(episodes)} episodes of {len(episodes[0].trajectory())} tokens in flight: "
+        f"{1000 * seconds / len(episodes) / ZOOMS:.2f} ms of the driver's processor time for a call and its turns, "
+        f"{own:.2f} MB held for an episode at its end ({with_shared:.2f} with shared pages), "
         f"{psutil.Process().num_threads()} threads"
     )
-    await cancel([playing])
     await router.close()
 
 
@@ -127,7 +126,7 @@ def main(episodes, model_folder, size):
             slot, supervision = Slot(ray.get_runtime_context().get_node_id(), ""), Supervision(folder, 600)
             engine = slot.actor("engine", supervision)
             pool, starting = start_tool_pool(recipe, model, [slot], supervision)
-            results([*starting, engine.create("benchmarks.tool_episodes:ScriptedEngine", {}, model_folder)])
+            results([*starting, engine.create("benchmarks.tool_episodes:ScriptedEngine", {}, model_folder, episodes)])
             asyncio.run(measure(recipe, model, engine, pool, episodes // GROUP_SIZE))
 
 

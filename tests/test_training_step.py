@@ -89,7 +89,8 @@ def test_frozen_parts_stay_and_the_rest_moves(parts, is_frozen, model):
 
 def poisoned_then_clean(trainer, worker, groups):
     batches = worker.algorithm.annotate(groups)
-    batches[0][0].advantage = math.nan
+    columns = batches[0][0].columns
+    columns["advantages"] = columns["advantages"] * math.nan
     return trainer.train(batches, LR), whole_tensors(worker), train_once(trainer, worker, groups)
 
 
