@@ -111,7 +111,7 @@ async def measure(recipe, model, engine, pool, groups):
     await router.close()
 
 
-def main(episodes, model_folder, size):
+def main(episodes, model_folder, size, waves):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if model_folder is None:
@@ -127,7 +127,8 @@ def main(episodes, model_folder, size):
             engine = slot.actor("engine", supervision)
             pool, starting = start_tool_pool(recipe, model, [slot], supervision)
             results([*starting, engine.create("benchmarks.tool_episodes:ScriptedEngine", {}, model_folder, episodes)])
-            asyncio.run(measure(recipe, model, engine, pool, episodes // GROUP_SIZE))
+            for _ in range(waves):
+                asyncio.run(measure(recipe, model, engine, pool, episodes // GROUP_SIZE))
 
 
 if __name__ == "__main__":
@@ -135,7 +136,8 @@ if __name__ == "__main__":
     parser.add_argument("episodes", type=int)
     parser.add_argument("--model", type=Path, help="for its tokenizer and processor; by default the demo's")
     parser.add_argument("--size", type=int, nargs=2, default=(850, 600), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--waves", type=int, default=1, help="later ones reuse memory, as a run's later steps do")
     arguments = parser.parse_args()
     quiet_libraries()
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    main(arguments.episodes, arguments.model, arguments.size)
+    main(arguments.episodes, arguments.model, arguments.size, arguments.waves)
