@@ -164,15 +164,15 @@ class Engine(ABC):
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         """Only for transfers between GPUs."""
-        raise NotImplementedError
+        raise RunError(f"{type(self).__name__} takes its weights only through host memory")
 
     def sleep(self) -> None:
         """Frees the GPUs, weights included. Only for an engine that takes turns with the trainer."""
-        raise NotImplementedError
+        raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")
 
     def wake_up(self, part: str) -> None:
         """Takes back the memory of `weights`, or of `kv_cache`."""
-        raise NotImplementedError
+        raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")
 
     def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
         """A prompt's routes are sent once. A sibling's start where they first differ."""
