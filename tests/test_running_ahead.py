@@ -46,6 +46,17 @@ def overrides(model_dir, tmp_path):
     ).split()
 
 
+@pytest.fixture
+def with_environment(overrides, tmp_path):
+    write_demo_model(tmp_path / "model")
+    model = Pretrained(tmp_path / "model")
+    make_it_say(model, {model.chat.tokenizer.encode("\n")[0]: [50, 51], 50: [model.chat.end_of_turn_id]})
+    (tmp_path / "mine.py").write_text(USER_CODE)
+    settings = "model.path=model tools.environment=mine.py:Turning tools.spread=true tools.max_turns=2 run.steps=24"
+    settings += " rollout.max_new_tokens=60 tools.max_turn_tokens=4 train.lr=1e-3"
+    return [*overrides, *settings.split()]
+
+
 def saved_groups(run):
     return [
         [json.loads(line) for line in path.read_text().splitlines()] for path in sorted(run.glob("rollouts/step-*"))
@@ -103,14 +114,8 @@ def test_a_released_checkpoint_with_a_batch_in_flight_goes_on_with_staleness(tmp
     assert len(lines) == 8 and max(line["train/staleness_max"] for line in lines[3:]) <= 2
 
 
-def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(overrides, tmp_path):
-    write_demo_model(tmp_path / "model")
-    model = Pretrained(tmp_path / "model")
-    make_it_say(model, {model.chat.tokenizer.encode("\n")[0]: [50, 51], 50: [model.chat.end_of_turn_id]})
-    (tmp_path / "mine.py").write_text(USER_CODE)
-    settings = "model.path=model tools.environment=mine.py:Turning tools.spread=true tools.max_turns=2 run.steps=24"
-    settings += " rollout.max_new_tokens=60 tools.max_turn_tokens=4 rollout.replicas=2 train.lr=1e-3"
-    arguments = ("train", "tiny-grpo", *overrides, *settings.split())
+def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(with_environment, tmp_path):
+    arguments = ("train", "tiny-grpo", *with_environment, "rollout.replicas=2")
     with Command(*arguments, cwd=tmp_path) as run:
         run.wait_for("grpo 2/")
         worker(run, "engine-0.log").kill()
@@ -127,14 +132,8 @@ def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(overrides, tmp_
 
 
 @pytest.mark.slow
-def test_a_dead_tool_worker_restarts_the_run_and_is_not_blamed_on_the_replica(overrides, tmp_path):
-    write_demo_model(tmp_path / "model")
-    model = Pretrained(tmp_path / "model")
-    make_it_say(model, {model.chat.tokenizer.encode("\n")[0]: [50, 51], 50: [model.chat.end_of_turn_id]})
-    (tmp_path / "mine.py").write_text(USER_CODE)
-    settings = "model.path=model tools.environment=mine.py:Turning tools.spread=true tools.max_turns=2 run.steps=24"
-    settings += " rollout.max_new_tokens=60 tools.max_turn_tokens=4 train.lr=1e-3"
-    with Command("train", "tiny-grpo", *overrides, *settings.split(), cwd=tmp_path) as run:
+def test_a_dead_tool_worker_restarts_the_run_and_is_not_blamed_on_the_replica(with_environment, tmp_path):
+    with Command("train", "tiny-grpo", *with_environment, cwd=tmp_path) as run:
         run.wait_for("grpo 5/")
         worker(run, "tool-worker-0.log").kill()
         output = run.finish()
