@@ -12,7 +12,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints import store
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.keeper import Keeper
-from nemo_ext.trainer.in_process import trainer_in_this_process
+from nemo_ext.run.in_process import trainer_in_this_process
 from nemo_ext.trainer.megatron_rank import MegatronRank
 
 _ROUNDS = 7

@@ -27,8 +27,8 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
 from nemo_ext.quiet import quiet_libraries
+from nemo_ext.run.in_process import trainer_in_this_process
 from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
-from nemo_ext.trainer.in_process import trainer_in_this_process
 from nemo_ext.trainer.micro_batch import Distribution
 from nemo_ext.trajectory import Trajectory
 

@@ -12,7 +12,8 @@ from packaging.version import Version
 from nemo_ext.errors import UserError
 
 if TYPE_CHECKING:
-    from nemo_ext.config.schema import Recipe
+    from nemo_ext.config.model import Model
+    from nemo_ext.config.schema import Cluster, Recipe
 
 
 class Need(NamedTuple):
@@ -44,17 +45,17 @@ def packages_for(recipe: "Recipe") -> list[str]:
     wanted = {
         "vllm": recipe.engine == "vllm",
         "megatron-bridge": recipe.model.provider == "bridge",
-        "transformer-engine": uses_transformer_engine(recipe),
+        "transformer-engine": uses_transformer_engine(recipe.model, recipe.cluster),
         "wandb": recipe.monitor.wandb_project,
     }
     return [*ALWAYS, *(package for package, is_wanted in wanted.items() if is_wanted)]
 
 
-def uses_transformer_engine(recipe: "Recipe") -> bool:
+def uses_transformer_engine(model: "Model", cluster: "Cluster") -> bool:
     """Whether the trainer's layers are its, on this machine."""
-    if recipe.model.layers == "auto":
-        return recipe.cluster.has_gpus and installed_version("transformer-engine") is not None
-    return recipe.model.layers == "transformer_engine"
+    if model.layers == "auto":
+        return cluster.has_gpus and installed_version("transformer-engine") is not None
+    return model.layers == "transformer_engine"
 
 
 def installed_version(package: str) -> str | None:

@@ -19,7 +19,7 @@ def as_a_bridge_user(trainer, worker):
 
     adapt_megatron()
     bridge.register()
-    auto = AutoBridge.from_hf_pretrained(worker.recipe.model.path)
+    auto = AutoBridge.from_hf_pretrained(worker.settings.model.path)
     provider = auto.to_megatron_provider()
     provider.tensor_model_parallel_size = provider.pipeline_model_parallel_size = 2
     provider.expert_model_parallel_size = 2
@@ -51,10 +51,12 @@ def beside_bridges_own(trainer, worker):
     from nemo_ext import bridge
 
     def chosen():
-        return AutoBridge.from_hf_pretrained(worker.recipe.model.path)._model_bridge
+        return AutoBridge.from_hf_pretrained(worker.settings.model.path)._model_bridge
 
     before = chosen()
-    before.hf_pretrained = AutoBridge.from_hf_pretrained(worker.recipe.model.path).hf_pretrained  # shows fused experts
+    before.hf_pretrained = AutoBridge.from_hf_pretrained(
+        worker.settings.model.path
+    ).hf_pretrained  # shows fused experts
     bridge.register()
     pairs = {}
     for row in worker.pretrained.table:

@@ -10,7 +10,7 @@ import pytest
 from nemo_ext.errors import RunError
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import Sampled, mixed_prompts, requests_for
-from tests.support.models import recipe_for, refit, roughen, weights_in
+from tests.support.models import engine_settings, recipe_for, refit, roughen, weights_in
 from tests.support.reference import Reference
 from tests.support.vllm_process import VllmProcess
 
@@ -34,7 +34,7 @@ def test_every_span_agrees_with_transformers_for_its_own_version(name, routes, m
 
     recipe = recipe_for(model.folder, *SETTINGS.split(), f"rollout.engine={name}", f"rollout.replay_routes={routes}")
     sampled, sent_routes = Sampled(requests), 0
-    with VllmProcess(recipe) if name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
+    with VllmProcess(recipe) if name == "vllm" else nullcontext(TransformersEngine(engine_settings(recipe))) as engine:
         for version, folder in enumerate(folders):
             refit(engine, recipe, weights_in(folder), version)
             for new in ([early, [], late][version], [], []):

@@ -19,7 +19,7 @@ from nemo_ext.rollout.describing import tool_metrics
 from nemo_ext.trainer.micro_batch import Distribution
 from tests.support.batches import noise
 from tests.support.episodes import play
-from tests.support.models import recipe_for, refit, weights_in
+from tests.support.models import engine_settings, recipe_for, refit, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, worst_gap
 from tests.support.vllm_process import VllmProcess
@@ -209,7 +209,11 @@ def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_
     banned = tuple(set(range(model.shape.vocab)) - {model.chat.end_of_turn_id, 50, 51, 52})
     pictures = [noise(192, 128), noise(96, 160)][: 2 if prompt_tokens < 1000 else 1]
     text = "".join(np.random.default_rng(0).choice(list("0123456789"), prompt_tokens))
-    with VllmProcess(recipe) if engine_name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
+    with (
+        VllmProcess(recipe)
+        if engine_name == "vllm"
+        else nullcontext(TransformersEngine(engine_settings(recipe))) as engine
+    ):
         refit(engine, recipe, weights_in(model.folder))
         groups = play(recipe, model, engine, pictures, tmp_path, answers=8, banned=banned, text=text)
     trajectories = [episode.trajectory() for group in groups for episode in group]
@@ -253,7 +257,7 @@ def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path
     monkeypatch.setattr("tests.support.without_ray.InMemory", Shelved)
     settings = "tools.environment=tests.support.episodes:AlwaysLooking tools.max_turns=3 rollout.max_new_tokens=600"
     recipe = recipe_for(model.folder, *settings.split(), "rollout.replay_routes=true")
-    refit(engine := Watched(recipe), recipe, weights_in(model.folder))
+    refit(engine := Watched(engine_settings(recipe)), recipe, weights_in(model.folder))
     banned = tuple(set(range(model.shape.vocab)) - {model.chat.end_of_turn_id, 50})
     (episodes,) = play(recipe, model, engine, [noise(192, 128)], tmp_path, answers=4, banned=banned)
     trajectories, reference = [episode.trajectory() for episode in episodes], Reference(model.folder)

@@ -25,7 +25,7 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, noise, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say
-from tests.support.models import assert_same_weights, recipe_for, refit, roughen, weights_in
+from tests.support.models import assert_same_weights, engine_settings, recipe_for, refit, roughen, weights_in
 from tests.support.parity import measure
 from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.reference import Reference, worst_gap
@@ -76,7 +76,11 @@ def test_an_engine_agrees_with_transformers_before_and_after_a_refit(engine_name
     recipe, changed = recipe_for(other.folder, *settings.split()), shutil.copytree(other.folder, tmp_path / "changed")
     roughen(changed, seed=2)
     requests = requests_for(other, mixed_prompts(other), answers=2, max_new_tokens=10)
-    with VllmProcess(recipe) if engine_name == "vllm" else nullcontext(TransformersEngine(recipe)) as engine:
+    with (
+        VllmProcess(recipe)
+        if engine_name == "vllm"
+        else nullcontext(TransformersEngine(engine_settings(recipe))) as engine
+    ):
         for folder in (other.folder, changed):
             refit(engine, recipe, weights_in(folder))
             assert worst_gap(Reference(folder), answers_to(engine, requests), other.banned_ids) < 1e-4

@@ -58,7 +58,8 @@ def test_gpu_arguments_and_sleep_calls_fit_vllms_signatures(vllm_process, model_
 
 def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
     shutil.copy(real_files / "qwen3_vl" / "other_configs" / "235B-A22B-Instruct.config.json", tmp_path / "config.json")
-    buckets = Pretrained(tmp_path).buckets(load_recipe("qwen3-vl-235b-a22b-grpo-geo3k"))
+    recipe = load_recipe("qwen3-vl-235b-a22b-grpo-geo3k")
+    buckets = Pretrained(tmp_path).buckets(recipe.model.dtype, recipe.train.bucket_bytes)
     assert max(bucket.size for bucket in buckets) <= 2**30
     assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
 

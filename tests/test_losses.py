@@ -1,5 +1,7 @@
 """Each algorithm's loss and gradient on real ranks, against its formula written out in float64 on transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -90,8 +92,8 @@ def batch(model):
 def every_case(trainer, worker, groups, olds):
     outcomes = {}
     for name, (settings, _, _) in CASES.items():
-        worker.recipe = worker.recipe.model_copy(update={"algorithm": AlgorithmSettings(**settings)})
-        trainer = Trainer(trainer.ranks, worker.recipe, worker.layout, worker.pretrained)
+        worker.settings = replace(worker.settings, algorithm=AlgorithmSettings(**settings))
+        trainer = Trainer(trainer.ranks, worker.settings, worker.layout, worker.pretrained)
         worker.algorithm = trainer.algorithm
         (items,) = worker.algorithm.annotate(groups)
         for item, old in zip(items, olds, strict=True):

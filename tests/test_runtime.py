@@ -23,7 +23,7 @@ from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.sender import WeightSender
 from tests.support.batches import mixed_groups
 from tests.support.command import REPOSITORY, nemo_ext
-from tests.support.models import recipe_for
+from tests.support.models import engine_settings, recipe_for
 from tests.support.ranks import on_ranks
 
 IMAGE = dict(line.split("==") for line in (REPOSITORY / "containers" / "requirements.txt").read_text().split())
@@ -109,7 +109,7 @@ def allocator_settings():
     torch._C._accelerator_setAllocatorSettings(before)
 
 
-def test_expandable_segments_are_off_for_cuda_ipc_alone(allocator_settings, monkeypatch):
+def test_expandable_segments_are_off_for_cuda_ipc_alone(allocator_settings, monkeypatch, model_dir):
     seen, sender = [], WeightSender(Connection("host", [], 1, ""), 0, [], None)
     sender._transfer = lambda: seen.append(allocator_settings())
     for transport in ("ipc", "nccl"):
@@ -117,7 +117,7 @@ def test_expandable_segments_are_off_for_cuda_ipc_alone(allocator_settings, monk
         sender.send()
     assert seen == [f"max_split_size_mb:512,expandable_segments:{value}" for value in (False, True)]
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", seen[1])
-    assert vllm_environment(load_recipe("tiny-grpo"), "")["PYTORCH_CUDA_ALLOC_CONF"] == seen[0]
+    assert vllm_environment(engine_settings(recipe_for(model_dir)), "")["PYTORCH_CUDA_ALLOC_CONF"] == seen[0]
 
 
 def test_exact_pinning_keeps_the_users_allocator_settings(allocator_settings):
@@ -129,8 +129,8 @@ def test_exact_pinning_keeps_the_users_allocator_settings(allocator_settings):
 
 def test_vllms_route_store_holds_four_times_what_its_cache_can(qwen_dir):
     def store(*overrides):
-        recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k", ["rollout.tensor=2", *overrides])
-        return vllm_arguments(recipe, Pretrained(qwen_dir), Nodes())["aux_output_config"]["max_bytes"]
+        recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k", [f"model.path={qwen_dir}", "rollout.tensor=2", *overrides])
+        return vllm_arguments(engine_settings(recipe), Pretrained(qwen_dir), Nodes())["aux_output_config"]["max_bytes"]
 
     tokens = 0.7 * 80e9 / (48 * 2 * 2 * 128 * 2)  # layers, keys and values, a rank's heads, their size, bf16
     assert store() == pytest.approx(4 * tokens * 48 * 8)

@@ -10,14 +10,14 @@ from nemo_ext.inference.interface import Sampling
 from nemo_ext.inference.sampling import sample
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import answers_to, mixed_prompts, requests_for
-from tests.support.models import recipe_for, refit, weights_in
+from tests.support.models import engine_settings, recipe_for, refit, weights_in
 from tests.support.reference import Reference
 
 
 @pytest.fixture(scope="module")
 def engine(model):
     recipe = recipe_for(model.folder, "train.bucket_mb=0.05", "rollout.replay_routes=true")
-    engine = TransformersEngine(recipe)
+    engine = TransformersEngine(engine_settings(recipe))
     refit(engine, recipe, weights_in(model.folder), version=3)
     return engine
 

@@ -1,6 +1,7 @@
 """Work that must be done once, evenly or ahead of time, and its count."""
 
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ from nemo_ext.errors import UserError
 from nemo_ext.models.flops import Flops
 from nemo_ext.packing.context import context_shard, keys_seen, row_multiple
 from nemo_ext.packing.planner import Planner
+from nemo_ext.trainer.trainer import Trainer
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, noise, plain, prompt, write_rows
 from tests.support.models import recipe_for
@@ -40,10 +42,9 @@ def test_context_shards_cover_the_tree_and_are_balanced(ranks, answers, model):
 
 def train_and_count_images(trainer, worker, groups, remembers):
     family = type(worker.pretrained.family)
-    with (
-        mock.patch.object(family, "vision_inputs", autospec=True, side_effect=family.vision_inputs) as spy,
-        mock.patch.object(type(worker.recipe), "remembers_images", remembers),
-    ):
+    settings = worker.settings if remembers else replace(worker.settings, remembers_images=False)
+    trainer = Trainer(trainer.ranks, settings, worker.layout, worker.pretrained)
+    with mock.patch.object(family, "vision_inputs", autospec=True, side_effect=family.vision_inputs) as spy:
         trainer.train(worker.algorithm.annotate(groups), lr=1e-3)
     encoded = [None] * dist.get_world_size()
     dist.all_gather_object(encoded, [image.key for call in spy.call_args_list for image in call.args[2]])
@@ -92,5 +93,5 @@ def test_counted_operations_equal_torchs_count_for_transformers(model):
     # transformers also runs the head on the prompt, and the masked half of attention. Pixels need no gradient.
     wasted = 6 * (tokens - 100) * shape.vocab * shape.hidden + 6 * shape.layers * shape.hidden * tokens**2
     pixels = 2 * 48 * 4 * reference.model.model.visual.patch_embed.proj.weight.numel()
-    counted = Flops(model, recipe_for(model.folder)).update(pack)
+    counted = Flops(model, frozen=(), remembers_images=False).update(pack)
     assert counted == pytest.approx(counter.get_total_flops() - wasted + pixels, rel=0.01)

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.vllm_options import Nodes, vllm_environment
@@ -18,8 +18,10 @@ _VLLM_FOLLOWER = "nemo_ext.inference.vllm_engine:VllmFollower"
 class RayReplica:
     """`Replica` documents its methods."""
 
-    def __init__(self, name: str, recipe: Recipe, slots: list[Slot], threads: int, supervision: Supervision) -> None:
-        self.name, self._recipe, self._threads, self._supervision = name, recipe, threads, supervision
+    def __init__(
+        self, name: str, settings: EngineSettings, slots: list[Slot], threads: int, supervision: Supervision
+    ) -> None:
+        self.name, self._settings, self._threads, self._supervision = name, settings, threads, supervision
         self._slots_by_node = [list(own) for _, own in itertools.groupby(slots, lambda slot: slot.node)]
         self._actors: list[Actor[Any]] = []
 
@@ -34,16 +36,16 @@ class RayReplica:
             name = f"{self.name} node {rank}" if rank else self.name
             self._actors.append(own[0].actor(name, self._supervision))
         first = self._slots_by_node[0][0]
-        if self._recipe.engine == "transformers":
-            return [self.engine.create(_TRANSFORMERS, first.environment(self._threads), self._recipe, first.device)]
+        if self._settings.engine == "transformers":
+            return [self.engine.create(_TRANSFORMERS, first.environment(self._threads), self._settings, first.device)]
 
         port = self.engine.free_port(first.host) if len(self._actors) > 1 else 0
         starting = []
         for rank, (actor, own) in enumerate(zip(self._actors, self._slots_by_node, strict=True)):
-            environment = own[0].environment(self._threads) | vllm_environment(self._recipe, own[0].host)
+            environment = own[0].environment(self._threads) | vllm_environment(self._settings, own[0].host)
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus[slot.index] for slot in own if slot.gpus)
             nodes = Nodes(len(self._actors), rank, first.host, port)
-            starting.append(actor.create(_VLLM_FOLLOWER if rank else _VLLM, environment, self._recipe, nodes))
+            starting.append(actor.create(_VLLM_FOLLOWER if rank else _VLLM, environment, self._settings, nodes))
         return starting
 
     def is_alive(self) -> bool:

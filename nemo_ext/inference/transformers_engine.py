@@ -9,13 +9,14 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.group_cache import group_attention
 from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
 from nemo_ext.inference.receipt import Receipt
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.vision import TowerMemory
 from nemo_ext.trajectory import Completion
 
 _ATTENTION = "nemo_ext_group"
@@ -24,10 +25,11 @@ _ATTENTION = "nemo_ext_group"
 class TransformersEngine(Engine):
     """A batch runs to its end before the next begins, so slots that fall empty stay so."""
 
-    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+    def __init__(self, settings: EngineSettings, device: str = "cpu") -> None:
         super().__init__()
-        self._pretrained, self._device = Pretrained(recipe.model.path), torch.device(device)
-        self._buckets, self._slots = self._pretrained.buckets(recipe), recipe.rollout.max_sequences
+        self._pretrained, self._device = Pretrained(settings.model.path), torch.device(device)
+        self._buckets = self._pretrained.buckets(settings.model.dtype, settings.bucket_bytes)
+        self._slots = settings.rollout.max_sequences
         self._waiting: list[list[Request]] = []  # siblings
         self._batch: LockstepBatch | None = None
         configure_cudnn()
@@ -35,14 +37,13 @@ class TransformersEngine(Engine):
         with no_init_weights():
             model = transformers.AutoModelForImageTextToText.from_config(
                 self._pretrained.family.config,
-                dtype=getattr(torch, recipe.model.dtype),
+                dtype=getattr(torch, settings.model.dtype),
                 attn_implementation={"text_config": _ATTENTION, "vision_config": "sdpa"},
             )
         model.tie_weights()
         self._model = model.to(self._device).eval().requires_grad_(False)
-        self._passes = ForwardPasses(
-            self._model, self._pretrained, {} if recipe.model.keep_tower_output else None, recipe.rollout.replay_routes
-        )
+        tower_memory: TowerMemory | None = {} if settings.model.keep_tower_output else None
+        self._passes = ForwardPasses(self._model, self._pretrained, tower_memory, settings.rollout.replay_routes)
 
     def start_weight_update(self) -> None:
         self._receipt = Receipt(self._buckets)

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from nemo_ext.compat import vllm_patches
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import RunError
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
@@ -21,9 +21,9 @@ from nemo_ext.trajectory import Completion, Trajectory
 class VllmEngine(Engine):
     """vLLM's in-process engine. A second thread fetches and prepares images while this one decodes."""
 
-    def __init__(self, recipe: Recipe, nodes: Nodes | None = None) -> None:
+    def __init__(self, settings: EngineSettings, nodes: Nodes | None = None) -> None:
         super().__init__()
-        if recipe.rollout.replay_routes and not recipe.cluster.has_gpus:
+        if settings.rollout.replay_routes and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
         import vllm
         from vllm.v1.worker.gpu_worker import Worker
@@ -31,15 +31,16 @@ class VllmEngine(Engine):
         from nemo_ext.inference.vllm_receiver import WorkerExtension
 
         self._worker, self._extension = Worker, WorkerExtension
-        self._model = Pretrained(recipe.model.path)
-        self._llm = vllm.LLM(**vllm_arguments(recipe, self._model, nodes or Nodes()))
-        self._on_workers(self._extension.expect_buckets, self._model.buckets(recipe), self._model.expert_tensors)
+        self._model = Pretrained(settings.model.path)
+        self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
+        buckets = self._model.buckets(settings.model.dtype, settings.bucket_bytes)
+        self._on_workers(self._extension.expect_buckets, buckets, self._model.expert_tensors)
         self._preparer = ThreadPoolExecutor(1)  # vLLM's processor is not safe for more
         self._preparing: deque[tuple[list[Request], Future[Any]]] = deque()
         self._decoding: dict[str, Request] = {}
         # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
-        self._starts_together = not recipe.rollout.max_staleness
-        if recipe.takes_turns:
+        self._starts_together = not settings.rollout.max_staleness
+        if settings.takes_turns:
             self.sleep()
 
     def sleep(self) -> None:
@@ -149,11 +150,11 @@ class VllmEngine(Engine):
 class VllmFollower:
     """A replica's workers on its second and later nodes. They take their orders from the first."""
 
-    def __init__(self, recipe: Recipe, nodes: Nodes) -> None:
+    def __init__(self, settings: EngineSettings, nodes: Nodes) -> None:
         from vllm import EngineArgs
         from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-        arguments = EngineArgs(**vllm_arguments(recipe, Pretrained(recipe.model.path), nodes))
+        arguments = EngineArgs(**vllm_arguments(settings, Pretrained(settings.model.path), nodes))
         self._executor = MultiprocExecutor(arguments.create_engine_config(headless=True), monitor_workers=False)
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_ext.allocator import variables_without_expandable_segments
-from nemo_ext.config.layout import plan_layout
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 
@@ -31,48 +30,48 @@ class Nodes:
     port: int = 0
 
 
-def vllm_environment(recipe: Recipe, host: str) -> dict[str, str]:
+def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
     """The variables to set before vLLM is imported."""
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": host,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is the engine's own process
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_LOGGING_LEVEL": "WARNING" if recipe.cluster.has_gpus else "ERROR",
+        "VLLM_LOGGING_LEVEL": "WARNING" if settings.cluster.has_gpus else "ERROR",
     }
-    if recipe.rollout.replay_routes:
+    if settings.rollout.replay_routes:
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this one records routes
-        if not recipe.cluster.has_gpus:
+        if not settings.cluster.has_gpus:
             variables["TRITON_INTERPRET"] = "1"  # it is written in Triton, which a CPU can only interpret, slowly
-    if not recipe.cluster.has_gpus:
+    if not settings.cluster.has_gpus:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
     return variables | variables_without_expandable_segments()
 
 
-def route_store_bytes(recipe: Recipe, model: Pretrained) -> int:
+def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     """Host memory for one replica's routes: those of several times the tokens that its cache could hold.
 
     vLLM evicts routes apart from its prefix cache, and raises on a cache hit whose routes are gone. By default the two
     hold equally many tokens, so any difference in their order of eviction is enough.
     """
-    if recipe.engine != "vllm" or not recipe.rollout.replay_routes:
+    if settings.engine != "vllm" or not settings.rollout.replay_routes:
         return 0
-    shape, cluster = model.shape, recipe.cluster
-    cache = recipe.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
-    cache = recipe.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
-    kv_heads = math.ceil(shape.kv_heads / plan_layout(recipe, shape).replica_ranks)
-    tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * recipe.model.dtype_bytes)
+    shape, cluster = model.shape, settings.cluster
+    cache = settings.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
+    cache = settings.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
+    kv_heads = math.ceil(shape.kv_heads / settings.replica_ranks)
+    tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * settings.model.dtype_bytes)
     expert_id_bytes = 1 if shape.experts <= 256 else 2
     return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
 
 
-def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
+def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
     """Raises UserError if `rollout.vllm_options` sets one that the recipe's other keys decide."""
-    rollout, longest = recipe.rollout, recipe.longest_sequence
-    ranks = plan_layout(recipe, model.shape).replica_ranks
+    rollout, longest = settings.rollout, settings.longest_sequence
+    ranks = settings.replica_ranks
     arguments = {
         "model": str(model.config_folder),
-        "dtype": recipe.model.dtype,
+        "dtype": settings.model.dtype,
         "load_format": "dummy",  # the first refit brings the weights
         "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
         "generation_config": "vllm",  # not the checkpoint's top-p and top-k
@@ -81,22 +80,22 @@ def vllm_arguments(recipe: Recipe, model: Pretrained, nodes: Nodes) -> dict[str,
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(longest, 8192),
         "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
-        "mm_processor_kwargs": model.chat.require_resizer(recipe.data).vllm_options(),
+        "mm_processor_kwargs": model.chat.require_resizer(settings.data).vllm_options(),
         "enable_prefix_caching": True,
         "enable_return_routed_experts": rollout.replay_routes,
         "tensor_parallel_size": ranks,
         "enable_expert_parallel": rollout.expert_parallel,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "worker_extension_cls": "nemo_ext.inference.vllm_receiver.WorkerExtension",
-        "weight_transfer_config": {"backend": f"nemo_ext_{recipe.weight_transport}"},
+        "weight_transfer_config": {"backend": f"nemo_ext_{settings.weight_transport}"},
     }
     if rollout.replay_routes:
-        arguments["aux_output_config"] = {"max_bytes": route_store_bytes(recipe, model)}
+        arguments["aux_output_config"] = {"max_bytes": route_store_bytes(settings, model)}
     if nodes.count > 1:
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
-    if recipe.cluster.has_gpus:
-        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": recipe.takes_turns}
+    if settings.cluster.has_gpus:
+        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": settings.takes_turns}
         arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
     else:
         # A seeded request in a chunked prefill crashes the CPU runner.

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
-from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split
 from nemo_ext.packing.context import keys_seen
@@ -13,9 +13,9 @@ from nemo_ext.packing.tree import Pack
 class Flops:
     """Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation."""
 
-    def __init__(self, model: Pretrained, recipe: Recipe) -> None:
-        self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, recipe.model.frozen
-        self._is_remembered = recipe.remembers_images
+    def __init__(self, model: Pretrained, frozen: Collection[str], remembers_images: bool) -> None:
+        self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, frozen
+        self._is_remembered = remembers_images
         self._weights: Counter[str] = Counter()  # that one token, or in the tower one patch, is multiplied with
         for row in model.table:
             name = row.megatron[0]

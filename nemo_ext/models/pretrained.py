@@ -8,7 +8,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from nemo_ext.config.schema import Recipe
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
 from nemo_ext.errors import UserError
@@ -67,9 +66,9 @@ class Pretrained:
         """The names of the tensors that stack a layer's experts."""
         return expert_tensors(self.table, self.shape.layers)
 
-    def buckets(self, recipe: Recipe) -> list[Bucket]:
+    def buckets(self, dtype: str, bucket_bytes: int) -> list[Bucket]:
         """Trainer and engines each work out the same plan, so only bytes need to travel."""
-        return plan_buckets(self.tensor_shapes, getattr(torch, recipe.model.dtype), recipe.train.bucket_bytes)
+        return plan_buckets(self.tensor_shapes, getattr(torch, dtype), bucket_bytes)
 
     def as_released(self, name: str, tensor: Tensor) -> Tensor:
         """A view of a transformers parameter in the released layout."""

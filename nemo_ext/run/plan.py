@@ -68,7 +68,8 @@ def make_plan(recipe: Recipe) -> Plan:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
-        return Plan(estimate, [] if estimate.fits else propose(recipe, model), notes, storage_seconds(recipe, model))
+        proposals = [] if estimate.fits else propose(recipe, model)
+        return Plan(estimate, proposals, notes, storage_seconds(recipe.model, recipe.cluster, model))
 
 
 def folder_with_config(path: str, scratch: Path) -> Path:

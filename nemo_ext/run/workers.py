@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nemo_ext.config.layout import Layout
+from nemo_ext.config.parts import EngineSettings, TrainerSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.envs.tools.pool import ToolPool, needs_workers
 from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
@@ -39,7 +40,7 @@ class Workers:
     def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
         """`host` is that of rank 0."""
         self.layout, self.model = layout, model
-        self.trainer = Trainer(ranks, recipe, layout, model)
+        self.trainer = Trainer(ranks, TrainerSettings.of(recipe), layout, model)
         self.replicas: list[Replica] = []
         self.tool_pool: ToolPool | None = None
         self.bandwidth = 0.0  # between the ranks, in GB/s
@@ -63,7 +64,7 @@ def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -
 def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> Workers:
     """All start at once."""
     cluster, model = recipe.cluster, Pretrained(recipe.model.path)
-    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe, model))
+    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe.model, cluster, model))
     nodes = checked_nodes(cluster, packages_for(recipe), supervision)
     slots = gpu_slots(cluster, nodes) if cluster.has_gpus else cpu_slots(layout.ranks, nodes[: cluster.nodes])
     is_separate, host = recipe.rollout.placement == "separate", slots[0].host
@@ -78,12 +79,12 @@ def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> 
         environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
         if recipe.kernels == "triton" and not cluster.has_gpus:
             environment["TRITON_INTERPRET"] = "1"
-        starting.append(ranks[-1].create(_RANK, environment, recipe, layout, rank, slot.device))
+        starting.append(ranks[-1].create(_RANK, environment, TrainerSettings.of(recipe), layout, rank, slot.device))
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
 
     threads = cores // max(layout.replicas * layout.replica_ranks, 1)
     for index, own in enumerate(replica_slots(layout, slots, is_separate)):
-        replica = RayReplica(f"engine {index}", recipe, own, threads, supervision)
+        replica = RayReplica(f"engine {index}", EngineSettings.of(recipe, layout), own, threads, supervision)
         workers.replicas.append(replica)
         starting += replica.start()
     if layout.replicas and recipe.tools.is_on:

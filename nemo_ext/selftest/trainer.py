@@ -14,9 +14,9 @@ import transformers
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.run.in_process import trainer_in_this_process
 from nemo_ext.selftest.check import Check, within
 from nemo_ext.trainer.collectives import check_collectives
-from nemo_ext.trainer.in_process import trainer_in_this_process
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 

@@ -9,7 +9,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.model import Model
+from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.config.schema import Train
 from nemo_ext.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.folders import with_bases
@@ -19,31 +21,35 @@ from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import uses_transformer_engine
 
 
-def build_model(recipe: Recipe, layout: Layout, pretrained: Pretrained, device: torch.device) -> VisionLanguageModel:
+def build_model(
+    settings: TrainerSettings, layout: Layout, pretrained: Pretrained, device: torch.device
+) -> VisionLanguageModel:
     """The process groups must already exist."""
-    settings = architecture_settings(pretrained.shape, getattr(torch, recipe.model.dtype))
-    settings |= layer_settings(uses_transformer_engine(recipe)) | _training_settings(recipe, layout)
-    if recipe.model.provider == "bridge":
-        return _through_bridge(recipe, settings)
+    config = architecture_settings(pretrained.shape, getattr(torch, settings.model.dtype))
+    config |= layer_settings(uses_transformer_engine(settings.model, settings.cluster))
+    config |= _training_settings(settings.train, layout)
+    if settings.model.provider == "bridge":
+        return _through_bridge(settings.model, config)
     groups = ProcessGroupCollection.use_mpu_process_groups()
     with cuda_tensor_methods():
-        model = VisionLanguageModel(TransformerConfig(**settings), pretrained.family, groups).to(device)
-    WeightFiles(pretrained, recipe.model.expert_layout).load(model.pieces(pretrained.table), recipe.train.bucket_bytes)
+        model = VisionLanguageModel(TransformerConfig(**config), pretrained.family, groups).to(device)
+    files = WeightFiles(pretrained, settings.model.expert_layout)
+    files.load(model.pieces(pretrained.table), settings.train.bucket_bytes)
     return model
 
 
-def describe_backends(recipe: Recipe, model: VisionLanguageModel) -> str:
+def describe_backends(settings: TrainerSettings, model: VisionLanguageModel) -> str:
     """One line for the log, naming the implementations that the model was built with."""
     layer = model.decoder.layers[0]
     attention = layer.self_attention.core_attention.backend
     mlp, kernel = getattr(layer.mlp, "experts", layer.mlp), getattr(attention, "__name__", type(attention).__name__)
     return (
-        f"{recipe.model.provider} provider, {model.config.transformer_impl} layers, "
-        f"{type(mlp).__name__}, {kernel} attention, {recipe.kernels} loss"
+        f"{settings.model.provider} provider, {model.config.transformer_impl} layers, "
+        f"{type(mlp).__name__}, {kernel} attention, {settings.kernels} loss"
     )
 
 
-def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageModel:
+def _through_bridge(settings: Model, config: dict[str, Any]) -> VisionLanguageModel:
     try:
         from megatron.bridge import AutoBridge
 
@@ -54,10 +60,10 @@ def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageM
             "needs; model.provider=direct builds the same model without it"
         ) from None
     adapt_megatron()
-    *adapters, base = map(str, with_bases(Path(recipe.model.path), weights=True))
-    bridge.register(recipe.model.expert_layout, adapter=adapters[0] if adapters else None)
+    *adapters, base = map(str, with_bases(Path(settings.path), weights=True))
+    bridge.register(settings.expert_layout, adapter=adapters[0] if adapters else None)
     provider = AutoBridge.from_hf_pretrained(base).to_megatron_provider()
-    for name, value in settings.items():
+    for name, value in config.items():
         setattr(provider, name, value)
     provider.finalize()
     with cuda_tensor_methods():
@@ -65,8 +71,8 @@ def _through_bridge(recipe: Recipe, settings: dict[str, Any]) -> VisionLanguageM
     return model
 
 
-def _training_settings(recipe: Recipe, layout: Layout) -> dict[str, Any]:
-    settings: dict[str, Any] = {
+def _training_settings(train: Train, layout: Layout) -> dict[str, Any]:
+    config: dict[str, Any] = {
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.tensor > 1,
         "context_parallel_size": layout.context,
@@ -80,7 +86,7 @@ def _training_settings(recipe: Recipe, layout: Layout) -> dict[str, Any]:
         stages = [["decoder"] * layers for layers in layout.stage_layers]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
-        settings["pipeline_model_parallel_layout"] = stages
-    if recipe.train.recompute:
-        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return settings
+        config["pipeline_model_parallel_layout"] = stages
+    if train.recompute:
+        config |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return config

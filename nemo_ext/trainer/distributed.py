@@ -1,6 +1,5 @@
 """Joins the trainer's ranks into Megatron's process groups."""
 
-import math
 import socket
 from datetime import timedelta
 
@@ -10,7 +9,6 @@ from megatron.core import parallel_state, tensor_parallel
 
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.schema import Recipe
 
 
 def open_store(host: str) -> dist.TCPStore:
@@ -20,12 +18,8 @@ def open_store(host: str) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def join(
-    store: dist.Store, rank: int, layout: Layout, device: torch.device, recipe: Recipe, storage_seconds: float
-) -> None:
-    """Makes this process one of the trainer's ranks."""
-    # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
-    minutes, seed = math.ceil(recipe.faults.timeout_minutes + storage_seconds / 60) + 10, recipe.run.seed
+def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, minutes: int, seed: int) -> None:
+    """Makes this process one of the trainer's ranks. A collective fails after so many minutes."""
     adapt_megatron()
     on_gpu = device.type == "cuda"
     if on_gpu:

@@ -1,5 +1,6 @@
 """One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.hashing import hash_files
 from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.inputs import ModelInputs
@@ -47,15 +48,15 @@ from nemo_ext.trainer.tensor_store import load_tensors, save_tensors
 class MegatronRank(Rank):
     """Its share of the model and of the optimizer. `Rank` documents the calls."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, rank: int, device: str = "cpu") -> None:
-        self.recipe, self.layout, self.rank = recipe, layout, rank
+    def __init__(self, settings: TrainerSettings, layout: Layout, rank: int, device: str = "cpu") -> None:
+        self.settings, self.layout, self.rank = settings, layout, rank
         self.device = torch.device(device)
-        self.dtype: torch.dtype = getattr(torch, recipe.model.dtype)
-        self.pretrained = Pretrained(recipe.model.path)
-        self.algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens)
+        self.dtype: torch.dtype = getattr(torch, settings.model.dtype)
+        self.pretrained = Pretrained(settings.model.path)
+        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens)
         self._parking = Parking(self.device)
         self._peaks = MemoryPeaks(self.device)
-        self._kernels = loss_kernels(recipe.kernels)
+        self._kernels = loss_kernels(settings.kernels)
         self._tower_memory: TowerMemory | None = None
         configure_cudnn()
 
@@ -68,28 +69,32 @@ class MegatronRank(Rank):
 
     def join(self, store: dist.Store) -> None:
         """Forms the process groups through a store that is already open."""
-        seconds = storage_seconds(self.recipe, self.pretrained)
-        distributed.join(store, self.rank, self.layout, self.device, self.recipe, seconds)
+        settings = self.settings
+        storage_minutes = storage_seconds(settings.model, settings.cluster, self.pretrained) / 60
+        # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
+        minutes = math.ceil(settings.faults.timeout_minutes + storage_minutes) + 10
+        distributed.join(store, self.rank, self.layout, self.device, minutes, settings.run.seed)
 
     def check_collectives(self) -> float:
         return check_collectives(self.device)
 
     def build(self, trainable: bool = True) -> str:
-        recipe, build = self.recipe, partial(build_model, self.recipe, self.layout, self.pretrained, self.device)
-        if trainable and recipe.algorithm.kl_coef and not recipe.model.lora.rank:
+        settings = self.settings
+        build = partial(build_model, settings, self.layout, self.pretrained, self.device)
+        if trainable and settings.algorithm.kl_coef and not settings.model.lora.rank:
             self._reference = build().requires_grad_(False).cpu()
         self.model = build()
-        self.model.freeze(recipe.model.frozen)
+        self.model.freeze(settings.model.frozen)
         self.adapters: Adapters | None = None
-        if recipe.model.lora.rank:
-            table = AdapterTable(self.pretrained, recipe.model.lora)
-            self.adapters = Adapters(self.model, self.pretrained.table, table, recipe.run.seed)
+        if settings.model.lora.rank:
+            table = AdapterTable(self.pretrained, settings.model.lora)
+            self.adapters = Adapters(self.model, self.pretrained.table, table, settings.run.seed)
         self._stored = self.adapters.table.rows if self.adapters else self.pretrained.table  # in a checkpoint
         self._trains = trainable
         if trainable:
-            self.optimizer = Optimizer(self.model, self.recipe.train)
+            self.optimizer = Optimizer(self.model, self.settings.train)
         self._reports = self.model.post_process and self.model.cut.tensor_rank == self.model.cut.context_rank == 0
-        return describe_backends(self.recipe, self.model)
+        return describe_backends(self.settings, self.model)
 
     @torch.no_grad()
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
@@ -173,16 +178,16 @@ class MegatronRank(Rank):
         assert self.adapters
         self._finish_gathering()
         table = self.adapters.table
-        buckets = plan_buckets(table.tensor_shapes, self.dtype, self.recipe.train.bucket_bytes)
+        buckets = plan_buckets(table.tensor_shapes, self.dtype, self.settings.train.bucket_bytes)
         parts = defaultdict(list)
         for bucket, data in gather_buckets(self.model.pieces(table.rows), buckets, self.device):
             for chunk, rows in bucket.views(data) if self.rank == 0 else ():
                 parts[chunk.name].append(rows.to("cpu", copy=True))
         if self.rank == 0:
-            table.write(folder, lambda name: torch.cat(parts.pop(name)), self.recipe.model.path)
+            table.write(folder, lambda name: torch.cat(parts.pop(name)), self.settings.model.path)
 
     def connect(self, connection: Connection) -> None:
-        self._sender = WeightSender(connection, self.rank, self.pretrained.buckets(self.recipe), self._weights)
+        self._sender = WeightSender(connection, self.rank, self._buckets(), self._weights)
 
     def refit(self) -> list[int]:
         with self._peaks.phase("refit"):
@@ -204,15 +209,18 @@ class MegatronRank(Rank):
         if self._trains:
             self.optimizer.finish_gathering()
 
+    def _buckets(self) -> list[Bucket]:
+        return self.pretrained.buckets(self.settings.model.dtype, self.settings.train.bucket_bytes)
+
     def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:
         self._finish_gathering()
-        pieces, buckets = self.model.pieces(self.pretrained.table), self.pretrained.buckets(self.recipe)
+        pieces, buckets = self.model.pieces(self.pretrained.table), self._buckets()
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
         return gather_buckets(pieces, buckets, self.device, everywhere=everywhere, value_of=value_of)
 
     def _exercising_the_tower(self, pack: Pack) -> Pack:
         """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
-        if pack.images or not self.recipe.train.overlap_grad_reduce:
+        if pack.images or not self.settings.train.overlap_grad_reduce:
             return pack
         return replace(pack, images=(self.pretrained.family.smallest_image(),))
 

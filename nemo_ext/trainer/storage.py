@@ -2,7 +2,8 @@
 
 import math
 
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.model import Model
+from nemo_ext.config.schema import Cluster
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Row
@@ -10,20 +11,20 @@ from nemo_ext.models.table import Row
 _OPTIMIZER_BYTES = 12  # a master weight and two moments
 
 
-def checkpoint_bytes(recipe: Recipe, model: Pretrained) -> int:
+def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
     """The weights, or with LoRA the adapters, and the optimizer's state."""
-    if recipe.model.lora.rank:
-        stored = trained = AdapterTable(model, recipe.model.lora).rows
+    if settings.lora.rank:
+        stored = trained = AdapterTable(model, settings.lora).rows
     else:
         stored = model.table
-        trained = [row for row in stored if model.family.part_of(row.megatron[0]) not in recipe.model.frozen]
-    return recipe.model.dtype_bytes * _elements(stored, model) + _OPTIMIZER_BYTES * _elements(trained, model)
+        trained = [row for row in stored if model.family.part_of(row.megatron[0]) not in settings.frozen]
+    return settings.dtype_bytes * _elements(stored, model) + _OPTIMIZER_BYTES * _elements(trained, model)
 
 
-def storage_seconds(recipe: Recipe, model: Pretrained) -> float:
+def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> float:
     """An estimate for the largest read or write of a run: a checkpoint, or the whole model."""
-    weights = recipe.model.dtype_bytes * _elements(model.table, model)
-    return max(checkpoint_bytes(recipe, model), weights) / (recipe.cluster.storage_gb_per_second * 1e9)
+    weights = settings.dtype_bytes * _elements(model.table, model)
+    return max(checkpoint_bytes(settings, model), weights) / (cluster.storage_gb_per_second * 1e9)
 
 
 def _elements(rows: list[Row], model: Pretrained) -> int:

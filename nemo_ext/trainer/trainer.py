@@ -13,7 +13,7 @@ from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.schema import Recipe
+from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
@@ -33,19 +33,19 @@ type Plan = list[list[Pack]]  # for each data-parallel rank
 class Trainer:
     """Its methods block until every rank has answered."""
 
-    def __init__(self, ranks: Team[Rank], recipe: Recipe, layout: Layout, pretrained: Pretrained) -> None:
-        self.ranks, self._recipe, self._pretrained = ranks, recipe, pretrained
-        self.algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens)
+    def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, pretrained: Pretrained) -> None:
+        self.ranks, self._settings, self._pretrained = ranks, settings, pretrained
+        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens)
         self.weight_version = 0  # the steps that the weights have been trained for
-        train, multiple = recipe.train, row_multiple(layout.tensor, layout.context)
+        train, multiple = settings.train, row_multiple(layout.tensor, layout.context)
         self.planner = Planner(
             pretrained.family.positions, train.micro_batch_tokens, train.share_prefix, layout.data, multiple
         )
-        self.flops = Flops(pretrained, recipe)
-        is_rl = recipe.algorithm.is_rl
-        self.distribution = Distribution(recipe.rollout.temperature, pretrained.banned_ids) if is_rl else Distribution()
+        self.flops = Flops(pretrained, settings.model.frozen, settings.remembers_images)
+        is_rl = settings.algorithm.is_rl
+        self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
-        self.divergence = Divergence(recipe.faults.nonfinite_updates)
+        self.divergence = Divergence(settings.faults.nonfinite_updates)
 
     def logprobs(
         self,
@@ -61,9 +61,9 @@ class Trainer:
 
     def step(self, step: int, mini_batches: Sequence[MiniBatch]) -> dict[str, float]:
         """Trains at this step's learning rate. Afterwards the weights' version is the step."""
-        run, settings = self._recipe.run, self._recipe.train
-        trace = Path(run.dir).expanduser().absolute() / "profiles" if step == settings.profile_step else None
-        metrics = self.train(mini_batches, learning_rate(step, run.steps, settings), trace, step)
+        run, train = self._settings.run, self._settings.train
+        trace = Path(run.dir).expanduser().absolute() / "profiles" if step == train.profile_step else None
+        metrics = self.train(mini_batches, learning_rate(step, run.steps, train), trace, step)
         self.weight_version = step
         return metrics
 
@@ -71,7 +71,7 @@ class Trainer:
         self, mini_batches: Sequence[MiniBatch], lr: float, trace: Path | None = None, step: int = 1
     ) -> dict[str, float]:
         """One optimizer update on each mini-batch."""
-        remembers = self._recipe.remembers_images
+        remembers = self._settings.remembers_images
         # Every pass runs the same packs, so an image comes back to the rank that has encoded it.
         plans = [self._plan(items) for items in mini_batches]
         if remembers:
@@ -85,7 +85,7 @@ class Trainer:
             shares, file = self.micro_batches(items, plan), trace and trace / f"update-{index}"
             updates.append(self.ranks.scatter(Rank.update, shares, self._data_ranks, self.distribution, lr, file))
         seconds = time.perf_counter() - start
-        if remembers and not self._recipe.model.keep_tower_output:
+        if remembers and not self._settings.model.keep_tower_output:
             self.ranks.call(Rank.remember_images, False)
         packs = [pack for plan in plans for share in plan for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
@@ -113,8 +113,8 @@ class Trainer:
 
     def write_side_files(self, folder: Path) -> None:
         """All of a model's folder but its weights."""
-        resizer = self._pretrained.chat.resizer(self._recipe.data)
-        copy_side_files(self._pretrained.folders, folder, self._recipe.model.dtype, resizer)
+        resizer = self._pretrained.chat.resizer(self._settings.data)
+        copy_side_files(self._pretrained.folders, folder, self._settings.model.dtype, resizer)
 
     def save(self, folder: Path) -> dict[Path, str]:
         """Returns the hashes of the ranks' files. Each hashes its own, while they are still in its node's memory."""
@@ -153,8 +153,8 @@ class Trainer:
     def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
         metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
-        if self._recipe.cluster.has_gpus:
-            metrics["performance/mfu"] = tflop / seconds / len(self._data_ranks) / self._recipe.cluster.gpu_tflops
+        if self._settings.cluster.has_gpus:
+            metrics["performance/mfu"] = tflop / seconds / len(self._data_ranks) / self._settings.cluster.gpu_tflops
         return metrics
 
     def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:

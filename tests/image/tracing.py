@@ -17,6 +17,7 @@ import torch
 from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.models.buckets import checksum
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
@@ -81,11 +82,11 @@ def main():
     recipe, stage = load_recipe(name, overrides), int(stage)
     model = Pretrained(recipe.model.path)
     layout = plan_layout(recipe, model.shape)
-    worker = MegatronRank(recipe, layout, stage * layout.ranks // layout.pipeline, "cuda:0")
+    worker = MegatronRank(TrainerSettings.of(recipe), layout, stage * layout.ranks // layout.pipeline, "cuda:0")
     # The two extremes: nearly all images, and nearly all answers. A stage holds as many at once as there are after it.
     extremes = [full_pack(recipe, model, layout, tokens) for tokens in (2, recipe.rollout.max_new_tokens)]
     batches = [extremes[0]] * (layout.pipeline - stage) + [extremes[1]]
-    buckets = model.buckets(recipe)
+    buckets = model.buckets(recipe.model.dtype, recipe.train.bucket_bytes)
 
     fake_cuda.install()
     rows = recipe.train.micro_batch_tokens // (layout.tensor * layout.context)

@@ -4,13 +4,19 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.models.buckets import checksum, fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 
 
 def recipe_for(model_dir, *overrides, base="tiny-grpo"):
     return load_recipe(base, [f"model.path={model_dir}", *overrides])
+
+
+def engine_settings(recipe):
+    return EngineSettings.of(recipe, plan_layout(recipe, Pretrained(recipe.model.path).shape))
 
 
 def weights_in(folder):
@@ -47,7 +53,7 @@ def stored_buckets(model, limit):
 
 def refit(engine, recipe, weights, version=0, spoil=lambda buckets: buckets):
     """What the trainer's rank 0 does, from whole tensors."""
-    plan = Pretrained(recipe.model.path).buckets(recipe)
+    plan = Pretrained(recipe.model.path).buckets(recipe.model.dtype, recipe.train.bucket_bytes)
     buckets = [(str(index), data) for index, (_, data) in enumerate(fill_buckets(plan, rows_from(weights)))]
     checksums = [checksum(data) for _, data in buckets]
     engine.start_weight_update()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.trainer.trainer import Trainer
@@ -44,10 +45,11 @@ def _rank_main(rank, recipe, layout, folder, function, args, prepare):
     torch.set_num_threads(1)
     if prepare:
         prepare()
-    worker = MegatronRank(recipe, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
+    settings = TrainerSettings.of(recipe)
+    worker = MegatronRank(settings, layout, rank, f"cuda:{rank}" if recipe.cluster.has_gpus else "cpu")
     worker.join(dist.FileStore(str(folder / "store"), layout.ranks))
     worker.build()
-    outcome = function(Trainer(EveryRankDrives(worker), recipe, layout, worker.pretrained), worker, *args)
+    outcome = function(Trainer(EveryRankDrives(worker), settings, layout, worker.pretrained), worker, *args)
     dist.barrier()
     if rank == 0:
         (folder / "outcome").write_bytes(pickle.dumps(outcome))

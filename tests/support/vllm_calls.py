@@ -18,7 +18,7 @@ from nemo_ext.models.buckets import checksum, fill_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.handles import InProcess
 from nemo_ext.trainer.connection import Connection
-from tests.support.models import assert_same_weights, rows_from, weights_in
+from tests.support.models import assert_same_weights, engine_settings, rows_from, weights_in
 
 TRANSFER = "vllm.distributed.weight_transfer"
 
@@ -62,7 +62,7 @@ def _refit(recipe, transport, patches):
     from nemo_ext.trainer.vllm_sender import open_sender
 
     model, weights = Pretrained(recipe.model.path), weights_in(Path(recipe.model.path))
-    plan, sent = model.buckets(recipe), []
+    plan, sent = model.buckets(recipe.model.dtype, recipe.train.bucket_bytes), []
 
     def stream():
         reused = torch.empty(max(bucket.size for bucket in plan), dtype=torch.uint8)
@@ -140,7 +140,7 @@ def gpu_arguments(recipe):
     from vllm import EngineArgs
 
     parsed = dataclasses.asdict(
-        EngineArgs(**vllm_arguments(recipe, Pretrained(recipe.model.path), Nodes(2, 1, "host", 1)))
+        EngineArgs(**vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), Nodes(2, 1, "host", 1)))
     )
     return {key: parsed[key] for key in ("enable_sleep_mode", "nnodes")} | parsed["weight_transfer_config"]
 

@@ -6,14 +6,15 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from nemo_ext.inference.vllm_options import vllm_environment
+from tests.support.models import engine_settings
 
 _held = {}
 
 
-def _create(recipe):
+def _create(settings):
     from nemo_ext.inference.vllm_engine import VllmEngine
 
-    _held["engine"] = VllmEngine(recipe)
+    _held["engine"] = VllmEngine(settings)
 
 
 def _call(method, *args):
@@ -22,11 +23,11 @@ def _call(method, *args):
 
 class VllmProcess:
     def __init__(self, recipe):
-        self.recipe = recipe
+        self.recipe, settings = recipe, engine_settings(recipe)
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        environment = vllm_environment(recipe, "127.0.0.1") | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        environment = vllm_environment(settings, "127.0.0.1") | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         with mock.patch.dict(os.environ, environment):
-            self.run(_create, recipe)
+            self.run(_create, settings)
 
     def run(self, function, *args):
         return self._pool.submit(function, *args).result(120)

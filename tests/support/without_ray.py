@@ -8,11 +8,13 @@ import os
 import sys
 import uuid
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import tests.support.ranks  # noqa: F401 - it sets up the fork server
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.envs.tools.pool import ToolPool
 from nemo_ext.envs.tools.runner import RunnerSetup
 from nemo_ext.models.pretrained import Pretrained
@@ -45,14 +47,15 @@ def local_tool_pool(recipe, model):
 
 def _workers(recipe, layout, logs, trains):
     from nemo_ext.inference.transformers_engine import TransformersEngine
+    from nemo_ext.run.in_process import trainer_in_this_process
     from nemo_ext.run.workers import Workers
-    from nemo_ext.trainer.in_process import trainer_in_this_process
 
     model = Pretrained(recipe.model.path)
     workers = Workers(recipe, layout, model, trainer_in_this_process(recipe, model, trains).ranks, "127.0.0.1")
     if recipe.engine:
         for index in range(layout.replicas):
-            workers.replicas.append(LocalReplica(f"engine {index}", lambda: TransformersEngine(recipe)))
+            make = partial(TransformersEngine, EngineSettings.of(recipe, layout))
+            workers.replicas.append(LocalReplica(f"engine {index}", make))
         workers.connect()
         workers.tool_pool = local_tool_pool(recipe, model) if recipe.tools.is_on else None
     return workers

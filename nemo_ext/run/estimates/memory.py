@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.parts import EngineSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.inference.vllm_options import route_store_bytes
 from nemo_ext.models.lora import AdapterTable
@@ -77,7 +78,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
         host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
-    return Estimate(layout, parameters, stages, host, checkpoint_bytes(recipe, model), problems)
+    return Estimate(layout, parameters, stages, host, checkpoint_bytes(recipe.model, model), problems)
 
 
 def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
@@ -212,7 +213,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     )
     batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes  # a save's copies
     replicas_on_a_node = math.ceil(ranks / layout.replica_ranks) if layout.replicas else 0
-    whole_node = {"a step's batch": batch, "vLLM's routes": replicas_on_a_node * route_store_bytes(recipe, model)}
+    routes = replicas_on_a_node * route_store_bytes(EngineSettings.of(recipe, layout), model)
+    whole_node = {"a step's batch": batch, "vLLM's routes": routes}
     return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
 
 

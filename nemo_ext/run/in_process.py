@@ -6,6 +6,7 @@ from typing import Concatenate
 import torch.distributed as dist
 
 from nemo_ext.config.layout import plan_layout
+from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.trainer.rank import Rank
@@ -38,8 +39,8 @@ def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = Tr
     """Builds the model. Without `trains` there is no optimizer."""
     from nemo_ext.trainer.megatron_rank import MegatronRank
 
-    layout = plan_layout(recipe, model.shape)
-    worker = MegatronRank(recipe, layout, 0, "cuda:0" if recipe.cluster.has_gpus else "cpu")
+    settings, layout = TrainerSettings.of(recipe), plan_layout(recipe, model.shape)
+    worker = MegatronRank(settings, layout, 0, "cuda:0" if recipe.cluster.has_gpus else "cpu")
     worker.join(dist.HashStore())
     worker.build(trains)
-    return Trainer(OneRank(worker), recipe, layout, model)
+    return Trainer(OneRank(worker), settings, layout, model)

@@ -1,0 +1,77 @@
+"""What the trainer and the engines are told of a recipe: a few sections, and single values from the others."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.data import Data
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.model import Model
+from nemo_ext.config.rollout import Rollout
+from nemo_ext.config.schema import Cluster, Faults, Recipe, RunSettings, Train
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """For the `Trainer` and its ranks. `Recipe` and `Rollout` document the single values."""
+
+    run: RunSettings
+    model: Model
+    algorithm: AlgorithmSettings
+    train: Train
+    data: Data  # an export keeps its limits on pixels
+    cluster: Cluster
+    faults: Faults
+    temperature: float
+    max_new_tokens: int
+    kernels: str
+    remembers_images: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        """The recipe's share for the trainer."""
+        return cls(
+            run=recipe.run,
+            model=recipe.model,
+            algorithm=recipe.algorithm,
+            train=recipe.train,
+            data=recipe.data,
+            cluster=recipe.cluster,
+            faults=recipe.faults,
+            temperature=recipe.rollout.temperature,
+            max_new_tokens=recipe.rollout.max_new_tokens,
+            kernels=recipe.kernels,
+            remembers_images=recipe.remembers_images,
+        )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """For one replica. `Recipe`, `Train` and `Layout` document the single values."""
+
+    model: Model
+    rollout: Rollout
+    data: Data  # for its limits on pixels
+    cluster: Cluster
+    engine: str | None
+    replica_ranks: int
+    longest_sequence: int
+    takes_turns: bool
+    weight_transport: str
+    bucket_bytes: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, layout: Layout) -> Self:
+        """The recipe's share for each of the layout's replicas."""
+        return cls(
+            model=recipe.model,
+            rollout=recipe.rollout,
+            data=recipe.data,
+            cluster=recipe.cluster,
+            engine=recipe.engine,
+            replica_ranks=layout.replica_ranks,
+            longest_sequence=recipe.longest_sequence,
+            takes_turns=recipe.takes_turns,
+            weight_transport=recipe.weight_transport,
+            bucket_bytes=recipe.train.bucket_bytes,
+        )
