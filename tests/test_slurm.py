@@ -1,5 +1,6 @@
 """Submission, on real Slurm where this machine can run one."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,13 +15,25 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.runtime.slurm import Site, job_script, load_site, with_mounts_for
 from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.episodes import make_it_say
 from tests.support.slurm import running_slurm
 
 AWKWARD = "it's a $(touch pwned) `run` 100%"
 SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+ENVIRONMENT = """
+import os
+
+class Turning:
+    def reset(self, row, images):
+        self._picture = images[0]
+
+    def step(self, text):
+        return [f"Turned on {os.environ['SLURMD_NODENAME']}", self._picture.rotate(90)], 0, False
+"""
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +104,29 @@ def test_a_vllm_replica_spans_both_nodes_and_outlives_the_signal_of_a_pre_emptio
     slurm.run("scancel", job)
     assert "after saving step" in log.read_text(), [path.read_text()[-1500:] for path in run.glob("**/*.log")]
     assert (run / "logs" / "engine-0-node-1.log").exists()
+    assert max(line["train/token_mult_prob_error"] for line in read_metrics(run)[1:]) < 1.001
+
+
+@pytest.mark.slow
+def test_a_spread_environments_pictures_reach_engines_and_ranks_on_both_nodes(slurm):
+    write_demo_model(slurm.root / "talking")
+    model = Pretrained(slurm.root / "talking")
+    make_it_say(model, {model.chat.tokenizer.encode("\n")[0]: [50, 51], 50: [model.chat.end_of_turn_id]})
+    (slurm.root / "turning.py").write_text(ENVIRONMENT)
+    settings = (
+        "model.path=talking run.dir=spread run.steps=3 cluster.nodes=2 cluster.cpu_ranks=2 data.validation=null "
+        "tools.environment=turning.py:Turning tools.spread=true tools.workers=2 tools.max_turns=2 "
+        "tools.max_turn_tokens=4 rollout.max_new_tokens=90 rollout.replicas=2 algorithm.prompts_per_step=4 "
+        "algorithm.group_size=4 rewards=[nemo_ext.demo.rewards:arbitrary] rollout.save=true faults.restarts=0"
+    )
+    output = slurm.run(sys.executable, "-m", "nemo_ext", "submit", "tiny-grpo", *settings.split(), cwd=slurm.root)
+    job, run = re.search(r"job (\d+)", output)[1], slurm.root / "spread"
+    assert slurm.finished(job)["JobState"] == "COMPLETED", (run / f"{job}-logs" / "ray-driver.log").read_text()
+
+    groups = [json.loads(line) for path in run.glob("rollouts/step-*") for line in path.read_text().splitlines()]
+    with_a_new_picture = [each for group in groups for each in group["trajectories"] if len(each["images"]) == 2]
+    observed = [model.chat.tokenizer.decode(each["token_ids"]) for each in with_a_new_picture]
+    assert {re.search(r"Turned on (n\d)", text)[1] for text in observed} == {"n1", "n2"}
     assert max(line["train/token_mult_prob_error"] for line in read_metrics(run)[1:]) < 1.001
 
 
