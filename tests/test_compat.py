@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from nemo_ext.compat import megatron_on_cpu, old_paths, ray_patches, vllm_patches
 from nemo_ext.requirements import installed_version
+from tests.support.command import nemo_ext
 
 
 def source_of(package, path):
@@ -69,6 +70,11 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
 )
 def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, cause):
     assert cause in source_of(package, path), f"{patch.__name__} may no longer be needed"
+
+
+@pytest.mark.slow
+def test_ray_still_loses_an_object_that_two_threads_receive_and_it_is_found_again(tmp_path):
+    nemo_ext(cwd=tmp_path, python=("-m", "tests.support.borrowing"))
 
 
 @pytest.mark.parametrize("old", [*old_paths.MOVED, "nemo_ext.tools.reaction", "nemo_ext.rewards.builtin"])

@@ -1,12 +1,16 @@
-"""Keeps Ray from contacting outside addresses, from starting by itself, and from taking over SIGTERM."""
+"""Keeps Ray from contacting outside addresses, starting by itself, taking over SIGTERM, and losing an object."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 from unittest import mock
 
+import ray
 from ray._private import auto_init_hook, ray_constants, services, utils
 from ray._private.node import Node
 
 NEEDED_BY = {"ray": "==2.61.*"}
+
+_FIRST_WAIT_SECONDS = 1.0
 
 
 def forbid_starting_by_itself() -> None:
@@ -34,3 +38,24 @@ def on_loopback() -> AbstractContextManager:
 def without_sigterm_handler() -> AbstractContextManager:
     """Ray's handler exits on the spot, before a run could save."""
     return mock.patch.object(utils, "set_sigterm_handler")
+
+
+def get_borrowed(reference: Any) -> Any:
+    """`ray.get` for an object of another process, which could otherwise wait for ever.
+
+    When a thread drops the last copy of a reference, Ray deletes its note of the object a moment later. If another
+    thread received the same reference in between, that one is left without a note.
+    """
+    seconds = _FIRST_WAIT_SECONDS
+    while True:
+        try:
+            return ray.get(reference, timeout=seconds)
+        except ray.exceptions.GetTimeoutError:
+            reference = _received_again(reference)
+            seconds *= 2  # it may only be slow to arrive
+
+
+def _received_again(reference: Any) -> Any:
+    """Unpacking a reference makes Ray write its note anew."""
+    (reference,) = ray.get(ray.put([reference]))
+    return reference

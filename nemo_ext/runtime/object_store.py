@@ -2,6 +2,7 @@
 
 import ray
 
+from nemo_ext.compat.ray_patches import get_borrowed
 from nemo_ext.errors import LostWithWorker
 
 
@@ -14,7 +15,7 @@ class InObjectStore[T]:
     def get(self) -> T:
         """An array comes without a copy, and is read-only."""
         try:
-            return ray.get(self._reference)
+            return get_borrowed(self._reference)
         except ray.exceptions.ObjectLostError as error:
             cause = type(error).__name__
             raise LostWithWorker(f"an image was lost with the tool worker or the node that held it ({cause})") from None
