@@ -103,10 +103,10 @@ class SimulatedEngine(Engine):
         ids = self._random.integers(40, 200, tokens)
         return Completion(ids, np.zeros(tokens, np.float32), truncated, self.weight_version)
 
-    def _accept_weights(self, *_):
+    def _forget(self, *_):
         """The simulated ranks spend the refit's time."""
 
-    start_weight_update = update_weights = finish_weight_update = _accept_weights
+    wanted_weights = connect = receive_weights = _forget
 
 
 def tokens_per_second_when_full(hardware):
@@ -168,7 +168,7 @@ class SimulatedRank:
     def logprobs(self, packs, *_):
         return [np.zeros(len(pack.target_ids), np.float32) for pack in packs]
 
-    def refit(self):
+    def refit(self, only_changes):
         time.sleep(self._hardware.refit_seconds / self._hardware.speed)
 
     def peak_memory(self):

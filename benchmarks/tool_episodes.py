@@ -71,7 +71,7 @@ class ScriptedEngine(Engine):
     def _interrupt(self, *_):
         raise NotImplementedError("its weights never change")
 
-    _accept_weights = start_weight_update = update_weights = finish_weight_update = _interrupt
+    _forget = wanted_weights = connect = receive_weights = _interrupt
 
 
 class OneActor:

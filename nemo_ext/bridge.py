@@ -40,10 +40,8 @@ class Provider(GPTModelProvider):
     hf_config: Any = None
 
     def provide(self, pre_process: Any = None, post_process: Any = None, vp_stage: Any = None) -> VisionLanguageModel:
-        if vp_stage is not None:
-            raise ValueError("virtual pipeline stages are not supported")
         groups = self._pg_collection or ProcessGroupCollection.use_mpu_process_groups()
-        return VisionLanguageModel(self, FAMILIES[self.hf_config.model_type](self.hf_config), groups)
+        return VisionLanguageModel(self, FAMILIES[self.hf_config.model_type](self.hf_config), groups, vp_stage)
 
     def finalize(self) -> None:
         self.sequence_parallel = self.tensor_model_parallel_size > 1  # Megatron's MoE layer insists

@@ -76,6 +76,7 @@ class Learner:
         checkpoints.review(self.steps)
         if checkpoints.is_due(self.steps, is_last=self.steps == self._recipe.run.steps):
             checkpoints.save(self.steps, metrics, source=None)
+            checkpoints.wait()  # the caller may look for it
         return metrics
 
     def export(self, folder: str | Path) -> None:

@@ -30,6 +30,7 @@ PACKAGES = {
     "vllm": Need("==0.32.*", "pip install vllm==0.32.0, or this package with its [vllm] extra"),
     "megatron-bridge": Need("==0.8.*", _IMAGE),
     "transformer-engine": Need("==2.21.*", _IMAGE),
+    "deep-ep": Need(">=1.1", "build it into the image; see docs/speed.md, or set parallel.dispatcher=alltoall"),
     "wandb": Need(">=0.21,<1", "pip install wandb, or this package with its [wandb] extra"),
 }
 # What a package asks of others, where it would otherwise fail on import with a message that misleads.
@@ -45,7 +46,8 @@ def packages_for(recipe: "Recipe") -> list[str]:
     wanted = {
         "vllm": recipe.engine == "vllm",
         "megatron-bridge": recipe.model.provider == "bridge",
-        "transformer-engine": uses_transformer_engine(recipe.model, recipe.cluster),
+        "transformer-engine": uses_transformer_engine(recipe.model, recipe.cluster) or recipe.transformer_engine_keys,
+        "deep-ep": recipe.parallel.dispatcher == "deepep",
         "wandb": recipe.monitor.wandb_project,
     }
     return [*ALWAYS, *(package for package, is_wanted in wanted.items() if is_wanted)]

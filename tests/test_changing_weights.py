@@ -10,8 +10,9 @@ import pytest
 from nemo_ext.errors import RunError
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import Sampled, mixed_prompts, requests_for
-from tests.support.models import engine_settings, recipe_for, refit, roughen, weights_in
+from tests.support.models import engine_settings, recipe_for, roughen, weights_in
 from tests.support.reference import Reference
+from tests.support.refit import refit
 from tests.support.vllm_process import VllmProcess
 
 SETTINGS = "rollout.placement=separate data.max_tokens=400 rollout.max_new_tokens=40"
@@ -41,7 +42,7 @@ def test_every_span_agrees_with_transformers_for_its_own_version(name, routes, m
                 sampled.add(engine.advance(new, 0))  # one iteration
             if version == 1:
                 with pytest.raises(RunError, match="while it was decoding"):
-                    engine.commit(9, [])
+                    engine.commit(9)
             if version < 2:
                 sampled.add(progress := engine.pause())
                 sent_routes += sum(len(output.completion.routes) for output in progress.outputs) if routes else 0

@@ -17,6 +17,7 @@ from nemo_ext.run.checkpoints.store import (
     list_checkpoints,
     new_checkpoint,
     prune,
+    seal,
 )
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
@@ -42,7 +43,8 @@ def save(trainer, worker, folder):
         trainer.write_side_files(folder / MODEL_FOLDER)
         (folder / STATE_FILE).write_text(state(2).model_dump_json())
     dist.barrier()
-    worker.save(folder / TENSORS)
+    worker.start_saving(folder / TENSORS, in_background=False)
+    dist.barrier()
 
 
 def train_save_train(trainer, worker, groups, folder):
@@ -133,14 +135,15 @@ def save_to_a_full_disk(trainer, worker, run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))  # writes then fail as they do with no space left
     with (
         pytest.raises(RunError, match="cannot write the checkpoint"),
-        new_checkpoint(run, state(2)) as folder,
+        new_checkpoint(run, 2) as folder,
     ):
-        worker.save(folder)
+        trainer.start_saving(folder, in_background=False)
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, tmp_path):
-    with new_checkpoint(tmp_path, state(1)) as folder:
+    with new_checkpoint(tmp_path, 1) as folder:
         (folder / "content").write_text("kept")
+        seal(folder, state(1), {})
     on_ranks(recipe_for(model_dir), save_to_a_full_disk, tmp_path)
     (only,) = (tmp_path / "checkpoints").iterdir()
     assert (only / "content").read_text() == "kept" and State.read(only).step == 1
@@ -148,8 +151,8 @@ def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, t
 
 def test_the_last_and_the_best_are_kept_and_partial_folders_ignored(tmp_path):
     for step, score in enumerate([0.2, 0.9, None, 0.5, 0.1], start=1):
-        with new_checkpoint(tmp_path, state(step, score)):
-            pass
+        with new_checkpoint(tmp_path, step) as folder:
+            seal(folder, state(step, score), {})
         prune(tmp_path, Checkpoint(keep_last=2))
     (tmp_path / "checkpoints" / "step-000006.partial").mkdir()
     assert [State.read(path).step for path in list_checkpoints(tmp_path)] == [2, 4, 5]

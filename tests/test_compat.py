@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from nemo_ext.compat import megatron_on_cpu, old_paths, ray_patches, vllm_patches
+from nemo_ext.compat import megatron_fusions, megatron_on_cpu, megatron_saving, old_paths, ray_patches, vllm_patches
 from nemo_ext.requirements import installed_version
 from tests.support.command import nemo_ext
 
@@ -18,7 +18,7 @@ def source_of(package, path):
     return (Path(importlib.util.find_spec(package).submodule_search_locations[0]) / path).read_text()
 
 
-@pytest.mark.parametrize("patches", [megatron_on_cpu, ray_patches, vllm_patches])
+@pytest.mark.parametrize("patches", [megatron_fusions, megatron_on_cpu, megatron_saving, ray_patches, vllm_patches])
 def test_the_patches_name_the_versions_that_are_installed(patches):
     """After an upgrade, see which of them it still needs, and then name the new version."""
     for package, versions in patches.NEEDED_BY.items():
@@ -39,6 +39,19 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
             "vllm",
             "v1/engine/output_processor.py",
             "if req_state.queue is not None and",
+        ),
+        (
+            vllm_patches.begin_reload,
+            "vllm",
+            "model_executor/model_loader/reload/layerwise.py",
+            "def _layerwise_process",
+        ),
+        (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),
+        (
+            megatron_fusions.without_asking_for_apex,
+            "megatron",
+            "core/tensor_parallel/layers.py",
+            "gradient_accumulation_fusion and not _grad_accum_fusion_available",
         ),
         (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
         (

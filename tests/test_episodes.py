@@ -19,9 +19,10 @@ from nemo_ext.rollout.describing import tool_metrics
 from nemo_ext.trainer.micro_batch import Distribution
 from tests.support.batches import noise
 from tests.support.episodes import play
-from tests.support.models import engine_settings, recipe_for, refit, weights_in
+from tests.support.models import engine_settings, recipe_for, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, worst_gap
+from tests.support.refit import refit
 from tests.support.vllm_process import VllmProcess
 from tests.test_tools import action, qwen
 

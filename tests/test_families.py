@@ -25,10 +25,11 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, noise, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say
-from tests.support.models import assert_same_weights, engine_settings, recipe_for, refit, roughen, weights_in
+from tests.support.models import assert_same_weights, engine_settings, recipe_for, roughen, weights_in
 from tests.support.parity import measure
 from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.reference import Reference, worst_gap
+from tests.support.refit import refit
 from tests.support.vllm_process import VllmProcess
 from tests.test_parity import COMMON, TEMPERATURE, assert_parity
 from tests.test_tools import action

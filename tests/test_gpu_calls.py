@@ -1,7 +1,6 @@
 """Calls that only a GPU can complete, bound to the pinned libraries' real signatures and sources."""
 
 import asyncio
-import shutil
 from unittest import mock
 
 import pytest
@@ -11,14 +10,13 @@ from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.inference.router import Router
-from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Place, local_pieces
 from nemo_ext.runtime.actors import Slot
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.placement import replica_slots
 from nemo_ext.sync.weight_sync import SharedGpuMemory
 from tests.support.models import recipe_for
-from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, ipc_refit, nccl_refit, sleep_calls
+from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, sleep_calls
 
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
@@ -43,25 +41,11 @@ def vllm_process():
         yield run
 
 
-@pytest.mark.parametrize("transfer", [nccl_refit, ipc_refit])
-def test_vllms_gpu_transfer_engines_carry_our_buckets(transfer, vllm_process, model_dir):
-    """vLLM's own sender and receiver run, with only the CUDA primitives under them replaced."""
-    assert vllm_process(transfer, recipe_for(model_dir, "train.bucket_mb=0.1")) == "every tensor arrived"
-
-
 def test_gpu_arguments_and_sleep_calls_fit_vllms_signatures(vllm_process, model_dir):
     recipe = recipe_for(model_dir, "cluster.nodes=2", "cluster.gpus_per_node=2", "rollout.tensor=4")
     arguments = vllm_process(gpu_arguments, recipe)
-    assert arguments == {"enable_sleep_mode": True, "nnodes": 2, "backend": "nemo_ext_ipc"}
+    assert arguments == {"enable_sleep_mode": True, "nnodes": 2}
     assert vllm_process(sleep_calls) == [{"level": 2}, {"tags": ["weights"]}, {"tags": ["kv_cache"]}]
-
-
-def test_the_235bs_buckets_fit_vllms_limit(real_files, tmp_path):
-    shutil.copy(real_files / "qwen3_vl" / "other_configs" / "235B-A22B-Instruct.config.json", tmp_path / "config.json")
-    recipe = load_recipe("qwen3-vl-235b-a22b-grpo-geo3k")
-    buckets = Pretrained(tmp_path).buckets(recipe.model.dtype, recipe.train.bucket_bytes)
-    assert max(bucket.size for bucket in buckets) <= 2**30
-    assert sum(bucket.size for bucket in buckets) == 2 * 235_670_022_896
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -71,12 +55,13 @@ def test_colocated_sides_never_hold_memory_together(dies):
     def submit(method, *args):
         calls.append((method.__name__, *args))
         call = Call()
-        call.set_result([7])
+        call.set_result(None)
         return call
 
     replica = mock.Mock(engine=mock.Mock(submit=submit))
     replica.restart = lambda: calls.append("restart")
-    trainer = mock.Mock(weight_version=1, ranks=mock.Mock(call=lambda method: [submit(method).result()]))
+    ranks = mock.Mock(call=submit, submit=lambda *args: [submit(*args)])
+    trainer = mock.Mock(weight_version=1, ranks=ranks)
 
     async def take_turns():
         async with SharedGpuMemory(trainer, Router([replica], Rollout()), lambda: None, 1) as weights:
@@ -86,13 +71,14 @@ def test_colocated_sides_never_hold_memory_together(dies):
                 calls.append("train")
 
     asyncio.run(take_turns())
-    assert calls[:9] == [
+    assert calls[:10] == [
         ("park_optimizer",),
         ("wake_up", "weights"),
-        ("refit",),
+        ("receive_weights", False),
+        ("refit", False),
         ("park_weights",),
         ("wake_up", "kv_cache"),
-        ("commit", 1, [7]),
+        ("commit", 1),
         "restart" if dies else ("sleep",),
         ("unpark",),
         "train",

@@ -49,7 +49,7 @@ def with_peft(model, adapter):
     ("family", "layout"),
     [
         ("qwen3_vl_moe", ALL),
-        ("qwen2_5_vl", "parallel.tensor=2"),
+        ("qwen2_5_vl", "parallel.tensor=2 train.recompute=[attention,mlp]"),
         *on_one_gpu("qwen3_vl_moe", "model.layers=local"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)

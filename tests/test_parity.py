@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import context_shard
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, mixed_groups, noise, prompt
 from tests.support.marks import on_one_gpu
-from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
 from tests.support.parity import assert_within_the_bf16_bound, measure
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
@@ -23,6 +25,7 @@ LAYOUTS = {
     "CP2 PP2, recompute": "parallel.context=2 parallel.pipeline=2 train.recompute=true",
     "EP2": "parallel.expert=2",
     "PP2": "parallel.pipeline=2",
+    "PP2 EP2, some parts recomputed": "parallel.pipeline=2 parallel.expert=2 train.recompute=[attention,mlp,vision]",
     "DP2": "cluster.cpu_ranks=2",
     "PP2 uneven, recompute": "parallel.pipeline=2 parallel.stage_layers=[3,1] train.recompute=true",
     "PP3 TP2, recompute": "parallel.pipeline=3 parallel.tensor=2 train.recompute=true",
@@ -84,6 +87,32 @@ def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp
         assert_within_the_bf16_bound(outcome, theirs, expected)
     rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
     assert_same_weights(weights_in(tmp_path), rounded)
+
+
+@pytest.fixture(scope="module")
+def deeper(tmp_path_factory):
+    """A model with layers enough for four chunks, its groups, and what transformers makes of them."""
+    folder = tmp_path_factory.mktemp("deeper")
+    write_demo_model(folder, text_config={"num_hidden_layers": 7})
+    roughen(folder)
+    model = Pretrained(folder)
+    groups = mixed_groups(model)
+    return folder, groups, Reference(folder).grpo(groups, TEMPERATURE, model.banned_ids)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "parallel.stage_layers=balanced parallel.expert=2 train.recompute=true train.overlap_grad_reduce=true",
+        pytest.param("model.provider=bridge parallel.tensor=2", marks=pytest.mark.slow),
+        pytest.param("parallel.pipeline=3 parallel.context=2", marks=pytest.mark.slow),
+    ],
+)
+def test_virtual_stages_match_transformers_and_export_bit_for_bit(more, deeper, tmp_path):
+    folder, groups, expected = deeper
+    recipe = recipe_for(folder, *COMMON, "parallel.pipeline=2", "parallel.virtual_stages=2", *more.split())
+    assert_parity(on_ranks(recipe, measure, groups, tmp_path), expected)
+    assert_same_weights(weights_in(tmp_path), weights_in(folder))
 
 
 def gradients_only(trainer, worker, groups):

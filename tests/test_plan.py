@@ -64,7 +64,7 @@ def storage_bytes(tensors, but_not=()):
 
 def allocations(trainer, worker):
     list(worker.optimizer.shards())
-    weights = list(worker.model.parameters())
+    weights = list(worker.stage.parameters())
     mine = {
         "weights": storage_bytes(weights),
         "gradients": storage_bytes(worker.optimizer.gradient_buffers()),
@@ -95,19 +95,26 @@ def test_weights_gradients_and_optimizer_are_within_two_percent(layout, model):
 
 
 def saved_by_the_decoder(trainer, worker):
-    saved, weights = [], list(worker.model.parameters())
+    saved, weights, (chunk,) = [], list(worker.stage.parameters()), worker.stage.chunks
     hooks = torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
     )
-    worker.model.decoder.register_forward_pre_hook(lambda *_: hooks.__enter__())
-    worker.model.decoder.register_forward_hook(lambda *_: hooks.__exit__())
+    chunk.decoder.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    chunk.decoder.register_forward_hook(lambda *_: hooks.__exit__())
     answers = [plain(range(20, 276), range(30 + index, 63 + index)) for index in range(8)]
     metrics = trainer.train(worker.algorithm.annotate([TrajectoryGroup("", answers, list(range(8)))]), 0)
     return storage_bytes(saved, but_not=weights), metrics["train/computed_tokens"]
 
 
 @pytest.mark.parametrize(
-    "layout", ["model.dtype=float32", "model.dtype=bfloat16", "parallel.tensor=2 parallel.expert=2"]
+    "layout",
+    [
+        "model.dtype=float32",
+        "model.dtype=bfloat16",
+        "parallel.tensor=2 parallel.expert=2",
+        "train.recompute=[attention]",
+        "train.recompute=[attention,mlp]",
+    ],
 )
 def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, model):
     recipe = recipe_for(model.folder, "algorithm.group_size=8", *layout.split())

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.allocator import pin_exact_sizes
+from nemo_ext.allocator import pin_exact_sizes, without_expandable_segments
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import RunError, UserError, WorkerFailure
@@ -18,9 +18,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.requirements import packages_for, require
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.handles import results
-from nemo_ext.trainer.connection import Connection
 from nemo_ext.trainer.rank import Rank
-from nemo_ext.trainer.sender import WeightSender
 from tests.support.batches import mixed_groups
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.models import engine_settings, recipe_for
@@ -109,15 +107,13 @@ def allocator_settings():
     torch._C._accelerator_setAllocatorSettings(before)
 
 
-def test_expandable_segments_are_off_for_cuda_ipc_alone(allocator_settings, monkeypatch, model_dir):
-    seen, sender = [], WeightSender(Connection("host", [], 1, ""), 0, [], None)
-    sender._transfer = lambda: seen.append(allocator_settings())
-    for transport in ("ipc", "nccl"):
-        sender._connection = replace(sender._connection, transport=transport)
-        sender.send()
-    assert seen == [f"max_split_size_mb:512,expandable_segments:{value}" for value in (False, True)]
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", seen[1])
-    assert vllm_environment(engine_settings(recipe_for(model_dir)), "")["PYTORCH_CUDA_ALLOC_CONF"] == seen[0]
+def test_expandable_segments_can_be_turned_off_for_cuda_ipc(allocator_settings, monkeypatch, model_dir):
+    with without_expandable_segments():
+        within = allocator_settings()
+    after = allocator_settings()
+    assert [within, after] == [f"max_split_size_mb:512,expandable_segments:{value}" for value in (False, True)]
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", after)
+    assert vllm_environment(engine_settings(recipe_for(model_dir)), "")["PYTORCH_CUDA_ALLOC_CONF"] == within
 
 
 def test_exact_pinning_keeps_the_users_allocator_settings(allocator_settings):
@@ -138,8 +134,8 @@ def test_vllms_route_store_holds_four_times_what_its_cache_can(qwen_dir):
 
 
 def tower_constants_after_a_move(trainer, worker):
-    worker.model.bfloat16().to("meta")
-    tensors = (value for module in worker.model.vision.modules() for value in vars(module).values())
+    worker.stage.chunks[0].bfloat16().to("meta")
+    tensors = (value for module in worker.stage.chunks[0].vision.modules() for value in vars(module).values())
     places = {(each.device.type, each.dtype) for each in tensors if torch.is_tensor(each)}
     return places, torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.allow_tf32
 

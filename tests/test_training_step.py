@@ -116,10 +116,10 @@ def test_all_zero_advantages_give_a_zero_gradient_even_on_a_rank_with_no_work(mo
 
 def count_passes(trainer, worker, groups):
     seen = {"decoder tokens": 0, "images": 0}
-    worker.model.embedding.register_forward_pre_hook(
+    worker.stage.chunks[0].embedding.register_forward_pre_hook(
         lambda _, args: seen.update({"decoder tokens": seen["decoder tokens"] + args[0].numel()})
     )
-    worker.model.vision.register_forward_pre_hook(
+    worker.stage.chunks[0].vision.register_forward_pre_hook(
         lambda _, args, kwargs: seen.update(images=seen["images"] + len(kwargs["grid_thw"])), with_kwargs=True
     )
     trainer.train(worker.algorithm.annotate(groups), LR)
@@ -143,7 +143,7 @@ def three_steps(trainer, worker, groups, park):
             whole_tensors(worker)  # a refit still reads the weights
             worker.park_weights()
             tensors = [
-                *worker.model.parameters(),
+                *worker.stage.parameters(),
                 *worker.optimizer.gradient_buffers(),
                 *worker.optimizer.state_tensors(),
             ]
@@ -166,7 +166,7 @@ def test_parking_and_overlapped_communication_change_nothing(dtype, model):
 def bytes_on_the_device(worker):
     """On a GPU, all but the libraries' workspaces. A CPU has no such count, so there it is the tensors that we know."""
     if worker.device.type == "cpu":
-        tensors = [*worker.model.parameters(), *worker.optimizer.gradient_buffers(), *worker.optimizer.state_tensors()]
+        tensors = [*worker.stage.parameters(), *worker.optimizer.gradient_buffers(), *worker.optimizer.state_tensors()]
         return sum(each.untyped_storage().nbytes() for each in tensors)
     torch._C._cuda_clearCublasWorkspaces()
     if gemm := sys.modules.get("transformer_engine.pytorch.cpp_extensions.gemm"):

@@ -10,8 +10,9 @@ from nemo_ext.inference.interface import Sampling
 from nemo_ext.inference.sampling import sample
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import answers_to, mixed_prompts, requests_for
-from tests.support.models import engine_settings, recipe_for, refit, weights_in
+from tests.support.models import engine_settings, recipe_for, weights_in
 from tests.support.reference import Reference
+from tests.support.refit import refit
 
 
 @pytest.fixture(scope="module")

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import save_file
 
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import RunError
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.agreement import unify_prompt_routes
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answers_to, mixed_prompts, requests_for
-from tests.support.models import recipe_for, refit, roughen, weights_in
+from tests.support.models import recipe_for, roughen, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, relative_errors, worst_gap
+from tests.support.refit import Refitter, refit
 from tests.support.replay import replayed
 from tests.support.vllm_process import VllmProcess
 
@@ -52,12 +54,8 @@ def test_the_same_image_gets_new_log_probs_after_a_refit(part, engine, model, tm
     requests, before = requests_for(model, mixed_prompts(model)[3:5]), weights_in(model.folder)
     refit(engine, engine.recipe, before)
     stale = answers_to(engine, requests)
-    folder = shutil.copytree(model.folder, tmp_path / "changed")
-    roughen(folder, seed=2)
-    after = {name: tensor if part in name else before[name] for name, tensor in weights_in(folder).items()}
-    save_file(after, folder / "model.safetensors")
-    refit(engine, engine.recipe, after)
-    reference = Reference(folder)
+    refit(engine, engine.recipe, with_changed(part, model, tmp_path / "changed"))
+    reference = Reference(tmp_path / "changed")
     assert worst_gap(reference, stale, model.banned_ids) > 1e-2
     assert worst_gap(reference, answers_to(engine, requests), model.banned_ids) < 1e-4
 
@@ -70,16 +68,52 @@ def test_greedy_groups_are_whole(engine, model):
     assert np.array_equal(first.token_ids, second.token_ids)
 
 
-def test_a_changed_or_missing_bucket_is_named(engine, model):
-    def swap_two_words(buckets):
-        words = buckets[3][1].view(torch.int32)
-        words[[0, 5]] = words[[5, 0]]
-        return buckets
+def test_a_message_that_changes_on_its_way_is_named(engine, model):
+    refitter = Refitter(engine, engine.recipe, weights_in(model.folder))
+    close = refitter.sender._seal.close
 
-    with pytest.raises(RunError, match=r"bucket 3, which starts with model\..*arrived changed"):
-        refit(engine, engine.recipe, weights_in(model.folder), spoil=swap_two_words)
-    with pytest.raises(RunError, match="never arrived"):
-        refit(engine, engine.recipe, weights_in(model.folder), spoil=lambda buckets: buckets[:-1])
+    def close_and_spoil(message, data):
+        close(message, data)
+        data[0] += message.number == 3
+
+    refitter.sender._seal.close = close_and_spoil
+    with pytest.raises(RunError, match=r"message 3, which starts with model\..*arrived changed"):
+        refitter.refit()
+
+
+def with_changed(part, model, folder):
+    """A copy of the model in which the tensors whose names contain `part` are different."""
+    before = weights_in(model.folder)
+    roughen(shutil.copytree(model.folder, folder), seed=2)
+    after = {name: tensor if part in name else before[name] for name, tensor in weights_in(folder).items()}
+    save_file(after, folder / "model.safetensors")
+    return after
+
+
+@pytest.mark.parametrize("part", ["q_proj", "down_proj"])
+def test_only_the_modules_that_training_changes_are_sent_again(part, engine, model, tmp_path):
+    refitter = Refitter(engine, engine.recipe, weights_in(model.folder), changing=part)
+    (everything,) = refitter.refit()
+    refitter.supply.weights = after = with_changed(part, model, tmp_path / "changed")
+    (changes,) = refitter.refit(only_changes=True)
+    same_module = {"q_proj": ("q_proj", "k_proj", "v_proj"), "down_proj": ("experts",)}[part]
+    needed = sum(tensor.nbytes for name, tensor in after.items() if any(each in name for each in same_module))
+    assert needed <= changes < 1.05 * needed < everything
+    answers = answers_to(engine, requests_for(model, mixed_prompts(model)[3:5]))
+    assert worst_gap(Reference(tmp_path / "changed"), answers, model.banned_ids) < 1e-4
+    assert worst_gap(Reference(model.folder), answers, model.banned_ids) > 1e-2
+
+
+@pytest.mark.parametrize("layout", ["rollout.tensor=2"])
+def test_each_rank_of_a_replica_gets_only_its_shard(layout, tmp_path):
+    write_demo_model(tmp_path, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
+    roughen(tmp_path)
+    model, weights = Pretrained(tmp_path), weights_in(tmp_path)
+    with VllmProcess(recipe_for(tmp_path, *VLLM, *layout.split())) as engine:
+        received = refit(engine, engine.recipe, weights)
+        answers = answers_to(engine, requests_for(model, mixed_prompts(model)[3:5]))
+    assert len(received) == 2 and max(received) < 0.6 * sum(tensor.nbytes for tensor in weights.values())
+    assert worst_gap(Reference(tmp_path), answers, model.banned_ids) < 1e-4
 
 
 def test_a_prompt_that_vllm_expands_differently_is_refused(engine, model):
@@ -109,7 +143,9 @@ def test_vllms_routes_replay_under_a_perturbed_router(model, tmp_path):
     )
     _, expected = Reference(folder, replays=True).grpo(groups, 1, model.banned_ids)
     assert max(relative_errors(Reference(folder).grpo(groups, 1, model.banned_ids)[1], expected).values()) > 0.5
-    layout = "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.recompute=true train.micro_batch_tokens=40"
-    micro_batches, chose_as_recorded, grads = on_ranks(recipe_for(folder, *layout.split()), replayed, groups)
-    assert micro_batches >= 4 and chose_as_recorded
-    assert max(relative_errors(grads, expected).values()) < 1e-4
+    layout = "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.micro_batch_tokens=40"
+    for recompute in ("train.recompute=true", "train.recompute=[mlp]"):
+        recipe = recipe_for(folder, *layout.split(), recompute)
+        micro_batches, chose_as_recorded, grads = on_ranks(recipe, replayed, groups)
+        assert micro_batches >= 4 and chose_as_recorded
+        assert max(relative_errors(grads, expected).values()) < 1e-4

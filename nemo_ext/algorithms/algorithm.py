@@ -57,9 +57,10 @@ class Algorithm(ABC):
         tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
         items = []
         for index, group in groups.items():
+            old_is_sampled = bool(group.episodes) or self.settings.old_logprobs == "sampler"
             weights = 1 / self._denominators(group, answers, tokens)
             for trajectory, advantage, weight in zip(group.trajectories, self.advantages(group), weights, strict=True):
-                columns = _columns(trajectory, advantage, weight, is_recorded=bool(group.episodes))
+                columns = _columns(trajectory, advantage, weight, old_is_sampled)
                 items.append(TrainingItem(trajectory, index, columns))
         if self.settings.kl_coef or self.settings.entropy_coef:
             return items
@@ -116,12 +117,12 @@ def algorithm_for(settings: AlgorithmSettings, max_new_tokens: int) -> Algorithm
     return kind(settings, max_new_tokens)
 
 
-def _columns(trajectory: Trajectory, advantage: float, weight: float, is_recorded: bool) -> dict[str, np.ndarray]:
+def _columns(trajectory: Trajectory, advantage: float, weight: float, old_is_sampled: bool) -> dict[str, np.ndarray]:
     count = trajectory.target_count
     columns = dict(trajectory.columns)
     columns[ADVANTAGES] = np.broadcast_to(advantage, count)
     columns[LOSS_WEIGHTS] = np.broadcast_to(weight, count)
-    if is_recorded and SAMPLER_LOGPROBS in columns:
+    if old_is_sampled and SAMPLER_LOGPROBS in columns:
         columns[OLD_LOGPROBS] = columns[SAMPLER_LOGPROBS]
         columns[OLD_IS_SAMPLED] = np.broadcast_to(True, count)
     return columns

@@ -1,5 +1,7 @@
 """What vLLM lacks for training, and where we reach past its public interface. Importing this does not import it."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -38,15 +40,70 @@ def running_requests(llm_engine: Any) -> int:
     return running
 
 
-def repack_cpu_weights(model: Any) -> None:
-    """CPU kernels keep packed copies, which a reload does not renew for experts or for a tied head."""
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+@contextmanager
+def as_empty_checkpoint(modules: Collection[Any]) -> Iterator[None]:
+    """Within this, the modules' parameters have their checkpoint format, their plain loaders and no values."""
+    from vllm.model_executor.model_loader.reload import layerwise
 
-    for layer in model.modules():
-        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-            kernel.fused_experts.process_weights_after_loading(layer)
-        elif isinstance(layer, ParallelLMHead):
-            layer.quant_method.process_weights_after_loading(layer)
+    for module in modules:
+        _set_kernel_tensors_aside(module)
+        for parameter in module.parameters(recurse=False):
+            if hasattr(parameter, "weight_loader"):
+                parameter.weight_loader = layerwise._get_original_loader(parameter)
+    try:
+        yield
+    finally:
+        for module in modules:
+            info = layerwise.get_layerwise_info(module)
+            layerwise._place_kernel_tensors(module, info)
+            info.reset()
+
+
+def loadable_elements(parameter: Any) -> int:
+    """Those of a parameter that are not padding for a kernel."""
+    from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+
+    return get_tensor_load_numel(parameter)
+
+
+def begin_reload(module: Any) -> None:
+    """vLLM's own reload takes a whole model, and whole tensors. This starts it for one module, to be filled by hand."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    layerwise.materialize_layer(module, _set_kernel_tensors_aside(module))
+
+
+def finish_reload(module: Any, model: Any) -> None:
+    """Ends what `begin_reload` began."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    info = layerwise.get_layerwise_info(module)
+    is_on_the_cpu = info.restore_device.type == "cpu"
+    layerwise._layerwise_process(module, info)
+    if is_on_the_cpu:
+        _repack_cpu_weights(module, model)
+
+
+def _set_kernel_tensors_aside(module: Any) -> Any:
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    info = layerwise.get_layerwise_info(module)
+    info.kernel_tensors = layerwise.get_layer_params_buffers(module)
+    info.kernel_non_persistent_buffers = set(module._non_persistent_buffers_set)
+    layerwise.restore_layer_on_meta(module, info)
+    return info
+
+
+def _repack_cpu_weights(module: Any, model: Any) -> None:
+    """CPU kernels keep packed copies, which a reload does not renew for experts or for a tied head."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+    if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+        kernel.fused_experts.process_weights_after_loading(module)
+    elif type(module) is VocabParallelEmbedding:
+        for head in model.modules():
+            if isinstance(head, ParallelLMHead) and head.weight is module.weight:
+                head.quant_method.process_weights_after_loading(head)
 
 
 def clear_deepstack_scratch(model: Any) -> None:

@@ -50,6 +50,8 @@ class AlgorithmSettings(Section):
     """A token's KL term is cut off here, and has no gradient beyond. `null` leaves it unbounded."""
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"
+    """What the ratio is taken against: the trainer as the step began, or the sampler, which needs no pass."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"
     """Weigh each token or answer by the trainer's probability over the sampler's. With staleness, `token`."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
@@ -68,6 +70,16 @@ class AlgorithmSettings(Section):
     def answers(self) -> int:
         """Trajectories for each prompt."""
         return 1 if self.name in ("sft", "spo") else self.group_size
+
+    @property
+    def old_passes(self) -> int:
+        """The mini-batches of a step whose old log-probs the trainer must compute. The first update's are its own."""
+        return self.mini_batches - 1 if self.is_rl and self.old_logprobs == "trainer" else 0
+
+    @property
+    def corrects_for_the_sampler(self) -> bool:
+        """Whether the loss allows for a sampler that differs from the trainer."""
+        return self.importance_sampling != "none" or self.old_logprobs == "sampler"
 
     @model_validator(mode="before")
     @classmethod

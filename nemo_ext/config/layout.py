@@ -7,6 +7,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 
 _WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
+_FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen tower
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class DecoderShape:
         return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
 
     @property
+    def head_in_layers(self) -> float:
+        """Roughly, the head's work for one target over a layer's for one token."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.vocab / (attention + 3 * max(self.top_k, 1) * self.mlp_width)
+
+    @property
     def parameters(self) -> int:
         """Roughly: the matrices alone."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
@@ -47,15 +54,20 @@ class Layout:
     ranks: int
     tensor: int
     expert: int
-    stage_layers: tuple[int, ...]
+    stage_layers: tuple[int, ...]  # in each chunk, in the model's order; the stages hold the chunks in turn
     replicas: int = 0  # of the engine
     replica_ranks: int = 1
     context: int = 1
+    virtual: int = 1  # chunks on each stage
 
     @property
     def pipeline(self) -> int:
         """The number of stages."""
-        return len(self.stage_layers)
+        return len(self.stage_layers) // self.virtual
+
+    def layers_on(self, stage: int) -> int:
+        """In all of its chunks."""
+        return sum(self.stage_layers[stage :: self.pipeline])
 
     @property
     def data(self) -> int:
@@ -70,6 +82,8 @@ class Layout:
         text = f"TP{self.tensor} PP{self.pipeline} EP{self.expert} DP{self.data}"
         if self.context > 1:
             text += f" CP{self.context}"
+        if self.virtual > 1:
+            text += f" VP{self.virtual}"
         return text
 
 
@@ -81,6 +95,8 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
         "parallel.expert": parallel.expert > 1,
         "rollout.expert_parallel": recipe.rollout.expert_parallel,
         "rollout.replay_routes": recipe.rollout.replay_routes,
+        "train.fuse_router": recipe.train.fuse_router,
+        "train.recompute=[activation]": "train.recompute=[activation]" in recipe.transformer_engine_keys,
     }
     if not shape.experts and (keys := [key for key, is_set in for_experts.items() if is_set]):
         raise UserError(f"the model has no experts, so it cannot use {' or '.join(keys)}")
@@ -102,7 +118,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
             f"need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
     stages, replicas = _stage_layers(recipe, shape), _replicas(recipe, shape, ranks)
-    return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context)
+    return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, parallel.virtual_stages)
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:
@@ -144,21 +160,26 @@ def require_divisor(key: str, value: int, total: int, things: str) -> None:
 
 
 def _stage_layers(recipe: Recipe, shape: DecoderShape) -> tuple[int, ...]:
-    stages, given = recipe.parallel.pipeline, recipe.parallel.stage_layers
+    parallel, given = recipe.parallel, recipe.parallel.stage_layers
+    stages, key = parallel.pipeline * parallel.virtual_stages, "parallel.pipeline"
+    if parallel.virtual_stages > 1:
+        key += " x parallel.virtual_stages"
     most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
     if stages > most_stages:
-        problem = f"parallel.pipeline={stages} is too many stages for {shape.layers} layers"
+        problem = f"{key}={stages} is too many stages for {shape.layers} layers"
         if shape.deepstack_levels > 1:
             problem += f", since the first must hold the {shape.deepstack_levels} that take DeepStack features"
-        raise UserError(f"{problem}; use parallel.pipeline={most_stages} or fewer")
+        raise UserError(f"{problem}; use {key}={most_stages} or fewer")
     even = _spread(shape.layers, stages)
     if even[0] < shape.deepstack_levels:
         even = [shape.deepstack_levels, *_spread(shape.layers - shape.deepstack_levels, stages - 1)]
     if given is None:
         return tuple(even)
+    if given == "balanced":
+        return _balanced(shape, parallel.pipeline, stages)
     if len(given) != stages or sum(given) != shape.layers:
         raise UserError(
-            f"parallel.stage_layers={given} must have parallel.pipeline={stages} entries that add up to "
+            f"parallel.stage_layers={given} must have {key}={stages} entries that add up to "
             f"{shape.layers} layers, such as {even}"
         )
     if given[0] < shape.deepstack_levels:
@@ -175,3 +196,19 @@ def _spread(layers: int, stages: int) -> list[int]:
     for stage in [*range(1, stages), 0][: layers % stages]:
         counts[stage] += 1
     return counts
+
+
+def _balanced(shape: DecoderShape, stages: int, chunks: int) -> tuple[int, ...]:
+    """Each layer in turn goes to the stage with the least work, and there to the chunk with the least."""
+    counts = [max(shape.deepstack_levels, 1)] + [1] * (chunks - 1)
+    besides = [0.0] * chunks
+    besides[0] += _FIRST_STAGE_IN_LAYERS
+    besides[-1] += shape.head_in_layers
+
+    def work(chunk: int) -> tuple[float, float]:
+        own_stage = slice(chunk % stages, None, stages)
+        return sum(counts[own_stage]) + sum(besides[own_stage]), counts[chunk] + besides[chunk]
+
+    while sum(counts) < shape.layers:
+        counts[min(range(chunks), key=work)] += 1
+    return tuple(counts)

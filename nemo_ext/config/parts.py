@@ -13,7 +13,7 @@ from nemo_ext.config.schema import Cluster, Faults, Recipe, RunSettings, Train
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """For the `Trainer` and its ranks. `Recipe` and `Rollout` document the single values."""
+    """For the `Trainer` and its ranks. `Recipe`, `Rollout` and `Parallel` document the single values."""
 
     run: RunSettings
     model: Model
@@ -25,6 +25,7 @@ class TrainerSettings:
     temperature: float
     max_new_tokens: int
     kernels: str
+    dispatcher: str
     remembers_images: bool
 
     @classmethod
@@ -41,13 +42,14 @@ class TrainerSettings:
             temperature=recipe.rollout.temperature,
             max_new_tokens=recipe.rollout.max_new_tokens,
             kernels=recipe.kernels,
+            dispatcher=recipe.parallel.dispatcher,
             remembers_images=recipe.remembers_images,
         )
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """For one replica. `Recipe`, `Train` and `Layout` document the single values."""
+    """For one replica. `Recipe` and `Layout` document the single values."""
 
     model: Model
     rollout: Rollout
@@ -57,8 +59,6 @@ class EngineSettings:
     replica_ranks: int
     longest_sequence: int
     takes_turns: bool
-    weight_transport: str
-    bucket_bytes: int
 
     @classmethod
     def of(cls, recipe: Recipe, layout: Layout) -> Self:
@@ -72,6 +72,4 @@ class EngineSettings:
             replica_ranks=layout.replica_ranks,
             longest_sequence=recipe.longest_sequence,
             takes_turns=recipe.takes_turns,
-            weight_transport=recipe.weight_transport,
-            bucket_bytes=recipe.train.bucket_bytes,
         )

@@ -41,6 +41,8 @@ class Rollout(Section):
     """With `separate`, generate just the next batch while training on this one. `max_staleness` goes further."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
     """The share of each GPU that vLLM takes."""
+    fp8: bool = False
+    """Have vLLM quantise the decoder's matrices to FP8, by blocks, as they arrive in each refit."""
     replay_routes: bool = False
     """Make the trainer use the experts that the sampler chose."""
     max_logprob_gap: PositiveFloat | None = None

@@ -13,6 +13,8 @@ from nemo_ext.config.rollout import Rollout, Validation
 from nemo_ext.config.section import Fraction, Section
 from nemo_ext.config.tools import Tools
 
+Recomputed = Literal["attention", "mlp", "activation", "vision"]
+
 
 class RunSettings(Section):
     """Where a run writes, how long it lasts, and its seed."""
@@ -50,8 +52,14 @@ class Train(Section):
     """Compute shared prompts and images once. `false` packs every sequence whole."""
     micro_batch_tokens: PositiveInt = 8192
     """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
-    recompute: bool = False
-    """Recompute each layer's activations in the backward pass."""
+    recompute: bool | list[Recomputed] = False
+    """Recompute each layer's activations in the backward pass, or only those of [some parts](speed.md#recompute)."""
+    fuse_gradient_accumulation: bool = False
+    """Add weights' gradients to their fp32 sums within the matrix product. Needs Transformer Engine."""
+    fuse_router: bool = False
+    """Choose the experts with one kernel of Transformer Engine's. It cannot replay routes."""
+    fp8: bool = False
+    """Compute the decoder's matrix products in FP8, scaled by blocks. Needs Transformer Engine."""
     kernels: Literal["triton", "torch"] | None = None
     """What computes log-probs and the loss. By default `triton` on GPUs; a CPU can only interpret it, slowly."""
     bucket_mb: PositiveFloat = 512
@@ -72,6 +80,15 @@ class Train(Section):
         return self
 
     @property
+    def recomputes_layers(self) -> bool:
+        """Whether a layer keeps only its input."""
+        return self.recompute is True
+
+    def recomputes(self, part: Recomputed) -> bool:
+        """Whether this part is recomputed, alone or with its whole layer."""
+        return self.recompute if isinstance(self.recompute, bool) else part in self.recompute
+
+    @property
     def bucket_bytes(self) -> int:
         """`bucket_mb`, taken as MiB."""
         return int(self.bucket_mb * 2**20)
@@ -88,8 +105,20 @@ class Parallel(Section):
     """Ranks that the experts are spread over."""
     context: PositiveInt = 1
     """Ranks that each micro-batch's tokens are split over, for long sequences."""
-    stage_layers: list[PositiveInt] | None = None
-    """Layers on each pipeline stage. By default as even as possible."""
+    virtual_stages: PositiveInt = 1
+    """Runs of layers on each pipeline stage. More leave it less idle, and cost more traffic and activations."""
+    stage_layers: list[PositiveInt] | Literal["balanced"] | None = None
+    """Layers in each of those runs, in the model's order. By default even; `balanced` also counts the head's work."""
+    dispatcher: Literal["alltoall", "deepep"] = "alltoall"
+    """What carries tokens to their experts: NCCL's all-to-all, or DeepEP, which must be installed."""
+
+    @check_section(mode="after")
+    def _has_what_it_divides(self) -> Self:
+        if self.virtual_stages > 1 and self.pipeline == 1:
+            raise ValueError("virtual_stages needs parallel.pipeline above 1")
+        if self.dispatcher == "deepep" and self.expert == 1:
+            raise ValueError("dispatcher=deepep needs parallel.expert above 1")
+        return self
 
 
 class Cluster(Section):
@@ -127,6 +156,8 @@ class Checkpoint(Section):
     """How many of the newest to keep."""
     keep_best: bool = True
     """Also keep the checkpoint that validated best."""
+    background: bool = True
+    """Write while the run goes on, from a copy on the host of what the GPUs hold. `false` saves that memory."""
 
 
 class Faults(Section):
@@ -200,8 +231,7 @@ class Recipe(Section):
     @property
     def remembers_images(self) -> bool:
         """Whether a frozen tower would see the same images again, so that its output is worth keeping."""
-        has_old_pass = self.algorithm.is_rl and self.algorithm.mini_batches > 1
-        is_needed_again = has_old_pass or self.algorithm.kl_coef > 0 or self.model.keep_tower_output
+        is_needed_again = self.algorithm.old_passes > 0 or self.algorithm.kl_coef > 0 or self.model.keep_tower_output
         return "vision" in self.model.frozen and is_needed_again
 
     @property
@@ -214,6 +244,18 @@ class Recipe(Section):
     def takes_turns(self) -> bool:
         """Whether engine and trainer must each give up their memory while the other works."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
+
+    @property
+    def transformer_engine_keys(self) -> list[str]:
+        """The settings in use that only Transformer Engine's layers have."""
+        train = self.train
+        is_on = {
+            "train.fp8": train.fp8,
+            "train.fuse_gradient_accumulation": train.fuse_gradient_accumulation,
+            "train.fuse_router": train.fuse_router,
+            "train.recompute=[activation]": train.recomputes("activation") and not train.recomputes_layers,
+        }
+        return [key for key, value in is_on.items() if value]
 
     @property
     def weight_transport(self) -> str:
@@ -236,7 +278,7 @@ class Recipe(Section):
             return given
         rollout, algorithm = given.get("rollout"), given.get("algorithm") or {}
         is_stale = isinstance(rollout, dict) and rollout.get("max_staleness") not in (None, 0, "0")
-        if is_stale and isinstance(algorithm, dict):
+        if is_stale and isinstance(algorithm, dict) and algorithm.get("old_logprobs") != "sampler":
             return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
         return given
 
@@ -253,7 +295,7 @@ class Recipe(Section):
         problems = {
             "needs rollout.placement=separate": self.rollout.placement != "separate",
             "needs algorithm.importance_sampling=token or sequence, to correct for the stale weights": (
-                self.algorithm.importance_sampling == "none"
+                not self.algorithm.corrects_for_the_sampler
             ),
             "cannot be used with SPO, which takes rollout.max_staleness instead": self.algorithm.name == "spo",
         }
@@ -266,10 +308,30 @@ class Recipe(Section):
         wanted = {
             "train.optimizer_offload": self.train.optimizer_offload,
             "model.layers=transformer_engine": self.model.layers == "transformer_engine",
+            "parallel.dispatcher=deepep": self.parallel.dispatcher == "deepep",
+            "rollout.fp8": self.rollout.fp8,
         }
+        wanted |= dict.fromkeys(self.transformer_engine_keys, True)
         for key, is_on in wanted.items():
             if is_on and not self.cluster.has_gpus:
                 raise ValueError(f"{key} needs GPUs, and cluster.gpus_per_node is 0")
+        return self
+
+    @check_section(mode="after")
+    def _fast_paths_can_work(self) -> Self:
+        train, is_bf16 = self.train, self.model.dtype == "bfloat16"
+        if self.transformer_engine_keys and self.model.layers == "local":
+            raise ValueError(f"{self.transformer_engine_keys[0]} needs Transformer Engine, and model.layers is local")
+        if train.fuse_router and self.rollout.replay_routes:
+            raise ValueError("train.fuse_router would ignore the routes of rollout.replay_routes; turn one of them off")
+        if self.model.lora.rank and (train.fp8 or train.fuse_gradient_accumulation):
+            raise ValueError("train.fp8 and train.fuse_gradient_accumulation do not work with LoRA")
+        if not is_bf16 and (train.fp8 or self.rollout.fp8 or self.parallel.dispatcher == "deepep"):
+            raise ValueError("train.fp8, rollout.fp8 and parallel.dispatcher=deepep need model.dtype=bfloat16")
+        if self.rollout.fp8 and self.engine == "transformers":
+            raise ValueError("rollout.fp8 needs rollout.engine=vllm")
+        if self.rollout.fp8 and self.engine and not self.algorithm.corrects_for_the_sampler:
+            raise ValueError("rollout.fp8 needs algorithm.importance_sampling, to correct for the sampler's rounding")
         return self
 
     def changed(self, section: str, **values: Any) -> Self:

@@ -5,12 +5,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nemo_ext.errors import RunError
 from nemo_ext.inference.interface import Sampling, Seed
+from nemo_ext.refit.blocks import Want
+from nemo_ext.refit.connection import Connection
 from nemo_ext.trajectory import Completion, Trajectory
 
 REPORT_SECONDS = 0.25  # of decoding between two reports to the driver, at least
@@ -126,11 +128,11 @@ class Engine(ABC):
             self._open[request_id] = request.after(completion)
         return Progress(outputs)
 
-    def commit(self, weight_version: int, checksums: list[int]) -> None:
-        """Checks what arrived against what was sent, and forgets everything computed with the old weights."""
+    def commit(self, weight_version: int) -> None:
+        """After a refit: forgets everything that was computed with the old weights."""
         if self._open and not self._is_paused:
             raise RunError("an engine's weights were changed while it was decoding")
-        self._accept_weights(checksums)
+        self._forget()
         self.weight_version = weight_version
 
     @abstractmethod
@@ -146,25 +148,20 @@ class Engine(ABC):
         """Drops every request, and returns the tokens of those that had any."""
 
     @abstractmethod
-    def _accept_weights(self, checksums: list[int]) -> None:
+    def _forget(self) -> None:
         """The engine's own part of `commit`."""
 
-    # A refit follows vLLM's weight transfer protocol: start, any number of updates, finish.
     @abstractmethod
-    def start_weight_update(self) -> None:
-        """Before the first bucket."""
+    def wanted_weights(self) -> list[list[Want]]:
+        """What each of its ranks needs from the trainer."""
 
     @abstractmethod
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        """Loads one bucket."""
+    def connect(self, connection: Connection, replica: int) -> None:
+        """The trainer's ranks and all other replicas must do so at the same time."""
 
     @abstractmethod
-    def finish_weight_update(self) -> None:
-        """After the last bucket."""
-
-    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        """Only for transfers between GPUs."""
-        raise RunError(f"{type(self).__name__} takes its weights only through host memory")
+    def receive_weights(self, only_changes: bool) -> list[int]:
+        """Takes what the trainer's `refit` sends. Returns the bytes that each of its ranks got."""
 
     def sleep(self) -> None:
         """Frees the GPUs, weights included. Only for an engine that takes turns with the trainer."""

@@ -3,23 +3,46 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from nemo_ext.config.parts import EngineSettings
+from nemo_ext.errors import RunError
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.group_cache import group_attention
 from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
-from nemo_ext.inference.receipt import Receipt
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
+from nemo_ext.refit.blocks import Block, Want
+from nemo_ext.refit.connection import Connection
+from nemo_ext.refit.receiving import Receiver
 from nemo_ext.trajectory import Completion
 
 _ATTENTION = "nemo_ext_group"
+
+
+class _Parameters:
+    """A `Destination` that takes every tensor whole, straight into its parameter."""
+
+    def __init__(self, model: nn.Module, pretrained: Pretrained) -> None:
+        unset = dict(model.named_parameters())
+        self.wants: list[Want] = []
+        self._places: list[Tensor] = []
+        for name in pretrained.tensor_shapes:
+            self._places.append(unset.pop(pretrained.family.name_in_memory(name)))
+            self.wants.append(Want(Block.whole(name, self._places[-1].shape), module=name))
+        if unset:
+            raise RunError(f"a refit would leave {len(unset)} of the engine's parameters unset, such as {min(unset)}")
+
+    def place(self, want: int) -> Tensor:
+        return self._places[want]
+
+    def finish(self, module: str) -> None:
+        """The values are used as they are."""
 
 
 class TransformersEngine(Engine):
@@ -28,7 +51,6 @@ class TransformersEngine(Engine):
     def __init__(self, settings: EngineSettings, device: str = "cpu") -> None:
         super().__init__()
         self._pretrained, self._device = Pretrained(settings.model.path), torch.device(device)
-        self._buckets = self._pretrained.buckets(settings.model.dtype, settings.bucket_bytes)
         self._slots = settings.rollout.max_sequences
         self._waiting: list[list[Request]] = []  # siblings
         self._batch: LockstepBatch | None = None
@@ -42,24 +64,21 @@ class TransformersEngine(Engine):
             )
         model.tie_weights()
         self._model = model.to(self._device).eval().requires_grad_(False)
+        self._parameters = _Parameters(self._model, self._pretrained)
         tower_memory: TowerMemory | None = {} if settings.model.keep_tower_output else None
         self._passes = ForwardPasses(self._model, self._pretrained, tower_memory, settings.rollout.replay_routes)
 
-    def start_weight_update(self) -> None:
-        self._receipt = Receipt(self._buckets)
+    def wanted_weights(self) -> list[list[Want]]:
+        return [self._parameters.wants]
 
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        data = torch.tensor(update_info["data"], device=self._device)
-        for chunk, rows in self._receipt.unpack(update_info["name"], data):
-            name = self._pretrained.family.name_in_memory(chunk.name)
-            self._pretrained.as_released(chunk.name, self._model.get_parameter(name))[chunk.start : chunk.stop] = rows
-            self._receipt.loaded.add(name)
+    def connect(self, connection: Connection, replica: int) -> None:
+        self._receiver = Receiver(connection, replica, self._device, self._parameters)
 
-    def finish_weight_update(self) -> None:
-        self._receipt.require_loaded(name for name, _ in self._model.named_parameters())
+    def receive_weights(self, only_changes: bool) -> list[int]:
+        return [self._receiver.receive(only_changes)]
 
-    def _accept_weights(self, checksums: list[int]) -> None:
-        self._receipt.require_checksums(checksums)
+    def _forget(self) -> None:
+        """A batch's cache goes with it, and only a frozen tower's output is kept."""
 
     def _start(self, requests: Sequence[Request]) -> None:
         self._waiting += by_prompt(requests)

@@ -15,6 +15,8 @@ from nemo_ext.errors import RunError
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.refit.blocks import Want
+from nemo_ext.refit.connection import Connection
 from nemo_ext.trajectory import Completion, Trajectory
 
 
@@ -26,15 +28,14 @@ class VllmEngine(Engine):
         if settings.rollout.replay_routes and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
         import vllm
-        from vllm.v1.worker.gpu_worker import Worker
 
         from nemo_ext.inference.vllm_receiver import WorkerExtension
 
-        self._worker, self._extension = Worker, WorkerExtension
+        self._extension = WorkerExtension
         self._model = Pretrained(settings.model.path)
         self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
-        buckets = self._model.buckets(settings.model.dtype, settings.bucket_bytes)
-        self._on_workers(self._extension.expect_buckets, buckets, self._model.expert_tensors)
+        shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
+        self._wants = self._on_workers(self._extension.find_own_shard, shapes, experts)
         self._preparer = ThreadPoolExecutor(1)  # vLLM's processor is not safe for more
         self._preparing: deque[tuple[list[Request], Future[Any]]] = deque()
         self._decoding: dict[str, Request] = {}
@@ -49,28 +50,27 @@ class VllmEngine(Engine):
     def wake_up(self, part: str) -> None:
         self._llm.wake_up(tags=[part])
 
-    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        self._on_workers(self._worker.init_weight_transfer_engine, init_info)
+    def wanted_weights(self) -> list[list[Want]]:
+        return self._wants
 
-    def start_weight_update(self) -> None:
-        self._on_workers(self._worker.start_weight_update)
+    def connect(self, connection: Connection, replica: int) -> None:
+        self._on_workers(self._extension.connect_to_trainer, connection, replica * connection.shards)
 
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        self._on_workers(self._worker.update_weights, update_info)
+    def receive_weights(self, only_changes: bool) -> list[int]:
+        return self._on_workers(self._extension.receive_from_trainer, only_changes)
 
-    def finish_weight_update(self) -> None:
-        self._on_workers(self._worker.finish_weight_update)
-
-    def _accept_weights(self, checksums: list[int]) -> None:
-        for problem in filter(None, self._on_workers(self._extension.refit_problem, checksums)):
-            raise RunError(problem)
+    def _forget(self) -> None:
         if not self._llm.reset_prefix_cache():  # the stored routes go with it
             raise RunError("vLLM could not reset its prefix cache after a refit")
         self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
         self._llm.reset_mm_cache()
 
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
-        return self._llm.collective_rpc(method.__name__, args=args)
+        outcomes = self._llm.collective_rpc(method.__name__, args=args)
+        for outcome in outcomes:
+            if isinstance(outcome, RunError):
+                raise outcome
+        return outcomes
 
     def _start(self, requests: Sequence[Request]) -> None:
         for siblings in by_prompt(requests):

@@ -11,6 +11,7 @@ from nemo_ext.models.pretrained import Pretrained
 
 _CPU_CACHE_BYTES = 2**29
 _ROUTE_STORE_CACHES = 4
+_UNQUANTISED = ("*visual*", "*vision_model*", "*connector*", "*.mlp.gate")
 _TUNABLE = (
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -87,10 +88,13 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         "enable_expert_parallel": rollout.expert_parallel,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "worker_extension_cls": "nemo_ext.inference.vllm_receiver.WorkerExtension",
-        "weight_transfer_config": {"backend": f"nemo_ext_{settings.weight_transport}"},
+        "weight_transfer_config": {"backend": "nccl"},  # never used, but vLLM then refuses kernels that cannot reload
     }
     if rollout.replay_routes:
         arguments["aux_output_config"] = {"max_bytes": route_store_bytes(settings, model)}
+    if rollout.fp8:
+        # The tower's widths are not multiples of a block, and the routers must stay close to the trainer's.
+        arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(_UNQUANTISED)}}
     if nodes.count > 1:
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}

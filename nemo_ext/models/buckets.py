@@ -1,7 +1,6 @@
 """Cuts a model's tensors, in the released layout, into flat buckets of bounded size."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -67,12 +66,3 @@ def fill_buckets(buckets: Iterable[Bucket], rows_of: Callable[[Chunk], Tensor]) 
         for chunk, rows in bucket.views(data):
             rows.copy_(rows_of(chunk))
         yield bucket, data
-
-
-def checksum(data: Tensor) -> int:
-    """Changes when a word changes or moves. Integer sums wrap alike on every device, and need no copy of the bucket."""
-    words = data.view(torch.int32)
-    whole = len(words) - len(words) % 1024
-    table = words[:whole].view(-1, 1024)
-    sums = torch.cat([table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), words[whole:]])
-    return zlib.crc32(sums.cpu().numpy().data)

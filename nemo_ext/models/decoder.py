@@ -55,13 +55,18 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
 
 
 class VisionLanguageModel(GPTModel):
-    """One rank's part of the model. Only the first pipeline stage has the vision tower."""
+    """One rank's chunk of layers. Only the model's first chunk has the vision tower."""
 
-    def __init__(self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection) -> None:
-        pre_process, post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
+    def __init__(
+        self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection, chunk: int | None = None
+    ) -> None:
+        """`chunk` says which of the rank's it is, and is None without virtual stages."""
+        last_chunk = (config.virtual_pipeline_model_parallel_size or 1) - 1
+        pre_process = groups.pp.rank() == 0 and not chunk
+        post_process = groups.pp.rank() == groups.pp.size() - 1 and (chunk or 0) == last_chunk
         super().__init__(
             config,
-            block_spec(config),
+            block_spec(config, chunk),
             vocab_size=family.shape.padded_vocab(config.tensor_model_parallel_size),
             max_sequence_length=0,  # positions come as explicit angles
             position_embedding_type="none",
@@ -69,6 +74,7 @@ class VisionLanguageModel(GPTModel):
             pre_process=pre_process,
             post_process=post_process,
             pg_collection=groups,
+            vp_stage=chunk,
         )
         self.family = family
         for name, parameter in self.named_parameters():
@@ -104,9 +110,13 @@ class VisionLanguageModel(GPTModel):
             # Each tensor-parallel rank encodes its own share of the images, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
-            tower = next(module for module in self.vision.modules() if hasattr(module, "gradient_checkpointing_enable"))
-            enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
-            enable({"use_reentrant": False})  # transformers renamed it after 5.19
+            self.recompute_the_tower()
+
+    def recompute_the_tower(self) -> None:
+        """Makes each of its layers keep only its input for the backward pass."""
+        tower = next(module for module in self.vision.modules() if hasattr(module, "gradient_checkpointing_enable"))
+        enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})  # transformers renamed it after 5.19
 
     @property
     def place(self) -> Place:
@@ -121,7 +131,7 @@ class VisionLanguageModel(GPTModel):
         context, tensor = self.pg_collection.cp, self.pg_collection.tp
         return Cut(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
-    def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Piece]:
+    def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = lambda same: same) -> list[Piece]:
         """Where this rank's parameters lie in the tensors of the model's table, or of its adapters'."""
         of_adapters = is_adapter(table[0].megatron[0])
         tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}

@@ -22,6 +22,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nemo_ext.errors import RunError
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 
@@ -75,21 +76,32 @@ class TreeLayer(TransformerLayer):
         index = self.layer_number - 1
         with self._routing(inputs) if self.config.num_moe_experts else nullcontext():
             hidden_states, _ = super().forward(hidden_states, **arguments)
+        if getattr(self.mlp, "moe_layer_recompute", False) and hidden_states.requires_grad:
+            hidden_states.register_hook(lambda _: self._set_routes(inputs))  # the experts alone are about to run again
         if context is not None and index < len(context):
             hidden_states = hidden_states.index_add(0, inputs.image_rows, context[index, :, None])
         return hidden_states, context
 
     def _routing(self, inputs: ModelInputs) -> RemovableHandle:
-        """Routes are set on every call. Megatron's own queue hands a recomputed layer a later micro-batch's."""
+        self._set_routes(inputs)
+        return self.mlp.router.register_forward_hook(partial(_count_load, inputs, self.layer_number - 1))
+
+    def _set_routes(self, inputs: ModelInputs) -> None:
+        """For every pass. Megatron's own queue hands a recomputed layer a later micro-batch's."""
         replay, routes = self.mlp.router.router_replay, inputs.routes
+        if routes is not None and self.config.moe_router_fusion:
+            raise RunError("the trajectories have routes to replay, which train.fuse_router would ignore")
         if replay is not None:
             replay.router_replay_action = None if routes is None else RouterReplayAction.REPLAY_FORWARD
             replay.target_topk_idx = None if routes is None else routes[:, self.layer_number - 1].long()
-        return self.mlp.router.register_forward_hook(partial(_count_load, inputs, self.layer_number - 1))
 
 
-def _count_load(inputs: ModelInputs, layer: int, router: nn.Module, _: Any, output: tuple[Tensor, Tensor]) -> None:
-    inputs.expert_load[layer] = output[1][: inputs.real_tokens].sum(0)
+def _count_load(inputs: ModelInputs, layer: int, router: Any, _: Any, output: tuple[Tensor, Tensor]) -> None:
+    chosen = output[1][: inputs.real_tokens]
+    if chosen.dtype == torch.bool:
+        inputs.expert_load[layer] = chosen.sum(0)
+    else:  # the fused router gives DeepEP the experts' numbers
+        inputs.expert_load[layer] = chosen.flatten().bincount(minlength=router.num_experts)
 
 
 def layer_settings(transformer_engine: bool) -> dict[str, Any]:
@@ -99,8 +111,8 @@ def layer_settings(transformer_engine: bool) -> dict[str, Any]:
     return {"transformer_impl": spec} | dict.fromkeys(fusions, transformer_engine)
 
 
-def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    """This stage's layers, Megatron's own or Transformer Engine's, with our attention in each."""
+def block_spec(config: TransformerConfig, chunk: int | None = None) -> TransformerBlockSubmodules:
+    """This chunk's layers, Megatron's own or Transformer Engine's, with our attention in each."""
     options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
     options["qk_layernorm"] = config.qk_layernorm
     if config.transformer_impl == "transformer_engine":
@@ -114,5 +126,5 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         if config.num_moe_experts:  # Transformer Engine's MoE spec has no such rename, and keys should not differ
             del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     layer.self_attention.submodules.core_attention = TreeAttention
-    layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config)
+    layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config, chunk)
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)

@@ -27,9 +27,9 @@ def matrix_shape(shape: Shape, is_expert: bool) -> tuple[int, int]:
     return (shape[0] * shape[2], shape[1]) if is_expert else (shape[0], math.prod(shape[1:]))
 
 
-def rectangles(piece: Piece, parameter: Tensor, flat: Tensor, start: int) -> Iterator[Rectangle]:
-    """The parts of `flat`, which mirrors the parameter's elements from `start` on, that fall in this piece."""
-    first = int(piece.view.storage_offset()) - int(parameter.storage_offset())
+def rectangles(piece: Piece, flat: Tensor, start: int) -> Iterator[Rectangle]:
+    """The parts of `flat`, which mirrors its parameter's elements from `start` on, that fall in this piece."""
+    first = int(piece.view.storage_offset()) - int(piece.whole.storage_offset())
     if piece.split is Split.EXPERT:
         width, top, left = piece.view.shape[1], piece.region[0].start * piece.view.shape[2], 0
     else:

@@ -4,7 +4,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
-from nemo_ext.models.buckets import Bucket, plan_buckets
 from nemo_ext.models.family import Family
 from nemo_ext.models.folders import with_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
@@ -65,10 +63,6 @@ class Pretrained:
     def expert_tensors(self) -> frozenset[str]:
         """The names of the tensors that stack a layer's experts."""
         return expert_tensors(self.table, self.shape.layers)
-
-    def buckets(self, dtype: str, bucket_bytes: int) -> list[Bucket]:
-        """Trainer and engines each work out the same plan, so only bytes need to travel."""
-        return plan_buckets(self.tensor_shapes, getattr(torch, dtype), bucket_bytes)
 
     def as_released(self, name: str, tensor: Tensor) -> Tensor:
         """A view of a transformers parameter in the released layout."""

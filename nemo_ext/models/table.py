@@ -5,8 +5,9 @@ One table drives loading, export and refit. In names, the first * is a layer and
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -45,7 +46,13 @@ class Piece:
     region: tuple[slice, ...]
     view: Tensor
     split: Split
-    parameter: str  # Megatron's name for the tensor that the view is into
+    parameter: str  # Megatron's name for the tensor that the view is into, within its chunk of layers
+    whole: Tensor  # that tensor
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """The view as the parameter has it: for an expert, [outputs, inputs]."""
+        return self.view[0].T if self.split is Split.EXPERT else self.view
 
     @property
     def is_tied_copy(self) -> bool:
@@ -59,7 +66,7 @@ class Piece:
         if start >= stop:
             return None
         region = (slice(start, stop), *self.region[1:])
-        return Piece(self.name, region, self.view[start - first : stop - first], self.split, self.parameter)
+        return replace(self, region=region, view=self.view[start - first : stop - first])
 
 
 @dataclass(frozen=True)
@@ -166,7 +173,7 @@ def local_pieces(
         for hf_name, corner, view in _cut(tensor.detach(), row.split, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
-            if piece := Piece(hf_name, region, view, row.split, name).rows(0, full[hf_name][0]):
+            if piece := Piece(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
                 yield piece
 
 

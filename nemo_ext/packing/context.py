@@ -11,10 +11,13 @@ import numpy as np
 from nemo_ext.packing.tree import Pack
 
 _BLOCKS_PER_RANK = 4  # more balance better, but each repeats its ancestors' keys
+_FP8_BLOCK = 128  # tokens that share a scale, and are gathered together
 
 
-def row_multiple(tensor: int, context: int) -> int:
+def row_multiple(tensor: int, context: int, fp8: bool = False) -> int:
     """What a row's length must be a multiple of."""
+    if fp8:
+        return tensor * context * _FP8_BLOCK
     return tensor * context * (_BLOCKS_PER_RANK if context > 1 else 1)
 
 

@@ -3,12 +3,20 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Train
+from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
 from nemo_ext.trajectory import Trajectory
 
 type Tree = list[Branch]
+
+# An assumption: what launching a pack's kernels costs a rank, as the time of so many of its tokens.
+_PACK_OVERHEAD_TOKENS = 128
+_SMALLER = 0.8  # each budget that is tried, over the one before
 
 
 @dataclass(frozen=True)
@@ -20,11 +28,28 @@ class Planner:
     share: bool = True
     ranks: int = 1
     multiple: int = 1  # sequence and context parallelism cut the row into this many equal parts
+    stages: int = 1
+    virtual: int = 1  # chunks on each stage
+    overhead: int = 0  # the fixed cost of a pack, in tokens
+
+    @classmethod
+    def for_trainer(cls, positions_of: PositionFunction, train: Train, layout: Layout) -> Self:
+        """The one that a trainer with these settings uses."""
+        return cls(
+            positions_of,
+            train.micro_batch_tokens,
+            share=train.share_prefix,
+            ranks=layout.data,
+            multiple=row_multiple(layout.tensor, layout.context, train.fp8),
+            stages=layout.pipeline,
+            virtual=layout.virtual,
+            overhead=_PACK_OVERHEAD_TOKENS * layout.tensor * layout.context,
+        )
 
     def plan(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[Pack]]:
         """Each rank's micro-batches. `groups` says which trajectories answer the same prompt."""
-        trees = self._cut(sort_into_branches(dict(enumerate(trajectories)), self.share), groups)
-        packs = [self._pack(branches) for branches in self._fill(trees)]
+        branches = sort_into_branches(dict(enumerate(trajectories)), self.share)
+        packs = [self._pack(own) for own in self._quickest_bins(branches, groups)]
         packs.sort(key=lambda pack: len(pack.token_ids), reverse=True)
         by_rank: list[list[Pack]] = [[] for _ in range(self.ranks)]
         # Ranks meet in every MoE layer, so packs of like size run together, the largest on the idlest rank.
@@ -33,6 +58,29 @@ class Planner:
             for held, pack in zip(by_rank, packs[start : start + self.ranks], strict=True):
                 held.append(pack)
         return by_rank
+
+    @property
+    def _bins_at_a_time(self) -> int:
+        """With virtual stages, Megatron sends packs down the pipeline in runs of one for each stage."""
+        return self.ranks * (self.stages if self.virtual > 1 else 1)
+
+    def _quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
+        """Smaller packs fill and drain a pipeline sooner, but repeat more prompts and each cost some time."""
+        best_bins, best_cost = self._bins(branches, groups)
+        budget, longest = self.token_budget, max((branch.length for branch in branches), default=self.token_budget)
+        while self.stages > 1 and budget > longest:
+            budget = max(int(budget * _SMALLER), longest)
+            bins, cost = replace(self, token_budget=budget)._bins(branches, groups)
+            if cost < best_cost:
+                best_bins, best_cost = bins, cost
+        return best_bins
+
+    def _bins(self, branches: list[Branch], groups: Sequence[int]) -> tuple[list[list[Branch]], float]:
+        """At this budget, with the time that they would take, in tokens."""
+        bins, sizes = self._fill(self._cut(branches, groups))
+        sizes.sort(reverse=True)
+        rounds = [size + self.overhead for size in sizes[:: self.ranks]]  # each as long as its largest pack
+        return bins, sum(rounds) + rounds[0] * (self.stages - 1) / self.virtual
 
     def _cut(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
         """Runs of branches worth keeping together. One that outgrows the budget starts again from its prompt."""
@@ -46,19 +94,19 @@ class Planner:
                 trees.append([branch])
                 size = branch.length
         # Repeating a prompt on a rank that would stand idle costs no time.
-        while len(trees) < self.ranks and (divisible := [tree for tree in trees if len(tree) > 1]):
+        while len(trees) < self._bins_at_a_time and (divisible := [tree for tree in trees if len(tree) > 1]):
             largest = max(divisible, key=_size)
             trees.append(largest[len(largest) // 2 :])
             del largest[len(largest) // 2 :]
         return trees
 
-    def _fill(self, trees: list[Tree]) -> list[list[Branch]]:
-        """Largest tree first into the emptiest bin, with more rounds of bins until all fit."""
+    def _fill(self, trees: list[Tree]) -> tuple[list[list[Branch]], list[int]]:
+        """Largest tree first into the emptiest bin, with more rounds of bins until all fit. Also gives their sizes."""
         sized = sorted(((_size(tree), tree) for tree in trees), key=lambda pair: pair[0], reverse=True)
         needed = sum(min(size, self.token_budget) for size, _ in sized)
-        rounds = max(1, math.ceil(needed / (self.token_budget * self.ranks)))
+        rounds = max(1, math.ceil(needed / (self.token_budget * self._bins_at_a_time)))
         while True:
-            bins: list[list[Branch]] = [[] for _ in range(rounds * self.ranks)]
+            bins: list[list[Branch]] = [[] for _ in range(rounds * self._bins_at_a_time)]
             loads = [(0, index) for index in range(len(bins))]
             for size, tree in sized:
                 load, index = loads[0]
@@ -67,7 +115,7 @@ class Planner:
                 bins[index] += tree
                 heapq.heapreplace(loads, (load + size, index))
             else:
-                return bins
+                return bins, [load for load, _ in loads]
             rounds += 1 + rounds // 50
 
     def _pack(self, branches: list[Branch]) -> Pack:

@@ -9,6 +9,7 @@ from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.runtime.handles import Call
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.trainer import Trainer
 
@@ -23,6 +24,14 @@ class OneRank:
         """As `Team.call`."""
         return [getattr(self._rank, method.__name__)(*args, **kwargs)]
 
+    def submit[**P, R](
+        self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[R]]:
+        """As `Team.submit`, but the call has ended when this returns."""
+        call: Call[R] = Call()
+        call.set_result(*self.call(method, *args, **kwargs))
+        return [call]
+
     def scatter[S, **P, R](
         self,
         method: Callable[Concatenate[Rank, S, P], R],
@@ -33,6 +42,10 @@ class OneRank:
     ) -> list[R]:
         """As `Team.scatter`."""
         return self.call(method, shares[0], *args, **kwargs)
+
+    def share[T](self, argument: T) -> T:
+        """Nothing is sent."""
+        return argument
 
 
 def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = True) -> Trainer:

@@ -33,6 +33,7 @@ class Loop:
                         batch = await self.source.take(step)
                     async with self.weights.training():
                         metrics |= await in_thread(self.run.update, step, batch)
+                        await self._begin_saving_if_due(step)
                     await self.weights.publish()
                 metrics |= await self._validate_if_due(step)
                 metrics |= await in_thread(self.run.trainer.peak_memory)
@@ -53,15 +54,21 @@ class Loop:
         async with self._saving_on_a_mistake("validation"):
             return await self.source.validate(self.held_out)
 
+    async def _begin_saving_if_due(self, step: int) -> None:
+        """While the trainer has its GPUs anyway."""
+        if self.run.checkpoints.is_due(step, self._is_last(step)):
+            with self.run.monitor.timed("checkpointing"):
+                await in_thread(self.run.checkpoints.begin, step)
+
     async def _save_if_due(self, step: int, metrics: Metrics) -> None:
         checkpoints, is_last = self.run.checkpoints, self._is_last(step)
         await in_thread(checkpoints.review, step, is_last)
         if not checkpoints.is_due(step, is_last):
             return
-        async with self.weights.training():
-            await in_thread(checkpoints.save, step, metrics, await self.source.state_dict(), is_last)
-        if not is_last:
-            await self.weights.publish()
+        if not checkpoints.has_begun(step):  # the run is at its end, or has just been told to stop
+            async with self.weights.training():
+                await in_thread(checkpoints.begin, step)
+        await in_thread(checkpoints.save, step, metrics, await self.source.state_dict(), is_last)
 
     @asynccontextmanager
     async def _saving_on_a_mistake(self, phase: str) -> AsyncIterator[None]:

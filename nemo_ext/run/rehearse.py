@@ -62,7 +62,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     tensor, context, pipeline, expert, data = (
         min(size, 2) for size in (layout.tensor, layout.context, layout.pipeline, layout.expert, layout.data)
     )
-    algorithm, rollout = recipe.algorithm, recipe.rollout
+    algorithm, rollout, recompute = recipe.algorithm, recipe.rollout, recipe.train.recompute
     is_uneven = pipeline > 1 and len(set(layout.stage_layers)) > 1
     changes: dict[str, dict[str, Any]] = {
         "run": {"steps": min(recipe.run.steps, 2) or 1},
@@ -72,7 +72,9 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
             "context": context,
             "pipeline": pipeline,
             "expert": expert,
+            "virtual_stages": 1,  # the tiny model has too few layers
             "stage_layers": [3, 1] if is_uneven else None,
+            "dispatcher": "alltoall",
         },
         "cluster": {
             "nodes": 1,
@@ -87,14 +89,21 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
             "dynamic_sampling": min(algorithm.dynamic_sampling, 1),
             "spo_first_samples": min(algorithm.spo_first_samples, 2),
         },
-        "train": {"optimizer_offload": 0.0, "kernels": None},
+        "train": {
+            "optimizer_offload": 0.0,
+            "kernels": None,
+            "recompute": recompute if isinstance(recompute, bool) else [x for x in recompute if x != "activation"],
+            "fuse_gradient_accumulation": False,
+            "fuse_router": False,
+            "fp8": False,
+        },
         "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},
         "faults": {"restarts": 0},
         "monitor": {"wandb_project": None},
     }
     if algorithm.is_rl:
         changes["rollout"] = {"engine": "transformers", "tensor": None, "replicas": None, "expert_parallel": False}
-        changes["rollout"]["max_new_tokens"] = min(rollout.max_new_tokens, 8)
+        changes["rollout"] |= {"max_new_tokens": min(rollout.max_new_tokens, 8), "fp8": False}
     described = []
     for section, values in changes.items():
         before = getattr(recipe, section)

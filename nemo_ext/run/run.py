@@ -54,7 +54,7 @@ def open_run(
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
     checkpoints = Keeper(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)
     step, source_state = checkpoints.resume()
-    with dashboards(folder, recipe) as boards:
+    with checkpoints, dashboards(folder, recipe) as boards:
         monitor = Monitor(folder, workers.layout.ranks, [*boards, *listeners])
         monitor.rewind(step)
         snapshots = Snapshots(folder, recipe.monitor, recipe.run.steps, trainer.algorithm, workers.model.chat.tokenizer)

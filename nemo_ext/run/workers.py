@@ -21,7 +21,7 @@ from nemo_ext.runtime.handles import Call, Team, results
 from nemo_ext.runtime.object_store import InObjectStore
 from nemo_ext.runtime.placement import checked_nodes, cpu_slots, gpu_slots, replica_slots
 from nemo_ext.runtime.ray_session import ray_session
-from nemo_ext.trainer.connection import Connection
+from nemo_ext.sync.connecting import Connector
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.trainer import Trainer
@@ -40,17 +40,16 @@ class Workers:
     def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
         """`host` is that of rank 0."""
         self.layout, self.model = layout, model
-        self.trainer = Trainer(ranks, TrainerSettings.of(recipe), layout, model)
+        settings = TrainerSettings.of(recipe)
+        self.trainer = Trainer(ranks, settings, layout, model)
         self.replicas: list[Replica] = []
         self.tool_pool: ToolPool | None = None
         self.bandwidth = 0.0  # between the ranks, in GB/s
-        self._transport, self._host = recipe.weight_transport, host
+        self._connector = Connector(ranks, settings, layout, recipe.weight_transport, host)
 
     def connect(self) -> None:
-        """Tells the ranks where the replicas are. It is needed again once one has been restarted."""
-        engines = [replica.engine for replica in self.replicas]
-        connection = Connection(self._transport, engines, self.layout.replica_ranks, self._host)
-        self.trainer.ranks.call(Rank.connect, connection)
+        """Joins ranks and replicas for refits. It is needed again once a replica has been restarted."""
+        self._connector.connect([replica.engine for replica in self.replicas])
 
 
 @contextmanager

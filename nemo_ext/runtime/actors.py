@@ -189,9 +189,14 @@ class ActorTeam[W]:
 
     def call[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """Each gets the same arguments."""
+        return results(self.submit(method, *args, **kwargs))
+
+    def submit[**P, R](
+        self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[R]]:
+        """As `call`, without waiting."""
         with self._in_order:
-            calls = [actor.submit(method, *args, **kwargs) for actor in self._actors]
-        return results(calls)
+            return [actor.submit(method, *args, **kwargs) for actor in self._actors]
 
     def scatter[S, **P, R](
         self,
@@ -202,8 +207,11 @@ class ActorTeam[W]:
         **kwargs: P.kwargs,
     ) -> list[R]:
         """Each gets its share as the first argument."""
-        shared = [self._actors[0].share(share) for share in shares]
         pairs = zip(self._actors, share_of_worker, strict=True)
         with self._in_order:
-            calls = [actor.submit(method, shared[index], *args, **kwargs) for actor, index in pairs]
+            calls = [actor.submit(method, shares[index], *args, **kwargs) for actor, index in pairs]
         return results(calls)
+
+    def share[T](self, argument: T) -> T:
+        """As `Handle.share`."""
+        return self._actors[0].share(argument)

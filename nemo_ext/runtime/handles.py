@@ -57,6 +57,11 @@ class Team[W](Protocol):
     def call[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """Each gets the same arguments."""
 
+    def submit[**P, R](
+        self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[R]]:
+        """As `call`, without waiting."""
+
     def scatter[S, **P, R](
         self,
         method: Callable[Concatenate[W, S, P], R],
@@ -66,6 +71,9 @@ class Team[W](Protocol):
         **kwargs: P.kwargs,
     ) -> list[R]:
         """Each gets its share as the first argument."""
+
+    def share[T](self, argument: T) -> T:
+        """As `Handle.share`."""
 
 
 class InProcess[W]:

@@ -5,14 +5,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from typing import Concatenate, Self
+from typing import Any, Concatenate, Self
 
 from nemo_ext.coroutines import cancel, in_thread
 from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.line import Line
 from nemo_ext.inference.router import Router
-from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.handles import Call, results
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.trainer import Trainer
 
@@ -55,10 +55,11 @@ class Refitting(WeightSync, ABC):
         restarts: int,
         timed: Timer = untimed,
     ) -> None:
-        """`connect` tells the trainer's ranks where the replicas are."""
+        """`connect` joins the trainer's ranks and the replicas."""
         self._trainer, self._router, self._connect = trainer, router, connect
         self._restarts_left, self._timed = restarts, timed
         self._using_the_trainer = asyncio.Lock()
+        self._have_frozen_weights = False  # the replicas, from an earlier refit
 
     async def __aenter__(self) -> Self:
         self._watching = asyncio.create_task(self._restart_when_none_is_left())
@@ -114,6 +115,7 @@ class Refitting(WeightSync, ABC):
             self._restarts_left -= len(failed)
             await in_thread(self._restart, failed)
             await in_thread(self._connect)
+            self._have_frozen_weights = False
 
     async def _retire_the_dead(self) -> None:
         """One that dies while it is idle fails no call."""
@@ -130,8 +132,16 @@ class Refitting(WeightSync, ABC):
             line.failure = None
 
     def _transfer(self) -> None:
-        checksums = self._trainer.ranks.call(Rank.refit)[0]
-        self._on_engines(Engine.commit, self._trainer.weight_version, checksums)
+        self._send_weights(only_changes=self._have_frozen_weights)
+        self._have_frozen_weights = True
+        self._on_engines(Engine.commit, self._trainer.weight_version)
+
+    def _send_weights(self, only_changes: bool) -> None:
+        """Both sides are watched at once, since either would wait for the other if that failed."""
+        calls: list[Call[Any]] = []
+        calls += [line.replica.engine.submit(Engine.receive_weights, only_changes) for line in self._router.lines]
+        calls += self._trainer.ranks.submit(Rank.refit, only_changes)
+        results(calls)
 
     def _on_engines[**P](
         self, method: Callable[Concatenate[Engine, P], None], *args: P.args, **kwargs: P.kwargs
@@ -181,11 +191,11 @@ class SharedGpuMemory(SharedGpus):
         self._unpark()
         ranks.call(Rank.park_optimizer)
         self._on_engines(Engine.wake_up, "weights")
-        checksums = ranks.call(Rank.refit)[0]
+        self._send_weights(only_changes=False)  # they lost all in their sleep
         ranks.call(Rank.park_weights)
         self._is_parked = True
         self._on_engines(Engine.wake_up, "kv_cache")
-        self._on_engines(Engine.commit, self._trainer.weight_version, checksums)
+        self._on_engines(Engine.commit, self._trainer.weight_version)
 
     def _restart(self, failed: Sequence[Line]) -> None:
         """A new replica sizes its cache by the free memory, so both sides make way for it."""

@@ -7,8 +7,9 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from nemo_ext.compat.megatron_fusions import without_asking_for_apex
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
-from nemo_ext.config.layout import Layout
+from nemo_ext.config.layout import DecoderShape, Layout
 from nemo_ext.config.model import Model
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.schema import Train
@@ -19,27 +20,34 @@ from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import uses_transformer_engine
+from nemo_ext.trainer.stage import Stage
 
 
-def build_model(
-    settings: TrainerSettings, layout: Layout, pretrained: Pretrained, device: torch.device
-) -> VisionLanguageModel:
+def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretrained, device: torch.device) -> Stage:
     """The process groups must already exist."""
-    config = architecture_settings(pretrained.shape, getattr(torch, settings.model.dtype))
+    config = megatron_settings(settings, layout, pretrained.shape)
+    with without_asking_for_apex():
+        if settings.model.provider == "bridge":
+            stage = _through_bridge(settings.model, config)
+        else:
+            stage = _directly(TransformerConfig(**config), pretrained).to(device)
+            files = WeightFiles(pretrained, settings.model.expert_layout)
+            files.load(stage.pieces(pretrained.table), settings.train.bucket_bytes)
+    if stage.chunks[0].pre_process and settings.train.recomputes("vision"):
+        stage.chunks[0].recompute_the_tower()
+    return stage
+
+
+def megatron_settings(settings: TrainerSettings, layout: Layout, shape: DecoderShape) -> dict[str, Any]:
+    """The arguments of its TransformerConfig."""
+    config = architecture_settings(shape, getattr(torch, settings.model.dtype))
     config |= layer_settings(uses_transformer_engine(settings.model, settings.cluster))
-    config |= _training_settings(settings.train, layout)
-    if settings.model.provider == "bridge":
-        return _through_bridge(settings.model, config)
-    groups = ProcessGroupCollection.use_mpu_process_groups()
-    with cuda_tensor_methods():
-        model = VisionLanguageModel(TransformerConfig(**config), pretrained.family, groups).to(device)
-    files = WeightFiles(pretrained, settings.model.expert_layout)
-    files.load(model.pieces(pretrained.table), settings.train.bucket_bytes)
-    return model
+    return config | _layout_settings(layout) | _recompute_settings(settings.train, shape) | _fast_paths(settings)
 
 
-def describe_backends(settings: TrainerSettings, model: VisionLanguageModel) -> str:
+def describe_backends(settings: TrainerSettings, stage: Stage) -> str:
     """One line for the log, naming the implementations that the model was built with."""
+    model = stage.chunks[0]
     layer = model.decoder.layers[0]
     attention = layer.self_attention.core_attention.backend
     mlp, kernel = getattr(layer.mlp, "experts", layer.mlp), getattr(attention, "__name__", type(attention).__name__)
@@ -49,7 +57,14 @@ def describe_backends(settings: TrainerSettings, model: VisionLanguageModel) -> 
     )
 
 
-def _through_bridge(settings: Model, config: dict[str, Any]) -> VisionLanguageModel:
+def _directly(config: TransformerConfig, pretrained: Pretrained) -> Stage:
+    groups, virtual = ProcessGroupCollection.use_mpu_process_groups(), config.virtual_pipeline_model_parallel_size
+    numbers = range(virtual) if virtual else [None]
+    with cuda_tensor_methods():
+        return Stage([VisionLanguageModel(config, pretrained.family, groups, number) for number in numbers])
+
+
+def _through_bridge(settings: Model, config: dict[str, Any]) -> Stage:
     try:
         from megatron.bridge import AutoBridge
 
@@ -67,11 +82,10 @@ def _through_bridge(settings: Model, config: dict[str, Any]) -> VisionLanguageMo
         setattr(provider, name, value)
     provider.finalize()
     with cuda_tensor_methods():
-        (model,) = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
-    return model
+        return Stage(provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None))
 
 
-def _training_settings(train: Train, layout: Layout) -> dict[str, Any]:
+def _layout_settings(layout: Layout) -> dict[str, Any]:
     config: dict[str, Any] = {
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.tensor > 1,
@@ -87,6 +101,34 @@ def _training_settings(train: Train, layout: Layout) -> dict[str, Any]:
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         config["pipeline_model_parallel_layout"] = stages
-    if train.recompute:
-        config |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if layout.virtual > 1:
+        config["virtual_pipeline_model_parallel_size"] = layout.virtual
+    return config
+
+
+def _recompute_settings(train: Train, shape: DecoderShape) -> dict[str, Any]:
+    if train.recomputes_layers:
+        return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    modules = []
+    if train.recomputes("attention"):
+        modules.append("core_attn")
+    if train.recomputes("mlp"):
+        modules.append("moe" if shape.experts else "mlp")
+    if train.recomputes("activation"):
+        modules.append("moe_act")
+    return {"recompute_granularity": "selective", "recompute_modules": modules} if modules else {}
+
+
+def _fast_paths(settings: TrainerSettings) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "gradient_accumulation_fusion": settings.train.fuse_gradient_accumulation,
+        "moe_router_fusion": settings.train.fuse_router,
+    }
+    if settings.dispatcher == "deepep":
+        config |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
+    if settings.train.fp8:
+        config |= {"fp8": "e4m3", "fp8_recipe": "blockwise"}
+        config["disable_parameter_transpose_cache"] = (
+            True  # or quantised copies would stay on the GPU when it is parked
+        )
     return config

@@ -1,6 +1,5 @@
 """Joins the trainer's ranks into Megatron's process groups."""
 
-import socket
 from datetime import timedelta
 
 import torch
@@ -9,13 +8,6 @@ from megatron.core import parallel_state, tensor_parallel
 
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron
 from nemo_ext.config.layout import Layout
-
-
-def open_store(host: str) -> dist.TCPStore:
-    """Rank 0's meeting point. Given only a port, torch would listen on every interface."""
-    listener = socket.create_server((host, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, minutes: int, seed: int) -> None:
@@ -34,6 +26,7 @@ def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, min
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,

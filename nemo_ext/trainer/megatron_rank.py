@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from datetime import timedelta
+from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.hashing import hash_files
-from nemo_ext.models.buckets import Bucket, plan_buckets
+from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.cudnn import configure_cudnn
@@ -29,20 +31,24 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
+from nemo_ext.refit.blocks import Held
+from nemo_ext.refit.connection import Connection
+from nemo_ext.refit.sending import Sender
+from nemo_ext.runtime.stores import open_store
 from nemo_ext.trainer import distributed
 from nemo_ext.trainer.adapters import Adapters
-from nemo_ext.trainer.building import build_model, describe_backends
+from nemo_ext.trainer.building import build_stage, describe_backends
 from nemo_ext.trainer.collectives import check_collectives
-from nemo_ext.trainer.connection import Connection
 from nemo_ext.trainer.measuring import MemoryPeaks, profiled
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.optimizer import Optimizer
 from nemo_ext.trainer.parking import Parking
 from nemo_ext.trainer.rank import Rank
-from nemo_ext.trainer.sender import WeightSender
-from nemo_ext.trainer.shards import gather_buckets
+from nemo_ext.trainer.shards import gather_buckets, is_repeated
+from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
-from nemo_ext.trainer.tensor_store import load_tensors, save_tensors
+from nemo_ext.trainer.supply import RankSupply
+from nemo_ext.trainer.tensor_store import TensorWriter, load_tensors
 
 
 class MegatronRank(Rank):
@@ -61,7 +67,7 @@ class MegatronRank(Rank):
         configure_cudnn()
 
     def open_store(self, host: str) -> int:
-        self._store = distributed.open_store(host)
+        self._store = open_store(host)
         return self._store.port
 
     def join_at(self, host: str, port: int) -> None:
@@ -72,29 +78,33 @@ class MegatronRank(Rank):
         settings = self.settings
         storage_minutes = storage_seconds(settings.model, settings.cluster, self.pretrained) / 60
         # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
-        minutes = math.ceil(settings.faults.timeout_minutes + storage_minutes) + 10
-        distributed.join(store, self.rank, self.layout, self.device, minutes, settings.run.seed)
+        self._minutes = math.ceil(settings.faults.timeout_minutes + storage_minutes) + 10
+        distributed.join(store, self.rank, self.layout, self.device, self._minutes, settings.run.seed)
 
     def check_collectives(self) -> float:
         return check_collectives(self.device)
 
     def build(self, trainable: bool = True) -> str:
         settings = self.settings
-        build = partial(build_model, settings, self.layout, self.pretrained, self.device)
+        build = partial(build_stage, settings, self.layout, self.pretrained, self.device)
         if trainable and settings.algorithm.kl_coef and not settings.model.lora.rank:
-            self._reference = build().requires_grad_(False).cpu()
-        self.model = build()
-        self.model.freeze(settings.model.frozen)
+            self._reference = build().to("cpu")
+            for parameter in self._reference.parameters():
+                parameter.requires_grad_(False)
+        self.stage = build()
+        for chunk in self.stage.chunks:
+            chunk.freeze(settings.model.frozen)
         self.adapters: Adapters | None = None
         if settings.model.lora.rank:
             table = AdapterTable(self.pretrained, settings.model.lora)
-            self.adapters = Adapters(self.model, self.pretrained.table, table, settings.run.seed)
+            self.adapters = Adapters(self.stage, self.pretrained.table, table, settings.run.seed)
         self._stored = self.adapters.table.rows if self.adapters else self.pretrained.table  # in a checkpoint
         self._trains = trainable
         if trainable:
-            self.optimizer = Optimizer(self.model, self.settings.train)
-        self._reports = self.model.post_process and self.model.cut.tensor_rank == self.model.cut.context_rank == 0
-        return describe_backends(self.settings, self.model)
+            self.optimizer = Optimizer(self.stage, self.settings.train)
+        last = self.stage.chunks[-1]
+        self._reports = last.post_process and last.cut.tensor_rank == last.cut.context_rank == 0
+        return describe_backends(self.settings, self.stage)
 
     @torch.no_grad()
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
@@ -103,19 +113,19 @@ class MegatronRank(Rank):
         def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
 
-        chosen = self._starting_model() if reference else nullcontext(self.model)
-        with self._peaks.phase("reference" if reference else "logprobs"), chosen as model:
-            outputs, _ = self._run(model.eval(), packs, distribution, keep, forward_only=True)
+        chosen = self._starting_model() if reference else nullcontext(self.stage)
+        with self._peaks.phase("reference" if reference else "logprobs"), chosen as stage:
+            outputs, _ = self._run(stage.chunks, packs, distribution, keep, forward_only=True)
         return [output.cpu().numpy() for output in outputs] if self._reports else []
 
     @contextmanager
-    def _starting_model(self) -> Iterator[Any]:
+    def _starting_model(self) -> Iterator[Stage]:
         if self.adapters:
             with self.adapters.off():
-                yield self.model
+                yield self.stage
         else:
             yield self._reference.to(self.device)
-            self._reference.cpu()
+            self._reference.to("cpu")
 
     def update(
         self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
@@ -131,13 +141,14 @@ class MegatronRank(Rank):
     def peak_memory(self) -> dict[str, int]:
         return self._peaks.take()
 
-    def save(self, folder: Path) -> None:
+    def start_saving(self, folder: Path, in_background: bool) -> None:
         with self._peaks.phase("save"):
-            save_tensors(self.model, self.optimizer, self._stored, folder)
+            self._written = self._writer.start(self.stage, self.optimizer, self._stored, folder, copies=in_background)
+            if not in_background:
+                self._written.result()
 
-    def hash_written(self, folder: Path) -> dict[Path, str]:
-        paths = list(folder.glob(f"__{self.rank}_*.distcp"))
-        return dict(zip(paths, hash_files(paths), strict=True))
+    def written_files(self) -> dict[Path, str] | None:
+        return self._written.result() if self._written.done() else None
 
     def hash_share(self, paths: Sequence[Path]) -> dict[Path, str]:
         share = paths[self.rank :: self.layout.ranks]
@@ -145,7 +156,7 @@ class MegatronRank(Rank):
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):
-            load_tensors(self.model, self.optimizer if self._trains else None, self._stored, folder)
+            load_tensors(self.stage, self.optimizer if self._trains else None, self._stored, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
@@ -157,7 +168,7 @@ class MegatronRank(Rank):
 
         self.optimizer.zero_grad()
         packs = [self._exercising_the_tower(batch.pack) for batch in batches]
-        outputs, load = self._run(self.optimizer.ddp.train(), packs, distribution, loss_of, forward_only=False)
+        outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, forward_only=False)
         report = UpdateReport(expert_load=load.cpu().numpy())
         if self._reports:
             report.targets = sum(len(pack.target_ids) for pack in packs)
@@ -168,7 +179,10 @@ class MegatronRank(Rank):
         return report
 
     def export(self, folder: Path) -> None:
-        buckets = self._weights()
+        self._finish_gathering()
+        plan = plan_buckets(self.pretrained.tensor_shapes, self.dtype, self.settings.train.bucket_bytes)
+        value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
+        buckets = gather_buckets(self.stage.pieces(self.pretrained.table), plan, self.device, value_of=value_of)
         if self.rank == 0:
             write_weights(folder, self.pretrained.tensor_shapes, self.dtype, buckets)
         for _ in buckets:  # the other ranks take part in each gather
@@ -180,27 +194,37 @@ class MegatronRank(Rank):
         table = self.adapters.table
         buckets = plan_buckets(table.tensor_shapes, self.dtype, self.settings.train.bucket_bytes)
         parts = defaultdict(list)
-        for bucket, data in gather_buckets(self.model.pieces(table.rows), buckets, self.device):
+        for bucket, data in gather_buckets(self.stage.pieces(table.rows), buckets, self.device):
             for chunk, rows in bucket.views(data) if self.rank == 0 else ():
                 parts[chunk.name].append(rows.to("cpu", copy=True))
         if self.rank == 0:
             table.write(folder, lambda name: torch.cat(parts.pop(name)), self.settings.model.path)
 
-    def connect(self, connection: Connection) -> None:
-        self._sender = WeightSender(connection, self.rank, self._buckets(), self._weights)
+    def held_weights(self) -> Held:
+        return self._supply.held
 
-    def refit(self) -> list[int]:
+    def open_meeting(self, host: str) -> int:
+        if self.rank:
+            return 0
+        self._meeting = open_store(host)
+        return self._meeting.port
+
+    def connect(self, connection: Connection) -> None:
+        self._sender = Sender(connection, self.rank, self.device, self._supply)
+
+    def refit(self, only_changes: bool) -> None:
+        self._finish_gathering()
         with self._peaks.phase("refit"):
-            return self._sender.send()
+            self._sender.send(only_changes)
 
     def park_optimizer(self) -> None:
         self._finish_gathering()
         if self._trains:
             self._parking.drop(self.optimizer.gradient_buffers())
-            self._parking.store(self.optimizer.state_tensors(), but_not=list(self.model.parameters()))
+            self._parking.store(self.optimizer.state_tensors(), but_not=list(self.stage.parameters()))
 
     def park_weights(self) -> None:
-        self._parking.store(list(self.model.parameters()))
+        self._parking.store(list(self.stage.parameters()))
 
     def unpark(self) -> None:
         self._parking.restore()
@@ -209,14 +233,16 @@ class MegatronRank(Rank):
         if self._trains:
             self.optimizer.finish_gathering()
 
-    def _buckets(self) -> list[Bucket]:
-        return self.pretrained.buckets(self.settings.model.dtype, self.settings.train.bucket_bytes)
+    @cached_property
+    def _writer(self) -> TensorWriter:
+        return TensorWriter(self.device, timedelta(minutes=self._minutes))
 
-    def _weights(self, everywhere: bool = False) -> Iterator[tuple[Bucket, Tensor]]:
-        self._finish_gathering()
-        pieces, buckets = self.model.pieces(self.pretrained.table), self._buckets()
-        value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
-        return gather_buckets(pieces, buckets, self.device, everywhere=everywhere, value_of=value_of)
+    @cached_property
+    def _supply(self) -> RankSupply:
+        pieces = [piece for piece in self.stage.pieces(self.pretrained.table) if not is_repeated(piece)]
+        if self.adapters:
+            return RankSupply(pieces, self.adapters.adapts, self.adapters.merged)
+        return RankSupply(pieces, attrgetter("whole.requires_grad"), attrgetter("matrix"))
 
     def _exercising_the_tower(self, pack: Pack) -> Pack:
         """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
@@ -225,7 +251,12 @@ class MegatronRank(Rank):
         return replace(pack, images=(self.pretrained.family.smallest_image(),))
 
     def _run(
-        self, model: Any, packs: Sequence[Pack], distribution: Distribution, finish: Callable, forward_only: bool
+        self,
+        chunks: Sequence[Any],
+        packs: Sequence[Pack],
+        distribution: Distribution,
+        finish: Callable,
+        forward_only: bool,
     ) -> tuple[list[Any], Tensor]:
         """Megatron's schedule over the packs. Returns what `finish` makes of each output, and the expert load."""
         load = torch.zeros(
@@ -234,7 +265,7 @@ class MegatronRank(Rank):
 
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
-            inputs = ModelInputs.of(pack, self.pretrained, self.device, self.model.cut, self._tower_memory)
+            inputs = ModelInputs.of(pack, self.pretrained, self.device, unwrap_model(model).cut, self._tower_memory)
             output = model(inputs, distribution.temperature, distribution.banned_ids, self._kernels.head)
             for layer, counts in inputs.expert_load.items():
                 load[layer] += counts
@@ -242,10 +273,10 @@ class MegatronRank(Rank):
 
         outputs = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=enumerate(packs),
-            model=model,
+            data_iterator=[enumerate(packs) for _ in chunks],
+            model=[chunk.train(not forward_only) for chunk in chunks],
             num_microbatches=len(packs),
-            seq_length=None,  # stages tell each other their shapes
+            seq_length=1,  # stages tell each other their shapes
             micro_batch_size=1,
             forward_only=forward_only,
             collect_non_loss_data=forward_only,

@@ -15,15 +15,15 @@ from torch import Tensor
 from nemo_ext.allocator import pin_exact_sizes
 from nemo_ext.compat.megatron_on_cpu import cuda_tensor_methods
 from nemo_ext.config.schema import Train
-from nemo_ext.models.decoder import VisionLanguageModel
+from nemo_ext.trainer.stage import Stage
 
 
 class Optimizer:
-    """Wraps a model for training, with the optimizer's state split between its data-parallel ranks."""
+    """Wraps a stage's chunks for training, with the optimizer's state split between its data-parallel ranks."""
 
-    def __init__(self, model: VisionLanguageModel, settings: Train) -> None:
+    def __init__(self, stage: Stage, settings: Train) -> None:
         self._settings = settings
-        for parameter in model.parameters():
+        for parameter in stage.parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -31,10 +31,12 @@ class Optimizer:
             overlap_grad_reduce=settings.overlap_grad_reduce,
             overlap_param_gather=settings.overlap_param_gather,
         )
-        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
-        model.config.finalize_model_grads_func = finalize_model_grads
+        model_config = stage.chunks[0].config  # which all chunks share
+        self.wrapped = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in stage.chunks]
+        model_config.finalize_model_grads_func = finalize_model_grads
         if settings.overlap_grad_reduce:
-            model.config.no_sync_func = self.ddp.no_sync
+            no_syncs = [chunk.no_sync for chunk in self.wrapped]
+            model_config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
         self._is_gathered, self._has_state = True, False
         self.updates = 0
         config = OptimizerConfig(
@@ -43,8 +45,8 @@ class Optimizer:
             adam_beta1=settings.betas[0],
             adam_beta2=settings.betas[1],
             adam_eps=settings.eps,
-            bf16=model.config.bf16,
-            params_dtype=model.config.params_dtype,
+            bf16=model_config.bf16,
+            params_dtype=model_config.params_dtype,
             use_distributed_optimizer=True,
             overlap_param_gather=settings.overlap_param_gather,
             **offload_settings(settings.optimizer_offload),
@@ -52,7 +54,7 @@ class Optimizer:
         if settings.optimizer_offload:
             pin_exact_sizes()
         with cuda_tensor_methods():
-            self.megatron = get_megatron_optimizer(config, [self.ddp])
+            self.megatron = get_megatron_optimizer(config, self.wrapped)
         if settings.optimizer_offload:
             gc.collect()  # Megatron built it twice, and a cycle holds the first one's copy of the weights
         for part in self._parts():
@@ -62,7 +64,8 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Clears the wrapper's buffers as well as the optimizer's own gradients."""
-        self.ddp.zero_grad_buffer()
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
         self.megatron.zero_grad()
 
     def step(self, lr: float) -> float:
@@ -124,12 +127,14 @@ class Optimizer:
     def finish_gathering(self) -> None:
         """With overlap, updated weights would otherwise arrive only during the next training pass."""
         if not self._is_gathered:
-            self.ddp.start_param_sync(force_sync=True)
+            for chunk in self.wrapped:
+                chunk.start_param_sync(force_sync=True)
             self._is_gathered = True
 
     def gradient_buffers(self) -> list[Tensor]:
         """The flat fp32 tensors that gradients accumulate in, the experts' included."""
-        return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
+        buffers = [buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        return [buffer.grad_data for buffer in buffers]
 
     def state_tensors(self) -> list[Tensor]:
         """Master weights and moments."""

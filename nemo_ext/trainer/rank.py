@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from nemo_ext.packing.tree import Pack
+from nemo_ext.refit.blocks import Held
+from nemo_ext.refit.connection import Connection
 from nemo_ext.runtime.handles import uses_storage
-from nemo_ext.trainer.connection import Connection
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 
 
@@ -52,8 +53,11 @@ class Rank(ABC):
 
     @uses_storage
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Writes its share of the weights and the optimizer's state."""
+    def start_saving(self, folder: Path, in_background: bool) -> None:
+        """Writes its share of the weights and the optimizer's state; in the background, from a copy.
+
+        Offloaded state is not copied, so there must then be no update until `written_files` has an answer.
+        """
 
     @uses_storage
     @abstractmethod
@@ -62,8 +66,8 @@ class Rank(ABC):
 
     @uses_storage
     @abstractmethod
-    def hash_written(self, folder: Path) -> dict[Path, str]:
-        """The hashes of this rank's files in a save."""
+    def written_files(self) -> dict[Path, str] | None:
+        """The hashes of this rank's files in the latest save, or None while it is writing them."""
 
     @uses_storage
     @abstractmethod
@@ -81,12 +85,20 @@ class Rank(ABC):
         """Writes LoRA's adapters in PEFT's layout."""
 
     @abstractmethod
-    def connect(self, connection: Connection) -> None:
-        """Learns where `refit` sends the weights."""
+    def held_weights(self) -> Held:
+        """The blocks that it can supply in a refit."""
 
     @abstractmethod
-    def refit(self) -> list[int]:
-        """Sends the weights to the engines. Rank 0 returns each bucket's checksum."""
+    def open_meeting(self, host: str) -> int:
+        """Rank 0 returns the port of a new store, where both sides meet to `connect`."""
+
+    @abstractmethod
+    def connect(self, connection: Connection) -> None:
+        """The engines must do so at the same time."""
+
+    @abstractmethod
+    def refit(self, only_changes: bool) -> None:
+        """Sends the engines the weights, or only those that training changes. They must receive at the same time."""
 
     @abstractmethod
     def park_optimizer(self) -> None:

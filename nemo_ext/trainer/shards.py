@@ -19,10 +19,9 @@ def gather_buckets(
     buckets: Sequence[Bucket],
     device: torch.device,
     *,
-    everywhere: bool = False,
     value_of: Callable[[Piece], Tensor] = lambda piece: piece.view,
 ) -> Iterator[tuple[Bucket, Tensor]]:
-    """Every rank must iterate. The bytes are valid on rank 0 (or everywhere) until the next bucket is asked for.
+    """Every rank must iterate. The bytes are valid on rank 0 until the next bucket is asked for.
 
     One rank writes each element into a zeroed buffer, and the buffers are added as integers, which is exact.
     """
@@ -38,10 +37,7 @@ def gather_buckets(
                 if piece := whole.rows(chunk.start, chunk.stop):
                     first, *others = piece.region
                     rows[slice(first.start - chunk.start, first.stop - chunk.start), *others] = value_of(piece)
-        if everywhere:
-            dist.all_reduce(data.view(torch.int32))
-        else:
-            dist.reduce(data.view(torch.int32), dst=0)
+        dist.reduce(data.view(torch.int32), dst=0)
         yield bucket, data
 
 

@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -17,7 +19,6 @@ from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
-from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import Team
@@ -25,6 +26,8 @@ from nemo_ext.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
 from nemo_ext.trainer.divergence import Divergence
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.saving import Saving
+from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trajectory import Trajectory
 
 type Plan = list[list[Pack]]  # for each data-parallel rank
@@ -37,15 +40,13 @@ class Trainer:
         self.ranks, self._settings, self._pretrained = ranks, settings, pretrained
         self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens)
         self.weight_version = 0  # the steps that the weights have been trained for
-        train, multiple = settings.train, row_multiple(layout.tensor, layout.context)
-        self.planner = Planner(
-            pretrained.family.positions, train.micro_batch_tokens, train.share_prefix, layout.data, multiple
-        )
+        self.planner = Planner.for_trainer(pretrained.family.positions, settings.train, layout)
         self.flops = Flops(pretrained, settings.model.frozen, settings.remembers_images)
         is_rl = settings.algorithm.is_rl
         self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
         self.divergence = Divergence(settings.faults.nonfinite_updates)
+        self._saving: Saving | None = None
 
     def logprobs(
         self,
@@ -72,22 +73,35 @@ class Trainer:
     ) -> dict[str, float]:
         """One optimizer update on each mini-batch."""
         remembers = self._settings.remembers_images
-        # Every pass runs the same packs, so an image comes back to the rank that has encoded it.
-        plans = [self._plan(items) for items in mini_batches]
         if remembers:
             self.ranks.call(Rank.remember_images, True)
-        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True)):
-            for column in self.algorithm.needs(index):
-                self._fill(column, items, plan)
 
-        updates, start = [], time.perf_counter()
-        for index, (items, plan) in enumerate(zip(mini_batches, plans, strict=True), start=1):
-            shares, file = self.micro_batches(items, plan), trace and trace / f"update-{index}"
-            updates.append(self.ranks.scatter(Rank.update, shares, self._data_ranks, self.distribution, lr, file))
-        seconds = time.perf_counter() - start
+        @cache  # every pass runs the same packs, so an image comes back to the rank that has encoded it
+        def plan_of(index: int) -> Plan:
+            return self._plan(mini_batches[index])
+
+        def shares_of(index: int) -> list[list[MicroBatch]]:
+            return [self.ranks.share(own) for own in self.micro_batches(mini_batches[index], plan_of(index))]
+
+        indices, passes = range(len(mini_batches)), self._passes_before_the_updates(mini_batches)
+        # This thread prepares the ranks' next work while they do the present.
+        with ThreadPoolExecutor(1) as ahead:
+            plans = [ahead.submit(plan_of, index) for index, _ in passes]
+            ahead.submit(plan_of, 0)
+            for (index, column), plan in zip(passes, plans, strict=True):
+                self._fill(column, mini_batches[index], plan.result())
+            prepared = [ahead.submit(shares_of, index) for index in indices]
+            if self._saving and self._settings.train.optimizer_offload:
+                self._saving.hashes()  # that state is being written from where it is
+            updates, seconds = [], 0.0
+            for index in indices:
+                shares, file = prepared.pop(0).result(), trace and trace / f"update-{index + 1}"
+                start = time.perf_counter()
+                updates.append(self.ranks.scatter(Rank.update, shares, self._data_ranks, self.distribution, lr, file))
+                seconds += time.perf_counter() - start
         if remembers and not self._settings.model.keep_tower_output:
             self.ranks.call(Rank.remember_images, False)
-        packs = [pack for plan in plans for share in plan for pack in share]
+        packs = [pack for index in indices for share in plan_of(index) for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
         return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
 
@@ -116,13 +130,16 @@ class Trainer:
         resizer = self._pretrained.chat.resizer(self._settings.data)
         copy_side_files(self._pretrained.folders, folder, self._settings.model.dtype, resizer)
 
-    def save(self, folder: Path) -> dict[Path, str]:
-        """Returns the hashes of the ranks' files. Each hashes its own, while they are still in its node's memory."""
-        self.ranks.call(Rank.save, folder)
-        return {path: value for hashes in self.ranks.call(Rank.hash_written, folder) for path, value in hashes.items()}
+    def start_saving(self, folder: Path, in_background: bool) -> Saving:
+        """Returns once the weights are free to change. The save before must have ended."""
+        settings = self._settings
+        self.ranks.call(Rank.start_saving, folder, in_background)
+        allowed = storage_seconds(settings.model, settings.cluster, self._pretrained)
+        self._saving = Saving(self.ranks, allowed + 60 * settings.faults.timeout_minutes)
+        return self._saving
 
     def load(self, folder: Path, weight_version: int) -> None:
-        """Reads what `save` wrote."""
+        """Reads what `start_saving` wrote."""
         self.ranks.call(Rank.load, folder)
         self.weight_version = weight_version
 
@@ -131,10 +148,17 @@ class Trainer:
         found = {path: value for hashes in self.ranks.call(Rank.hash_share, paths) for path, value in hashes.items()}
         return [found[path] for path in paths]
 
+    def _passes_before_the_updates(self, mini_batches: Sequence[MiniBatch]) -> list[tuple[int, str]]:
+        """Each mini-batch's number with each column that the algorithm needs, and that its items lack."""
+        passes = []
+        for index, items in enumerate(mini_batches):
+            for column in self.algorithm.needs(index):
+                if not all(column in item.columns for item in items):
+                    passes.append((index, column))
+        return passes
+
     def _fill(self, column: str, items: MiniBatch, plan: Plan) -> None:
         """Computes a column for the items that did not come with it."""
-        if all(column in item.columns for item in items):
-            return
         is_reference = {OLD_LOGPROBS: False, REFERENCE_LOGPROBS: True}[column]
         for item, logprobs in zip(items, self._score(plan, self.distribution, is_reference), strict=True):
             item.columns.setdefault(column, logprobs)
@@ -143,7 +167,8 @@ class Trainer:
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        results = self.ranks.scatter(Rank.logprobs, plan, self._data_ranks, distribution, reference)
+        shares = [self.ranks.share(packs) for packs in plan]
+        results = self.ranks.scatter(Rank.logprobs, shares, self._data_ranks, distribution, reference)
         found: dict[int, np.ndarray] = {}
         for data_rank, outputs in zip(self._data_ranks, results, strict=True):
             for pack, output in zip(plan[data_rank], outputs, strict=False):

@@ -152,14 +152,14 @@ def train_park_save_and_load(trainer, worker, groups, folder):
         adam.step()
         worker.park_optimizer()
         worker.park_weights()
-        assert not any(each.untyped_storage().nbytes() for each in worker.model.parameters())
+        assert not any(each.untyped_storage().nbytes() for each in worker.stage.parameters())
         worker.unpark()
     for master, (_, ours, _) in zip(expected, master_weights(worker), strict=True):
         torch.testing.assert_close(ours, master, rtol=1e-6, atol=1e-3 * LR)
     norm = torch.cat([master.grad for master in expected]).norm()
     assert worker.layout.ranks > 1 or norm == pytest.approx(CLIP, rel=1e-3)
 
-    worker.save(folder)
+    worker.start_saving(folder, in_background=False)
     update(2)
     return all_weights(worker), "multi_tensor_adam" in calls
 

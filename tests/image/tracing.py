@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,11 +19,14 @@ from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import TrainerSettings
-from nemo_ext.models.buckets import checksum
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.quiet import quiet_libraries
+from nemo_ext.refit.blocks import Want
+from nemo_ext.refit.connection import Connection
+from nemo_ext.refit.schedule import plan_refit
+from nemo_ext.refit.sending import Sender
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from tests.support.command import REPOSITORY
@@ -71,6 +75,17 @@ def full_pack(recipe, model, layout, answer_tokens):
     return MicroBatch.of(pack, items)
 
 
+def pack_a_refit(worker):
+    """For an engine that wants just what this rank holds, over a wire that leads nowhere."""
+    held = worker.held_weights()
+    wants = [Want(block, block.tensor) for block in held]
+    schedule = plan_refit([held], [wants], 1, worker.dtype, worker.settings.train.bucket_bytes)
+    wire = mock.Mock(send=lambda parcels: lambda: None)
+    with mock.patch("nemo_ext.refit.sending.open_wire", return_value=wire):
+        sender = Sender(Connection("nccl", "", 0, None, schedule, 1, 1, 1), 0, worker.device, worker._supply)
+    sender.send(only_changes=False)
+
+
 def main():
     quiet_libraries()
     torch.cuda.is_available = lambda: False  # or libraries would ask the driver about it as they are imported
@@ -86,7 +101,6 @@ def main():
     # The two extremes: nearly all images, and nearly all answers. A stage holds as many at once as there are after it.
     extremes = [full_pack(recipe, model, layout, tokens) for tokens in (2, recipe.rollout.max_new_tokens)]
     batches = [extremes[0]] * (layout.pipeline - stage) + [extremes[1]]
-    buckets = model.buckets(recipe.model.dtype, recipe.train.bucket_bytes)
 
     fake_cuda.install()
     rows = recipe.train.micro_batch_tokens // (layout.tensor * layout.context)
@@ -105,7 +119,7 @@ def main():
 
         worker.park_optimizer()
         meter.take_peaks()
-        assert sum(checksum(data) >= 0 for _, data in worker._weights(everywhere=True)) == len(buckets)
+        pack_a_refit(worker)
         peaks["refit"] = meter.take_peaks()
         worker.park_weights()
         meter.take_peaks()

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import EngineSettings
-from nemo_ext.models.buckets import checksum, fill_buckets, plan_buckets
+from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 
 
@@ -49,15 +49,3 @@ def rows_from(weights):
 def stored_buckets(model, limit):
     weights = weights_in(model.folder)
     return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), rows_from(weights))
-
-
-def refit(engine, recipe, weights, version=0, spoil=lambda buckets: buckets):
-    """What the trainer's rank 0 does, from whole tensors."""
-    plan = Pretrained(recipe.model.path).buckets(recipe.model.dtype, recipe.train.bucket_bytes)
-    buckets = [(str(index), data) for index, (_, data) in enumerate(fill_buckets(plan, rows_from(weights)))]
-    checksums = [checksum(data) for _, data in buckets]
-    engine.start_weight_update()
-    for name, data in spoil(buckets):
-        engine.update_weights({"name": name, "data": data.numpy()})
-    engine.finish_weight_update()
-    engine.commit(version, checksums)

@@ -59,13 +59,13 @@ class PretendEngine(Engine):
     def _completion(self, ids):
         return Completion(np.array(ids), np.zeros(len(ids), np.float32), False, self.weight_version)
 
-    def _accept_weights(self, checksums):
-        (self._weights,) = checksums
+    def receive_weights(self, only_changes):
+        self._weights = self._world.trainer.weight_version
 
-    def start_weight_update(self, *_):
-        raise NotImplementedError("its weights come as the checksum")
+    def _forget(self, *_):
+        """It keeps nothing, and needs no connection."""
 
-    update_weights = finish_weight_update = start_weight_update
+    wanted_weights = connect = _forget
 
 
 class PretendRewards:
@@ -118,7 +118,7 @@ class PretendRun:
 
     def __init__(self, world):
         self._world = world
-        self.trainer = self.checkpoints = self.ranks = self
+        world.trainer = self.trainer = self.checkpoints = self.ranks = self
         self.resumed_step, self.source_state = None, None
         if world.checkpoint:
             self.resumed_step, values, arrays = world.checkpoint
@@ -127,15 +127,15 @@ class PretendRun:
         self.monitor = SimpleNamespace(
             step=lambda step: nullcontext(world.metrics.setdefault(step, {})), timed=nullcontext
         )
-        self.distribution = None
+        self.distribution = self._begun = None
 
     def workers(self, recipe, model):
         replicas = [LocalReplica("engine", lambda: PretendEngine(self._world)) for _ in range(recipe.rollout.replicas)]
         return SimpleNamespace(trainer=self, replicas=replicas, model=model, tool_pool=None, connect=lambda: None)
 
-    def call(self, method):
+    def submit(self, method, only_changes):
         assert method is Rank.refit
-        return [[self.weight_version]]
+        return []
 
     def logprobs(self, trajectories, *_):
         return [np.full(trajectory.target_count, self._world.trainers_logprob) for trajectory in trajectories]
@@ -159,6 +159,12 @@ class PretendRun:
 
     def is_due(self, step, is_last):
         return step > 0 and step % self._world.save_every == 0
+
+    def begin(self, step):
+        self._begun = step
+
+    def has_begun(self, step):
+        return self._begun == step
 
     def save(self, step, metrics, source, is_last):
         arrays = {key: value for key, value in source.items() if isinstance(value, np.ndarray)}

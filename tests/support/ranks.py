@@ -32,6 +32,9 @@ class EveryRankDrives:
         dist.all_gather_object(outcomes, getattr(self.worker, method.__name__)(*args))
         return outcomes
 
+    def share(self, argument):
+        return argument
+
     def scatter(self, method, shares, share_of_rank, *args):
         return self.call(method, shares[share_of_rank[self.worker.rank]], *args)
 
@@ -77,9 +80,10 @@ def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32, ada
     worker.optimizer.finish_gathering()
     from nemo_ext.trainer.shards import gather_buckets
 
-    pieces = worker.model.pieces(adapters.rows if adapters else worker.pretrained.table, value_of)
+    pieces = worker.stage.pieces(adapters.rows if adapters else worker.pretrained.table, value_of)
     buckets = plan_buckets((adapters or worker.pretrained).tensor_shapes, dtype, 2**40)
-    ((bucket, data),) = gather_buckets(pieces, buckets, worker.device, everywhere=True)
+    ((bucket, data),) = gather_buckets(pieces, buckets, worker.device)
+    dist.broadcast(data, src=0)
     return {chunk.name: rows.cpu().clone() for chunk, rows in bucket.views(data)}
 
 
@@ -91,8 +95,7 @@ def gradients(trainer, worker, items, adapters=None):
 
 
 def summed_gradients(worker, adapters=None):
-    ddp = worker.optimizer.ddp
-    for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
+    for buffer in (each for ddp in worker.optimizer.wrapped for each in (*ddp.buffers, *ddp.expert_parallel_buffers)):
         group = buffer.data_parallel_group
         for bucket in buffer.buckets:  # each rank has only its own part of the sum
             parts = list(bucket.grad_data.chunk(group.size()))

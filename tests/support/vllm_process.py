@@ -5,6 +5,8 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import psutil
+
 from nemo_ext.inference.vllm_options import vllm_environment
 from tests.support.models import engine_settings
 
@@ -40,5 +42,7 @@ class VllmProcess:
 
     def __exit__(self, *_):
         for process in self._pool._processes.values():
+            for worker in psutil.Process(process.pid).children(recursive=True):
+                worker.kill()
             process.kill()
         self._pool.shutdown()

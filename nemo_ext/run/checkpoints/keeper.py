@@ -1,12 +1,14 @@
 """Decides when a run saves, and puts it back where it was."""
 
+import copy
 import json
 import logging
 import math
 import os
 import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from safetensors.numpy import load_file, save
@@ -16,20 +18,19 @@ from nemo_ext.atomic import write_atomically
 from nemo_ext.config.model import Model
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.data.rows import BadRow
-from nemo_ext.errors import RunError, Suspended, UserError
+from nemo_ext.errors import RunError, Suspended, UserError, WorkerFailure
 from nemo_ext.files import first_json_line
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.run_folder import finished_at, retire_exports
 from nemo_ext.run.checkpoints.store import (
     ARRAYS_FILE,
-    MODEL_FOLDER,
     TENSORS,
     State,
     list_checkpoints,
-    new_checkpoint,
     prune,
     step_of,
 )
+from nemo_ext.run.checkpoints.writing import Writing
 from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,11 @@ def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None
 
 
 class Keeper:
-    """One run's checkpoints. `rows` is the size of its data, if it reads any."""
+    """One run's checkpoints. `rows` is the size of its data, if it reads any.
+
+    A save has two parts: `begin` takes the trainer's tensors, and `save` adds what is known only when the step is over.
+    It is then written beside the next steps. Leaving the `with` block waits for that.
+    """
 
     def __init__(
         self,
@@ -82,6 +87,21 @@ class Keeper:
         self._trainer, self._divergence, self._rows = trainer, trainer.divergence, rows
         self.saved_step = 0
         self._has_unpruned = False
+        self._writing: Writing | None = None
+        self._begun_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
+        if self._writing is None:
+            return
+        # After a worker's failure the ranks may be stuck, and an interrupt is not kept waiting.
+        can_finish = error is None or (isinstance(error, Exception) and not isinstance(error, WorkerFailure))
+        if self._writing.outcome and can_finish:
+            self.wait()
+        else:
+            self._writing.discard()
 
     def resume(self) -> tuple[int | None, SourceState | None]:
         """Loads the trainer. Returns the checkpoint's step and its source's state, or None for what there is not."""
@@ -104,6 +124,7 @@ class Keeper:
     def review(self, step: int, is_last: bool = False) -> None:
         """After each step: raises if the run has diverged, and removes what a sound checkpoint has superseded."""
         if self._divergence.has_diverged(is_last):
+            self.wait()
             sound = [path for path in list_checkpoints(self._run) if step_of(path) <= self._divergence.sound_step]
             way_on = "No checkpoint is from before that, so choose another run.dir"
             if sound:
@@ -112,9 +133,9 @@ class Keeper:
                 f"the run has diverged by step {step}: {self._divergence.in_a_row} updates in a row had a gradient "
                 f"that is not finite (see faults.nonfinite_updates). A lower train.lr may help. {way_on}"
             )
-        if self._has_unpruned and self._divergence.sound_step >= self.saved_step:
-            prune(self._run, self._settings)
-            self._has_unpruned = False
+        if self._writing and self._writing.outcome and self._writing.outcome.done():
+            self.wait()
+        self._prune_if_safe()
 
     def is_due(self, step: int, is_last: bool = False) -> bool:
         """Weights that give no finite gradient are not worth a regular save."""
@@ -125,12 +146,36 @@ class Keeper:
             return False
         return is_last or (step % every == 0 and not self._divergence.in_a_row)
 
+    def has_begun(self, step: int) -> bool:
+        """Whether this step's tensors have been taken."""
+        return self._writing is not None and self._writing.step == step
+
+    def begin(self, step: int) -> None:
+        """The trainer must have its GPUs. It first waits for an earlier save, if one is still being written."""
+        if self.has_begun(step):
+            return
+        self.wait()
+        self._prune_if_safe()
+        self._begun_at = time.perf_counter()
+        self._writing = Writing(self._run, step, self._trainer, self._settings.background)
+
+    def wait(self) -> None:
+        """Until a save that is being written is whole. Raises if it has failed."""
+        if self._writing and self._writing.outcome:
+            writing, outcome = self._writing, self._writing.outcome
+            self._writing = None
+            outcome.result()
+            self.saved_step, self._has_unpruned = writing.step, True
+
     def save(self, step: int, metrics: dict[str, float], source: SourceState | None, is_last: bool = False) -> None:
-        """Raises Suspended afterwards if the run was told to stop."""
+        """Begins it too, if need be. Raises Suspended, once it is whole, if the run was told to stop."""
         self._write(step, metrics, source)
+        is_stopping = stopping.is_requested()
+        if is_last or is_stopping or not self._settings.background:
+            self.wait()
         if is_last:
             self.finish()
-        elif stopping.is_requested():
+        elif is_stopping:
             raise Suspended(f"Stopped as asked, after saving step {step}. The same command continues the run.")
 
     def finish(self) -> None:
@@ -140,15 +185,24 @@ class Keeper:
 
     def save_before_failing(self, step: int, source: SourceState, error: UserError) -> None:
         """Keeps the finished steps of a run that cannot go on until the user has mended something."""
+        self.wait()
         if step > self.saved_step:
             self._write(step, {}, source)
+            self.wait()
         if isinstance(error, BadRow) and list_checkpoints(self._run):
             stop = {"format_version": 1, "step": self.saved_step, "rows": self._rows, "error": str(error)}
             write_atomically(self._run / "checkpoints" / _BAD_ROW_FILE, json.dumps(stop) + "\n")
             log.info("Once the row is mended, the same command goes on from step %d", self.saved_step)
 
+    def _prune_if_safe(self) -> None:
+        """Not while a checkpoint may appear at any moment, since it would stand in for one known to be sound."""
+        is_completing = self._writing is not None and self._writing.outcome is not None
+        if self._has_unpruned and self._divergence.sound_step >= self.saved_step and not is_completing:
+            prune(self._run, self._settings)
+            self._has_unpruned = False
+
     def _write(self, step: int, metrics: dict[str, float], source: SourceState | None) -> None:
-        start = time.perf_counter()
+        self.begin(step)
         given = {_TRAINER_PART: self._divergence.state_dict()}
         if source is not None:
             given[SOURCE_PART] = source
@@ -159,7 +213,7 @@ class Keeper:
                 if isinstance(value, np.ndarray):
                     arrays[f"{name}/{key}"] = value
                 else:
-                    parts[name][key] = value
+                    parts[name][key] = copy.deepcopy(value)  # the run goes on meanwhile
         state = State(
             step=step,
             score=_score(metrics),
@@ -168,17 +222,15 @@ class Keeper:
             base=self._model.path,
             expert_layout=self._model.expert_layout,
         )
-        hashes: dict[Path, str] = {}
-        with new_checkpoint(self._run, state, hashes) as folder:
-            for name in (MODEL_FOLDER, TENSORS):
-                (folder / name).mkdir()
-            (folder / ARRAYS_FILE).write_bytes(save(arrays))
-            self._trainer.write_side_files(folder / MODEL_FOLDER)
-            hashes |= self._trainer.save(folder / TENSORS)
-            if finished_at(self._run) is not None:  # any other export there is a Learner's, made for its user
-                retire_exports(self._run, step)
-        self.saved_step, self._has_unpruned = step, True
-        log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)
+        assert self._writing
+        self._writing.complete(state, save(arrays), partial(self._retire_exports, step), partial(self._announce, step))
+
+    def _retire_exports(self, step: int) -> None:
+        if finished_at(self._run) is not None:  # any other export there is a Learner's, made for its user
+            retire_exports(self._run, step)
+
+    def _announce(self, step: int) -> None:
+        log.info("Saved step %d in %.1f s", step, time.perf_counter() - self._begun_at)
         if step > 0 and (marker := os.environ.get(SAVED_FILE_VARIABLE)):
             Path(marker).touch()
 

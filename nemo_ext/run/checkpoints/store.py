@@ -82,13 +82,17 @@ def find_checkpoint(path: Path) -> Path:
 
 
 @contextmanager
-def new_checkpoint(run: Path, state: State, hashes: dict[Path, str] | None = None) -> Iterator[Path]:
-    """Yields the folder to fill. Files whose hashes are put in `hashes` meanwhile are not read again."""
+def new_checkpoint(run: Path, step: int) -> Iterator[Path]:
+    """Yields the folder to fill and `seal`."""
     remove_leftovers(run / "checkpoints")
-    with committed(run / "checkpoints" / f"step-{state.step:06}") as folder:
+    with committed(run / "checkpoints" / f"step-{step:06}") as folder:
         yield folder
-        (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
-        write_checksums(folder, hashes or {})
+
+
+def seal(folder: Path, state: State, hashes: dict[Path, str]) -> None:
+    """Adds the state, and the checksums of all the files. Those whose hashes are given are not read again."""
+    (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
+    write_checksums(folder, hashes)
 
 
 def prune(run: Path, settings: Checkpoint) -> None:

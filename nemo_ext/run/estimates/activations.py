@@ -1,6 +1,7 @@
 """What a micro-batch keeps for its backward pass, counted from the operations in a layer."""
 
 import math
+from collections.abc import Collection
 
 from nemo_ext.config.layout import DecoderShape, Layout
 from nemo_ext.config.schema import Recipe
@@ -11,20 +12,35 @@ from nemo_ext.packing.context import row_multiple
 _GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine's: one for each of four streams, and its default one
 
 
-def layer_activations(shape: DecoderShape, size: int, key_repeats: float) -> float:
+def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomputed: Collection[str] = ()) -> float:
     """Bytes for each token in one decoder layer, over all tensor-parallel ranks together."""
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     norms = 2 * 3 * shape.hidden  # each one's input, normalised input and output
-    attention = (queries + 2 * keys) + (queries + keys) * shape.has_qk_norm + 2 * queries + 2 * keys * key_repeats
-    mlp = shape.top_k * (2 * shape.hidden + 5 * shape.mlp_width) if shape.experts else 4 * shape.mlp_width
+    attention: float = (queries + 2 * keys) + (queries + keys) * shape.has_qk_norm + 2 * queries
+    attention += 2 * keys * (1 if "attention" in recomputed else key_repeats)
+    if "mlp" in recomputed:
+        return size * (norms + attention)
+    widths = 4 if "activation" in recomputed else 5
+    mlp = shape.top_k * (2 * shape.hidden + widths * shape.mlp_width) if shape.experts else 4 * shape.mlp_width
     return size * (norms + attention + mlp) + 4 * 2 * shape.experts
 
 
-def _one_layer(recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int) -> float:
+def _one_layer(
+    recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int, recomputed: Collection[str] = ()
+) -> float:
     # Every answer gathers its prompt's keys again. At worst, the answers are very short.
     key_repeats = recipe.algorithm.answers if recipe.train.share_prefix else 1
     key_repeats += row_multiple(1, layout.context) - 1  # and so does each block of a context-parallel shard
-    return layer_activations(shape, recipe.model.dtype_bytes, key_repeats) * _own_tokens(layout, tokens)
+    return layer_activations(shape, recipe.model.dtype_bytes, key_repeats, recomputed) * _own_tokens(layout, tokens)
+
+
+def layers_in_flight(layout: Layout, stage: int) -> int:
+    """The most passes through a layer whose backward pass is still to come."""
+    later_stages = layout.pipeline - stage - 1
+    if layout.virtual == 1:
+        return layout.stage_layers[stage] * (later_stages + 1)
+    chunks = 2 * later_stages + (layout.virtual - 1) * layout.pipeline + 1
+    return chunks * max(layout.stage_layers[stage :: layout.pipeline])
 
 
 def _own_tokens(layout: Layout, tokens: int) -> float:
@@ -33,10 +49,10 @@ def _own_tokens(layout: Layout, tokens: int) -> float:
 
 def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
     """What a stage's layers keep, over all of its micro-batches in flight."""
-    layers_in_flight = layout.stage_layers[stage] * (layout.pipeline - stage)
-    if recipe.train.recompute:
-        return round(layers_in_flight * recipe.model.dtype_bytes * shape.hidden * _own_tokens(layout, tokens))
-    return round(layers_in_flight * _one_layer(recipe, shape, layout, tokens))
+    layers, recompute = layers_in_flight(layout, stage), recipe.train.recompute
+    if recompute is True:
+        return round(layers * recipe.model.dtype_bytes * shape.hidden * _own_tokens(layout, tokens))
+    return round(layers * _one_layer(recipe, shape, layout, tokens, recompute or ()))
 
 
 def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int, tokens: int) -> int:
@@ -59,8 +75,8 @@ def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int
 def leftovers(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
     """What stays on a GPU between passes, even when the trainer is parked."""
     # Each layer holds on to its last routing: a mask, a map of two int32 for each expert, and the replayed experts.
-    routing = layout.stage_layers[stage] * (9 * shape.experts + 4 + 8 * shape.top_k) * bool(shape.experts)
-    stage_input = 2 * recipe.model.dtype_bytes * shape.hidden  # and its gradient
+    routing = layout.layers_on(stage) * (9 * shape.experts + 4 + 8 * shape.top_k) * bool(shape.experts)
+    stage_input = layout.virtual * 2 * recipe.model.dtype_bytes * shape.hidden  # and its gradient
     return math.ceil(_GEMM_WORKSPACES + (routing + stage_input) * _own_tokens(layout, tokens))
 
 
@@ -78,12 +94,14 @@ def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens
     if "vision" in recipe.model.frozen:
         per_patch = 3 * size * vision.hidden * levels  # the projectors' alone
     else:
-        per_patch = vision.layers * (size * vision.hidden if recipe.train.recompute else _tower_layer(recipe, model))
+        per_layer = size * vision.hidden if recipe.train.recomputes("vision") else _tower_layer(recipe, model)
+        per_patch = vision.layers * per_layer
     ranks, own = layout.tensor * layout.context, _own_image_tokens(recipe, model, layout, tokens)
     feature = size * model.shape.hidden * levels
     each_in_flight = own * vision.patches_per_token * per_patch + feature * _own_tokens(layout, tokens)
     gathered = ranks * own * feature if ranks > 1 else 0
-    return math.ceil(layout.pipeline * each_in_flight + gathered)
+    in_flight = layout.pipeline * min(layout.virtual, 2)
+    return math.ceil(in_flight * each_in_flight + gathered)
 
 
 def _tower_layer(recipe: Recipe, model: Pretrained) -> int:

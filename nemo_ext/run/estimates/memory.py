@@ -21,7 +21,8 @@ _ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
 _ENGINE_ASLEEP = 3 * 10**9
 _PROCESS = 4 * 10**9  # host memory of a worker's libraries
 
-_CHECKSUM = 1.01  # a bucket, and the sums over it
+_CHECKSUM = 1.01  # the messages, and the sums over them
+_FP8_BYTES = 1.001  # with the scales
 _PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
 
 
@@ -87,7 +88,7 @@ def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _
     for row in (*model.table, *adapters):
         name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
         if name.startswith("decoder.layers."):
-            copies = layout.stage_layers[stage]
+            copies = layout.layers_on(stage)
         else:
             ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
             copies = int(stage in ends)
@@ -151,17 +152,16 @@ def _phases(
     }
     in_building = {"optimizer": 0, "second copy": _second_copy(recipe, holding)}
     phases = {"build": resident | in_building, "train": resident | in_training}
-    if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass, which makes their gradient
-        layers = layout.stage_layers[stage]
-        kept = 1 if recipe.train.recompute else layers * (layout.pipeline - stage)
-        phases["train"]["merged weights"] = (kept + 1) * weights // layers
+    if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
+        kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
+        phases["train"]["merged weights"] = kept * weights // layout.layers_on(stage)
     if recipe.algorithm.kl_coef and not recipe.model.lora.rank:
         phases["reference"] = resident | {"reference": weights, "working memory": working}
     if recipe.engine:
-        # Beside the bucket, the transport's copy and the engine's; vLLM also holds a layer until it is complete.
-        layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes
-        bucket = recipe.train.bucket_bytes
-        buffers = {"bucket": round(_CHECKSUM * bucket), "refit buffers": 2 * bucket + layer * recipe.takes_turns}
+        # An engine on the same GPU has as much again to receive, and holds a layer of each stage until it is complete.
+        layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
+        bucket = round(_CHECKSUM * recipe.train.bucket_bytes)
+        buffers = {"bucket": bucket, "refit buffers": (bucket + (layout.pipeline + 1) * layer) * recipe.takes_turns}
         awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
         phases["refit"] = (awake if recipe.takes_turns else resident) | buffers
         phases["generate"] = fixed | engine
@@ -175,7 +175,9 @@ def _engine(recipe: Recipe, model: Pretrained, layout: Layout, parameters: int) 
     tower = sum(
         math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
     )
-    weights = size * ((parameters - tower) // ranks + tower)
+    ends = (2 - shape.is_tied) * shape.vocab * shape.hidden
+    in_layers = (parameters - tower - ends) * (_FP8_BYTES if recipe.rollout.fp8 else size)
+    weights = round((in_layers + size * ends) / ranks) + size * tower
     sequence = recipe.longest_sequence * shape.layers * 2 * math.ceil(shape.kv_heads / ranks) * shape.head_size * size
     if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
         return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
@@ -199,10 +201,14 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     sequences = algorithm.prompts_per_step * algorithm.answers
     token_bytes = 60 + shape.layers * shape.top_k * recipe.rollout.replay_routes * algorithm.is_rl
     image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
+    # A rank writes its share of the optimizer, and the first copy of the weights.
+    stored_weights = holding.trainable if recipe.model.lora.rank else holding.weights
+    on_the_device = stored_weights * recipe.model.dtype_bytes + (1 - offload) * 12 * holding.optimized
     each_rank = {
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
         "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
-        "parked trainer": (weights + (1 - offload) * state) * recipe.takes_turns,
+        "parked trainer": _PINNING * (weights + (1 - offload) * state) * recipe.takes_turns,
+        "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
         "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
         "frozen tower's output": _tower_memory(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy

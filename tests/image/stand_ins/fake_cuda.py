@@ -26,7 +26,6 @@ from transformers.models.qwen3_vl_moe import modeling_qwen3_vl_moe
 from nemo_ext.compat import megatron_on_cpu
 from nemo_ext.models.qwen2_vl.family import Qwen2VL
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.trainer import shards
 from tests.image.stand_ins import hollow_kernels
 from tests.image.stand_ins.binding import H100, replace_kernels
 from tests.image.stand_ins.meter import Meter
@@ -84,7 +83,7 @@ def _pretend_there_is_a_gpu():
             return torch.zeros(16, dtype=torch.uint8)
 
     idle = ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all", "reset_peak_memory_stats")
-    vars(torch.cuda).update(dict.fromkeys((*idle, "_lazy_init"), _nothing))
+    vars(torch.cuda).update(dict.fromkeys((*idle, "ipc_collect", "_lazy_init"), _nothing))
     vars(torch.cuda).update(
         dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), megatron_on_cpu._Stream)
     )
@@ -135,7 +134,6 @@ def _pretend_there_are_other_ranks():
     dist.new_group = lambda *args, **options: new_group(*args, **options | {"backend": None, "pg_options": None})
     dist.all_gather_object = gather_objects
     param_and_grad_buffer._coalescing_manager = lambda *args, **kwargs: nullcontext()
-    shards._require_full_cover = _nothing  # it adds up what the others hold
 
 
 def _supply_values():

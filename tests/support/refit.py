@@ -1,0 +1,72 @@
+"""The trainer's side of a refit, from whole tensors in this process."""
+
+import os
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import torch
+
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.refit.blocks import Block
+from nemo_ext.refit.connection import Connection
+from nemo_ext.refit.schedule import plan_refit
+from nemo_ext.refit.sending import Sender
+from nemo_ext.runtime.stores import open_store
+from nemo_ext.threads import Lane
+
+SECONDS = 120
+
+
+class WholeTensors:
+    """A `Supply`. `weights` are in the released layout, and those whose names contain `changing` count as trained."""
+
+    def __init__(self, model, weights, changing=""):
+        self._model, self.weights = model, weights
+        self.held = {Block.whole(name, self._in_memory(name).shape): changing in name for name in model.tensor_shapes}
+
+    def write(self, block, held, out):
+        out.copy_(self._in_memory(block.tensor)[block.within(held)])
+
+    def _in_memory(self, name):
+        return self._model.as_released(name, self.weights[name])
+
+
+def together(*functions):
+    """Calls each in a thread, and returns their results."""
+    return [outcome.result(SECONDS) for outcome in [Lane().submit(function) for function in functions]]
+
+
+def connection_for(held, wants, dtype, bucket_bytes, transport="host", stages=1, replicas=1):
+    """With the store that it names, which must be kept."""
+    store, schedule = open_store("127.0.0.1"), plan_refit(held, wants, stages, dtype, bucket_bytes)
+    timeout = timedelta(seconds=SECONDS)
+    return Connection(transport, "127.0.0.1", store.port, timeout, schedule, len(held), stages, replicas), store
+
+
+class Refitter:
+    """A trainer of one rank, connected to an engine."""
+
+    def __init__(self, engine, recipe, weights, changing=""):
+        self._engine, self.supply = engine, WholeTensors(Pretrained(recipe.model.path), weights, changing)
+        dtype = getattr(torch, recipe.model.dtype)
+        connection, self._store = connection_for(
+            [self.supply.held], engine.wanted_weights(), dtype, recipe.train.bucket_bytes
+        )
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+            _, self.sender = together(
+                partial(engine.connect, connection, 0),
+                partial(Sender, connection, 0, torch.device("cpu"), self.supply),
+            )
+
+    def refit(self, version=0, only_changes=False):
+        """Returns the bytes that each of the engine's ranks got."""
+        received, _ = together(
+            partial(self._engine.receive_weights, only_changes), partial(self.sender.send, only_changes)
+        )
+        self._engine.commit(version)
+        return received
+
+
+def refit(engine, recipe, weights, version=0):
+    return Refitter(engine, recipe, weights).refit(version)
