@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from nemo_ext.config.data import Data
+from nemo_ext.config.loading import load_recipe
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
@@ -18,6 +19,7 @@ from nemo_ext.trajectory import Completion, TrajectoryGroup
 
 GROUP_SIZE = 8
 VOCABULARY = 8192
+_TEMPLATE_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,18 @@ def rl_overrides(folder, shape, prompts, steps):
         f"rollout.max_new_tokens={shape.answer_tokens} rewards=[nemo_ext.demo.rewards:arbitrary] "
         "train.lr=1e-6 checkpoint.every=0 rollout.reward_workers=1"
     ).split()
+
+
+def step_recipe(folder, name):
+    """For whole steps of one of the shapes. A random model's answers nearly all run to the limit."""
+    shape = SHAPES[name]
+    image_tokens = (shape.image_side // 32) ** 2
+    more = (
+        f"train.micro_batch_tokens={3100 if name == 'document' else 1200} plan.image_tokens={image_tokens} "
+        f"plan.prompt_tokens={image_tokens + shape.text_tokens + _TEMPLATE_TOKENS} "
+        f"plan.answer_tokens={shape.answer_tokens}"
+    )
+    return load_recipe("tiny-grpo", [*rl_overrides(folder, shape, shape.prompts, steps=1000), *more.split()])
 
 
 def random_groups(model, shape, prompts):

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import SHAPES, rl_overrides, spread, write_model, write_problems
+from benchmarks.common import SHAPES, spread, step_recipe, write_model, write_problems
 from nemo_ext.quiet import quiet_libraries
 
 MARK = "STEP "
@@ -30,7 +30,6 @@ def hand_in(total, generation, update, peak_gb):
 
 
 def run_ours(folder, name):
-    from nemo_ext.config.loading import load_recipe
     from nemo_ext.run.train import Training
 
     def after_step(step, metrics):
@@ -38,9 +37,7 @@ def run_ours(folder, name):
             seconds = [metrics[f"timing/train/{part}"] for part in ("total_step_time", "generation", "policy_training")]
             hand_in(*seconds, max(metrics["memory/update_gb"], metrics["memory/refit_gb"]))
 
-    overrides = rl_overrides(Path(folder), SHAPES[name], SHAPES[name].prompts, steps=1000)
-    tokens = 3100 if name == "document" else 1200
-    training = Training(load_recipe("tiny-grpo", [*overrides, f"train.micro_batch_tokens={tokens}"]))
+    training = Training(step_recipe(Path(folder), name))
     training.listeners.append(after_step)
     training.run()
 

@@ -4,3 +4,4 @@ cluster:
   nodes: 2
 train:
   optimizer_offload: 0.0
+  overlap_grad_reduce: true  # gradients cross the network

@@ -125,7 +125,7 @@ def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith("-2n")])
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith(("-2n", "-16n"))])
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""
     problems = real_files / "geometry3k" / "problems.jsonl"
@@ -139,15 +139,16 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
     if "-a3b" in name or "-a22b" in name:
         not_covered = output.partition("did not cover")[2]
-        assert ("TP2 PP2 EP2 DP2" if "235b" in name else "TP2 PP1 EP2 DP2") in output
+        tensor = 1 if name.endswith("-4n") else 2
+        assert f"TP{tensor} PP{2 if '235b' in name else 1} EP2 DP2" in output
         assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in not_covered
         assert ("could not be fetched" in not_covered) == (name != REFERENCE)
 
 
 @pytest.mark.parametrize("name", [name for name in CLUSTER_RECIPES if name.endswith("-2n")])
-def test_a_two_node_recipe_rehearses_exactly_as_its_one_node_form_does(name):
+def test_a_two_node_recipe_rehearses_as_its_one_node_form_does_but_for_the_overlap(name):
     def rehearsed(name):
-        recipe = load_recipe(name, ["run.dir=x", "description=x"])
+        recipe = load_recipe(name, ["run.dir=x", "description=x", "train.overlap_grad_reduce=true"])
         return shrink(recipe, make_plan(recipe).estimate.layout)[0]
 
     assert rehearsed(name) == rehearsed(name.removesuffix("-2n"))

@@ -151,12 +151,12 @@ def export(
 
 @app.command()
 def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Check a recipe and estimate its memory, without a GPU or the weights."""
+    """Check a recipe and estimate its memory and time, without a GPU or the weights."""
     settings = load(recipe, overrides)
     from nemo_ext.cli.tables import show_plan
     from nemo_ext.run.plan import make_plan
 
-    result = make_plan(settings)
+    result = make_plan(settings, seeks_speed=True)
     if as_json:
         print(json.dumps(result.as_json(), indent=2))
     else:

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_ext.run.plan import Plan
+from nemo_ext.run.estimates.step_time import StepTime
+from nemo_ext.run.plan import Plan, describe_proposal
 from nemo_ext.selftest.check import Check
 
 
@@ -21,7 +22,7 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    """Prints the memory for each GPU and node, and whether the recipe fits."""
+    """Prints the memory for each GPU and node, a step's time, and whether the recipe fits."""
     estimate = plan.estimate
     print(f"{estimate.parameters:,} parameters on {estimate.layout.ranks} trainer ranks ({estimate.layout})")
     print("All sizes are estimates, in GB.")
@@ -39,9 +40,28 @@ def show_plan(plan: Plan) -> None:
     _print_table(["each node", "GB"], [[part, f"{size / 1e9:.1f}"] for part, size in estimate.host.items()])
     print(f"Each checkpoint takes {estimate.checkpoint_bytes / 1e9:,.1f} GB of disk.")
     print(f"Saving or loading is allowed {plan.storage_seconds / 60:.0f} minutes, by cluster.storage_gb_per_second.")
+    _show_time(plan.time)
+    if plan.faster:
+        print("These overrides are estimated to be faster:", *map(describe_proposal, plan.faster), sep="\n")
     for note in plan.notes:
         print(f"Note: {note}")
     print("It fits." if estimate.fits else plan.verdict())
+
+
+def _show_time(time: StepTime) -> None:
+    rows = []
+    for phase, seconds in time.phases.items():
+        rows.append([phase.replace("_", " "), f"{seconds:,.1f}"])
+        if phase == "policy_training":
+            rows += [[f"  {part}", f"  {spent:,.1f}"] for part, spent in time.training.parts.items() if spent]
+    _print_table(["a step, estimated", "seconds"], [*rows, ["in all", f"{time.seconds:,.1f}"]])
+    training = time.training
+    print(f"An update has {training.packs} packs for each rank, and its pipeline is {training.bubble:.0%} idle.")
+    if time.engine_fill is not None:
+        print(f"The engines' slots are {time.engine_fill:.0%} full.")
+    if time.gpu_hours:
+        print(f"The run takes about {time.gpu_hours:,.0f} GPU hours.")
+    print("These times are estimates. They assume:", *(f"  - {each}" for each in time.assumptions), sep="\n")
 
 
 def show_checks(checks: Sequence[Check]) -> None:

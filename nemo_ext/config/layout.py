@@ -35,9 +35,9 @@ class DecoderShape:
 
     @property
     def head_in_layers(self) -> float:
-        """Roughly, the head's work for one target over a layer's for one token."""
+        """Roughly, the head's time over a layer's, of which only about half goes to its matrix products."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.vocab / (attention + 3 * max(self.top_k, 1) * self.mlp_width)
+        return self.vocab / (attention + 3 * max(self.top_k, 1) * self.mlp_width) / 2
 
     @property
     def parameters(self) -> int:
@@ -117,8 +117,9 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
             f"parallel.pipeline={parallel.pipeline} and parallel.expert={parallel.expert} "
             f"need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
-    stages, replicas = _stage_layers(recipe, shape), _replicas(recipe, shape, ranks)
-    return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, parallel.virtual_stages)
+    virtual = _virtual_stages(recipe, shape)
+    stages, replicas = _stage_layers(recipe, shape, virtual), _replicas(recipe, shape, ranks)
+    return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, virtual)
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:
@@ -159,10 +160,20 @@ def require_divisor(key: str, value: int, total: int, things: str) -> None:
         raise UserError(f"{key}={value} does not divide the model's {total} {things}; use one of {choices}")
 
 
-def _stage_layers(recipe: Recipe, shape: DecoderShape) -> tuple[int, ...]:
+def _virtual_stages(recipe: Recipe, shape: DecoderShape) -> int:
+    """`auto` is 2 where that costs next to no memory, and the recipe has not dealt the layers out itself."""
+    parallel = recipe.parallel
+    if parallel.virtual_stages != "auto":
+        return parallel.virtual_stages
+    is_free = recipe.train.recomputes_layers and not isinstance(parallel.stage_layers, list)
+    has_layers = shape.layers >= 2 * parallel.pipeline * max(shape.deepstack_levels, 1)
+    return 2 if parallel.pipeline > 1 and is_free and has_layers else 1
+
+
+def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[int, ...]:
     parallel, given = recipe.parallel, recipe.parallel.stage_layers
-    stages, key = parallel.pipeline * parallel.virtual_stages, "parallel.pipeline"
-    if parallel.virtual_stages > 1:
+    stages, key = parallel.pipeline * virtual, "parallel.pipeline"
+    if virtual > 1:
         key += " x parallel.virtual_stages"
     most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
     if stages > most_stages:

@@ -105,8 +105,8 @@ class Parallel(Section):
     """Ranks that the experts are spread over."""
     context: PositiveInt = 1
     """Ranks that each micro-batch's tokens are split over, for long sequences."""
-    virtual_stages: PositiveInt = 1
-    """Runs of layers on each pipeline stage. More leave it less idle, and cost more traffic and activations."""
+    virtual_stages: PositiveInt | Literal["auto"] = 1
+    """Runs of layers on each pipeline stage, which leave it [less idle](speed.md#the-pipeline)."""
     stage_layers: list[PositiveInt] | Literal["balanced"] | None = None
     """Layers in each of those runs, in the model's order. By default even; `balanced` also counts the head's work."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
@@ -114,7 +114,7 @@ class Parallel(Section):
 
     @check_section(mode="after")
     def _has_what_it_divides(self) -> Self:
-        if self.virtual_stages > 1 and self.pipeline == 1:
+        if self.virtual_stages not in (1, "auto") and self.pipeline == 1:
             raise ValueError("virtual_stages needs parallel.pipeline above 1")
         if self.dispatcher == "deepep" and self.expert == 1:
             raise ValueError("dispatcher=deepep needs parallel.expert above 1")
@@ -196,6 +196,19 @@ class Monitoring(Section):
     """Groups in each snapshot."""
 
 
+class Assumptions(Section):
+    """What the estimate of a step's time takes the data to be like. None of it changes the run."""
+
+    prompt_tokens: PositiveInt | None = None
+    """With its picture. By default 80% of `data.max_tokens`, or for SFT 25%."""
+    image_tokens: NonNegativeInt | None = None
+    """By default what `data.max_pixels` allows, up to 90% of the prompt."""
+    answer_tokens: PositiveInt | None = None
+    """On average. By default 40% of the longest that is allowed."""
+    answer_spread: Annotated[float, Field(ge=0, le=3)] = 0.6
+    """The standard deviation of the logarithm of an answer's length."""
+
+
 class Recipe(Section):
     """Every setting of a run. It cannot be altered; `changed` makes a copy."""
 
@@ -216,6 +229,7 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     faults: Faults = Faults()
     monitor: Monitoring = Monitoring()
+    plan: Assumptions = Assumptions()
 
     @property
     def engine(self) -> str | None:

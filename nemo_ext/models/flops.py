@@ -3,11 +3,28 @@
 import math
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split
 from nemo_ext.packing.context import keys_seen
 from nemo_ext.packing.tree import Pack
+
+
+@dataclass(frozen=True)
+class Work:
+    """The operations of a pack's forward pass, by part. The decoder's are those of one layer."""
+
+    tokens: int
+    patches: int
+    projections: int
+    attention: int
+    mlp: int  # without the router
+    router: int
+    head: int
+    tower: int
+    tower_attention: int
+    projector: int
 
 
 class Flops:
@@ -24,23 +41,40 @@ class Flops:
             size = sum(math.prod(shape) for shape in row.tensors.values() if len(shape) > 1)
             if row.split is Split.EXPERT:
                 size = size // model.shape.experts * model.shape.top_k
-            self._weights[model.family.part_of(name)] += size * (model.shape.layers if "*" in name else 1)
+            part = model.family.part_of(name)
+            if part == "decoder":
+                part = "mlp" if ".mlp." in name else "projections"
+            self._weights[part] += size
+
+    def forward(self, pack: Pack) -> Work:
+        """Whatever is frozen."""
+        shape, vision, weights = self._shape, self._vision, self._weights
+        tokens = len(pack.token_ids) - pack.padding
+        features = [image.features for image in pack.images]
+        patches = [count * vision.patches_per_token for count in features]
+        whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
+        pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)
+        return Work(
+            tokens=tokens,
+            patches=sum(patches),
+            projections=2 * tokens * weights["projections"],
+            attention=4 * shape.heads * shape.head_size * int(keys_seen(pack)[:tokens].sum()),
+            mlp=2 * tokens * weights["mlp"],
+            router=2 * tokens * weights["router"],
+            head=2 * len(pack.target_ids) * shape.vocab * shape.hidden,
+            tower=2 * sum(patches) * weights["vision"],
+            tower_attention=4 * vision.hidden * pairs,
+            projector=2 * sum(features) * weights["projector"],
+        )
 
     def update(self, pack: Pack) -> int:
         """A backward pass costs twice the forward one, or as much where only inputs need gradients."""
-        shape, vision, weights = self._shape, self._vision, self._weights
-        tokens = len(pack.token_ids) - pack.padding
-        attention = 2 * shape.layers * shape.heads * shape.head_size * int(keys_seen(pack)[:tokens].sum())
-        head = len(pack.target_ids) * shape.vocab * shape.hidden
-        decoder = 3 * (tokens * (weights["decoder"] + weights["router"]) + attention + head)
-        if "decoder" in self._frozen:  # LoRA needs no gradient of the matrices, so that is not counted as useful
-            decoder -= tokens * weights["decoder"] + head
-
-        patches = [image.features * vision.patches_per_token for image in pack.images]
-        whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
-        pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)
-        tower = sum(patches) * weights["vision"] + 2 * vision.hidden * pairs
-        projector = sum(image.features for image in pack.images) * weights["projector"]
+        work, layers = self.forward(pack), self._shape.layers
+        matrices = layers * (work.projections + work.mlp) + work.head
+        decoder = 3 * (matrices + layers * (work.router + work.attention))
+        if "decoder" in self._frozen:  # LoRA needs no gradient of the matrices
+            decoder -= matrices
         trains_tower, trains_projector = ("vision" not in self._frozen), ("projector" not in self._frozen)
         passes = 3 if trains_tower else not self._is_remembered
-        return 2 * (decoder + passes * tower + (1 + trains_tower + trains_projector) * projector)
+        tower = passes * (work.tower + work.tower_attention)
+        return decoder + tower + (1 + trains_tower + trains_projector) * work.projector

@@ -30,7 +30,8 @@ def fit_to_its_gpus(imported: Imported) -> None:
             problems = [str(error)]
         if not problems:
             return
-        (overrides, *_) = propose(recipe, model) or [[]]
+        proposals = propose(recipe, model)
+    overrides = proposals[0].overrides if proposals else []
     if not overrides or any(override.startswith("cluster.") for override in overrides):
         imported.needs_you.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
         return

@@ -1,4 +1,4 @@
-"""Checks all of a recipe that can be checked without weights, and estimates its memory."""
+"""Checks all of a recipe that can be checked without weights, and estimates its memory and time."""
 
 import shlex
 import tempfile
@@ -18,17 +18,20 @@ from nemo_ext.models.released import RELEASED
 from nemo_ext.requirements import installed_version, packages_for
 from nemo_ext.run.demo_assets import PREFIX
 from nemo_ext.run.estimates.memory import Estimate, estimate_memory
-from nemo_ext.run.estimates.search import propose
+from nemo_ext.run.estimates.search import Proposal, faster, propose
+from nemo_ext.run.estimates.step_time import StepTime, estimate_step
 from nemo_ext.run.setup import checked_tools, open_data, open_rewards, require_a_gradient
 from nemo_ext.trainer.storage import storage_seconds
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A recipe's estimate, with overrides that would make it fit if it does not."""
+    """A recipe's estimates, with overrides that would make it fit if it does not, or faster if it does."""
 
     estimate: Estimate
-    proposals: list[list[str]]
+    time: StepTime
+    proposals: list[Proposal]
+    faster: list[Proposal]
     notes: list[str]
     storage_seconds: float
 
@@ -36,7 +39,7 @@ class Plan:
         """Why it does not fit, and what would. Only for a plan that does not."""
         lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
         if self.proposals:
-            lines += ["These overrides would:", *(f"  {shlex.join(overrides)}" for overrides in self.proposals)]
+            lines += ["These overrides would:", *map(describe_proposal, self.proposals)]
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
@@ -46,7 +49,15 @@ class Plan:
             "parameters": estimate.parameters,
             "fits": estimate.fits,
             "problems": estimate.problems,
-            "proposals": self.proposals,
+            "proposals": [each.overrides for each in self.proposals],
+            "faster": [{"overrides": each.overrides, "step_seconds": each.step_seconds} for each in self.faster],
+            "step_seconds": self.time.phases,
+            "training_seconds": self.time.training.parts,
+            "pipeline_bubble": self.time.training.bubble,
+            "packs_per_rank": self.time.training.packs,
+            "engine_fill": self.time.engine_fill,
+            "gpu_hours": self.time.gpu_hours,
+            "assumptions": self.time.assumptions,
             "layout": vars(estimate.layout) | {"pipeline": estimate.layout.pipeline, "data": estimate.layout.data},
             "peak_gpu_bytes": estimate.peak,
             "gpu_bytes_by_stage": estimate.stages,
@@ -57,8 +68,13 @@ class Plan:
         }
 
 
-def make_plan(recipe: Recipe) -> Plan:
-    """Raises UserError for a faulty recipe, but not for one that is merely too large."""
+def describe_proposal(proposal: Proposal) -> str:
+    """A line that can be pasted into a command."""
+    return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
+
+
+def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
+    """Raises UserError for a faulty recipe, but not for one that is merely too large. Seeking speed takes seconds."""
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
     require_a_gradient(recipe)
     checked_tools(recipe.tools)
@@ -69,7 +85,9 @@ def make_plan(recipe: Recipe) -> Plan:
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
         proposals = [] if estimate.fits else propose(recipe, model)
-        return Plan(estimate, proposals, notes, storage_seconds(recipe.model, recipe.cluster, model))
+        quicker = faster(recipe, model) if estimate.fits and seeks_speed else []
+        storage = storage_seconds(recipe.model, recipe.cluster, model)
+        return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)
 
 
 def folder_with_config(path: str, scratch: Path) -> Path:

@@ -30,8 +30,10 @@ from nemo_ext.run.checkpoints.run_folder import (
     require_no_foreign_files,
     retire_exports,
 )
+from nemo_ext.run.estimates.step_time import estimate_step
 from nemo_ext.run.loop import Loop
 from nemo_ext.run.monitor.metrics import Listener
+from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
 from nemo_ext.run.run import Run, open_run
 from nemo_ext.run.setup import (
@@ -199,6 +201,8 @@ class Training:
         if self.recipe.model.lora.rank:
             run.trainer.export_adapter(self.folder / "adapter")
         mark_finished(self.folder, run.step)
+        planned = estimate_step(self.recipe, self.model)
+        PlannedStep(phases=planned.phases, assumptions=planned.assumptions).write(self.folder)
         log.info("The trained model is in %s", self.folder / "hf")
 
 

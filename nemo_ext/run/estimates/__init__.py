@@ -1,1 +1,1 @@
-"""Estimates of memory, made without a GPU or any weights."""
+"""Estimates of memory and time, made without a GPU or any weights."""

@@ -9,6 +9,7 @@ from nemo_ext.models.kernels.logprobs import SLICE_LOGITS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
 
+TRIPS_OF_AN_ACTIVATION = 3  # assumed, through memory in a forward pass: it is written, read, and often copied
 _GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine's: one for each of four streams, and its default one
 
 
@@ -64,7 +65,7 @@ def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int
         passes = 1 if "vision" in recipe.model.frozen else 2
         vision = model.family.vision_shape
         per_token = (
-            passes * vision.patches_per_token * _tower_layer(recipe, model) + 4 * 2 * 3 * vision.pixels_per_token
+            passes * vision.patches_per_token * tower_layer_bytes(recipe, model) + 4 * 2 * 3 * vision.pixels_per_token
         )
         needs.append(per_token * _own_image_tokens(recipe, model, layout, tokens))
     if stage == layout.pipeline - 1:
@@ -94,7 +95,7 @@ def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens
     if "vision" in recipe.model.frozen:
         per_patch = 3 * size * vision.hidden * levels  # the projectors' alone
     else:
-        per_layer = size * vision.hidden if recipe.train.recomputes("vision") else _tower_layer(recipe, model)
+        per_layer = size * vision.hidden if recipe.train.recomputes("vision") else tower_layer_bytes(recipe, model)
         per_patch = vision.layers * per_layer
     ranks, own = layout.tensor * layout.context, _own_image_tokens(recipe, model, layout, tokens)
     feature = size * model.shape.hidden * levels
@@ -104,8 +105,8 @@ def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens
     return math.ceil(in_flight * each_in_flight + gathered)
 
 
-def _tower_layer(recipe: Recipe, model: Pretrained) -> int:
-    """Bytes for each patch."""
+def tower_layer_bytes(recipe: Recipe, model: Pretrained) -> int:
+    """What one layer of the tower keeps for each patch."""
     vision = model.family.vision_shape
     return recipe.model.dtype_bytes * (10 * vision.hidden + 2 * vision.mlp_width)
 

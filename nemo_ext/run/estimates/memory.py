@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.model import Lora
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.inference.vllm_options import route_store_bytes
@@ -49,7 +51,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class _Holding:
+class Holding:
     """Elements that one rank holds."""
 
     weights: int
@@ -62,11 +64,10 @@ class _Holding:
 def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
     """Needs no weights. What does not fit is listed in `problems`, and not raised."""
     layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
-    parameters = sum(map(math.prod, model.tensor_shapes.values()))
-    holdings = [_holding(recipe, model, layout, stage) for stage in range(layout.pipeline)]
-    engine, problems = _engine(recipe, model, layout, parameters)
+    holdings = _holdings(recipe, model, layout)
+    engine, problems = engine_memory(recipe, model, layout)
     stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
-    host = _host(recipe, model, layout, max(holdings, key=lambda holding: holding.weights))
+    host = _host(recipe, model, layout, fullest_holding(recipe, model, layout))
 
     if cluster.has_gpus:
         loads = {
@@ -79,12 +80,30 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
         host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
-    return Estimate(layout, parameters, stages, host, checkpoint_bytes(recipe.model, model), problems)
+    return Estimate(layout, _parameters(model), stages, host, checkpoint_bytes(recipe.model, model), problems)
 
 
-def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _Holding:
+def fullest_holding(recipe: Recipe, model: Pretrained, layout: Layout) -> Holding:
+    """That of the stage with the most weights."""
+    return max(_holdings(recipe, model, layout), key=lambda holding: holding.weights)
+
+
+@lru_cache(maxsize=4)
+def _parameters(model: Pretrained) -> int:
+    return sum(map(math.prod, model.tensor_shapes.values()))
+
+
+def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[Holding]:
+    """By stage."""
+    lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
+    return [_holding(model, layout, stage, lora, frozen) for stage in range(layout.pipeline)]
+
+
+@lru_cache(maxsize=64)  # a search asks again and again
+def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> Holding:
+    lora = Lora.model_validate_json(lora_json)
     weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
-    adapters = AdapterTable(model, recipe.model.lora).rows if recipe.model.lora.rank else []
+    adapters = AdapterTable(model, lora).rows if lora.rank else []
     for row in (*model.table, *adapters):
         name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
         if name.startswith("decoder.layers."):
@@ -100,24 +119,31 @@ def _holding(recipe: Recipe, model: Pretrained, layout: Layout, stage: int) -> _
         elif row.split is not Split.NONE:
             elements //= layout.tensor
         weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
-        if is_adapter(name) or model.family.part_of(name) not in recipe.model.frozen:
+        if is_adapter(name) or model.family.part_of(name) not in frozen:
             trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
             if row.split is Split.EXPERT:
                 in_experts += copies * elements
-    return _Holding(weights, trainable, in_experts, optimized, largest)
+    return Holding(weights, trainable, in_experts, optimized, largest)
 
 
-def _optimizer_bytes(recipe: Recipe, holding: _Holding) -> float:
+def parked_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """The most that a rank moves to the host to make way for an engine."""
+    holding = fullest_holding(recipe, model, layout)
+    state = _optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)
+    return holding.weights * recipe.model.dtype_bytes + state
+
+
+def _optimizer_bytes(recipe: Recipe, holding: Holding) -> float:
     """Two moments, and master weights unless the weights are fp32 already."""
     return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
 
 
-def _built_twice(holding: _Holding) -> float:
+def _built_twice(holding: Holding) -> float:
     """Megatron makes an offloading optimizer's fp32 weights for whole parameters, and then again for its share."""
     return 4 * (holding.trainable + holding.optimized)
 
 
-def _second_copy(recipe: Recipe, holding: _Holding) -> int:
+def _second_copy(recipe: Recipe, holding: Holding) -> int:
     """The most that building holds beside weights and gradients, for a moment."""
     # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest.
     moved = max(holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
@@ -127,7 +153,7 @@ def _second_copy(recipe: Recipe, holding: _Holding) -> int:
 
 
 def _phases(
-    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: _Holding, engine: Parts
+    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: Holding, engine: Parts
 ) -> dict[str, Parts]:
     tokens = max(recipe.train.micro_batch_tokens, recipe.longest_sequence)
     weights = holding.weights * recipe.model.dtype_bytes
@@ -168,9 +194,11 @@ def _phases(
     return phases
 
 
-def _engine(recipe: Recipe, model: Pretrained, layout: Layout, parameters: int) -> tuple[Parts, list[str]]:
+def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
+    """That of one engine rank, and why it does not fit if it does not."""
     if recipe.engine is None:
         return {}, []
+    parameters = _parameters(model)
     shape, size, ranks = model.shape, recipe.model.dtype_bytes, layout.replica_ranks
     tower = sum(
         math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
@@ -190,7 +218,7 @@ def _engine(recipe: Recipe, model: Pretrained, layout: Layout, parameters: int) 
     return parts, []
 
 
-def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) -> Parts:
+def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -> Parts:
     ranks = recipe.cluster.gpus_per_node or math.ceil(layout.ranks / recipe.cluster.nodes)
     weights, state, offload = (
         holding.weights * recipe.model.dtype_bytes,
@@ -207,7 +235,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: _Holding) 
     each_rank = {
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
         "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
-        "parked trainer": _PINNING * (weights + (1 - offload) * state) * recipe.takes_turns,
+        "parked trainer": _PINNING * parked_bytes(recipe, model, layout) * recipe.takes_turns,
         "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
         "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
         "frozen tower's output": _tower_memory(recipe, model, layout),

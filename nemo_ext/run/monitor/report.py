@@ -12,6 +12,7 @@ from nemo_ext.atomic import write_atomically
 from nemo_ext.errors import UserError
 from nemo_ext.run.monitor import charts
 from nemo_ext.run.monitor.metrics import METRICS_FILE, read_metrics
+from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.snapshot_format import Snapshot, snapshot_files
 
 # Each chart's title, and a pattern for its metrics whose group names the curve.
@@ -31,7 +32,7 @@ _CHARTS = {
     "Tool failures": r"train/tool_failures/(.*)",
     "Busiest expert over the mean": r"moe/(max_load)",
 }
-_PHASES = ("generation", "policy_training", "weight_sync", "validation")
+_PHASES = ("generation", "policy_training", "weight_sync", "checkpointing", "validation")
 _MOST_SNAPSHOTS = 6
 _IN_EVERY_REPORT = b" - nemo-ext</title>"
 
@@ -55,6 +56,7 @@ def write_report(run: Path, out: Path | None = None) -> Path:
         charts=[charts.line_chart(title, found) for title, name in _CHARTS.items() if (found := _series(lines, name))],
         size=(charts.WIDTH, charts.HEIGHT),
         phases=_phases([line for line in lines if line["step"]]),
+        planned=PlannedStep.read(run),
         load=_relative_load(snapshots[0]) if snapshots else [],
         snapshots=snapshots,
     )

@@ -1,0 +1,53 @@
+"""A refit of real vLLM from real ranks, with 128 experts a layer: python -m benchmarks.refit [key=value...]
+
+The model is so narrow that nearly all of the time is Python's. Two depths are run, and their difference is the cost of
+a layer.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.inference.engine import Engine
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.run.setup import open_model
+from nemo_ext.run.workers import start_workers
+from nemo_ext.runtime.handles import results
+from nemo_ext.trainer.rank import Rank
+
+DEPTHS, ROUNDS = (4, 12), 9
+NARROW = {"num_experts": 128, "hidden_size": 64, "moe_intermediate_size": 64}
+
+
+def measure(layers, overrides, folder):
+    """The median seconds of a refit, and the most that an engine rank got over what it holds."""
+    write_demo_model(
+        folder / "model", text_config=NARROW | {"num_hidden_layers": layers}, vision_config={"out_hidden_size": 64}
+    )
+    settings = f"model.path={folder / 'model'} rollout.engine=vllm rollout.placement=separate model.dtype=bfloat16"
+    recipe, _, layout = open_model(load_recipe("tiny-grpo", [*settings.split(), *overrides]))
+    with start_workers(recipe, layout, folder / "logs", trains=False) as workers:
+        engine, seconds = workers.replicas[0].engine, []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            receiving = engine.submit(Engine.receive_weights, False)
+            received, *_ = results([receiving, *workers.trainer.ranks.submit(Rank.refit, False)])
+            seconds.append(time.perf_counter() - start)
+        (wants,) = results([engine.submit(Engine.wanted_weights)])
+    own = [recipe.model.dtype_bytes * sum(want.block.elements for want in shard) for shard in wants]
+    return median(seconds[1:]), max(got / held for got, held in zip(received, own, strict=True)), max(own)
+
+
+if __name__ == "__main__":
+    quiet_libraries()
+    times = []
+    for layers in DEPTHS:
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds, ratio, size = measure(layers, sys.argv[1:], Path(scratch))
+        times.append(seconds)
+        print(f"{layers} layers: {1000 * seconds:.0f} ms; a rank gets {ratio:.3f} of its {size / 1e6:.1f} MB")
+    print(f"A layer takes {1000 * (times[1] - times[0]) / (DEPTHS[1] - DEPTHS[0]):.1f} ms, on both sides together")
