@@ -16,8 +16,8 @@ from benchmarks.common import SHAPES, spread, step_recipe, write_model, write_pr
 from nemo_ext.quiet import quiet_libraries
 
 MARK = "STEP "
-# Sequences in TRL's micro-batch, and its experts' implementation: --trl-settings tries others.
-TRL_SETTINGS = {"image-heavy": "2,eager", "document": "1,eager", "long-answer": "2,eager"}
+# Sequences in TRL's micro-batch, its experts' implementation, and whether it gets our options for malloc.
+TRL_SETTINGS = {"image-heavy": "2,eager,malloc", "document": "1,eager,malloc", "long-answer": "2,eager,malloc"}
 
 
 def hand_in(total, generation, update, peak_gb):
@@ -72,7 +72,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trl-settings", nargs="+", metavar="SEQUENCES,EXPERTS", help="such as 4,eager 8,grouped_mm")
+    parser.add_argument(
+        "--trl-settings", nargs="+", metavar="SEQUENCES,EXPERTS[,malloc]", help="such as 4,eager 8,grouped_mm"
+    )
     arguments = parser.parse_args()
     quiet_libraries()
     for shape in arguments.shapes:

@@ -12,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.common import GROUP_SIZE, SHAPES
 from benchmarks.step import hand_in
+from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.demo.rewards import arbitrary
 from nemo_ext.models.pretrained import Pretrained
 
@@ -47,7 +48,9 @@ def rewards(completions, **_):
 
 
 def run(folder, name, settings):
-    folder, shape, (sequences, experts) = Path(folder), SHAPES[name], settings.split(",")
+    folder, shape, (sequences, experts, *more) = Path(folder), SHAPES[name], settings.split(",")
+    if "malloc" in more:
+        keep_freed_memory()
     rows = datasets.Dataset.from_json(str(folder / "rows.jsonl"), cache_dir=str(folder / "cache"))
     rows = rows.map(lambda row: {"prompt": [{"role": "user", "content": row["problem"]}], "image": row["images"][0]})
     config = GRPOConfig(

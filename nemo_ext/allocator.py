@@ -1,5 +1,6 @@
-"""Options of torch's CUDA and pinned-memory allocators, changed without losing those that the user set."""
+"""Options of torch's CUDA and pinned-memory allocators, changed without losing the user's own, and of malloc."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _FIXED = "expandable_segments:False"
 # Above this, pinned memory is neither rounded up to a power of two nor kept once it is freed.
 EXACT_PINNING_MB = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def variables_without_expandable_segments() -> dict[str, str]:
@@ -38,6 +40,13 @@ def pin_exact_sizes() -> None:
         if name not in options[0]:
             options.append(f"{name}:{EXACT_PINNING_MB}")
     _apply(",".join(filter(None, options)))
+
+
+def keep_freed_memory() -> None:
+    """For a process that computes on the CPU. It would otherwise spend a fifth of an update on page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 2**25)  # larger blocks still go back to the system at once
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _settings() -> str:

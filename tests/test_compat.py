@@ -9,16 +9,26 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from nemo_ext.compat import megatron_fusions, megatron_on_cpu, megatron_saving, old_paths, ray_patches, vllm_patches
+from nemo_ext.compat import (
+    megatron_fusions,
+    megatron_importing,
+    megatron_on_cpu,
+    megatron_saving,
+    old_paths,
+    ray_patches,
+    vllm_patches,
+)
 from nemo_ext.requirements import installed_version
 from tests.support.command import nemo_ext
+
+PATCHES = [megatron_fusions, megatron_importing, megatron_on_cpu, megatron_saving, ray_patches, vllm_patches]
 
 
 def source_of(package, path):
     return (Path(importlib.util.find_spec(package).submodule_search_locations[0]) / path).read_text()
 
 
-@pytest.mark.parametrize("patches", [megatron_fusions, megatron_on_cpu, megatron_saving, ray_patches, vllm_patches])
+@pytest.mark.parametrize("patches", PATCHES)
 def test_the_patches_name_the_versions_that_are_installed(patches):
     """After an upgrade, see which of them it still needs, and then name the new version."""
     for package, versions in patches.NEEDED_BY.items():
@@ -46,6 +56,8 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
             "model_executor/model_loader/reload/layerwise.py",
             "def _layerwise_process",
         ),
+        (megatron_importing.lean_imports, "megatron", "core/timers.py", "import wandb"),
+        (megatron_importing.lean_imports, "megatron", "core/jit.py", "jit_fuser = torch.compile"),
         (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),
         (
             megatron_fusions.without_asking_for_apex,

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import RunError
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
@@ -55,6 +56,8 @@ class TransformersEngine(Engine):
         self._waiting: list[list[Request]] = []  # siblings
         self._batch: LockstepBatch | None = None
         configure_cudnn()
+        if self._device.type == "cpu":
+            keep_freed_memory()
         transformers.AttentionInterface.register(_ATTENTION, group_attention)
         with no_init_weights():
             model = transformers.AutoModelForImageTextToText.from_config(

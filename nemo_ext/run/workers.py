@@ -28,7 +28,7 @@ from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_RANK = "nemo_ext.trainer.megatron_rank:MegatronRank"
+_RANK = "nemo_ext.trainer.starting:new_rank"
 _TOOL_RUNNER = "nemo_ext.envs.tools.runner:PooledToolRunner"
 _TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallelism relies on the launch order
 _TOOL_WORKERS_ON_A_GPU_NODE = 4

@@ -19,6 +19,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.hashing import hash_files
@@ -65,6 +66,8 @@ class MegatronRank(Rank):
         self._kernels = loss_kernels(settings.kernels)
         self._tower_memory: TowerMemory | None = None
         configure_cudnn()
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     def open_store(self, host: str) -> int:
         self._store = open_store(host)

@@ -1,0 +1,14 @@
+"""Makes a rank in a process that has not imported Megatron yet."""
+
+from nemo_ext.compat.megatron_importing import lean_imports
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.trainer.rank import Rank
+
+
+def new_rank(settings: TrainerSettings, layout: Layout, rank: int, device: str) -> Rank:
+    """As `MegatronRank`, but sooner."""
+    with lean_imports():
+        from nemo_ext.trainer.megatron_rank import MegatronRank
+
+    return MegatronRank(settings, layout, rank, device)
