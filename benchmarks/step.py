@@ -72,9 +72,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--trl-settings", nargs="+", metavar="SEQUENCES,EXPERTS[,malloc]", help="such as 4,eager 8,grouped_mm"
-    )
+    parser.add_argument("--trl-settings", nargs="+", metavar="SETTINGS", help="such as 4,eager 8,grouped_mm,malloc")
     arguments = parser.parse_args()
     quiet_libraries()
     for shape in arguments.shapes:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from nemo_ext.errors import UserError
-from nemo_ext.requirements import PACKAGES, installed_version, require
+from nemo_ext.requirements import IN_THE_IMAGE, installed_version, require
 
 # Transformer Engine is first because that is the harder order: it must find its libraries with torch not yet loaded.
 MODULES = ("transformer_engine.pytorch", "megatron.core", "megatron.bridge", "vllm", "wandb", "nemo_ext.bridge")
@@ -25,7 +25,7 @@ def loaded_twice() -> dict[str, set[str]]:
 def main() -> None:
     """Checks versions, imports and libraries, and prints the versions."""
     try:
-        require(PACKAGES)
+        require(IN_THE_IMAGE)
     except UserError as error:
         sys.exit(f"error: {error}")
     for module in MODULES:
@@ -37,7 +37,7 @@ def main() -> None:
         sys.exit("error: Megatron-Core did not find Transformer Engine")
     for library, paths in loaded_twice().items():
         sys.exit(f"error: {library} is loaded twice, from {' and '.join(sorted(paths))}")
-    print("These load together:", ", ".join(f"{package} {installed_version(package)}" for package in PACKAGES))
+    print("These load together:", ", ".join(f"{package} {installed_version(package)}" for package in IN_THE_IMAGE))
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
             "core/tensor_parallel/layers.py",
             "gradient_accumulation_fusion and not _grad_accum_fusion_available",
         ),
+        (vllm_patches.keep_in_step, "vllm", "v1/engine/core_client.py", "model_executed = self.engine_core.step_fn()"),
         (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
         (
             vllm_patches.clear_deepstack_scratch,
@@ -95,6 +96,10 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
 )
 def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, cause):
     assert cause in source_of(package, path), f"{patch.__name__} may no longer be needed"
+
+
+def test_vllm_still_lacks_uneven_collectives_on_a_cpu():
+    assert "all_gatherv" not in source_of("vllm", "distributed/device_communicators/cpu_communicator.py")
 
 
 @pytest.mark.slow

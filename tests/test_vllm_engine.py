@@ -104,7 +104,10 @@ def test_only_the_modules_that_training_changes_are_sent_again(part, engine, mod
     assert worst_gap(Reference(model.folder), answers, model.banned_ids) > 1e-2
 
 
-@pytest.mark.parametrize("layout", ["rollout.tensor=2"])
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param("rollout.tensor=2", marks=pytest.mark.slow), "rollout.tensor=2 rollout.expert_parallel=true"],
+)
 def test_each_rank_of_a_replica_gets_only_its_shard(layout, tmp_path):
     write_demo_model(tmp_path, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
     roughen(tmp_path)

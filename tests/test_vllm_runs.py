@@ -78,6 +78,16 @@ def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("more", ["", "rollout.placement=separate rollout.max_staleness=1 train.lr=0"])
+def test_copies_of_attention_that_share_the_experts_agree_with_the_trainer(more, model_dir, tmp_path):
+    """Three prompts on two copies, so that one of them idles for a part of each step."""
+    copies = "rollout.data_parallel=2 rollout.expert_parallel=true algorithm.prompts_per_step=3 "
+    copies += "faults.restarts=0 faults.engine_restarts=0 faults.timeout_minutes=2"
+    nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *f"{copies} {more}".split(), cwd=tmp_path)
+    assert len(errors(tmp_path)) == 3 and max(errors(tmp_path)) < 1.001
+
+
+@pytest.mark.slow
 def test_a_sampler_that_runs_another_model_stops_the_run_before_any_update(model_dir, tmp_path):
     other = "rollout.vllm_options={hf_overrides: {text_config: {rms_norm_eps: 1.0}}}"
     output = nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, other, cwd=tmp_path, status=1)
@@ -157,6 +167,9 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
         ),
         pytest.param("cluster.gpus_per_node=2 rollout.tensor=2 rollout.expert_parallel=true", marks=pytest.mark.gpu(2)),
         pytest.param("cluster.gpus_per_node=1 rollout.gpu_memory=0.3 train.optimizer_offload=1", marks=pytest.mark.gpu),
+        pytest.param(
+            "cluster.gpus_per_node=2 rollout.data_parallel=2 rollout.expert_parallel=true", marks=pytest.mark.gpu(2)
+        ),
         pytest.param("cluster.gpus_per_node=3 rollout.placement=separate rollout.gpus=2", marks=pytest.mark.gpu(3)),
     ],
 )

@@ -34,6 +34,42 @@ def finish_batches_in_flight(llm_engine: Any) -> None:
         llm_engine.step()
 
 
+def keep_in_step(llm_engine: Any) -> None:
+    """Data-parallel copies meet in every layer, so one with nothing to do must run a dummy batch.
+
+    vLLM's engine process sees to that, and its in-process engine does not.
+    """
+    core = llm_engine.engine_core.engine_core
+    step = core.step_fn
+
+    def step_or_idle() -> tuple[Any, bool]:
+        outputs, has_run = step()
+        if not has_run:
+            core.execute_dummy_batch()
+        return outputs, has_run
+
+    core.step_fn = step_or_idle
+
+
+def add_uneven_cpu_collectives() -> None:
+    """Data-parallel copies exchange unequally many tokens, which vLLM can do only between GPUs."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def all_gatherv(self: Any, tensors: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+        if isinstance(tensors, list):
+            return [all_gatherv(self, tensor, dim, sizes) for tensor in tensors]
+        gathered: list[Any] = [None] * self.world_size
+        torch.distributed.all_gather_object(gathered, tensors.clone(), group=self.cpu_group)
+        return torch.cat(gathered, dim)
+
+    def reduce_scatterv(self: Any, tensor: Any, dim: int = -1, sizes: list[int] | None = None) -> Any:
+        total = tensor.clone()
+        torch.distributed.all_reduce(total, group=self.cpu_group)
+        return total.split(sizes or total.shape[dim] // self.world_size, dim)[self.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+
+
 def running_requests(llm_engine: Any) -> int:
     """Those that are being decoded, without those that wait for room in the cache."""
     running, _ = llm_engine.engine_core.engine_core.scheduler.get_request_counts()

@@ -128,25 +128,29 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
     if recipe.engine is None:
         return 0, 1
     gpus = rollout.gpus if rollout.placement == "separate" else trainer_ranks
-    size = rollout.tensor or 1
+    tensor, copies = rollout.tensor or 1, rollout.data_parallel
     if rollout.tensor is None and recipe.engine == "vllm" and cluster.has_gpus:
         room = _WEIGHTS_SHARE * rollout.gpu_memory * cluster.gpu_memory_gb * 1e9
-        while shape.parameters * recipe.model.dtype_bytes / size > room and gpus % (2 * size) == 0:
-            size *= 2
+        weights = shape.parameters * recipe.model.dtype_bytes
+        while weights / (tensor * copies) > room and gpus % (2 * tensor * copies) == 0:
+            tensor *= 2
+    size, key = tensor * copies, "rollout.tensor" if copies == 1 else "rollout.tensor x rollout.data_parallel"
     if recipe.engine == "transformers" and size > 1:
-        raise UserError(f"rollout.tensor={size} needs rollout.engine=vllm")
-    require_divisor("rollout.tensor", size, shape.heads, "attention heads")
+        raise UserError(f"{key}={size} needs rollout.engine=vllm")
+    require_divisor("rollout.tensor", tensor, shape.heads, "attention heads")
     if rollout.expert_parallel:
-        require_divisor("rollout.tensor", size, shape.experts, "experts")
+        require_divisor(key, size, shape.experts, "experts")
     if not cluster.has_gpus:
         return rollout.replicas or 1, size
+    if copies > 1 and cluster.gpus_per_node % tensor:
+        raise UserError(f"with rollout.data_parallel, rollout.tensor={tensor} must be a whole part of a node")
     if gpus % size or max(size, cluster.gpus_per_node) % min(size, cluster.gpus_per_node):
         raise UserError(
-            f"rollout.tensor={size} must divide the {gpus} GPUs that generate, "
+            f"{key}={size} must divide the {gpus} GPUs that generate, "
             f"and be a whole part or a whole number of nodes of {cluster.gpus_per_node}"
         )
     if (rollout.replicas or 0) * size > gpus:
-        raise UserError(f"rollout.replicas={rollout.replicas} x rollout.tensor={size} is over {gpus} GPUs")
+        raise UserError(f"rollout.replicas={rollout.replicas} x {key}={size} is over {gpus} GPUs")
     if recipe.takes_turns and rollout.replicas not in (None, gpus // size):
         # A bucket shared through CUDA IPC is freed only once an engine has opened it.
         raise UserError(f"colocated vLLM must use every GPU: set rollout.replicas={gpus // size}, or leave it out")

@@ -56,7 +56,7 @@ class EngineSettings:
     data: Data  # for its limits on pixels
     cluster: Cluster
     engine: str | None
-    replica_ranks: int
+    tensor_ranks: int
     longest_sequence: int
     takes_turns: bool
 
@@ -69,7 +69,7 @@ class EngineSettings:
             data=recipe.data,
             cluster=recipe.cluster,
             engine=recipe.engine,
-            replica_ranks=layout.replica_ranks,
+            tensor_ranks=layout.replica_ranks // recipe.rollout.data_parallel,
             longest_sequence=recipe.longest_sequence,
             takes_turns=recipe.takes_turns,
         )

@@ -24,13 +24,15 @@ class Rollout(Section):
     replicas: PositiveInt | None = None
     """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
     max_sequences: PositiveInt = 256
-    """Answers that one replica decodes at a time."""
+    """Answers that one replica decodes at a time, or with `data_parallel` each of its copies."""
     max_images: PositiveInt = 8
     """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
     tensor: PositiveInt | None = None
     """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
     expert_parallel: bool = False
     """Give each of a replica's GPUs whole experts, not a slice of every expert."""
+    data_parallel: PositiveInt = 1
+    """Copies of attention in a replica, each on `tensor` GPUs, which share its experts. Needs `expert_parallel`."""
     placement: Literal["colocated", "separate"] = "colocated"
     """Take turns with the trainer on its GPUs, or generate on others."""
     gpus: NonNegativeInt = 0
@@ -60,6 +62,17 @@ class Rollout(Section):
     def steps_ahead(self) -> int:
         """How many batches may be in flight beyond the one that is trained on next."""
         return self.max_staleness or int(self.overlap)
+
+    @property
+    def slots(self) -> int:
+        """The answers that one replica decodes at a time."""
+        return self.max_sequences * self.data_parallel
+
+    @check_section(mode="after")
+    def _copies_share_experts(self) -> Self:
+        if self.data_parallel > 1 and not self.expert_parallel:
+            raise ValueError("data_parallel needs rollout.expert_parallel=true; otherwise use more replicas")
+        return self
 
     @check_section(mode="after")
     def _samples_the_whole_distribution(self) -> Self:

@@ -156,8 +156,8 @@ class Engine(ABC):
         """What each of its ranks needs from the trainer."""
 
     @abstractmethod
-    def connect(self, connection: Connection, replica: int) -> None:
-        """The trainer's ranks and all other replicas must do so at the same time."""
+    def connect(self, connection: Connection, first_rank: int) -> None:
+        """`first_rank` is its number among all engine ranks. They and the trainer's must all connect at once."""
 
     @abstractmethod
     def receive_weights(self, only_changes: bool) -> list[int]:

@@ -108,7 +108,7 @@ class Router:
     def take_metrics(self) -> dict[str, float]:
         """The engines' work since the last call."""
         self._count_time(goes_on=self._counting_since is not None)
-        offered = len(self.lines) * self._settings.max_sequences * self._seconds
+        offered = len(self.lines) * self._settings.slots * self._seconds
         metrics = {
             "performance/engine_fill": min(self._usage.slot_seconds / offered, 1) if offered else 0.0,
             "performance/decode_iterations": self._usage.iterations,
@@ -144,7 +144,7 @@ class Router:
             return
         self._place(living, [group for group in self._unplaced if group.is_urgent], room=None)
         # Running ahead, most groups wait here, for whichever replica has room first.
-        room = self._settings.max_sequences * (1 + _QUEUE_SHARE) if self._settings.max_staleness else None
+        room = self._settings.slots * (1 + _QUEUE_SHARE) if self._settings.max_staleness else None
         self._place(living, list(self._unplaced), room)
         for line in living:
             if line.load and line not in self._exchanges:

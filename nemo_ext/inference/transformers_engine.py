@@ -74,8 +74,8 @@ class TransformersEngine(Engine):
     def wanted_weights(self) -> list[list[Want]]:
         return [self._parameters.wants]
 
-    def connect(self, connection: Connection, replica: int) -> None:
-        self._receiver = Receiver(connection, replica, self._device, self._parameters)
+    def connect(self, connection: Connection, first_rank: int) -> None:
+        self._receiver = Receiver(connection, first_rank, self._device, self._parameters)
 
     def receive_weights(self, only_changes: bool) -> list[int]:
         return [self._receiver.receive(only_changes)]

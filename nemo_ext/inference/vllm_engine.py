@@ -41,6 +41,10 @@ class VllmEngine(Engine):
         self._decoding: dict[str, Request] = {}
         # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
         self._starts_together = not settings.rollout.max_staleness
+        if settings.rollout.data_parallel > 1:
+            vllm_patches.keep_in_step(self._llm.llm_engine)
+            if not settings.cluster.has_gpus:
+                self._on_workers(self._extension.add_uneven_cpu_collectives)
         if settings.takes_turns:
             self.sleep()
 
@@ -53,8 +57,8 @@ class VllmEngine(Engine):
     def wanted_weights(self) -> list[list[Want]]:
         return self._wants
 
-    def connect(self, connection: Connection, replica: int) -> None:
-        self._on_workers(self._extension.connect_to_trainer, connection, replica * connection.shards)
+    def connect(self, connection: Connection, first_rank: int) -> None:
+        self._on_workers(self._extension.connect_to_trainer, connection, first_rank)
 
     def receive_weights(self, only_changes: bool) -> list[int]:
         return self._on_workers(self._extension.receive_from_trainer, only_changes)
@@ -81,8 +85,9 @@ class VllmEngine(Engine):
         if llm_engine.is_sleeping():
             raise RunError("vLLM was asked to generate while asleep")  # it would wait for ever
         finished: dict[int, Completion] = {}
-        while self._decoding or self._preparing:
-            self._add_prepared_requests()
+        while self._on_any_copy(bool(self._decoding or self._preparing)):
+            if self._preparing:
+                self._add_prepared_requests()
             start = time.monotonic()
             outputs = [output for output in llm_engine.step() if output.finished]
             running = vllm_patches.running_requests(llm_engine) + len(outputs)
@@ -90,11 +95,18 @@ class VllmEngine(Engine):
             for output in outputs:
                 request = self._decoding.pop(output.request_id)
                 finished[request.id] = self._completion(request, output, ("stop", "length"))
-            if time.monotonic() >= deadline:
+            if self._on_any_copy(time.monotonic() >= deadline):
                 break
         if not self._decoding:
             vllm_patches.finish_batches_in_flight(llm_engine)
         return finished
+
+    def _on_any_copy(self, holds: bool) -> bool:
+        """The copies of a data-parallel replica must start and stop together."""
+        llm_engine = self._llm.llm_engine
+        if llm_engine.dp_group is None:
+            return holds
+        return llm_engine.vllm_config.parallel_config.has_unfinished_dp(llm_engine.dp_group, holds)
 
     def _interrupt(self) -> dict[int, Completion]:
         for _, prepared in self._preparing:

@@ -49,6 +49,17 @@ def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
     return variables | variables_without_expandable_segments()
 
 
+def data_parallel_environment(copies: int, copy: int, on_its_node: int, address: str, port: int) -> dict[str, str]:
+    """For one copy of a replica's attention. `on_its_node` counts the copies before it there."""
+    return {
+        "VLLM_DP_SIZE": str(copies),
+        "VLLM_DP_RANK": str(copy),
+        "VLLM_DP_RANK_LOCAL": str(on_its_node),
+        "VLLM_DP_MASTER_IP": address,
+        "VLLM_DP_MASTER_PORT": str(port),
+    }
+
+
 def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     """Host memory for one replica's routes: those of several times the tokens that its cache could hold.
 
@@ -60,7 +71,7 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     shape, cluster = model.shape, settings.cluster
     cache = settings.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
     cache = settings.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
-    kv_heads = math.ceil(shape.kv_heads / settings.replica_ranks)
+    kv_heads = math.ceil(shape.kv_heads / settings.tensor_ranks)
     tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * settings.model.dtype_bytes)
     expert_id_bytes = 1 if shape.experts <= 256 else 2
     return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
@@ -69,7 +80,7 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
 def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
     """Raises UserError if `rollout.vllm_options` sets one that the recipe's other keys decide."""
     rollout, longest = settings.rollout, settings.longest_sequence
-    ranks = settings.replica_ranks
+    ranks = settings.tensor_ranks
     arguments = {
         "model": str(model.config_folder),
         "dtype": settings.model.dtype,
@@ -92,6 +103,8 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
     }
     if rollout.replay_routes:
         arguments["aux_output_config"] = {"max_bytes": route_store_bytes(settings, model)}
+    if rollout.data_parallel > 1:
+        arguments["async_scheduling"] = False  # each of our steps must be one pass through the model, on every copy
     if rollout.fp8:
         # The tower's widths are not multiples of a block, and the routers must stay close to the trainer's.
         arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(_UNQUANTISED)}}

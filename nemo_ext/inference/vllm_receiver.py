@@ -21,6 +21,10 @@ class WorkerExtension:
     vllm_config: Any
     model_runner: Any
 
+    def add_uneven_cpu_collectives(self) -> None:
+        """For a data-parallel replica on a CPU."""
+        vllm_patches.add_uneven_cpu_collectives()
+
     def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[Want] | RunError:
         """What this worker needs of the model's tensors."""
         model, dtype = self.model_runner.get_model(), self.vllm_config.model_config.dtype

@@ -38,7 +38,9 @@ class Connector:
             replicas=len(engines),
         )
         shared = self._ranks.share(connection)
-        joining = [engine.submit(Engine.connect, shared, replica) for replica, engine in enumerate(engines)]
+        joining = []
+        for replica, engine in enumerate(engines):
+            joining.append(engine.submit(Engine.connect, shared, replica * connection.shards))
         results(joining + self._ranks.submit(Rank.connect, shared))
 
     def _plan(self, engine: Handle[Engine]) -> Schedule:

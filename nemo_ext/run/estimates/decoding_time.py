@@ -33,9 +33,10 @@ class Replica:
     def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates) -> None:
         shape, ranks, size = model.shape, layout.replica_ranks, recipe.model.dtype_bytes
         self._shape, self._workload, self._rates, self._ranks = shape, workload, rates, ranks
-        self._replicas, self.slots = layout.replicas, recipe.rollout.max_sequences
+        self._replicas, self.slots, self._copies = layout.replicas, recipe.rollout.slots, recipe.rollout.data_parallel
         self._size, self._weight_size = size, 1 if recipe.rollout.fp8 else size
-        self._token_bytes = shape.layers * 2 * math.ceil(shape.kv_heads / ranks) * shape.head_size * size
+        kv_heads = math.ceil(shape.kv_heads * self._copies / ranks) / self._copies  # on a rank, for the average token
+        self._token_bytes = shape.layers * 2 * kv_heads * shape.head_size * size
         self._cache_tokens = engine_memory(recipe, model, layout)[0]["engine cache"] / self._token_bytes
         # vLLM stores a group's prompt once, but reads it for each answer.
         self._prompt_reads = 1 if recipe.engine == "vllm" else 1 / workload.answers
@@ -69,11 +70,10 @@ class Replica:
         """One more token for each of so many answers, which are this long on average."""
         shape, rates, prompt = self._shape, self._rates, self._workload.prompt_tokens
         experts_used = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** answers) if shape.experts else 1
-        layer = shape.hidden * (
-            2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * experts_used * shape.mlp_width
-        )
+        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size
+        layer = shape.hidden * (self._copies * attention + 3 * experts_used * shape.mlp_width)
         head = shape.vocab * shape.hidden
-        weights = (shape.layers * layer * self._weight_size + head * self._size) / self._ranks
+        weights = (shape.layers * layer * self._weight_size + self._copies * head * self._size) / self._ranks
         cache = answers * (self._prompt_reads * prompt + length) * self._token_bytes
         reading = (weights + cache + answers * shape.vocab * _SAMPLING_BYTES) / rates.memory_bytes
         computing = (

@@ -199,13 +199,15 @@ def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Pa
     if recipe.engine is None:
         return {}, []
     parameters = _parameters(model)
-    shape, size, ranks = model.shape, recipe.model.dtype_bytes, layout.replica_ranks
+    shape, size = model.shape, recipe.model.dtype_bytes
+    ranks = layout.replica_ranks // recipe.rollout.data_parallel  # that share all but the experts
     tower = sum(
         math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
     )
     ends = (2 - shape.is_tied) * shape.vocab * shape.hidden
-    in_layers = (parameters - tower - ends) * (_FP8_BYTES if recipe.rollout.fp8 else size)
-    weights = round((in_layers + size * ends) / ranks) + size * tower
+    experts = shape.layers * shape.experts * 3 * shape.hidden * shape.mlp_width
+    in_layers = (parameters - tower - ends - experts) / ranks + experts / layout.replica_ranks
+    weights = round(in_layers * (_FP8_BYTES if recipe.rollout.fp8 else size) + size * (ends / ranks + tower))
     sequence = recipe.longest_sequence * shape.layers * 2 * math.ceil(shape.kv_heads / ranks) * shape.head_size * size
     if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
         return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
@@ -246,8 +248,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
         sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
     )
     batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes  # a save's copies
-    replicas_on_a_node = math.ceil(ranks / layout.replica_ranks) if layout.replicas else 0
-    routes = replicas_on_a_node * route_store_bytes(EngineSettings.of(recipe, layout), model)
+    engine = EngineSettings.of(recipe, layout)
+    routes = math.ceil(ranks / engine.tensor_ranks) * route_store_bytes(engine, model) if layout.replicas else 0
     whole_node = {"a step's batch": batch, "vLLM's routes": routes}
     return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
 
