@@ -98,7 +98,8 @@ def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, 
     assert cause in source_of(package, path), f"{patch.__name__} may no longer be needed"
 
 
-def test_vllm_still_lacks_uneven_collectives_on_a_cpu():
+def test_vllm_still_lacks_what_expert_parallelism_needs_on_a_cpu():
+    assert "expert_map[" not in source_of("vllm", "model_executor/layers/fused_moe/experts/cpu_moe.py")
     assert "all_gatherv" not in source_of("vllm", "distributed/device_communicators/cpu_communicator.py")
 
 

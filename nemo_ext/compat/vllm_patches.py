@@ -70,6 +70,21 @@ def add_uneven_cpu_collectives() -> None:
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
 
 
+def heed_the_expert_map_on_a_cpu() -> None:
+    """Its CPU kernel takes every expert to be on this rank, and with expert parallelism reads past their weights."""
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    apply = CPUUnquantizedExperts.apply
+
+    def on_local_experts(self: Any, *, topk_ids: Any, topk_weights: Any, expert_map: Any, **others: Any) -> None:
+        if expert_map is not None:
+            local = expert_map[topk_ids.long()]  # -1 for another rank's
+            topk_ids, topk_weights = local.clamp(min=0).to(topk_ids.dtype), topk_weights * (local >= 0)
+        apply(self, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=None, **others)
+
+    CPUUnquantizedExperts.apply = on_local_experts
+
+
 def running_requests(llm_engine: Any) -> int:
     """Those that are being decoded, without those that wait for room in the cache."""
     running, _ = llm_engine.engine_core.engine_core.scheduler.get_request_counts()

@@ -43,8 +43,8 @@ class VllmEngine(Engine):
         self._starts_together = not settings.rollout.max_staleness
         if settings.rollout.data_parallel > 1:
             vllm_patches.keep_in_step(self._llm.llm_engine)
-            if not settings.cluster.has_gpus:
-                self._on_workers(self._extension.add_uneven_cpu_collectives)
+        if settings.rollout.expert_parallel and not settings.cluster.has_gpus:
+            self._on_workers(self._extension.allow_expert_parallelism_on_a_cpu)
         if settings.takes_turns:
             self.sleep()
 

@@ -1,4 +1,4 @@
-"""A refit, within each of vLLM's workers."""
+"""What we run within each of vLLM's workers: above all, the refit."""
 
 from typing import Any
 
@@ -21,8 +21,9 @@ class WorkerExtension:
     vllm_config: Any
     model_runner: Any
 
-    def add_uneven_cpu_collectives(self) -> None:
-        """For a data-parallel replica on a CPU."""
+    def allow_expert_parallelism_on_a_cpu(self) -> None:
+        """Before the first request."""
+        vllm_patches.heed_the_expert_map_on_a_cpu()
         vllm_patches.add_uneven_cpu_collectives()
 
     def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[Want] | RunError:
