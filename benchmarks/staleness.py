@@ -11,7 +11,7 @@ from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.demo_assets import with_demo_assets
 from nemo_ext.run.train import Training
 
-GOAL, BOUND = 0.9, 4
+GOAL = 0.9
 
 
 class Reached(Exception):
@@ -22,8 +22,8 @@ def steps_to_goal(arguments, seed, bound, folder):
     """As text, with the mean staleness on the way."""
     overrides = f"run.seed={seed} run.dir={folder / str(bound)} validation.every={arguments.every} checkpoint.every=0"
     overrides += f" rollout.placement=separate rollout.max_staleness={bound}"
-    if bound and arguments.correction:
-        overrides += f" algorithm.importance_sampling={arguments.correction}"
+    if bound:
+        overrides += f" {arguments.stale}"
     training, ages = Training(with_demo_assets(load_recipe(arguments.recipe, overrides.split()), folder)), []
 
     def listen(step, metrics):
@@ -44,10 +44,11 @@ if __name__ == "__main__":
     parser.add_argument("recipe")
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--every", type=int, default=2, help="steps between validations")
-    parser.add_argument("--correction", choices=["token", "sequence"], help="importance sampling for the stale run")
+    parser.add_argument("--stale", default="", help="overrides for the stale run alone")
+    parser.add_argument("--bounds", nargs="+", type=int, default=[0, 4])
     arguments = parser.parse_args()
     quiet_libraries()
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
-            outcomes = [steps_to_goal(arguments, seed, bound, Path(scratch)) for bound in (0, BOUND)]
+            outcomes = [steps_to_goal(arguments, seed, bound, Path(scratch)) for bound in arguments.bounds]
         print(f"RESULT {arguments.recipe}, seed {seed}: {'; '.join(outcomes)}", flush=True)

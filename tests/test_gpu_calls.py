@@ -16,7 +16,7 @@ from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.placement import replica_slots
 from nemo_ext.sync.weight_sync import SharedGpuMemory
 from tests.support.models import recipe_for
-from tests.support.vllm_calls import gpu_arguments, in_a_fresh_process, sleep_calls
+from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_process, sleep_calls
 
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
@@ -46,6 +46,15 @@ def test_gpu_arguments_and_sleep_calls_fit_vllms_signatures(vllm_process, model_
     arguments = vllm_process(gpu_arguments, recipe)
     assert arguments == {"enable_sleep_mode": True, "nnodes": 2}
     assert vllm_process(sleep_calls) == [{"level": 2}, {"tags": ["weights"]}, {"tags": ["kv_cache"]}]
+
+
+def test_fp8_quantises_the_decoder_by_blocks_but_not_its_routers_or_the_tower(vllm_process, model_dir):
+    settings = "cluster.gpus_per_node=1 model.dtype=bfloat16 rollout.fp8=true algorithm.importance_sampling=token"
+    layer = "language_model.model.layers.0"
+    quantised = [f"{layer}.self_attn.qkv_proj", f"{layer}.mlp.experts", f"{layer}.mlp.gate_up_proj"]
+    others = [f"{layer}.mlp.gate", "visual.blocks.0.mlp.linear_fc1"]
+    recipe = recipe_for(model_dir, *settings.split())
+    assert vllm_process(fp8_choices, recipe, quantised + others) == ({(128, 128)}, others)
 
 
 @pytest.mark.parametrize("dies", [False, True])

@@ -1,8 +1,13 @@
 import re
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
+from nemo_ext.selftest import run
 from nemo_ext.selftest.check import within
 from tests.support.command import nemo_ext
 
@@ -21,8 +26,31 @@ def test_present_parts_pass_and_absent_ones_say_so(tmp_path):
         "vLLM: refit",
     )
     assert {outcomes.pop(part) for part in present} == {"passed"}
-    assert len(outcomes) == 9 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
+    assert len(outcomes) == 17 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
+
+
+def test_every_check_on_gpus_has_a_valid_recipe(monkeypatch):
+    recipes = []
+
+    def submit(call, function, parts, argument):
+        recipes.append(argument)
+        return mock.Mock(result=lambda: [])
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(run, "installed_version", str)
+    monkeypatch.setattr(run, "ProcessPoolExecutor", lambda *_: nullcontext(mock.Mock(submit=submit)))
+    with pytest.raises(UserError, match="no part's name"):  # none failed, and so none is listed
+        run.run_checks()
+    recipes = [each for each in recipes if isinstance(each, Recipe)]
+    assert any(each.train.fp8 for each in recipes) and any(each.parallel.dispatcher == "deepep" for each in recipes)
 
 
 def test_an_error_that_is_not_a_number_fails():
     assert within("part", {"error": (float("nan"), 1.0)}).outcome == "FAILED"
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("transformer-engine")
+@pytest.mark.parametrize("part", ["fusions", "FP8"])
+def test_the_fast_paths_pass_on_a_gpu(part):
+    assert {check.outcome for check in run.run_checks(only=part)} == {"passed"}

@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+FP8_LIMIT = 0.1  # on errors that in bf16 must be under 0.03; its products have four bits fewer
+
 
 @dataclass(frozen=True)
 class Check:

@@ -9,13 +9,15 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.setup import open_model
 from nemo_ext.run.train import train
 from nemo_ext.run.workers import start_workers
-from nemo_ext.selftest.check import Check, within
+from nemo_ext.selftest.check import FP8_LIMIT, Check, within
 
 
 def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
     """The first step shows that the two agree. The second follows an update large enough to expose a stale refit."""
     _, first, second = read_metrics(train(recipe))
     limit = 1e-3 if recipe.model.dtype == "float32" else 3e-2
+    if recipe.rollout.fp8:
+        limit = FP8_LIMIT
     if not first["train/grad_norm"]:
         return [Check(part, "FAILED", "the weights did not move") for part in parts]
     return [

@@ -37,7 +37,20 @@ _TWO_STEPS = (
     "rewards=[nemo_ext.demo.rewards:arbitrary]"
 )
 _AS_ON_H100S = " rollout.replay_routes=true train.optimizer_offload=1"
-_ON_TWO_GPUS = {"over two GPUs": "rollout.tensor=2", "on its own GPU": "rollout.placement=separate rollout.gpus=1"}
+_WHOLE_FP8_BLOCKS = {"moe_intermediate_size": 256}
+_TWO_GPUS = "cluster.gpus_per_node=2"
+_TRAINER_FAST_PATHS = {
+    "fusions": "train.fuse_gradient_accumulation=true train.fuse_router=true train.recompute=[attention,activation]",
+    "FP8": "train.fp8=true",
+}
+# Whole steps beside the plain one: what each needs, and its settings.
+_VARIANTS = {
+    "vLLM over two GPUs": (["two GPUs"], f"{_TWO_GPUS} rollout.tensor=2"),
+    "vLLM on its own GPU": (["two GPUs"], f"{_TWO_GPUS} rollout.placement=separate rollout.gpus=1"),
+    "vLLM data-parallel": (["two GPUs"], f"{_TWO_GPUS} rollout.data_parallel=2 rollout.expert_parallel=true"),
+    "vLLM in FP8": (["a GPU"], "rollout.fp8=true algorithm.importance_sampling=token"),
+    "DeepEP": (["two GPUs", "deep-ep"], f"{_TWO_GPUS} parallel.expert=2 parallel.dispatcher=deepep"),
+}
 
 
 def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
@@ -46,7 +59,7 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
     # Across nodes the folder must be one that they share.
     with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
         folder = Path(scratch)
-        write_demo_model(folder / "model", text_config=_REAL_HEADS)
+        write_demo_model(folder / "model", text_config=_REAL_HEADS | _WHOLE_FP8_BLOCKS)
         common = [
             f"model.path={folder / 'model'}",
             f"data.train={write_split(folder, 'format', 0)}",
@@ -107,10 +120,12 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
                 recipe("tiny-grpo", for_vllm),
             ),
         ]
-        for name, placement in _ON_TWO_GPUS.items():
-            two = partial(recipe, "tiny-grpo", f"{_TWO_STEPS} {_AS_ON_H100S} cluster.gpus_per_node=2 {placement}")
-            parts = [f"vLLM {name}: {aspect}" for aspect in ("agreement", "refit")]
-            checks += check(parts, ["two GPUs", "vllm", "ray"], "on_ray:check_vllm", two)
+        for name, settings in _TRAINER_FAST_PATHS.items():
+            checks += check(f"trainer: {name}", engine, trainer, partial(recipe, "tiny-sft", settings))
+        for name, (needs, settings) in _VARIANTS.items():
+            variant = partial(recipe, "tiny-grpo", f"{_TWO_STEPS} {_AS_ON_H100S} {settings}")
+            parts = [f"{name}: {aspect}" for aspect in ("agreement", "refit")]
+            checks += check(parts, [*needs, "vllm", "ray"], "on_ray:check_vllm", variant)
         if nodes > 1:
             spread = recipe("tiny-sft", f"cluster.nodes={nodes} cluster.gpus_per_node={gpus} cluster.cpu_ranks={nodes}")
             checks += check("network between nodes", ["ray"], "on_ray:check_network", spread)

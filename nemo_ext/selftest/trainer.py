@@ -15,7 +15,7 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.in_process import trainer_in_this_process
-from nemo_ext.selftest.check import Check, within
+from nemo_ext.selftest.check import FP8_LIMIT, Check, within
 from nemo_ext.trainer.collectives import check_collectives
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
@@ -32,6 +32,8 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
     logprobs = np.concatenate(trainer.logprobs(rows, trainer.distribution))
     norm = trainer.train(trainer.algorithm.annotate([TrajectoryGroup("", rows)]), lr=0)["train/grad_norm"]
     limit = 1e-4 if recipe.model.dtype == "float32" else 3e-2
+    if recipe.train.fp8:
+        limit = FP8_LIMIT
     errors = {"log-probs": np.abs(logprobs - expected).mean(), "gradient norm": abs(norm / expected_norm - 1)}
     return within(part, {name: (error, limit) for name, error in errors.items()})
 

@@ -1,6 +1,7 @@
 """Bridge and Transformer Engine's own layers in bf16, on CPU ranks, with stand-ins for the leaf kernels."""
 
 import functools
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_ext.errors import RunError
+from nemo_ext.errors import RunError, UserError
 from nemo_ext.models.lora import AdapterTable
-from tests.image.stand_ins.binding import calls
+from nemo_ext.requirements import packages_for, require
+from tests.image.stand_ins.binding import calls, replace_kernels
 from tests.support.batches import mixed_groups
 from tests.support.models import assert_same_weights, recipe_for, weights_in
 from tests.support.parity import assert_within_the_bf16_bound, measure
@@ -41,11 +43,11 @@ def install_stand_ins():
     on_cpu.install()
 
 
-def with_te(model, settings, function, *args, offload=0.0):
+def with_te(model, settings, function, *args, offload=0.0, **train):
     common = "model.provider=bridge model.dtype=bfloat16 train.micro_batch_tokens=600 train.bucket_mb=0.05"
     recipe = recipe_for(model.folder, *common.split(), *settings.split())
     # Past the recipe's own check, which knows that these need a GPU.
-    recipe = recipe.changed("model", layers="transformer_engine").changed("train", optimizer_offload=offload)
+    recipe = recipe.changed("model", layers="transformer_engine").changed("train", optimizer_offload=offload, **train)
     return on_ranks(recipe, function, *args, prepare=install_stand_ins)
 
 
@@ -93,6 +95,50 @@ def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, mo
             assert max(relative_errors(ours[1], decoder).values()) < allowed
     rounded = {name: tensor.bfloat16() for name, tensor in weights_in(model.folder).items()}
     assert_same_weights(weights_in(tmp_path), rounded)
+
+
+@pytest.mark.parametrize("layout", each_layout(in_ci=["TP2 EP2"]))
+def test_the_fusions_and_selective_recompute_meet_that_bound(layout, model, case, tmp_path):
+    groups, theirs, exact = case(False)
+    fast = {"fuse_gradient_accumulation": True, "fuse_router": True, "recompute": ["attention", "activation"]}
+    outcomes, kernels = with_te(model, LAYOUTS[layout], measure_and_list_kernels, groups, tmp_path, **fast)
+    assert kernels >= {"fused_topk_with_score_function_fwd", "fused_topk_with_score_function_bwd"}
+    for ours in outcomes:
+        assert_within_the_bf16_bound(ours, theirs, exact)
+
+
+def up_to_the_first_quantisation(trainer, worker, groups):
+    """No stand-in computes in FP8. Returns the kind of quantiser that is asked for, and what the packs leave over."""
+    from transformer_engine.pytorch.quantized_tensor import Quantizer
+
+    class Reached(Exception):
+        pass
+
+    def quantize(quantizer, tensor, **_):
+        raise Reached(type(quantizer).__name__)
+
+    def normalise_into(x, weight, eps, out, quantizer, *_):
+        raise Reached(type(quantizer).__name__)
+
+    Quantizer.quantize = quantize
+    replace_kernels(sys.modules["transformer_engine_torch"], {"rmsnorm_fwd": normalise_into})
+    (items,) = worker.algorithm.annotate(groups)
+    with pytest.raises(Reached) as reached:
+        trainer.train([items], 0)
+    return str(reached.value), {len(batch.pack.token_ids) % 128 for batch in trainer.micro_batches(items)[0]}
+
+
+def test_fp8_reaches_transformer_engines_block_quantiser_with_whole_blocks(model, groups):
+    assert with_te(model, "", up_to_the_first_quantisation, groups, fp8=True) == ("Float8BlockQuantizer", {0})
+
+
+def test_deepep_is_refused_by_name_and_is_all_that_megatron_then_lacks(model):
+    recipe = recipe_for(model.folder, "parallel.expert=2", "model.dtype=bfloat16")
+    recipe = recipe.changed("parallel", dispatcher="deepep").changed("model", layers="transformer_engine")
+    with pytest.raises(UserError, match=r"needs deep-ep.*parallel\.dispatcher=alltoall"):
+        require(packages_for(recipe))
+    with pytest.raises(Exception, match="DeepEP is not installed"):
+        on_ranks(recipe, print, prepare=install_stand_ins)
 
 
 def adapt_then_measure(trainer, worker, groups, folder):

@@ -30,20 +30,20 @@ def assert_planned(what, planned, traced, beside=0):
 
 
 @pytest.mark.parametrize(
-    ("name", "stage"),
+    ("name", "stage", "virtual"),
     [
-        pytest.param(RECIPE_30B, 0, marks=pytest.mark.slow),  # its only stage
-        pytest.param(RECIPE_235B, 0, marks=pytest.mark.slow),
-        (RECIPE_235B, 7),
+        pytest.param(RECIPE_30B, 0, 1, marks=pytest.mark.slow),  # its only stage
+        pytest.param(RECIPE_235B, 0, 2, marks=pytest.mark.slow),
+        (RECIPE_235B, 7, 1),
     ],
 )
-def test_the_plan_is_never_below_the_trace_and_within_a_tenth_of_it(name, stage, qwen_dir, tmp_path):
+def test_the_plan_is_never_below_the_trace_and_within_a_tenth_of_it(name, stage, virtual, qwen_dir, tmp_path):
     folder = model_folder(name, qwen_dir, tmp_path / "model")
-    traced = trace(tmp_path, stage, name, f"model.path={folder}")
+    traced = trace(tmp_path, stage, name, f"model.path={folder}", f"parallel.virtual_stages={virtual}")
     assert traced["backends"] == (
         "bridge provider, transformer_engine layers, TEGroupedMLP, TransformerEngineAttention attention, triton loss"
     )
-    recipe = load_recipe(name)
+    recipe = load_recipe(name, [f"parallel.virtual_stages={virtual}"])
     estimate = estimate_memory(recipe, Pretrained(folder))
     assert stage in (0, estimate.layout.pipeline - 1) and estimate.stages[stage].keys() == traced["peaks"].keys()
     for phase, parts in estimate.stages[stage].items():

@@ -101,6 +101,8 @@ def main():
     # The two extremes: nearly all images, and nearly all answers. A stage holds as many at once as there are after it.
     extremes = [full_pack(recipe, model, layout, tokens) for tokens in (2, recipe.rollout.max_new_tokens)]
     batches = [extremes[0]] * (layout.pipeline - stage) + [extremes[1]]
+    if layout.virtual > 1:  # whole runs of packs, and enough that the first stage holds all that it ever does
+        batches = [extremes[0]] * (3 * layout.pipeline - 1) + [extremes[1]]
 
     fake_cuda.install()
     rows = recipe.train.micro_batch_tokens // (layout.tensor * layout.context)
@@ -112,7 +114,7 @@ def main():
         peaks["build"] = meter.take_peaks()
         list(worker.optimizer.shards())  # AdamW's state, which every update but the first finds in place
         worker.remember_images(recipe.remembers_images)
-        worker.logprobs([batches[0].pack], Distribution())
+        worker.logprobs([batches[0].pack] * (layout.pipeline if layout.virtual > 1 else 1), Distribution())
         worker.update(batches, Distribution(), lr=1e-6)
         peaks["train"] = meter.take_peaks()
         worker.remember_images(False)

@@ -46,3 +46,14 @@ def sleep_calls():
         for name, args, kwargs in engine._llm.mock_calls
     ]
     return [call.kwargs or dict(list(call.arguments.items())[1:]) for call in bound]
+
+
+def fp8_choices(recipe, layers):
+    """The sizes of the blocks of weights that vLLM would quantise, and which of these layers it would leave alone."""
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.quantization.online.base import should_ignore_layer
+
+    arguments = EngineArgs(**vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), Nodes()))
+    config = arguments.quantization_config
+    blocks = {tuple(spec.weight.scale.group_shape) for spec in (config.linear, config.moe)}
+    return blocks, [name for name in layers if should_ignore_layer(name, config.ignore, use_fnmatch=True)]

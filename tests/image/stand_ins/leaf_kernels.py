@@ -139,6 +139,19 @@ def get_num_cublas_streams():
     return 4
 
 
+def fused_topk_with_score_function_fwd(
+    logits, top_k, softmax_first, groups, top_groups, scale, score, bias, map_format, indices
+):  # fmt: skip
+    assert score == "softmax" and not (softmax_first or groups or scale) and bias is None and indices is None
+    best, chosen = logits.topk(top_k)
+    probabilities = torch.zeros_like(logits).scatter(1, chosen, best.softmax(1))
+    return probabilities, torch.zeros_like(logits, dtype=torch.bool).scatter(1, chosen, True), probabilities.clone()
+
+
+def fused_topk_with_score_function_bwd(routing, probabilities, gradient, out, *_):
+    out.copy_(probabilities * (gradient - (gradient * probabilities).sum(1, keepdim=True)))
+
+
 def multi_tensor_l2norm(chunk, skip, lists, per_tensor):
     norms = torch.stack([tensor.float().norm() for tensor in lists[0]])
     return norms.norm()[None], norms
@@ -210,6 +223,8 @@ CUDA = (
     fused_rope_backward,
     fused_attn_fwd,
     fused_attn_bwd,
+    fused_topk_with_score_function_fwd,
+    fused_topk_with_score_function_bwd,
     get_fused_attn_backend,
     get_num_cublas_streams,
     multi_tensor_l2norm,
