@@ -1,6 +1,6 @@
 """A refit of real vLLM from real ranks, with 128 experts a layer: python -m benchmarks.refit [key=value...]
 
-The model is so narrow that nearly all of the time is Python's. Two depths are run, and their difference is the cost of
+The model is narrow, so that little of the time goes to its bytes. Two depths are run, and their difference is the cost of
 a layer.
 """
 
@@ -20,14 +20,12 @@ from nemo_ext.runtime.handles import results
 from nemo_ext.trainer.rank import Rank
 
 DEPTHS, ROUNDS = (4, 12), 9
-NARROW = {"num_experts": 128, "hidden_size": 64, "moe_intermediate_size": 64}
+NARROW = {"num_experts": 128, "moe_intermediate_size": 32}
 
 
 def measure(layers, overrides, folder):
     """The median seconds of a refit, and the most that an engine rank got over what it holds."""
-    write_demo_model(
-        folder / "model", text_config=NARROW | {"num_hidden_layers": layers}, vision_config={"out_hidden_size": 64}
-    )
+    write_demo_model(folder / "model", text_config=NARROW | {"num_hidden_layers": layers})
     settings = f"model.path={folder / 'model'} rollout.engine=vllm rollout.placement=separate model.dtype=bfloat16"
     recipe, _, layout = open_model(load_recipe("tiny-grpo", [*settings.split(), *overrides]))
     with start_workers(recipe, layout, folder / "logs", trains=False) as workers:

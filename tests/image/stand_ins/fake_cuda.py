@@ -133,7 +133,7 @@ def _pretend_there_are_other_ranks():
     dist.init_process_group = lambda backend, **options: start("fake", **options)
     dist.new_group = lambda *args, **options: new_group(*args, **options | {"backend": None, "pg_options": None})
     dist.all_gather_object = gather_objects
-    param_and_grad_buffer._coalescing_manager = lambda *args, **kwargs: nullcontext()
+    param_and_grad_buffer._coalescing_manager = lambda *args, **kwargs: nullcontext(megatron_on_cpu._Stream())
 
 
 def _supply_values():
