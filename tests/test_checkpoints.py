@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 
 from nemo_ext.config.schema import Checkpoint
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import RunError, UserError
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.store import (
@@ -21,7 +23,7 @@ from nemo_ext.run.checkpoints.store import (
 )
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
-from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
 from tests.support.ranks import on_ranks, whole_tensors
 
 
@@ -79,6 +81,19 @@ def test_the_next_update_is_the_same_under_another_layout(first, second, model, 
     assert worst < 1e-5
     export_checkpoint(folder, tmp_path / "hf", bucket_bytes=70_000)
     assert_same_weights(weights_in(tmp_path / "hf"), saved)
+
+
+def test_virtual_stages_with_a_tied_head_save_what_one_rank_goes_on_from(tmp_path):
+    write_demo_model(tmp_path / "model", family="qwen2_vl")
+    roughen(tmp_path / "model")
+    model = Pretrained(tmp_path / "model")
+    groups, folder = mixed_groups(model), tmp_path / "checkpoint"
+    virtual = "parallel.pipeline=2 parallel.virtual_stages=2 cluster.cpu_ranks=4 train.micro_batch_tokens=100 "
+    virtual += "train.overlap_grad_reduce=true train.overlap_param_gather=true"
+    first, second = (recipe_for(model.folder, "train.eps=1e-6", *layout.split()) for layout in (virtual, ""))
+    _, (expected, _) = on_ranks(first, train_save_train, groups, folder)
+    weights, _ = on_ranks(second, load_train, groups, folder)
+    assert model.shape.is_tied and max((weights[name] - each).abs().max() for name, each in expected.items()) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def with_peft(model, adapter):
                 ("qwen3_vl_moe", "parallel.context=2 parallel.expert=2 model.provider=bridge"),
                 ("qwen3_vl_moe", "cluster.cpu_ranks=2 train.overlap_grad_reduce=true train.overlap_param_gather=true"),
                 ("qwen3_vl", "parallel.pipeline=2"),
+                ("qwen2_vl", "parallel.pipeline=2 parallel.virtual_stages=2"),
                 ("idefics3", "model.lora.targets=[attention]"),
             ]
         ),

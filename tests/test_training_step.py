@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,29 @@ def test_mini_batches_with_kl_and_clipping_follow_plain_adamw(name, model):
     assert metrics["train/grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-4)
     moved = {key: model.as_released(key, value) - start[key] for key, value in reference.model.state_dict().items()}
     assert max(relative_errors({key: weights[key] - start[key] for key in start}, moved).values()) < 2e-3
+
+
+def update_twice_and_count_passes(trainer, worker, groups):
+    with mock.patch.object(worker, "logprobs", wraps=worker.logprobs) as passes:
+        metrics = trainer.train(worker.algorithm.annotate(groups), lr=0)
+    return metrics, passes.call_count
+
+
+def test_a_ratio_to_the_sampler_clips_stale_tokens_and_needs_no_pass(model):
+    reference, groups, expected = Reference(model.folder), [], []
+    for group in mixed_groups(model)[:2]:
+        stale, rewards, losses = [], torch.tensor(group.rewards), []
+        for answer, advantage in zip(group.trajectories, (rewards - rewards.mean()) / rewards.std(), strict=True):
+            logprobs = reference.logprobs(answer, banned=model.banned_ids).detach()
+            drift = torch.linspace(-0.5, 0.5, len(logprobs))
+            stale.append(replace(answer, columns={"sampler_logprobs": (logprobs - drift).numpy()}))
+            losses.append(-torch.minimum(drift.exp() * advantage, drift.exp().clamp(0.8, 1.2) * advantage))
+        groups.append(replace(group, trajectories=stale))
+        expected.append(float(torch.cat(losses).mean()))
+    recipe = recipe_for(model.folder, "algorithm.old_logprobs=sampler", "algorithm.mini_batches=2")
+    metrics, passes = on_ranks(recipe, update_twice_and_count_passes, groups)
+    assert passes == 0 and metrics["train/clip_fraction"] > 0.2 and metrics["train/logprob_gap"] > 0.2
+    assert metrics["train/loss"] == pytest.approx(sum(expected) / 2, abs=1e-5)
 
 
 def test_sft_loss_is_the_mean_cross_entropy_of_assistant_tokens(model):

@@ -18,7 +18,7 @@ from nemo_ext.atomic import write_atomically
 from nemo_ext.config.model import Model
 from nemo_ext.config.schema import Checkpoint
 from nemo_ext.data.rows import BadRow
-from nemo_ext.errors import RunError, Suspended, UserError, WorkerFailure
+from nemo_ext.errors import RunError, Suspended, UserError
 from nemo_ext.files import first_json_line
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.run_folder import finished_at, retire_exports
@@ -96,8 +96,8 @@ class Keeper:
     def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
         if self._writing is None:
             return
-        # After a worker's failure the ranks may be stuck, and an interrupt is not kept waiting.
-        can_finish = error is None or (isinstance(error, Exception) and not isinstance(error, WorkerFailure))
+        # After any other error the ranks may be stuck, and an interrupt is not kept waiting.
+        can_finish = error is None or isinstance(error, UserError | Suspended)
         if self._writing.outcome and can_finish:
             self.wait()
         else:
