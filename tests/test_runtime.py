@@ -73,7 +73,7 @@ def place_eight_gpus_and_outlast_a_timeout(logs):
         assert [slot.gpus[slot.index] for slot in slots] == ["2", "3", "4", "5", "8", "9", "10", "11"]
         actor = Actor("slow disk", supervision)
         results([actor.create("tests.support.tools:SlowDisk", {})])
-        results([actor.submit(Rank.save, 2)])
+        results([actor.submit(Rank.load, 2)])
         with pytest.raises(WorkerFailure, match="stuck"):
             results([actor.submit(Rank.update, 2)])
 

@@ -14,7 +14,7 @@ from nemo_ext.run.plan import folder_with_config
 
 
 def fit_to_its_gpus(imported: Imported) -> None:
-    """Changes only how the work is done. If that is not enough, the recipe needs attention."""
+    """Changes only how the work is done, and as little as it can. If that is not enough, the recipe needs attention."""
     if any(item.startswith("model.path") for item in imported.needs_you):
         return
     recipe = Recipe.model_validate(imported.recipe)
@@ -31,7 +31,8 @@ def fit_to_its_gpus(imported: Imported) -> None:
         if not problems:
             return
         proposals = propose(recipe, model)
-    overrides = proposals[0].overrides if proposals else []
+    least = min(proposals, key=lambda each: (len(each.overrides), each.peak_bytes), default=None)
+    overrides = least.overrides if least else []
     if not overrides or any(override.startswith("cluster.") for override in overrides):
         imported.needs_you.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
         return

@@ -23,6 +23,8 @@ from nemo_ext.run.estimates.step_time import StepTime, estimate_step
 from nemo_ext.run.setup import checked_tools, open_data, open_rewards, require_a_gradient
 from nemo_ext.trainer.storage import storage_seconds
 
+_SHOWN = 3  # proposals
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -84,8 +86,8 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
-        proposals = [] if estimate.fits else propose(recipe, model)
-        quicker = faster(recipe, model) if estimate.fits and seeks_speed else []
+        proposals = [] if estimate.fits else propose(recipe, model)[:_SHOWN]
+        quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and seeks_speed else []
         storage = storage_seconds(recipe.model, recipe.cluster, model)
         return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)
 

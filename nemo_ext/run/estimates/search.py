@@ -27,6 +27,7 @@ class Proposal:
 
     overrides: list[str]
     step_seconds: float
+    peak_bytes: int
     recipe: Recipe
 
     @property
@@ -35,24 +36,24 @@ class Proposal:
         return self.step_seconds * (1 + _WORTH_A_CHANGE * len(self.overrides))
 
 
-def propose(recipe: Recipe, model: Pretrained, count: int = 3) -> list[Proposal]:
-    """For a recipe that does not fit: the fastest, on the fewest nodes that work."""
+def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
+    """For a recipe that does not fit: those on the fewest nodes that work, fastest first."""
     if not recipe.cluster.has_gpus:
         return []
     for factor in _POWERS:
         start = _with(recipe, {"cluster": {"nodes": recipe.cluster.nodes * factor}, "rollout": {"tensor": None}})
         for context in dict.fromkeys((recipe.parallel.context, *_POWERS[:3])):
             if found := _Search(recipe, model).best_from(_with(start, {"parallel": {"context": context}})):
-                return found[:count]
+                return found
     return []
 
 
-def faster(recipe: Recipe, model: Pretrained, count: int = 3) -> list[Proposal]:
-    """For a recipe that fits: those that are clearly faster on the same GPUs."""
+def faster(recipe: Recipe, model: Pretrained) -> list[Proposal]:
+    """For a recipe that fits: those that are clearly faster on the same GPUs, fastest first."""
     if not recipe.cluster.has_gpus:
         return []
     limit = (1 - _LEAST_GAIN) * estimate_step(recipe, model).seconds
-    return [each for each in _Search(recipe, model).best_from(recipe) if each.step_seconds < limit][:count]
+    return [each for each in _Search(recipe, model).best_from(recipe) if each.step_seconds < limit]
 
 
 class _Search:
@@ -87,7 +88,7 @@ class _Search:
             memory = estimate_memory(candidate, self._model)
             if memory.fits and memory.peak < _HEADROOM * candidate.cluster.gpu_memory_gb * 1e9:
                 seconds = estimate_step(candidate, self._model).seconds
-                self._found[overrides] = Proposal(list(overrides), seconds, candidate)
+                self._found[overrides] = Proposal(list(overrides), seconds, memory.peak, candidate)
 
 
 def _trainers(recipe: Recipe) -> Iterator[_Changes]:
