@@ -1,7 +1,7 @@
 """A refit of real vLLM from real ranks, with 128 experts a layer: python -m benchmarks.refit [key=value...]
 
-The model is narrow, so that little of the time goes to its bytes. Two depths are run, and their difference is the cost of
-a layer.
+The model is narrow, so that little of the time goes to its bytes. Two depths are run, and their difference is the
+cost of a layer.
 """
 
 import sys

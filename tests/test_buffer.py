@@ -209,11 +209,14 @@ def test_the_run_fails_once_the_engines_restarts_are_used_up(base, model):
 @pytest.mark.parametrize(
     ("overrides", "correction"),
     [
-        ("", "none"),
-        ("rollout.max_staleness=2", "token"),
-        ("rollout.max_staleness=2 algorithm.importance_sampling=sequence", "sequence"),
-        ("rollout.max_staleness=2 algorithm.importance_sampling=none", "none"),
+        ("", "trainer none"),
+        ("rollout.max_staleness=2", "sampler none"),
+        ("rollout.max_staleness=2 algorithm.name=gspo", "trainer token"),
+        ("rollout.max_staleness=2 algorithm.old_logprobs=trainer", "trainer token"),
+        ("rollout.max_staleness=2 algorithm.importance_sampling=sequence", "trainer sequence"),
+        ("rollout.max_staleness=2 algorithm.importance_sampling=none", "trainer none"),
     ],
 )
 def test_staleness_turns_on_the_correction_unless_the_recipe_chose(overrides, correction, model_dir):
-    assert recipe_for(model_dir, *overrides.split()).algorithm.importance_sampling == correction
+    algorithm = recipe_for(model_dir, *overrides.split()).algorithm
+    assert f"{algorithm.old_logprobs} {algorithm.importance_sampling}" == correction

@@ -72,7 +72,7 @@ def assert_each_row_once_within_the_bound(run, steps):
         assert line["train/staleness_max"] == line["step"] - 1 - min(map(min, versions)) <= 2
         assert 0 <= line["performance/engine_fill"] <= 1
     assert any(line["train/staleness"] and line["train/logprob_gap"] > 1e-3 for line in lines)
-    assert all("train/importance_weight" in line for line in lines)
+    assert any(line["train/clip_fraction"] for line in lines)  # against the sampler: there is one update a step
 
 
 def test_a_run_resumes_with_what_was_in_flight_and_its_rollouts_replay(overrides, tmp_path):

@@ -51,9 +51,9 @@ class AlgorithmSettings(Section):
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
-    """What the ratio is taken against: the trainer as the step began, or the sampler, which needs no pass."""
+    """Whose the ratio is taken against. Staleness [changes the default](asynchrony.md#the-loss)."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"
-    """Weigh each token or answer by the trainer's probability over the sampler's. With staleness, `token`."""
+    """Weigh each token or answer by the trainer's probability over the sampler's."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """Where that weight is truncated."""
     dynamic_sampling: NonNegativeInt = 0

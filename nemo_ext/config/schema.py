@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import model_validator as check_section
 
-from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.algorithm import PRESETS, AlgorithmSettings
 from nemo_ext.config.data import Data
 from nemo_ext.config.model import Model
 from nemo_ext.config.rewards import Reward
@@ -53,7 +53,7 @@ class Train(Section):
     micro_batch_tokens: PositiveInt = 8192
     """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
     recompute: bool | list[Recomputed] = False
-    """Recompute each layer's activations in the backward pass, or only those of [some parts](speed.md#recompute)."""
+    """`true` recomputes each layer in the backward pass, and a list only [some parts](speed.md#recompute)."""
     fuse_gradient_accumulation: bool = False
     """Add weights' gradients to their fp32 sums within the matrix product. Needs Transformer Engine."""
     fuse_router: bool = False
@@ -106,9 +106,9 @@ class Parallel(Section):
     context: PositiveInt = 1
     """Ranks that each micro-batch's tokens are split over, for long sequences."""
     virtual_stages: PositiveInt | Literal["auto"] = 1
-    """Runs of layers on each pipeline stage, which leave it [less idle](speed.md#the-pipeline)."""
+    """A number of runs of layers on each pipeline stage, which leave it [less idle](speed.md#the-pipeline)."""
     stage_layers: list[PositiveInt] | Literal["balanced"] | None = None
-    """Layers in each of those runs, in the model's order. By default even; `balanced` also counts the head's work."""
+    """A list of the layers in each of those runs. By default even; `balanced` also counts the head's work."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
     """What carries tokens to their experts: NCCL's all-to-all, or DeepEP, which must be installed."""
 
@@ -292,9 +292,13 @@ class Recipe(Section):
             return given
         rollout, algorithm = given.get("rollout"), given.get("algorithm") or {}
         is_stale = isinstance(rollout, dict) and rollout.get("max_staleness") not in (None, 0, "0")
-        if is_stale and isinstance(algorithm, dict) and algorithm.get("old_logprobs") != "sampler":
-            return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
-        return given
+        if not is_stale or not isinstance(algorithm, dict) or algorithm.get("old_logprobs") == "sampler":
+            return given
+        ratio = algorithm.get("ratio") or PRESETS.get(str(algorithm.get("name")), {}).get("ratio", "token")
+        # A whole answer's ratio is clipped so narrowly that the sampler's would always be outside.
+        if ratio == "token" and not {"importance_sampling", "old_logprobs"} & algorithm.keys():
+            return given | {"algorithm": algorithm | {"old_logprobs": "sampler"}}
+        return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
 
     @check_section(mode="after")
     def _recorded_groups_have_a_loss(self) -> Self:

@@ -48,7 +48,10 @@ def require_a_gradient(recipe: Recipe) -> None:
 def warn_of_uncorrected_staleness(recipe: Recipe) -> None:
     """A recipe may choose that, but one written out in full says `none` without having chosen."""
     if recipe.engine and recipe.rollout.max_staleness and not recipe.algorithm.corrects_for_the_sampler:
-        log.warning("With algorithm.importance_sampling=none, nothing corrects for rollout.max_staleness; try token")
+        log.warning(
+            "With algorithm.importance_sampling=none, nothing corrects for rollout.max_staleness; "
+            "set it to token, or set algorithm.old_logprobs=sampler"
+        )
 
 
 def checked_tools(settings: Tools) -> Toolbox:

@@ -64,4 +64,4 @@ def wait_for(file: str):
 
 
 class SlowDisk:
-    save = update = staticmethod(time.sleep)
+    load = update = staticmethod(time.sleep)
