@@ -1,5 +1,7 @@
 """The Megatron trainer against unmodified transformers, in every kind of layout."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import context_shard
 from nemo_ext.trajectory import TrajectoryGroup
-from tests.support.batches import answered, mixed_groups, noise, prompt
+from tests.support.batches import answered, mixed_groups, noise, plain, prompt
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
 from tests.support.parity import assert_within_the_bf16_bound, measure
@@ -113,6 +115,28 @@ def test_virtual_stages_match_transformers_and_export_bit_for_bit(more, deeper, 
     recipe = recipe_for(folder, *COMMON, "parallel.pipeline=2", "parallel.virtual_stages=2", *more.split())
     assert_parity(on_ranks(recipe, measure, groups, tmp_path), expected)
     assert_same_weights(weights_in(tmp_path), weights_in(folder))
+
+
+def losses_with_ever_more_packs(trainer, worker, groups):
+    losses = {}
+    for budget in (10_000, 100, 50, 25):
+        trainer.planner = replace(trainer.planner, token_budget=budget, overhead=10_000)
+        (items,) = worker.algorithm.annotate(groups)
+        trainer.logprobs([item.trajectory for item in items], trainer.distribution)
+        losses[len(trainer.micro_batches(items)[0])] = trainer.train([items], lr=0)["train/loss"]
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("stages", "virtual"), [(2, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, 4), (3, 2), (4, 2)])]
+)
+def test_virtual_stages_do_not_hang_with_few_packs_or_many(stages, virtual, tmp_path):
+    write_demo_model(tmp_path, family="idefics3", text_config={"num_hidden_layers": 8})
+    answers = [plain([index] * 10, range(20, 22 + index)) for index in range(1, 15)]
+    recipe = recipe_for(tmp_path, f"parallel.pipeline={stages}", f"parallel.virtual_stages={virtual}", base="tiny-sft")
+    losses = on_ranks(recipe, losses_with_ever_more_packs, [TrajectoryGroup("", [answer]) for answer in answers])
+    assert min(losses) == 2 * stages < max(losses)
+    assert max(losses.values()) - min(losses.values()) < 1e-5
 
 
 def gradients_only(trainer, worker, groups):

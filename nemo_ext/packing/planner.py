@@ -64,6 +64,11 @@ class Planner:
         """With virtual stages, Megatron sends packs down the pipeline in runs of one for each stage."""
         return self.ranks * (self.stages if self.virtual > 1 else 1)
 
+    @property
+    def _fewest_bins(self) -> int:
+        """With only one such run, Megatron's stages fall out of step in telling each other their shapes, and hang."""
+        return self._bins_at_a_time * (2 if self.virtual > 1 else 1)
+
     def _quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
         """Smaller packs fill and drain a pipeline sooner, but repeat more prompts and each cost some time."""
         best_bins, best_cost = self._bins(branches, groups)
@@ -94,7 +99,7 @@ class Planner:
                 trees.append([branch])
                 size = branch.length
         # Repeating a prompt on a rank that would stand idle costs no time.
-        while len(trees) < self._bins_at_a_time and (divisible := [tree for tree in trees if len(tree) > 1]):
+        while len(trees) < self._fewest_bins and (divisible := [tree for tree in trees if len(tree) > 1]):
             largest = max(divisible, key=_size)
             trees.append(largest[len(largest) // 2 :])
             del largest[len(largest) // 2 :]
@@ -104,7 +109,7 @@ class Planner:
         """Largest tree first into the emptiest bin, with more rounds of bins until all fit. Also gives their sizes."""
         sized = sorted(((_size(tree), tree) for tree in trees), key=lambda pair: pair[0], reverse=True)
         needed = sum(min(size, self.token_budget) for size, _ in sized)
-        rounds = max(1, math.ceil(needed / (self.token_budget * self._bins_at_a_time)))
+        rounds = math.ceil(max(needed / self.token_budget, self._fewest_bins) / self._bins_at_a_time)
         while True:
             bins: list[list[Branch]] = [[] for _ in range(rounds * self._bins_at_a_time)]
             loads = [(0, index) for index in range(len(bins))]
