@@ -143,10 +143,11 @@ def _built_twice(holding: Holding) -> float:
     return 4 * (holding.trainable + holding.optimized)
 
 
-def _second_copy(recipe: Recipe, holding: Holding) -> int:
+def _second_copy(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -> int:
     """The most that building holds beside weights and gradients, for a moment."""
-    # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest.
-    moved = max(holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
+    # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest, by chunk.
+    largest_chunk = max(layout.stage_layers[stage :: layout.pipeline]) / layout.layers_on(stage)
+    moved = max(largest_chunk * holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
     offload = recipe.train.optimizer_offload
     masters = (1 - offload) * _built_twice(holding) if offload else 0
     return round(max(moved * recipe.model.dtype_bytes, masters))
@@ -176,7 +177,7 @@ def _phases(
         "vision tower": activations.vision_activations(recipe, model, layout, tokens) if stage == 0 else 0,
         "working memory": working,
     }
-    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, holding)}
+    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, layout, stage, holding)}
     phases = {"build": resident | in_building, "train": resident | in_training}
     if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
         kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
