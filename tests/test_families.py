@@ -110,7 +110,10 @@ def test_ids_and_pixels_equal_the_processors_and_its_own_files_load(other, tmp_p
 def train_around_a_checkpoint(trainer, worker, groups, folder, saves):
     if saves:
         trainer.train(worker.algorithm.annotate(groups), 1e-3)
-    (worker.save if saves else worker.load)(folder)
+    if saves:
+        worker.start_saving(folder, in_background=False)
+    else:
+        worker.load(folder)
     norm = trainer.train(worker.algorithm.annotate(groups), 1e-3)["train/grad_norm"]
     return norm, whole_tensors(worker)
 
