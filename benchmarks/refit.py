@@ -1,7 +1,7 @@
 """A refit of real vLLM from real ranks, with 128 experts a layer: python -m benchmarks.refit [key=value...]
 
-The model is narrow, so that little of the time goes to its bytes. Two depths are run, and their difference is the
-cost of a layer.
+The difference between two depths is the cost of a layer. Two widths of expert show what of that goes to its bytes, and
+what remains is Python's.
 """
 
 import sys
@@ -19,13 +19,13 @@ from nemo_ext.run.workers import start_workers
 from nemo_ext.runtime.handles import results
 from nemo_ext.trainer.rank import Rank
 
-DEPTHS, ROUNDS = (4, 12), 9
-NARROW = {"num_experts": 128, "moe_intermediate_size": 32}
+DEPTHS, WIDTHS, ROUNDS = (4, 12), (32, 96), 9
 
 
-def measure(layers, overrides, folder):
+def measure(layers, width, overrides, folder):
     """The median seconds of a refit, and the most that an engine rank got over what it holds."""
-    write_demo_model(folder / "model", text_config=NARROW | {"num_hidden_layers": layers})
+    sizes = {"num_experts": 128, "moe_intermediate_size": width, "num_hidden_layers": layers}
+    write_demo_model(folder / "model", text_config=sizes)
     settings = f"model.path={folder / 'model'} rollout.engine=vllm rollout.placement=separate model.dtype=bfloat16"
     recipe, _, layout = open_model(load_recipe("tiny-grpo", [*settings.split(), *overrides]))
     with start_workers(recipe, layout, folder / "logs", trains=False) as workers:
@@ -40,12 +40,18 @@ def measure(layers, overrides, folder):
     return median(seconds[1:]), max(got / held for got, held in zip(received, own, strict=True)), max(own)
 
 
-if __name__ == "__main__":
-    quiet_libraries()
+def milliseconds_for_a_layer(width, overrides):
     times = []
     for layers in DEPTHS:
         with tempfile.TemporaryDirectory() as scratch:
-            seconds, ratio, size = measure(layers, sys.argv[1:], Path(scratch))
-        times.append(seconds)
-        print(f"{layers} layers: {1000 * seconds:.0f} ms; a rank gets {ratio:.3f} of its {size / 1e6:.1f} MB")
-    print(f"A layer takes {1000 * (times[1] - times[0]) / (DEPTHS[1] - DEPTHS[0]):.1f} ms, on both sides together")
+            seconds, ratio, size = measure(layers, width, overrides, Path(scratch))
+        times.append(1000 * seconds)
+        print(f"{layers} layers, width {width}: {times[-1]:.0f} ms; a rank gets {ratio:.3f} of its {size / 1e6:.1f} MB")
+    return (times[1] - times[0]) / (DEPTHS[1] - DEPTHS[0])
+
+
+if __name__ == "__main__":
+    quiet_libraries()
+    narrow, wide = (milliseconds_for_a_layer(width, sys.argv[1:]) for width in WIDTHS)
+    python = narrow - (wide - narrow) * WIDTHS[0] / (WIDTHS[1] - WIDTHS[0])
+    print(f"A layer takes {narrow:.1f} and {wide:.1f} ms on both sides together, so {python:.1f} ms at a width of 0")

@@ -14,15 +14,16 @@ from benchmarks.common import spread
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.demo.splits import write_split
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def seconds_to_the_first_step(checkout, settings):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "nemo_ext", "train", "tiny-grpo", *settings.split()]
         start, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(Path(checkout).absolute())}
-        with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as run:
-            (seconds,) = [time.perf_counter() - start for line in run.stderr if line.startswith("grpo 1/")]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(command, cwd=folder, env=environment, **output) as run:
+            (seconds,) = [time.perf_counter() - start for line in run.stdout if line.startswith("grpo 1/")]
     return seconds
 
 

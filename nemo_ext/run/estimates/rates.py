@@ -84,11 +84,11 @@ def this_machine() -> Rates:
     threads = torch.get_num_threads()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     tokens, weight, heads = torch.ones(512, 512), torch.ones(512, 512), torch.ones(1, 4, 512, 64)
-    large, small = torch.ones(2**23), torch.ones(8, 8)
+    large, other, small = torch.ones(2**24), torch.ones(2**24), torch.ones(8, 8)  # the large ones exceed a cache
     try:
         matrix = 2 * tokens.numel() * len(weight) / _seconds(lambda: F.linear(tokens, weight))
         attention = 4 * heads.numel() * 512 / _seconds(lambda: F.scaled_dot_product_attention(heads, heads, heads))
-        memory = 2 * large.nbytes / _seconds(lambda: large.mul_(1))
+        memory = 2 * large.nbytes / _seconds(lambda: torch.neg(large, out=other))
         operation = _seconds(lambda: [F.linear(small, small) for _ in range(100)]) / 100
     finally:
         torch.set_num_threads(threads)
