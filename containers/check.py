@@ -10,7 +10,15 @@ from nemo_ext.errors import UserError
 from nemo_ext.requirements import IN_THE_IMAGE, installed_version, require
 
 # Transformer Engine is first because that is the harder order: it must find its libraries with torch not yet loaded.
-MODULES = ("transformer_engine.pytorch", "megatron.core", "megatron.bridge", "vllm", "wandb", "nemo_ext.bridge")
+MODULES = (
+    "transformer_engine.pytorch",
+    "megatron.core",
+    "megatron.bridge",
+    "vllm",
+    "fla.ops.gated_delta_rule",
+    "wandb",
+    "nemo_ext.bridge",
+)
 CUDA_LIBRARY = re.compile(r"/\S*/(lib(?:cublas|cudart|cudnn|curand|nccl|nvrtc)\w*)\.so\S*")
 
 

@@ -20,7 +20,7 @@ from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
-from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers import CONFIG_MAPPING
 
 from nemo_ext.config.schema import Train
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
@@ -28,7 +28,7 @@ from nemo_ext.models.folders import locate
 from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.models.table import Row, Split
+from nemo_ext.models.table import ExpertFiles, Row, Split
 
 __all__ = ["Bridge", "Provider", "register"]
 
@@ -59,7 +59,7 @@ class Bridge(MegatronModelBridge):
         config = hf_pretrained.config
         shape = FAMILIES[config.model_type](config).shape
         return Provider(
-            **architecture_settings(shape, config.text_config.dtype or torch.bfloat16),
+            **architecture_settings(shape, config.get_text_config().dtype or torch.bfloat16),
             **layer_settings(transformer_engine=torch.cuda.is_available()),
             hf_config=config,
             vocab_size=shape.vocab,
@@ -73,7 +73,8 @@ class Bridge(MegatronModelBridge):
         )
 
     def mapping_registry(self) -> MegatronMappingRegistry:
-        return MegatronMappingRegistry(*mappings(FAMILIES[self.hf_config.model_type](self.hf_config).weight_table()))
+        family = FAMILIES[self.hf_config.model_type](self.hf_config)
+        return MegatronMappingRegistry(*mappings(family.weight_table(), family.expert_files))
 
     def load_weights_hf_to_megatron(
         self, hf_pretrained: Any, megatron_model: Any, allowed_mismatched_params: Any = None
@@ -86,7 +87,7 @@ class Bridge(MegatronModelBridge):
         return models
 
 
-def mappings(table: Sequence[Row]) -> Iterator[Any]:
+def mappings(table: Sequence[Row], expert_files: ExpertFiles = ExpertFiles.INPUTS_FIRST) -> Iterator[Any]:
     """The weight table in Bridge's terms, with one mapping for each spelling of a parameter."""
     simple = {
         Split.NONE: param_mapping.ReplicatedMapping,
@@ -101,11 +102,22 @@ def mappings(table: Sequence[Row]) -> Iterator[Any]:
             elif row.split is Split.GATED:
                 yield param_mapping.GatedMLPMapping(spelling, *names)
             elif row.split is Split.EXPERT:
-                is_gated = "linear_fc1" in spelling
-                fused = param_mapping.FusedGatedExpertMapping if is_gated else param_mapping.FusedExpertMapping
-                yield fused(spelling, *names, transpose_on_export=True)
+                yield _expert_mapping(spelling, names[0], expert_files)
+            elif row.split is Split.SECTIONS:
+                sections = param_mapping.GDNLinearMappingSeparate if names[1:] else param_mapping.GDNConv1dMapping
+                yield sections(spelling, *names)
             else:
                 yield simple[row.split](spelling, *names)
+
+
+def _expert_mapping(spelling: str, name: str, files: ExpertFiles) -> Any:
+    is_gated, module = "linear_fc1" in spelling, name.rpartition(".")[0]
+    if files is not ExpertFiles.SINGLE:
+        fused = param_mapping.FusedGatedExpertMapping if is_gated else param_mapping.FusedExpertMapping
+        return fused(spelling, name, transpose_on_export=files is ExpertFiles.INPUTS_FIRST)
+    if is_gated:
+        return param_mapping.GatedMLPMapping(spelling, f"{module}.*.gate_proj.weight", f"{module}.*.up_proj.weight")
+    return param_mapping.AutoMapping(spelling, f"{module}.*.down_proj.weight")
 
 
 def register(expert_layout: str | None = None, adapter: str | None = None) -> None:
@@ -114,8 +126,9 @@ def register(expert_layout: str | None = None, adapter: str | None = None) -> No
     `adapter` is the folder of a PEFT adapter of the model that AutoBridge is given, to be merged as it loads.
     """
     Bridge.expert_layout, Bridge.adapter = expert_layout, adapter
-    for model_type in FAMILIES:
-        source = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[CONFIG_MAPPING[model_type]]
+    param_mapping.AutoMapping.register_module_type("DividedWeight", "column")
+    for model_type, family in FAMILIES.items():
+        source = family.auto_class()._model_mapping[CONFIG_MAPPING[model_type]]
         MegatronModelBridge.register_bridge(
             source=source, target=VisionLanguageModel, provider=Provider, model_type=model_type
         )(Bridge)

@@ -30,6 +30,7 @@ PACKAGES = {
     "vllm": Need("==0.32.*", "pip install vllm==0.32.0, or this package with its [vllm] extra"),
     "megatron-bridge": Need("==0.8.*", _IMAGE),
     "transformer-engine": Need("==2.21.*", _IMAGE),
+    "fla-core": Need("==0.6.*", "pip install fla-core==0.6.2, which is flash-linear-attention's kernels"),
     "deep-ep": Need(">=1.1", "build it into the image; see docs/speed.md, or set parallel.dispatcher=alltoall"),
     "wandb": Need(">=0.21,<1", "pip install wandb, or this package with its [wandb] extra"),
 }

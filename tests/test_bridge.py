@@ -3,9 +3,11 @@
 import sys
 from unittest import mock
 
+import pytest
 import torch
 
-from tests.support.models import assert_same_weights, recipe_for, weights_in
+from nemo_ext.demo.model import write_demo_model
+from tests.support.models import assert_same_weights, recipe_for, roughen, table_weights, weights_in
 from tests.support.ranks import on_ranks, whole_tensors
 
 LAYOUT = ("parallel.tensor=2", "parallel.pipeline=2", "parallel.expert=2")
@@ -31,11 +33,16 @@ def as_a_bridge_user(trainer, worker):
     return type(provider).__module__, exported, whole_tensors(worker)
 
 
-def test_bridges_own_export_of_our_model_equals_ours_bit_for_bit(model_dir):
-    provider, theirs, ours = on_ranks(recipe_for(model_dir, *LAYOUT), as_a_bridge_user)
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_moe", "qwen3_moe"))]
+)
+def test_bridges_own_export_of_our_model_equals_ours_bit_for_bit(family, tmp_path):
+    write_demo_model(tmp_path, family=family)
+    roughen(tmp_path)
+    provider, theirs, ours = on_ranks(recipe_for(tmp_path, *LAYOUT), as_a_bridge_user)
     assert provider == "nemo_ext.bridge"
-    assert_same_weights(theirs, ours)
-    assert_same_weights(theirs, weights_in(model_dir))
+    assert_same_weights(ours, table_weights(tmp_path))
+    assert_same_weights(theirs, weights_in(tmp_path))
 
 
 def beside_bridges_own(trainer, worker):

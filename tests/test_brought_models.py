@@ -45,7 +45,7 @@ def save_adapter(base, folder, **settings):
             parameter.data += 1
     wrapped.save_pretrained(folder)
     model, merged = Pretrained(base), wrapped.merge_and_unload().state_dict()
-    return {name: model.as_released(name, merged[model.family.name_in_memory(name)]) for name in model.tensor_shapes}
+    return {name: model.as_in_table(name, merged[model.family.name_in_memory(name)]) for name in model.tensor_shapes}
 
 
 def with_weights(model_dir, folder, weights):

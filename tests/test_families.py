@@ -25,7 +25,7 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, noise, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say
-from tests.support.models import assert_same_weights, engine_settings, recipe_for, roughen, weights_in
+from tests.support.models import assert_same_weights, engine_settings, recipe_for, roughen, table_weights, weights_in
 from tests.support.parity import measure
 from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.reference import Reference, worst_gap
@@ -35,6 +35,8 @@ from tests.test_parity import COMMON, TEMPERATURE, assert_parity
 from tests.test_tools import action
 
 OTHERS = [name for name in FAMILIES if name != "qwen3_vl_moe"]
+HYBRIDS, TEXT_ONLY = ["qwen3_5_moe", "qwen3_5"], ["qwen3_moe", "qwen3"]
+WITH_A_TOWER = [name for name in OTHERS if name not in TEXT_ONLY]
 TP2_PP2 = "parallel.tensor=2 parallel.pipeline=2"
 
 
@@ -52,14 +54,21 @@ def expected(other):
     return logprobs, {name: gradients[other.family.name_in_memory(name)] for name in other.tensor_shapes}
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "",
-        pytest.param(TP2_PP2, marks=pytest.mark.slow),
-        pytest.param(f"{TP2_PP2} model.provider=bridge train.recompute=true", marks=pytest.mark.slow),
-    ],
-)
+def parity_cases():
+    for name in OTHERS:
+        everywhere = f"{TP2_PP2} parallel.expert=2" if name.endswith("moe") else TP2_PP2
+        layouts = ["", everywhere, f"{everywhere} model.provider=bridge train.recompute=true"]
+        if name in HYBRIDS + TEXT_ONLY:
+            layouts.append("parallel.context=2")
+        if name == "qwen3_5_moe":
+            layouts.append("parallel.context=2 parallel.tensor=2 train.recompute=[attention,mlp]")
+            layouts.append("parallel.pipeline=2 parallel.virtual_stages=2")
+        for layout in layouts:
+            is_in_ci = not layout or (name == "qwen3_5_moe" and layout in (everywhere, "parallel.context=2"))
+            yield pytest.param(name, layout, marks=[] if is_in_ci else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("other", "layout"), list(parity_cases()), indirect=["other"])
 def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, other, expected, tmp_path):
     recipe = recipe_for(other.folder, *COMMON, "train.micro_batch_tokens=170", *layout.split())
     assert_parity(on_ranks(recipe, measure, mixed_groups(other), tmp_path), expected)
@@ -69,7 +78,7 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, other, expect
 @pytest.mark.parametrize(
     ("other", "engine_name"),
     [(name, "transformers") for name in OTHERS]
-    + [pytest.param(name, "vllm", marks=pytest.mark.slow) for name in OTHERS],
+    + [pytest.param(name, "vllm", marks=pytest.mark.slow) for name in OTHERS if name not in HYBRIDS],
     indirect=["other"],
 )
 def test_an_engine_agrees_with_transformers_before_and_after_a_refit(engine_name, other, tmp_path):
@@ -83,11 +92,12 @@ def test_an_engine_agrees_with_transformers_before_and_after_a_refit(engine_name
         else nullcontext(TransformersEngine(engine_settings(recipe))) as engine
     ):
         for folder in (other.folder, changed):
-            refit(engine, recipe, weights_in(folder))
+            refit(engine, recipe, table_weights(folder))
             assert worst_gap(Reference(folder), answers_to(engine, requests), other.banned_ids) < 1e-4
 
 
-def test_ids_and_pixels_equal_the_processors_and_its_own_files_load(other, tmp_path):
+@pytest.mark.parametrize("other", WITH_A_TOWER, indirect=True)
+def test_ids_and_pixels_equal_the_processors(other):
     pictures, processor = [noise(300, 100), noise(50, 170, 1)], transformers.AutoProcessor.from_pretrained(other.folder)
     content = [{"type": "image"}, {"type": "text", "text": "and"}, {"type": "image"}]
     messages = [{"role": "user", "content": content}]
@@ -99,6 +109,8 @@ def test_ids_and_pixels_equal_the_processors_and_its_own_files_load(other, tmp_p
     pixels = next(iter(other.family.vision_inputs(other.image_processor, images).values()))
     assert torch.equal(pixels, theirs["pixel_values"].squeeze(0))
 
+
+def test_the_files_that_transformers_saves_load(other, tmp_path):
     saved = shutil.copytree(other.folder, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
     for original in (True, False):
         Reference(other.folder).model.save_pretrained(saved, save_original_format=original)
@@ -162,6 +174,7 @@ def test_the_built_in_dense_dimensions_are_the_released_configs(size, real_files
     assert Pretrained(tmp_path).tensor_shapes == expected
 
 
+@pytest.mark.parametrize("other", [name for name in OTHERS if not name.endswith("moe")], indirect=True)
 def test_what_a_model_cannot_do_is_refused_by_name(other, tmp_path):
     with pytest.raises(UserError, match=r"no experts, so it cannot use parallel\.expert or rollout\.replay_routes"):
         plan_layout(recipe_for(other.folder, "parallel.expert=2", "rollout.replay_routes=true"), other.shape)

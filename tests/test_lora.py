@@ -18,7 +18,7 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import mixed_groups
 from tests.support.command import nemo_ext
 from tests.support.marks import on_one_gpu
-from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
+from tests.support.models import assert_same_weights, recipe_for, roughen, table_weights, weights_in
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
 
@@ -50,6 +50,7 @@ def with_peft(model, adapter):
     [
         ("qwen3_vl_moe", ALL),
         ("qwen2_5_vl", "parallel.tensor=2 train.recompute=[attention,mlp]"),
+        ("qwen3_5_moe", "parallel.tensor=2 parallel.expert=2"),
         *on_one_gpu("qwen3_vl_moe", "model.layers=local"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
@@ -57,6 +58,8 @@ def with_peft(model, adapter):
                 ("qwen3_vl_moe", "parallel.tensor=2 model.lora.targets=[mlp]"),
                 ("qwen3_vl_moe", "parallel.context=2 parallel.expert=2 model.provider=bridge"),
                 ("qwen3_vl_moe", "cluster.cpu_ranks=2 train.overlap_grad_reduce=true train.overlap_param_gather=true"),
+                ("qwen3_5", "parallel.context=2 train.recompute=true"),
+                ("qwen3_moe", "parallel.expert=2"),
                 ("qwen3_vl", "parallel.pipeline=2"),
                 ("qwen2_vl", "parallel.pipeline=2 parallel.virtual_stages=2"),
                 ("idefics3", "model.lora.targets=[attention]"),
@@ -92,8 +95,8 @@ def test_gradients_equal_pefts_and_a_merged_export_equals_base_plus_adapter(fami
 
     merged = wrapped.merge_and_unload().state_dict()
     gaps = [
-        (tensor - model.as_released(name, merged[model.family.name_in_memory(name)])).abs().max()
-        for name, tensor in weights_in(tmp_path / "merged").items()
+        (tensor - model.as_in_table(name, merged[model.family.name_in_memory(name)])).abs().max()
+        for name, tensor in table_weights(tmp_path / "merged").items()
     ]
     print(f"gradients {max(relative_errors(ours, theirs).values()):.1e}, merged weights {max(gaps):.1e}")
     assert len(gaps) == len(model.tensor_shapes) and max(gaps) < 1e-5

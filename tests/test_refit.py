@@ -214,7 +214,7 @@ def relay_to_a_thread(trainer, worker, groups, folder):
     worker.export(folder)
     dist.barrier()
     model = worker.pretrained
-    tensors = {name: model.as_released(name, tensor) for name, tensor in weights_in(folder).items()}
+    tensors = {name: model.as_in_table(name, tensor) for name, tensor in weights_in(folder).items()}
     shards, held = shards_of(tensors, 2, axis=1), trainer.ranks.call(type(worker).held_weights)
     stages, wants = worker.layout.pipeline, [shard.wants for shard in shards]
     own, _store = connection_for(held, wants, torch.float32, 200_000, "ipc", stages, worker.layout.ranks // 2)

@@ -61,7 +61,7 @@ def test_mini_batches_with_kl_and_clipping_follow_plain_adamw(name, model):
     metrics, weights = on_ranks(recipe_for(model.folder, *overrides.split()), train_once, groups)
     assert min(norms) > 0.5 and 0 < metrics["train/clip_fraction"] < 1 and metrics["train/kl_penalty"] > 0
     assert metrics["train/grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-4)
-    moved = {key: model.as_released(key, value) - start[key] for key, value in reference.model.state_dict().items()}
+    moved = {key: model.as_in_table(key, value) - start[key] for key, value in reference.model.state_dict().items()}
     assert max(relative_errors({key: weights[key] - start[key] for key in start}, moved).values()) < 2e-3
 
 

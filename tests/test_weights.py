@@ -59,7 +59,7 @@ def test_sharded_files_in_transformers_expert_layout_load_the_same(model_dir, tm
 def test_square_experts_need_their_layout_stated(width, model_dir, tmp_path):
     model = Pretrained(edited_copy(model_dir, tmp_path / "square", moe_intermediate_size=width))
     released = {name: torch.randn(shape) for name, shape in model.tensor_shapes.items()}
-    on_disk = {name: model.as_released(name, tensor).contiguous() for name, tensor in released.items()}
+    on_disk = {name: model.as_in_table(name, tensor).contiguous() for name, tensor in released.items()}
     save_file(on_disk, model.folder / "model.safetensors")
     with pytest.raises(UserError, match=r"model\.expert_layout"):
         WeightFiles(model)
@@ -70,10 +70,10 @@ def test_streamed_shards_are_bounded_and_load_in_transformers(model, tmp_path):
     folder, weights = edited_copy(model.folder, tmp_path / "out"), weights_in(model.folder)
     buckets = list(stored_buckets(model, 100_000))
     assert max(bucket.size for bucket, _ in buckets) <= 100_000
-    write_weights(folder, model.tensor_shapes, torch.float32, buckets, shard_bytes=10**6)
+    write_weights(folder, model, torch.float32, buckets, shard_bytes=10**6)
     assert len(list(folder.glob("*.safetensors"))) > 3
     state = transformers.AutoModelForImageTextToText.from_pretrained(folder).state_dict()
-    assert_same_weights({name: model.as_released(name, tensor) for name, tensor in state.items()}, weights)
+    assert_same_weights({name: model.as_in_table(name, tensor) for name, tensor in state.items()}, weights)
 
 
 def test_broken_folders_are_refused_by_cause(model_dir, tmp_path):

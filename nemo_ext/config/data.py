@@ -87,6 +87,8 @@ class Data(Section):
     """Added to rows that have no system message."""
     prompt_template: str | None = None
     """Wraps the first user message, which takes the place of `{question}`. It may place `{choices}`."""
+    template_options: dict[str, Any] = {}
+    """Variables for the model's chat template, such as `enable_thinking`."""
     images_first: bool = False
     """Put the first user message's images before all of its text and the template's, as NeMo-RL does."""
     min_pixels: PositiveInt | None = None

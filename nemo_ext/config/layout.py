@@ -4,47 +4,11 @@ import math
 from dataclasses import dataclass
 
 from nemo_ext.config.schema import Recipe
+from nemo_ext.config.shape import DecoderShape
 from nemo_ext.errors import UserError
 
 _WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
 _FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen tower
-
-
-@dataclass(frozen=True)
-class DecoderShape:
-    """The language model's sizes and features, in the same terms for every family."""
-
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_width: int  # of each expert, where there are experts
-    vocab: int
-    norm_eps: float
-    experts: int = 0
-    top_k: int = 0
-    deepstack_levels: int = 0
-    has_qk_norm: bool = False
-    has_qkv_bias: bool = False
-    is_tied: bool = False  # the head is the embedding
-
-    def padded_vocab(self, tensor: int) -> int:
-        """Rounded up so that each of `tensor` ranks holds a multiple of 128 rows."""
-        return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
-
-    @property
-    def head_in_layers(self) -> float:
-        """Roughly, the head's time over a layer's, of which only about half goes to its matrix products."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.vocab / (attention + 3 * max(self.top_k, 1) * self.mlp_width) / 2
-
-    @property
-    def parameters(self) -> int:
-        """Roughly: the matrices alone."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        mlp = 3 * max(self.experts, 1) * self.mlp_width
-        return self.hidden * ((2 - self.is_tied) * self.vocab + self.layers * (attention + mlp))
 
 
 @dataclass(frozen=True)
@@ -69,6 +33,11 @@ class Layout:
         """In all of its chunks."""
         return sum(self.stage_layers[stage :: self.pipeline])
 
+    def layer_numbers(self, stage: int) -> list[int]:
+        """Which those are."""
+        chunks = [chunk for chunk, layers in enumerate(self.stage_layers) for _ in range(layers)]
+        return [layer for layer, chunk in enumerate(chunks) if chunk % self.pipeline == stage]
+
     @property
     def data(self) -> int:
         """How many copies of the model train side by side."""
@@ -90,7 +59,8 @@ class Layout:
 def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
     """Raises UserError, naming the keys at fault, if the model cannot be divided as the recipe asks."""
     parallel, cluster = recipe.parallel, recipe.cluster
-    require_divisor("parallel.tensor", parallel.tensor, shape.kv_heads, "key-value heads")
+    for mixer in dict.fromkeys((shape.attention, *shape.mixers)):
+        require_divisor(*mixer.divided_heads(parallel.tensor, parallel.context))
     for_experts = {
         "parallel.expert": parallel.expert > 1,
         "rollout.expert_parallel": recipe.rollout.expert_parallel,
@@ -133,11 +103,15 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
         room = _WEIGHTS_SHARE * rollout.gpu_memory * cluster.gpu_memory_gb * 1e9
         weights = shape.parameters * recipe.model.dtype_bytes
         while weights / (tensor * copies) > room and gpus % (2 * tensor * copies) == 0:
+            if shape.attention.heads % (2 * tensor):
+                break
             tensor *= 2
     size, key = tensor * copies, "rollout.tensor" if copies == 1 else "rollout.tensor x rollout.data_parallel"
     if recipe.engine == "transformers" and size > 1:
         raise UserError(f"{key}={size} needs rollout.engine=vllm")
-    require_divisor("rollout.tensor", tensor, shape.heads, "attention heads")
+    require_divisor("rollout.tensor", tensor, shape.attention.heads, "attention heads")
+    if recipe.engine == "vllm" and shape.state() and recipe.model.dtype != "bfloat16":
+        raise UserError("vLLM runs this model's recurrent layers only with model.dtype=bfloat16")
     if rollout.expert_parallel:
         require_divisor(key, size, shape.experts, "experts")
     if not cluster.has_gpus:

@@ -31,7 +31,7 @@ class ChatEncoder:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        image_token_id: int,
+        image_token_id: int | None = None,
         make_resizer: MakeResizer | None = None,
         box_form: BoxForm | None = None,
     ) -> None:
@@ -40,6 +40,16 @@ class ChatEncoder:
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
         self._learn_turn_markers()
+
+    def with_options(self, options: dict[str, Any]) -> "ChatEncoder":
+        """One whose template gets these variables."""
+        tokenizer = self.tokenizer.with_options(self._mark_typed(options))
+        return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form)
+
+    @property
+    def why_no_images(self) -> str:
+        """For where there is no resizer."""
+        return "the model is text-only" if self._image_token_id is None else self.tokenizer.why_no_images
 
     def resizer(self, settings: Data) -> ImageResizer | None:
         """None for a checkpoint without an image processor."""
@@ -50,7 +60,7 @@ class ChatEncoder:
     def require_resizer(self, settings: Data) -> ImageResizer:
         """Like `resizer`, but raises UserError where the checkpoint cannot take images."""
         if (resizer := self.resizer(settings)) is None:
-            raise UserError(f"images are needed, but {self.tokenizer.why_no_images}")
+            raise UserError(f"images are needed, but {self.why_no_images}")
         return resizer
 
     def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
@@ -80,6 +90,13 @@ class ChatEncoder:
                 else:
                     position = found + len(piece)
         return warnings
+
+    def trains_an_empty_thought(self, tokens: Trajectory) -> bool:
+        """Whether the template opens a thought, and a target's first act is to close it."""
+        if not self.prefill.rstrip().endswith("<think>"):
+            return False
+        openings = (tokens.token_ids[start:stop][:4] for start, stop in tokens.runs() if tokens.is_target[start])
+        return any(self.tokenizer.decode(ids.tolist()).lstrip().startswith("</think>") for ids in openings)
 
     def continuation(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
         """What the template puts between the token that ends one assistant turn and the start of the next."""
@@ -158,7 +175,7 @@ class ChatEncoder:
         for offset, piece in self._pieces(text):
             piece_ids = self._encode(piece)
             context = len(piece_ids)
-            if piece_ids == [self._image_token_id]:
+            if self._image_token_id is not None and piece_ids == [self._image_token_id]:
                 if places < len(images):
                     spans.append(ImageSpan(len(ids), images[places]))
                     piece_ids = images[places].token_ids(self._image_token_id)

@@ -103,6 +103,11 @@ class Dataset:
                 raise SetAside(*self.rows.place(index), self._too_long(f"{len(tokens)} tokens"), sample.warnings)
             if not (self._as_prompts or tokens.target_count):
                 raise SetAside(*self.rows.place(index), "has no assistant turn to learn from", sample.warnings)
+            if self.chat.trains_an_empty_thought(tokens):
+                sample = sample.warned(
+                    "a turn without reasoning is trained as an empty thought; if the template has it, "
+                    "data.template_options.enable_thinking=false trains the answer alone"
+                )
             return Example(index, sample, tokens, finder)
 
     def prepare(self, indices: Iterable[int]) -> None:
@@ -174,7 +179,7 @@ class Dataset:
 
     def _resize(self, picture: Picture, size: ImageSize | None) -> Image:
         if not self._resizer:
-            raise UserError(f"the row has images, but {self.chat.tokenizer.why_no_images}")
+            raise UserError(f"the row has images, but {self.chat.why_no_images}")
         return self._resizer(picture, size)
 
     def _count(self, index: int, name: str, warnings: tuple[str, ...]) -> None:

@@ -1,5 +1,8 @@
 """One interface over whatever transformers returns: a processor, or a fast, slow or bare tokenizer."""
 
+import copy
+import inspect
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +32,7 @@ class Tokenizer:
         if not isinstance(source, transformers.PreTrainedTokenizerBase):
             raise UserError(f"expected a processor or a tokenizer, not {type(source).__name__}")
         self._tokenizer = source
+        self._options: dict[str, Any] = {}
         self._template = self._template or source.chat_template
         self.why_no_images = "the tokenizer came without an image processor (preprocessor_config.json)"
         self.size = max(source.get_vocab().values()) + 1
@@ -56,6 +60,17 @@ class Tokenizer:
             tokenizer.why_no_images = str(error)
         return tokenizer
 
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """One that renders with these variables. Raises UserError for one that the template would not notice."""
+        for name in options:
+            if name in inspect.signature(self._tokenizer.apply_chat_template).parameters or name == "messages":
+                raise UserError(f"data.template_options.{name} is not the recipe's to set")
+            if not re.search(rf"\{{[{{%][^}}]*\b{re.escape(name)}\b", str(self._template)):
+                raise UserError(f"the model's chat template does not use data.template_options.{name}")
+        changed = copy.copy(self)
+        changed._options = options
+        return changed
+
     def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
         """Adds no special tokens. With `controls_as_text`, those written in the text count as ordinary text."""
         with _IN_USE:
@@ -72,7 +87,12 @@ class Tokenizer:
             raise UserError("the checkpoint has no chat template: chat_template.jinja is missing")
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self._template, add_generation_prompt=open_turn, tokenize=False
+                messages,
+                tools=tools,
+                chat_template=self._template,
+                add_generation_prompt=open_turn,
+                tokenize=False,
+                **self._options,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template refused the conversation: {error}") from None

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as ARCHITECTURES
 
 from nemo_ext.demo.colours import COLOURS, QUESTION
 from nemo_ext.files import write_json
@@ -58,7 +57,8 @@ def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     text = {"vocab_size": len(tokenizer), "rope_theta": 10000, "max_position_embeddings": 32768}
     files = _FILES[family](family, tokenizer, text | {"eos_token_id": ends["eos_token_id"]})
-    files["config"] |= {"architectures": [ARCHITECTURES[family]], "model_type": family}
+    architecture = family_of({"model_type": family}).auto_class()._model_mapping[transformers.CONFIG_MAPPING[family]]
+    files["config"] |= {"architectures": [architecture.__name__], "model_type": family}
     for name, content in (files | {"generation_config": ends}).items():
         write_json(folder / f"{name}.json", content)
 
@@ -69,7 +69,7 @@ def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
     rope = {"rope_type": "default"} | ({"mrope_interleaved": True} if is_third else {})
     geometry = {"patch_size": 16 if is_third else 14, "temporal_patch_size": 2}
     config = {
-        "tie_word_embeddings": family in ("qwen3_vl", "qwen2_vl"),  # as in their smallest releases
+        "tie_word_embeddings": family in ("qwen3_5", "qwen3_vl", "qwen2_vl"),  # as in their smallest releases
         "text_config": text | {"model_type": f"{family}_text", "rope_scaling": rope, "bos_token_id": None},
         "vision_config": geometry | {"spatial_merge_size": 2},
     } | {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _PLACEHOLDERS.items()}
@@ -102,6 +102,12 @@ def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
     }
 
 
-_FILES = dict.fromkeys(("qwen3_vl_moe", "qwen3_vl", "qwen2_5_vl", "qwen2_vl"), _qwen_files) | {
-    "idefics3": _smolvlm_files
+def _text_only_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
+    return {"config": text | {"tie_word_embeddings": family == "qwen3", "norm_topk_prob": True, "bos_token_id": None}}
+
+
+_FILES = {
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "qwen3_vl", "qwen2_5_vl", "qwen2_vl"), _qwen_files),
+    **dict.fromkeys(("qwen3_moe", "qwen3"), _text_only_files),
+    "idefics3": _smolvlm_files,
 }

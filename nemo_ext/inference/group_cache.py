@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_ext.inference.group_states import GroupStates
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
+from nemo_ext.packing.tree import Pack
 
 
 def group_attention(
@@ -21,8 +23,9 @@ def group_attention(
 class GroupCache:
     """Answer `a` to prompt `p` has slot `p * group_size + a`."""
 
-    def __init__(self, segments: Segments, paths: list[np.ndarray], group_size: int) -> None:
-        """`paths` are each prompt's places in the prefill's row."""
+    def __init__(self, segments: Segments, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
+        """`paths` are each prompt's places in the row of the prefill's pack."""
+        self.states = GroupStates(pack, paths, group_size)
         self._segments, self.paths, self._group_size = segments, paths, group_size
         device, lengths = segments.key_offsets.device, np.array([len(path) for path in paths])
         rows = [np.pad(path, (0, lengths.max() - len(path))) for path in paths]
@@ -36,6 +39,7 @@ class GroupCache:
     def begin_step(self, slots: Tensor) -> None:
         """The next forward pass has one token for each of these slots."""
         self._step += 1
+        self.states.begin_step(slots)
         self._prompt_of, self._answer_of = slots // self._group_size, slots % self._group_size
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

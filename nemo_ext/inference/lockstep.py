@@ -10,7 +10,9 @@ from torch import Tensor
 
 from nemo_ext.inference.engine import Request
 from nemo_ext.inference.group_cache import GroupCache
+from nemo_ext.inference.group_states import use_group_states
 from nemo_ext.inference.sampling import sample
+from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
@@ -23,7 +25,9 @@ class ForwardPasses:
 
     def __init__(self, model: Any, pretrained: Pretrained, memory: TowerMemory | None, records_routes: bool) -> None:
         self._model, self._pretrained, self._tower_memory = model, pretrained, memory
-        self._vision, self.decoder = pretrained.family.vision_of(model), model.get_decoder()
+        family, self.decoder = pretrained.family, model.get_decoder()
+        self._vision: Any = family.vision_of(model) if isinstance(family, VisionFamily) else None
+        use_group_states(self.decoder, pretrained.shape)
         self.device, self.records_routes = model.device, records_routes
         self._chosen: list[Tensor] = []  # the last pass's experts, by layer
         if records_routes:
@@ -36,7 +40,7 @@ class ForwardPasses:
         pack = build_pack(branches, self._pretrained.family.positions, share=True)
         inputs = ModelInputs.of(pack, self._pretrained, self.device, memory=self._tower_memory)
         paths = [pack.path(index) for index in np.argsort(pack.members)]
-        cache = GroupCache(inputs.segments, paths, group_size)
+        cache = GroupCache(inputs.segments, pack, paths, group_size)
 
         hidden, deepstack = self.decoder.embed_tokens(inputs.token_ids), []
         if inputs.images:

@@ -59,12 +59,11 @@ class TransformersEngine(Engine):
         if self._device.type == "cpu":
             keep_freed_memory()
         transformers.AttentionInterface.register(_ATTENTION, group_attention)
+        family = self._pretrained.family
+        attention = _ATTENTION if family.text is family.config else {"text_config": _ATTENTION, "vision_config": "sdpa"}
         with no_init_weights():
-            model = transformers.AutoModelForImageTextToText.from_config(
-                self._pretrained.family.config,
-                dtype=getattr(torch, settings.model.dtype),
-                attn_implementation={"text_config": _ATTENTION, "vision_config": "sdpa"},
-            )
+            dtype = getattr(torch, settings.model.dtype)
+            model = family.auto_class().from_config(family.config, dtype=dtype, attn_implementation=attention)
         model.tie_weights()
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._parameters = _Parameters(self._model, self._pretrained)

@@ -135,7 +135,7 @@ class VllmEngine(Engine):
         # vLLM expands each placeholder itself, and would expand an expanded prompt again.
         ids = prompt.token_ids.tolist()
         for span in reversed(prompt.images):
-            ids[span.start : span.stop] = [self._model.family.image_token_id]
+            ids[span.start : span.stop] = [self._model.vision_family.image_token_id]
         given: dict[str, Any] = {"prompt_token_ids": ids}
         if images := [span.image for span in prompt.images]:
             given["multi_modal_data"] = {"image": [PIL.Image.fromarray(image.pixels) for image in images]}

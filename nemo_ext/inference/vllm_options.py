@@ -7,11 +7,15 @@ from typing import Any
 from nemo_ext.allocator import variables_without_expandable_segments
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import UserError
+from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.pretrained import Pretrained
 
 _CPU_CACHE_BYTES = 2**29
 _ROUTE_STORE_CACHES = 4
-_UNQUANTISED = ("*visual*", "*vision_model*", "*connector*", "*.mlp.gate")
+_UNQUANTISED = (
+    *("*visual*", "*vision_model*", "*connector*", "*.mlp.gate", "*.shared_expert_gate"),
+    *("*.conv1d", "*.in_proj_ba", "*.in_proj_b", "*.in_proj_a"),  # far narrower than a block
+)
 _TUNABLE = (
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -71,8 +75,7 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     shape, cluster = model.shape, settings.cluster
     cache = settings.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
     cache = settings.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
-    kv_heads = math.ceil(shape.kv_heads / settings.tensor_ranks)
-    tokens = cache / (shape.layers * 2 * kv_heads * shape.head_size * settings.model.dtype_bytes)
+    tokens = cache / (shape.cache(settings.tensor_ranks) * settings.model.dtype_bytes)
     expert_id_bytes = 1 if shape.experts <= 256 else 2
     return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
 
@@ -85,14 +88,11 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         "model": str(model.config_folder),
         "dtype": settings.model.dtype,
         "load_format": "dummy",  # the first refit brings the weights
-        "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
         "generation_config": "vllm",  # not the checkpoint's top-p and top-k
         "logprobs_mode": "processed_logprobs",  # after temperature and bans
         "max_model_len": longest,
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(longest, 8192),
-        "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
-        "mm_processor_kwargs": model.chat.require_resizer(settings.data).vllm_options(),
         "enable_prefix_caching": True,
         "enable_return_routed_experts": rollout.replay_routes,
         "tensor_parallel_size": ranks,
@@ -113,10 +113,25 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
     if settings.cluster.has_gpus:
         arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": settings.takes_turns}
-        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
     else:
         # A seeded request in a chunked prefill crashes the CPU runner.
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        if model.shape.state():
+            # States are cached only between the chunks of a prefill, which the runner that records routes can do.
+            arguments |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), rollout.replay_routes)
+    if isinstance(model.family, VisionFamily):
+        arguments |= _vision_arguments(settings, model)
     if taken := [key for key in rollout.vllm_options if key in arguments and key not in _TUNABLE]:
         raise UserError(f"rollout.vllm_options.{taken[0]} is decided by other keys of the recipe")
     return arguments | rollout.vllm_options
+
+
+def _vision_arguments(settings: EngineSettings, model: Pretrained) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
+        "limit_mm_per_prompt": {"image": settings.rollout.max_images, "video": 0},
+        "mm_processor_kwargs": model.chat.require_resizer(settings.data).vllm_options(),
+    }
+    if settings.cluster.has_gpus:
+        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
+    return arguments

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_ext.compat import vllm_patches
 from nemo_ext.errors import RunError
-from nemo_ext.models.table import Shape
+from nemo_ext.models.table import Shape, single_experts
 from nemo_ext.refit.blocks import Block, Want
 
 _ATEN = torch.ops.aten
@@ -87,11 +87,8 @@ def _by_expert(tensors: dict[str, Tensor], experts: frozenset[str]) -> Iterator[
         if name not in experts:
             yield name, tensor
             continue
-        prefix, _, kind = name.rpartition(".")
-        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        for expert, matrix in enumerate(tensor):
-            for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
-                yield f"{prefix}.{expert}.{kind}.weight", part
+        for matrix, parts in zip(tensor, single_experts(name, tuple(tensor.mT.shape)), strict=True):
+            yield from zip(parts, matrix.chunk(len(parts)), strict=True)
 
 
 class _Watcher(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Cuts a model's tensors, in the released layout, into flat buckets of bounded size."""
+"""Cuts a model's tensors, in the weight table's layout, into flat buckets of bounded size."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

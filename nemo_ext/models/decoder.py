@@ -13,26 +13,22 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from nemo_ext.config.layout import DecoderShape
-from nemo_ext.models.family import Family
+from nemo_ext.config.shape import DecoderShape
+from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
-from nemo_ext.models.layers import TreeParams, block_spec
+from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
 from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
     """The TransformerConfig arguments that the model itself decides."""
-    return {
+    settings = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_query_groups": shape.kv_heads,
-        "kv_channels": shape.head_size,
-        "qk_layernorm": shape.has_qk_norm,
-        "add_qkv_bias": shape.has_qkv_bias,
         "normalization": "RMSNorm",
         "layernorm_epsilon": shape.norm_eps,
+        "layernorm_zero_centered_gamma": shape.has_centred_norms,
         "gated_linear_unit": True,
         "activation_func": F.silu,
         "add_bias_linear": False,
@@ -42,6 +38,8 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "moe_ffn_hidden_size": shape.mlp_width if shape.experts else None,
         "num_moe_experts": shape.experts or None,
         "moe_router_topk": shape.top_k or 2,  # without experts it is only validated, and 1 is refused
+        "moe_shared_expert_intermediate_size": shape.shared_expert_width or None,
+        "moe_shared_expert_gate": bool(shape.shared_expert_width),
         "moe_router_dtype": "fp32",
         "moe_enable_routing_replay": True,  # used for the packs that carry routes
         "moe_router_load_balancing_type": "none",
@@ -52,6 +50,9 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
     }
+    for mixer in shape.kinds:
+        settings |= mixer_settings(mixer)
+    return settings
 
 
 class VisionLanguageModel(GPTModel):
@@ -66,7 +67,7 @@ class VisionLanguageModel(GPTModel):
         post_process = groups.pp.rank() == groups.pp.size() - 1 and (chunk or 0) == last_chunk
         super().__init__(
             config,
-            block_spec(config, chunk),
+            block_spec(config, family.shape, chunk),
             vocab_size=family.shape.padded_vocab(config.tensor_model_parallel_size),
             max_sequence_length=0,  # positions come as explicit angles
             position_embedding_type="none",
@@ -82,8 +83,8 @@ class VisionLanguageModel(GPTModel):
                 first = self.place.tensor_rank * len(parameter)
                 parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the padding
         self._tower_constants: list[tuple[torch.nn.Module, str]] = []
-        if pre_process:
-            self._add_vision()
+        if pre_process and isinstance(family, VisionFamily):
+            self._add_vision(family)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `bfloat16` call. The tower's constants follow its device, but not its dtype."""
@@ -92,13 +93,13 @@ class VisionLanguageModel(GPTModel):
             vars(module)[name] = vars(module)[name].to(next(self.vision.parameters()).device)
         return self
 
-    def _add_vision(self) -> None:
+    def _add_vision(self, family: VisionFamily) -> None:
         self.vision: Any
         if self.config.perform_initialization:
-            self.vision = self.family.build_vision()
+            self.vision = family.build_vision()
         else:
             with no_init_weights():
-                self.vision = self.family.build_vision()
+                self.vision = family.build_vision()
         for module in self.vision.modules():
             # As plain attributes the rotary frequencies stay fp32, even inside Megatron's Float16Module.
             for name, buffer in list(module.named_buffers(recurse=False)):

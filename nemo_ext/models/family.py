@@ -1,5 +1,6 @@
 """What differs between model families. The decoder, packing, trainer and loop know only this interface."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 
-from nemo_ext.config.layout import DecoderShape
+from nemo_ext.config.shape import Attention, DecoderShape, Mixer
+from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
-from nemo_ext.models.table import Row, decoder_rows, vision_rows
+from nemo_ext.models.decoder_rows import decoder_rows
+from nemo_ext.models.table import ExpertFiles, Row, vision_rows
 from nemo_ext.trajectory import Image, Trajectory
 
 
@@ -30,23 +34,37 @@ class VisionShape:
     window: int = 0  # the patches that each one attends to, in the layers where that is not the whole image
     windowed_layers: int = 0
 
+    def tokens_of(self, pixels: float | None) -> float:
+        """Those of a picture of this size; None is any size."""
+        return (pixels or math.inf) / self.pixels_per_token if self.layers else 0
+
 
 class Family(ABC):
     """Bound to one transformers config. Raises UserError for a config that it cannot train."""
 
-    shape: DecoderShape
-    vision_shape: VisionShape
-    placeholder_ids: tuple[int, ...]  # stand for pictures or video, so the policy must never sample them
-    projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
     decoder_prefix: str  # in the released files
-    vision_prefix: str
-    box_form: BoxForm | None = None  # None: it was taught none
+    expert_files = ExpertFiles.INPUTS_FIRST
+    gpu_packages: tuple[str, ...] = ()  # that its layers need there
+    vision_shape = VisionShape(layers=0, hidden=0, mlp_width=0, patches_per_token=0, pixels_per_token=0)
+    placeholder_ids: tuple[int, ...] = ()  # stand for pictures or video, so the policy must never sample them
 
     def __init__(self, config: Any) -> None:
-        self.config, self.image_token_id = config, int(config.image_token_id)
+        self.config, self.text = config, config.get_text_config()
+        self._require_supported()
+        particulars = self._decoder_particulars()
+        if "mlp_width" not in particulars:
+            particulars["mlp_width"] = self.text.intermediate_size
+        self.shape = DecoderShape(
+            mixers=self._mixers(),
+            hidden=self.text.hidden_size,
+            vocab=self.text.vocab_size,
+            norm_eps=self.text.rms_norm_eps,
+            is_tied=bool(config.tie_word_embeddings),
+            **particulars,
+        )
 
-    def _decoder_shape(self, **particulars: Any) -> DecoderShape:
-        text = self.config.text_config
+    def _require_supported(self) -> None:
+        text = self.text
         unsupported = {
             "attention_bias": getattr(text, "attention_bias", False),
             "mlp_bias": getattr(text, "mlp_bias", False),
@@ -59,25 +77,30 @@ class Family(ABC):
         }
         if keys := [key for key, is_set in unsupported.items() if is_set]:
             raise UserError(f"the model's config.json has a value of {', '.join(keys)} that is not supported")
-        return DecoderShape(
-            layers=text.num_hidden_layers,
-            hidden=text.hidden_size,
-            heads=text.num_attention_heads,
-            kv_heads=text.num_key_value_heads,
-            head_size=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
-            vocab=text.vocab_size,
-            norm_eps=text.rms_norm_eps,
-            is_tied=bool(self.config.tie_word_embeddings),
-            **{"mlp_width": text.intermediate_size} | particulars,
-        )
+
+    def _attention(self) -> Attention:
+        text = self.text
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        return Attention(text.num_attention_heads, text.num_key_value_heads, head_size)
+
+    def _mixers(self) -> tuple[Mixer, ...]:
+        """What each layer is."""
+        return (self._attention(),) * self.text.num_hidden_layers
+
+    def _decoder_particulars(self) -> dict[str, Any]:
+        """Further arguments of its `DecoderShape`."""
+        return {}
 
     # Weights
 
+    @staticmethod
+    def auto_class() -> Any:
+        """The class of transformers that builds the whole model."""
+        return transformers.AutoModelForCausalLM
+
     def weight_table(self) -> list[Row]:
         """How the checkpoint's tensors correspond to Megatron's."""
-        with torch.device("meta"):
-            vision = self.build_vision()
-        return vision_rows(vision, self.vision_prefix) + decoder_rows(self.shape, self.decoder_prefix)
+        return decoder_rows(self.shape, self.decoder_prefix)
 
     def name_in_memory(self, tensor: str) -> str:
         """What transformers calls a released tensor once it is loaded."""
@@ -85,8 +108,6 @@ class Family(ABC):
 
     def part_of(self, parameter: str) -> str:
         """Which part of the model a Megatron parameter is in, by the names that `model.freeze` uses."""
-        if parameter.startswith("vision."):
-            return "projector" if parameter.removeprefix("vision.").startswith(self.projector_prefixes) else "vision"
         return "router" if ".router." in parameter else "decoder"
 
     @staticmethod
@@ -96,21 +117,57 @@ class Family(ABC):
 
     # Positions
 
-    @abstractmethod
     def positions(self, trajectory: Trajectory) -> np.ndarray:
         """[axes, tokens]"""
+        return np.arange(len(trajectory))[None]
 
-    @abstractmethod
+    @property
+    def rotary_size(self) -> int:
+        """How much of each head turns."""
+        return int(self.shape.attention.head_size * self.text.rope_parameters.get("partial_rotary_factor", 1))
+
     def rotary_axes(self) -> list[int]:
         """The axis that turns each frequency."""
+        return [0] * (self.rotary_size // 2)
 
     def rotary_angles(self, positions: Tensor) -> Tensor:
-        """[tokens, head size], in fp32."""
-        theta, size = self.config.text_config.rope_parameters["rope_theta"], self.shape.head_size
+        """[tokens, rotary size], in fp32."""
+        theta, size = self.text.rope_parameters["rope_theta"], self.rotary_size
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
         return (positions[self.rotary_axes()].T.float() * frequencies.to(positions.device)).repeat(1, 2)
 
-    # Images
+    def chat(self, tokenizer: Tokenizer) -> ChatEncoder:
+        """What turns its conversations into ids."""
+        return ChatEncoder(tokenizer)
+
+
+class VisionFamily(Family):
+    """One with a tower before its decoder."""
+
+    vision_prefix: str
+    projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
+    box_form: BoxForm | None = None  # None: it was taught none
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.image_token_id = int(config.image_token_id)
+
+    @staticmethod
+    def auto_class() -> Any:
+        return transformers.AutoModelForImageTextToText
+
+    def weight_table(self) -> list[Row]:
+        with torch.device("meta"):
+            vision = self.build_vision()
+        return vision_rows(vision, self.vision_prefix) + super().weight_table()
+
+    def part_of(self, parameter: str) -> str:
+        if parameter.startswith("vision."):
+            return "projector" if parameter.removeprefix("vision.").startswith(self.projector_prefixes) else "vision"
+        return super().part_of(parameter)
+
+    def chat(self, tokenizer: Tokenizer) -> ChatEncoder:
+        return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_form)
 
     @abstractmethod
     def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:
@@ -139,6 +196,17 @@ class Family(ABC):
     @abstractmethod
     def project(self, vision: nn.Module, states: Tensor) -> Tensor:
         """[features, 1 + DeepStack levels, hidden]"""
+
+
+def expert_sizes(text: Any) -> dict[str, Any]:
+    """The arguments of a `DecoderShape` that describe routed experts, from a decoder's config."""
+    return {"experts": text.num_experts, "top_k": text.num_experts_per_tok, "mlp_width": text.moe_intermediate_size}
+
+
+def shrink_experts(text: dict[str, Any]) -> None:
+    """In the decoder's part of a config.json. Their matrices must not be square."""
+    text.pop("num_local_experts", None)
+    text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
 
 def shrink_decoder(config: dict[str, Any]) -> dict[str, Any]:

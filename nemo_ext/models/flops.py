@@ -13,12 +13,12 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Work:
-    """The operations of a pack's forward pass, by part. The decoder's are those of one layer."""
+    """The operations of a pack's forward pass, by part. The decoder's are those of all its layers."""
 
     tokens: int
     patches: int
     projections: int
-    attention: int
+    mixing: int  # attention, or a recurrence
     mlp: int  # without the router
     router: int
     head: int
@@ -41,6 +41,7 @@ class Flops:
             size = sum(math.prod(shape) for shape in row.tensors.values() if len(shape) > 1)
             if row.split is Split.EXPERT:
                 size = size // model.shape.experts * model.shape.top_k
+            size *= len(row.layers) or 1
             part = model.family.part_of(name)
             if part == "decoder":
                 part = "mlp" if ".mlp." in name else "projections"
@@ -50,6 +51,7 @@ class Flops:
         """Whatever is frozen."""
         shape, vision, weights = self._shape, self._vision, self._weights
         tokens = len(pack.token_ids) - pack.padding
+        seen = int(keys_seen(pack)[:tokens].sum())
         features = [image.features for image in pack.images]
         patches = [count * vision.patches_per_token for count in features]
         whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
@@ -58,7 +60,7 @@ class Flops:
             tokens=tokens,
             patches=sum(patches),
             projections=2 * tokens * weights["projections"],
-            attention=4 * shape.heads * shape.head_size * int(keys_seen(pack)[:tokens].sum()),
+            mixing=round(sum(mixer.mixing_flops(tokens, seen) for mixer in shape.mixers)),
             mlp=2 * tokens * weights["mlp"],
             router=2 * tokens * weights["router"],
             head=2 * len(pack.target_ids) * shape.vocab * shape.hidden,
@@ -69,9 +71,9 @@ class Flops:
 
     def update(self, pack: Pack) -> int:
         """A backward pass costs twice the forward one, or as much where only inputs need gradients."""
-        work, layers = self.forward(pack), self._shape.layers
-        matrices = layers * (work.projections + work.mlp) + work.head
-        decoder = 3 * (matrices + layers * (work.router + work.attention))
+        work = self.forward(pack)
+        matrices = work.projections + work.mlp + work.head
+        decoder = 3 * (matrices + work.router + work.mixing)
         if "decoder" in self._frozen:  # LoRA needs no gradient of the matrices
             decoder -= matrices
         trains_tower, trains_projector = ("vision" not in self._frozen), ("projector" not in self._frozen)

@@ -1,6 +1,8 @@
 """A pack as tensors on one rank. It travels with the call, never on a module, so recompute and pipelining see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -9,9 +11,10 @@ from torch import Tensor
 
 from nemo_ext.errors import RunError
 from nemo_ext.models.kernels.attention import Segments
+from nemo_ext.models.kernels.recurrence import Recurrence
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import ImageShare, TowerMemory
-from nemo_ext.packing.context import context_shard
+from nemo_ext.packing.context import context_shard, deal_rows
 from nemo_ext.packing.tree import Pack
 
 
@@ -34,8 +37,9 @@ class ModelInputs:
     """All that one forward pass needs, on the rank's device."""
 
     token_ids: Tensor  # [tokens]
-    angles: Tensor  # [tokens, head size]
+    angles: Tensor  # [tokens, rotary size]
     segments: Segments
+    recurrence: Callable[[int], Recurrence]  # given the taps of the convolution; made when a layer first asks
     target_rows: Tensor
     target_ids: Tensor
     target_places: Tensor  # which of the pack's targets those are, under context parallelism
@@ -70,6 +74,7 @@ class ModelInputs:
             token_ids=tensor(pack.token_ids),
             angles=model.family.rotary_angles(tensor(pack.positions)),
             segments=Segments.of(pack, device, is_shard=cut.context > 1),
+            recurrence=cache(partial(_recurrence, whole, cut.context, device)),
             target_rows=tensor(pack.target_rows),
             target_ids=tensor(pack.target_ids),
             target_places=tensor(target_places),
@@ -80,6 +85,10 @@ class ModelInputs:
             feature_rows=tensor(feature_rows),
             routes=None if pack.routes is None else tensor(_checked(pack.routes[start : start + size], model)),
         )
+
+
+def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> Recurrence:
+    return Recurrence(pack, taps, device, order=deal_rows(pack, context).ravel() if context > 1 else None)
 
 
 def _checked(routes: np.ndarray, model: Pretrained) -> np.ndarray:

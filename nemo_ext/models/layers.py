@@ -1,7 +1,7 @@
 """Megatron's transformer layer, with attention over the prefix tree and DeepStack."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,13 @@ from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
-from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nemo_ext.config.shape import Attention, DecoderShape, DeltaNet, Mixer
 from nemo_ext.errors import RunError
+from nemo_ext.models.delta_net import TreeDeltaNet
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention
 
@@ -34,17 +36,24 @@ class TreeParams(PackedSeqParams):
     inputs: ModelInputs | None = None
 
 
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    """A centred one scales by one plus its weight, a sum that bf16 would round."""
+    if is_centred:
+        return F.rms_norm(hidden.float(), weight.shape, 1 + weight.float(), eps).to(hidden.dtype)
+    return F.rms_norm(hidden, weight.shape, weight, eps)
+
+
 class RMSNorm(nn.Module):
     """Megatron's own norm without Transformer Engine refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        self.eps, self._is_centred = eps, config.layernorm_zero_centered_gamma
+        self.weight = nn.Parameter(torch.full((hidden_size,), float(not self._is_centred), dtype=config.params_dtype))
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.eps, self._is_centred)
 
 
 class TreeAttention(nn.Module):
@@ -111,8 +120,8 @@ def layer_settings(transformer_engine: bool) -> dict[str, Any]:
     return {"transformer_impl": spec} | dict.fromkeys(fusions, transformer_engine)
 
 
-def block_spec(config: TransformerConfig, chunk: int | None = None) -> TransformerBlockSubmodules:
-    """This chunk's layers, Megatron's own or Transformer Engine's, with our attention in each."""
+def block_spec(config: TransformerConfig, shape: DecoderShape, chunk: int | None = None) -> TransformerBlockSubmodules:
+    """This chunk's layers, Megatron's own or Transformer Engine's, with our mixer in each."""
     options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
     options["qk_layernorm"] = config.qk_layernorm
     if config.transformer_impl == "transformer_engine":
@@ -126,5 +135,45 @@ def block_spec(config: TransformerConfig, chunk: int | None = None) -> Transform
         if config.num_moe_experts:  # Transformer Engine's MoE spec has no such rename, and keys should not differ
             del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     layer.self_attention.submodules.core_attention = TreeAttention
-    layers = [ModuleSpec(module=TreeLayer, submodules=layer)] * get_num_layers_to_build(config, chunk)
-    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm)
+    first = get_transformer_layer_offset(config, chunk)
+    mixers = shape.mixers[first : first + get_num_layers_to_build(config, chunk)]
+    layers = [replace(layer, self_attention=_mixer_spec(mixer, layer.self_attention)) for mixer in mixers]
+    return TransformerBlockSubmodules([ModuleSpec(module=TreeLayer, submodules=each) for each in layers], norm)
+
+
+def _mixer_spec(mixer: Mixer, attention: ModuleSpec) -> ModuleSpec:
+    """Any mixer has the linear layers of that attention."""
+    if isinstance(mixer, DeltaNet):
+        linears = {"linear_in": attention.submodules.linear_qkv, "linear_out": attention.submodules.linear_proj}
+        return ModuleSpec(module=TreeDeltaNet, params={"shape": mixer} | linears)
+    return attention
+
+
+def mixer_settings(mixer: Mixer) -> dict[str, Any]:
+    """The TransformerConfig arguments that describe it."""
+    if isinstance(mixer, DeltaNet):  # Megatron-Bridge's mappings read these
+        return {
+            "linear_num_key_heads": mixer.key_heads,
+            "linear_num_value_heads": mixer.value_heads,
+            "linear_key_head_dim": mixer.key_size,
+            "linear_value_head_dim": mixer.value_size,
+            "linear_conv_kernel_dim": mixer.taps,
+        }
+    assert isinstance(mixer, Attention)
+    return {
+        "num_attention_heads": mixer.heads,
+        "num_query_groups": mixer.kv_heads,
+        "kv_channels": mixer.head_size,
+        "qk_layernorm": mixer.has_qk_norm,
+        "add_qkv_bias": mixer.has_bias,
+        "attention_output_gate": mixer.has_gate,
+    }
+
+
+def describe_mixer(layer: TreeLayer) -> str:
+    """Names its kernel."""
+    module = layer.self_attention
+    if isinstance(module, TreeDeltaNet):
+        return f"{module.backend.__name__} recurrence"
+    backend = module.core_attention.backend
+    return f"{getattr(backend, '__name__', type(backend).__name__)} attention"

@@ -16,8 +16,8 @@ from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shap
 
 
 def matrix_key(tensor: str) -> str:
-    """Such as q_proj."""
-    return tensor.removesuffix(".weight").rpartition(".")[2]
+    """Its path within its layer, such as self_attn/q_proj."""
+    return tensor.removesuffix(".weight").partition(".layers.")[2].partition(".")[2].replace(".", "/")
 
 
 def adapter_tensor(tensor: str, half: str) -> str:
@@ -34,18 +34,14 @@ class AdapterTable:
         self.rows: list[Row] = []
         for row in model.table:
             part = "attention" if ".self_attention." in row.megatron[0] else "mlp"
-            if (
-                row.megatron[0].startswith("decoder.layers.")
-                and row.split is not Split.NONE
-                and part in settings.targets
-            ):
+            if row.layers and row.split is not Split.NONE and part in settings.targets:
                 for name, shape in row.tensors.items():
-                    if len(shape) > 1:
-                        self._add(name, shape)
-        self.tensor_shapes = tensor_shapes(self.rows, model.shape.layers)
-        self.expert_tensors = expert_tensors(self.rows, model.shape.layers)
+                    if len(shape) == 2 or row.split is Split.EXPERT:
+                        self._add(name, shape, row.layers)
+        self.tensor_shapes = tensor_shapes(self.rows)
+        self.expert_tensors = expert_tensors(self.rows)
 
-    def _add(self, name: str, shape: Shape) -> None:
+    def _add(self, name: str, shape: Shape, layers: tuple[int, ...]) -> None:
         key, rank, is_expert = matrix_key(name), self.settings.rank, len(shape) == 3
         outputs, inputs = (shape[2], shape[1]) if is_expert else shape
         self.matrices[key] = outputs, inputs, is_expert
@@ -55,7 +51,7 @@ class AdapterTable:
         for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
             parameter = f"{module}.{half}"
             tensor: dict[str, Shape] = {adapter_tensor(name, half): (shape[0], *size[::-1]) if is_expert else size}
-            self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor))
+            self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor, layers))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
         """Saves the adapters and their config as PEFT expects them. `base` names the model that they adapt."""
@@ -73,14 +69,14 @@ class AdapterTable:
 
     def _peft_config(self, base: str) -> dict[str, Any]:
         family = self._model.family
-        linear = "|".join(key for key, (*_, is_expert) in self.matrices.items() if not is_expert)
+        paths = {key.replace("/", "."): is_expert for key, (*_, is_expert) in self.matrices.items()}
+        linear = "|".join(re.escape(path) for path, is_expert in paths.items() if not is_expert)
         layers = re.escape(family.name_in_memory(f"{family.decoder_prefix}layers."))  # a tower has such names too
         return {
             "peft_type": "LORA",
             "base_model_name_or_path": base,
             "r": self.settings.rank,
             "lora_alpha": self.settings.alpha,
-            "target_modules": rf"{layers}\d+\.\w+\.({linear})" if linear else [],
-            "target_parameters": [f"mlp.experts.{key}" for key, (*_, is_one) in self.matrices.items() if is_one]
-            or None,
+            "target_modules": rf"{layers}\d+\.({linear})" if linear else [],
+            "target_parameters": [path for path, is_expert in paths.items() if is_expert] or None,
         }

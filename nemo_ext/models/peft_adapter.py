@@ -53,7 +53,7 @@ class PeftAdapter:
             return base
         with safe_open(self._file, "pt") as file:
             if name in self._replaced:
-                base = self._model.as_released(name, file.get_tensor(self._replaced[name]))[region]
+                base = self._model.as_in_table(name, file.get_tensor(self._replaced[name]))[region]
             if not (pair := self._pairs.get(name)):
                 return base
             a, b = file.get_tensor(pair.a).float(), file.get_tensor(pair.b).float()

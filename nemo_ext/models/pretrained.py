@@ -7,14 +7,17 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from nemo_ext.config.data import Data
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
-from nemo_ext.models.family import Family
+from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.folders import with_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
 from nemo_ext.models.qwen2_vl import Qwen2VL
+from nemo_ext.models.qwen3 import Qwen3, Qwen3Moe
+from nemo_ext.models.qwen3_5 import Qwen35, Qwen35Moe
 from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from nemo_ext.models.smolvlm import SmolVLM
 from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
@@ -22,9 +25,13 @@ from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
 FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_moe": Qwen3VLMoe,
     "qwen3_vl": Qwen3VL,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5": Qwen35,
     "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": Qwen2VL,
     "idefics3": SmolVLM,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3": Qwen3,
 }
 
 
@@ -57,15 +64,15 @@ class Pretrained:
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:
         """Every tensor in the weight table, by its Hugging Face name in each layer."""
-        return tensor_shapes(self.table, self.shape.layers)
+        return tensor_shapes(self.table)
 
     @cached_property
     def expert_tensors(self) -> frozenset[str]:
         """The names of the tensors that stack a layer's experts."""
-        return expert_tensors(self.table, self.shape.layers)
+        return expert_tensors(self.table)
 
-    def as_released(self, name: str, tensor: Tensor) -> Tensor:
-        """A view of a transformers parameter in the released layout."""
+    def as_in_table(self, name: str, tensor: Tensor) -> Tensor:
+        """A view of a transformers parameter in the weight table's layout, or the other way round."""
         return tensor.transpose(1, 2) if name in self.expert_tensors else tensor
 
     @cached_property
@@ -74,7 +81,18 @@ class Pretrained:
         tokenizer = Tokenizer.load(*self.folders)
         if tokenizer.size > self.shape.vocab:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
-        return ChatEncoder(tokenizer, self.family.image_token_id, self.family.resizer, self.family.box_form)
+        return self.family.chat(tokenizer)
+
+    def chat_for(self, data: Data) -> ChatEncoder:
+        """The same, with the recipe's options for the template."""
+        return self.chat.with_options(data.template_options) if data.template_options else self.chat
+
+    @property
+    def vision_family(self) -> VisionFamily:
+        """Its family, for code that has an image in hand."""
+        if not isinstance(self.family, VisionFamily):
+            raise UserError(f"{self.folder} is a text-only model, and takes no images or video")
+        return self.family
 
     @cached_property
     def image_processor(self) -> Any:

@@ -14,12 +14,12 @@ from nemo_ext.files import read_json
 from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX_FILE, WEIGHTS_FILE, with_bases
 from nemo_ext.models.peft_adapter import PeftAdapter
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import HEAD_TENSOR, Piece, Shape
+from nemo_ext.models.table import HEAD_TENSOR, ExpertFiles, Piece, Shape, single_experts
 
 LAYOUT_KEY = "expert_layout"  # in the metadata of the files that we write
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 _RECOMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers that older writers stored
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_DRAFTING = "mtp."
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,12 @@ class WeightFiles:
             _require_shape(stored, (shape[0], shape[2], shape[1]) if name in self._transposed else shape)
         if model.shape.is_tied and HEAD_TENSOR in unclaimed:
             self._require_a_copy_of_the_embedding(unclaimed.pop(HEAD_TENSOR))
-        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key)):
+        if drafting := [key for key in unclaimed if key.startswith(_DRAFTING)]:
+            self.notes.append(
+                f"{self._folder} has {len(drafting)} tensors for multi-token prediction ({_DRAFTING}*). They are "
+                "neither trained nor exported, and the export's config.json says that it has no such layers"
+            )
+        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key) and key not in drafting):
             self.notes.append(
                 f"{self._folder} has {len(unknown)} tensors that this model has no place for. They are neither "
                 f"trained nor exported: {', '.join(unknown[:5])}{', ...' if unknown[5:] else ''}"
@@ -68,18 +73,19 @@ class WeightFiles:
                 return True
         if name not in self._model.expert_tensors:
             return False
-        (module, _, matrix), (experts, inputs, outputs) = name.rpartition("."), self._shapes[name]
-        keys = [[f"{module}.{expert}.{part}.weight" for part in _EXPERT_PARTS[matrix]] for expert in range(experts)]
-        if not all(key in unclaimed for own in keys for key in own):
+        experts = single_experts(name, self._shapes[name])
+        if not all(key in unclaimed for own in experts for key in own):
             return False
-        self._by_expert[name] = [[unclaimed.pop(key) for key in own] for own in keys]
-        for parts in self._by_expert[name]:
-            for part in parts:
-                _require_shape(part, (outputs // len(parts), inputs))
+        for own in experts:
+            for key, shape in own.items():
+                _require_shape(unclaimed[key], shape)
+        self._by_expert[name] = [[unclaimed.pop(key) for key in own] for own in experts]
         return True
 
     def _transposed_experts(self, layout: str | None) -> frozenset[str]:
         experts = self._model.expert_tensors & self._whole.keys()
+        if self._model.family.expert_files is not ExpertFiles.INPUTS_FIRST:  # nothing writes them the other way
+            return frozenset(experts)
         found = {name: self._whole[name].shape for name in experts}
         if layout is None and any(shape[1] == shape[2] for shape in found.values()):
             raise UserError(
@@ -127,7 +133,7 @@ class WeightFiles:
                 piece.view.copy_(self.read(piece.name, piece.region))
 
     def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
-        """Part of a tensor, in the released layout."""
+        """Part of a tensor, in the weight table's layout."""
         if name in self._by_expert:
             experts = self._by_expert[name][region[0]]
             matrices = [torch.cat([part.read((slice(None), region[1])) for part in parts]) for parts in experts]

@@ -29,6 +29,35 @@ _QWEN3 = {
     "30B-A3B": _qwen3(_text(2048, 48, 32, 4, moe_intermediate_size=768, **_EXPERTS)),
     "235B-A22B": _qwen3(_text(4096, 94, 64, 4, moe_intermediate_size=1536, **_EXPERTS)),
 }
+
+
+def _qwen3_5(text: dict[str, Any], value_heads: int, tower: tuple[int, ...] = (27, 1152, 4304, 16)) -> dict[str, Any]:
+    """Every fourth layer attends, as transformers assumes."""
+    vision: dict[str, Any] = dict(zip(("depth", "hidden_size", "intermediate_size", "num_heads"), tower, strict=True))
+    vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    text = text | {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+    text |= {"linear_num_value_heads": value_heads, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    return _config("qwen3_5_moe" if "num_experts" in text else "qwen3_5", text, vision)
+
+
+def _with_a_shared_one(experts: int, top_k: int, width: int) -> dict[str, int]:
+    widths = {"moe_intermediate_size": width, "shared_expert_intermediate_size": width}
+    return {"num_experts": experts, "num_experts_per_tok": top_k} | widths
+
+
+def _text_only(text: dict[str, Any]) -> dict[str, Any]:
+    model_type = "qwen3_moe" if "num_experts" in text else "qwen3"
+    return text | {"model_type": model_type, "head_dim": 128, "norm_topk_prob": True, "tie_word_embeddings": False}
+
+
+_QWEN3_5 = {
+    "0.8B": _qwen3_5(_text(1024, 24, 8, 2, intermediate_size=3584), 16, (12, 768, 3072, 12))
+    | {"tie_word_embeddings": True},
+    "27B": _qwen3_5(_text(5120, 64, 24, 4, intermediate_size=17408), 48),
+    "35B-A3B": _qwen3_5(_text(2048, 40, 16, 2, **_with_a_shared_one(256, 8, 512)), 32),
+    "122B-A10B": _qwen3_5(_text(3072, 48, 32, 2, **_with_a_shared_one(256, 8, 1024)), 64),
+    "397B-A17B": _qwen3_5(_text(4096, 60, 32, 2, **_with_a_shared_one(512, 10, 1024)), 64),
+}
 _SEVEN_B = _text(3584, 28, 28, 4, 152064, intermediate_size=18944)
 _TOWER_2 = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
 _TOWER_2_5 = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
@@ -50,3 +79,10 @@ RELEASED = {
     )
     | {"scale_factor": 4},
 }
+RELEASED |= {f"Qwen/Qwen3.5-{size}": config for size, config in _QWEN3_5.items()}
+RELEASED |= {
+    f"Qwen/Qwen3-{size}": _text_only(_QWEN3[size]["text_config"]) for size in ("8B", "32B", "30B-A3B", "235B-A22B")
+}
+
+# Those that were never compared with the model's own config.json.
+UNVERIFIED = {name for name in RELEASED if name.startswith(("Qwen/Qwen2", "Qwen/Qwen3-VL-4B"))}

@@ -3,6 +3,7 @@
 One table drives loading, export and refit. In names, the first * is a layer and the second an expert.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from nemo_ext.config.layout import DecoderShape
+from nemo_ext.config.shape import Attention, DecoderShape
 
 type Shape = tuple[int, ...]
 
@@ -26,7 +27,16 @@ class Split(Enum):
     INPUTS = auto()  # by columns
     QKV = auto()  # three tensors, interleaved by key-value head and split by rows
     GATED = auto()  # two tensors, each split by rows, one above the other
-    EXPERT = auto()  # [experts, inputs, outputs] on disk; one transposed parameter for each expert
+    SECTIONS = auto()  # likewise for any runs of rows, of which a tensor may have several
+    EXPERT = auto()  # [experts, inputs, outputs] in the table; one transposed parameter for each expert
+
+
+class ExpertFiles(Enum):
+    """How a family's released files store a layer's experts."""
+
+    INPUTS_FIRST = auto()  # stacked as in the table
+    OUTPUTS_FIRST = auto()  # stacked as transformers holds them
+    SINGLE = auto()  # a tensor for each matrix of each expert
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,13 @@ class Row:
     split: Split
     megatron: tuple[str, ...]  # the local layer spec's spelling, then Transformer Engine's if it differs
     tensors: dict[str, Shape]
+    layers: tuple[int, ...] = ()  # that have it; none for a parameter outside the layers
+    sections: tuple[int, ...] = ()  # for Split.SECTIONS: their rows, through all of its tensors in turn
+
+    @property
+    def elements(self) -> int:
+        """In one layer."""
+        return sum(map(math.prod, self.tensors.values()))
 
 
 @dataclass(frozen=True)
@@ -78,60 +95,6 @@ class Place:
     first_expert: int = 0
 
 
-def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
-    """The language model's part of the table. `prefix` begins its Hugging Face names, except the head's."""
-    hidden, width, experts = shape.hidden, shape.mlp_width, shape.experts
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-
-    def layer(split: Split, megatron: Sequence[str], tensors: dict[str, Shape]) -> Row:
-        names = tuple(f"decoder.layers.*.{name}" for name in megatron)
-        return Row(split, names, {f"{prefix}layers.*.{name}": size for name, size in tensors.items()})
-
-    def expert(linear: str) -> list[str]:
-        return [f"mlp.experts.local_experts.*.{linear}.weight", f"mlp.experts.{linear}.weight*"]
-
-    def qkv(kind: str, *inputs: int) -> Row:
-        tensors = {f"self_attn.{x}_proj.{kind}": (queries if x == "q" else keys, *inputs) for x in "qkv"}
-        return layer(Split.QKV, [f"self_attention.linear_qkv.{kind}"], tensors)
-
-    def norm(name: str, *megatron: str) -> Row:
-        return layer(Split.NONE, megatron, {f"{name}.weight": (shape.head_size if "self_attn" in name else hidden,)})
-
-    if experts:
-        mlp = [
-            norm("post_attention_layernorm", "pre_mlp_layernorm.weight"),
-            layer(Split.NONE, ["mlp.router.weight"], {"mlp.gate.weight": (experts, hidden)}),
-            layer(Split.EXPERT, expert("linear_fc1"), {"mlp.experts.gate_up_proj": (experts, hidden, 2 * width)}),
-            layer(Split.EXPERT, expert("linear_fc2"), {"mlp.experts.down_proj": (experts, width, hidden)}),
-        ]
-    else:
-        halves: dict[str, Shape] = {f"mlp.{half}_proj.weight": (width, hidden) for half in ("gate", "up")}
-        mlp = [
-            norm("post_attention_layernorm", "pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"),
-            layer(Split.GATED, ["mlp.linear_fc1.weight"], halves),
-            layer(Split.INPUTS, ["mlp.linear_fc2.weight"], {"mlp.down_proj.weight": (hidden, width)}),
-        ]
-    embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
-    if shape.is_tied:
-        embedding += (HEAD,)  # the last stage then holds a copy
-    rows = [
-        Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)}),
-        norm("input_layernorm", "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
-        qkv("weight", hidden),
-    ]
-    if shape.has_qkv_bias:
-        rows.append(qkv("bias"))
-    rows += [
-        *[norm(f"self_attn.{x}_norm", f"self_attention.{x}_layernorm.weight") for x in "qk" if shape.has_qk_norm],
-        layer(Split.INPUTS, ["self_attention.linear_proj.weight"], {"self_attn.o_proj.weight": (hidden, queries)}),
-        *mlp,
-        Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}),
-    ]
-    if not shape.is_tied:
-        rows.append(Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
-    return rows
-
-
 def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
     """The tower is transformers' own module, so its names carry over."""
     return [
@@ -140,12 +103,14 @@ def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
     ]
 
 
-def tensor_shapes(table: Sequence[Row], layers: int) -> dict[str, Shape]:
+def tensor_shapes(table: Sequence[Row]) -> dict[str, Shape]:
     """Every tensor of the checkpoint, a layer at a time."""
-    patterns = {name: shape for row in table for name, shape in row.tensors.items()}
-    shapes = {name: shape for name, shape in patterns.items() if "*" not in name}
-    for layer in range(layers):
-        shapes |= {name.replace("*", str(layer)): shape for name, shape in patterns.items() if "*" in name}
+    shapes = {name: shape for row in table if not row.layers for name, shape in row.tensors.items()}
+    in_layers = [row for row in table if row.layers]
+    for layer in sorted({layer for row in in_layers for layer in row.layers}):
+        for row in in_layers:
+            if layer in row.layers:
+                shapes |= {name.replace("*", str(layer)): shape for name, shape in row.tensors.items()}
     return shapes
 
 
@@ -154,9 +119,17 @@ def is_adapter(parameter: str) -> bool:
     return ".adapters." in parameter
 
 
-def expert_tensors(table: Sequence[Row], layers: int) -> frozenset[str]:
+def expert_tensors(table: Sequence[Row]) -> frozenset[str]:
     """The names, in every layer, of the tensors that stack experts."""
-    return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT], layers))
+    return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT]))
+
+
+def single_experts(name: str, shape: Shape) -> list[dict[str, Shape]]:
+    """For each expert of a stacked tensor, the matrices that it is stored as otherwise, one above the other."""
+    (module, _, matrix), (experts, inputs, outputs) = name.rpartition("."), shape
+    parts = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
+    size = (outputs // len(parts), inputs)
+    return [{f"{module}.{expert}.{part}.weight": size for part in parts} for expert in range(experts)]
 
 
 def local_pieces(
@@ -170,22 +143,24 @@ def local_pieces(
         row = rows[_INDEX.sub("*", name) if in_layer else name]
         layer = str(place.first_layer + indices[0]) if in_layer else ""
         full = {pattern.replace("*", layer): size for pattern, size in row.tensors.items()}
-        for hf_name, corner, view in _cut(tensor.detach(), row.split, full, indices, shape, place):
+        for hf_name, corner, view in _cut(tensor.detach(), row, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
             if piece := Piece(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
                 yield piece
 
 
+# With the Hugging Face tensor that it is in, and its first index there.
+type _View = tuple[str, tuple[int, ...], Tensor]
+
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$")
 
 
 def _cut(
-    tensor: Tensor, split: Split, full: dict[str, Shape], indices: list[int], shape: DecoderShape, place: Place
-) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
-    """Each view, with the Hugging Face tensor that it is in and its first index there."""
+    tensor: Tensor, row: Row, full: dict[str, Shape], indices: list[int], shape: DecoderShape, place: Place
+) -> Iterator[_View]:
     name = next(iter(full))
-    match split:
+    match row.split:
         case Split.NONE:
             yield name, (), tensor
         case Split.OUTPUTS:
@@ -197,9 +172,32 @@ def _cut(
         case Split.GATED:
             for name, view in zip(full, tensor.chunk(2), strict=True):
                 yield name, (place.tensor_rank * len(view),), view
+        case Split.SECTIONS:
+            yield from _cut_sections(tensor, row.sections, full, place.tensor_rank)
         case Split.QKV:
-            sizes = [size[0] // shape.kv_heads for size in full.values()]
-            heads = tensor.split(sum(sizes))
-            for head, block in enumerate(heads, start=place.tensor_rank * len(heads)):
-                for name, view in zip(full, block.split(sizes), strict=True):
-                    yield name, (head * len(view),), view
+            yield from _cut_heads(tensor, shape.attention, full, place.tensor_rank)
+
+
+def _cut_sections(tensor: Tensor, sections: Sequence[int], full: dict[str, Shape], rank: int) -> Iterator[_View]:
+    ranks = sum(sections) // len(tensor)
+    names, start = list(full), 0
+    for section, view in zip(sections, tensor.split([section // ranks for section in sections]), strict=True):
+        if start == full[names[0]][0]:
+            names, start = names[1:], 0
+        yield names[0], (start + rank * len(view),), view
+        start += section
+
+
+def _cut_heads(tensor: Tensor, attention: Attention, full: dict[str, Shape], rank: int) -> Iterator[_View]:
+    sizes = [size[0] // attention.kv_heads for size in full.values()]
+    groups = tensor.split(sum(sizes))
+    for group, block in enumerate(groups, start=rank * len(groups)):
+        for number, (name, view) in enumerate(zip(full, block.split(sizes), strict=True)):
+            first = group * len(view)
+            if number or not attention.has_gate:
+                yield name, (first,), view
+                continue
+            # Megatron has a group's queries and then its gates; transformers has each head's two together.
+            for half, rows in enumerate(view.chunk(2)):
+                for head, part in enumerate(rows.split(attention.head_size)):
+                    yield name, (first + (2 * head + half) * attention.head_size,), part

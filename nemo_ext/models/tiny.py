@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from nemo_ext.files import read_json, require_empty, write_json
 from nemo_ext.models.buckets import fill_buckets, plan_buckets
@@ -27,10 +26,10 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[
     model = Pretrained(folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        weights = transformers.AutoModelForImageTextToText.from_config(model.family.config).state_dict()
+        weights = model.family.auto_class().from_config(model.family.config).state_dict()
     buckets = plan_buckets(model.tensor_shapes, torch.float32, 2**26)
     released = {
-        name: model.as_released(name, weights[model.family.name_in_memory(name)]) for name in model.tensor_shapes
+        name: model.as_in_table(name, weights[model.family.name_in_memory(name)]) for name in model.tensor_shapes
     }
     filled = fill_buckets(buckets, lambda chunk: released[chunk.name][chunk.start : chunk.stop])
-    write_weights(folder, model.tensor_shapes, torch.float32, filled)
+    write_weights(folder, model, torch.float32, filled)

@@ -29,7 +29,7 @@ class ImageShare:
             loads[owners[index]] += images[index].features
         # A rank without an image encodes a blank, so that every rank's backward pass has the same collectives.
         self.images = [images[index] for index in largest_first if owners[index] == rank]
-        self.images = self.images or [model.family.smallest_image()]
+        self.images = self.images or [model.vision_family.smallest_image()]
         self._longest = int(loads.max())
         starts += owners * self._longest
         # For each of the pack's features, its place once all shares are gathered.
@@ -39,7 +39,7 @@ class ImageShare:
 
     def features(self, vision: nn.Module) -> Tensor:
         """[tokens of the longest share, 1 + DeepStack levels, hidden]"""
-        features = self._model.family.project(vision, self._tower_output(vision))
+        features = self._model.vision_family.project(vision, self._tower_output(vision))
         if self._is_one_of_several:
             features = nn.functional.pad(features, (0, 0, 0, 0, 0, self._longest - len(features)))
         return features
@@ -54,7 +54,7 @@ class ImageShare:
         return torch.cat([self._memory[image.key].to(device) for image in self.images])
 
     def _run_tower(self, vision: nn.Module, images: Sequence[Image], device: torch.device) -> Tensor:
-        family, processor = self._model.family, self._model.image_processor
+        family, processor = self._model.vision_family, self._model.image_processor
         patches = np.cumsum([image.features for image in images]) * family.vision_shape.patches_per_token
         # With a backward pass to come, every activation is kept however they are grouped.
         is_training = torch.is_grad_enabled() and next(vision.parameters()).requires_grad

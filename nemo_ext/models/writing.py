@@ -14,43 +14,62 @@ from nemo_ext.data.images import ImageResizer
 from nemo_ext.files import read_json, write_json
 from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.folders import ADAPTER_CONFIG, INDEX_FILE, SIDE_FILES
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import LAYOUT_KEY
-from nemo_ext.models.table import Shape
+from nemo_ext.models.table import ExpertFiles, Shape, single_experts
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
 def write_weights(
     folder: Path,
-    shapes: dict[str, Shape],
+    model: Pretrained,
     dtype: torch.dtype,
     buckets: Iterable[tuple[Bucket, Tensor]],
     shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """The buckets must follow `shapes` in order. safetensors' own writer needs a whole shard in memory."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    """The buckets must follow the model's tensors in order. safetensors' own writer needs a whole shard in memory."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in model.tensor_shapes.items()}
     headers: list[dict[str, Any]] = []
+    shard_of: dict[str, int] = {}
     used = 0
     for name, size in sizes.items():
         if not headers or used + size > shard_bytes:
             headers.append({})
             used = 0
-        headers[-1][name] = {"dtype": _DTYPE_CODES[dtype], "shape": shapes[name], "data_offsets": [used, used + size]}
-        used += size
+        shard_of[name] = len(headers) - 1
+        for key, shape in _as_released(model, name).items():
+            end = used + math.prod(shape) * dtype.itemsize
+            headers[-1][key] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [used, end]}
+            used = end
 
+    file_names: list[str] = []
     file_of: dict[str, str] = {}
     for number, header in enumerate(headers, start=1):
         file_name = f"model-{number:05}-of-{len(headers):05}.safetensors" if len(headers) > 1 else "model.safetensors"
+        file_names.append(file_name)
         file_of |= dict.fromkeys(header, file_name)
         text = json.dumps({"__metadata__": {"format": "pt", LAYOUT_KEY: "released"}, **header}).encode()
         text += b" " * (-len(text) % 8)
         (folder / file_name).write_bytes(len(text).to_bytes(8, "little") + text)
     for bucket, data in buckets:
         for chunk, rows in bucket.views(data):
-            with open(folder / file_of[chunk.name], "ab") as file:
+            if chunk.name in model.expert_tensors and model.family.expert_files is not ExpertFiles.INPUTS_FIRST:
+                rows = rows.mT.contiguous()
+            with open(folder / file_names[shard_of[chunk.name]], "ab") as file:
                 file.write(rows.view(torch.uint8).cpu().numpy().data)
     if len(headers) > 1:
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of})
+
+
+def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
+    """The stored tensors that one of the table's becomes, in the order of its bytes."""
+    shape, files = model.tensor_shapes[name], model.family.expert_files
+    if name not in model.expert_tensors or files is ExpertFiles.INPUTS_FIRST:
+        return {name: shape}
+    if files is ExpertFiles.OUTPUTS_FIRST:
+        return {name: (shape[0], shape[2], shape[1])}
+    return {key: size for expert in single_experts(name, shape) for key, size in expert.items()}
 
 
 def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
@@ -65,6 +84,8 @@ def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: 
     config = read_json(folder / "config.json")
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in part}
+        if "mtp_num_hidden_layers" in part:  # the layers that draft tokens are not written
+            part["mtp_num_hidden_layers"] = 0
     write_json(folder / "config.json", config)
     # transformers 5 nests these settings in processor_config.json; earlier releases give them a file.
     for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):

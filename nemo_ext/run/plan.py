@@ -14,7 +14,7 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.files import write_json
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.released import RELEASED
+from nemo_ext.models.released import RELEASED, UNVERIFIED
 from nemo_ext.requirements import installed_version, packages_for
 from nemo_ext.run.demo_assets import PREFIX
 from nemo_ext.run.estimates.memory import Estimate, estimate_memory
@@ -84,6 +84,13 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
         open_rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        needed = model.family.gpu_packages if recipe.cluster.has_gpus else ()
+        notes += [f"{name} is not installed here" for name in needed if not installed_version(name)]
+        if recipe.model.path in UNVERIFIED and model.folder == Path(scratch):
+            notes.append(
+                f"the built-in dimensions of {recipe.model.path} are unverified: they were not compared with its "
+                "config.json; to plan from that, set model.path to a folder that holds it"
+            )
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
         proposals = [] if estimate.fits else propose(recipe, model)[:_SHOWN]

@@ -25,7 +25,10 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     """The returned recipe names the model by a local path that every worker can open."""
     if check_packages:
         require(packages_for(recipe))
-    plan_layout(recipe, Pretrained(locate(recipe.model.path, weights=False)).shape)  # before any long download
+    family = Pretrained(locate(recipe.model.path, weights=False)).family  # checked before any long download
+    plan_layout(recipe, family.shape)
+    if check_packages and recipe.cluster.has_gpus:
+        require(family.gpu_packages)
     model = Pretrained(locate(recipe.model.path))
     for note in WeightFiles(model, recipe.model.expert_layout).notes:
         log.warning("%s", note)
@@ -75,7 +78,7 @@ def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewa
     return Dataset(
         sources,
         recipe.data,
-        model.chat,
+        model.chat_for(recipe.data),
         as_prompts=is_rl,
         max_images=recipe.rollout.max_images if is_rl else None,
         require=rewards.require_arguments if rewards else lambda sample: None,

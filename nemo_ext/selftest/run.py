@@ -31,6 +31,12 @@ _REAL_HEADS = {
     "head_dim": HEAD_SIZE,
     "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
 }
+_REAL_HYBRID_HEADS = {
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+}
 _TWO_STEPS = (
     "rollout.engine=vllm rollout.gpu_memory=0.3 run.steps=2 algorithm.prompts_per_step=4 algorithm.group_size=4 "
     "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
@@ -60,6 +66,7 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
     with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
         folder = Path(scratch)
         write_demo_model(folder / "model", text_config=_REAL_HEADS | _WHOLE_FP8_BLOCKS)
+        write_demo_model(folder / "hybrid", text_config=_REAL_HYBRID_HEADS, family="qwen3_5_moe")
         common = [
             f"model.path={folder / 'model'}",
             f"data.train={write_split(folder, 'format', 0)}",
@@ -97,6 +104,8 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
             *check("attention: SDPA", [], attention, "sdpa"),
             *check("attention: flash", ["a GPU"], attention, "flash"),
             *check("attention: Transformer Engine", engine, attention, "transformer_engine"),
+            *check("recurrence: PyTorch", [], "recurrence:check_recurrence", "chunked"),
+            *check("recurrence: flash-linear-attention", ["a GPU", "fla-core"], "recurrence:check_recurrence", "fla"),
             *check("loss: PyTorch", [], "loss:check_loss", "torch"),
             *check("loss: Triton", ["a GPU"], "loss:check_loss", "triton"),
             *check("trainer: local layers", [], trainer, recipe("tiny-sft", "model.layers=local")),
@@ -120,6 +129,15 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
                 recipe("tiny-grpo", for_vllm),
             ),
         ]
+        hybrid = f"model.path={folder / 'hybrid'} "
+        kernels = ["fla-core"] if gpus else []
+        checks += check("Qwen3.5: trainer", kernels, trainer, partial(recipe, "tiny-sft", hybrid))
+        checks += check(
+            ["Qwen3.5 in vLLM: agreement", "Qwen3.5 in vLLM: refit"],
+            ["a GPU", *kernels, "vllm", "ray"],
+            "on_ray:check_vllm",
+            partial(recipe, "tiny-grpo", hybrid + for_vllm),
+        )
         for name, settings in _TRAINER_FAST_PATHS.items():
             checks += check(f"trainer: {name}", engine, trainer, partial(recipe, "tiny-sft", settings))
         for name, (needs, settings) in _VARIANTS.items():

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 import transformers
 
+from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.models.pretrained import Pretrained
@@ -40,6 +42,11 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
 
 def _with_transformers(model: Pretrained, rows: list[Trajectory]) -> tuple[np.ndarray, float]:
     plain = transformers.AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
+    with with_its_own_delta_rule(plain):
+        return _logprobs_and_norm(plain, model, rows)
+
+
+def _logprobs_and_norm(plain: Any, model: Pretrained, rows: list[Trajectory]) -> tuple[np.ndarray, float]:
     logprobs = []
     for row in rows:
         ids, targets = torch.tensor(row.token_ids), torch.tensor(np.flatnonzero(row.is_target))
@@ -47,7 +54,7 @@ def _with_transformers(model: Pretrained, rows: list[Trajectory]) -> tuple[np.nd
             [PIL.Image.fromarray(span.image.pixels) for span in row.images], return_tensors="pt"
         )
         logits = plain(
-            input_ids=ids[None], mm_token_type_ids=(ids[None] == model.family.image_token_id).int(), **images
+            input_ids=ids[None], mm_token_type_ids=(ids[None] == model.vision_family.image_token_id).int(), **images
         ).logits
         logprobs.append(logits[0].log_softmax(-1)[targets - 1, ids[targets]])
     torch.cat(logprobs).mean().backward()

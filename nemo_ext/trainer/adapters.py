@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from nemo_ext.models.decoder import VisionLanguageModel
+from nemo_ext.models.layers import rms_norm
 from nemo_ext.models.lora import AdapterTable, adapter_tensor, matrix_key
 from nemo_ext.models.table import Piece, Row, Split
 from nemo_ext.trainer.stage import Stage
@@ -40,12 +40,14 @@ class _Adapter(nn.Module):
         return torch.addmm(piece.matrix, self.B[rows], self.A[:, columns], alpha=self.scale)
 
     def gradients(self, pieces: Sequence[Piece], inputs: Tensor, of_outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's share of A's and of B's, from consecutive pieces of the matrix."""
-        (first, columns), (last, _) = _region(pieces[0]), _region(pieces[-1])
-        rows = slice(first.start, last.stop)
+        """This rank's share of A's and of B's. `of_outputs` has the pieces' rows in turn."""
+        rows, columns = [_region(piece)[0] for piece in pieces], _region(pieces[0])[1]
+        b = torch.cat([self.B[own] for own in rows])
         of_a, of_b = torch.zeros_like(self.A), torch.zeros_like(self.B)
-        of_a[:, columns].addmm_((of_outputs @ self.B[rows]).T, inputs, alpha=self.scale)
-        of_b[rows].addmm_(of_outputs.T, inputs @ self.A[:, columns].T, alpha=self.scale)
+        of_a[:, columns].addmm_((of_outputs @ b).T, inputs, alpha=self.scale)
+        of_rows = torch.zeros_like(b).addmm_(of_outputs.T, inputs @ self.A[:, columns].T, alpha=self.scale)
+        for own, values in zip(rows, of_rows.split([len(piece.matrix) for piece in pieces]), strict=True):
+            of_b[own] = values
         return of_a, of_b
 
 
@@ -165,7 +167,7 @@ class _AdaptedLinear:
             return [found for adapter, piece, *own in each for found in adapter.gradients([piece], *own)]
 
         if (norm := getattr(self._module, "layer_norm_weight", None)) is not None:  # fused by Transformer Engine
-            inputs = F.rms_norm(inputs, norm.shape, norm, self._module.eps)
+            inputs = rms_norm(inputs, norm, self._module.eps, self._module.zero_centered_gamma)
         # Under sequence parallelism, each rank has only some tokens of the side that is not split by features.
         if split is Split.INPUTS:
             of_outputs = gather_from_sequence_parallel_region(of_outputs, group=self._group)

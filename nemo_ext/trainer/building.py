@@ -9,14 +9,15 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from nemo_ext.compat.megatron_fusions import without_asking_for_apex
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
-from nemo_ext.config.layout import DecoderShape, Layout
+from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.schema import Train
+from nemo_ext.config.shape import DecoderShape
 from nemo_ext.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.folders import with_bases
-from nemo_ext.models.layers import layer_settings
+from nemo_ext.models.layers import describe_mixer, layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import uses_transformer_engine
@@ -33,7 +34,7 @@ def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretraine
             stage = _directly(TransformerConfig(**config), pretrained).to(device)
             files = WeightFiles(pretrained, settings.model.expert_layout)
             files.load(stage.pieces(pretrained.table), settings.train.bucket_bytes)
-    if stage.chunks[0].pre_process and settings.train.recomputes("vision"):
+    if hasattr(stage.chunks[0], "vision") and settings.train.recomputes("vision"):
         stage.chunks[0].recompute_the_tower()
     return stage
 
@@ -48,12 +49,11 @@ def megatron_settings(settings: TrainerSettings, layout: Layout, shape: DecoderS
 def describe_backends(settings: TrainerSettings, stage: Stage) -> str:
     """One line for the log, naming the implementations that the model was built with."""
     model = stage.chunks[0]
-    layer = model.decoder.layers[0]
-    attention = layer.self_attention.core_attention.backend
-    mlp, kernel = getattr(layer.mlp, "experts", layer.mlp), getattr(attention, "__name__", type(attention).__name__)
+    layers = model.decoder.layers
+    mlp, mixers = getattr(layers[0].mlp, "experts", layers[0].mlp), dict.fromkeys(map(describe_mixer, layers))
     return (
         f"{settings.model.provider} provider, {model.config.transformer_impl} layers, "
-        f"{type(mlp).__name__}, {kernel} attention, {settings.kernels} loss"
+        f"{type(mlp).__name__}, {', '.join(mixers)}, {settings.kernels} loss"
     )
 
 

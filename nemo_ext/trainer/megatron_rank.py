@@ -24,6 +24,7 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.hashing import hash_files
 from nemo_ext.models.buckets import plan_buckets
+from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.cudnn import configure_cudnn
@@ -187,7 +188,7 @@ class MegatronRank(Rank):
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
         buckets = gather_buckets(self.stage.pieces(self.pretrained.table), plan, self.device, value_of=value_of)
         if self.rank == 0:
-            write_weights(folder, self.pretrained.tensor_shapes, self.dtype, buckets)
+            write_weights(folder, self.pretrained, self.dtype, buckets)
         for _ in buckets:  # the other ranks take part in each gather
             pass
 
@@ -249,9 +250,10 @@ class MegatronRank(Rank):
 
     def _exercising_the_tower(self, pack: Pack) -> Pack:
         """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
-        if pack.images or not self.settings.train.overlap_grad_reduce:
+        family = self.pretrained.family
+        if pack.images or not self.settings.train.overlap_grad_reduce or not isinstance(family, VisionFamily):
             return pack
-        return replace(pack, images=(self.pretrained.family.smallest_image(),))
+        return replace(pack, images=(family.smallest_image(),))
 
     def _run(
         self,

@@ -1,7 +1,5 @@
 """How large a checkpoint is, and how long the file system may take over it."""
 
-import math
-
 from nemo_ext.config.model import Model
 from nemo_ext.config.schema import Cluster
 from nemo_ext.models.lora import AdapterTable
@@ -18,18 +16,14 @@ def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
     else:
         stored = model.table
         trained = [row for row in stored if model.family.part_of(row.megatron[0]) not in settings.frozen]
-    return settings.dtype_bytes * _elements(stored, model) + _OPTIMIZER_BYTES * _elements(trained, model)
+    return settings.dtype_bytes * _elements(stored) + _OPTIMIZER_BYTES * _elements(trained)
 
 
 def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> float:
     """An estimate for the largest read or write of a run: a checkpoint, or the whole model."""
-    weights = settings.dtype_bytes * _elements(model.table, model)
+    weights = settings.dtype_bytes * _elements(model.table)
     return max(checkpoint_bytes(settings, model), weights) / (cluster.storage_gb_per_second * 1e9)
 
 
-def _elements(rows: list[Row], model: Pretrained) -> int:
-    total = 0
-    for row in rows:
-        copies = model.shape.layers if row.megatron[0].startswith("decoder.layers.") else 1
-        total += copies * sum(math.prod(shape) for shape in row.tensors.values())
-    return total
+def _elements(rows: list[Row]) -> int:
+    return sum((len(row.layers) or 1) * row.elements for row in rows)

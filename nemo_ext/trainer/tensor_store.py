@@ -93,7 +93,7 @@ def _cause(error: CheckpointException) -> str:
 
 def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[Row]) -> dict[str, Any]:
     """Views into the live tensors, so loading fills them in place."""
-    shapes = tensor_shapes(table, stage.chunks[0].family.shape.layers)
+    shapes = tensor_shapes(table)
     pieces: dict[Tensor, list[Piece]] = defaultdict(list)
     for piece in stage.pieces(table):
         pieces[piece.whole].append(piece)

@@ -25,6 +25,11 @@ def write_rows(path, rows):
 
 
 def prompt(model, text, *pictures):
+    """A text-only model gets a few words in place of each picture."""
+    if not model.family.vision_shape.layers:
+        for picture in pictures:
+            text = text.replace("<image>", f"A picture like {np.asarray(picture)[0, :2].tolist()}.", 1)
+        pictures = ()
     sample = to_sample({"problem": text, "images": ["x"] * len(pictures)}, "row", "test")
     return model.chat.prompt(sample, [model.chat.resizer(Data())(picture) for picture in pictures])
 

@@ -9,6 +9,7 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
 
 
 def recipe_for(model_dir, *overrides, base="tiny-grpo"):
@@ -23,6 +24,13 @@ def weights_in(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
+def table_weights(folder):
+    """As the weight table has them, however the files store them."""
+    model = Pretrained(folder)
+    files = WeightFiles(model)
+    return {name: files.read(name, (slice(None),) * len(shape)) for name, shape in model.tensor_shapes.items()}
+
+
 def roughen(folder, seed=1):
     """Fresh norms are all ones and biases all zeros, which would hide a tensor loaded into the wrong place."""
     path = folder / "model.safetensors"
@@ -33,6 +41,12 @@ def roughen(folder, seed=1):
         name: tensor + torch.randn(tensor.shape, generator=generator) * (0.1 if tensor.ndim == 1 else 0.03)
         for name, tensor in load_file(path).items()
     }
+    for name, tensor in weights.items():
+        # A fresh recurrence forgets within a token or two, which would hide a state that is lost at a fork.
+        if name.endswith("A_log"):
+            tensor.uniform_(-6, -1, generator=generator)
+        elif name.endswith("conv1d.weight"):
+            tensor.normal_(0, 0.5, generator=generator)
     save_file(weights, path, metadata)
 
 

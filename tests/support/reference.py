@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nemo_ext.compat import megatron_on_cpu
+from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
 
 
 def _force(routes, router, inputs, output):
@@ -21,8 +22,11 @@ class Reference:
     def __init__(self, folder, dtype=torch.float32, replays=False):
         self.replays = replays
         assert not megatron_on_cpu._torch_without_cuda.cache_info().currsize, "Megatron has been adapted here"
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
-        self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        if hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config"):
+            self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+            self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        else:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def logits(self, trajectory):
         ids = torch.tensor(trajectory.token_ids)[None]
@@ -35,6 +39,7 @@ class Reference:
         with ExitStack() as hooks:
             for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
+            hooks.enter_context(with_its_own_delta_rule(self.model))
             return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
 
     def logprobs(self, trajectory, temperature=1.0, banned=()):

@@ -29,7 +29,7 @@ class WholeTensors:
         out.copy_(self._in_memory(block.tensor)[block.within(held)])
 
     def _in_memory(self, name):
-        return self._model.as_released(name, self.weights[name])
+        return self._model.as_in_table(name, self.weights[name])
 
 
 def together(*functions):

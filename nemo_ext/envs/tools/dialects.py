@@ -11,6 +11,7 @@ from nemo_ext.data.limits import is_shallow
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.reaction import Content, ToolFailure
+from nemo_ext.envs.tools.tagged_calls import tagged_call, typed
 
 _MOST_CALLS = 8  # in one turn
 
@@ -21,6 +22,7 @@ class Call:
 
     name: str
     arguments: dict[str, Any]
+    is_text: bool = False  # every value was written as bare text, whatever its type
 
 
 class Dialect(ABC):
@@ -79,10 +81,20 @@ class Qwen(Dialect):
         if len(blocks) > _MOST_CALLS:
             return [ToolFailure("malformed", f"a turn may make at most {_MOST_CALLS} calls")]
         unclosed = ToolFailure("malformed", "the call has no </tool_call>")
-        return [_as_call(_first_object(body)) if closing else unclosed for body, closing, _ in blocks]
+        return [self._call(body) if closing else unclosed for body, closing, _ in blocks]
+
+    @staticmethod
+    def _call(body: str) -> Call | ToolFailure:
+        """JSON up to Qwen3, and tags since Qwen3.5."""
+        if not body.lstrip().startswith("<"):
+            return _as_call(_first_object(body))
+        if (call := tagged_call(body)) is None:
+            form = "<function=NAME>, then each <parameter=KEY>VALUE</parameter> once, then </function>"
+            return ToolFailure("malformed", f"a call must be {form}")
+        return Call(*call, is_text=True)
 
     def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
-        arguments = dict(call.arguments)
+        arguments = typed(call.arguments, tool.schema) if call.is_text else dict(call.arguments)
         which = arguments.pop("img_idx", 0) if tool.picture_parameter else 0
         if not re.fullmatch(r"[0-9]{1,4}(\.0)?", str(which)):
             raise ToolFailure("bad_arguments", "img_idx must be a whole number, counting from 0")

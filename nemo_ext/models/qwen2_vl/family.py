@@ -1,6 +1,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_ext.config.shape import Attention
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.models.family import Family, VisionShape, shrink_decoder
+from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.qwen2_vl.images import PatchResizer
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.trajectory import Image, Trajectory
@@ -28,7 +30,7 @@ class PatchEmbedding(nn.Module):
         return F.linear(patches.to(self.proj.weight.dtype), self.proj.weight.flatten(1), self.proj.bias)
 
 
-class Qwen2VL(Family):
+class Qwen2VL(VisionFamily):
     """The first of the Qwen families, and the base of the later ones."""
 
     box_form = BoxForm(frame=1000, uses_tokens=True)
@@ -38,15 +40,14 @@ class Qwen2VL(Family):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         vision, patches = config.vision_config, config.vision_config.spatial_merge_size**2
-        self.shape = self._decoder_shape(**self._decoder_particulars())
         sizes = {"patches_per_token": patches, "pixels_per_token": patches * vision.patch_size**2}
         self.vision_shape = VisionShape(vision.depth, **sizes, **self._tower_particulars(vision))
         self.placeholder_ids = tuple(
             getattr(config, f"{name}_token_id") for name in ("image", "video", "vision_start", "vision_end")
         )
 
-    def _decoder_particulars(self) -> dict[str, Any]:
-        return {"has_qkv_bias": True}
+    def _attention(self) -> Attention:
+        return replace(super()._attention(), has_bias=True)
 
     def _tower_particulars(self, vision: Any) -> dict[str, int]:
         return {"hidden": vision.embed_dim, "mlp_width": int(vision.embed_dim * vision.mlp_ratio)}
@@ -63,7 +64,7 @@ class Qwen2VL(Family):
         return mrope_positions(trajectory)
 
     def rotary_axes(self) -> list[int]:
-        sections = self.config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+        sections = self.text.rope_parameters.get("mrope_section", [16, 24, 24])
         return [axis for axis, size in enumerate(sections) for _ in range(size)]
 
     def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:

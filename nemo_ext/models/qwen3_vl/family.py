@@ -1,8 +1,11 @@
+from dataclasses import replace
 from typing import Any
 
 import transformers
 
+from nemo_ext.config.shape import Attention
 from nemo_ext.data.grounding import BoxForm
+from nemo_ext.models.family import expert_sizes, shrink_experts
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 
 
@@ -13,8 +16,11 @@ class Qwen3VL(Qwen2VL):
     projector_prefixes = ("merger.", "deepstack_merger_list.")
     decoder_prefix, vision_prefix = "model.language_model.", "model.visual."
 
+    def _attention(self) -> Attention:
+        return replace(super()._attention(), has_bias=False, has_qk_norm=True)
+
     def _decoder_particulars(self) -> dict[str, Any]:
-        return {"has_qk_norm": True, "deepstack_levels": len(self.config.vision_config.deepstack_visual_indexes)}
+        return {"deepstack_levels": len(self.config.vision_config.deepstack_visual_indexes)}
 
     def _tower_particulars(self, vision: Any) -> dict[str, int]:
         return {"hidden": vision.hidden_size, "mlp_width": vision.intermediate_size}
@@ -27,8 +33,11 @@ class Qwen3VL(Qwen2VL):
 
     def rotary_axes(self) -> list[int]:
         """The axes take turns until the row and column sections are used up."""
-        sections = self.config.text_config.rope_parameters.get("mrope_section", [24, 20, 20])
-        return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(self.shape.head_size // 2)]
+        sections = self._rotary_sections()
+        return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(self.rotary_size // 2)]
+
+    def _rotary_sections(self) -> list[int]:
+        return self.text.rope_parameters.get("mrope_section", [24, 20, 20])
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:
@@ -42,14 +51,9 @@ class Qwen3VLMoe(Qwen3VL):
     """Qwen3-VL with experts in place of each layer's MLP."""
 
     def _decoder_particulars(self) -> dict[str, Any]:
-        text = self.config.text_config
-        experts = {"experts": text.num_experts, "top_k": text.num_experts_per_tok}
-        return super()._decoder_particulars() | experts | {"mlp_width": text.moe_intermediate_size}
+        return super()._decoder_particulars() | expert_sizes(self.text)
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:
         Qwen3VL.shrink(config)
-        text = config["text_config"]
-        text.pop("num_local_experts", None)
-        # Expert matrices must not be square.
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
+        shrink_experts(config["text_config"])

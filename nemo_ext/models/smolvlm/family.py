@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
-from nemo_ext.models.family import Family, VisionShape, shrink_decoder
+from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.smolvlm.images import TileResizer
-from nemo_ext.trajectory import Image, Trajectory
+from nemo_ext.trajectory import Image
 
 
 class Vision(nn.Module):
@@ -21,17 +21,17 @@ class Vision(nn.Module):
         self.vision_model, self.connector = vision_model, connector
 
 
-class SmolVLM(Family):
+class SmolVLM(VisionFamily):
     """The `idefics3` models that have a Llama decoder."""
 
     projector_prefixes = ("connector.",)
     decoder_prefix, vision_prefix = "model.text_model.", "model."
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config)
         if config.text_config.model_type != "llama":
             raise UserError(f"an idefics3 model's decoder must be llama, not {config.text_config.model_type}")
-        vision, self.shape, self.placeholder_ids = config.vision_config, self._decoder_shape(), (self.image_token_id,)
+        super().__init__(config)
+        vision, self.placeholder_ids = config.vision_config, (self.image_token_id,)
         self._token_side = vision.patch_size * config.scale_factor
         self.vision_shape = VisionShape(
             vision.num_hidden_layers,
@@ -48,12 +48,6 @@ class SmolVLM(Family):
         shrink_decoder(config)
         vision = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
         config["vision_config"] |= vision
-
-    def positions(self, trajectory: Trajectory) -> np.ndarray:
-        return np.arange(len(trajectory))[None]
-
-    def rotary_axes(self) -> list[int]:
-        return [0] * (self.shape.head_size // 2)
 
     def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:
         return TileResizer(tokenizer, self._token_side, max_pixels)

@@ -45,7 +45,7 @@ def export_checkpoint(
             read = _merging(rows, state, base) if state.lora.rank else rows.read
             copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
             buckets = fill_buckets(plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes), read)
-            write_weights(partial, model.tensor_shapes, rows.dtype, buckets)
+            write_weights(partial, model, rows.dtype, buckets)
     return state.step
 
 

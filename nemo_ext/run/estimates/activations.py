@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
+from statistics import fmean
 
-from nemo_ext.config.layout import DecoderShape, Layout
+from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.config.shape import DecoderShape
 from nemo_ext.models.kernels.logprobs import SLICE_LOGITS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
@@ -14,25 +17,28 @@ _GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine's: one for each of four 
 
 
 def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomputed: Collection[str] = ()) -> float:
-    """Bytes for each token in one decoder layer, over all tensor-parallel ranks together."""
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    """Bytes for each token in the average decoder layer, over all tensor-parallel ranks together."""
     norms = 2 * 3 * shape.hidden  # each one's input, normalised input and output
-    attention: float = (queries + 2 * keys) + (queries + keys) * shape.has_qk_norm + 2 * queries
-    attention += 2 * keys * (1 if "attention" in recomputed else key_repeats)
+    mixing = fmean(mixer.activations(key_repeats, "attention" in recomputed) for mixer in shape.mixers)
     if "mlp" in recomputed:
-        return size * (norms + attention)
+        return size * (norms + mixing)
     widths = 4 if "activation" in recomputed else 5
     mlp = shape.top_k * (2 * shape.hidden + widths * shape.mlp_width) if shape.experts else 4 * shape.mlp_width
-    return size * (norms + attention + mlp) + 4 * 2 * shape.experts
+    if shape.shared_expert_width:
+        mlp += shape.hidden + 4 * shape.shared_expert_width
+    return size * (norms + mixing + mlp) + 4 * 2 * shape.experts
 
 
 def _one_layer(
     recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int, recomputed: Collection[str] = ()
 ) -> float:
+    """The largest."""
     # Every answer gathers its prompt's keys again. At worst, the answers are very short.
     key_repeats = recipe.algorithm.answers if recipe.train.share_prefix else 1
     key_repeats += row_multiple(1, layout.context) - 1  # and so does each block of a context-parallel shard
-    return layer_activations(shape, recipe.model.dtype_bytes, key_repeats, recomputed) * _own_tokens(layout, tokens)
+    alone = [replace(shape, mixers=(mixer,)) for mixer in shape.kinds]
+    per_token = max(layer_activations(each, recipe.model.dtype_bytes, key_repeats, recomputed) for each in alone)
+    return per_token * _own_tokens(layout, tokens)
 
 
 def layers_in_flight(layout: Layout, stage: int) -> int:
@@ -91,6 +97,8 @@ def head_workspace(recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: 
 
 def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens: int) -> int:
     """What the first stage keeps of its images, for micro-batches that are all images."""
+    if not model.family.vision_shape.layers:
+        return 0
     vision, size, levels = model.family.vision_shape, recipe.model.dtype_bytes, 1 + model.shape.deepstack_levels
     if "vision" in recipe.model.frozen:
         per_patch = 3 * size * vision.hidden * levels  # the projectors' alone
@@ -113,5 +121,5 @@ def tower_layer_bytes(recipe: Recipe, model: Pretrained) -> int:
 
 def _own_image_tokens(recipe: Recipe, model: Pretrained, layout: Layout, tokens: int) -> float:
     """Images are dealt out whole, so a rank may get one above its share."""
-    largest = (recipe.data.max_pixels or math.inf) / model.family.vision_shape.pixels_per_token
+    largest = model.family.vision_shape.tokens_of(recipe.data.max_pixels)
     return min(tokens, _own_tokens(layout, tokens) + largest)

@@ -35,11 +35,15 @@ class Replica:
         self._shape, self._workload, self._rates, self._ranks = shape, workload, rates, ranks
         self._replicas, self.slots, self._copies = layout.replicas, recipe.rollout.slots, recipe.rollout.data_parallel
         self._size, self._weight_size = size, 1 if recipe.rollout.fp8 else size
-        kv_heads = math.ceil(shape.kv_heads * self._copies / ranks) / self._copies  # on a rank, for the average token
-        self._token_bytes = shape.layers * 2 * kv_heads * shape.head_size * size
+        # On a rank, for the average token and answer.
+        self._token_bytes = shape.cache(ranks // self._copies) * size / self._copies
+        self._state_bytes = 4 * shape.state(ranks // self._copies) / self._copies
+        self._state_tokens = self._state_bytes / self._token_bytes
         self._cache_tokens = engine_memory(recipe, model, layout)[0]["engine cache"] / self._token_bytes
         # vLLM stores a group's prompt once, but reads it for each answer.
         self._prompt_reads = 1 if recipe.engine == "vllm" else 1 / workload.answers
+        # It caches a state only every thousand tokens or so, and siblings start before it has.
+        self._prefills_each = recipe.engine == "vllm" and bool(self._state_bytes)
         self._runs_experts_singly = recipe.engine != "vllm"
         is_on_one_node = ranks <= (recipe.cluster.gpus_per_node or ranks)
         self._latency = rates.node_latency_seconds if is_on_one_node else rates.network_latency_seconds
@@ -47,7 +51,9 @@ class Replica:
 
         [[prompt]] = Planner(plain_positions, workload.prompt_tokens + 1).plan([workload.one_prompt()], [0])
         work = Flops(model, frozen=(), remembers_images=False).forward(prompt)
-        self._token_flops = shape.layers * (work.projections + work.mlp) / work.tokens
+        self._token_flops = (work.projections + work.mlp) / work.tokens
+        self._mixing_flops = [sum(mixer.mixing_flops(*unit) for mixer in shape.mixers) for unit in ((1, 0), (0, 1))]
+        self._dense_weights, self._activations = shape.dense_weights, layer_activations(shape, size, 1)
         tower_bytes = work.patches * model.family.vision_shape.layers * tower_layer_bytes(recipe, model)
         tower = (work.tower + work.projector) / rates.matrix_flops + work.tower_attention / rates.attention_flops
         self._tower_seconds = (tower + TRIPS_OF_AN_ACTIVATION * tower_bytes / rates.memory_bytes) / ranks
@@ -55,8 +61,8 @@ class Replica:
     def prefill_seconds(self, tokens: float, context: float) -> float:
         """For so many tokens, which on average attend to `context` others."""
         shape, rates = self._shape, self._rates
-        attention = 4 * shape.layers * shape.heads * shape.head_size * context / rates.attention_flops
-        moving = TRIPS_OF_AN_ACTIVATION * shape.layers * layer_activations(shape, self._size, 1) / rates.memory_bytes
+        attention = (self._mixing_flops[0] + self._mixing_flops[1] * context) / rates.attention_flops
+        moving = TRIPS_OF_AN_ACTIVATION * shape.layers * self._activations / rates.memory_bytes
         computing = (self._token_flops / rates.matrix_flops + attention + moving) / self._ranks
         reducing = 2 * shape.layers * 2 * (self._ranks - 1) / self._ranks * shape.hidden * self._size / self._link
         return tokens * (computing + reducing)
@@ -64,17 +70,19 @@ class Replica:
     def prompts_seconds(self, answers: float) -> float:
         """For the prompts of so many answers."""
         tokens = self._workload.prompt_tokens
-        return answers / self._workload.answers * (self._tower_seconds + self.prefill_seconds(tokens, tokens / 2))
+        prefills = answers if self._prefills_each else answers / self._workload.answers
+        return answers / self._workload.answers * self._tower_seconds + prefills * self.prefill_seconds(
+            tokens, tokens / 2
+        )
 
     def iteration_seconds(self, answers: float, length: float) -> float:
         """One more token for each of so many answers, which are this long on average."""
         shape, rates, prompt = self._shape, self._rates, self._workload.prompt_tokens
         experts_used = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** answers) if shape.experts else 1
-        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size
-        layer = shape.hidden * (self._copies * attention + 3 * experts_used * shape.mlp_width)
+        layers = self._copies * self._dense_weights + shape.layers * 3 * experts_used * shape.mlp_width * shape.hidden
         head = shape.vocab * shape.hidden
-        weights = (shape.layers * layer * self._weight_size + self._copies * head * self._size) / self._ranks
-        cache = answers * (self._prompt_reads * prompt + length) * self._token_bytes
+        weights = (layers * self._weight_size + self._copies * head * self._size) / self._ranks
+        cache = answers * ((self._prompt_reads * prompt + length) * self._token_bytes + 2 * self._state_bytes)
         reading = (weights + cache + answers * shape.vocab * _SAMPLING_BYTES) / rates.memory_bytes
         computing = (
             self.prefill_seconds(answers, prompt + length) + answers * 2 * head / self._ranks / rates.matrix_flops
@@ -85,7 +93,7 @@ class Replica:
 
     def most_at_once(self, length: float) -> float:
         """How many answers of this length its slots and its cache hold."""
-        each = length + self._workload.prompt_tokens / self._workload.answers
+        each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
         return max(min(self.slots, self._cache_tokens / each), 1)
 
     def whole_batch(self) -> Decoding:
@@ -97,7 +105,7 @@ class Replica:
         done, tick = np.zeros(len(lengths), int), math.ceil(lengths.max() / _TICKS)
         seconds, slot_seconds = self.prompts_seconds(len(lengths)), 0.0
         while len(running := np.flatnonzero(done < lengths)[: self.slots]):
-            cached = np.cumsum(done[running] + workload.prompt_tokens / workload.answers)
+            cached = np.cumsum(done[running] + self._state_tokens + workload.prompt_tokens / workload.answers)
             running = running[: max(np.count_nonzero(cached <= self._cache_tokens), 1)]
             new = np.minimum(lengths[running] - done[running], tick)
             answers = new.sum() / new.max()

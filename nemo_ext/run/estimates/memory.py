@@ -104,10 +104,11 @@ def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, froz
     lora = Lora.model_validate_json(lora_json)
     weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
     adapters = AdapterTable(model, lora).rows if lora.rank else []
+    own_layers = set(layout.layer_numbers(stage))
     for row in (*model.table, *adapters):
-        name, elements = row.megatron[0], sum(map(math.prod, row.tensors.values()))
-        if name.startswith("decoder.layers."):
-            copies = layout.layers_on(stage)
+        name, elements = row.megatron[0], row.elements
+        if row.layers:
+            copies = len(own_layers.intersection(row.layers))
         else:
             ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
             copies = int(stage in ends)
@@ -209,7 +210,7 @@ def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Pa
     experts = shape.layers * shape.experts * 3 * shape.hidden * shape.mlp_width
     in_layers = (parameters - tower - ends - experts) / ranks + experts / layout.replica_ranks
     weights = round(in_layers * (_FP8_BYTES if recipe.rollout.fp8 else size) + size * (ends / ranks + tower))
-    sequence = recipe.longest_sequence * shape.layers * 2 * math.ceil(shape.kv_heads / ranks) * shape.head_size * size
+    sequence = recipe.longest_sequence * shape.cache(ranks) * size + 4 * shape.state(ranks)
     if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
         return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
     budget = round(recipe.rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
@@ -230,7 +231,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
     )
     algorithm, shape = recipe.algorithm, model.shape
     sequences = algorithm.prompts_per_step * algorithm.answers
-    token_bytes = 60 + shape.layers * shape.top_k * recipe.rollout.replay_routes * algorithm.is_rl
+    route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
+    token_bytes = 60 + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
     image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     # A rank writes its share of the optimizer, and the first copy of the weights.
     stored_weights = holding.trainable if recipe.model.lora.rank else holding.weights
@@ -258,9 +260,9 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
 def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
     """For prompts that are all image, and tools that use their whole budget. Kept only for a step of several passes."""
     algorithm, vision = recipe.algorithm, model.family.vision_shape
-    if not recipe.remembers_images:
+    if not (recipe.remembers_images and vision.layers):
         return 0
     token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
-    in_images = recipe.rollout.max_images * (recipe.data.max_pixels or math.inf) / vision.pixels_per_token
+    in_images = recipe.rollout.max_images * vision.tokens_of(recipe.data.max_pixels)
     from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.tools.is_on
     return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import fmean
 
 import numpy as np
 
@@ -89,17 +90,18 @@ class _Costs:
         return seconds
 
     def _layer(self, work: Work) -> tuple[float, float]:
+        """The average one."""
         shape, layout, rates, train = self._model.shape, self._layout, self._rates, self._recipe.train
         tokens, imbalance = work.tokens / self._ranks, 1 + _IMBALANCE * math.log2(layout.expert)
         matrix_rate = rates.matrix_flops * self._ranks * (_FP8_GAIN if train.fp8 else 1)
-        projections, mlp = work.projections / matrix_rate, imbalance * work.mlp / matrix_rate
-        attention = work.attention / self._ranks / rates.attention_flops
+        projections, mlp = (flops / shape.layers / matrix_rate for flops in (work.projections, imbalance * work.mlp))
+        attention = work.mixing / shape.layers / self._ranks / rates.attention_flops
         moving = TRIPS_OF_AN_ACTIVATION * tokens * layer_activations(shape, self._size, 1) / rates.memory_bytes
         fixed = rates.layer_seconds + rates.expert_seconds * shape.experts / layout.expert
 
         token_bytes = self._size * shape.hidden
         gathers = (2 if shape.experts else 4) * tokens * (layout.tensor - 1) * token_bytes / rates.node_bytes
-        keys = tokens * (layout.context - 1) * 2 * shape.kv_heads * shape.head_size * self._size
+        keys = tokens * fmean(mixer.context_traffic(layout.context) for mixer in shape.mixers) * self._size
         gathers += keys / rates.between(self._ranks, self._per_node)
         exchange = 2 * imbalance * tokens * shape.top_k * token_bytes * self._seconds_per_byte_to_experts()
 

@@ -35,7 +35,7 @@ class Workload:
         given, data, algorithm = recipe.plan, recipe.data, recipe.algorithm
         share = _PROMPT_SHARE if algorithm.is_rl else _SFT_PROMPT_SHARE
         prompt = given.prompt_tokens or math.ceil(share * data.max_tokens)
-        largest_image = (data.max_pixels or math.inf) / model.family.vision_shape.pixels_per_token
+        largest_image = model.family.vision_shape.tokens_of(data.max_pixels)
         image = given.image_tokens if given.image_tokens is not None else int(min(largest_image, _IMAGE_SHARE * prompt))
         limit = recipe.rollout.max_new_tokens if algorithm.is_rl else max(data.max_tokens - prompt, 1)
         return cls(

@@ -1,0 +1,72 @@
+"""The recurrent layers of the transformers engine. A prompt is gone through once, and its answers copy its state."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.config.shape import DecoderShape, DeltaNet
+from nemo_ext.models.kernels.delta_rule import rule_for, step
+from nemo_ext.models.kernels.recurrence import Heads, Recurrence
+from nemo_ext.packing.tree import Pack
+
+
+def use_group_states(decoder: Any, shape: DecoderShape) -> None:
+    """Makes the recurrent layers of a transformers decoder use the `group_cache` among their arguments."""
+    for layer, mixer in zip(decoder.layers, shape.mixers, strict=True):
+        if isinstance(mixer, DeltaNet):
+            layer.linear_attn.forward = partial(_delta_net, layer.linear_attn, mixer)
+
+
+def _delta_net(module: Any, shape: DeltaNet, hidden_states: Tensor, **arguments: Any) -> Tensor:
+    hidden = hidden_states[0]
+    heads = Heads(shape, module.conv1d.weight[:, 0], module.A_log, module.dt_bias)
+    gates = torch.cat([module.in_proj_b(hidden), module.in_proj_a(hidden)], dim=1)
+    output = arguments["group_cache"].states.recur(module.layer_idx, heads, module.in_proj_qkv(hidden), gates)
+    return module.out_proj(module.norm(output, module.in_proj_z(hidden).view_as(output)).flatten(1))[None]
+
+
+class GroupStates:
+    """It holds those of the live answers alone, in the order of their slots."""
+
+    def __init__(self, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
+        """`paths` are each prompt's places in the prefill's row."""
+        self._pack, self._paths, self._group_size = pack, paths, group_size
+        self._tree: Recurrence | None = None
+        self._states: dict[int, Tensor] = {}  # by layer
+        self._recent: dict[int, Tensor] = {}  # by layer: [sequences, taps - 1, channels], the convolution's inputs
+        self._slots: Tensor | None = None  # None while the states are the prompts'
+
+    def begin_step(self, slots: Tensor) -> None:
+        """The next forward pass has one token for each of these slots, which ascend."""
+        if self._slots is None:
+            self._keep(slots // self._group_size)
+        elif len(slots) < len(self._slots):
+            self._keep(torch.searchsorted(self._slots, slots))
+        self._slots = slots
+
+    def recur(self, layer: int, heads: Heads, mixed: Tensor, gates: Tensor) -> Tensor:
+        """[tokens, value heads, value size], for the prompts at first and then for each new token."""
+        if self._slots is None:
+            return self._prefill(layer, heads, mixed, gates)
+        window = torch.cat([self._recent[layer], mixed[:, None]], dim=1)
+        self._recent[layer] = window[:, 1:]
+        return step(heads.tokens(window.unbind(1), gates), self._states[layer])
+
+    def _prefill(self, layer: int, heads: Heads, mixed: Tensor, gates: Tensor) -> Tensor:
+        taps = heads.shape.taps
+        if self._tree is None:
+            self._tree = Recurrence(self._pack, taps, mixed.device, ends=[int(path[-1]) for path in self._paths])
+        output, states = heads.over_tree(mixed, gates, self._tree, rule_for(mixed.is_cuda, mixed.dtype))
+        assert states is not None
+        last = np.stack([np.r_[[-1] * taps, path[-taps:]][1 - taps :] for path in self._paths])
+        rows = torch.tensor(last, device=mixed.device)
+        self._states[layer], self._recent[layer] = states, mixed[rows] * (rows >= 0)[..., None]
+        return output
+
+    def _keep(self, rows: Tensor) -> None:
+        for by_layer in (self._states, self._recent):
+            for layer, values in by_layer.items():
+                by_layer[layer] = values.index_select(0, rows)

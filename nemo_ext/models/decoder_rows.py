@@ -1,0 +1,125 @@
+"""The language model's rows of the weight table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nemo_ext.config.shape import Attention, DecoderShape, DeltaNet, Mixer
+from nemo_ext.models.table import HEAD, HEAD_TENSOR, Row, Shape, Split
+
+
+@dataclass(frozen=True)
+class _Layers:
+    """Makes the rows of some layers. Names are given from within a layer."""
+
+    prefix: str
+    hidden: int
+    numbers: tuple[int, ...]
+
+    def row(
+        self, split: Split, megatron: Sequence[str], tensors: dict[str, Shape], sections: tuple[int, ...] = ()
+    ) -> Row:
+        names = tuple(f"decoder.layers.*.{name}" for name in megatron)
+        shapes = {f"{self.prefix}layers.*.{name}": size for name, size in tensors.items()}
+        return Row(split, names, shapes, self.numbers, sections)
+
+    def norm(self, name: str, size: int, *megatron: str) -> Row:
+        return self.row(Split.NONE, megatron, {f"{name}.weight": (size,)})
+
+
+def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
+    """`prefix` begins their Hugging Face names, except the head's. Their order is that of a model's fingerprint."""
+    hidden, every = shape.hidden, _Layers(prefix, shape.hidden, tuple(range(shape.layers)))
+    embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
+    if shape.is_tied:
+        embedding += (HEAD,)  # the last stage then holds a copy
+    rows = [Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)})]
+
+    by_mixer = [_mixer_rows(mixer, replace(every, numbers=layers)) for mixer, layers in shape.kinds.items()]
+    # Transformer Engine fuses the norm into each mixer's first matrix.
+    fused = [own[0].megatron[0].removeprefix("decoder.layers.*.").removesuffix("weight") for own in by_mixer]
+    spellings = ["input_layernorm.weight", *(f"{module}layer_norm_weight" for module in fused)]
+    rows.append(every.norm("input_layernorm", hidden, *spellings))
+    rows += [row for own in by_mixer for row in own]
+
+    rows += _expert_rows(shape, every) if shape.experts else _dense_rows(shape, every)
+    rows.append(Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}))
+    if not shape.is_tied:
+        rows.append(Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
+    return rows
+
+
+def _mixer_rows(mixer: Mixer, layers: _Layers) -> list[Row]:
+    if isinstance(mixer, DeltaNet):
+        return _delta_net_rows(mixer, layers)
+    assert isinstance(mixer, Attention)
+    return _attention_rows(mixer, layers)
+
+
+def _attention_rows(mixer: Attention, layers: _Layers) -> list[Row]:
+    widths = {"q": 2 * mixer.queries if mixer.has_gate else mixer.queries, "k": mixer.keys, "v": mixer.keys}
+
+    def qkv(kind: str, *inputs: int) -> Row:
+        tensors = {f"self_attn.{x}_proj.{kind}": (width, *inputs) for x, width in widths.items()}
+        return layers.row(Split.QKV, [f"self_attention.linear_qkv.{kind}"], tensors)
+
+    rows = [qkv("weight", layers.hidden)]
+    if mixer.has_bias:
+        rows.append(qkv("bias"))
+    if mixer.has_qk_norm:
+        for x in "qk":
+            rows.append(layers.norm(f"self_attn.{x}_norm", mixer.head_size, f"self_attention.{x}_layernorm.weight"))
+    output: dict[str, Shape] = {"self_attn.o_proj.weight": (layers.hidden, mixer.queries)}
+    return [*rows, layers.row(Split.INPUTS, ["self_attention.linear_proj.weight"], output)]
+
+
+def _delta_net_rows(mixer: DeltaNet, layers: _Layers) -> list[Row]:
+    def row(split: Split, megatron: str, tensors: dict[str, Shape], sections: tuple[int, ...] = ()) -> Row:
+        named = {f"linear_attn.{name}": size for name, size in tensors.items()}
+        return layers.row(split, [f"self_attention.{megatron}"], named, sections)
+
+    channels = sum(mixer.convolved)
+    widths = {"qkv": channels, "z": mixer.values, "b": mixer.value_heads, "a": mixer.value_heads}
+    inputs: dict[str, Shape] = {f"in_proj_{x}.weight": (width, layers.hidden) for x, width in widths.items()}
+    return [
+        row(Split.SECTIONS, "in_proj.weight", inputs, mixer.inputs),
+        row(Split.SECTIONS, "conv1d.weight", {"conv1d.weight": (channels, 1, mixer.taps)}, mixer.convolved),
+        row(Split.OUTPUTS, "A_log", {"A_log": (mixer.value_heads,)}),
+        row(Split.OUTPUTS, "dt_bias", {"dt_bias": (mixer.value_heads,)}),
+        row(Split.NONE, "out_norm.weight", {"norm.weight": (mixer.value_size,)}),
+        row(Split.INPUTS, "out_proj.weight", {"out_proj.weight": (layers.hidden, mixer.values)}),
+    ]
+
+
+def _dense_rows(shape: DecoderShape, layers: _Layers) -> list[Row]:
+    spellings = ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
+    norm = layers.norm("post_attention_layernorm", shape.hidden, *spellings)
+    return [norm, *_mlp_rows(layers, "mlp", "mlp", shape.mlp_width)]
+
+
+def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[Row]:
+    halves: dict[str, Shape] = {f"{name}.{half}_proj.weight": (width, layers.hidden) for half in ("gate", "up")}
+    down: dict[str, Shape] = {f"{name}.down_proj.weight": (layers.hidden, width)}
+    return [
+        layers.row(Split.GATED, [f"{megatron}.linear_fc1.weight"], halves),
+        layers.row(Split.INPUTS, [f"{megatron}.linear_fc2.weight"], down),
+    ]
+
+
+def _expert_rows(shape: DecoderShape, layers: _Layers) -> list[Row]:
+    hidden, width, experts = shape.hidden, shape.mlp_width, shape.experts
+
+    def stacked(linear: str, name: str, inputs: int, outputs: int) -> Row:
+        spellings = [f"mlp.experts.local_experts.*.{linear}.weight", f"mlp.experts.{linear}.weight*"]
+        return layers.row(Split.EXPERT, spellings, {f"mlp.experts.{name}": (experts, inputs, outputs)})
+
+    rows = [
+        layers.norm("post_attention_layernorm", hidden, "pre_mlp_layernorm.weight"),
+        layers.row(Split.NONE, ["mlp.router.weight"], {"mlp.gate.weight": (experts, hidden)}),
+        stacked("linear_fc1", "gate_up_proj", hidden, 2 * width),
+        stacked("linear_fc2", "down_proj", width, hidden),
+    ]
+    if shape.shared_expert_width:
+        rows += _mlp_rows(layers, "mlp.shared_experts", "mlp.shared_expert", shape.shared_expert_width)
+        gate: dict[str, Shape] = {"mlp.shared_expert_gate.weight": (1, hidden)}
+        rows.append(layers.row(Split.NONE, ["mlp.shared_experts.gate_weight"], gate))
+    return rows

@@ -1,0 +1,116 @@
+"""Gated DeltaNet as the mixer of a Megatron layer.
+
+Megatron's own never starts from a given state, so it could not share a prefix. This one has its parameters' layout.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor, nn
+
+from nemo_ext.config.shape import DeltaNet
+from nemo_ext.models.kernels.delta_rule import rule_for
+from nemo_ext.models.kernels.recurrence import Heads, Recurrence
+
+
+class Weight(nn.Module):
+    """Gives a parameter the name that it has in Megatron's layer."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+
+class DividedWeight(Weight):
+    """One whose rows tensor parallelism divides. Megatron-Bridge tells that by the class."""
+
+
+class TreeDeltaNet(MegatronModule):
+    """Tensor parallelism divides its heads. Context-parallel ranks trade their tokens for a share of those."""
+
+    def __init__(
+        self, config: TransformerConfig, shape: DeltaNet, linear_in: Any, linear_out: Any, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config)
+        self._groups, self._shape = pg_collection, _divided(shape, pg_collection.tp.size())
+        self.backend = rule_for(torch.cuda.is_available(), config.params_dtype)
+        common = {"config": config, "bias": False, "is_expert": False, "tp_group": pg_collection.tp}
+        self.in_proj = linear_in(
+            config.hidden_size,
+            sum(shape.inputs),
+            init_method=config.init_method,
+            gather_output=False,
+            skip_bias_add=False,
+            **common,
+        )
+        self.conv1d = DividedWeight(self._own_share(sum(self._shape.convolved), 1, shape.taps))
+        self.A_log, self.dt_bias = self._own_share(self._shape.value_heads), self._own_share(self._shape.value_heads)
+        self.out_norm = Weight(nn.Parameter(torch.ones(shape.value_size, dtype=config.params_dtype)))
+        self.out_norm.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.out_proj = linear_out(
+            shape.values,
+            config.hidden_size,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            **common,
+        )
+
+    def _own_share(self, *size: int) -> nn.Parameter:
+        parameter = nn.Parameter(torch.zeros(size, dtype=self.config.params_dtype))
+        tensor_parallel.set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
+        return parameter
+
+    def forward(self, hidden: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> tuple[Tensor, None]:
+        shape = self._shape
+        ensure_params_ready((self.conv1d.weight, self.out_norm.weight))  # their modules are never called
+        projected = self.in_proj(hidden)[0][:, 0]
+        mixed, gate, gates = projected.split([sum(shape.convolved), shape.values, 2 * shape.value_heads], dim=1)
+        tree = packed_seq_params.inputs.recurrence(shape.taps)
+        if self.training and "core_attn" in self._recomputed:
+            output = tensor_parallel.checkpoint(lambda *both: self._recur(tree, *both), False, mixed, gates)
+        else:
+            output = self._recur(tree, mixed, gates)
+
+        by_head = output.float().unflatten(1, (shape.value_heads, -1))
+        normed = F.rms_norm(by_head, (shape.value_size,), self.out_norm.weight.float(), self.config.layernorm_epsilon)
+        gated = normed.flatten(1) * F.silu(gate.float())
+        return self.out_proj(gated.to(hidden.dtype)[:, None])
+
+    @property
+    def _recomputed(self) -> list[str]:
+        return self.config.recompute_modules if self.config.recompute_granularity == "selective" else []
+
+    def _recur(self, tree: Recurrence, mixed: Tensor, gates: Tensor) -> Tensor:
+        """[tokens, values]"""
+        group, shape = self._groups.cp, self._shape
+        ranks, rank = group.size(), group.rank()
+        heads = Heads(
+            _divided(shape, ranks),
+            _by_rank(self.conv1d.weight[:, 0].T, shape.convolved, ranks)[rank].T,
+            self.A_log.chunk(ranks)[rank],
+            self.dt_bias.chunk(ranks)[rank],
+        )
+        if ranks == 1:
+            return heads.over_tree(mixed, gates, tree, self.backend)[0].flatten(1)
+        both = _by_rank(torch.cat([mixed, gates], dim=1), (*shape.convolved, *[shape.value_heads] * 2), ranks)
+        both = tensor_parallel.all_to_all(group, both.flatten(0, 1))
+        mixed, gates = both.tensor_split([sum(heads.shape.convolved)], dim=1)
+        output = tensor_parallel.all_to_all(group, heads.over_tree(mixed, gates, tree, self.backend)[0].flatten(1))
+        return torch.cat(output.chunk(ranks), dim=1)
+
+
+def _divided(shape: DeltaNet, ranks: int) -> DeltaNet:
+    return replace(shape, key_heads=shape.key_heads // ranks, value_heads=shape.value_heads // ranks)
+
+
+def _by_rank(values: Tensor, sections: tuple[int, ...], ranks: int) -> Tensor:
+    """[rows, width] as [ranks, rows, width / ranks], where each rank has its share of every section."""
+    parts = [section.unflatten(1, (ranks, -1)) for section in values.split(sections, dim=1)]
+    return torch.cat(parts, dim=2).transpose(0, 1)

@@ -1,0 +1,35 @@
+from dataclasses import replace
+from typing import Any
+
+from nemo_ext.config.shape import Attention
+from nemo_ext.errors import UserError
+from nemo_ext.models.family import Family, expert_sizes, shrink_decoder, shrink_experts
+from nemo_ext.models.table import ExpertFiles
+
+
+class Qwen3(Family):
+    """The dense models."""
+
+    decoder_prefix = "model."
+
+    def _attention(self) -> Attention:
+        return replace(super()._attention(), has_qk_norm=True)
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        shrink_decoder(config)
+
+
+class Qwen3Moe(Qwen3):
+    """Qwen3 with experts in place of each layer's MLP."""
+
+    expert_files = ExpertFiles.SINGLE
+
+    def _decoder_particulars(self) -> dict[str, Any]:
+        if not self.text.norm_topk_prob:
+            raise UserError("the model's config.json has a value of norm_topk_prob that is not supported")
+        return expert_sizes(self.text)
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        shrink_experts(shrink_decoder(config))

@@ -1,0 +1,65 @@
+from dataclasses import replace
+from typing import Any
+
+from nemo_ext.config.shape import Attention, DeltaNet, Mixer
+from nemo_ext.errors import UserError
+from nemo_ext.models.family import expert_sizes, shrink_experts
+from nemo_ext.models.qwen3_vl import Qwen3VL
+from nemo_ext.models.table import ExpertFiles
+
+
+class Qwen35(Qwen3VL):
+    """The dense models. The tower is Qwen3-VL's, without DeepStack."""
+
+    gpu_packages = ("fla-core",)
+
+    def _attention(self) -> Attention:
+        return replace(super()._attention(), has_gate=True)
+
+    def _mixers(self) -> tuple[Mixer, ...]:
+        text = self.text
+        recurrent = DeltaNet(
+            key_heads=text.linear_num_key_heads,
+            value_heads=text.linear_num_value_heads,
+            key_size=text.linear_key_head_dim,
+            value_size=text.linear_value_head_dim,
+            taps=text.linear_conv_kernel_dim,
+        )
+        kinds = {"linear_attention": recurrent, "full_attention": self._attention()}
+        if "full_attention" not in text.layer_types or set(text.layer_types) - kinds.keys():
+            raise UserError("the model's layer_types must have full_attention, and beside it only linear_attention")
+        return tuple(kinds[kind] for kind in text.layer_types)
+
+    def _decoder_particulars(self) -> dict[str, Any]:
+        return {"has_centred_norms": True}
+
+    def _rotary_sections(self) -> list[int]:
+        return self.text.rope_parameters.get("mrope_section", [11, 11, 10])
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        """vLLM's CPU build wants recurrent heads of 64."""
+        Qwen3VL.shrink(config)
+        config["vision_config"]["deepstack_visual_indexes"] = []
+        text = config["text_config"]
+        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"]}
+        text |= {"linear_num_key_heads": 4, "linear_key_head_dim": 64}
+        text |= {"linear_num_value_heads": 8, "linear_value_head_dim": 64, "head_dim": 64}
+        rope = text.get("rope_parameters") or text["rope_scaling"]
+        rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
+
+
+class Qwen35Moe(Qwen35):
+    """Qwen3.5 with routed experts, and one that all tokens share, in place of each layer's MLP."""
+
+    expert_files = ExpertFiles.OUTPUTS_FIRST
+
+    def _decoder_particulars(self) -> dict[str, Any]:
+        shared = {"shared_expert_width": self.text.shared_expert_intermediate_size}
+        return super()._decoder_particulars() | expert_sizes(self.text) | shared
+
+    @staticmethod
+    def shrink(config: dict[str, Any]) -> None:
+        Qwen35.shrink(config)
+        shrink_experts(config["text_config"])
+        config["text_config"]["shared_expert_intermediate_size"] = 64
