@@ -48,14 +48,51 @@ class Image:
             return [placeholder] * self.tokens
         return np.where(self.layout == FEATURE, placeholder, self.layout).tolist()
 
+    @property
+    def part_count(self) -> int:
+        """How many parts the tower takes one by one. Each has the same number of features."""
+        return 1
+
+    def parts(self) -> list["Image"]:
+        """Those parts."""
+        return [self]
+
     def kept_in(self, store: Store) -> Self:
         """The same image, which can now be passed on without its pixels."""
         return replace(self, content=store(self.content)) if isinstance(self.content, np.ndarray) else self
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Video(Image):
+    """Its pixels are [frames, height, width, 3], and its grid is that of one part. It always has a layout."""
+
+    placeholder: int  # the id that stands for it in a template, and for each of its features
+    milliseconds: tuple[int, ...]  # each frame's time
+    clip_milliseconds: int  # the length of the clip that they are from
+    frames_in_a_part: int = 1
+    text: str | None = None  # with the placeholder in it, for a template that knows no video
+
+    def token_ids(self, placeholder: int) -> list[int]:
+        return super().token_ids(self.placeholder)
+
+    @property
+    def part_count(self) -> int:
+        return -(-len(self.milliseconds) // self.frames_in_a_part)
+
+    def parts(self) -> list[Image]:
+        """Images of several frames each. A last one that is short repeats its last frame."""
+        pixels, size, parts = self.pixels, self.frames_in_a_part, []
+        for first in range(0, len(pixels), size):
+            frames = pixels[first : first + size]
+            if len(frames) < size:
+                frames = frames[np.minimum(np.arange(size), len(frames) - 1)]
+            parts.append(Image(f"{self.key}/{first}", frames if size > 1 else frames[0], self.grid))
+        return parts
+
+
 @dataclass(frozen=True)
 class ImageSpan:
-    """An image, and its first place in a sequence."""
+    """An image or a video, and its first place in a sequence."""
 
     start: int
     image: Image

@@ -14,13 +14,11 @@ def show_data_report(report: dict[str, Any]) -> None:
     """The rows that were asked for, the totals, the warnings and the problems."""
     for row in report.get("shown", []):
         _show_row(row)
-    print(
-        "{rows} rows, {usable} usable, with {images} images; {answers} have an answer. Content: {digest}".format(
-            **report
-        )
-    )
+    media = ("{images} images and {videos} videos" if report["videos"] else "{images} images").format(**report)
+    print("{rows} rows, {usable} usable, with {0}; {answers} have an answer. Content: {digest}".format(media, **report))
     if tokens := report.get("tokens"):
-        print("Tokens: min {min}, median {median}, 99% {p99}, max {max}; {image_share:.0%} are images".format(**tokens))
+        kind = "images or video" if report["videos"] else "images"
+        print("Tokens: min {min}, median {median}, 99% {p99}, max {max}; {image_share:.0%} are".format(**tokens), kind)
     if sharing := report.get("sharing"):
         savings = ", ".join(
             f"{gain}x at {length}" for length, gain in sharing["decoder_saving_by_answer_tokens"].items()

@@ -16,6 +16,51 @@ def accept_interpreted_triton() -> None:
 
     with mock.patch.dict(triton.backends.backends, cpu=mock.Mock()):
         import vllm.triton_utils  # noqa: F401
+    _widen_bf16_in_the_interpreter()
+
+
+def _widen_bf16_in_the_interpreter() -> None:
+    """It computes nonsense from bf16, without an error. So kernels get fp32 copies, which are then copied back."""
+    from triton.runtime.interpreter import GridExecutor
+
+    run = GridExecutor.__call__
+
+    def run_widened(self: Any, *args: Any, **kwargs: Any) -> None:
+        copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # of whole storages, so that views stay views
+
+        def widened(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or value.dtype != torch.bfloat16:
+                return value
+            storage = value.untyped_storage()
+            if storage not in copies:
+                whole = value.new_empty(0).set_(storage)
+                copies[storage] = whole, whole.float()
+            return copies[storage][1].as_strided(value.shape, value.stride(), value.storage_offset())
+
+        run(self, *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+        for whole, copy in copies.values():
+            whole.copy_(copy)
+
+    GridExecutor.__call__ = run_widened
+
+
+def let_videos_through(model_type: str) -> None:
+    """In the engine's own process, before its first prompt."""
+    if model_type.startswith(("qwen3_vl", "qwen3_5")):
+        from transformers import Qwen3VLProcessor
+
+        # vLLM calls it a second time with a video's placeholder and no video, which transformers 5.23 refuses.
+        Qwen3VLProcessor.validate_inputs = lambda *_, **__: None
+    elif model_type == "smolvlm":
+        from vllm.model_executor.models.smolvlm import SmolVLMProcessingInfo
+
+        SmolVLMProcessingInfo._get_image_feature_grid_size = _tiles_without_resizing
+
+
+def _tiles_without_resizing(_: Any, *, image_width: int, image_height: int, processor: Any, **__: Any) -> Any:
+    """vLLM counts the tiles of a resized image even when told not to resize, so a frame could not stay one tile."""
+    own_size = {"size": {"longest_edge": max(image_width, image_height)}, "do_image_splitting": True}
+    return processor.image_processor.get_number_of_image_patches(image_height, image_width, own_size)
 
 
 def abort_with_outputs(llm_engine: Any) -> list[Any]:

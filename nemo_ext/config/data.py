@@ -33,6 +33,8 @@ class Columns(Section):
     """The column with the answer."""
     images: str | None = None
     """The column with the image or images."""
+    videos: str | None = None
+    """The column with the video or videos."""
 
 
 class Source(Section):
@@ -59,6 +61,26 @@ def as_sources(sources: Sources | None) -> list[Source]:
     return [Source(path=sources)] if isinstance(sources, str) else sources or []
 
 
+class VideoSettings(Section):
+    """Which frames of a video the model sees, and how large."""
+
+    fps: PositiveFloat | None = None
+    """Frames taken from each second. By default 2, and for SmolVLM2 1."""
+    max_frames: PositiveInt | None = None
+    """Longer videos are sampled more thinly. By default as many as `max_tokens` holds at a useful size."""
+    max_pixels: PositiveInt | None = None
+    """Larger frames are shrunk. By default `data.max_pixels`, or else 768 tokens' worth."""
+    max_tokens: PositiveInt | None = None
+    """Frames shrink until a row's videos fit in this. By default three quarters of `data.max_tokens`."""
+    max_seconds: PositiveFloat = 3600
+    """Rows with a longer video, or a longer part of one, are set aside by name."""
+
+    @property
+    def is_set(self) -> bool:
+        """Whether the recipe says anything of video, which is how a plan without data knows of it."""
+        return self.model_dump() != VideoSettings().model_dump()
+
+
 class Data(Section):
     """What to train and validate on, and how its rows become prompts."""
 
@@ -80,9 +102,9 @@ class Data(Section):
     on_bad_row: Literal["stop", "skip"] = "stop"
     """What a malformed row does. Skipped rows are named and counted."""
     allow_urls: bool = False
-    """Fetch images that rows give as http or https addresses."""
+    """Fetch images and videos that rows give as http or https addresses."""
     image_dir: str | None = None
-    """Where relative image paths start. By default the file's folder, else its parent, `png/` or `images/`."""
+    """Where relative media paths start. By default the file's folder, else its parent, `png/` or `images/`."""
     system_prompt: str | None = None
     """Added to rows that have no system message."""
     prompt_template: str | None = None
@@ -95,10 +117,21 @@ class Data(Section):
     """Smaller images are enlarged. By default the checkpoint's limit."""
     max_pixels: PositiveInt | None = None
     """Larger images are shrunk. By default the checkpoint's limit."""
+    video: VideoSettings = VideoSettings()
     max_tokens: PositiveInt = 4096
     """Longest prompt (for SFT, conversation), image tokens included. Longer rows are set aside by name."""
     shuffle: bool = True
     """Draw rows in a new order each epoch."""
+
+    @property
+    def video_tokens(self) -> int:
+        """The most that a row's videos take."""
+        return self.video.max_tokens or max(3 * self.max_tokens // 4, 1)
+
+    @property
+    def frame_pixels(self) -> int | None:
+        """The most that the recipe allows a frame."""
+        return self.video.max_pixels or self.max_pixels
 
     @check_key("prompt_template")
     @classmethod

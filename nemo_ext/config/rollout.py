@@ -27,6 +27,8 @@ class Rollout(Section):
     """Answers that one replica decodes at a time, or with `data_parallel` each of its copies."""
     max_images: PositiveInt = 8
     """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
+    max_videos: NonNegativeInt = 4
+    """Likewise for videos."""
     tensor: PositiveInt | None = None
     """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
     expert_parallel: bool = False

@@ -10,10 +10,11 @@ import numpy as np
 from nemo_ext.config.data import Data
 from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxForm
 from nemo_ext.data.images import ImageResizer
-from nemo_ext.data.sample import Message, Sample
+from nemo_ext.data.sample import Message, Sample, VideoRef
 from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Image, ImageSpan, Trajectory
+from nemo_ext.trajectory import Image, ImageSpan, Trajectory, Video
 
 # Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
 # Unicode reserves this code point for a program's internal use.
@@ -23,6 +24,7 @@ _THINK_TAG = re.compile("</?think>")
 _OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
 
 type MakeResizer = Callable[[Tokenizer, int | None, int | None], ImageResizer]
+type MakeVideoReader = Callable[[Tokenizer, Data], VideoReader | None]
 
 
 class ChatEncoder:
@@ -34,9 +36,10 @@ class ChatEncoder:
         image_token_id: int | None = None,
         make_resizer: MakeResizer | None = None,
         box_form: BoxForm | None = None,
+        make_video_reader: MakeVideoReader | None = None,
     ) -> None:
         self.tokenizer, self._make_resizer, self.box_form = tokenizer, make_resizer, box_form
-        self._image_token_id = image_token_id
+        self._image_token_id, self._make_video_reader = image_token_id, make_video_reader
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
         self._learn_turn_markers()
@@ -44,7 +47,7 @@ class ChatEncoder:
     def with_options(self, options: dict[str, Any]) -> "ChatEncoder":
         """One whose template gets these variables."""
         tokenizer = self.tokenizer.with_options(self._mark_typed(options))
-        return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form)
+        return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form, self._make_video_reader)
 
     @property
     def why_no_images(self) -> str:
@@ -63,13 +66,19 @@ class ChatEncoder:
             raise UserError(f"images are needed, but {self.why_no_images}")
         return resizer
 
+    def video_reader(self, settings: Data) -> VideoReader | None:
+        """None for a checkpoint that takes no video."""
+        if self._make_video_reader is None or self.tokenizer.image_processor is None:
+            return None
+        return self._make_video_reader(self.tokenizer, settings)
+
     def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
         """The conversation with an open assistant turn, and nothing to train on yet."""
-        return self._tokenize(self._render(sample, open_turn=True), images, targets=[])
+        return self._tokenize(self._render(sample, open_turn=True, images=images), images, targets=[])
 
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
         """The whole conversation. Each assistant turn that is not marked is a target, with the token that ends it."""
-        text = self._render(sample, open_turn=False)
+        text = self._render(sample, open_turn=False, images=images)
         targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
         turns = [message for message in sample.messages if message.role == "assistant"]
         if marks := [turn.marked_by for turn in turns if turn.marked_by]:
@@ -100,7 +109,7 @@ class ChatEncoder:
 
     def continuation(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
         """What the template puts between the token that ends one assistant turn and the start of the next."""
-        text = self._render(Sample("", "", (*_OPENING, *messages)), open_turn=True)
+        text = self._render(Sample("", "", (*_OPENING, *messages)), open_turn=True, images=images)
         turn = self._assistant_turn.search(text)
         assert turn is not None
         return self._tokenize(text[turn.end() :], images, targets=[])
@@ -136,12 +145,17 @@ class ChatEncoder:
         pattern = f"{anchor}{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
         self._assistant_turn = re.compile(pattern, re.DOTALL)
 
-    def _render(self, sample: Sample, open_turn: bool) -> str:
+    def _render(self, sample: Sample, open_turn: bool, images: Sequence[Image] = ()) -> str:
         if sample.tools and not self._shows_tools:
             raise UserError("the model's chat template has no place for tools; tools.dialect=openthinkimg needs none")
         if not self._shows_calls and any("tool_calls" in message.extras for message in sample.messages):
             raise UserError("the model's chat template would drop tool_calls; write the calls in the turn's text")
         messages = self._mark_typed([self._for_template(message) for message in sample.messages])
+        parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+        videos = (image for image in images if isinstance(image, Video))
+        for part, video in zip([part for part in parts if part["type"] == "video"], videos, strict=False):
+            if video.text is not None:
+                part.update(type="text", text=video.text)
         return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.tools))
 
     def _mark_typed(self, value: Any) -> Any:
@@ -175,10 +189,12 @@ class ChatEncoder:
         for offset, piece in self._pieces(text):
             piece_ids = self._encode(piece)
             context = len(piece_ids)
-            if self._image_token_id is not None and piece_ids == [self._image_token_id]:
-                if places < len(images):
-                    spans.append(ImageSpan(len(ids), images[places]))
-                    piece_ids = images[places].token_ids(self._image_token_id)
+            image = images[places] if places < len(images) else None
+            placeholder = image.placeholder if isinstance(image, Video) else self._image_token_id
+            if placeholder is not None and piece_ids == [placeholder]:
+                if image:
+                    spans.append(ImageSpan(len(ids), image))
+                    piece_ids = image.token_ids(placeholder)
                     context = len(piece_ids)
                 places += 1
             else:
@@ -190,14 +206,17 @@ class ChatEncoder:
             ids += piece_ids
             is_target += [False] * context + [True] * (len(piece_ids) - context)
         if places != len(images):
-            raise UserError(f"the chat template shows {places} of {len(images)} images; put them in user or tool turns")
+            kinds = "images and videos" if any(isinstance(image, Video) for image in images) else "images"
+            raise UserError(
+                f"the chat template shows {places} of {len(images)} {kinds}; put them in user or tool turns"
+            )
         return Trajectory(np.array(ids, np.int64), np.array(is_target, bool), tuple(spans))
 
     def _for_template(self, message: Message) -> dict[str, Any]:
         content: list[dict[str, str]] = []
         for part in filter(None, message.parts):
             if not isinstance(part, str):
-                content.append({"type": "image"})
+                content.append({"type": "video" if isinstance(part, VideoRef) else "image"})
             elif content and content[-1]["type"] == "text":
                 content[-1]["text"] += part  # joined first, or two parts could spell a control token together
             else:

@@ -12,8 +12,9 @@ from nemo_ext.errors import UserError
 PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query", "instruction", "input")
 ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth", "answers", "answerkey")
 IMAGES = ("images", "image", "image_path", "imgname")
+VIDEOS = ("videos", "video", "video_path")
 REPLY = ("response", "completion", "output", "chosen")
-LIST_COLUMNS = ("messages", "conversations", "history", "tools", "reward_model", "extra_info", *IMAGES)
+LIST_COLUMNS = ("messages", "conversations", "history", "tools", "reward_model", "extra_info", *IMAGES, *VIDEOS)
 
 # Keys that only describe a row, or that are meant for its reward.
 HARMLESS = frozenset(

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL.Image import Image as Picture
 
 from nemo_ext.config.data import Data, Sources, as_sources
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.grounding import with_objects
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.images import RowImages
 from nemo_ext.data.limits import LONGEST_TOKEN
+from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import BadRow, Rows, SetAside
-from nemo_ext.data.sample import ImageSize, Sample, count_characters, why_nothing_to_learn
+from nemo_ext.data.sample import Sample, count_characters, why_nothing_to_learn
 from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Image, Trajectory
+from nemo_ext.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +51,7 @@ class Dataset:
         *,
         as_prompts: bool,
         max_images: int | None = None,
+        max_videos: int | None = None,
         require: Callable[[Sample], None] = lambda sample: None,
         introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
     ) -> None:
@@ -59,7 +59,9 @@ class Dataset:
         self.rows = Rows(as_sources(sources), settings)
         self._settings, self.chat, self._as_prompts = settings, chat, as_prompts
         self._max_images, self._require, self._introduce_tools = max_images, require, introduce_tools
-        self._resizer = chat.resizer(settings)
+        self._max_videos, self.readers = max_videos, MediaReaders(chat, settings)
+        chat.resizer(settings)  # refuses the recipe's limits here, and not as a row's fault
+        self.has_videos = False  # among the rows that were checked on opening
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
         self.skipped: set[int] = set()  # malformed
         self.warnings = RowWarnings()
@@ -72,13 +74,15 @@ class Dataset:
         return len(self.rows)
 
     def check_first_rows(self) -> list[Path]:
-        """Finds most mistakes, and logs most warnings, before any worker starts. Returns the image files it saw."""
+        """Finds most mistakes, and logs most warnings, before any worker starts. Returns the media files it saw."""
         found: list[Path | bytes | str] = []
         checked = min(len(self), _CHECKED_ON_OPENING)
         for index in range(checked):
             with self._tolerating(index), self.rows.reading(index) as (sample, finder):
-                sample = self._as_asked(sample, RowImages(finder, self._resize))
+                sample = self._as_asked(sample, RowMedia(finder, self.readers, len(sample.videos)))
                 found += map(finder.find, sample.images)
+                found += (finder.find(file, "video") for video in sample.videos for file in video.files)
+                self.has_videos |= bool(sample.videos)
                 self._count(index, sample.id, sample.warnings)
         self.warnings.log_new(f"{checked} rows" if checked == len(self) else f"the first {checked} rows")
         self.first_examples(1)
@@ -87,14 +91,14 @@ class Dataset:
     def encode(self, index: int) -> Example:
         """The row however long it is, and whatever it has to learn from. Raises BadRow if it is malformed."""
         with self.rows.reading(index) as (sample, finder):
-            images = RowImages(finder, self._resize)
+            images = RowMedia(finder, self.readers, len(sample.videos))
             sample = self._as_asked(sample, images)
             return Example(index, sample, self._tokens(sample, images), finder)
 
     def usable(self, index: int) -> Example:
         """The row if it can be trained on. Raises BadRow or SetAside if not, the latter before any great work."""
         with self.rows.reading(index) as (sample, finder):
-            images = RowImages(finder, self._resize)
+            images = RowMedia(finder, self.readers, len(sample.videos))
             sample = self._as_asked(sample, images)
             if reason := self._why_not_worth_encoding(sample, images):
                 raise SetAside(*self.rows.place(index), reason, sample.warnings)
@@ -142,7 +146,7 @@ class Dataset:
                     examples.append(example)
         return examples
 
-    def _as_asked(self, sample: Sample, images: RowImages) -> Sample:
+    def _as_asked(self, sample: Sample, images: RowMedia) -> Sample:
         """With all that the recipe and the model add to a row."""
         refs = sample.image_refs
         sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
@@ -151,16 +155,16 @@ class Dataset:
         settings = self._settings
         sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
         sample = self._introduce_tools(sample)
-        if self._resizer and not self._resizer.takes_own_sizes and any(ref.size for ref in refs):
-            sample = sample.warned("an image asks for a size of its own, which this model's family cannot give it")
-        return sample.warned(*self.chat.left_out(sample))
+        return sample.warned(*self.readers.warnings(sample), *self.chat.left_out(sample))
 
-    def _why_not_worth_encoding(self, sample: Sample, images: RowImages) -> str | None:
+    def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
         if not self._as_prompts and (reason := why_nothing_to_learn(sample)):
             return reason
-        refs, room = sample.image_refs, self._settings.max_tokens
-        if self._max_images is not None and len(refs) > self._max_images:
-            return f"has {len(refs)} images, and rollout.max_images is {self._max_images}"
+        refs, room = sample.media, self._settings.max_tokens
+        if self._max_images is not None and len(sample.images) > self._max_images:
+            return f"has {len(sample.images)} images, and rollout.max_images is {self._max_images}"
+        if self._max_videos is not None and len(sample.videos) > self._max_videos:
+            return f"has {len(sample.videos)} videos, and rollout.max_videos is {self._max_videos}"
         if (characters := count_characters(sample)) > room * LONGEST_TOKEN:
             return self._too_long(f"{characters:,} characters")
         image_tokens = 0
@@ -173,14 +177,9 @@ class Dataset:
     def _too_long(self, length: str) -> str:
         return f"has {length}, and data.max_tokens, images included, is {self._settings.max_tokens}"
 
-    def _tokens(self, sample: Sample, images: RowImages) -> Trajectory:
+    def _tokens(self, sample: Sample, images: RowMedia) -> Trajectory:
         encode = self.chat.prompt if self._as_prompts else self.chat.conversation
-        return encode(sample, [images.resized(ref) for ref in sample.image_refs])
-
-    def _resize(self, picture: Picture, size: ImageSize | None) -> Image:
-        if not self._resizer:
-            raise UserError(f"the row has images, but {self.chat.why_no_images}")
-        return self._resizer(picture, size)
+        return encode(sample, [images.resized(ref) for ref in sample.media])
 
     def _count(self, index: int, name: str, warnings: tuple[str, ...]) -> None:
         if not self._counted[index]:

@@ -21,8 +21,8 @@ import PIL.ImageOps
 from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN_SIDE
 from nemo_ext.errors import UserError
 
-# How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64.
-_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/=\s]{40,}")
+# How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64, and then MP4 and WebM.
+_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk|AAAA.GZ0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}")
 _URL_SECONDS = 30
 _NO_DATA = 1e30  # maps mark a missing pixel with the largest float
 
@@ -34,7 +34,7 @@ class ImageFinder:
     folders: Sequence[Path]
     allow_urls: bool = False
 
-    def find(self, location: str | bytes) -> Path | bytes | str:
+    def find(self, location: str | bytes, what: str = "image") -> Path | bytes | str:
         """The file, the bytes, or the URL that is still to be fetched."""
         if isinstance(location, bytes):
             return location
@@ -42,33 +42,35 @@ class ImageFinder:
             try:
                 return base64.b64decode(location.rpartition(",")[2])
             except ValueError as error:
-                raise UserError(f"an image is not valid base64: {error}") from None
+                raise UserError(f"the {what} is not valid base64: {error}") from None
         if location.lower().startswith(("http://", "https://")):
             if not self.allow_urls:
-                raise UserError(f"the image {location:.200} is a URL; download it, or set data.allow_urls=true")
+                raise UserError(f"the {what} {location:.200} is a URL; download it, or set data.allow_urls=true")
             return location
         if location.startswith("file:"):
             location = unquote(urlparse(location).path)
         own = _file_in(self.folders[0], location)
         found = [own] if own else [path for folder in self.folders[1:] if (path := _file_in(folder, location))]
         if not found:
-            raise UserError(f"the image {location:.200} is not in {self.folders[0]}; see data.image_dir")
+            raise UserError(f"the {what} {location:.200} is not in {self.folders[0]}; see data.image_dir")
         for other in found[1:]:
             if not filecmp.cmp(found[0], other, shallow=False):
-                raise UserError(f"the image {location:.200} could be {found[0]} or {other}; set data.image_dir")
+                raise UserError(f"the {what} {location:.200} could be {found[0]} or {other}; set data.image_dir")
         return found[0]
+
+    def fetch(self, location: str | bytes, what: str = "image") -> Path | bytes:
+        """Likewise, with a URL downloaded."""
+        source = self.find(location, what)
+        return _download(source, what) if isinstance(source, str) else source
 
     def read(self, location: str | bytes) -> bytes:
         """The image's file, undecoded."""
-        source = self.find(location)
-        if isinstance(source, str):
-            return _download(source)
+        source = self.fetch(location)
         return source.read_bytes() if isinstance(source, Path) else source
 
     def open(self, location: str | bytes) -> PIL.Image.Image:
         """The image, decoded."""
-        source = self.find(location)
-        return decode_image(_download(source) if isinstance(source, str) else source)
+        return decode_image(self.fetch(location))
 
 
 def _file_in(folder: Path, location: str) -> Path | None:
@@ -76,14 +78,14 @@ def _file_in(folder: Path, location: str) -> Path | None:
     return next((path for path in spellings if os.path.isfile(path)), None)
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, what: str) -> bytes:
     try:
         with urllib.request.urlopen(url, timeout=_URL_SECONDS) as reply:
             content = reply.read(MAX_ROW_BYTES + 1)
     except (OSError, ValueError, HTTPException) as error:
-        raise UserError(f"cannot fetch the image {url:.200}: {error}") from None
+        raise UserError(f"cannot fetch the {what} {url:.200}: {error}") from None
     if len(content) > MAX_ROW_BYTES:
-        raise UserError(f"the image {url:.200} is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
+        raise UserError(f"the {what} {url:.200} is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
     return content
 
 

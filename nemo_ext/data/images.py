@@ -2,7 +2,6 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.sample import ImageRef, ImageSize
+from nemo_ext.data.sample import ImageSize
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Image
 
@@ -54,23 +52,3 @@ class ImageResizer(ABC):
     @abstractmethod
     def vllm_options(self) -> dict[str, Any]:
         """Stops vLLM's processor from changing the images again, and tells it the largest to reserve memory for."""
-
-
-class RowImages:
-    """The images of one row. Each is decoded and resized once, when it is first needed."""
-
-    def __init__(self, finder: ImageFinder, resize: Callable[[PIL.Image.Image, ImageSize | None], Image]) -> None:
-        self._finder, self._resize = finder, resize
-        self._done: dict[ImageRef, tuple[tuple[int, int], Image]] = {}
-
-    def resized(self, ref: ImageRef) -> Image:
-        """As the model sees it."""
-        if ref not in self._done:
-            picture = self._finder.open(ref.location or "")
-            self._done[ref] = picture.size, self._resize(picture, ref.size)
-        return self._done[ref][1]
-
-    def sizes(self, ref: ImageRef) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Its width and height, before and after resizing."""
-        height, width, _ = self.resized(ref).pixels.shape
-        return self._done[ref][0], (width, height)

@@ -1,13 +1,15 @@
-"""Puts a row's images in their places among its turns."""
+"""Puts a row's images and videos in their places among its turns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from nemo_ext.data.sample import ImageRef, Message, Part, first_user_turn
+from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef, first_user_turn
 from nemo_ext.errors import UserError
 
-IMAGE_TAG = "<image>"
+IMAGE_TAG, VIDEO_TAG = "<image>", "<video>"
 IMAGE_SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
 # Any other <img> is text about HTML.
 _IMG_TAG = re.compile(
@@ -28,36 +30,44 @@ def with_tagged_images(messages: list[Message]) -> list[Message]:
     return _split_texts(messages, split)
 
 
-def place_images(messages: list[Message], images: list[ImageRef]) -> list[Message]:
-    """Gives the image column to the empty image parts, or else the tags, or else the first user turn."""
-    if images and not _count_slots(messages):
-        messages = _split_texts(messages, _split_at_tags)
-    if images and not _count_slots(messages):
+def place_media(messages: list[Message], images: list[ImageRef], videos: list[VideoRef]) -> list[Message]:
+    """Gives each column to the empty parts of its kind, or else to the tags, or else to the first user turn."""
+    messages = _placed(messages, videos, VideoRef(None), VIDEO_TAG)
+    return _placed(messages, images, ImageRef(None), IMAGE_TAG)
+
+
+def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | VideoRef, tag: str) -> list[Message]:
+    def is_slot(part: Part) -> bool:
+        return isinstance(part, type(slot)) and part.location is None
+
+    def count_slots() -> int:
+        return sum(is_slot(part) for message in messages for part in message.parts)
+
+    if column and not count_slots():
+        messages = _split_texts(messages, partial(_split_at_tags, tag, slot))
+    if column and not count_slots():
         first = first_user_turn(messages)
-        slots = (ImageRef(None),) * len(images)
-        messages[first] = replace(messages[first], parts=slots + messages[first].parts)
-    if (count := _count_slots(messages)) != len(images):
-        raise UserError(f"the text has {count} {IMAGE_TAG} places, but the row lists {len(images)} images")
-    remaining = iter(images)
+        messages[first] = replace(messages[first], parts=(slot,) * len(column) + messages[first].parts)
+    if (count := count_slots()) != len(column):
+        raise UserError(f"the text has {count} {tag} places, but the row lists {len(column)} {tag[1:-1]}s")
+    remaining = iter(column)
 
     def filled(part: Part) -> Part:
-        if isinstance(part, str) or part.location is not None:
+        if isinstance(part, str) or not is_slot(part):
             return part
-        image = next(remaining)
-        return replace(image, size=part.size or image.size)
+        given = next(remaining)
+        if isinstance(part, VideoRef):
+            return replace(given, options=part.options.over(given.options))
+        return replace(given, size=part.size or given.size)
 
     return [replace(message, parts=tuple(map(filled, message.parts))) for message in messages]
 
 
-def _count_slots(messages: list[Message]) -> int:
-    return sum(isinstance(part, ImageRef) and part.location is None for message in messages for part in message.parts)
-
-
-def _split_at_tags(text: str) -> list[Part]:
-    first, *others = text.split(IMAGE_TAG)
+def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
+    first, *others = text.split(tag)
     parts: list[Part] = [first]
     for other in others:
-        parts += [ImageRef(None), other]
+        parts += [slot, other]
     return parts
 
 

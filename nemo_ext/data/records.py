@@ -11,10 +11,21 @@ from typing import Any
 
 from nemo_ext.config.data import Columns
 from nemo_ext.data.choices import as_letter, read_choices, with_letters_for_labels
-from nemo_ext.data.columns import ANSWER, HARMLESS, IMAGES, PROMPT, REPLY, Fields, column_key, has_content, prompt_keys
+from nemo_ext.data.columns import (
+    ANSWER,
+    HARMLESS,
+    IMAGES,
+    PROMPT,
+    REPLY,
+    VIDEOS,
+    Fields,
+    column_key,
+    has_content,
+    prompt_keys,
+)
 from nemo_ext.data.grounding import PLACEHOLDER
-from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, place_images, with_tagged_images
-from nemo_ext.data.sample import ImageRef, Message, Sample, first_user_turn
+from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_media, with_tagged_images
+from nemo_ext.data.sample import ImageRef, Message, Sample, VideoRef, first_user_turn
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text, decoded, require_shallow, structure_or_text, without_nulls
 from nemo_ext.errors import UserError
@@ -23,7 +34,8 @@ _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["'
 _IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
 _LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed and \frac, read as JSON's escapes
 _TRAINED_ALONE = ("completion", "chosen")  # the assistant turns before these are part of the prompt
-_UNSUPPORTED = {"video": "video", "videos": "video", "audio": "audio", "audios": "audio"}
+_VIDEO_NAME = re.compile(r"^data:video/|^\S{1,4096}\.(?:mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
+_FRAME_NAME = re.compile(rf"^data:image/|{IMAGE_SUFFIX}$(?<!gif)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,16 +67,16 @@ class _Row:
 
     def sample(self, sample_id: str, default_source: str) -> Sample:
         fields, columns = self._fields, self._columns
-        if key := fields.first_key(*_UNSUPPORTED):
-            raise UserError(f"the row has {key}, and {_UNSUPPORTED[key]} is not supported")
-        for setting in ("answer", "images"):
+        if key := fields.first_key("audio", "audios"):
+            raise UserError(f"the row has {key}, and audio is not supported")
+        for setting in ("answer", "images", "videos"):
             if named := getattr(columns, setting):
                 fields.require(named, f"data.columns.{setting}")
 
         messages = self._with_system(self._with_reply(self._prompt()))
         messages, verdict_keys = self._with_verdict(with_tagged_images(messages))
-        images = self._image_column(messages)
-        if self._format.needs_prompt and not images and not any(each.images or each.text.strip() for each in messages):
+        images, videos = self._image_column(messages), self._video_column(messages)
+        if self._format.needs_prompt and not (images or videos or any(m.media or m.text.strip() for m in messages)):
             raise UserError("the prompt is empty")
         answer_keys = [columns.answer] if columns.answer else [key for key in ANSWER if key not in verdict_keys]
         stored_answer = fields.first(*answer_keys)
@@ -78,7 +90,7 @@ class _Row:
         sample = Sample(
             sample_id,
             str(fields.first("data_source") or default_source),
-            tuple(place_images(messages, images)),
+            tuple(place_media(messages, images, videos)),
             answer,
             self._record,
             self._turns.tools(fields.first("tools")),
@@ -194,6 +206,22 @@ class _Row:
                     raise UserError(_unread_images(name))
         return [] if [image.location for image in images] == inline else images  # some writers give each twice
 
+    def _video_column(self, messages: list[Message]) -> list[VideoRef]:
+        listed = self._fields.first(*([self._columns.videos] if self._columns.videos else VIDEOS)) or []
+        entries = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
+        if entries and all(isinstance(each, str) and _FRAME_NAME.search(each) for each in entries):
+            entries = [entries]  # the frames of one video
+        videos = [self._turns.video(entry) for entry in entries]
+        if any(video.location is None for video in videos):
+            raise UserError("a video's object names no file; give it under video")
+        inline = [each.location for message in messages for each in message.media if isinstance(each, VideoRef)]
+        if not videos and not inline and any(VIDEO_TAG in message.text for message in messages):
+            for name, value in self._fields.unread().items():
+                if _looks_like_a_video(value):
+                    raise UserError(_unread_videos(name))
+            self._warnings.append(f"{VIDEO_TAG} stays text, since the row has no video")
+        return [] if [video.location for video in videos] == inline else videos
+
     def _answer(self, value: Any, choices: dict[str, str]) -> tuple[str | None, tuple[str, ...]]:
         """The answer as text, and the answers that it lists, if it lists several."""
         if isinstance(value, list) and len(value) == 1:
@@ -239,6 +267,8 @@ class _Row:
                 self._warnings.append(f"the column {name:.60} is not trained: no algorithm here takes preferences")
             elif _looks_like_an_image(value):
                 self._warnings.append(_unread_images(name))
+            elif _looks_like_a_video(value):
+                self._warnings.append(_unread_videos(name))
             else:
                 self._warnings.append(
                     f"the column {name:.60} reaches neither the prompt nor the answer; name it in data.columns, "
@@ -281,3 +311,12 @@ def _looks_like_an_image(value: Any) -> bool:
 
 def _unread_images(column: str) -> str:
     return f"the column {column:.60} seems to hold images, but is not read; set data.columns.images={column:.60}"
+
+
+def _looks_like_a_video(value: Any) -> bool:
+    value = value[0] if isinstance(value, list) and value else value
+    return isinstance(value, str) and bool(_VIDEO_NAME.search(value))
+
+
+def _unread_videos(column: str) -> str:
+    return f"the column {column:.60} seems to hold videos, but is not read; set data.columns.videos={column:.60}"

@@ -18,6 +18,7 @@ from nemo_ext.data.sample import Sample
 from nemo_ext.data.tables.opening import TableOptions, open_tables
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import FileTable, Table
+from nemo_ext.data.video_files import UnusableVideo
 from nemo_ext.errors import UserError
 
 
@@ -34,7 +35,7 @@ class BadRow(RowError):
 
 
 class SetAside(RowError):
-    """A sound row that cannot be trained on: it is too large, or has nothing to learn from."""
+    """A sound row that cannot be trained on: it is too large, its video is damaged, or it has nothing to learn from."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,7 @@ class Rows:
 
     def fingerprint(self) -> str:
         """A hash that changes with the tables' contents, their weights or the columns that are read."""
-        contents = [
-            (part.table.fingerprint(), self.weights[part.lane], part.row_format.columns.model_dump())
-            for part in self.parts
-        ]
+        contents = [(part.table.fingerprint(), self.weights[part.lane], _named_columns(part)) for part in self.parts]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def files(self) -> list[Path]:
@@ -107,6 +105,8 @@ class Rows:
             yield record, f"{file}, row {number}", part
         except RowError:
             raise
+        except UnusableVideo as error:
+            raise SetAside(file, number, str(error)) from None
         except UserError as error:
             raise BadRow(file, number, str(error)) from None
 
@@ -120,3 +120,9 @@ class Rows:
     def _find(self, index: int) -> tuple[Part, int]:
         which = bisect.bisect_right(self.starts, index) - 1
         return self.parts[which], index - self.starts[which]
+
+
+def _named_columns(part: Part) -> dict[str, Any]:
+    """Checkpoints hold a hash of this, and the earliest knew no column of videos."""
+    columns = part.row_format.columns
+    return columns.model_dump(exclude=None if columns.videos else {"videos"})

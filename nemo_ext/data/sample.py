@@ -30,7 +30,53 @@ class ImageRef:
     size: ImageSize | None = None
 
 
-type Part = str | ImageRef
+@dataclass(frozen=True)
+class VideoOptions:
+    """What one video of a row asks for itself, in the terms of qwen-vl-utils. Times are in seconds."""
+
+    fps: float | None = None
+    nframes: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    video_start: float | None = None
+    video_end: float | None = None
+    sample_fps: float | None = None  # the rate of a list of frames
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None
+    resized_height: int | None = None
+    resized_width: int | None = None
+
+    @property
+    def asks_for_a_size(self) -> bool:
+        """Whether any of them is about pixels."""
+        return any((self.min_pixels, self.max_pixels, self.total_pixels, self.resized_height, self.resized_width))
+
+    def over(self, other: "VideoOptions") -> "VideoOptions":
+        """Its own, and the other's where it has none."""
+        return replace(other, **{key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class VideoRef:
+    """A file, given as an image is, or a tuple of frames. None stands for the next entry of the row's video column."""
+
+    location: str | bytes | tuple[str | bytes, ...] | None
+    options: VideoOptions = VideoOptions()
+
+    @property
+    def files(self) -> tuple[str | bytes, ...]:
+        """Its one file, or its frames."""
+        return self.location if isinstance(self.location, tuple) else (self.location or "",)
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        first = self.files[0]
+        return first if isinstance(first, str) and len(first) < 200 and not first.startswith("data:") else "in the row"
+
+
+type Part = str | ImageRef | VideoRef
 
 
 @dataclass(frozen=True)
@@ -51,6 +97,11 @@ class Message:
     def image_refs(self) -> list[ImageRef]:
         """Its images in order, less any placeholder that has none."""
         return [part for part in self.parts if isinstance(part, ImageRef) and part.location]
+
+    @property
+    def media(self) -> list[ImageRef | VideoRef]:
+        """Its images and videos in order, likewise."""
+        return [part for part in self.parts if not isinstance(part, str) and part.location]
 
     @property
     def images(self) -> list[str | bytes]:
@@ -83,6 +134,16 @@ class Sample:
     def images(self) -> list[str | bytes]:
         """The location or the bytes of each image in the conversation, in order."""
         return [image for message in self.messages for image in message.images]
+
+    @property
+    def media(self) -> list[ImageRef | VideoRef]:
+        """The images and videos of all its messages, in order."""
+        return [each for message in self.messages for each in message.media]
+
+    @property
+    def videos(self) -> list[VideoRef]:
+        """The videos among those."""
+        return [each for each in self.media if isinstance(each, VideoRef)]
 
     def as_text(self) -> list[dict[str, str]]:
         """The turns without their images."""
@@ -133,7 +194,7 @@ class Sample:
         first = first_user_turn(messages)
         parts, leading = list(messages[first].parts), []
         if images_first:
-            leading = [part for part in parts if isinstance(part, ImageRef)]
+            leading = [part for part in parts if not isinstance(part, str)]
             parts = [part for part in parts if isinstance(part, str)]
         wrapped = (*leading, self._filled(before), *parts, self._filled(after))
         messages[first] = replace(messages[first], parts=tuple(filter(None, wrapped)))

@@ -32,6 +32,7 @@ class Tokenizer:
         if not isinstance(source, transformers.PreTrainedTokenizerBase):
             raise UserError(f"expected a processor or a tokenizer, not {type(source).__name__}")
         self._tokenizer = source
+        self._folders: Sequence[Path] = ()
         self._options: dict[str, Any] = {}
         self._template = self._template or source.chat_template
         self.why_no_images = "the tokenizer came without an image processor (preprocessor_config.json)"
@@ -54,11 +55,17 @@ class Tokenizer:
             tokenizer = cls(source, next(filter(None, templates), None))
         except (OSError, ValueError) as error:
             raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
+        tokenizer._folders = folders
         try:
             tokenizer.image_processor = load_image_processor(folders)
         except UserError as error:
             tokenizer.why_no_images = str(error)
         return tokenizer
+
+    def video_processor(self) -> Any:
+        """The checkpoint's own, loaded anew."""
+        folder = first_with(self._folders, "video_preprocessor_config.json", *_PROCESSOR_CONFIGS)
+        return transformers.AutoVideoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def with_options(self, options: dict[str, Any]) -> Self:
         """One that renders with these variables. Raises UserError for one that the template would not notice."""

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_ext.data.columns import Fields
-from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part
+from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part, VideoRef
 from nemo_ext.data.values import as_text, decoded, without_nulls
+from nemo_ext.data.video_refs import video_ref
 from nemo_ext.errors import UserError
 
 _CALL_ROLES = ("function_call", "tool_call")  # the content is the call
@@ -71,6 +72,12 @@ class TurnReader:
         self._name_unread(fields, "an image", (*_IMAGE_KEYS, *_HARMLESS_IN_A_PART, "type"))
         return image
 
+    def video(self, value: Any) -> VideoRef:
+        """An entry of a video column, or a part of a turn."""
+        video, unread = video_ref(value)
+        self.warnings += [f"the key {name:.60} of a video is not read" for name in unread]
+        return video
+
     def _message(self, role: str, fields: Fields) -> Message:
         if role not in _ROLES:
             raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
@@ -125,6 +132,8 @@ class TurnReader:
             return as_text(item, "content")
         fields = Fields(item)
         kind = fields.first("type")
+        if kind in ("video", "video_url", "input_video") or (kind is None and fields.first_key("video", "video_url")):
+            return self.video(item)
         part: Part
         if kind in ("image", "image_url", "input_image") or (kind is None and fields.first_key(*_IMAGE_KEYS)):
             given = fields.first(*_IMAGE_KEYS, "value")
@@ -135,10 +144,10 @@ class TurnReader:
             and (text := fields.first_even_if_blank("text", "value")) is not None
         ):
             part = as_text(text, "text")
-        elif "video" in str(kind):
-            raise UserError("video is not supported")
         else:
-            raise UserError(f"content of type {kind!r:.40} is not supported; use text, image or image_url")
+            raise UserError(
+                f"content of type {kind!r:.40} is not supported; use text, image, image_url, video or video_url"
+            )
         self._name_unread(fields, "a turn's part", _HARMLESS_IN_A_PART)
         return part
 

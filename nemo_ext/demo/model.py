@@ -1,5 +1,6 @@
 """A tiny model of any family, with a small vocabulary of its own, so that nothing has to be downloaded."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +41,10 @@ def write_demo_model(
 
 
 def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
-    is_tiled, template = family == "idefics3", (Path(__file__).parent / "chat_template.jinja").read_text("utf-8")
+    is_tiled = family in ("idefics3", "smolvlm")
+    template = (Path(__file__).parent / "chat_template.jinja").read_text("utf-8")
+    if is_tiled:
+        template = re.sub(r"<\|vision_start\|><\|(\w+)_pad\|><\|vision_end\|>", r"<\1>", template)
     # Byte-level, so any text can be encoded; the task's own words are single tokens.
     words = [QUESTION, *COLOURS, "system", "user", "assistant"]
     controls = ["<|im_start|>", "<|im_end|>", *(_TILE_MARKERS if is_tiled else _PLACEHOLDERS.values())]
@@ -49,9 +53,7 @@ def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
     )
     tokenizer.add_tokens(["<answer>", "</answer>", "<think>", "</think>", *tokens])
     tokenizer.eos_token = "<|im_end|>"
-    tokenizer.chat_template = (
-        template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>") if is_tiled else template
-    )
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
@@ -93,11 +95,16 @@ def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
         "text_config": text | {"model_type": "llama"},
         "vision_config": {"image_size": 64, "patch_size": 16},
     }
-    kind = {"processor_class": "Idefics3Processor"}
-    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    name = "SmolVLM" if family == "smolvlm" else "Idefics3"
+    kind = {"processor_class": f"{name}Processor"}
+    processor: dict[str, Any] = (
+        kind | _NORMALIZATION | {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    )
+    if family == "smolvlm":
+        processor["video_sampling"] = {"fps": 1, "max_frames": 64, "video_size": {"longest_edge": 64}}
     return {
         "config": config,
-        "preprocessor_config": kind | sizes | _NORMALIZATION | {"image_processor_type": "Idefics3ImageProcessor"},
+        "preprocessor_config": processor | {"image_processor_type": f"{name}ImageProcessor"},
         "processor_config": kind | {"image_seq_len": 4},
     }
 
@@ -109,5 +116,5 @@ def _text_only_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files
 _FILES = {
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "qwen3_vl", "qwen2_5_vl", "qwen2_vl"), _qwen_files),
     **dict.fromkeys(("qwen3_moe", "qwen3"), _text_only_files),
-    "idefics3": _smolvlm_files,
+    **dict.fromkeys(("smolvlm", "idefics3"), _smolvlm_files),
 }

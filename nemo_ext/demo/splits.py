@@ -5,9 +5,9 @@ import random
 from pathlib import Path
 
 from nemo_ext.atomic import committed
-from nemo_ext.demo import colours, corners, counting
+from nemo_ext.demo import colours, corners, counting, fades
 
-SPLITS = {split: task.rows for task in (colours, corners, counting) for split in task.SPLITS}
+SPLITS = {split: task.rows for task in (colours, corners, counting, fades) for split in task.SPLITS}
 
 
 def write_split(folder: Path, split: str, seed: int) -> Path:

@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
-import PIL.Image
 
 from nemo_ext.compat import vllm_patches
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import RunError
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
+from nemo_ext.inference.vllm_prompts import VllmPrompts
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.refit.blocks import Want
 from nemo_ext.refit.connection import Connection
@@ -33,6 +33,8 @@ class VllmEngine(Engine):
 
         self._extension = WorkerExtension
         self._model = Pretrained(settings.model.path)
+        self._prompts = VllmPrompts(self._model, settings.data)
+        vllm_patches.let_videos_through(self._model.family.config.model_type)
         self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
         shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
         self._wants = self._on_workers(self._extension.find_own_shard, shapes, experts)
@@ -132,23 +134,15 @@ class VllmEngine(Engine):
                 self._llm.llm_engine.add_request(str(request.id), prepared.result(), sampling_params(request))
 
     def _prepared(self, prompt: Trajectory) -> Any:
-        # vLLM expands each placeholder itself, and would expand an expanded prompt again.
-        ids = prompt.token_ids.tolist()
-        for span in reversed(prompt.images):
-            ids[span.start : span.stop] = [self._model.vision_family.image_token_id]
-        given: dict[str, Any] = {"prompt_token_ids": ids}
-        if images := [span.image for span in prompt.images]:
-            given["multi_modal_data"] = {"image": [PIL.Image.fromarray(image.pixels) for image in images]}
-            given["multi_modal_uuids"] = {"image": [image.key for image in images]}
         # This picks the processor's own cache, which outlives a refit. The other mirrors the engine's, and goes
         # wrong if a prepared prompt is never added.
-        return self._llm.llm_engine.renderer.render_cmpl([given], skip_mm_cache=True)[0]
+        return self._llm.llm_engine.renderer.render_cmpl([self._prompts.of(prompt)], skip_mm_cache=True)[0]
 
     def _completion(self, request: Request, output: Any, expected_ends: tuple[str, ...]) -> Completion:
         if not np.array_equal(output.prompt_token_ids, request.prompt.token_ids):
             raise RunError(
                 f"vLLM made a different prompt ({len(output.prompt_token_ids)} tokens) from the trainer's "
-                f"({len(request.prompt)} tokens): the two do not agree on the size of its images"
+                f"({len(request.prompt)} tokens): the two do not agree on the size of its images or videos"
             )
         (answer,) = output.outputs
         if answer.finish_reason not in expected_ends:

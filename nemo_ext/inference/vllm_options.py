@@ -127,11 +127,14 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
 
 
 def _vision_arguments(settings: EngineSettings, model: Pretrained) -> dict[str, Any]:
+    rollout, image_options = settings.rollout, model.chat.require_resizer(settings.data).vllm_options()
     arguments: dict[str, Any] = {
         "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
-        "limit_mm_per_prompt": {"image": settings.rollout.max_images, "video": 0},
-        "mm_processor_kwargs": model.chat.require_resizer(settings.data).vllm_options(),
+        "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
+        "mm_processor_kwargs": image_options,
     }
+    if videos := model.chat.video_reader(settings.data):
+        arguments |= videos.vllm_arguments(image_options, rollout.max_images, rollout.max_videos)
     if settings.cluster.has_gpus:
         arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
     return arguments

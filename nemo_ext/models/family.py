@@ -11,11 +11,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from nemo_ext.config.data import Data
 from nemo_ext.config.shape import Attention, DecoderShape, Mixer
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.errors import UserError
 from nemo_ext.models.decoder_rows import decoder_rows
 from nemo_ext.models.table import ExpertFiles, Row, vision_rows
@@ -167,7 +169,11 @@ class VisionFamily(Family):
         return super().part_of(parameter)
 
     def chat(self, tokenizer: Tokenizer) -> ChatEncoder:
-        return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_form)
+        return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_form, self.video_reader)
+
+    def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader | None:
+        """None for a family that takes no video."""
+        return None
 
     @abstractmethod
     def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:

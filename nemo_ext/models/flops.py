@@ -52,7 +52,7 @@ class Flops:
         shape, vision, weights = self._shape, self._vision, self._weights
         tokens = len(pack.token_ids) - pack.padding
         seen = int(keys_seen(pack)[:tokens].sum())
-        features = [image.features for image in pack.images]
+        features = [image.features // image.part_count for image in pack.images for _ in range(image.part_count)]
         patches = [count * vision.patches_per_token for count in features]
         whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
         pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)

@@ -19,7 +19,7 @@ from nemo_ext.models.qwen2_vl import Qwen2VL
 from nemo_ext.models.qwen3 import Qwen3, Qwen3Moe
 from nemo_ext.models.qwen3_5 import Qwen35, Qwen35Moe
 from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
-from nemo_ext.models.smolvlm import SmolVLM
+from nemo_ext.models.smolvlm import SmolVLM, SmolVLM2
 from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
 
 FAMILIES: dict[str, type[Family]] = {
@@ -29,6 +29,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5": Qwen35,
     "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": Qwen2VL,
+    "smolvlm": SmolVLM2,
     "idefics3": SmolVLM,
     "qwen3_moe": Qwen3Moe,
     "qwen3": Qwen3,

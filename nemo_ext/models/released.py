@@ -79,10 +79,13 @@ RELEASED = {
     )
     | {"scale_factor": 4},
 }
+RELEASED["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"] = RELEASED["HuggingFaceTB/SmolVLM-256M-Instruct"] | {
+    "model_type": "smolvlm"
+}
 RELEASED |= {f"Qwen/Qwen3.5-{size}": config for size, config in _QWEN3_5.items()}
 RELEASED |= {
     f"Qwen/Qwen3-{size}": _text_only(_QWEN3[size]["text_config"]) for size in ("8B", "32B", "30B-A3B", "235B-A22B")
 }
 
 # Those that were never compared with the model's own config.json.
-UNVERIFIED = {name for name in RELEASED if name.startswith(("Qwen/Qwen2", "Qwen/Qwen3-VL-4B"))}
+UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2")}

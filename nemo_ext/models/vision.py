@@ -15,12 +15,13 @@ _PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}
 
 
 class ImageShare:
-    """Deals the images out, largest first, each to the rank with the fewest features so far."""
+    """Deals out the images and the parts of videos, largest first, each to the rank with the fewest features so far."""
 
     def __init__(
         self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerMemory | None
     ) -> None:
         self._model, self._memory, self._is_one_of_several = model, memory, ranks > 1
+        images = [part for image in images for part in image.parts()]
         loads, starts, owners = np.zeros(ranks, np.int64), np.empty(len(images), np.int64), np.empty(len(images), int)
         largest_first = sorted(range(len(images)), key=lambda index: -images[index].features)
         for index in largest_first:

@@ -140,7 +140,9 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
         checkpoint={"every": theirs.take("checkpointing.save_period") if saves else 0},
         validation={"every": theirs.take(f"{kind}.val_period") or None},
     )
-    if not any(family in name.lower() for family in ("qwen3-vl", "qwen2.5-vl", "qwen2-vl", "smolvlm-")):
+    if not any(
+        family in name.lower() for family in ("qwen3-", "qwen3.5-", "qwen3.6-", "qwen2.5-vl", "qwen2-vl", "smolvlm")
+    ):
         ours.needs_you.append(f"model.path: {name} does not look like one of the families in docs/models.md")
     precision = ours.recipe["model"].get("dtype")
     expected = {"policy.tokenizer.name": name, f"{_GENERATION}.vllm_cfg.precision": precision}

@@ -11,7 +11,8 @@ from nemo_ext.data.dataset import Example
 from nemo_ext.envs.rewards.arguments import Problem
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.envs.tools.pictures import PromptPicture
+from nemo_ext.envs.tools.footage import Footage
+from nemo_ext.envs.tools.pictures import KeptVideo, PromptPicture
 from nemo_ext.envs.tools.reactors import Reactors
 from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.group_inference import GroupJournal
@@ -68,8 +69,9 @@ async def play_group(
     store = reactors.pool.store
     prompt = with_stored_images(example, store).tokens
     pictures = [PromptPicture(example.finder, location, store) for location in example.sample.images]
+    videos = [KeptVideo(store(Footage(example.finder, video))) for video in example.sample.videos]
     return await all_of(
-        converse(Episode(prompt, rules), inference, own, reactors.for_episode(example.sample), pictures)
+        converse(Episode(prompt, rules), inference, own, reactors.for_episode(example.sample, videos), pictures)
         for own in seeds
     )
 

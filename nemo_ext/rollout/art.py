@@ -15,7 +15,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.columns import HARMLESS, Fields
 from nemo_ext.data.records import to_sample
-from nemo_ext.data.sample import Message
+from nemo_ext.data.sample import ImageRef, Message, VideoRef
 from nemo_ext.errors import UserError
 from nemo_ext.trajectory import Completion, Image, Trajectory, TrajectoryGroup
 
@@ -54,7 +54,7 @@ def art_group(
     data: Data,
     algorithm: AlgorithmSettings,
     chat: ChatEncoder,
-    image_of: Callable[[str | bytes], Image],
+    image_of: Callable[[ImageRef | VideoRef], Image],
 ) -> TrajectoryGroup:
     """Each history with something to train on becomes a trajectory."""
     episodes = [Episode.model_validate(record) for record in records]
@@ -91,7 +91,7 @@ def _warn_once(message: str) -> None:
 
 
 def _tokenized(
-    history: History, chat: ChatEncoder, image_of: Callable[[str | bytes], Image], trains_on_plain: bool
+    history: History, chat: ChatEncoder, image_of: Callable[[ImageRef | VideoRef], Image], trains_on_plain: bool
 ) -> Trajectory | None:
     """Sampled ids are kept as they are, and earlier turns are never rendered again."""
     items = history.messages_and_choices
@@ -113,7 +113,7 @@ def _tokenized(
         if message.role != "assistant" or (trajectory is None and not is_trained):
             given.append(message)
             continue
-        images = [image_of(location) for each in given for location in each.images]
+        images = [image_of(ref) for each in given for ref in each.media]
         if trajectory is None:
             trajectory = chat.prompt(replace(sample, messages=tuple(given)), images)
         else:

@@ -8,12 +8,12 @@ import numpy as np
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
-from nemo_ext.data.sample import ImageRef, Message
+from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory
+from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 1000  # observations; characters
 
@@ -26,6 +26,7 @@ class Rules:
     sampling: Sampling  # its limit is the whole episode's
     tools: Tools
     max_images: int
+    max_videos: int = 0
     _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)  # with their images' places
 
     def sampling_for(self, room: int) -> Sampling:
@@ -34,6 +35,8 @@ class Rules:
 
     def context_for(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
         """The ids of an observation. Most are a picture in the same few words, so those are remembered."""
+        if any(isinstance(image, Video) for image in images):  # their times are among the ids
+            return self.chat.continuation(messages, images)
         shapes = [(image.grid, image.tokens) for image in images]
         key = repr(([(message.role, message.parts) for message in messages], shapes))
         if (known := self._contexts.get(key)) is None:
@@ -92,8 +95,9 @@ class Episode:
         """Tokens and images are added together or not at all, and only if the policy can still reply."""
         parts = [part for content in observations for part in content]
         images = [part.image for part in parts if isinstance(part, Shown)]
-        images_before = sum(len(each.images) for each in (self.prompt, *self._observations))
-        if images_before + len(images) > self.rules.max_images:
+        seen = [*(span.image for each in (self.prompt, *self._observations) for span in each.images), *images]
+        videos = sum(isinstance(image, Video) for image in seen)
+        if len(seen) - videos > self.rules.max_images or videos > self.rules.max_videos:
             return False
         if sum(len(part) for part in parts if isinstance(part, str)) > self.room * LONGEST_TOKEN:
             return False
@@ -159,7 +163,8 @@ async def converse(
 def _show(episode: Episode, reactor: Reactor, reaction: Reaction, pictures: list[PictureSource]) -> bool:
     """Adds the observations and their pictures, or else word that they do not fit. False if even that does not."""
     if episode.observe(reactor.role, reaction.observations):
-        pictures += [part.picture for content in reaction.observations for part in content if isinstance(part, Shown)]
+        shown = [part for content in reaction.observations for part in content if isinstance(part, Shown)]
+        pictures += [part.picture for part in shown if part.picture]
         return True
     for call in reaction.calls:
         call.failure = call.failure or "no_room"
@@ -167,4 +172,10 @@ def _show(episode: Episode, reactor: Reactor, reaction: Reaction, pictures: list
 
 
 def _message(role: str, content: Content) -> Message:
-    return Message(role, tuple(printable(part) if isinstance(part, str) else ImageRef(None) for part in content))
+    parts: list[Part] = []
+    for part in content:
+        if isinstance(part, str):
+            parts.append(printable(part))
+        else:
+            parts.append(VideoRef(None) if isinstance(part.image, Video) else ImageRef(None))
+    return Message(role, tuple(parts))

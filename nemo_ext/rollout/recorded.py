@@ -1,6 +1,5 @@
 """Training on groups that were collected before: by another agent loop, or by one of our runs."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data, as_sources
 from nemo_ext.coroutines import in_thread
 from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.rows import Rows
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
@@ -26,20 +26,21 @@ class GroupReader:
 
     def __init__(self, model: Pretrained, data: Data, algorithm: AlgorithmSettings) -> None:
         self._model, self.data, self._algorithm = model, data, algorithm
+        self._chat = model.chat_for(data)
+        self._readers = MediaReaders(self._chat, data)
 
     def read(self, record: Any, name: str, finder: ImageFinder) -> TrajectoryGroup:
         """The record is a list of trajectories, or an object that has one under `trajectories`."""
         model = self._model
-        resizer = model.chat.require_resizer(self.data)
         records = record.get("trajectories") if isinstance(record, dict) else record
         if not isinstance(records, list) or not records:
             raise UserError("a group must be a list of trajectories, or an object with one under trajectories")
         try:
             if isinstance(record, dict) and "format_version" in record:
-                group = restore_group(record, name, finder, resizer)
+                group = restore_group(record, name, finder, self._readers)
             else:
-                image_of = functools.cache(lambda location: resizer(finder.open(location)))
-                group = art_group(records, name, self.data, self._algorithm, model.chat, image_of)
+                image_of = RowMedia(finder, self._readers).resized
+                group = art_group(records, name, self.data, self._algorithm, self._chat, image_of)
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(f"{'.'.join(map(str, problem['loc'])) or 'a trajectory'}: {problem['msg']}") from None

@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import PIL.Image
@@ -14,12 +16,13 @@ from pydantic import BaseModel, FiniteFloat, NonNegativeInt
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.atomic import write_atomically
 from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.media import MediaReaders
+from nemo_ext.data.videos import Frames
 from nemo_ext.errors import UserError
 from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
-from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup
+from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video
 
 
 class SavedTrajectory(BaseModel):
@@ -31,6 +34,7 @@ class SavedTrajectory(BaseModel):
     targets: list[NonNegativeInt]  # places in token_ids
     logprobs: list[float]
     images: list[tuple[NonNegativeInt, str]]  # the first place, and the file
+    videos: list[tuple[NonNegativeInt, str]] = []  # likewise
     routes: str | None = None  # base64 of a .npy
     truncated: bool = False
     weights_version: int | None = None  # of the last target
@@ -38,21 +42,21 @@ class SavedTrajectory(BaseModel):
 
 
 def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup], algorithm: Algorithm) -> None:
-    """One line for each group. Images go in a folder beside the file."""
+    """One line for each group. Images and videos go in a folder beside the file."""
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     lines = []
     for group in groups:
         rows = zip(group.trajectories, group.rewards, algorithm.advantages(group), strict=True)
-        trajectories = [_saved(*row, path.parent).model_dump() for row in rows]
-        lines.append(
-            json.dumps({"format_version": FORMAT_VERSION, "sample": group.sample_id, "trajectories": trajectories})
-        )
+        saved = [_saved(*row, path.parent) for row in rows]
+        version = 2 if any(each.videos for each in saved) else 1
+        trajectories = [each.model_dump(exclude={"videos"} if version == 1 else None) for each in saved]
+        lines.append(json.dumps({"format_version": version, "sample": group.sample_id, "trajectories": trajectories}))
     write_atomically(path, "\n".join(lines) + "\n")
 
 
 def _saved(trajectory: Trajectory, reward: float, advantage: float, folder: Path) -> SavedTrajectory:
     assert trajectory.sampler_logprobs is not None
-    routes = io.BytesIO()
+    routes, spans = io.BytesIO(), trajectory.images
     if trajectory.routes is not None:
         np.save(routes, trajectory.routes)
     return SavedTrajectory(
@@ -61,7 +65,8 @@ def _saved(trajectory: Trajectory, reward: float, advantage: float, folder: Path
         token_ids=trajectory.token_ids.tolist(),
         targets=np.flatnonzero(trajectory.is_target).tolist(),
         logprobs=trajectory.sampler_logprobs.tolist(),
-        images=[(span.start, _stored(span.image, folder)) for span in trajectory.images],
+        images=[(span.start, _stored(span.image, folder)) for span in spans if not isinstance(span.image, Video)],
+        videos=[(span.start, _stored_video(span.image, folder)) for span in spans if isinstance(span.image, Video)],
         routes=base64.b64encode(routes.getvalue()).decode() or None,
         truncated=trajectory.truncated,
         weights_version=int(trajectory.columns[WEIGHT_VERSIONS][-1]),
@@ -77,12 +82,38 @@ def _stored(image: Image, folder: Path) -> str:
     return str(path.relative_to(folder))
 
 
-def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, resizer: ImageResizer) -> TrajectoryGroup:
+def _stored_video(video: Video, folder: Path) -> str:
+    path = folder / "images" / f"{video.key.replace(':', '-')}.npz"
+    if not path.exists():
+        with path.with_suffix(".partial").open("wb") as file:
+            times = {
+                "milliseconds": np.array(video.milliseconds),
+                "clip_milliseconds": np.array(video.clip_milliseconds),
+            }
+            np.savez_compressed(file, pixels=video.pixels, allow_pickle=False, **times)
+        path.with_suffix(".partial").replace(path)
+    return str(path.relative_to(folder))
+
+
+def _restored_frames(file: str, finder: ImageFinder) -> Frames:
+    source = finder.fetch(file, "video")
+    try:
+        with np.load(source if isinstance(source, Path) else io.BytesIO(source)) as stored:
+            return Frames(stored["pixels"], tuple(stored["milliseconds"].tolist()), int(stored["clip_milliseconds"]))
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+        raise UserError(f"cannot read the saved video {file}: {error}") from None
+
+
+def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, readers: MediaReaders) -> TrajectoryGroup:
     """From one line of such a file."""
-    if record["format_version"] != FORMAT_VERSION:
-        raise UserError(f"it has format version {record['format_version']}, and this release reads {FORMAT_VERSION}")
+    if record["format_version"] not in FORMAT_VERSIONS:
+        raise UserError(f"it has format version {record['format_version']}, and this release reads 1 and 2")
     saved = [SavedTrajectory.model_validate(each) for each in record.get("trajectories") or []]
-    images = {file: resizer.as_it_is(finder.open(file)) for file in {file for each in saved for _, file in each.images}}
+    images: dict[str, Image] = {}
+    for file in {file for each in saved for _, file in each.images}:
+        images[file] = readers.images.as_it_is(finder.open(file))
+    for file in {file for each in saved for _, file in each.videos}:
+        images[file] = readers.videos.as_it_is(_restored_frames(file, finder))
     trajectories = [_restored(each, images) for each in saved]
     return TrajectoryGroup(name, trajectories, [each.reward for each in saved], [each.advantage for each in saved])
 
@@ -98,7 +129,7 @@ def _restored(saved: SavedTrajectory, images: dict[str, Image]) -> Trajectory:
     return Trajectory(
         np.array(saved.token_ids),
         is_target,
-        tuple(ImageSpan(start, images[file]) for start, file in saved.images),
+        tuple(ImageSpan(start, images[file]) for start, file in sorted(saved.images + saved.videos)),
         {SAMPLER_LOGPROBS: np.array(saved.logprobs, np.float32), WEIGHT_VERSIONS: np.array(versions, np.int32)},
         np.load(io.BytesIO(base64.b64decode(saved.routes))) if saved.routes else None,
         saved.truncated,

@@ -7,15 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nemo_ext.config.data import as_sources
+from nemo_ext.config.data import VideoSettings, as_sources
 from nemo_ext.config.schema import Recipe
+from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import RowError, Rows, SetAside
-from nemo_ext.data.sample import Sample, why_nothing_to_learn
+from nemo_ext.data.sample import ImageRef, Sample, VideoRef, why_nothing_to_learn
+from nemo_ext.data.video_files import open_clip
+from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
 from nemo_ext.errors import UserError
 
 if TYPE_CHECKING:
     from nemo_ext.data.dataset import Dataset, Example
+
+_CHECKED_FRAMES = 64  # of a video, where no model says how many it takes
 
 
 def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> dict[str, Any]:
@@ -42,21 +47,38 @@ def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> d
             warnings.add(f"{error.file}, row {error.row}", error.warnings)
             continue
         warnings.add(sample.id, sample.warnings)
-        counts.update(usable=1, images=len(pixels), answers=int(sample.as_prompt().answer is not None))
+        counts.update(
+            usable=1,
+            images=len(sample.images),
+            videos=len(sample.videos),
+            answers=int(sample.as_prompt().answer is not None),
+        )
         digest.update(ascii(([(turn.role, turn.text) for turn in sample.messages], sample.answer, pixels)).encode())
-    report: dict[str, Any] = {"rows": len(rows)} | {name: counts[name] for name in ("usable", "images", "answers")}
+    report: dict[str, Any] = {"rows": len(rows)} | {
+        name: counts[name] for name in ("usable", "images", "videos", "answers")
+    }
     report |= {"problems": problems, "warnings": list(map(asdict, warnings.all())), "digest": digest.hexdigest()[:16]}
     return report | _describe(recipe, np.array(lengths)) | ({"shown": shown} if show else {})
 
 
 def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, list[str]]:
-    """The row as it is stored, with its choices, and a hash of each image."""
+    """The row as it is stored, with its choices, and a hash of each image and video."""
     with rows.reading(index) as (sample, finder):
         asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
         if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
             raise SetAside(*rows.place(index), reason, asked.warnings)
-        hashes = {at: hashlib.sha256(finder.open(at).tobytes()).hexdigest() for at in dict.fromkeys(sample.images)}
-        return replace(sample.with_prompts(None, None), warnings=asked.warnings), [hashes[at] for at in sample.images]
+        hashes = {ref: _content_hash(finder, ref, recipe.data.video) for ref in dict.fromkeys(sample.media)}
+        return replace(sample.with_prompts(None, None), warnings=asked.warnings), [hashes[ref] for ref in sample.media]
+
+
+def _content_hash(finder: ImageFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
+    if isinstance(ref, ImageRef):
+        return hashlib.sha256(finder.open(ref.location or "").tobytes()).hexdigest()
+    digest, fps = hashlib.sha256(), settings.fps or USUAL_FPS
+    with open_clip(finder, ref, list_fps(ref.options, fps)) as clip:
+        for picture in clip.pictures(chosen_frames(clip, ref, settings, fps, settings.max_frames or _CHECKED_FRAMES)):
+            digest.update(picture.tobytes())
+    return digest.hexdigest()
 
 
 def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, Any]:

@@ -1,24 +1,45 @@
 """Makes what a recipe names as `demo:...`: a model, or a split of the task."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from nemo_ext.atomic import committed
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
-from nemo_ext.demo import corners
+from nemo_ext.demo import corners, fades
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.demo.splits import SPLITS, write_split
 from nemo_ext.errors import UserError
 from nemo_ext.run.train import Training, train
 
 PREFIX = "demo:"
-# Each model's further tokens, and the recipe that warms it up.
-_MODELS: dict[str, tuple[list[str], str | None]] = {
-    "random": ([], None),
-    "warm": ([], "tiny-sft"),
-    "corners-random": (corners.TOKENS, None),
-    "corners-warm": (corners.TOKENS, "tiny-tools-sft"),
+
+
+class DemoModel(NamedTuple):
+    """A random model, and perhaps the recipe that warms it up."""
+
+    warm_up: str | None = None
+    tokens: Sequence[str] = ()  # beyond the usual vocabulary
+    family: str = "qwen3_vl_moe"
+
+
+_MODELS = {
+    "random": DemoModel(),
+    "warm": DemoModel("tiny-sft"),
+    "corners-random": DemoModel(None, corners.TOKENS),
+    "corners-warm": DemoModel("tiny-tools-sft", corners.TOKENS),
+    "fades-random": DemoModel(None, fades.TOKENS),
+    "fades-warm": DemoModel("tiny-video-sft", fades.TOKENS),
+    "hybrid-random": DemoModel(family="qwen3_5_moe"),
+    "hybrid-warm": DemoModel("tiny-sft", family="qwen3_5_moe"),
 }
+
+
+def write_stand_in(name: str, folder: Path) -> None:
+    """A random model like the one that `demo:...` names."""
+    _require_known(name, list(_MODELS))
+    write_demo_model(folder, family=_MODELS[name.removeprefix(PREFIX)].family)
 
 
 def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
@@ -37,10 +58,10 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
 
 def _model(recipe: Recipe, folder: Path) -> Path:
     random, warm_up = folder / "model", folder / "warm-up"
-    tokens, warm_up_recipe = _MODELS[recipe.model.path.removeprefix(PREFIX)]
+    warm_up_recipe, tokens, family = _MODELS[recipe.model.path.removeprefix(PREFIX)]
     if not random.exists():
         with committed(random) as partial:
-            write_demo_model(partial, recipe.run.seed, tokens=tokens)
+            write_demo_model(partial, recipe.run.seed, tokens=tokens, family=family)
     if warm_up_recipe is None:
         return random
     if not (warm_up / "hf").exists():

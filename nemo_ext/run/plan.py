@@ -10,13 +10,12 @@ from nemo_ext.config.data import as_sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
-from nemo_ext.demo.model import write_demo_model
 from nemo_ext.files import write_json
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED, UNVERIFIED
 from nemo_ext.requirements import installed_version, packages_for
-from nemo_ext.run.demo_assets import PREFIX
+from nemo_ext.run.demo_assets import PREFIX, write_stand_in
 from nemo_ext.run.estimates.memory import Estimate, estimate_memory
 from nemo_ext.run.estimates.search import Proposal, faster, propose
 from nemo_ext.run.estimates.step_time import StepTime, estimate_step
@@ -102,7 +101,7 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
 def folder_with_config(path: str, scratch: Path) -> Path:
     """A model's folder without its weights. That of a released or a demo model is made in `scratch`."""
     if path.startswith(PREFIX):
-        write_demo_model(scratch)
+        write_stand_in(path, scratch)
     elif path in RELEASED and not Path(path).is_dir():
         write_json(scratch / "config.json", RELEASED[path])
     else:
@@ -120,7 +119,10 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
         elif source.path.startswith(PREFIX):
             continue
         elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
-            open_data([source], recipe, model).check_first_rows()
+            dataset = open_data([source], recipe, model)
+            dataset.check_first_rows()
+            if dataset.has_videos:
+                notes.append(f"{source.path}: {dataset.readers.videos.describe()}")
         else:
             Rows([source], recipe.data)
             notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")

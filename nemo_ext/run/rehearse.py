@@ -14,7 +14,7 @@ from nemo_ext.files import require_empty
 from nemo_ext.models.folders import locate
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
-from nemo_ext.run.demo_assets import PREFIX, with_demo_assets
+from nemo_ext.run.demo_assets import PREFIX, with_demo_assets, write_stand_in
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.plan import make_plan
 from nemo_ext.run.train import train
@@ -118,7 +118,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
 
 def _write_stand_in(path: str, folder: Path) -> list[str]:
     if path.startswith(PREFIX):
-        write_demo_model(folder)
+        write_stand_in(path, folder)
         return []
     try:
         source = locate(path, weights=False)

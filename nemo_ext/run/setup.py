@@ -81,6 +81,7 @@ def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewa
         model.chat_for(recipe.data),
         as_prompts=is_rl,
         max_images=recipe.rollout.max_images if is_rl else None,
+        max_videos=recipe.rollout.max_videos if is_rl else None,
         require=rewards.require_arguments if rewards else lambda sample: None,
         introduce_tools=Toolbox(recipe.tools).introduce,
     )

@@ -63,7 +63,7 @@ def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
     """Those of the episodes that are trained on."""
     rollout = recipe.rollout
     sampling = Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature)
-    return Rules(model.chat_for(recipe.data), sampling, recipe.tools, rollout.max_images)
+    return Rules(model.chat_for(recipe.data), sampling, recipe.tools, rollout.max_images, rollout.max_videos)
 
 
 def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, trainer: Trainer) -> Buffer:

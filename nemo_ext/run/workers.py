@@ -108,7 +108,14 @@ def start_tool_pool(
 ) -> tuple[ToolPool, list[Call[None]]]:
     """Its workers are dealt round the slots' nodes. They are ready once the calls have returned."""
     settings = recipe.tools
-    setup = RunnerSetup(settings, model.chat.resizer(recipe.data), recipe.rollout.max_images, InObjectStore)
+    setup = RunnerSetup(
+        settings,
+        model.chat.resizer(recipe.data),
+        recipe.rollout.max_images,
+        InObjectStore,
+        videos=model.chat.video_reader(recipe.data),
+        video_tokens=max(recipe.rollout.max_new_tokens // settings.max_turns, 1),
+    )
     nodes = list(dict.fromkeys(Slot(slot.node, slot.host) for slot in slots))
     by_default = _TOOL_WORKERS_ON_A_GPU_NODE * len(nodes) if recipe.cluster.has_gpus else 1
     count = (settings.workers or by_default) if needs_workers(settings) else 0

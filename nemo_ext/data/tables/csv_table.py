@@ -31,7 +31,11 @@ class CsvTable(TextTable):
     def __init__(self, path: Path, storage: Storage, encoding: str | None, columns: Columns) -> None:
         super().__init__(path, storage, encoding)
         csv.field_size_limit(MAX_ROW_BYTES)
-        self._list_keys = {*LIST_COLUMNS, column_key(columns.images or "images")}
+        self._list_keys = {
+            *LIST_COLUMNS,
+            column_key(columns.images or "images"),
+            column_key(columns.videos or "videos"),
+        }
         self._answer_keys = {column_key(columns.answer)} if columns.answer else set(ANSWER)
         self._position, self._line = self.start, 0
         self._find_header(prompt_keys(columns))

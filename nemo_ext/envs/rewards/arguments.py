@@ -25,7 +25,7 @@ class Problem:
     @classmethod
     def of(cls, sample: Sample, max_new_tokens: int) -> Self:
         """From a sample that is a prompt."""
-        messages, has_images = sample.as_text(), bool(sample.images)
+        messages, has_images = sample.as_text(), bool(sample.media)
         return cls(
             sample.id, sample.source, sample.answer, sample.row, messages, max_new_tokens, sample.accepted, has_images
         )

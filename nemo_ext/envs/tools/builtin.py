@@ -11,6 +11,7 @@ from PIL.Image import Image as Picture
 from PIL.Image import Resampling
 from pydantic import Field
 
+from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.function import Frame
 from nemo_ext.envs.tools.reaction import ToolFailure
 
@@ -80,6 +81,11 @@ def ocr(image: Picture) -> str:
     return "\n".join(filter(str.strip, found.stdout.decode(errors="replace").splitlines())) or "No text was found."
 
 
+def rewatch(video: Footage, start: float, end: float) -> Footage:
+    """Look again, more closely, at the video from start to end, both in seconds."""
+    return video.span(start, end)
+
+
 def terminate(ans: str) -> str:
     """Give the final answer, which ends the task."""
     return ans
@@ -96,5 +102,5 @@ def _stroke(image: Picture) -> int:
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
-    tool.__name__: tool for tool in (zoom, rotate, horizontal_line, vertical_line, mark_point, ocr, terminate)
+    tool.__name__: tool for tool in (zoom, rotate, horizontal_line, vertical_line, mark_point, ocr, rewatch, terminate)
 }

@@ -168,6 +168,8 @@ class OpenThinkImg(Dialect):
         for part in content:
             if isinstance(part, str):
                 shown.append("\n" + part)
+            elif part.picture is None:
+                shown += ["\n", part]
             else:
                 shown += [f"\n{self.picture_name(pictures_before)}: ", part]
                 pictures_before += 1

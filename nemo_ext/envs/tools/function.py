@@ -9,11 +9,13 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 from pydantic.json_schema import GenerateJsonSchema
 
 from nemo_ext.envs.tools.deadline import awaited
+from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.reaction import ToolFailure
 from nemo_ext.errors import UserError
 
 # A parameter of this type gets the coordinate of a picture's far edge, which differs between dialects.
 Frame = NewType("Frame", int)
+WHICH_VIDEO = "video_idx"
 _CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -31,6 +33,7 @@ class Tool:
         self.name, self.function = name, function
         self.description = " ".join((inspect.getdoc(function) or "").replace("{frame}", str(frame)).split())
         self.picture_parameter: str | None = None
+        self.video_parameter: str | None = None
         self._supplied: dict[str, Any] = {}
         fields: dict[str, Any] = {}
         try:
@@ -40,8 +43,12 @@ class Tool:
                     raise TypeError(f"{parameter} must be a named parameter with a type")
                 if hints[key] is Frame:
                     self._supplied[key] = frame
-                elif hints[key] is Picture and self.picture_parameter is None:
+                elif hints[key] is Picture and not (self.picture_parameter or self.video_parameter):
                     self.picture_parameter = key
+                elif hints[key] is Footage:
+                    if self.picture_parameter or self.video_parameter:
+                        raise TypeError("it may take one picture or one video")
+                    self.video_parameter = key
                 else:
                     fields[key] = hints[key], ... if parameter.default is parameter.empty else parameter.default
             self._arguments = create_model(name, __config__=_CHECKS, **fields)
@@ -49,14 +56,19 @@ class Tool:
         except (NameError, TypeError, ValueError, PydanticUserError) as error:
             raise UserError(f"cannot derive a schema for the tool {name}: {str(error).splitlines()[0]}") from None
         del self.schema["title"], self.schema["additionalProperties"]
+        if self.video_parameter:
+            which = {"type": "integer", "default": 0, "description": "Which of the question's videos, counting from 0"}
+            self.schema["properties"][WHICH_VIDEO] = which
 
-    def __call__(self, arguments: dict[str, Any], picture: Picture | None) -> Any:
+    def __call__(self, arguments: dict[str, Any], picture: Picture | Footage | None) -> Any:
         """Checks the policy's arguments, and calls the function."""
         try:
             checked = dict(self._arguments.model_validate(arguments))
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])):.60}: {each['msg']}" for each in error.errors()[:3])
             raise ToolFailure("bad_arguments", "; ".join(problems)) from None
-        if self.picture_parameter and picture:
+        if self.video_parameter:
+            checked[self.video_parameter] = picture
+        if self.picture_parameter and isinstance(picture, Picture):
             checked[self.picture_parameter] = picture.copy()  # a group's episodes share the original
         return awaited(self.function(**checked, **self._supplied))

@@ -9,6 +9,7 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.coroutines import in_thread
 from nemo_ext.data.image_files import ImageFinder, decode_image
+from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.stored import Store, Stored
 from nemo_ext.trajectory import Image
 
@@ -34,6 +35,17 @@ def _decoded(content: bytes) -> Picture:
     return decode_image(content)
 
 
+@dataclass(frozen=True)
+class KeptVideo:
+    """One of the prompt's."""
+
+    content: Stored[Footage]
+
+    def open(self) -> Footage:
+        """It is still not decoded."""
+        return self.content.get()
+
+
 class PictureSource(Protocol):
     """One of an episode's pictures."""
 
@@ -57,12 +69,15 @@ class PromptPicture:
             return self._kept
 
 
+type Kept = KeptPicture | KeptVideo
+
+
 @dataclass(frozen=True)
 class Shown:
-    """A picture that a tool made: as the model sees it, and as later calls get it."""
+    """A picture or a video that a tool made: as the model sees it, and as later calls get it."""
 
     image: Image
-    picture: KeptPicture
+    picture: KeptPicture | None  # None for a video
 
     @classmethod
     def of(cls, picture: Picture, image: Image, store: Store) -> Self:

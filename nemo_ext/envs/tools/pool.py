@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nemo_ext.config.tools import Tools
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.dialects import Call
-from nemo_ext.envs.tools.pictures import KeptPicture
+from nemo_ext.envs.tools.pictures import Kept
 from nemo_ext.envs.tools.reaction import ToolFailure
 from nemo_ext.envs.tools.runner import Outcome, RunnerSetup, ToolRunner
 from nemo_ext.runtime.handles import Handle, InProcess, result_of
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # A message to a worker costs the driver more than all else about a call, so quick calls travel together.
 _BUNDLE_SIZE, _BUNDLE_SECONDS = 16, 0.005
 
-type _Bundle = list[tuple[Call, KeptPicture | None]]
+type _Bundle = list[tuple[Call, Kept | None]]
 
 
 def needs_workers(settings: Tools) -> bool:
@@ -59,12 +59,12 @@ class ToolPool:
         """The one with the least work, among those that may do it."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
 
-    async def call(self, call: Call, picture: KeptPicture | None, may_spread: bool) -> Outcome | ToolFailure:
+    async def call(self, call: Call, picture: Kept | None, may_spread: bool) -> Outcome | ToolFailure:
         """By itself, so that it holds up no other."""
         (outcome,) = await self._send([(call, picture)], may_spread)
         return outcome
 
-    async def call_quick(self, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
+    async def call_quick(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
         """With others that come at the same moment."""
         if self._bundle is None or len(self._bundle) == _BUNDLE_SIZE:
             self._bundle = []

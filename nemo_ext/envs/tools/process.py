@@ -16,6 +16,7 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.child_process import ChildProcess, serve_parent
 from nemo_ext.envs.tools.deadline import timed_out, within
+from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.reaction import RawContent, ToolFailure, as_content
 from nemo_ext.errors import RunError
@@ -42,7 +43,7 @@ class ToolProcess:
         self._entrance = threading.Lock()
         self._line: _Line | None = None
 
-    def call(self, name: str, arguments: dict[str, Any], picture: Picture | None) -> RawContent:
+    def call(self, name: str, arguments: dict[str, Any], picture: Picture | Footage | None) -> RawContent:
         """The tool's result, or a ToolFailure."""
         request = (name, arguments, picture)
         with self._entrance:

@@ -8,9 +8,10 @@ from typing import Any, Literal, Protocol, get_args
 from PIL.Image import Image as Picture
 
 from nemo_ext.data.image_files import as_rgb
+from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 
-type RawContent = list[str | Picture]  # as a tool gives it
+type RawContent = list[str | Picture | Footage]  # as a tool gives it
 type Content = list[str | Shown]
 FailureKind = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "no_room"]
 FAILURE_KINDS = get_args(FailureKind)
@@ -63,11 +64,13 @@ class Reactor(Protocol):
 
 
 def as_content(result: Any) -> RawContent:
-    """Text, a picture, a list with pictures in it, or anything that JSON can show."""
+    """Text, a picture or a video, a list with some in it, or anything that JSON can show."""
+    if isinstance(result, Footage):
+        return [result]
     if isinstance(result, Picture):
         if not result.width or not result.height:
             raise ValueError("the picture is empty")
         return [as_rgb(result)]
-    if isinstance(result, list | tuple) and any(isinstance(item, Picture) for item in result):
+    if isinstance(result, list | tuple) and any(isinstance(item, Picture | Footage) for item in result):
         return [part for item in result for part in as_content(item)]
     return [result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)]

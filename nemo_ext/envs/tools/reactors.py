@@ -1,16 +1,17 @@
 """The two counterparts of an episode: the recipe's tools, or its environment."""
 
 import asyncio
+import copy
 import itertools
 from collections.abc import Sequence
 
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.tools import environment
-from nemo_ext.envs.tools.builtin import ocr, terminate
+from nemo_ext.envs.tools.builtin import ocr, rewatch, terminate
 from nemo_ext.envs.tools.deadline import as_failure
 from nemo_ext.envs.tools.dialects import Call
-from nemo_ext.envs.tools.function import Tool
-from nemo_ext.envs.tools.pictures import KeptPicture, PictureSource, Shown
+from nemo_ext.envs.tools.function import WHICH_VIDEO, Tool
+from nemo_ext.envs.tools.pictures import Kept, KeptPicture, KeptVideo, PictureSource, Shown
 from nemo_ext.envs.tools.pool import Guard, Runner, ToolPool
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor, ToolFailure
 from nemo_ext.envs.tools.runner import Outcome, ToolRunner
@@ -31,11 +32,11 @@ class Reactors:
         self._sessions = asyncio.Semaphore(self._settings.max_environments)
         self.names = toolbox.names or [environment.NAME]  # in metrics
 
-    def for_episode(self, sample: Sample) -> Reactor:
-        """Tools keep nothing between calls, so one reactor serves every episode."""
+    def for_episode(self, sample: Sample, videos: Sequence[KeptVideo] = ()) -> Reactor:
+        """Tools keep nothing between calls, so one reactor serves every episode without a video."""
         if self._settings.environment:
             return EnvironmentReactor(sample, self.pool, self._guard, self._sessions, self._settings.spread)
-        return self._tools
+        return self._tools.with_videos(videos) if videos else self._tools
 
 
 class ToolReactor:
@@ -45,6 +46,13 @@ class ToolReactor:
         self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
         self.role = self._dialect.role
         self._guards = {name: Guard(f"The tool {name}", self._slots(name)) for name in toolbox.names}
+        self._videos: Sequence[KeptVideo] = ()
+
+    def with_videos(self, videos: Sequence[KeptVideo]) -> "ToolReactor":
+        """One that shares its slots, for a prompt that has these."""
+        other = copy.copy(self)
+        other._videos = videos
+        return other
 
     async def react(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> Reaction:
         is_thinking = text.rfind("<think>") > text.rfind("</think>")
@@ -64,7 +72,7 @@ class ToolReactor:
                     continue  # its result would never be read
                 content = await self._run(tool, call, pictures)
                 reaction.observations.append(self._dialect.observation(content, shown))
-                shown += sum(isinstance(part, Shown) for part in content)
+                shown += sum(isinstance(part, Shown) and part.picture is not None for part in content)
             except ToolFailure as failure:
                 record.failure = failure.kind
                 reaction.observations.append(self.refusal(str(failure)))
@@ -83,17 +91,25 @@ class ToolReactor:
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
         guard = self._guards[tool.name]
         async with guard.slots:
-            picture = await _kept(pictures[which], guard) if tool.picture_parameter else None
+            picture: Kept | None = await _kept(pictures[which], guard) if tool.picture_parameter else None
+            if tool.video_parameter:
+                picture = self._video(arguments.pop(WHICH_VIDEO, 0))
             outcome = await self._call(tool, Call(tool.name, arguments), picture)
         return guard.checked(outcome).content
 
-    async def _call(self, tool: Tool, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
+    def _video(self, which: object) -> KeptVideo:
+        for number, video in enumerate(self._videos):
+            if which in (number, str(number)):
+                return video
+        raise ToolFailure("bad_arguments", f"there is no video with {WHICH_VIDEO} {which!s:.20}")
+
+    async def _call(self, tool: Tool, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
         settings = self._toolbox.settings
         if tool.name in self._toolbox.users_paths:
             return await self._pool.call(call, picture, may_spread=settings.spread)
         if tool.name in settings.server_tools:  # those only wait, and other nodes may not reach the server
             return await self._pool.call(call, picture, may_spread=False)
-        if tool.function is ocr:
+        if tool.function in (ocr, rewatch):
             return await self._pool.call(call, picture, may_spread=True)
         return await self._pool.call_quick(call, picture)
 
@@ -101,7 +117,7 @@ class ToolReactor:
         settings = self._toolbox.settings
         if name in settings.server_tools:
             return min(settings.concurrency, settings.server_concurrency)
-        if self._toolbox.find(name).function is ocr:
+        if self._toolbox.find(name).function in (ocr, rewatch):
             return min(settings.concurrency, self._pool.cores)
         if name in self._toolbox.users_paths:
             return settings.concurrency

@@ -4,22 +4,27 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Sample
+from nemo_ext.data.video_files import UnusableVideo
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.deadline import within
 from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.environment import Environment, EnvironmentSession
-from nemo_ext.envs.tools.pictures import KeptPicture, Shown
+from nemo_ext.envs.tools.footage import Footage
+from nemo_ext.envs.tools.pictures import Kept, KeptPicture, Shown
 from nemo_ext.envs.tools.process import ToolProcess
 from nemo_ext.envs.tools.reaction import Content, RawContent, ToolFailure, as_content
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
 from nemo_ext.stored import Store
+from nemo_ext.trajectory import Video
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class RunnerSetup:
     resizer: ImageResizer | None  # None for a model that takes no images
     max_images: int
     store: Store
+    videos: VideoReader | None = None  # likewise
+    video_tokens: int | None = None  # for one that a tool shows
     folder: str = field(default_factory=os.getcwd)
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
@@ -53,7 +60,7 @@ class ToolRunner:
         self._environment = Environment(settings) if settings.environment else None
         self._sessions: dict[int, EnvironmentSession] = {}
 
-    def call(self, call: Call, picture: KeptPicture | None) -> Outcome | ToolFailure:
+    def call(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
         """The call has the function's own arguments."""
         tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
         try:
@@ -62,11 +69,11 @@ class ToolRunner:
                 content = self._users_tools.call(tool.name, call.arguments, opened)
             else:
                 content = within(seconds, lambda: as_content(tool(call.arguments, opened)))
+            return Outcome(self._shown(content))
         except ToolFailure as failure:
             return failure
-        return Outcome(self._shown(content))
 
-    def call_each(self, calls: Sequence[tuple[Call, KeptPicture | None]]) -> list[Outcome | ToolFailure]:
+    def call_each(self, calls: Sequence[tuple[Call, Kept | None]]) -> list[Outcome | ToolFailure]:
         """One after another."""
         return [self.call(call, picture) for call, picture in calls]
 
@@ -98,8 +105,22 @@ class ToolRunner:
                 shown.append(part)
             elif pictures <= self._setup.max_images:
                 pictures += 1
-                shown.append(self._picture_shown(part))
+                shown.append(self._video_shown(part) if isinstance(part, Footage) else self._picture_shown(part))
         return shown
+
+    def _video_shown(self, footage: Footage) -> Shown:
+        setup = self._setup
+        if setup.videos is None:
+            raise UserError("a tool gave a video, and the model takes none")
+        read = partial(setup.videos.read, footage.finder, footage.video, setup.video_tokens)
+
+        def read_or_refuse() -> Video:
+            try:
+                return read()
+            except UnusableVideo:  # its message would tell the policy the file's name
+                raise ToolFailure("bad_arguments", "that span is empty, outside the video or unreadable") from None
+
+        return Shown(within(setup.settings.timeout, read_or_refuse).kept_in(setup.store), None)
 
     def _picture_shown(self, picture: Picture) -> Shown:
         if self._setup.resizer is None:

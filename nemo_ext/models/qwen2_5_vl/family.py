@@ -1,7 +1,15 @@
 from typing import Any
 
+import numpy as np
+
+from nemo_ext.config.data import Data
 from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
+from nemo_ext.models.qwen2_vl.positions import Block, as_images, mrope_positions
+from nemo_ext.models.qwen2_vl.videos import EvenPairs, pair_seconds
+from nemo_ext.trajectory import Image, Trajectory, Video
 
 
 class Qwen25VL(Qwen2VL):
@@ -21,6 +29,20 @@ class Qwen25VL(Qwen2VL):
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
         return Qwen2_5_VisionTransformerPretrainedModel
+
+    def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
+        return EvenPairs(tokenizer, settings, self.config)
+
+    def positions(self, trajectory: Trajectory) -> np.ndarray:
+        """After a video they are vLLM's, and the first releases' of transformers. Later ones resume text earlier."""
+        return mrope_positions(trajectory, self._blocks)
+
+    def _blocks(self, image: Image) -> list[Block]:
+        if not isinstance(image, Video):
+            return as_images(image)
+        spread = np.indices((image.part_count, *image.grid)).reshape(3, -1)
+        spread[0] = spread[0] * (pair_seconds(image) * self.config.vision_config.tokens_per_second)
+        return [(0, spread)]
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:

@@ -1,3 +1,4 @@
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -91,9 +92,15 @@ class Qwen2VL(VisionFamily):
         return vision
 
     def vision_inputs(self, processor: Any, images: Sequence[Image]) -> dict[str, Tensor]:
-        pictures = [torch.tensor(image.pixels).permute(2, 0, 1) for image in images]
-        patches = processor(pictures, do_resize=False, input_data_format="channels_first", return_tensors="pt")
-        return {"hidden_states": patches["pixel_values"], "grid_thw": patches["image_grid_thw"]}
+        patches, grids = [], []
+        for rank, run in itertools.groupby((image.pixels for image in images), key=np.ndim):
+            stacks = [pixels if rank == 4 else pixels[None] for pixels in run]
+            pictures = [torch.tensor(frame).permute(2, 0, 1) for stack in stacks for frame in stack]
+            done = processor(pictures, do_resize=False, input_data_format="channels_first", return_tensors="pt")
+            frames = len(stacks[0])
+            grids.append(done["image_grid_thw"][::frames])
+            patches.append(_interleaved(done["pixel_values"], grids[-1], frames) if rank == 4 else done["pixel_values"])
+        return {"hidden_states": torch.cat(patches) if patches[1:] else patches[0], "grid_thw": torch.cat(grids)}
 
     def run_tower(self, vision: Any, inputs: dict[str, Tensor]) -> Tensor:
         # In each projector's place, something that only gathers a token's patches.
@@ -108,6 +115,15 @@ class Qwen2VL(VisionFamily):
 
     def _projectors(self) -> list[str]:
         return ["merger", *(f"deepstack_merger_list.{level}" for level in range(self.shape.deepstack_levels))]
+
+
+def _interleaved(patches: Tensor, grids: Tensor, frames: int) -> Tensor:
+    """An image's patch repeats it for each frame of a pair. A pair's has its own frames in those places."""
+    pairs = []
+    for pair in patches.split((frames * grids.prod(1)).tolist()):
+        by_frame = pair.view(frames, len(pair) // frames, 3, frames, -1)[:, :, :, 0]
+        pairs.append(by_frame.permute(1, 2, 0, 3).flatten(1))
+    return torch.cat(pairs)
 
 
 @contextmanager

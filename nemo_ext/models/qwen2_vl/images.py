@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import PIL.Image
+import torch
 from torch import Tensor
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
@@ -42,7 +44,14 @@ class PatchResizer(ImageResizer):
         return canvas
 
     def _resized(self, images: Tensor, size: ImageSize | None) -> Tensor:
-        height, width = self._final_size(images.shape[-2], images.shape[-1], size or ImageSize())
+        return self._scaled(images, *self._final_size(images.shape[-2], images.shape[-1], size or ImageSize()))
+
+    def like(self, picture: PIL.Image.Image, other: np.ndarray) -> np.ndarray:
+        """Its pixels, at the size of one that has been resized."""
+        images = torch.from_numpy(np.array(self._prepared(picture))).permute(2, 0, 1)[None].contiguous()
+        return self._scaled(images, *other.shape[:2])[0].permute(1, 2, 0).numpy()
+
+    def _scaled(self, images: Tensor, height: int, width: int) -> Tensor:
         final = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(self._processor, images, final, resample=self._processor.resample)
 

@@ -3,10 +3,14 @@ from typing import Any
 
 import transformers
 
+from nemo_ext.config.data import Data
 from nemo_ext.config.shape import Attention
 from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.family import expert_sizes, shrink_experts
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
+from nemo_ext.models.qwen2_vl.videos import StampedPairs
 
 
 class Qwen3VL(Qwen2VL):
@@ -30,6 +34,9 @@ class Qwen3VL(Qwen2VL):
 
     def name_in_memory(self, tensor: str) -> str:
         return tensor
+
+    def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
+        return StampedPairs(tokenizer, settings, self.config)
 
     def rotary_axes(self) -> list[int]:
         """The axes take turns until the row and column sections are used up."""

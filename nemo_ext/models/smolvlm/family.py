@@ -5,11 +5,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_ext.config.data import Data
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import VideoReader
 from nemo_ext.errors import UserError
 from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.smolvlm.images import TileResizer
+from nemo_ext.models.smolvlm.videos import TileReader
 from nemo_ext.trajectory import Image
 
 
@@ -29,7 +32,7 @@ class SmolVLM(VisionFamily):
 
     def __init__(self, config: Any) -> None:
         if config.text_config.model_type != "llama":
-            raise UserError(f"an idefics3 model's decoder must be llama, not {config.text_config.model_type}")
+            raise UserError(f"a SmolVLM's decoder must be llama, not {config.text_config.model_type}")
         super().__init__(config)
         vision, self.placeholder_ids = config.vision_config, (self.image_token_id,)
         self._token_side = vision.patch_size * config.scale_factor
@@ -78,3 +81,15 @@ class SmolVLM(VisionFamily):
 
     def project(self, vision: Any, states: Tensor) -> Tensor:
         return vision.connector.modality_projection(states)[:, None]
+
+
+class SmolVLM2(SmolVLM):
+    """The same architecture under the name `smolvlm`, taught video as well."""
+
+    def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
+        return TileReader(tokenizer, settings, self._token_side, self.image_token_id)
+
+    def build_vision(self) -> nn.Module:
+        from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
+
+        return Vision(SmolVLMVisionTransformer._from_config(self.config.vision_config), SmolVLMConnector(self.config))

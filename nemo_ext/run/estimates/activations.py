@@ -120,6 +120,6 @@ def tower_layer_bytes(recipe: Recipe, model: Pretrained) -> int:
 
 
 def _own_image_tokens(recipe: Recipe, model: Pretrained, layout: Layout, tokens: int) -> float:
-    """Images are dealt out whole, so a rank may get one above its share."""
-    largest = model.family.vision_shape.tokens_of(recipe.data.max_pixels)
+    """Images, and a video's pairs of frames, are dealt out whole, so a rank may get one above its share."""
+    largest = max(map(model.family.vision_shape.tokens_of, (recipe.data.max_pixels, recipe.data.frame_pixels)))
     return min(tokens, _own_tokens(layout, tokens) + largest)

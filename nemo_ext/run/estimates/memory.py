@@ -233,7 +233,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
     sequences = algorithm.prompts_per_step * algorithm.answers
     route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
     token_bytes = 60 + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
-    image_bytes = 3 * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
+    frames = 2 if recipe.data.video.is_set else 1  # behind each token
+    image_bytes = 3 * frames * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     # A rank writes its share of the optimizer, and the first copy of the weights.
     stored_weights = holding.trainable if recipe.model.lora.rank else holding.weights
     on_the_device = stored_weights * recipe.model.dtype_bytes + (1 - offload) * 12 * holding.optimized

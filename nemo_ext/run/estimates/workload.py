@@ -14,6 +14,7 @@ from nemo_ext.trajectory import Image, ImageSpan, Trajectory
 
 # Where the recipe's `plan` section says nothing, as shares of its limits.
 _PROMPT_SHARE, _SFT_PROMPT_SHARE, _ANSWER_SHARE, _IMAGE_SHARE = 0.8, 0.25, 0.4, 0.9
+_FRAMES = 32  # of a video
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Workload:
     answer_tokens: int  # on average
     answer_spread: float
     answer_limit: int
+    image_parts: int = 1  # above 1, the picture is a video of so many pairs of frames
 
     @classmethod
     def of(cls, recipe: Recipe, model: Pretrained) -> Self:
@@ -36,6 +38,10 @@ class Workload:
         share = _PROMPT_SHARE if algorithm.is_rl else _SFT_PROMPT_SHARE
         prompt = given.prompt_tokens or math.ceil(share * data.max_tokens)
         largest_image = model.family.vision_shape.tokens_of(data.max_pixels)
+        parts = 1
+        if data.video.is_set and largest_image:
+            largest_image = data.video_tokens
+            parts = math.ceil((data.video.max_frames or _FRAMES) / 2)
         image = given.image_tokens if given.image_tokens is not None else int(min(largest_image, _IMAGE_SHARE * prompt))
         limit = recipe.rollout.max_new_tokens if algorithm.is_rl else max(data.max_tokens - prompt, 1)
         return cls(
@@ -47,12 +53,14 @@ class Workload:
             answer_tokens=min(given.answer_tokens or math.ceil(_ANSWER_SHARE * limit), limit),
             answer_spread=given.answer_spread,
             answer_limit=limit,
+            image_parts=parts,
         )
 
     def describe(self) -> str:
         """For the plan's list of assumptions."""
+        kind = f"a video of {2 * self.image_parts} frames" if self.image_parts > 1 else "a picture"
         return (
-            f"prompts of {self.prompt_tokens:,} tokens, {self.image_tokens:,} of them a picture, and answers of "
+            f"prompts of {self.prompt_tokens:,} tokens, {self.image_tokens:,} of them {kind}, and answers of "
             f"{self.answer_tokens:,} on average and at most {self.answer_limit:,} (see the recipe's `plan` keys)"
         )
 
@@ -76,9 +84,10 @@ class Workload:
         return self._trajectory(0, 0, 1)
 
     def _trajectory(self, group: int, answer: int, length: int) -> Trajectory:
-        picture = Image(str(group), np.empty(0), grid=(1, self.image_tokens))
         ids = np.repeat([group, self.prompts + answer], [self.prompt_tokens, length])
-        images = (ImageSpan(0, picture),) if self.image_tokens else ()
+        size = self.image_tokens // self.image_parts
+        pictures = [Image(f"{group} {part}", np.empty(0), grid=(1, size)) for part in range(self.image_parts)]
+        images = tuple(ImageSpan(part * size, picture) for part, picture in enumerate(pictures) if size)
         return Trajectory(ids, np.arange(len(ids)) >= self.prompt_tokens, images)
 
 

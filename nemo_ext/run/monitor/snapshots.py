@@ -3,23 +3,27 @@
 import base64
 import io
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageOps
 
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.atomic import write_atomically
 from nemo_ext.config.schema import Monitoring
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.run.monitor.snapshot_format import FOLDER, Answer, Group, Snapshot, Stretch, snapshot_files
-from nemo_ext.trajectory import Image, Trajectory, TrajectoryGroup
+from nemo_ext.trajectory import Image, Trajectory, TrajectoryGroup, Video
 
 log = logging.getLogger(__name__)
 
 _MOST_ANSWERS = 8
 _THUMBNAIL = (384, 384)
+_FRAME, _CAPTION, _SHEET_COLUMNS, _SHEET_ROWS = (94, 94), 16, 4, 3
 
 
 class Snapshots:
@@ -83,8 +87,28 @@ class Snapshots:
         return stretches
 
 
+def _contact_sheet(video: Video) -> PIL.Image.Image:
+    """A few frames from the first to the last, each above its number and its time."""
+    pixels, count = video.pixels, len(video.milliseconds)
+    shown = np.linspace(0, count - 1, min(count, _SHEET_COLUMNS * _SHEET_ROWS)).round().astype(int)
+    frames = [PIL.ImageOps.contain(PIL.Image.fromarray(pixels[number]), _FRAME) for number in shown]
+    width, height = _FRAME[0] + 2, frames[0].height + _CAPTION
+    size = width * min(len(shown), _SHEET_COLUMNS), height * math.ceil(len(shown) / _SHEET_COLUMNS)
+    sheet = PIL.Image.new("RGB", size, "white")
+    for place, (number, frame) in enumerate(zip(shown, frames, strict=True)):
+        left, top = place % _SHEET_COLUMNS * width, place // _SHEET_COLUMNS * height
+        sheet.paste(frame, (left, top))
+        caption = f"{number + 1}/{count}, {video.milliseconds[number] / 1000:.1f} s"
+        PIL.ImageDraw.Draw(sheet).text((left, top + frame.height + 1), caption, "black")
+    return sheet
+
+
 def _thumbnail(image: Image) -> str:
-    picture, file = PIL.Image.fromarray(image.pixels), io.BytesIO()
-    picture.thumbnail(_THUMBNAIL)
+    file = io.BytesIO()
+    if isinstance(image, Video):
+        picture = _contact_sheet(image)
+    else:
+        picture = PIL.Image.fromarray(image.pixels)
+        picture.thumbnail(_THUMBNAIL)
     picture.save(file, "WEBP", quality=90)
     return base64.b64encode(file.getvalue()).decode()

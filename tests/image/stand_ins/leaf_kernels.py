@@ -53,14 +53,15 @@ def te_general_grouped_gemm(
 
 
 def rmsnorm_fwd(x, weight, eps, out, quantizer, dtype, sm_margin, zero_centred):
-    assert out is None and quantizer is None and not zero_centred
+    assert out is None and quantizer is None
+    weight = weight.float() + zero_centred
     inverse_rms = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
     return (x * inverse_rms * weight).to(DTYPES[int(dtype)]), None, inverse_rms.flatten()
 
 
 def rmsnorm_bwd(gradient, x, inverse_rms, weight, sm_margin, zero_centred):
     scale, gradient = inverse_rms[:, None], gradient.float().flatten(0, -2)
-    normed, weighted = x.flatten(0, -2) * scale, gradient * weight
+    normed, weighted = x.flatten(0, -2) * scale, gradient * (weight.float() + zero_centred)
     of_x = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
     return of_x.view(x.shape).to(x.dtype), (gradient * normed).sum(0).to(weight.dtype)
 

@@ -1,0 +1,6 @@
+model:
+  path: Qwen/Qwen3.5-35B-A3B
+  freeze: [vision]
+parallel:
+  tensor: 2
+  expert: 8

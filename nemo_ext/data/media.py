@@ -1,0 +1,71 @@
+"""Decodes the images and videos of a row."""
+
+from functools import cached_property
+
+from nemo_ext.config.data import Data
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.images import ImageResizer
+from nemo_ext.data.sample import ImageRef, Sample, VideoRef
+from nemo_ext.data.videos import VideoReader
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import Image
+
+
+class MediaReaders:
+    """What sizes a model's images and videos under one recipe."""
+
+    def __init__(self, chat: ChatEncoder, settings: Data) -> None:
+        self._chat, self.settings = chat, settings
+
+    @cached_property
+    def images(self) -> ImageResizer:
+        """Raises UserError if the model takes none."""
+        if (resizer := self._chat.resizer(self.settings)) is None:
+            raise UserError(f"the row has images, but {self._chat.why_no_images}")
+        return resizer
+
+    @cached_property
+    def videos(self) -> VideoReader:
+        """Likewise."""
+        if (reader := self._chat.video_reader(self.settings)) is None:
+            reason = "this model's family takes none" if self._chat.resizer(self.settings) else self._chat.why_no_images
+            raise UserError(f"the row has a video, but {reason}; see docs/models.md")
+        return reader
+
+    def warnings(self, sample: Sample) -> list[str]:
+        """Raises UserError for a kind that the model does not take."""
+        warnings = []
+        if sample.images and not self.images.takes_own_sizes and any(ref.size for ref in sample.image_refs):
+            warnings.append("an image asks for a size of its own, which this model's family cannot give it")
+        asks_for_a_size = any(video.options.asks_for_a_size for video in sample.videos)
+        if sample.videos and not self.videos.takes_own_sizes and asks_for_a_size:
+            warnings.append("a video asks for a size of its own, which this model's family cannot give it")
+        return warnings
+
+
+class RowMedia:
+    """Each is decoded and resized once, when it is first needed."""
+
+    def __init__(self, finder: ImageFinder, readers: MediaReaders, videos: int = 1) -> None:
+        """So many videos share the row's tokens for them."""
+        self._finder, self._readers = finder, readers
+        self._video_tokens = max(readers.settings.video_tokens // max(videos, 1), 1)
+        self._done: dict[ImageRef | VideoRef, Image] = {}
+        self._original_sizes: dict[ImageRef, tuple[int, int]] = {}
+
+    def resized(self, ref: ImageRef | VideoRef) -> Image:
+        """As the model sees it."""
+        if ref in self._done:
+            return self._done[ref]
+        if isinstance(ref, VideoRef):
+            self._done[ref] = self._readers.videos.read(self._finder, ref, self._video_tokens)
+        else:
+            picture = self._finder.open(ref.location or "")
+            self._original_sizes[ref], self._done[ref] = picture.size, self._readers.images(picture, ref.size)
+        return self._done[ref]
+
+    def sizes(self, ref: ImageRef) -> tuple[tuple[int, int], tuple[int, int]]:
+        """An image's width and height, before and after resizing."""
+        height, width, _ = self.resized(ref).pixels.shape
+        return self._original_sizes[ref], (width, height)

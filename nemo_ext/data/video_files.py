@@ -1,0 +1,159 @@
+"""Opens the videos that rows refer to, and decodes single frames of them by their true times."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image as Picture
+
+from nemo_ext.data.image_files import ImageFinder, decode_image
+from nemo_ext.data.limits import MAX_DECODED_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES_IN_A_FILE
+from nemo_ext.data.sample import VideoRef
+from nemo_ext.errors import UserError
+
+# Each of these is whole in one file. Playlists and the like would have FFmpeg open others, or fetch them.
+_FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
+_NO_OTHER_FILES = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+
+
+class UnusableVideo(UserError):
+    """One that is damaged or too long. Its row is set aside."""
+
+
+class Clip(ABC):
+    """An open video."""
+
+    times: np.ndarray  # of every frame, in seconds from the first
+    duration: float
+
+    @abstractmethod
+    def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        """Those of these frames, which ascend. They are upright, and only one is held at a time."""
+
+
+@contextmanager
+def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator[Clip]:
+    """A list of frames has `list_fps` of them a second. Raises UserError for a file that is not there."""
+    import av
+
+    if isinstance(video.location, tuple):
+        yield _FrameList(finder, video, list_fps)
+        return
+    source = finder.fetch(video.location or "", "video")
+    try:
+        with (
+            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+            av.open(file, "r", options=_NO_OTHER_FILES | {"max_pixels": str(MAX_FRAME_PIXELS)}) as container,
+        ):
+            yield _File(container, video.name)
+    except (av.FFmpegError, OSError) as error:
+        raise UnusableVideo(f"has the video {video.name}, which cannot be decoded: {error.strerror}") from None
+
+
+class _FrameList(Clip):
+    def __init__(self, finder: ImageFinder, video: VideoRef, fps: float) -> None:
+        self._finder, self._video = finder, video
+        self.times, self.duration = np.arange(len(video.files)) / fps, len(video.files) / fps
+
+    def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        for frame in frames:
+            source = self._finder.fetch(self._video.files[frame], "frame")
+            try:
+                yield decode_image(source)
+            except UserError as error:
+                raise UnusableVideo(f"has a video whose frame {frame} is damaged: {error}") from None
+
+
+class _File(Clip):
+    """Its packets are listed first, without decoding: a header's count and rate are often missing or untrue."""
+
+    def __init__(self, container: Any, name: str) -> None:
+        self._container, self._name = container, name
+        if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+            raise self._unusable("holds no pictures that can be decoded")
+        self._stream = stream
+        stream.thread_type = "SLICE"  # frame threads can hang a reader that stops early
+        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_FRAME_PIXELS)}
+        stamps, keys, last_length = self._list_packets()
+        self._stamps, self._keys = np.unique(stamps), np.unique(keys)
+        self.times = (self._stamps - self._stamps[0]) * float(stream.time_base)
+        usual = np.median(np.diff(self.times)) if len(self.times) > 1 else last_length * float(stream.time_base)
+        self.duration = float(self.times[-1] + usual)
+        self._require_its_whole_length()
+
+    def _list_packets(self) -> tuple[list[int], list[int], int]:
+        stamps, keys, length = [], [], 0
+        for packet in self._container.demux(self._stream):
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if packet.is_corrupt:
+                raise self._unusable("is cut short or damaged")
+            if stamp is None or not packet.size:
+                continue
+            if packet.is_keyframe:
+                keys.append(stamp)
+            if not packet.is_discard:
+                stamps.append(stamp)
+                length = packet.duration or 0
+            if len(stamps) > MAX_FRAMES_IN_A_FILE:
+                raise self._unusable(f"has more than the limit of {MAX_FRAMES_IN_A_FILE:,} frames")
+        if not stamps or not keys:
+            raise self._unusable("has no frame that can be decoded")
+        return stamps, keys, length
+
+    def _require_its_whole_length(self) -> None:
+        """A download that broke off between two frames has nothing else wrong with it."""
+        stream, container = self._stream, self._container
+        if stream.duration:
+            stated = float(stream.duration * stream.time_base)
+        else:  # the file's may be that of its sound
+            stated = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+        longest_frame = np.diff(self.times).max(initial=0)
+        if self.duration + longest_frame + 1 < 0.9 * stated and len(self.times) != stream.frames:
+            raise self._unusable(f"is cut short: it has {self.duration:.1f} of the {stated:.1f} seconds that it states")
+
+    def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        wanted = self._stamps[list(frames)]
+        keys = self._keys[np.maximum(np.searchsorted(self._keys, wanted, "right") - 1, 0)]
+        self._require_bounded_work(frames, keys)
+        decoded: Iterator[Any] = iter(())
+        frame = None
+        for stamp, key in zip(wanted.tolist(), keys.tolist(), strict=True):
+            if frame is None or frame.pts < key:
+                frame, decoded = self._from_key(key)
+            while frame.pts < stamp:
+                frame = self._sound(next(decoded, None))
+            picture = frame.to_image()
+            yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+    def _from_key(self, key: int) -> tuple[Any, Iterator[Any]]:
+        """The first frame from there, or from before it. Formats without an index seek only roughly."""
+        earlier = self._keys[self._keys < key][-2:][::-1].tolist()
+        for target in (key, *earlier, int(self._keys[0]) - int(1 / self._stream.time_base)):
+            self._container.seek(target, stream=self._stream)
+            decoded = self._container.decode(self._stream)
+            frame = next(decoded, None)
+            if frame is not None and frame.pts is not None and frame.pts <= max(key, self._stamps[0]):
+                break
+        return self._sound(frame), decoded
+
+    def _sound(self, frame: Any) -> Any:
+        if frame is None or frame.pts is None or frame.is_corrupt:
+            raise self._unusable("has a frame that is missing or damaged")
+        return frame
+
+    def _require_bounded_work(self, frames: Sequence[int], keys: np.ndarray) -> None:
+        """Each wanted frame costs all from its key frame, or from the one wanted before."""
+        firsts = np.maximum(np.searchsorted(self._stamps, keys), np.r_[0, frames[:-1]])
+        count, codec = int((np.array(frames) - firsts).sum()), self._stream.codec_context
+        if count * codec.width * codec.height > MAX_DECODED_PIXELS:
+            raise self._unusable(
+                f"would take {count:,} frames of {codec.width} x {codec.height} to decode; "
+                "encode it smaller, or with more key frames"
+            )
+
+    def _unusable(self, reason: str) -> UnusableVideo:
+        return UnusableVideo(f"has the video {self._name}, which {reason}")

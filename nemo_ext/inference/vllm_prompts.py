@@ -1,0 +1,39 @@
+"""A prompt as vLLM takes it."""
+
+from collections import defaultdict
+from typing import Any
+
+import PIL.Image
+
+from nemo_ext.config.data import Data
+from nemo_ext.data.videos import ForVllm
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.trajectory import Image, Trajectory, Video
+
+
+class VllmPrompts:
+    """vLLM expands each placeholder itself, and would expand an expanded prompt again."""
+
+    def __init__(self, model: Pretrained, settings: Data) -> None:
+        self._model, self._videos = model, model.chat.video_reader(settings)
+
+    def of(self, prompt: Trajectory) -> dict[str, Any]:
+        """With its images and videos, under names that vLLM's caches go by."""
+        ids: list[int] = []
+        media, names, done = defaultdict(list), defaultdict(list), 0
+        for span in prompt.images:
+            given = self._given(span.image)
+            ids += prompt.token_ids[done : span.start].tolist() + given.token_ids
+            media[given.modality] += given.items
+            names[given.modality] += [f"{span.image.key}/{number}" for number in range(len(given.items))]
+            done = span.stop
+        ids += prompt.token_ids[done:].tolist()
+        if not media:
+            return {"prompt_token_ids": ids}
+        return {"prompt_token_ids": ids, "multi_modal_data": dict(media), "multi_modal_uuids": dict(names)}
+
+    def _given(self, image: Image) -> ForVllm:
+        if isinstance(image, Video):
+            assert self._videos is not None
+            return self._videos.for_vllm(image)
+        return ForVllm([self._model.vision_family.image_token_id], "image", [PIL.Image.fromarray(image.pixels)])

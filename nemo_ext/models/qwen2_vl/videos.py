@@ -1,0 +1,126 @@
+"""A video's frames go through the tower in pairs, each of which is like one image."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image as Picture
+
+from nemo_ext.config.data import Data
+from nemo_ext.data.sample import ImageSize, VideoOptions
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import ForVllm, Frames, VideoReader
+from nemo_ext.errors import UserError
+from nemo_ext.models.qwen2_vl.images import PatchResizer
+from nemo_ext.trajectory import FEATURE, Video
+
+_MOST_FRAMES, _MOST_PAIR_TOKENS = 768, 768  # as in Qwen's own tools
+_LEAST_PAIR_TOKENS = 64  # below this, fewer frames show more than smaller ones
+
+
+class PairReader(VideoReader):
+    """For the Qwen families. Frames shrink until the video fits its tokens."""
+
+    takes_own_sizes = True
+    _TEXT_TOKENS: int  # beside each pair, at most
+
+    def __init__(self, tokenizer: Tokenizer, settings: Data, config: Any) -> None:
+        super().__init__(settings)
+        processor = tokenizer.image_processor
+        self._tokenizer, self._pair = tokenizer, processor.temporal_patch_size
+        self._placeholder, self._markers = (
+            config.video_token_id,
+            (config.vision_start_token_id, config.vision_end_token_id),
+        )
+        self._token_pixels = (processor.patch_size * processor.merge_size) ** 2
+        most = settings.frame_pixels or _MOST_PAIR_TOKENS * self._token_pixels
+        self._resizer = PatchResizer(processor, self._token_pixels, max(most, self._token_pixels))
+        self._least_tokens = min(_LEAST_PAIR_TOKENS, max(most // self._token_pixels, 1))
+
+    def frames_within(self, tokens: int) -> int:
+        return min(self._pair * max(tokens // (self._least_tokens + self._TEXT_TOKENS), 2), _MOST_FRAMES)
+
+    def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
+        pairs = math.ceil(count / self._pair)
+        limits = [(tokens // pairs - self._TEXT_TOKENS) * self._token_pixels, own.max_pixels or math.inf]
+        limits.append((own.total_pixels or math.inf) / pairs)  # qwen-vl-utils counts a pair's pixels once
+        size = ImageSize(own.min_pixels, max(int(min(limits)), 1), own.resized_height, own.resized_width)
+        frames: list[np.ndarray] = []
+        for picture in pictures:
+            frames.append(self._resizer.like(picture, frames[0]) if frames else self._resizer(picture, size).pixels)
+        return np.stack(frames)
+
+    def as_it_is(self, frames: Frames) -> Video:
+        side = self._resizer.token_side
+        count, height, width, _ = frames.pixels.shape
+        if height % side or width % side:
+            raise UserError(f"a saved video of {width} x {height} is not a whole number of this model's tokens")
+        features, layout = [FEATURE] * (height * width // self._token_pixels), []
+        for first in range(0, count, self._pair):
+            times = frames.milliseconds[first : first + self._pair]
+            layout += self._pair_layout(features, seconds=(times[0] / 1000 + times[-1] / 1000) / 2)
+        return Video(
+            frames.key,
+            frames.pixels,
+            (height // side, width // side),
+            np.array(layout),
+            placeholder=self._placeholder,
+            milliseconds=frames.milliseconds,
+            clip_milliseconds=frames.clip_milliseconds,
+            frames_in_a_part=self._pair,
+        )
+
+    @abstractmethod
+    def _pair_layout(self, features: list[int], seconds: float) -> list[int]:
+        """Its part of the video's layout."""
+
+    @abstractmethod
+    def _timing(self, video: Video) -> dict[str, Any]:
+        """The metadata from which the processor works out its times."""
+
+    def for_vllm(self, video: Video) -> ForVllm:
+        metadata = self._timing(video) | {"duration": video.clip_milliseconds / 1000, "do_sample_frames": False}
+        return ForVllm([video.placeholder], "video", [(np.array(video.pixels), metadata)])
+
+    def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
+        size = {"shortest_edge": 1, "longest_edge": self._pair * self._token_pixels * self._most_tokens}
+        options = {"images_kwargs": image_options, "videos_kwargs": {"do_resize": False, "size": size}}
+        return {"limit_mm_per_prompt": {"image": images, "video": videos}, "mm_processor_kwargs": options}
+
+
+class StampedPairs(PairReader):
+    """Since Qwen3-VL, each pair follows its time, as text."""
+
+    _TEXT_TOKENS = 12
+
+    def _pair_layout(self, features: list[int], seconds: float) -> list[int]:
+        start, end = self._markers
+        return [*self._tokenizer.encode(f"<{seconds:.1f} seconds>"), start, *features, end]
+
+    def _timing(self, video: Video) -> dict[str, Any]:
+        """Counted in milliseconds, frames can be unevenly spaced."""
+        frames = max(video.clip_milliseconds, video.milliseconds[-1] + 1)
+        return {"fps": 1000.0, "frames_indices": list(video.milliseconds), "total_num_frames": frames}
+
+
+class EvenPairs(PairReader):
+    """Qwen2.5-VL knows time only from the positions, which take the pairs to be evenly spaced."""
+
+    _TEXT_TOKENS = 0
+
+    def _pair_layout(self, features: list[int], seconds: float) -> list[int]:
+        return features
+
+    def _timing(self, video: Video) -> dict[str, Any]:
+        count, fps = len(video.milliseconds), video.frames_in_a_part / pair_seconds(video)
+        return {"fps": fps, "frames_indices": list(range(count)), "total_num_frames": count}
+
+
+def pair_seconds(video: Video) -> float:
+    """From one pair to the next. vLLM rounds it to the model's dtype, so it is a number that bf16 holds."""
+    times = video.milliseconds
+    seconds = video.frames_in_a_part * (times[-1] - times[0]) / 1000 / max(len(times) - 1, 1)
+    return torch.tensor(seconds or 1.0).bfloat16().item()

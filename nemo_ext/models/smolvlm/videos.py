@@ -1,0 +1,79 @@
+"""A video is a sentence about it, and then each frame as one tile after its time."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from PIL.Image import Image as Picture
+
+from nemo_ext.config.data import Data
+from nemo_ext.data.sample import VideoOptions
+from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.data.videos import ForVllm, Frames, VideoReader
+from nemo_ext.errors import UserError
+from nemo_ext.models.smolvlm.images import TileResizer
+from nemo_ext.trajectory import Video
+
+_TIME_TOKENS, _SENTENCE_TOKENS = 16, 40  # at most
+
+
+class TileReader(VideoReader):
+    """A frame always takes the same tokens, so only their number can give way."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: Data, token_side: int, image_token_id: int) -> None:
+        super().__init__(settings)
+        self._tokenizer, self._processor, self._placeholder = tokenizer, tokenizer.video_processor(), image_token_id
+        resizer = TileResizer(tokenizer, token_side, None)
+        self._tile = resizer.as_it_is(np.zeros((resizer.multiple, resizer.multiple, 3), np.uint8))
+        self.fps = self._processor.fps or 1
+
+    def frames_within(self, tokens: int) -> int:
+        fitting = (tokens - _SENTENCE_TOKENS) // (self._tile.tokens + _TIME_TOKENS)
+        return min(fitting, self._processor.num_frames or fitting)
+
+    def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
+        processor, frames = self._processor, []
+        for picture in pictures:
+            frame = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
+            frames.append(processor.resize(frame, processor.size, resample=processor.resample)[0].permute(1, 2, 0))
+        return torch.stack(frames).numpy()
+
+    def as_it_is(self, frames: Frames) -> Video:
+        from num2words import num2words
+        from transformers.models.smolvlm import video_processing_smolvlm as wording
+
+        if frames.pixels.shape[1:] != self._tile.pixels.shape:
+            raise UserError("a saved video's frames are not the size of this model's tiles")
+        stamps = [f"{time // 60_000:02}:{time // 1000 % 60:02}" for time in frames.milliseconds]
+        first, *others = (wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp) for stamp in stamps)
+        assert self._tile.layout is not None
+        layout = self._tile.layout.tolist()
+        for line in others:
+            layout += self._tokenizer.encode(line) + self._tile.layout.tolist()
+        length = timedelta(seconds=frames.clip_milliseconds // 1000)
+        sentence = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(stamps)), video_duration=length)
+        return Video(
+            frames.key,
+            frames.pixels,
+            self._tile.grid,
+            np.array(layout),
+            placeholder=self._placeholder,
+            milliseconds=frames.milliseconds,
+            clip_milliseconds=frames.clip_milliseconds,
+            text=sentence + first + self._tokenizer.decode([self._placeholder]) + wording.DEFAULT_MEDIA_OUTTRO,
+        )
+
+    def for_vllm(self, video: Video) -> ForVllm:
+        """It takes only images for this model."""
+        ids, tile = video.token_ids(self._placeholder), self._tile
+        for start in reversed(video.feature_places[:: tile.features] - tile.feature_places[0]):
+            ids[start : start + tile.tokens] = [self._placeholder]
+        return ForVllm(ids, "image", [PIL.Image.fromarray(frame) for frame in video.pixels])
+
+    def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
+        frames = self._settings.max_frames or max(self.frames_within(self._most_tokens), 1)
+        options = image_options | {"do_resize": False}  # or a frame would be enlarged to several tiles
+        return {"limit_mm_per_prompt": {"image": images + videos * frames}, "mm_processor_kwargs": options}
