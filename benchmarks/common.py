@@ -37,9 +37,9 @@ SHAPES = {
 }
 
 
-def write_model(folder):
+def write_model(folder, is_hybrid=False):
     """4 layers of width 512 with 16 experts, and a 4-layer vision tower of width 256."""
-    write_demo_model(folder)
+    write_demo_model(folder, family="qwen3_5_moe" if is_hybrid else "qwen3_vl_moe")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([f"<{index}>" for index in range(VOCABULARY - len(tokenizer))])
     tokenizer.save_pretrained(folder)
@@ -53,6 +53,10 @@ def write_model(folder):
     config.text_config.rope_parameters["mrope_section"] = [12, 10, 10]
     config.vision_config.update({"depth": 4, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4})
     config.vision_config.update({"out_hidden_size": 512, "deepstack_visual_indexes": [0, 1, 2]})
+    if is_hybrid:
+        config.text_config.rope_parameters["mrope_section"] = [3, 3, 2]
+        config.text_config.shared_expert_intermediate_size = 192
+        config.vision_config.deepstack_visual_indexes = []
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     return Pretrained(folder)

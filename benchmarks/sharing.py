@@ -1,4 +1,4 @@
-"""One GRPO update with prefix sharing against one without: python -m benchmarks.sharing [SHAPE...]"""
+"""One GRPO update with prefix sharing against one without: python -m benchmarks.sharing [--hybrid] [SHAPE...]"""
 
 import os
 import sys
@@ -14,9 +14,9 @@ from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.in_process import trainer_in_this_process
 
 
-def main(names):
+def main(names, is_hybrid):
     with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder))
+        model = write_model(Path(folder), is_hybrid)
         recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=4096"])
         trainer = trainer_in_this_process(recipe, model)
         counted = {}
@@ -41,4 +41,4 @@ def main(names):
 if __name__ == "__main__":
     os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     quiet_libraries()
-    main(sys.argv[1:] or SHAPES)
+    main([name for name in sys.argv[1:] if name != "--hybrid"] or SHAPES, "--hybrid" in sys.argv)

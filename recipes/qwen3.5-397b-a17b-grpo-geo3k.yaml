@@ -7,3 +7,6 @@ cluster:
 parallel:
   pipeline: 8
   expert: 16
+rollout:
+  tensor: 16  # as many as its recurrent heads allow
+  gpu_memory: 0.8

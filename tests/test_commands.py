@@ -41,7 +41,16 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "recipe", ["tiny-gspo", "tiny-spo", "tiny-overlap", "tiny-async", "tiny-lora", "tiny-grpo rollout.engine=vllm"]
+    "recipe",
+    [
+        "tiny-gspo",
+        "tiny-spo",
+        "tiny-overlap",
+        "tiny-async",
+        "tiny-lora",
+        "tiny-hybrid",
+        "tiny-grpo rollout.engine=vllm",
+    ],
 )
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
     nemo_ext("train", *recipe.split(), "run.dir=run", cwd=tmp_path)

@@ -64,7 +64,7 @@ def test_sft_rows_with_no_room_or_no_target_are_set_aside_and_counted(open_rows)
         ({"problem": "a", "images": ["gone.png"]}, "gone.png is not in"),
         ({"problem": "a", "images": ["rows.jsonl"]}, "cannot read the image"),
         ({"problem": "a", "images": ["https://example.invalid/a.png"]}, "is a URL"),
-        ({"problem": "a", "video": "a.mp4"}, "video"),
+        ({"problem": "a", "audio": "a.wav"}, "audio"),
         ({"riddle": "a"}, "the row has riddle"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "unknown role 'robot'"),
         ({"problem": "<image>a", "img": "big.png"}, "set data.columns.images=img"),

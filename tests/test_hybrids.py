@@ -105,7 +105,8 @@ def mean_gap(reference, answers, model):
 def test_vllm_is_as_near_as_transformers_bf16_before_and_after_a_refit(family, ranks, tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
     for seed, folder in enumerate(folders):
-        write_demo_model(folder, family=family)
+        # vLLM's CPU kernel wants an expert's slices in multiples of 32.
+        write_demo_model(folder, family=family, text_config={"moe_intermediate_size": 192})
         roughen(folder, seed)
     model = Pretrained(folders[0])
     settings = "rollout.engine=vllm rollout.placement=separate data.max_tokens=400 rollout.max_new_tokens=40"

@@ -50,7 +50,6 @@ def with_peft(model, adapter):
     [
         ("qwen3_vl_moe", ALL),
         ("qwen2_5_vl", "parallel.tensor=2 train.recompute=[attention,mlp]"),
-        ("qwen3_5_moe", "parallel.tensor=2 parallel.expert=2"),
         *on_one_gpu("qwen3_vl_moe", "model.layers=local"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
@@ -58,6 +57,7 @@ def with_peft(model, adapter):
                 ("qwen3_vl_moe", "parallel.tensor=2 model.lora.targets=[mlp]"),
                 ("qwen3_vl_moe", "parallel.context=2 parallel.expert=2 model.provider=bridge"),
                 ("qwen3_vl_moe", "cluster.cpu_ranks=2 train.overlap_grad_reduce=true train.overlap_param_gather=true"),
+                ("qwen3_5_moe", "parallel.tensor=2 parallel.expert=2"),
                 ("qwen3_5", "parallel.context=2 train.recompute=true"),
                 ("qwen3_moe", "parallel.expert=2"),
                 ("qwen3_vl", "parallel.pipeline=2"),
@@ -93,6 +93,7 @@ def test_gradients_equal_pefts_and_a_merged_export_equals_base_plus_adapter(fami
     assert ours.keys() == theirs.keys() and max(relative_errors(ours, theirs).values()) < 1e-4
     assert norm == pytest.approx(float(torch.cat([each.flatten() for each in theirs.values()]).norm()), rel=1e-4)
 
+    shutil.copy(model.folder / "config.json", tmp_path / "merged")
     merged = wrapped.merge_and_unload().state_dict()
     gaps = [
         (tensor - model.as_in_table(name, merged[model.family.name_in_memory(name)])).abs().max()

@@ -1,12 +1,14 @@
 """The plan against what real ranks allocate, and the rehearsal."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
 from nemo_ext.config.loading import load_recipe, shipped_recipes
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.run.estimates.activations import decoder_activations
@@ -15,6 +17,7 @@ from nemo_ext.run.plan import make_plan
 from nemo_ext.run.rehearse import shrink
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain, write_rows
+from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
@@ -124,6 +127,36 @@ def test_the_activation_estimate_is_within_a_third_of_the_saved_tensors(layout, 
     assert planned == pytest.approx(measured, rel=1 / 3)
 
 
+@pytest.mark.parametrize("layout", ["model.dtype=bfloat16", "model.dtype=bfloat16 train.recompute=[attention]"])
+def test_so_is_that_of_a_hybrid_but_for_the_cpus_own_recurrence(layout, tmp_path):
+    write_demo_model(tmp_path, family="qwen3_5_moe")
+    model, recipe = Pretrained(tmp_path), recipe_for(tmp_path, "algorithm.group_size=8", *layout.split())
+    measured, tokens = on_ranks(recipe, saved_by_the_decoder, prepare=keep_only_what_flas_kernels_keep)
+    planned = decoder_activations(recipe, model.shape, estimate_memory(recipe, model).layout, 0, tokens)
+    print(f"estimate / measured = {planned / measured:.2f}")
+    assert planned == pytest.approx(measured, rel=1 / 3)
+
+
+def keep_only_what_flas_kernels_keep():
+    """They keep their inputs, and compute the rest again."""
+    from nemo_ext.models.kernels import delta_rule
+
+    chunked = delta_rule.chunked
+
+    def again(tokens, runs, states):
+        def run(states, *parts):
+            return chunked(delta_rule.Tokens(*parts), runs, states)
+
+        return torch.utils.checkpoint.checkpoint(run, states, *tokens, use_reentrant=True)
+
+    delta_rule.chunked = again
+
+
+def test_a_plan_says_when_its_dimensions_were_never_checked():
+    for name, is_checked in (("qwen2.5-vl-7b-grpo-geo3k", False), ("qwen3-vl-8b-grpo-geo3k", True)):
+        assert any("unverified" in note for note in make_plan(load_recipe(name)).notes) != is_checked
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith(("-2n", "-16n"))])
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
@@ -132,16 +165,21 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     if "refcoco" in name:
         image = str(problems.parent / "images" / "11.png")
         problems = write_rows(tmp_path / "boxes.jsonl", [{"problem": "circle", "image": image, "answer": [0, 0, 9, 9]}])
+    if name.endswith("-video"):
+        write_clip(tmp_path / "a.mp4", 50)
+        problems = write_rows(tmp_path / "clips.jsonl", [{"problem": "Which?", "video": "a.mp4", "answer": "A"}])
+    if name.endswith("-math"):
+        problems = write_rows(tmp_path / "sums.jsonl", [{"problem": "2 + 2?", "expected_answer": "4"}])
     local = [f"data.train={problems}", f"data.validation={problems}"] * (name in CLUSTER_RECIPES)
     output = nemo_ext(
         "rehearse", name, *local, *[f"model.path={qwen_dir}"] * (name == REFERENCE), "--out", "out", cwd=tmp_path
     )
     assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
-    if "-a3b" in name or "-a22b" in name:
+    if re.search(r"-a\d+b", name):
         not_covered = output.partition("did not cover")[2]
-        tensor = 1 if name.endswith("-4n") else 2
-        assert f"TP{tensor} PP{2 if '235b' in name else 1} EP2 DP2" in output
-        assert "parallel.expert: 8 -> 2" in output and "Transformer Engine" in not_covered
+        tensor = 1 if name.endswith(("-4n", "-math")) else 2
+        assert f"TP{tensor} PP{1 if '-a3b' in name else 2} EP2 DP2" in output
+        assert re.search(r"parallel.expert: \d+ -> 2", output) and "Transformer Engine" in not_covered
         assert ("could not be fetched" in not_covered) == (name != REFERENCE)
 
 

@@ -48,4 +48,4 @@ def test_answers_that_start_alike_take_no_further_round_but_prompts_under_one_sy
     "rule", ["chunked", pytest.param("fla", marks=[pytest.mark.gpu, pytest.mark.needs("fla-core")])]
 )
 def test_the_selftests_check_passes(rule):
-    assert check_recurrence("", rule).status == "passed"
+    assert check_recurrence("", rule).outcome == "passed"

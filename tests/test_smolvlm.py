@@ -17,15 +17,20 @@ from nemo_ext.models.released import RELEASED
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext
 
+VIDEO_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 NAME, RECIPE = "HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm-256m-grpo-counting"
+
+
+def cached(name):
+    try:
+        return locate(name)
+    except UserError:
+        pytest.skip(f"needs third-party files: {name} in the hub's cache")
 
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return locate(NAME)
-    except UserError:
-        pytest.skip(f"needs third-party files: {NAME} in the hub's cache")
+    return cached(NAME)
 
 
 def test_typed_turn_markers_stay_text_and_the_built_in_dimensions_are_right(folder, tmp_path):
@@ -61,3 +66,41 @@ def test_log_probs_on_real_images_equal_transformers(side, count, folder, real_f
         gaps += [abs(ours - expected[i - 1, ids[i]]) for i, ours in enumerate(line["logprobs"]) if ours is not None]
     print(f"{len(paths)} images, {len(gaps)} targets: {max(gaps):.1e}")
     assert max(gaps) < 1e-3
+
+
+@pytest.mark.slow
+def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(real_files, tmp_path):
+    """The clip pans across a photograph. transformers' processor gets its frames as PyAV decodes them."""
+    folder = cached(VIDEO_NAME)
+    photograph = decode_image(sorted((real_files / "qwen_vl_finetune").rglob("*.jpg"))[0]).resize((640, 360))
+    write_clip(tmp_path / "a.mp4", [np.asarray(photograph)[:240, left : left + 320] for left in range(0, 300, 4)])
+    messages = [
+        {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Describe the video."}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "The camera moves slowly to the right."}]},
+    ]
+    rows = write_rows(tmp_path / "in.jsonl", [{"messages": messages, "videos": ["a.mp4"]}])
+    settings = [f"model.path={VIDEO_NAME}", "data.video.max_frames=3", "data.max_tokens=400"]
+    nemo_ext("score", RECIPE, rows, "--out", "out.jsonl", *settings, cwd=tmp_path)
+
+    processor, chosen = transformers.AutoProcessor.from_pretrained(folder), [0, 37, 74]
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])[chosen]
+    metadata = {"fps": 25, "frames_indices": chosen, "total_num_frames": 75, "duration": 3}
+    options = {"video_metadata": [[metadata]], "do_sample_frames": False, "return_tensors": "pt"}
+    inputs = processor(text=processor.apply_chat_template(messages), videos=[[frames]], **options)
+    line, ids = json.loads((tmp_path / "out.jsonl").read_text()), inputs["input_ids"][0]
+    assert line["token_ids"] == ids.tolist()
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(**inputs).logits[0].log_softmax(-1)
+    del model
+    gaps = [abs(ours - expected[i - 1, ids[i]]) for i, ours in enumerate(line["logprobs"]) if ours is not None]
+    print(f"{len(gaps)} targets: {max(gaps):.1e}")
+    assert max(gaps) < 1e-3
+
+    settings += f"data.train={rows} data.validation=null run.dir=run run.steps=1 algorithm.prompts_per_step=1".split()
+    settings += "algorithm.group_size=4 algorithm.mini_batches=1 rewards=[nemo_ext.demo.rewards:arbitrary]".split()
+    nemo_ext("train", RECIPE, *settings, cwd=tmp_path)
+    step = read_metrics(tmp_path / "run")[-1]
+    print(step["train/grad_norm"], step["train/logprob_gap"])
+    assert step["train/grad_norm"] > 0 and step["train/logprob_gap"] < 1e-3

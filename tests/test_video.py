@@ -106,8 +106,9 @@ def test_ids_equal_the_processors(family, rows):
             images=pictures or None,
             videos=[[each.pixels for each in videos]],
             videos_kwargs={"video_metadata": [metadata], "do_sample_frames": False, "do_resize": False},
+            return_tensors="pt",
         )
-        assert example.tokens.token_ids.tolist() == list(theirs["input_ids"][0])
+        assert example.tokens.token_ids.tolist() == theirs["input_ids"][0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -103,13 +103,14 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
         room = _WEIGHTS_SHARE * rollout.gpu_memory * cluster.gpu_memory_gb * 1e9
         weights = shape.parameters * recipe.model.dtype_bytes
         while weights / (tensor * copies) > room and gpus % (2 * tensor * copies) == 0:
-            if shape.attention.heads % (2 * tensor):
+            if any(mixer.engine_heads[0] % (2 * tensor) for mixer in shape.kinds):
                 break
             tensor *= 2
     size, key = tensor * copies, "rollout.tensor" if copies == 1 else "rollout.tensor x rollout.data_parallel"
     if recipe.engine == "transformers" and size > 1:
         raise UserError(f"{key}={size} needs rollout.engine=vllm")
-    require_divisor("rollout.tensor", tensor, shape.attention.heads, "attention heads")
+    for mixer in shape.kinds:
+        require_divisor("rollout.tensor", tensor, *mixer.engine_heads)
     if recipe.engine == "vllm" and shape.state() and recipe.model.dtype != "bfloat16":
         raise UserError("vLLM runs this model's recurrent layers only with model.dtype=bfloat16")
     if rollout.expert_parallel:

@@ -17,6 +17,11 @@ class Mixer(ABC):
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
         """The keys whose ranks share out its heads, how many ranks those are, how many heads, and their name."""
 
+    @property
+    @abstractmethod
+    def engine_heads(self) -> tuple[int, str]:
+        """Those that an engine's tensor-parallel ranks share out, and their name."""
+
     @abstractmethod
     def mixing_flops(self, tokens: float, pairs: float) -> float:
         """Beside the projections. `pairs` counts, for each token, itself and those before it."""
@@ -65,6 +70,10 @@ class Attention(Mixer):
 
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
         return "parallel.tensor", tensor, self.kv_heads, "key-value heads"
+
+    @property
+    def engine_heads(self) -> tuple[int, str]:
+        return self.heads, "attention heads"  # it repeats the keys and values where there are too few
 
     def mixing_flops(self, tokens: float, pairs: float) -> float:
         return 4 * self.queries * pairs
@@ -119,7 +128,11 @@ class DeltaNet(Mixer):
         return sum(self.inputs) + self.values
 
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        return "parallel.tensor x parallel.context", tensor * context, self.key_heads, "recurrent key heads"
+        return "parallel.tensor x parallel.context", tensor * context, *self.engine_heads
+
+    @property
+    def engine_heads(self) -> tuple[int, str]:
+        return self.key_heads, "recurrent key heads"
 
     def mixing_flops(self, tokens: float, pairs: float) -> float:
         return 3 * 2 * tokens * self.values * self.key_size  # the state is asked twice, and written once

@@ -70,8 +70,11 @@ def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
     generation = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
     rope = {"rope_type": "default"} | ({"mrope_interleaved": True} if is_third else {})
     geometry = {"patch_size": 16 if is_third else 14, "temporal_patch_size": 2}
-    config = {
-        "tie_word_embeddings": family in ("qwen3_5", "qwen3_vl", "qwen2_vl"),  # as in their smallest releases
+    tying = {"tie_word_embeddings": family in ("qwen3_5", "qwen3_vl", "qwen2_vl")}  # as in their smallest releases
+    if family == "qwen3_5":
+        text = text | tying  # where vLLM looks for it
+    config: dict[str, Any] = {
+        **tying,
         "text_config": text | {"model_type": f"{family}_text", "rope_scaling": rope, "bos_token_id": None},
         "vision_config": geometry | {"spatial_merge_size": 2},
     } | {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _PLACEHOLDERS.items()}

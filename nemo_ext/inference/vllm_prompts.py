@@ -20,7 +20,9 @@ class VllmPrompts:
     def of(self, prompt: Trajectory) -> dict[str, Any]:
         """With its images and videos, under names that vLLM's caches go by."""
         ids: list[int] = []
-        media, names, done = defaultdict(list), defaultdict(list), 0
+        media: dict[str, list[Any]] = defaultdict(list)
+        names: dict[str, list[str]] = defaultdict(list)
+        done = 0
         for span in prompt.images:
             given = self._given(span.image)
             ids += prompt.token_ids[done : span.start].tolist() + given.token_ids

@@ -12,6 +12,7 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.files import require_empty
 from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.run.demo_assets import PREFIX, with_demo_assets, write_stand_in
@@ -38,7 +39,12 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         not_covered[1] = f"memory. {plan.verdict()}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
-        not_covered += _write_stand_in(recipe.model.path, folder / "model")
+        stood_in = _write_stand_in(recipe.model.path, folder / "model")
+        not_covered += stood_in
+        if stood_in and recipe.data.template_options:  # they are for the template that could not be fetched
+            not_covered.append("data.template_options")
+            recipe = recipe.changed("data", template_options={})
+        gpu_packages = Pretrained(folder / "model").family.gpu_packages
         small, changes = shrink(recipe, plan.estimate.layout)
         small = small.changed("model", path=str(folder / "model")).changed("run", dir=str(folder / "run"))
         steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
@@ -47,6 +53,7 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
     absent = {
         "GPUs, NCCL, flash attention and the Triton loss": recipe.cluster.has_gpus,
         "vLLM and its refit": recipe.engine == "vllm",
+        "flash-linear-attention": recipe.cluster.has_gpus and "fla-core" in gpu_packages,
         "Megatron-Bridge": recipe.model.provider == "bridge",
         "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
     }

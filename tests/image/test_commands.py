@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from nemo_ext.requirements import require
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
 
@@ -50,3 +51,11 @@ def test_the_30b_recipe_rehearses(qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     local = [f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}"]
     assert "The rehearsal passed" in nemo_ext("rehearse", "qwen3-vl-30b-a3b-grpo-geo3k", *local, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_qwen3_5_rehearses_beside_flash_linear_attention(real_files, tmp_path):
+    require(["fla-core"])
+    problems = real_files / "geometry3k" / "problems.jsonl"
+    local = [f"data.train={problems}", f"data.validation={problems}"]
+    assert "The rehearsal passed" in nemo_ext("rehearse", "qwen3.5-35b-a3b-grpo-geo3k", *local, cwd=tmp_path)

@@ -10,12 +10,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import RunError, UserError
 from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.requirements import packages_for, require
 from tests.image.stand_ins.binding import calls, replace_kernels
 from tests.support.batches import mixed_groups
-from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in
 from tests.support.parity import assert_within_the_bf16_bound, measure
 from tests.support.ranks import gradients, on_ranks, whole_tensors
 from tests.support.reference import Reference, relative_errors
@@ -103,6 +105,27 @@ def test_the_fusions_and_selective_recompute_meet_that_bound(layout, model, case
     fast = {"fuse_gradient_accumulation": True, "fuse_router": True, "recompute": ["attention", "activation"]}
     outcomes, kernels = with_te(model, LAYOUTS[layout], measure_and_list_kernels, groups, tmp_path, **fast)
     assert kernels >= {"fused_topk_with_score_function_fwd", "fused_topk_with_score_function_bwd"}
+    for ours in outcomes:
+        assert_within_the_bf16_bound(ours, theirs, exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_5_moe", "TP2 EP2"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("qwen3_5", "CP2"), ("qwen3_moe", "PP2")]),
+    ],
+)
+def test_the_other_families_meet_that_bound(family, layout, tmp_path):
+    write_demo_model(tmp_path / "model", family=family)
+    roughen(tmp_path / "model")
+    model = Pretrained(tmp_path / "model")
+    groups = mixed_groups(model, longer_by=40)
+    theirs, exact = (
+        Reference(model.folder, dtype).grpo(groups, 1, model.banned_ids) for dtype in (torch.bfloat16, torch.float32)
+    )
+    outcomes, kernels = with_te(model, LAYOUTS[layout], measure_and_list_kernels, groups, tmp_path)
+    assert kernels >= {"generic_gemm", "rmsnorm_bwd", "fused_rope_backward", "fused_attn_bwd"}
     for ours in outcomes:
         assert_within_the_bf16_bound(ours, theirs, exact)
 

@@ -4,12 +4,14 @@ import statistics
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import PIL.Image
 import torch
 import transformers
 
 from nemo_ext.compat import megatron_on_cpu
 from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
+from nemo_ext.trajectory import Video
 
 
 def _force(routes, router, inputs, output):
@@ -30,17 +32,44 @@ class Reference:
 
     def logits(self, trajectory):
         ids = torch.tensor(trajectory.token_ids)[None]
-        inputs = {}
-        if trajectory.images:
-            pictures = [PIL.Image.fromarray(span.image.pixels) for span in trajectory.images]
-            inputs = dict(self.processor(pictures, do_resize=False, return_tensors="pt"))
-            if "image_grid_thw" in inputs:
-                inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        inputs = self._media([span.image for span in trajectory.images], ids) if trajectory.images else {}
         with ExitStack() as hooks:
             for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
             hooks.enter_context(with_its_own_delta_rule(self.model))
             return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
+
+    def _media(self, media, ids):
+        config, videos = self.model.config, [each for each in media if isinstance(each, Video)]
+        has_video_tokens = hasattr(config, "video_token_id")
+        inputs, pictures = {}, []
+        for each in media:
+            if not isinstance(each, Video):
+                pictures.append(each.pixels)
+            elif not has_video_tokens:  # SmolVLM2 takes frames as images of one tile
+                pictures += list(each.pixels)
+        if pictures:
+            inputs |= self.processor(list(map(PIL.Image.fromarray, pictures)), do_resize=False, return_tensors="pt")
+        if not has_video_tokens:
+            return inputs
+        inputs["mm_token_type_ids"] = (ids == config.image_token_id).int() + 2 * (ids == config.video_token_id)
+        if videos:
+            processor = transformers.AutoVideoProcessor.from_pretrained(self.model.name_or_path)
+            options = {"do_resize": False, "do_sample_frames": False, "return_tensors": "pt"}
+            inputs |= processor([each.pixels for each in videos], **options)
+            if config.model_type == "qwen2_5_vl":
+                inputs["position_ids"] = self._positions_by_vllms_rule(ids, inputs, videos)
+        return inputs
+
+    def _positions_by_vllms_rule(self, ids, inputs, videos):
+        """transformers' own, but text resumes past a video's last time as well as past its longer side."""
+        seconds = [2 * np.diff(each.milliseconds).mean() / 1000 if each.milliseconds[1:] else 1 for each in videos]
+        grids = {name: inputs.get(name) for name in ("mm_token_type_ids", "image_grid_thw", "video_grid_thw")}
+        rounded = torch.tensor(seconds).bfloat16().float()
+        positions, _ = self.model.model.get_rope_index(ids, second_per_grid_ts=rounded, **grids)
+        for end in (inputs["mm_token_type_ids"][0].diff() == -2).nonzero()[:, 0] + 1:
+            positions[:, :, end:] += positions[:, :, :end].max() + 1 - positions[0, 0, end]
+        return positions
 
     def logprobs(self, trajectory, temperature=1.0, banned=()):
         targets = torch.tensor(trajectory.is_target).nonzero()[:, 0]

@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 from PIL.Image import Image as Picture
+from transformers.image_utils import SizeDict
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.sample import VideoOptions
@@ -36,9 +37,10 @@ class TileReader(VideoReader):
 
     def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
         processor, frames = self._processor, []
+        size = SizeDict(**dict(processor.size))
         for picture in pictures:
             frame = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
-            frames.append(processor.resize(frame, processor.size, resample=processor.resample)[0].permute(1, 2, 0))
+            frames.append(processor.resize(frame, size, resample=processor.resample)[0].permute(1, 2, 0))
         return torch.stack(frames).numpy()
 
     def as_it_is(self, frames: Frames) -> Video:
