@@ -48,13 +48,13 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
     ("patch", "package", "path", "cause"),
     [
         (
-            "with_its_own_delta_rule",
+            transformers_patches.with_its_own_delta_rule,
             "transformers",
             "models/qwen3_5/modeling_qwen3_5.py",
             'fallback("chunk_gated_delta_rule", "fla")',
         ),
-        ("let_videos_through", "vllm", "model_executor/models/qwen3_vl.py", "non_video_mm_kwargs"),
-        ("let_videos_through", "vllm", "model_executor/models/idefics3.py", "get_number_of_image_patches("),
+        (vllm_patches.let_videos_through, "vllm", "model_executor/models/qwen3_vl.py", "non_video_mm_kwargs"),
+        (vllm_patches.let_videos_through, "vllm", "model_executor/models/idefics3.py", "get_number_of_image_patches("),
         (ray_patches.forbid_starting_by_itself, "ray", "_private/auto_init_hook.py", "if enable_auto_connect and"),
         (ray_patches.known_address, "ray", "_private/services.py", "node_ip_address_from_perspective(address)"),
         (ray_patches.without_api_server, "ray", "_private/node.py", "self.start_api_server("),

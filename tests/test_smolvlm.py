@@ -2,6 +2,8 @@
 
 import json
 
+import av
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -14,7 +16,9 @@ from nemo_ext.errors import UserError
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
+from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import write_rows
+from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
 
 VIDEO_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
