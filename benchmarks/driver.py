@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Cluster
 from nemo_ext.models.qwen2_vl.positions import mrope_positions

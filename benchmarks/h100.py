@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from benchmarks.common import GROUP_SIZE, SHAPES, alternate, random_groups, spread, write_model
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention

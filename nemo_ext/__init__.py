@@ -1,6 +1,7 @@
 """Reinforcement learning and SFT for mixture-of-experts vision-language models.
 
-The public API is `Learner`, `UserError`, `RunError` and the module `nemo_ext.bridge`. The rest may change.
+The public API is `Learner`, `UserError`, `RunError`, `answer_mean`, `answer_sum` and the module `nemo_ext.bridge`.
+The rest may change.
 """
 
 import sys
@@ -10,7 +11,7 @@ from nemo_ext.compat.old_paths import OldPaths
 from nemo_ext.errors import RunError, UserError
 
 __version__ = "0.1.0.dev0"
-__all__ = ["Learner", "RunError", "UserError"]
+__all__ = ["Learner", "RunError", "UserError", "answer_mean", "answer_sum"]
 
 sys.meta_path.insert(0, OldPaths())
 
@@ -20,4 +21,8 @@ def __getattr__(name: str) -> Any:
         from nemo_ext.learner import Learner
 
         return Learner
+    if name in ("answer_mean", "answer_sum"):
+        from nemo_ext.algorithms import losses
+
+        return getattr(losses, name)
     raise AttributeError(name)

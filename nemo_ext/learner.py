@@ -16,7 +16,7 @@ from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
 from nemo_ext.run.demo_assets import with_demo_assets
 from nemo_ext.run.run import open_run
-from nemo_ext.run.setup import open_model, run_identity
+from nemo_ext.run.setup import checked_algorithm, open_model, run_identity
 from nemo_ext.run.workers import start_workers
 
 
@@ -33,6 +33,7 @@ class Learner:
         )
         self._folder = Path(given.run.dir).expanduser()
         require_no_foreign_files(self._folder)
+        checked_algorithm(given)
         self._recipe, self._model, self._layout = open_model(with_demo_assets(given, self._folder / "assets"))
         self._finder = ImageFinder([Path(given.data.image_dir or ".").absolute()], given.data.allow_urls)
         self._reader = GroupReader(self._model, self._recipe.data, self._recipe.algorithm)

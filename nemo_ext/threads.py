@@ -1,10 +1,11 @@
 """Work in a thread that does not keep the program from ending."""
 
+import asyncio
 import ctypes
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -30,6 +31,35 @@ class Lane:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
         )
+
+
+class LoopThread:
+    """An event loop of its own, for coroutines that code without one starts."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def submit[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Starts it."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def close(self, afterwards: Sequence[Callable[[], Awaitable[None]]] = ()) -> None:
+        """Cancels what still runs, and then awaits these."""
+
+        async def finish() -> None:
+            running = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+            for step in afterwards:
+                await step()
+
+        self.submit(finish()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
 
 def _serve(work: queue.SimpleQueue[Any]) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -190,3 +190,6 @@ class TrajectoryGroup:
     # For groups from another agent loop: the episode that each trajectory is a history of. Episodes count
     # equally, and the recorded log-probs are the old policy's.
     episodes: list[int] | None = None
+    row: dict[str, Any] | None = None  # None for a recorded group
+    scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function
+    token_advantages: list[np.ndarray] | None = None  # for each, a number or one for each target; before `advantages`

@@ -1,4 +1,4 @@
-"""Imports the rewards, tools and environments that a recipe names."""
+"""Imports the rewards, tools, environments, losses and advantages that a recipe names."""
 
 import functools
 import hashlib
@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,6 +35,19 @@ def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
         return getattr(module, name)
     except Exception as error:
         raise UserError(f"cannot import the {kind} {path}: {error!r}") from None
+
+
+@dataclass(frozen=True)
+class CodePlace:
+    """Where the process that makes this finds users' code."""
+
+    folder: str = field(default_factory=os.getcwd)
+    import_paths: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+
+    def enter(self) -> None:
+        """Makes another process find it likewise."""
+        os.chdir(self.folder)
+        sys.path += [path for path in self.import_paths if path not in sys.path]
 
 
 def loaded_modules() -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.advantages import group_advantages
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.algorithms.tracker import ValueTracker
 from nemo_ext.config.algorithm import AlgorithmSettings

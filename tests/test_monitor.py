@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
 from nemo_ext.errors import UserError
 from nemo_ext.run.monitor import dashboards

@@ -19,6 +19,7 @@ from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain, write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
+from tests.support.judge_server import JudgeServer
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
 
@@ -170,11 +171,14 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
         problems = write_rows(tmp_path / "clips.jsonl", [{"problem": "Which?", "video": "a.mp4", "answer": "A"}])
     if name.endswith("-math"):
         problems = write_rows(tmp_path / "sums.jsonl", [{"problem": "2 + 2?", "expected_answer": "4"}])
+    if name == "qwen3-vl-30b-a3b-dpo":
+        problems = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}])
     local = [f"data.train={problems}", f"data.validation={problems}"] * (name in CLUSTER_RECIPES)
-    output = nemo_ext(
-        "rehearse", name, *local, *[f"model.path={qwen_dir}"] * (name == REFERENCE), "--out", "out", cwd=tmp_path
-    )
-    assert "The rehearsal passed" in output and (tmp_path / "out/run/hf/config.json").exists()
+    local += [f"model.path={qwen_dir}"] * (name == REFERENCE)
+    with JudgeServer() as judge:
+        local += [f"rewards.0.options.base_url={judge.url}"] * (name == "tiny-judge")
+        output = nemo_ext("rehearse", name, *local, "--out", "out", cwd=tmp_path)
+    assert "The rehearsal passed. A gradient of norm" in output and (tmp_path / "out/run/hf/config.json").exists()
     if re.search(r"-a\d+b", name):
         not_covered = output.partition("did not cover")[2]
         tensor = 1 if name.endswith(("-4n", "-math")) else 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nemo_ext import Learner, UserError
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.recorded import GroupReader

@@ -9,7 +9,7 @@ from nemo_ext.config.algorithm import AlgorithmSettings
 _DEVIATION_FLOOR = 1e-6
 
 
-def group_advantages(rewards: Sequence[float], settings: AlgorithmSettings) -> np.ndarray:
+def group_advantages(rewards: Sequence[float] | np.ndarray, settings: AlgorithmSettings) -> np.ndarray:
     """One for each reward, and exactly zero where the rewards are all equal."""
     values = np.asarray(rewards, np.float64)
     if np.ptp(values) == 0:

@@ -2,14 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from nemo_ext.algorithms.advantages import group_advantages
 from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
-from nemo_ext.algorithms.losses import Objective, Targets, TokenLosses, clipped_objective, policy_loss, with_penalties
+from nemo_ext.algorithms.distillation import sampled_kl, top_k_kl
+from nemo_ext.algorithms.functions import AdvantageFunction, LossFunction, UsersLoss
+from nemo_ext.algorithms.losses import (
+    Objective,
+    Targets,
+    TokenLosses,
+    clipped_loss,
+    cross_entropy,
+    loss_columns,
+    with_importance_weights,
+    with_penalties,
+)
 from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.teacher import Teacher
+from nemo_ext.errors import UserError
 from nemo_ext.token_columns import (
     ADVANTAGES,
     LOSS_WEIGHTS,
@@ -19,6 +33,7 @@ from nemo_ext.token_columns import (
     SAMPLER_LOGPROBS,
 )
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
+from nemo_ext.user_code import load_object
 
 
 class Algorithm(ABC):
@@ -26,18 +41,25 @@ class Algorithm(ABC):
 
     def __init__(self, settings: AlgorithmSettings, max_new_tokens: int) -> None:
         self.settings, self._max_new_tokens = settings, max_new_tokens
+        self.users_loss: UsersLoss | None = None
+        if settings.loss:
+            self.users_loss = UsersLoss(settings.loss, load_object(settings.loss, "loss", {}), settings.loss_options)
 
     @abstractmethod
-    def advantages(self, group: TrajectoryGroup) -> np.ndarray:
-        """One for each trajectory."""
+    def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
+        """For each trajectory, one number or one for each target."""
 
     @abstractmethod
-    def token_losses(self, logprobs: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
+    def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
         """The algorithm's own term."""
 
     def needs(self, update: int) -> list[str]:
-        """The columns that the trainer must compute for a step's update of this number, counted from 0."""
-        return [REFERENCE_LOGPROBS] if self.settings.kl_coef else []
+        """The columns that the trainer must compute for a step's update of this number, counted from 0.
+
+        The first sees the step's starting weights, so it needs no pass for the old log-probs.
+        """
+        columns = [OLD_LOGPROBS] if update and self.settings.needs_old_logprobs else []
+        return [*columns, REFERENCE_LOGPROBS] if self.settings.needs_reference else columns
 
     def annotate(self, groups: Sequence[TrajectoryGroup]) -> list[MiniBatch]:
         """One mini-batch for each update. Groups stay whole, so that their prompts stay shared."""
@@ -45,10 +67,10 @@ class Algorithm(ABC):
         return [self._mini_batch({int(index): groups[index] for index in share}) for share in shares]
 
     def loss(
-        self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective = clipped_objective
+        self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """A micro-batch's share of the loss, and per-token values to average into metrics."""
-        losses, metrics = self.token_losses(logprobs, targets, objective)
+        losses, metrics = self.token_losses(logprobs, entropy, targets, objective)
         losses, penalties = with_penalties(losses, logprobs, entropy, targets, self.settings)
         return (targets[LOSS_WEIGHTS] * losses).sum(), metrics | penalties
 
@@ -62,10 +84,17 @@ class Algorithm(ABC):
             for trajectory, advantage, weight in zip(group.trajectories, self.advantages(group), weights, strict=True):
                 columns = _columns(trajectory, advantage, weight, old_is_sampled)
                 items.append(TrainingItem(trajectory, index, columns))
-        if self.settings.kl_coef or self.settings.entropy_coef:
+        if self._trains_on_every_answer():
             return items
         # One stays even when none has a gradient, so that every step measures the sampler-trainer gap.
         return [item for item in items if item.columns[ADVANTAGES].any()] or items[:1]
+
+    def _trains_on_every_answer(self) -> bool:
+        """Or else only on those with an advantage."""
+        settings = self.settings
+        return bool(
+            settings.kl_coef or settings.entropy_coef or (settings.loss and not settings.loss_skips_zero_advantages)
+        )
 
     def _denominators(self, group: TrajectoryGroup, answers: int, tokens: int) -> np.ndarray:
         """What each trajectory's summed loss is divided by, in a mini-batch of so many answers and targets."""
@@ -82,42 +111,79 @@ class Algorithm(ABC):
 class Supervised(Algorithm):
     """SFT: the likelihood of the data's own turns."""
 
-    def advantages(self, group: TrajectoryGroup) -> np.ndarray:
+    def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
         """Every demonstration counts in full."""
-        return np.ones(len(group.trajectories))
+        return [np.array(1.0)] * len(group.trajectories)
 
-    def token_losses(self, logprobs: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """Cross-entropy."""
-        return -logprobs, {}
+    def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
+        """Cross-entropy, or the user's loss."""
+        loss = self.users_loss or LossFunction("cross_entropy", cross_entropy, {})
+        return loss(loss_columns(logprobs, entropy, targets))
 
 
 class PolicyGradient(Algorithm):
-    """GRPO, GSPO, SPO and their kin, which differ only in their settings."""
+    """GRPO, GSPO, SPO, distillation and their kin, which differ only in their settings."""
 
-    def advantages(self, group: TrajectoryGroup) -> np.ndarray:
-        """Those that came with the group, or else each reward against the others."""
+    def __init__(self, settings: AlgorithmSettings, max_new_tokens: int, teacher: Teacher) -> None:
+        super().__init__(settings, max_new_tokens)
+        self._teacher = teacher
+        self._loss = self.users_loss or LossFunction(settings.name, clipped_loss, {"settings": settings})
+
+    @cached_property
+    def advantage_function(self) -> AdvantageFunction:
+        """The user's, which only the driver imports, or else each reward against the others."""
+        settings = self.settings
+        if settings.advantage is None:
+            return AdvantageFunction(settings.name, group_advantages, {"settings": settings})
+        function = load_object(settings.advantage, "advantage", {})
+        return AdvantageFunction(settings.advantage, function, settings.advantage_options)
+
+    def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
+        """Those that came with the group, unless the recipe has a function. That is called only once for a group."""
+        if self.settings.name == "distill":
+            return [np.array(0.0)] * len(group.trajectories)
+        if self.settings.advantage:
+            return self._users_advantages(group)
+        if group.token_advantages is not None:
+            return group.token_advantages
         if group.advantages is not None:
-            return np.array(group.advantages)
-        return group_advantages(group.rewards, self.settings)
+            return [np.array(advantage) for advantage in group.advantages]
+        return self.advantage_function(group)
 
-    def token_losses(self, logprobs: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """The clipped objective."""
-        return policy_loss(logprobs, targets, self.settings, objective)
+    def _users_advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
+        if group.episodes and len(set(group.episodes)) < len(group.episodes):
+            raise UserError(f"algorithm.advantage cannot take {group.sample_id}, whose episodes have several histories")
+        if group.token_advantages is None or group.advantages is not None:
+            group.token_advantages, group.advantages = self.advantage_function(group), None
+        return group.token_advantages
 
-    def needs(self, update: int) -> list[str]:
-        """The first update sees the step's starting weights, so it needs no pass for the old log-probs."""
-        if update == 0:
-            return super().needs(update)
-        return [OLD_LOGPROBS, *super().needs(update)]
+    def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
+        """The clipped objective or the user's loss, with the teacher's term and the correction for the sampler."""
+        teacher, columns, taught = self._teacher, loss_columns(logprobs, entropy, targets), {}
+        if teacher.path:
+            taught["teacher_kl"] = sampled_kl(logprobs, targets)
+        if teacher.path and not teacher.top_k:
+            columns[ADVANTAGES] = columns[ADVANTAGES] - teacher.weight * taught["teacher_kl"]
+
+        if objective and not self.users_loss:
+            losses, is_clipped = objective(logprobs, columns[OLD_LOGPROBS], columns, self.settings)
+            metrics = {"clip_fraction": is_clipped.float()}
+        else:
+            losses, metrics = self._loss(columns)
+        losses, gaps = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
+
+        if teacher.top_k:
+            taught["teacher_top_k_kl"] = top_k_kl(targets)
+            losses = losses + teacher.weight * taught["teacher_top_k_kl"]
+        return losses, metrics | gaps | taught
+
+    def _trains_on_every_answer(self) -> bool:
+        return super()._trains_on_every_answer() or bool(self._teacher.path and self._teacher.weight)
 
 
-def algorithm_for(settings: AlgorithmSettings, max_new_tokens: int) -> Algorithm:
-    """The one that the recipe names."""
-    kind = PolicyGradient if settings.is_rl else Supervised
-    return kind(settings, max_new_tokens)
-
-
-def _columns(trajectory: Trajectory, advantage: float, weight: float, old_is_sampled: bool) -> dict[str, np.ndarray]:
+def _columns(
+    trajectory: Trajectory, advantage: np.ndarray, weight: float, old_is_sampled: bool
+) -> dict[str, np.ndarray]:
     count = trajectory.target_count
     columns = dict(trajectory.columns)
     columns[ADVANTAGES] = np.broadcast_to(advantage, count)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.token_columns import (
-    ADVANTAGES,
     ANSWER_INDEX,
     OLD_IS_SAMPLED,
     OLD_LOGPROBS,
@@ -20,14 +19,33 @@ MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 type Targets = Mapping[str, Tensor]  # a micro-batch's columns by name, each [targets]
 type TokenLosses = tuple[Tensor, dict[str, Tensor]]  # each target's loss, and its values to average into metrics
-type Objective = Callable[[Tensor, Tensor, Targets, AlgorithmSettings], tuple[Tensor, Tensor]]
+# A fused kernel for `clipped_loss`, if there is one: it gives each loss, and whether it was clipped.
+type Objective = Callable[[Tensor, Tensor, Targets, AlgorithmSettings], tuple[Tensor, Tensor]] | None
 
 
-def clipped_objective(
-    logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether it was clipped."""
-    return _clipped(_ratio(logprobs - old, targets, settings), logprobs, targets[ADVANTAGES], settings)
+def clipped_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, answer_index: Tensor, settings: AlgorithmSettings
+) -> TokenLosses:
+    """The loss of GRPO, GSPO and their kin, written as a user's is."""
+    losses, is_clipped = _clipped(
+        _ratio(logprobs - old_logprobs, answer_index, settings), logprobs, advantages, settings
+    )
+    return losses, {"clip_fraction": is_clipped.float()}
+
+
+def cross_entropy(logprobs: Tensor) -> Tensor:
+    """SFT's loss, likewise."""
+    return -logprobs
+
+
+def answer_sum(values: Tensor, answer_index: Tensor) -> Tensor:
+    """For each token, the sum over its whole answer."""
+    return torch.zeros_like(values).index_add(0, answer_index, values).index_select(0, answer_index)
+
+
+def answer_mean(values: Tensor, answer_index: Tensor) -> Tensor:
+    """For each token, the mean over its whole answer."""
+    return answer_sum(values, answer_index) / answer_sum(torch.ones_like(values), answer_index)
 
 
 def with_penalties(
@@ -35,7 +53,7 @@ def with_penalties(
 ) -> TokenLosses:
     """Adds the recipe's KL and entropy terms to each token's loss."""
     metrics = {"approx_entropy": entropy}
-    if REFERENCE_LOGPROBS in targets:
+    if REFERENCE_LOGPROBS in targets and settings.kl_coef:
         log_ratio = _bounded(targets[REFERENCE_LOGPROBS] - logprobs)
         penalty = log_ratio.expm1() - log_ratio
         metrics["kl_penalty"] = penalty if settings.kl_cap is None else penalty.clamp(max=settings.kl_cap)
@@ -45,11 +63,18 @@ def with_penalties(
     return losses, metrics
 
 
-def policy_loss(logprobs: Tensor, targets: Targets, settings: AlgorithmSettings, objective: Objective) -> TokenLosses:
-    """The clipped objective against the step's first weights, corrected for the sampler's if the recipe says so."""
+def loss_columns(logprobs: Tensor, entropy: Tensor, targets: Targets) -> dict[str, Tensor]:
+    """All that a loss may name. Until the step's first update has been made, the old log-probs are the present ones."""
     old = _or_else(targets.get(OLD_LOGPROBS), logprobs.detach())
-    losses, is_clipped = objective(logprobs, old, targets, settings)
-    metrics = {"clip_fraction": is_clipped.float()}
+    columns = {**targets, "logprobs": logprobs, "entropy": entropy, OLD_LOGPROBS: old}
+    return columns | {SAMPLER_LOGPROBS: _or_else(targets.get(SAMPLER_LOGPROBS), old)}
+
+
+def with_importance_weights(
+    losses: Tensor, logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
+) -> TokenLosses:
+    """Measures how far the sampler is from the trainer, and corrects for that if the recipe says so."""
+    metrics: dict[str, Tensor] = {}
     if (sampled := targets.get(SAMPLER_LOGPROBS)) is None:
         return losses, metrics
 
@@ -61,16 +86,15 @@ def policy_loss(logprobs: Tensor, targets: Targets, settings: AlgorithmSettings,
     if settings.importance_sampling != "none":
         gap = _bounded(old - _or_else(sampled, old))
         if settings.importance_sampling == "sequence":
-            gap = _bounded(_sum_by_answer(gap, targets[ANSWER_INDEX]))
+            gap = _bounded(answer_sum(gap, targets[ANSWER_INDEX]))
         metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)
         losses = losses * metrics["importance_weight"]
     return losses, metrics
 
 
-def _ratio(log_ratio: Tensor, targets: Targets, settings: AlgorithmSettings) -> Tensor:
+def _ratio(log_ratio: Tensor, answer_index: Tensor, settings: AlgorithmSettings) -> Tensor:
     if settings.ratio != "token":
-        lengths = _sum_by_answer(torch.ones_like(log_ratio), targets[ANSWER_INDEX])
-        mean = _sum_by_answer(log_ratio, targets[ANSWER_INDEX]) / lengths
+        mean = answer_mean(log_ratio, answer_index)
         # GSPO-token has the answer's value and the token's gradient.
         log_ratio = mean if settings.ratio == "sequence" else mean.detach() + log_ratio - log_ratio.detach()
     return _bounded(log_ratio).exp()
@@ -90,11 +114,6 @@ def _clipped(ratio: Tensor, logprobs: Tensor, advantage: Tensor, settings: Algor
 def _or_else(known: Tensor | None, otherwise: Tensor) -> Tensor:
     """NaN marks a token whose log-prob nobody recorded."""
     return otherwise if known is None else torch.where(known.isnan(), otherwise, known)
-
-
-def _sum_by_answer(values: Tensor, answer_index: Tensor) -> Tensor:
-    """For each token, the sum over its whole answer."""
-    return torch.zeros_like(values).index_add(0, answer_index, values).index_select(0, answer_index)
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
-    settings = load(recipe, overrides).changed("data", train=None)
+    settings = load(recipe, overrides).changed("data", train=None).without_a_teacher()
     from nemo_ext.cli.tables import show_evaluation
     from nemo_ext.run.demo_assets import with_demo_assets
     from nemo_ext.run.evaluate import choose_weights, evaluate
@@ -174,7 +174,7 @@ def rehearse(
     from nemo_ext.run.rehearse import rehearse
 
     result = rehearse(settings, out)
-    print("\nThe rehearsal passed. It changed:", *result.changes, sep="\n  ")
+    print(f"\nThe rehearsal passed. {result.update} It changed:", *result.changes, sep="\n  ")
     print("It did not cover:", *result.not_covered, sep="\n  ")
 
 

@@ -14,6 +14,8 @@ def show_data_report(report: dict[str, Any]) -> None:
     """The rows that were asked for, the totals, the warnings and the problems."""
     for row in report.get("shown", []):
         _show_row(row)
+        if "rejected" in row:
+            _show_row(row["rejected"] | {"row": "and its rejected conversation"})
     media = ("{images} images and {videos} videos" if report["videos"] else "{images} images").format(**report)
     print("{rows} rows, {usable} usable, with {0}; {answers} have an answer. Content: {digest}".format(media, **report))
     if tokens := report.get("tokens"):

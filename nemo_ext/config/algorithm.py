@@ -1,10 +1,12 @@
 """The algorithm's keys. A name is a set of defaults for parts that combine freely."""
 
+import inspect
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_ext.config.section import Fraction, Section
+from nemo_ext.user_code import load_object
 
 _GSPO = {"clip_low": 3e-4, "clip_high": 4e-4, "loss_mean": "sequence"}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -20,7 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 class AlgorithmSettings(Section):
     """How rewards become advantages, and advantages a loss."""
 
-    name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "spo", "sft"] = "grpo"
+    name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "spo", "distill", "sft", "dpo"] = "grpo"
     """Each name changes some of the defaults below; see [algorithms](algorithms.md)."""
     prompts_per_step: PositiveInt = 32
     """Rows drawn each step."""
@@ -60,26 +62,66 @@ class AlgorithmSettings(Section):
     """Most extra batches to generate in a step, to replace groups whose answers all score alike."""
     spo_first_samples: NonNegativeInt = 8
     """Answers that estimate a prompt's value when SPO first draws it."""
+    advantage: str | None = None
+    """[Your own](algorithms.md#your-own-advantage), as `file.py:name` or `package.module:name`."""
+    advantage_options: dict[str, Any] = {}
+    """Keyword arguments for it."""
+    loss: str | None = None
+    """[Your own](algorithms.md#your-own-loss), likewise. It takes the place of the ratio and the clip."""
+    loss_options: dict[str, Any] = {}
+    """Keyword arguments for it."""
+    loss_skips_zero_advantages: bool = False
+    """Leave out the answers whose advantage is 0, as the built-in losses do, unless another term needs them."""
+    dpo_beta: PositiveFloat = 0.1
+    """For DPO, the scale of a pair's margin."""
+    dpo_sft_coef: NonNegativeFloat = 0.0
+    """For DPO, the weight of an SFT term on the chosen answers, as in MPO."""
 
     @property
     def is_rl(self) -> bool:
-        """Whether it learns from rewards, as all but SFT do."""
-        return self.name != "sft"
+        """Whether it learns from the policy's own answers, as all but SFT and DPO do."""
+        return self.name not in ("sft", "dpo")
+
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether a row is a chosen and a rejected answer."""
+        return self.name == "dpo"
+
+    def loss_reads(self, column: str) -> bool:
+        """Whether the user's loss names it. This imports the function."""
+        if self.loss is None:
+            return False
+        function = load_object(self.loss, "loss", {})
+        return callable(function) and column in inspect.signature(function).parameters
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the starting model scores every batch."""
+        return bool(self.kl_coef) or self.takes_pairs or self.loss_reads("reference_logprobs")
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """Whether a step's later updates do."""
+        if self.loss is None:
+            return self.is_rl
+        return self.loss_reads("old_logprobs") or (self.is_rl and self.importance_sampling != "none")
 
     @property
     def answers(self) -> int:
         """Trajectories for each prompt."""
-        return 1 if self.name in ("sft", "spo") else self.group_size
+        return {"sft": 1, "spo": 1, "dpo": 2}.get(self.name, self.group_size)
 
     @property
     def old_passes(self) -> int:
         """The mini-batches of a step whose old log-probs the trainer must compute. The first update's are its own."""
-        return self.mini_batches - 1 if self.is_rl and self.old_logprobs == "trainer" else 0
+        return self.mini_batches - 1 if self.needs_old_logprobs and self.old_logprobs == "trainer" else 0
 
     @property
     def corrects_for_the_sampler(self) -> bool:
         """Whether the loss allows for a sampler that differs from the trainer."""
-        return self.importance_sampling != "none" or self.old_logprobs == "sampler"
+        if self.importance_sampling != "none" or self.loss_reads("sampler_logprobs"):
+            return True
+        return self.old_logprobs == "sampler" and self.needs_old_logprobs
 
     @model_validator(mode="before")
     @classmethod
@@ -90,8 +132,21 @@ class AlgorithmSettings(Section):
     def _parts_fit_together(self) -> Self:
         if self.mini_batches > self.prompts_per_step:
             raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
-        if self.dynamic_sampling and self.answers == 1:
+        if self.dynamic_sampling and (self.answers == 1 or not self.is_rl):
             raise ValueError("dynamic_sampling needs groups of several answers")
         if self.dual_clip and self.clip == "weight":
             raise ValueError("dual_clip needs clip=objective")
+        return self
+
+    @model_validator(mode="after")
+    def _every_key_is_used(self) -> Self:
+        for key in ("advantage", "loss"):
+            if getattr(self, f"{key}_options") and not getattr(self, key):
+                raise ValueError(f"{key}_options needs algorithm.{key}")
+        if self.advantage and self.name in ("sft", "dpo", "spo", "distill"):
+            raise ValueError(f"advantage needs groups with rewards, which {self.name} does not learn from")
+        if self.takes_pairs and (self.loss or self.kl_coef or self.entropy_coef):
+            raise ValueError("dpo has a loss of its own for each pair, and takes no loss, kl_coef or entropy_coef")
+        if self.dpo_sft_coef and not self.takes_pairs:
+            raise ValueError("dpo_sft_coef needs name=dpo")
         return self

@@ -56,15 +56,15 @@ class Layout:
         return text
 
 
-def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
+def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) -> Layout:
     """Raises UserError, naming the keys at fault, if the model cannot be divided as the recipe asks."""
     parallel, cluster = recipe.parallel, recipe.cluster
     for mixer in dict.fromkeys((shape.attention, *shape.mixers)):
         require_divisor(*mixer.divided_heads(parallel.tensor, parallel.context))
     for_experts = {
         "parallel.expert": parallel.expert > 1,
-        "rollout.expert_parallel": recipe.rollout.expert_parallel,
-        "rollout.replay_routes": recipe.rollout.replay_routes,
+        "rollout.expert_parallel": recipe.rollout.expert_parallel and with_engines,
+        "rollout.replay_routes": recipe.rollout.replay_routes and with_engines,
         "train.fuse_router": recipe.train.fuse_router,
         "train.recompute=[activation]": "train.recompute=[activation]" in recipe.transformer_engine_keys,
     }
@@ -88,7 +88,10 @@ def plan_layout(recipe: Recipe, shape: DecoderShape) -> Layout:
             f"need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
     virtual = _virtual_stages(recipe, shape)
-    stages, replicas = _stage_layers(recipe, shape, virtual), _replicas(recipe, shape, ranks)
+    stages, replicas = (
+        _stage_layers(recipe, shape, virtual),
+        _replicas(recipe, shape, ranks) if with_engines else (0, 1),
+    )
     return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, virtual)
 
 

@@ -9,6 +9,8 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import Cluster, Faults, Recipe, RunSettings, Train
+from nemo_ext.config.teacher import Teacher
+from nemo_ext.user_code import CodePlace
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class TrainerSettings:
     kernels: str
     dispatcher: str
     remembers_images: bool
+    teacher: Teacher
+    code: CodePlace  # for the user's loss
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -44,6 +48,8 @@ class TrainerSettings:
             kernels=recipe.kernels,
             dispatcher=recipe.parallel.dispatcher,
             remembers_images=recipe.remembers_images,
+            teacher=recipe.teacher,
+            code=CodePlace(),
         )
 
 

@@ -11,6 +11,7 @@ from nemo_ext.config.model import Model
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout, Validation
 from nemo_ext.config.section import Fraction, Section
+from nemo_ext.config.teacher import Teacher
 from nemo_ext.config.tools import Tools
 
 Recomputed = Literal["attention", "mlp", "activation", "vision"]
@@ -220,6 +221,7 @@ class Recipe(Section):
     rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
     """Summed by weight. The first that applies to a row gives its accuracy."""
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    teacher: Teacher = Teacher()
     rollout: Rollout = Rollout()
     tools: Tools = Tools()
     validation: Validation = Validation()
@@ -245,7 +247,8 @@ class Recipe(Section):
     @property
     def remembers_images(self) -> bool:
         """Whether a frozen tower would see the same images again, so that its output is worth keeping."""
-        is_needed_again = self.algorithm.old_passes > 0 or self.algorithm.kl_coef > 0 or self.model.keep_tower_output
+        algorithm = self.algorithm
+        is_needed_again = algorithm.old_passes > 0 or algorithm.needs_reference or self.model.keep_tower_output
         return "vision" in self.model.frozen and is_needed_again
 
     @property
@@ -253,6 +256,11 @@ class Recipe(Section):
         """In tokens: `data.max_tokens` and, for RL, the longest answer in training or validation."""
         answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
         return self.data.max_tokens + answer * self.algorithm.is_rl
+
+    @property
+    def longest_pack(self) -> int:
+        """In tokens. A sequence is never cut, and nor is a pair."""
+        return max(self.train.micro_batch_tokens, self.longest_sequence * (2 if self.algorithm.takes_pairs else 1))
 
     @property
     def takes_turns(self) -> bool:
@@ -287,6 +295,14 @@ class Recipe(Section):
 
     @check_section(mode="before")
     @classmethod
+    def _distillation_needs_no_reward(cls, given: Any) -> Any:
+        algorithm = given.get("algorithm") if isinstance(given, dict) else None
+        if isinstance(algorithm, dict) and algorithm.get("name") == "distill" and not given.get("rewards"):
+            return given | {"rewards": ["none"]}
+        return given
+
+    @check_section(mode="before")
+    @classmethod
     def _staleness_is_corrected_by_default(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
@@ -296,16 +312,38 @@ class Recipe(Section):
             return given
         ratio = algorithm.get("ratio") or PRESETS.get(str(algorithm.get("name")), {}).get("ratio", "token")
         # A whole answer's ratio is clipped so narrowly that the sampler's would always be outside.
-        if ratio == "token" and not {"importance_sampling", "old_logprobs"} & algorithm.keys():
+        # A user's loss may have no ratio at all.
+        if (
+            ratio == "token"
+            and not algorithm.get("loss")
+            and not {"importance_sampling", "old_logprobs"} & algorithm.keys()
+        ):
             return given | {"algorithm": algorithm | {"old_logprobs": "sampler"}}
         return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
 
     @check_section(mode="after")
     def _recorded_groups_have_a_loss(self) -> Self:
-        if self.data.trajectories and (self.algorithm.name in ("sft", "spo") or self.algorithm.dynamic_sampling):
+        if self.data.trajectories and (self.algorithm.name in ("sft", "dpo", "spo") or self.algorithm.dynamic_sampling):
             raise ValueError(
                 f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
             )
+        return self
+
+    @check_section(mode="after")
+    def _pairs_are_never_stale(self) -> Self:
+        if self.algorithm.takes_pairs and self.rollout.max_staleness:
+            raise ValueError("dpo samples nothing, so rollout.max_staleness has nothing to run ahead")
+        return self
+
+    @check_section(mode="after")
+    def _the_teacher_has_a_pupil(self) -> Self:
+        teacher, algorithm = self.teacher, self.algorithm
+        if not teacher.path and (algorithm.name == "distill" or teacher != Teacher()):
+            raise ValueError("algorithm.name=distill, and the other keys of teacher, need teacher.path")
+        if teacher.path and not algorithm.is_rl:
+            raise ValueError(f"a teacher scores the policy's own answers, and {algorithm.name} samples none")
+        if algorithm.name == "distill" and not (teacher.weight or algorithm.loss):
+            raise ValueError("algorithm.name=distill learns nothing with teacher.weight=0")
         return self
 
     @check_section(mode="after")
@@ -351,6 +389,20 @@ class Recipe(Section):
         if self.rollout.fp8 and self.engine and not self.algorithm.corrects_for_the_sampler:
             raise ValueError("rollout.fp8 needs algorithm.importance_sampling, to correct for the sampler's rounding")
         return self
+
+    def without_a_teacher(self) -> Self:
+        """For a command that trains nothing."""
+        return self.model_copy(update={"teacher": Teacher()})
+
+    def for_the_teacher(self) -> Self:
+        """The recipe as the teacher's ranks see it: its model and its layout, and nothing that trains."""
+        teacher, parallel = self.teacher, Parallel(**self.teacher.parallel.model_dump())
+        own = {"path": teacher.path, "expert_layout": teacher.expert_layout}
+        model = Model.model_validate(own | self.model.model_dump(include={"dtype", "provider", "layers"}))
+        train = Train(micro_batch_tokens=self.train.micro_batch_tokens, share_prefix=self.train.share_prefix)
+        train = train.model_copy(update={"kernels": self.train.kernels, "bucket_mb": self.train.bucket_mb})
+        sections = {"model": model, "parallel": parallel, "train": train, "algorithm": AlgorithmSettings()}
+        return self.model_copy(update=sections).changed("cluster", cpu_ranks=None)
 
     def changed(self, section: str, **values: Any) -> Self:
         """A copy with these values in one section. They are not validated."""

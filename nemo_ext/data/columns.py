@@ -14,7 +14,17 @@ ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_tr
 IMAGES = ("images", "image", "image_path", "imgname")
 VIDEOS = ("videos", "video", "video_path")
 REPLY = ("response", "completion", "output", "chosen")
-LIST_COLUMNS = ("messages", "conversations", "history", "tools", "reward_model", "extra_info", *IMAGES, *VIDEOS)
+LIST_COLUMNS = (
+    "messages",
+    "conversations",
+    "history",
+    "tools",
+    "reward_model",
+    "extra_info",
+    "rejected_messages",
+    *IMAGES,
+    *VIDEOS,
+)
 
 # Keys that only describe a row, or that are meant for its reward.
 HARMLESS = frozenset(

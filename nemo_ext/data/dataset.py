@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,12 @@ class Example:
     sample: Sample
     tokens: Trajectory
     finder: ImageFinder  # tools work on the pictures as they were before resizing
+    rejected: Trajectory | None = None  # of a preference pair
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        """Its conversation, or both of its pair."""
+        return [self.tokens] if self.rejected is None else [self.tokens, self.rejected]
 
 
 class Dataset:
@@ -50,6 +56,7 @@ class Dataset:
         chat: ChatEncoder,
         *,
         as_prompts: bool,
+        as_pairs: bool = False,
         max_images: int | None = None,
         max_videos: int | None = None,
         require: Callable[[Sample], None] = lambda sample: None,
@@ -59,6 +66,7 @@ class Dataset:
         self.rows = Rows(as_sources(sources), settings)
         self._settings, self.chat, self._as_prompts = settings, chat, as_prompts
         self._max_images, self._require, self._introduce_tools = max_images, require, introduce_tools
+        self._as_pairs = as_pairs
         self._max_videos, self.readers = max_videos, MediaReaders(chat, settings)
         chat.resizer(settings)  # refuses the recipe's limits here, and not as a row's fault
         self.has_videos = False  # among the rows that were checked on opening
@@ -78,7 +86,7 @@ class Dataset:
         found: list[Path | bytes | str] = []
         checked = min(len(self), _CHECKED_ON_OPENING)
         for index in range(checked):
-            with self._tolerating(index), self.rows.reading(index) as (sample, finder):
+            with self._tolerating(index), self.rows.reading(index, self._as_pairs) as (sample, finder):
                 sample = self._as_asked(sample, RowMedia(finder, self.readers, len(sample.videos)))
                 found += map(finder.find, sample.images)
                 found += (finder.find(file, "video") for video in sample.videos for file in video.files)
@@ -90,29 +98,36 @@ class Dataset:
 
     def encode(self, index: int) -> Example:
         """The row however long it is, and whatever it has to learn from. Raises BadRow if it is malformed."""
-        with self.rows.reading(index) as (sample, finder):
+        with self.rows.reading(index, self._as_pairs) as (sample, finder):
             images = RowMedia(finder, self.readers, len(sample.videos))
             sample = self._as_asked(sample, images)
             return Example(index, sample, self._tokens(sample, images), finder)
 
     def usable(self, index: int) -> Example:
         """The row if it can be trained on. Raises BadRow or SetAside if not, the latter before any great work."""
-        with self.rows.reading(index) as (sample, finder):
+        with self.rows.reading(index, self._as_pairs) as (sample, finder):
             images = RowMedia(finder, self.readers, len(sample.videos))
-            sample = self._as_asked(sample, images)
-            if reason := self._why_not_worth_encoding(sample, images):
-                raise SetAside(*self.rows.place(index), reason, sample.warnings)
-            tokens = self._tokens(sample, images)
-            if len(tokens) > self._settings.max_tokens:
-                raise SetAside(*self.rows.place(index), self._too_long(f"{len(tokens)} tokens"), sample.warnings)
-            if not (self._as_prompts or tokens.target_count):
-                raise SetAside(*self.rows.place(index), "has no assistant turn to learn from", sample.warnings)
-            if self.chat.trains_an_empty_thought(tokens):
-                sample = sample.warned(
-                    "a turn without reasoning is trained as an empty thought; if the template has it, "
-                    "data.template_options.enable_thinking=false trains the answer alone"
-                )
-            return Example(index, sample, tokens, finder)
+            asked, tokens = self._trainable(index, sample, images)
+            if not sample.rejected:
+                return Example(index, asked, tokens, finder)
+            _, rejected = self._trainable(index, replace(sample, messages=sample.rejected), images)
+            return Example(index, asked, _to_the_end(tokens), finder, _to_the_end(rejected))
+
+    def _trainable(self, index: int, sample: Sample, images: RowMedia) -> tuple[Sample, Trajectory]:
+        sample = self._as_asked(sample, images)
+        if reason := self._why_not_worth_encoding(sample, images):
+            raise SetAside(*self.rows.place(index), reason, sample.warnings)
+        tokens = self._tokens(sample, images)
+        if len(tokens) > self._settings.max_tokens:
+            raise SetAside(*self.rows.place(index), self._too_long(f"{len(tokens)} tokens"), sample.warnings)
+        if not (self._as_prompts or tokens.target_count):
+            raise SetAside(*self.rows.place(index), "has no assistant turn to learn from", sample.warnings)
+        if self.chat.trains_an_empty_thought(tokens):
+            sample = sample.warned(
+                "a turn without reasoning is trained as an empty thought; if the template has it, "
+                "data.template_options.enable_thinking=false trains the answer alone"
+            )
+        return sample, tokens
 
     def prepare(self, indices: Iterable[int]) -> None:
         """Starts to decode and resize rows that will be asked for next. A bad one is reported only then."""
@@ -150,7 +165,8 @@ class Dataset:
         """With all that the recipe and the model add to a row."""
         refs = sample.image_refs
         sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
-        sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
+        if not self._as_pairs:
+            sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
         self._require(sample)
         settings = self._settings
         sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
@@ -211,3 +227,10 @@ class Dataset:
             log.warning("%s: %s", fate, reason)
         elif count == _MOST_WARNINGS:
             log.warning("%s: %s. Further ones are only counted", fate, reason)
+
+
+def _to_the_end(tokens: Trajectory) -> Trajectory:
+    """As in TRL, what the template puts after a pair's last turn, such as a newline, counts with the answer."""
+    is_target = tokens.is_target.copy()
+    is_target[np.flatnonzero(is_target)[-1] :] = True
+    return replace(tokens, is_target=is_target)

@@ -264,7 +264,9 @@ class _Row:
             if _only_repeats(column_key(name), value, sample, stored_answer):
                 continue
             if column_key(name).startswith("rejected"):
-                self._warnings.append(f"the column {name:.60} is not trained: no algorithm here takes preferences")
+                self._warnings.append(
+                    f"the column {name:.60} is not trained: only algorithm.name=dpo takes preferences"
+                )
             elif _looks_like_an_image(value):
                 self._warnings.append(_unread_images(name))
             elif _looks_like_a_video(value):

@@ -13,6 +13,7 @@ from typing import Any
 from nemo_ext.config.data import Data, Source
 from nemo_ext.data.columns import column_key
 from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.pairs import to_pair
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.sample import Sample
 from nemo_ext.data.tables.opening import TableOptions, open_tables
@@ -111,10 +112,10 @@ class Rows:
             raise BadRow(file, number, str(error)) from None
 
     @contextmanager
-    def reading(self, index: int) -> Iterator[tuple[Sample, ImageFinder]]:
+    def reading(self, index: int, as_pair: bool = False) -> Iterator[tuple[Sample, ImageFinder]]:
         """Like `record`, with the row as a Sample."""
         with self.record(index) as (record, name, part):
-            sample = to_sample(record, name, part.name, part.row_format)
+            sample = (to_pair if as_pair else to_sample)(record, name, part.name, part.row_format)
             yield sample.warned(*part.table.doubts(record)), part.finder
 
     def _find(self, index: int) -> tuple[Part, int]:

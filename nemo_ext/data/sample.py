@@ -123,6 +123,7 @@ class Sample:
     answer_is_named: bool = False  # by data.columns.answer, so that nothing else stands in for it
     choices: dict[str, str] = field(default_factory=dict)  # by letter; `with_prompts` puts them in the prompt
     objects: dict[str, Any] | None = None  # what fills <ref-object> and <bbox>, once the model is known
+    rejected: tuple[Message, ...] | None = None  # of a preference pair, the other conversation; empty if it is the same
     warnings: tuple[str, ...] = ()  # what was not read as written; the same words for every such row
 
     @property
@@ -220,8 +221,10 @@ def first_user_turn(messages: Sequence[Message]) -> int:
 
 
 def why_nothing_to_learn(sample: Sample) -> str | None:
-    """For SFT."""
+    """For SFT and DPO."""
     turns = [message for message in sample.messages if message.role == "assistant"]
+    if sample.rejected == ():
+        return "has the same answer as chosen and as rejected"
     if not turns:
         return "has no assistant turn to learn from"
     if all(turn.marked_by for turn in turns):

@@ -62,6 +62,11 @@ class Tokenizer:
             tokenizer.why_no_images = str(error)
         return tokenizer
 
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
+        with _IN_USE:
+            return self._tokenizer.get_vocab()
+
     def video_processor(self) -> Any:
         """The checkpoint's own, loaded anew."""
         folder = first_with(self._folders, "video_preprocessor_config.json", *_PROCESSOR_CONFIGS)

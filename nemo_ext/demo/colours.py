@@ -18,7 +18,8 @@ COLOURS = {
     "cyan": (40, 210, 220),
 }
 # "format" pairs pictures with answers drawn at random. "blank" is the validation set without its pictures.
-SPLITS = {"format": 480, "train": 1200, "validation": 240, "blank": 240}
+# "solved" has the right answers in their tags, and "pairs" has those beside wrong ones.
+SPLITS = {"format": 480, "train": 1200, "validation": 240, "blank": 240, "solved": 1200, "pairs": 1200}
 _SIDE = 64
 
 
@@ -30,7 +31,12 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
         picture = PIL.Image.new("RGB", (_SIDE, _SIDE), "grey") if split == "blank" else _draw(colour, chance)
         picture.save(folder / image)
         answer = f"<answer>{names[index // len(names) % len(names)]}</answer>" if split == "format" else colour
-        yield {"problem": f"<image>{QUESTION}", "images": [image], "answer": answer}
+        row = {"problem": f"<image>{QUESTION}", "images": [image]}
+        if split == "pairs":
+            wrong = chance.choice([name for name in names if name != colour])
+            yield row | {"chosen": f"<answer>{colour}</answer>", "rejected": f"<answer>{wrong}</answer>"}
+        else:
+            yield row | {"answer": f"<answer>{colour}</answer>" if split == "solved" else answer}
 
 
 def _draw(colour: str, chance: random.Random) -> PIL.Image.Image:

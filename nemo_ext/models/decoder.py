@@ -17,6 +17,7 @@ from nemo_ext.config.shape import DecoderShape
 from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
+from nemo_ext.models.kernels.top_tokens import picked_logits, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
 from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 
@@ -149,8 +150,14 @@ class VisionLanguageModel(GPTModel):
         temperature: float = 1.0,
         banned_ids: Collection[int] = (),
         kernels: HeadKernels | None = None,
+        top_k: int = 0,
+        other_ids: Tensor | None = None,
     ) -> Tensor:
-        """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets]."""
+        """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets].
+
+        With `top_k`, rows follow for the likeliest tokens' log-probs, and then for their ids, which fp32 holds exactly.
+        With `other_ids`, [targets, k], rows follow for the log-probs of those.
+        """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
         if hidden is not None and self.training and not hidden.requires_grad:
             hidden.requires_grad_()  # or a recomputed layer above a frozen embedding would get no backward pass
@@ -169,13 +176,20 @@ class VisionLanguageModel(GPTModel):
         ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
         softmax = self._softmax(weight, temperature, banned_ids)
         hidden = hidden[:, 0].index_select(0, inputs.target_rows)
-        return self._joined(torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels)), inputs)
+        rows = torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels))
+        if top_k:
+            rows = torch.cat([rows, *(each.T.float() for each in top_tokens(hidden, weight, top_k, softmax))])
+        if other_ids is not None:
+            ids = torch.cat([inputs.target_ids[:, None], other_ids[inputs.target_places]], dim=1)
+            logits = picked_logits(hidden, weight, ids, softmax).T
+            rows = torch.cat([rows, rows[0] + logits[1:] - logits[0]])  # they share the target's normaliser
+        return self._joined(rows, inputs)
 
     def _joined(self, own: Tensor, inputs: ModelInputs) -> Tensor:
         """Every context-parallel rank gets all targets, as GSPO's ratio needs them. Gradients reach only its own."""
         if self.pg_collection.cp.size() == 1 or not inputs.all_targets:
             return own
-        spread = own.new_zeros(2, inputs.all_targets).index_copy(1, inputs.target_places, own)
+        spread = own.new_zeros(len(own), inputs.all_targets).index_copy(1, inputs.target_places, own)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
 
     def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:

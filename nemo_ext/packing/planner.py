@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -31,6 +32,7 @@ class Planner:
     stages: int = 1
     virtual: int = 1  # chunks on each stage
     overhead: int = 0  # the fixed cost of a pack, in tokens
+    keeps_groups: bool = False  # in one pack, even above the budget, for a loss that needs them whole
 
     @classmethod
     def for_trainer(cls, positions_of: PositionFunction, train: Train, layout: Layout) -> Self:
@@ -89,6 +91,11 @@ class Planner:
 
     def _cut(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
         """Runs of branches worth keeping together. One that outgrows the budget starts again from its prompt."""
+        if self.keeps_groups:
+            members: dict[int, dict[int, Trajectory]] = defaultdict(dict)
+            for branch in branches:
+                members[groups[branch.member]][branch.member] = branch.trajectory
+            return [sort_into_branches(own, self.share) for own in members.values()]
         trees: list[Tree] = []
         size = 0
         for branch in branches:

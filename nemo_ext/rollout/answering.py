@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from nemo_ext.coroutines import all_of, settled
 from nemo_ext.data.dataset import Example
-from nemo_ext.envs.rewards.arguments import Problem
+from nemo_ext.envs.rewards.arguments import Problem, pictures_of
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.footage import Footage
@@ -50,7 +50,11 @@ class Answered:
         """An answer whose reward failed is left out: it is not known to be wrong."""
         kept = np.flatnonzero(~np.isnan(self.rewards))
         trajectories = [self.episodes[index].trajectory() for index in kept]
-        return TrajectoryGroup(self.example.sample.id, trajectories, self.rewards[kept].tolist())
+        sample, scores = (
+            self.example.sample,
+            dict(zip(self.scores.names, self.scores.values[kept].T.tolist(), strict=False)),
+        )
+        return TrajectoryGroup(sample.id, trajectories, self.rewards[kept].tolist(), row=sample.row, scores=scores)
 
 
 def with_stored_images(example: Example, store: Store) -> Example:
@@ -95,7 +99,8 @@ class Answerer:
         except WorkerFailure as failure:  # a tool worker's; the loop may not ask for this group for many steps
             self.router.fail(failure)
             raise
-        problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens)
+        pictures = partial(pictures_of, [span.image for span in example.tokens.images])
+        problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens, pictures)
         scoring = self.rewards.submit(problem, [episode.response() for episode in episodes], is_urgent)
         await settled(scoring)
         return Answered(example, episodes, scoring.result())

@@ -71,7 +71,8 @@ def art_group(
     ]
     if not rows:
         raise UserError("no choice in the group has log-probs; see data.allow_training_without_logprobs")
-    return TrajectoryGroup(name, *map(list, zip(*rows, strict=True)))
+    trajectories, rewards, own_advantages, numbers = map(list, zip(*rows, strict=True))
+    return TrajectoryGroup(name, trajectories, rewards, own_advantages, numbers)
 
 
 def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Sequence[float]:

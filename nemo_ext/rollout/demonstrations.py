@@ -19,7 +19,7 @@ class Demonstrations(Source):
 
     async def take(self, step: int) -> Batch:
         examples = await in_thread(self._stream.take, self._rows_per_step)
-        groups = [TrajectoryGroup(example.sample.id, [example.tokens]) for example in examples]
+        groups = [TrajectoryGroup(example.sample.id, example.trajectories) for example in examples]
         return Batch(groups, batch_metrics(groups, self._stream.dataset))
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:

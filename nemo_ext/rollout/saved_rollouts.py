@@ -22,14 +22,15 @@ from nemo_ext.errors import UserError
 from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
 
-FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video
+FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video, or advantages by token
 
 
 class SavedTrajectory(BaseModel):
     """The one stored form of a trajectory."""
 
     reward: FiniteFloat
-    advantage: FiniteFloat
+    advantage: FiniteFloat  # the mean, where they differ by token
+    token_advantages: list[FiniteFloat] | None = None
     token_ids: list[NonNegativeInt]
     targets: list[NonNegativeInt]  # places in token_ids
     logprobs: list[float]
@@ -48,20 +49,23 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup], algorithm: Algo
     for group in groups:
         rows = zip(group.trajectories, group.rewards, algorithm.advantages(group), strict=True)
         saved = [_saved(*row, path.parent) for row in rows]
-        version = 2 if any(each.videos for each in saved) else 1
-        trajectories = [each.model_dump(exclude={"videos"} if version == 1 else None) for each in saved]
+        version = 2 if any(each.videos or each.token_advantages for each in saved) else 1
+        trajectories = [
+            each.model_dump(exclude={"videos", "token_advantages"} if version == 1 else None) for each in saved
+        ]
         lines.append(json.dumps({"format_version": version, "sample": group.sample_id, "trajectories": trajectories}))
     write_atomically(path, "\n".join(lines) + "\n")
 
 
-def _saved(trajectory: Trajectory, reward: float, advantage: float, folder: Path) -> SavedTrajectory:
+def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder: Path) -> SavedTrajectory:
     assert trajectory.sampler_logprobs is not None
     routes, spans = io.BytesIO(), trajectory.images
     if trajectory.routes is not None:
         np.save(routes, trajectory.routes)
     return SavedTrajectory(
         reward=reward,
-        advantage=advantage,
+        advantage=advantage.mean(),
+        token_advantages=advantage.tolist() if advantage.ndim else None,
         token_ids=trajectory.token_ids.tolist(),
         targets=np.flatnonzero(trajectory.is_target).tolist(),
         logprobs=trajectory.sampler_logprobs.tolist(),
@@ -115,7 +119,12 @@ def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, reader
     for file in {file for each in saved for _, file in each.videos}:
         images[file] = readers.videos.as_it_is(_restored_frames(file, finder))
     trajectories = [_restored(each, images) for each in saved]
-    return TrajectoryGroup(name, trajectories, [each.reward for each in saved], [each.advantage for each in saved])
+    group = TrajectoryGroup(name, trajectories, [each.reward for each in saved], [each.advantage for each in saved])
+    if any(each.token_advantages for each in saved):
+        if any(each.token_advantages and len(each.token_advantages) != len(each.logprobs) for each in saved):
+            raise UserError("a trajectory's token_advantages and log-probs do not match")
+        group.token_advantages = [np.array(each.token_advantages or each.advantage) for each in saved]
+    return group
 
 
 def _restored(saved: SavedTrajectory, images: dict[str, Image]) -> Trajectory:

@@ -63,7 +63,7 @@ def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> d
 
 def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, list[str]]:
     """The row as it is stored, with its choices, and a hash of each image and video."""
-    with rows.reading(index) as (sample, finder):
+    with rows.reading(index, recipe.algorithm.takes_pairs) as (sample, finder):
         asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
         if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
             raise SetAside(*rows.place(index), reason, asked.warnings)
@@ -93,7 +93,11 @@ def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, A
         "targets": [run["text"] for run in runs if run["is_target"]],
         "answer": example.sample.answer,
         "runs": runs,
-    }
+    } | ({"rejected": _as_the_model_gets_it(_the_other(example), dataset)} if example.rejected else {})
+
+
+def _the_other(example: "Example") -> "Example":
+    return replace(example, tokens=example.trajectories[1], rejected=None)
 
 
 def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":
@@ -101,7 +105,7 @@ def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":
     from nemo_ext.models.pretrained import Pretrained
     from nemo_ext.run.setup import open_data
 
-    return open_data(file, recipe, Pretrained(locate(model, weights=False)))
+    return open_data(file, recipe.without_a_teacher(), Pretrained(locate(model, weights=False)))
 
 
 def _describe(recipe: Recipe, lengths: np.ndarray) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nemo_ext.atomic import committed
 from nemo_ext.config.loading import load_recipe
@@ -22,6 +22,7 @@ class DemoModel(NamedTuple):
     warm_up: str | None = None
     tokens: Sequence[str] = ()  # beyond the usual vocabulary
     family: str = "qwen3_vl_moe"
+    text_config: dict[str, Any] | None = None
 
 
 _MODELS = {
@@ -33,13 +34,14 @@ _MODELS = {
     "fades-warm": DemoModel("tiny-video-sft", fades.TOKENS),
     "hybrid-random": DemoModel(family="qwen3_5_moe"),
     "hybrid-warm": DemoModel("tiny-sft", family="qwen3_5_moe"),
+    "teacher": DemoModel("tiny-teacher", text_config={"num_hidden_layers": 6, "num_experts": 8}),
 }
 
 
-def write_stand_in(name: str, folder: Path) -> None:
+def write_stand_in(name: str, folder: Path, seed: int = 0) -> None:
     """A random model like the one that `demo:...` names."""
     _require_known(name, list(_MODELS))
-    write_demo_model(folder, family=_MODELS[name.removeprefix(PREFIX)].family)
+    write_demo_model(folder, seed, family=_MODELS[name.removeprefix(PREFIX)].family)
 
 
 def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
@@ -50,6 +52,11 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
             _require_known(name, list(SPLITS))
             path = write_split(folder / "data", name.removeprefix(PREFIX), recipe.run.seed)
             recipe = recipe.changed("data", **{key: str(path)})
+    if (teacher := recipe.teacher.path) and teacher.startswith(PREFIX):
+        _require_known(teacher, list(_MODELS))
+        own = load_recipe("tiny-teacher", [f"model.path={teacher}", f"run.seed={recipe.run.seed}"])
+        own = with_demo_assets(own.changed("run", dir=str(folder / "teacher/warm-up")), folder / "teacher")
+        recipe = recipe.changed("teacher", path=own.model.path)
     if recipe.model.path.startswith(PREFIX):
         _require_known(recipe.model.path, list(_MODELS))
         recipe = recipe.changed("model", path=str(_model(recipe, folder)))
@@ -58,10 +65,10 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
 
 def _model(recipe: Recipe, folder: Path) -> Path:
     random, warm_up = folder / "model", folder / "warm-up"
-    warm_up_recipe, tokens, family = _MODELS[recipe.model.path.removeprefix(PREFIX)]
+    warm_up_recipe, tokens, family, text_config = _MODELS[recipe.model.path.removeprefix(PREFIX)]
     if not random.exists():
         with committed(random) as partial:
-            write_demo_model(partial, recipe.run.seed, tokens=tokens, family=family)
+            write_demo_model(partial, recipe.run.seed, text_config, tokens, family)
     if warm_up_recipe is None:
         return random
     if not (warm_up / "hf").exists():

@@ -53,14 +53,17 @@ def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) ->
         raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
     if recipe.tools.environment and not tools:
         raise UserError("--no-tools does not apply to tools.environment, without which there is no task")
-    sources = recipe.data.validation
-    recipe = recipe.changed("algorithm", name="grpo").changed("data", trajectories=None)  # an SFT recipe samples too
+    sources, recipe = recipe.data.validation, recipe.without_a_teacher()
+    recipe = recipe.changed("algorithm", name="grpo", loss=None).changed(
+        "data", trajectories=None
+    )  # an SFT recipe samples too
     recipe, model, layout = open_model(recipe if tools else recipe.model_copy(update={"tools": Tools()}))
     if checkpoint and Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != model.tensor_shapes:
         raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
     if checkpoint:
         State.read(checkpoint).require_base(WeightFiles(model, recipe.model.expert_layout), model.folder)
     rewards = open_rewards(recipe)
+    rewards.check()
     checked_tools(recipe.tools).check()
     examples = open_data(sources, recipe, model, rewards).first_examples(recipe.validation.max_rows)
 

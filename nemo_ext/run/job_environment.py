@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from nemo_ext.config.schema import Recipe
+from nemo_ext.envs.rewards.judge import JUDGE, judge_options
 from nemo_ext.errors import UserError
 from nemo_ext.runtime.slurm import Site
 
@@ -36,6 +37,11 @@ def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[
     if missing := [name for name in site.pass_env if name not in os.environ]:
         raise UserError(f"the site's pass_env names {', '.join(missing)}, which this shell does not export")
     variables = {name: os.environ[name] for name in site.pass_env}
+    for name in {judge_options(each).api_key_env for each in recipe.rewards if each.function == JUDGE}:
+        if name and name in os.environ:
+            variables[name] = os.environ[name]
+        elif name and name not in site.env and not dry_run:
+            raise UserError("the variable that the judge's api_key_env names is not exported by this shell")
     if recipe.monitor.wandb_project:
         variables |= _wandb_settings()
         variables |= {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}

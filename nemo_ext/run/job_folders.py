@@ -13,7 +13,7 @@ _MOST_LINKS = 40  # as many as Linux follows
 def named_paths(recipe: Recipe) -> list[Path]:
     """The files and folders that the recipe names, with its globs expanded."""
     data = recipe.data
-    names = [recipe.model.path, data.trajectories, data.image_dir, recipe.tools.server]
+    names = [recipe.model.path, recipe.teacher.path, data.trajectories, data.image_dir, recipe.tools.server]
     for source in (*as_sources(data.train), *as_sources(data.validation)):
         names += [source.path, source.path.rpartition("@")[0], source.image_dir]
     paths: list[Path] = []

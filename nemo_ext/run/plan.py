@@ -19,7 +19,7 @@ from nemo_ext.run.demo_assets import PREFIX, write_stand_in
 from nemo_ext.run.estimates.memory import Estimate, estimate_memory
 from nemo_ext.run.estimates.search import Proposal, faster, propose
 from nemo_ext.run.estimates.step_time import StepTime, estimate_step
-from nemo_ext.run.setup import checked_tools, open_data, open_rewards, require_a_gradient
+from nemo_ext.run.setup import checked_algorithm, checked_tools, open_data, open_rewards, require_a_gradient
 from nemo_ext.trainer.storage import storage_seconds
 
 _SHOWN = 3  # proposals
@@ -78,11 +78,17 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
     """Raises UserError for a faulty recipe, but not for one that is merely too large. Seeking speed takes seconds."""
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
     require_a_gradient(recipe)
+    checked_algorithm(recipe)
     checked_tools(recipe.tools)
     if recipe.engine:
         open_rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        if recipe.teacher.path:
+            (Path(scratch) / "teacher").mkdir()
+            recipe = recipe.changed(
+                "teacher", path=str(folder_with_config(recipe.teacher.path, Path(scratch) / "teacher"))
+            )
         needed = model.family.gpu_packages if recipe.cluster.has_gpus else ()
         notes += [f"{name} is not installed here" for name in needed if not installed_version(name)]
         if recipe.model.path in UNVERIFIED and model.folder == Path(scratch):
@@ -119,7 +125,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
         elif source.path.startswith(PREFIX):
             continue
         elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
-            dataset = open_data([source], recipe, model)
+            dataset = open_data([source], recipe.without_a_teacher(), model)
             dataset.check_first_rows()
             if dataset.has_videos:
                 notes.append(f"{source.path}: {dataset.readers.videos.describe()}")

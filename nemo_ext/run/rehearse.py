@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.config.layout import Layout
+from nemo_ext.config.rewards import Reward
 from nemo_ext.config.schema import Recipe
+from nemo_ext.config.teacher import TeacherParallel
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.files import require_empty
@@ -17,8 +19,10 @@ from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.run.demo_assets import PREFIX, with_demo_assets, write_stand_in
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.plan import make_plan
+from nemo_ext.run.plan import folder_with_config, make_plan
 from nemo_ext.run.train import train
+
+_ARBITRARY = Reward(function="nemo_ext.demo.rewards:arbitrary")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Rehearsal:
 
     changes: list[str]
     not_covered: list[str]
+    update: str  # what went through the loss
 
 
 def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
@@ -47,9 +52,19 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         gpu_packages = Pretrained(folder / "model").family.gpu_packages
         small, changes = shrink(recipe, plan.estimate.layout)
         small = small.changed("model", path=str(folder / "model")).changed("run", dir=str(folder / "run"))
+        if recipe.teacher.path:
+            small, more = _with_a_tiny_teacher(small, folder, policy_stood_in=bool(stood_in))
+            changes += more
+        if recipe.engine and recipe.algorithm.name != "distill":
+            small = small.model_copy(update={"rewards": [*small.rewards, _ARBITRARY]})
+            changes.append("rewards: an arbitrary one is added, since a random model's answers all score alike")
         steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
-    if not any(step["train/grad_norm"] for step in steps):
-        not_covered.append("a gradient other than zero: the random model's answers all got the same reward")
+    loss = f"your loss {recipe.algorithm.loss}" if recipe.algorithm.loss else f"the loss of {recipe.algorithm.name}"
+    if norm := max(step["train/grad_norm"] for step in steps):
+        update = f"A gradient of norm {norm:.3g} went through {loss}."
+    else:
+        update = f"No gradient came through {loss}."
+        not_covered.append("a gradient other than zero, although the rewards varied: see the advantages and the loss")
     absent = {
         "GPUs, NCCL, flash attention and the Triton loss": recipe.cluster.has_gpus,
         "vLLM and its refit": recipe.engine == "vllm",
@@ -61,7 +76,27 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
     if recipe.tools.is_on and recipe.engine:
         not_covered.append("calls to the tools, which a random model does not write")
     not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
-    return Rehearsal([f"model.path: {recipe.model.path} -> a tiny random model of its family", *changes], not_covered)
+    changes.insert(0, f"model.path: {recipe.model.path} -> a tiny random model of its family")
+    return Rehearsal(changes, not_covered, update)
+
+
+def _with_a_tiny_teacher(recipe: Recipe, folder: Path, policy_stood_in: bool) -> tuple[Recipe, list[str]]:
+    """It has its own tokenizer, so that one which differs is refused here too, unless the demo's had to stand in."""
+    path = str(recipe.teacher.path)
+    if policy_stood_in:
+        with tempfile.TemporaryDirectory() as scratch:
+            family = Pretrained(folder_with_config(path, Path(scratch))).family.config.model_type
+        write_demo_model(folder / "teacher", seed=1, family=family)
+    else:
+        _write_stand_in(path, folder / "teacher", seed=1)
+    # Its ranks are further processes, and a rehearsal has few cores.
+    parallel = TeacherParallel(
+        tensor=min(recipe.teacher.parallel.tensor, 2), expert=min(recipe.teacher.parallel.expert, 2)
+    )
+    changes = [f"teacher.path: {path} -> a tiny random model of its family"]
+    if parallel != recipe.teacher.parallel:
+        changes.append(f"teacher.parallel: {recipe.teacher.parallel} -> {parallel}")
+    return recipe.changed("teacher", path=str(folder / "teacher"), parallel=parallel, expert_layout=None), changes
 
 
 def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
@@ -93,7 +128,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
             "prompts_per_step": min(algorithm.prompts_per_step, 4),
             "group_size": min(algorithm.group_size, 3),
             "mini_batches": min(algorithm.mini_batches, 2),
-            "dynamic_sampling": min(algorithm.dynamic_sampling, 1),
+            "dynamic_sampling": 0,  # it would drop every group of a random model
             "spo_first_samples": min(algorithm.spo_first_samples, 2),
         },
         "train": {
@@ -123,16 +158,16 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     return recipe, described
 
 
-def _write_stand_in(path: str, folder: Path) -> list[str]:
+def _write_stand_in(path: str, folder: Path, seed: int = 0) -> list[str]:
     if path.startswith(PREFIX):
-        write_stand_in(path, folder)
+        write_stand_in(path, folder, seed)
         return []
     try:
         source = locate(path, weights=False)
     except UserError:
         if path not in RELEASED:
             raise
-        write_demo_model(folder, family=RELEASED[path]["model_type"])
+        write_demo_model(folder, seed, family=RELEASED[path]["model_type"])
         return [f"the tokenizer and chat template of {path}, which could not be fetched; the demo's stood in"]
-    write_tiny_model(folder, source)
+    write_tiny_model(folder, source, seed)
     return []

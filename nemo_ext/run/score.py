@@ -18,7 +18,9 @@ _ROWS_AT_ONCE = 512
 
 def score(recipe: Recipe, file: Path, out: Path) -> None:
     """One line for every row, however long, so that the output lines up with the input."""
-    recipe, model, layout = open_model(recipe.changed("algorithm", name="sft"))  # nothing is sampled
+    recipe, model, layout = open_model(
+        recipe.without_a_teacher().changed("algorithm", name="sft", loss=None)
+    )  # nothing is sampled
     dataset = open_data(str(file), recipe, model)
     dataset.encode(0)
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails

@@ -6,18 +6,24 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image as Picture
 
 from nemo_ext.config.data import Columns, as_sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.columns import Fields
+from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.rows import BadRow, Part, Rows
+from nemo_ext.data.sample import ImageRef, Sample
 from nemo_ext.data.values import as_text
-from nemo_ext.envs.rewards.arguments import Problem, Response
+from nemo_ext.data.video_files import open_clip
+from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
+from nemo_ext.envs.rewards.arguments import JUDGED_FRAMES, Problem, Response
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.errors import UserError
@@ -80,17 +86,29 @@ class _Reader:
 
     def _problem(self, record: Any, name: str, part: Part) -> Problem:
         fields, named = Fields(record), self._recipe.data.columns
-        prompt, answer = (key if key and fields.peek(key) is not None else None for key in (named.prompt, named.answer))
+        present = {part: key if key and fields.peek(key) is not None else None for part, key in named}
         row_format = replace(
             part.row_format,
-            columns=Columns(prompt=prompt, answer=answer),
+            columns=named.model_copy(update=present),
             ignored=part.row_format.ignored | _OF_THE_RESPONSE,
             needs_prompt=False,
         )
         sample = to_sample(record, name, part.name, row_format).as_prompt()
         self._rewards.require_arguments(sample)
         sample = sample.with_prompts(self._recipe.data.system_prompt, self._recipe.data.prompt_template)
-        return Problem.of(sample, self._recipe.rollout.max_new_tokens)
+        return Problem.of(sample, self._recipe.rollout.max_new_tokens, partial(self._pictures, sample, part.finder))
+
+    def _pictures(self, sample: Sample, finder: ImageFinder) -> list[Picture]:
+        """For a judge. There is no model here to size them, so they are as stored."""
+        pictures: list[Picture] = []
+        settings = self._recipe.data.video
+        for ref in sample.media:
+            if isinstance(ref, ImageRef):
+                pictures.append(finder.open(ref.location or ""))
+                continue
+            with open_clip(finder, ref, list_fps(ref.options, USUAL_FPS)) as clip:
+                pictures += clip.pictures(chosen_frames(clip, ref, settings, USUAL_FPS, JUDGED_FRAMES))
+        return pictures
 
     def _response(self, fields: Fields) -> Response:
         if fields.peek("response") is None:

@@ -1,13 +1,18 @@
 """The checks that every job makes before it starts a worker."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
+from nemo_ext.algorithms.algorithm import Algorithm, PolicyGradient
+from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.algorithms.trial import try_advantage, try_loss
 from nemo_ext.config.data import Sources
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.tools.environment import Environment
 from nemo_ext.envs.tools.toolbox import Toolbox
@@ -17,6 +22,8 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import packages_for, require
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
+from nemo_ext.run.teacher import media_check, require_the_same_tokens, teacher_layout
+from nemo_ext.token_columns import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +39,61 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     model = Pretrained(locate(recipe.model.path))
     for note in WeightFiles(model, recipe.model.expert_layout).notes:
         log.warning("%s", note)
+    if recipe.teacher.path:
+        recipe = _with_the_teacher(recipe, recipe.teacher.path, model, check_packages)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
+
+
+def _with_the_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages: bool) -> Recipe:
+    teacher = Pretrained(locate(path, weights=False))
+    teacher_layout(recipe, teacher)
+    require_the_same_tokens(recipe, policy, teacher)
+    if check_packages and recipe.cluster.has_gpus:
+        require(teacher.family.gpu_packages)
+    teacher = Pretrained(locate(path))
+    WeightFiles(teacher, recipe.teacher.expert_layout)
+    return recipe.changed("teacher", path=str(teacher.folder))
+
+
+def checked_algorithm(recipe: Recipe) -> Algorithm:
+    """Imports the user's functions, and tries the loss. Raises for one that names what the run does not have."""
+    settings, teacher = recipe.algorithm, recipe.teacher
+    algorithm = algorithm_for(settings, recipe.rollout.max_new_tokens, teacher)
+    if isinstance(algorithm, PolicyGradient):
+        algorithm.advantage_function  # noqa: B018 - importing it checks its signature
+    if (loss := algorithm.users_loss) is None:
+        return algorithm
+    if TEACHER_LOGPROBS in loss.reads and not teacher.path:
+        raise UserError(f"{loss.name} takes {TEACHER_LOGPROBS}, which needs teacher.path")
+    if SAMPLER_LOGPROBS in loss.reads and not settings.is_rl:
+        raise UserError(f"{loss.name} takes {SAMPLER_LOGPROBS}, and {settings.name} samples nothing")
+    has_a_sampled_term = teacher.path and teacher.weight and not teacher.top_k
+    if ADVANTAGES not in loss.reads and (settings.advantage or has_a_sampled_term):
+        unused = "algorithm.advantage" if settings.advantage else "the teacher's term, unless teacher.weight is 0,"
+        raise UserError(f"{loss.name} does not take {ADVANTAGES}, so {unused} would be lost")
+    try_loss(loss)
+    return algorithm
+
+
+def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> None:
+    """On made-up answers to the first row."""
+    algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens, recipe.teacher)
+    if recipe.algorithm.advantage and isinstance(algorithm, PolicyGradient):
+        (first,) = dataset.first_examples(1)
+        try_advantage(algorithm.advantage_function, first.sample.row, rewards.names, recipe.algorithm.answers)
 
 
 def require_a_gradient(recipe: Recipe) -> None:
     """Raises for a recipe that would run to its end and change nothing."""
     algorithm = recipe.algorithm
     is_its_own_baseline = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
-    if not is_its_own_baseline:
+    if not is_its_own_baseline or algorithm.advantage or algorithm.loss or algorithm.name == "distill":
         return
     cause = "with algorithm.group_size=1 an answer is its own baseline"
     advice = "sample more answers, or use algorithm.name=spo"
-    if not (algorithm.kl_coef or algorithm.entropy_coef):
+    if not (algorithm.kl_coef or algorithm.entropy_coef or recipe.teacher.path):
         raise UserError(f"{cause}, so {algorithm.name} has no gradient; {advice}")
-    log.warning("%s, so the rewards teach nothing and only the KL and entropy terms are trained; %s", cause, advice)
+    log.warning("%s, so the rewards teach nothing and only the other terms are trained; %s", cause, advice)
 
 
 def warn_of_uncorrected_staleness(recipe: Recipe) -> None:
@@ -73,16 +121,25 @@ def open_rewards(recipe: Recipe) -> Rewards:
 
 
 def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:
-    """Rows as this recipe sees them: prompts for RL, whole conversations for SFT."""
+    """Rows as this recipe sees them: prompts for RL, whole conversations for SFT, and pairs of those for DPO."""
     is_rl = recipe.algorithm.is_rl
+    checks: list[Callable[[Sample], None]] = [rewards.require_arguments] if rewards else []
+    if recipe.teacher.path:
+        checks.append(media_check(recipe, model, Pretrained(recipe.teacher.path)))
+
+    def require_all(sample: Sample) -> None:
+        for check in checks:
+            check(sample)
+
     return Dataset(
         sources,
         recipe.data,
         model.chat_for(recipe.data),
         as_prompts=is_rl,
+        as_pairs=recipe.algorithm.takes_pairs,
         max_images=recipe.rollout.max_images if is_rl else None,
         max_videos=recipe.rollout.max_videos if is_rl else None,
-        require=rewards.require_arguments if rewards else lambda sample: None,
+        require=require_all,
         introduce_tools=Toolbox(recipe.tools).introduce,
     )
 

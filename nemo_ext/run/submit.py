@@ -40,8 +40,9 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
     if not dry_run:
         # Downloads the model and data, and checks every shard. A container brings its own packages.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
-        for folder in with_bases(training.model.folder, weights=True):
-            paths += [folder, *folder.iterdir()]
+        for model in filter(None, (training.recipe.model.path, training.recipe.teacher.path)):
+            for folder in with_bases(Path(model), weights=True):
+                paths += [folder, *folder.iterdir()]
         paths += training.inputs
     if site.container:
         site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, [run, *folders_holding(paths)])})

@@ -18,6 +18,7 @@ from nemo_ext.data.dataset import Dataset, Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import Suspended, UserError, WorkerFailure
 from nemo_ext.rollout.agreement import RecordedGapCheck
+from nemo_ext.rollout.comparisons import Comparisons
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
 from nemo_ext.rollout.source import Source
@@ -37,12 +38,14 @@ from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
 from nemo_ext.run.run import Run, open_run
 from nemo_ext.run.setup import (
+    checked_algorithm,
     checked_tools,
     open_data,
     open_model,
     open_rewards,
     require_a_gradient,
     run_identity,
+    try_the_advantage,
     warn_of_uncorrected_staleness,
 )
 from nemo_ext.run.wiring import wire_buffer, wire_generation
@@ -62,6 +65,7 @@ class Training:
         if not (recipe.data.train or recipe.data.trajectories):
             raise UserError("data.train is required")
         require_a_gradient(recipe)
+        checked_algorithm(recipe)
         warn_of_uncorrected_staleness(recipe)
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
         self._rewards = open_rewards(recipe) if recipe.engine else None
@@ -77,6 +81,8 @@ class Training:
             self._dataset = self.open_data(recipe.data.train or "")
             self.inputs = [*self._dataset.rows.files(), *self._dataset.check_first_rows()]
             rows, fingerprint = len(self._dataset), self._dataset.rows.fingerprint()
+            if self._rewards:
+                try_the_advantage(recipe, self._dataset, self._rewards)
             if recipe.data.validation:
                 validation = self.open_data(recipe.data.validation)
                 self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
@@ -105,7 +111,8 @@ class Training:
         with stopping.listening(), locked(self.folder):
             if self._has_finished():
                 return None
-            if recipe.engine:
+            if self._rewards:
+                self._rewards.check()
                 self._toolbox.check()
             record_recipe(self.folder, self._as_given)
             log.info(
@@ -191,7 +198,8 @@ class Training:
             return Replay(self._recorded, per_step, gap_check), WeightSync()
         if self._rewards is None:
             stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
-            return Demonstrations(stream, per_step, run.trainer), WeightSync()
+            kind = Comparisons if recipe.algorithm.takes_pairs else Demonstrations
+            return kind(stream, per_step, run.trainer), WeightSync()
         generation = wire_generation(recipe, workers, self._rewards, run.monitor.timed)
         return wire_buffer(recipe, self._dataset, generation, run.trainer), generation.weights
 

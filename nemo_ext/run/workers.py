@@ -16,6 +16,7 @@ from nemo_ext.inference.ray_replica import RayReplica
 from nemo_ext.inference.replica import Replica
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.requirements import packages_for
+from nemo_ext.run.teacher import teacher_layout
 from nemo_ext.runtime.actors import Actor, ActorTeam, Slot, Supervision
 from nemo_ext.runtime.handles import Call, Team, results
 from nemo_ext.runtime.object_store import InObjectStore
@@ -24,6 +25,7 @@ from nemo_ext.runtime.ray_session import ray_session
 from nemo_ext.sync.connecting import Connector
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.storage import storage_seconds
+from nemo_ext.trainer.teacher import TeacherRanks
 from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -71,14 +73,14 @@ def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> 
     if layout.replicas and is_separate and recipe.rollout.steps_ahead:
         cores //= 2  # trainer and engines work at once
 
-    ranks: list[Actor[Rank]] = []
-    starting: list[Call[None]] = []
-    for rank, slot in enumerate(slots[: layout.ranks]):
-        ranks.append(slot.actor(f"trainer rank {rank}", supervision))
-        environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
-        if recipe.kernels == "triton" and not cluster.has_gpus:
-            environment["TRITON_INTERPRET"] = "1"
-        starting.append(ranks[-1].create(_RANK, environment, TrainerSettings.of(recipe), layout, rank, slot.device))
+    ranks, starting = _start_ranks("trainer", recipe, layout, slots, cores, supervision)
+    if recipe.teacher.path:
+        teacher = Pretrained(recipe.teacher.path)
+        teachers_recipe, teachers_layout = recipe.for_the_teacher(), teacher_layout(recipe, teacher)
+        places = slots if cluster.has_gpus else cpu_slots(teachers_layout.ranks, nodes[: cluster.nodes])
+        reading = replace(supervision, storage_seconds=storage_seconds(teachers_recipe.model, cluster, teacher))
+        teachers, calls = _start_ranks("teacher", teachers_recipe, teachers_layout, places, cores, reading)
+        starting += calls
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
 
     threads = cores // max(layout.replicas * layout.replica_ranks, 1)
@@ -92,15 +94,38 @@ def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> 
     # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
     results(starting)
 
-    team = workers.trainer.ranks
-    (port,) = results([ranks[0].submit(Rank.open_store, host)])
-    team.call(Rank.join_at, host, port)
+    team = _joined(ranks, host)
     workers.bandwidth = team.call(Rank.check_collectives)[0]  # before any weight is read
+    if recipe.teacher.path:  # first, so that it has left the GPUs when the trainer is built
+        teaching = _joined(teachers, host)
+        log.info("Teacher: %s, %s", teachers_layout, teaching.call(Rank.build, False)[0])
+        workers.trainer.teacher = TeacherRanks(teaching, TrainerSettings.of(teachers_recipe), teachers_layout, teacher)
     log.info("Trainer: %s", team.call(Rank.build, trains)[0])
     if workers.replicas:
         log.info("Engine: %d x %s, refitted by %s transfer", layout.replicas, recipe.engine, recipe.weight_transport)
         workers.connect()
     return workers
+
+
+def _start_ranks(
+    name: str, recipe: Recipe, layout: Layout, slots: Sequence[Slot], cores: int, supervision: Supervision
+) -> tuple[list[Actor[Rank]], list[Call[None]]]:
+    ranks: list[Actor[Rank]] = []
+    starting: list[Call[None]] = []
+    for rank, slot in enumerate(slots[: layout.ranks]):
+        ranks.append(slot.actor(f"{name} rank {rank}", supervision))
+        environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+        if recipe.kernels == "triton" and not recipe.cluster.has_gpus:
+            environment["TRITON_INTERPRET"] = "1"
+        starting.append(ranks[-1].create(_RANK, environment, TrainerSettings.of(recipe), layout, rank, slot.device))
+    return ranks, starting
+
+
+def _joined(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
+    team = ActorTeam(ranks)
+    (port,) = results([ranks[0].submit(Rank.open_store, host)])
+    team.call(Rank.join_at, host, port)
+    return team
 
 
 def start_tool_pool(

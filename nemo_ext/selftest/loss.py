@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs

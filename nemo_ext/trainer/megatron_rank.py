@@ -18,7 +18,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
@@ -37,6 +37,7 @@ from nemo_ext.refit.blocks import Held
 from nemo_ext.refit.connection import Connection
 from nemo_ext.refit.sending import Sender
 from nemo_ext.runtime.stores import open_store
+from nemo_ext.token_columns import TEACHER_TOP_IDS, TOP_LOGPROBS
 from nemo_ext.trainer import distributed
 from nemo_ext.trainer.adapters import Adapters
 from nemo_ext.trainer.building import build_stage, describe_backends
@@ -61,7 +62,9 @@ class MegatronRank(Rank):
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, settings.model.dtype)
         self.pretrained = Pretrained(settings.model.path)
-        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens)
+        if settings.algorithm.loss:
+            settings.code.enter()
+        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens, settings.teacher)
         self._parking = Parking(self.device)
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(settings.kernels)
@@ -91,7 +94,7 @@ class MegatronRank(Rank):
     def build(self, trainable: bool = True) -> str:
         settings = self.settings
         build = partial(build_stage, settings, self.layout, self.pretrained, self.device)
-        if trainable and settings.algorithm.kl_coef and not settings.model.lora.rank:
+        if trainable and settings.algorithm.needs_reference and not settings.model.lora.rank:
             self._reference = build().to("cpu")
             for parameter in self._reference.parameters():
                 parameter.requires_grad_(False)
@@ -115,7 +118,7 @@ class MegatronRank(Rank):
         self._finish_gathering()
 
         def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
-            return output[0]
+            return torch.cat([output[:1], output[2:]]).T if distribution.top_k else output[0]
 
         chosen = self._starting_model() if reference else nullcontext(self.stage)
         with self._peaks.phase("reference" if reference else "logprobs"), chosen as stage:
@@ -164,15 +167,16 @@ class MegatronRank(Rank):
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
         def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
-            logprobs, entropy = output
-            targets = batches[index].targets(self.device)
+            logprobs, entropy = output[:2]
+            targets = {**batches[index].targets(self.device), TOP_LOGPROBS: output[2:].T}
             loss, metrics = self.algorithm.loss(logprobs, entropy, targets, self._kernels.objective)
             sums = {name: values.detach().sum() for name, values in metrics.items()}
             return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
 
         self.optimizer.zero_grad()
         packs = [self._exercising_the_tower(batch.pack) for batch in batches]
-        outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, forward_only=False)
+        other_ids = [batch.columns.get(TEACHER_TOP_IDS) for batch in batches]
+        outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, False, other_ids)
         report = UpdateReport(expert_load=load.cpu().numpy())
         if self._reports:
             report.targets = sum(len(pack.target_ids) for pack in packs)
@@ -262,6 +266,7 @@ class MegatronRank(Rank):
         distribution: Distribution,
         finish: Callable,
         forward_only: bool,
+        other_ids: Sequence[np.ndarray | None] = (),
     ) -> tuple[list[Any], Tensor]:
         """Megatron's schedule over the packs. Returns what `finish` makes of each output, and the expert load."""
         load = torch.zeros(
@@ -271,7 +276,10 @@ class MegatronRank(Rank):
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
             inputs = ModelInputs.of(pack, self.pretrained, self.device, unwrap_model(model).cut, self._tower_memory)
-            output = model(inputs, distribution.temperature, distribution.banned_ids, self._kernels.head)
+            ids = other_ids[index] if other_ids else None
+            others = None if ids is None else torch.tensor(ids, dtype=torch.long, device=self.device)
+            temperature, banned_ids, top_k = distribution.temperature, distribution.banned_ids, distribution.top_k
+            output = model(inputs, temperature, banned_ids, self._kernels.head, top_k, others)
             for layer, counts in inputs.expert_load.items():
                 load[layer] += counts
             return output, partial(finish, index)

@@ -19,6 +19,7 @@ class Distribution:
 
     temperature: float = 1.0
     banned_ids: tuple[int, ...] = ()
+    top_k: int = 0  # likeliest tokens to report beside each target, for a teacher
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class MicroBatch:
         for item in items or all_items[:1]:
             for name, values in item.columns.items():
                 if name not in columns:
-                    columns[name] = _joined(name, values.dtype, items)
+                    columns[name] = _joined(name, values, items)
         return cls(pack, columns)
 
     def targets(self, device: torch.device) -> Targets:
@@ -45,15 +46,16 @@ class MicroBatch:
         return {name: torch.tensor(column, device=device) for name, column in self.columns.items()}
 
 
-def _joined(name: str, dtype: np.dtype, items: Sequence[TrainingItem]) -> np.ndarray:
+def _joined(name: str, like: np.ndarray, items: Sequence[TrainingItem]) -> np.ndarray:
     """Floats become fp32. An item without the column gets NaN for those, and 0 or false for other kinds."""
+    dtype, each = like.dtype, like.shape[1:]
     is_float = dtype.kind == "f"
-    parts = [np.empty(0, dtype)]
+    parts = [np.empty((0, *each), dtype)]
     for item in items:
         if name in item.columns:
             parts.append(item.columns[name])
         else:
-            parts.append(np.full(item.trajectory.target_count, np.nan if is_float else 0, dtype))
+            parts.append(np.full((item.trajectory.target_count, *each), np.nan if is_float else 0, dtype))
     return np.concatenate(parts, dtype=np.float32 if is_float else dtype)
 
 

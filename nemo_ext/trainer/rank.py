@@ -35,7 +35,10 @@ class Rank(ABC):
 
     @abstractmethod
     def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        """Each pack's target log-probs, on the ranks that report; an empty list on the others."""
+        """Each pack's target log-probs, on the ranks that report; an empty list on the others.
+
+        With the distribution's `top_k`, each is a row that goes on with the likeliest tokens' log-probs and ids.
+        """
 
     @abstractmethod
     def update(

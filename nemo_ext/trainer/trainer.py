@@ -4,14 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
-from nemo_ext.algorithms.algorithm import algorithm_for
 from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
@@ -27,10 +28,10 @@ from nemo_ext.trainer.divergence import Divergence
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.saving import Saving
+from nemo_ext.trainer.scoring import Plan, score_packs
 from nemo_ext.trainer.storage import storage_seconds
+from nemo_ext.trainer.teacher import TeacherRanks
 from nemo_ext.trajectory import Trajectory
-
-type Plan = list[list[Pack]]  # for each data-parallel rank
 
 
 class Trainer:
@@ -38,9 +39,12 @@ class Trainer:
 
     def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, pretrained: Pretrained) -> None:
         self.ranks, self._settings, self._pretrained = ranks, settings, pretrained
-        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens)
+        self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens, settings.teacher)
+        self.teacher: TeacherRanks | None = None
+        self._layout = layout
         self.weight_version = 0  # the steps that the weights have been trained for
         self.planner = Planner.for_trainer(pretrained.family.positions, settings.train, layout)
+        self.planner = replace(self.planner, keeps_groups=settings.algorithm.takes_pairs)
         self.flops = Flops(pretrained, settings.model.frozen, settings.remembers_images)
         is_rl = settings.algorithm.is_rl
         self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
@@ -88,6 +92,8 @@ class Trainer:
         with ThreadPoolExecutor(1) as ahead:
             plans = [ahead.submit(plan_of, index) for index, _ in passes]
             ahead.submit(plan_of, 0)
+            if self.teacher:
+                self.teacher.annotate([item for items in mini_batches for item in items], self.distribution.banned_ids)
             for (index, column), plan in zip(passes, plans, strict=True):
                 self._fill(column, mini_batches[index], plan.result())
             prepared = [ahead.submit(shares_of, index) for index in indices]
@@ -167,13 +173,7 @@ class Trainer:
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        shares = [self.ranks.share(packs) for packs in plan]
-        results = self.ranks.scatter(Rank.logprobs, shares, self._data_ranks, distribution, reference)
-        found: dict[int, np.ndarray] = {}
-        for data_rank, outputs in zip(self._data_ranks, results, strict=True):
-            for pack, output in zip(plan[data_rank], outputs, strict=False):
-                found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
-        return [found[index] for index in range(len(found))]
+        return score_packs(self.ranks, self._layout, plan, distribution, reference)
 
     def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12

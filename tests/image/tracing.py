@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from nemo_ext.algorithms.algorithm import algorithm_for
+from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import TrainerSettings

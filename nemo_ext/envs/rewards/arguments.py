@@ -2,11 +2,18 @@
 
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
+
+import numpy as np
+import PIL.Image
+from PIL.Image import Image as Picture
 
 from nemo_ext.data.columns import PROMPT, Fields
 from nemo_ext.data.sample import Sample
+from nemo_ext.trajectory import Image
+
+JUDGED_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -21,14 +28,33 @@ class Problem:
     max_new_tokens: int
     accepted: tuple[str, ...] = ()  # where the row lists several right answers
     has_images: bool = False
+    pictures: Callable[[], list[Picture]] = field(default=list, compare=False)  # for a judge; it stays in the driver
 
     @classmethod
-    def of(cls, sample: Sample, max_new_tokens: int) -> Self:
+    def of(cls, sample: Sample, max_new_tokens: int, pictures: Callable[[], list[Picture]] = list) -> Self:
         """From a sample that is a prompt."""
         messages, has_images = sample.as_text(), bool(sample.media)
         return cls(
-            sample.id, sample.source, sample.answer, sample.row, messages, max_new_tokens, sample.accepted, has_images
+            sample.id,
+            sample.source,
+            sample.answer,
+            sample.row,
+            messages,
+            max_new_tokens,
+            sample.accepted,
+            has_images,
+            pictures,
         )
+
+
+def pictures_of(media: Sequence[Image]) -> list[Picture]:
+    """As the policy saw them. A video gives a few of its frames, from the first to the last."""
+    pictures = []
+    for pixels in (each.pixels for each in media):
+        frames = pixels if pixels.ndim == 4 else pixels[None]
+        chosen = np.linspace(0, len(frames) - 1, min(len(frames), JUDGED_FRAMES)).round().astype(int)
+        pictures += [PIL.Image.fromarray(frames[index]) for index in chosen]
+    return pictures
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,11 @@ def from_environment(environment_reward: float) -> float:
     return environment_reward
 
 
+def no_reward() -> float:
+    """For a run that learns from a teacher alone."""
+    return 0.0
+
+
 BUILT_IN: dict[str, Callable[..., float]] = {
     "exact_match": exact_match,
     "format": answer_format,
@@ -143,6 +148,7 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "box_giou": box_giou,
     "overlong": overlong,
     "environment": from_environment,
+    "none": no_reward,
 }
 # Where a row accepts several answers, these score the best match.
 TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)

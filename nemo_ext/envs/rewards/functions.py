@@ -92,7 +92,7 @@ class RewardFunction:
         """What is worth sending to its process: a row can hold its images."""
         if not self._is_trls:
             responses = [replace(each, token_ids=()) if len(each.token_ids) else each for each in responses]
-        return problem if self._needs_row else replace(problem, row={}), responses
+        return replace(problem, row=problem.row if self._needs_row else {}, pictures=list), responses
 
     def __call__(self, problem: Problem, response: Response) -> Any:
         """Whatever the function returns for one answer, a coroutine included."""

@@ -65,7 +65,7 @@ class RewardHealth:
     def _look_for_flat_rewards(self, values: np.ndarray) -> None:
         for (name, seen), column in zip(self._seen.items(), values.T, strict=True):
             seen.update(column[~np.isnan(column)].tolist())
-            if self._batches == _PATIENCE and len(seen) == 1:
+            if self._batches == _PATIENCE and len(seen) == 1 and name != "none":
                 log.warning("The reward %s has been %g for every answer so far, so it teaches nothing", name, *seen)
             if self._batches == _PATIENCE and not seen:
                 log.warning("The reward %s has scored no answer so far; check the spelling of its sources", name)

@@ -1,5 +1,6 @@
 """Runs a recipe's rewards in processes that can be killed, while generation goes on."""
 
+import asyncio
 import itertools
 import queue
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,12 @@ from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
 from nemo_ext.envs.rewards.hangs import Hangs
+from nemo_ext.envs.rewards.judge import JUDGE, Judge
 from nemo_ext.envs.rewards.score import details_of
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.rewards.worker import TIMED_OUT, Outcome
 from nemo_ext.errors import RunError, UserError
+from nemo_ext.threads import LoopThread
 
 _NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
 
@@ -30,7 +33,7 @@ class _Interrupted(Exception):
 
 
 class _Worker:
-    def __init__(self, rewards: list[Reward], timeout: float) -> None:
+    def __init__(self, rewards: dict[int, Reward], timeout: float) -> None:
         self._rewards, self._timeout = rewards, timeout
         self._start()
 
@@ -76,8 +79,10 @@ class Rewards:
     """Constructing it checks that each function can be called. Its processes live within a `with` block."""
 
     def __init__(self, rewards: list[Reward], settings: Rollout) -> None:
-        self._rewards, self._settings = rewards, settings
-        self._functions = [RewardFunction(reward) for reward in rewards]
+        self._settings = settings
+        self._functions = [Judge(each) if each.function == JUDGE else RewardFunction(each) for each in rewards]
+        self._judges = {column: each for column, each in enumerate(self._functions) if isinstance(each, Judge)}
+        self._rewards = {column: each for column, each in enumerate(rewards) if column not in self._judges}
         names = [function.name for function in self._functions]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in rewards])
@@ -93,7 +98,16 @@ class Rewards:
         for function in functions:
             function.require_arguments(sample)
 
+    def check(self) -> None:
+        """What must be reachable from the machine that trains."""
+        for judge in self._judges.values():
+            judge.check()
+
     def __enter__(self) -> Self:
+        for judge in self._judges.values():
+            judge.open()
+        if self._judges:
+            self._judging = LoopThread()
         self._workers = [
             _Worker(self._rewards, self._settings.reward_timeout) for _ in range(self._settings.reward_workers)
         ]
@@ -106,6 +120,8 @@ class Rewards:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._judges:
+            self._judging.close([judge.close for judge in self._judges.values()])
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.kill()
@@ -118,6 +134,16 @@ class Rewards:
         scores: Future[Scores] = Future()
         self._waiting.put((not is_urgent, next(self._numbers), problem, responses, scores))
         self._threads.submit(self._score_next)
+        return self._judging.submit(self._with_verdicts(problem, responses, scores)) if self._judges else scores
+
+    async def _with_verdicts(self, problem: Problem, responses: Sequence[Response], others: Future[Scores]) -> Scores:
+        """No process is held while a judge thinks."""
+        judges = {column: judge for column, judge in self._judges.items() if judge.applies_to(problem.source)}
+        verdicts = await asyncio.gather(*(judge.score(problem, responses) for judge in judges.values()))
+        scores = await asyncio.shield(asyncio.wrap_future(others))
+        for column, outcomes in zip(judges, verdicts, strict=True):
+            for row, outcome in enumerate(outcomes):
+                self._record(scores, row, column, outcome, problem)
         return scores
 
     def _score_next(self) -> None:
@@ -129,11 +155,13 @@ class Rewards:
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
         shape = (len(responses), len(self._functions))
-        scores = Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights)
+        scores = Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
         worker = self._idle.get()
         try:
             for column, function in enumerate(self._functions):
-                if function.applies_to(problem.source):
+                if isinstance(function, Judge):
+                    scores.applies[:, column] = function.applies_to(problem.source)
+                elif function.applies_to(problem.source):
                     for row, outcome in enumerate(self._outcomes(worker, column, problem, responses)):
                         self._record(scores, row, column, outcome, problem)
         finally:
@@ -144,6 +172,7 @@ class Rewards:
 
     def _outcomes(self, worker: _Worker, column: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
         function, group = self._functions[column], object()
+        assert isinstance(function, RewardFunction)
         outcomes: list[Outcome] = []
 
         def add(new: list[Outcome]) -> None:

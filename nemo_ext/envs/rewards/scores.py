@@ -1,5 +1,6 @@
 """The scores of one group's answers, by function."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,7 @@ class Scores:
     weights: np.ndarray
     details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)  # [answers], by function and key
     failures: list[str] = field(default_factory=list)
+    names: Sequence[str] = ()  # the functions'
 
     @property
     def total(self) -> np.ndarray:

@@ -19,7 +19,7 @@ TIMED_OUT = "it took longer than rollout.reward_timeout"
 def serve(parent: Connection) -> None:
     """Sends a list of outcomes for each call of a function."""
     settings, timeout = parent.recv()
-    functions = [RewardFunction(reward) for reward in settings]
+    functions = {index: RewardFunction(reward) for index, reward in settings.items()}
     parent.send("ready")
     with asyncio.Runner() as runner:  # one loop throughout, for clients that a function keeps
         while True:

@@ -1,7 +1,5 @@
 """Runs tool calls and environment steps, and makes their pictures ready for the model."""
 
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +23,7 @@ from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
 from nemo_ext.stored import Store
 from nemo_ext.trajectory import Video
+from nemo_ext.user_code import CodePlace
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,7 @@ class RunnerSetup:
     store: Store
     videos: VideoReader | None = None  # likewise
     video_tokens: int | None = None  # for one that a tool shows
-    folder: str = field(default_factory=os.getcwd)
-    import_paths: list[str] = field(default_factory=lambda: list(sys.path))
+    code: CodePlace = field(default_factory=CodePlace)
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,7 @@ class PooledToolRunner(ToolRunner):
 
     def __init__(self, setup: RunnerSetup) -> None:
         if setup.settings.spread:
-            os.chdir(setup.folder)
-            sys.path += [path for path in setup.import_paths if path not in sys.path]
+            setup.code.enter()
         else:  # their code is not even imported here
             built_in = [path for path in setup.settings.use if path in BUILT_IN]
             setup = replace(setup, settings=setup.settings.model_copy(update={"use": built_in, "environment": None}))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_ext.algorithms.losses import Objective, clipped_objective
+from nemo_ext.algorithms.losses import Objective
 from nemo_ext.models.kernels.logprobs import HeadKernels, TorchHead
 
 
@@ -17,7 +17,7 @@ class LossKernels:
 def loss_kernels(name: str) -> LossKernels:
     """`name` is `torch` or `triton`. Triton is imported only if it is chosen."""
     if name == "torch":
-        return LossKernels(TorchHead(), clipped_objective)
+        return LossKernels(TorchHead(), None)
     from nemo_ext.models.kernels.triton_head import TritonHead
     from nemo_ext.models.kernels.triton_loss import triton_objective
 

@@ -43,6 +43,12 @@ class Head:
         return [slice(start, min(start + size, len(self.weight))) for start in range(0, len(self.weight), size)]
 
 
+def head_of(hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax) -> Head:
+    """For the rank that holds these rows of the vocabulary."""
+    is_excluded = weight.new_zeros(len(weight), dtype=torch.bool).index_fill_(0, softmax.excluded, True)
+    return Head(hidden, weight, target_ids - softmax.first_id, is_excluded, softmax.temperature)
+
+
 class HeadKernels(Protocol):
     """The two computations over logits that each route supplies."""
 
@@ -60,7 +66,7 @@ class TorchHead:
     def statistics(self, head: Head) -> Tensor:
         parts = []
         for rows in head.slices():
-            logits, (places, is_here) = self._logits(head, rows), self._places(head, rows)
+            logits, (places, is_here) = self.logits(head, rows), self._places(head, rows)
             largest, target = logits.amax(1), logits.gather(1, places)[:, 0] * is_here
             exponentials = logits.sub_(largest[:, None]).exp()
             parts.append(torch.stack([largest, exponentials.sum(1), exponentials.mul_(logits).sum(1), target]))
@@ -68,12 +74,13 @@ class TorchHead:
 
     def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
         normalizer, entropy, scale, entropy_scale = per_token[..., None]
-        logprobs, (places, is_here) = self._logits(head, rows).sub_(normalizer), self._places(head, rows)
+        logprobs, (places, is_here) = self.logits(head, rows).sub_(normalizer), self._places(head, rows)
         factor = scale + entropy_scale * (logprobs + entropy) if entropy_scale.any() else scale
         return logprobs.exp_().mul_(-factor).scatter_add_(1, places, scale * is_here[:, None]).to(head.hidden.dtype)
 
     @staticmethod
-    def _logits(head: Head, rows: slice) -> Tensor:
+    def logits(head: Head, rows: slice) -> Tensor:
+        """In fp32, after the temperature."""
         logits = (head.hidden @ head.weight[rows].T).float()
         if head.temperature != 1:
             logits /= head.temperature
@@ -100,8 +107,7 @@ class _TargetLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax, kernels: HeadKernels
     ) -> tuple[Tensor, Tensor]:
-        is_excluded = weight.new_zeros(len(weight), dtype=torch.bool).index_fill_(0, softmax.excluded, True)
-        head = Head(hidden, weight, target_ids - softmax.first_id, is_excluded, softmax.temperature)
+        head = head_of(hidden, weight, target_ids, softmax)
         stats = hidden.new_zeros(4, 0, dtype=torch.float32)
         if len(hidden):
             stats = _merged(kernels.statistics(head))
@@ -111,7 +117,7 @@ class _TargetLogprobs(torch.autograd.Function):
             stats = _merged(torch.stack(shards, dim=1))
         largest, total, weighted, target = stats
         normalizer, entropy = largest + total.log(), total.log() - weighted / total
-        ctx.save_for_backward(hidden, weight, head.targets, is_excluded, normalizer, entropy)
+        ctx.save_for_backward(hidden, weight, head.targets, head.is_excluded, normalizer, entropy)
         ctx.temperature, ctx.kernels = softmax.temperature, kernels
         return target - normalizer, entropy
 

@@ -82,7 +82,7 @@ def spread_kernel(gradients: tl.tensor, offsets: tl.tensor, out: tl.tensor, BLOC
 def triton_objective(
     logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
-    """As `clipped_objective`."""
+    """As `clipped_loss`, with whether each target was clipped."""
     return _Objective.apply(logprobs.contiguous(), old, targets, settings)
 
 

@@ -13,6 +13,7 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.run.estimates import activations
+from nemo_ext.run.estimates.teacher import teacher_of
 from nemo_ext.trainer.storage import checkpoint_bytes
 
 type Parts = dict[str, int]
@@ -21,6 +22,7 @@ type Parts = dict[str, int]
 _RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
 _ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
 _ENGINE_ASLEEP = 3 * 10**9
+_TEACHER_ASLEEP = 2 * 10**9  # its CUDA context and NCCL buffers
 _PROCESS = 4 * 10**9  # host memory of a worker's libraries
 
 _CHECKSUM = 1.01  # the messages, and the sums over them
@@ -157,11 +159,13 @@ def _second_copy(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -
 def _phases(
     recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: Holding, engine: Parts
 ) -> dict[str, Parts]:
-    tokens = max(recipe.train.micro_batch_tokens, recipe.longest_sequence)
+    tokens = recipe.longest_pack
     weights = holding.weights * recipe.model.dtype_bytes
     fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
     if recipe.cluster.has_gpus:
         fixed["leftovers"] = activations.leftovers(recipe, model.shape, layout, stage, tokens)
+    if recipe.teacher.path and recipe.cluster.has_gpus:
+        fixed["teacher asleep"] = _TEACHER_ASLEEP
     state = {
         "weights": weights,
         "gradients": 4 * holding.trainable,
@@ -183,8 +187,12 @@ def _phases(
     if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
         kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
         phases["train"]["merged weights"] = kept * weights // layout.layers_on(stage)
-    if recipe.algorithm.kl_coef and not recipe.model.lora.rank:
+    if recipe.algorithm.needs_reference and not recipe.model.lora.rank:
         phases["reference"] = resident | {"reference": weights, "working memory": working}
+    if recipe.teacher.path:
+        phases["teach"] = resident | _teacher_memory(recipe)
+    if recipe.teacher.top_k and stage == layout.pipeline - 1:
+        phases["train"]["head's gradient for the top k"] = 4 * model.shape.vocab * model.shape.hidden // layout.tensor
     if recipe.engine:
         # An engine on the same GPU has as much again to receive, and holds a layer of each stage until it is complete.
         layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
@@ -194,6 +202,17 @@ def _phases(
         phases["refit"] = (awake if recipe.takes_turns else resident) | buffers
         phases["generate"] = fixed | engine
     return phases
+
+
+def _teacher_memory(recipe: Recipe) -> Parts:
+    """That of its fullest stage, since its stages need not line up with the trainer's."""
+    own, model, layout = teacher_of(recipe)
+    weights = fullest_holding(own, model, layout).weights * own.model.dtype_bytes
+    # Without a backward pass, one layer's activations are held at a time, as when it is recomputed.
+    passing = own.changed("train", recompute=True).changed("model", freeze=["vision"])
+    stages = range(layout.pipeline)
+    working = max(activations.working_memory(passing, model, layout, stage, recipe.longest_pack) for stage in stages)
+    return {"teacher": weights, "working memory": working}
 
 
 def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
@@ -232,7 +251,7 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
     algorithm, shape = recipe.algorithm, model.shape
     sequences = algorithm.prompts_per_step * algorithm.answers
     route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
-    token_bytes = 60 + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
+    token_bytes = 60 + 8 * recipe.teacher.top_k + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
     frames = 2 if recipe.data.video.is_set else 1  # behind each token
     image_bytes = 3 * frames * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     # A rank writes its share of the optimizer, and the first copy of the weights.
@@ -243,7 +262,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
         "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
         "parked trainer": _PINNING * parked_bytes(recipe, model, layout) * recipe.takes_turns,
         "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
-        "reference": weights * bool(algorithm.kl_coef and not recipe.model.lora.rank),
+        "reference": weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
+        "teacher": _PINNING * _teacher_memory(recipe)["teacher"] + _PROCESS if recipe.teacher.path else 0,
         "frozen tower's output": _tower_memory(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
     }

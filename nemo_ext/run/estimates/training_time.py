@@ -16,6 +16,7 @@ from nemo_ext.run.estimates.activations import TRIPS_OF_AN_ACTIVATION, layer_act
 from nemo_ext.run.estimates.memory import fullest_holding
 from nemo_ext.run.estimates.pipeline import pipeline_seconds
 from nemo_ext.run.estimates.rates import Rates
+from nemo_ext.run.estimates.teacher import teacher_of
 from nemo_ext.run.estimates.workload import Workload, plain_positions
 
 # Assumptions.
@@ -56,12 +57,24 @@ def estimate_training(
     parts = {
         "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # the others are made meanwhile
         "old log-probs": algorithm.old_passes * scoring * bool(recipe.engine),
-        "reference": updates * scoring * bool(algorithm.kl_coef),
+        "reference": updates * scoring * algorithm.needs_reference,
         "updates": updates * update,
         "gradient traffic": updates * costs.gradient_traffic(can_hide=backward[-1].sum() / layout.pipeline),
         "optimizer": updates * costs.optimizer(),
     }
+    if recipe.teacher.path:
+        parts["teacher"] = _teacher_seconds(recipe, workload, rates)
     return TrainingTime(parts, max(1 - passes.sum() / layout.pipeline / update, 0.0), len(forward))
+
+
+def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
+    """One pass over the step's answers, with its weights brought from the host and put back."""
+    own, model, layout = teacher_of(recipe)
+    work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, own.train, layout))
+    costs = _Costs(own, model, layout, rates)
+    forward = np.array([[costs.passes(pack)[0] for pack in packs] for packs in work]).max(0)
+    moving = 2 * fullest_holding(own, model, layout).weights * own.model.dtype_bytes / rates.host_bytes
+    return pipeline_seconds(np.tile(forward, (workload.mini_batches, 1)), None, layout.pipeline) + moving
 
 
 @lru_cache(maxsize=256)

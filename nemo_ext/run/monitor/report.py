@@ -21,6 +21,8 @@ _CHARTS = {
     "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
     "Reward on held-out rows": r"validation/(reward(?:/.*)?)",
     "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
+    "KL to the teacher": r"train/(teacher_kl|teacher_top_k_kl)",
+    "Pairs ranked rightly": r"(train/preference_accuracy|validation/preference_accuracy)",
     "Entropy": r"train/(approx_entropy)",
     "Sampler-trainer gap": r"train/(logprob_gap)",
     "Staleness, in steps": r"train/(staleness(?:_max)?)",

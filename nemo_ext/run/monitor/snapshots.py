@@ -58,7 +58,8 @@ class Snapshots:
             log.warning("No snapshot of step %d: %s", step, error)
 
     def _group(self, group: TrajectoryGroup, pictures: dict[str, str]) -> Group:
-        advantages, count = self._algorithm.advantages(group), len(group.trajectories)
+        advantages = np.array([values.mean() for values in self._algorithm.advantages(group)])
+        count = len(group.trajectories)
         # From the best to the worst, evenly.
         places = np.linspace(0, count - 1, min(count, _MOST_ANSWERS)).round().astype(int)
         chosen = np.argsort(-advantages, kind="stable")[places]
@@ -68,7 +69,7 @@ class Snapshots:
             Answer(
                 stretches=own[has_one_prompt:],
                 reward=group.rewards[index] if group.rewards else None,
-                advantage=advantages[index] if group.rewards else None,
+                advantage=advantages[index] if group.rewards or count > 1 else None,
                 truncated=bool(group.trajectories[index].truncated),
             )
             for index, own in zip(chosen, stretches, strict=True)

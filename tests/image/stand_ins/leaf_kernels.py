@@ -74,18 +74,21 @@ def _turned(x):
 def _cos_and_sin(x, angles, starts, layout, interleaved, offsets, context_size, context_rank):
     assert layout == tex.NVTE_QKV_Format.NVTE_SBHD and not interleaved and starts is None and offsets is None
     # With a context size above 1 the kernel would pick this rank's rows from the angles, which ours already are.
-    assert context_size == 1 and angles.shape == (len(x), 1, 1, x.shape[-1]) and angles.dtype == torch.float32
+    assert context_size == 1 and angles.shape[:3] == (len(x), 1, 1) and angles.dtype == torch.float32
     return angles.cos(), angles.sin()
 
 
 def fused_rope_forward(x, *arguments):
+    """What lies beyond the angles' width passes through."""
     cos, sin = _cos_and_sin(x, *arguments)
-    return (x * cos + _turned(x) * sin).to(x.dtype)
+    turning, rest = x.tensor_split([cos.shape[-1]], dim=-1)
+    return torch.cat([(turning * cos + _turned(turning) * sin).to(x.dtype), rest], dim=-1)
 
 
 def fused_rope_backward(gradient, *arguments):
     cos, sin = _cos_and_sin(gradient, *arguments)
-    return (gradient * cos - _turned(gradient * sin)).to(gradient.dtype)
+    turning, rest = gradient.tensor_split([cos.shape[-1]], dim=-1)
+    return torch.cat([(turning * cos - _turned(turning * sin)).to(gradient.dtype), rest], dim=-1)
 
 
 def _attention(query, key, value, query_offsets, key_offsets, scale, bottom_right):

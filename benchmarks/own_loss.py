@@ -1,0 +1,40 @@
+"""An update with GRPO and GSPO written as a user's files, against the built-in ones: python -m benchmarks.own_loss"""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
+from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.run.in_process import trainer_in_this_process
+
+FILE = Path(__file__).parents[1] / "tests/support/own_algorithms.py"
+
+
+def main(folder):
+    model = write_model(folder)
+    recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=1200"])
+    trainer = trainer_in_this_process(recipe, model)
+
+    def update(settings):
+        # One process can hold only one model, so its rank is handed each algorithm in turn.
+        trainer.algorithm = trainer.ranks._rank.algorithm = algorithm_for(settings, 32)
+        trainer.train(trainer.algorithm.annotate(random_groups(model, SHAPES["image-heavy"], 2)), lr=0)
+
+    for name in ("grpo", "gspo"):
+        own = AlgorithmSettings(name=name, loss=f"{FILE}:{name}", advantage=f"{FILE}:standardised")
+        seconds = alternate({"built in": partial(update, AlgorithmSettings(name=name)), "own": partial(update, own)}, 9)
+        ratio = median(seconds["own"]) / median(seconds["built in"])
+        print(f"{name}: built in {spread(seconds['built in'])} s, own {spread(seconds['own'])} s, {ratio:.3f}x")
+
+
+if __name__ == "__main__":
+    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    quiet_libraries()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,3 @@
+# Also set teacher.path.
+algorithm:
+  name: distill

@@ -1,0 +1,4 @@
+algorithm:
+  name: dpo
+train:
+  lr: 5e-7

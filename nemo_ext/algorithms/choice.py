@@ -1,0 +1,15 @@
+"""The algorithm that a recipe names."""
+
+from nemo_ext.algorithms.algorithm import Algorithm, PolicyGradient, Supervised
+from nemo_ext.algorithms.preferences import Preferences
+from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.teacher import Teacher
+
+_NO_TEACHER = Teacher()
+
+
+def algorithm_for(settings: AlgorithmSettings, max_new_tokens: int, teacher: Teacher = _NO_TEACHER) -> Algorithm:
+    """It imports any function of the user's that the settings name."""
+    if settings.is_rl:
+        return PolicyGradient(settings, max_new_tokens, teacher)
+    return (Preferences if settings.takes_pairs else Supervised)(settings, max_new_tokens)

@@ -1,0 +1,170 @@
+"""Calls a loss or an advantage with the arguments that it names, and holds it to its contract."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.algorithms.losses import TokenLosses
+from nemo_ext.errors import UserError
+from nemo_ext.trajectory import Trajectory, TrajectoryGroup
+
+LOSS_ARGUMENTS = (
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "sampler_logprobs",
+    "reference_logprobs",
+    "teacher_logprobs",
+    "entropy",
+    "answer_index",
+)
+# Metrics that the trainer and the loop report under train/.
+_TAKEN = (
+    *("loss", "grad_norm", "lr", "reward", "tokens", "computed_tokens", "tflop", "skipped_updates", "staleness"),
+    *("approx_entropy", "kl_penalty", "logprob_gap", "token_mult_prob_error", "importance_weight", "teacher_kl"),
+)
+
+
+def _turns(trajectory: Trajectory) -> np.ndarray:
+    begins = np.diff(trajectory.is_target.astype(int), prepend=0) > 0
+    return begins.cumsum()[trajectory.is_target] - 1
+
+
+def _row(group: TrajectoryGroup) -> dict[str, Any]:
+    if group.row is None:
+        raise ValueError("a recorded group has no row")
+    return group.row
+
+
+def _scores(group: TrajectoryGroup) -> dict[str, np.ndarray]:
+    if group.row is None:
+        raise ValueError("a recorded group has only its total rewards")
+    return {name: np.array(values) for name, values in group.scores.items()}
+
+
+ADVANTAGE_ARGUMENTS: dict[str, Callable[[TrajectoryGroup], Any]] = {
+    "rewards": lambda group: np.array(group.rewards, np.float64),
+    "scores": _scores,
+    "lengths": lambda group: np.array([each.target_count for each in group.trajectories]),
+    "truncated": lambda group: np.array([each.truncated for each in group.trajectories]),
+    "turns": lambda group: [_turns(each) for each in group.trajectories],
+    "token_ids": lambda group: [each.token_ids[each.is_target] for each in group.trajectories],
+    "sampler_logprobs": lambda group: [np.array(each.sampler_logprobs) for each in group.trajectories],
+    "row": _row,
+}
+
+
+class _Function:
+    """Constructing it checks that the function can be called."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], options: Mapping[str, Any], offered: Collection[str]
+    ) -> None:
+        self.name, self._function, self._options = name, function, options
+        try:
+            if taken := [key for key in options if key in offered]:
+                raise TypeError(f"{taken[0]} is given to it, and cannot be an option")
+            signature = inspect.signature(function)
+            self.reads = [each for each in signature.parameters if each in offered]
+            signature.bind(**dict.fromkeys(self.reads), **options)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"{name} cannot be called: {error}. It may take {', '.join(offered)}, and its options"
+            ) from None
+
+    def _call(self, argument: Callable[[str], Any], where: str = "") -> Any:
+        try:
+            return self._function(**{name: argument(name) for name in self.reads}, **self._options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UserError(f"{self.name} failed{where}: {error!r}") from error
+
+
+class AdvantageFunction(_Function):
+    """It sees one group at a time."""
+
+    def __init__(self, path: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(f"the advantage {path}", function, options, ADVANTAGE_ARGUMENTS)
+
+    def __call__(self, group: TrajectoryGroup) -> list[np.ndarray]:
+        """For each answer, a number or a value for each target, just as the function returned it."""
+        where = f" on {group.sample_id}"
+        returned = self._call(lambda name: ADVANTAGE_ARGUMENTS[name](group), where)
+        try:
+            advantages = [np.asarray(each, np.float64) for each in returned]
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(
+                f"{self.name} must return a number or an array for each answer, not {returned!r:.60}"
+            ) from None
+        if len(advantages) != len(group.trajectories):
+            raise UserError(
+                f"{self.name} returned {len(advantages)} values for {len(group.trajectories)} answers{where}"
+            )
+        for values, trajectory in zip(advantages, group.trajectories, strict=True):
+            if values.shape not in ((), (trajectory.target_count,)):
+                size = f"{list(values.shape)} for an answer of {trajectory.target_count} tokens"
+                raise UserError(f"{self.name} returned an array of shape {size}{where}")
+            if not np.isfinite(values).all():
+                raise UserError(f"{self.name} returned NaN or infinity{where}, whose rewards are {group.rewards}")
+        return advantages
+
+
+class LossFunction(_Function):
+    """It sees one micro-batch at a time, which holds whole answers."""
+
+    def __init__(self, path: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(f"the loss {path}", function, options, LOSS_ARGUMENTS)
+
+    def __call__(self, columns: Mapping[str, Tensor]) -> TokenLosses:
+        """For one of our own, which needs no watching."""
+        returned = self._call(columns.__getitem__)
+        return returned if isinstance(returned, tuple) else (returned, {})
+
+
+class UsersLoss(LossFunction):
+    """Whatever is wrong with what it returns is an error that names it."""
+
+    def __call__(self, columns: Mapping[str, Tensor]) -> TokenLosses:
+        logprobs = columns["logprobs"]
+        if not len(logprobs):  # a rank with nothing but padding
+            return logprobs, {}
+        given = {name: columns[name].clone() for name in self.reads}
+        returned = self._call(given.__getitem__)
+        losses, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
+        if not isinstance(losses, Tensor) or losses.shape != logprobs.shape or not isinstance(metrics, dict):
+            found = f"a tensor of shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(returned)
+            raise UserError(
+                f"{self.name} must return each target's loss, of shape {list(logprobs.shape)}, alone or with a dict "
+                f"of metrics; it returned {found:.80}. algorithm.loss_mean takes the mean"
+            )
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError(f"{self.name} has no gradient: it must depend on logprobs or entropy, and not detach them")
+        if logprobs.isfinite().all():  # or the model has diverged, which the trainer deals with
+            self._require_finite("is", losses)
+            for tensor in given.values():
+                if tensor.requires_grad:
+                    tensor.register_hook(lambda gradient: self._require_finite("has a gradient that is", gradient))
+        return losses, {
+            self._metric_name(name): self._per_target(name, values, losses) for name, values in metrics.items()
+        }
+
+    def _require_finite(self, verb: str, values: Tensor) -> None:
+        if count := int((~values.isfinite()).sum()):
+            raise UserError(f"{self.name} {verb} NaN or infinite for {count} of {len(values)} targets")
+
+    def _metric_name(self, name: object) -> str:
+        if name in _TAKEN:
+            raise UserError(f"{self.name} reports {name}, and train/{name} is a metric of ours; choose another name")
+        return str(name)
+
+    def _per_target(self, name: object, values: Any, losses: Tensor) -> Tensor:
+        """A single number stands for all the micro-batch's targets."""
+        shapes: Sequence[tuple[int, ...]] = ((), losses.shape)
+        if not isinstance(values, Tensor | int | float) or torch.as_tensor(values).shape not in shapes:
+            raise UserError(f"{self.name} reports {name}, which must be a number or have a value for each target")
+        return torch.as_tensor(values).detach().to(losses).expand_as(losses)

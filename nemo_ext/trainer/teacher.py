@@ -1,0 +1,44 @@
+"""The driver's handle on the teacher's ranks, which share the trainer's GPUs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_ext.algorithms.batch import TrainingItem
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.packing.planner import Planner
+from nemo_ext.runtime.handles import Team
+from nemo_ext.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS
+from nemo_ext.trainer.micro_batch import Distribution
+from nemo_ext.trainer.rank import Rank
+from nemo_ext.trainer.scoring import score_packs
+
+
+class TeacherRanks:
+    """Their weights are on the host, except within `annotate`."""
+
+    def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained) -> None:
+        """The ranks must have been built, and `settings` are the teacher's own."""
+        self._ranks, self._layout = ranks, layout
+        self._planner = Planner.for_trainer(model.family.positions, settings.train, layout)
+        self._distribution = Distribution(settings.temperature, model.banned_ids, settings.teacher.top_k)
+        ranks.call(Rank.park_weights)
+
+    def annotate(self, items: Sequence[TrainingItem], banned_ids: Sequence[int]) -> None:
+        """Adds the teacher's columns. Its softmax leaves out what the policy's does."""
+        trajectories = [replace(item.trajectory, routes=None) for item in items]  # those are the policy's experts
+        plan = self._planner.plan(trajectories, [item.group for item in items])
+        distribution = replace(self._distribution, banned_ids=tuple({*self._distribution.banned_ids, *banned_ids}))
+        self._ranks.call(Rank.unpark)
+        scored = score_packs(self._ranks, self._layout, plan, distribution)
+        self._ranks.call(Rank.park_weights)
+        for item, values in zip(items, scored, strict=True):
+            if not distribution.top_k:
+                item.columns[TEACHER_LOGPROBS] = values
+                continue
+            sampled, logprobs, ids = np.split(values, [1, 1 + distribution.top_k], axis=1)
+            item.columns[TEACHER_LOGPROBS], item.columns[TEACHER_TOP_LOGPROBS] = sampled[:, 0], logprobs
+            item.columns[TEACHER_TOP_IDS] = ids.astype(np.int32)
