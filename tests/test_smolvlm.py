@@ -74,10 +74,10 @@ def test_log_probs_on_real_images_equal_transformers(side, count, folder, real_f
 
 @pytest.mark.slow
 def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(real_files, tmp_path):
-    """The clip pans across a photograph. transformers' processor gets its frames as PyAV decodes them."""
+    """The clip pans across a real chart. transformers' processor gets its frames as PyAV decodes them."""
     folder = cached(VIDEO_NAME)
-    photograph = decode_image(sorted((real_files / "qwen_vl_finetune").rglob("*.jpg"))[0]).resize((640, 360))
-    write_clip(tmp_path / "a.mp4", [np.asarray(photograph)[:240, left : left + 320] for left in range(0, 300, 4)])
+    chart = decode_image(sorted((real_files / "qwen_vl_finetune").rglob("*.png"))[0]).resize((640, 360))
+    write_clip(tmp_path / "a.mp4", [np.asarray(chart)[:240, left : left + 320] for left in range(0, 300, 4)])
     messages = [
         {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Describe the video."}]},
         {"role": "assistant", "content": [{"type": "text", "text": "The camera moves slowly to the right."}]},

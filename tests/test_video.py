@@ -50,7 +50,8 @@ def rows(tmp_path_factory):
         {"problem": "<video>What moves?", "videos": [video("slower", 4)]},
         {"problem": "Odd: <video>", "videos": [video("steady", 5)]},
         {"problem": "One: <video>\nWell?", "videos": [video("steady", 1)]},
-        {"problem": "<video><video>Which?", "videos": [video("uneven", 7), video("slower", 7)]},
+        # As many frames of each: SmolVLM's processor would pad the shorter, and state the padded number.
+        {"problem": "<video><video>Which?", "videos": [video("uneven", 5), video("slower", 5)]},
         {"problem": "<image> in <video> or <image>?", "videos": [video("uneven", 3)], "images": ["picture.png"] * 2},
     ]
     return write_rows(folder / "rows.jsonl", records)
@@ -173,7 +174,7 @@ def test_a_run_rewatches_a_span_saves_its_rollouts_and_shows_them(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "<video>Which?", "videos": ["a.mp4"], "answer": "7"}])
     settings = (
         f"model.path=model data.train={rows} data.validation=null run.dir=run run.steps=1 tools.use=[rewatch] "
-        "tools.max_turns=3 rollout.max_new_tokens=900 rollout.save=true algorithm.group_size=12 "
+        "tools.max_turns=3 rollout.max_new_tokens=1500 rollout.save=true algorithm.group_size=12 "
         "algorithm.prompts_per_step=1 faults.restarts=0"
     )
     nemo_ext("train", "tiny-grpo", *settings.split(), cwd=tmp_path)

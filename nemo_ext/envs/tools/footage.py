@@ -15,7 +15,7 @@ class Footage:
     video: VideoRef
 
     def span(self, start: float, end: float, frames: int = 8) -> Self:
-        """So many frames between two times, in seconds. It keeps within the part that the row shows."""
+        """Up to so many frames between two times, in seconds. It keeps within the part that the row shows."""
         own = self.video.options
         start, end = max(start, own.video_start or 0), min(end, own.video_end or end)
         options = replace(own, video_start=start, video_end=end, nframes=frames, max_frames=None)
