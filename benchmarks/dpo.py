@@ -26,7 +26,13 @@ def trl_trainer(model, reference, rows, scratch, **settings):
 
     load = transformers.AutoModelForImageTextToText.from_pretrained
     config = trl.DPOConfig(
-        output_dir=str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, max_length=None, **settings
+        output_dir=str(scratch),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        max_length=None,
+        router_aux_loss_coef=0.0,  # it would add a load-balancing loss, which is no part of DPO
+        **settings,
     )
     return trl.DPOTrainer(
         load(model, dtype=torch.float32),

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
@@ -54,7 +55,7 @@ def write(path, count):
 def measure(path, model):
     chat = Pretrained(model).chat
     start = time.perf_counter()
-    dataset = Dataset(str(path), Data(), chat, as_prompts=True)
+    dataset = Dataset(str(path), RowEncoder(Data(), chat, as_prompts=True))
     dataset.check_first_rows()
     dataset.rows.fingerprint()
     Stream(dataset, seed=0, shuffle=True).take(512)

@@ -140,6 +140,12 @@ class Trajectory:
         """None if it was not sampled."""
         return self.columns.get(SAMPLER_LOGPROBS)
 
+    @property
+    def known_routes(self) -> int:
+        """As a prompt: how many of its first places had their routes reported with its own sampled tokens."""
+        sampled = np.flatnonzero(self.is_target)
+        return int(sampled[-1]) if len(sampled) else 0
+
     def runs(self) -> list[tuple[int, int]]:
         """The start and stop of each stretch of tokens that are all targets, or all not."""
         changes = np.flatnonzero(np.diff(self.is_target)) + 1
@@ -187,9 +193,15 @@ class TrajectoryGroup:
     trajectories: list[Trajectory]
     rewards: list[float] = field(default_factory=list)
     advantages: list[float] | None = None  # where they are not worked out from the group's rewards
-    # For groups from another agent loop: the episode that each trajectory is a history of. Episodes count
-    # equally, and the recorded log-probs are the old policy's.
-    episodes: list[int] | None = None
+    episodes: list[int] | None = None  # where one may have several trajectories: the episode that each belongs to
     row: dict[str, Any] | None = None  # None for a recorded group
     scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function
     token_advantages: list[np.ndarray] | None = None  # for each, a number or one for each target; before `advantages`
+    is_foreign: bool = False  # from another loop: episodes count equally, and its log-probs are the old policy's
+
+    def members(self) -> list[list[int]]:
+        """For each episode, the places of its trajectories."""
+        members: dict[int, list[int]] = {}
+        for place, episode in enumerate(self.episodes or range(len(self.trajectories))):
+            members.setdefault(episode, []).append(place)
+        return list(members.values())

@@ -13,7 +13,7 @@ from nemo_ext.data.stream import Stream
 from nemo_ext.errors import RunError, WorkerFailure
 from nemo_ext.run.loop import Loop
 from nemo_ext.run.setup import open_data
-from nemo_ext.run.wiring import wire_buffer, wire_generation
+from nemo_ext.run.wiring import open_generation, wire_buffer
 from tests.support.batches import write_rows
 from tests.support.models import recipe_for
 from tests.support.pretend import FIRST_ID, LONGEST, Crash, PretendRewards, PretendRun, World
@@ -36,15 +36,14 @@ def base(model, tmp_path_factory):
 def train(recipe, model, world, last_step=STEPS, watch=lambda generation: None):
     async def job():
         run, dataset = PretendRun(world), open_data(recipe.data.train, recipe, model)
-        generation = wire_generation(recipe, run.workers(recipe, model), PretendRewards())
-        source = wire_buffer(recipe, dataset, generation, run)
-        watch(generation)
-        if run.source_state:
-            source.load_state_dict(run.source_state)
-        async with generation.weights, source:
-            await Loop(
-                run, source, generation.weights, dataset.first_examples(2), 3, lambda step, _: step >= last_step
-            ).train()
+        async with open_generation(recipe, run.workers(recipe, model), PretendRewards()) as generation:
+            source = wire_buffer(recipe, dataset, generation, run)
+            watch(generation)
+            if run.source_state:
+                source.load_state_dict(run.source_state)
+            async with source:
+                held_out = dataset.first_examples(2)
+                await Loop(run, source, generation.weights, held_out, 3, lambda step, _: step >= last_step).train()
 
     while True:
         with suppress(Crash):

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from nemo_ext.config.data import Data, Source
 from nemo_ext.data import stream
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
 from nemo_ext.data.tables import json_table
 from nemo_ext.errors import UserError
@@ -41,7 +42,8 @@ def folder(tmp_path):
 def read(model):
     def read(source, as_prompts=True, **options):
         dataset = Dataset(
-            source if isinstance(source, list) else str(source), Data(**options), model.chat, as_prompts=as_prompts
+            source if isinstance(source, list) else str(source),
+            RowEncoder(Data(**options), model.chat, as_prompts=as_prompts),
         )
         return [
             (
@@ -253,7 +255,9 @@ def test_tool_turns_in_llama_factorys_shape_equal_openais(qwen_dir, folder):
         Pretrained(qwen_dir).chat,
         write_rows(folder / "tools.jsonl", [row | {"images": ["0.png"]} for row in (theirs, openai)]),
     )
-    first, second = (each.tokens for each in Dataset(str(path), Data(), chat, as_prompts=False).first_examples())
+    first, second = (
+        each.tokens for each in Dataset(str(path), RowEncoder(Data(), chat, as_prompts=False)).first_examples()
+    )
     assert first.token_ids.tolist() == second.token_ids.tolist() and len(first.images) == 1
     assert (
         chat.tokenizer.decode(first.token_ids[first.is_target])
@@ -303,7 +307,9 @@ def test_sources_are_mixed_by_weight_in_every_batch_and_resume(folder, model):
         Source(path=numbered(folder, "few.csv", 3), weight=3),
         Source(path=numbered(folder, "many.jsonl", 50), weight=1),
     ]
-    first, second = (Stream(Dataset(sources, Data(), model.chat, as_prompts=True), 0, True) for _ in range(2))
+    first, second = (
+        Stream(Dataset(sources, RowEncoder(Data(), model.chat, as_prompts=True)), 0, True) for _ in range(2)
+    )
     for _ in range(3):
         assert sorted(example.sample.source for example in first.take(8)) == ["few"] * 6 + ["many"] * 2
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
@@ -313,7 +319,7 @@ def test_sources_are_mixed_by_weight_in_every_batch_and_resume(folder, model):
 def test_large_parquet_is_shuffled_a_window_of_row_groups_at_a_time(folder, model, monkeypatch):
     path = folder / "big.parquet"
     pq.write_table(pa.table({"problem": [f"{index:04}" for index in range(400)]}), path, row_group_size=10)
-    dataset = Dataset(str(path), Data(), model.chat, as_prompts=True)
+    dataset = Dataset(str(path), RowEncoder(Data(), model.chat, as_prompts=True))
     monkeypatch.setattr(stream, "_WINDOW_BYTES", 5 * dataset.rows.parts[0].table.blocks()[0][1])
     order = [example.index for example in Stream(dataset, 0, True).take(400)]
     assert sorted(order) == list(range(400)) and 1 < len({index // 10 for index in order[:30]}) <= 6
@@ -322,7 +328,7 @@ def test_large_parquet_is_shuffled_a_window_of_row_groups_at_a_time(folder, mode
 def test_bad_rows_are_skipped_and_counted_on_request_and_data_check_lists_them(folder, model, caplog):
     path = folder / "rows.jsonl"
     path.write_text(f'{LINES[0]}\n\nnot json\n{{"problem": "?", "image": "gone.png"}}\n{LINES[1]}\n')
-    dataset = Dataset(str(path), Data(on_bad_row="skip"), model.chat, as_prompts=True)
+    dataset = Dataset(str(path), RowEncoder(Data(on_bad_row="skip"), model.chat, as_prompts=True))
     assert len(dataset.first_examples()) == 2 and len(dataset.skipped) == 2 and "row 4" in caplog.text
     report = json.loads(quick_nemo_ext("data", "check", path, "--json", "--model", model.folder, cwd=folder))
     assert (report["rows"], report["usable"], report["images"]) == (4, 2, 2)

@@ -6,6 +6,7 @@ import pytest
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError
@@ -19,7 +20,8 @@ def open_rows(model, tmp_path):
 
     def open_rows(rows, as_prompts=True, **settings):
         return Dataset(
-            str(write_rows(tmp_path / "rows.jsonl", rows)), Data(**settings), model.chat, as_prompts=as_prompts
+            str(write_rows(tmp_path / "rows.jsonl", rows)),
+            RowEncoder(Data(**settings), model.chat, as_prompts=as_prompts),
         )
 
     return open_rows

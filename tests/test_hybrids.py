@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.tools.dialects import Qwen
@@ -193,7 +194,7 @@ def test_the_templates_options_decide_the_prompt_and_what_sft_trains(template, h
     for thinks, opening, target in [(True, "<think>\n", "\n</think>\n\n4"), (False, "<think>\n\n</think>\n\n", "4")]:
         data = Data(template_options={"enable_thinking": thinks})
         chat = model.chat_for(data)
-        prompt, whole = (Dataset(rows, data, chat, as_prompts=each).usable(0) for each in (True, False))
+        prompt, whole = (Dataset(rows, RowEncoder(data, chat, as_prompts=each)).usable(0) for each in (True, False))
         assert chat.tokenizer.decode(prompt.tokens.token_ids).endswith(f"assistant\n{opening}")
         assert chat.tokenizer.decode(whole.tokens.token_ids[whole.tokens.is_target]) == f"{target}<|im_end|>"
         assert any("empty thought" in warning for warning in whole.sample.warnings) == thinks

@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import os
-import shutil
-import subprocess
 import threading
 from contextlib import contextmanager
 
@@ -20,6 +17,7 @@ from nemo_ext.run.monitor.report import write_report
 from nemo_ext.run.monitor.snapshots import Snapshots
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, noise, prompt, write_rows
+from tests.support.browser import dom_of, needs_chromium
 from tests.support.models import recipe_for
 
 MARKUP = "<script>document.body.remove()</script><img src=x>"
@@ -91,12 +89,9 @@ def test_the_report_of_a_long_run_in_progress(run):
     assert "<script" not in page and "://" not in page and len(page) < 100_000
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs_chromium
 def test_a_browser_shows_markup_from_the_model_as_text(run):
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["chromium", *flags, f"--user-data-dir={run / 'profile'}", "--dump-dom", write_report(run).as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    dom = dom_of(write_report(run))
     assert '<span class="sampled">&lt;script&gt;document.body.remove()' in dom and dom.count("<img") == 2
 
 

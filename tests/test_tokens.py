@@ -12,6 +12,7 @@ import transformers
 from nemo_ext.config.data import Data
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.errors import UserError
@@ -37,7 +38,7 @@ def conversation(*texts):
 def test_prompt_ids_pixels_and_positions_equal_transformers(qwen, processor, real_files, tiny_qwen_dir):
     path = real_files / "geometry3k" / "problems.jsonl"
     settings = Data(system_prompt="Be brief.", prompt_template="{question} Use <think> and \\boxed{}.")
-    examples = Dataset(str(path), settings, qwen.chat, as_prompts=True).first_examples()
+    examples = Dataset(str(path), RowEncoder(settings, qwen.chat, as_prompts=True)).first_examples()
     rope_index = transformers.AutoModel.from_pretrained(tiny_qwen_dir).get_rope_index
     assert len(examples) == 7
     for example, line in zip(examples, path.read_text().splitlines(), strict=True):
@@ -124,11 +125,15 @@ def test_images_without_an_image_processor_name_the_missing_file(model_dir, tmp_
     shutil.copytree(model_dir, tmp_path / "model", ignore=shutil.ignore_patterns("*preprocessor*"))
     chat = Pretrained(tmp_path / "model").chat
     noise(64, 64).save(tmp_path / "a.png")
-    assert Dataset(str(write_rows(tmp_path / "a.jsonl", [{"problem": "a"}])), Data(), chat, as_prompts=True).example(0)
+    assert Dataset(
+        str(write_rows(tmp_path / "a.jsonl", [{"problem": "a"}])), RowEncoder(Data(), chat, as_prompts=True)
+    ).example(0)
     with pytest.raises(UserError, match=r"row 1: .*preprocessor_config\.json"):
         Dataset(
             str(write_rows(tmp_path / "b.jsonl", [{"problem": "a", "images": ["a.png"]}])),
-            Data(),
-            chat,
-            as_prompts=True,
+            RowEncoder(
+                Data(),
+                chat,
+                as_prompts=True,
+            ),
         ).example(0)

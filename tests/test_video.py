@@ -11,6 +11,7 @@ import transformers
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.demo.splits import write_split
 from nemo_ext.inference.transformers_engine import TransformersEngine
@@ -66,7 +67,7 @@ def family(request, tmp_path_factory):
 
 
 def examples_of(model, rows):
-    dataset = Dataset(str(rows), Data(), model.chat, as_prompts=True)
+    dataset = Dataset(str(rows), RowEncoder(Data(), model.chat, as_prompts=True))
     return [dataset.usable(index) for index in range(len(dataset))]
 
 

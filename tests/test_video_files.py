@@ -14,6 +14,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.data import video_files
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.rows import BadRow, SetAside
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
@@ -29,7 +30,7 @@ def read(model, tmp_path):
     def read(row, **settings):
         row = row if isinstance(row, dict) and {"problem", "messages", "prompt"} & row.keys() else asking(row)
         rows = write_rows(tmp_path / "rows.jsonl", [row])
-        return Dataset(str(rows), Data(**settings), model.chat, as_prompts=True).usable(0)
+        return Dataset(str(rows), RowEncoder(Data(**settings), model.chat, as_prompts=True)).usable(0)
 
     return read
 
@@ -106,7 +107,10 @@ def test_every_record_shape_gives_the_same_prompt(read, model, tmp_path):
     ]
     pq.write_table(pa.Table.from_pylist([asking({"bytes": path.read_bytes(), "path": None})]), tmp_path / "a.parquet")
     (tmp_path / "a.csv").write_text('problem,videos\n<video>What?,"[""a.mp4""]"\n')
-    tables = [Dataset(str(tmp_path / name), Data(), model.chat, as_prompts=True) for name in ("a.parquet", "a.csv")]
+    tables = [
+        Dataset(str(tmp_path / name), RowEncoder(Data(), model.chat, as_prompts=True))
+        for name in ("a.parquet", "a.csv")
+    ]
     named = read({"problem": "What?", "clip": "a.mp4"}, columns={"videos": "clip"})
     expected = read("a.mp4").tokens
     for example in (*map(read, rows), *(table.usable(0) for table in tables), named):
@@ -161,7 +165,7 @@ def test_a_model_that_takes_no_video_says_so(family, reason, tmp_path):
     write_demo_model(tmp_path / "model", family=family)
     rows = write_rows(tmp_path / "rows.jsonl", [asking("a.mp4")])
     with pytest.raises(BadRow, match=reason):
-        Dataset(str(rows), Data(), Pretrained(tmp_path / "model").chat, as_prompts=True).usable(0)
+        Dataset(str(rows), RowEncoder(Data(), Pretrained(tmp_path / "model").chat, as_prompts=True)).usable(0)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.webm", "a.mkv", "a.avi"])

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_ext.config.data import Data
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import UserError
 from nemo_ext.models.flops import Flops
@@ -67,7 +68,7 @@ def test_ranks_split_the_images_and_a_frozen_tower_sees_each_once_a_step(model):
 def test_the_next_batch_is_decoded_ahead_and_a_bad_row_is_reported_when_it_is_due(model, tmp_path):
     noise(64, 64).save(tmp_path / "a.png")
     rows = [{"problem": f"{index}", "images": ["gone.png" if index == 5 else "a.png"]} for index in range(8)]
-    dataset = Dataset(str(write_rows(tmp_path / "rows.jsonl", rows)), Data(), model.chat, as_prompts=True)
+    dataset = Dataset(str(write_rows(tmp_path / "rows.jsonl", rows)), RowEncoder(Data(), model.chat, as_prompts=True))
     usable, started = dataset.usable, [threading.Event() for _ in rows]
 
     def watched(index):

@@ -23,7 +23,6 @@ from nemo_ext.algorithms.losses import (
 )
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.teacher import Teacher
-from nemo_ext.errors import UserError
 from nemo_ext.token_columns import (
     ADVANTAGES,
     LOSS_WEIGHTS,
@@ -75,11 +74,11 @@ class Algorithm(ABC):
         return (targets[LOSS_WEIGHTS] * losses).sum(), metrics | penalties
 
     def _mini_batch(self, groups: dict[int, TrajectoryGroup]) -> MiniBatch:
-        answers = sum(len(set(group.episodes or group.trajectories)) for group in groups.values())
+        answers = sum(len(group.members()) for group in groups.values())
         tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
         items = []
         for index, group in groups.items():
-            old_is_sampled = bool(group.episodes) or self.settings.old_logprobs == "sampler"
+            old_is_sampled = group.is_foreign or self.settings.old_logprobs == "sampler"
             weights = 1 / self._denominators(group, answers, tokens)
             for trajectory, advantage, weight in zip(group.trajectories, self.advantages(group), weights, strict=True):
                 columns = _columns(trajectory, advantage, weight, old_is_sampled)
@@ -100,8 +99,8 @@ class Algorithm(ABC):
         """What each trajectory's summed loss is divided by, in a mini-batch of so many answers and targets."""
         lengths = np.array([trajectory.target_count for trajectory in group.trajectories])
         if group.episodes:
-            return answers * np.bincount(group.episodes, lengths)[group.episodes]
-        if self.settings.loss_mean == "sequence":
+            lengths = np.bincount(group.episodes, lengths)[group.episodes]
+        if group.is_foreign or self.settings.loss_mean == "sequence":
             return answers * lengths
         if self.settings.loss_mean == "constant":
             return np.full(len(lengths), answers * self._max_new_tokens)
@@ -151,8 +150,6 @@ class PolicyGradient(Algorithm):
         return self.advantage_function(group)
 
     def _users_advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        if group.episodes and len(set(group.episodes)) < len(group.episodes):
-            raise UserError(f"algorithm.advantage cannot take {group.sample_id}, whose episodes have several histories")
         if group.token_advantages is None or group.advantages is not None:
             group.token_advantages, group.advantages = self.advantage_function(group), None
         return group.token_advantages

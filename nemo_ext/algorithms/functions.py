@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,19 @@ ADVANTAGE_ARGUMENTS: dict[str, Callable[[TrajectoryGroup], Any]] = {
 }
 
 
+def _by_episode(group: TrajectoryGroup) -> TrajectoryGroup:
+    trajectories = []
+    for places in group.members():
+        own = [group.trajectories[place] for place in places]
+        columns = {name: np.concatenate([each.columns[name] for each in own]) for name in own[0].columns}
+        joined = reduce(Trajectory.followed_by, own)
+        trajectories.append(replace(joined, columns=columns, truncated=any(each.truncated for each in own)))
+    firsts = [places[0] for places in group.members()]
+    scores = {name: [values[place] for place in firsts] for name, values in group.scores.items()}
+    rewards = [group.rewards[place] for place in firsts]
+    return TrajectoryGroup(group.sample_id, trajectories, rewards, row=group.row, scores=scores)
+
+
 class _Function:
     """Constructing it checks that the function can be called."""
 
@@ -92,7 +107,22 @@ class AdvantageFunction(_Function):
         super().__init__(f"the advantage {path}", function, options, ADVANTAGE_ARGUMENTS)
 
     def __call__(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """For each answer, a number or a value for each target, just as the function returned it."""
+        """For each trajectory, a number or a value for each target, just as the function returned it.
+
+        The function sees an episode with several trajectories as one answer, with their targets one after another.
+        """
+        members = group.members()
+        if len(members) == len(group.trajectories):
+            return self._of_answers(group)
+        advantages: dict[int, np.ndarray] = {}
+        for places, values in zip(members, self._of_answers(_by_episode(group)), strict=True):
+            ends = np.cumsum([group.trajectories[place].target_count for place in places])
+            advantages |= zip(
+                places, np.split(values, ends[:-1]) if values.ndim else [values] * len(places), strict=True
+            )
+        return [advantages[place] for place in range(len(group.trajectories))]
+
+    def _of_answers(self, group: TrajectoryGroup) -> list[np.ndarray]:
         where = f" on {group.sample_id}"
         returned = self._call(lambda name: ADVANTAGE_ARGUMENTS[name](group), where)
         try:

@@ -1,11 +1,9 @@
 """Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
 
-import itertools
 import json
 import os
 import sys
 import tempfile
-from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -13,6 +11,7 @@ from typing import Annotated
 import typer
 
 from nemo_ext import stopping
+from nemo_ext.cli import answer_commands
 from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load
 from nemo_ext.cli.data_commands import data
 from nemo_ext.errors import UserError
@@ -95,43 +94,19 @@ def reward(
     print(f"The scores are in {out}")
 
 
-@app.command("eval")
-def evaluate(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="A checkpoint, a run or a Hugging Face folder. By default model.path.")
-    ] = None,
-    tools: Annotated[bool, typer.Option(help="Whether the recipe's tools are offered.")] = True,
-    out: Annotated[Path | None, typer.Option(help="The answers. By default a new file in run.dir/eval/.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Score a model on data.validation: accuracy with its interval, pass@k, and a file of answers."""
-    settings = load(recipe, overrides).changed("data", train=None).without_a_teacher()
-    from nemo_ext.cli.tables import show_evaluation
-    from nemo_ext.run.demo_assets import with_demo_assets
-    from nemo_ext.run.evaluate import choose_weights, evaluate
-
-    run = Path(settings.run.dir).expanduser()
-    settings, checkpoint = choose_weights(settings, checkpoint)
-    unused = (path for number in itertools.count(1) if not (path := run / f"eval/answers-{number}.jsonl").exists())
-    with redirect_stdout(sys.stderr):  # a warm-up's progress is not part of the result
-        result = evaluate(with_demo_assets(settings, run / "assets"), checkpoint, out or next(unused), tools)
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        show_evaluation(result)
+app.command("eval")(answer_commands.evaluate)
+app.command()(answer_commands.generate)
 
 
 @app.command()
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
-    out: Annotated[Path | None, typer.Option(help="By default RUN/report.html.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path | None, typer.Option(help="By default report.html, or comparison.html, in the first.")] = None,
 ) -> None:
-    """Write one offline HTML page with a run's curves, timing, expert load and samples."""
-    from nemo_ext.run.monitor.report import write_report
+    """Write one offline HTML page: a run's curves, timing and samples, or several runs side by side."""
+    from nemo_ext.run.monitor.report import write_comparison, write_report
 
-    print(f"The report is in {write_report(run, out)}")
+    print(f"The report is in {write_comparison(runs, out) if len(runs) > 1 else write_report(runs[0], out)}")
 
 
 @app.command()

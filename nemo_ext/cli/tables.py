@@ -81,3 +81,15 @@ def show_evaluation(result: dict[str, Any]) -> None:
         if value:
             print(f"  {name} {value:.4g}")
     print(f"The answers are in {result['answers']}")
+
+
+def show_comparison(result: dict[str, Any]) -> None:
+    """Prints each model's result on each file, and then how far each is from the first."""
+    for each in result["results"]:
+        print(f"{each['data']}, ", end="")
+        show_evaluation(each)
+    for each in result["differences"]:
+        low, high = each["interval"]
+        print(f"{each['data']}, from {each['from']} to {each['to']}:")
+        print(f"  {each['measure']} {each['difference']:+.3f} (paired 95% interval {low:+.3f} to {high:+.3f})")
+        print(f"  better on {each['better']} of {each['rows']} rows, and worse on {each['worse']}")

@@ -57,6 +57,18 @@ class Rollout(Section):
     """Processes that run the rewards."""
     reward_timeout: PositiveFloat = 30
     """Seconds that one reward may take over one answer, or over a group if it takes one."""
+    agent: str | None = None
+    """A function that plays each episode through [the endpoint](agents.md), as `file.py:name`."""
+    agent_options: dict[str, Any] = {}
+    """More keyword arguments for it."""
+    agent_workers: PositiveInt = 1
+    """Processes that run it, on the driver's node. Each has its own copy of the agent's state."""
+    agent_concurrency: PositiveInt = 2048
+    """Most episodes that it plays at a time."""
+    agent_timeout: PositiveFloat = 600
+    """Seconds that it may take from a reply to its next request, or to its end. Waiting for the policy is free."""
+    agent_max_replies: PositiveInt = 256
+    """Most replies that one of its episodes gets."""
     save: bool = False
     """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
 
@@ -74,6 +86,12 @@ class Rollout(Section):
     def _copies_share_experts(self) -> Self:
         if self.data_parallel > 1 and not self.expert_parallel:
             raise ValueError("data_parallel needs rollout.expert_parallel=true; otherwise use more replicas")
+        return self
+
+    @check_section(mode="after")
+    def _options_have_an_agent(self) -> Self:
+        if self.agent_options and not self.agent:
+            raise ValueError("agent_options needs rollout.agent")
         return self
 
     @check_section(mode="after")

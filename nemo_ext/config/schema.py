@@ -7,6 +7,7 @@ from pydantic import model_validator as check_section
 
 from nemo_ext.config.algorithm import PRESETS, AlgorithmSettings
 from nemo_ext.config.data import Data
+from nemo_ext.config.endpoint import EndpointSettings
 from nemo_ext.config.model import Model
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout, Validation
@@ -28,6 +29,8 @@ class RunSettings(Section):
     """End sooner, once this many times the data's rows have been drawn."""
     seed: NonNegativeInt = 0
     """Decides the data order and every sampled token."""
+    start_from: str | None = None
+    """A checkpoint of another run, or that run for its newest. This run begins at step 0 with those weights."""
 
 
 class Train(Section):
@@ -195,6 +198,8 @@ class Monitoring(Section):
     """Steps between snapshots of sample groups and expert load, for the report. 0 takes none."""
     snapshot_groups: NonNegativeInt = 2
     """Groups in each snapshot."""
+    snapshot_validation_rows: NonNegativeInt = 8
+    """The first held-out rows whose answers are kept at each validation, for a report of several runs."""
 
 
 class Assumptions(Section):
@@ -224,6 +229,7 @@ class Recipe(Section):
     teacher: Teacher = Teacher()
     rollout: Rollout = Rollout()
     tools: Tools = Tools()
+    endpoint: EndpointSettings = EndpointSettings()
     validation: Validation = Validation()
     train: Train = Train()
     parallel: Parallel = Parallel()
@@ -261,6 +267,11 @@ class Recipe(Section):
     def longest_pack(self) -> int:
         """In tokens. A sequence is never cut, and nor is a pair."""
         return max(self.train.micro_batch_tokens, self.longest_sequence * (2 if self.algorithm.takes_pairs else 1))
+
+    @property
+    def has_several_turns(self) -> bool:
+        """Whether an episode may hold more than one answer: through tools, an environment or an agent."""
+        return self.tools.is_on or bool(self.rollout.agent)
 
     @property
     def takes_turns(self) -> bool:
@@ -327,6 +338,14 @@ class Recipe(Section):
             raise ValueError(
                 f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
             )
+        return self
+
+    @check_section(mode="after")
+    def _the_agent_plays_alone(self) -> Self:
+        if self.rollout.agent and self.tools.is_on:
+            raise ValueError("an agent brings its own tools, so rollout.agent cannot be combined with those of tools")
+        if self.rollout.agent and self.algorithm.name == "spo":
+            raise ValueError("SPO scores each prompt's last answer again, and with rollout.agent the prompt may vary")
         return self
 
     @check_section(mode="after")

@@ -1,5 +1,6 @@
 """Conversations become token ids through the checkpoint's own template."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -42,12 +43,19 @@ class ChatEncoder:
         self._image_token_id, self._make_video_reader = image_token_id, make_video_reader
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        self._known_pieces: dict[str, list[int]] | None = None
         self._learn_turn_markers()
 
     def with_options(self, options: dict[str, Any]) -> "ChatEncoder":
         """One whose template gets these variables."""
         tokenizer = self.tokenizer.with_options(self._mark_typed(options))
         return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form, self._make_video_reader)
+
+    def remembering(self) -> "ChatEncoder":
+        """One that tokenises each stretch of text between two control tokens only once, and keeps them all."""
+        changed = copy.copy(self)
+        changed._known_pieces = {}
+        return changed
 
     @property
     def why_no_images(self) -> str:
@@ -179,7 +187,10 @@ class ChatEncoder:
     def _encode(self, piece: str) -> list[int]:
         if piece in self.tokenizer.control_ids:
             return [self.tokenizer.control_ids[piece]]
-        return self.tokenizer.encode(piece.replace(_TYPED, ""), controls_as_text=_TYPED in piece)
+        known = {} if self._known_pieces is None else self._known_pieces
+        if piece not in known:
+            known[piece] = self.tokenizer.encode(piece.replace(_TYPED, ""), controls_as_text=_TYPED in piece)
+        return known[piece]
 
     def _tokenize(self, text: str, images: Sequence[Image], targets: list[tuple[int, int]]) -> Trajectory:
         ids: list[int] = []

@@ -31,7 +31,7 @@ HARMLESS = frozenset(
     "id idx index uid uuid pid qid question_id image_id sample_id unnamed:_0 __index_level_0__ "
     "source dataset split category subject subfield topic task task_name difficulty level grade ability language "
     "question_type answer_type human_or_machine width height license "
-    "meta metadata extra_info extra_env_info reward_model".split()
+    "meta metadata generated extra_info extra_env_info reward_model".split()
 )
 
 

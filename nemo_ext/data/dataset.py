@@ -2,25 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from nemo_ext.config.data import Data, Sources, as_sources
-from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.grounding import with_objects
-from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.limits import LONGEST_TOKEN
-from nemo_ext.data.media import MediaReaders, RowMedia
+from nemo_ext.config.data import Sources, as_sources
+from nemo_ext.data.encoder import Example, RowEncoder, Unusable
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import BadRow, Rows, SetAside
-from nemo_ext.data.sample import Sample, count_characters, why_nothing_to_learn
 from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -30,45 +23,11 @@ _MOST_WARNINGS = 50
 _MOST_THREADS = 8
 
 
-@dataclass(frozen=True)
-class Example:
-    """A usable row, both as it was read and as tokens."""
-
-    index: int
-    sample: Sample
-    tokens: Trajectory
-    finder: ImageFinder  # tools work on the pictures as they were before resizing
-    rejected: Trajectory | None = None  # of a preference pair
-
-    @property
-    def trajectories(self) -> list[Trajectory]:
-        """Its conversation, or both of its pair."""
-        return [self.tokens] if self.rejected is None else [self.tokens, self.rejected]
-
-
 class Dataset:
     """Rows as a recipe sees them. It sets aside, skips and counts those that cannot be trained on."""
 
-    def __init__(
-        self,
-        sources: Sources,
-        settings: Data,
-        chat: ChatEncoder,
-        *,
-        as_prompts: bool,
-        as_pairs: bool = False,
-        max_images: int | None = None,
-        max_videos: int | None = None,
-        require: Callable[[Sample], None] = lambda sample: None,
-        introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
-    ) -> None:
-        """`require` raises a UserError for a row that lacks something which the run needs."""
-        self.rows = Rows(as_sources(sources), settings)
-        self._settings, self.chat, self._as_prompts = settings, chat, as_prompts
-        self._max_images, self._require, self._introduce_tools = max_images, require, introduce_tools
-        self._as_pairs = as_pairs
-        self._max_videos, self.readers = max_videos, MediaReaders(chat, settings)
-        chat.resizer(settings)  # refuses the recipe's limits here, and not as a row's fault
+    def __init__(self, sources: Sources, encoder: RowEncoder) -> None:
+        self.rows, self.encoder = Rows(as_sources(sources), encoder.settings), encoder
         self.has_videos = False  # among the rows that were checked on opening
         self.set_aside: set[int] = set()  # too long, or with nothing to learn from
         self.skipped: set[int] = set()  # malformed
@@ -86,8 +45,8 @@ class Dataset:
         found: list[Path | bytes | str] = []
         checked = min(len(self), _CHECKED_ON_OPENING)
         for index in range(checked):
-            with self._tolerating(index), self.rows.reading(index, self._as_pairs) as (sample, finder):
-                sample = self._as_asked(sample, RowMedia(finder, self.readers, len(sample.videos)))
+            with self._tolerating(index), self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
+                sample = self.encoder.as_asked(sample, finder)
                 found += map(finder.find, sample.images)
                 found += (finder.find(file, "video") for video in sample.videos for file in video.files)
                 self.has_videos |= bool(sample.videos)
@@ -98,36 +57,16 @@ class Dataset:
 
     def encode(self, index: int) -> Example:
         """The row however long it is, and whatever it has to learn from. Raises BadRow if it is malformed."""
-        with self.rows.reading(index, self._as_pairs) as (sample, finder):
-            images = RowMedia(finder, self.readers, len(sample.videos))
-            sample = self._as_asked(sample, images)
-            return Example(index, sample, self._tokens(sample, images), finder)
+        with self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
+            return self.encoder.whole(index, sample, finder)
 
     def usable(self, index: int) -> Example:
-        """The row if it can be trained on. Raises BadRow or SetAside if not, the latter before any great work."""
-        with self.rows.reading(index, self._as_pairs) as (sample, finder):
-            images = RowMedia(finder, self.readers, len(sample.videos))
-            asked, tokens = self._trainable(index, sample, images)
-            if not sample.rejected:
-                return Example(index, asked, tokens, finder)
-            _, rejected = self._trainable(index, replace(sample, messages=sample.rejected), images)
-            return Example(index, asked, _to_the_end(tokens), finder, _to_the_end(rejected))
-
-    def _trainable(self, index: int, sample: Sample, images: RowMedia) -> tuple[Sample, Trajectory]:
-        sample = self._as_asked(sample, images)
-        if reason := self._why_not_worth_encoding(sample, images):
-            raise SetAside(*self.rows.place(index), reason, sample.warnings)
-        tokens = self._tokens(sample, images)
-        if len(tokens) > self._settings.max_tokens:
-            raise SetAside(*self.rows.place(index), self._too_long(f"{len(tokens)} tokens"), sample.warnings)
-        if not (self._as_prompts or tokens.target_count):
-            raise SetAside(*self.rows.place(index), "has no assistant turn to learn from", sample.warnings)
-        if self.chat.trains_an_empty_thought(tokens):
-            sample = sample.warned(
-                "a turn without reasoning is trained as an empty thought; if the template has it, "
-                "data.template_options.enable_thinking=false trains the answer alone"
-            )
-        return sample, tokens
+        """The row if it can be trained on. Raises BadRow or SetAside if not."""
+        with self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
+            try:
+                return self.encoder.usable(index, sample, finder)
+            except Unusable as reason:
+                raise SetAside(*self.rows.place(index), str(reason), reason.warnings) from None
 
     def prepare(self, indices: Iterable[int]) -> None:
         """Starts to decode and resize rows that will be asked for next. A bad one is reported only then."""
@@ -161,42 +100,6 @@ class Dataset:
                     examples.append(example)
         return examples
 
-    def _as_asked(self, sample: Sample, images: RowMedia) -> Sample:
-        """With all that the recipe and the model add to a row."""
-        refs = sample.image_refs
-        sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
-        if not self._as_pairs:
-            sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
-        self._require(sample)
-        settings = self._settings
-        sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
-        sample = self._introduce_tools(sample)
-        return sample.warned(*self.readers.warnings(sample), *self.chat.left_out(sample))
-
-    def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
-        if not self._as_prompts and (reason := why_nothing_to_learn(sample)):
-            return reason
-        refs, room = sample.media, self._settings.max_tokens
-        if self._max_images is not None and len(sample.images) > self._max_images:
-            return f"has {len(sample.images)} images, and rollout.max_images is {self._max_images}"
-        if self._max_videos is not None and len(sample.videos) > self._max_videos:
-            return f"has {len(sample.videos)} videos, and rollout.max_videos is {self._max_videos}"
-        if (characters := count_characters(sample)) > room * LONGEST_TOKEN:
-            return self._too_long(f"{characters:,} characters")
-        image_tokens = 0
-        for count, ref in enumerate(refs[:-1], start=1):  # after the last, the exact length costs no more
-            image_tokens += images.resized(ref).tokens
-            if image_tokens > room:
-                return self._too_long(f"{image_tokens} tokens in the first {count} of its {len(refs)} images")
-        return None
-
-    def _too_long(self, length: str) -> str:
-        return f"has {length}, and data.max_tokens, images included, is {self._settings.max_tokens}"
-
-    def _tokens(self, sample: Sample, images: RowMedia) -> Trajectory:
-        encode = self.chat.prompt if self._as_prompts else self.chat.conversation
-        return encode(sample, [images.resized(ref) for ref in sample.media])
-
     def _count(self, index: int, name: str, warnings: tuple[str, ...]) -> None:
         if not self._counted[index]:
             self._counted[index] = True
@@ -210,7 +113,7 @@ class Dataset:
             self.set_aside.add(index)
             self._report("Set aside", f"{row.file}, row {row.row} {row.reason}")
         except BadRow as error:
-            if self._settings.on_bad_row == "stop":
+            if self.encoder.settings.on_bad_row == "stop":
                 advice = "data.on_bad_row=skip would go on without it"
                 raise BadRow(error.file, error.row, f"{error.reason} ({advice})") from None
             self.skipped.add(index)
@@ -227,10 +130,3 @@ class Dataset:
             log.warning("%s: %s", fate, reason)
         elif count == _MOST_WARNINGS:
             log.warning("%s: %s. Further ones are only counted", fate, reason)
-
-
-def _to_the_end(tokens: Trajectory) -> Trajectory:
-    """As in TRL, what the template puts after a pair's last turn, such as a newline, counts with the answer."""
-    is_target = tokens.is_target.copy()
-    is_target[np.flatnonzero(is_target)[-1] :] = True
-    return replace(tokens, is_target=is_target)

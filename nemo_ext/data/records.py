@@ -23,6 +23,7 @@ from nemo_ext.data.columns import (
     has_content,
     prompt_keys,
 )
+from nemo_ext.data.generated import generated_sample, is_generated
 from nemo_ext.data.grounding import PLACEHOLDER
 from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_media, with_tagged_images
 from nemo_ext.data.sample import ImageRef, Message, Sample, VideoRef, first_user_turn
@@ -54,6 +55,8 @@ _PLAIN = RowFormat()
 
 def to_sample(record: Any, sample_id: str, default_source: str, row_format: RowFormat = _PLAIN) -> Sample:
     """Raises UserError for a record that is malformed."""
+    if is_generated(record):
+        return generated_sample(record, sample_id, default_source, row_format.has_filled_nulls)
     return _Row(record, row_format).sample(sample_id, default_source)
 
 

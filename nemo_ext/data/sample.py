@@ -124,6 +124,7 @@ class Sample:
     choices: dict[str, str] = field(default_factory=dict)  # by letter; `with_prompts` puts them in the prompt
     objects: dict[str, Any] | None = None  # what fills <ref-object> and <bbox>, once the model is known
     rejected: tuple[Message, ...] | None = None  # of a preference pair, the other conversation; empty if it is the same
+    is_generated: bool = False  # by `generate`, so it already holds a recipe's prompts and tools
     warnings: tuple[str, ...] = ()  # what was not read as written; the same words for every such row
 
     @property
@@ -173,7 +174,7 @@ class Sample:
 
     def as_demonstration(self) -> "Sample":
         """With the answer as a last assistant turn, if the conversation waits for one."""
-        if self.answer is None:
+        if self.answer is None or self.is_generated:
             return self
         if self.messages[-1].role == "assistant":
             if self.messages[-1].text == self.answer:

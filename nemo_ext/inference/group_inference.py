@@ -41,17 +41,22 @@ class GroupInference:
         self._send, self._journal, self.is_urgent = send, journal, is_urgent
         self.replica_index: int | None = None
         self._prompt_routes: dict[int, np.ndarray] = {}  # by request, for its siblings to share
+        self._pending: dict[Turn, PendingTurn] = {}
 
     async def sample(self, prompt: Trajectory, sampling: Sampling, seed: Seed) -> Turn:
         """As `Inference.sample`."""
         turn = self._journal.setdefault(_fingerprint(prompt, sampling, seed), Turn())
-        if not turn.is_finished:
-            sampled_before = np.flatnonzero(prompt.is_target)
-            known_routes = int(sampled_before[-1]) if len(sampled_before) else 0
-            request = Request(next(_request_ids), prompt, sampling, seed, known_routes)
-            pending = PendingTurn(request, turn, self, asyncio.get_running_loop().create_future())
+        if turn.is_finished:
+            return turn
+        ended = asyncio.get_running_loop().create_future()
+        if abandoned := self._pending.get(turn):  # by an episode that is now played again
+            abandoned.ended = ended
+        else:
+            request = Request(next(_request_ids), prompt, sampling, seed, prompt.known_routes)
+            pending = PendingTurn(request, turn, self, ended)
             self._send(pending)
-            await pending.ended
+            self._pending[turn] = pending
+        await ended
         return turn
 
     def record(self, pending: PendingTurn, output: Output) -> None:
@@ -69,8 +74,10 @@ class GroupInference:
             part = replace(part, routes=routes, shared_routes=shared)
         pending.turn.parts.append(part)
         pending.turn.is_finished = output.is_finished
-        if output.is_finished and not pending.ended.cancelled():
-            pending.ended.set_result(None)
+        if output.is_finished:
+            del self._pending[pending.turn]
+            if not pending.ended.cancelled():
+                pending.ended.set_result(None)
 
 
 def _fingerprint(prompt: Trajectory, sampling: Sampling, seed: Seed) -> str:
@@ -78,4 +85,5 @@ def _fingerprint(prompt: Trajectory, sampling: Sampling, seed: Seed) -> str:
     fingerprint.update(repr([span.image.key for span in prompt.images]).encode())
     settings = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.stop_ids
     fingerprint.update(repr((settings, seed.value, seed.index)).encode())
+    fingerprint.update("\0".join(sampling.stop_strings).encode())
     return fingerprint.hexdigest()

@@ -1,4 +1,4 @@
-"""All that an episode knows of generation. Token ids go in and come out; an engine never sees text."""
+"""All that an episode knows of generation. Token ids go in and come out."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    stop_strings: tuple[str, ...] = ()  # it may end with the token that completes one; the caller looks for them too
 
 
 @dataclass(frozen=True)

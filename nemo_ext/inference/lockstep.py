@@ -54,6 +54,10 @@ class ForwardPasses:
         angles = self._pretrained.family.rotary_angles(positions)
         return self._model.lm_head(self._run_layers(self.decoder.embed_tokens(token_ids), angles, cache))
 
+    def text_of(self, token_ids: list[int]) -> str:
+        """For stop strings."""
+        return self._pretrained.chat.tokenizer.decode(token_ids)
+
     def last_routes(self) -> np.ndarray:
         """[tokens, layers, top_k] of the last pass."""
         return torch.stack(self._chosen, dim=1).to(torch.int16).cpu().numpy()
@@ -89,6 +93,7 @@ class LockstepBatch:
         self._stop_ids = torch.tensor(self._sampling.stop_ids, dtype=torch.long, device=passes.device)
         self._routes: list[list[np.ndarray]] = [[] for _ in self._requests]
         self._live = torch.arange(len(self._requests), device=passes.device)
+        self._has_stop_strings = any(request.sampling.stop_strings for request in self._requests)
         self._length = 0  # of every live answer
 
     @property
@@ -104,12 +109,22 @@ class LockstepBatch:
         self._token_ids[live, place], self._logprobs[live, place] = token_ids, logprobs
         self._length += 1
         has_ended = torch.isin(token_ids, self._stop_ids) | (self._limits[live] == self._length)
+        if self._has_stop_strings:
+            has_ended |= self._have_said_a_stop_string(live)
         self._live = live[~has_ended]
         return self._completions(live[has_ended], have_ended=True)
 
     def unfinished(self) -> dict[int, Completion]:
         """The live answers so far, by request."""
         return self._completions(self._live, have_ended=False)
+
+    def _have_said_a_stop_string(self, slots: Tensor) -> Tensor:
+        """A token holds at least a byte, so only so many of the last need to be read."""
+        found = []
+        for slot, ids in zip(slots.tolist(), self._token_ids[slots, : self._length].tolist(), strict=True):
+            stops = self._requests[slot].sampling.stop_strings
+            found.append(any(stop in self._passes.text_of(ids[-len(stop.encode()) - 1 :]) for stop in stops))
+        return torch.tensor(found, device=slots.device)
 
     def _prefill(self) -> Tensor:
         size = len(self._groups[0])

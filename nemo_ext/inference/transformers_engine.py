@@ -119,5 +119,5 @@ class TransformersEngine(Engine):
 
 
 def _can_share_a_batch(one: list[Request], other: list[Request]) -> bool:
-    same_sampling = replace(one[0].sampling, max_new_tokens=0) == replace(other[0].sampling, max_new_tokens=0)
-    return same_sampling and len(one) == len(other)
+    first, second = (replace(each[0].sampling, max_new_tokens=0, stop_strings=()) for each in (one, other))
+    return first == second and len(one) == len(other)

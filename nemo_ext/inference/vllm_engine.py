@@ -180,7 +180,10 @@ def sampling_params(request: Request) -> Any:
         logit_bias=dict.fromkeys(sampling.banned_ids, -np.inf),
         logprobs=0,
         flat_logprobs=True,
-        detokenize=False,
+        stop=list(sampling.stop_strings),
+        detokenize=bool(sampling.stop_strings),
+        skip_special_tokens=False,
+        spaces_between_special_tokens=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
         routed_experts_prompt_start=request.known_routes,
     )

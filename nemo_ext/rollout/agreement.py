@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nemo_ext.errors import RunError
+from nemo_ext.packing.tree import sort_into_branches
 from nemo_ext.trainer.trainer import Trainer
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
@@ -19,6 +20,8 @@ _DEFAULT_LIMIT = {"bfloat16": 0.2, "float32": 0.02}
 
 def unify_prompt_routes(group: TrajectoryGroup) -> int:
     """A shared prompt can take only one route, so all get the first answer's. Returns how many choices differed."""
+    if group.episodes:
+        return _unify_shared_routes(group)
     first = group.trajectories[0]
     assert first.routes is not None
     prompt = slice(int(first.is_target.argmax()))
@@ -30,6 +33,20 @@ def unify_prompt_routes(group: TrajectoryGroup) -> int:
         disagreements += int((np.sort(trajectory.routes[prompt]) != np.sort(first.routes[prompt])).any(-1).sum())
         routes = np.concatenate([first.routes[prompt], trajectory.routes[prompt.stop :]])
         group.trajectories[index] = replace(trajectory, routes=routes)
+    return disagreements
+
+
+def _unify_shared_routes(group: TrajectoryGroup) -> int:
+    """An agent's trajectories have no one prompt. Each takes the routes of what it shares with its neighbour."""
+    disagreements, previous = 0, None
+    for branch in sort_into_branches(dict(enumerate(group.trajectories)), share=True):
+        routes, shared = branch.trajectory.routes, slice(branch.shared)
+        assert routes is not None
+        if previous is not None and not np.array_equal(routes[shared], previous[shared]):
+            disagreements += int((np.sort(routes[shared]) != np.sort(previous[shared])).any(-1).sum())
+            routes = np.concatenate([previous[shared], routes[branch.shared :]])
+            group.trajectories[branch.member] = replace(branch.trajectory, routes=routes)
+        previous = routes
     return disagreements
 
 
@@ -53,7 +70,7 @@ class RecordedGapCheck:
         """Looks at the first batch that has log-probs, before it is trained on."""
         if self._has_passed:
             return
-        _, gaps = _gaps([group for group in groups if group.episodes], self._trainer)
+        _, gaps = _gaps([group for group in groups if group.is_foreign], self._trainer)
         if not gaps:
             return
         mean, limit = float(np.concatenate(gaps).mean()), self._limit or _RECORDED_LIMIT

@@ -12,7 +12,7 @@ from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import RunSettings
 from nemo_ext.coroutines import all_of, in_thread
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered, Answerer, with_stored_images
 from nemo_ext.rollout.describing import Describer

@@ -6,7 +6,7 @@ import numpy as np
 
 from nemo_ext.algorithms.preferences import Preferences
 from nemo_ext.coroutines import in_thread
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.source import Metrics, by_source
 

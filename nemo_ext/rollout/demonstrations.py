@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_ext.coroutines import in_thread
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, by_source
 from nemo_ext.trainer.trainer import Trainer

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_ext.config.schema import Faults
+from nemo_ext.envs.agents.worker import AgentFailure
 from nemo_ext.envs.rewards.health import RewardHealth, failure_rates
 from nemo_ext.envs.rewards.score import GAVE_UP_KEY
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.reaction import FAILURE_KINDS
 from nemo_ext.rollout.answering import Answered
-from nemo_ext.rollout.episode import Episode
+from nemo_ext.rollout.endpoint.episode import AgentEpisode
+from nemo_ext.rollout.episode import Played
 from nemo_ext.rollout.source import Metrics
 
 
@@ -39,6 +41,8 @@ class Describer:
         metrics |= self._by_function([each.scores for each in answered])
         if self._tool_names:
             metrics |= tool_metrics(episodes, self._tool_names)
+        if of_agents := [episode for episode in episodes if isinstance(episode, AgentEpisode)]:
+            metrics |= agent_metrics(of_agents)
         return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
 
     def _by_function(self, groups: Sequence[Scores]) -> Metrics:
@@ -58,7 +62,7 @@ class Describer:
         return metrics
 
 
-def tool_metrics(episodes: Sequence[Episode], names: Sequence[str]) -> Metrics:
+def tool_metrics(episodes: Sequence[Played], names: Sequence[str]) -> Metrics:
     """Turns, and calls and failures by tool and by kind."""
     calls = [call for episode in episodes for call in episode.calls]
     made = Counter(call.name for call in calls)
@@ -68,3 +72,16 @@ def tool_metrics(episodes: Sequence[Episode], names: Sequence[str]) -> Metrics:
     for name in names:
         metrics |= {f"tools/{name}/calls": made[name], f"tools/{name}/failures": failed[name]}
     return metrics | {f"tool_failures/{kind}": kinds[kind] for kind in FAILURE_KINDS}
+
+
+def agent_metrics(episodes: Sequence[AgentEpisode]) -> Metrics:
+    """Replies and branches in an episode, and counts of what went wrong."""
+    failures = [episode.outcome for episode in episodes if isinstance(episode.outcome, AgentFailure)]
+    hangs = sum(failure.is_a_hang for failure in failures)
+    return {
+        "turns": float(np.mean([len(episode.turns) for episode in episodes])),
+        "agent/branches": float(np.mean([len(episode.branches()) for episode in episodes])),
+        "agent/errors": len(failures) - hangs,
+        "agent/hangs": hangs,
+        "agent/refused_requests": sum(episode.refusals for episode in episodes),
+    }

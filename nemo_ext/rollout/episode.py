@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
-from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef
+from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
+from nemo_ext.envs.agents.worker import Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor
@@ -23,10 +25,12 @@ class Rules:
     """What all episodes of training, or of validation, have in common."""
 
     chat: ChatEncoder
-    sampling: Sampling  # its limit is the whole episode's
+    sampling: Sampling  # its limit is the whole episode's, or for an agent one reply's
     tools: Tools
     max_images: int
     max_videos: int = 0
+    max_tokens: int = 0  # of an agent's request with its reply
+    max_replies: int = 0  # in an agent's episode
     _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)  # with their images' places
 
     def sampling_for(self, room: int) -> Sampling:
@@ -50,8 +54,56 @@ class Rules:
         return replace(ids, images=tuple(map(ImageSpan, starts, images)))
 
 
+@dataclass(frozen=True)
+class Transcript:
+    """A conversation as the policy saw it. Its images and videos belong to the messages' places for them, in order."""
+
+    messages: Sequence[Message]
+    images: Sequence[Image]
+    tools: list[Any] | None
+
+
+class Played(Protocol):
+    """An episode that has ended, whoever has played it."""
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        """The policy's."""
+
+    @property
+    def parts(self) -> list[Completion]:
+        """All that was sampled."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Those that carry loss."""
+
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit ended it."""
+
+    @property
+    def calls(self) -> Sequence[CallRecord]:
+        """Of tools."""
+
+    @property
+    def outcome(self) -> Outcome:
+        """What its agent returned, or why that failed. With None, the recipe's rewards score it."""
+
+    def trajectories(self) -> list[Trajectory]:
+        """What is trained on."""
+
+    def response(self) -> Response:
+        """As rewards see it."""
+
+    def transcript(self, asked: Sample) -> Transcript:
+        """`asked` is its row, as the model was asked."""
+
+
 class Episode:
     """Its record. The coroutines below play it."""
+
+    outcome = None
 
     def __init__(self, prompt: Trajectory, rules: Rules) -> None:
         self.prompt, self.rules = prompt, rules
@@ -61,7 +113,7 @@ class Episode:
         self.environment_reward = 0.0
         self.truncated = False
         self._observations: list[Trajectory] = []  # each follows the turn of its number
-        self._messages: list[dict[str, str]] = []
+        self._messages: list[Message] = []
 
     @property
     def parts(self) -> list[Completion]:
@@ -88,7 +140,7 @@ class Episode:
         self.truncated = bool(turn.truncated)
         spoken, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
         self.answer = chat.prefill + chat.tokenizer.decode(spoken.tolist())  # a template may have opened <think>
-        self._messages.append({"role": "assistant", "content": self.answer})
+        self._messages.append(Message("assistant", (self.answer,)))
         return turn
 
     def observe(self, role: str, observations: Sequence[Content]) -> bool:
@@ -106,7 +158,7 @@ class Episode:
         if len(context) >= self.room:
             return False
         self._observations.append(context)
-        self._messages += [{"role": role, "content": message.text} for message in messages]
+        self._messages += messages
         return True
 
     def trajectory(self) -> Trajectory:
@@ -115,13 +167,21 @@ class Episode:
         joined = np.concatenate(routes) if routes else None
         return replace(self._without_routes(), routes=joined, truncated=self.truncated)
 
+    def trajectories(self) -> list[Trajectory]:
+        """It never branches."""
+        return [self.trajectory()]
+
+    def transcript(self, asked: Sample) -> Transcript:
+        """The prompt, and all that followed."""
+        images = [span.image for each in (self.prompt, *self._observations) for span in each.images]
+        return Transcript([*asked.messages, *self._messages], images, asked.tools)
+
     def response(self) -> Response:
         """As rewards see it."""
+        turns = [{"role": message.role, "content": message.text} for message in self._messages]
         token_ids = self._without_routes().token_ids[len(self.prompt) :]
         calls = [vars(call) for call in self.calls]
-        return Response(
-            self.answer, len(token_ids), self.truncated, self._messages, calls, self.environment_reward, token_ids
-        )
+        return Response(self.answer, len(token_ids), self.truncated, turns, calls, self.environment_reward, token_ids)
 
     def _without_routes(self) -> Trajectory:
         trajectory = self.prompt

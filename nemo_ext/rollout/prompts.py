@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_ext.coroutines import in_thread
-from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.rollout.answering import Answered
 from nemo_ext.rollout.source import Batch

@@ -14,7 +14,7 @@ from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import RunSettings
 from nemo_ext.coroutines import all_of, cancel
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered
 from nemo_ext.rollout.buffer import Buffer, BufferParts, Gathered

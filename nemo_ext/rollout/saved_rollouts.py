@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 import PIL.Image
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.atomic import write_atomically
@@ -22,7 +22,9 @@ from nemo_ext.errors import UserError
 from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
 
-FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video, or advantages by token
+FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video, an agent, or advantages by token
+
+_EPISODES: TypeAdapter[list[int] | None] = TypeAdapter(list[NonNegativeInt] | None)
 
 
 class SavedTrajectory(BaseModel):
@@ -49,11 +51,12 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup], algorithm: Algo
     for group in groups:
         rows = zip(group.trajectories, group.rewards, algorithm.advantages(group), strict=True)
         saved = [_saved(*row, path.parent) for row in rows]
-        version = 2 if any(each.videos or each.token_advantages for each in saved) else 1
+        version = 2 if group.episodes or any(each.videos or each.token_advantages for each in saved) else 1
         trajectories = [
             each.model_dump(exclude={"videos", "token_advantages"} if version == 1 else None) for each in saved
         ]
-        lines.append(json.dumps({"format_version": version, "sample": group.sample_id, "trajectories": trajectories}))
+        record = {"format_version": version, "sample": group.sample_id, "trajectories": trajectories}
+        lines.append(json.dumps(record | {"episodes": group.episodes} if group.episodes else record))
     write_atomically(path, "\n".join(lines) + "\n")
 
 
@@ -120,6 +123,9 @@ def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, reader
         images[file] = readers.videos.as_it_is(_restored_frames(file, finder))
     trajectories = [_restored(each, images) for each in saved]
     group = TrajectoryGroup(name, trajectories, [each.reward for each in saved], [each.advantage for each in saved])
+    group.episodes = _EPISODES.validate_python(record.get("episodes"))
+    if group.episodes and (len(group.episodes) != len(saved) or max(group.episodes) >= len(saved)):
+        raise UserError("a group's episodes and trajectories do not match")
     if any(each.token_advantages for each in saved):
         if any(each.token_advantages and len(each.token_advantages) != len(each.logprobs) for each in saved):
             raise UserError("a trajectory's token_advantages and log-probs do not match")

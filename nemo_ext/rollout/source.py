@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import Example
 from nemo_ext.trajectory import TrajectoryGroup
 
 type Metrics = dict[str, float]
@@ -62,11 +63,18 @@ class Source(ABC):
 def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = None) -> Metrics:
     """Those that every source reports."""
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
-    if rewards := [reward for group in groups for reward in group.rewards]:
+    if rewards := [reward for group in groups for reward in _rewards_of(group)]:
         metrics["train/reward"] = float(np.mean(rewards))
     if dataset is not None:
         metrics |= {"data/set_aside": len(dataset.set_aside), "data/skipped": len(dataset.skipped)}
     return metrics
+
+
+def _rewards_of(group: TrajectoryGroup) -> list[float]:
+    """An agent's episode counts once, however it has branched."""
+    if group.episodes and not group.is_foreign:
+        return [group.rewards[places[0]] for places in group.members()]
+    return group.rewards
 
 
 def by_source(name: str, examples: Sequence[Example], values: Sequence[np.ndarray]) -> Metrics:

@@ -10,7 +10,8 @@ from nemo_ext.algorithms.advantages import standardized
 from nemo_ext.algorithms.tracker import ValueTracker
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.coroutines import all_of, in_thread
-from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import Example
 from nemo_ext.errors import UserError
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered, Answerer

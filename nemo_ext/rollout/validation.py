@@ -1,12 +1,12 @@
 """Scores the policy on held-out rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nemo_ext.coroutines import all_of
-from nemo_ext.data.dataset import Example
+from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered, Answerer
 from nemo_ext.rollout.describing import Describer
@@ -21,6 +21,7 @@ class Validator:
     def __init__(self, answerer: Answerer, describer: Describer, samples: int, seed: int) -> None:
         self._answerer, self._describer, self._samples, self._seed = answerer, describer, samples, seed
         self._scores_are_accuracies = True
+        self.listeners: list[Callable[[Sequence[Answered]], None]] = []  # they get each validation's answers
 
     async def examine(self, examples: Sequence[Example]) -> list[Answered]:
         """All on one version of the weights, since a checkpoint is judged by the result."""
@@ -34,6 +35,8 @@ class Validator:
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         """The metrics of the held-out rows."""
         answered = await self.examine(examples)
+        for listener in self.listeners:
+            await in_thread(listener, answered)
         metrics = self._describer.describe("validation", answered)
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in answered])
         if (accuracies := self.accuracies(answered)) is not None:

@@ -18,7 +18,8 @@ from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
 from nemo_ext.errors import UserError
 
 if TYPE_CHECKING:
-    from nemo_ext.data.dataset import Dataset, Example
+    from nemo_ext.data.dataset import Dataset
+    from nemo_ext.data.encoder import Example
 
 _CHECKED_FRAMES = 64  # of a video, where no model says how many it takes
 
@@ -82,7 +83,7 @@ def _content_hash(finder: ImageFinder, ref: ImageRef | VideoRef, settings: Video
 
 
 def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, Any]:
-    tokens, decode = example.tokens, dataset.chat.tokenizer.decode
+    tokens, decode = example.tokens, dataset.encoder.chat.tokenizer.decode
     runs = [
         {"text": decode(tokens.token_ids[start:stop].tolist()), "is_target": bool(tokens.is_target[start])}
         for start, stop in tokens.runs()

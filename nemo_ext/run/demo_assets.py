@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_ext.atomic import committed
+from nemo_ext.config.data import Sources
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
 from nemo_ext.demo import corners, fades
@@ -44,14 +45,18 @@ def write_stand_in(name: str, folder: Path, seed: int = 0) -> None:
     write_demo_model(folder, seed, family=_MODELS[name.removeprefix(PREFIX)].family)
 
 
+def with_demo_data[S: Sources | None](sources: S, folder: Path, seed: int) -> S | str:
+    """The path of a split that is named as `demo:...`, and anything else as it is."""
+    if not isinstance(sources, str) or not sources.startswith(PREFIX):
+        return sources
+    _require_known(sources, list(SPLITS))
+    return str(write_split(folder / "data", sources.removeprefix(PREFIX), seed))
+
+
 def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
     """The recipe with real paths, all under `folder`."""
     for key in ("train", "validation"):
-        name = getattr(recipe.data, key)
-        if isinstance(name, str) and name.startswith(PREFIX):
-            _require_known(name, list(SPLITS))
-            path = write_split(folder / "data", name.removeprefix(PREFIX), recipe.run.seed)
-            recipe = recipe.changed("data", **{key: str(path)})
+        recipe = recipe.changed("data", **{key: with_demo_data(getattr(recipe.data, key), folder, recipe.run.seed)})
     if (teacher := recipe.teacher.path) and teacher.startswith(PREFIX):
         _require_known(teacher, list(_MODELS))
         own = load_recipe("tiny-teacher", [f"model.path={teacher}", f"run.seed={recipe.run.seed}"])
@@ -69,10 +74,11 @@ def _model(recipe: Recipe, folder: Path) -> Path:
     if not random.exists():
         with committed(random) as partial:
             write_demo_model(partial, recipe.run.seed, text_config, tokens, family)
-    if warm_up_recipe is None:
+    if warm_up_recipe is None or recipe.run.start_from:
         return random
     if not (warm_up / "hf").exists():
-        Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
+        if recipe.data.train:
+            Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
         sft = load_recipe(warm_up_recipe, [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
         train(with_demo_assets(sft, folder))
     return warm_up / "hf"

@@ -1,97 +1,107 @@
-"""Scores a model or a checkpoint on a recipe's held-out rows."""
+"""Scores models or checkpoints on held-out rows, and compares them row by row."""
 
-import asyncio
 import itertools
 import json
-import logging
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nemo_ext.algorithms.statistics import pass_at, wilson_interval
+from nemo_ext.algorithms.statistics import paired_interval, pass_at, wilson_interval
+from nemo_ext.config.data import Sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.tools import Tools
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.errors import UserError
-from nemo_ext.models.folders import ADAPTER_CONFIG
-from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.reading import WeightFiles
 from nemo_ext.rollout.answering import Answered
-from nemo_ext.run.checkpoints.integrity import whole_state
-from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
-from nemo_ext.run.setup import checked_tools, open_data, open_model, open_rewards
-from nemo_ext.run.wiring import Generation, wire_generation
-from nemo_ext.run.workers import start_workers
+from nemo_ext.run.sampling import Sampler
+from nemo_ext.run.wiring import Generation
 
-log = logging.getLogger(__name__)
+type Weights = tuple[Recipe, Path | None]  # as `choose_weights` gives them
 
 
-def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | None]:
-    """A Hugging Face folder becomes the recipe's model. A checkpoint is returned, to be loaded over that."""
-    if given is None:
-        run = Path(recipe.run.dir).expanduser()
-        if (run / "hf").exists() and Path(recipe.model.path).expanduser().resolve() != (run / "hf").resolve():
-            log.info("Scoring model.path. For what was trained from it, add --checkpoint %s", run)
-        return recipe, None
-    for folder in (given,) if list_checkpoints(given) else (given, given / "hf"):
-        if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
-            return recipe.changed("model", path=str(folder)), None
-    checkpoint = find_checkpoint(given).absolute()
-    return recipe.changed("model", lora=whole_state(checkpoint, hasher=None).lora), checkpoint
+@dataclass(frozen=True)
+class Evaluation:
+    """One model on one file."""
+
+    summary: dict[str, Any]
+    scores: dict[str, float]  # each row's mean, by its name
+    accuracies: dict[str, float] | None
 
 
-def evaluate(recipe: Recipe, checkpoint: Path | None, out: Path, tools: bool) -> dict[str, Any]:
-    """Writes every answer to `out`, and returns the summary."""
-    if not recipe.data.validation:
-        raise UserError("data.validation is required: it names the rows to score")
-    if out.exists():
-        raise UserError(f"{out} already exists; choose another --out")
+def evaluate(
+    models: Sequence[Weights], files: Sequence[Sources], outs: Sequence[Sequence[Path]], tools: bool
+) -> list[list[Evaluation]]:
+    """Every model on every file. The result, and `outs` for the answers, are by model and then by file."""
+    if taken := [out for own in outs for out in own if out.exists()]:
+        raise UserError(f"{taken[0]} already exists; choose another --out")
+    samplers = [Sampler(_checked(recipe, tools), checkpoint) for recipe, checkpoint in models]
+    results = []
+    for sampler, own in zip(samplers, outs, strict=True):
+        rows = [sampler.open_data(each).first_examples(sampler.recipe.validation.max_rows) for each in files]
+        logs = own[0].with_name(f"{own[0].name}.logs")
+        results.append(sampler.run(partial(_examine, sampler.weights, rows, own), logs))
+    return results
+
+
+def difference(first: Evaluation, second: Evaluation) -> dict[str, Any]:
+    """The second less the first, on the rows that both have answered. A hard row is hard for both, and cancels."""
+    measure, before, after = "score", first.scores, second.scores
+    if first.accuracies is not None and second.accuracies is not None:
+        measure, before, after = "accuracy", first.accuracies, second.accuracies
+    if not (pairs := [(value, after[row]) for row, value in before.items() if row in after]):
+        raise UserError(f"{first.summary['weights']} and {second.summary['weights']} could answer no row in common")
+    values = np.array(pairs)
+    differences, span = values[:, 1] - values[:, 0], max(values.max(), 1) - min(values.min(), 0)
+    return {
+        "from": first.summary["weights"],
+        "to": second.summary["weights"],
+        "measure": measure,
+        "rows": len(differences),
+        "difference": float(differences.mean()),
+        "interval": list(paired_interval(differences, float(span))),
+        "better": int((differences > 0).sum()),
+        "worse": int((differences < 0).sum()),
+    }
+
+
+def _checked(recipe: Recipe, tools: bool) -> Recipe:
     if recipe.validation.samples > 1 and not recipe.validation.temperature:
         raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
     if recipe.tools.environment and not tools:
         raise UserError("--no-tools does not apply to tools.environment, without which there is no task")
-    sources, recipe = recipe.data.validation, recipe.without_a_teacher()
-    recipe = recipe.changed("algorithm", name="grpo", loss=None).changed(
-        "data", trajectories=None
-    )  # an SFT recipe samples too
-    recipe, model, layout = open_model(recipe if tools else recipe.model_copy(update={"tools": Tools()}))
-    if checkpoint and Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != model.tensor_shapes:
-        raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
-    if checkpoint:
-        State.read(checkpoint).require_base(WeightFiles(model, recipe.model.expert_layout), model.folder)
-    rewards = open_rewards(recipe)
-    rewards.check()
-    checked_tools(recipe.tools).check()
-    examples = open_data(sources, recipe, model, rewards).first_examples(recipe.validation.max_rows)
-
-    logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
-    with start_workers(recipe, layout, logs, trains=False) as workers, rewards:
-        if checkpoint:
-            workers.trainer.load(checkpoint / TENSORS, whole_state(checkpoint, workers.trainer.hash_files).step)
-        generation = wire_generation(recipe, workers, rewards)
-        answered = asyncio.run(_examine(generation, examples))
-    with out.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each, rewards.names))
-    shutil.rmtree(logs)
-    details = {
-        name.removeprefix("eval/"): value for name, value in generation.describer.describe("eval", answered).items()
-    }
-    summary = _summary(answered, generation.validator.accuracies(answered))
-    return {"weights": str(checkpoint or model.folder)} | summary | {"details": details, "answers": str(out)}
+    if recipe.rollout.agent and not tools:
+        raise UserError("--no-tools does not apply to an agent; rollout.agent=null has the model answer alone")
+    return recipe if tools else recipe.model_copy(update={"tools": Tools()})
 
 
-async def _examine(generation: Generation, examples: list[Example]) -> list[Answered]:
-    async with generation.weights:
-        await generation.weights.publish()
-        return await generation.validator.examine(examples)
+async def _examine(
+    weights: Path, files: Sequence[list[Example]], outs: Sequence[Path], generation: Generation
+) -> list[Evaluation]:
+    evaluations = []
+    for examples, out in zip(files, outs, strict=True):
+        answered = await generation.validator.examine(examples)
+        with out.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each))
+        described = generation.describer.describe("eval", answered)
+        details = {name.removeprefix("eval/"): value for name, value in described.items()}
+        scores = np.nan_to_num(np.stack([each.scores.first for each in answered]))
+        accuracies = generation.validator.accuracies(answered)
+        summary = {"weights": str(weights)} | _summary(scores, accuracies) | {"details": details, "answers": str(out)}
+        by_row = None if accuracies is None else _by_row(examples, accuracies)
+        evaluations.append(Evaluation(summary, _by_row(examples, scores), by_row))
+    return evaluations
 
 
-def _summary(answered: list[Answered], accuracies: np.ndarray | None) -> dict[str, Any]:
+def _by_row(examples: Sequence[Example], values: np.ndarray) -> dict[str, float]:
+    return dict(zip((example.sample.id for example in examples), values.mean(1).tolist(), strict=True))
+
+
+def _summary(scores: np.ndarray, accuracies: np.ndarray | None) -> dict[str, Any]:
     """The interval is the accuracy's, or else the score's. pass@k needs answers that are either right or wrong."""
-    scores = np.nan_to_num(np.stack([each.scores.first for each in answered]))
     measured = scores if accuracies is None else accuracies
     rows, samples = scores.shape
     powers = itertools.takewhile(lambda k: k < samples, (2**power for power in itertools.count()))
@@ -108,7 +118,7 @@ def _summary(answered: list[Answered], accuracies: np.ndarray | None) -> dict[st
     }
 
 
-def _lines(answered: Answered, names: list[str]) -> Iterator[dict[str, Any]]:
+def _lines(answered: Answered) -> Iterator[dict[str, Any]]:
     sample = answered.example.sample
     for index, episode in enumerate(answered.episodes):
         response = episode.response()
@@ -117,7 +127,7 @@ def _lines(answered: Answered, names: list[str]) -> Iterator[dict[str, Any]]:
             "sample": index,
             "answer": sample.answer,
             "response": response.text,
-            "scores": answered.scores.by_name(index, names),
+            "scores": answered.scores.by_name(index, list(answered.scores.names)),
             "truncated": response.truncated,
             "messages": [*sample.as_text(), *response.messages],
             "tool_calls": response.tool_calls,

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from nemo_ext.coroutines import in_thread
-from nemo_ext.data.dataset import Example
+from nemo_ext.data.encoder import Example
 from nemo_ext.errors import UserError
 from nemo_ext.rollout.source import Metrics, Source
 from nemo_ext.run.run import Run

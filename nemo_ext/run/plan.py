@@ -19,7 +19,15 @@ from nemo_ext.run.demo_assets import PREFIX, write_stand_in
 from nemo_ext.run.estimates.memory import Estimate, estimate_memory
 from nemo_ext.run.estimates.search import Proposal, faster, propose
 from nemo_ext.run.estimates.step_time import StepTime, estimate_step
-from nemo_ext.run.setup import checked_algorithm, checked_tools, open_data, open_rewards, require_a_gradient
+from nemo_ext.run.setup import (
+    check_the_agent,
+    checked_algorithm,
+    checked_tools,
+    open_data,
+    open_rewards,
+    require_a_gradient,
+)
+from nemo_ext.run.start import check_the_start
 from nemo_ext.trainer.storage import storage_seconds
 
 _SHOWN = 3  # proposals
@@ -80,10 +88,12 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
     require_a_gradient(recipe)
     checked_algorithm(recipe)
     checked_tools(recipe.tools)
+    check_the_agent(recipe)
     if recipe.engine:
         open_rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        check_the_start(recipe, model)
         if recipe.teacher.path:
             (Path(scratch) / "teacher").mkdir()
             recipe = recipe.changed(
@@ -128,7 +138,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
             dataset = open_data([source], recipe.without_a_teacher(), model)
             dataset.check_first_rows()
             if dataset.has_videos:
-                notes.append(f"{source.path}: {dataset.readers.videos.describe()}")
+                notes.append(f"{source.path}: {dataset.encoder.readers.videos.describe()}")
         else:
             Rows([source], recipe.data)
             notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")

@@ -23,6 +23,7 @@ from nemo_ext.run.plan import folder_with_config, make_plan
 from nemo_ext.run.train import train
 
 _ARBITRARY = Reward(function="nemo_ext.demo.rewards:arbitrary")
+_ARBITRARY_ADVANTAGES = "nemo_ext.demo.rewards:arbitrary_advantages"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         if recipe.engine and recipe.algorithm.name != "distill":
             small = small.model_copy(update={"rewards": [*small.rewards, _ARBITRARY]})
             changes.append("rewards: an arbitrary one is added, since a random model's answers all score alike")
+            if recipe.rollout.agent and not recipe.algorithm.advantage:  # a reward that it returns would hide that
+                small = small.changed("algorithm", advantage=_ARBITRARY_ADVANTAGES)
+                changes.append("algorithm.advantage: arbitrary too, for the rewards that the agent returns")
         steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
     loss = f"your loss {recipe.algorithm.loss}" if recipe.algorithm.loss else f"the loss of {recipe.algorithm.name}"
     if norm := max(step["train/grad_norm"] for step in steps):
@@ -73,7 +77,7 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
     }
     not_covered += [f"{part} (see `nemo-ext selftest`)" for part, is_used in absent.items() if is_used]
-    if recipe.tools.is_on and recipe.engine:
+    if recipe.has_several_turns and recipe.engine:
         not_covered.append("calls to the tools, which a random model does not write")
     not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
     changes.insert(0, f"model.path: {recipe.model.path} -> a tiny random model of its family")
@@ -107,7 +111,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     algorithm, rollout, recompute = recipe.algorithm, recipe.rollout, recipe.train.recompute
     is_uneven = pipeline > 1 and len(set(layout.stage_layers)) > 1
     changes: dict[str, dict[str, Any]] = {
-        "run": {"steps": min(recipe.run.steps, 2) or 1},
+        "run": {"steps": min(recipe.run.steps, 2) or 1, "start_from": None},
         "model": {"provider": "direct", "layers": "local", "expert_layout": None},
         "parallel": {
             "tensor": tensor,

@@ -12,8 +12,11 @@ from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.tools import Tools
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.sample import Sample
+from nemo_ext.envs.agents.function import AgentFunction
 from nemo_ext.envs.rewards.pool import Rewards
+from nemo_ext.envs.rewards.scores import AGENT
 from nemo_ext.envs.tools.environment import Environment
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.errors import UserError
@@ -22,6 +25,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.requirements import packages_for, require
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
+from nemo_ext.run.start import with_its_start
 from nemo_ext.run.teacher import media_check, require_the_same_tokens, teacher_layout
 from nemo_ext.token_columns import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_LOGPROBS
 
@@ -29,9 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pretrained, Layout]:
-    """The returned recipe names the model by a local path that every worker can open."""
+    """The returned recipe names the model that the run starts with, by a local path that every worker can open."""
     if check_packages:
         require(packages_for(recipe))
+    recipe = with_its_start(recipe)
     family = Pretrained(locate(recipe.model.path, weights=False)).family  # checked before any long download
     plan_layout(recipe, family.shape)
     if check_packages and recipe.cluster.has_gpus:
@@ -80,7 +85,8 @@ def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> Non
     algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens, recipe.teacher)
     if recipe.algorithm.advantage and isinstance(algorithm, PolicyGradient):
         (first,) = dataset.first_examples(1)
-        try_advantage(algorithm.advantage_function, first.sample.row, rewards.names, recipe.algorithm.answers)
+        names = [AGENT, *rewards.names] if recipe.rollout.agent else rewards.names
+        try_advantage(algorithm.advantage_function, first.sample.row, names, recipe.algorithm.answers)
 
 
 def require_a_gradient(recipe: Recipe) -> None:
@@ -112,6 +118,12 @@ def checked_tools(settings: Tools) -> Toolbox:
     return Toolbox(settings)
 
 
+def check_the_agent(recipe: Recipe) -> None:
+    """Raises for one that cannot be called."""
+    if recipe.rollout.agent and recipe.engine:
+        AgentFunction(recipe.rollout.agent, recipe.rollout.agent_options)
+
+
 def open_rewards(recipe: Recipe) -> Rewards:
     """Raises for a reward that cannot be called."""
     rewards = Rewards(recipe.rewards, recipe.rollout)
@@ -122,8 +134,13 @@ def open_rewards(recipe: Recipe) -> Rewards:
 
 def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:
     """Rows as this recipe sees them: prompts for RL, whole conversations for SFT, and pairs of those for DPO."""
+    return Dataset(sources, row_encoder(recipe, model, rewards))
+
+
+def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> RowEncoder:
+    """It refuses a row that the rewards cannot score, unless an agent may return its own."""
     is_rl = recipe.algorithm.is_rl
-    checks: list[Callable[[Sample], None]] = [rewards.require_arguments] if rewards else []
+    checks: list[Callable[[Sample], None]] = [rewards.require_arguments] if rewards and not recipe.rollout.agent else []
     if recipe.teacher.path:
         checks.append(media_check(recipe, model, Pretrained(recipe.teacher.path)))
 
@@ -131,8 +148,7 @@ def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewa
         for check in checks:
             check(sample)
 
-    return Dataset(
-        sources,
+    return RowEncoder(
         recipe.data,
         model.chat_for(recipe.data),
         as_prompts=is_rl,

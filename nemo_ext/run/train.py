@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from nemo_ext import stopping
 from nemo_ext.config.data import Sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.coroutines import in_thread
-from nemo_ext.data.dataset import Dataset, Example
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.errors import Suspended, UserError, WorkerFailure
 from nemo_ext.rollout.agreement import RecordedGapCheck
@@ -38,6 +39,7 @@ from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
 from nemo_ext.run.run import Run, open_run
 from nemo_ext.run.setup import (
+    check_the_agent,
     checked_algorithm,
     checked_tools,
     open_data,
@@ -48,7 +50,7 @@ from nemo_ext.run.setup import (
     try_the_advantage,
     warn_of_uncorrected_staleness,
 )
-from nemo_ext.run.wiring import wire_buffer, wire_generation
+from nemo_ext.run.wiring import open_generation, wire_buffer
 from nemo_ext.run.workers import Workers, start_workers
 from nemo_ext.sync.weight_sync import WeightSync
 
@@ -70,6 +72,7 @@ class Training:
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
         self._rewards = open_rewards(recipe) if recipe.engine else None
         self._toolbox = checked_tools(recipe.tools)
+        check_the_agent(recipe)
         self.listeners: list[Listener] = []
         self.held_out: list[Example] = []
         if recipe.data.trajectories:
@@ -176,12 +179,11 @@ class Training:
             progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
             open_run(recipe, workers, self._identity, self._rows, [progress, *self.listeners]) as run,
         ):
-            source, weights = self._wire(run, workers)
-            if run.source_state is not None:
-                source.load_state_dict(run.source_state)
-            elif run.resumed_step is not None:
-                log.warning("That checkpoint is a Learner's, so the data is read from its start")
-            async with weights:
+            async with self._wired(run, workers) as (source, weights):
+                if run.source_state is not None:
+                    source.load_state_dict(run.source_state)
+                elif run.resumed_step is not None:
+                    log.warning("That checkpoint is a Learner's, so the data is read from its start")
                 async with source:
                     await Loop(run, source, weights, self.held_out, recipe.validation.every, self._is_last).train()
                 async with weights.training():
@@ -191,17 +193,22 @@ class Training:
                     return await then(source)
         return None
 
-    def _wire(self, run: Run, workers: Workers) -> tuple[Source, WeightSync]:
+    @asynccontextmanager
+    async def _wired(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
         recipe, per_step = self.recipe, self.recipe.algorithm.prompts_per_step
         if recipe.data.trajectories:
             gap_check = RecordedGapCheck(run.trainer, recipe.rollout.max_logprob_gap)
-            return Replay(self._recorded, per_step, gap_check), WeightSync()
-        if self._rewards is None:
+            yield Replay(self._recorded, per_step, gap_check), WeightSync()
+        elif self._rewards is None:
             stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
             kind = Comparisons if recipe.algorithm.takes_pairs else Demonstrations
-            return kind(stream, per_step, run.trainer), WeightSync()
-        generation = wire_generation(recipe, workers, self._rewards, run.monitor.timed)
-        return wire_buffer(recipe, self._dataset, generation, run.trainer), generation.weights
+            yield kind(stream, per_step, run.trainer), WeightSync()
+        else:
+            async with open_generation(recipe, workers, self._rewards, run.monitor.timed) as generation:
+                generation.validator.listeners.append(
+                    lambda answered: run.snapshots.take_validation(run.step, answered)
+                )
+                yield wire_buffer(recipe, self._dataset, generation, run.trainer), generation.weights
 
     def _export(self, run: Run) -> None:
         retire_exports(self.folder, run.step)

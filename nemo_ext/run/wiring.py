@@ -1,10 +1,13 @@
 """Builds the parts that sample, and hands each its own sections of the recipe."""
 
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.stream import Stream
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.tools.reactors import Reactors
@@ -16,6 +19,8 @@ from nemo_ext.rollout.answering import Answerer
 from nemo_ext.rollout.batch_buffer import BatchBuffer
 from nemo_ext.rollout.buffer import Buffer, BufferParts
 from nemo_ext.rollout.describing import Describer
+from nemo_ext.rollout.endpoint.agents import Agents
+from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.rollout.episode import Rules
 from nemo_ext.rollout.prompts import InDataOrder, Prompts
 from nemo_ext.rollout.review import Review
@@ -35,35 +40,61 @@ class Generation:
     answerer: Answerer  # for training
     validator: Validator
     describer: Describer
+    endpoint: Endpoint | None
 
 
-def wire_generation(recipe: Recipe, workers: Workers, rewards: Rewards, timed: Timer = untimed) -> Generation:
-    """Nothing is sampled until its `weights` have been entered, and have published."""
+@asynccontextmanager
+async def open_generation(
+    recipe: Recipe, workers: Workers, rewards: Rewards, timed: Timer = untimed, serves: bool = False
+) -> AsyncIterator[Generation]:
+    """Nothing is sampled until its `weights` have published. With `serves` it has an endpoint even without an agent."""
     router = Router(workers.replicas, recipe.rollout)
     kind = SeparateGpus if recipe.rollout.placement == "separate" else SharedGpus
     kind = SharedGpuMemory if recipe.takes_turns else kind
-    weights = kind(workers.trainer, router, workers.connect, recipe.faults.engine_restarts, timed)
-
+    rules = training_rules(recipe, workers.model)
     reactors = Reactors(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
-    describer = Describer(rewards.names, reactors.names if reactors else [], recipe.faults)
-    answerer = Answerer(router, rewards, reactors, training_rules(recipe, workers.model))
-    held_out = recipe.validation
-    sampling = replace(
-        answerer.rules.sampling,
-        max_new_tokens=held_out.max_new_tokens or recipe.rollout.max_new_tokens,
-        temperature=held_out.temperature,
-        top_p=held_out.top_p,
-        top_k=held_out.top_k,
-    )
-    examiner = replace(answerer, rules=replace(answerer.rules, sampling=sampling))
-    return Generation(weights, answerer, Validator(examiner, describer, held_out.samples, recipe.run.seed), describer)
+
+    async with AsyncExitStack() as stack:
+        weights = kind(workers.trainer, router, workers.connect, recipe.faults.engine_restarts, timed)
+        await stack.enter_async_context(weights)
+        endpoint, agents = None, None
+        if serves or recipe.rollout.agent:
+            endpoint = await stack.enter_async_context(Endpoint(recipe.endpoint, recipe.data.template_options))
+        if endpoint and recipe.rollout.agent:
+            readers = MediaReaders(rules.chat, recipe.data)
+            agents = stack.enter_context(Agents(recipe.rollout, endpoint, readers, workers.store))
+
+        answerer = Answerer(router, rewards, reactors, rules, agents)
+        describer = Describer(answerer.reward_names, reactors.names if reactors else [], recipe.faults)
+        examiner = replace(answerer, rules=_validation_rules(recipe, rules))
+        validator = Validator(examiner, describer, recipe.validation.samples, recipe.run.seed)
+        yield Generation(weights, answerer, validator, describer, endpoint)
 
 
 def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
     """Those of the episodes that are trained on."""
     rollout = recipe.rollout
-    sampling = Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature)
-    return Rules(model.chat_for(recipe.data), sampling, recipe.tools, rollout.max_images, rollout.max_videos)
+    return Rules(
+        model.chat_for(recipe.data),
+        Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature),
+        recipe.tools,
+        rollout.max_images,
+        rollout.max_videos,
+        recipe.longest_sequence,
+        rollout.agent_max_replies,
+    )
+
+
+def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
+    held_out = recipe.validation
+    sampling = replace(
+        training.sampling,
+        max_new_tokens=held_out.max_new_tokens or recipe.rollout.max_new_tokens,
+        temperature=held_out.temperature,
+        top_p=held_out.top_p,
+        top_k=held_out.top_k,
+    )
+    return replace(training, sampling=sampling)
 
 
 def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, trainer: Trainer) -> Buffer:

@@ -22,6 +22,7 @@ from nemo_ext.runtime.handles import Call, Team, results
 from nemo_ext.runtime.object_store import InObjectStore
 from nemo_ext.runtime.placement import checked_nodes, cpu_slots, gpu_slots, replica_slots
 from nemo_ext.runtime.ray_session import ray_session
+from nemo_ext.stored import InMemory, Store
 from nemo_ext.sync.connecting import Connector
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.storage import storage_seconds
@@ -46,6 +47,7 @@ class Workers:
         self.trainer = Trainer(ranks, settings, layout, model)
         self.replicas: list[Replica] = []
         self.tool_pool: ToolPool | None = None
+        self.store: Store = InMemory  # for images that several turns name
         self.bandwidth = 0.0  # between the ranks, in GB/s
         self._connector = Connector(ranks, settings, layout, recipe.weight_transport, host)
 
@@ -82,6 +84,7 @@ def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> 
         teachers, calls = _start_ranks("teacher", teachers_recipe, teachers_layout, places, cores, reading)
         starting += calls
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
+    workers.store = InObjectStore
 
     threads = cores // max(layout.replicas * layout.replica_ranks, 1)
     for index, own in enumerate(replica_slots(layout, slots, is_separate)):

@@ -15,6 +15,7 @@ import transformers
 from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.in_process import trainer_in_this_process
 from nemo_ext.selftest.check import FP8_LIMIT, Check, within
@@ -27,7 +28,8 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
     model = Pretrained(recipe.model.path)
     assert recipe.data.train
     rows = [
-        each.tokens for each in Dataset(recipe.data.train, recipe.data, model.chat, as_prompts=False).first_examples(12)
+        each.tokens
+        for each in Dataset(recipe.data.train, RowEncoder(recipe.data, model.chat, as_prompts=False)).first_examples(12)
     ]
     expected, expected_norm = _with_transformers(model, rows)  # first, before Megatron is adapted
     trainer = trainer_in_this_process(recipe, model)

@@ -64,6 +64,6 @@ class Command:
         return self.output
 
 
-def nemo_ext(*args, cwd, status=0, **options):
+def nemo_ext(*args, cwd, status=0, seconds=900, **options):
     with Command(*args, cwd=cwd, **options) as command:
-        return command.finish(status)
+        return command.finish(status, seconds)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_ext.config.schema import Faults
-from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.envs.rewards.scores import AGENT, Scores
 from nemo_ext.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -67,5 +67,11 @@ class RewardHealth:
             seen.update(column[~np.isnan(column)].tolist())
             if self._batches == _PATIENCE and len(seen) == 1 and name != "none":
                 log.warning("The reward %s has been %g for every answer so far, so it teaches nothing", name, *seen)
-            if self._batches == _PATIENCE and not seen:
-                log.warning("The reward %s has scored no answer so far; check the spelling of its sources", name)
+            if self._batches == _PATIENCE and not seen and name != AGENT:
+                self._warn_of_disuse(name)
+
+    def _warn_of_disuse(self, name: str) -> None:
+        if not self._seen.get(AGENT):
+            log.warning("The reward %s has scored no answer so far; check the spelling of its sources", name)
+        elif name not in ("exact_match", "none"):  # the first is there by default
+            log.warning("The reward %s has scored no answer so far, since the agent returns its own", name)

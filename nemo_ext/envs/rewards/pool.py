@@ -129,6 +129,11 @@ class Rewards:
         for worker in self._workers:  # one may have been restarting
             worker.kill()
 
+    def no_scores(self, answers: int = 0) -> Scores:
+        """Before any function has been called."""
+        shape = (answers, len(self._functions))
+        return Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
+
     def submit(self, problem: Problem, responses: Sequence[Response], is_urgent: bool = False) -> Future[Scores]:
         """Starts to score one group. An urgent one goes before the others that wait."""
         scores: Future[Scores] = Future()
@@ -154,8 +159,7 @@ class Rewards:
             scores.set_exception(error)
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
-        shape = (len(responses), len(self._functions))
-        scores = Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
+        scores = self.no_scores(len(responses))
         worker = self._idle.get()
         try:
             for column, function in enumerate(self._functions):

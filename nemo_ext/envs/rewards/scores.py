@@ -1,11 +1,13 @@
 """The scores of one group's answers, by function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nemo_ext.envs.rewards.score import ACCURACY_KEYS
+from nemo_ext.envs.rewards.score import ACCURACY_KEYS, details_of
+
+AGENT = "agent"  # the name of the rewards that an agent returns
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,27 @@ class Scores:
     details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)  # [answers], by function and key
     failures: list[str] = field(default_factory=list)
     names: Sequence[str] = ()  # the functions'
+
+    @classmethod
+    def with_the_agents(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
+        """The agent comes first. It has for each answer a score, or why there is none.
+
+        `others` are those of the answers whose outcome is None.
+        """
+        rest = [place for place, outcome in enumerate(outcomes) if outcome is None]
+        shape = len(outcomes), 1 + len(others.weights)
+        scores = cls(np.full(shape, np.nan), np.zeros(shape, bool), np.array([1, *others.weights]))
+        scores.values[rest, 1:], scores.applies[rest, 1:] = others.values, others.applies
+        for (function, key), values in others.details.items():
+            scores.details.setdefault((function + 1, key), np.full(len(outcomes), np.nan))[rest] = values
+        for place, outcome in enumerate(outcomes):
+            scores.applies[place, 0] = outcome is not None
+            if isinstance(outcome, float):
+                scores.values[place, 0] = outcome
+            for key, value in details_of(outcome).items():
+                scores.details.setdefault((0, key), np.full(len(outcomes), np.nan))[place] = value
+        failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        return replace(scores, failures=failures + others.failures, names=[AGENT, *others.names])
 
     @property
     def total(self) -> np.ndarray:

@@ -30,7 +30,7 @@ def typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
     """As the tool's schema wants them. What cannot be read so stays text, for the tool to refuse."""
     values = {}
     for name, text in arguments.items():
-        types = _types(schema["properties"].get(name, {}), schema)
+        types = _types(schema.get("properties", {}).get(name, {}), schema)
         is_null = "null" in types and text.strip() in ("null", "None")
         values[name] = text if "string" in types and not is_null else _literal(text.strip())
     return values
@@ -38,8 +38,11 @@ def typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
 
 def _types(field: dict[str, Any], schema: dict[str, Any]) -> set[str]:
     if "$ref" in field:
-        field = schema["$defs"][field["$ref"].rpartition("/")[2]]
-    return {str(field.get("type"))}.union(*(_types(choice, schema) for choice in field.get("anyOf", ())))
+        field = schema.get("$defs", {}).get(field["$ref"].rpartition("/")[2], {})
+    own = field.get("type")
+    return set(map(str, own if isinstance(own, list) else [own])).union(
+        *(_types(choice, schema) for choice in field.get("anyOf", ()))
+    )
 
 
 def _literal(text: str) -> Any:

@@ -31,7 +31,14 @@ def require_no_foreign_files(run: Path) -> None:
     if metrics.is_file() and metrics.stat().st_size and not list_checkpoints(run):
         foreign += [] if _IN_EVERY_METRICS_LINE in first_json_line(metrics) and _has_run(run) else [metrics]
     if not _has_run(run):
-        for pattern in (_FINISHED, "adapter", "snapshots/step-*", "rollouts/step-*", "checkpoints/*"):
+        for pattern in (
+            _FINISHED,
+            "adapter",
+            "snapshots/step-*",
+            "snapshots/validation-*",
+            "rollouts/step-*",
+            "checkpoints/*",
+        ):
             foreign += run.glob(pattern)
     if foreign:
         raise UserError(f"{foreign[0]} is not from a run in this folder, and would be replaced; choose another run.dir")
@@ -39,7 +46,7 @@ def require_no_foreign_files(run: Path) -> None:
 
 def record_recipe(run: Path, recipe: Recipe) -> None:
     """Writes every key's value. What an earlier start wrote is kept, and the changes since then are logged."""
-    text, earlier = to_yaml(recipe.model_dump(mode="json")), _as_last_written(run)
+    text, earlier = to_yaml(recipe.model_dump(mode="json")), as_last_written(run)
     if earlier is not None and earlier != text:
         _keep_earlier_recipe(run, earlier, text)
     names = itertools.chain(["recipe.yaml"], (f"recipe-in-full{'-' * count}.yaml" for count in itertools.count()))
@@ -77,7 +84,7 @@ def _has_run(run: Path) -> bool:
     return (run / ".lock").exists() or bool(list_checkpoints(run))
 
 
-def _as_last_written(run: Path) -> str | None:
+def as_last_written(run: Path) -> str | None:
     """The recipe of the run's last start. Older runs have no copy, so theirs is known by having every section."""
     if (run / _RECIPE_COPY).exists():
         return (run / _RECIPE_COPY).read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.run.estimates import activations
-from nemo_ext.run.estimates.teacher import teacher_of
+from nemo_ext.run.estimates.teacher import once_for_a_teacher, teacher_of
 from nemo_ext.trainer.storage import checkpoint_bytes
 
 type Parts = dict[str, int]
@@ -204,6 +204,7 @@ def _phases(
     return phases
 
 
+@once_for_a_teacher
 def _teacher_memory(recipe: Recipe) -> Parts:
     """That of its fullest stage, since its stages need not line up with the trainer's."""
     own, model, layout = teacher_of(recipe)
@@ -285,5 +286,5 @@ def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
         return 0
     token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
     in_images = recipe.rollout.max_images * vision.tokens_of(recipe.data.max_pixels)
-    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.tools.is_on
+    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.has_several_turns
     return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -16,7 +16,7 @@ from nemo_ext.run.estimates.activations import TRIPS_OF_AN_ACTIVATION, layer_act
 from nemo_ext.run.estimates.memory import fullest_holding
 from nemo_ext.run.estimates.pipeline import pipeline_seconds
 from nemo_ext.run.estimates.rates import Rates
-from nemo_ext.run.estimates.teacher import teacher_of
+from nemo_ext.run.estimates.teacher import once_for_a_teacher, teacher_of
 from nemo_ext.run.estimates.workload import Workload, plain_positions
 
 # Assumptions.
@@ -67,6 +67,7 @@ def estimate_training(
     return TrainingTime(parts, max(1 - passes.sum() / layout.pipeline / update, 0.0), len(forward))
 
 
+@once_for_a_teacher
 def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
     """One pass over the step's answers, with its weights brought from the host and put back."""
     own, model, layout = teacher_of(recipe)

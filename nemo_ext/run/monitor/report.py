@@ -1,19 +1,21 @@
-"""One offline HTML page about a run, finished or not."""
+"""One offline HTML page about a run or several, finished or not."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import jinja2
 import numpy as np
-from pydantic import ValidationError
 
 from nemo_ext.atomic import write_atomically
 from nemo_ext.errors import UserError
 from nemo_ext.run.monitor import charts
+from nemo_ext.run.monitor.comparison import compare
 from nemo_ext.run.monitor.metrics import METRICS_FILE, read_metrics
 from nemo_ext.run.monitor.planned import PlannedStep
-from nemo_ext.run.monitor.snapshot_format import Snapshot, snapshot_files
+from nemo_ext.run.monitor.snapshot_format import Snapshot, read_snapshot, snapshot_files
 
 # Each chart's title, and a pattern for its metrics whose group names the curve.
 _CHARTS = {
@@ -30,41 +32,63 @@ _CHARTS = {
     "Loss": r"(train/loss|validation/loss)",
     "Gradient norm": r"train/(grad_norm)",
     "Sampled tokens in an answer": r"train/(answer_tokens)",
+    "The agent's failures": r"train/agent/(errors|hangs|refused_requests)",
     "Tool calls": r"train/tools/(.*)/calls",
     "Tool failures": r"train/tool_failures/(.*)",
     "Busiest expert over the mean": r"moe/(max_load)",
 }
 _PHASES = ("generation", "policy_training", "weight_sync", "checkpointing", "validation")
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#475569")
 _MOST_SNAPSHOTS = 6
 _IN_EVERY_REPORT = b" - nemo-ext</title>"
 
 
 def write_report(run: Path, out: Path | None = None) -> Path:
     """Returns the page's path, by default in the run folder. It overwrites only another report."""
-    if not (run / METRICS_FILE).is_file():
-        raise UserError(f"{run} is not a run folder: it has no {METRICS_FILE}")
-    out = out or run / "report.html"
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--out {out} must name an .html file")
-    if out.exists() and _IN_EVERY_REPORT not in out.read_bytes():
-        raise UserError(f"{out} already exists, and is not a report; choose another --out")
+    out = _checked([run], out or run / "report.html")
     lines, snapshots = read_metrics(run), _snapshots(run)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = templates.get_template("report.html.jinja").render(
+    _write_page(
+        "report.html.jinja",
+        out,
         name=run.resolve().name,
+        names=None,
         steps=lines[-1]["step"] if lines else 0,
         charts=[charts.line_chart(title, found) for title, name in _CHARTS.items() if (found := _series(lines, name))],
-        size=(charts.WIDTH, charts.HEIGHT),
         phases=_phases([line for line in lines if line["step"]]),
         planned=PlannedStep.read(run),
         load=_relative_load(snapshots[0]) if snapshots else [],
         snapshots=snapshots,
     )
+    return out
+
+
+def write_comparison(runs: Sequence[Path], out: Path | None = None) -> Path:
+    """Likewise for several runs, by default in the first one's folder."""
+    out = _checked(runs, out or runs[0] / "comparison.html")
+    if len({run.resolve() for run in runs}) < len(runs):
+        raise UserError("a run is named twice")
+    _write_page("comparison.html.jinja", out, **compare(runs))
+    return out
+
+
+def _checked(runs: Sequence[Path], out: Path) -> Path:
+    for run in runs:
+        if not (run / METRICS_FILE).is_file():
+            raise UserError(f"{run} is not a run folder: it has no {METRICS_FILE}")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {out} must name an .html file")
+    if out.exists() and _IN_EVERY_REPORT not in out.read_bytes():
+        raise UserError(f"{out} already exists, and is not a report; choose another --out")
+    return out
+
+
+def _write_page(template: str, out: Path, **variables: Any) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = templates.get_template(template).render(size=(charts.WIDTH, charts.HEIGHT), colours=_COLOURS, **variables)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, page)
-    return out
 
 
 def _series(lines: list[dict[str, float]], pattern: str) -> dict:
@@ -95,13 +119,7 @@ def _snapshots(run: Path) -> list[Snapshot]:
     """The newest first, then some earlier ones back to the first."""
     paths = list(snapshot_files(run).values())
     chosen = np.linspace(len(paths) - 1, 0, min(len(paths), _MOST_SNAPSHOTS)).round().astype(int)
-    snapshots = []
-    for path in (paths[index] for index in chosen):
-        try:
-            snapshots.append(Snapshot.model_validate_json(path.read_bytes()))
-        except ValidationError as error:
-            raise UserError(f"{path} is damaged, or from a later release: {error.errors()[0]['msg']}") from None
-    return snapshots
+    return [read_snapshot(paths[index], Snapshot) for index in chosen]
 
 
 def _relative_load(snapshot: Snapshot) -> list[list[float]]:

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+
+from nemo_ext.errors import UserError
 
 FOLDER = "snapshots"
+TRAINING, VALIDATION = "step-", "validation-"  # how the names of the two kinds begin
 
 
 class Stretch(BaseModel):
@@ -44,7 +47,24 @@ class Snapshot(BaseModel):
     expert_load: list[list[int]]  # tokens by layer and expert
 
 
-def snapshot_files(run: Path) -> dict[int, Path]:
+class ValidationSnapshot(BaseModel):
+    """The answers to the first held-out rows at one step."""
+
+    format_version: Literal[1] = 1
+    step: int
+    rows: dict[str, Group]  # by a hash of the row and its pictures, which is the same in every run that has the row
+    pictures: dict[str, str]
+
+
+def snapshot_files(run: Path, prefix: str = TRAINING) -> dict[int, Path]:
     """By step, earliest first."""
-    found = {path.stem.removeprefix("step-"): path for path in (run / FOLDER).glob("step-*.json")}
+    found = {path.stem.removeprefix(prefix): path for path in (run / FOLDER).glob(f"{prefix}*.json")}
     return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
+
+
+def read_snapshot[T: BaseModel](path: Path, kind: type[T]) -> T:
+    """Raises UserError for a file that is not of that kind."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged, or from a later release: {error.errors()[0]['msg']}") from None

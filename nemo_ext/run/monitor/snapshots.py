@@ -1,6 +1,7 @@
 """Sample groups and expert load of a step, for the report. The text is decoded from the ids that were trained on."""
 
 import base64
+import hashlib
 import io
 import logging
 import math
@@ -15,8 +16,20 @@ import PIL.ImageOps
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.atomic import write_atomically
 from nemo_ext.config.schema import Monitoring
+from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.run.monitor.snapshot_format import FOLDER, Answer, Group, Snapshot, Stretch, snapshot_files
+from nemo_ext.rollout.answering import Answered
+from nemo_ext.run.monitor.snapshot_format import (
+    FOLDER,
+    TRAINING,
+    VALIDATION,
+    Answer,
+    Group,
+    Snapshot,
+    Stretch,
+    ValidationSnapshot,
+    snapshot_files,
+)
 from nemo_ext.trajectory import Image, Trajectory, TrajectoryGroup, Video
 
 log = logging.getLogger(__name__)
@@ -37,7 +50,7 @@ class Snapshots:
 
     def rewind(self, step: int | None) -> None:
         """Removes those after this step, or all."""
-        for number, path in snapshot_files(self._run).items():
+        for number, path in (*snapshot_files(self._run).items(), *snapshot_files(self._run, VALIDATION).items()):
             if step is None or number > step:
                 path.unlink()
 
@@ -51,9 +64,30 @@ class Snapshots:
         pictures: dict[str, str] = {}
         shown = [self._group(group, pictures) for group in chosen]
         snapshot = Snapshot(step=step, groups=shown, pictures=pictures, expert_load=expert_load.tolist())
+        self._write(TRAINING, step, snapshot)
+
+    def take_validation(self, step: int, answered: Sequence[Answered]) -> None:
+        """With each row's first answer that has a reward."""
+        if not (self._settings.snapshot_every and self._settings.snapshot_validation_rows):
+            return
+        rows, pictures = {}, dict[str, str]()
+        for each in answered[: self._settings.snapshot_validation_rows]:
+            group = each.group()
+            if not group.trajectories:
+                continue
+            first = group.trajectories[0]
+            prompt, *stretches = self._stretches(first, pictures)
+            answer = Answer(
+                stretches=stretches, reward=group.rewards[0], advantage=None, truncated=bool(first.truncated)
+            )
+            shown = Group(name=group.sample_id, size=len(each.episodes), prompt=[prompt], answers=[answer])
+            rows[_row_key(each.example)] = shown
+        self._write(VALIDATION, step, ValidationSnapshot(step=step, rows=rows, pictures=pictures))
+
+    def _write(self, prefix: str, step: int, snapshot: Snapshot | ValidationSnapshot) -> None:
         try:
             (self._run / FOLDER).mkdir(exist_ok=True)
-            write_atomically(self._run / FOLDER / f"step-{step:06}.json", snapshot.model_dump_json())
+            write_atomically(self._run / FOLDER / f"{prefix}{step:06}.json", snapshot.model_dump_json())
         except OSError as error:
             log.warning("No snapshot of step %d: %s", step, error)
 
@@ -86,6 +120,15 @@ class Snapshots:
             keys = [span.image.key for span in spans]
             stretches.append(Stretch(is_target=bool(trajectory.is_target[start]), texts=texts, pictures=keys))
         return stretches
+
+
+def _row_key(example: Example) -> str:
+    """Whatever the file's name, and whatever the recipe adds to the prompt."""
+    digest = hashlib.sha256(repr(example.sample.row).encode())
+    for location in example.sample.images:
+        source = example.finder.find(location)
+        digest.update(source.read_bytes() if isinstance(source, Path) else b"")
+    return digest.hexdigest()[:32]
 
 
 def _contact_sheet(video: Video) -> PIL.Image.Image:

@@ -1,0 +1,68 @@
+"""Reads the conversations that `nemo-ext generate` writes. docs/generate.md describes them."""
+
+import json
+from typing import Any
+
+from nemo_ext.config.data import QUESTION_SLOT, Data
+from nemo_ext.data.sample import Message, Sample
+from nemo_ext.data.turns import TurnReader
+from nemo_ext.data.values import as_text, require_shallow
+from nemo_ext.errors import UserError
+
+MARK, FORMAT_VERSION = "generated", 1
+
+
+def is_generated(record: Any) -> bool:
+    """Rows that are only kept as prompts have the mark too, but no number of an answer in it."""
+    mark = record.get(MARK) if isinstance(record, dict) else None
+    return isinstance(mark, dict) and mark.get("format_version") is not None and mark.get("sample") is not None
+
+
+def generated_sample(record: dict[str, Any], sample_id: str, default_source: str, has_filled_nulls: bool) -> Sample:
+    """Its text is taken as it stands: an `<image>` that the policy wrote is no place for a picture."""
+    mark, turns = record[MARK], TurnReader(has_filled_nulls)
+    if mark["format_version"] != FORMAT_VERSION:
+        raise UserError(f"it was generated in format {mark['format_version']}, and this release reads {FORMAT_VERSION}")
+    require_shallow(record)
+    if not isinstance(record.get("messages"), list) or not record["messages"]:
+        raise UserError("a generated row must have its conversation under messages")
+    answer = None if record.get("answer") is None else as_text(record["answer"], "the answer")
+    sample = Sample(
+        sample_id,
+        str(record.get("data_source") or default_source),
+        tuple(turns.conversation(record["messages"])),
+        answer,
+        record,
+        turns.tools(record.get("tools")),
+        tuple(mark.get("accepted") or ()),
+        answer_is_named=True,  # a sampled reply never stands in for it
+        is_generated=True,
+    )
+    return sample.warned(*turns.warnings)
+
+
+def unused_prompts(sample: Sample, settings: Data) -> list[str]:
+    """A warning for each of the recipe's that the row was not generated with."""
+    text = "".join(message.text for message in sample.messages)
+    wording = {
+        "data.system_prompt": [settings.system_prompt or ""],
+        "data.prompt_template": QUESTION_SLOT.split(settings.prompt_template or ""),
+    }
+    return [
+        f"{key} is not applied: a generated row keeps the prompt that it was answered with"
+        for key, pieces in wording.items()
+        if not all(piece in text for piece in pieces)
+    ]
+
+
+def as_turn(message: Message, content: str | list[dict[str, Any]]) -> dict[str, Any]:
+    """As `TurnReader` reads it. Arguments are text, so that a table need not give all calls one schema."""
+    turn = {"role": message.role, "content": content} | message.extras
+    turn.pop("name", None)  # no template shows it
+    if calls := message.extras.get("tool_calls"):
+        functions = (call["function"] for call in calls)
+        turn["tool_calls"] = [
+            {"type": "function", "function": each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)}}
+            for each in functions
+        ]
+    return turn | {"loss": False} if message.marked_by else turn

@@ -1,0 +1,135 @@
+"""A `Learner`'s engines. They run on an event loop in a thread of their own, so a notebook's loop is not in the way."""
+
+import math
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any, Self
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.data.encoder import Example
+from nemo_ext.data.media import MediaReaders
+from nemo_ext.envs.rewards.pool import Rewards
+from nemo_ext.errors import UserError
+from nemo_ext.inference.interface import Seed
+from nemo_ext.learner.answers import Answer, OutsideEpisode
+from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
+from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.responses import MODEL
+from nemo_ext.rollout.endpoint.server import Access
+from nemo_ext.run.wiring import open_generation
+from nemo_ext.run.workers import Workers
+from nemo_ext.threads import LoopThread
+
+
+class Engines:
+    """They work within a `with` block. Their methods block, and any thread may call them."""
+
+    def __init__(self, recipe: Recipe, workers: Workers, rewards: Rewards) -> None:
+        self._recipe, self._workers, self._rewards = recipe, workers, rewards
+        self._stack, self._draws = AsyncExitStack(), dict[int, int]()
+
+    def __enter__(self) -> Self:
+        self._thread = LoopThread()
+        try:
+            self._wait_for(self._open())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._wait_for(self._stack.aclose())
+        finally:
+            self._thread.close()
+
+    def sample(self, examples: Sequence[Example], count: int) -> list[list[Answer]]:
+        """A group for each."""
+
+        async def group(example: Example) -> list[Answer]:
+            episodes = await self._generation.answerer.play(example, count, self._next_seed())
+            return [Answer(episode, example) for episode in episodes]
+
+        return self._wait_for(all_of(map(group, examples)))
+
+    def score(self, groups: Sequence[Sequence[Answer]]) -> None:
+        """Raises, as a run would, if the rewards mostly fail."""
+        self._rewards.hangs.forget()
+        answered = self._wait_for(all_of(map(self._score, groups)))
+        for answers, each in zip(groups, answered, strict=True):
+            for place, (answer, reward) in enumerate(zip(answers, each.rewards.tolist(), strict=True)):
+                answer.scores = each.scores.by_name(place, list(each.scores.names))
+                answer.reward = None if math.isnan(reward) else reward
+                answer.failure = (answer.failure or each.scores.failures[0]) if answer.reward is None else None
+        self._generation.describer.describe("train", answered)
+
+    @contextmanager
+    def episode(self) -> Iterator[OutsideEpisode]:
+        """Opens a key, and closes it at the end."""
+        access = self._wait_for(self._open_episode())
+        episode = OutsideEpisode(access.episode, access.base_url, access.api_key, MODEL)
+
+        async def close() -> None:
+            access.close()
+
+        try:
+            yield episode
+        finally:
+            self._wait_for(close())
+            episode.is_open = False
+        if access.error:
+            raise access.error
+
+    def with_the_trainer[T](self, work: Callable[[], T]) -> T:
+        """Gives the trainer its GPUs for the work, and then the engines its weights."""
+
+        async def take_turns() -> T:
+            weights = self._generation.weights
+            try:
+                async with weights.training():
+                    result = await in_thread(work)
+            except UserError:  # the user may mend that, and go on
+                await weights.publish()
+                raise
+            await weights.publish()
+            return result
+
+        # An interrupted cell must not leave the ranks half-way through an update.
+        return self._thread.submit(take_turns()).result()
+
+    async def _open(self) -> None:
+        opening = open_generation(self._recipe, self._workers, self._rewards, serves=True)
+        self._generation = await self._stack.enter_async_context(opening)
+        await self._generation.weights.publish()
+
+    async def _score(self, answers: Sequence[Answer]) -> Answered:
+        example = answers[0]._example if answers else None
+        if example is None or any(answer._example is not example for answer in answers):
+            raise UserError("score takes groups as sample gave them; set the reward of an outside episode yourself")
+        if not self._recipe.rollout.agent:
+            self._rewards.require_arguments(example.sample)
+        episodes = [answer._played for answer in answers]
+        return Answered(example, episodes, await self._generation.answerer.score(example, episodes))
+
+    async def _open_episode(self) -> Access:
+        answerer, endpoint = self._generation.answerer, self._generation.endpoint
+        assert endpoint is not None
+        chat = answerer.rules.chat
+        media = SentMedia(MediaReaders(chat, self._recipe.data), self._workers.store)
+        shared = Shared(answerer.router.open_group(), chat.remembering(), media)
+        return endpoint.open(AgentEpisode(answerer.rules, self._next_seed(), shared))
+
+    def _next_seed(self) -> Seed:
+        """Counted from each step, so that a resumed program samples what it would have."""
+        step = self._workers.trainer.weight_version
+        self._draws = {step: self._draws.get(step, 0) + 1}
+        return Seed.of(self._recipe.run.seed, "learner", step, self._draws[step])
+
+    def _wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        outcome = self._thread.submit(coroutine)
+        try:
+            return outcome.result()
+        finally:
+            outcome.cancel()  # after an interruption

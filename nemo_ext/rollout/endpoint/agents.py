@@ -1,0 +1,85 @@
+"""Plays a group's episodes by running the user's agent against the endpoint."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from nemo_ext.config.rollout import Rollout
+from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.data.encoder import Example
+from nemo_ext.data.media import MediaReaders
+from nemo_ext.envs.agents.function import AgentFunction
+from nemo_ext.envs.agents.pool import AgentPool
+from nemo_ext.envs.agents.worker import AgentFailure
+from nemo_ext.inference.interface import Inference, Seed
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
+from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.responses import MODEL
+from nemo_ext.rollout.endpoint.server import Access, Endpoint
+from nemo_ext.rollout.episode import Rules
+from nemo_ext.stored import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    access: Access
+    arguments: dict[str, Any]
+
+    @property
+    def idle_since(self) -> float | None:
+        return self.access.idle_since
+
+
+class Agents:
+    """Its processes live within a `with` block. The endpoint must be listening."""
+
+    def __init__(self, settings: Rollout, endpoint: Endpoint, readers: MediaReaders, store: Store) -> None:
+        self._settings, self._endpoint, self._readers, self._store = settings, endpoint, readers, store
+        self._function = AgentFunction(str(settings.agent), settings.agent_options)
+        self._has_shown_a_trace = False
+
+    def __enter__(self) -> Self:
+        self._pool = AgentPool(self._settings)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close()
+
+    async def play_group(
+        self, example: Example, count: int, inference: Inference, seed: Seed, rules: Rules
+    ) -> list[AgentEpisode]:
+        """An agent that fails leaves an episode whose outcome says why."""
+        shared = Shared(inference, rules.chat.remembering(), SentMedia(self._readers, self._store))
+        sample = example.sample
+        given = {"model": MODEL, "tools": sample.tools, "row": sample.row, "answer": sample.answer}
+        if "messages" in self._function.reads:
+            given["messages"] = await in_thread(shared.media.prompt_of, example)
+        given = {name: value for name, value in given.items() if name in self._function.reads}
+        return await all_of(self._play(rules, replace(seed, index=index), shared, given) for index in range(count))
+
+    async def _play(self, rules: Rules, seed: Seed, shared: Shared, given: dict[str, Any]) -> AgentEpisode:
+        opened: list[Access] = []
+
+        def begin() -> _Attempt:
+            if opened:
+                opened[-1].close()
+            opened.append(access := self._endpoint.open(AgentEpisode(rules, seed, shared)))
+            return _Attempt(access, given | {"base_url": access.base_url, "api_key": access.api_key})
+
+        try:
+            outcome = await self._pool.play(begin)
+        finally:
+            if opened:
+                opened[-1].close()
+        if error := opened[-1].error:
+            raise error
+        episode = opened[-1].episode
+        if not isinstance(outcome, AgentFailure) and not episode.replies:
+            outcome = AgentFailure("it returned without having had a reply from the endpoint")
+        if isinstance(outcome, AgentFailure) and outcome.trace and not self._has_shown_a_trace:
+            log.warning("The agent failed. Further failures are only counted.\n%s", outcome.trace.rstrip())
+            self._has_shown_a_trace = True
+        episode.outcome = outcome
+        return episode

@@ -1,0 +1,77 @@
+"""Reads what the policy sampled as an assistant's message: up to a stop string, with its reasoning and its calls."""
+
+import bisect
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_ext.data.chat import ChatEncoder, printable
+from nemo_ext.data.sample import Message
+from nemo_ext.envs.tools.dialects import Call, Qwen
+from nemo_ext.envs.tools.tagged_calls import typed
+from nemo_ext.rollout.endpoint.requests import ChatRequest, tool_call
+
+_CALL = re.compile("<tool_call>.*?</tool_call>", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Spoken:
+    """How much of the sampled tokens counts, and for what."""
+
+    text: str  # before any stop string or stop token
+    trained: int  # tokens, up to the one that completed a stop string
+    kept: int  # tokens that a later turn's prompt begins with
+    closing: list[int]  # what follows those there, up to the end of the turn
+    is_cut_off: bool = False
+
+
+def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], chat: ChatEncoder) -> Spoken:
+    """An engine that was paused within a stop string goes on past it, so the first is looked for here."""
+    decode, end = chat.tokenizer.decode, [chat.end_of_turn_id]
+    body = ids[:-1] if has_stop_token else ids
+    text = decode(body)
+    if not any(stop in text for stop in stop_strings):
+        if ids[-1] == chat.end_of_turn_id:
+            return Spoken(text, len(ids), len(ids), [])
+        return Spoken(text, len(ids), len(body), end, is_cut_off=not has_stop_token)
+
+    def has_stopped(count: int) -> bool:
+        return any(stop in decode(body[:count]) for stop in stop_strings)
+
+    trained = bisect.bisect_left(range(len(body) + 1), True, key=has_stopped)
+    text = decode(body[:trained])
+    text = text[: min(text.index(stop) for stop in stop_strings if stop in text)]
+    kept = trained
+    while not text.startswith(decode(body[:kept])):
+        kept -= 1
+    rest = chat.tokenizer.encode(text.removeprefix(decode(body[:kept])), controls_as_text=True)
+    return Spoken(text, trained, kept, rest + end)
+
+
+def as_message(text: str, request: ChatRequest, prefill: str) -> Message:
+    """A call that is not well formed stays in the content, as the policy wrote it."""
+    text, extras = printable(text), dict[str, Any]()
+    is_thinking = prefill.rstrip().endswith("<think>")
+    if is_thinking or text.lstrip().startswith("<think>"):
+        reasoning, _, text = text.partition("</think>")
+        text = text.lstrip()
+        if reasoning := reasoning.strip().removeprefix("<think>").strip():
+            extras["reasoning_content"] = reasoning
+
+    def take_out(block: re.Match[str]) -> str:
+        call = Qwen().calls(block[0])[0]
+        if not isinstance(call, Call):
+            return block[0]
+        extras.setdefault("tool_calls", []).append(tool_call(call.name, _arguments(call, request)))
+        return ""
+
+    content = _CALL.sub(take_out, text) if request.reads_calls else text
+    return Message("assistant", (content.strip() if "tool_calls" in extras else content,), extras)
+
+
+def _arguments(call: Call, request: ChatRequest) -> dict[str, Any]:
+    if not call.is_text:
+        return call.arguments
+    functions = {tool["function"]["name"]: tool["function"] for tool in request.tools or ()}
+    return typed(call.arguments, functions.get(call.name, {}).get("parameters") or {})

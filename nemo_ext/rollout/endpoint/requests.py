@@ -1,0 +1,189 @@
+"""Reads a request for a chat completion. Every field is honoured, overridden, refused or known to be harmless."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic_core import from_json
+
+from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef
+from nemo_ext.inference.interface import Sampling
+
+MOST_CHOICES, MOST_STOPS = 128, 16
+
+# Each with the values that change nothing. Any other would sample from a distribution that the trainer does not have.
+_OVERRIDDEN: dict[str, tuple[Any, ...]] = {
+    "seed": (),
+    "min_p": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "parallel_tool_calls": (True,),
+    "reasoning_effort": (),
+    "verbosity": (),
+}
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "top_logprobs": (0,),
+    "modalities": (["text"],),
+}
+_HARMLESS = frozenset(
+    "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention".split()
+)
+
+
+class Refusal(Exception):
+    """A request that is not served. The client gets the message, in OpenAI's form."""
+
+    def __init__(self, message: str, code: str = "invalid_request", status: int = 400) -> None:
+        super().__init__(message)
+        self.code, self.status = code, status
+
+
+class _Url(BaseModel):
+    url: str
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url | str
+
+
+class _Video(BaseModel):
+    type: Literal["video_url"]
+    video_url: _Url | str
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(BaseModel):
+    function: _Function
+
+
+class _Message(BaseModel):
+    """Clients send back whatever they were given, with additions of their own, so other keys are passed over."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[_Text | _Image | _Video, Field(discriminator="type")]] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    name: str | None = None
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    stop: str | Annotated[list[str], Field(max_length=MOST_STOPS)] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """What is honoured of a request. Its images and videos are data URIs."""
+
+    messages: tuple[Message, ...]
+    tools: list[dict[str, Any]] | None = None
+    reads_calls: bool = False  # whether calls in the reply are given as `tool_calls`
+    choices: int = 1
+    stop_strings: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    streams: bool = False
+    streams_usage: bool = False
+    wants_logprobs: bool = False
+    overridden: tuple[str, ...] = ()  # the fields that asked for something else than they get
+
+
+def read_request(content: bytes, sampling: Sampling, template_options: dict[str, Any]) -> ChatRequest:
+    """Raises Refusal. The other arguments are what the recipe has decided."""
+    try:
+        body = _Body.model_validate_json(content)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[-1]
+        raise Refusal(f"{'.'.join(map(str, problem['loc'])) or 'the request'}: {problem['msg']:.300}") from None
+    for name, value in (body.chat_template_kwargs or {}).items():
+        if name not in template_options or template_options[name] != value:
+            raise Refusal(f"chat_template_kwargs.{name:.60} must be set in the recipe's data.template_options")
+    for tool in body.tools or ():
+        if not isinstance(tool.get("function"), dict) or not isinstance(tool["function"].get("name"), str):
+            raise Refusal("each tool must be a function with a name")
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    return ChatRequest(
+        messages=tuple(map(_message, body.messages)),
+        tools=body.tools or None,
+        reads_calls=bool(body.tools) and body.tool_choice != "none",
+        choices=body.n or 1,
+        stop_strings=tuple(filter(None, stops)),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        streams=bool(body.stream),
+        streams_usage=bool((body.stream_options or {}).get("include_usage")),
+        wants_logprobs=bool(body.logprobs),
+        overridden=_overridden(body, sampling),
+    )
+
+
+def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
+    neutral = _OVERRIDDEN | {
+        "temperature": (sampling.temperature,),
+        "top_p": (sampling.top_p,),
+        "top_k": (sampling.top_k or -1, sampling.top_k),
+    }
+    names = [] if body.tool_choice in (None, "auto", "none") else ["tool_choice"]
+    for name, value in (body.model_extra or {}).items():
+        if value is None or name in _HARMLESS or value in (neutral | _REFUSED).get(name, ()):
+            continue
+        if name not in neutral:
+            raise Refusal(f"{name:.60} is not supported, since the policy must be sampled as it is trained")
+        names.append(name)
+    return tuple(names)
+
+
+def _message(given: _Message) -> Message:
+    content = [given.content] if isinstance(given.content, str) else given.content or []
+    extras: dict[str, Any] = {}
+    if given.tool_calls:
+        extras["tool_calls"] = [tool_call(each.function.name, each.function.arguments) for each in given.tool_calls]
+    if reasoning := given.reasoning_content or given.reasoning:
+        extras["reasoning_content"] = reasoning
+    if given.name:
+        extras["name"] = given.name
+    return Message("system" if given.role == "developer" else given.role, tuple(map(_part, content)), extras)
+
+
+def tool_call(name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """As chat templates take it: with its arguments parsed, so that their spacing does not matter."""
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = from_json(arguments or "{}")
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _part(given: str | _Text | _Image | _Video) -> Part:
+    if isinstance(given, str):
+        return given
+    if isinstance(given, _Text):
+        return given.text
+    place = given.image_url if isinstance(given, _Image) else given.video_url
+    url = place if isinstance(place, str) else place.url
+    if not url.startswith("data:"):
+        raise Refusal(f"{given.type} must be a data URI: the endpoint reads no file, and fetches no address")
+    return ImageRef(url) if isinstance(given, _Image) else VideoRef(url)

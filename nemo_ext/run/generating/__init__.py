@@ -1,0 +1,1 @@
+"""`nemo-ext generate`: sampled and scored answers, as rows to train on."""

@@ -1,0 +1,134 @@
+"""What a report of several runs shows: their curves together, the keys that differ, and their answers side by side."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.config.keys import KEYS
+from nemo_ext.config.yaml_text import parse_yaml
+from nemo_ext.run.checkpoints.run_folder import as_last_written
+from nemo_ext.run.monitor import charts
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.monitor.snapshot_format import VALIDATION, Group, ValidationSnapshot, read_snapshot, snapshot_files
+
+_CHARTS = {
+    "Reward": "train/reward",
+    "Accuracy on held-out rows": "validation/accuracy",
+    "Reward on held-out rows": "validation/reward",
+    "Loss": "train/loss",
+    "Loss on held-out rows": "validation/loss",
+    "KL to the teacher": "train/teacher_kl",
+    "Pairs ranked rightly": "train/preference_accuracy",
+    "Entropy": "train/approx_entropy",
+    "Sampler-trainer gap": "train/logprob_gap",
+    "Staleness, in steps": "train/staleness",
+    "Gradient norm": "train/grad_norm",
+    "Sampled tokens in an answer": "train/answer_tokens",
+    "Share of rewards that failed": "train/reward_failure_rate",
+    "Seconds in a step": "timing/train/total_step_time",
+}
+_UNKNOWN = "(not recorded)"
+
+
+@dataclass(frozen=True)
+class Row:
+    """A held-out row, with what each run last said to it. None where a run did not keep it."""
+
+    name: str
+    groups: list[Group | None]
+
+    @property
+    def has_one_prompt(self) -> bool:
+        """Whether it was put to all of them alike."""
+        prompts = [group.prompt for group in self.groups if group]
+        return all(prompt == prompts[0] for prompt in prompts)
+
+
+def compare(runs: Sequence[Path]) -> dict[str, Any]:
+    """The variables of the page."""
+    names, metrics = _names(runs), [read_metrics(run) for run in runs]
+    snapshots = [_last_validation(run) for run in runs]
+    series = ((title, _series(names, metrics, key)) for title, key in _CHARTS.items())
+    return {
+        "name": " / ".join(names),
+        "names": names,
+        "steps": [lines[-1]["step"] if lines else 0 for lines in metrics],
+        "charts": [charts.line_chart(title, found) for title, found in series if found],
+        "differences": differing_keys(runs),
+        "snapshots": snapshots,
+        "rows": _common_rows(snapshots),
+    }
+
+
+def differing_keys(runs: Sequence[Path]) -> dict[str, list[str]]:
+    """Each run's value, as it would be typed. Paths inside a run's own folder count as alike."""
+    recipes = [_settings(run) for run in runs]
+    differing = {}
+    for key in dict.fromkeys(key for recipe in recipes for key in recipe):
+        values = [recipe.get(key, _default(key) if recipe else _UNKNOWN) for recipe in recipes]
+        if len(set(values)) > 1:
+            differing[key] = values
+    return differing
+
+
+def _settings(run: Path) -> dict[str, str]:
+    if (text := as_last_written(run)) is None:
+        return {}
+    recipe = parse_yaml(text, str(run / "recipe.yaml"))
+    own = recipe["run"].pop("dir")
+    settings = dict(_flat(recipe, ""))
+    for key, value in settings.items():
+        for folder in (run.resolve(), Path(own).expanduser()):
+            if value.startswith(f"{folder}/"):
+                settings[key] = value.replace(str(folder), "RUN", 1)
+    return settings
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and value and not key.endswith("options"):
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, _as_typed(value)
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _default(key: str) -> str:
+    """A run of an earlier release, which lacked the key, did what the default does."""
+    return _as_typed(KEYS[key].default) if key in KEYS else _UNKNOWN
+
+
+def _names(runs: Sequence[Path]) -> list[str]:
+    """The folders' own, with as much of their paths as tells them apart."""
+    paths = [run.resolve() for run in runs]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    return [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
+
+
+def _series(names: list[str], metrics: list[list[dict[str, float]]], key: str) -> dict[str, Any]:
+    points = ([(line["step"], line[key]) for line in lines if line.get(key) is not None] for lines in metrics)
+    return {name: own for name, own in zip(names, points, strict=True) if own}
+
+
+def _last_validation(run: Path) -> ValidationSnapshot | None:
+    paths = list(snapshot_files(run, VALIDATION).values())
+    return read_snapshot(paths[-1], ValidationSnapshot) if paths else None
+
+
+def _common_rows(snapshots: Sequence[ValidationSnapshot | None]) -> list[Row]:
+    """Those that at least two have. The rows on which their rewards differ come first."""
+    by_run = [snapshot.rows if snapshot else {} for snapshot in snapshots]
+    rows = []
+    for key, count in Counter(key for own in by_run for key in own).items():
+        if count > 1:
+            groups = [own.get(key) for own in by_run]
+            rows.append(Row(next(group.name for group in groups if group), groups))
+    return sorted(rows, key=lambda row: len({group.answers[0].reward for group in row.groups if group}) == 1)

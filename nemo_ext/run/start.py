@@ -1,0 +1,68 @@
+"""`run.start_from`: another run's checkpoint becomes this run's starting model.
+
+It is written to `start/` as a Hugging Face model. So it is also the reference of a KL term and the base of new
+adapters, any layout and algorithm can take it, and the other run is free to delete the checkpoint.
+"""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from nemo_ext.atomic import committed
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import UserError
+from nemo_ext.files import read_json, write_json
+from nemo_ext.models.folders import has_weights, locate
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.released import RELEASED
+from nemo_ext.run.checkpoints.export import export_checkpoint
+from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.store import MODEL_FOLDER, find_checkpoint, list_checkpoints
+
+log = logging.getLogger(__name__)
+
+_ORIGIN = "origin.json"
+
+
+def check_the_start(recipe: Recipe, model: Pretrained) -> Path | None:
+    """Raises UserError unless the run can start as the recipe says. Returns the checkpoint, if it is still needed."""
+    if not (given := recipe.run.start_from):
+        return None
+    run, start = Path(recipe.run.dir).expanduser(), _start_of(recipe)
+    if start.exists():
+        earlier = read_json(start / _ORIGIN).get("start_from")
+        if earlier != given:
+            raise UserError(f"{run} began with run.start_from={earlier}; change it back, or choose another run.dir")
+        return None
+    if list_checkpoints(run):
+        raise UserError(f"{run} already holds a run, which began without run.start_from; choose another run.dir")
+    if has_weights(Path(given).expanduser()):
+        raise UserError(f"run.start_from takes a checkpoint, and {given} is a model; give it as model.path")
+    checkpoint = find_checkpoint(Path(given).expanduser())
+    whole_state(checkpoint, hasher=None)
+    if Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != model.tensor_shapes:
+        raise UserError(f"run.start_from: {checkpoint} is not a checkpoint of a model like that at model.path")
+    return checkpoint
+
+
+def with_its_start(recipe: Recipe) -> Recipe:
+    """The recipe with `start/` as its model. That is written the first time."""
+    if not recipe.run.start_from:
+        return recipe
+    start, path = _start_of(recipe), recipe.model.path
+    with tempfile.TemporaryDirectory() as scratch:
+        is_built_in = path in RELEASED and not Path(path).is_dir()
+        if is_built_in:
+            write_json(Path(scratch) / "config.json", RELEASED[path])
+        checkpoint = check_the_start(recipe, Pretrained(Path(scratch) if is_built_in else locate(path, weights=False)))
+    if checkpoint:
+        log.info("Writing the weights of %s to %s", checkpoint, start)
+        with committed(start) as partial:
+            step = export_checkpoint(checkpoint, partial / MODEL_FOLDER)
+            origin = {"start_from": recipe.run.start_from, "checkpoint": str(checkpoint.absolute()), "step": step}
+            write_json(partial / _ORIGIN, {"format_version": 1} | origin)
+    return recipe.changed("model", path=str(start.absolute() / MODEL_FOLDER), expert_layout=None)
+
+
+def _start_of(recipe: Recipe) -> Path:
+    return Path(recipe.run.dir).expanduser() / "start"

@@ -1,0 +1,72 @@
+"""The real endpoint in a thread of the test, over a policy that says what it is told to."""
+
+import asyncio
+from contextlib import AsyncExitStack, contextmanager
+
+import numpy as np
+import openai
+
+from nemo_ext.data.media import MediaReaders
+from nemo_ext.inference.interface import Seed, Turn
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
+from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.server import Endpoint
+from nemo_ext.run.wiring import training_rules
+from nemo_ext.stored import InMemory
+from nemo_ext.threads import LoopThread
+from nemo_ext.trajectory import Completion
+
+CONNECTIONS = openai.DefaultHttpxClient()
+
+
+def routes_of(token_ids):
+    """Like a real model's, those of a place depend on every token up to it."""
+    return (np.cumsum(token_ids * np.arange(1, len(token_ids) + 1)) % 30011).astype(np.int16)[:, None, None]
+
+
+class Parrot:
+    """An `Inference` that says `lines` in turn, as text or ids, and then "ok". It records what it was asked."""
+
+    def __init__(self, chat):
+        self._chat, self.lines, self.asked, self.seconds = chat, [], [], 0
+
+    async def sample(self, prompt, sampling, seed):
+        line = self.lines.pop(0) if self.lines else "ok"
+        ids = [*(self._chat.tokenizer.encode(line) if isinstance(line, str) else line), self._chat.end_of_turn_id]
+        ids = np.array(ids[: sampling.max_new_tokens])
+        logprobs = -(1000 * len(self.asked) + np.arange(len(ids), dtype=np.float32))  # they name turn and place
+        self.asked.append((prompt, sampling, ids))
+        await asyncio.sleep(self.seconds)
+        routes = routes_of(np.concatenate([prompt.token_ids, ids[:-1]]))[prompt.known_routes :]
+        return Turn([Completion(ids, logprobs, ids[-1] not in sampling.stop_ids, 0, routes)], True)
+
+
+class Served:
+    def __init__(self, recipe, model):
+        self.recipe, self.rules = recipe, training_rules(recipe, model)
+        self.readers, self.policy = MediaReaders(self.rules.chat, recipe.data), Parrot(self.rules.chat)
+        self.endpoint, self.thread = Endpoint(recipe.endpoint, recipe.data.template_options), LoopThread()
+
+    def run(self, coroutine):
+        return self.thread.submit(coroutine).result(120)
+
+    def new_episode(self):
+        shared = Shared(self.policy, self.rules.chat.remembering(), SentMedia(self.readers, InMemory))
+        return AgentEpisode(self.rules, Seed(0), shared)
+
+    def open(self):
+        """An episode's access, and a client for it."""
+        access = self.endpoint.open(self.new_episode())
+        client = openai.OpenAI(base_url=access.base_url, api_key=access.api_key, max_retries=0, http_client=CONNECTIONS)
+        return access, client
+
+
+@contextmanager
+def serving(recipe, model):
+    served, stack = Served(recipe, model), AsyncExitStack()
+    served.run(stack.enter_async_context(served.endpoint))
+    try:
+        yield served
+    finally:
+        served.thread.submit(stack.aclose()).result(30)
+        served.thread.close()
