@@ -11,8 +11,7 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.coroutines import all_of
 from nemo_ext.envs.agents import pool
-from nemo_ext.envs.agents.function import AgentFunction
-from nemo_ext.envs.agents.worker import AgentFailure
+from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
 from nemo_ext.envs.rewards.score import Score
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.errors import UserError

@@ -161,7 +161,14 @@ def test_a_run_that_is_ahead_saves_and_stops_when_the_judge_stays_down(model_dir
 def test_a_real_vllm_server_grades_given_answers_with_their_pictures(model_dir, tmp_path):
     """Its model is random, so this shows the protocol and the held form, and not any judgement."""
     port = free_port("127.0.0.1")
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model_dir, "--served-model-name=judge"]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "serve",
+        model_dir,
+        "--served-model-name=judge",
+    ]
     command += f"--host=127.0.0.1 --port={port} --enforce-eager --max-model-len=2048 --dtype=float32".split()
     command += ["--kv-cache-memory-bytes=268435456", '--limit-mm-per-prompt={"video": 0}']
     command.append('--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}')

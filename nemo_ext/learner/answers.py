@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_ext.data.encoder import Example
-from nemo_ext.envs.agents.worker import AgentFailure
+from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.errors import UserError
 from nemo_ext.rollout.answering import group_of
 from nemo_ext.rollout.episode import Played

@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_ext.coroutines import all_of, settled
 from nemo_ext.data.encoder import Example
-from nemo_ext.envs.agents.worker import AgentFailure
+from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.envs.rewards.arguments import Problem, pictures_of
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import AGENT, Scores

@@ -10,7 +10,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
-from nemo_ext.envs.agents.worker import Outcome
+from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor

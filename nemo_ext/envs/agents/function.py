@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from nemo_ext.envs.rewards.score import as_score
@@ -9,6 +10,18 @@ from nemo_ext.errors import UserError
 from nemo_ext.user_code import load_object
 
 ARGUMENTS = ("base_url", "api_key", "model", "messages", "tools", "row", "answer")
+
+
+@dataclass(frozen=True)
+class AgentFailure:
+    """Why an episode has no reward."""
+
+    reason: str
+    is_a_hang: bool = False
+    trace: str = ""
+
+
+type Outcome = float | AgentFailure | None  # None leaves the reward to the recipe
 
 
 class AgentFunction:

@@ -14,7 +14,8 @@ from typing import Any, Protocol
 from nemo_ext.child_process import ChildProcess
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.coroutines import settled
-from nemo_ext.envs.agents.worker import STALLED, AgentFailure, Outcome
+from nemo_ext.envs.agents.function import AgentFailure, Outcome
+from nemo_ext.envs.agents.worker import STALLED
 from nemo_ext.errors import RunError
 from nemo_ext.threads import Lane
 
@@ -128,17 +129,21 @@ class _Process:
 
     def _receive(self) -> None:
         self._has_started.set_result(self._child.has_started())
-        with suppress(EOFError, OSError):
-            while self._has_started.result():
-                message = self._child.connection.recv()
-                if message == STALLED:
-                    self._stalled_at = time.monotonic()
-                    continue
-                with self._lock:
-                    outcome = self._pending.pop(message[0], None)
-                if outcome:
-                    outcome.set_result(message[1])
-        self._end()
+        try:
+            with suppress(EOFError, OSError):
+                while self._has_started.result():
+                    self._take(self._child.connection.recv())
+        finally:
+            self._end()
+
+    def _take(self, message: Any) -> None:
+        if message == STALLED:
+            self._stalled_at = time.monotonic()
+            return
+        with self._lock:
+            outcome = self._pending.pop(message[0], None)
+        if outcome:
+            outcome.set_result(message[1])
 
     def _end(self) -> None:
         with self._lock:

@@ -9,7 +9,6 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,25 +16,13 @@ from urllib.parse import urlsplit
 
 from nemo_ext.child_process import serve_parent
 from nemo_ext.coroutines import in_thread
-from nemo_ext.envs.agents.function import AgentFunction, as_reward
+from nemo_ext.envs.agents.function import AgentFailure, AgentFunction, Outcome, as_reward
 from nemo_ext.processes import allow_many_open_files
 
 STALLED = "stalled"  # tells the parent that every episode here has been held up by one of them
 
 _INTERRUPT = signal.SIGUSR2
 _LOOKS_IN_A_TIMEOUT = 8
-
-
-@dataclass(frozen=True)
-class AgentFailure:
-    """Why an episode has no reward."""
-
-    reason: str
-    is_a_hang: bool = False
-    trace: str = ""
-
-
-type Outcome = float | AgentFailure | None  # None leaves the reward to the recipe
 
 
 class _Blocking(BaseException):

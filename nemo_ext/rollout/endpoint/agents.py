@@ -8,9 +8,8 @@ from nemo_ext.config.rollout import Rollout
 from nemo_ext.coroutines import all_of, in_thread
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.media import MediaReaders
-from nemo_ext.envs.agents.function import AgentFunction
+from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
 from nemo_ext.envs.agents.pool import AgentPool
-from nemo_ext.envs.agents.worker import AgentFailure
 from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
 from nemo_ext.rollout.endpoint.media import SentMedia

@@ -17,7 +17,7 @@ from nemo_ext.coroutines import all_of
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
-from nemo_ext.envs.agents.worker import Outcome
+from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.reaction import CallRecord
 from nemo_ext.errors import UserError
