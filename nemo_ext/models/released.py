@@ -53,6 +53,10 @@ def _text_only(text: dict[str, Any]) -> dict[str, Any]:
 _QWEN3_5 = {
     "0.8B": _qwen3_5(_text(1024, 24, 8, 2, intermediate_size=3584), 16, (12, 768, 3072, 12))
     | {"tie_word_embeddings": True},
+    "2B": _qwen3_5(_text(2048, 24, 8, 2, intermediate_size=6144), 16, (24, 1024, 4096, 16))
+    | {"tie_word_embeddings": True},
+    "4B": _qwen3_5(_text(2560, 32, 16, 4, intermediate_size=9216), 32, (24, 1024, 4096, 16))
+    | {"tie_word_embeddings": True},
     "27B": _qwen3_5(_text(5120, 64, 24, 4, intermediate_size=17408), 48),
     "35B-A3B": _qwen3_5(_text(2048, 40, 16, 2, **_with_a_shared_one(256, 8, 512)), 32),
     "122B-A10B": _qwen3_5(_text(3072, 48, 32, 2, **_with_a_shared_one(256, 8, 1024)), 64),
@@ -88,4 +92,4 @@ RELEASED |= {
 }
 
 # Those that were never compared with the model's own config.json.
-UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2")}
+UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2")} | {"Qwen/Qwen3.5-2B", "Qwen/Qwen3.5-4B"}
