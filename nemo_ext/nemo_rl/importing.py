@@ -1,7 +1,6 @@
 """Turns a NeMo-RL recipe into ours. Every setting is either carried over or listed."""
 
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,9 @@ from pydantic import ValidationError
 
 from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.config.keys import explain
-from nemo_ext.config.loading import to_yaml
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
+from nemo_ext.imported import Imported
 from nemo_ext.nemo_rl import rewards
 from nemo_ext.nemo_rl.settings import Settings
 
@@ -60,41 +59,6 @@ _MECHANICS = (
         for part in ("vllm_cfg", "vllm_kwargs", "mcore", "refit", "port", "backend", "real_quant")
     ),
 )
-
-
-@dataclass
-class Imported:
-    """Our recipe, with notes on what could not be carried over as it was."""
-
-    source: Path
-    recipe: dict[str, Any] = field(default_factory=dict)
-    needs_you: list[str] = field(default_factory=list)
-    mathematics: list[str] = field(default_factory=list)
-    mechanics: list[str] = field(default_factory=list)
-
-    def report(self) -> str:
-        """The notes under their headings, the most pressing first."""
-        sections = {
-            "Needs your attention": self.needs_you,
-            "The mathematics differ": self.mathematics,
-            "Not carried over, with no effect on the mathematics": self.mechanics,
-        }
-        return "\n".join(
-            line
-            for title, items in sections.items()
-            if items
-            for line in (f"{title}:", *(f"  - {item}" for item in items))
-        )
-
-    def as_yaml(self) -> str:
-        """The recipe, with the report above it as comments."""
-        notes = f"Imported from NeMo-RL's {self.source.name}.\n{self.report()}"
-        return "".join(f"# {line}\n" for line in notes.splitlines()) + to_yaml(self.recipe)
-
-    def set(self, **sections: dict[str, Any]) -> None:
-        """Merges keys into the recipe's sections, leaving out those that are None."""
-        for name, values in sections.items():
-            self.recipe.setdefault(name, {}).update({key: value for key, value in values.items() if value is not None})
 
 
 def import_recipe(path: Path) -> Imported:
