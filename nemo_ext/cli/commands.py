@@ -196,15 +196,31 @@ def selftest(
 
 @app.command("import")
 def import_recipe(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A NeMo-RL recipe.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A NeMo-RL recipe, or a verl script or list of overrides.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ARGUMENT]...", help="For verl: the script's arguments, such as overrides."),
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For verl: a variable that the script reads.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write our recipe here, and not to standard output.")] = None,
 ) -> None:
-    """Turn a NeMo-RL recipe into ours, listing what could not be carried over."""
+    """Turn a NeMo-RL recipe or a verl script into our recipe, listing what could not be carried over."""
     from nemo_ext.nemo_rl.importing import import_recipe
+    from nemo_ext.verl.importing import import_launch
+    from nemo_ext.verl.launch import is_from_verl
 
     if out is not None and out.exists():
         raise UserError(f"{out} already exists; choose another --out")
-    imported = import_recipe(file)
+    if is_from_verl(file):
+        imported = import_launch(file, arguments or [], env or [])
+    elif (arguments or env) and file.is_file():
+        raise UserError(f"further arguments and --env are for verl, and {file} is not a script or a list of overrides")
+    else:
+        imported = import_recipe(file)
     from nemo_ext.run.fit_imported import fit_to_its_gpus
 
     fit_to_its_gpus(imported)
