@@ -165,8 +165,7 @@ def test_a_real_vllm_server_grades_given_answers_with_their_pictures(model_dir, 
         sys.executable,
         "-m",
         "vllm.entrypoints.openai.api_server",
-        "serve",
-        model_dir,
+        f"--model={model_dir}",
         "--served-model-name=judge",
     ]
     command += f"--host=127.0.0.1 --port={port} --enforce-eager --max-model-len=2048 --dtype=float32".split()

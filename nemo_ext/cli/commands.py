@@ -18,7 +18,7 @@ from nemo_ext.errors import UserError
 from nemo_ext.requirements import require
 
 app = typer.Typer(
-    help="GRPO, GSPO and SFT for mixture-of-experts vision-language models.",
+    help="RL, distillation, DPO and SFT for mixture-of-experts vision-language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
