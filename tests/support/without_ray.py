@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import sys
 import uuid
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -61,6 +61,16 @@ def _workers(recipe, layout, logs, trains):
     return workers
 
 
+@contextmanager
+def _session(*_):
+    """A command may start its workers several times."""
+    from megatron.core import parallel_state
+
+    yield
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+
+
 def _main(function, args, cwd, log):
     from nemo_ext.run import workers
 
@@ -70,7 +80,7 @@ def _main(function, args, cwd, log):
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(file, stream)
-    workers.workers_on_ray, workers.ray_session = _workers, lambda *_: nullcontext()
+    workers.workers_on_ray, workers.ray_session = _workers, _session
     function(*args)
 
 

@@ -44,8 +44,8 @@ class _Lost(Exception):
 class _Process:
     """One life of a process. Its methods are for the event loop's thread."""
 
-    def __init__(self, settings: Rollout, is_temporary: bool = False) -> None:
-        self._settings, self._is_temporary = settings, is_temporary
+    def __init__(self, settings: Rollout, base_url: str, is_temporary: bool = False) -> None:
+        self._settings, self._base_url, self._is_temporary = settings, base_url, is_temporary
         self._child, self._sender = ChildProcess("nemo_ext.envs.agents.worker"), Lane()
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Outcome]] = {}
@@ -55,7 +55,7 @@ class _Process:
         self._heirs: list[_Process] = []
         self._inherited = 0
         self.load, self.is_closed, self.lost_episodes, self.was_stuck = 0, False, 0, False
-        self._send((settings.agent, settings.agent_options, settings.agent_timeout))
+        self._send((settings.agent, settings.agent_options, settings.agent_timeout, base_url))
         threading.Thread(target=self._receive, daemon=True).start()
 
     async def play(self, attempt: Attempt) -> Outcome:
@@ -74,11 +74,11 @@ class _Process:
         """Half of its lost episodes go to each of two new processes, until the one to blame is alone."""
         if not self._heirs:
             log.warning("The agent's process %s, and its episodes are played again", self.fate)
-            self._heirs = [_Process(self._settings, is_temporary=True) for _ in range(2)]
+            self._heirs = [_Process(self._settings, self._base_url, is_temporary=True) for _ in range(2)]
         self._inherited += 1
         place = self._inherited % 2
         if self._heirs[place].is_closed:
-            self._heirs[place] = _Process(self._settings, is_temporary=True)
+            self._heirs[place] = _Process(self._settings, self._base_url, is_temporary=True)
         return self._heirs[place]
 
     @property
@@ -157,9 +157,9 @@ class _Process:
 class AgentPool:
     """`close` ends its processes."""
 
-    def __init__(self, settings: Rollout) -> None:
-        self._settings = settings
-        self._processes = [_Process(settings) for _ in range(settings.agent_workers)]
+    def __init__(self, settings: Rollout, base_url: str) -> None:
+        self._settings, self._base_url = settings, base_url
+        self._processes = [_Process(settings, base_url) for _ in range(settings.agent_workers)]
         self._replaced: list[_Process] = []
         self._room = asyncio.Semaphore(settings.agent_concurrency)
 
@@ -184,5 +184,5 @@ class AgentPool:
         for place, process in enumerate(self._processes):
             if process.is_closed:
                 self._replaced.append(process)
-                self._processes[place] = _Process(self._settings)
+                self._processes[place] = _Process(self._settings, self._base_url)
         return min(self._processes, key=lambda process: process.load)

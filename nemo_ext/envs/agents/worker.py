@@ -57,7 +57,6 @@ class _Worker:
         os._exit(0)
 
     def _start(self, number: int, arguments: dict[str, Any]) -> None:
-        _keep_from_proxies(arguments["base_url"])
         self._tasks[number] = self._loop.create_task(self._play(number, partial(self._agent, arguments)))
 
     def _end(self, number: int) -> None:
@@ -112,7 +111,8 @@ def _keep_from_proxies(url: str) -> None:
 
 def serve(parent: Connection) -> None:
     """Plays episodes until the parent ends."""
-    path, options, timeout = parent.recv()
+    path, options, timeout, base_url = parent.recv()
+    _keep_from_proxies(base_url)  # before the agent is imported, since a client reads the variables when it is made
     allow_many_open_files()
     _Worker(parent, AgentFunction(path, options), timeout).run()
 

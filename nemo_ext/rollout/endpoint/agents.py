@@ -40,7 +40,7 @@ class Agents:
         self._has_shown_a_trace = False
 
     def __enter__(self) -> Self:
-        self._pool = AgentPool(self._settings)
+        self._pool = AgentPool(self._settings, self._endpoint.base_url)
         return self
 
     def __exit__(self, *_: object) -> None:
