@@ -16,11 +16,11 @@ OLD_IS_SAMPLED = "old_is_sampled"  # where the old log-probs are the sampler's, 
 OLD_LOGPROBS = "old_logprobs"  # absent while the weights are still the step's first
 REFERENCE_LOGPROBS = "reference_logprobs"
 TEACHER_LOGPROBS = "teacher_logprobs"
-TEACHER_TOP_IDS = "teacher_top_ids"  # these three have `teacher.top_k` values for each target
+TEACHER_TOP_IDS = "teacher_top_ids"  # these two have `teacher.top_k` values for each target
 TEACHER_TOP_LOGPROBS = "teacher_top_logprobs"
 
 # From the model, in the update itself.
-TOP_LOGPROBS = "top_logprobs"  # the policy's, of the teacher's top ids
+TOP_LOGPROBS = "top_logprobs"  # the policy's, of the teacher's top ids and then of all others together
 
 # From packing.
 ANSWER_INDEX = "answer_index"  # which answer of the micro-batch the token is in

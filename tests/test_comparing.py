@@ -80,7 +80,7 @@ def test_a_start_that_cannot_be_is_named_by_the_plan(runs, tmp_path, monkeypatch
 
 
 def test_eval_compares_checkpoints_on_each_file_row_by_row(runs, tmp_path):
-    chosen = "--baseline --checkpoint first/checkpoints/step-000001 --checkpoint second/start/model"
+    chosen = "--baseline --checkpoint first/checkpoints/step-000001 --checkpoint second"
     files = f"--data rows.jsonl --data fewer.jsonl --out {tmp_path} --json"
     output = quick_nemo_ext("eval", "mine.yaml", *chosen.split(), *files.split(), cwd=runs)
     result = json.loads(output[output.index("{\n") :])
@@ -88,7 +88,8 @@ def test_eval_compares_checkpoints_on_each_file_row_by_row(runs, tmp_path):
         ("fewer.jsonl", 3)
     ] * 3
     validated = [step["validation/accuracy"] for step in read_metrics(runs / "first")]
-    assert [each["accuracy"] for each in result["results"][:3]] == pytest.approx([validated[0], *[validated[1]] * 2])
+    assert [each["accuracy"] for each in result["results"][:2]] == pytest.approx(validated[:2])
+    assert result["results"][-1]["accuracy"] == pytest.approx(read_metrics(runs / "second")[-1]["validation/accuracy"])
 
     def scores(each):
         with open(each["answers"]) as file:

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_ext.algorithms.distillation import top_k_kl
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
+from nemo_ext.models.kernels.logprobs import Softmax
+from nemo_ext.models.kernels.top_tokens import picked_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.plan import make_plan
@@ -111,6 +114,35 @@ def test_the_loss_and_gradients_match_transformers(name, top_k, layout, teachers
     print(abs(loss - expected[0]), abs(kl - expected[1]), max(relative_errors(gradients, expected[2]).values()))
     assert (loss, kl) == pytest.approx(expected[:2], abs=1e-4) and abs(kl) > 1e-2
     assert max(relative_errors(gradients, expected[2]).values()) < 1e-4
+
+
+@pytest.mark.parametrize("confidence", [1.5, 3])
+def test_in_bf16_the_top_k_gradient_holds_for_a_student_that_is_surer_than_its_teacher(confidence):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(16, 64).bfloat16(), (0.5 * confidence * torch.randn(2000, 64)).bfloat16()
+    theirs, ids = ((hidden.float() @ weight.float().T) / confidence).log_softmax(1).topk(32)
+
+    def gradient(dtype):
+        given = hidden.detach().to(dtype).requires_grad_()
+        ours = picked_logprobs(given, weight.to(dtype), ids, Softmax(1.0, torch.tensor([], dtype=torch.long)))
+        top_k_kl({"teacher_top_logprobs": theirs, "top_logprobs": ours}).sum().backward()
+        return given.grad.float()
+
+    def plain(dtype):
+        given = hidden.detach().to(dtype).requires_grad_()
+        ours = (given @ weight.to(dtype).T).double().log_softmax(1)
+        rest = ours.scatter(1, ids, -torch.inf).logsumexp(1)
+        (-(theirs.exp() * ours.gather(1, ids)).sum() - ((1 - theirs.exp().sum(1)) * rest).sum()).backward()
+        return given.grad.float()
+
+    exact = plain(torch.float64)
+    assert (gradient(torch.float32) - exact).norm() < 1e-4 * exact.norm()
+    assert (gradient(torch.bfloat16) - exact).norm() < 2 * (plain(torch.bfloat16) - exact).norm()
+
+
+def test_a_term_by_token_is_not_averaged_away_by_gspo():
+    with pytest.raises(UserError, match="gspo_token"):
+        load_recipe("tiny-distill", ["algorithm.name=gspo", "teacher.top_k=0", "rewards=[exact_match]"])
 
 
 def test_a_run_starts_at_a_kl_of_zero_from_its_own_model_and_resumes_exactly(model_dir, tmp_path):

@@ -98,6 +98,7 @@ ASKED, GOOD, BAD = [said("user", "<image>Which?")], [said("assistant", "Good")],
         {"prompt": ASKED, "chosen": GOOD, "rejected": BAD},
         {"chosen": ASKED + GOOD, "rejected": ASKED + BAD, "score_chosen": 8},
         {"prompt": "<image>Which?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD, "messages": ASKED + GOOD},
+        {"prompt": "Which? ", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
         {"instruction": "<image>Which?", "input": "", "chosen": "Good", "rejected": "Bad"},
         {
             "conversations": [{"from": "human", "value": "<image>Which?"}],
@@ -119,6 +120,11 @@ def test_every_record_shape_gives_the_same_pair(row, read, model):
     assert decode(chosen.token_ids[~chosen.is_target]) == decode(rejected.token_ids[~rejected.is_target])
     assert decode(chosen.token_ids).count("Which?") == 1 and not example.sample.warnings
     assert chosen.images[0].image is rejected.images[0].image
+
+
+def test_a_pair_that_another_reply_hides_is_refused(read):
+    with pytest.raises(UserError, match="the row has another reply"):
+        read({"messages": ASKED + GOOD, "chosen": "Better", "rejected": "Bad"})
 
 
 def test_the_turns_that_both_have_are_context(read, model):

@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
@@ -19,6 +21,8 @@ from hypothesis import strategies as st
 
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.demo.agent import ZOOM
+from nemo_ext.envs.tools.tagged_calls import typed
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.endpoint import server
 from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.replies import as_message
@@ -33,6 +37,21 @@ from tests.support.models import recipe_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = '<tool_call>{"arguments":{"bbox_2d":[0,0,500,500],"b":1},   "name":"image_zoom_in_tool"}</tool_call>'
+
+
+@pytest.fixture(scope="module")
+def model(model_dir, tmp_path_factory):
+    """Like Qwen's, its template has a place for reasoning, and drops a system message that is not the first."""
+    folder = shutil.copytree(model_dir, tmp_path_factory.mktemp("thinker") / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    template = template.replace(
+        "in messages -%}", "in messages if message.role != 'system' or message == messages[0] -%}"
+    )
+    thought = "{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}"
+    (folder / "chat_template.jinja").write_text(
+        template.replace("{%- if message.content", thought + "{%- if message.content")
+    )
+    return Pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -119,11 +138,51 @@ def test_tagged_calls_get_their_types_and_a_malformed_call_stays_text():
     request = ChatRequest((), tools, reads_calls=True)
     tagged = "<function=f>\n<parameter=id>\n007\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>"
     message = as_message(
-        f"Why.\n</think>\n\n<tool_call>{tagged}</tool_call><tool_call>{{</tool_call>", request, "<think>\n"
+        f"Why.\n</think>\n\n<tool_call>{tagged}</tool_call><tool_call>{{</tool_call>",
+        request,
+        SimpleNamespace(prefill="<think>\n"),
     )
     assert message.extras["tool_calls"][0]["function"] == {"name": "f", "arguments": {"id": "007", "n": 7}}
     assert (message.extras["reasoning_content"], message.text) == ("Why.", "<tool_call>{</tool_call>")
-    assert as_message(CALL, replace(request, reads_calls=False), "") == Message("assistant", (CALL,))
+    said, instruct = f"<think>Hm.</think>{CALL}", SimpleNamespace(prefill="", shows_reasoning=False)
+    assert as_message(said, replace(request, reads_calls=False), instruct) == Message("assistant", (said,))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "1"),
+        ({"allOf": [{"$ref": "#/definitions/Id"}]}, "1"),
+        ({"$ref": "#/properties/x"}, 1),
+        ({"enum": [1, 2]}, 1),
+        (True, 1),
+    ],
+)
+def test_a_tagged_argument_gets_the_type_of_any_schema(field, value):
+    assert typed({"x": "1"}, {"properties": {"x": field}, "definitions": {"Id": {"const": "1"}}}) == {"x": value}
+    assert typed({"x": "1"}, {"properties": None}) == {"x": 1}
+
+
+def test_system_messages_are_joined_at_the_start_and_never_dropped_later(served):
+    _, client = served.open()
+    ask(client, [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, *HELLO])
+    assert "system\nOne.\n\nTwo.<" in served.rules.chat.tokenizer.decode(served.policy.asked[0][0].token_ids)
+    with pytest.raises(openai.BadRequestError, match="only at the start"):
+        ask(client, [*HELLO, {"role": "assistant", "content": "ok"}, {"role": "system", "content": "Now."}])
+
+
+def test_rewards_and_rows_get_the_replies_as_they_were_sampled(served):
+    access, client = served.open()
+    served.policy.lines = [f"<think>Hm.</think> {CALL}", "Done"]
+    messages = [*HELLO, {"role": "assistant", "content": "An example"}, *HELLO]
+    messages += [ask(client, messages, tools=[ZOOM]).choices[0].message, {"role": "tool", "content": "zq" * 300}]
+    ask(client, messages, tools=[ZOOM])
+    assert access.episode.response().tokens == len(served.policy.asked[0][2]) < 200
+    turns = [
+        (each.text, each.marked_by) for each in access.episode.transcript(None).messages if each.role == "assistant"
+    ]
+    assert turns == [("An example", "loss"), (f"<think>Hm.</think> {CALL}", None), ("Done", None)]
 
 
 def test_settings_that_would_bias_the_gradient_are_overridden_with_one_warning_or_refused(served, caplog):
@@ -200,6 +259,7 @@ def test_each_limit_is_refused_by_its_name(served):
     with pytest.raises(openai.BadRequestError, match=r"rollout\.max_images=8"):
         ask(client, [{"role": "user", "content": [image_part(noise(32, 32))] * 9}])
     ask(client, n=40)
+    assert not access.episode.truncated
     with pytest.raises(openai.BadRequestError, match="agent_max_replies=40"):
         ask(client)
     assert access.episode.truncated and len(served.policy.asked) == 40

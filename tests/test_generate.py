@@ -91,6 +91,8 @@ def test_the_right_episodes_are_kept_with_their_pictures_and_train_on_the_ids_th
 
     recipe = recipe_for(speaker.folder, *settings)
     prompts = open_data(str(tmp_path / "rows.parquet"), recipe, speaker).first_examples()
+    anew = open_data(str(tmp_path / "o/out.jsonl"), recipe, speaker).first_examples()
+    assert {each.tokens.token_ids.tobytes() for each in anew} == {prompts[0].tokens.token_ids.tobytes()}
     for own in ([*settings, "algorithm.name=sft"], ["algorithm.name=sft", "data.system_prompt=Other."]):
         dataset = open_data(str(tmp_path / "o/out.jsonl"), recipe_for(speaker.folder, *own), speaker)
         for line, example in zip(lines, dataset.first_examples(), strict=True):
@@ -131,6 +133,16 @@ def test_an_agents_conversation_is_written_as_it_was_sent(speaker, tmp_path):
     trained = {speaker.chat.tokenizer.decode(each.tokens.token_ids[each.tokens.is_target]) for each in examples}
     assert {text.split("<|im_end|>")[0] for text in trained} == set(SAYINGS) and len(examples) == 12
     assert {len(each.tokens.images) for each in examples} == {1, 2}
+
+
+def test_it_stops_where_rewards_fail_or_do_not_say_what_is_right_and_can_go_on(speaker, tmp_path):
+    (tmp_path / "mine.py").write_text("def reward(row): return 10 / (row['id'] < 4)")
+    write_rows(tmp_path / "rows.jsonl", [{"id": number, "problem": "?"} for number in range(13)])
+    settings = ["rewards=[mine.py:reward]", "--samples", "2"]
+    assert "outside 0 to 1" in generate(speaker, "rows.jsonl", *settings, "--keep", "right", cwd=tmp_path, status=2)
+    assert "ZeroDivisionError" in generate(speaker, "rows.jsonl", *settings, cwd=tmp_path, status=2)
+    generate(speaker, "rows.jsonl", *settings, "faults.reward_failures=1", cwd=tmp_path)
+    assert [line["reward"] for line in lines_of(tmp_path / "out.jsonl")] == [10] * 8 + [None] * 18
 
 
 def test_no_other_file_is_touched_and_no_two_commands_share_one(tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from nemo_ext import examples
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.algorithms.trial import try_advantage
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
@@ -198,3 +199,12 @@ def test_a_rehearsal_puts_a_gradient_through_a_loss_beside_the_recipe_and_says_s
         "rehearse", "tiny-grpo", "algorithm.loss=mine.py:loss", "algorithm.advantage=mine.py:advantage", cwd=tmp_path
     )
     assert "went through your loss mine.py:loss" in output and "an arbitrary one is added" in output
+
+
+def test_a_loss_that_reads_the_sampler_is_not_corrected_twice_and_gspo_refuses_advantages_by_token(tmp_path):
+    for name, correction in (("topr", "none"), ("sapo", "token")):
+        stale = load_recipe("tiny-grpo", [f"algorithm.loss=nemo_ext.examples:{name}", "rollout.max_staleness=2"])
+        assert stale.algorithm.importance_sampling == correction
+    recipe = load_recipe("tiny-gspo", ["algorithm.advantage=nemo_ext.examples:discounted_by_turn"])
+    with pytest.raises(UserError, match="gspo_token"):
+        try_advantage(algorithm_for(recipe.algorithm, 8, recipe.teacher).advantage_function, {}, ["a"], 3)

@@ -160,6 +160,14 @@ def test_every_key_is_in_exactly_one_class():
         assert classes_of(key, result) == ["attention"]
 
 
+def test_keys_that_name_other_weights_need_attention():
+    megatron = "actor_rollout_ref.actor.megatron"
+    keys = [f"{megatron}.dist_checkpointing_path", "actor_rollout_ref.ref.model.path", "trainer.resume_from_path"]
+    given = f"actor_rollout_ref.actor.strategy=megatron {megatron}.use_dist_checkpointing=True "
+    result = imported(given + " ".join(f"{key}=/other" for key in keys))
+    assert all(key in str(result.needs_you) for key in keys)
+
+
 def test_what_is_left_out_has_verls_default():
     recipe = recipe_of("")
     assert (recipe.algorithm.prompts_per_step, recipe.algorithm.mini_batches, recipe.run.epochs) == (1024, 4, 30)

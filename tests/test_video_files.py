@@ -51,6 +51,30 @@ def test_each_container_gives_the_frames_that_transformers_would_sample(suffix, 
     assert shown(read(f"a{suffix}")) == (expected.tolist(), (40 * expected).tolist())
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {"x264-params": "open-gop=1:keyint=24:bframes=3:b-adapt=0:scenecut=0"}),
+        ("a.avi", "libx264", {"x264-params": "bframes=3:b-adapt=0"}),
+        ("a.avi", "mpeg4", {"bf": "2"}),
+    ],
+)
+def test_open_groups_of_pictures_and_reordered_frames_give_the_right_frames(name, codec, options, read, tmp_path):
+    write_clip(tmp_path / name, 100, codec=codec, options=options)
+    assert shown(read(name))[0] == np.linspace(0, 99, 8).round().tolist()
+    assert shown(read({"video": name, "video_end": 0.52, "nframes": 14}))[0] == list(range(14))
+
+
+def test_a_clip_that_starts_late_is_whole_and_one_with_sound_can_be_cut_short(read, tmp_path):
+    write_clip(tmp_path / "late.mkv", 100, 20 + np.arange(100) / 25)
+    assert shown(read("late.mkv"))[0] == np.linspace(0, 99, 8).round().tolist()
+    path = write_clip(tmp_path / "a.mkv", [np.asarray(noise(96, 64, seed)) for seed in range(200)], sound=True)
+    assert len(shown(read("a.mkv"))[0]) == 16
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    with pytest.raises(SetAside, match="cut short"):
+        read("a.mkv")
+
+
 def test_a_variable_rate_is_sampled_by_true_time(read, tmp_path):
     times = [*np.arange(50) / 50, 3, 6, 9]
     write_clip(tmp_path / "a.mp4", len(times), times)

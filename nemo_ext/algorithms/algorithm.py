@@ -135,7 +135,7 @@ class PolicyGradient(Algorithm):
         if settings.advantage is None:
             return AdvantageFunction(settings.name, group_advantages, {"settings": settings})
         function = load_object(settings.advantage, "advantage", {})
-        return AdvantageFunction(settings.advantage, function, settings.advantage_options)
+        return AdvantageFunction(settings.advantage, function, settings.advantage_options, settings.averages_advantages)
 
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
         """Those that came with the group, unless the recipe has a function. That is called only once for a group."""

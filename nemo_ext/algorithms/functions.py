@@ -103,8 +103,12 @@ class _Function:
 class AdvantageFunction(_Function):
     """It sees one group at a time."""
 
-    def __init__(self, path: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: str, function: Callable[..., Any], options: Mapping[str, Any], is_averaged: bool = False
+    ) -> None:
+        """`is_averaged` says that the loss would take the mean of an answer's values."""
         super().__init__(f"the advantage {path}", function, options, ADVANTAGE_ARGUMENTS)
+        self._is_averaged = is_averaged
 
     def __call__(self, group: TrajectoryGroup) -> list[np.ndarray]:
         """For each trajectory, a number or a value for each target, just as the function returned it.
@@ -141,6 +145,10 @@ class AdvantageFunction(_Function):
                 raise UserError(f"{self.name} returned an array of shape {size}{where}")
             if not np.isfinite(values).all():
                 raise UserError(f"{self.name} returned NaN or infinity{where}, whose rewards are {group.rewards}")
+            if self._is_averaged and np.ptp(values):
+                raise UserError(
+                    f"{self.name} differs by token, which algorithm.ratio=sequence averages away; use gspo_token"
+                )
         return advantages
 
 

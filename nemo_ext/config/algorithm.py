@@ -117,6 +117,11 @@ class AlgorithmSettings(Section):
         return self.mini_batches - 1 if self.needs_old_logprobs and self.old_logprobs == "trainer" else 0
 
     @property
+    def averages_advantages(self) -> bool:
+        """Whether an answer's tokens all get the same gradient, as with GSPO's one ratio for the answer."""
+        return self.loss is None and self.ratio == "sequence" and self.clip == "objective"
+
+    @property
     def corrects_for_the_sampler(self) -> bool:
         """Whether the loss allows for a sampler that differs from the trainer."""
         if self.importance_sampling != "none" or self.loss_reads("sampler_logprobs"):

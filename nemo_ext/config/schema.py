@@ -321,6 +321,10 @@ class Recipe(Section):
         is_stale = isinstance(rollout, dict) and rollout.get("max_staleness") not in (None, 0, "0")
         if not is_stale or not isinstance(algorithm, dict) or algorithm.get("old_logprobs") == "sampler":
             return given
+        if isinstance(loss := algorithm.get("loss"), str) and AlgorithmSettings(loss=loss).loss_reads(
+            "sampler_logprobs"
+        ):
+            return given  # it makes its own correction
         ratio = algorithm.get("ratio") or PRESETS.get(str(algorithm.get("name")), {}).get("ratio", "token")
         # A whole answer's ratio is clipped so narrowly that the sampler's would always be outside.
         # A user's loss may have no ratio at all.
@@ -349,6 +353,12 @@ class Recipe(Section):
         return self
 
     @check_section(mode="after")
+    def _pictures_are_not_numbered_anew(self) -> Self:
+        if self.engine and self.has_several_turns and self.data.template_options.get("add_vision_id"):
+            raise ValueError("data.template_options.add_vision_id would number the pictures from 1 again in each turn")
+        return self
+
+    @check_section(mode="after")
     def _pairs_are_never_stale(self) -> Self:
         if self.algorithm.takes_pairs and self.rollout.max_staleness:
             raise ValueError("dpo samples nothing, so rollout.max_staleness has nothing to run ahead")
@@ -361,6 +371,11 @@ class Recipe(Section):
             raise ValueError("algorithm.name=distill, and the other keys of teacher, need teacher.path")
         if teacher.path and not algorithm.is_rl:
             raise ValueError(f"a teacher scores the policy's own answers, and {algorithm.name} samples none")
+        if teacher.path and teacher.weight and not teacher.top_k and algorithm.averages_advantages:
+            raise ValueError(
+                "algorithm.ratio=sequence would average the teacher's term over each answer; "
+                "use gspo_token, or teacher.top_k"
+            )
         if algorithm.name == "distill" and not (teacher.weight or algorithm.loss):
             raise ValueError("algorithm.name=distill learns nothing with teacher.weight=0")
         return self

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,16 @@ class ChatEncoder:
     def why_no_images(self) -> str:
         """For where there is no resizer."""
         return "the model is text-only" if self._image_token_id is None else self.tokenizer.why_no_images
+
+    @cached_property
+    def shows_reasoning(self) -> bool:
+        """Whether the template has a place of its own for an assistant's reasoning."""
+        return self._shows([_OPENING[0], Message("assistant", ("!",), {"reasoning_content": _TYPED})])
+
+    @cached_property
+    def shows_later_system_messages(self) -> bool:
+        """Some templates drop or refuse one that is not the first turn."""
+        return self._shows([*_OPENING, Message("system", (_TYPED,)), _OPENING[0]])
 
     def resizer(self, settings: Data) -> ImageResizer | None:
         """None for a checkpoint without an image processor."""
@@ -126,6 +137,12 @@ class ChatEncoder:
         """The ids that would have been sampled for this assistant turn."""
         tokens = self.conversation(Sample("", "", (_OPENING[0], message)), [])
         return tokens.token_ids[tokens.is_target]
+
+    def _shows(self, messages: Sequence[Message]) -> bool:
+        try:
+            return _TYPED in self.tokenizer.render([self._for_template(message) for message in messages])
+        except UserError:
+            return False
 
     def _learn_turn_markers(self) -> None:
         """Ask the template how it opens and ends an assistant turn, and what it writes on the model's behalf."""

@@ -35,7 +35,6 @@ def generated_sample(record: dict[str, Any], sample_id: str, default_source: str
         record,
         turns.tools(record.get("tools")),
         tuple(mark.get("accepted") or ()),
-        answer_is_named=True,  # a sampled reply never stands in for it
         is_generated=True,
     )
     return sample.warned(*turns.warnings)

@@ -40,6 +40,11 @@ def to_pair(record: Any, sample_id: str, default_source: str, row_format: RowFor
             raise UserError(f"the row has {key}, but none of {', '.join(names)} for it to stand against")
         swapped = {name: fields.peek(key) if column_key(str(name)) == replaced else record[name] for name in record}
         rejected = to_sample(swapped, sample_id, default_source, row_format).messages
+        if rejected == chosen.messages and fields.peek(key) != fields.peek(replaced):
+            raise UserError(
+                f"{replaced} and {key} are not read, since the row has another reply: a last assistant turn, or a "
+                "column such as response, which data.ignored_columns can leave out"
+            )
     return _from_where_they_part(chosen, rejected)
 
 

@@ -162,9 +162,13 @@ class _Row:
         else:
             return messages
         self._fields.take(key)
-        repeats_the_prompt = any(turn.role == "user" and turn.text == messages[-1].text for turn in turns)
+        repeats_the_prompt = any(turn.role == "user" and _wording(turn) == _wording(messages[-1]) for turn in turns)
         if repeats_the_prompt and len(turns) > len(messages):
             return turns
+        if turns[0].role != "assistant":
+            self._warnings.append(
+                f"{key} begins with a {turns[0].role} turn that is not the prompt, and is put after it"
+            )
         if key in _TRAINED_ALONE:
             messages = _as_context(messages, key)
         return [*messages, *turns]
@@ -212,7 +216,8 @@ class _Row:
     def _video_column(self, messages: list[Message]) -> list[VideoRef]:
         listed = self._fields.first(*([self._columns.videos] if self._columns.videos else VIDEOS)) or []
         entries = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
-        if entries and all(isinstance(each, str) and _FRAME_NAME.search(each) for each in entries):
+        names = [each.get("path") if isinstance(each, dict) else each for each in entries]
+        if entries and all(isinstance(name, str) and _FRAME_NAME.search(name) for name in names):
             entries = [entries]  # the frames of one video
         videos = [self._turns.video(entry) for entry in entries]
         if any(video.location is None for video in videos):
@@ -279,6 +284,10 @@ class _Row:
                     f"the column {name:.60} reaches neither the prompt nor the answer; name it in data.columns, "
                     "or in data.ignored_columns if that is as it should be"
                 )
+
+
+def _wording(message: Message) -> list[str]:
+    return message.text.replace(IMAGE_TAG, " ").replace(VIDEO_TAG, " ").split()
 
 
 def _as_context(messages: list[Message], key: str) -> list[Message]:

@@ -157,6 +157,9 @@ class Sample:
 
     def as_prompt(self) -> "Sample":
         """Without a last assistant turn, which becomes the answer if the row has no other."""
+        if self.is_generated:  # all from its first sampled turn on is an answer
+            is_sampled = [each.role == "assistant" and not each.marked_by for each in self.messages]
+            return replace(self, messages=self.messages[: [*is_sampled, True].index(True)])
         *earlier, last = self.messages
         if last.role != "assistant":
             return self

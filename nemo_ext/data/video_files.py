@@ -1,9 +1,10 @@
 """Opens the videos that rows refer to, and decodes single frames of them by their true times."""
 
 import io
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,14 @@ def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator
         return
     source = finder.fetch(video.location or "", "video")
     try:
-        with (
-            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
-            av.open(file, "r", options=_NO_OTHER_FILES | {"max_pixels": str(MAX_FRAME_PIXELS)}) as container,
-        ):
-            yield _File(container, video.name)
+        with ExitStack() as stack:
+
+            def opened() -> Any:
+                file = stack.enter_context(source.open("rb") if isinstance(source, Path) else io.BytesIO(source))
+                options = _NO_OTHER_FILES | {"max_pixels": str(MAX_FRAME_PIXELS)}
+                return stack.enter_context(av.open(file, "r", options=options))
+
+            yield _File(opened, video.name)
     except (av.FFmpegError, OSError) as error:
         raise UnusableVideo(f"has the video {video.name}, which cannot be decoded: {error.strerror}") from None
 
@@ -71,19 +75,24 @@ class _FrameList(Clip):
 class _File(Clip):
     """Its packets are listed first, without decoding: a header's count and rate are often missing or untrue."""
 
-    def __init__(self, container: Any, name: str) -> None:
-        self._container, self._name = container, name
-        if (stream := container.streams.best("video")) is None or stream.codec_context is None:
-            raise self._unusable("holds no pictures that can be decoded")
-        self._stream = stream
-        stream.thread_type = "SLICE"  # frame threads can hang a reader that stops early
-        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_FRAME_PIXELS)}
+    def __init__(self, opened: Callable[[], Any], name: str) -> None:
+        self._opened, self._name = opened, name
+        self._open()
+        stream = self._stream
         stamps, keys, last_length = self._list_packets()
         self._stamps, self._keys = np.unique(stamps), np.unique(keys)
         self.times = (self._stamps - self._stamps[0]) * float(stream.time_base)
         usual = np.median(np.diff(self.times)) if len(self.times) > 1 else last_length * float(stream.time_base)
         self.duration = float(self.times[-1] + usual)
         self._require_its_whole_length()
+
+    def _open(self) -> None:
+        self._container = self._opened()
+        if (stream := self._container.streams.best("video")) is None or stream.codec_context is None:
+            raise self._unusable("holds no pictures that can be decoded")
+        self._stream = stream
+        stream.thread_type = "SLICE"  # frame threads can hang a reader that stops early
+        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_FRAME_PIXELS)}
 
     def _list_packets(self) -> tuple[list[int], list[int], int]:
         stamps, keys, length = [], [], 0
@@ -109,13 +118,45 @@ class _File(Clip):
         stream, container = self._stream, self._container
         if stream.duration:
             stated = float(stream.duration * stream.time_base)
-        else:  # the file's may be that of its sound
-            stated = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+        else:
+            end = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0  # or it may be the sound's
+            if tag := re.fullmatch(r"(\d+):(\d+):(\d+)\.?\d*", stream.metadata.get("DURATION", "")):  # Matroska's
+                end = 3600 * int(tag[1]) + 60 * int(tag[2]) + int(tag[3])
+            stated = end - float(self._stamps[0] * stream.time_base)
         longest_frame = np.diff(self.times).max(initial=0)
         if self.duration + longest_frame + 1 < 0.9 * stated and len(self.times) != stream.frames:
             raise self._unusable(f"is cut short: it has {self.duration:.1f} of the {stated:.1f} seconds that it states")
 
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        for frame in self._decoded(frames):
+            picture = frame.to_image()
+            yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+    def _decoded(self, frames: Sequence[int]) -> Iterator[Any]:
+        """Not every key frame can be started from: those of an open group of pictures refer to earlier ones."""
+        import av
+
+        # AVI stamps its frames in the order that they are decoded in.
+        is_stamped = not (self._container.format.name == "avi" and self._stream.codec_context.has_b_frames)
+        done = 0
+        with suppress(av.FFmpegError):
+            for frame in self._by_seeking(frames) if is_stamped else ():
+                yield frame
+                done += 1
+        if done < len(frames):
+            yield from self._from_the_start(frames[done:], is_stamped)
+
+    def _from_the_start(self, frames: Sequence[int], is_stamped: bool) -> Iterator[Any]:
+        self._require_bounded_work(frames, np.full(len(frames), self._stamps[0]))
+        self._open()
+        decoded = self._container.decode(self._stream)
+        frame, number = self._sound(next(decoded, None)), 0
+        for wanted in frames:
+            while frame.pts < self._stamps[wanted] if is_stamped else number < wanted:
+                frame, number = self._sound(next(decoded, None)), number + 1
+            yield frame
+
+    def _by_seeking(self, frames: Sequence[int]) -> Iterator[Any]:
         wanted = self._stamps[list(frames)]
         keys = self._keys[np.maximum(np.searchsorted(self._keys, wanted, "right") - 1, 0)]
         self._require_bounded_work(frames, keys)
@@ -126,8 +167,7 @@ class _File(Clip):
                 frame, decoded = self._from_key(key)
             while frame.pts < stamp:
                 frame = self._sound(next(decoded, None))
-            picture = frame.to_image()
-            yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+            yield frame
 
     def _from_key(self, key: int) -> tuple[Any, Iterator[Any]]:
         """The first frame from there, or from before it. Formats without an index seek only roughly."""

@@ -1,6 +1,7 @@
 """Trains in a loop that the user writes."""
 
 import io
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -116,17 +117,20 @@ class Learner:
 
     def step(self, groups: Iterable[Any]) -> dict[str, float]:
         """One training step. Each group is a list of answers, or of trajectories as dicts or as ART's own objects."""
-        sampled, recorded = [], []
+        sampled, recorded, failures = [], [], []
         for index, group in enumerate(groups):
             try:
                 if isinstance(group, list | tuple) and group and all(isinstance(each, Answer) for each in group):
                     sampled += self._within_the_bound(as_group(group, f"group {index}"))
+                    failures += [answer.failure for answer in group if answer.failure]
                 else:
                     recorded.append(self._reader.read(_plain(group), f"group {index}", self._finder))
             except UserError as error:
                 raise UserError(f"group {index}: {error}") from None
         if not (sampled or recorded):
-            raise UserError("a step needs at least one group")
+            raise UserError(
+                f"every answer has failed; for one, {failures[0]}" if failures else "a step needs at least one group"
+            )
         if sampled and recorded:
             raise UserError("a step takes either answers that this Learner sampled, or recorded groups, but not both")
         return self._with_the_trainer(lambda: self._update(sampled or recorded, is_sampled=bool(sampled)))
@@ -197,6 +201,8 @@ def _plain(value: Any) -> Any:
         file = io.BytesIO()
         as_rgb(PIL.ImageOps.exif_transpose(value)).save(file, "PNG", compress_level=1)
         return file.getvalue()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

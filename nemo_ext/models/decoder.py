@@ -17,7 +17,7 @@ from nemo_ext.config.shape import DecoderShape
 from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
-from nemo_ext.models.kernels.top_tokens import picked_logits, top_tokens
+from nemo_ext.models.kernels.top_tokens import picked_logprobs, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
 from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 
@@ -156,7 +156,7 @@ class VisionLanguageModel(GPTModel):
         """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets].
 
         With `top_k`, rows follow for the likeliest tokens' log-probs, and then for their ids, which fp32 holds exactly.
-        With `other_ids`, [targets, k], rows follow for the log-probs of those.
+        With `other_ids`, [targets, k], rows follow for the log-probs of those, and one for all the rest.
         """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
         if hidden is not None and self.training and not hidden.requires_grad:
@@ -180,9 +180,8 @@ class VisionLanguageModel(GPTModel):
         if top_k:
             rows = torch.cat([rows, *(each.T.float() for each in top_tokens(hidden, weight, top_k, softmax))])
         if other_ids is not None:
-            ids = torch.cat([inputs.target_ids[:, None], other_ids[inputs.target_places]], dim=1)
-            logits = picked_logits(hidden, weight, ids, softmax).T
-            rows = torch.cat([rows, rows[0] + logits[1:] - logits[0]])  # they share the target's normaliser
+            ids = other_ids[inputs.target_places].long()
+            rows = torch.cat([rows, picked_logprobs(hidden, weight, ids, softmax).T])
         return self._joined(rows, inputs)
 
     def _joined(self, own: Tensor, inputs: ModelInputs) -> Tensor:

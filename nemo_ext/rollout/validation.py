@@ -7,12 +7,20 @@ import numpy as np
 
 from nemo_ext.coroutines import all_of, in_thread
 from nemo_ext.data.encoder import Example
+from nemo_ext.errors import UserError
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered, Answerer
 from nemo_ext.rollout.describing import Describer
 from nemo_ext.rollout.source import Metrics, by_source
 
 log = logging.getLogger(__name__)
+
+
+def with_a_verdict(answered: Sequence[Answered]) -> list[Answered]:
+    """Without the rows on which a judge has failed."""
+    if not (judged := [each for each in answered if not each.scores.lacks_a_verdict]):
+        raise UserError(f"the judge failed on every held-out row; for one, {answered[0].scores.failures[0]}")
+    return judged
 
 
 class Validator:
@@ -38,6 +46,8 @@ class Validator:
         for listener in self.listeners:
             await in_thread(listener, answered)
         metrics = self._describer.describe("validation", answered)
+        answered = with_a_verdict(answered)
+        examples = [each.example for each in answered]
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in answered])
         if (accuracies := self.accuracies(answered)) is not None:
             metrics |= by_source("validation/accuracy", examples, list(accuracies))

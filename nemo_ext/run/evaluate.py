@@ -17,6 +17,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.data.encoder import Example
 from nemo_ext.errors import UserError
 from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.validation import with_a_verdict
 from nemo_ext.run.sampling import Sampler
 from nemo_ext.run.wiring import Generation
 
@@ -88,16 +89,17 @@ async def _examine(
             file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each))
         described = generation.describer.describe("eval", answered)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}
+        answered = with_a_verdict(answered)
         scores = np.nan_to_num(np.stack([each.scores.first for each in answered]))
         accuracies = generation.validator.accuracies(answered)
         summary = {"weights": str(weights)} | _summary(scores, accuracies) | {"details": details, "answers": str(out)}
-        by_row = None if accuracies is None else _by_row(examples, accuracies)
-        evaluations.append(Evaluation(summary, _by_row(examples, scores), by_row))
+        by_row = None if accuracies is None else _by_row(answered, accuracies)
+        evaluations.append(Evaluation(summary, _by_row(answered, scores), by_row))
     return evaluations
 
 
-def _by_row(examples: Sequence[Example], values: np.ndarray) -> dict[str, float]:
-    return dict(zip((example.sample.id for example in examples), values.mean(1).tolist(), strict=True))
+def _by_row(answered: Sequence[Answered], values: np.ndarray) -> dict[str, float]:
+    return dict(zip((each.example.sample.id for each in answered), values.mean(1).tolist(), strict=True))
 
 
 def _summary(scores: np.ndarray, accuracies: np.ndarray | None) -> dict[str, Any]:

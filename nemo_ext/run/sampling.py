@@ -17,6 +17,7 @@ from nemo_ext.run.checkpoints import checksums
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
 from nemo_ext.run.setup import check_the_agent, checked_tools, open_data, open_model, open_rewards
+from nemo_ext.run.start import starting_model
 from nemo_ext.run.wiring import Generation, open_generation
 from nemo_ext.run.workers import Workers, start_workers
 
@@ -31,7 +32,10 @@ def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | N
         if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
             return recipe.changed("model", path=str(folder)).changed("run", start_from=None), None
     checkpoint = find_checkpoint(given).absolute()
-    return recipe.changed("model", lora=whole_state(checkpoint, hasher=None).lora), checkpoint
+    lora = whole_state(checkpoint, hasher=None).lora
+    if lora.rank and (start := starting_model(checkpoint.parent.parent)).is_dir():  # the base of its adapters
+        recipe = recipe.changed("model", path=str(start), expert_layout=None).changed("run", start_from=None)
+    return recipe.changed("model", lora=lora), checkpoint
 
 
 def mention_a_trained_model(recipe: Recipe) -> None:

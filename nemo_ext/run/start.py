@@ -64,5 +64,10 @@ def with_its_start(recipe: Recipe) -> Recipe:
     return recipe.changed("model", path=str(start.absolute() / MODEL_FOLDER), expert_layout=None)
 
 
+def starting_model(run: Path) -> Path:
+    """Where a run that began from a checkpoint keeps that model."""
+    return run / "start" / MODEL_FOLDER
+
+
 def _start_of(recipe: Recipe) -> Path:
-    return Path(recipe.run.dir).expanduser() / "start"
+    return starting_model(Path(recipe.run.dir).expanduser()).parent

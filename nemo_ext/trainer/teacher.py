@@ -24,7 +24,9 @@ class TeacherRanks:
         """The ranks must have been built, and `settings` are the teacher's own."""
         self._ranks, self._layout = ranks, layout
         self._planner = Planner.for_trainer(model.family.positions, settings.train, layout)
-        self._distribution = Distribution(settings.temperature, model.banned_ids, settings.teacher.top_k)
+        # Not its placeholders, which a text-only policy may sample.
+        padding = tuple(set(model.banned_ids) - set(model.family.placeholder_ids))
+        self._distribution = Distribution(settings.temperature, padding, settings.teacher.top_k)
         ranks.call(Rank.park_weights)
 
     def annotate(self, items: Sequence[TrainingItem], banned_ids: Sequence[int]) -> None:

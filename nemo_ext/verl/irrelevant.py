@@ -10,7 +10,7 @@ _MECHANICS = {
     "there is no critic": "critic.* trainer.*critic_* algorithm.gamma algorithm.lam",
     "micro-batches are packed by tokens": """
         *micro_batch_size* *use_dynamic_bsz *max_token_len_per_gpu *use_remove_padding *pad_to_length* data.pad_mode
-        trainer.balance_batch data.val_batch_size data.gen_batch_size data.balance_dp_token *use_prefix_grouper
+        trainer.balance_batch data.val_batch_size data.balance_dp_token *use_prefix_grouper
     """,
     "memory is managed differently": """
         *.param_offload *.grad_offload *.optimizer_offload *.offload_policy *.cpu_offload *.offload_params
@@ -124,6 +124,7 @@ _ADVICE = {
 def file_the_rest(theirs: Settings) -> None:
     """Leaves no key unfiled."""
     _file_what_is_switched_off(theirs)
+    _file_other_weights(theirs)
     for name in theirs.remaining():
         value, pattern = theirs.peek(name), _escaped(name)
         reason = next((text for text, globs in _MECHANICS.items() if _first_match(name, globs.split())), None)
@@ -155,6 +156,20 @@ def _file_what_is_switched_off(theirs: Settings) -> None:
     for pattern, switch in switches.items():
         if not theirs.peek(switch):
             theirs.irrelevant(pattern, "it is switched off")
+
+
+def _file_other_weights(theirs: Settings) -> None:
+    """Their neighbours are mechanics, but these say which weights a run begins with."""
+    if theirs.peek("engine.use_dist_checkpointing") and theirs.peek("engine.dist_checkpointing_path"):
+        advice = "the run starts from model.path here; if those are other weights, convert them to Hugging Face's form"
+        theirs.needs_you("engine.dist_checkpointing_path", advice)
+    if theirs.peek("ref.model.path") not in (None, theirs.peek("model.path")):
+        theirs.needs_you("ref.model.path", "the KL term's reference is always the starting model here")
+    if theirs.peek("trainer.resume_from_path"):
+        theirs.needs_you("trainer.resume_from_path", "verl's checkpoints are not read; merge it, and set model.path")
+    if theirs.peek("data.gen_batch_size") not in (None, theirs.peek("data.train_batch_size")):
+        theirs.differs("data.gen_batch_size", "prompts are sampled a step's batch at a time")
+    theirs.irrelevant("data.gen_batch_size", "it is the step's batch")
 
 
 def _first_match(name: str, patterns: list[str]) -> str | None:

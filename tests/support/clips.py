@@ -19,18 +19,34 @@ def number_of(frame):
     return int(((stripes > 125) << np.arange(8)).sum())
 
 
-def write_clip(path, frames, times=None, fps=25, rotation=0, key_every=12, **container_options):
+def write_clip(
+    path,
+    frames,
+    times=None,
+    fps=25,
+    rotation=0,
+    key_every=12,
+    codec=None,
+    options=None,
+    sound=False,
+    **container_options,
+):
     """`frames` may be a count. `times`, in seconds, make the rate uneven."""
     frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options=container_options) as container:
-        stream = container.add_stream(CODECS.get(path.suffix, "libx264"), rate=fps)
+        stream = container.add_stream(codec or CODECS.get(path.suffix, "libx264"), rate=fps, options=options)
         stream.height, stream.width, _ = frames[0].shape
         stream.gop_size = key_every
         if times is not None:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:
             stream.set_display_rotation(rotation)
+        audio = container.add_stream("libopus", rate=48000, layout="mono") if sound else None
         for number, pixels in enumerate(frames):
+            if audio:
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, 48000 // fps), np.int16), "s16", "mono")
+                silence.sample_rate, silence.pts = 48000, number * 48000 // fps
+                container.mux(audio.encode(silence))
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
             if times is not None:
                 frame.pts, frame.time_base = round(1000 * times[number]), Fraction(1, 1000)

@@ -16,9 +16,9 @@ from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
 from nemo_ext.envs.rewards.hangs import Hangs
-from nemo_ext.envs.rewards.judge import JUDGE, Judge
+from nemo_ext.envs.rewards.judge import Judge
 from nemo_ext.envs.rewards.score import details_of
-from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.envs.rewards.scores import JUDGE, Scores
 from nemo_ext.envs.rewards.worker import TIMED_OUT, Outcome
 from nemo_ext.errors import RunError, UserError
 from nemo_ext.threads import LoopThread

@@ -1,5 +1,6 @@
 """The scores of one group's answers, by function."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from nemo_ext.envs.rewards.score import ACCURACY_KEYS, details_of
 
+JUDGE = "judge"
 AGENT = "agent"  # the name of the rewards that an agent returns
 
 
@@ -47,6 +49,12 @@ class Scores:
         """Each answer's reward: the weighted sum, or NaN if any part of it failed."""
         sums = (np.where(self.applies, self.values, 0) * self.weights).sum(1)
         return np.where(self.applies.any(1), sums, np.nan)
+
+    @property
+    def lacks_a_verdict(self) -> bool:
+        """Whether a judge that decides an answer's accuracy has failed, which says nothing about the answer."""
+        deciding = self.applies.argmax(1)[np.isnan(self.first)]
+        return any(re.fullmatch(rf"{JUDGE}(_\d+)?", self.names[function]) for function in deciding if self.names)
 
     @property
     def most(self) -> np.ndarray:

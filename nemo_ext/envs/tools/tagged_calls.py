@@ -9,6 +9,7 @@ from nemo_ext.data.limits import is_shallow
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*)", re.DOTALL)
+_DEEPEST = 6  # references and alternatives within each other
 _PYTHONS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -26,23 +27,37 @@ def tagged_call(body: str) -> tuple[str, dict[str, str]] | None:
     return None if rest.strip() else (function[1].strip(), arguments)
 
 
-def typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
-    """As the tool's schema wants them. What cannot be read so stays text, for the tool to refuse."""
+def typed(arguments: dict[str, str], schema: Any) -> dict[str, Any]:
+    """As the tool's JSON schema wants them. What cannot be read so stays text, for the tool to refuse."""
     values = {}
     for name, text in arguments.items():
-        types = _types(schema.get("properties", {}).get(name, {}), schema)
+        types = _types(_at(schema, "properties", name), schema, _DEEPEST)
         is_null = "null" in types and text.strip() in ("null", "None")
         values[name] = text if "string" in types and not is_null else _literal(text.strip())
     return values
 
 
-def _types(field: dict[str, Any], schema: dict[str, Any]) -> set[str]:
+def _types(field: Any, schema: Any, depth: int) -> set[str]:
+    """An agent's schema may be of any shape, and may refer to itself."""
+    if not isinstance(field, dict) or not depth:
+        return set()
+    types = set(map(str, _listed(field.get("type"))))
+    for value in _listed(field.get("enum")) + ([field["const"]] if "const" in field else []):
+        types.add("string" if isinstance(value, str) else "null" if value is None else "other")
+    inner = [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(field.get(key))]
     if "$ref" in field:
-        field = schema.get("$defs", {}).get(field["$ref"].rpartition("/")[2], {})
-    own = field.get("type")
-    return set(map(str, own if isinstance(own, list) else [own])).union(
-        *(_types(choice, schema) for choice in field.get("anyOf", ()))
-    )
+        inner.append(_at(schema, *str(field["$ref"]).split("/")[1:]))
+    return types.union(*(_types(each, schema, depth - 1) for each in inner))
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _literal(text: str) -> Any:

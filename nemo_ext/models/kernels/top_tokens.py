@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.models.kernels.logprobs import SLICE_LOGITS, Softmax, TorchHead, head_of
+from nemo_ext.models.kernels.logprobs import EXCLUDED, Head, Softmax, TorchHead, head_of
+
+_NEGLIGIBLE = 80  # a difference of logits
 
 
 @torch.no_grad()
@@ -37,40 +40,54 @@ def _gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     return parts
 
 
-def picked_logits(hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
-    """fp32 [tokens, picks], after the temperature. As with `target_logprobs`, the caller sums `hidden`'s gradient."""
-    return _PickedLogits.apply(hidden, weight, ids - softmax.first_id, softmax.group) / softmax.temperature
+def picked_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
+    """fp32 [tokens, picks + 1]: those of the ids, and then that of all other tokens together.
+
+    As with `target_logprobs`, the caller sums `hidden`'s gradient.
+    """
+    return _PickedLogits.apply(hidden, weight, ids, softmax).log_softmax(1)
 
 
 class _PickedLogits(torch.autograd.Function):
-    """The weight's rows are gathered for a few tokens at a time, and again in the backward pass."""
+    """The picks' logits, and the log-sum-exp of the rest.
+
+    Taken as one less the picks, the rest would have large gradients that must cancel, and in bf16 do not.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        rows = ids.clamp(0, len(weight) - 1)
-        is_here = rows == ids
-        logits = torch.empty_like(rows, dtype=torch.float32)
-        for part in _parts(hidden, rows):
-            logits[part] = (weight[rows[part]].float() @ hidden[part, :, None].float())[..., 0]
-        logits *= is_here
-        if len(hidden) and group is not None and group.size() > 1:
-            dist.all_reduce(logits, group=group)
-        ctx.save_for_backward(hidden, weight, rows, is_here)
-        return logits
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
+        head = head_of(hidden, weight, ids, softmax)
+        picked = torch.zeros_like(ids, dtype=torch.float32)
+        rest = torch.full((len(hidden),), EXCLUDED, device=hidden.device)
+        for rows in head.slices() if len(hidden) else ():
+            logits, places = _with_a_spare_column(head, rows)
+            picked += logits.gather(1, places)
+            rest = torch.logaddexp(rest, logits.scatter_(1, places, EXCLUDED)[:, :-1].logsumexp(1))
+        if len(hidden) and softmax.group is not None and softmax.group.size() > 1:
+            dist.all_reduce(picked, group=softmax.group)
+            rest = torch.stack(_gathered(rest, softmax.group)).logsumexp(0)
+        rest = rest.clamp(min=picked.amax(1) - _NEGLIGIBLE)  # there may be no other token at all
+        ctx.save_for_backward(hidden, weight, head.targets, head.is_excluded, rest)
+        ctx.temperature = softmax.temperature
+        return torch.cat([picked, rest[:, None]], dim=1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, weight, rows, is_here = ctx.saved_tensors
-        gradient, of_hidden = grads[0] * is_here, torch.empty_like(hidden)
-        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for part in _parts(hidden, rows):
-            of_hidden[part] = (gradient[part, None] @ weight[rows[part]].float())[:, 0]
+        hidden, weight, ids, is_excluded, rest = ctx.saved_tensors
+        head, gradient = Head(hidden, weight, ids, is_excluded, ctx.temperature), grads[0] / ctx.temperature
+        of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for rows in head.slices() if len(hidden) else ():
+            logits, places = _with_a_spare_column(head, rows)
+            shares = logits.scatter_(1, places, EXCLUDED).sub_(rest[:, None]).exp_().mul_(gradient[:, -1:])
+            of_logits = shares.scatter_(1, places, gradient[:, :-1])[:, :-1].to(hidden.dtype)
+            of_hidden += of_logits @ weight[rows]
             if of_weight is not None:
-                shares = gradient[part, :, None] * hidden[part, None]
-                of_weight.index_add_(0, rows[part].flatten(), shares.flatten(0, 1))
-        return of_hidden, None if of_weight is None else of_weight.to(weight.dtype), None, None
+                torch.mm(of_logits.T, hidden, out=of_weight[rows])
+        return of_hidden.to(hidden.dtype), of_weight, None, None
 
 
-def _parts(hidden: Tensor, rows: Tensor) -> list[slice]:
-    size = max(SLICE_LOGITS[hidden.device.type] // (rows.shape[1] * hidden.shape[1]), 1)
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+def _with_a_spare_column(head: Head, rows: slice) -> tuple[Tensor, Tensor]:
+    """A slice's logits, and each pick's place among them. Picks that are elsewhere go to a last column of zeros."""
+    places, spare = head.targets - rows.start, rows.stop - rows.start
+    return F.pad(TorchHead.logits(head, rows), (0, 1)), places.where((places >= 0) & (places < spare), spare)

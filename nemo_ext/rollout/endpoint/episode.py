@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from nemo_ext.coroutines import all_of
-from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
 from nemo_ext.envs.agents.function import Outcome
@@ -130,6 +130,7 @@ class AgentEpisode:
             self._times_asked[prompt.key] += 1
         replies = await all_of(self._sample(prompt, seed) for seed in seeds)
         if self._shared:
+            self.has_hit_a_limit = False  # it has found a way on
             for reply in reversed(replies):  # where choices read the same, the first is taken to be meant
                 self._by_key[_extended(prompt.key, reply.message)] = reply
                 self.replies.append(reply)
@@ -157,7 +158,7 @@ class AgentEpisode:
 
     @property
     def truncated(self) -> bool:
-        """Whether it ran into one of the recipe's limits, or its last reply was cut off."""
+        """Whether it ended at one of the recipe's limits, or its last reply was cut off."""
         return self.has_hit_a_limit or any(reply.spoken.is_cut_off for reply in self.replies[-1:])
 
     @property
@@ -193,18 +194,20 @@ class AgentEpisode:
         turns[-1]["content"] = text = self.rules.chat.prefill + last.spoken.text
         token_ids = np.concatenate([last.prompt.tokens.token_ids[len(first.tokens) :], last.token_ids])
         calls = [vars(call) for call in self.calls]
-        return Response(text, len(token_ids), self.truncated, turns, calls, token_ids=token_ids)
+        longest = max(reply.spoken.trained for reply in self.replies)  # the limit that rewards know is a reply's
+        return Response(text, longest, self.truncated, turns, calls, token_ids=token_ids)
 
     def transcript(self, asked: Sample) -> Transcript:
-        """The conversation of its last reply, which need not begin as the row does."""
+        """The conversation of its last reply, which need not begin as the row does. Replies are as sampled."""
         last = self.replies[-1]
         request, images = last.prompt.request, [span.image for span in last.prompt.tokens.images]
-        sampled = {len(reply.prompt.request.messages) for reply in last.path()}
-        messages = [
-            message if message.role != "assistant" or place in sampled else replace(message, marked_by="loss")
-            for place, message in enumerate(request.messages)
-        ]
-        return Transcript([*messages, last.message], images, request.tools)
+        messages = [replace(each, marked_by="loss") if each.role == "assistant" else each for each in request.messages]
+        for reply in last.path():
+            place = len(reply.prompt.request.messages)
+            messages[place : place + 1] = [
+                Message("assistant", (self.rules.chat.prefill + printable(reply.spoken.text),))
+            ]
+        return Transcript(messages, images, request.tools)
 
     def _require_room(self, request: ChatRequest) -> None:
         """What can be known before anything is decoded."""
@@ -233,6 +236,9 @@ class AgentEpisode:
 
     async def _tokens(self, request: ChatRequest, key: str, parent: Reply | None, new: Sequence[Message]) -> Trajectory:
         shared = self._playing()
+        has_a_later_one = any(message.role == "system" for message in request.messages[1:])
+        if has_a_later_one and not self.rules.chat.shows_later_system_messages:
+            raise UserError("the model's chat template shows a system message only at the start; send it as the user's")
         images = await shared.media.resized([ref for message in new for ref in message.media])
         if parent:
             return parent.history().followed_by(shared.chat.continuation(new, images))
@@ -248,7 +254,7 @@ class AgentEpisode:
         turn = await self._playing().inference.sample(prompt.tokens, sampling, seed)
         ids = turn.token_ids.tolist()
         said = spoken(ids, ids[-1] in sampling.stop_ids, request.stop_strings, rules.chat)
-        return Reply(prompt, seed, turn, said, as_message(said.text, request, rules.chat.prefill))
+        return Reply(prompt, seed, turn, said, as_message(said.text, request, rules.chat))
 
 
 def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:

@@ -49,11 +49,11 @@ def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], ch
     return Spoken(text, trained, kept, rest + end)
 
 
-def as_message(text: str, request: ChatRequest, prefill: str) -> Message:
+def as_message(text: str, request: ChatRequest, chat: ChatEncoder) -> Message:
     """A call that is not well formed stays in the content, as the policy wrote it."""
     text, extras = printable(text), dict[str, Any]()
-    is_thinking = prefill.rstrip().endswith("<think>")
-    if is_thinking or text.lstrip().startswith("<think>"):
+    is_thinking = chat.prefill.rstrip().endswith("<think>")
+    if is_thinking or (text.lstrip().startswith("<think>") and chat.shows_reasoning):
         reasoning, _, text = text.partition("</think>")
         text = text.lstrip()
         if reasoning := reasoning.strip().removeprefix("<think>").strip():
@@ -74,4 +74,4 @@ def _arguments(call: Call, request: ChatRequest) -> dict[str, Any]:
     if not call.is_text:
         return call.arguments
     functions = {tool["function"]["name"]: tool["function"] for tool in request.tools or ()}
-    return typed(call.arguments, functions.get(call.name, {}).get("parameters") or {})
+    return typed(call.arguments, functions.get(call.name, {}).get("parameters"))

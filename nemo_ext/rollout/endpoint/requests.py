@@ -128,7 +128,7 @@ def read_request(content: bytes, sampling: Sampling, template_options: dict[str,
             raise Refusal("each tool must be a function with a name")
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     return ChatRequest(
-        messages=tuple(map(_message, body.messages)),
+        messages=_with_one_system_message([_message(each) for each in body.messages]),
         tools=body.tools or None,
         reads_calls=bool(body.tools) and body.tool_choice != "none",
         choices=body.n or 1,
@@ -155,6 +155,14 @@ def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
             raise Refusal(f"{name:.60} is not supported, since the policy must be sampled as it is trained")
         names.append(name)
     return tuple(names)
+
+
+def _with_one_system_message(messages: list[Message]) -> tuple[Message, ...]:
+    """An agent may put its own before the row's, and templates show only the first."""
+    first, *others = messages
+    while first.role == "system" and others and others[0].role == "system":
+        first = Message("system", (*first.parts, "\n\n", *others.pop(0).parts))
+    return (first, *others)
 
 
 def _message(given: _Message) -> Message:

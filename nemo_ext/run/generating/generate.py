@@ -12,6 +12,7 @@ import numpy as np
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.coroutines import cancel, in_thread
+from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.errors import UserError
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.answering import Answered
@@ -25,6 +26,12 @@ log = logging.getLogger(__name__)
 _WAVES_IN_FLIGHT = 2  # of as many answers as the engines have slots
 _WAVES_UNWRITTEN = 6  # rows are written in order, so those that have ended wait for the longest before them
 _REPORTS = 20
+_DECIDING_IN_ROLLOUT = set(
+    "temperature max_new_tokens max_images max_videos agent agent_options agent_max_replies".split()
+)
+_DECIDING_IN_TOOLS = set(
+    "use dialect describe max_turns max_turn_tokens server_tools environment environment_options".split()
+)
 
 
 def generate(
@@ -65,10 +72,8 @@ class _Job:
             "run.seed": recipe.run.seed,
             "rewards": recipe.rewards,
             "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row"}),
-            "a key of rollout": recipe.rollout.model_dump(
-                include={"temperature", "max_new_tokens", "agent", "agent_options"}
-            ),
-            "a key of tools": recipe.tools.model_dump(include={"use", "dialect", "server_tools", "environment"}),
+            "a key of rollout": recipe.rollout.model_dump(include=_DECIDING_IN_ROLLOUT),
+            "a key of tools": recipe.tools.model_dump(include=_DECIDING_IN_TOOLS),
         }
         return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in deciding.items()}
 
@@ -85,13 +90,15 @@ class _Job:
         ahead = max(_WAVES_UNWRITTEN * self._wave, batch_rows)
         indices = iter(range(output.progress.rows, len(self._dataset)))
         tasks: deque[asyncio.Task[Answered | None]] = deque()
+        before: list[Answered] = []
         try:
             while output.progress.rows < len(self._dataset):
                 for index in itertools.islice(indices, ahead - len(tasks)):
                     tasks.append(asyncio.create_task(self._answer(generation, index)))
                 batch = [await tasks.popleft() for _ in range(min(batch_rows, len(tasks)))]
                 if answered := [each for each in batch if each]:
-                    generation.describer.describe("generate", answered)  # raises if the rewards mostly fail
+                    self._require_working_rewards([*before, *answered])
+                    before = answered
                     generation.answerer.rewards.hangs.forget()
                 await in_thread(self._write, output, answered, len(batch))
         finally:
@@ -105,6 +112,22 @@ class _Job:
                 return None
             seed = Seed.of(self._sampler.recipe.run.seed, "generate", index)
             return await generation.answerer.answer(example, self._samples, seed)
+
+    def _require_working_rewards(self, answered: Sequence[Answered]) -> None:
+        """Over two batches, so that a short last one is not judged alone."""
+        faults = self._sampler.recipe.faults
+        by_limit: dict[float, list[Scores]] = {}
+        for each in answered:
+            limit = faults.reward_failures_by_source.get(each.example.sample.source, faults.reward_failures)
+            by_limit.setdefault(limit, []).append(each.scores)
+        for limit, groups in by_limit.items():
+            failed = np.isnan(np.concatenate([scores.total for scores in groups]))
+            if failed.mean() > limit:
+                example = next(scores.failures[0] for scores in groups if scores.failures)
+                raise UserError(
+                    f"rewards failed on {failed.sum()} of the last {len(failed)} answers; for one, {example}. The same "
+                    "command goes on from there, and with faults.reward_failures=1 writes such answers without a reward"
+                )
 
     def _write(self, output: Output, answered: Sequence[Answered], rows: int) -> None:
         lines = [line for each in answered for line in self._writer.lines(each)]

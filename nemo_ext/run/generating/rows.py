@@ -35,6 +35,11 @@ class Selection:
     min_accuracy: float | None = None  # of a row's answers, on average
     max_accuracy: float | None = None
 
+    @property
+    def reads_accuracy(self) -> bool:
+        """Or else only rewards."""
+        return self.keep == "right" or (self.min_accuracy, self.max_accuracy) != (None, None)
+
     def takes(self, accuracy: float) -> bool:
         """Whether a row of this difficulty is wanted."""
         least = -math.inf if self.min_accuracy is None else self.min_accuracy
@@ -62,7 +67,13 @@ class RowWriter:
     def lines(self, answered: Answered) -> Iterator[Line]:
         """A row's accuracy is that of its answers with a reward: a failure is not known to be wrong."""
         example, has_a_reward = answered.example, ~np.isnan(answered.rewards)
-        accuracy = float(answered.scores.accuracy[has_a_reward].mean()) if has_a_reward.any() else None
+        accuracies = answered.scores.accuracy[has_a_reward]
+        if self._selection.reads_accuracy and ((accuracies < 0) | (accuracies > 1)).any():
+            raise UserError(
+                f"the first reward scores outside 0 to 1 on {example.sample.id}, so it does not say what is right; "
+                "have it return acc, or use --keep best"
+            )
+        accuracy = float(accuracies.mean()) if len(accuracies) else None
         if self._selection != Selection() and (accuracy is None or not self._selection.takes(accuracy)):
             return
         mark = {"format_version": FORMAT_VERSION, "row": example.sample.id, "row_accuracy": accuracy}
