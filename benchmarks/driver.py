@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.schema import Cluster
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.agreement import unify_prompt_routes

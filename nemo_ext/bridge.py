@@ -22,7 +22,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 from transformers import CONFIG_MAPPING
 
-from nemo_ext.config.schema import Train
+from nemo_ext.config.train import Train
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.folders import locate
 from nemo_ext.models.layers import layer_settings

@@ -12,8 +12,9 @@ from packaging.version import Version
 from nemo_ext.errors import UserError
 
 if TYPE_CHECKING:
+    from nemo_ext.config.cluster import Cluster
     from nemo_ext.config.model import Model
-    from nemo_ext.config.schema import Cluster, Recipe
+    from nemo_ext.config.schema import Recipe
 
 
 class Need(NamedTuple):

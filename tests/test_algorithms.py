@@ -11,7 +11,7 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.algorithms.tracker import ValueTracker
 from nemo_ext.config.algorithm import AlgorithmSettings
-from nemo_ext.config.schema import Train
+from nemo_ext.config.train import Train
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import plain
 

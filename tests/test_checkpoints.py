@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ext.config.schema import Checkpoint
+from nemo_ext.config.run import Checkpoint
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import RunError, UserError
 from nemo_ext.models.pretrained import Pretrained

@@ -12,10 +12,11 @@ import typer
 
 from nemo_ext.cli.commands import app
 from nemo_ext.config.loading import load_recipe, shipped_recipes
-from nemo_ext.demo import corners
 from nemo_ext.demo.model import write_demo_model
-from tests.support.batches import write_rows
+from nemo_ext.models.pretrained import Pretrained
+from tests.support.batches import noise, write_rows
 from tests.support.command import REPOSITORY, Command
+from tests.support.episodes import make_it_say
 from tests.support.without_ray import quick_nemo_ext
 
 TUTORIAL = REPOSITORY / "docs/tutorial.md"
@@ -51,13 +52,18 @@ def test_the_tutorial_runs_as_written(tmp_path):
     "page", [page for page in PAGES if commands_in(page) and page != TUTORIAL], ids=lambda p: p.name
 )
 def test_a_pages_commands_run_in_their_order(page, tmp_path):
-    """The tiny recipes take one small step from a random model, and small files stand in for the reader's."""
-    write_demo_model(tmp_path / "model", tokens=corners.TOKENS)
-    write_rows(tmp_path / "rows.jsonl", [{"problem": f"{number}?", "answer": "1"} for number in range(8)])
+    """The tiny recipes take one small step from a model that says 1 or 2, and small files stand in for the reader's."""
+    write_demo_model(tmp_path / "model")
+    model = Pretrained(tmp_path / "model")
+    newline, *digits = (model.chat.tokenizer.encode(text)[0] for text in "\n12")
+    make_it_say(model, {newline: digits} | {digit: [model.chat.end_of_turn_id] for digit in digits})
+    noise(64, 64).save(tmp_path / "a.png")
+    write_rows(tmp_path / "rows.jsonl", [{"problem": f"{row}?", "image": "a.png", "answer": "1"} for row in range(8)])
+    (group,) = re.findall(r"^```json\n(.*?)^```", (REPOSITORY / "docs/migrating.md").read_text(), re.M | re.S)
+    write_rows(tmp_path / "groups.jsonl", [json.loads(group.replace("token_id:1151", f"token_id:{digits[0]}"))])
     write_rows(tmp_path / "answers.jsonl", [{"response": "1", "answer": "1"}])
     (tmp_path / "mine.csv").write_text("problem,answer\nOne?,1\n")
     (tmp_path / "run_grpo.sh").write_text(VERL)
-    (tmp_path / "half.py").write_text("def right(response): return float(sum(response.encode()) % 2)")
     stand_ins = {"RECIPE": "tiny-grpo", "demo:validation": "rows.jsonl", "Qwen/Qwen3-VL-30B-A3B-Instruct": "model"}
     for words in commands_in(page):
         words = [stand_ins.get(word, word) for word in words]
@@ -67,7 +73,7 @@ def test_a_pages_commands_run_in_their_order(page, tmp_path):
                 load_recipe(parsed["recipe"], parsed["overrides"] or [])
             continue
         if words[0] in ("train", "eval", "generate"):
-            own = ["model.path=model", "data.train=rows.jsonl", "data.validation=rows.jsonl", "rewards=[half.py:right]"]
+            own = ["model.path=model", "data.train=rows.jsonl", "data.validation=rows.jsonl", "rewards=[exact_match]"]
             given = {word.partition("=")[0] for word in words}
             words += [setting for setting in (*own, *SHORT.split()) if setting.partition("=")[0] not in given]
         if words[0] == "import":

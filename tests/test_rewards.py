@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.schema import Faults
+from nemo_ext.config.run import Faults
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.builtin import BUILT_IN, answer_format, exact_match
 from nemo_ext.envs.rewards.health import RewardHealth

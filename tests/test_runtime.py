@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from nemo_ext.allocator import pin_exact_sizes, without_expandable_segments
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import RunError, UserError, WorkerFailure
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained

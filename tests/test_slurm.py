@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.schema import Cluster
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 from nemo_ext.run.job_environment import export_option, passed_variables
 from nemo_ext.run.job_folders import folders_holding, named_paths

@@ -224,7 +224,7 @@ def test_an_unusable_tool_is_refused_by_name(use, message, monkeypatch):
 def test_a_tool_can_use_the_runs_ray(tmp_path):
     (tmp_path / "mine.py").write_text("import ray\ndef ask(): return ray.get(ray.remote(lambda: 'from Ray').remote())")
     (tmp_path / "program.py").write_text("""
-from nemo_ext.config.schema import Cluster
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.runtime.ray_session import private_ray
 from tests.support.episodes import Turns
 

@@ -2,7 +2,7 @@
 
 import math
 
-from nemo_ext.config.schema import Train
+from nemo_ext.config.train import Train
 
 
 def learning_rate(step: int, last_step: int, settings: Train) -> float:

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.config.schema import Cluster, Faults, Recipe, RunSettings, Train
+from nemo_ext.config.run import Faults, RunSettings
+from nemo_ext.config.schema import Recipe
 from nemo_ext.config.teacher import Teacher
+from nemo_ext.config.train import Train
 from nemo_ext.user_code import CodePlace
 
 

@@ -1,218 +1,23 @@
-"""The recipe and its smaller sections. docs/recipe-keys.md is generated from the classes of this package."""
+"""The recipe, and the checks between its sections. docs/recipe-keys.md is generated from the classes of this package."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 from pydantic import model_validator as check_section
 
 from nemo_ext.config.algorithm import PRESETS, AlgorithmSettings
+from nemo_ext.config.cluster import Cluster, Parallel
 from nemo_ext.config.data import Data
 from nemo_ext.config.endpoint import EndpointSettings
 from nemo_ext.config.model import Model
+from nemo_ext.config.plan import Assumptions
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout, Validation
-from nemo_ext.config.section import Fraction, Section
+from nemo_ext.config.run import Checkpoint, Faults, Monitoring, RunSettings
+from nemo_ext.config.section import Section
 from nemo_ext.config.teacher import Teacher
 from nemo_ext.config.tools import Tools
-
-Recomputed = Literal["attention", "mlp", "activation", "vision"]
-
-
-class RunSettings(Section):
-    """Where a run writes, how long it lasts, and its seed."""
-
-    dir: str = Field(min_length=1)
-    """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
-    steps: NonNegativeInt = 100
-    """Batches to train on."""
-    epochs: PositiveFloat | None = None
-    """End sooner, once this many times the data's rows have been drawn."""
-    seed: NonNegativeInt = 0
-    """Decides the data order and every sampled token."""
-    start_from: str | None = None
-    """A checkpoint of another run, or that run for its newest. This run begins at step 0 with those weights."""
-
-
-class Train(Section):
-    """The optimizer, its schedule, and how a batch goes through the model."""
-
-    lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps of linear warm-up."""
-    decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
-    final_lr_fraction: Fraction = 0.1
-    """The share of `lr` that the decay reaches on the last step."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """AdamW's moment decays."""
-    eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.01
-    """Not applied to norms and biases."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """Gradient clipping; 0 turns it off."""
-    share_prefix: bool = True
-    """Compute shared prompts and images once. `false` packs every sequence whole."""
-    micro_batch_tokens: PositiveInt = 8192
-    """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
-    recompute: bool | list[Recomputed] = False
-    """`true` recomputes each layer in the backward pass, and a list only [some parts](speed.md#recompute)."""
-    fuse_gradient_accumulation: bool = False
-    """Add weights' gradients to their fp32 sums within the matrix product. Needs Transformer Engine."""
-    fuse_router: bool = False
-    """Choose the experts with one kernel of Transformer Engine's. It cannot replay routes."""
-    fp8: bool = False
-    """Compute the decoder's matrix products in FP8, scaled by blocks. Needs Transformer Engine."""
-    kernels: Literal["triton", "torch"] | None = None
-    """What computes log-probs and the loss. By default `triton` on GPUs; a CPU can only interpret it, slowly."""
-    bucket_mb: PositiveFloat = 512
-    """MiB of weights in transit at a time, for refit and export."""
-    optimizer_offload: Fraction = 0.0
-    """The share of AdamW's state and work that stays on the host. Needs GPUs."""
-    overlap_grad_reduce: bool = False
-    """Reduce gradients during the backward pass."""
-    overlap_param_gather: bool = False
-    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
-    profile_step: PositiveInt | None = None
-    """Record this step's updates with PyTorch's profiler, into `profiles/`."""
-
-    @check_section(mode="after")
-    def _overlaps_go_together(self) -> Self:
-        if self.overlap_param_gather and not self.overlap_grad_reduce:
-            raise ValueError("overlap_param_gather needs overlap_grad_reduce")
-        return self
-
-    @property
-    def recomputes_layers(self) -> bool:
-        """Whether a layer keeps only its input."""
-        return self.recompute is True
-
-    def recomputes(self, part: Recomputed) -> bool:
-        """Whether this part is recomputed, alone or with its whole layer."""
-        return self.recompute if isinstance(self.recompute, bool) else part in self.recompute
-
-    @property
-    def bucket_bytes(self) -> int:
-        """`bucket_mb`, taken as MiB."""
-        return int(self.bucket_mb * 2**20)
-
-
-class Parallel(Section):
-    """How the trainer splits the model. The ranks that remain are data parallel."""
-
-    tensor: PositiveInt = 1
-    """Tensor parallelism, always with sequence parallelism."""
-    pipeline: PositiveInt = 1
-    """Pipeline stages."""
-    expert: PositiveInt = 1
-    """Ranks that the experts are spread over."""
-    context: PositiveInt = 1
-    """Ranks that each micro-batch's tokens are split over, for long sequences."""
-    virtual_stages: PositiveInt | Literal["auto"] = 1
-    """A number of runs of layers on each pipeline stage, which leave it [less idle](speed.md#the-pipeline)."""
-    stage_layers: list[PositiveInt] | Literal["balanced"] | None = None
-    """A list of the layers in each of those runs. By default even; `balanced` also counts the head's work."""
-    dispatcher: Literal["alltoall", "deepep"] = "alltoall"
-    """What carries tokens to their experts: NCCL's all-to-all, or DeepEP, which must be installed."""
-
-    @check_section(mode="after")
-    def _has_what_it_divides(self) -> Self:
-        if self.virtual_stages not in (1, "auto") and self.pipeline == 1:
-            raise ValueError("virtual_stages needs parallel.pipeline above 1")
-        if self.dispatcher == "deepep" and self.expert == 1:
-            raise ValueError("dispatcher=deepep needs parallel.expert above 1")
-        return self
-
-
-class Cluster(Section):
-    """The machines that a run uses, and what the plan may assume of them."""
-
-    nodes: PositiveInt = 1
-    """Machines in the run."""
-    gpus_per_node: NonNegativeInt = 0
-    """0 runs on the CPU."""
-    cpu_ranks: PositiveInt | None = None
-    """Trainer processes when there is no GPU. By default the fewest that the layout needs."""
-    address: str | None = None
-    """A running Ray cluster to join. By default `$RAY_ADDRESS`; without that, a private Ray starts on this machine."""
-    gpu_memory_gb: PositiveFloat = 80
-    """Memory of each GPU, for the plan."""
-    gpu_tflops: PositiveFloat = 989
-    """Each GPU's dense bf16 peak, for `performance/mfu`. The default is an H100 SXM's."""
-    host_memory_gb: PositiveFloat = 1000
-    """Memory of each node, for the plan."""
-    storage_gb_per_second: PositiveFloat = 1
-    """What the file system gives the whole job. It sets the time allowed for saving and loading."""
-
-    @property
-    def has_gpus(self) -> bool:
-        """Whether the recipe asks for any, whatever this machine has."""
-        return self.gpus_per_node > 0
-
-
-class Checkpoint(Section):
-    """When a run saves, and which saves it keeps."""
-
-    every: NonNegativeInt = 20
-    """Steps between checkpoints. The last step is saved too. 0 saves only when the run is told to stop."""
-    keep_last: PositiveInt = 2
-    """How many of the newest to keep."""
-    keep_best: bool = True
-    """Also keep the checkpoint that validated best."""
-    background: bool = True
-    """Write while the run goes on, from a copy on the host of what the GPUs hold. `false` saves that memory."""
-
-
-class Faults(Section):
-    """How much may go wrong before a run restarts or stops."""
-
-    timeout_minutes: PositiveFloat = 30
-    """A worker that takes longer over one call counts as stuck. Saves and loads get the plan's time on top."""
-    restarts: NonNegativeInt = 2
-    """How often the run restarts from its checkpoint after a worker fails."""
-    engine_restarts: NonNegativeInt = 3
-    """How often failed generation replicas are replaced before the whole run restarts."""
-    nonfinite_updates: PositiveInt = 5
-    """The run has diverged, and stops, after this many updates in a row whose gradient is not finite."""
-    reward_failures: Fraction = 0.5
-    """The share of a batch's answers whose reward may fail. Above it, the run stops."""
-    reward_failures_by_source: dict[str, Fraction] = {}
-    """That share for single sources, whose failures then do not count towards the batch's."""
-    reward_failure_steps: PositiveInt = 3
-    """One source stops the run when it is above its share in this many batches in a row."""
-
-
-class Monitoring(Section):
-    """What a run records beside metrics.jsonl."""
-
-    tensorboard: bool = True
-    """Write the metrics to `tensorboard/`."""
-    wandb_project: str | None = None
-    """Also send them to this Weights & Biases project."""
-    wandb_entity: str | None = None
-    """The team that has that project. By default your own."""
-    wandb_name: str | None = None
-    """The run's name there. By default that of its folder."""
-    snapshot_every: NonNegativeInt = 10
-    """Steps between snapshots of sample groups and expert load, for the report. 0 takes none."""
-    snapshot_groups: NonNegativeInt = 2
-    """Groups in each snapshot."""
-    snapshot_validation_rows: NonNegativeInt = 8
-    """The first held-out rows whose answers are kept at each validation, for a report of several runs."""
-
-
-class Assumptions(Section):
-    """What the estimate of a step's time takes the data to be like. None of it changes the run."""
-
-    prompt_tokens: PositiveInt | None = None
-    """With its picture. By default 80% of `data.max_tokens`, or for SFT 25%."""
-    image_tokens: NonNegativeInt | None = None
-    """By default what `data.max_pixels` allows, up to 90% of the prompt."""
-    answer_tokens: PositiveInt | None = None
-    """On average. By default 40% of the longest that is allowed."""
-    answer_spread: Annotated[float, Field(ge=0, le=3)] = 0.6
-    """The standard deviation of the logarithm of an answer's length."""
+from nemo_ext.config.train import Train
 
 
 class Recipe(Section):

@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.config.schema import RunSettings
+from nemo_ext.config.run import RunSettings
 from nemo_ext.coroutines import all_of, in_thread
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed

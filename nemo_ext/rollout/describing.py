@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nemo_ext.config.schema import Faults
+from nemo_ext.config.run import Faults
 from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.envs.rewards.health import RewardHealth, failure_rates
 from nemo_ext.envs.rewards.score import GAVE_UP_KEY

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.config.schema import RunSettings
+from nemo_ext.config.run import RunSettings
 from nemo_ext.coroutines import all_of, cancel
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed

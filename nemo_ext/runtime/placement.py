@@ -6,8 +6,8 @@ import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 from nemo_ext.requirements import require
 from nemo_ext.runtime.actors import Slot, Supervision

@@ -17,7 +17,7 @@ import ray
 
 from nemo_ext import stopping
 from nemo_ext.compat import ray_patches
-from nemo_ext.config.schema import Cluster
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.errors import UserError, WorkerFailure
 from nemo_ext.processes import kill_all
 

@@ -12,8 +12,8 @@ from typing import Annotated
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import SHIPPED
-from nemo_ext.config.schema import Cluster
 from nemo_ext.errors import UserError
 
 log = logging.getLogger(__name__)

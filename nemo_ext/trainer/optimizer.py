@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_ext.allocator import pin_exact_sizes
 from nemo_ext.compat.megatron_on_cpu import cuda_tensor_methods
-from nemo_ext.config.schema import Train
+from nemo_ext.config.train import Train
 from nemo_ext.trainer.stage import Stage
 
 

@@ -1,7 +1,7 @@
 """How large a checkpoint is, and how long the file system may take over it."""
 
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.model import Model
-from nemo_ext.config.schema import Cluster
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Row

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from nemo_ext.compat import ray_patches
-from nemo_ext.config.schema import Cluster
+from nemo_ext.config.cluster import Cluster
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.object_store import InObjectStore

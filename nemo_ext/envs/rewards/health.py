@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nemo_ext.config.schema import Faults
+from nemo_ext.config.run import Faults
 from nemo_ext.envs.rewards.scores import AGENT, Scores
 from nemo_ext.errors import UserError
 

@@ -71,7 +71,7 @@ def first_metadata(row: dict[str, Any], answer: str | None) -> dict[str, Any]:
 def _have_ray() -> None:
     import ray
 
-    from nemo_ext.config.schema import Cluster
+    from nemo_ext.config.cluster import Cluster
     from nemo_ext.runtime.ray_session import private_ray
 
     if not ray.is_initialized():

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save
 from nemo_ext import stopping
 from nemo_ext.atomic import write_atomically
 from nemo_ext.config.model import Model
-from nemo_ext.config.schema import Checkpoint
+from nemo_ext.config.run import Checkpoint
 from nemo_ext.data.rows import BadRow
 from nemo_ext.errors import RunError, Suspended, UserError
 from nemo_ext.files import first_json_line

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from nemo_ext.atomic import committed, remove, remove_leftovers
 from nemo_ext.config.model import Lora
-from nemo_ext.config.schema import Checkpoint
+from nemo_ext.config.run import Checkpoint
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
 from nemo_ext.models.reading import WeightFiles

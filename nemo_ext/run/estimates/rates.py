@@ -10,7 +10,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from nemo_ext.config.schema import Cluster
+from nemo_ext.config.cluster import Cluster
 
 _H100_TFLOPS = 989
 

@@ -15,7 +15,7 @@ import PIL.ImageOps
 
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.atomic import write_atomically
-from nemo_ext.config.schema import Monitoring
+from nemo_ext.config.run import Monitoring
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.rollout.answering import Answered
