@@ -205,6 +205,7 @@ def test_a_loss_that_reads_the_sampler_is_not_corrected_twice_and_gspo_refuses_a
     for name, correction in (("topr", "none"), ("sapo", "token")):
         stale = load_recipe("tiny-grpo", [f"algorithm.loss=nemo_ext.examples:{name}", "rollout.max_staleness=2"])
         assert stale.algorithm.importance_sampling == correction
-    recipe = load_recipe("tiny-gspo", ["algorithm.advantage=nemo_ext.examples:discounted_by_turn"])
+    (tmp_path / "rising.py").write_text("def f(lengths): return [list(range(length)) for length in lengths]")
+    recipe = load_recipe("tiny-gspo", [f"algorithm.advantage={tmp_path}/rising.py:f"])
     with pytest.raises(UserError, match="gspo_token"):
         try_advantage(algorithm_for(recipe.algorithm, 8, recipe.teacher).advantage_function, {}, ["a"], 3)

@@ -1,4 +1,4 @@
-"""The recipe, and the checks between its sections. docs/recipe-keys.md is generated from the classes of this package."""
+"""The recipe, and the checks between its sections. docs/recipe-keys.md is generated from this package."""
 
 from typing import Any, Self
 

@@ -16,7 +16,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED, UNVERIFIED
 from nemo_ext.requirements import installed_version, packages_for
 from nemo_ext.run.demo_assets import PREFIX, write_stand_in
-from nemo_ext.run.estimates.memory import Estimate, estimate_memory
+from nemo_ext.run.estimates.memory import Estimate, estimate_memory, teacher_is_too_large
 from nemo_ext.run.estimates.search import Proposal, faster, propose
 from nemo_ext.run.estimates.step_time import StepTime, estimate_step
 from nemo_ext.run.setup import (
@@ -109,6 +109,10 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
         estimate = estimate_memory(recipe, model)
         notes += _check_data(recipe, model)
         proposals = [] if estimate.fits else propose(recipe, model)[:_SHOWN]
+        if recipe.cluster.has_gpus and teacher_is_too_large(recipe):
+            estimate.problems.append(
+                "the teacher alone is too large for a GPU, so split it further in teacher.parallel"
+            )
         quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and seeks_speed else []
         storage = storage_seconds(recipe.model, recipe.cluster, model)
         return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)

@@ -216,6 +216,11 @@ def _teacher_memory(recipe: Recipe) -> Parts:
     return {"teacher": weights, "working memory": working}
 
 
+def teacher_is_too_large(recipe: Recipe) -> bool:
+    """Whether its share of a GPU is too much by itself, which only `teacher.parallel` can change."""
+    return bool(recipe.teacher.path) and sum(_teacher_memory(recipe).values()) > recipe.cluster.gpu_memory_gb * 1e9
+
+
 def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
     """That of one engine rank, and why it does not fit if it does not."""
     if recipe.engine is None:

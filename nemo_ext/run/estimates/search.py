@@ -10,7 +10,7 @@ from typing import Any
 from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.run.estimates.memory import estimate_memory
+from nemo_ext.run.estimates.memory import estimate_memory, teacher_is_too_large
 from nemo_ext.run.estimates.step_time import estimate_step
 
 _POWERS = (1, 2, 4, 8, 16, 32)
@@ -38,7 +38,7 @@ class Proposal:
 
 def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
     """For a recipe that does not fit: those on the fewest nodes that work, fastest first."""
-    if not recipe.cluster.has_gpus:
+    if not recipe.cluster.has_gpus or teacher_is_too_large(recipe):
         return []
     for factor in _POWERS:
         start = _with(recipe, {"cluster": {"nodes": recipe.cluster.nodes * factor}, "rollout": {"tensor": None}})
