@@ -220,5 +220,6 @@ def test_the_plan_counts_the_teacher():
     assert plan.estimate.fits and plan.time.training.parts["teacher"] > 1
     assert plan.estimate.stages[0]["teach"]["teacher"] == pytest.approx(2 * 235.7e9 / 32, rel=0.15)
     assert plan.estimate.host["teacher"] > 2 * 235.7e9 / 4
-    on_one_node = load_recipe("qwen3-vl-30b-a3b-distill-geo3k", ["cluster.nodes=1", "teacher.parallel.pipeline=1"])
-    assert "to teach" in make_plan(on_one_node).verdict()
+    less_split = ["teacher.parallel.pipeline=1", "teacher.parallel.expert=2", "teacher.parallel.tensor=2"]
+    verdict = make_plan(load_recipe("qwen3-vl-30b-a3b-distill-geo3k", less_split)).verdict()
+    assert "to teach" in verdict and "split it further in teacher.parallel" in verdict
