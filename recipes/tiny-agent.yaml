@@ -5,3 +5,8 @@ tools:
 rollout:
   agent: nemo_ext.demo.agent:zooming
   max_new_tokens: 24
+# The policy must keep trying every corner until it has found what decides between them.
+algorithm:
+  kl_coef: 0.05
+train:
+  decay: constant
