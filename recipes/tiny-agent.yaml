@@ -1,5 +1,7 @@
 description: The zoom task of tiny-tools, played by an agent on the openai client through the endpoint
 defaults: [tiny-tools]
+run:
+  steps: 60
 tools:
   use: []
 rollout:
