@@ -31,6 +31,7 @@ _START_SECONDS = 600  # imports from a cold shared file system
 _CACHES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
+    "TILELANG_CACHE_DIR",  # flash-linear-attention imports it, and Megatron-Bridge imports that
     "VLLM_CACHE_ROOT",
     "FLASHINFER_WORKSPACE_BASE",
     "MEGATRON_CONFIG_LOCK_DIR",

@@ -64,5 +64,5 @@ import nemo_ext.trainer.micro_batch as module
 targets = module.MicroBatch.targets
 module.MicroBatch.targets = lambda batch, device: targets(batch, "cpu")
 """
-    with pytest.raises(RuntimeError, match=r"(?s)losses\.py.*cuda:0.*cpu"):
+    with pytest.raises(RuntimeError, match=r"(?s)losses\.py.*two devices, (cpu and cuda:0|cuda:0 and cpu)"):
         trace(tmp_path, 0, RECIPE_30B, f"model.path={folder}", before=misplace)
