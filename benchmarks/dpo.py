@@ -1,5 +1,6 @@
 """A DPO step on image-heavy pairs, beside TRL's: python -m benchmarks.dpo"""
 
+import argparse
 import os
 import tempfile
 from pathlib import Path
@@ -51,7 +52,7 @@ def pair(question, chosen, rejected, pictures):
     return {"prompt": turn("user", question, len(pictures)), **turns, "images": pictures}
 
 
-def main(folder):
+def main(folder, sizes):
     model, shape, random = write_model(folder / "model"), SHAPES["image-heavy"], np.random.default_rng(0)
     rows = []
     for _ in range(PAIRS):
@@ -61,7 +62,7 @@ def main(folder):
     datasets.Dataset.from_list(rows).to_parquet(folder / "pairs.parquet")
 
     contenders = {}
-    for size in (2, 4, 8):  # pairs in one of TRL's micro-batches
+    for size in sizes:
         theirs = trl_trainer(model.folder, model.folder, rows, folder / "trl")
         optimizer = torch.optim.AdamW(theirs.model.parameters(), lr=1e-6, fused=True)
 
@@ -91,7 +92,10 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2, 4, 8], help="pairs in one of TRL's micro-batches")
+    sizes = parser.parse_args().sizes
     os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     quiet_libraries()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), sizes)
