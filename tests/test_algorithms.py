@@ -131,6 +131,7 @@ def test_spo_draws_prompts_by_uncertainty_without_replacement():
 def test_the_kl_term_is_capped(cap, penalty, gradient):
     logprobs, zero = torch.tensor([-9.0, -2.0], requires_grad=True), torch.zeros(2)
     targets = {"loss_weights": torch.ones(2), "advantages": zero, "reference_logprobs": torch.tensor([-1.0, -1.0])}
+    targets["answer_index"] = zero.long()
     loss, metrics = algorithm_for(AlgorithmSettings(kl_coef=1, kl_cap=cap), 8).loss(logprobs, zero, targets)
     loss.backward()
     assert metrics["kl_penalty"].tolist() == pytest.approx([penalty, math.e - 2])

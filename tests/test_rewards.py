@@ -157,7 +157,7 @@ def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward
 
     right, failed, wrong = [1, 0.5], [np.nan, 0.5], [0, 0.5]
     group = Answered(
-        mock.Mock(), [mock.Mock(trajectory=name.lower) for name in "abc"], scores(right, failed, wrong)
+        mock.Mock(), [mock.Mock(trajectories=name.split) for name in "abc"], scores(right, failed, wrong)
     ).group()
     assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])
     health = RewardHealth(["lively", "flat"], Faults())

@@ -100,13 +100,14 @@ app.command()(answer_commands.generate)
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
+    others: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...", help="Runs to compare it with.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default report.html, or comparison.html, in the first.")] = None,
 ) -> None:
     """Write one offline HTML page: a run's curves, timing and samples, or several runs side by side."""
     from nemo_ext.run.monitor.report import write_comparison, write_report
 
-    print(f"The report is in {write_comparison(runs, out) if len(runs) > 1 else write_report(runs[0], out)}")
+    print(f"The report is in {write_comparison([run, *others], out) if others else write_report(run, out)}")
 
 
 @app.command()

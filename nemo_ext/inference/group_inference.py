@@ -75,7 +75,7 @@ class GroupInference:
         pending.turn.parts.append(part)
         pending.turn.is_finished = output.is_finished
         if output.is_finished:
-            del self._pending[pending.turn]
+            self._pending.pop(pending.turn, None)
             if not pending.ended.cancelled():
                 pending.ended.set_result(None)
 
