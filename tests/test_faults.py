@@ -23,6 +23,8 @@ from tests.support.command import Command, nemo_ext
 from tests.support.models import assert_same_weights, roughen, weights_in
 from tests.support.without_ray import quick_nemo_ext
 
+STEPS = 24
+
 
 @pytest.fixture(scope="module")
 def overrides(model_dir, tmp_path_factory):
@@ -33,8 +35,8 @@ def overrides(model_dir, tmp_path_factory):
     # Every second step ends an epoch.
     return (
         f"model.path={model_dir} data.train={rows} data.validation={rows} rewards=[nemo_ext.demo.rewards:arbitrary] "
-        "run.dir=run run.steps=40 algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
-        "checkpoint.every=1 checkpoint.keep_last=1 train.profile_step=2"
+        f"run.dir=run run.steps={STEPS} algorithm.prompts_per_step=3 algorithm.group_size=3 rollout.max_new_tokens=4 "
+        "checkpoint.every=100 checkpoint.keep_last=1 train.profile_step=2"
     ).split()
 
 
@@ -43,7 +45,7 @@ def unbroken(overrides, tmp_path_factory):
     @cache
     def of_length(steps):
         folder = tmp_path_factory.mktemp("unbroken")
-        nemo_ext("train", "tiny-grpo", *overrides, f"run.steps={steps}", cwd=folder)
+        nemo_ext("train", "tiny-grpo", *overrides, f"run.steps={steps}", "checkpoint.every=12", cwd=folder)
         assert len(read_metrics(folder / "run")) == steps + 1
         return folder / "run"
 
@@ -65,12 +67,12 @@ def worker(run, log):
     raise AssertionError(run.output)
 
 
-@pytest.mark.parametrize(("kills", "steps"), [(2, 6), pytest.param(20, 40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("kills", "steps"), [(2, STEPS), pytest.param(20, 40, marks=pytest.mark.slow)])
 def test_sigkill_at_random_moments_changes_nothing(kills, steps, overrides, unbroken, tmp_path):
     arguments = ("train", "tiny-grpo", *overrides, f"run.steps={steps}")
     chance, during_a_save = random.Random(kills), 0
     for kill in range(kills):
-        with Command(*arguments, cwd=tmp_path) as run:  # leaving the block kills every process
+        with Command(*arguments, "checkpoint.every=1", cwd=tmp_path) as run:  # leaving it kills every process
             run.wait_for(chance.choice(["Engine:", "Saved", "Saved"]) if kill else "Saved")
             time.sleep(chance.uniform(0, 0.5))
             while kill % 2 and not list(tmp_path.glob("run/checkpoints/*.partial/tensors/*")):
@@ -91,7 +93,7 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
         run.wait_for("grpo 12/")
         assert "Starting it again" in run.output and "Restarting" not in run.output
         worker(run, "trainer-rank-0.log").kill()
-        run.wait_for("grpo 21/")
+        run.wait_for("grpo 16/")
         assert re.search(r"trainer rank 0 failed: its process died.*Ray says: .*exit", run.output)
         assert re.search(
             r"Restarting.*Resuming from \S+step-0+10",
@@ -99,9 +101,9 @@ def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, u
             re.S,
         )
         run.process.send_signal(signal.SIGTERM)
-        assert "after saving step 2" in run.finish(status=75, seconds=30)
+        assert re.search(r"after saving step (1[6-9]|2\d)", run.finish(status=75, seconds=30))
     nemo_ext(*arguments, cwd=tmp_path)
-    assert_same_run(tmp_path / "run", unbroken(40))
+    assert_same_run(tmp_path / "run", unbroken(STEPS))
 
 
 def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
@@ -119,8 +121,8 @@ def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
 
 
 def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp_path):
-    with Command("train", "tiny-overlap", *overrides, "parallel.expert=2", cwd=tmp_path) as run:
-        for step, log in ((2, "engine-0.log"), (12, "trainer-rank-1.log")):
+    with Command("train", "tiny-overlap", *overrides, "parallel.expert=2", "checkpoint.every=4", cwd=tmp_path) as run:
+        for step, log in ((2, "engine-0.log"), (10, "trainer-rank-1.log")):
             run.wait_for(f"grpo {step}/")
             worker(run, log).kill()
         output = run.finish()
@@ -198,7 +200,7 @@ def test_the_rank_that_is_not_waiting_comes_first_in_the_diagnosis(tmp_path):
 
 def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, tmp_path):
     def resume(*changes):
-        return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken(6)}", "run.steps=6", *changes]))
+        return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken(STEPS)}", *changes]))
 
     moved = shutil.copytree(model_dir, tmp_path / "model")
     assert resume(f"model.path={moved}", "train.lr=1e-5").run() is None  # finished, and it says so
@@ -210,9 +212,9 @@ def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, mode
 
 
 def test_export_equals_the_runs_own_and_memory_and_a_profile_are_recorded(unbroken, tmp_path):
-    run = unbroken(6)
+    run = unbroken(STEPS)
     nemo_ext("export", run, "out", cwd=tmp_path)
     assert_same_weights(weights_in(tmp_path / "out"), weights_in(run / "hf"))
     assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in (run / "hf").iterdir()}
-    assert all(read_metrics(run)[3][f"memory/{phase}_gb"] > 0.1 for phase in ("update", "refit", "save", "driver"))
+    assert all(read_metrics(run)[12][f"memory/{phase}_gb"] > 0.1 for phase in ("update", "refit", "save", "driver"))
     assert json.loads((run / "profiles" / "update-1-rank-0.json").read_text())["traceEvents"]

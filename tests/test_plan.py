@@ -30,6 +30,11 @@ PARAMETERS = {
     "qwen3-vl-8b": 8_767_123_696,
     "qwen2.5-vl-7b": 8_292_166_656,
     "qwen2-vl-2b": 2_208_985_600,
+    "qwen3-30b": 30_532_122_624,
+    "qwen3.5-0.8b": 852_985_920,
+    "qwen3.5-35b": 35_107_181_936,
+    "qwen3.5-122b": 122_562_817_776,
+    "qwen3.5-397b": 396_802_360_816,
 }
 CLUSTER_RECIPES = [name for name in shipped_recipes() if name.startswith("qwen")]
 

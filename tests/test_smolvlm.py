@@ -88,7 +88,7 @@ def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(
 
     processor, chosen = transformers.AutoProcessor.from_pretrained(folder), [0, 37, 74]
     with av.open(str(tmp_path / "a.mp4")) as container:
-        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])[chosen]
+        frames = np.stack([frame.to_ndarray(format="rgb24", threads=1) for frame in container.decode(video=0)])[chosen]
     metadata = {"fps": 25, "frames_indices": chosen, "total_num_frames": 75, "duration": 3}
     options = {"video_metadata": [[metadata]], "do_sample_frames": False, "return_tensors": "pt"}
     inputs = processor(text=processor.apply_chat_template(messages), videos=[[frames]], **options)

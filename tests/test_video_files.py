@@ -2,7 +2,9 @@
 
 import base64
 import json
+import multiprocessing
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
@@ -255,3 +257,15 @@ def test_data_check_and_plan_know_of_video(model, tmp_path):
     assert any("at most 6 frames" in note for note in plan.notes)
     assert any("a video of 6 frames" in line for line in plan.time.assumptions)
     assert make_plan(load_recipe("qwen3-vl-30b-a3b-grpo-video")).estimate.fits
+
+
+def test_a_process_can_be_forked_while_a_thread_that_has_read_a_video_lives(read, tmp_path):
+    """Ray forks to start its daemons, as after a restart."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(write_clip, tmp_path / "a.mp4", 10).result()
+        thread.submit(read, "a.mp4").result()
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start()
+        child.join(20)
+        child.kill()
+    assert child.exitcode == 0

@@ -1,6 +1,7 @@
 """The `nemo-ext` command."""
 
 import atexit
+import gc
 import logging
 import sys
 
@@ -26,6 +27,7 @@ def main() -> None:
     """Runs the command, and ends the process whatever it has left running."""
     inherited = psutil.Process().children()  # from a shell that ran `exec`, or that reads our output
     atexit.register(kill_children, inherited)  # first, so that it runs after every library's own cleaning up
+    atexit.register(gc.freeze)  # collecting the large libraries' objects would add seconds to every exit
     status = 1
     try:
         _run()

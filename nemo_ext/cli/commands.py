@@ -257,8 +257,8 @@ def tiny_model(
 @app.command()
 def recipes() -> None:
     """List the shipped recipes."""
-    from nemo_ext.config.loading import load_recipe, shipped_recipes
+    from nemo_ext.config.loading import describe_recipe, shipped_recipes
 
-    names = shipped_recipes()
-    for name in names:
-        print(name.ljust(max(map(len, names)) + 2) + load_recipe(name).description)
+    paths = shipped_recipes()
+    for name, path in paths.items():
+        print(name.ljust(max(map(len, paths)) + 2) + describe_recipe(path))

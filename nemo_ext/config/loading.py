@@ -29,6 +29,11 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted((SHIPPED / "recipes").glob("*.yaml"))}
 
 
+def describe_recipe(path: Path) -> str:
+    """Its description alone. Checking a whole recipe may import its loss, and torch with that."""
+    return _read_with_defaults(path, ()).get("description", "")
+
+
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Load a shipped recipe by name, or any by path."""
     path = _find_recipe(name)

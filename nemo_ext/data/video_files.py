@@ -129,7 +129,8 @@ class _File(Clip):
 
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
         for frame in self._decoded(frames):
-            picture = frame.to_image()
+            # PyAV keeps this thread's converter. A forked child frees it, and would wait for its threads for ever.
+            picture = frame.to_image(threads=1)
             yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
     def _decoded(self, frames: Sequence[int]) -> Iterator[Any]:
