@@ -134,7 +134,9 @@ def test_score_equals_transformers_in_input_order(model_dir, tmp_path):
 
 
 def test_a_local_run_stays_on_loopback_and_ctrl_c_leaves_no_process(model_dir, tmp_path):
-    overrides = (f"model.path={model_dir}", "parallel.expert=2", "data.validation=null")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "?", "answer": "1"}] * 2)
+    overrides = [f"model.path={model_dir}", f"data.train={rows}", "parallel.expert=2", "data.validation=null"]
+    overrides += ["algorithm.prompts_per_step=2", "rewards=[nemo_ext.demo.rewards:arbitrary]"]
     with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:
         run.wait_for("grpo 1/")
         sockets = [each for process in run.processes() for each in process.net_connections()]

@@ -120,6 +120,7 @@ def test_with_rollouts_in_flight_a_run_resumes_exactly(overrides, tmp_path):
     assert [line["train/reward"] for line in read_metrics(tmp_path / "run")[2:]] == [x["train/reward"] for x in later]
 
 
+@pytest.mark.slow
 def test_an_overlapped_run_outlives_a_dead_engine_and_a_dead_rank(overrides, tmp_path):
     with Command("train", "tiny-overlap", *overrides, "parallel.expert=2", "checkpoint.every=4", cwd=tmp_path) as run:
         for step, log in ((2, "engine-0.log"), (10, "trainer-rank-1.log")):

@@ -16,11 +16,11 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import mixed_groups
-from tests.support.command import nemo_ext
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, roughen, table_weights, weights_in
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
+from tests.support.without_ray import quick_nemo_ext
 
 LORA = ("model.lora.rank=3", "model.lora.alpha=5", "train.micro_batch_tokens=300", "train.bucket_mb=0.05")
 ALL = "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 train.recompute=true"
@@ -120,7 +120,7 @@ def test_a_run_refits_merged_weights_stores_adapters_alone_resumes_and_exports(m
         "model.keep_tower_output=true",
         "rewards=[nemo_ext.demo.rewards:arbitrary]",
     ]
-    nemo_ext(*settings, cwd=tmp_path)
+    quick_nemo_ext(*settings, cwd=tmp_path)
     _, first, *_, last = read_metrics(run)
     assert first["train/kl_penalty"] == 0 and last["train/kl_penalty"] > 1e-3 and last["train/logprob_gap"] < 1e-4
     stored = FileSystemReader(run / "checkpoints/step-000004/tensors").read_metadata().state_dict_metadata
@@ -131,7 +131,7 @@ def test_a_run_refits_merged_weights_stores_adapters_alone_resumes_and_exports(m
     expected = weights_in(run / "hf")
     for later in ("hf", "checkpoints/step-000004"):
         shutil.rmtree(run / later)
-    assert "step-000002" in nemo_ext(*settings, cwd=tmp_path)
+    assert "step-000002" in quick_nemo_ext(*settings, cwd=tmp_path)
     assert_same_weights(weights_in(run / "hf"), expected)
 
     moved = base.rename(tmp_path / "moved")

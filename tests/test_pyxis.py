@@ -132,6 +132,7 @@ def test_a_job_finds_its_scattered_files_and_variables_and_leaves_no_container(u
     assert enroot.containers() == []
 
 
+@pytest.mark.slow
 def test_a_job_that_is_edited_in_the_queue_and_pre_empted_ends_as_the_undisturbed_one(
     undisturbed, slurm, scattered, enroot
 ):
@@ -168,6 +169,7 @@ def test_attaching_joins_the_running_container_which_goes_with_the_job(slurm, en
     assert slurm.finished(job)["JobState"] == "CANCELLED" and enroot.containers() == []
 
 
+@pytest.mark.slow
 def test_run_sh_trains_from_the_image_with_a_linked_cache(scattered, enroot):
     settings = f"model.path=lab/tiny data.train={scattered}/train/rows.jsonl data.validation=null run.steps=1 "
     settings += "rewards=[nemo_ext.demo.rewards:arbitrary] algorithm.prompts_per_step=2 algorithm.group_size=2"

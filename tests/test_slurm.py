@@ -88,6 +88,7 @@ def test_a_two_node_job_saves_on_a_signal_requeues_and_finishes(slurm, model_dir
     assert not [psutil.Process(pid).name() for pid in slurm.pids("n2") if "ray" in psutil.Process(pid).name()]
 
 
+@pytest.mark.slow
 def test_a_vllm_replica_spans_both_nodes_and_outlives_the_signal_of_a_pre_emption(slurm):
     write_demo_model(slurm.root / "wide", text_config={"moe_intermediate_size": 192})  # for slices of 32
     settings = (
@@ -146,7 +147,7 @@ def test_nemo_rls_variables_work_the_token_is_required_and_the_status_is_the_com
     assert all((attempt / f"ray-{node}" / "raylet.out").exists() for node in range(2))  # kept, since it failed
 
 
-@pytest.mark.parametrize("has_saved", [True, False])
+@pytest.mark.parametrize("has_saved", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_job_that_runs_out_of_time_is_requeued_if_it_saved_a_checkpoint(has_saved, slurm):
     command = ('touch "$NEMO_EXT_SAVED_FILE"; ' if has_saved else "") + "touch started-$SLURM_JOB_ID; sleep 600"
     variables = {"COMMAND": command, "NEMO_EXT_PYTHON": sys.executable}

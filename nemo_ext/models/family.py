@@ -117,6 +117,9 @@ class Family(ABC):
     def shrink(config: dict[str, Any]) -> None:
         """Edit a config.json down to a model that trains on a CPU."""
 
+    def adjust_random_weights(self, weights: dict[str, Tensor]) -> None:  # noqa: B027 - most need nothing
+        """In place, where transformers' own would make a tiny model that cannot learn."""
+
     # Positions
 
     def positions(self, trajectory: Trajectory) -> np.ndarray:

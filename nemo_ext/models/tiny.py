@@ -27,6 +27,7 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         weights = model.family.auto_class().from_config(model.family.config).state_dict()
+        model.family.adjust_random_weights(weights)
     buckets = plan_buckets(model.tensor_shapes, torch.float32, 2**26)
     released = {
         name: model.as_in_table(name, weights[model.family.name_in_memory(name)]) for name in model.tensor_shapes

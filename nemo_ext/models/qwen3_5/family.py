@@ -1,6 +1,8 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from nemo_ext.config.shape import Attention, DeltaNet, Mixer
 from nemo_ext.errors import UserError
 from nemo_ext.models.family import expert_sizes, shrink_experts
@@ -47,6 +49,14 @@ class Qwen35(Qwen3VL):
         text |= {"linear_num_value_heads": 8, "linear_value_head_dim": 64, "head_dim": 64}
         rope = text.get("rope_parameters") or text["rope_scaling"]
         rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
+
+    def adjust_random_weights(self, weights: dict[str, Tensor]) -> None:
+        """As transformers makes it, a recurrence hardly hears its input and forgets it within a token or two."""
+        for name, tensor in weights.items():
+            if name.endswith("A_log"):
+                tensor.uniform_(-6, -1)
+            elif name.endswith("conv1d.weight"):
+                tensor.normal_(0, 0.5)
 
 
 class Qwen35Moe(Qwen35):
