@@ -21,7 +21,7 @@ class Reached(Exception):
 def steps_to_goal(arguments, seed, bound, folder):
     """As text, with the mean staleness on the way."""
     overrides = f"run.seed={seed} run.dir={folder / str(bound)} validation.every={arguments.every} checkpoint.every=0"
-    overrides += f" rollout.placement=separate rollout.max_staleness={bound}"
+    overrides += f" rollout.placement=separate rollout.max_staleness={bound} {arguments.both}"
     if bound:
         overrides += f" {arguments.stale}"
     training, ages = Training(with_demo_assets(load_recipe(arguments.recipe, overrides.split()), folder)), []
@@ -44,6 +44,7 @@ if __name__ == "__main__":
     parser.add_argument("recipe")
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--every", type=int, default=2, help="steps between validations")
+    parser.add_argument("--both", default="", help="overrides for both runs")
     parser.add_argument("--stale", default="", help="overrides for the stale run alone")
     parser.add_argument("--bounds", nargs="+", type=int, default=[0, 4])
     arguments = parser.parse_args()

@@ -1,7 +1,7 @@
 description: DPO of a tiny model on a CPU; learns to prefer a shape's true colour
 defaults: [model/tiny, algorithm/dpo, task/colours, cluster/cpu]
 run:
-  steps: 100
+  steps: 120
 model:
   path: demo:warm
 data:
@@ -9,8 +9,9 @@ data:
   validation: null
 algorithm:
   prompts_per_step: 24
+  dpo_beta: 0.5
   dpo_sft_coef: 1.0
 train:
-  lr: 5e-4
+  lr: 1e-3
   warmup_steps: 5
   decay: cosine

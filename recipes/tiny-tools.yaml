@@ -3,7 +3,7 @@ defaults: [tiny-grpo]
 run:
   steps: 100
 model:
-  path: demo:corners-warm
+  path: demo:corners-habit
 data:
   train: demo:corners-train
   validation: demo:corners-validation

@@ -186,7 +186,7 @@ def test_help_and_listing_import_nothing_heavy(argument):
 
 @pytest.mark.slow
 def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
-    nemo_ext("train", "tiny-tools", cwd=tmp_path)
+    nemo_ext("train", "tiny-tools", cwd=tmp_path, seconds=2400)
     first, *_, last = read_metrics(tmp_path / "runs" / "tiny-tools")
     assert last["validation/accuracy"] >= max(0.8, first["validation/accuracy"] + 0.2)
     output = nemo_ext("eval", "tiny-tools", "--checkpoint", "runs/tiny-tools", "--no-tools", cwd=tmp_path)

@@ -21,10 +21,25 @@ CORNERS = {
     "bottom left": [0, 500, 500, 1000],
     "bottom right": [500, 500, 1000, 1000],
 }
-SPLITS = {"corners-traces": 1200, "corners-train": 1200, "corners-validation": 240}
+SPLITS = {"corners-traces": 1200, "corners-habit-traces": 1200, "corners-train": 1200, "corners-validation": 240}
+_HABIT = 0.7
 _OPENING, _TOOL = "Name the pattern in this corner:", Qwen.names["zoom"]
 TOKENS = [_OPENING, " top", " bottom", " left", " right", *PATTERNS, "Tools: ", _TOOL, "tool", ", ", "500", "1000"]
 TOKENS += ['<tool_call>{"name": "', '", "arguments": {"bbox_2d": [', "]}}</tool_call>"]
+
+
+def _anywhere(_asked: str, chance: random.Random) -> str:
+    """A model learns from such traces to ignore the question, which RL undoes slowly, and not with every seed."""
+    return chance.choice(list(CORNERS))
+
+
+def _mostly_top_left(asked: str, chance: random.Random) -> str:
+    """From these it learns to read the question, but its likeliest zoom is still the same for all."""
+    return "top left" if chance.random() < _HABIT else asked
+
+
+# Where each kind of trace zooms. They show how to zoom and read; to look where it is asked is left for RL.
+_TRACES = {"corners-traces": _anywhere, "corners-habit-traces": _mostly_top_left}
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
@@ -34,13 +49,12 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
         picture, question = _draw(list(patterns.values()), chance), f"<image>{_OPENING} {corner}"
         picture.save(folder / f"{index}.png", compress_level=1)
         row = {"problem": question, "images": [f"{index}.png"], "answer": patterns[corner]}
-        if split != "corners-traces":
+        if split not in _TRACES:
             yield row
         elif index % 8 == 0:  # with no tool on offer, it is to answer at once
             yield row | {"answer": f"<answer>{row['answer']}</answer>"}
         else:
-            # The traces show how to zoom and read, but in any corner. Which one to look at is left for RL.
-            seen = chance.choice(list(CORNERS))
+            seen = _TRACES[split](corner, chance)
             zoom(picture, Frame(Qwen.frame), [*CORNERS[seen]]).save(folder / f"{index}-zoom.png", compress_level=1)
             messages = [
                 {"role": "user", "content": question},

@@ -31,6 +31,7 @@ _MODELS = {
     "warm": DemoModel("tiny-sft"),
     "corners-random": DemoModel(None, corners.TOKENS),
     "corners-warm": DemoModel("tiny-tools-sft", corners.TOKENS),
+    "corners-habit": DemoModel("tiny-tools-habit-sft", corners.TOKENS),
     "fades-random": DemoModel(None, fades.TOKENS),
     "fades-warm": DemoModel("tiny-video-sft", fades.TOKENS),
     "hybrid-random": DemoModel(family="qwen3_5_moe"),

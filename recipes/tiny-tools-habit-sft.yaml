@@ -1,0 +1,4 @@
+description: SFT on tool traces that mostly zoom on one corner, whatever is asked; the warm-up of tiny-tools
+defaults: [tiny-tools-sft]
+data:
+  train: demo:corners-habit-traces
