@@ -4,7 +4,7 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
 
 from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
 from nemo_ext.algorithms.choice import algorithm_for
@@ -14,6 +14,7 @@ from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.in_process import trainer_in_this_process
 
 FILE = Path(__file__).parents[1] / "tests/support/own_algorithms.py"
+ROUNDS = 25
 
 
 def main(folder):
@@ -28,9 +29,13 @@ def main(folder):
 
     for name in ("grpo", "gspo"):
         own = AlgorithmSettings(name=name, loss=f"{FILE}:{name}", advantage=f"{FILE}:standardised")
-        seconds = alternate({"built in": partial(update, AlgorithmSettings(name=name)), "own": partial(update, own)}, 9)
-        ratio = median(seconds["own"]) / median(seconds["built in"])
-        print(f"{name}: built in {spread(seconds['built in'])} s, own {spread(seconds['own'])} s, {ratio:.3f}x")
+        contenders = {"built in": partial(update, AlgorithmSettings(name=name)), "own": partial(update, own)}
+        seconds = alternate(contenders, ROUNDS)
+        # A machine's speed drifts by more than the two differ, so each is compared with its neighbour in time.
+        ratios = [ours / built_in for ours, built_in in zip(seconds["own"], seconds["built in"], strict=True)]
+        lower, middle, upper = quantiles(ratios, n=4)
+        print(f"{name}: built in {spread(seconds['built in'])} s, own {spread(seconds['own'])} s")
+        print(f"{name}: {middle:.3f} times as long (quartiles {lower:.3f} and {upper:.3f})")
 
 
 if __name__ == "__main__":
