@@ -12,6 +12,8 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
+from nemo_ext.processes import outlast_stop_signals
+
 START_SECONDS = 600  # imports from a cold shared file system
 
 
@@ -57,8 +59,7 @@ class ChildProcess:
 
 def serve_parent(serve: Callable[[Connection], None]) -> None:
     """The child's side. It ends with the connection or with the parent, whatever threads are left."""
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # the run needs it to finish the step that it then saves
-        signal.signal(number, lambda *_: None)
+    outlast_stop_signals()
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

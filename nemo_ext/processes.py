@@ -26,6 +26,12 @@ def keep_signals_blocked() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
+def outlast_stop_signals() -> None:
+    """Keeps this process alive through a pre-emption's warning, since the run needs it to finish and save a step."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+
+
 def allow_many_open_files() -> None:
     """Ray holds sockets to every worker, and the usual limit of 1024 is too low for a few nodes."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -53,6 +53,16 @@ def deferring() -> Iterator[None]:
 
 
 @contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Within this, Ctrl-C is ignored too. For short work that would leave processes behind if it were cut off."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        stack.enter_context(deferring())
+        yield
+
+
+@contextmanager
 def keeping_the_signals() -> Iterator[None]:
     """For starting a library that installs handlers of its own, and cannot be interrupted while it starts."""
     with deferring():

@@ -14,7 +14,7 @@ class Stored[T](Protocol):
 
 @dataclass(frozen=True, eq=False)
 class InMemory[T]:
-    """The value itself, for a program without Ray."""
+    """The value itself, for a runtime without an object store."""
 
     value: T
 

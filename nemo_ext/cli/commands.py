@@ -36,7 +36,9 @@ def demo(
     """Teach a tiny model to name colours, on the CPU, in a few minutes."""
     require()
     from nemo_ext.run.demo import run_demo
+    from nemo_ext.runtime.fork_server import fork_early
 
+    fork_early()
     result = run_demo(out, seed)
     print(f"\nAccuracy on {result.pictures} unseen pictures (chance is {result.chance:.2f})")
     print(f"  before GRPO       {result.before:.2f}")
@@ -54,6 +56,10 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
             settings = load(recipe, overrides)
             from nemo_ext.run.demo_assets import with_demo_assets
             from nemo_ext.run.train import train
+            from nemo_ext.runtime.fork_server import fork_early
+
+            if not settings.cluster.runs_on_ray:
+                fork_early()
         stopping.stop_if_signalled()
         train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
 

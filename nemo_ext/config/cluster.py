@@ -1,5 +1,6 @@
 """The keys for the machines, and for how the trainer is split over them."""
 
+import os
 from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -44,8 +45,10 @@ class Cluster(Section):
     """0 runs on the CPU."""
     cpu_ranks: PositiveInt | None = None
     """Trainer processes when there is no GPU. By default the fewest that the layout needs."""
+    runtime: Literal["local", "ray"] | None = None
+    """What [starts the workers](cluster.md#runtimes). By default `local`, on one node with no Ray cluster to join."""
     address: str | None = None
-    """A running Ray cluster to join. By default `$RAY_ADDRESS`; without that, a private Ray starts on this machine."""
+    """A running Ray cluster to join. By default `$RAY_ADDRESS`."""
     gpu_memory_gb: PositiveFloat = 80
     """Memory of each GPU, for the plan."""
     gpu_tflops: PositiveFloat = 989
@@ -59,3 +62,19 @@ class Cluster(Section):
     def has_gpus(self) -> bool:
         """Whether the recipe asks for any, whatever this machine has."""
         return self.gpus_per_node > 0
+
+    @property
+    def ray_address(self) -> str | None:
+        """The Ray cluster to join, from the recipe or else `$RAY_ADDRESS`, if either names one."""
+        return self.address or os.environ.get("RAY_ADDRESS")
+
+    @property
+    def runs_on_ray(self) -> bool:
+        """Whether Ray starts the workers, by `runtime` or by its default."""
+        return self.runtime == "ray" if self.runtime else self.nodes > 1 or bool(self.ray_address)
+
+    @check_section(mode="after")
+    def _local_is_one_machine(self) -> Self:
+        if self.runtime == "local" and (self.nodes > 1 or self.address):
+            raise ValueError("runtime=local runs on this machine alone; several nodes, or an address, need runtime=ray")
+        return self

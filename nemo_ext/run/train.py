@@ -8,8 +8,6 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from nemo_ext import stopping
 from nemo_ext.config.data import Sources
 from nemo_ext.config.schema import Recipe
@@ -123,7 +121,7 @@ class Training:
             )
             try:
                 return self._with_restarts(then)
-            except (WorkerFailure, ray.exceptions.RayError, ConnectionError) as failure:
+            except (WorkerFailure, ConnectionError) as failure:
                 if not stopping.is_requested():
                     raise
                 # A pre-emption often reaches the workers too.

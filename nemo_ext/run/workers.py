@@ -12,16 +12,14 @@ from nemo_ext.config.parts import EngineSettings, TrainerSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.envs.tools.pool import ToolPool, needs_workers
 from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
-from nemo_ext.inference.ray_replica import RayReplica
+from nemo_ext.inference.actor_replica import ActorReplica
 from nemo_ext.inference.replica import Replica
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.requirements import packages_for
 from nemo_ext.run.teacher import teacher_layout
-from nemo_ext.runtime.actors import Actor, ActorTeam, Slot, Supervision
+from nemo_ext.runtime.actors import Actor, ActorTeam, Runtime, Supervision
+from nemo_ext.runtime.choice import open_runtime
 from nemo_ext.runtime.handles import Call, Team, results
-from nemo_ext.runtime.object_store import InObjectStore
-from nemo_ext.runtime.placement import checked_nodes, cpu_slots, gpu_slots, replica_slots
-from nemo_ext.runtime.ray_session import ray_session
+from nemo_ext.runtime.slots import Slot, replica_slots
 from nemo_ext.stored import InMemory, Store
 from nemo_ext.sync.connecting import Connector
 from nemo_ext.trainer.rank import Rank
@@ -58,41 +56,40 @@ class Workers:
 
 @contextmanager
 def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
-    """They end with the block. Without `trains` there is no optimizer."""
+    """The run's workers, which end with the block. Without `trains` there is no optimizer."""
     logs.mkdir(parents=True, exist_ok=True)
-    with ray_session(recipe.cluster, logs):
-        yield workers_on_ray(recipe, layout, logs.absolute(), trains)
+    with open_runtime(recipe, logs.absolute()) as runtime:
+        yield workers_on(runtime, recipe, layout, logs.absolute(), trains)
 
 
-def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> Workers:
-    """All start at once."""
+def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> Workers:
+    """Starts all the workers at once, and waits until they are ready."""
     cluster, model = recipe.cluster, Pretrained(recipe.model.path)
     supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe.model, cluster, model))
-    nodes = checked_nodes(cluster, packages_for(recipe), supervision)
-    slots = gpu_slots(cluster, nodes) if cluster.has_gpus else cpu_slots(layout.ranks, nodes[: cluster.nodes])
+    slots = runtime.slots(cluster, layout.ranks)
     is_separate, host = recipe.rollout.placement == "separate", slots[0].host
     cores = len(os.sched_getaffinity(0)) * cluster.nodes
     if layout.replicas and is_separate and recipe.rollout.steps_ahead:
         cores //= 2  # trainer and engines work at once
 
-    ranks, starting = _start_ranks("trainer", recipe, layout, slots, cores, supervision)
+    ranks, starting = _start_ranks(runtime, "trainer", recipe, layout, slots, cores, supervision)
     if recipe.teacher.path:
         teacher = Pretrained(recipe.teacher.path)
         teachers_recipe, teachers_layout = recipe.for_the_teacher(), teacher_layout(recipe, teacher)
-        places = slots if cluster.has_gpus else cpu_slots(teachers_layout.ranks, nodes[: cluster.nodes])
+        places = slots if cluster.has_gpus else runtime.slots(cluster, teachers_layout.ranks)
         reading = replace(supervision, storage_seconds=storage_seconds(teachers_recipe.model, cluster, teacher))
-        teachers, calls = _start_ranks("teacher", teachers_recipe, teachers_layout, places, cores, reading)
+        teachers, calls = _start_ranks(runtime, "teacher", teachers_recipe, teachers_layout, places, cores, reading)
         starting += calls
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
-    workers.store = InObjectStore
+    workers.store = runtime.store
 
     threads = cores // max(layout.replicas * layout.replica_ranks, 1)
     for index, own in enumerate(replica_slots(layout, slots, is_separate)):
-        replica = RayReplica(f"engine {index}", EngineSettings.of(recipe, layout), own, threads, supervision)
+        replica = ActorReplica(f"engine {index}", EngineSettings.of(recipe, layout), runtime, own, threads, supervision)
         workers.replicas.append(replica)
         starting += replica.start()
     if layout.replicas and recipe.tools.is_on:
-        workers.tool_pool, calls = start_tool_pool(recipe, model, slots, supervision)
+        workers.tool_pool, calls = start_tool_pool(runtime, recipe, model, slots, supervision)
         starting += calls
     # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
     results(starting)
@@ -111,12 +108,12 @@ def workers_on_ray(recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> 
 
 
 def _start_ranks(
-    name: str, recipe: Recipe, layout: Layout, slots: Sequence[Slot], cores: int, supervision: Supervision
+    runtime: Runtime, name: str, recipe: Recipe, layout: Layout, slots: Sequence[Slot], cores: int, supervision: Supervision
 ) -> tuple[list[Actor[Rank]], list[Call[None]]]:
     ranks: list[Actor[Rank]] = []
     starting: list[Call[None]] = []
     for rank, slot in enumerate(slots[: layout.ranks]):
-        ranks.append(slot.actor(f"{name} rank {rank}", supervision))
+        ranks.append(runtime.actor(f"{name} rank {rank}", slot, supervision))
         environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
         if recipe.kernels == "triton" and not recipe.cluster.has_gpus:
             environment["TRITON_INTERPRET"] = "1"
@@ -132,15 +129,15 @@ def _joined(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
 
 
 def start_tool_pool(
-    recipe: Recipe, model: Pretrained, slots: Sequence[Slot], supervision: Supervision
+    runtime: Runtime, recipe: Recipe, model: Pretrained, slots: Sequence[Slot], supervision: Supervision
 ) -> tuple[ToolPool, list[Call[None]]]:
-    """Its workers are dealt round the slots' nodes. They are ready once the calls have returned."""
+    """The pool of tool workers, dealt round the slots' nodes. They are ready once the calls have returned."""
     settings = recipe.tools
     setup = RunnerSetup(
         settings,
         model.chat.resizer(recipe.data),
         recipe.rollout.max_images,
-        InObjectStore,
+        runtime.store,
         videos=model.chat.video_reader(recipe.data),
         video_tokens=max(recipe.rollout.max_new_tokens // settings.max_turns, 1),
     )
@@ -154,6 +151,6 @@ def start_tool_pool(
     starting = []
     for index in range(count):
         node = nodes[index % len(nodes)]
-        actors.append(node.actor(f"tool worker {index}", supervision, max_concurrency=threads))
+        actors.append(runtime.actor(f"tool worker {index}", node, supervision, concurrency=threads))
         starting.append(actors[-1].create(_TOOL_RUNNER, node.environment(threads=1), setup))
     return ToolPool(setup, actors), starting

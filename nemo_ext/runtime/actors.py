@@ -1,41 +1,28 @@
-"""Runs plain worker objects in Ray actors, and brings their errors back at once."""
+"""Actors, which are workers in processes of their own, and the runtime that starts them.
 
-import faulthandler
-import importlib
+The two runtimes are `local.py` and `on_ray.py`. Deadlines, logs and the wording of failures are the same for both.
+"""
+
 import math
 import os
-import socket
-import tempfile
 import threading
 import time
-import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate
+from typing import Any, Concatenate, Protocol
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+import cloudpickle
 
-from nemo_ext.atomic import is_a_full_disk
-from nemo_ext.errors import RunError, UserError, WorkerFailure
-from nemo_ext.ports import free_port
-from nemo_ext.processes import keep_signals_blocked
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.config.cluster import Cluster
+from nemo_ext.errors import WorkerFailure
 from nemo_ext.runtime.handles import Call, results
+from nemo_ext.runtime.slots import Slot
+from nemo_ext.stored import Store
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
 _START_SECONDS = 600  # imports from a cold shared file system
-_CACHES = (
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TILELANG_CACHE_DIR",  # flash-linear-attention imports it, and Megatron-Bridge imports that
-    "VLLM_CACHE_ROOT",
-    "FLASHINFER_WORKSPACE_BASE",
-    "MEGATRON_CONFIG_LOCK_DIR",
-)
 _LOG_CHECK_SECONDS = 1  # a shared file system is slow to tell a size
 
 
@@ -54,131 +41,70 @@ class Supervision:
         return self.timeout
 
 
-class _Host:
-    """Imports its worker only once the environment is set, since torch reads that on import."""
+class Actor[W](ABC):
+    """A handle on a worker in a process of its own. The handle can be sent to other workers."""
 
-    def create(self, path: str, environment: dict[str, str], arguments: bytes, log: Path) -> None:
-        if not log.parent.is_dir():
-            raise UserError(f"{socket.gethostname()} cannot see {log.parent}; put run.dir on a shared file system")
-        self._log = log.open("a")
-        for stream in (1, 2):
-            os.dup2(self._log.fileno(), stream)
-        faulthandler.enable(self._log)
-        os.environ.update(_compile_caches(log.stem) | environment)
-        keep_signals_blocked()
-        quiet_libraries()
-        module, _, name = path.partition(":")
-        self._worker = getattr(importlib.import_module(module), name)(*ray.cloudpickle.loads(arguments))
-
-    def free_port(self, host: str) -> int:
-        return free_port(host)
-
-    def answer(self) -> None:
-        """Shows that the process lives."""
-
-    def call(self, method: str, seconds: float, /, *args: Any, **kwargs: Any) -> Any:
-        # A watchdog thread in C, so it writes the stacks even while a collective holds the interpreter.
-        faulthandler.dump_traceback_later(0.9 * seconds, file=self._log)
-        try:
-            return getattr(self._worker, method)(*args, **kwargs)
-        except Exception as error:
-            if is_a_full_disk(error):  # a restart would not help, and the log may be on that disk
-                raise RunError(f"a worker cannot {method}: {error}") from None
-            traceback.print_exc(file=self._log)
-            self._log.flush()
-            raise
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
-
-def _compile_caches(worker: str) -> dict[str, str]:
-    """On the node's own disk and for this worker alone: shared caches corrupt each other, and home may be read-only."""
-    root = Path(tempfile.gettempdir()) / f"nemo-ext-{os.getuid()}" / worker
-    return {name: str(root / name.lower()) for name in _CACHES}
-
-
-def _reason_for_death(error: BaseException) -> str:
-    """Ray's message names the actor line by line, and gives its reason last."""
-    return f"its process died, perhaps for lack of memory (Ray says: {str(error).strip().splitlines()[-1]})"
-
-
-class Actor[W]:
-    """A handle on a worker in a process of its own. It can be sent to other workers."""
-
-    def __init__(self, name: str, supervision: Supervision, **options: Any) -> None:
+    def __init__(self, name: str, supervision: Supervision) -> None:
         self.name, self._supervision = name, supervision
         self.log = supervision.logs / f"{name.replace(' ', '-')}.log"
         self._log_size, self._log_checked_at = 0, -math.inf
-        self._host = ray.remote(_Host).options(num_cpus=0, **options).remote()
 
     def create(self, path: str, environment: dict[str, str], *args: Any) -> Call[None]:
         """Makes the worker. Its class is named as `module:Class`, so that the driver need not import it."""
         shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        reference = self._host.create.remote(path, shared | environment, ray.cloudpickle.dumps(args), self.log)
-        return self._watch(reference, max(self._supervision.timeout, _START_SECONDS))
+        seconds = max(self._supervision.timeout, _START_SECONDS)
+        return self._ask(seconds, "create", (path, shared | environment, cloudpickle.dumps(args), self.log), {})
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Starts a call, without waiting for it."""
         seconds = self._supervision.seconds_for(method)
-        return self._watch(self._host.call.remote(method.__name__, seconds, *args, **kwargs), seconds)
-
-    def share[T](self, argument: T) -> T:
-        """Ray puts the value in the reference's place before a worker sees it."""
-        return ray.put(argument)
+        return self._ask(seconds, "call", (method.__name__, seconds, *args), kwargs)
 
     def ping(self) -> Call[None]:
-        """Fails if the process has died."""
-        return self._watch(self._host.answer.remote(), self._supervision.timeout)
+        """A call that fails if the process has died."""
+        return self._ask(self._supervision.timeout, "answer", (), {})
 
     def free_port(self, host: str) -> int:
-        """One that is free on the actor's node."""
-        return ray.get(self._host.free_port.remote(host))
+        """A port that is free on the actor's node."""
+        return results([self._ask(_START_SECONDS, "free_port", (host,), {})])[0]
 
+    @abstractmethod
+    def share[T](self, argument: T) -> T:
+        """As `Handle.share`."""
+
+    @abstractmethod
     def kill(self) -> None:
-        """Ends its process."""
-        ray.kill(self._host)
+        """Ends the actor's process."""
 
-    def _watch(self, reference: Any, seconds: float) -> Call[Any]:
+    @abstractmethod
+    def _send(self, call: Call[Any], method: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Starts a method of the actor's `Host`, and settles `call` when that ends."""
+
+    def _ask(self, seconds: float, method: str, args: tuple, kwargs: dict[str, Any]) -> Call[Any]:
         if time.monotonic() - self._log_checked_at > _LOG_CHECK_SECONDS:
             self._log_size = self.log.stat().st_size if self.log.exists() else 0
             self._log_checked_at = time.monotonic()
         call: Call[Any] = Call(self.name, seconds, (self.log, self._log_size))
-        reference.future().add_done_callback(partial(self._settle, call))
+        self._send(call, method, args, kwargs)
         return call
 
-    def _settle(self, call: Call[Any], done: Future[Any]) -> None:
-        if (error := done.exception()) is None:
-            call.set_result(done.result())
-        elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):
-            call.set_exception(cause)
-        else:
-            call.worker_died = isinstance(error, ray.exceptions.RayActorError)
-            reason = _reason_for_death(error) if call.worker_died else repr(cause or error)
-            call.set_exception(WorkerFailure(f"{self.name} failed: {reason}. Its log is {self.log}"))
+    def _fail(self, call: Call[Any], reason: str, worker_died: bool = False) -> None:
+        call.worker_died = worker_died
+        call.set_exception(WorkerFailure(f"{self.name} failed: {reason}. Its log is {self.log}"))
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A GPU, or a share of a node's cores."""
-
-    node: str
-    host: str
-    gpus: tuple[str, ...] = ()  # the run's GPUs on this node
-    index: int = 0
-
-    def actor(self, name: str, supervision: Supervision, **options: Any) -> Actor[Any]:
-        """A new process on its node."""
-        here = NodeAffinitySchedulingStrategy(self.node, soft=False)
-        return Actor(name, supervision, scheduling_strategy=here, **options)
+class Runtime(Protocol):
+    """What starts a run's actors. They all end with the `with` block that made the runtime."""
 
     @property
-    def device(self) -> str:
-        return f"cuda:{self.index}" if self.gpus else "cpu"
+    def store(self) -> Store:
+        """Keeps a large value that several workers will read."""
 
-    def environment(self, threads: int) -> dict[str, str]:
-        # Every rank sees all of the node's GPUs, which NCCL needs for NVLink.
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(max(threads, 1))}
-        return variables if self.gpus else variables | {"TORCHDYNAMO_DISABLE": "1"}
+    def slots(self, cluster: Cluster, cpu_ranks: int) -> list[Slot]:
+        """A slot for each of the cluster's GPUs, or without GPUs for each of so many ranks."""
+
+    def actor(self, name: str, slot: Slot, supervision: Supervision, concurrency: int = 1) -> Actor[Any]:
+        """A new actor on the slot's node, which takes so many calls at once."""
 
 
 class ActorTeam[W]:

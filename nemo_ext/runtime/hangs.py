@@ -13,7 +13,7 @@ def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
     places = defaultdict(list)
     for name, (log, start) in logs.items():
         threads = log.read_bytes()[start:].decode(errors="replace").split("Thread 0x")[1:]
-        frame = next((_FRAME.search(thread) for thread in threads if "runtime/actors.py" in thread), None)
+        frame = next((_FRAME.search(thread) for thread in threads if "runtime/host.py" in thread), None)
         if frame is None:
             places["does not respond"].append(name)
         elif _COMMUNICATION.search(frame[1]):

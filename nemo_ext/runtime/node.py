@@ -19,6 +19,7 @@ import psutil
 
 from nemo_ext.atomic import write_atomically
 from nemo_ext.errors import Suspended
+from nemo_ext.ports import socket_folder
 from nemo_ext.processes import allow_many_open_files
 
 _JOIN_SECONDS = 600
@@ -55,9 +56,9 @@ class Node:
             os.close(descriptor)
         else:
             self._wait("the first node", lambda: (self._meeting / "ready-0").exists())
-        from nemo_ext.runtime.ray_session import keep_ray_logs, short_temp_folder
+        from nemo_ext.runtime.ray_session import keep_ray_logs
 
-        folder = short_temp_folder()
+        folder = socket_folder("ray-")
         try:
             self._start_ray(folder)
             write_atomically(self._meeting / f"ready-{self._index}", f"{self._address}:{self._first_port}")

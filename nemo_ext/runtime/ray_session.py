@@ -3,9 +3,6 @@
 import logging
 import os
 import shutil
-import signal
-import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -19,6 +16,7 @@ from nemo_ext import stopping
 from nemo_ext.compat import ray_patches
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.errors import UserError, WorkerFailure
+from nemo_ext.ports import LOOPBACK_ENVIRONMENT, socket_folder
 from nemo_ext.processes import kill_all
 
 ray_patches.forbid_starting_by_itself()
@@ -26,25 +24,13 @@ ray_patches.forbid_starting_by_itself()
 # Our actors ask for none of these, but those that a NeMo-RL environment starts do.
 LOGICAL_CPUS = 64
 NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}  # or one for each
-PRIVATE_ENVIRONMENT = NO_IDLE_WORKERS | {
+PRIVATE_ENVIRONMENT = {
+    **NO_IDLE_WORKERS,
+    **LOOPBACK_ENVIRONMENT,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
     "RAY_USAGE_STATS_ENABLED": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}  # each worker has a log of its own
-_LONGEST_TEMP_ROOT = 24  # Ray's socket paths add about 80 characters, and a Unix socket allows 107
-
-
-def cluster_address(cluster: Cluster) -> str | None:
-    """The Ray cluster to join, from the recipe or else `$RAY_ADDRESS`, if either names one."""
-    return cluster.address or os.environ.get("RAY_ADDRESS")
-
-
-def short_temp_folder() -> str:
-    """A new folder whose path leaves room for the names of Ray's sockets. The caller removes it."""
-    root = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="ray-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
 
 
 def keep_ray_logs(session_root: str, to: Path) -> None:
@@ -56,7 +42,7 @@ def keep_ray_logs(session_root: str, to: Path) -> None:
 @contextmanager
 def ray_session(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
     """A private Ray leaves its own logs in `logs` if a worker fails."""
-    address = cluster_address(cluster)
+    address = cluster.ray_address
     with _joined_ray(address) if address else private_ray(cluster, logs):
         yield
 
@@ -89,7 +75,7 @@ def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
         )
-    folder = short_temp_folder()
+    folder = socket_folder("ray-")
     with (
         mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT),
         ray_patches.on_loopback(),
@@ -126,9 +112,6 @@ def _processes_of(session_root: str) -> list[psutil.Process]:
 
 def _shut_down(processes: list[psutil.Process]) -> None:
     """Ray leaves behind workers that are blocked in a collective, and any process that a worker started."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-        stack.enter_context(stopping.deferring())
+    with stopping.uninterrupted(), ExitStack() as stack:
         stack.callback(kill_all, processes)
         ray.shutdown()

@@ -1,4 +1,4 @@
-"""One trainer rank. A plain class: Ray wraps it, and tests and benchmarks use it directly."""
+"""One trainer rank. A plain class: an actor hosts it, and tests and benchmarks use it directly."""
 
 import math
 from collections import defaultdict

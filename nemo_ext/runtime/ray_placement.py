@@ -1,4 +1,4 @@
-"""Finds a cluster's nodes, and the slots on them that workers take."""
+"""Finds a Ray cluster's nodes, and the slots on them that workers take."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.config.layout import Layout
 from nemo_ext.errors import UserError
 from nemo_ext.requirements import require
-from nemo_ext.runtime.actors import Slot, Supervision
+from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
-from nemo_ext.runtime.ray_session import cluster_address
+from nemo_ext.runtime.ray_actor import RayActor
+from nemo_ext.runtime.slots import Slot
 
 _RESERVATION_SECONDS = 120
 
@@ -31,21 +31,10 @@ def checked_nodes(cluster: Cluster, packages: list[str], supervision: Supervisio
             f"the recipe needs cluster.nodes={cluster.nodes} with cluster.gpus_per_node={cluster.gpus_per_node}, "
             f"but the {len(alive)} nodes found have {found} GPUs"
         )
-    if cluster_address(cluster):  # a private Ray's workers share the driver's packages
-        probes = [Slot(node["NodeID"], "").actor(f"node {node['NodeManagerAddress']}", supervision) for node in nodes]
+    if cluster.ray_address:  # a private Ray's workers share the driver's packages
+        probes = [RayActor[None](f"node {node['NodeManagerAddress']}", supervision, node["NodeID"]) for node in nodes]
         results([probe.create(f"{require.__module__}:require", {}, packages) for probe in probes])
     return nodes
-
-
-def replica_slots(layout: Layout, slots: list[Slot], is_separate: bool) -> list[list[Slot]]:
-    """Consecutive GPUs for each replica: the trainer's own, or those after them."""
-    size = layout.replica_ranks
-    if not slots[0].gpus:
-        total = layout.replicas * size
-        slots = [slots[index * len(slots) // total] for index in range(total)]
-    elif is_separate:
-        slots = slots[layout.ranks :]
-    return [slots[index * size : (index + 1) * size] for index in range(layout.replicas)]
 
 
 def cpu_slots(ranks: int, nodes: list[dict[str, Any]]) -> list[Slot]:

@@ -1,4 +1,4 @@
-"""A replica in Ray: an actor, and for vLLM across nodes a follower on each further node or copy."""
+"""A replica as actors: one for the engine, and for vLLM across nodes a follower on each further node or copy."""
 
 import itertools
 from typing import Any
@@ -7,8 +7,9 @@ from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.vllm_options import Nodes, data_parallel_environment, vllm_environment
-from nemo_ext.runtime.actors import Actor, Slot, Supervision
+from nemo_ext.runtime.actors import Actor, Runtime, Supervision
 from nemo_ext.runtime.handles import Call, results
+from nemo_ext.runtime.slots import Slot
 
 _TRANSFORMERS = "nemo_ext.inference.transformers_engine:TransformersEngine"
 _VLLM = "nemo_ext.inference.vllm_engine:VllmEngine"
@@ -16,12 +17,13 @@ _DATA_PARALLEL = "nemo_ext.inference.data_parallel:DataParallelEngine"
 _VLLM_FOLLOWER = "nemo_ext.inference.vllm_engine:VllmFollower"
 
 
-class RayReplica:
-    """`Replica` documents its methods."""
+class ActorReplica:
+    """A `Replica` whose engine runs in a runtime's actors. `Replica` documents the methods."""
 
     def __init__(
-        self, name: str, settings: EngineSettings, slots: list[Slot], threads: int, supervision: Supervision
+        self, name: str, settings: EngineSettings, runtime: Runtime, slots: list[Slot], threads: int, supervision: Supervision
     ) -> None:
+        self._runtime = runtime
         self.name, self._settings, self._threads, self._supervision = name, settings, threads, supervision
         self._slots_by_node = [list(own) for _, own in itertools.groupby(slots, lambda slot: slot.node)]
         self._actors: list[Actor[Any]] = []
@@ -37,7 +39,7 @@ class RayReplica:
         self._actors = []
         for rank, own in enumerate(self._slots_by_node):
             name = f"{self.name} node {rank}" if rank else self.name
-            self._actors.append(own[0].actor(name, self._supervision))
+            self._actors.append(self._runtime.actor(name, own[0], self._supervision))
         first = self._slots_by_node[0][0]
         if self._settings.engine == "transformers":
             return [self.engine.create(_TRANSFORMERS, first.environment(self._threads), self._settings, first.device)]
@@ -53,12 +55,12 @@ class RayReplica:
     def _start_copies(self) -> list[Call[None]]:
         """An engine for each copy of attention, behind an actor that deals the requests out."""
         settings, first = self._settings, self._slots_by_node[0][0]
-        self._actors = [first.actor(self.name, self._supervision)]
+        self._actors = [self._runtime.actor(self.name, first, self._supervision)]
         port, starting = self.engine.free_port(first.host), []
         for own in self._slots_by_node:
             for on_its_node in range(len(own) // settings.tensor_ranks):
                 copy = len(self._actors) - 1
-                self._actors.append(own[0].actor(f"{self.name} copy {copy}", self._supervision))
+                self._actors.append(self._runtime.actor(f"{self.name} copy {copy}", own[0], self._supervision))
                 place = data_parallel_environment(settings.rollout.data_parallel, copy, on_its_node, first.host, port)
                 starting.append(self._actors[-1].create(_VLLM, self._vllm_environment(own) | place, settings))
         return [*starting, self.engine.create(_DATA_PARALLEL, first.environment(threads=1), self._actors[1:])]

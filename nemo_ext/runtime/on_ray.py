@@ -1,0 +1,47 @@
+"""The runtime for clusters: Ray starts the workers, on any number of nodes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from nemo_ext.config.cluster import Cluster
+from nemo_ext.config.schema import Recipe
+from nemo_ext.errors import WorkerFailure
+from nemo_ext.requirements import packages_for
+from nemo_ext.runtime.actors import Actor, Supervision
+from nemo_ext.runtime.object_store import InObjectStore
+from nemo_ext.runtime.ray_actor import RayActor
+from nemo_ext.runtime.ray_placement import checked_nodes, cpu_slots, gpu_slots
+from nemo_ext.runtime.ray_session import ray_session
+from nemo_ext.runtime.slots import Slot
+
+
+class RayRuntime:
+    """A `Runtime` on these nodes of the Ray session that is open."""
+
+    store = InObjectStore
+
+    def __init__(self, nodes: list[dict[str, Any]]) -> None:
+        self._nodes = nodes
+
+    def slots(self, cluster: Cluster, cpu_ranks: int) -> list[Slot]:
+        if cluster.has_gpus:
+            return gpu_slots(cluster, self._nodes)
+        return cpu_slots(cpu_ranks, self._nodes[: cluster.nodes])
+
+    def actor(self, name: str, slot: Slot, supervision: Supervision, concurrency: int = 1) -> Actor[Any]:
+        return RayActor(name, supervision, slot.node, concurrency)
+
+
+@contextmanager
+def ray_runtime(recipe: Recipe, logs: Path) -> Iterator[RayRuntime]:
+    """Joins the recipe's Ray cluster, or starts a private one, and checks its nodes."""
+    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60)
+    try:
+        with ray_session(recipe.cluster, logs):
+            yield RayRuntime(checked_nodes(recipe.cluster, packages_for(recipe), supervision))
+    except ray.exceptions.RayError as error:
+        raise WorkerFailure(f"Ray failed: {error}") from error
