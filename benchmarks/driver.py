@@ -17,8 +17,9 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.agreement import unify_prompt_routes
-from nemo_ext.runtime.actors import Actor, ActorTeam, Supervision
+from nemo_ext.runtime.actors import ActorTeam, Supervision
 from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.ray_actor import RayActor
 from nemo_ext.runtime.ray_session import private_ray
 from nemo_ext.trainer.micro_batch import MicroBatch
 from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
@@ -47,7 +48,7 @@ def main():
     recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k")
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as logs, private_ray(Cluster()):
-        actors = [Actor(f"stand-in {index}", Supervision(Path(logs), 600)) for index in range(DATA_RANKS)]
+        actors = [RayActor(f"stand-in {index}", Supervision(Path(logs), 600)) for index in range(DATA_RANKS)]
         results([actor.create("benchmarks.driver:StandIn", {}) for actor in actors])
         prompts = [random_prompt(index, recipe.data.max_tokens) for index in range(recipe.algorithm.prompts_per_step)]
 

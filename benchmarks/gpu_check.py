@@ -27,6 +27,7 @@ TESTS = {
     "LoRA": "tests/test_lora.py",
     "parking": "tests/test_training_step.py",
     "saving and loading": "tests/test_checkpoints.py",
+    "the demo": "tests/test_learning.py",
 }
 BENCHMARKS = {"loss beside Liger": "loss", "attention's speed": "attention", "an update's speed": "update"}
 PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel")

@@ -29,8 +29,9 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.train import Training
 from nemo_ext.run.workers import Workers
-from nemo_ext.runtime.actors import Actor, ActorTeam, Supervision
+from nemo_ext.runtime.actors import ActorTeam, Supervision
 from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.ray_actor import RayActor
 
 ANSWERS, HOSTS, RANKS = 4096, 2, 2
 
@@ -39,10 +40,10 @@ class Enough(Exception):
     """Ends the run while it is still admitting prompts as usual."""
 
 
-def simulated_workers(hardware, trainer_gpus, recipe, layout, logs, trains):
-    supervision, each = Supervision(logs, 3600), layout.replicas // HOSTS
-    ranks = [Actor(f"rank {index}", supervision) for index in range(RANKS)]
-    hosts = [Actor(f"host {index}", supervision, max_concurrency=3 * each) for index in range(HOSTS)]
+def simulated_workers(hardware, trainer_gpus, runtime, recipe, layout, supervision, trains):
+    supervision, each = Supervision(supervision.logs, 3600), layout.replicas // HOSTS
+    ranks = [RayActor(f"rank {index}", supervision) for index in range(RANKS)]
+    hosts = [RayActor(f"host {index}", supervision, concurrency=3 * each) for index in range(HOSTS)]
     starting = [rank.create("benchmarks.simulated:SimulatedRank", {}, hardware, trainer_gpus / RANKS) for rank in ranks]
     results([*starting, *(host.create("benchmarks.simulated:EngineHost", {}, hardware, each) for host in hosts)])
     workers = Workers(recipe, layout, Pretrained(recipe.model.path), ActorTeam(ranks), "")
@@ -61,7 +62,8 @@ def write_recipe(folder, replicas, staleness):
         f"algorithm.prompts_per_step={ANSWERS // GROUP_SIZE} algorithm.group_size={GROUP_SIZE} "
         f"rollout.max_new_tokens={LONGEST} rollout.max_sequences=256 rollout.replicas={replicas} "
         f"rollout.max_staleness={staleness} rollout.placement={'separate' if staleness else 'colocated'} "
-        f"rewards=[nemo_ext.demo.rewards:arbitrary] cluster.cpu_ranks={RANKS} train.micro_batch_tokens=16384"
+        f"rewards=[nemo_ext.demo.rewards:arbitrary] cluster.cpu_ranks={RANKS} train.micro_batch_tokens=16384 "
+        "cluster.runtime=ray rollout.lead=full"
     )
     return load_recipe("tiny-grpo", overrides.split())
 
@@ -82,7 +84,7 @@ def simulate(replicas, staleness, hardware):
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch("nemo_ext.run.workers.workers_on_ray", partial(simulated_workers, hardware, trainer_gpus)),
+        mock.patch("nemo_ext.run.workers.workers_on", partial(simulated_workers, hardware, trainer_gpus)),
         suppress(Enough),
     ):
         training = Training(write_recipe(Path(scratch), replicas, staleness))

@@ -33,9 +33,11 @@ from nemo_ext.rollout.answering import play_group, with_stored_images
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
 from nemo_ext.run.workers import start_tool_pool
-from nemo_ext.runtime.actors import Slot, Supervision
+from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.on_ray import RayRuntime
 from nemo_ext.runtime.ray_session import private_ray
+from nemo_ext.runtime.slots import Slot
 from nemo_ext.trajectory import Completion
 
 ZOOMS, LAYERS, TOP_K = 3, 48, 8
@@ -124,8 +126,9 @@ def main(episodes, model_folder, size, waves):
         recipe, model = load_recipe("tiny-grpo", overrides.split()), Pretrained(model_folder)
         with private_ray(recipe.cluster):
             slot, supervision = Slot(ray.get_runtime_context().get_node_id(), ""), Supervision(folder, 600)
-            engine = slot.actor("engine", supervision)
-            pool, starting = start_tool_pool(recipe, model, [slot], supervision)
+            runtime = RayRuntime(ray.nodes())
+            engine = runtime.actor("engine", slot, supervision)
+            pool, starting = start_tool_pool(runtime, recipe, model, [slot], supervision)
             results([*starting, engine.create("benchmarks.tool_episodes:ScriptedEngine", {}, model_folder, episodes)])
             for _ in range(waves):
                 asyncio.run(measure(recipe, model, engine, pool, episodes // GROUP_SIZE))

@@ -3,6 +3,9 @@
 Packing carries any column without knowing it, so a new one needs only a producer and a loss that reads it.
 """
 
+# From the data.
+TURN_WEIGHTS = "turn_weights"  # absent where every turn's is 1
+
 # From sampling.
 SAMPLER_LOGPROBS = "sampler_logprobs"  # NaN where nobody recorded one
 WEIGHT_VERSIONS = "weight_versions"  # steps that the sampling weights had been trained for; -1 if unknown

@@ -4,5 +4,5 @@ algorithm:
   prompts_per_step: 128
 rewards:
   - {function: math, weight: 0.9}
-  - {function: format, weight: 0.1, options: {think: true}}
+  - {function: format, weight: 0.1, options: {think: thinking}}
   - {function: overlong, weight: 1.0}

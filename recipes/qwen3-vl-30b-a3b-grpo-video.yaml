@@ -10,7 +10,7 @@ data:
     max_pixels: 262144  # 256 tokens for each pair of frames
 rewards:
   - {function: exact_match, weight: 0.9}
-  - {function: format, weight: 0.1, options: {think: true}}
+  - {function: format, weight: 0.1, options: {think: thinking}}
 algorithm:
   prompts_per_step: 128
   group_size: 8

@@ -4,6 +4,5 @@ run:
   steps: 80
 teacher:
   path: demo:teacher
-  top_k: 8
 algorithm:
   group_size: 8

@@ -6,11 +6,10 @@ model:
   path: demo:warm
 data:
   train: demo:pairs
-  validation: null
+  validation: demo:pairs-validation
 algorithm:
   prompts_per_step: 24
   dpo_beta: 0.5
-  dpo_sft_coef: 1.0
 train:
   lr: 1e-3
   warmup_steps: 5

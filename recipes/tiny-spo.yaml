@@ -4,3 +4,5 @@ run:
   steps: 200
 algorithm:
   prompts_per_step: 128
+  entropy_coef: 0.3  # or a colour that it stops naming is never rewarded again
+  entropy_target: 0.2

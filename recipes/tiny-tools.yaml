@@ -3,7 +3,8 @@ defaults: [tiny-grpo]
 run:
   steps: 100
 model:
-  path: demo:corners-habit
+  path: demo:corners-warm
+  freeze: [vision, projector]  # it can read a crop already, and most early rewards are luck
 data:
   train: demo:corners-train
   validation: demo:corners-validation
@@ -16,5 +17,7 @@ rollout:
 algorithm:
   prompts_per_step: 16
   group_size: 12
-validation:
-  every: 20
+  kl_coef: 0.1  # or it settles on one corner before it has learnt to heed the question
+train:
+  lr: 8e-4
+  max_grad_norm: 0.25  # about the usual norm, so that one wild batch cannot undo the run

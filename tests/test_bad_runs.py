@@ -9,12 +9,15 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from nemo_ext import Learner, RunError
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
@@ -349,3 +352,38 @@ def test_recorded_groups_whose_log_probs_are_far_off_stop_the_run(folder):
     write_rows(folder / "groups.jsonl", [group(-15.0)] * 3)
     settings = ("data.train=null", "data.validation=null", "data.trajectories=groups.jsonl")
     assert "differ from the trainer's by 9." in train(folder, *settings, status=1)
+
+
+@pytest.mark.parametrize("recipe", ["tiny-sft", "tiny-grpo", "tiny-async"])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_an_epoch_is_one_pass_over_the_rows_that_are_not_set_aside(recipe, epochs, folder):
+    write_rows(
+        folder / "half.jsonl", [{"question": "Why? " * (1 + 500 * (row % 2)), "answer": "So."} for row in range(12)]
+    )
+    settings = (
+        "data.train=half.jsonl data.validation=null data.max_tokens=100 algorithm.prompts_per_step=2 run.steps=99"
+    )
+    train(folder, *settings.split(), f"run.epochs={epochs}", recipe=recipe)
+    assert read_metrics(folder / "run")[-1]["step"] == 3 * epochs
+    assert "raise run.epochs" in train(folder, *settings.split(), f"run.epochs={epochs}", recipe=recipe)
+
+
+def test_weights_that_the_last_update_has_broken_are_neither_saved_nor_exported(folder):
+    write_rows(folder / "sft.jsonl", [{"question": "Why?", "answer": "So."}])
+    settings = ("data.train=sft.jsonl", "data.validation=null", "checkpoint.every=1", "checkpoint.keep_last=1")
+    train(folder, *settings, "run.steps=2", recipe="tiny-sft")
+    sound = weights_in(folder / "run/hf")
+    output = train(folder, *settings, "run.steps=3", "train.lr=1e30", recipe="tiny-sft", status=1)
+    assert "diverged in step 3" in output and saved_steps(folder) == [2]
+    assert_same_weights(weights_in(folder / "run/hf"), sound)
+
+
+def test_entropy_is_reported_over_all_sampled_tokens_and_not_only_those_with_a_gradient(folder):
+    train(folder, "rewards=[mine.py:flat_on_odd_rows]", "data.shuffle=false", "rollout.save=true", "run.steps=1")
+    line = read_metrics(folder / "run")[-1]
+    recipe = load_recipe("tiny-grpo", [*COMMON])
+    reader = GroupReader(Pretrained(folder / recipe.model.path), recipe.data, recipe.algorithm)
+    groups = RecordedGroups(str(folder / "run/rollouts"), reader)
+    logprobs = [each.sampler_logprobs for index in range(len(groups)) for each in groups.group(index).trajectories]
+    assert line["train/varied_groups"] < 1
+    assert line["train/approx_entropy"] == pytest.approx(-np.concatenate(logprobs).mean())

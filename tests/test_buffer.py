@@ -1,6 +1,7 @@
 """The real loop, buffers and router, over pretend engines that are slow, die, and are resumed at random."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -83,11 +84,12 @@ def assert_whole_and_within(bound, world):
     dynamic=st.sampled_from([0, 1, 4]),
     death_rate=st.sampled_from([0, 0.01]),
     crash_rate=st.sampled_from([0, 0.2]),
+    lead=st.sampled_from(["auto", "full"]),
 )
 def test_the_bound_holds_and_each_prompt_is_trained_once(
-    seed, bound, placement, replicas, dynamic, death_rate, crash_rate, base, model
+    seed, bound, placement, replicas, dynamic, death_rate, crash_rate, lead, base, model
 ):
-    recipe = base.changed("algorithm", dynamic_sampling=dynamic).changed("run", seed=seed)
+    recipe = base.changed("algorithm", dynamic_sampling=dynamic).changed("run", seed=seed).changed("rollout", lead=lead)
     if bound == "overlap":
         recipe = recipe.changed("rollout", overlap=True, placement="separate", replicas=replicas)
     else:
@@ -100,7 +102,7 @@ def test_the_bound_holds_and_each_prompt_is_trained_once(
 
 
 def running_ahead(base, bound=4, placement="colocated"):
-    return base.changed("rollout", max_staleness=bound, placement=placement, max_sequences=99)
+    return base.changed("rollout", max_staleness=bound, placement=placement, max_sequences=99, lead="full")
 
 
 def with_a_slow_fifth_batch(base, model, **options):
@@ -209,7 +211,8 @@ def test_the_run_fails_once_the_engines_restarts_are_used_up(base, model):
     ("overrides", "correction"),
     [
         ("", "trainer none"),
-        ("rollout.max_staleness=2", "sampler none"),
+        ("rollout.max_staleness=2", "trainer token"),
+        ("rollout.max_staleness=2 algorithm.old_logprobs=sampler", "sampler none"),
         ("rollout.max_staleness=2 algorithm.name=gspo", "trainer token"),
         ("rollout.max_staleness=2 algorithm.old_logprobs=trainer", "trainer token"),
         ("rollout.max_staleness=2 algorithm.importance_sampling=sequence", "trainer sequence"),
@@ -219,3 +222,29 @@ def test_the_run_fails_once_the_engines_restarts_are_used_up(base, model):
 def test_staleness_turns_on_the_correction_unless_the_recipe_chose(overrides, correction, model_dir):
     algorithm = recipe_for(model_dir, *overrides.split()).algorithm
     assert f"{algorithm.old_logprobs} {algorithm.importance_sampling}" == correction
+
+
+@pytest.mark.parametrize(("lead", "staleness"), [("auto", 1), ("full", 4)])
+def test_behind_a_slow_trainer_generation_leads_by_one_batch_unless_told_otherwise(lead, staleness, base, model):
+    world = World(0, slots=99)
+
+    def until_the_engines_are_idle():
+        quiet_since, sampled = time.monotonic(), None
+        while time.monotonic() - quiet_since < 0.15:
+            if sampled != world.sampled:
+                quiet_since, sampled = time.monotonic(), world.sampled
+            time.sleep(0.01)
+
+    world.while_training = until_the_engines_are_idle
+    train(running_ahead(base, placement="separate").changed("rollout", lead=lead), model, world)
+    assert [world.metrics[step]["train/staleness_max"] for step in range(6, STEPS + 1)] == [staleness] * 3
+
+
+def test_the_lead_grows_to_the_bound_while_the_trainer_has_to_wait(base, model):
+    """On shared GPUs the engines stand still while the trainer works, and one slot finishes no batch early."""
+    world = World(0, slots=1)
+    examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(STEPS * PROMPTS)
+    world.slow_until = {example.tokens.token_ids.tobytes(): 0 for example in examples}  # all are of the longest
+    train(running_ahead(base, bound=3).changed("rollout", lead="auto", replicas=1), model, world)
+    leads = [world.metrics[step]["train/lead"] for step in range(1, STEPS + 1)]
+    assert leads[0] == 1 and max(leads) == 3

@@ -1,4 +1,4 @@
-"""The command line, from end to end, on real Ray."""
+"""The command line, from end to end."""
 
 import ipaddress
 import json

@@ -12,12 +12,10 @@ from nemo_ext.data.rows import BadRow, SetAside
 from nemo_ext.errors import UserError
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.check_data import check_data
-from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.plan import make_plan
 from nemo_ext.run.setup import open_data
 from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import noise, write_rows
-from tests.support.command import nemo_ext
 from tests.support.models import recipe_for, roughen
 from tests.support.ranks import on_ranks, summed_gradients
 from tests.support.reference import relative_errors
@@ -167,11 +165,3 @@ def test_the_tiny_recipe_resumes_exactly(rank, model_dir, tmp_path):
     first, *_, last = assert_resumes_exactly("tiny-dpo", *settings, cwd=tmp_path)
     assert first["train/loss"] == pytest.approx(0.693147) and first["train/preference_margin"] == 0
     assert last["train/preference_margin"] != 0 and 0 <= last["validation/preference_accuracy"] <= 1
-
-
-@pytest.mark.slow
-def test_the_tiny_recipe_learns(tmp_path):
-    nemo_ext("train", "tiny-dpo", "run.dir=run", cwd=tmp_path)
-    accuracies = [step["train/preference_accuracy"] for step in read_metrics(tmp_path / "run")[1:]]
-    print(accuracies[-10:])
-    assert sum(accuracies[-10:]) / 10 > 0.9

@@ -24,6 +24,7 @@ from tests.support.models import assert_same_weights, roughen, weights_in
 from tests.support.without_ray import quick_nemo_ext
 
 STEPS = 24
+on_each_runtime = pytest.mark.parametrize("runtime", ["cluster.runtime=local", "cluster.runtime=ray"])
 
 
 @pytest.fixture(scope="module")
@@ -85,16 +86,19 @@ def test_sigkill_at_random_moments_changes_nothing(kills, steps, overrides, unbr
     assert_same_run(tmp_path / "run", unbroken(steps))
 
 
-def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(overrides, unbroken, tmp_path):
+@on_each_runtime
+def test_a_run_outlives_a_dead_engine_a_dead_rank_and_a_stop_signal(runtime, overrides, unbroken, tmp_path):
+    """The unbroken run is local, so Ray must also give the same weights."""
     arguments = ("train", "tiny-grpo", *overrides, "checkpoint.every=5")
-    with Command(*arguments, cwd=tmp_path) as run:
+    with Command(*arguments, runtime, cwd=tmp_path) as run:
         run.wait_for("grpo 2/")
         worker(run, "engine-0.log").kill()
         run.wait_for("grpo 12/")
         assert "Starting it again" in run.output and "Restarting" not in run.output
         worker(run, "trainer-rank-0.log").kill()
         run.wait_for("grpo 16/")
-        assert re.search(r"trainer rank 0 failed: its process died.*Ray says: .*exit", run.output)
+        cause = "Ray says: .*exit" if runtime.endswith("ray") else "it was killed"
+        assert re.search(f"trainer rank 0 failed: its process died.*{cause}", run.output)
         assert re.search(
             r"Restarting.*Resuming from \S+step-0+10",
             run.output,
@@ -150,9 +154,12 @@ def test_spo_resumes_exactly(overrides, tmp_path):
     assert_same_weights(weights_in(tmp_path / "run" / "hf"), expected)
 
 
-@pytest.mark.parametrize("moment", ["importing", "starting Ray", "starting workers"])
-def test_a_stop_signal_during_start_up_exits_75_and_leaves_no_process(moment, overrides, tmp_path):
-    with Command("train", "tiny-grpo", *overrides, cwd=tmp_path) as run:
+@pytest.mark.parametrize(
+    ("moment", "runtime"),
+    [("importing", "local"), ("starting Ray", "ray"), ("starting workers", "ray"), ("starting workers", "local")],
+)
+def test_a_stop_signal_during_start_up_exits_75_and_leaves_no_process(moment, runtime, overrides, tmp_path):
+    with Command("train", "tiny-grpo", *overrides, f"cluster.runtime={runtime}", cwd=tmp_path) as run:
         has_come = {
             "importing": lambda: any("torch" in each.path for each in psutil.Process(run.process.pid).memory_maps()),
             "starting Ray": lambda: len(run.processes()) > 1,
@@ -175,16 +182,17 @@ def test_a_stop_signal_just_before_a_rank_dies_exits_75(model_dir, tmp_path):
         assert "without saving" in run.finish(status=75, seconds=60) and "Restarting" not in run.output
 
 
-def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
+@on_each_runtime
+def test_a_stuck_rank_is_named_and_every_stack_is_dumped(runtime, model_dir, tmp_path):
     settings = (
         "parallel.expert=2 run.dir=run run.steps=9999 checkpoint.every=0 faults.timeout_minutes=0.2 faults.restarts=0"
     )
-    with Command("train", "tiny-sft", f"model.path={model_dir}", *settings.split(), cwd=tmp_path) as run:
+    with Command("train", "tiny-sft", f"model.path={model_dir}", runtime, *settings.split(), cwd=tmp_path) as run:
         run.wait_for("sft 2/")
         worker(run, "trainer-rank-1.log").suspend()
         output = run.finish(status=1, seconds=30)
     assert "trainer rank 1 does not respond" in output
-    assert (tmp_path / "run/logs/ray/raylet.out").exists()
+    assert (tmp_path / "run/logs/ray/raylet.out").exists() == runtime.endswith("ray")
     waiting = "trainer rank 0" in output.splitlines()[-1]  # unless its call was one that needs no other rank
     assert not waiting or "most recent call first" in (tmp_path / "run/logs/trainer-rank-0.log").read_text()
 
@@ -192,8 +200,8 @@ def test_a_stuck_rank_is_named_and_every_stack_is_dumped(model_dir, tmp_path):
 def test_the_rank_that_is_not_waiting_comes_first_in_the_diagnosis(tmp_path):
     logs = {}
     for rank, (file, function) in enumerate([("torch/distributed/c10d.py", "all_reduce")] * 2 + [("mine.py", "spin")]):
-        earlier = 'Thread 0x1\n  File "runtime/actors.py", line 1 in long_ago\n'
-        dump = f'Thread 0x1\n  File "{file}", line 7 in {function}\n  File "runtime/actors.py", line 9 in call\n'
+        earlier = 'Thread 0x1\n  File "runtime/host.py", line 1 in long_ago\n'
+        dump = f'Thread 0x1\n  File "{file}", line 7 in {function}\n  File "runtime/host.py", line 9 in call\n'
         (tmp_path / str(rank)).write_text(earlier + dump)
         logs[f"rank {rank}"] = (tmp_path / str(rank), len(earlier))
     assert "rank 2 is in spin (mine.py:7); rank 0 (like 1 more) waits for the others" in describe_hang(logs)

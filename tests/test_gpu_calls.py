@@ -11,9 +11,8 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.inference.router import Router
 from nemo_ext.models.table import Place, local_pieces
-from nemo_ext.runtime.actors import Slot
 from nemo_ext.runtime.handles import Call
-from nemo_ext.runtime.placement import replica_slots
+from nemo_ext.runtime.slots import Slot, replica_slots
 from nemo_ext.sync.weight_sync import SharedGpuMemory
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_process, sleep_calls

@@ -1,4 +1,4 @@
-"""Whole runs above staleness 0, and the tools' pool on real Ray."""
+"""Whole runs above staleness 0, and the tools' pool in workers of its own."""
 
 import json
 import re

@@ -16,7 +16,7 @@ from nemo_ext.errors import RunError, UserError, WorkerFailure
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.requirements import packages_for, require
-from nemo_ext.runtime.actors import Actor, Supervision
+from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.trainer.rank import Rank
 from tests.support.batches import mixed_groups
@@ -64,14 +64,15 @@ def test_the_image_keeps_its_overrides_and_leaves_the_fabric_to_the_site():
 
 
 def place_eight_gpus_and_outlast_a_timeout(logs):
-    from nemo_ext.runtime import placement
+    from nemo_ext.runtime import ray_placement as placement
+    from nemo_ext.runtime.ray_actor import RayActor
     from nemo_ext.runtime.ray_session import private_ray
 
     recipe, supervision = load_recipe("tiny-grpo", ["cluster.gpus_per_node=8"]), Supervision(logs, 1, 60)
     with private_ray(Cluster()):
         slots = placement.gpu_slots(recipe.cluster, placement.checked_nodes(recipe.cluster, [], supervision))
         assert [slot.gpus[slot.index] for slot in slots] == ["2", "3", "4", "5", "8", "9", "10", "11"]
-        actor = Actor("slow disk", supervision)
+        actor = RayActor("slow disk", supervision)
         results([actor.create("tests.support.tools:SlowDisk", {})])
         results([actor.submit(Rank.load, 2)])
         with pytest.raises(WorkerFailure, match="stuck"):

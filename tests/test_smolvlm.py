@@ -1,9 +1,11 @@
 """The pretrained SmolVLM, where it is in the hub's cache: hf download HuggingFaceTB/SmolVLM-256M-Instruct"""
 
 import json
+import shutil
 
 import av
 import numpy as np
+import peft
 import PIL.Image
 import pytest
 import torch
@@ -17,9 +19,15 @@ from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
+from tests.support.models import recipe_for
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference
+from tests.support.refit import refit
+from tests.support.vllm_process import VllmProcess, given_logprobs
 
 VIDEO_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 NAME, RECIPE = "HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm-256m-grpo-counting"
@@ -108,3 +116,47 @@ def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(
     step = read_metrics(tmp_path / "run")[-1]
     print(step["train/grad_norm"], step["train/logprob_gap"])
     assert step["train/grad_norm"] > 0 and step["train/logprob_gap"] < 1e-3
+
+
+def six_gentle_steps(trainer, worker, conversations, folder):
+    """The trainer's loss before and after, and the weights that its refit would send."""
+    groups = [TrajectoryGroup("", [each]) for each in conversations]
+    losses = [-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean()]
+    for _ in range(6):
+        trainer.train(worker.algorithm.annotate(groups), lr=1e-5)
+    losses.append(-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean())
+    for name, export in (("adapter", worker.export_adapter), ("hf", worker.export)):
+        (folder / name).mkdir()
+        export(folder / name)
+    sent = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in worker.pretrained.tensor_shapes.items()}
+    for block in worker.held_weights():
+        whole = block.whole(block.tensor, sent[block.tensor].shape)
+        worker._supply.write(block, block, sent[block.tensor][block.within(whole)])
+    torch.save(sent, folder / "sent.pt")
+    return losses
+
+
+def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and_in_peft(folder, tmp_path):
+    model, conversations = Pretrained(folder), []
+    for thing in ("harbour", "violin", "glacier", "market", "lantern", "orchard"):
+        answer = f"Ahoy, matey! That {thing} be the finest I ever did see, from keel to crow's nest. Arr, so it be!"
+        turns = [{"role": "user", "content": f"Describe a {thing}."}, {"role": "assistant", "content": answer}]
+        conversations.append(model.chat.conversation(to_sample({"messages": turns}, "", ""), []))
+    recipe = recipe_for(folder, "model.dtype=bfloat16", "model.lora.rank=16", base="tiny-sft")
+    before, after = on_ranks(recipe, six_gentle_steps, conversations, tmp_path)
+    shutil.copy(model.folder / "config.json", tmp_path / "hf")
+    shutil.copy(model.folder / "preprocessor_config.json", tmp_path / "hf")
+
+    @torch.no_grad()
+    def loss_of(reference):
+        return -float(torch.cat([reference.logprobs(each) for each in conversations]).mean())
+
+    adapted = Reference(folder, torch.bfloat16)
+    peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
+    losses = {"trainer": after, "hf": loss_of(Reference(tmp_path / "hf", torch.bfloat16)), "PEFT": loss_of(adapted)}
+    sampling = ("rollout.engine=vllm", "rollout.placement=separate", "data.max_tokens=100", "data.max_pixels=262144")
+    with VllmProcess(recipe_for(folder, "model.dtype=bfloat16", "rollout.max_images=1", *sampling)) as engine:
+        refit(engine, engine.recipe, torch.load(tmp_path / "sent.pt"))
+        losses["vLLM"] = -np.concatenate(engine.run(given_logprobs, conversations)).mean()
+    print(f"before {before:.4f};", ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
+    assert max(losses.values()) - min(losses.values()) < 0.1 * (before - after)

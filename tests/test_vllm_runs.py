@@ -1,4 +1,4 @@
-"""Whole runs with real vLLM, on real Ray."""
+"""Whole runs with real vLLM."""
 
 import base64
 import json

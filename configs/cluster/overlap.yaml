@@ -2,5 +2,3 @@
 rollout:
   placement: separate
   overlap: true
-algorithm:
-  importance_sampling: token

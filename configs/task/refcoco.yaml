@@ -4,13 +4,13 @@ data:
   validation: null
   prompt_template: |-
     {question}
-    Reason inside <think></think>, then give its box as [left, top, right, bottom], from 0 to 1000, inside <answer></answer>.
+    Reason inside <thinking></thinking>, then give its box as [left, top, right, bottom], from 0 to 1000, inside <answer></answer>.
   min_pixels: 65536
   max_pixels: 802816  # 784 tokens
   max_tokens: 1024
 rewards:
   - {function: box_iou, weight: 0.9}
-  - {function: format, weight: 0.1, options: {think: true}}
+  - {function: format, weight: 0.1, options: {think: thinking}}
 rollout:
   max_new_tokens: 512
   max_images: 2

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nemo_ext.algorithms.advantages import group_advantages
@@ -18,6 +19,7 @@ from nemo_ext.algorithms.losses import (
     clipped_loss,
     cross_entropy,
     loss_columns,
+    outside_trust_region,
     with_importance_weights,
     with_penalties,
 )
@@ -30,6 +32,7 @@ from nemo_ext.token_columns import (
     OLD_LOGPROBS,
     REFERENCE_LOGPROBS,
     SAMPLER_LOGPROBS,
+    TURN_WEIGHTS,
 )
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.user_code import load_object
@@ -162,17 +165,31 @@ class PolicyGradient(Algorithm):
         if teacher.path and not teacher.top_k:
             columns[ADVANTAGES] = columns[ADVANTAGES] - teacher.weight * taught["teacher_kl"]
 
+        region = self._hold_to_the_trust_region(columns, targets)
         if objective and not self.users_loss:
-            losses, is_clipped = objective(logprobs, columns[OLD_LOGPROBS], columns, self.settings)
+            losses, is_clipped = objective(columns["logprobs"], columns[OLD_LOGPROBS], columns, self.settings)
             metrics = {"clip_fraction": is_clipped.float()}
         else:
             losses, metrics = self._loss(columns)
         losses, gaps = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
 
-        if teacher.top_k:
+        if teacher.path and teacher.top_k:
             taught["teacher_top_k_kl"] = top_k_kl(targets)
             losses = losses + teacher.weight * taught["teacher_top_k_kl"]
-        return losses, metrics | gaps | taught
+        return losses, metrics | region | gaps | taught
+
+    def _hold_to_the_trust_region(self, columns: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
+        """Takes the gradient from the log-probs that have left the trust region, and returns the metric.
+
+        Masking their losses would not do: with GSPO, or a user's loss, one token's loss moves its whole answer.
+        """
+        logprobs, width = columns["logprobs"], self.settings.trust_region
+        if width is None or width == "auto" or SAMPLER_LOGPROBS not in targets:
+            return {}
+        direction = columns[ADVANTAGES] if ADVANTAGES in self._loss.reads else None
+        outside = outside_trust_region(logprobs, targets[SAMPLER_LOGPROBS], direction, width)
+        columns["logprobs"] = torch.where(outside, logprobs.detach(), logprobs)
+        return {"outside_trust_region": outside.float()}
 
     def _trains_on_every_answer(self) -> bool:
         return super()._trains_on_every_answer() or bool(self._teacher.path and self._teacher.weight)
@@ -184,7 +201,7 @@ def _columns(
     count = trajectory.target_count
     columns = dict(trajectory.columns)
     columns[ADVANTAGES] = np.broadcast_to(advantage, count)
-    columns[LOSS_WEIGHTS] = np.broadcast_to(weight, count)
+    columns[LOSS_WEIGHTS] = np.broadcast_to(weight * columns.pop(TURN_WEIGHTS, 1.0), count)
     if old_is_sampled and SAMPLER_LOGPROBS in columns:
         columns[OLD_LOGPROBS] = columns[SAMPLER_LOGPROBS]
         columns[OLD_IS_SAMPLED] = np.broadcast_to(True, count)

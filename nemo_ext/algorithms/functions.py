@@ -28,6 +28,7 @@ LOSS_ARGUMENTS = (
 _TAKEN = (
     *("loss", "grad_norm", "lr", "reward", "tokens", "computed_tokens", "tflop", "skipped_updates", "staleness"),
     *("approx_entropy", "kl_penalty", "logprob_gap", "token_mult_prob_error", "importance_weight", "teacher_kl"),
+    "outside_trust_region",
 )
 
 

@@ -59,7 +59,10 @@ def with_penalties(
         metrics["kl_penalty"] = penalty if settings.kl_cap is None else penalty.clamp(max=settings.kl_cap)
         losses = losses + settings.kl_coef * metrics["kl_penalty"]
     if settings.entropy_coef:
-        losses = losses - settings.entropy_coef * entropy
+        bonus = entropy
+        if settings.entropy_target:
+            bonus = answer_mean(entropy, targets[ANSWER_INDEX]).clamp(max=settings.entropy_target)
+        losses = losses - settings.entropy_coef * bonus
     return losses, metrics
 
 
@@ -68,6 +71,16 @@ def loss_columns(logprobs: Tensor, entropy: Tensor, targets: Targets) -> dict[st
     old = _or_else(targets.get(OLD_LOGPROBS), logprobs.detach())
     columns = {**targets, "logprobs": logprobs, "entropy": entropy, OLD_LOGPROBS: old}
     return columns | {SAMPLER_LOGPROBS: _or_else(targets.get(SAMPLER_LOGPROBS), old)}
+
+
+def outside_trust_region(logprobs: Tensor, sampled: Tensor, direction: Tensor | None, width: float) -> Tensor:
+    """Whether each token's probability has moved more than `width` from the sampler's, in `direction`'s sign.
+
+    This is DPPO's mask. A token that has moved the other way stays, since its gradient leads back to the sampler.
+    Without a direction, both ways count.
+    """
+    moved = logprobs.detach().exp() - sampled.exp()
+    return (moved.abs() if direction is None else moved * direction.sign()) > width
 
 
 def with_importance_weights(

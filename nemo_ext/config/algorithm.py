@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from nemo_ext.config.section import Fraction, Section
 from nemo_ext.user_code import load_object
 
+STALE_TRUST_REGION = 0.2
 _GSPO = {"clip_low": 3e-4, "clip_high": 4e-4, "loss_mean": "sequence"}
 PRESETS: dict[str, dict[str, Any]] = {
     "gspo": _GSPO | {"ratio": "sequence"},
@@ -15,6 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28, "dynamic_sampling": 8},
     "dr_grpo": {"normalize_advantages": False, "loss_mean": "constant"},
     "cispo": {"clip": "weight", "clip_low": 1.0, "clip_high": 4.0},
+    "dppo": {"clip": "weight", "clip_low": 1.0, "clip_high": 4.0, "old_logprobs": "sampler", "trust_region": 0.2},
     "spo": {"clip_high": 0.28, "dual_clip": 10.0},
 }
 
@@ -22,7 +24,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 class AlgorithmSettings(Section):
     """How rewards become advantages, and advantages a loss."""
 
-    name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "spo", "distill", "sft", "dpo"] = "grpo"
+    name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "dppo", "spo", "distill", "sft", "dpo"] = (
+        "grpo"
+    )
     """Each name changes some of the defaults below; see [algorithms](algorithms.md)."""
     prompts_per_step: PositiveInt = 32
     """Rows drawn each step."""
@@ -42,8 +46,8 @@ class AlgorithmSettings(Section):
     """The ratio is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
     """The ratio is clipped at 1 plus this."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Where the advantage is negative, the ratio counts for at most this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    """Where the advantage is negative, the ratio counts for at most this. `clip: weight` has its own bound."""
     loss_mean: Literal["token", "sequence", "constant"] = "token"
     """Whether every token counts equally, or every answer, or the sum is divided by the length limit."""
     kl_coef: NonNegativeFloat = 0.0
@@ -52,10 +56,14 @@ class AlgorithmSettings(Section):
     """A token's KL term is cut off here, and has no gradient beyond. `null` leaves it unbounded."""
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
+    entropy_target: PositiveFloat | None = None
+    """Give that bonus only to answers whose mean entropy is [below this](algorithms.md#exploration)."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
-    """Whose the ratio is taken against. Staleness [changes the default](asynchrony.md#the-loss)."""
+    """Whose log-probs the ratio is taken against: the trainer's as the step began, or the sampler's."""
+    trust_region: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"
+    """How far training may [move a token's probability](asynchrony.md#the-loss) from the sampler's. `null` is off."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"
-    """Weigh each token or answer by the trainer's probability over the sampler's."""
+    """Weigh each token or answer by the trainer's probability over the sampler's. With stale answers, `token`."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """Where that weight is truncated."""
     dynamic_sampling: NonNegativeInt = 0
@@ -131,7 +139,10 @@ class AlgorithmSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_the_names_defaults(cls, given: Any) -> Any:
-        return PRESETS.get(str(given.get("name")), {}) | given if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        given = PRESETS.get(str(given.get("name")), {}) | given
+        return {"dual_clip": None} | given if given.get("clip") == "weight" else given
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
@@ -152,6 +163,8 @@ class AlgorithmSettings(Section):
             raise ValueError(f"advantage needs groups with rewards, which {self.name} does not learn from")
         if self.takes_pairs and (self.loss or self.kl_coef or self.entropy_coef):
             raise ValueError("dpo has a loss of its own for each pair, and takes no loss, kl_coef or entropy_coef")
+        if self.entropy_target and not self.entropy_coef:
+            raise ValueError("entropy_target needs entropy_coef; set it to null to do without the bonus")
         if self.dpo_sft_coef and not self.takes_pairs:
             raise ValueError("dpo_sft_coef needs name=dpo")
         return self

@@ -41,6 +41,8 @@ class Rollout(Section):
     """With `separate`, how many of the cluster's GPUs generate. The rest train."""
     max_staleness: NonNegativeInt = 0
     """Most steps between a token's weights and the step that trains on it; see [asynchrony](asynchrony.md)."""
+    lead: Literal["auto", "full"] = "auto"
+    """Run only as far ahead as [keeps the trainer busy](asynchrony.md#the-lead), or always to that bound."""
     overlap: bool = False
     """With `separate`, generate just the next batch while training on this one. `max_staleness` goes further."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7

@@ -13,7 +13,7 @@ class RunSettings(Section):
     steps: NonNegativeInt = 100
     """Batches to train on."""
     epochs: PositiveFloat | None = None
-    """End sooner, once this many times the data's rows have been drawn."""
+    """End sooner, after this many passes over the data. Rows that are set aside make a pass shorter."""
     seed: NonNegativeInt = 0
     """Decides the data order and every sampled token."""
     start_from: str | None = None

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field
 from pydantic import model_validator as check_section
 
-from nemo_ext.config.algorithm import PRESETS, AlgorithmSettings
+from nemo_ext.config.algorithm import PRESETS, STALE_TRUST_REGION, AlgorithmSettings
 from nemo_ext.config.cluster import Cluster, Parallel
 from nemo_ext.config.data import Data
 from nemo_ext.config.endpoint import EndpointSettings
@@ -120,26 +120,23 @@ class Recipe(Section):
     @check_section(mode="before")
     @classmethod
     def _staleness_is_corrected_by_default(cls, given: Any) -> Any:
+        """Gives any loss on stale answers a trust region round the sampler, and a bounded weight for each token."""
         if not isinstance(given, dict):
             return given
         rollout, algorithm = given.get("rollout"), given.get("algorithm") or {}
-        is_stale = isinstance(rollout, dict) and rollout.get("max_staleness") not in (None, 0, "0")
-        if not is_stale or not isinstance(algorithm, dict) or algorithm.get("old_logprobs") == "sampler":
+        if not isinstance(rollout, dict) or not isinstance(algorithm, dict):
             return given
-        if isinstance(loss := algorithm.get("loss"), str) and AlgorithmSettings(loss=loss).loss_reads(
-            "sampler_logprobs"
-        ):
-            return given  # it makes its own correction
-        ratio = algorithm.get("ratio") or PRESETS.get(str(algorithm.get("name")), {}).get("ratio", "token")
-        # A whole answer's ratio is clipped so narrowly that the sampler's would always be outside.
-        # A user's loss may have no ratio at all.
-        if (
-            ratio == "token"
-            and not algorithm.get("loss")
-            and not {"importance_sampling", "old_logprobs"} & algorithm.keys()
-        ):
-            return given | {"algorithm": algorithm | {"old_logprobs": "sampler"}}
-        return given | {"algorithm": {"importance_sampling": "token"} | algorithm}
+        if rollout.get("max_staleness") in (None, 0, "0") and rollout.get("overlap") is not True:
+            return given
+        algorithm = PRESETS.get(str(algorithm.get("name")), {}) | algorithm
+        if algorithm.get("trust_region", "auto") == "auto":
+            algorithm["trust_region"] = STALE_TRUST_REGION
+        # A loss that compares with the sampler by itself would be weighted twice.
+        loss = algorithm.get("loss")
+        names_the_sampler = isinstance(loss, str) and AlgorithmSettings(loss=loss).loss_reads("sampler_logprobs")
+        if algorithm.get("old_logprobs") != "sampler" and not names_the_sampler:
+            algorithm.setdefault("importance_sampling", "token")
+        return given | {"algorithm": algorithm}
 
     @check_section(mode="after")
     def _recorded_groups_have_a_loss(self) -> Self:

@@ -27,8 +27,8 @@ class Teacher(Section):
     """A Hugging Face folder or hub name. It must have the policy's vocabulary and image grid."""
     weight: NonNegativeFloat = 1.0
     """Of its term, beside the task's advantage. At 0 it is only there for your own loss, and for the metric."""
-    top_k: NonNegativeInt = 0
-    """Above 0, the term is a KL over the teacher's likeliest tokens. At 0 it is the reverse KL on the sampled one."""
+    top_k: NonNegativeInt = 32
+    """The term is the forward KL over this many likeliest tokens, or at 0 the reverse KL on the sampled one."""
     parallel: TeacherParallel = TeacherParallel()
     expert_layout: Literal["released", "transformers"] | None = None
     """As `model.expert_layout`."""

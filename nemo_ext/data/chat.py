@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from nemo_ext.data.sample import Message, Sample, VideoRef
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.errors import UserError
+from nemo_ext.token_columns import TURN_WEIGHTS
 from nemo_ext.trajectory import Image, ImageSpan, Trajectory, Video
 
 # Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
@@ -100,11 +102,17 @@ class ChatEncoder:
         text = self._render(sample, open_turn=False, images=images)
         targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
         turns = [message for message in sample.messages if message.role == "assistant"]
-        if marks := [turn.marked_by for turn in turns if turn.marked_by]:
-            if len(targets) != len(turns):
-                raise UserError(f"the chat template merges or drops assistant turns, so {marks[0]} cannot be applied")
-            targets = [span for span, turn in zip(targets, turns, strict=True) if not turn.marked_by]
-        return self._tokenize(text, images, targets)
+        marks = [turn.marked_by or "a turn's weight" for turn in turns if turn.marked_by or turn.weight != 1]
+        if not marks:
+            return self._tokenize(text, images, targets)
+        if len(targets) != len(turns):
+            raise UserError(f"the chat template merges or drops assistant turns, so {marks[0]} cannot be applied")
+        trained = {span: turn.weight for span, turn in zip(targets, turns, strict=True) if not turn.marked_by}
+        tokens = self._tokenize(text, images, list(trained))
+        if all(weight == 1 for weight in trained.values()):
+            return tokens
+        lengths = [stop - start for start, stop in tokens.runs() if tokens.is_target[start]]
+        return replace(tokens, columns={TURN_WEIGHTS: np.repeat(np.array([*trained.values()], np.float32), lengths)})
 
     def left_out(self, sample: Sample) -> list[str]:
         """A warning for each kind of text in the sample that the template does not show."""

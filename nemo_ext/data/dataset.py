@@ -85,6 +85,15 @@ class Dataset:
             return example
         return None
 
+    def will_set_aside(self, index: int) -> bool:
+        """Whether `example` would set the row aside or skip it. A row that would stop the run is neither."""
+        if index in self.set_aside or index in self.skipped:
+            return True
+        if index not in self._ahead:
+            self._ahead[index] = self._threads.submit(self.usable, index)
+        error = self._ahead[index].exception()
+        return isinstance(error, SetAside) or (isinstance(error, BadRow) and self.encoder.settings.on_bad_row != "stop")
+
     def first_examples(self, limit: int | None = None) -> list[Example]:
         """With a limit, each source gets its share."""
         by_source: dict[str, list[range]] = {}

@@ -80,6 +80,8 @@ class RowEncoder:
         if not sample.rejected:
             return Example(index, asked, tokens, finder)
         _, rejected = self._trainable(replace(sample, messages=sample.rejected), images)
+        if tokens.columns or rejected.columns:
+            asked = asked.warned("DPO compares whole answers, so a turn's weight above 0 counts as 1")
         return Example(index, asked, _to_the_end(tokens), finder, _to_the_end(rejected))
 
     def _trainable(self, sample: Sample, images: RowMedia) -> tuple[Sample, Trajectory]:
@@ -140,4 +142,4 @@ def _to_the_end(tokens: Trajectory) -> Trajectory:
     """As in TRL, what the template puts after a pair's last turn, such as a newline, counts with the answer."""
     is_target = tokens.is_target.copy()
     is_target[np.flatnonzero(is_target)[-1] :] = True
-    return replace(tokens, is_target=is_target)
+    return replace(tokens, is_target=is_target, columns={})

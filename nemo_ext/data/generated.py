@@ -64,4 +64,6 @@ def as_turn(message: Message, content: str | list[dict[str, Any]]) -> dict[str, 
             {"type": "function", "function": each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)}}
             for each in functions
         ]
-    return turn | {"loss": False} if message.marked_by else turn
+    if message.marked_by:
+        return turn | {"loss": False}
+    return turn if message.weight == 1 else turn | {"weight": message.weight}

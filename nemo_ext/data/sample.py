@@ -87,6 +87,7 @@ class Message:
     parts: tuple[Part, ...]
     extras: dict[str, Any] = field(default_factory=dict)  # for the chat template: tool calls, reasoning
     marked_by: str | None = None  # the key that makes an assistant turn context, and not a target
+    weight: float = 1.0  # of an assistant turn's loss, in SFT
 
     @property
     def text(self) -> str:

@@ -60,12 +60,24 @@ class Stream:
         self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
 
     def take(self, count: int) -> list[Example]:
-        """The next usable rows. Those after them are prepared ahead."""
-        self.dataset.prepare(self._upcoming(count))
+        """The next usable rows. The rows after them are prepared ahead."""
+        return [example for example, _ in self.take_counting(count)]
+
+    def take_counting(self, count: int) -> list[tuple[Example, int]]:
+        """As `take`, with how far each row advances `rows_passed`."""
+        self.dataset.prepare(self._upcoming(count + 1))
+        taken = []
         with self._rewinding_on_errors():
-            examples = [self._next(self._furthest_behind(self._drawn)) for _ in range(count)]
-        self.dataset.prepare(self._upcoming(count))
-        return examples
+            for _ in range(count):
+                before = self.rows_passed
+                taken.append((self._next(self._furthest_behind(self._drawn)), self.rows_passed - before))
+        self.dataset.prepare(self._upcoming(count + 1))
+        return taken
+
+    @property
+    def rows_passed(self) -> int:
+        """The rows that have been drawn or set aside, in all epochs."""
+        return sum(self._positions)
 
     @contextmanager
     def _rewinding_on_errors(self) -> Iterator[None]:
@@ -94,9 +106,16 @@ class Stream:
             self._positions[lane] += 1
             if example := self.dataset.example(self._lanes[lane].row(self._positions[lane] - 1)):
                 self._drawn[lane] += 1
+                self._pass_unusable_rows(lane)
                 return example
         path = next(part.source.path for part in self.dataset.rows.parts if part.lane == lane)
         raise UserError(f"no row of {path} is usable")
+
+    def _pass_unusable_rows(self, lane: int) -> None:
+        """Moves on to the lane's next usable row, so that an epoch has ended once its last usable row is drawn."""
+        while self.dataset.will_set_aside(row := self._lanes[lane].row(self._positions[lane])):
+            self.dataset.example(row)  # which reports it
+            self._positions[lane] += 1
 
     def state_dict(self) -> dict[str, Any]:
         """The counters that a checkpoint needs in order to draw the same rows next."""

@@ -40,6 +40,10 @@ class Tokenizer:
         self.control_ids: dict[str, int] = {
             token.content: index for index, token in source.added_tokens_decoder.items() if token.special
         }
+        # Qwen's chat models end a turn with one token and a document with another, and now and then write the second.
+        self.end_ids = [
+            each for each in (source.eos_token_id, self.control_ids.get("<|endoftext|>")) if each is not None
+        ]
 
     @classmethod
     def load(cls, *folders: Path) -> Self:
@@ -66,6 +70,11 @@ class Tokenizer:
         """Each token's id."""
         with _IN_USE:
             return self._tokenizer.get_vocab()
+
+    def has_unused_token(self, text: str) -> bool:
+        """Whether the text is an added token that the chat template never mentions."""
+        with _IN_USE:
+            return text in self._tokenizer.get_added_vocab() and text not in str(self._template)
 
     def video_processor(self) -> Any:
         """The checkpoint's own, loaded anew."""

@@ -22,6 +22,7 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "tool_response": "tool",
     "function": "tool",
 }
+_MOST_WEIGHT = 1e6
 _WEIGHT_KEYS = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
 _HARMLESS_IN_A_TURN = ("id", "index", "tool_call_id", "timestamp")
 _HARMLESS_IN_A_PART = ("detail", "index", "mime_type", "cache_control")
@@ -96,29 +97,33 @@ class TurnReader:
         if _ROLES[role] == "tool" and isinstance(content, dict) and not {"type", "text", *_IMAGE_KEYS} & content.keys():
             content = json.dumps(self._as_written(content), ensure_ascii=False, default=str)
         items = content if isinstance(content, list) else [] if content is None else [content]
-        message = Message(_ROLES[role], tuple(map(self._part, items)), extras, self._mark(_ROLES[role], fields))
+        message = Message(_ROLES[role], tuple(map(self._part, items)), extras, *self._mark(_ROLES[role], fields))
         self._name_unread(
             fields, "a turn", (*_HARMLESS_IN_A_TURN, "name") if message.role == "tool" else _HARMLESS_IN_A_TURN
         )
         return message
 
-    def _mark(self, role: str, fields: Fields) -> str | None:
-        """The key that takes this turn out of the loss, if one does."""
-        mark = None
+    def _mark(self, role: str, fields: Fields) -> tuple[str | None, float]:
+        """The key that takes this turn out of the loss, if one does, and the turn's weight otherwise."""
+        mark, product = None, 1.0
         for key in _WEIGHT_KEYS:
             if (weight := _as_weight(fields.peek(key))) is None:
                 continue
             fields.take(key)
+            if not abs(weight) <= _MOST_WEIGHT:
+                raise UserError(f"a turn's {key} is not a finite number of at most {_MOST_WEIGHT:g}")
+            if weight < 0:
+                self.warnings.append(f"a turn's {key} is below 0, and counts as 0")
             if weight <= 0:
                 mark = mark or key
-            if role != "assistant" and weight > 0:
+            elif role != "assistant":
                 self.warnings.append(f"{key} asks for a loss on a {role} turn, but only assistant turns are trained")
-            elif weight not in (0, 1):
-                self.warnings.append(f"a turn's {key} is neither 0 nor 1; above 0 it counts as 1, and below as 0")
+            else:
+                product *= weight
         if (masked := _as_weight(fields.peek("masked"))) is not None:
             fields.take("masked")
             mark = mark or ("masked" if masked else None)
-        return mark if role == "assistant" else None
+        return (mark if role == "assistant" else None), product
 
     def _tool_call(self, call: Any) -> dict[str, Any]:
         function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")

@@ -20,6 +20,7 @@ COLOURS = {
 # "format" pairs pictures with answers drawn at random. "blank" is the validation set without its pictures.
 # "solved" has the right answers in their tags, and "pairs" has those beside wrong ones.
 SPLITS = {"format": 480, "train": 1200, "validation": 240, "blank": 240, "solved": 1200, "pairs": 1200}
+SPLITS["pairs-validation"] = 240
 _SIDE = 64
 
 
@@ -32,7 +33,7 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
         picture.save(folder / image)
         answer = f"<answer>{names[index // len(names) % len(names)]}</answer>" if split == "format" else colour
         row = {"problem": f"<image>{QUESTION}", "images": [image]}
-        if split == "pairs":
+        if split.startswith("pairs"):
             wrong = chance.choice([name for name in names if name != colour])
             yield row | {"chosen": f"<answer>{colour}</answer>", "rejected": f"<answer>{wrong}</answer>"}
         else:

@@ -1,13 +1,13 @@
-"""Draws a split of one of the generated tasks."""
+"""Draws a split of one of the tasks that recipes name as `demo:...`."""
 
 import json
 import random
 from pathlib import Path
 
 from nemo_ext.atomic import committed
-from nemo_ext.demo import colours, corners, counting, fades
+from nemo_ext.demo import colours, corners, counting, fades, fashion
 
-SPLITS = {split: task.rows for task in (colours, corners, counting, fades) for split in task.SPLITS}
+SPLITS = {split: task.rows for task in (colours, corners, counting, fades, fashion) for split in task.SPLITS}
 
 
 def write_split(folder: Path, split: str, seed: int) -> Path:

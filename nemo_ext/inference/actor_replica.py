@@ -21,7 +21,13 @@ class ActorReplica:
     """A `Replica` whose engine runs in a runtime's actors. `Replica` documents the methods."""
 
     def __init__(
-        self, name: str, settings: EngineSettings, runtime: Runtime, slots: list[Slot], threads: int, supervision: Supervision
+        self,
+        name: str,
+        settings: EngineSettings,
+        runtime: Runtime,
+        slots: list[Slot],
+        threads: int,
+        supervision: Supervision,
     ) -> None:
         self._runtime = runtime
         self.name, self._settings, self._threads, self._supervision = name, settings, threads, supervision

@@ -173,6 +173,11 @@ class Engine(ABC):
 
     def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
         """A prompt's routes are sent once. A sibling's start where they first differ."""
+        if not np.isfinite(completion.logprobs).all():  # further on, NaN would pass for "not recorded"
+            raise RunError(
+                f"a sampled token's log-prob is not finite, with the weights of step {self.weight_version}. "
+                "The engine's weights or cache are broken: by a run that has diverged, or by a faulty refit or wake-up"
+            )
         first = self._prompt_routes.pop(request.id, None)
         if first is None or completion.routes is None:
             return Output(request.id, completion, is_finished)

@@ -65,6 +65,9 @@ class TransformersEngine(Engine):
             dtype = getattr(torch, settings.model.dtype)
             model = family.auto_class().from_config(family.config, dtype=dtype, attn_implementation=attention)
         model.tie_weights()
+        for name in self._pretrained.fp32_tensors:
+            parameter = model.get_parameter(family.name_in_memory(name))
+            parameter.data = parameter.data.float()
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._parameters = _Parameters(self._model, self._pretrained)
         tower_memory: TowerMemory | None = {} if settings.model.keep_tower_output else None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.compat import vllm_patches
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import RunError
@@ -27,6 +28,8 @@ class VllmEngine(Engine):
         super().__init__()
         if settings.rollout.replay_routes and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
+        if not settings.cluster.has_gpus:
+            keep_freed_memory()
         import vllm
 
         from nemo_ext.inference.vllm_receiver import WorkerExtension
@@ -43,6 +46,8 @@ class VllmEngine(Engine):
         self._decoding: dict[str, Request] = {}
         # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
         self._starts_together = not settings.rollout.max_staleness
+        # vLLM's features have passed through the projector too.
+        self._keeps_image_features = settings.model.keep_tower_output and "projector" in settings.model.frozen
         if settings.rollout.data_parallel > 1:
             vllm_patches.keep_in_step(self._llm.llm_engine)
         if settings.rollout.expert_parallel and not settings.cluster.has_gpus:
@@ -68,7 +73,8 @@ class VllmEngine(Engine):
     def _forget(self) -> None:
         if not self._llm.reset_prefix_cache():  # the stored routes go with it
             raise RunError("vLLM could not reset its prefix cache after a refit")
-        self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
+        if not self._keeps_image_features:
+            self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
         self._llm.reset_mm_cache()
 
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:

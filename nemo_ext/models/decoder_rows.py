@@ -83,9 +83,9 @@ def _delta_net_rows(mixer: DeltaNet, layers: _Layers) -> list[Row]:
     return [
         row(Split.SECTIONS, "in_proj.weight", inputs, mixer.inputs),
         row(Split.SECTIONS, "conv1d.weight", {"conv1d.weight": (channels, 1, mixer.taps)}, mixer.convolved),
-        row(Split.OUTPUTS, "A_log", {"A_log": (mixer.value_heads,)}),
+        replace(row(Split.OUTPUTS, "A_log", {"A_log": (mixer.value_heads,)}), is_fp32=True),
         row(Split.OUTPUTS, "dt_bias", {"dt_bias": (mixer.value_heads,)}),
-        row(Split.NONE, "out_norm.weight", {"norm.weight": (mixer.value_size,)}),
+        replace(row(Split.NONE, "out_norm.weight", {"norm.weight": (mixer.value_size,)}), is_fp32=True),
         row(Split.INPUTS, "out_proj.weight", {"out_proj.weight": (layers.hidden, mixer.values)}),
     ]
 

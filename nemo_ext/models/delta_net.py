@@ -50,8 +50,9 @@ class TreeDeltaNet(MegatronModule):
             **common,
         )
         self.conv1d = DividedWeight(self._own_share(sum(self._shape.convolved), 1, shape.taps))
-        self.A_log, self.dt_bias = self._own_share(self._shape.value_heads), self._own_share(self._shape.value_heads)
-        self.out_norm = Weight(nn.Parameter(torch.ones(shape.value_size, dtype=config.params_dtype)))
+        self.A_log = self._own_share(self._shape.value_heads, dtype=torch.float32)
+        self.dt_bias = self._own_share(self._shape.value_heads)
+        self.out_norm = Weight(nn.Parameter(torch.ones(shape.value_size, dtype=torch.float32)))
         self.out_norm.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
         self.out_proj = linear_out(
             shape.values,
@@ -62,8 +63,8 @@ class TreeDeltaNet(MegatronModule):
             **common,
         )
 
-    def _own_share(self, *size: int) -> nn.Parameter:
-        parameter = nn.Parameter(torch.zeros(size, dtype=self.config.params_dtype))
+    def _own_share(self, *size: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        parameter = nn.Parameter(torch.zeros(size, dtype=dtype or self.config.params_dtype))
         tensor_parallel.set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 

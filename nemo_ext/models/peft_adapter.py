@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_ext.errors import UserError
 from nemo_ext.files import read_json
+from nemo_ext.models.dither import dithered
 from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_ext.models.pretrained import Pretrained
 
@@ -47,13 +48,13 @@ class PeftAdapter:
         for key in self._shapes:
             self._place(key)
 
-    def applied(self, name: str, region: tuple[slice, ...], base: Tensor) -> Tensor:
-        """A region of one of the base's tensors, as the adapter changes it."""
+    def applied(self, name: str, region: tuple[slice, ...], base: Tensor, dtype: torch.dtype | None) -> Tensor:
+        """A region of one of the base's tensors as the adapter changes it, in `dtype` if one is given."""
         if name not in self._pairs and name not in self._replaced:
             return base
         with safe_open(self._file, "pt") as file:
             if name in self._replaced:
-                base = self._model.as_in_table(name, file.get_tensor(self._replaced[name]))[region]
+                base = self._model.as_in_table(name, file.get_tensor(self._replaced[name]))[region].to(dtype)
             if not (pair := self._pairs.get(name)):
                 return base
             a, b = file.get_tensor(pair.a).float(), file.get_tensor(pair.b).float()
@@ -63,7 +64,8 @@ class PeftAdapter:
             change = torch.einsum("eri,ore->eio", a, b)
         else:
             change = (b.flatten(1)[rows] @ a.flatten(1)).unflatten(1, shape[1:])
-        return base.float() + pair.scale * change[(slice(None), *others)]
+        merged = base.float() + pair.scale * change[(slice(None), *others)]
+        return dithered(merged, dtype, name, region) if dtype else merged
 
     def _require_plain_lora(self) -> None:
         config = self._config

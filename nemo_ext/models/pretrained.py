@@ -72,6 +72,11 @@ class Pretrained:
         """The names of the tensors that stack a layer's experts."""
         return expert_tensors(self.table)
 
+    @cached_property
+    def fp32_tensors(self) -> frozenset[str]:
+        """The names of the tensors that stay in fp32 in a bf16 model."""
+        return frozenset(tensor_shapes([row for row in self.table if row.is_fp32]))
+
     def as_in_table(self, name: str, tensor: Tensor) -> Tensor:
         """A view of a transformers parameter in the weight table's layout, or the other way round."""
         return tensor.transpose(1, 2) if name in self.expert_tensors else tensor
@@ -107,7 +112,14 @@ class Pretrained:
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The only thing taken from generation_config.json: the recipe decides sampling."""
+        """Every token that ends an answer: by the chat template, the tokenizer, the config or generation_config.json.
+
+        Nothing else is taken from that last file, which some releases lack: the recipe decides sampling.
+        """
         path = first_with(self.folders, "generation_config.json") / "generation_config.json"
-        listed = (read_json(path) if path.exists() else {}).get("eos_token_id") or []
-        return tuple(sorted({self.chat.end_of_turn_id, *(listed if isinstance(listed, list) else [listed])}))
+        config = read_json(self.config_folder / "config.json")
+        ids = {self.chat.end_of_turn_id, *self.chat.tokenizer.end_ids}
+        for source in (read_json(path) if path.exists() else {}, config, config.get("text_config") or {}):
+            listed = source.get("eos_token_id")
+            ids.update(listed if isinstance(listed, list) else [listed])
+        return tuple(sorted(each for each in ids if each is not None and each < self.chat.tokenizer.size))

@@ -130,10 +130,10 @@ class WeightFiles:
             for start in range(whole.region[0].start, whole.region[0].stop, step):
                 piece = whole.rows(start, start + step)
                 assert piece is not None
-                piece.view.copy_(self.read(piece.name, piece.region))
+                piece.view.copy_(self.read(piece.name, piece.region, piece.view.dtype))
 
-    def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
-        """Part of a tensor, in the weight table's layout."""
+    def read(self, name: str, region: tuple[slice, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Part of a tensor, in the weight table's layout. With `dtype`, it is rounded as a run's export would be."""
         if name in self._by_expert:
             experts = self._by_expert[name][region[0]]
             matrices = [torch.cat([part.read((slice(None), region[1])) for part in parts]) for parts in experts]
@@ -142,8 +142,10 @@ class WeightFiles:
             tensor = self._whole[name].read((region[0], region[2], region[1])).transpose(1, 2)
         else:
             tensor = self._whole[name].read(region)
+        if dtype:
+            tensor = tensor.to(dtype)
         for adapter in self._adapters:
-            tensor = adapter.applied(name, region, tensor)
+            tensor = adapter.applied(name, region, tensor, dtype)
         return tensor
 
 

@@ -48,6 +48,7 @@ class Row:
     tensors: dict[str, Shape]
     layers: tuple[int, ...] = ()  # that have it; none for a parameter outside the layers
     sections: tuple[int, ...] = ()  # for Split.SECTIONS: their rows, through all of its tensors in turn
+    is_fp32: bool = False  # whatever the model's dtype, as in the released files
 
     @property
     def elements(self) -> int:

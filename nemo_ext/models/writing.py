@@ -29,7 +29,8 @@ def write_weights(
     shard_bytes: int = 5 * 10**9,
 ) -> None:
     """The buckets must follow the model's tensors in order. safetensors' own writer needs a whole shard in memory."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in model.tensor_shapes.items()}
+    dtypes = {name: torch.float32 if name in model.fp32_tensors else dtype for name in model.tensor_shapes}
+    sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in model.tensor_shapes.items()}
     headers: list[dict[str, Any]] = []
     shard_of: dict[str, int] = {}
     used = 0
@@ -39,8 +40,8 @@ def write_weights(
             used = 0
         shard_of[name] = len(headers) - 1
         for key, shape in _as_released(model, name).items():
-            end = used + math.prod(shape) * dtype.itemsize
-            headers[-1][key] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [used, end]}
+            end = used + math.prod(shape) * dtypes[name].itemsize
+            headers[-1][key] = {"dtype": _DTYPE_CODES[dtypes[name]], "shape": shape, "data_offsets": [used, end]}
             used = end
 
     file_names: list[str] = []

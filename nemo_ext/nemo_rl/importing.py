@@ -266,7 +266,6 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
         "clip": "weight" if theirs.take("loss_fn.use_cispo") else None,
         "clip_low": theirs.take("loss_fn.ratio_clip_min"),
         "clip_high": theirs.take("loss_fn.ratio_clip_max"),
-        "dual_clip": theirs.take("loss_fn.ratio_clip_c"),
         "loss_mean": "token" if theirs.take("loss_fn.token_level_loss", True) else "sequence",
         "kl_coef": kl,
     }
@@ -298,6 +297,7 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
     if theirs.peek("grpo.max_rollout_turns") == 1:
         theirs.drop("grpo.max_rollout_turns")
     ours.set(algorithm=algorithm)
+    ours.recipe["algorithm"]["dual_clip"] = theirs.take("loss_fn.ratio_clip_c")  # null too, where ours would be 3
     _generation(theirs, ours)
     _rewards(theirs, ours)
 

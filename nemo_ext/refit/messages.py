@@ -22,6 +22,7 @@ class Copy:
     block: Block
     held: Block
     want: int
+    is_fp32: bool = False  # whatever the dtype of the refit
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +45,12 @@ class Message:
 
     def views(self, data: Tensor, dtype: torch.dtype) -> Iterator[tuple[Copy, Tensor]]:
         """Each copy's values, within the message's bytes."""
-        values, start = data.view(dtype), 0
+        start = 0
         for copy in self.copies:
-            yield copy, values[start : start + copy.block.elements].view(copy.block.shape)
-            start += _room_for(copy, dtype) // dtype.itemsize
+            room = _room_for(copy, dtype)
+            values = data[start : start + room].view(_dtype_of(copy, dtype))
+            yield copy, values[: copy.block.elements].view(copy.block.shape)
+            start += room
 
 
 def laid_out(messages: Sequence[Message], buffer: Tensor) -> list[tuple[Message, Tensor]]:
@@ -97,8 +100,12 @@ class Seal:
         return columns + rows + (self._refit << 32 | message.number)
 
 
+def _dtype_of(copy: Copy, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if copy.is_fp32 else dtype
+
+
 def _room_for(copy: Copy, dtype: torch.dtype) -> int:
-    return _rounded_up(copy.block.elements * dtype.itemsize, _ALIGNMENT)
+    return _rounded_up(copy.block.elements * _dtype_of(copy, dtype).itemsize, _ALIGNMENT)
 
 
 def _rounded_up(size: int, multiple: int) -> int:

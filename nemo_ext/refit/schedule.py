@@ -6,8 +6,8 @@ A round concerns only the ranks that have a message in it, and every pipeline st
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -66,10 +66,15 @@ class _Load:
 
 
 def plan_refit(
-    held: Sequence[Held], wants: Sequence[Sequence[Want]], stages: int, dtype: torch.dtype, bucket_bytes: int
+    held: Sequence[Held],
+    wants: Sequence[Sequence[Want]],
+    stages: int,
+    dtype: torch.dtype,
+    bucket_bytes: int,
+    fp32_tensors: Collection[str] = (),
 ) -> Schedule:
     """`held` is by trainer rank, and `wants` by shard. Raises RunError unless the one covers the other exactly."""
-    planner = _Planner(held, wants, stages, dtype, bucket_bytes)
+    planner = _Planner(held, wants, stages, dtype, bucket_bytes, fp32_tensors)
     modules = {want.module for own in wants for want in own}
     changing_tensors = {block.tensor for own in held for block, changes in own.items() if changes}
     changing = {want.module for own in wants for want in own if want.block.tensor in changing_tensors}
@@ -79,9 +84,16 @@ def plan_refit(
 
 class _Planner:
     def __init__(
-        self, held: Sequence[Held], wants: Sequence[Sequence[Want]], stages: int, dtype: torch.dtype, bucket_bytes: int
+        self,
+        held: Sequence[Held],
+        wants: Sequence[Sequence[Want]],
+        stages: int,
+        dtype: torch.dtype,
+        bucket_bytes: int,
+        fp32_tensors: Collection[str] = (),
     ) -> None:
         self._wants, self._dtype, self._stage_ranks = wants, dtype, len(held) // stages
+        self._fp32_tensors = fp32_tensors
         self._most_sent = bucket_bytes // 2 // dtype.itemsize  # two rounds are in transit at a time
         self._most_received = self._most_sent // stages  # from each stage
         holders: dict[Block, list[int]] = defaultdict(list)
@@ -129,7 +141,7 @@ class _Planner:
         copies = []
         for held in self._blocks[wanted.tensor]:
             if block := wanted.overlap(held):
-                copies.append(Copy(block, held, number))
+                copies.append(Copy(block, held, number, wanted.tensor in self._fp32_tensors))
         if (count := sum(copy.block.elements for copy in copies)) != wanted.elements:
             raise RunError(
                 f"the trainer's ranks hold {count} of the {wanted.elements} elements of {wanted.tensor} "
@@ -152,7 +164,7 @@ class _Planner:
                     if used and used + block.elements > limit:
                         number, used = number + 1, 0
                     used += block.elements
-                    parts[number].copies[shard].append(Copy(block, copy.held, copy.want))
+                    parts[number].copies[shard].append(replace(copy, block=block))
                     parts[number].received = max(parts[number].received, used)
         for part in parts.values():
             by_sender: Counter[tuple[int, ...]] = Counter()

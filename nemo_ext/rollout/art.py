@@ -107,6 +107,8 @@ def _tokenized(
         raise UserError("write a tool call as the tool_calls of its assistant message, not as a turn of its own")
     for warning in sample.warnings:
         _warn_once(warning)
+    if any(message.weight != 1 for message in sample.messages):
+        _warn_once("an episode is weighted by its advantage alone, so a turn's weight above 0 counts as 1")
     trajectory: Trajectory | None = None
     given: list[Message] = []
     for message, completion in zip(sample.messages, sampled, strict=True):

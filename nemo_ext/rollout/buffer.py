@@ -19,7 +19,7 @@ from nemo_ext.rollout.describing import Describer
 from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
 from nemo_ext.rollout.review import Review
-from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics
+from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, sampled_entropy
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.rollout.version_1_batch import read_version_1_batch
 from nemo_ext.trajectory import Trajectory, TrajectoryGroup
@@ -127,6 +127,7 @@ class Buffer(Source):
         """With the answers behind each of its groups."""
         answered, wanted = gathered.answered, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.describer.describe("train", answered)
+        metrics |= sampled_entropy([each.group() for each in answered])  # with the groups that are dropped below
         if self._algorithm.name != "spo":
             metrics["train/varied_groups"] = sum(each.varies for each in answered) / len(answered)
         if self._algorithm.dynamic_sampling:

@@ -7,6 +7,7 @@ from nemo_ext.coroutines import in_thread
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, by_source
+from nemo_ext.token_columns import TURN_WEIGHTS
 from nemo_ext.trainer.trainer import Trainer
 from nemo_ext.trajectory import TrajectoryGroup
 
@@ -19,16 +20,21 @@ class Demonstrations(Source):
 
     async def take(self, step: int) -> Batch:
         examples = await in_thread(self._stream.take, self._rows_per_step)
+        self.rows_drawn = self._stream.rows_passed
         groups = [TrajectoryGroup(example.sample.id, example.trajectories) for example in examples]
         return Batch(groups, batch_metrics(groups, self._stream.dataset))
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         conversations = [example.tokens for example in examples]
         logprobs = await in_thread(self._trainer.logprobs, conversations, self._trainer.distribution)
-        return by_source("validation/loss", examples, [-values for values in logprobs])
+        weights = [conversation.columns.get(TURN_WEIGHTS, 1.0) for conversation in conversations]
+        return by_source(
+            "validation/loss", examples, [-own * each for own, each in zip(weights, logprobs, strict=True)]
+        )
 
     async def state_dict(self) -> dict[str, Any]:
-        return self._stream.state_dict()
+        return self._stream.state_dict() | {"rows_drawn": self.rows_drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stream.load_state_dict(state)
+        self.rows_drawn = self._stream.rows_passed

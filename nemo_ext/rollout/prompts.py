@@ -35,9 +35,9 @@ class Prompts(ABC):
         del self._in_flight[:count]
 
     @property
+    @abstractmethod
     def rows_used(self) -> int:
-        """For `run.epochs`; 0 where every step takes the same number."""
-        return 0
+        """For `run.epochs`: how far the steps so far have come through the data, with the rows that were set aside."""
 
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
         """Any sampling that must be done for these prompts before a step can take them."""
@@ -69,20 +69,27 @@ class InDataOrder(Prompts):
         super().__init__(stream.dataset)
         self._stream = stream
         self._position = stream.state_dict()  # the stream's own is mid-way while its thread reads
+        self._rows_passed: list[int] = []  # for each row in flight: 1, and the unusable rows that came with it
 
     @property
     def rows_used(self) -> int:
-        return sum(self._position["drawn"]) - len(self._in_flight) - len(self._to_draw_again)
+        return sum(self._position["positions"]) - sum(self._rows_passed)
+
+    def use(self, count: int) -> None:
+        super().use(count)
+        del self._rows_passed[:count]
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._position
+        return super().state_dict() | self._position | {"rows_passed": list(self._rows_passed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stream.load_state_dict(state)
         self._position = self._stream.state_dict()
+        self._rows_passed = list(state.get("rows_passed", [1] * len(self._to_draw_again)))
 
     async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
-        examples = await in_thread(self._stream.take, count)
+        taken = await in_thread(self._stream.take_counting, count)
         self._position = self._stream.state_dict()
-        return examples
+        self._rows_passed += [passed for _, passed in taken]
+        return [example for example, _ in taken]

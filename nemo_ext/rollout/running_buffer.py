@@ -1,13 +1,17 @@
-"""Admits prompts as far ahead of training as `rollout.max_staleness` allows.
+"""Admits prompts as far ahead of training as keeps the trainer busy, within `rollout.max_staleness`.
 
 Each prompt in flight belongs to a step: the first batch of them to the next, and so on. A prompt is admitted only once
 the replicas hold weights that are new enough for its step. It can move only to an earlier step, when dynamic sampling
 drops a group before it. So the bound holds however long an answer takes, and none is ever cut off.
+
+The lead is the number of batches in flight beyond the next. It grows whenever the trainer has to wait, and shrinks
+whenever two finished batches wait for the trainer, since their answers then only grow stale.
 """
 
 import asyncio
 import logging
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Self
 
 from nemo_ext.config.algorithm import AlgorithmSettings
@@ -40,7 +44,8 @@ class RunningBuffer(Buffer):
         self._groups_taken = 0  # in the whole run; it numbers the seeds
         self._most_for_a_step = algorithm.prompts_per_step * (1 + algorithm.dynamic_sampling)
         self._may_admit, self._has_admitted = asyncio.Event(), asyncio.Event()
-        self._has_warned = False
+        self._has_warned = self._has_gathered = False
+        self._lead = rollout.max_staleness if rollout.lead == "full" else 1
 
     async def __aenter__(self) -> Self:
         self._router.on_resume.append(self._may_admit.set)
@@ -66,7 +71,7 @@ class RunningBuffer(Buffer):
         self._next_step += self._router.weight_version
         while True:
             step, missing = self._first_incomplete_step()
-            if step <= self._run.steps and self._router.weight_version >= self._oldest_version_for(step):
+            if step <= self._run.steps and self._router.weight_version >= step - 1 - self._lead:
                 for example in await self._draw(step, missing):
                     self._start(example)
                 self._has_admitted.set()
@@ -107,7 +112,9 @@ class RunningBuffer(Buffer):
             self._may_admit.set()
 
     async def _gather(self, step: int) -> Gathered:
-        gathered, useful = Gathered([], [], {}), 0
+        if self._rollout.lead == "auto":
+            self._adjust_the_lead()
+        gathered, useful = Gathered([], [], {"train/lead": self._lead}), 0
         while not self._is_complete(len(gathered.answered), useful):
             admitted = await self._admitted_at(len(gathered.answered))
             answered = await admitted.answering
@@ -117,6 +124,21 @@ class RunningBuffer(Buffer):
             gathered.seeds.append(admitted.seed)
             useful += not admitted.is_useless
         return gathered
+
+    def _adjust_the_lead(self) -> None:
+        """For the moment at which the trainer asks for a batch."""
+        ready = groups = useful = 0
+        for admitted in takewhile(lambda each: each.answering.done(), self._queue):
+            groups += 1
+            useful += not admitted.is_useless
+            if self._is_complete(groups, useful):
+                ready, groups, useful = ready + 1, 0, 0
+        if ready > 1:
+            self._lead = max(self._lead - 1, 1)
+        elif not ready and self._has_gathered:  # the first batch is waited for with any lead
+            self._lead = min(self._lead + 1, self._rollout.max_staleness)
+            self._may_admit.set()
+        self._has_gathered = True
 
     async def _admitted_at(self, place: int) -> _Admitted:
         while len(self._queue) <= place:

@@ -35,7 +35,7 @@ class Batch:
 class Source(ABC):
     """It works within an `async with` block. If `take` raises a UserError, no row of that step counts as used."""
 
-    rows_drawn = 0  # for the steps so far; only a source that may draw more than a batch for a step counts them
+    rows_drawn = 0  # for the steps so far, with those set aside on the way; `run.epochs` counts them
 
     async def __aenter__(self) -> Self:
         return self
@@ -65,9 +65,21 @@ def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = N
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
     if rewards := [reward for group in groups for reward in _rewards_of(group)]:
         metrics["train/reward"] = float(np.mean(rewards))
+    metrics |= sampled_entropy(groups)
     if dataset is not None:
         metrics |= {"data/set_aside": len(dataset.set_aside), "data/skipped": len(dataset.skipped)}
     return metrics
+
+
+def sampled_entropy(groups: Sequence[TrajectoryGroup]) -> Metrics:
+    """The sampler's entropy, estimated as the mean of -log p over all sampled tokens, if their log-probs are known.
+
+    The trainer's own figure would not do. The trainer skips answers without an advantage, and those are just the ones
+    on which the policy has become sure.
+    """
+    recorded = [each.sampler_logprobs for group in groups for each in group.trajectories]
+    logprobs = np.concatenate([np.empty(0), *(each for each in recorded if each is not None)])
+    return {} if np.isnan(logprobs).all() else {"train/approx_entropy": -float(np.nanmean(logprobs))}
 
 
 def _rewards_of(group: TrajectoryGroup) -> list[float]:

@@ -31,8 +31,19 @@ class ByUncertainty(Prompts):
         if len(dataset.rows.weights) > 1:
             raise UserError("SPO draws prompts by its own priorities, so the sources in data.train cannot have weights")
         self._answerer, self._trainer, self._settings, self._seed = answerer, trainer, settings, seed
+        self._prompts_used = 0
         self.tracker = ValueTracker(len(dataset))
         self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each prompt's last answer, and its log-probs
+
+    @property
+    def rows_used(self) -> int:
+        """The prompts that were trained on, scaled up by the share of rows that have proved unusable."""
+        usable = len(self.dataset) - len(self.dataset.set_aside | self.dataset.skipped)
+        return self._prompts_used * len(self.dataset) // usable
+
+    def use(self, count: int) -> None:
+        super().use(count)
+        self._prompts_used += count
 
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:
         """Estimates the value of the prompts that have never been trained on."""
@@ -108,6 +119,7 @@ class ByUncertainty(Prompts):
     def state_dict(self) -> dict[str, Any]:
         answers = list(self._previous.values())
         return super().state_dict() | {
+            "prompts_used": self._prompts_used,
             "counts": self.tracker.counts.copy(),
             "prompts": np.array(list(self._previous), np.int64),
             "lengths": np.array([len(ids) for ids, _ in answers], np.int64),
@@ -117,6 +129,6 @@ class ByUncertainty(Prompts):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.tracker.counts = state["counts"]
+        self.tracker.counts, self._prompts_used = state["counts"], state.get("prompts_used", 0)
         ids, logprobs = (np.split(state[name], state["lengths"].cumsum()) for name in ("token_ids", "logprobs"))
         self._previous = dict(zip(state["prompts"].tolist(), zip(ids, logprobs, strict=True), strict=False))

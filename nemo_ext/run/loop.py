@@ -33,6 +33,7 @@ class Loop:
                         batch = await self.source.take(step)
                     async with self.weights.training():
                         metrics |= await in_thread(self.run.update, step, batch)
+                        await self._try_the_last_weights(step)
                         await self._begin_saving_if_due(step)
                     await self.weights.publish()
                 metrics |= await self._validate_if_due(step)
@@ -53,6 +54,11 @@ class Loop:
             return {}
         async with self._saving_on_a_mistake("validation"):
             return await self.source.validate(self.held_out)
+
+    async def _try_the_last_weights(self, step: int) -> None:
+        """Tries them before the final checkpoint replaces the earlier ones."""
+        if self._is_last(step):
+            await in_thread(self.run.trainer.try_the_weights)
 
     async def _begin_saving_if_due(self, step: int) -> None:
         """While the trainer has its GPUs anyway."""

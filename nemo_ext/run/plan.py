@@ -26,6 +26,7 @@ from nemo_ext.run.setup import (
     open_data,
     open_rewards,
     require_a_gradient,
+    think_tag_warnings,
 )
 from nemo_ext.run.start import check_the_start
 from nemo_ext.trainer.storage import storage_seconds
@@ -107,7 +108,7 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
                 "config.json; to plan from that, set model.path to a folder that holds it"
             )
         estimate = estimate_memory(recipe, model)
-        notes += _check_data(recipe, model)
+        notes += _check_data(recipe, model) + think_tag_warnings(recipe, model, recipe.model.path)
         proposals = [] if estimate.fits else propose(recipe, model)[:_SHOWN]
         if recipe.cluster.has_gpus and teacher_is_too_large(recipe):
             estimate.problems.append(

@@ -39,7 +39,7 @@ class Run:
         with self.monitor.timed("policy_training"):
             metrics = self.trainer.step(step, self.trainer.algorithm.annotate(groups))
         self.snapshots.take(step, groups, self.trainer.expert_load)
-        return batch.metrics | metrics
+        return metrics | batch.metrics  # whose entropy covers all answers, where the trainer's is of those it saw
 
 
 @contextmanager

@@ -111,6 +111,29 @@ def warn_of_uncorrected_staleness(recipe: Recipe) -> None:
         )
 
 
+def think_tag_warnings(recipe: Recipe, model: Pretrained, path: str) -> list[str]:
+    """A warning if the recipe asks for `<think>` from a model that has the token, and was not trained to write it.
+
+    Qwen3-VL's Instruct models are such. Without the tokenizer's files, they are known by the name in `path`.
+    """
+    prompts = f"{recipe.data.system_prompt} {recipe.data.prompt_template}"
+    rewards_it = any(
+        each.function == "format" and each.options.get("think") in (True, "think") for each in recipe.rewards
+    )
+    if not recipe.engine or not ("<think>" in prompts or rewards_it):
+        return []
+    if any(any(folder.glob("tokenizer*")) for folder in model.folders):
+        never_writes_it = model.chat.tokenizer.has_unused_token("<think>")
+    else:
+        never_writes_it = model.family.config.model_type.startswith("qwen3_vl") and "Instruct" in path
+    if not never_writes_it:
+        return []
+    return [
+        f"the recipe asks for <think>, a token that {path} is unlikely ever to write, since its chat template has no "
+        "use for it. Ask for <thinking> instead, and give the format reward `think: thinking`"
+    ]
+
+
 def checked_tools(settings: Tools) -> Toolbox:
     """Raises for a tool or an environment that cannot be called."""
     if settings.environment:

@@ -45,6 +45,7 @@ from nemo_ext.run.setup import (
     open_rewards,
     require_a_gradient,
     run_identity,
+    think_tag_warnings,
     try_the_advantage,
     warn_of_uncorrected_staleness,
 )
@@ -68,6 +69,8 @@ class Training:
         checked_algorithm(recipe)
         warn_of_uncorrected_staleness(recipe)
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
+        for warning in think_tag_warnings(recipe, self.model, recipe.model.path):
+            log.warning("%s", warning)
         self._rewards = open_rewards(recipe) if recipe.engine else None
         self._toolbox = checked_tools(recipe.tools)
         check_the_agent(recipe)

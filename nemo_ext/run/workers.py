@@ -15,6 +15,7 @@ from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
 from nemo_ext.inference.actor_replica import ActorReplica
 from nemo_ext.inference.replica import Replica
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.requirements import packages_for
 from nemo_ext.run.teacher import teacher_layout
 from nemo_ext.runtime.actors import Actor, ActorTeam, Runtime, Supervision
 from nemo_ext.runtime.choice import open_runtime
@@ -47,7 +48,7 @@ class Workers:
         self.tool_pool: ToolPool | None = None
         self.store: Store = InMemory  # for images that several turns name
         self.bandwidth = 0.0  # between the ranks, in GB/s
-        self._connector = Connector(ranks, settings, layout, recipe.weight_transport, host)
+        self._connector = Connector(ranks, settings, layout, model, recipe.weight_transport, host)
 
     def connect(self) -> None:
         """Joins ranks and replicas for refits. It is needed again once a replica has been restarted."""
@@ -58,14 +59,15 @@ class Workers:
 def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
     """The run's workers, which end with the block. Without `trains` there is no optimizer."""
     logs.mkdir(parents=True, exist_ok=True)
-    with open_runtime(recipe, logs.absolute()) as runtime:
-        yield workers_on(runtime, recipe, layout, logs.absolute(), trains)
+    supervision = Supervision(logs.absolute(), recipe.faults.timeout_minutes * 60)
+    with open_runtime(recipe.cluster, packages_for(recipe), supervision, recipe.tools.is_on) as runtime:
+        yield workers_on(runtime, recipe, layout, supervision, trains)
 
 
-def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, logs: Path, trains: bool) -> Workers:
+def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Supervision, trains: bool) -> Workers:
     """Starts all the workers at once, and waits until they are ready."""
     cluster, model = recipe.cluster, Pretrained(recipe.model.path)
-    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60, storage_seconds(recipe.model, cluster, model))
+    supervision = replace(supervision, storage_seconds=storage_seconds(recipe.model, cluster, model))
     slots = runtime.slots(cluster, layout.ranks)
     is_separate, host = recipe.rollout.placement == "separate", slots[0].host
     cores = len(os.sched_getaffinity(0)) * cluster.nodes
@@ -108,7 +110,13 @@ def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, logs: Path, tra
 
 
 def _start_ranks(
-    runtime: Runtime, name: str, recipe: Recipe, layout: Layout, slots: Sequence[Slot], cores: int, supervision: Supervision
+    runtime: Runtime,
+    name: str,
+    recipe: Recipe,
+    layout: Layout,
+    slots: Sequence[Slot],
+    cores: int,
+    supervision: Supervision,
 ) -> tuple[list[Actor[Rank]], list[Call[None]]]:
     ranks: list[Actor[Rank]] = []
     starting: list[Call[None]] = []

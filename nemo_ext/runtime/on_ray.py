@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import ray
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.config.schema import Recipe
 from nemo_ext.errors import WorkerFailure
-from nemo_ext.requirements import packages_for
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.object_store import InObjectStore
 from nemo_ext.runtime.ray_actor import RayActor
@@ -37,11 +34,10 @@ class RayRuntime:
 
 
 @contextmanager
-def ray_runtime(recipe: Recipe, logs: Path) -> Iterator[RayRuntime]:
-    """Joins the recipe's Ray cluster, or starts a private one, and checks its nodes."""
-    supervision = Supervision(logs, recipe.faults.timeout_minutes * 60)
+def ray_runtime(cluster: Cluster, packages: list[str], supervision: Supervision) -> Iterator[RayRuntime]:
+    """Joins a running Ray cluster, or starts a private one, and checks its nodes."""
     try:
-        with ray_session(recipe.cluster, logs):
-            yield RayRuntime(checked_nodes(recipe.cluster, packages_for(recipe), supervision))
+        with ray_session(cluster, supervision.logs):
+            yield RayRuntime(checked_nodes(cluster, packages, supervision))
     except ray.exceptions.RayError as error:
         raise WorkerFailure(f"Ray failed: {error}") from error

@@ -8,6 +8,7 @@ import torch
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.inference.engine import Engine
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.refit.connection import Connection
 from nemo_ext.refit.schedule import Schedule, plan_refit
 from nemo_ext.runtime.handles import Handle, Team, results
@@ -17,10 +18,12 @@ from nemo_ext.trainer.rank import Rank
 class Connector:
     """The plan is made once, and serves replicas that are started again too."""
 
-    def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, transport: str, host: str) -> None:
+    def __init__(
+        self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained, transport: str, host: str
+    ) -> None:
         """`host` is that of rank 0."""
         self._ranks, self._settings, self._layout = ranks, settings, layout
-        self._transport, self._host = transport, host
+        self._model, self._transport, self._host = model, transport, host
         self._schedule: Schedule | None = None
 
     def connect(self, engines: Sequence[Handle[Engine]]) -> None:
@@ -46,4 +49,5 @@ class Connector:
     def _plan(self, engine: Handle[Engine]) -> Schedule:
         (wants,) = results([engine.submit(Engine.wanted_weights)])
         held, dtype = self._ranks.call(Rank.held_weights), getattr(torch, self._settings.model.dtype)
-        return plan_refit(held, wants, self._layout.pipeline, dtype, self._settings.train.bucket_bytes)
+        stages, bucket_bytes = self._layout.pipeline, self._settings.train.bucket_bytes
+        return plan_refit(held, wants, stages, dtype, bucket_bytes, self._model.fp32_tensors)

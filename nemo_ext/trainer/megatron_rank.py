@@ -188,7 +188,8 @@ class MegatronRank(Rank):
 
     def export(self, folder: Path) -> None:
         self._finish_gathering()
-        plan = plan_buckets(self.pretrained.tensor_shapes, self.dtype, self.settings.train.bucket_bytes)
+        model = self.pretrained
+        plan = plan_buckets(model.tensor_shapes, self.dtype, self.settings.train.bucket_bytes, model.fp32_tensors)
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
         buckets = gather_buckets(self.stage.pieces(self.pretrained.table), plan, self.device, value_of=value_of)
         if self.rank == 0:

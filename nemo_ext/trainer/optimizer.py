@@ -58,6 +58,7 @@ class Optimizer:
         if settings.optimizer_offload:
             gc.collect()  # Megatron built it twice, and a cycle holds the first one's copy of the weights
         for part in self._parts():
+            _index_fp32_parameters_first(part)
             if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron's choice without Transformer Engine
                 for group in part.optimizer.param_groups:
                     group["fused"] = True
@@ -144,6 +145,17 @@ class Optimizer:
         ]
         moments = [value for optimizer in inner for state in optimizer.state.values() for value in state.values()]
         return [tensor for tensor in (*masters, *moments) if isinstance(tensor, Tensor)]
+
+
+def _index_fp32_parameters_first(optimizer: Any) -> None:
+    """Corrects a distributed optimizer's map from parameters to their state, for a model with both dtypes.
+
+    Megatron makes the map, and then moves each group's fp32 parameters to its front.
+    """
+    groups = zip(optimizer.model_fp32_groups, optimizer.model_float16_groups, strict=True)
+    for group, (in_fp32, in_bf16) in enumerate(groups):
+        for place, parameter in enumerate([*in_fp32, *in_bf16]):
+            optimizer.model_param_group_index_map[parameter] = group, place
 
 
 def offload_settings(fraction: float) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.errors import RunError
 from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
@@ -32,6 +33,8 @@ from nemo_ext.trainer.scoring import Plan, score_packs
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
 from nemo_ext.trajectory import Trajectory
+
+_TRIED_ANSWERS = 8
 
 
 class Trainer:
@@ -51,6 +54,7 @@ class Trainer:
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
         self.divergence = Divergence(settings.faults.nonfinite_updates)
         self._saving: Saving | None = None
+        self._untried: list[Trajectory] = []  # some of the last update's, until they have tried its weights
 
     def logprobs(
         self,
@@ -109,7 +113,21 @@ class Trainer:
             self.ranks.call(Rank.remember_images, False)
         packs = [pack for index in indices for share in plan_of(index) for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
+        # A skipped update has changed no weight, and `divergence` judges what came before it.
+        self._untried = (
+            [] if self.divergence.in_a_row else [item.trajectory for item in mini_batches[-1][:_TRIED_ANSWERS]]
+        )
         return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
+
+    def try_the_weights(self) -> None:
+        """Raises RunError if the last update has broken the weights. For where no later update would show that."""
+        logprobs = self.logprobs(self._untried, self.distribution)
+        if not all(np.isfinite(each).all() for each in logprobs):
+            raise RunError(
+                f"the run has diverged in step {self.weight_version}: after its update the model's log-probs are not "
+                "finite, so it was neither saved nor exported. A lower train.lr may help; earlier checkpoints are kept"
+            )
+        self._untried = []
 
     def peak_memory(self) -> dict[str, float]:
         """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""
@@ -122,6 +140,7 @@ class Trainer:
 
     def export(self, folder: Path) -> None:
         """Writes a Hugging Face model. The folder appears only once it is whole."""
+        self.try_the_weights()
         with committed(folder) as partial:
             self.write_side_files(partial)
             self.ranks.call(Rank.export, partial)
@@ -173,6 +192,8 @@ class Trainer:
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+        if reference:  # it has routers of its own, and the policy's routes would hide how far those have moved
+            plan = [[replace(pack, routes=None) for pack in packs] for packs in plan]
         return score_packs(self.ranks, self._layout, plan, distribution, reference)
 
     def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:

@@ -92,6 +92,7 @@ def _loss(theirs: Settings, ours: Imported) -> None:
         _mean(theirs, ours)
     if mode in ("gspo", "cispo"):
         ours.set(algorithm={"name": mode} | clips)
+        ours.recipe["algorithm"]["dual_clip"] = None  # verl has it only in PPO's own loss
     elif mode == "sapo":
         taus = {
             "tau_positive": theirs.take("actor.tau_pos", float),
@@ -132,6 +133,8 @@ def _regularisers(theirs: Settings, ours: Imported) -> None:
 
 
 def _correction(theirs: Settings, ours: Imported) -> None:
+    if ours.recipe.get("rollout", {}).get("max_staleness"):
+        ours.recipe.setdefault("algorithm", {})["trust_region"] = None  # verl's losses have none
     if theirs.take(f"{_CORRECTION}.bypass_mode", bool):
         ours.set(algorithm={"old_logprobs": "sampler"})
         theirs.irrelevant(f"{_CORRECTION}.rollout_is*", "the ratio is already taken against the sampler")

@@ -57,6 +57,7 @@ def translate_teacher(theirs: Settings, ours: Imported) -> None:
     else:
         ours.set(algorithm={"name": "distill"})
     mode, as_advantage = theirs.peek(f"{_LOSS}.loss_mode"), theirs.take(f"{_LOSS}.use_policy_gradient", bool)
+    ours.set(teacher={"top_k": 0})
     if mode == "forward_kl_topk":
         ours.set(teacher={"top_k": theirs.take(f"{_LOSS}.topk", int)})
         theirs.differs(f"{_LOSS}.loss_mode", "the tokens beyond the teacher's likeliest count as one more here")

@@ -8,9 +8,10 @@ from unittest import mock
 
 from nemo_ext.compat import ray_patches
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.runtime.actors import Actor, Supervision
+from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.object_store import InObjectStore
+from nemo_ext.runtime.ray_actor import RayActor
 from nemo_ext.runtime.ray_session import private_ray
 from nemo_ext.threads import Lane
 
@@ -33,7 +34,7 @@ def main():
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # the race needs threads that pre-empt each other
     chance, losses = random.Random(0), 0
     with private_ray(Cluster()):
-        actor = Actor("borrower", Supervision(Path.cwd(), 30), max_concurrency=16)
+        actor = RayActor("borrower", Supervision(Path.cwd(), 30), concurrency=16)
         results([actor.create("tests.support.borrowing:Borrower", {})])
         deadline = time.monotonic() + _MOST_SECONDS
         while not losses and time.monotonic() < deadline:

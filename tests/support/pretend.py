@@ -99,6 +99,7 @@ class World:
         self.slow_until = {}  # prompts that get one token from each version of the weights before this one
         self.crash_at, self.deadly_versions = set(), set()  # each strikes once
         self.deaths, self.crashes, self.sampled = 0, 0, 0
+        self.while_training = lambda: None
 
     def is_deadly(self, weights):
         with self._striking:
@@ -140,12 +141,16 @@ class PretendRun:
     def logprobs(self, trajectories, *_):
         return [np.full(trajectory.target_count, self._world.trainers_logprob) for trajectory in trajectories]
 
+    def try_the_weights(self):
+        """Nothing diverges."""
+
     def peak_memory(self):
         return {}
 
     def update(self, step, batch):
         world = self._world
         time.sleep(world.chance.choice([0, 0.002, 0.01]))
+        world.while_training()
         if step in world.crash_at or world.chance.random() < world.crash_rate:
             world.crash_at.discard(step)
             world.crashes += 1

@@ -37,9 +37,9 @@ def together(*functions):
     return [outcome.result(SECONDS) for outcome in [Lane().submit(function) for function in functions]]
 
 
-def connection_for(held, wants, dtype, bucket_bytes, transport="host", stages=1, replicas=1):
+def connection_for(held, wants, dtype, bucket_bytes, transport="host", stages=1, replicas=1, fp32_tensors=()):
     """With the store that it names, which must be kept."""
-    store, schedule = open_store("127.0.0.1"), plan_refit(held, wants, stages, dtype, bucket_bytes)
+    store, schedule = open_store("127.0.0.1"), plan_refit(held, wants, stages, dtype, bucket_bytes, fp32_tensors)
     timeout = timedelta(seconds=SECONDS)
     return Connection(transport, "127.0.0.1", store.port, timeout, schedule, len(held), stages, replicas), store
 
@@ -48,10 +48,15 @@ class Refitter:
     """A trainer of one rank, connected to an engine."""
 
     def __init__(self, engine, recipe, weights, changing=""):
-        self._engine, self.supply = engine, WholeTensors(Pretrained(recipe.model.path), weights, changing)
+        model = Pretrained(recipe.model.path)
+        self._engine, self.supply = engine, WholeTensors(model, weights, changing)
         dtype = getattr(torch, recipe.model.dtype)
         connection, self._store = connection_for(
-            [self.supply.held], engine.wanted_weights(), dtype, recipe.train.bucket_bytes
+            [self.supply.held],
+            engine.wanted_weights(),
+            dtype,
+            recipe.train.bucket_bytes,
+            fp32_tensors=model.fp32_tensors,
         )
         with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
             _, self.sender = together(

@@ -23,6 +23,18 @@ def _call(method, *args):
     return getattr(_held["engine"], method)(*args)
 
 
+def given_logprobs(trajectories):
+    """For `VllmProcess.run`: the engine's log-probs of targets that it did not sample."""
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": each.token_ids.tolist()} for each in trajectories]
+    outputs = _held["engine"]._llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    return [
+        [output.prompt_logprobs[place][each.token_ids[place]].logprob for place in each.is_target.nonzero()[0]]
+        for output, each in zip(outputs, trajectories, strict=True)
+    ]
+
+
 class VllmProcess:
     def __init__(self, recipe):
         self.recipe, settings = recipe, engine_settings(recipe)

@@ -1,6 +1,6 @@
 """Runs the real command or program with one rank and one engine inside its own process, which starts in a moment.
 
-For what the driver decides. Whatever depends on Ray, or on several processes, needs `tests.support.command`.
+For what the driver decides. Whatever depends on a runtime, or on several processes, needs `tests.support.command`.
 """
 
 import multiprocessing
@@ -45,7 +45,7 @@ def local_tool_pool(recipe, model):
     return ToolPool(RunnerSetup(recipe.tools, model.chat.resizer(recipe.data), recipe.rollout.max_images, InMemory))
 
 
-def _workers(recipe, layout, logs, trains):
+def _workers(runtime, recipe, layout, supervision, trains):
     from nemo_ext.inference.transformers_engine import TransformersEngine
     from nemo_ext.run.in_process import trainer_in_this_process
     from nemo_ext.run.workers import Workers
@@ -80,7 +80,7 @@ def _main(function, args, cwd, log):
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(file, stream)
-    workers.workers_on_ray, workers.ray_session = _workers, _session
+    workers.workers_on, workers.open_runtime = _workers, _session
     function(*args)
 
 

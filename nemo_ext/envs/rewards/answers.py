@@ -34,8 +34,9 @@ def final_answer(text: str, truncated: bool = False) -> str | None:
 
     None if the reasoning never ended, or if the response lists several candidates.
     """
-    _, end_of_reasoning, text = text.rpartition("</think>")
-    if "<think>" in text:
+    end_of_reasoning = "</think>" in text or "</thinking>" in text
+    text = text.rpartition("</think>")[2].rpartition("</thinking>")[2]
+    if "<think>" in text or "<thinking>" in text:
         return None
     is_cut = truncated and not end_of_reasoning  # so all of it may be reasoning
     if "</answer>" in text and (tags := _tags(text)):

@@ -32,14 +32,18 @@ def exact_match(response: str, answer: str, ignore_case: bool = True, *, truncat
     return float(given is not None and _same_text(given, true_answer(answer), ignore_case))
 
 
-def answer_format(response: str, think: bool = False, pattern: str | None = None) -> float:
-    """1 if the response ends in its only <answer> tag, after one <think> block if that is asked for."""
+def answer_format(response: str, think: bool | str = False, pattern: str | None = None) -> float:
+    """1 if the response ends in its only <answer> tag, after one block of reasoning if that is asked for.
+
+    `think` is the name of that block's tag, and true stands for "think".
+    """
     if pattern is not None:
         return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
-    tags = ["<answer>", "</answer>"]
+    tags, shape = ["<answer>", "</answer>"], r".*<answer>.*</answer>"
     if think:
-        tags = ["<think>", "</think>", *tags]
-    shape = r"<think>.*</think>\s*<answer>.*</answer>" if think else r".*<answer>.*</answer>"
+        name = think if isinstance(think, str) else "think"
+        tags += [f"<{name}>", f"</{name}>"]
+        shape = rf"<{re.escape(name)}>.*</{re.escape(name)}>\s*<answer>.*</answer>"
     return float(all(response.count(tag) == 1 for tag in tags) and answer_format(response, pattern=shape))
 
 

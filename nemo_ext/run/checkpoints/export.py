@@ -16,6 +16,7 @@ from nemo_ext.atomic import committed
 from nemo_ext.errors import UserError
 from nemo_ext.files import require_empty
 from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
+from nemo_ext.models.dither import dithered
 from nemo_ext.models.folders import locate, portable_name
 from nemo_ext.models.lora import AdapterTable, adapter_tensor
 from nemo_ext.models.matrices import matrix_shape
@@ -44,7 +45,9 @@ def export_checkpoint(
         else:
             read = _merging(rows, state, base) if state.lora.rank else rows.read
             copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
-            buckets = fill_buckets(plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes), read)
+            buckets = fill_buckets(
+                plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes, model.fp32_tensors), read
+            )
             write_weights(partial, model, rows.dtype, buckets)
     return state.step
 
@@ -59,13 +62,16 @@ def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable
 
     def read(chunk: Chunk) -> Tensor:
         rows = slice(chunk.start, chunk.stop)
-        weight = files.read(chunk.name, (rows, *(slice(0, size) for size in chunk.shape[1:]))).to(adapters.dtype)
-        a, b = (adapter_tensor(chunk.name, half) for half in "AB")
-        if a not in adapters.shapes:
+        region = (rows, *(slice(0, size) for size in chunk.shape[1:]))
+        weight = files.read(chunk.name, region, chunk.dtype)
+        if adapter_tensor(chunk.name, "A") not in adapters.shapes:
             return weight
+        a, b = (adapters.whole(adapter_tensor(chunk.name, half)).float() for half in "AB")
         if weight.ndim == 3:
-            return torch.baddbmm(weight, adapters.whole(a)[rows], adapters.whole(b)[rows], alpha=scale)
-        return torch.addmm(weight, adapters.whole(b)[rows], adapters.whole(a), alpha=scale)
+            merged = weight.float().baddbmm(a[rows], b[rows], alpha=scale)
+        else:
+            merged = weight.float().addmm(b[rows], a, alpha=scale)
+        return dithered(merged, chunk.dtype, chunk.name, region)
 
     return read
 
@@ -82,13 +88,13 @@ class _RowReader(DefaultLoadPlanner):
         self.dtype = self._stored[f"weights/{next(iter(model.tensor_shapes))}"].properties.dtype
 
     def whole(self, name: str) -> Tensor:
-        return self.read(Chunk(name, self.shapes[name], 0, self.shapes[name][0], 0))
+        return self.read(Chunk(name, self.shapes[name], 0, self.shapes[name][0], 0, self.dtype))
 
     def read(self, chunk: Chunk) -> Tensor:
         key, is_expert = f"weights/{chunk.name}", chunk.name in self._model.expert_tensors
         height, width = matrix_shape(chunk.shape, is_expert)
         scale = height // chunk.shape[0]
-        self._rows = torch.empty((chunk.stop - chunk.start) * scale, width, dtype=self.dtype)
+        self._rows = torch.empty((chunk.stop - chunk.start) * scale, width, dtype=chunk.dtype)
         wanted = ChunkStorageMetadata(torch.Size([chunk.start * scale, 0]), self._rows.size())
         self._reader.read_data(
             LoadPlan(create_read_items_for_chunk_list(key, self._stored[key], [wanted])), self

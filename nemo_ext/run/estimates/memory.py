@@ -191,7 +191,7 @@ def _phases(
         phases["reference"] = resident | {"reference": weights, "working memory": working}
     if recipe.teacher.path:
         phases["teach"] = resident | _teacher_memory(recipe)
-    if recipe.teacher.top_k and stage == layout.pipeline - 1:
+    if recipe.teacher.path and recipe.teacher.top_k and stage == layout.pipeline - 1:
         phases["train"]["head's gradient for the top k"] = 4 * model.shape.vocab * model.shape.hidden // layout.tensor
     if recipe.engine:
         # An engine on the same GPU has as much again to receive, and holds a layer of each stage until it is complete.
@@ -257,7 +257,8 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
     algorithm, shape = recipe.algorithm, model.shape
     sequences = algorithm.prompts_per_step * algorithm.answers
     route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
-    token_bytes = 60 + 8 * recipe.teacher.top_k + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
+    top_k = recipe.teacher.top_k if recipe.teacher.path else 0
+    token_bytes = 60 + 8 * top_k + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
     frames = 2 if recipe.data.video.is_set else 1  # behind each token
     image_bytes = 3 * frames * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
     # A rank writes its share of the optimizer, and the first copy of the weights.

@@ -1,0 +1,189 @@
+"""Trains settings over seeds, and prints each one's held-out accuracy and its steps to an accuracy of 0.9.
+
+    python -m benchmarks.learning grpo grpo+bf16 grpo+stale grpo+blank --seeds 0 1 2 3 4
+
+A setting is a task and any number of changes, joined by `+`. A change is one of those below, or any KEY=VALUE.
+Warm-ups and each run's metrics stay in --out, so the same command goes on after an interruption, and prints the table
+again once all is trained. Several commands may share that folder at once, and then divide the runs between them.
+"""
+
+import argparse
+import fcntl
+import json
+import math
+import shutil
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median, stdev
+
+from benchmarks import learning_controls
+from nemo_ext.atomic import write_atomically
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.errors import RunError, Suspended, UserError
+from nemo_ext.quiet import quiet_libraries
+from nemo_ext.run.demo_assets import with_demo_assets
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.run.train import train
+from nemo_ext.runtime.fork_server import fork_early
+
+GOAL = 0.9
+TASKS = {
+    "grpo": "tiny-grpo",
+    "gspo": "tiny-gspo",
+    "dppo": "tiny-grpo algorithm.name=dppo",
+    "own-loss": "tiny-own-loss",
+    "spo": "tiny-spo",
+    "distill": "tiny-distill",
+    "dpo": "tiny-dpo",
+    "zoom": "tiny-tools",
+    "fashion": "smolvlm-256m-grpo-fashion",
+}
+CHANGES = {
+    "bf16": "model.dtype=bfloat16",
+    "fp32": "model.dtype=float32",
+    "stale": "rollout.placement=separate rollout.max_staleness=4 rollout.lead=full",
+}
+CONTROLS = {"blank": learning_controls.with_blank_images, "shuffled": learning_controls.with_shuffled_labels}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A recipe with its overrides and controls."""
+
+    name: str
+    recipe: str
+    overrides: list[str]
+    controls: list[str]
+
+    @classmethod
+    def named(cls, name):
+        """The setting that a name such as `grpo+stale+train.lr=1e-4` stands for."""
+        task, *changes = name.split("+")
+        if task not in TASKS:
+            raise UserError(f"{task} is not a task; use one of {', '.join(TASKS)}")
+        recipe, *overrides = TASKS[task].split()
+        for change in changes:
+            if change in CHANGES:
+                overrides += CHANGES[change].split()
+            elif "=" in change:
+                overrides.append(change)
+            elif change not in CONTROLS:
+                raise UserError(f"{change} is not a change; use KEY=VALUE or one of {', '.join(CHANGES | CONTROLS)}")
+        return cls(name, recipe, overrides, [change for change in changes if change in CONTROLS])
+
+    def folder(self, out, seed):
+        """The run folder."""
+        return out / "runs" / self.name.replace("/", "_") / f"seed-{seed}"
+
+    def load(self, out, seed):
+        """The recipe of one run."""
+        own = [f"run.seed={seed}", f"run.dir={self.folder(out, seed)}"]
+        return load_recipe(self.recipe, [*self.overrides, *own])
+
+
+@contextmanager
+def claimed(folder, wait):
+    """Locks a folder against other commands. Gives False if one holds it and `wait` is not set."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
+def run_once(setting, out, seed):
+    """Trains one run to its end, and writes its result beside its metrics."""
+    recipe, folder = setting.load(out, seed), setting.folder(out, seed)
+    assets = out / "assets" / recipe.model.path.replace("/", "_") / f"seed-{seed}"
+    with claimed(assets, wait=True):
+        recipe = with_demo_assets(recipe, assets)
+    for control in setting.controls:
+        recipe = CONTROLS[control](recipe, folder.with_name(f"{folder.name}-{control}"))
+    start = time.monotonic()
+    train(recipe)
+    metrics = read_metrics(folder)
+    measure = "validation/preference_accuracy" if recipe.algorithm.takes_pairs else "validation/accuracy"
+    curve = {each["step"]: each[measure] for each in metrics if measure in each}
+    result = {
+        "accuracy": curve[max(curve)],
+        "steps_to_goal": next((step for step, accuracy in curve.items() if accuracy >= GOAL), None),
+        "staleness": fmean(each.get("train/staleness", 0) for each in metrics if each["step"]),
+        "seconds": time.monotonic() - start,
+        "curve": curve,
+    }
+    write_atomically(folder / "result.json", json.dumps(result))
+    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    print(f"{setting.name}, seed {seed}: {result['accuracy']:.3f} in {result['seconds']:.0f} s", file=sys.stderr)
+
+
+def table(settings, out, seeds):
+    """The finished runs, as Markdown. Steps to the goal are the median of the seeds that reached it."""
+    lines = [f"| Setting | Accuracy | By seed | Seeds above {GOAL} | Steps to {GOAL} | Staleness |", "|---" * 6 + "|"]
+    for setting in settings:
+        files = [setting.folder(out, seed) / "result.json" for seed in seeds]
+        by_seed = [json.loads(file.read_text()) if file.exists() else None for file in files]
+        if not (results := [result for result in by_seed if result]):
+            continue
+        scores = [result["accuracy"] for result in results]
+        steps = [result["steps_to_goal"] for result in results if result["steps_to_goal"] is not None]
+        error = f" ± {stdev(scores) / math.sqrt(len(scores)):.3f}" if len(scores) > 1 else ""
+        cells = [
+            f"`{setting.name}`",
+            f"{fmean(scores):.3f}{error}",
+            " ".join(f"{result['accuracy']:.2f}" if result else "-" for result in by_seed),
+            f"{sum(score > GOAL for score in scores)} of {len(scores)}",
+            f"{median(steps):g}" if steps else "never",
+            f"{fmean(result['staleness'] for result in results):.1f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main():
+    """Trains what is missing, a seed at a time, and prints the table."""
+    listing = [f"  {name}: {meaning}" for name, meaning in (TASKS | CHANGES).items()]
+    listing += [f"  {name}: {control.__doc__.splitlines()[0]}" for name, control in CONTROLS.items()]
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="\n".join(listing), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "settings", nargs="*", default=["grpo", "grpo+bf16", "grpo+stale", "grpo+blank", "grpo+shuffled"]
+    )
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--table-only", action="store_true", help="train nothing")
+    given = parser.parse_args()
+    quiet_libraries()
+    out = given.out.absolute()
+    try:
+        settings = [Setting.named(name) for name in given.settings]
+        for setting in settings:
+            setting.load(out, 0)  # a mistake shows now, and not after hours
+        if not given.table_only:
+            fork_early()
+            train_all(settings, out, given.seeds)
+    except UserError as error:
+        parser.exit(2, f"error: {error}\n")
+    except (RunError, Suspended) as error:
+        parser.exit(1, f"{error}\n")
+    print(table(settings, out, given.seeds))
+
+
+def train_all(settings, out, seeds):
+    """Trains each run that has no result, and that no other command is training."""
+    for seed in seeds:
+        for setting in settings:
+            folder = setting.folder(out, seed)
+            with claimed(folder, wait=False) as is_ours:
+                if is_ours and not (folder / "result.json").exists():
+                    run_once(setting, out, seed)
+
+
+if __name__ == "__main__":
+    main()

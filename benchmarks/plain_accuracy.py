@@ -1,0 +1,38 @@
+"""A SmolVLM run's held-out accuracy, by plain transformers: python -m benchmarks.plain_accuracy MODEL ROWS
+
+MODEL is the run's `hf/`, and ROWS the JSONL file of its counting or fashion validation split, under `assets/data/`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import PIL.Image
+import transformers
+
+from nemo_ext.demo.fashion import names_the_class
+from nemo_ext.envs.rewards.builtin import first_number
+
+# By the name of the split: the task's reward, and its recipe's limit on an answer.
+TASKS = {"counting-validation": (first_number, 8), "fashion-validation": (names_the_class, 4)}
+
+
+def main(folder, rows):
+    reward, most_tokens = TASKS[rows.stem]
+    processor = transformers.AutoProcessor.from_pretrained(folder)  # at the training resolution
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    scores = []
+    for row in map(json.loads, rows.read_text().splitlines()):
+        content = [{"type": "image"}, {"type": "text", "text": row["problem"].removeprefix("<image>")}]
+        prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        picture = PIL.Image.open(rows.parent / row["images"][0]).convert("RGB")
+        inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+        answer = model.generate(**inputs, max_new_tokens=most_tokens, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        scores.append(reward(processor.decode(answer, skip_special_tokens=True), str(row["answer"])))
+    print(f"{sum(scores):.0f} of {len(scores)} right: {sum(scores) / len(scores):.3f}")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
