@@ -22,10 +22,8 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
     settings.load_profile("seeded")
 
 
-_LONGEST = (
-    "faults learning slurm pyxis commands docs distillation parity vllm_runs families vllm_engine checkpoints".split()
-)
-_LONGEST += "lora losses layers".split()
+_LONGEST = "faults learning slurm pyxis commands docs distillation parity vllm_runs families vllm_engine".split()
+_LONGEST += "checkpoints lora losses layers".split()
 
 
 def pytest_collection_modifyitems(items):

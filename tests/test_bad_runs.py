@@ -24,6 +24,7 @@ from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.plan import make_plan
 from nemo_ext.run.train import Training
+from nemo_ext.trainer.divergence import Divergence
 from tests.released.runs import COMMON
 from tests.support.batches import write_rows
 from tests.support.models import assert_same_weights, weights_in
@@ -182,13 +183,23 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(folder):
     assert load_recipe(str(folder / "run/earlier-recipes/1.yaml")).train.lr == 1e-3
 
 
-def test_two_bad_updates_at_the_end_stop_a_run_even_with_a_resume_between_them(folder):
+def test_broken_weights_are_not_exported_when_the_last_update_was_skipped_nor_after_a_resume(folder):
     write_rows(folder / "sft.jsonl", [{"question": "Why?", "answer": "So."}])
     settings = ("data.train=sft.jsonl", "data.validation=null", "checkpoint.every=1", "checkpoint.keep_last=1")
     train(folder, *settings, "run.steps=2", recipe="tiny-sft")
-    assert "not finite" in train(folder, *settings, "run.steps=4", "train.lr=1e6", recipe="tiny-sft")
-    output = train(folder, *settings, "run.steps=5", "train.lr=1e6", recipe="tiny-sft", status=1)
-    assert "2 updates in a row" in output and saved_steps(folder) == [2, 3, 4]
+    for resumed_from in ("step-000002", "step-000003"):
+        output = train(folder, *settings, "run.steps=4", "train.lr=1e6", recipe="tiny-sft", status=1)
+        assert resumed_from in output and "diverged by step 4" in output
+        assert saved_steps(folder) == [2, 3] and not (folder / "run/hf").exists()
+
+
+def test_two_bad_updates_at_the_end_stop_a_run_even_with_a_resume_between_them():
+    before, after = Divergence(limit=5), Divergence(limit=5)
+    before.record(4, [float("nan")])
+    after.load_state_dict(before.state_dict())
+    assert not after.has_diverged(is_last_step=True)
+    after.record(5, [float("nan")])
+    assert after.has_diverged(is_last_step=True) and not after.has_diverged(is_last_step=False)
 
 
 def test_a_deleted_image_saves_the_finished_steps(folder):
@@ -374,7 +385,7 @@ def test_weights_that_the_last_update_has_broken_are_neither_saved_nor_exported(
     train(folder, *settings, "run.steps=2", recipe="tiny-sft")
     sound = weights_in(folder / "run/hf")
     output = train(folder, *settings, "run.steps=3", "train.lr=1e30", recipe="tiny-sft", status=1)
-    assert "diverged in step 3" in output and saved_steps(folder) == [2]
+    assert "diverged by step 3" in output and saved_steps(folder) == [2]
     assert_same_weights(weights_in(folder / "run/hf"), sound)
 
 

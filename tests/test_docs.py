@@ -20,7 +20,7 @@ from tests.support.episodes import make_it_say
 from tests.support.without_ray import quick_nemo_ext
 
 TUTORIAL = REPOSITORY / "docs/tutorial.md"
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # These are only parsed. Other tests run the first three, which take minutes, and the rest need the hub, GPUs or Slurm.
 NOT_HERE = re.compile(r"^(rehearse|selftest|submit|train (qwen|smolvlm)|import examples/)")
 SHORT = "run.steps=1 validation.max_rows=2 algorithm.prompts_per_step=2 algorithm.group_size=2 rollout.max_new_tokens=4"

@@ -161,7 +161,7 @@ def test_an_environment_that_imports_ray_gets_a_session_beside_local_workers(mod
     (tmp_path / "mine.py").write_text(
         "import ray\n"
         "class Remote:\n"
-        "    def reset(self, row): pass\n"
+        "    def reset(self, row, images): pass\n"
         "    def step(self, response): return '', ray.get(ray.remote(lambda: 0.25).remote()), True\n"
     )
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "?"}])

@@ -16,6 +16,7 @@ from tests.support.released import RELEASED, unpack_released_files
 from tests.support.without_ray import quick_nemo_ext
 
 CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
+REDEFINED = ("train/approx_entropy",)  # it now covers all sampled tokens
 IMPORT_PATHS = [
     *(f"nemo_ext:{name}" for name in ("Learner", "UserError", "RunError")),
     *(f"nemo_ext.nemo_rl.rewards:{name}" for name in ("format", "exact_alnum", "math_expr", "geo3k", "bbox_giou")),
@@ -60,7 +61,7 @@ def test_a_checkpoint_resumes_to_the_releases_weights_and_metrics(name, files):
     assert_close_weights(run / "hf", files / "expected")
     for ours, theirs in zip(read_metrics(run)[3:], expected[3:], strict=True):
         assert ours.keys() >= theirs.keys() - {"memory/save_gb"}  # the save of step 2 is not repeated
-        for key in (key for key in theirs if not key.startswith(("timing/", "memory/", "performance/"))):
+        for key in (key for key in theirs if not key.startswith(("timing/", "memory/", "performance/", *REDEFINED))):
             assert ours[key] == pytest.approx(theirs[key], abs=1e-4), key
 
 

@@ -24,4 +24,5 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
     # In fp32 a running sum near 1 would swallow the rare tokens of a large vocabulary.
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    tokens.clamp_(max=logits.shape[1] - 1)  # only a row of NaN is beyond, and the engine reports its log-prob
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

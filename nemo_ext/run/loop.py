@@ -56,7 +56,7 @@ class Loop:
             return await self.source.validate(self.held_out)
 
     async def _try_the_last_weights(self, step: int) -> None:
-        """Tries them before the final checkpoint replaces the earlier ones."""
+        """Tries a run's last weights, before its final checkpoint replaces the earlier ones."""
         if self._is_last(step):
             await in_thread(self.run.trainer.try_the_weights)
 

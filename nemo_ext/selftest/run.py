@@ -124,8 +124,8 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
             *check("collectives", [], "trainer:check_local_collectives", gpus),
             *check(
                 ["vLLM: agreement", "vLLM: refit"],
-                ["vllm", "ray"],
-                "on_ray:check_vllm",
+                ["vllm"],
+                "with_workers:check_vllm",
                 recipe("tiny-grpo", for_vllm),
             ),
         ]
@@ -134,8 +134,8 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
         checks += check("Qwen3.5: trainer", kernels, trainer, partial(recipe, "tiny-sft", hybrid))
         checks += check(
             ["Qwen3.5 in vLLM: agreement", "Qwen3.5 in vLLM: refit"],
-            ["a GPU", *kernels, "vllm", "ray"],
-            "on_ray:check_vllm",
+            ["a GPU", *kernels, "vllm"],
+            "with_workers:check_vllm",
             partial(recipe, "tiny-grpo", hybrid + for_vllm),
         )
         for name, settings in _TRAINER_FAST_PATHS.items():
@@ -143,10 +143,10 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
         for name, (needs, settings) in _VARIANTS.items():
             variant = partial(recipe, "tiny-grpo", f"{_TWO_STEPS} {_AS_ON_H100S} {settings}")
             parts = [f"{name}: {aspect}" for aspect in ("agreement", "refit")]
-            checks += check(parts, [*needs, "vllm", "ray"], "on_ray:check_vllm", variant)
+            checks += check(parts, [*needs, "vllm"], "with_workers:check_vllm", variant)
         if nodes > 1:
             spread = recipe("tiny-sft", f"cluster.nodes={nodes} cluster.gpus_per_node={gpus} cluster.cpu_ranks={nodes}")
-            checks += check("network between nodes", ["ray"], "on_ray:check_network", spread)
+            checks += check("network between nodes", ["ray"], "with_workers:check_network", spread)
     if not checks:
         raise UserError(f"no part's name contains {only!r}")
     return checks

@@ -142,6 +142,11 @@ class MegatronRank(Rank):
             report.grad_norm = self.optimizer.step(lr)
         return report
 
+    def gradient_norm(self, batches: Sequence[MicroBatch], distribution: Distribution) -> float:
+        self._finish_gathering()
+        self.backward(batches, distribution)
+        return self.optimizer.gradient_norm()
+
     def remember_images(self, is_on: bool) -> None:
         self._tower_memory = (self._tower_memory or {}) if is_on else None
 

@@ -69,12 +69,16 @@ class Optimizer:
             chunk.zero_grad_buffer()
         self.megatron.zero_grad()
 
+    def gradient_norm(self) -> float:
+        """The norm of the gradient that the last backward passes have left."""
+        self.megatron.prepare_grads()
+        return float(self.megatron.get_grad_norm())
+
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        self.megatron.prepare_grads()
-        norm = self.megatron.get_grad_norm()
+        norm = self.gradient_norm()
         if not math.isfinite(norm):
-            return float(norm)
+            return norm
         parameters = [parameter for group in self.megatron.param_groups for parameter in group["params"]]
         if self._settings.max_grad_norm and parameters:
             clip_grad_by_total_norm_fp32(
@@ -82,7 +86,7 @@ class Optimizer:
             )
         self._apply(lr)
         self.updates += 1
-        return float(norm)
+        return norm
 
     def _apply(self, lr: float) -> None:
         self._has_state = True

@@ -47,6 +47,10 @@ class Rank(ABC):
         """One optimizer update. With `trace`, it is profiled into a file of about that name."""
 
     @abstractmethod
+    def gradient_norm(self, batches: Sequence[MicroBatch], distribution: Distribution) -> float:
+        """The norm of these micro-batches' gradient. No weight changes."""
+
+    @abstractmethod
     def remember_images(self, is_on: bool) -> None:
         """While on, a frozen tower encodes each image once."""
 

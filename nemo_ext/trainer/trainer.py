@@ -1,5 +1,6 @@
 """The driver's handle on the trainer ranks. It plans their work and holds no weights."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -54,7 +55,7 @@ class Trainer:
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
         self.divergence = Divergence(settings.faults.nonfinite_updates)
         self._saving: Saving | None = None
-        self._untried: list[Trajectory] = []  # some of the last update's, until they have tried its weights
+        self._trial: MiniBatch = []  # a few answers of the last update, until they have tried its weights
 
     def logprobs(
         self,
@@ -113,21 +114,22 @@ class Trainer:
             self.ranks.call(Rank.remember_images, False)
         packs = [pack for index in indices for share in plan_of(index) for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
-        # A skipped update has changed no weight, and `divergence` judges what came before it.
-        self._untried = (
-            [] if self.divergence.in_a_row else [item.trajectory for item in mini_batches[-1][:_TRIED_ANSWERS]]
-        )
+        # Answers that once gave a finite gradient tell broken weights from a bad batch, so a skip keeps the last such.
+        if not (self.divergence.in_a_row and self._trial):
+            self._trial = mini_batches[-1][:_TRIED_ANSWERS]
         return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
 
     def try_the_weights(self) -> None:
-        """Raises RunError if the last update has broken the weights. For where no later update would show that."""
-        logprobs = self.logprobs(self._untried, self.distribution)
-        if not all(np.isfinite(each).all() for each in logprobs):
+        """Raises RunError if the weights give no finite gradient. For where no later update would show that."""
+        if not self._trial:
+            return
+        shares = self.micro_batches(self._trial)
+        if not math.isfinite(self.ranks.scatter(Rank.gradient_norm, shares, self._data_ranks, self.distribution)[0]):
             raise RunError(
-                f"the run has diverged in step {self.weight_version}: after its update the model's log-probs are not "
-                "finite, so it was neither saved nor exported. A lower train.lr may help; earlier checkpoints are kept"
+                f"the run has diverged by step {self.weight_version}: its weights give a gradient that is not finite, "
+                "so they were neither saved nor exported. A lower train.lr may help; earlier checkpoints are kept"
             )
-        self._untried = []
+        self._trial = []
 
     def peak_memory(self) -> dict[str, float]:
         """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""

@@ -1,4 +1,4 @@
-"""The checks that need Ray: vLLM through two real steps, and the network between nodes."""
+"""The checks that start a run's workers: vLLM through two real steps, and the network between nodes."""
 
 import os
 import re
