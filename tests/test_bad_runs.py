@@ -187,8 +187,9 @@ def test_broken_weights_are_not_exported_when_the_last_update_was_skipped_nor_af
     write_rows(folder / "sft.jsonl", [{"question": "Why?", "answer": "So."}])
     settings = ("data.train=sft.jsonl", "data.validation=null", "checkpoint.every=1", "checkpoint.keep_last=1")
     train(folder, *settings, "run.steps=2", recipe="tiny-sft")
+    settings += ("run.steps=4", "train.lr=1e6", "checkpoint.background=false")
     for resumed_from in ("step-000002", "step-000003"):
-        output = train(folder, *settings, "run.steps=4", "train.lr=1e6", recipe="tiny-sft", status=1)
+        output = train(folder, *settings, recipe="tiny-sft", status=1)
         assert resumed_from in output and "diverged by step 4" in output
         assert saved_steps(folder) == [2, 3] and not (folder / "run/hf").exists()
 

@@ -86,7 +86,7 @@ def test_an_outside_program_plays_episodes_and_each_mistake_is_named(model_dir, 
 
 
 @pytest.mark.slow
-def test_the_same_on_ray_with_vllm_taking_turns(model_dir, tmp_path):
+def test_the_same_with_workers_of_its_own_and_vllm_taking_turns(model_dir, tmp_path):
     code = f"from tests.test_learner import *; outside_program({str(model_dir)!r}, 'rollout.engine=vllm')"
     with Command(cwd=tmp_path, python=("-c", code)) as command:
         command.finish()

@@ -11,7 +11,7 @@ from nemo_ext.demo.splits import write_split
 from nemo_ext.errors import UserError
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import nemo_ext
-from tests.support.marks import on_one_gpu
+from tests.support.marks import ON_A_GPU
 
 DEMO = """
 import pathlib, sys
@@ -26,8 +26,14 @@ sys.exit(sys.modules.get("ray") is not None)
 """
 
 
-@pytest.mark.parametrize("overrides", on_one_gpu("model.dtype=bfloat16"))
-def test_the_demo_learns_in_bf16_as_one_rank_without_ray(overrides, tmp_path):
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        pytest.param("", marks=pytest.mark.gpu_check),  # in fp32, since many CPUs have no instructions for bf16
+        pytest.param("model.dtype=bfloat16 cluster.gpus_per_node=1", marks=ON_A_GPU),
+    ],
+)
+def test_the_demo_learns_as_one_rank_without_ray(overrides, tmp_path):
     nemo_ext(*overrides.split(), cwd=tmp_path, python=("-c", DEMO))
     first, *_, last = read_metrics(tmp_path / "grpo")
     print(f"accuracy from {first['validation/accuracy']:.2f} to {last['validation/accuracy']:.2f}")

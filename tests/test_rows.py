@@ -137,7 +137,9 @@ def test_every_key_that_is_not_read_is_named_with_a_count(check):
 
 def test_other_weights_are_named_and_a_marked_turn_is_no_answer(check):
     report = check([{"messages": turns("a", "b", weight=0.5)}, {"messages": turns("a", "b", train="False")}], SFT)
-    assert "1: a turn's weight is neither 0 nor 1" in warnings(report) and "train says" in str(report["problems"])
+    negative = {"messages": [*turns("a", "b", weight=-1), *turns("c", "d")]}
+    assert not warnings(report) and "1: a turn's weight is below 0" in warnings(check([negative], SFT))
+    assert "train says" in str(report["problems"])
     for row in ({"messages": turns("a", "b", loss=False)}, {"prompt": "a", "completion": "b", "label": False}):
         assert check([row])["shown"][0]["answer"] is None
     assert check([{"question": "Is it?", "label": False}])["shown"][0]["answer"] == "false"

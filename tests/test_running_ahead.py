@@ -72,7 +72,7 @@ def assert_each_row_once_within_the_bound(run, steps):
         assert line["train/staleness_max"] == line["step"] - 1 - min(map(min, versions)) <= 2
         assert 0 <= line["performance/engine_fill"] <= 1
     assert any(line["train/staleness"] and line["train/logprob_gap"] > 1e-3 for line in lines)
-    assert any(line["train/clip_fraction"] for line in lines)  # against the sampler: there is one update a step
+    assert any(line["train/importance_weight"] != 1 and "train/outside_trust_region" in line for line in lines)
 
 
 def test_a_run_resumes_with_what_was_in_flight_and_its_rollouts_replay(overrides, tmp_path):
@@ -114,7 +114,9 @@ def test_a_released_checkpoint_with_a_batch_in_flight_goes_on_with_staleness(tmp
     assert len(lines) == 8 and max(line["train/staleness_max"] for line in lines[3:]) <= 2
 
 
-def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(with_environment, tmp_path):
+@pytest.mark.parametrize("runtime", ["local", "ray"])
+def test_a_spread_environment_outlives_a_dead_replica_and_a_stop(runtime, with_environment, tmp_path):
+    with_environment.append(f"cluster.runtime={runtime}")
     arguments = ("train", "tiny-grpo", *with_environment, "rollout.replicas=2")
     with Command(*arguments, cwd=tmp_path) as run:
         run.wait_for("grpo 2/")

@@ -136,6 +136,7 @@ def six_gentle_steps(trainer, worker, conversations, folder):
     return losses
 
 
+@pytest.mark.slow
 def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and_in_peft(folder, tmp_path):
     model, conversations = Pretrained(folder), []
     for thing in ("harbour", "violin", "glacier", "market", "lantern", "orchard"):
@@ -151,8 +152,11 @@ def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and
     def loss_of(reference):
         return -float(torch.cat([reference.logprobs(each) for each in conversations]).mean())
 
-    adapted = Reference(folder, torch.bfloat16)
-    peft.PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
+    adapted, rounding = Reference(folder), Reference(folder, torch.bfloat16)
+    for reference in (adapted, rounding):
+        peft.PeftModel.from_pretrained(reference.model, tmp_path / "adapter")
+    # PEFT adds its term to each bf16 output and rounds to the nearest, which loses a small one whatever we export.
+    print(f"PEFT, computing in bf16 and not in fp32: {loss_of(rounding):.4f}")
     losses = {"trainer": after, "hf": loss_of(Reference(tmp_path / "hf", torch.bfloat16)), "PEFT": loss_of(adapted)}
     sampling = ("rollout.engine=vllm", "rollout.placement=separate", "data.max_tokens=100", "data.max_pixels=262144")
     with VllmProcess(recipe_for(folder, "model.dtype=bfloat16", "rollout.max_images=1", *sampling)) as engine:

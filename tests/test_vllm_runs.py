@@ -47,6 +47,7 @@ def errors(folder):
 def finished_run(model_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole-stack")
     stack = ("model.provider=bridge", "parallel.tensor=2", "parallel.expert=2", "rollout.temperature=0.6")
+    stack += ("cluster.runtime=ray",)
     return folder, nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *stack, cwd=folder)
 
 

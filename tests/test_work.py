@@ -81,7 +81,7 @@ def test_the_next_batch_is_decoded_ahead_and_a_bad_row_is_reported_when_it_is_du
     assert stream.state_dict()["positions"] == [3]
     with pytest.raises(UserError, match=r"row 6: the image gone\.png"):
         stream.take(3)
-    assert dataset.usable.call_count == 6
+    assert sorted(call.args[0] for call in dataset.usable.call_args_list) == list(range(7))  # each once, and one ahead
 
 
 def test_counted_operations_equal_torchs_count_for_transformers(model):

@@ -123,9 +123,9 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         arguments |= _vision_arguments(settings, model)
     if taken := [key for key in rollout.vllm_options if key in arguments and key not in _TUNABLE]:
         raise UserError(f"rollout.vllm_options.{taken[0]} is decided by other keys of the recipe")
-    arguments |= rollout.vllm_options
     # The trainer's logits are fp32. Rounded to bf16, a logit near 20 would be off by up to 0.06.
-    return arguments | {"hf_overrides": {"head_dtype": "float32"} | arguments.get("hf_overrides", {})}
+    overrides = {"head_dtype": "float32"} | rollout.vllm_options.get("hf_overrides", {})
+    return arguments | rollout.vllm_options | {"hf_overrides": overrides}
 
 
 def _vision_arguments(settings: EngineSettings, model: Pretrained) -> dict[str, Any]:

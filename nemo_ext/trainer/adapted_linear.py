@@ -1,7 +1,7 @@
 """Adds LoRA's low-rank term to a linear layer's output, through a forward hook.
 
-The term is computed apart from the layer's own product, as PEFT does. Merged into a bf16 weight, a small one would be
-rounded away. Megatron's and Transformer Engine's modules run unchanged, and autograd finds the adapters' gradients.
+The term is computed apart from the layer's own product, so no weight is copied, and added with a rounding that keeps
+even a small one. Megatron's and Transformer Engine's modules run unchanged, and autograd finds the gradients.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel import (
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
+from nemo_ext.models.dither import dithered_sum
 from nemo_ext.models.layers import rms_norm
 from nemo_ext.models.table import Piece, Split
 
@@ -71,7 +72,7 @@ class AdaptedLinear:
             term = F.linear(F.linear(inputs, self._adapters[0].A), self._adapters[0].B)
         else:
             term = self._grouped_term(inputs, tokens_by_expert[0])
-        return product.add(term, alpha=self._scale), *rest
+        return dithered_sum(product, term, self._scale), *rest
 
     def _dense_term(self, module: Any, inputs: Tensor) -> Tensor:
         """The term of a fused module, such as q, k and v, in two products for all of its adapters."""
