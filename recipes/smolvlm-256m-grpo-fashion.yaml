@@ -14,8 +14,7 @@ rewards: [nemo_ext.demo.fashion:names_the_class]
 algorithm:
   prompts_per_step: 20
   group_size: 8
-  entropy_coef: 0.3  # or it stops naming the classes that it is slow to learn
-  entropy_target: 0.3
+  kl_coef: 0.1  # or it stops naming the classes that it is slow to learn
 rollout:
   engine: vllm
   max_new_tokens: 4
@@ -25,7 +24,7 @@ rollout:
     block_size: 32  # a CPU's default of 128 is longer than the prompt, so a group would share none of it
     max_num_batched_tokens: 32768  # also sizes the cache of image features, which then holds every photograph
 train:
-  lr: 3e-4
+  lr: 2e-4
   warmup_steps: 3
   decay: cosine
   micro_batch_tokens: 2048

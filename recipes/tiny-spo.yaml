@@ -4,5 +4,4 @@ run:
   steps: 200
 algorithm:
   prompts_per_step: 128
-  entropy_coef: 0.3  # or a colour that it stops naming is never rewarded again
-  entropy_target: 0.2
+  kl_coef: 0.1  # or a colour that it stops naming is never rewarded again

@@ -17,7 +17,7 @@ from tests.support.without_ray import quick_nemo_ext
 
 CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
 REDEFINED = ("train/approx_entropy",)  # it now covers all sampled tokens
-AS_RELEASED = ("algorithm.entropy_coef=0", "algorithm.entropy_target=null")  # the changelog's keys for tiny-spo
+AS_RELEASED = {"spo": ["algorithm.kl_coef=0"]}  # the changelog's keys for the old behaviour
 IMPORT_PATHS = [
     *(f"nemo_ext:{name}" for name in ("Learner", "UserError", "RunError")),
     *(f"nemo_ext.nemo_rl.rewards:{name}" for name in ("format", "exact_alnum", "math_expr", "geo3k", "bbox_giou")),
@@ -58,7 +58,7 @@ def test_a_checkpoint_resumes_to_the_releases_weights_and_metrics(name, files):
     run, expected = files / name, read_metrics(files / name)
     (run / "hf").rename(files / "expected")
     shutil.rmtree(run / "checkpoints/step-000004", ignore_errors=True)
-    assert "step-000002" in quick_nemo_ext("train", *RUNS[name], *AS_RELEASED, cwd=files)
+    assert "step-000002" in quick_nemo_ext("train", *RUNS[name], *AS_RELEASED.get(name, []), cwd=files)
     assert_close_weights(run / "hf", files / "expected")
     for ours, theirs in zip(read_metrics(run)[3:], expected[3:], strict=True):
         assert ours.keys() >= theirs.keys() - {"memory/save_gb"}  # the save of step 2 is not repeated

@@ -20,8 +20,8 @@ TOKENS = {
 }
 
 
-def gradients(*overrides, tokens=TOKENS, answers=None, entropy=None):
-    """Of the loss by each log-prob, or by each entropy if those are given."""
+def gradients(*overrides, tokens=TOKENS, answers=None):
+    """Of the loss by each log-prob."""
     recipe = load_recipe("tiny-grpo", list(overrides))
     sampled, now, advantages = torch.tensor(list(tokens.values()), dtype=torch.float64).T
     logprobs = now.log().requires_grad_()
@@ -30,8 +30,8 @@ def gradients(*overrides, tokens=TOKENS, answers=None, entropy=None):
     if recipe.algorithm.old_logprobs == "sampler":
         targets["old_logprobs"] = sampled.log()
     algorithm = algorithm_for(recipe.algorithm, 8, recipe.teacher)
-    loss, metrics = algorithm.loss(logprobs, torch.zeros_like(now) if entropy is None else entropy, targets)
-    (gradient,) = torch.autograd.grad(loss, logprobs if entropy is None else entropy)
+    loss, metrics = algorithm.loss(logprobs, torch.zeros_like(now), targets)
+    (gradient,) = torch.autograd.grad(loss, logprobs)
     return gradient.tolist(), metrics
 
 
@@ -86,10 +86,3 @@ def test_every_shipped_recipe_that_samples_has_both_once_it_runs_ahead():
                 "sampler",
                 3,
             )
-
-
-def test_the_entropy_bonus_goes_only_to_answers_below_the_target():
-    entropy = torch.tensor([0.0, 0.5, 0.1, 0.9, 0.9, 0.1], dtype=torch.float64, requires_grad=True)
-    settings = ("algorithm.entropy_coef=0.5", "algorithm.entropy_target=0.3")
-    found, _ = gradients(*settings, answers=[0, 0, 1, 1, 2, 3], entropy=entropy)
-    assert found == pytest.approx([-0.5, -0.5, 0, 0, 0, -0.5])

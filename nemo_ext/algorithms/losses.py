@@ -59,10 +59,7 @@ def with_penalties(
         metrics["kl_penalty"] = penalty if settings.kl_cap is None else penalty.clamp(max=settings.kl_cap)
         losses = losses + settings.kl_coef * metrics["kl_penalty"]
     if settings.entropy_coef:
-        bonus = entropy
-        if settings.entropy_target:
-            bonus = answer_mean(entropy, targets[ANSWER_INDEX]).clamp(max=settings.entropy_target)
-        losses = losses - settings.entropy_coef * bonus
+        losses = losses - settings.entropy_coef * entropy
     return losses, metrics
 
 

@@ -56,8 +56,6 @@ class AlgorithmSettings(Section):
     """A token's KL term is cut off here, and has no gradient beyond. `null` leaves it unbounded."""
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
-    entropy_target: PositiveFloat | None = None
-    """Give that bonus only to answers whose mean entropy is [below this](algorithms.md#exploration)."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
     """Whose log-probs the ratio is taken against: the trainer's as the step began, or the sampler's."""
     trust_region: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"
@@ -163,8 +161,6 @@ class AlgorithmSettings(Section):
             raise ValueError(f"advantage needs groups with rewards, which {self.name} does not learn from")
         if self.takes_pairs and (self.loss or self.kl_coef or self.entropy_coef):
             raise ValueError("dpo has a loss of its own for each pair, and takes no loss, kl_coef or entropy_coef")
-        if self.entropy_target and not self.entropy_coef:
-            raise ValueError("entropy_target needs entropy_coef; set it to null to do without the bonus")
         if self.dpo_sft_coef and not self.takes_pairs:
             raise ValueError("dpo_sft_coef needs name=dpo")
         return self

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.data.dataset import Dataset
@@ -20,7 +21,6 @@ from nemo_ext.rollout.batch_buffer import BatchBuffer
 from nemo_ext.rollout.buffer import Buffer, BufferParts
 from nemo_ext.rollout.describing import Describer
 from nemo_ext.rollout.endpoint.agents import Agents
-from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.rollout.episode import Rules
 from nemo_ext.rollout.prompts import InDataOrder, Prompts
 from nemo_ext.rollout.review import Review
@@ -31,6 +31,9 @@ from nemo_ext.run.workers import Workers
 from nemo_ext.sync.weight_sync import SeparateGpus, SharedGpuMemory, SharedGpus, Timer, WeightSync, untimed
 from nemo_ext.trainer.trainer import Trainer
 
+if TYPE_CHECKING:  # a run without an agent needs no web server
+    from nemo_ext.rollout.endpoint.server import Endpoint
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -40,7 +43,7 @@ class Generation:
     answerer: Answerer  # for training
     validator: Validator
     describer: Describer
-    endpoint: Endpoint | None
+    endpoint: "Endpoint | None"
 
 
 @asynccontextmanager
@@ -59,6 +62,8 @@ async def open_generation(
         await stack.enter_async_context(weights)
         endpoint, agents = None, None
         if serves or recipe.rollout.agent:
+            from nemo_ext.rollout.endpoint.server import Endpoint
+
             endpoint = await stack.enter_async_context(Endpoint(recipe.endpoint, recipe.data.template_options))
         if endpoint and recipe.rollout.agent:
             readers = MediaReaders(rules.chat, recipe.data)

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.coroutines import all_of, in_thread
@@ -14,16 +14,18 @@ from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
 from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.responses import MODEL
-from nemo_ext.rollout.endpoint.server import Access, Endpoint
 from nemo_ext.rollout.episode import Rules
 from nemo_ext.stored import Store
+
+if TYPE_CHECKING:  # a run without an agent needs no web server
+    from nemo_ext.rollout.endpoint.server import Access, Endpoint
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Attempt:
-    access: Access
+    access: "Access"
     arguments: dict[str, Any]
 
     @property
@@ -34,7 +36,7 @@ class _Attempt:
 class Agents:
     """Its processes live within a `with` block. The endpoint must be listening."""
 
-    def __init__(self, settings: Rollout, endpoint: Endpoint, readers: MediaReaders, store: Store) -> None:
+    def __init__(self, settings: Rollout, endpoint: "Endpoint", readers: MediaReaders, store: Store) -> None:
         self._settings, self._endpoint, self._readers, self._store = settings, endpoint, readers, store
         self._function = AgentFunction(str(settings.agent), settings.agent_options)
         self._has_shown_a_trace = False
