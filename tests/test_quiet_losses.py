@@ -14,6 +14,7 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.rewards.builtin import answer_format, exact_match
 from nemo_ext.errors import RunError, UserError
 from nemo_ext.inference.transformers_engine import TransformersEngine
+from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.plan import make_plan
@@ -23,7 +24,7 @@ from tests.support.models import assert_same_weights, engine_settings, recipe_fo
 from tests.support.ranks import gradients, on_ranks
 from tests.support.reference import Reference, relative_errors
 from tests.support.refit import refit
-from tests.support.without_ray import quick_nemo_ext
+from tests.support.without_ray import command_line, quick_nemo_ext, run_program
 
 
 def reference_column(trainer, worker, groups):
@@ -159,3 +160,36 @@ def test_a_refit_brings_those_tensors_to_the_engine_unrounded(hybrid):
     assert hybrid.fp32_tensors
     for name in hybrid.fp32_tensors:
         assert torch.equal(engine._model.get_parameter(hybrid.family.name_in_memory(name)), weights[name])
+
+
+def with_every_tensor_in_bf16(*arguments):
+    """Runs the command as the release at c6a73b4 did, which kept no tensor in fp32."""
+    from nemo_ext.trainer import megatron_rank
+
+    def build_stage(*args, real=megatron_rank.build_stage):
+        stage = real(*args)
+        for parameter in stage.parameters():
+            parameter.data = parameter.data.bfloat16()
+        return stage
+
+    megatron_rank.build_stage, Pretrained.fp32_tensors = build_stage, frozenset()
+    command_line(*arguments)
+
+
+def test_a_checkpoint_that_holds_those_tensors_in_bf16_exports_and_resumes(hybrid, tmp_path):
+    run_program(with_every_tensor_in_bf16, *HYBRID.split(), "run.steps=1", cwd=tmp_path)
+    stored = table_weights(tmp_path / "run/hf")
+    assert not fp32_tensors_in(tmp_path / "run/hf")
+    export_checkpoint(tmp_path / "run", tmp_path / "again")
+    assert "step-000001" in quick_nemo_ext(*HYBRID.split(), "run.steps=2", "train.lr=0", cwd=tmp_path)
+    for folder in (tmp_path / "again", tmp_path / "run/hf"):
+        assert_same_weights({name: tensor.bfloat16() for name, tensor in table_weights(folder).items()}, stored)
+
+
+def test_vllm_is_asked_for_logits_in_fp32_beside_the_users_own_overrides(model):
+    def overrides(*settings):
+        recipe = recipe_for(model.folder, "rollout.engine=vllm", "model.dtype=bfloat16", *settings)
+        return vllm_arguments(engine_settings(recipe), model, Nodes())["hf_overrides"]
+
+    assert overrides("rollout.vllm_options.hf_overrides.mine=1") == {"head_dtype": "float32", "mine": 1}
+    assert overrides("rollout.vllm_options.hf_overrides.head_dtype=model") == {"head_dtype": "model"}

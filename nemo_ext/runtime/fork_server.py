@@ -28,6 +28,7 @@ from nemo_ext.errors import WorkerFailure
 from nemo_ext.processes import outlast_stop_signals
 from nemo_ext.quiet import quiet_libraries
 from nemo_ext.runtime import local_worker
+from nemo_ext.runtime.host import compile_caches
 from nemo_ext.threads import Lane
 
 # What the driver, the ranks and the engines all import.
@@ -116,7 +117,7 @@ def fork_server() -> Iterator[ForkServer]:
 def _serve(driver: Connection) -> None:
     """The server's loop. No thread may run beside it."""
     outlast_stop_signals()
-    os.environ.update(CPU_ENVIRONMENT)
+    os.environ.update(CPU_ENVIRONMENT | compile_caches("fork-server"))  # some libraries make theirs on import
     quiet_libraries()
     parent, workers = os.getppid(), _Workers()
     try:

@@ -37,7 +37,7 @@ class Host:
         for stream in (1, 2):
             os.dup2(self._log.fileno(), stream)
         faulthandler.enable(self._log)
-        os.environ.update(_compile_caches(log.stem) | environment)
+        os.environ.update(compile_caches(log.stem) | environment)
         keep_signals_blocked()
         quiet_libraries()
         module, _, name = path.partition(":")
@@ -66,7 +66,7 @@ class Host:
             faulthandler.cancel_dump_traceback_later()
 
 
-def _compile_caches(worker: str) -> dict[str, str]:
+def compile_caches(worker: str) -> dict[str, str]:
     """Cache folders for this worker alone, on the node's own disk.
 
     Shared caches corrupt each other, and the home folder may be read-only.

@@ -274,3 +274,12 @@ def update_without_a_fused_kernel(trainer, worker, groups):
 
 def test_training_stops_if_attention_would_run_unfused(model):
     assert "unfused attention" in with_te(model, "", update_without_a_fused_kernel, mixed_groups(model)[:1])
+
+
+def test_so_are_those_of_a_hybrid_whose_fp32_tensors_share_the_offloaded_optimizer(tmp_path):
+    write_demo_model(tmp_path / "model", family="qwen3_5_moe")
+    roughen(tmp_path / "model")
+    (tmp_path / "saved").mkdir()
+    test_updates_are_adamws_through_offload_and_parking_and_resume_exactly(
+        "one rank", 1.0, "", Pretrained(tmp_path / "model"), tmp_path / "saved"
+    )
