@@ -29,8 +29,14 @@ def topr(logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, answer_
     return -torch.where(advantages > 0, 1.0, ratio) * advantages * logprobs
 
 
-def discounted_by_turn(rewards: np.ndarray, turns: list[np.ndarray], discount: float = 0.9) -> list[np.ndarray]:
-    """An advantage: the reward less the group's mean, and less again for each turn before the last."""
-    return [
-        centred * discount ** (own.max() - own) for centred, own in zip(rewards - rewards.mean(), turns, strict=True)
-    ]
+def discounted_by_turn(
+    rewards: np.ndarray, turns: list[np.ndarray], discount: float = 0.9, normalize: bool = False
+) -> list[np.ndarray]:
+    """An advantage: the reward less the group's mean, and less again for each turn before the last.
+
+    `normalize` divides by the group's deviation, as GRPO does, so that a rare success counts for more.
+    """
+    centred = rewards - rewards.mean()
+    if normalize and np.ptp(rewards):
+        centred /= rewards.std(ddof=1)
+    return [advantage * discount ** (own.max() - own) for advantage, own in zip(centred, turns, strict=True)]

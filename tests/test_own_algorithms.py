@@ -12,6 +12,7 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.trial import try_advantage
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.errors import UserError
+from nemo_ext.examples import discounted_by_turn
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.rollout.saved_rollouts import save_rollouts
 from nemo_ext.run.monitor.metrics import read_metrics
@@ -209,3 +210,10 @@ def test_a_loss_that_reads_the_sampler_is_not_corrected_twice_and_gspo_refuses_a
     recipe = load_recipe("tiny-gspo", [f"algorithm.advantage={tmp_path}/rising.py:f"])
     with pytest.raises(UserError, match="gspo_token"):
         try_advantage(algorithm_for(recipe.algorithm, 8, recipe.teacher).advantage_function, {}, ["a"], 3)
+
+
+def test_the_example_advantage_can_be_normalised_as_grpos_is():
+    turns = [np.array([0, 1])] * 4
+    found = discounted_by_turn(np.array([1.0, 0, 0, 0]), turns, discount=0.5, normalize=True)
+    assert np.array(found).tolist() == [[0.75, 1.5], *[[-0.25, -0.5]] * 3]
+    assert not np.any(discounted_by_turn(np.ones(4), turns, normalize=True))
