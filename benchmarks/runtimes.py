@@ -25,7 +25,9 @@ PR_SET_CHILD_SUBREAPER = 36
 def cpu_seconds(arguments):
     """Runs the command. A process that nobody waits for is not in its parent's account, so each is also sampled."""
     before, seen = resource.getrusage(resource.RUSAGE_CHILDREN), {}
-    process = subprocess.Popen([sys.executable, "-m", "nemo_ext", *arguments], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "nemo_ext", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     while True:
         for each in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
@@ -45,6 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or any other work on the machine starves its workers
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children
     seconds, weights = {"local": [], "ray": []}, set()
     with tempfile.TemporaryDirectory() as scratch:

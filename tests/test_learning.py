@@ -1,6 +1,7 @@
 """Runs that must learn, with one seed, and the benchmark that repeats them over many."""
 
 import json
+import os
 
 import pytest
 
@@ -10,7 +11,7 @@ from nemo_ext.demo import fashion
 from nemo_ext.demo.splits import write_split
 from nemo_ext.errors import UserError
 from nemo_ext.run.monitor.metrics import read_metrics
-from tests.support.command import nemo_ext
+from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.marks import ON_A_GPU
 
 DEMO = """
@@ -34,7 +35,9 @@ sys.exit(sys.modules.get("ray") is not None)
     ],
 )
 def test_the_demo_learns_as_one_rank_without_ray(overrides, tmp_path):
-    nemo_ext(*overrides.split(), cwd=tmp_path, python=("-c", DEMO))
+    # The path is passed on, since a rehearsal hides the libraries that a bare GPU lacks through it.
+    path = {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{REPOSITORY}"}
+    nemo_ext(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO))
     first, *_, last = read_metrics(tmp_path / "grpo")
     print(f"accuracy from {first['validation/accuracy']:.2f} to {last['validation/accuracy']:.2f}")
     assert first["validation/accuracy"] < 0.4 and last["validation/accuracy"] > 0.9
