@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.algorithms.advantages import group_advantages
+from nemo_ext.algorithms.advantages import group_advantages, standardized
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.algorithms.tracker import ValueTracker
@@ -22,6 +22,31 @@ def test_baselines():
     assert group_advantages([1, 0, 0, 0], AlgorithmSettings()) == pytest.approx([1.5, -0.5, -0.5, -0.5])
     others = AlgorithmSettings(baseline="leave_one_out", **raw)
     assert group_advantages([1, 0, 0, 0], others) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
+
+
+def test_dividing_by_the_mean_gives_the_gradient_of_sft_on_the_right_answers_however_rare():
+    settings = AlgorithmSettings(normalize_advantages="mean")
+    for right in (1, 8, 31):
+        # Two answers, each sampled exactly as often as the policy's probability says.
+        logits = torch.tensor([right, 32.0 - right]).log().requires_grad_()
+        rewards = np.array([1] * right + [0] * (32 - right))
+        weighted = torch.tensor(group_advantages(rewards, settings)) * logits.log_softmax(0)[1 - rewards]
+        (ours,) = torch.autograd.grad(weighted.mean(), logits)
+        (sft,) = torch.autograd.grad(logits.log_softmax(0)[0], logits)
+        assert ours.tolist() == pytest.approx(sft.tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("advantages", [group_advantages, standardized])
+@pytest.mark.parametrize("rewards", [[1, 0, 0, 0], [3, -1, -1, -1], [-1, -2, -2, -2]])
+def test_dividing_by_the_mean_does_not_depend_on_the_rewards_scale_or_sign(advantages, rewards):
+    assert advantages(np.array(rewards), AlgorithmSettings(normalize_advantages="mean")) == pytest.approx(
+        [3, -1, -1, -1]
+    )
+
+
+def test_dividing_by_the_mean_needs_groups():
+    with pytest.raises(ValueError, match="normalize_advantages=mean needs groups"):
+        AlgorithmSettings(name="spo", normalize_advantages="mean")
 
 
 def test_a_lone_outlier_under_leave_one_out_stays_moderate():

@@ -36,8 +36,8 @@ class AlgorithmSettings(Section):
     """Optimizer updates each step, each on a share of the prompts."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What is subtracted from a reward: the mean of its group, or of the others in it."""
-    normalize_advantages: bool = True
-    """Divide by the standard deviation of the group's rewards."""
+    normalize_advantages: bool | Literal["mean"] = True
+    """Divide by the standard deviation of the group's rewards, or by [their `mean`](algorithms.md#exploration)."""
     ratio: Literal["token", "sequence", "sequence_token"] = "token"
     """The policy ratio: each token's, the answer's (GSPO), or the answer's with each token's gradient."""
     clip: Literal["objective", "weight"] = "objective"
@@ -148,6 +148,8 @@ class AlgorithmSettings(Section):
             raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
         if self.dynamic_sampling and (self.answers == 1 or not self.is_rl):
             raise ValueError("dynamic_sampling needs groups of several answers")
+        if self.normalize_advantages == "mean" and (self.answers == 1 or not self.is_rl):
+            raise ValueError("normalize_advantages=mean needs groups of several answers")
         if self.dual_clip and self.clip == "weight":
             raise ValueError("dual_clip needs clip=objective")
         return self
