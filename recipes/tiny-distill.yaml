@@ -1,7 +1,5 @@
 description: Distillation of a tiny model on a CPU; learns to name a shape's colour from a larger teacher alone
 defaults: [tiny-grpo, algorithm/distill]
-run:
-  steps: 80
 teacher:
   path: demo:teacher
 algorithm:

@@ -55,7 +55,7 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, tmp_path):
     nemo_ext("train", *recipe.split(), "run.dir=run", cwd=tmp_path)
     first, *_, last = read_metrics(tmp_path / "run")
-    assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] >= 0.85
+    assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] > 0.9
 
 
 @pytest.mark.slow
@@ -188,7 +188,7 @@ def test_help_and_listing_import_nothing_heavy(argument):
 def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
     nemo_ext("train", "tiny-tools", cwd=tmp_path, seconds=2400)
     first, *_, last = read_metrics(tmp_path / "runs" / "tiny-tools")
-    assert last["validation/accuracy"] >= max(0.8, first["validation/accuracy"] + 0.2)
+    assert last["validation/accuracy"] > max(0.9, first["validation/accuracy"] + 0.2)
     output = nemo_ext("eval", "tiny-tools", "--checkpoint", "runs/tiny-tools", "--no-tools", cwd=tmp_path)
     low, high = map(float, re.search(r"interval (\S+) to (\S+)\)", output).groups())
     assert low < 0.25 < high
