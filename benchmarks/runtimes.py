@@ -25,9 +25,7 @@ PR_SET_CHILD_SUBREAPER = 36
 def cpu_seconds(arguments):
     """Runs the command. A process that nobody waits for is not in its parent's account, so each is also sampled."""
     before, seen = resource.getrusage(resource.RUSAGE_CHILDREN), {}
-    process = subprocess.Popen(
-        [sys.executable, "-m", "nemo_ext", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([sys.executable, "-m", "nemo_ext", *arguments], stdout=subprocess.DEVNULL)
     while True:
         for each in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):

@@ -26,7 +26,8 @@ def main():
         elif "." in key and not is_section:
             default = "" if field.is_required() else f"`{json.dumps(field.default)}`"
             options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-            meaning = f"{field.description} Values: {options}." if options else field.description
+            label = "Values:" if "," in options else "Also takes"  # a lone word stands beside a number or a flag
+            meaning = f"{field.description} {label} {options}." if options else field.description
             print(f"| `{key}` | {default} | {meaning} |")
 
 

@@ -37,7 +37,7 @@ class AlgorithmSettings(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What is subtracted from a reward: the mean of its group, or of the others in it."""
     normalize_advantages: bool | Literal["mean"] = True
-    """Divide by the standard deviation of the group's rewards, or by [their `mean`](algorithms.md#exploration)."""
+    """Divide by the standard deviation of the group's rewards, or by [their mean](algorithms.md#exploration)."""
     ratio: Literal["token", "sequence", "sequence_token"] = "token"
     """The policy ratio: each token's, the answer's (GSPO), or the answer's with each token's gradient."""
     clip: Literal["objective", "weight"] = "objective"
