@@ -1,32 +1,29 @@
 description: GRPO of the pretrained SmolVLM-256M on a CPU, with vLLM in bf16; learns to name Fashion-MNIST's products
 defaults: [algorithm/grpo, cluster/cpu]
 run:
-  steps: 40
+  steps: 80
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
-  lora: {rank: 16}
-  keep_tower_output: true
+  freeze: [vision]
 data:
   train: demo:fashion-train
   validation: demo:fashion-validation
   max_pixels: 262144  # one tile
 rewards: [nemo_ext.demo.fashion:names_the_class]
 algorithm:
-  prompts_per_step: 20
-  group_size: 8
-  kl_coef: 0.1  # or it stops naming the classes that it is slow to learn
+  prompts_per_step: 12
+  group_size: 32  # at first it names some classes rightly once in 30 answers
+  normalize_advantages: mean  # or those classes lose to the ones that it knows, and are never sampled again
 rollout:
   engine: vllm
   max_new_tokens: 4
   temperature: 1.3  # it starts out sure of its wrong answers
   reward_workers: 1
-  vllm_options:
-    block_size: 32  # a CPU's default of 128 is longer than the prompt, so a group would share none of it
-    max_num_batched_tokens: 32768  # also sizes the cache of image features, which then holds every photograph
 train:
-  lr: 2e-4
+  lr: 2e-5
+  betas: [0.5, 0.999]  # with more momentum it overshoots, and grows sure before it is right
   warmup_steps: 3
   decay: cosine
   micro_batch_tokens: 2048
 validation:
-  every: 10
+  every: 20

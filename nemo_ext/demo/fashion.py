@@ -19,11 +19,13 @@ from nemo_ext.errors import UserError
 
 # In the order of the dataset's labels. Its "pullover" is called a sweater, since SmolVLM never writes the other word.
 CLASSES = ("T-shirt", "trousers", "sweater", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
+# SmolVLM favours the first names in the list, so those are the three that are hardest to tell apart.
+# The prompt has 129 tokens. On a CPU, vLLM shares blocks of 128, so a group prefills it about once.
 QUESTION = (
-    "What is in the picture? Choose from sandal, shirt, ankle boot, bag, coat, dress, sneaker, T-shirt, trousers and "
-    "sweater.\nAnswer with a single word."
+    "This is a small photograph of one product from a fashion shop. What is in the picture? Choose from shirt, "
+    "sweater, coat, dress, trousers, T-shirt, sandal, sneaker, bag and ankle boot.\nAnswer with a single word."
 )
-SPLITS = {"fashion-train": 200, "fashion-validation": 200}
+SPLITS = {"fashion-train": 960, "fashion-validation": 200}
 FOLDER_VARIABLE, _DEBIANS_FOLDER = "FASHION_MNIST", "/usr/share/datasets/fashion-mnist"
 _FILES = {"fashion-train": "train", "fashion-validation": "t10k"}
 _SIDE = 28
