@@ -23,7 +23,7 @@ from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
-from tests.support.models import recipe_for
+from tests.support.models import recipe_for, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.refit import refit
@@ -118,6 +118,36 @@ def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(
     assert step["train/grad_norm"] > 0 and step["train/logprob_gap"] < 1e-3
 
 
+def pirate_conversations(folder):
+    model, conversations = Pretrained(folder), []
+    for thing in ("harbour", "violin", "glacier", "market", "lantern", "orchard"):
+        answer = f"Ahoy, matey! That {thing} be the finest I ever did see, from keel to crow's nest. Arr, so it be!"
+        turns = [{"role": "user", "content": f"Describe a {thing}."}, {"role": "assistant", "content": answer}]
+        conversations.append(model.chat.conversation(to_sample({"messages": turns}, "", ""), []))
+    return conversations
+
+
+def vllm_in_bf16(folder, *settings):
+    sampling = ("rollout.engine=vllm", "rollout.placement=separate", "data.max_tokens=100", "data.max_pixels=262144")
+    return VllmProcess(recipe_for(folder, "model.dtype=bfloat16", "rollout.max_images=1", *sampling, *settings))
+
+
+@pytest.mark.slow
+def test_vllms_fp32_head_narrows_the_gap_that_bf16_leaves(folder):
+    conversations, reference = pirate_conversations(folder), Reference(folder)
+    with torch.no_grad():
+        exact = torch.cat([reference.logprobs(each) for each in conversations]).numpy()
+
+    def gap(*settings):
+        with vllm_in_bf16(folder, *settings) as engine:
+            refit(engine, engine.recipe, {name: tensor.bfloat16() for name, tensor in weights_in(folder).items()})
+            return abs(np.concatenate(engine.run(given_logprobs, conversations)) - exact).mean()
+
+    default, rounded = gap(), gap("rollout.vllm_options.hf_overrides.head_dtype=model")
+    print(f"{len(exact)} tokens: {default:.4f} with the fp32 head, and {rounded:.4f} without")
+    assert default < rounded
+
+
 def six_gentle_steps(trainer, worker, conversations, folder):
     """The trainer's loss before and after, and the weights that its refit would send."""
     groups = [TrajectoryGroup("", [each]) for each in conversations]
@@ -138,11 +168,7 @@ def six_gentle_steps(trainer, worker, conversations, folder):
 
 @pytest.mark.slow
 def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and_in_peft(folder, tmp_path):
-    model, conversations = Pretrained(folder), []
-    for thing in ("harbour", "violin", "glacier", "market", "lantern", "orchard"):
-        answer = f"Ahoy, matey! That {thing} be the finest I ever did see, from keel to crow's nest. Arr, so it be!"
-        turns = [{"role": "user", "content": f"Describe a {thing}."}, {"role": "assistant", "content": answer}]
-        conversations.append(model.chat.conversation(to_sample({"messages": turns}, "", ""), []))
+    model, conversations = Pretrained(folder), pirate_conversations(folder)
     recipe = recipe_for(folder, "model.dtype=bfloat16", "model.lora.rank=16", base="tiny-sft")
     before, after = on_ranks(recipe, six_gentle_steps, conversations, tmp_path)
     shutil.copy(model.folder / "config.json", tmp_path / "hf")
@@ -158,8 +184,7 @@ def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and
     # PEFT adds its term to each bf16 output and rounds to the nearest, which loses a small one whatever we export.
     print(f"PEFT, computing in bf16 and not in fp32: {loss_of(rounding):.4f}")
     losses = {"trainer": after, "hf": loss_of(Reference(tmp_path / "hf", torch.bfloat16)), "PEFT": loss_of(adapted)}
-    sampling = ("rollout.engine=vllm", "rollout.placement=separate", "data.max_tokens=100", "data.max_pixels=262144")
-    with VllmProcess(recipe_for(folder, "model.dtype=bfloat16", "rollout.max_images=1", *sampling)) as engine:
+    with vllm_in_bf16(folder) as engine:
         refit(engine, engine.recipe, torch.load(tmp_path / "sent.pt"))
         losses["vLLM"] = -np.concatenate(engine.run(given_logprobs, conversations)).mean()
     print(f"before {before:.4f};", ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
