@@ -43,10 +43,21 @@ def pin_exact_sizes() -> None:
 
 
 def keep_freed_memory() -> None:
-    """For a process that computes on the CPU. It would otherwise spend a fifth of an update on page faults."""
+    """Makes malloc keep freed memory for reuse.
+
+    A process that computes on the CPU would otherwise spend a fifth of an update on page faults.
+    """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 2**25)  # larger blocks still go back to the system at once
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Gives the system back the freed memory that malloc still holds.
+
+    After `keep_freed_memory` a process stays as large as it ever was. This is for the end of rare, large work.
+    """
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _settings() -> str:

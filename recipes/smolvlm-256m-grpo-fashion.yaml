@@ -27,3 +27,5 @@ train:
   micro_batch_tokens: 2048
 validation:
   every: 20
+checkpoint:
+  background: false  # which would keep a copy of the weights and the optimizer's state, 2 GB, in memory

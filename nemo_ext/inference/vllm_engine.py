@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.allocator import keep_freed_memory
+from nemo_ext.allocator import keep_freed_memory, release_freed_memory
 from nemo_ext.compat import vllm_patches
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.errors import RunError
@@ -28,7 +28,8 @@ class VllmEngine(Engine):
         super().__init__()
         if settings.rollout.replay_routes and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
-        if not settings.cluster.has_gpus:
+        self._has_gpus = settings.cluster.has_gpus
+        if not self._has_gpus:
             keep_freed_memory()
         import vllm
 
@@ -76,6 +77,8 @@ class VllmEngine(Engine):
         if not self._keeps_image_features:
             self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
         self._llm.reset_mm_cache()
+        if not self._has_gpus:
+            release_freed_memory()  # those caches' pixels, and the activations of a whole validation set
 
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
         outcomes = self._llm.collective_rpc(method.__name__, args=args)
