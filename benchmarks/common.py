@@ -12,10 +12,10 @@ import transformers
 
 from nemo_ext.config.data import Data
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.trajectory import Completion, TrajectoryGroup
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.trajectory import Completion, TrajectoryGroup
 
 GROUP_SIZE = 8
 VOCABULARY = 8192

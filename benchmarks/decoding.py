@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from nemo_ext.commands.train import train
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.train import train
+from nemo_ext.system.quiet import quiet_libraries
 
 ANSWERS, STEPS = 32, 12
 

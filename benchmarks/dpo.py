@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from benchmarks.common import SHAPES, alternate, random_problem, spread, write_model
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.in_process import trainer_in_this_process
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.run.setup import open_data
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.system.quiet import quiet_libraries
 
 PAIRS = 16
 

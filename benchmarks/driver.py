@@ -14,6 +14,7 @@ import numpy as np
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.agreement import unify_prompt_routes
@@ -22,7 +23,6 @@ from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.ray_actor import RayActor
 from nemo_ext.runtime.ray_session import private_ray
 from nemo_ext.trainer.micro_batch import MicroBatch
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 LAYERS, TOP_K, DATA_RANKS = 48, 8, 4
 

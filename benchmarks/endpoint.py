@@ -17,7 +17,8 @@ import numpy as np
 import psutil
 
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.stored import InMemory
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.inference.interface import Seed, Turn
@@ -28,8 +29,7 @@ from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
-from nemo_ext.stored import InMemory
-from nemo_ext.trajectory import Completion
+from nemo_ext.system.coroutines import all_of
 
 TURNS, REPLY_TOKENS, OBSERVATION_WORDS, GROUP_SIZE, HELD_TURNS = 10, 200, 150, 8, 3
 AGENT = f"""

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_ext.requirements import installed_version
+from nemo_ext.config.requirements import installed_version
 
 ROOT = Path(__file__).parents[1]
 TESTS = {

@@ -18,19 +18,19 @@ import transformers
 
 from benchmarks.common import GROUP_SIZE, SHAPES, alternate, random_groups, spread, write_model
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.in_process import trainer_in_this_process
-from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
+from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.trainer.micro_batch import Distribution
-from nemo_ext.trajectory import Trajectory
 
 
 @dataclass(frozen=True)

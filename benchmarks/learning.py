@@ -20,14 +20,14 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 
 from benchmarks import learning_controls
-from nemo_ext.atomic import write_atomically
+from nemo_ext.commands.demo_assets import with_demo_assets
+from nemo_ext.commands.train import train
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import RunError, Suspended, UserError
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.demo_assets import with_demo_assets
+from nemo_ext.core.errors import RunError, Suspended, UserError
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.train import train
 from nemo_ext.runtime.fork_server import fork_early
+from nemo_ext.system.atomic import write_atomically
+from nemo_ext.system.quiet import quiet_libraries
 
 GOAL = 0.9
 TASKS = {

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.in_process import trainer_in_this_process
+from nemo_ext.system.quiet import quiet_libraries
 
 KINDS = {"full": "model.freeze=[vision,projector]", "LoRA": "model.lora.rank=16"}
 

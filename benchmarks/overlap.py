@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import SHAPES, rl_overrides, spread, write_model, write_problems
+from nemo_ext.commands.train import train
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.train import train
+from nemo_ext.system.quiet import quiet_libraries
 
 SHAPE, STEPS = replace(SHAPES["long-answer"], image_side=64, text_tokens=8, answer_tokens=128, prompts=3), 7
 

@@ -8,10 +8,10 @@ from statistics import quantiles
 
 from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.in_process import trainer_in_this_process
+from nemo_ext.system.quiet import quiet_libraries
 
 FILE = Path(__file__).parents[1] / "tests/support/own_algorithms.py"
 ROUNDS = 25

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from benchmarks.common import GROUP_SIZE, alternate, spread
+from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory
 
 
 def batch(count):

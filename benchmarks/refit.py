@@ -13,10 +13,10 @@ from statistics import median
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.inference.engine import Engine
-from nemo_ext.quiet import quiet_libraries
 from nemo_ext.run.setup import open_model
 from nemo_ext.run.workers import start_workers
 from nemo_ext.runtime.handles import results
+from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.trainer.rank import Rank
 
 DEPTHS, WIDTHS, ROUNDS = (4, 12), (32, 96), 9

@@ -7,13 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.common import spread
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints import store
 from nemo_ext.run.checkpoints.integrity import whole_state
-from nemo_ext.run.checkpoints.keeper import Keeper
-from nemo_ext.run.in_process import trainer_in_this_process
+from nemo_ext.run.checkpoints.manager import CheckpointManager
 from nemo_ext.trainer import parking, tensor_store
 from nemo_ext.trainer.rank import Rank
 
@@ -34,14 +34,19 @@ def timed(function, seconds):
 
 def save(folder, recipe, trainer):
     """The time inside the hashing is taken directly, since two saves differ by more than that."""
-    keeper, stalls, writes, hashing = Keeper(folder, recipe.checkpoint, recipe.model, {}, trainer), [], [], []
+    manager, stalls, writes, hashing = (
+        CheckpointManager(folder, recipe.checkpoint, recipe.model, {}, trainer),
+        [],
+        [],
+        [],
+    )
     with mock.patch.object(tensor_store, "hash_files", timed(tensor_store.hash_files, hashing)):
         for step in range(1, ROUNDS + 1):
             for seconds in (stalls, writes, hashing):
                 seconds.append(0.0)
-            timed(keeper.save, stalls)(step, {}, None)
-            timed(keeper.wait, writes)()
-            keeper.finish()
+            timed(manager.save, stalls)(step, {}, None)
+            timed(manager.wait, writes)()
+            manager.finish()
     (checkpoint,), verifying = store.list_checkpoints(folder), [0.0]
     timed(whole_state, verifying)(checkpoint)
     size = sum(path.stat().st_size for path in checkpoint.rglob("*"))

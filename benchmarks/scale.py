@@ -23,15 +23,15 @@ from benchmarks.simulated import (
     HostedReplica,
     tokens_per_second_when_full,
 )
+from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.train import Training
 from nemo_ext.run.workers import Workers
 from nemo_ext.runtime.actors import ActorTeam, Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.ray_actor import RayActor
+from nemo_ext.system.quiet import quiet_libraries
 
 ANSWERS, HOSTS, RANKS = 4096, 2, 2
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import SHAPES, alternate, random_groups, spread, write_model
+from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.in_process import trainer_in_this_process
+from nemo_ext.system.quiet import quiet_libraries
 
 
 def main(names, is_hybrid):

@@ -8,10 +8,10 @@ from itertools import count
 
 import numpy as np
 
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.engine import Engine, Request, Usage
 from nemo_ext.inference.interface import Sampling, Seed
 from nemo_ext.trainer.micro_batch import UpdateReport
-from nemo_ext.trajectory import Completion
 
 PROMPT_TOKENS, GROUP_SIZE, LONGEST = 855, 8, 16_384
 _LOG_MEAN, _LOG_DEVIATION = 7.95, 0.8  # cut off at LONGEST, the mean is 3,800

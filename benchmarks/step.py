@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import SHAPES, spread, step_recipe, write_model, write_problems
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.system.quiet import quiet_libraries
 
 MARK = "STEP "
 # Sequences in TRL's micro-batch, its experts' implementation, and whether it gets our options for malloc.
@@ -30,7 +30,7 @@ def hand_in(total, generation, update, peak_gb):
 
 
 def run_ours(folder, name):
-    from nemo_ext.run.train import Training
+    from nemo_ext.commands.train import Training
 
     def after_step(step, metrics):
         if step:

@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import SHAPES, step_recipe, write_model, write_problems
+from nemo_ext.commands.plan import folder_with_config
+from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.run.estimates.step_time import estimate_step
-from nemo_ext.run.plan import folder_with_config
-from nemo_ext.run.train import Training
+from nemo_ext.plan.step_time import estimate_step
+from nemo_ext.system.quiet import quiet_libraries
 
 # Their recipes in our keys. The text-only models have the same decoders as ours.
 THEIRS = (

@@ -20,16 +20,15 @@ import ray
 
 from benchmarks.simulated import GROUP_SIZE
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.envs.tools.reactors import Reactors
+from nemo_ext.envs.tools.environments import EnvironmentFactory
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.interface import Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.rollout.answering import play_group, with_stored_images
+from nemo_ext.rollout.episode_runner import play_group, with_stored_images
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
 from nemo_ext.run.workers import start_tool_pool
@@ -38,7 +37,8 @@ from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.on_ray import RayRuntime
 from nemo_ext.runtime.ray_session import private_ray
 from nemo_ext.runtime.slots import Slot
-from nemo_ext.trajectory import Completion
+from nemo_ext.system.coroutines import all_of
+from nemo_ext.system.quiet import quiet_libraries
 
 ZOOMS, LAYERS, TOP_K = 3, 48, 8
 
@@ -89,7 +89,7 @@ def resident_bytes():
 
 
 async def measure(recipe, model, engine, pool, groups):
-    router, reactors = Router([OneActor(engine)], recipe.rollout), Reactors(Toolbox(recipe.tools), pool)
+    router, environments = Router([OneActor(engine)], recipe.rollout), EnvironmentFactory(Toolbox(recipe.tools), pool)
     router.resume(0)
     dataset, rules = open_data(recipe.data.train, recipe, model), training_rules(recipe, model)
     dataset.example(0)
@@ -97,7 +97,7 @@ async def measure(recipe, model, engine, pool, groups):
     examples = [with_stored_images(dataset.example(0), pool.store) for _ in range(groups)]  # as the buffer does
     seconds = time.process_time()
     played = await all_of(
-        play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, reactors)
+        play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, environments)
         for index, example in enumerate(examples)
     )
     seconds = time.process_time() - seconds

@@ -12,9 +12,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.common import GROUP_SIZE, SHAPES
 from benchmarks.step import hand_in
-from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.demo.rewards import arbitrary
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.system.allocator import keep_freed_memory
 
 
 class Stopwatch(transformers.TrainerCallback):

@@ -6,8 +6,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from nemo_ext.errors import UserError
-from nemo_ext.requirements import IN_THE_IMAGE, installed_version, require
+from nemo_ext.config.requirements import IN_THE_IMAGE, installed_version, require
+from nemo_ext.core.errors import UserError
 
 # Transformer Engine is first because that is the harder order: it must find its libraries with torch not yet loaded.
 MODULES = (

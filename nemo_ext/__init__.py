@@ -4,16 +4,12 @@ The public API is `Learner`, `UserError`, `RunError`, `answer_mean`, `answer_sum
 The rest may change.
 """
 
-import sys
 from typing import Any
 
-from nemo_ext.compat.old_paths import OldPaths
-from nemo_ext.errors import RunError, UserError
+from nemo_ext.core.errors import RunError, UserError
 
 __version__ = "0.1.0.dev0"
 __all__ = ["Learner", "RunError", "UserError", "answer_mean", "answer_sum"]
-
-sys.meta_path.insert(0, OldPaths())
 
 
 def __getattr__(name: str) -> Any:

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_ext.config.requirements import installed_version
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.tiny import write_tiny_model
-from nemo_ext.requirements import installed_version
 from tests.support.models import roughen
 
 # Tests run many processes on few cores, where threads that spin while they wait starve the rest.

@@ -9,23 +9,23 @@ import pytest
 
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.stored import InMemory
+from nemo_ext.core.trajectory import Completion, Trajectory, TrajectoryGroup
 from nemo_ext.envs.agents import pool
 from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
 from nemo_ext.envs.rewards.score import Score
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.errors import UserError
 from nemo_ext.inference.engine import Output
 from nemo_ext.inference.group_inference import GroupInference
 from nemo_ext.inference.interface import Sampling, Seed
-from nemo_ext.ports import free_port
-from nemo_ext.rollout.describing import agent_metrics
 from nemo_ext.rollout.endpoint.agents import Agents
+from nemo_ext.rollout.episode_metrics import agent_metrics
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.setup import open_data
-from nemo_ext.stored import InMemory
-from nemo_ext.trajectory import Completion, Trajectory, TrajectoryGroup
+from nemo_ext.system.coroutines import all_of
+from nemo_ext.system.ports import free_port
 from tests.support.batches import answered, noise, write_rows
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.endpoint import serving

@@ -12,7 +12,7 @@ from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.algorithms.tracker import ValueTracker
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.train import Train
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.core.trajectory import TrajectoryGroup
 from tests.support.batches import plain
 
 

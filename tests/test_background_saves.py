@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from nemo_ext.errors import RunError, WorkerFailure
+from nemo_ext.core.errors import RunError, WorkerFailure
 from nemo_ext.run.checkpoints.export import export_checkpoint
-from nemo_ext.run.checkpoints.keeper import Keeper
+from nemo_ext.run.checkpoints.manager import CheckpointManager
 from nemo_ext.run.checkpoints.store import State, list_checkpoints, step_of
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.trainer.rank import Rank
@@ -19,8 +19,8 @@ from tests.support.without_ray import command_line, run_program
 
 def with_a_slow_disk(function, recipe, groups, run):
     """Calls function(keeper, train, disk, run). The rank writes nothing until `disk` is set."""
+    from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
     from nemo_ext.models.pretrained import Pretrained
-    from nemo_ext.run.in_process import trainer_in_this_process
     from nemo_ext.trainer import tensor_store
 
     trainer, disk = trainer_in_this_process(recipe, Pretrained(recipe.model.path)), threading.Event()
@@ -31,17 +31,17 @@ def with_a_slow_disk(function, recipe, groups, run):
         trainer.step(trainer.weight_version + 1, trainer.algorithm.annotate(groups))
         return whole_tensors(trainer.ranks._rank)
 
-    function(Keeper(run, recipe.checkpoint, recipe.model, {}, trainer), train, disk, run)
+    function(CheckpointManager(run, recipe.checkpoint, recipe.model, {}, trainer), train, disk, run)
 
 
-def trains_on_before_a_byte_is_written(keeper, train, disk, run):
+def trains_on_before_a_byte_is_written(manager, train, disk, run):
     source = {"order": [1, 2]}
-    with keeper:
+    with manager:
         saved = train()
-        keeper.save(1, {"validation/accuracy": 0.5}, source)
+        manager.save(1, {"validation/accuracy": 0.5}, source)
         source["order"].append(3)
         assert not all(tensor.equal(saved[name]) for name, tensor in train().items())
-        keeper.review(2)
+        manager.review(2)
         assert not list_checkpoints(run)
         disk.set()
     (checkpoint,) = list_checkpoints(run)
@@ -51,52 +51,52 @@ def trains_on_before_a_byte_is_written(keeper, train, disk, run):
     assert_same_weights(weights_in(run / "hf"), saved)
 
 
-def keeps_the_old_one_until_the_new_is_whole(keeper, train, disk, run):
+def keeps_the_old_one_until_the_new_is_whole(manager, train, disk, run):
     disk.set()
     for step in (1, 2):
         train()
-        keeper.save(step, {}, None)
+        manager.save(step, {}, None)
         if step == 1:
-            keeper.wait()
+            manager.wait()
             disk.clear()
     train()
-    keeper.review(3)
+    manager.review(3)
     assert list(map(step_of, list_checkpoints(run))) == [1]
     disk.set()
-    keeper.wait()
-    keeper.review(3)
+    manager.wait()
+    manager.review(3)
     assert list(map(step_of, list_checkpoints(run))) == [2]
 
 
-def gives_up_when_a_worker_fails(keeper, train, disk, run):
+def gives_up_when_a_worker_fails(manager, train, disk, run):
     train()
-    with pytest.raises(WorkerFailure, match="an engine"), keeper:
-        keeper.save(1, {}, None)
+    with pytest.raises(WorkerFailure, match="an engine"), manager:
+        manager.save(1, {}, None)
         raise WorkerFailure("an engine died")
     assert not list((run / "checkpoints").iterdir())
 
 
-def reports_a_failed_write_at_a_later_step(keeper, train, disk, run):
+def reports_a_failed_write_at_a_later_step(manager, train, disk, run):
     from nemo_ext.trainer import tensor_store
 
     tensor_store.save_with_group = mock.Mock(side_effect=RunError("cannot write the checkpoint"))
     train()
-    keeper.save(1, {}, None)
+    manager.save(1, {}, None)
     with pytest.raises(RunError, match="cannot write"):
         for step in range(2, 100):
             train()
-            keeper.review(step)
+            manager.review(step)
     assert not list((run / "checkpoints").iterdir())
 
 
-def waits_to_update_offloaded_state(keeper, train, disk, run):
+def waits_to_update_offloaded_state(manager, train, disk, run):
     train()
-    keeper.save(1, {}, None)
-    settings = keeper._trainer._settings
+    manager.save(1, {}, None)
+    settings = manager._trainer._settings
     vars(settings)["train"] = settings.train.model_copy(update={"optimizer_offload": 1.0})
     threading.Timer(1, disk.set).start()
     train()
-    assert disk.is_set() and keeper._trainer.ranks.call(Rank.written_files)[0]
+    assert disk.is_set() and manager._trainer.ranks.call(Rank.written_files)[0]
 
 
 @pytest.mark.parametrize(

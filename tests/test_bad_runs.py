@@ -14,16 +14,16 @@ import pytest
 import torch
 
 from nemo_ext import Learner, RunError
+from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.plan import make_plan
-from nemo_ext.run.train import Training
 from nemo_ext.trainer.divergence import Divergence
 from tests.released.runs import COMMON
 from tests.support.batches import write_rows

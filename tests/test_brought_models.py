@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import save_file
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from tests.support.batches import write_rows

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load
 
+from nemo_ext.core.errors import RunError, WorkerFailure
 from nemo_ext.data.stream import Stream
-from nemo_ext.errors import RunError, WorkerFailure
 from nemo_ext.run.loop import Loop
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import open_generation, wire_buffer
@@ -171,7 +171,7 @@ def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base,
         async def recording(examples):
             answered = await examine(examples)
             seen.append({token for each in answered for part in each.episodes[0].parts for token in part.token_ids})
-            loads.append(sum(line.load for line in generation.answerer.router.lines))
+            loads.append(sum(line.load for line in generation.runner.router.clients))
             return answered
 
         generation.validator.examine = recording

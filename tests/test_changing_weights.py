@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from tests.support.batches import Sampled, mixed_prompts, requests_for
 from tests.support.models import engine_settings, recipe_for, roughen, weights_in

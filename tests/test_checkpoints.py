@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_ext.config.run import Checkpoint
+from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import RunError, UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.lock import locked

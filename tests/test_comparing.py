@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from nemo_ext.algorithms.statistics import paired_interval
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.monitor.comparison import compare
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.monitor.report import write_comparison
-from nemo_ext.run.plan import make_plan
 from tests.support.batches import noise, write_rows
 from tests.support.browser import dom_of, needs_chromium
 from tests.support.models import assert_same_weights, weights_in

@@ -2,8 +2,6 @@
 
 import importlib
 import inspect
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,12 +12,11 @@ from nemo_ext.compat import (
     megatron_importing,
     megatron_on_cpu,
     megatron_saving,
-    old_paths,
     ray_patches,
     transformers_patches,
     vllm_patches,
 )
-from nemo_ext.requirements import installed_version
+from nemo_ext.config.requirements import installed_version
 from tests.support.command import nemo_ext
 
 PATCHES = [
@@ -123,16 +120,3 @@ def test_vllm_still_lacks_what_expert_parallelism_needs_on_a_cpu():
 @pytest.mark.slow
 def test_ray_still_loses_an_object_that_two_threads_receive_and_it_is_found_again(tmp_path):
     nemo_ext(cwd=tmp_path, python=("-m", "tests.support.borrowing"))
-
-
-@pytest.mark.parametrize("old", [*old_paths.MOVED, "nemo_ext.tools.reaction", "nemo_ext.rewards.builtin"])
-def test_an_old_path_gives_the_very_module_that_has_moved(old):
-    module = importlib.import_module(old)
-    assert module.__name__ != old and module is sys.modules[module.__name__]
-
-
-def test_a_recipe_can_name_a_built_in_by_its_old_path_and_a_missing_module_is_still_missing():
-    program = "from nemo_ext.user_code import load_object; print(load_object('nemo_ext.tools.builtin:zoom', '', {}))"
-    assert "zoom" in subprocess.check_output([sys.executable, "-c", program], text=True)
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("nemo_ext.tools.nothing")

@@ -17,12 +17,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nemo_ext.config.data import Data, Source
+from nemo_ext.core.errors import UserError
 from nemo_ext.data import stream
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
 from nemo_ext.data.tables import json_table
-from nemo_ext.errors import UserError
 from tests.support.batches import noise, write_rows
 from tests.support.without_ray import quick_nemo_ext
 

@@ -5,11 +5,11 @@ import PIL.Image
 import pytest
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.stream import Stream
-from nemo_ext.errors import UserError
 from tests.support.batches import noise, write_rows
 
 

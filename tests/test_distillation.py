@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from nemo_ext.algorithms.distillation import top_k_kl
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.models.kernels.logprobs import Softmax
 from nemo_ext.models.kernels.top_tokens import picked_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.plan import make_plan
 from nemo_ext.run.setup import open_data, open_model
 from nemo_ext.trainer.teacher import TeacherRanks
 from tests.support.batches import mixed_groups, noise, write_rows

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from benchmarks.dpo import pair, trl_trainer
+from nemo_ext.commands.check_data import check_data
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.rows import BadRow, SetAside
-from nemo_ext.errors import UserError
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.run.check_data import check_data
-from nemo_ext.run.plan import make_plan
 from nemo_ext.run.setup import open_data
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import noise, write_rows
 from tests.support.models import recipe_for, roughen
 from tests.support.ranks import on_ranks, summed_gradients

@@ -19,6 +19,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from nemo_ext.core.stored import InMemory
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.demo.agent import ZOOM
 from nemo_ext.envs.tools.tagged_calls import typed
@@ -29,7 +30,6 @@ from nemo_ext.rollout.endpoint.replies import as_message
 from nemo_ext.rollout.endpoint.requests import ChatRequest, read_request
 from nemo_ext.rollout.endpoint.responses import completion
 from nemo_ext.run.setup import open_data
-from nemo_ext.stored import InMemory
 from tests.support.batches import noise, write_rows
 from tests.support.clips import write_clip
 from tests.support.endpoint import routes_of, serving

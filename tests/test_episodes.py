@@ -15,7 +15,7 @@ from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
-from nemo_ext.rollout.describing import tool_metrics
+from nemo_ext.rollout.episode_metrics import tool_metrics
 from nemo_ext.trainer.micro_batch import Distribution
 from tests.support.batches import noise
 from tests.support.episodes import play

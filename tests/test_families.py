@@ -11,10 +11,9 @@ from safetensors.torch import save_file
 
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import plan_layout
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json, write_json
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
@@ -22,6 +21,7 @@ from nemo_ext.models.released import RELEASED
 from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.system.files import read_json, write_json
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, noise, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.episodes import make_it_say

@@ -13,10 +13,10 @@ from functools import cache
 import psutil
 import pytest
 
+from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.train import Training
 from nemo_ext.runtime.hangs import describe_hang
 from tests.support.batches import noise, write_rows
 from tests.support.command import Command, nemo_ext

@@ -6,10 +6,10 @@ import datasets
 import numpy as np
 import pytest
 
+from nemo_ext.commands.generating.output import Output
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.run.generating.output import Output
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.setup import open_data
 from tests.support.batches import noise, write_rows

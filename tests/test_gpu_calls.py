@@ -13,7 +13,7 @@ from nemo_ext.inference.router import Router
 from nemo_ext.models.table import Place, local_pieces
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.slots import Slot, replica_slots
-from nemo_ext.sync.weight_sync import SharedGpuMemory
+from nemo_ext.weights.weight_sync import SharedGpuMemory
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_process, sleep_calls
 

@@ -11,19 +11,19 @@ from safetensors.torch import save_file
 
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import plan_layout
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.tools.dialects import Qwen
 from nemo_ext.envs.tools.function import Tool
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json, write_json
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.released import RELEASED
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.system.files import read_json, write_json
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, requests_for, write_rows
 from tests.support.command import nemo_ext
 from tests.support.models import recipe_for, roughen, table_weights, weights_in

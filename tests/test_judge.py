@@ -16,16 +16,16 @@ import pytest
 
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout
+from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards import judge
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.judge_prompt import Malformed, scores_in
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.errors import UserError
-from nemo_ext.ports import free_port
-from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.validation import with_a_verdict
 from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.system.ports import free_port
 from tests.support.batches import noise, write_rows
 from tests.support.judge_server import JudgeServer, fair_score, material_of
 from tests.support.resuming import SHORT, SMALL, assert_resumes_exactly
@@ -198,7 +198,9 @@ def test_a_real_vllm_server_grades_given_answers_with_their_pictures(model_dir, 
 
 def test_a_held_out_row_on_which_the_judge_failed_is_left_out_and_not_counted_as_wrong():
     def answered(name, value):
-        return Answered(None, [], Scores(np.array([[value]]), np.ones((1, 1), bool), np.ones(1), {}, ["down"], [name]))
+        return ScoredGroup(
+            None, [], Scores(np.array([[value]]), np.ones((1, 1), bool), np.ones(1), {}, ["down"], [name])
+        )
 
     failed, *kept = rows = [answered("judge", np.nan), answered("judge", 0.5), answered("mine", np.nan)]
     assert list(map(id, with_a_verdict(rows))) == list(map(id, kept))

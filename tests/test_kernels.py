@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
+from nemo_ext.commands.selftest.attention import check_attention, example_pack, random_heads
 from nemo_ext.models.kernels import attention, logprobs
 from nemo_ext.models.kernels.attention import Segments, tree_attention
 from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
-from nemo_ext.selftest.attention import check_attention, example_pack, random_heads
 from tests.support.marks import ON_A_GPU
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks import learning, learning_controls
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo import fashion
 from nemo_ext.demo.splits import write_split
-from nemo_ext.errors import UserError
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
 from tests.support.marks import ON_A_GPU
@@ -17,8 +17,8 @@ from tests.support.marks import ON_A_GPU
 DEMO = """
 import pathlib, sys
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.run.demo_assets import with_demo_assets
-from nemo_ext.run.train import train
+from nemo_ext.commands.demo_assets import with_demo_assets
+from nemo_ext.commands.train import train
 
 common = "rollout.engine=transformers model.layers=local monitor.tensorboard=false".split() + sys.argv[1:]
 for name, own in (("tiny-sft", ["run.dir=sft"]), ("tiny-grpo", ["run.dir=grpo", "model.path=sft/hf"])):

@@ -13,7 +13,7 @@ import torch
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError, WorkerFailure
+from nemo_ext.core.errors import UserError, WorkerFailure
 from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.local import _preloaded_for, local_runtime
@@ -153,7 +153,9 @@ def test_the_default_is_local_unless_there_are_several_nodes_or_a_ray_to_join(mo
 
 
 def test_a_local_run_does_not_import_ray():
-    program = "import sys, nemo_ext.cli, nemo_ext.run.train, nemo_ext.learner.learner; sys.exit('ray' in sys.modules)"
+    program = (
+        "import sys, nemo_ext.cli, nemo_ext.commands.train, nemo_ext.learner.learner; sys.exit('ray' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint

@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.run.monitor import dashboards
 from nemo_ext.run.monitor.report import write_report
 from nemo_ext.run.monitor.snapshots import Snapshots
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, noise, prompt, write_rows
 from tests.support.browser import dom_of, needs_chromium
 from tests.support.models import recipe_for

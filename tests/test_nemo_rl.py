@@ -2,11 +2,11 @@
 
 import pytest
 
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.importers.nemo_rl.importing import import_recipe
 from nemo_ext.nemo_rl import rewards
-from nemo_ext.nemo_rl.importing import import_recipe
-from nemo_ext.run.plan import make_plan
 from nemo_ext.run.setup import open_data
 from tests.support.batches import noise, write_rows
 from tests.support.command import nemo_ext

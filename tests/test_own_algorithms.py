@@ -10,15 +10,15 @@ import torch
 from nemo_ext import examples
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.trial import try_advantage
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.examples import discounted_by_turn
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.rollout.saved_rollouts import save_rollouts
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.plan import make_plan
 from nemo_ext.run.setup import checked_algorithm
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support import own_algorithms
 from tests.support.batches import answered, mixed_groups, plain, write_rows
 from tests.support.command import nemo_ext
@@ -109,7 +109,7 @@ def test_a_faulty_loss_is_named_by_the_plan(source, message, tmp_path):
     ],
 )
 def test_a_faulty_advantage_is_named_before_any_worker_starts(source, message, model_dir, tmp_path):
-    from nemo_ext.run.train import Training
+    from nemo_ext.commands.train import Training
 
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "?", "answer": "1"}])
     settings = [written(tmp_path, source, "advantage"), f"data.train={rows}", *SHORT.split(), *SMALL.split()]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import context_shard
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, mixed_groups, noise, plain, prompt
 from tests.support.marks import on_one_gpu
 from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in

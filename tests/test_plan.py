@@ -7,15 +7,15 @@ import shutil
 import pytest
 import torch
 
+from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.rehearse import shrink
 from nemo_ext.config.loading import load_recipe, shipped_recipes
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
-from nemo_ext.run.estimates.activations import decoder_activations
-from nemo_ext.run.estimates.memory import estimate_memory
-from nemo_ext.run.plan import make_plan
-from nemo_ext.run.rehearse import shrink
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.plan.activations import decoder_activations
+from nemo_ext.plan.memory import estimate_memory
 from tests.support.batches import plain, write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe, shipped_recipes
+from nemo_ext.core.errors import RunError, UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.rewards.builtin import answer_format, exact_match
-from nemo_ext.errors import RunError, UserError
 from nemo_ext.inference.transformers_engine import TransformersEngine
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
-from nemo_ext.run.plan import make_plan
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, requests_for
 from tests.support.models import assert_same_weights, engine_settings, recipe_for, roughen, table_weights, weights_in
 from tests.support.ranks import gradients, on_ranks

@@ -8,7 +8,7 @@ import pytest
 
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe, shipped_recipes, to_yaml
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from tests.support.command import REPOSITORY
 
 

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_ext.commands.selftest.recurrence import check_recurrence, recurrence_errors
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels.delta_rule import chunked
 from nemo_ext.packing import recurrence
 from nemo_ext.packing.tree import build_pack, sort_into_branches
-from nemo_ext.selftest.recurrence import check_recurrence, recurrence_errors
 from tests.support.batches import plain
 
 SMALL = DeltaNet(key_heads=2, value_heads=4, key_size=8, value_size=6, taps=4)

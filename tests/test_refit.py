@@ -13,15 +13,15 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.inference.vllm_shards import VllmShard
-from nemo_ext.refit import relay
-from nemo_ext.refit.blocks import Block, Want
-from nemo_ext.refit.messages import Copy, Message, Seal
-from nemo_ext.refit.receiving import Receiver
-from nemo_ext.refit.schedule import plan_refit
-from nemo_ext.refit.sending import Sender
-from nemo_ext.threads import Lane
+from nemo_ext.system.threads import WorkerThread
+from nemo_ext.transfer import relay
+from nemo_ext.transfer.blocks import Block, NeededBlock
+from nemo_ext.transfer.messages import Checksummer, Copy, Message
+from nemo_ext.transfer.receiving import Receiver
+from nemo_ext.transfer.schedule import plan_refit
+from nemo_ext.transfer.sending import Sender
 from tests.support.batches import mixed_groups
 from tests.support.models import recipe_for, weights_in
 from tests.support.ranks import on_ranks
@@ -45,7 +45,7 @@ class Shard:
     """A `Destination` that notes when its modules are finished."""
 
     def __init__(self, blocks):
-        self.wants = [Want(block, block.tensor) for block in blocks]
+        self.wants = [NeededBlock(block, block.tensor) for block in blocks]
         self.values = [torch.full(block.shape, torch.nan) for block in blocks]
         self.finished = []
 
@@ -164,7 +164,7 @@ def test_a_block_that_no_rank_holds_is_named():
 def test_the_seal_shows_a_flipped_bit_moved_words_and_stale_bytes(first, second, bit):
     block = Block.whole("a", (1024,))
     message, other = (Message.of(number, (0,), 0, [Copy(block, block, 0)], torch.float32) for number in (1, 2))
-    seal, generator = Seal(message.size, CPU), torch.Generator().manual_seed(first)
+    seal, generator = Checksummer(message.size, CPU), torch.Generator().manual_seed(first)
     data = torch.randint(256, (message.size,), generator=generator, dtype=torch.uint8)
     seal.close(message, data)
     assert seal.is_intact(message, data) and not seal.is_intact(other, data)
@@ -223,12 +223,12 @@ def relay_to_a_thread(trainer, worker, groups, folder):
     relay.reduce_tensor = lambda tensor: (buffers.update(shared=tensor), [None] * 15)
     relay.rebuild_cuda_tensor = lambda *arguments: buffers["shared"]
 
-    receiver = Lane().submit(partial(Receiver, own, worker.rank, CPU, shard))
+    receiver = WorkerThread().submit(partial(Receiver, own, worker.rank, CPU, shard))
     worker.connect(own)
     sizes = []
     for only_changes in (False, True):
         shard.finished.clear()
-        received = Lane().submit(partial(receiver.result().receive, only_changes))
+        received = WorkerThread().submit(partial(receiver.result().receive, only_changes))
         worker.refit(only_changes)
         sizes.append(received.result())
         shard.assert_holds(tensors)
@@ -277,7 +277,7 @@ _LOADERS = {
 
 def test_a_vllm_loader_that_a_refit_cannot_repeat_is_refused():
     with in_a_fresh_process() as run:
-        assert run(problem_with, "half") == [Want(Block("w", (6, 0), (6, 4)), "0")]
+        assert run(problem_with, "half") == [NeededBlock(Block("w", (6, 0), (6, 4)), "0")]
         assert "only 20 of the 24 elements of 0.weight" in run(problem_with, "too little")
         assert "computes 0.weight as it loads" in run(problem_with, "scaled")
         assert "rearranges w" in run(problem_with, "interleaved")

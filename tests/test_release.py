@@ -47,7 +47,7 @@ def test_import_paths_that_recipes_and_programs_hold(path):
     assert callable(getattr(importlib.import_module(module), name))
 
 
-@pytest.mark.parametrize("module", ["nemo_ext.cluster.node", "nemo_ext.bridge"])
+@pytest.mark.parametrize("module", ["nemo_ext.runtime.node", "nemo_ext.bridge"])
 def test_modules_that_job_scripts_and_programs_name(module):
     """test_slurm.py and test_bridge.py run them."""
     assert importlib.util.find_spec(module)

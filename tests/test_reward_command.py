@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from nemo_ext.commands.score_answers import score_answers
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
-from nemo_ext.run.score_answers import score_answers
+from nemo_ext.core.errors import UserError
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext
 

@@ -9,13 +9,13 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.run import Faults
+from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.builtin import BUILT_IN, answer_format, exact_match
 from nemo_ext.envs.rewards.health import RewardHealth
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.errors import UserError
-from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.run.setup import open_rewards
 from tests.support.command import nemo_ext
 
@@ -156,7 +156,7 @@ def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward
         return Scores(np.array(values), np.ones((len(values), 2), bool), np.ones(2), failures=["why"])
 
     right, failed, wrong = [1, 0.5], [np.nan, 0.5], [0, 0.5]
-    group = Answered(
+    group = ScoredGroup(
         mock.Mock(), [mock.Mock(trajectories=name.split) for name in "abc"], scores(right, failed, wrong)
     ).group()
     assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])

@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_ext.commands import check_data as checking
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.records import to_sample
@@ -22,10 +24,8 @@ from nemo_ext.data.tables import json_table
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.rewards.builtin import BUILT_IN
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
-from nemo_ext.run import check_data as checking
 from nemo_ext.run.setup import open_data
 from tests.support.batches import noise, write_rows
 from tests.support.models import recipe_for

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.allocator import pin_exact_sizes, without_expandable_segments
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import RunError, UserError, WorkerFailure
+from nemo_ext.config.requirements import packages_for, require
+from nemo_ext.core.errors import RunError, UserError, WorkerFailure
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.requirements import packages_for, require
 from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
+from nemo_ext.system.allocator import pin_exact_sizes, without_expandable_segments
 from nemo_ext.trainer.rank import Rank
 from tests.support.batches import mixed_groups
 from tests.support.command import REPOSITORY, nemo_ext
@@ -29,7 +29,7 @@ IMAGE["megatron-bridge"] = "0.8.0"
 
 
 def require_with(monkeypatch, versions, *overrides):
-    monkeypatch.setattr("nemo_ext.requirements.installed_version", (IMAGE | versions).get)
+    monkeypatch.setattr("nemo_ext.config.requirements.installed_version", (IMAGE | versions).get)
     require(packages_for(load_recipe("qwen3-vl-30b-a3b-grpo-geo3k", ["monitor.wandb_project=p", *overrides])))
 
 
@@ -88,7 +88,7 @@ def test_ranks_take_gpus_in_order_and_only_storage_gets_the_plans_time(tmp_path)
 def test_a_blocked_sigterm_stays_blocked_in_processes_that_multiprocessing_starts():
     program = """
 import multiprocessing, os, signal, time
-from nemo_ext.processes import keep_signals_blocked
+from nemo_ext.system.processes import keep_signals_blocked
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 keep_signals_blocked()
 child = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(0.2,))

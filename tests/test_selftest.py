@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
+from nemo_ext.commands.selftest import run
+from nemo_ext.commands.selftest.check import within
 from nemo_ext.config.schema import Recipe
-from nemo_ext.errors import UserError
-from nemo_ext.selftest import run
-from nemo_ext.selftest.check import within
+from nemo_ext.core.errors import UserError
 from tests.support.command import nemo_ext
 
 

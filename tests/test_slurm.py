@@ -13,8 +13,8 @@ import pytest
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.runtime.slurm import Site, job_script, load_site, with_mounts_for

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.data.records import to_sample
-from nemo_ext.errors import UserError
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext

@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.time_model import PUBLISHED, planned_like_nemo_rl
+from nemo_ext.commands.plan import folder_with_config, make_plan
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
-from nemo_ext.run.estimates.pipeline import pipeline_seconds
-from nemo_ext.run.estimates.workload import Workload
+from nemo_ext.plan.pipeline import pipeline_seconds
+from nemo_ext.plan.workload import Workload
 from nemo_ext.run.monitor.report import write_report
-from nemo_ext.run.plan import folder_with_config, make_plan
 from tests.support.batches import plain
 from tests.support.without_ray import quick_nemo_ext
 

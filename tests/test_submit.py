@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.submitting.job_environment import export_option, passed_variables
+from nemo_ext.commands.submitting.job_folders import folders_holding, named_paths
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.errors import UserError
-from nemo_ext.run.job_environment import export_option, passed_variables
-from nemo_ext.run.job_folders import folders_holding, named_paths
-from nemo_ext.run.plan import make_plan
+from nemo_ext.core.errors import UserError
 from nemo_ext.runtime.slurm import Site, job_script, load_site, with_warning_for
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext
@@ -52,7 +52,7 @@ sys.modules["loose"] = importlib.util.module_from_spec(by_path)
 }
 IN_THE_JOB = """
 import json
-from nemo_ext.user_code import load_object
+from nemo_ext.system.user_code import load_object
 print(json.dumps([load_object(path, "", {})() for path in ("../elsewhere/reward.py:score", "lab.tools:look")]))
 """
 

@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from tests.support.batches import noise, prompt, write_rows
 

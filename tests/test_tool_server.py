@@ -13,14 +13,14 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_ext.config.tools import Tools
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.monitor.report import write_report
+from nemo_ext.system.coroutines import all_of
 from tests.support.batches import noise
 from tests.support.command import Command, nemo_ext
 from tests.support.episodes import Turns, make_it_say
@@ -39,16 +39,16 @@ def toolbox(*args):
 
 
 def call(server):
-    return Turns(**settings(server)).react(POINT, noise(40, 30))
+    return Turns(**settings(server)).step(POINT, noise(40, 30))
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_each_kind_of_reply(name, tmp_path):
     reply, failure, pictures = REPLIES[name]
     with FakeToolServer(tmp_path / "address.json", lambda: reply) as server:
-        reaction = call(server.url)
-    assert reaction.calls[0].failure == failure and reaction.observations[0][0] == "OBSERVATION:"
-    assert sum(isinstance(part, Image.Image) for part in reaction.observations[0]) == pictures
+        result = call(server.url)
+    assert result.calls[0].failure == failure and result.observations[0][0] == "OBSERVATION:"
+    assert sum(isinstance(part, Image.Image) for part in result.observations[0]) == pictures
     assert 1 <= len(server.bodies) <= 3 and server.bodies[0]["param"] == "the peak"
     assert np.array_equal(decode_image(base64.b64decode(server.bodies[0]["image"])), noise(40, 30))
 
@@ -74,7 +74,7 @@ def test_a_worker_gets_few_calls_at_a_time_and_the_wait_for_a_slot_is_not_timed(
     with FakeToolServer(tmp_path / "address.json", one_at_a_time) as server:
         tools = Turns(**settings(server.url))
         reactions = asyncio.run(all_of(tools.reacting(POINT, noise(40, 30)) for _ in range(64)))
-    assert max(most) == 2 and [reaction.calls[0].failure for reaction in reactions] == [None] * 64
+    assert max(most) == 2 and [result.calls[0].failure for result in reactions] == [None] * 64
 
 
 def test_a_server_that_lacks_a_tool_or_is_down_is_refused_at_the_start(tmp_path):

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.records import to_sample
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.errors import UserError
 from tests.support.batches import noise
 from tests.support.command import nemo_ext
 from tests.support.episodes import Turns
@@ -36,12 +36,12 @@ def action(name, **arguments):
     return json.dumps({"thought": "Hm {}.", "actions": [{"name": name, "arguments": arguments}, {"name": "ignored"}]})
 
 
-def react(text, picture=PICTURE, **settings):
-    return Turns(**{"use": DRAWING} | settings).react(text, picture)
+def step(text, picture=PICTURE, **settings):
+    return Turns(**{"use": DRAWING} | settings).step(text, picture)
 
 
-def shown(reaction):
-    ((*_, picture),) = reaction.observations
+def shown(result):
+    ((*_, picture),) = result.observations
     return np.array(picture)
 
 
@@ -60,7 +60,7 @@ def untyped(word):
 )
 def test_a_box_is_in_its_dialects_frame(dialect, text):
     expected = PICTURE.crop((100, 50, 200, 100)).resize((200, 100), Image.Resampling.BICUBIC)
-    assert np.array_equal(shown(react(text, dialect=dialect)), expected)
+    assert np.array_equal(shown(step(text, dialect=dialect)), expected)
 
 
 @pytest.mark.parametrize(
@@ -77,19 +77,19 @@ def test_a_box_is_in_its_dialects_frame(dialect, text):
 )
 def test_marks_land_where_they_are_asked_for_on_a_copy(dialect, text, centre):
     blank = Image.new("RGB", (200, 100))
-    red = np.argwhere((shown(react(text, blank, dialect=dialect)) == (255, 0, 0)).all(-1))
+    red = np.argwhere((shown(step(text, blank, dialect=dialect)) == (255, 0, 0)).all(-1))
     assert red.mean(0) == pytest.approx(centre, abs=0.6) and not np.any(blank)
 
 
 def test_rotation_is_anticlockwise():
-    assert np.array_equal(shown(react(qwen("rotate", degrees=-270))), np.rot90(PICTURE))
+    assert np.array_equal(shown(step(qwen("rotate", degrees=-270))), np.rot90(PICTURE))
 
 
 @pytest.mark.skipif(not shutil.which("tesseract"), reason="needs Tesseract")
 def test_ocr_reads_a_label():
     picture = Image.new("RGB", (400, 100), "white")
     PIL.ImageDraw.Draw(picture).text((20, 20), "Revenue 2748", "black", font_size=40)
-    assert react(qwen("ocr"), picture, use=["ocr"]).observations == [["Revenue 2748"]]
+    assert step(qwen("ocr"), picture, use=["ocr"]).observations == [["Revenue 2748"]]
 
 
 @pytest.mark.parametrize(
@@ -117,19 +117,19 @@ def test_ocr_reads_a_label():
     ids=lambda value: value[:50],
 )
 def test_a_failure_is_an_observation_and_a_record(dialect, text, kind):
-    reaction = react(text, dialect=dialect, use=[*DRAWING, f"{OWN}:misbehave"], timeout=0.5)
-    assert [call.failure for call in reaction.calls] == [kind] and not reaction.is_done
-    assert "Error: " in "".join(reaction.observations[0])
+    result = step(text, dialect=dialect, use=[*DRAWING, f"{OWN}:misbehave"], timeout=0.5)
+    assert [call.failure for call in result.calls] == [kind] and not result.is_done
+    assert "Error: " in "".join(result.observations[0])
 
 
 def state_of(toolbox):
-    return json.loads(toolbox.react(qwen("state")).observations[0][0])
+    return json.loads(toolbox.step(qwen("state")).observations[0][0])
 
 
 def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
     toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
     before = state_of(toolbox)
-    assert toolbox.react(qwen("misbehave", how="spin")).calls[0].failure == "timeout"
+    assert toolbox.step(qwen("misbehave", how="spin")).calls[0].failure == "timeout"
     deadline = time.monotonic() + 30
     while (now := state_of(toolbox))["threads"] > before["threads"]:
         assert time.monotonic() < deadline
@@ -140,7 +140,7 @@ def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
 def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failure):
     toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
     first = state_of(toolbox)["process"]
-    assert toolbox.react(qwen("misbehave", how=how)).calls[0].failure == failure
+    assert toolbox.step(qwen("misbehave", how=how)).calls[0].failure == failure
     second = state_of(toolbox)["process"]
     assert second != first and not psutil.pid_exists(first)
     del toolbox
@@ -159,7 +159,7 @@ def test_the_calls_in_flight_beside_such_a_tool_do_not_fail(how, failure, tmp_pa
             await asyncio.sleep(0.01)
         return await asyncio.gather(toolbox.reacting(qwen("misbehave", how=how)), *sound)
 
-    assert [reaction.calls[0].failure for reaction in asyncio.run(calls())] == [failure, None, None, None]
+    assert [result.calls[0].failure for result in asyncio.run(calls())] == [failure, None, None, None]
 
 
 _VALUES = st.recursive(
@@ -173,8 +173,8 @@ _VALUES = st.recursive(
 )
 def test_any_arguments_get_one_reply(name, arguments):
     for dialect, text in (("qwen", qwen(name, **arguments)), ("openthinkimg", action(name, **arguments))):
-        reaction = react(text, dialect=dialect)
-        assert len(reaction.observations) + reaction.is_done == 1 and reaction.calls[0].failure != "exception"
+        result = step(text, dialect=dialect)
+        assert len(result.observations) + result.is_done == 1 and result.calls[0].failure != "exception"
 
 
 @pytest.mark.parametrize(
@@ -188,8 +188,8 @@ def test_any_arguments_get_one_reply(name, arguments):
     ],
 )
 def test_turns_that_end_an_episode(dialect, text, answer):
-    reaction = react(text, dialect=dialect)
-    assert reaction.is_done and reaction.answer == answer
+    result = step(text, dialect=dialect)
+    assert result.is_done and result.answer == answer
 
 
 def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
@@ -200,7 +200,7 @@ def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
     assert list(schema["parameters"]["properties"]) == ["radius", "how", "img_idx"]
     assert schema["parameters"]["properties"]["radius"] == {"description": "Pixels", "minimum": 1, "type": "integer"}
     calls = qwen("blur", radius="2") + qwen("look_up", word="é") + qwen("look_up", word="again") + qwen("state")
-    (text, picture), found, _, (state,) = react(calls, use=use).observations
+    (text, picture), found, _, (state,) = step(calls, use=use).observations
     assert (text, picture.mode, found) == ("2a", "RGB", ['{"word": "é"}'])
     assert json.loads(state)["loops"] == 1
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import tests.support.ranks  # noqa: F401 - its fork server turns the interpreter on
+from nemo_ext.commands.selftest.loss import check_loss, loss_errors
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.models.kernels import logprobs
-from nemo_ext.selftest.loss import check_loss, loss_errors
 
 ON_GPU = torch.cuda.is_available()
 WIDE = {"clip_low": 0.2, "clip_high": 0.2}

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_ext.commands.fit_imported import fit_to_its_gpus
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
-from nemo_ext.errors import UserError
-from nemo_ext.run.fit_imported import fit_to_its_gpus
-from nemo_ext.run.plan import make_plan
-from nemo_ext.verl.importing import import_launch
-from nemo_ext.verl.launch import is_from_verl, read_launch
-from nemo_ext.verl.overrides import parse_value
+from nemo_ext.core.errors import UserError
+from nemo_ext.importers.verl.importing import import_launch
+from nemo_ext.importers.verl.launch import is_from_verl, read_launch
+from nemo_ext.importers.verl.overrides import parse_value
 from nemo_ext.verl.rewards import by_data_source
 from tests.support.without_ray import quick_nemo_ext
 

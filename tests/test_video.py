@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.trajectory import TrajectoryGroup, Video
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.demo.model import write_demo_model
@@ -19,7 +20,6 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.trajectory import TrajectoryGroup, Video
 from tests.support.batches import answered, answers_to, noise, requests_for, write_rows
 from tests.support.clips import moving, number_of, write_clip
 from tests.support.command import nemo_ext

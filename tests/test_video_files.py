@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_ext.commands.check_data import check_data
+from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.data import Data
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.data import video_files
@@ -20,8 +22,6 @@ from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.rows import BadRow, SetAside
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.run.check_data import check_data
-from nemo_ext.run.plan import make_plan
 from tests.support.batches import noise, write_rows
 from tests.support.clips import number_of, numbered, write_clip
 from tests.support.models import recipe_for

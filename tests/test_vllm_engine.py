@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.torch import save_file
 
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import RunError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.agreement import unify_prompt_routes
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answers_to, mixed_prompts, requests_for
 from tests.support.models import recipe_for, roughen, weights_in
 from tests.support.ranks import on_ranks

@@ -15,12 +15,12 @@ import psutil
 import pytest
 import transformers
 
+from nemo_ext.config.requirements import installed_version
+from nemo_ext.core.trajectory import Completion, TrajectoryGroup
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.ports import free_port
-from nemo_ext.requirements import installed_version
 from nemo_ext.rollout.agreement import diagnose, unify_prompt_routes
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.trajectory import Completion, TrajectoryGroup
+from nemo_ext.system.ports import free_port
 from tests.support.batches import noise, plain
 from tests.support.command import nemo_ext
 from tests.support.models import roughen
@@ -60,7 +60,8 @@ def test_bridge_megatron_ray_and_vllm_agree_through_three_steps(finished_run):
 @pytest.mark.slow
 def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     script = (
-        "from nemo_ext.sync.weight_sync import Refitting; from nemo_ext.cli import main; real = Refitting._transfer; "
+        "from nemo_ext.weights.weight_sync import Refitting; from nemo_ext.cli import main; "
+        "real = Refitting._transfer; "
         "Refitting._transfer = lambda self: self._trainer.weight_version or real(self); main()"
     )
     arguments = ("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, "rollout.placement=separate")

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles

@@ -12,15 +12,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
-from nemo_ext.errors import UserError
 from nemo_ext.models.flops import Flops
 from nemo_ext.packing.context import context_shard, keys_seen, row_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.trajectory import TrajectoryGroup
 from tests.support.batches import answered, noise, plain, prompt, write_rows
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks, whole_tensors

@@ -25,7 +25,7 @@ from nemo_ext.algorithms.losses import (
 )
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.teacher import Teacher
-from nemo_ext.token_columns import (
+from nemo_ext.core.token_columns import (
     ADVANTAGES,
     LOSS_WEIGHTS,
     OLD_IS_SAMPLED,
@@ -34,8 +34,8 @@ from nemo_ext.token_columns import (
     SAMPLER_LOGPROBS,
     TURN_WEIGHTS,
 )
-from nemo_ext.trajectory import Trajectory, TrajectoryGroup
-from nemo_ext.user_code import load_object
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
+from nemo_ext.system.user_code import load_object
 
 
 class Algorithm(ABC):

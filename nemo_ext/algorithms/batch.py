@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_ext.trajectory import Trajectory
+from nemo_ext.core.trajectory import Trajectory
 
 
 @dataclass

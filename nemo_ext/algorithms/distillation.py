@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.algorithms.losses import Targets
-from nemo_ext.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_LOGPROBS, TOP_LOGPROBS
+from nemo_ext.core.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_LOGPROBS, TOP_LOGPROBS
 
 
 def sampled_kl(logprobs: Tensor, targets: Targets) -> Tensor:

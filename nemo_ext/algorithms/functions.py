@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nemo_ext.algorithms.losses import TokenLosses
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Trajectory, TrajectoryGroup
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 
 LOSS_ARGUMENTS = (
     "logprobs",

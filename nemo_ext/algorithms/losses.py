@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.config.algorithm import AlgorithmSettings
-from nemo_ext.token_columns import (
+from nemo_ext.core.token_columns import (
     ANSWER_INDEX,
     OLD_IS_SAMPLED,
     OLD_LOGPROBS,

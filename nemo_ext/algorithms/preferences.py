@@ -8,8 +8,8 @@ from torch import Tensor
 from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
 from nemo_ext.algorithms.losses import Objective, Targets, TokenLosses
-from nemo_ext.token_columns import ADVANTAGES, LOSS_WEIGHTS, REFERENCE_LOGPROBS
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.core.token_columns import ADVANTAGES, LOSS_WEIGHTS, REFERENCE_LOGPROBS
+from nemo_ext.core.trajectory import TrajectoryGroup
 
 _PAIR_INDEX = "pair_index"
 _SFT_WEIGHTS = "sft_weights"  # in proportion to the loss weights

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nemo_ext.algorithms.functions import AdvantageFunction, UsersLoss
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Completion, Trajectory, TrajectoryGroup
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Completion, Trajectory, TrajectoryGroup
 
 _LENGTHS = (5, 1, 9, 4)
 _ADVANTAGES = (1.2, -0.7, 0.0, -0.5)

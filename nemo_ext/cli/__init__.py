@@ -8,9 +8,9 @@ import sys
 import psutil
 
 from nemo_ext.cli.commands import app
-from nemo_ext.errors import RunError, Suspended, UserError
-from nemo_ext.processes import exit_despite_threads, keep_signals_blocked, kill_children
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.core.errors import RunError, Suspended, UserError
+from nemo_ext.system.processes import exit_despite_threads, keep_signals_blocked, kill_children
+from nemo_ext.system.quiet import quiet_libraries
 
 
 class _Printer(logging.Handler):

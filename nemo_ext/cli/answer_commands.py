@@ -11,7 +11,7 @@ import typer
 
 from nemo_ext.cli.arguments import Json, Overrides, RecipeName, load
 from nemo_ext.config.data import Sources
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 _WEIGHTS = "A checkpoint, a run or a Hugging Face folder. By default model.path."
 
@@ -38,9 +38,9 @@ def evaluate(
     if not (data or settings.data.validation):
         raise UserError("data.validation is required: it names the rows to score")
     from nemo_ext.cli.tables import show_comparison, show_evaluation
-    from nemo_ext.run.demo_assets import with_demo_assets, with_demo_data
-    from nemo_ext.run.evaluate import difference, evaluate
-    from nemo_ext.run.sampling import choose_weights, mention_a_trained_model
+    from nemo_ext.commands.demo_assets import with_demo_assets, with_demo_data
+    from nemo_ext.commands.evaluate import difference, evaluate
+    from nemo_ext.commands.sampling import choose_weights, mention_a_trained_model
 
     run = Path(settings.run.dir).expanduser()
     if not checkpoint:
@@ -96,10 +96,10 @@ def generate(
 ) -> None:
     """Write sampled and scored answers as rows that train reads. The same command goes on after an interruption."""
     settings = load(recipe, overrides).changed("data", train=None, validation=None).without_a_teacher()
-    from nemo_ext.run.demo_assets import with_demo_assets, with_demo_data
-    from nemo_ext.run.generating.generate import generate
-    from nemo_ext.run.generating.rows import Selection
-    from nemo_ext.run.sampling import choose_weights, mention_a_trained_model
+    from nemo_ext.commands.demo_assets import with_demo_assets, with_demo_data
+    from nemo_ext.commands.generating.generate import generate
+    from nemo_ext.commands.generating.rows import Selection
+    from nemo_ext.commands.sampling import choose_weights, mention_a_trained_model
 
     assets = Path(settings.run.dir).expanduser() / "assets"
     if checkpoint is None:

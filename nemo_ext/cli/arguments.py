@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nemo_ext.requirements import require
+from nemo_ext.config.requirements import require
 
 if TYPE_CHECKING:
     from nemo_ext.config.schema import Recipe

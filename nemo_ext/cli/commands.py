@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from nemo_ext import stopping
 from nemo_ext.cli import answer_commands
 from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load
 from nemo_ext.cli.data_commands import data
-from nemo_ext.errors import UserError
-from nemo_ext.requirements import require
+from nemo_ext.config.requirements import require
+from nemo_ext.core.errors import UserError
+from nemo_ext.system import stopping
 
 app = typer.Typer(
     help="RL, distillation, DPO and SFT for mixture-of-experts vision-language models.",
@@ -35,7 +35,7 @@ def demo(
 ) -> None:
     """Teach a tiny model to name colours, on the CPU, in a few minutes."""
     require()
-    from nemo_ext.run.demo import run_demo
+    from nemo_ext.commands.demo import run_demo
     from nemo_ext.runtime.fork_server import fork_early
 
     fork_early()
@@ -54,8 +54,8 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     with stopping.listening():
         with stopping.deferring():  # an import does not survive an interruption
             settings = load(recipe, overrides)
-            from nemo_ext.run.demo_assets import with_demo_assets
-            from nemo_ext.run.train import train
+            from nemo_ext.commands.demo_assets import with_demo_assets
+            from nemo_ext.commands.train import train
             from nemo_ext.runtime.fork_server import fork_early
 
             if not settings.cluster.runs_on_ray:
@@ -73,8 +73,8 @@ def score(
 ) -> None:
     """Write the trainer's log-probs for each conversation's assistant turns."""
     settings = load(recipe, overrides).changed("data", train=None, validation=None)
-    from nemo_ext.run.demo_assets import with_demo_assets
-    from nemo_ext.run.score import score
+    from nemo_ext.commands.demo_assets import with_demo_assets
+    from nemo_ext.commands.score import score
 
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
@@ -90,7 +90,7 @@ def reward(
 ) -> None:
     """Score given answers with a recipe's rewards, without a model."""
     settings = load(recipe, overrides)
-    from nemo_ext.run.score_answers import score_answers
+    from nemo_ext.commands.score_answers import score_answers
 
     summary = score_answers(settings, file, out)
     if summary.rewards:
@@ -136,7 +136,7 @@ def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False)
     """Check a recipe and estimate its memory and time, without a GPU or the weights."""
     settings = load(recipe, overrides)
     from nemo_ext.cli.tables import show_plan
-    from nemo_ext.run.plan import make_plan
+    from nemo_ext.commands.plan import make_plan
 
     result = make_plan(settings, seeks_speed=True)
     if as_json:
@@ -153,7 +153,7 @@ def rehearse(
 ) -> None:
     """Run a few steps of a cluster recipe on the CPU, with a tiny model and your own data and rewards."""
     settings = load(recipe, overrides)
-    from nemo_ext.run.rehearse import rehearse
+    from nemo_ext.commands.rehearse import rehearse
 
     result = rehearse(settings, out)
     print(f"\nThe rehearsal passed. {result.update} It changed:", *result.changes, sep="\n  ")
@@ -181,7 +181,7 @@ def submit(
     settings = load_site(site, flags | {"container": container, "mounts": mounts})
     os.environ.update(settings.env)  # before the hub's libraries read theirs, so that they fetch to where the job looks
     sys.path += filter(None, settings.env.get("PYTHONPATH", "").split(os.pathsep))
-    from nemo_ext.run.submit import submit
+    from nemo_ext.commands.submitting.submit import submit
 
     print(submit(recipe, overrides or [], settings, dry_run))
 
@@ -194,7 +194,7 @@ def selftest(
     """Check each part of the stack that this machine has against its reference."""
     require()
     from nemo_ext.cli.tables import show_checks
-    from nemo_ext.selftest.run import run_checks
+    from nemo_ext.commands.selftest.run import run_checks
 
     checks = run_checks(nodes, only)
     show_checks(checks)
@@ -216,9 +216,9 @@ def import_recipe(
     out: Annotated[Path | None, typer.Option(help="Write our recipe here, and not to standard output.")] = None,
 ) -> None:
     """Turn a NeMo-RL recipe or a verl script into our recipe, listing what could not be carried over."""
-    from nemo_ext.nemo_rl.importing import import_recipe
-    from nemo_ext.verl.importing import import_launch
-    from nemo_ext.verl.launch import is_from_verl
+    from nemo_ext.importers.nemo_rl.importing import import_recipe
+    from nemo_ext.importers.verl.importing import import_launch
+    from nemo_ext.importers.verl.launch import is_from_verl
 
     if out is not None and out.exists():
         raise UserError(f"{out} already exists; choose another --out")
@@ -228,7 +228,7 @@ def import_recipe(
         raise UserError(f"further arguments and --env are for verl, and {file} is not a script or a list of overrides")
     else:
         imported = import_recipe(file)
-    from nemo_ext.run.fit_imported import fit_to_its_gpus
+    from nemo_ext.commands.fit_imported import fit_to_its_gpus
 
     fit_to_its_gpus(imported)
     print(imported.report(), file=sys.stderr)

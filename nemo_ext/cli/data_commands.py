@@ -20,7 +20,7 @@ def check(
 ) -> None:
     """Read every row as training would. Overrides such as data.max_pixels=... apply."""
     from nemo_ext.cli.data_report import show_data_report
-    from nemo_ext.run.check_data import check_data
+    from nemo_ext.commands.check_data import check_data
 
     report = check_data(load("tiny-grpo", ["algorithm.group_size=8", *(overrides or [])]), file, model, show)
     if as_json:

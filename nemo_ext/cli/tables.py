@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_ext.run.estimates.step_time import StepTime
-from nemo_ext.run.plan import Plan, describe_proposal
-from nemo_ext.selftest.check import Check
+from nemo_ext.commands.plan import Plan, describe_proposal
+from nemo_ext.commands.selftest.check import Check
+from nemo_ext.plan.step_time import StepTime
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

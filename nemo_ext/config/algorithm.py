@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_ext.config.section import Fraction, Section
-from nemo_ext.user_code import load_object
+from nemo_ext.system.user_code import load_object
 
 STALE_TRUST_REGION = 0.2
 _GSPO = {"clip_low": 3e-4, "clip_high": 4e-4, "loss_mean": "sequence"}

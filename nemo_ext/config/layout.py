@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.shape import DecoderShape
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 _WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
 _FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen tower
@@ -129,7 +129,7 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
         )
     if (rollout.replicas or 0) * size > gpus:
         raise UserError(f"rollout.replicas={rollout.replicas} x {key}={size} is over {gpus} GPUs")
-    if recipe.takes_turns and rollout.replicas not in (None, gpus // size):
+    if recipe.uses_sleep_mode and rollout.replicas not in (None, gpus // size):
         # A bucket shared through CUDA IPC is freed only once an engine has opened it.
         raise UserError(f"colocated vLLM must use every GPU: set rollout.replicas={gpus // size}, or leave it out")
     return rollout.replicas or gpus // size, size

@@ -15,7 +15,7 @@ from nemo_ext.config.algorithm import PRESETS
 from nemo_ext.config.keys import explain, is_a_section, takes_text
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.yaml_text import parse_yaml
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries recipes/ and configs/ inside the package; a checkout has them beside it.

@@ -13,7 +13,7 @@ from nemo_ext.config.run import Faults, RunSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.teacher import Teacher
 from nemo_ext.config.train import Train
-from nemo_ext.user_code import CodePlace
+from nemo_ext.system.user_code import CodePlace
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class EngineSettings:
     engine: str | None
     tensor_ranks: int
     longest_sequence: int
-    takes_turns: bool
+    uses_sleep_mode: bool
 
     @classmethod
     def of(cls, recipe: Recipe, layout: Layout) -> Self:
@@ -80,5 +80,5 @@ class EngineSettings:
             engine=recipe.engine,
             tensor_ranks=layout.replica_ranks // recipe.rollout.data_parallel,
             longest_sequence=recipe.longest_sequence,
-            takes_turns=recipe.takes_turns,
+            uses_sleep_mode=recipe.uses_sleep_mode,
         )

@@ -79,7 +79,7 @@ class Recipe(Section):
         return self.tools.is_on or bool(self.rollout.agent)
 
     @property
-    def takes_turns(self) -> bool:
+    def uses_sleep_mode(self) -> bool:
         """Whether engine and trainer must each give up their memory while the other works."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 _MOST_REPEATED = 20_000  # values that aliases and references may add to a file
 _DEEPEST = 50

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.token_columns import TURN_WEIGHTS
+from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Message, Sample, VideoRef
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
-from nemo_ext.errors import UserError
-from nemo_ext.token_columns import TURN_WEIGHTS
-from nemo_ext.trajectory import Image, ImageSpan, Trajectory, Video
 
 # Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
 # Unicode reserves this code point for a program's internal use.

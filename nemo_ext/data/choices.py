@@ -4,9 +4,9 @@ import re
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
 from nemo_ext.data.values import as_text, structure_or_text
-from nemo_ext.errors import UserError
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
 _FORMS = {"letter": "a letter", "index": "an index from 0", "text": "an option's text"}

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nemo_ext.config.data import Columns
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query", "instruction", "input")
 ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth", "answers", "answerkey")

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from nemo_ext.config.data import Sources, as_sources
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example, RowEncoder, Unusable
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import BadRow, Rows, SetAside
-from nemo_ext.errors import UserError
 
 log = logging.getLogger(__name__)
 

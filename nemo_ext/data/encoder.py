@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.generated import unused_prompts
 from nemo_ext.data.grounding import with_objects
@@ -13,8 +15,6 @@ from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.sample import Sample, count_characters, why_nothing_to_learn
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Trajectory
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from nemo_ext.config.data import QUESTION_SLOT, Data
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text, require_shallow
-from nemo_ext.errors import UserError
 
 MARK, FORMAT_VERSION = "generated", 1
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
-from nemo_ext.errors import UserError
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")
 # Special tokens that are part of what a model says. All others frame turns and images, and stay text when typed.

@@ -18,8 +18,8 @@ import PIL.Image
 import PIL.ImageFile
 import PIL.ImageOps
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN_SIDE
-from nemo_ext.errors import UserError
 
 # How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64, and then MP4 and WebM.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk|AAAA.GZ0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}")

@@ -9,9 +9,9 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.sample import ImageSize
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Image
 
 
 class ImageResizer(ABC):

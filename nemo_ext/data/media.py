@@ -3,13 +3,13 @@
 from functools import cached_property
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import ImageRef, Sample, VideoRef
 from nemo_ext.data.videos import VideoReader
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Image
 
 
 class MediaReaders:

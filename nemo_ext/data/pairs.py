@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import REPLY, Fields, column_key, prompt_keys
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text
-from nemo_ext.errors import UserError
 
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 _SCORES = frozenset(f"{side}_{what}" for side in ("chosen", "rejected") for what in ("score", "rating", "model"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef, first_user_turn
-from nemo_ext.errors import UserError
 
 IMAGE_TAG, VIDEO_TAG = "<image>", "<video>"
 IMAGE_SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from nemo_ext.config.data import Columns
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.choices import as_letter, read_choices, with_letters_for_labels
 from nemo_ext.data.columns import (
     ANSWER,
@@ -29,7 +30,6 @@ from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_medi
 from nemo_ext.data.sample import ImageRef, Message, Sample, VideoRef, first_user_turn
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text, decoded, require_shallow, structure_or_text, without_nulls
-from nemo_ext.errors import UserError
 
 _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
 _IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.config.data import Data, Source
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import column_key
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.pairs import to_pair
@@ -20,7 +21,6 @@ from nemo_ext.data.tables.opening import TableOptions, open_tables
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import FileTable, Table
 from nemo_ext.data.video_files import UnusableVideo
-from nemo_ext.errors import UserError
 
 
 class RowError(UserError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nemo_ext.config.data import QUESTION_SLOT
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 # Not the {A} of \boxed{A} or \frac{x}{A}.
 _CHOICE_SLOT = re.compile(r"(?<![\w}])\{(choices|options|[A-Z])\}")

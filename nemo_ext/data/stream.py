@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
-from nemo_ext.errors import UserError
 
 _WINDOW_BYTES = 2**31  # of parquet that is read at once to be shuffled together
 

@@ -12,7 +12,7 @@ import jinja2
 import tokenizers
 import transformers
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")

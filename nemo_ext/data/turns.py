@@ -5,11 +5,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
 from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part, VideoRef
 from nemo_ext.data.values import as_text, decoded, without_nulls
 from nemo_ext.data.video_refs import video_ref
-from nemo_ext.errors import UserError
 
 _CALL_ROLES = ("function_call", "tool_call")  # the content is the call
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {

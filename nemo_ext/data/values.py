@@ -8,8 +8,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.limits import MAX_NESTING, is_shallow
-from nemo_ext.errors import UserError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 # A quoted text, or the end of an object; then the space where numpy leaves out the comma before the next.

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image as Picture
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.image_files import ImageFinder, decode_image
 from nemo_ext.data.limits import MAX_DECODED_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES_IN_A_FILE
 from nemo_ext.data.sample import VideoRef
-from nemo_ext.errors import UserError
 
 # Each of these is whole in one file. Playlists and the like would have FFmpeg open others, or fetch them.
 _FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"

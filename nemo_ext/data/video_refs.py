@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
 from nemo_ext.data.sample import VideoOptions, VideoRef
-from nemo_ext.errors import UserError
 
 VIDEO_KEYS = ("bytes", "video_url", "video", "url", "path", "frames", "value")
 _FRAME_KEYS = ("bytes", "image_url", "image", "url", "path")

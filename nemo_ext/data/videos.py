@@ -11,10 +11,10 @@ import numpy as np
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.data import Data, VideoSettings
+from nemo_ext.core.trajectory import Video
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.sample import VideoOptions, VideoRef
 from nemo_ext.data.video_files import Clip, UnusableVideo, open_clip
-from nemo_ext.trajectory import Video
 
 USUAL_FPS, _LEAST_FRAMES = 2.0, 4
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 # In the order of the dataset's labels. Its "pullover" is called a sweater, since SmolVLM never writes the other word.
 CLASSES = ("T-shirt", "trousers", "sweater", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")

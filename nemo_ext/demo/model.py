@@ -9,9 +9,9 @@ from typing import Any
 import transformers
 
 from nemo_ext.demo.colours import COLOURS, QUESTION
-from nemo_ext.files import write_json
 from nemo_ext.models.pretrained import family_of
 from nemo_ext.models.tiny import write_tiny_model
+from nemo_ext.system.files import write_json
 
 _PLACEHOLDERS = {
     "vision_start": "<|vision_start|>",

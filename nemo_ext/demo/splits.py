@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
-from nemo_ext.atomic import committed
 from nemo_ext.demo import colours, corners, counting, fades, fashion
+from nemo_ext.system.atomic import committed
 
 SPLITS = {split: task.rows for task in (colours, corners, counting, fades, fashion) for split in task.SPLITS}
 

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from nemo_ext.config.parts import EngineSettings
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.vllm_options import Nodes, data_parallel_environment, vllm_environment
 from nemo_ext.runtime.actors import Actor, Runtime, Supervision

@@ -4,9 +4,9 @@ import zlib
 from collections.abc import Sequence
 
 from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Progress, Request, Usage
-from nemo_ext.refit.blocks import Want
-from nemo_ext.refit.connection import Connection
 from nemo_ext.runtime.handles import Call, Handle, results
+from nemo_ext.transfer.blocks import NeededBlock
+from nemo_ext.transfer.connection import Connection
 
 
 class DataParallelEngine:
@@ -35,7 +35,7 @@ class DataParallelEngine:
         self._part_of_group.clear()
         results([part.submit(Engine.commit, weight_version) for part in self._parts])
 
-    def wanted_weights(self) -> list[list[Want]]:
+    def wanted_weights(self) -> list[list[NeededBlock]]:
         """Those of each part's ranks in turn."""
         by_part = results([part.submit(Engine.wanted_weights) for part in self._parts])
         return [wants for ranks in by_part for wants in ranks]

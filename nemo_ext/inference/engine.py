@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.interface import Sampling, Seed
-from nemo_ext.refit.blocks import Want
-from nemo_ext.refit.connection import Connection
-from nemo_ext.trajectory import Completion, Trajectory
+from nemo_ext.transfer.blocks import NeededBlock
+from nemo_ext.transfer.connection import Connection
 
 REPORT_SECONDS = 0.25  # of decoding between two reports to the driver, at least
 
@@ -152,7 +152,7 @@ class Engine(ABC):
         """The engine's own part of `commit`."""
 
     @abstractmethod
-    def wanted_weights(self) -> list[list[Want]]:
+    def wanted_weights(self) -> list[list[NeededBlock]]:
         """What each of its ranks needs from the trainer."""
 
     @abstractmethod

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.inference.engine import Output, Request
 from nemo_ext.inference.interface import Sampling, Seed, Turn
-from nemo_ext.trajectory import Trajectory
 
 type GroupJournal = dict[str, Turn]  # a group's turns, finished or not, by the fingerprint of what was asked
 

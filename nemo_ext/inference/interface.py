@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from nemo_ext.trajectory import Completion, Trajectory
+from nemo_ext.core.trajectory import Completion, Trajectory
 
 
 @dataclass(frozen=True)

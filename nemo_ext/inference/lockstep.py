@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.engine import Request
 from nemo_ext.inference.group_cache import GroupCache
 from nemo_ext.inference.group_states import use_group_states
@@ -17,7 +18,6 @@ from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.packing.tree import build_pack, sort_into_branches
-from nemo_ext.trajectory import Completion, Trajectory
 
 
 class ForwardPasses:

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.coroutines import cancel
-from nemo_ext.errors import LostWithWorker, WorkerFailure
+from nemo_ext.core.errors import LostWithWorker, WorkerFailure
 from nemo_ext.inference.engine import REPORT_SECONDS, Usage
 from nemo_ext.inference.group_inference import GroupInference, GroupJournal, PendingTurn
-from nemo_ext.inference.line import Line
 from nemo_ext.inference.replica import Replica
+from nemo_ext.inference.replica_client import ReplicaClient
+from nemo_ext.system.coroutines import cancel
 
 _MOST_REPORTS_A_SECOND = 128  # from all replicas; each costs the driver about a millisecond
 _QUEUE_SHARE = 0.25  # of its slots may wait at a replica, to take the place of turns that end
@@ -23,12 +23,12 @@ class Router:
     def __init__(self, replicas: Sequence[Replica], settings: Rollout) -> None:
         self._settings, self._usage = settings, Usage()
         report_seconds = max(REPORT_SECONDS, len(replicas) / _MOST_REPORTS_A_SECOND)
-        self.lines = [Line(replica, self._usage, report_seconds) for replica in replicas]
+        self.clients = [ReplicaClient(replica, self._usage, report_seconds) for replica in replicas]
         self.weight_version = -1
         self.on_resume: list[Callable[[], None]] = []
         self.has_no_replica = asyncio.Event()
         self._unplaced: dict[GroupInference, list[PendingTurn]] = {}  # oldest first
-        self._exchanges: dict[Line, asyncio.Task[None]] = {}
+        self._exchanges: dict[ReplicaClient, asyncio.Task[None]] = {}
         self._is_paused, self._is_dealing_soon = True, False
         self._error: Exception | None = None
         self._holders, self._is_unheld = 0, asyncio.Event()
@@ -62,7 +62,7 @@ class Router:
             return
         self._is_paused = True
         await asyncio.gather(*self._exchanges.values())
-        await asyncio.gather(*(self._pause(line) for line in self.lines))
+        await asyncio.gather(*(self._pause(client) for client in self.clients))
         if self._settings.placement == "colocated":  # the trainer's turn is not the engines' to fill
             self._count_time(goes_on=False)
         if self._error:
@@ -77,17 +77,17 @@ class Router:
         for listener in self.on_resume:
             listener()
 
-    def retire(self, line: Line, failure: str) -> None:
+    def retire(self, client: ReplicaClient, failure: str) -> None:
         """Its turns go on elsewhere, from the tokens that they had at the last change of weights."""
-        line.failure = failure
-        line.replica.kill()
+        client.failure = failure
+        client.replica.kill()
         moved: dict[GroupInference, list[PendingTurn]] = {}
-        for pending in line.take_back():
+        for pending in client.take_back():
             moved.setdefault(pending.group, []).append(pending)
         for group, turns in self._unplaced.items():
             moved.setdefault(group, []).extend(turns)
         self._unplaced = moved
-        if all(each.failure for each in self.lines):
+        if all(each.failure for each in self.clients):
             self.has_no_replica.set()
         self._deal()
 
@@ -96,7 +96,7 @@ class Router:
         self._error = self._error or error
         waiting = [pending for turns in self._unplaced.values() for pending in turns]
         self._unplaced = {}
-        for pending in [*waiting, *(pending for line in self.lines for pending in line.take_back())]:
+        for pending in [*waiting, *(pending for client in self.clients for pending in client.take_back())]:
             with suppress(asyncio.InvalidStateError):  # its episode was cancelled
                 pending.ended.set_exception(self._error)
 
@@ -108,7 +108,7 @@ class Router:
     def take_metrics(self) -> dict[str, float]:
         """The engines' work since the last call."""
         self._count_time(goes_on=self._counting_since is not None)
-        offered = len(self.lines) * self._settings.slots * self._seconds
+        offered = len(self.clients) * self._settings.slots * self._seconds
         metrics = {
             "performance/engine_fill": min(self._usage.slot_seconds / offered, 1) if offered else 0.0,
             "performance/decode_iterations": self._usage.iterations,
@@ -128,8 +128,8 @@ class Router:
         if self._error:
             raise self._error
         group = pending.group
-        if group.replica_index is not None and not self.lines[group.replica_index].failure:
-            self.lines[group.replica_index].add(pending)
+        if group.replica_index is not None and not self.clients[group.replica_index].failure:
+            self.clients[group.replica_index].add(pending)
         else:
             self._unplaced.setdefault(group, []).append(pending)
         # Not at once, so that all the episodes which start together have asked, and travel in one call.
@@ -139,44 +139,44 @@ class Router:
 
     def _deal(self) -> None:
         self._is_dealing_soon = False
-        living = [line for line in self.lines if not line.failure]
+        living = [client for client in self.clients if not client.failure]
         if self._is_paused or not living:
             return
         self._place(living, [group for group in self._unplaced if group.is_urgent], room=None)
         # Running ahead, most groups wait here, for whichever replica has room first.
         room = self._settings.slots * (1 + _QUEUE_SHARE) if self._settings.max_staleness else None
         self._place(living, list(self._unplaced), room)
-        for line in living:
-            if line.load and line not in self._exchanges:
-                self._exchanges[line] = asyncio.create_task(self._exchange(line))
+        for client in living:
+            if client.load and client not in self._exchanges:
+                self._exchanges[client] = asyncio.create_task(self._exchange(client))
 
-    def _place(self, living: list[Line], groups: list[GroupInference], room: float | None) -> None:
+    def _place(self, living: list[ReplicaClient], groups: list[GroupInference], room: float | None) -> None:
         for group in groups:
-            line = min(living, key=lambda each: each.load)
-            if room is not None and line.load >= room:
+            client = min(living, key=lambda each: each.load)
+            if room is not None and client.load >= room:
                 return
-            group.replica_index = self.lines.index(line)
+            group.replica_index = self.clients.index(client)
             for pending in self._unplaced.pop(group):
-                line.add(pending)
+                client.add(pending)
 
-    async def _exchange(self, line: Line) -> None:
+    async def _exchange(self, client: ReplicaClient) -> None:
         try:
-            while await line.exchange(may_decode=not self._is_paused):
+            while await client.exchange(may_decode=not self._is_paused):
                 if self._unplaced:
                     self._deal()
         except Exception as error:
-            self._on_error(line, error)
+            self._on_error(client, error)
         finally:
-            del self._exchanges[line]
+            del self._exchanges[client]
 
-    async def _pause(self, line: Line) -> None:
+    async def _pause(self, client: ReplicaClient) -> None:
         try:
-            await line.pause()
+            await client.pause()
         except Exception as error:
-            self._on_error(line, error)
+            self._on_error(client, error)
 
-    def _on_error(self, line: Line, error: Exception) -> None:
+    def _on_error(self, client: ReplicaClient, error: Exception) -> None:
         if isinstance(error, WorkerFailure) and not isinstance(error, LostWithWorker):
-            self.retire(line, str(error))
+            self.retire(client, str(error))
         else:
             self.fail(error)

@@ -9,19 +9,19 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.config.parts import EngineSettings
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.group_cache import group_attention
 from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
-from nemo_ext.refit.blocks import Block, Want
-from nemo_ext.refit.connection import Connection
-from nemo_ext.refit.receiving import Receiver
-from nemo_ext.trajectory import Completion
+from nemo_ext.system.allocator import keep_freed_memory
+from nemo_ext.transfer.blocks import Block, NeededBlock
+from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.receiving import Receiver
 
 _ATTENTION = "nemo_ext_group"
 
@@ -31,11 +31,11 @@ class _Parameters:
 
     def __init__(self, model: nn.Module, pretrained: Pretrained) -> None:
         unset = dict(model.named_parameters())
-        self.wants: list[Want] = []
+        self.wants: list[NeededBlock] = []
         self._places: list[Tensor] = []
         for name in pretrained.tensor_shapes:
             self._places.append(unset.pop(pretrained.family.name_in_memory(name)))
-            self.wants.append(Want(Block.whole(name, self._places[-1].shape), module=name))
+            self.wants.append(NeededBlock(Block.whole(name, self._places[-1].shape), module=name))
         if unset:
             raise RunError(f"a refit would leave {len(unset)} of the engine's parameters unset, such as {min(unset)}")
 
@@ -73,7 +73,7 @@ class TransformersEngine(Engine):
         tower_memory: TowerMemory | None = {} if settings.model.keep_tower_output else None
         self._passes = ForwardPasses(self._model, self._pretrained, tower_memory, settings.rollout.replay_routes)
 
-    def wanted_weights(self) -> list[list[Want]]:
+    def wanted_weights(self) -> list[list[NeededBlock]]:
         return [self._parameters.wants]
 
     def connect(self, connection: Connection, first_rank: int) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.allocator import keep_freed_memory, release_freed_memory
 from nemo_ext.compat import vllm_patches
 from nemo_ext.config.parts import EngineSettings
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.inference.vllm_prompts import VllmPrompts
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.refit.blocks import Want
-from nemo_ext.refit.connection import Connection
-from nemo_ext.trajectory import Completion, Trajectory
+from nemo_ext.system.allocator import keep_freed_memory, release_freed_memory
+from nemo_ext.transfer.blocks import NeededBlock
+from nemo_ext.transfer.connection import Connection
 
 
 class VllmEngine(Engine):
@@ -53,7 +53,7 @@ class VllmEngine(Engine):
             vllm_patches.keep_in_step(self._llm.llm_engine)
         if settings.rollout.expert_parallel and not settings.cluster.has_gpus:
             self._on_workers(self._extension.allow_expert_parallelism_on_a_cpu)
-        if settings.takes_turns:
+        if settings.uses_sleep_mode:
             self.sleep()
 
     def sleep(self) -> None:
@@ -62,7 +62,7 @@ class VllmEngine(Engine):
     def wake_up(self, part: str) -> None:
         self._llm.wake_up(tags=[part])
 
-    def wanted_weights(self) -> list[list[Want]]:
+    def wanted_weights(self) -> list[list[NeededBlock]]:
         return self._wants
 
     def connect(self, connection: Connection, first_rank: int) -> None:

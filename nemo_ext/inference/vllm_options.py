@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.allocator import variables_without_expandable_segments
 from nemo_ext.config.parts import EngineSettings
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.system.allocator import variables_without_expandable_segments
 
 _CPU_CACHE_BYTES = 2**29
 _ROUTE_STORE_CACHES = 4
@@ -112,7 +112,7 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
     if settings.cluster.has_gpus:
-        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": settings.takes_turns}
+        arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": settings.uses_sleep_mode}
     else:
         # A seeded request in a chunked prefill crashes the CPU runner.
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}

@@ -6,9 +6,9 @@ from typing import Any
 import PIL.Image
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.trajectory import Image, Trajectory, Video
 from nemo_ext.data.videos import ForVllm
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.trajectory import Image, Trajectory, Video
 
 
 class VllmPrompts:

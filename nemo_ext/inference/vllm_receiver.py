@@ -5,12 +5,12 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 
 from nemo_ext.compat import vllm_patches
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.inference.vllm_shards import VllmShard
 from nemo_ext.models.table import Shape
-from nemo_ext.refit.blocks import Want
-from nemo_ext.refit.connection import Connection
-from nemo_ext.refit.receiving import Receiver
+from nemo_ext.transfer.blocks import NeededBlock
+from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.receiving import Receiver
 
 
 class WorkerExtension:
@@ -26,7 +26,7 @@ class WorkerExtension:
         vllm_patches.heed_the_expert_map_on_a_cpu()
         vllm_patches.add_uneven_cpu_collectives()
 
-    def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[Want] | RunError:
+    def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock] | RunError:
         """What this worker needs of the model's tensors."""
         model, dtype = self.model_runner.get_model(), self.vllm_config.model_config.dtype
         try:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_ext.compat import vllm_patches
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.models.table import Shape, single_experts
-from nemo_ext.refit.blocks import Block, Want
+from nemo_ext.transfer.blocks import Block, NeededBlock
 
 _ATEN = torch.ops.aten
 
@@ -60,7 +60,7 @@ class VllmShard:
             if 0 < copied < parameter.numel():
                 self._padded[module].append(name)
         self._placements = _with_experts_joined(watcher.placements)
-        self.wants = [Want(placement.block, placement.module) for placement in self._placements]
+        self.wants = [NeededBlock(placement.block, placement.module) for placement in self._placements]
         self._open: set[str] = set()
 
     def place(self, want: int) -> Tensor:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.envs.agents.function import AgentFailure
-from nemo_ext.errors import UserError
-from nemo_ext.rollout.answering import group_of
 from nemo_ext.rollout.episode import Played
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.rollout.episode_runner import group_of
 
 
 class Answer:

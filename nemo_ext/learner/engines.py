@@ -6,21 +6,21 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Self
 
 from nemo_ext.config.schema import Recipe
-from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.envs.rewards.pool import Rewards
-from nemo_ext.errors import UserError
 from nemo_ext.inference.interface import Seed
 from nemo_ext.learner.answers import Answer, OutsideEpisode
-from nemo_ext.rollout.answering import Answered
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
 from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.endpoint.server import Access
+from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.run.wiring import open_generation
 from nemo_ext.run.workers import Workers
-from nemo_ext.threads import LoopThread
+from nemo_ext.system.coroutines import all_of, in_thread
+from nemo_ext.system.threads import LoopThread
 
 
 class Engines:
@@ -49,7 +49,7 @@ class Engines:
         """A group for each."""
 
         async def group(example: Example) -> list[Answer]:
-            episodes = await self._generation.answerer.play(example, count, self._next_seed())
+            episodes = await self._generation.runner.play(example, count, self._next_seed())
             return [Answer(episode, example) for episode in episodes]
 
         return self._wait_for(all_of(map(group, examples)))
@@ -63,7 +63,7 @@ class Engines:
                 answer.scores = each.scores.by_name(place, list(each.scores.names))
                 answer.reward = None if math.isnan(reward) else reward
                 answer.failure = (answer.failure or each.scores.failures[0]) if answer.reward is None else None
-        self._generation.describer.describe("train", answered)
+        self._generation.episode_metrics.describe("train", answered)
 
     @contextmanager
     def episode(self) -> Iterator[OutsideEpisode]:
@@ -104,22 +104,22 @@ class Engines:
         self._generation = await self._stack.enter_async_context(opening)
         await self._generation.weights.publish()
 
-    async def _score(self, answers: Sequence[Answer]) -> Answered:
+    async def _score(self, answers: Sequence[Answer]) -> ScoredGroup:
         example = answers[0]._example if answers else None
         if example is None or any(answer._example is not example for answer in answers):
             raise UserError("score takes groups as sample gave them; set the reward of an outside episode yourself")
         if not self._recipe.rollout.agent:
             self._rewards.require_arguments(example.sample)
         episodes = [answer._played for answer in answers]
-        return Answered(example, episodes, await self._generation.answerer.score(example, episodes))
+        return ScoredGroup(example, episodes, await self._generation.runner.score(example, episodes))
 
     async def _open_episode(self) -> Access:
-        answerer, endpoint = self._generation.answerer, self._generation.endpoint
+        runner, endpoint = self._generation.runner, self._generation.endpoint
         assert endpoint is not None
-        chat = answerer.rules.chat
+        chat = runner.rules.chat
         media = SentMedia(MediaReaders(chat, self._recipe.data), self._workers.store)
-        shared = Shared(answerer.router.open_group(), chat.remembering(), media)
-        return endpoint.open(AgentEpisode(answerer.rules, self._next_seed(), shared))
+        shared = Shared(runner.router.open_group(), chat.remembering(), media)
+        return endpoint.open(AgentEpisode(runner.rules, self._next_seed(), shared))
 
     def _next_seed(self) -> Seed:
         """Counted from each step, so that a resumed program samples what it would have."""

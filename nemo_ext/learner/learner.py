@@ -10,14 +10,16 @@ from typing import Any, Self
 import PIL.Image
 import PIL.ImageOps
 
+from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.token_columns import WEIGHT_VERSIONS
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.columns import column_key
 from nemo_ext.data.encoder import Example, Unusable
 from nemo_ext.data.image_files import ImageFinder, as_rgb
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.row_warnings import RowWarnings
-from nemo_ext.errors import UserError
-from nemo_ext.files import require_empty
 from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group
 from nemo_ext.learner.engines import Engines
 from nemo_ext.rollout.agreement import RecordedGapCheck
@@ -26,7 +28,6 @@ from nemo_ext.rollout.review import Review
 from nemo_ext.rollout.source import Batch, batch_metrics
 from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
-from nemo_ext.run.demo_assets import with_demo_assets
 from nemo_ext.run.run import open_run
 from nemo_ext.run.setup import (
     check_the_agent,
@@ -38,8 +39,7 @@ from nemo_ext.run.setup import (
     run_identity,
 )
 from nemo_ext.run.workers import start_workers
-from nemo_ext.token_columns import WEIGHT_VERSIONS
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.system.files import require_empty
 
 
 class Learner:

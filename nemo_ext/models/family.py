@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from nemo_ext.config.data import Data
 from nemo_ext.config.shape import Attention, DecoderShape, Mixer
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Image, Trajectory
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
-from nemo_ext.errors import UserError
 from nemo_ext.models.decoder_rows import decoder_rows
 from nemo_ext.models.table import ExpertFiles, Row, vision_rows
-from nemo_ext.trajectory import Image, Trajectory
 
 
 @dataclass(frozen=True)

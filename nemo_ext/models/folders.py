@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json
+from nemo_ext.core.errors import UserError
+from nemo_ext.system.files import read_json
 
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # everything but weights
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.models.kernels.attention import Segments
 from nemo_ext.models.kernels.recurrence import Recurrence
 from nemo_ext.models.pretrained import Pretrained

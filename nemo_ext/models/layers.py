@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nemo_ext.config.shape import Attention, DecoderShape, DeltaNet, Mixer
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.models.delta_net import TreeDeltaNet
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.attention import Backend, TransformerEngineAttention, torch_backend, tree_attention

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_ext.config.model import Lora
-from nemo_ext.files import write_json
 from nemo_ext.models.folders import portable_name
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes
+from nemo_ext.system.files import write_json
 
 
 def matrix_key(tensor: str) -> str:

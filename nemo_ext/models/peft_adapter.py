@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.dither import dithered
 from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.system.files import read_json
 
 _WAY_ON = "merge it with PEFT's merge_and_unload, and name the merged model"
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # any other has changed the base as well

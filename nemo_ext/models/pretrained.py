@@ -8,10 +8,9 @@ import transformers
 from torch import Tensor
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json
 from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.folders import with_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
@@ -21,6 +20,7 @@ from nemo_ext.models.qwen3_5 import Qwen35, Qwen35Moe
 from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from nemo_ext.models.smolvlm import SmolVLM, SmolVLM2
 from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
+from nemo_ext.system.files import read_json
 
 FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_moe": Qwen3VLMoe,

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX_FILE, WEIGHTS_FILE, with_bases
 from nemo_ext.models.peft_adapter import PeftAdapter
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import HEAD_TENSOR, ExpertFiles, Piece, Shape, single_experts
+from nemo_ext.system.files import read_json
 
 LAYOUT_KEY = "expert_layout"  # in the metadata of the files that we write
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from nemo_ext.files import read_json, require_empty, write_json
 from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained, family_of
 from nemo_ext.models.writing import copy_side_files, write_weights
+from nemo_ext.system.files import read_json, require_empty, write_json
 
 
 def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_ext.core.trajectory import Image
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.trajectory import Image
 
 type TowerMemory = dict[str, Tensor]  # a frozen tower's output for each image, on the host
 

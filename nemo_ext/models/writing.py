@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from nemo_ext.data.images import ImageResizer
-from nemo_ext.files import read_json, write_json
 from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.folders import ADAPTER_CONFIG, INDEX_FILE, SIDE_FILES
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import LAYOUT_KEY
 from nemo_ext.models.table import ExpertFiles, Shape, single_experts
+from nemo_ext.system.files import read_json, write_json
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 

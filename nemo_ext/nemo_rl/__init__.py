@@ -1,1 +1,1 @@
-"""What people bring from NeMo-RL: recipes, environments, and the rewards that its recipes name."""
+"""The rewards that recipes imported from NeMo-RL name. The importer is `nemo_ext.importers.nemo_rl`."""

@@ -9,9 +9,9 @@ from typing import Self
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.train import Train
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
-from nemo_ext.trajectory import Trajectory
 
 type Tree = list[Branch]
 

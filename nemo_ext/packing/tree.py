@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_ext.trajectory import Image, Trajectory
+from nemo_ext.core.trajectory import Image, Trajectory
 
 type PositionFunction = Callable[[Trajectory], np.ndarray]
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.packing.tree import sort_into_branches
 from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.trajectory import Trajectory, TrajectoryGroup
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from pydantic import BaseModel, FiniteFloat
 from nemo_ext.algorithms.advantages import standardized
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Completion, Image, Trajectory, TrajectoryGroup
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.columns import HARMLESS, Fields
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import Completion, Image, Trajectory, TrajectoryGroup
 
 log = logging.getLogger(__name__)
 

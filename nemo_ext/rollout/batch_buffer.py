@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from nemo_ext.coroutines import all_of, cancel
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.buffer import Buffer, Gathered
+from nemo_ext.system.coroutines import all_of, cancel
 
 
 class BatchBuffer(Buffer):

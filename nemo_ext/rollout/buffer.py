@@ -11,18 +11,18 @@ import numpy as np
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.run import RunSettings
-from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.answering import Answered, Answerer, with_stored_images
-from nemo_ext.rollout.describing import Describer
+from nemo_ext.rollout.episode_metrics import EpisodeMetrics
+from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup, with_stored_images
 from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
 from nemo_ext.rollout.review import Review
 from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, sampled_entropy
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.rollout.version_1_batch import read_version_1_batch
-from nemo_ext.trajectory import Trajectory, TrajectoryGroup
+from nemo_ext.system.coroutines import all_of, in_thread
 
 _PROBES, _PROBE_TOKENS = 16, 64
 
@@ -32,8 +32,8 @@ class BufferParts:
     """What a buffer works with."""
 
     prompts: Prompts
-    answerer: Answerer
-    describer: Describer
+    runner: EpisodeRunner
+    episode_metrics: EpisodeMetrics
     validator: Validator
     review: Review
 
@@ -42,7 +42,7 @@ class BufferParts:
 class Gathered:
     """All the groups that one step uses up, in the order of their prompts, with the seed of each."""
 
-    answered: list[Answered]
+    answered: list[ScoredGroup]
     seeds: list[Seed]
     metrics: Metrics
 
@@ -54,15 +54,15 @@ class Buffer(Source):
     """
 
     def __init__(self, parts: BufferParts, algorithm: AlgorithmSettings, rollout: Rollout, run: RunSettings) -> None:
-        self._parts, self._prompts, self._router = parts, parts.prompts, parts.answerer.router
+        self._parts, self._prompts, self._router = parts, parts.prompts, parts.runner.router
         self._algorithm, self._rollout, self._run = algorithm, rollout, run
         self._journal = Journal(rollout.replay_routes)
         self._stored_batch: Batch | None = None  # from a checkpoint of version 1
 
     async def take(self, step: int) -> Batch:
-        self._parts.answerer.rewards.hangs.forget()
+        self._parts.runner.rewards.hangs.forget()
         self._journal.forget_restored_before(self._oldest_version_for(step))
-        chosen: list[Answered] = []
+        chosen: list[ScoredGroup] = []
         if self._stored_batch:
             batch, self._stored_batch = self._stored_batch, None
         else:
@@ -108,25 +108,25 @@ class Buffer(Source):
         """A step starts from the weights of the step before, whose tokens have a staleness of 0."""
         return step - 1 - self._rollout.steps_ahead
 
-    def _is_useful(self, answered: Answered) -> bool:
+    def _is_useful(self, answered: ScoredGroup) -> bool:
         """Whether it counts towards a full batch."""
         return answered.varies or not self._algorithm.dynamic_sampling
 
     async def _draw(self, step: int, count: int) -> list[Example]:
         examples = await self._prompts.draw(step, count)
-        if (reactors := self._parts.answerer.reactors) is None:
+        if (environments := self._parts.runner.environments) is None:
             return examples
         # Here already, so that the driver lets go of the pixels.
-        return await in_thread(lambda: [with_stored_images(example, reactors.pool.store) for example in examples])
+        return await in_thread(lambda: [with_stored_images(example, environments.pool.store) for example in examples])
 
-    async def _answer(self, example: Example, seed: Seed, is_urgent: bool = False) -> Answered:
+    async def _answer(self, example: Example, seed: Seed, is_urgent: bool = False) -> ScoredGroup:
         journal = self._journal.open(seed)
-        return await self._parts.answerer.answer(example, self._algorithm.answers, seed, journal, is_urgent)
+        return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
-    def _batch_of(self, gathered: Gathered) -> tuple[Batch, list[Answered]]:
+    def _batch_of(self, gathered: Gathered) -> tuple[Batch, list[ScoredGroup]]:
         """With the answers behind each of its groups."""
         answered, wanted = gathered.answered, self._algorithm.prompts_per_step
-        metrics = gathered.metrics | self._parts.describer.describe("train", answered)
+        metrics = gathered.metrics | self._parts.episode_metrics.describe("train", answered)
         metrics |= sampled_entropy([each.group() for each in answered])  # with the groups that are dropped below
         if self._algorithm.name != "spo":
             metrics["train/varied_groups"] = sum(each.varies for each in answered) / len(answered)
@@ -136,11 +136,11 @@ class Buffer(Source):
         chosen = [each for each in useful if not np.isnan(each.rewards).all()][:wanted]
         return Batch([each.group() for each in chosen], metrics), chosen
 
-    async def _probes(self, step: int, chosen: Sequence[Answered]) -> list[TrajectoryGroup]:
+    async def _probes(self, step: int, chosen: Sequence[ScoredGroup]) -> list[TrajectoryGroup]:
         """After a resume every answer may be stale, and say nothing of whether engine and trainer agree."""
         if self._parts.review.has_checked_the_gap or any(each.oldest_version == step - 1 for each in chosen):
             return []
-        sampling = self._parts.answerer.rules.sampling_for(min(_PROBE_TOKENS, self._rollout.max_new_tokens))
+        sampling = self._parts.runner.rules.sampling_for(min(_PROBE_TOKENS, self._rollout.max_new_tokens))
 
         async def probe(example: Example) -> TrajectoryGroup:
             turn = await self._router.open_group(is_urgent=True).sample(example.tokens, sampling, Seed.of("probe"))
@@ -148,6 +148,8 @@ class Buffer(Source):
 
         return await all_of(probe(each.example) for each in chosen[:_PROBES])
 
-    def _review(self, step: int, chosen: Sequence[Answered], probes: Sequence[TrajectoryGroup], batch: Batch) -> None:
+    def _review(
+        self, step: int, chosen: Sequence[ScoredGroup], probes: Sequence[TrajectoryGroup], batch: Batch
+    ) -> None:
         self._prompts.review(batch, chosen)
         self._parts.review(step, batch, probes)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_ext.algorithms.preferences import Preferences
-from nemo_ext.coroutines import in_thread
 from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.source import Metrics, by_source
+from nemo_ext.system.coroutines import in_thread
 
 
 class Comparisons(Demonstrations):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_ext.coroutines import in_thread
+from nemo_ext.core.token_columns import TURN_WEIGHTS
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, by_source
-from nemo_ext.token_columns import TURN_WEIGHTS
+from nemo_ext.system.coroutines import in_thread
 from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.trajectory import TrajectoryGroup
 
 
 class Demonstrations(Source):

@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
 from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
+from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
-from nemo_ext.envs.tools.reaction import CallRecord, Content, Reaction, Reactor
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 1000  # observations; characters
 
@@ -200,35 +200,35 @@ async def answer_once(episode: Episode, inference: Inference, seed: Seed) -> Epi
 
 
 async def converse(
-    episode: Episode, inference: Inference, seed: Seed, reactor: Reactor, pictures: Sequence[PictureSource]
+    episode: Episode, inference: Inference, seed: Seed, environment: Environment, pictures: Sequence[PictureSource]
 ) -> Episode:
     """An episode with tools or an environment. `pictures` are the prompt's."""
     rules, pictures = episode.rules, list(pictures)
     while True:
         turn = await episode.take_turn(inference, seed)
         is_last = len(episode.turns) == rules.tools.max_turns or turn.token_ids[-1] != rules.chat.end_of_turn_id
-        reaction = await reactor.react(episode.answer, pictures, is_last)
-        episode.calls += reaction.calls
-        episode.environment_reward += reaction.reward
-        if reaction.is_done:
-            episode.answer = episode.answer if reaction.answer is None else reaction.answer
+        result = await environment.step(episode.answer, pictures, is_last)
+        episode.calls += result.calls
+        episode.environment_reward += result.reward
+        if result.is_done:
+            episode.answer = episode.answer if result.answer is None else result.answer
             break
-        if is_last or not _show(episode, reactor, reaction, pictures):
+        if is_last or not _show(episode, environment, result, pictures):
             episode.truncated = True
             break
-    reactor.close()
+    environment.close()
     return episode
 
 
-def _show(episode: Episode, reactor: Reactor, reaction: Reaction, pictures: list[PictureSource]) -> bool:
+def _show(episode: Episode, environment: Environment, result: StepResult, pictures: list[PictureSource]) -> bool:
     """Adds the observations and their pictures, or else word that they do not fit. False if even that does not."""
-    if episode.observe(reactor.role, reaction.observations):
-        shown = [part for content in reaction.observations for part in content if isinstance(part, Shown)]
+    if episode.observe(environment.role, result.observations):
+        shown = [part for content in result.observations for part in content if isinstance(part, Shown)]
         pictures += [part.picture for part in shown if part.picture]
         return True
-    for call in reaction.calls:
+    for call in result.calls:
         call.failure = call.failure or "no_room"
-    return episode.observe(reactor.role, [reactor.refusal("there is no room for the result; answer now")])
+    return episode.observe(environment.role, [environment.refusal("there is no room for the result; answer now")])
 
 
 def _message(role: str, content: Content) -> Message:

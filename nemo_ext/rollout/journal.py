@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.coroutines import in_thread
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Seed, Turn
-from nemo_ext.trajectory import Completion
+from nemo_ext.system.coroutines import in_thread
 
 log = logging.getLogger(__name__)
 

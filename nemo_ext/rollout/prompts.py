@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_ext.coroutines import in_thread
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
-from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.source import Batch
+from nemo_ext.system.coroutines import in_thread
 
 
 class Prompts(ABC):
@@ -42,7 +42,7 @@ class Prompts(ABC):
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
         """Any sampling that must be done for these prompts before a step can take them."""
 
-    def review(self, batch: Batch, answered: Sequence[Answered]) -> None:  # noqa: B027
+    def review(self, batch: Batch, answered: Sequence[ScoredGroup]) -> None:  # noqa: B027
         """Learns from a step's answers, one for each of its groups, and may annotate those. It may use the trainer."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Prompts(ABC):
         return [example for row in rows if (example := self.dataset.example(row))]
 
 
-class InDataOrder(Prompts):
+class PromptsInOrder(Prompts):
     """Epoch after epoch, with the sources mixed by their weights."""
 
     def __init__(self, stream: Stream) -> None:

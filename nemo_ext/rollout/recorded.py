@@ -8,17 +8,17 @@ from pydantic import ValidationError
 
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data, as_sources
-from nemo_ext.coroutines import in_thread
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.rows import Rows
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.agreement import RecordedGapCheck
 from nemo_ext.rollout.art import art_group
 from nemo_ext.rollout.saved_rollouts import restore_group
 from nemo_ext.rollout.source import Batch, Source, batch_metrics
-from nemo_ext.trajectory import TrajectoryGroup
+from nemo_ext.system.coroutines import in_thread
 
 
 class GroupReader:

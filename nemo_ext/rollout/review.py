@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from nemo_ext.config.rollout import Rollout
+from nemo_ext.core.token_columns import WEIGHT_VERSIONS
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.rollout.agreement import require_the_same_model, unify_prompt_routes
 from nemo_ext.rollout.saved_rollouts import save_rollouts
 from nemo_ext.rollout.source import Batch
-from nemo_ext.token_columns import WEIGHT_VERSIONS
 from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.trajectory import TrajectoryGroup
 
 
 class Review:

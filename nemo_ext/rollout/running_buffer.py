@@ -17,11 +17,11 @@ from typing import Any, Self
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.run import RunSettings
-from nemo_ext.coroutines import all_of, cancel
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.answering import Answered
 from nemo_ext.rollout.buffer import Buffer, BufferParts, Gathered
+from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.system.coroutines import all_of, cancel
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class _Admitted:
     example: Example
     seed: Seed
-    answering: asyncio.Task[Answered]
+    answering: asyncio.Task[ScoredGroup]
     is_useless: bool = False  # known only once it has finished
 
 
@@ -96,7 +96,7 @@ class RunningBuffer(Buffer):
         number = self._groups_taken + len(self._queue)
         seed = Seed.of(self._run.seed, "running", number)
 
-        async def answer() -> Answered:
+        async def answer() -> ScoredGroup:
             work = [self._answer(example, seed), self._prompts.prepare([example], f"running.{number}")]
             answered, _ = await all_of(work)
             assert answered is not None
@@ -106,7 +106,7 @@ class RunningBuffer(Buffer):
         admitted = _Admitted(example, seed, asyncio.create_task(answer()))
         self._queue.append(admitted)
 
-    def _note(self, admitted: _Admitted, answered: Answered) -> None:
+    def _note(self, admitted: _Admitted, answered: ScoredGroup) -> None:
         admitted.is_useless = not self._is_useful(answered)
         if admitted.is_useless:
             self._may_admit.set()
@@ -148,7 +148,7 @@ class RunningBuffer(Buffer):
             await self._has_admitted.wait()
         return self._queue[place]
 
-    async def _answer_anew(self, admitted: _Admitted) -> Answered:
+    async def _answer_anew(self, admitted: _Admitted) -> ScoredGroup:
         """Only after a resume, when a changed recipe or reward has put a restored group in a later step."""
         if not self._has_warned:
             log.warning("Some of the checkpoint's answers are too old for rollout.max_staleness, and are sampled anew")

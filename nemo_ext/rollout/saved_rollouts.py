@@ -14,13 +14,13 @@ import PIL.Image
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 
 from nemo_ext.algorithms.algorithm import Algorithm
-from nemo_ext.atomic import write_atomically
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
+from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
 from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.videos import Frames
-from nemo_ext.errors import UserError
-from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
-from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
+from nemo_ext.system.atomic import write_atomically
 
 FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video, an agent, or advantages by token
 

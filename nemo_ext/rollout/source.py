@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
-from nemo_ext.trajectory import TrajectoryGroup
 
 type Metrics = dict[str, float]
 

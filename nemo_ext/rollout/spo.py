@@ -9,28 +9,28 @@ import numpy as np
 from nemo_ext.algorithms.advantages import standardized
 from nemo_ext.algorithms.tracker import ValueTracker
 from nemo_ext.config.algorithm import AlgorithmSettings
-from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
-from nemo_ext.errors import UserError
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.answering import Answered, Answerer
+from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup
 from nemo_ext.rollout.prompts import Prompts
 from nemo_ext.rollout.source import Batch
+from nemo_ext.system.coroutines import all_of, in_thread
 from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.trajectory import Completion, Trajectory
 
 
-class ByUncertainty(Prompts):
+class SpoPrompts(Prompts):
     """A prompt's identity is its row, so two rows that differ only in their pictures are tracked apart."""
 
     def __init__(
-        self, dataset: Dataset, answerer: Answerer, trainer: Trainer, settings: AlgorithmSettings, seed: int
+        self, dataset: Dataset, runner: EpisodeRunner, trainer: Trainer, settings: AlgorithmSettings, seed: int
     ) -> None:
         super().__init__(dataset)
         if len(dataset.rows.weights) > 1:
             raise UserError("SPO draws prompts by its own priorities, so the sources in data.train cannot have weights")
-        self._answerer, self._trainer, self._settings, self._seed = answerer, trainer, settings, seed
+        self._runner, self._trainer, self._settings, self._seed = runner, trainer, settings, seed
         self._prompts_used = 0
         self.tracker = ValueTracker(len(dataset))
         self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each prompt's last answer, and its log-probs
@@ -51,7 +51,7 @@ class ByUncertainty(Prompts):
             return
         new = [example for example in examples if example.index not in self._previous]
         estimates = await all_of(
-            self._answerer.answer(example, count, Seed.of(self._seed, f"{occasion}.first", index))
+            self._runner.answer(example, count, Seed.of(self._seed, f"{occasion}.first", index))
             for index, example in enumerate(new)
         )
         for first in estimates:
@@ -59,7 +59,7 @@ class ByUncertainty(Prompts):
             if first.example.index not in self._previous and len(successes := self._successes(first)):
                 self.tracker.start(first.example.index, successes)
 
-    def review(self, batch: Batch, answered: Sequence[Answered]) -> None:
+    def review(self, batch: Batch, answered: Sequence[ScoredGroup]) -> None:
         """Gives each answer its advantage over the prompt's value, and then updates that value."""
         prompts = np.array([each.example.index for each in answered])
         rewards, values = np.concatenate([self._successes(each) for each in answered]), self.tracker.value(prompts)
@@ -89,13 +89,13 @@ class ByUncertainty(Prompts):
                 examples.append(example)
         return examples
 
-    def _successes(self, answered: Answered) -> np.ndarray:
+    def _successes(self, answered: ScoredGroup) -> np.ndarray:
         """Rewards as shares of the most that the weights allow, since the tracker counts successes."""
         most = answered.scores.most
         shares = answered.rewards / np.where(most > 0, most, 1)
         return shares[~np.isnan(shares)].clip(0, 1)
 
-    def _drifts(self, answered: Sequence[Answered], trajectories: Sequence[Trajectory]) -> np.ndarray:
+    def _drifts(self, answered: Sequence[ScoredGroup], trajectories: Sequence[Trajectory]) -> np.ndarray:
         """How far the policy has moved on each prompt's previous answer. Also remembers the new answers."""
         again = [index for index, each in enumerate(answered) if each.example.index in self._previous]
         earlier = [self._previous[answered[index].example.index] for index in again]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
+from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.rollout.source import Batch
-from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
-from nemo_ext.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup
 
 
 def read_version_1_batch(state: dict[str, Any]) -> Batch | None:

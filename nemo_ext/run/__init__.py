@@ -1,1 +1,1 @@
-"""The loop, a run's folder, and what each command does."""
+"""The training loop, its set-up, and the checkpoints and metrics in a run's folder."""

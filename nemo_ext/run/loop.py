@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from nemo_ext.coroutines import in_thread
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
-from nemo_ext.errors import UserError
 from nemo_ext.rollout.source import Metrics, Source
 from nemo_ext.run.run import Run
-from nemo_ext.sync.weight_sync import WeightSync
+from nemo_ext.system.coroutines import in_thread
+from nemo_ext.weights.weight_sync import WeightSync
 
 
 @dataclass(frozen=True)

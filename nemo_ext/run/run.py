@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.rollout.source import Batch, Metrics
-from nemo_ext.run.checkpoints.keeper import Keeper
+from nemo_ext.run.checkpoints.manager import CheckpointManager
 from nemo_ext.run.monitor.dashboards import dashboards
 from nemo_ext.run.monitor.metrics import Listener, Monitor
 from nemo_ext.run.monitor.snapshots import Snapshots
@@ -21,7 +21,7 @@ class Run:
     """Its methods block."""
 
     trainer: Trainer
-    checkpoints: Keeper
+    checkpoints: CheckpointManager
     monitor: Monitor
     snapshots: Snapshots
     resumed_step: int | None  # None if it starts afresh
@@ -52,7 +52,7 @@ def open_run(
 ) -> Iterator[Run]:
     """From the folder's newest checkpoint, if it has one. `rows` is the size of the data, if the run reads any."""
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
-    checkpoints = Keeper(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)
+    checkpoints = CheckpointManager(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)
     step, source_state = checkpoints.resume()
     with checkpoints, dashboards(folder, recipe) as boards:
         monitor = Monitor(folder, workers.layout.ranks, [*boards, *listeners])

@@ -9,25 +9,25 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.trial import try_advantage, try_loss
 from nemo_ext.config.data import Sources
 from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.requirements import packages_for, require
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.token_columns import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_LOGPROBS
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.agents.function import AgentFunction
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import AGENT
-from nemo_ext.envs.tools.environment import Environment
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.errors import UserError
+from nemo_ext.envs.tools.user_environment import EnvironmentClass
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.requirements import packages_for, require
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
 from nemo_ext.run.start import with_its_start
 from nemo_ext.run.teacher import media_check, require_the_same_tokens, teacher_layout
-from nemo_ext.token_columns import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ def think_tag_warnings(recipe: Recipe, model: Pretrained, path: str) -> list[str
 def checked_tools(settings: Tools) -> Toolbox:
     """Raises for a tool or an environment that cannot be called."""
     if settings.environment:
-        Environment(settings)
+        EnvironmentClass(settings)
     return Toolbox(settings)
 
 

@@ -8,16 +8,16 @@ import logging
 import tempfile
 from pathlib import Path
 
-from nemo_ext.atomic import committed
 from nemo_ext.config.schema import Recipe
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json, write_json
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import has_weights, locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, find_checkpoint, list_checkpoints
+from nemo_ext.system.atomic import committed
+from nemo_ext.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import PIL.Image
 from nemo_ext.config.data import Data
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.data.videos import Frames
-from nemo_ext.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 
 

@@ -11,25 +11,25 @@ from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.stream import Stream
 from nemo_ext.envs.rewards.pool import Rewards
-from nemo_ext.envs.tools.reactors import Reactors
+from nemo_ext.envs.tools.environments import EnvironmentFactory
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.inference.interface import Sampling
 from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.rollout.answering import Answerer
 from nemo_ext.rollout.batch_buffer import BatchBuffer
 from nemo_ext.rollout.buffer import Buffer, BufferParts
-from nemo_ext.rollout.describing import Describer
 from nemo_ext.rollout.endpoint.agents import Agents
 from nemo_ext.rollout.episode import Rules
-from nemo_ext.rollout.prompts import InDataOrder, Prompts
+from nemo_ext.rollout.episode_metrics import EpisodeMetrics
+from nemo_ext.rollout.episode_runner import EpisodeRunner
+from nemo_ext.rollout.prompts import Prompts, PromptsInOrder
 from nemo_ext.rollout.review import Review
 from nemo_ext.rollout.running_buffer import RunningBuffer
-from nemo_ext.rollout.spo import ByUncertainty
+from nemo_ext.rollout.spo import SpoPrompts
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.run.workers import Workers
-from nemo_ext.sync.weight_sync import SeparateGpus, SharedGpuMemory, SharedGpus, Timer, WeightSync, untimed
 from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.weight_sync import SeparateGpus, SharedGpuMemory, SharedGpus, Timer, WeightSync, untimed
 
 if TYPE_CHECKING:  # a run without an agent needs no web server
     from nemo_ext.rollout.endpoint.server import Endpoint
@@ -40,9 +40,9 @@ class Generation:
     """All that answers prompts."""
 
     weights: WeightSync
-    answerer: Answerer  # for training
+    runner: EpisodeRunner  # for training
     validator: Validator
-    describer: Describer
+    episode_metrics: EpisodeMetrics
     endpoint: "Endpoint | None"
 
 
@@ -53,9 +53,9 @@ async def open_generation(
     """Nothing is sampled until its `weights` have published. With `serves` it has an endpoint even without an agent."""
     router = Router(workers.replicas, recipe.rollout)
     kind = SeparateGpus if recipe.rollout.placement == "separate" else SharedGpus
-    kind = SharedGpuMemory if recipe.takes_turns else kind
+    kind = SharedGpuMemory if recipe.uses_sleep_mode else kind
     rules = training_rules(recipe, workers.model)
-    reactors = Reactors(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
+    environments = EnvironmentFactory(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
 
     async with AsyncExitStack() as stack:
         weights = kind(workers.trainer, router, workers.connect, recipe.faults.engine_restarts, timed)
@@ -69,11 +69,11 @@ async def open_generation(
             readers = MediaReaders(rules.chat, recipe.data)
             agents = stack.enter_context(Agents(recipe.rollout, endpoint, readers, workers.store))
 
-        answerer = Answerer(router, rewards, reactors, rules, agents)
-        describer = Describer(answerer.reward_names, reactors.names if reactors else [], recipe.faults)
-        examiner = replace(answerer, rules=_validation_rules(recipe, rules))
-        validator = Validator(examiner, describer, recipe.validation.samples, recipe.run.seed)
-        yield Generation(weights, answerer, validator, describer, endpoint)
+        runner = EpisodeRunner(router, rewards, environments, rules, agents)
+        episode_metrics = EpisodeMetrics(runner.reward_names, environments.names if environments else [], recipe.faults)
+        validation_runner = replace(runner, rules=_validation_rules(recipe, rules))
+        validator = Validator(validation_runner, episode_metrics, recipe.validation.samples, recipe.run.seed)
+        yield Generation(weights, runner, validator, episode_metrics, endpoint)
 
 
 def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
@@ -106,10 +106,10 @@ def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, traine
     """The kind that the recipe's staleness calls for."""
     prompts: Prompts
     if recipe.algorithm.name == "spo":
-        prompts = ByUncertainty(dataset, generation.answerer, trainer, recipe.algorithm, recipe.run.seed)
+        prompts = SpoPrompts(dataset, generation.runner, trainer, recipe.algorithm, recipe.run.seed)
     else:
-        prompts = InDataOrder(Stream(dataset, recipe.run.seed, recipe.data.shuffle))
+        prompts = PromptsInOrder(Stream(dataset, recipe.run.seed, recipe.data.shuffle))
     review = Review(trainer, recipe.rollout, recipe.model.dtype, Path(recipe.run.dir).expanduser())
-    parts = BufferParts(prompts, generation.answerer, generation.describer, generation.validator, review)
+    parts = BufferParts(prompts, generation.runner, generation.episode_metrics, generation.validator, review)
     kind = RunningBuffer if recipe.rollout.max_staleness else BatchBuffer
     return kind(parts, recipe.algorithm, recipe.rollout, recipe.run)

@@ -9,24 +9,24 @@ from pathlib import Path
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import EngineSettings, TrainerSettings
+from nemo_ext.config.requirements import packages_for
 from nemo_ext.config.schema import Recipe
+from nemo_ext.core.stored import InMemory, Store
 from nemo_ext.envs.tools.pool import ToolPool, needs_workers
 from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
 from nemo_ext.inference.actor_replica import ActorReplica
 from nemo_ext.inference.replica import Replica
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.requirements import packages_for
 from nemo_ext.run.teacher import teacher_layout
 from nemo_ext.runtime.actors import Actor, ActorTeam, Runtime, Supervision
 from nemo_ext.runtime.choice import open_runtime
 from nemo_ext.runtime.handles import Call, Team, results
 from nemo_ext.runtime.slots import Slot, replica_slots
-from nemo_ext.stored import InMemory, Store
-from nemo_ext.sync.connecting import Connector
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
 from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.connecting import Connector
 
 log = logging.getLogger(__name__)
 

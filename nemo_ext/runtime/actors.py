@@ -16,10 +16,10 @@ from typing import Any, Concatenate, Protocol
 import cloudpickle
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.core.errors import WorkerFailure
+from nemo_ext.core.stored import Store
 from nemo_ext.runtime.handles import Call, results
 from nemo_ext.runtime.slots import Slot
-from nemo_ext.stored import Store
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
 _START_SECONDS = 600  # imports from a cold shared file system

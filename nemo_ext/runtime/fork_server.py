@@ -23,13 +23,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nemo_ext.child_process import ChildProcess
-from nemo_ext.errors import WorkerFailure
-from nemo_ext.processes import outlast_stop_signals
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime import local_worker
 from nemo_ext.runtime.host import compile_caches
-from nemo_ext.threads import Lane
+from nemo_ext.system.child_process import ChildProcess
+from nemo_ext.system.processes import outlast_stop_signals
+from nemo_ext.system.quiet import quiet_libraries
+from nemo_ext.system.threads import WorkerThread
 
 # What the driver, the ranks and the engines all import.
 _COMMON_MODULES = ("transformers.modeling_utils", "transformers.processing_utils")
@@ -54,7 +54,7 @@ class ForkServer:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._lane = Lane()  # a thread that Ctrl-C cannot interrupt between a request and its reply
+        self._thread = WorkerThread()  # a thread that Ctrl-C cannot interrupt between a request and its reply
 
     def start(self, launch: Launch, listener: socket.socket) -> int:
         """Starts a worker that takes calls on the listener, and returns its process id."""
@@ -65,7 +65,7 @@ class ForkServer:
         return self._ask("kill", worker)
 
     def _ask(self, command: str, argument: Any, listener: socket.socket | None = None) -> Any:
-        return self._lane.submit(partial(self._exchange, command, argument, listener)).result()
+        return self._thread.submit(partial(self._exchange, command, argument, listener)).result()
 
     def _exchange(self, command: str, argument: Any, listener: socket.socket | None) -> Any:
         try:

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Protocol
 
-from nemo_ext.coroutines import settled
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime.hangs import describe_hang
-from nemo_ext.threads import Lane
+from nemo_ext.system.coroutines import settled
+from nemo_ext.system.threads import WorkerThread
 
 _GRACE_SECONDS = 2  # for the failure that caused the others to come in
 
@@ -81,13 +81,13 @@ class InProcess[W]:
 
     def __init__(self, worker: W, at_once: bool = False) -> None:
         self._worker = worker
-        self._lane = None if at_once else Lane()
+        self._thread = None if at_once else WorkerThread()
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Starts a call, without waiting for it."""
         call: Call[R] = Call()
         bound = partial(getattr(self._worker, method.__name__), *args, **kwargs)
-        (self._lane or Lane()).submit(bound, call)
+        (self._thread or WorkerThread()).submit(bound, call)
         return call
 
     def share[T](self, argument: T) -> T:

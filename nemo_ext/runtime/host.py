@@ -10,11 +10,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.atomic import is_a_full_disk
-from nemo_ext.errors import RunError, UserError
-from nemo_ext.ports import free_port
-from nemo_ext.processes import keep_signals_blocked
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.core.errors import RunError, UserError
+from nemo_ext.system.atomic import is_a_full_disk
+from nemo_ext.system.ports import free_port
+from nemo_ext.system.processes import keep_signals_blocked
+from nemo_ext.system.quiet import quiet_libraries
 
 _CACHES = (
     "TRITON_CACHE_DIR",

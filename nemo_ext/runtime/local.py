@@ -17,17 +17,17 @@ from unittest import mock
 import cloudpickle
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.errors import UserError, WorkerFailure
-from nemo_ext.ports import LOOPBACK, LOOPBACK_ENVIRONMENT, free_port, socket_folder
+from nemo_ext.core.errors import UserError, WorkerFailure
+from nemo_ext.core.stored import InMemory
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.channel import Channel
 from nemo_ext.runtime.fork_server import CPU_ENVIRONMENT, ForkServer, Launch, fork_server
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.local_worker import Reply
 from nemo_ext.runtime.slots import Slot
-from nemo_ext.stopping import uninterrupted
-from nemo_ext.stored import InMemory
-from nemo_ext.threads import Lane
+from nemo_ext.system.ports import LOOPBACK, LOOPBACK_ENVIRONMENT, free_port, socket_folder
+from nemo_ext.system.stopping import uninterrupted
+from nemo_ext.system.threads import WorkerThread
 
 _NODE = "local"
 # The workers that may be forked, by their module, with what the fork server imports for each.
@@ -59,7 +59,7 @@ class LocalActor[W](Actor[W]):
         self._address, self._server, self._concurrency = address, server, concurrency
         self._process: int | None = None
         self._channel: Channel | None = None
-        self._sender = Lane()  # sending blocks while the worker is stuck
+        self._sender = WorkerThread()  # sending blocks while the worker is stuck
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._pending: dict[int, Call[Any]] = {}
         self._death: str | None = None

@@ -15,10 +15,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import cloudpickle
 
-from nemo_ext.errors import RunError, UserError
-from nemo_ext.processes import outlast_stop_signals
+from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.channel import Channel
 from nemo_ext.runtime.host import Host
+from nemo_ext.system.processes import outlast_stop_signals
 
 
 class Reply(NamedTuple):

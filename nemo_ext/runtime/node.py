@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from nemo_ext.atomic import write_atomically
-from nemo_ext.errors import Suspended
-from nemo_ext.ports import socket_folder
-from nemo_ext.processes import allow_many_open_files
+from nemo_ext.core.errors import Suspended
+from nemo_ext.system.atomic import write_atomically
+from nemo_ext.system.ports import socket_folder
+from nemo_ext.system.processes import allow_many_open_files
 
 _JOIN_SECONDS = 600
 _FIXED_PORTS = (
@@ -154,3 +154,7 @@ def main() -> None:
     """The arguments are the folder where the nodes meet, and their addresses."""
     first_of_step = int(os.environ.get("NEMO_EXT_FIRST_NODE", 0))
     Node(Path(sys.argv[1]), sys.argv[2:], first_of_step + int(os.environ["SLURM_NODEID"])).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 import ray
 
 from nemo_ext.compat.ray_patches import get_borrowed
-from nemo_ext.errors import LostWithWorker
+from nemo_ext.core.errors import LostWithWorker
 
 
 class InObjectStore[T]:

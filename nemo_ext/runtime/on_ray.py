@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.object_store import InObjectStore
 from nemo_ext.runtime.ray_actor import RayActor

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nemo_ext.errors import RunError, UserError
+from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.host import Host

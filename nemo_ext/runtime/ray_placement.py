@@ -7,8 +7,8 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.errors import UserError
-from nemo_ext.requirements import require
+from nemo_ext.config.requirements import require
+from nemo_ext.core.errors import UserError
 from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.ray_actor import RayActor

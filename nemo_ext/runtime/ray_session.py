@@ -12,12 +12,12 @@ from unittest import mock
 import psutil
 import ray
 
-from nemo_ext import stopping
 from nemo_ext.compat import ray_patches
 from nemo_ext.config.cluster import Cluster
-from nemo_ext.errors import UserError, WorkerFailure
-from nemo_ext.ports import LOOPBACK_ENVIRONMENT, socket_folder
-from nemo_ext.processes import kill_all
+from nemo_ext.core.errors import UserError, WorkerFailure
+from nemo_ext.system import stopping
+from nemo_ext.system.ports import LOOPBACK_ENVIRONMENT, socket_folder
+from nemo_ext.system.processes import kill_all
 
 ray_patches.forbid_starting_by_itself()
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import SHIPPED
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
 from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.config.requirements import uses_transformer_engine
 from nemo_ext.config.shape import DecoderShape
 from nemo_ext.config.train import Train
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.folders import with_bases
 from nemo_ext.models.layers import describe_mixer, layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.requirements import uses_transformer_engine
 from nemo_ext.trainer.stage import Stage
 
 

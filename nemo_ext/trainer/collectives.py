@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 
 
 def check_collectives(device: torch.device) -> float:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_ext.allocator import pin_exact_sizes
+from nemo_ext.system.allocator import pin_exact_sizes
 
 
 def host_bytes(size: int, device: torch.device) -> Tensor:

@@ -19,10 +19,9 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from nemo_ext.algorithms.choice import algorithm_for
-from nemo_ext.allocator import keep_freed_memory
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
-from nemo_ext.hashing import hash_files
+from nemo_ext.core.token_columns import TEACHER_TOP_IDS, TOP_LOGPROBS
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.inputs import ModelInputs
@@ -33,11 +32,9 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
-from nemo_ext.refit.blocks import Held
-from nemo_ext.refit.connection import Connection
-from nemo_ext.refit.sending import Sender
 from nemo_ext.runtime.stores import open_store
-from nemo_ext.token_columns import TEACHER_TOP_IDS, TOP_LOGPROBS
+from nemo_ext.system.allocator import keep_freed_memory
+from nemo_ext.system.hashing import hash_files
 from nemo_ext.trainer import distributed
 from nemo_ext.trainer.adapters import Adapters
 from nemo_ext.trainer.building import build_stage, describe_backends
@@ -52,6 +49,9 @@ from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.supply import RankSupply
 from nemo_ext.trainer.tensor_store import TensorWriter, load_tensors
+from nemo_ext.transfer.blocks import Held
+from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.sending import Sender
 
 
 class MegatronRank(Rank):

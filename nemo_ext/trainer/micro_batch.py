@@ -9,8 +9,8 @@ import torch
 
 from nemo_ext.algorithms.batch import TrainingItem
 from nemo_ext.algorithms.losses import Targets
+from nemo_ext.core.token_columns import ANSWER_INDEX
 from nemo_ext.packing.tree import Pack
-from nemo_ext.token_columns import ANSWER_INDEX
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
 from torch import Tensor
 
-from nemo_ext.allocator import pin_exact_sizes
 from nemo_ext.compat.megatron_on_cpu import cuda_tensor_methods
 from nemo_ext.config.train import Train
+from nemo_ext.system.allocator import pin_exact_sizes
 from nemo_ext.trainer.stage import Stage
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from nemo_ext.packing.tree import Pack
-from nemo_ext.refit.blocks import Held
-from nemo_ext.refit.connection import Connection
 from nemo_ext.runtime.handles import uses_storage
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.transfer.blocks import Held
+from nemo_ext.transfer.connection import Connection
 
 
 class Rank(ABC):

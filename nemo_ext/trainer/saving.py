@@ -5,14 +5,14 @@ import time
 from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 
-from nemo_ext.errors import WorkerFailure
+from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime.handles import Team, results
 from nemo_ext.trainer.rank import Rank
 
 _PAUSES = (0.02, 5.0)  # the fewest and most seconds between two questions to the ranks
 
 
-class Saving:
+class PendingSave:
     """Any thread may wait for it. The ranks answer between their other calls."""
 
     def __init__(self, ranks: Team[Rank], seconds: float) -> None:

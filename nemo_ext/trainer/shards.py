@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.table import Piece, Split
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.models.table import Piece, Split
-from nemo_ext.refit.blocks import Block, Held
+from nemo_ext.transfer.blocks import Block, Held
 
 
 class RankSupply:

@@ -8,10 +8,10 @@ import numpy as np
 from nemo_ext.algorithms.batch import TrainingItem
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.core.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
 from nemo_ext.runtime.handles import Team
-from nemo_ext.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS
 from nemo_ext.trainer.micro_batch import Distribution
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.scoring import score_packs

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from nemo_ext.compat.megatron_saving import save_with_group
-from nemo_ext.errors import RunError
-from nemo_ext.hashing import hash_files
+from nemo_ext.core.errors import RunError
 from nemo_ext.models.matrices import matrix_shape, rectangles
 from nemo_ext.models.table import Piece, Row, Split, tensor_shapes
-from nemo_ext.threads import Lane
+from nemo_ext.system.hashing import hash_files
+from nemo_ext.system.threads import WorkerThread
 from nemo_ext.trainer.host_memory import finish_copies, host_bytes
 from nemo_ext.trainer.optimizer import Optimizer
 from nemo_ext.trainer.shards import is_first_copy, is_repeated
@@ -36,7 +36,7 @@ class TensorWriter:
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         """Every rank must make it at the same time."""
-        self._device, self._lane = device, Lane()
+        self._device, self._thread = device, WorkerThread()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._snapshot: Tensor | None = None
 
@@ -50,7 +50,7 @@ class TensorWriter:
         tensors = [each for each in _sharded_state(stage, optimizer, table).values() if not each.replica_id]
         if copies:
             tensors = self._copied(tensors)
-        return self._lane.submit(partial(self._write, tensors, optimizer.updates, folder))
+        return self._thread.submit(partial(self._write, tensors, optimizer.updates, folder))
 
     def _copied(self, tensors: Sequence[ShardedTensor]) -> list[ShardedTensor]:
         on_the_device = [each for each in tensors if each.data.device.type == self._device.type]

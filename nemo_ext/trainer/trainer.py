@@ -15,25 +15,25 @@ import numpy as np
 from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
-from nemo_ext.atomic import committed
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.parts import TrainerSettings
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.flops import Flops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import Team
-from nemo_ext.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
+from nemo_ext.system.atomic import committed
 from nemo_ext.trainer.divergence import Divergence
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
-from nemo_ext.trainer.saving import Saving
+from nemo_ext.trainer.saving import PendingSave
 from nemo_ext.trainer.scoring import Plan, score_packs
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
-from nemo_ext.trajectory import Trajectory
 
 _TRIED_ANSWERS = 8
 
@@ -54,7 +54,7 @@ class Trainer:
         self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
         self.divergence = Divergence(settings.faults.nonfinite_updates)
-        self._saving: Saving | None = None
+        self._saving: PendingSave | None = None
         self._trial: MiniBatch = []  # a few answers of the last update, until they have tried its weights
 
     def logprobs(
@@ -157,12 +157,12 @@ class Trainer:
         resizer = self._pretrained.chat.resizer(self._settings.data)
         copy_side_files(self._pretrained.folders, folder, self._settings.model.dtype, resizer)
 
-    def start_saving(self, folder: Path, in_background: bool) -> Saving:
+    def start_saving(self, folder: Path, in_background: bool) -> PendingSave:
         """Returns once the weights are free to change. The save before must have ended."""
         settings = self._settings
         self.ranks.call(Rank.start_saving, folder, in_background)
         allowed = storage_seconds(settings.model, settings.cluster, self._pretrained)
-        self._saving = Saving(self.ranks, allowed + 60 * settings.faults.timeout_minutes)
+        self._saving = PendingSave(self.ranks, allowed + 60 * settings.faults.timeout_minutes)
         return self._saving
 
     def load(self, folder: Path, weight_version: int) -> None:

@@ -1,1 +1,1 @@
-"""What people bring from verl: launch scripts, lists of overrides, and the rewards that they rely on."""
+"""The rewards that recipes imported from verl name. The importer is `nemo_ext.importers.verl`."""

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from nemo_ext.requirements import require
+from nemo_ext.config.requirements import require
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nemo_ext.config.requirements import packages_for, require
+from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.errors import RunError, UserError
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.requirements import packages_for, require
 from tests.image.stand_ins.binding import calls, replace_kernels
 from tests.support.batches import mixed_groups
 from tests.support.models import assert_same_weights, recipe_for, roughen, weights_in

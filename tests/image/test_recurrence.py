@@ -6,11 +6,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from nemo_ext.commands.selftest.attention import example_pack
+from nemo_ext.commands.selftest.recurrence import recurrence_errors
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels.delta_rule import fla
 from nemo_ext.packing.recurrence import rounds_of
-from nemo_ext.selftest.attention import example_pack
-from nemo_ext.selftest.recurrence import recurrence_errors
 
 
 class LoopIndex(int):

@@ -7,7 +7,7 @@ import pytest
 
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.run.estimates.memory import estimate_memory
+from nemo_ext.plan.memory import estimate_memory
 from tests.image.tracing import trace
 
 RECIPE_30B, RECIPE_235B = "qwen3-vl-30b-a3b-grpo-geo3k", "qwen3-vl-235b-a22b-grpo-geo3k"

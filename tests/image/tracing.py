@@ -19,16 +19,16 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import TrainerSettings
+from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.planner import Planner
-from nemo_ext.quiet import quiet_libraries
-from nemo_ext.refit.blocks import Want
-from nemo_ext.refit.connection import Connection
-from nemo_ext.refit.schedule import plan_refit
-from nemo_ext.refit.sending import Sender
+from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
+from nemo_ext.transfer.blocks import NeededBlock
+from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.schedule import plan_refit
+from nemo_ext.transfer.sending import Sender
 from tests.support.command import REPOSITORY
 
 
@@ -78,10 +78,10 @@ def full_pack(recipe, model, layout, answer_tokens):
 def pack_a_refit(worker):
     """For an engine that wants just what this rank holds, over a wire that leads nowhere."""
     held = worker.held_weights()
-    wants = [Want(block, block.tensor) for block in held]
+    wants = [NeededBlock(block, block.tensor) for block in held]
     schedule = plan_refit([held], [wants], 1, worker.dtype, worker.settings.train.bucket_bytes)
     wire = mock.Mock(send=lambda parcels: lambda: None)
-    with mock.patch("nemo_ext.refit.sending.open_wire", return_value=wire):
+    with mock.patch("nemo_ext.transfer.sending.open_wire", return_value=wire):
         sender = Sender(Connection("nccl", "", 0, None, schedule, 1, 1, 1), 0, worker.device, worker._supply)
     sender.send(only_changes=False)
 

@@ -4,15 +4,15 @@ import inspect
 import typing
 
 import typer.main
-from nemo_ext.cluster.slurm import Site
-from nemo_ext.rewards.builtin import BUILT_IN as REWARDS
-from nemo_ext.tools.builtin import BUILT_IN as TOOLS
 
 from nemo_ext import Learner
 from nemo_ext.cli.commands import app
 from nemo_ext.config.loading import SHIPPED, shipped_recipes
 from nemo_ext.config.schema import Recipe
 from nemo_ext.demo.splits import SPLITS
+from nemo_ext.envs.rewards.builtin import BUILT_IN as REWARDS
+from nemo_ext.envs.tools.builtin import BUILT_IN as TOOLS
+from nemo_ext.runtime.slurm import Site
 
 
 def surface():

@@ -8,11 +8,11 @@ import numpy as np
 import PIL.Image
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.data.records import to_sample
 from nemo_ext.inference.engine import Request
 from nemo_ext.inference.group_inference import GroupInference, PendingTurn
 from nemo_ext.inference.interface import Sampling, Seed, Turn
-from nemo_ext.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 
 
 def noise(width, height, seed=0):

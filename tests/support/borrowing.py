@@ -13,7 +13,7 @@ from nemo_ext.runtime.handles import results
 from nemo_ext.runtime.object_store import InObjectStore
 from nemo_ext.runtime.ray_actor import RayActor
 from nemo_ext.runtime.ray_session import private_ray
-from nemo_ext.threads import Lane
+from nemo_ext.system.threads import WorkerThread
 
 _MOST_SECONDS = 600
 
@@ -24,7 +24,7 @@ class Borrower:
 
     def fetch(self, stored):
         time.sleep(0.001)
-        return Lane().submit(stored.get).result()
+        return WorkerThread().submit(stored.get).result()
 
     def losses(self):
         return self._spy.call_count

@@ -6,15 +6,15 @@ from contextlib import AsyncExitStack, contextmanager
 import numpy as np
 import openai
 
+from nemo_ext.core.stored import InMemory
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.inference.interface import Seed, Turn
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
 from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.run.wiring import training_rules
-from nemo_ext.stored import InMemory
-from nemo_ext.threads import LoopThread
-from nemo_ext.trajectory import Completion
+from nemo_ext.system.threads import LoopThread
 
 CONNECTIONS = openai.DefaultHttpxClient()
 

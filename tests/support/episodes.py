@@ -8,20 +8,20 @@ import torch
 from safetensors.torch import save_file
 
 from nemo_ext.config.tools import Tools
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.stored import InMemory
+from nemo_ext.core.trajectory import Completion, Image
 from nemo_ext.envs.tools import builtin
+from nemo_ext.envs.tools.environments import EnvironmentFactory, ToolEnvironment
 from nemo_ext.envs.tools.pictures import KeptPicture
 from nemo_ext.envs.tools.pool import ToolPool
-from nemo_ext.envs.tools.reactors import Reactors, ToolReactor
 from nemo_ext.envs.tools.runner import RunnerSetup
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.inference.interface import Sampling, Seed, Turn
 from nemo_ext.inference.router import Router
-from nemo_ext.rollout.answering import play_group
+from nemo_ext.rollout.episode_runner import play_group
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
-from nemo_ext.stored import InMemory
-from nemo_ext.trajectory import Completion, Image
+from nemo_ext.system.coroutines import all_of
 from tests.support.batches import write_rows
 from tests.support.models import weights_in
 from tests.support.without_ray import LocalReplica, local_tool_pool
@@ -48,10 +48,12 @@ def play(recipe, model, speaker, pictures, folder, answers=1, banned=None, text=
     examples = open_data(str(write_rows(folder / "rows.jsonl", rows)), recipe, model).first_examples()
     sampling = Sampling(recipe.rollout.max_new_tokens, model.stop_ids, banned or model.banned_ids, 0.6)
     rules = replace(training_rules(recipe, model), sampling=sampling)
-    reactors = Reactors(Toolbox(recipe.tools), local_tool_pool(recipe, model)) if recipe.tools.is_on else None
+    environments = (
+        EnvironmentFactory(Toolbox(recipe.tools), local_tool_pool(recipe, model)) if recipe.tools.is_on else None
+    )
 
     async def group(index, inference):
-        episodes = await play_group(examples[index], answers, inference, Seed.of(0, "1", index), rules, reactors)
+        episodes = await play_group(examples[index], answers, inference, Seed.of(0, "1", index), rules, environments)
         if finished:
             finished()
         return episodes
@@ -78,16 +80,18 @@ class Turns:
 
     def __init__(self, **settings):
         settings = Tools(**settings)
-        self._reactor = ToolReactor(Toolbox(settings), ToolPool(RunnerSetup(settings, Unresized(), 8, InMemory)))
+        self._environment = ToolEnvironment(
+            Toolbox(settings), ToolPool(RunnerSetup(settings, Unresized(), 8, InMemory))
+        )
 
-    def react(self, text, *pictures):
+    def step(self, text, *pictures):
         return asyncio.run(self.reacting(text, *pictures))
 
     async def reacting(self, text, *pictures):
-        reaction = await self._reactor.react(text, [KeptPicture(InMemory(each)) for each in pictures], False)
-        for content in reaction.observations:
+        result = await self._environment.step(text, [KeptPicture(InMemory(each)) for each in pictures], False)
+        for content in result.observations:
             content[:] = [part if isinstance(part, str) else part.picture.open() for part in content]
-        return reaction
+        return result
 
 
 class AlwaysLooking:

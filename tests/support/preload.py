@@ -3,7 +3,7 @@
 import importlib.util
 import os
 
-from nemo_ext.quiet import quiet_libraries
+from nemo_ext.system.quiet import quiet_libraries
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
 quiet_libraries()

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 from safetensors.numpy import load, save
 
+from nemo_ext.core.errors import WorkerFailure
+from nemo_ext.core.trajectory import Completion
 from nemo_ext.envs.rewards.hangs import Hangs
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.interface import Seed
 from nemo_ext.trainer.rank import Rank
-from nemo_ext.trajectory import Completion
 from tests.support.without_ray import LocalReplica
 
 FIRST_ID, LONGEST = 40, 60  # a pretend token's id is the first, plus the version of the weights that sampled it

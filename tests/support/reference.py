@@ -11,7 +11,7 @@ import transformers
 
 from nemo_ext.compat import megatron_on_cpu
 from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
-from nemo_ext.trajectory import Video
+from nemo_ext.core.trajectory import Video
 
 
 def _force(routes, router, inputs, output):

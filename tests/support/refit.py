@@ -8,12 +8,12 @@ from unittest import mock
 import torch
 
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.refit.blocks import Block
-from nemo_ext.refit.connection import Connection
-from nemo_ext.refit.schedule import plan_refit
-from nemo_ext.refit.sending import Sender
 from nemo_ext.runtime.stores import open_store
-from nemo_ext.threads import Lane
+from nemo_ext.system.threads import WorkerThread
+from nemo_ext.transfer.blocks import Block
+from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.schedule import plan_refit
+from nemo_ext.transfer.sending import Sender
 
 SECONDS = 120
 
@@ -34,7 +34,7 @@ class WholeTensors:
 
 def together(*functions):
     """Calls each in a thread, and returns their results."""
-    return [outcome.result(SECONDS) for outcome in [Lane().submit(function) for function in functions]]
+    return [outcome.result(SECONDS) for outcome in [WorkerThread().submit(function) for function in functions]]
 
 
 def connection_for(held, wants, dtype, bucket_bytes, transport="host", stages=1, replicas=1, fp32_tensors=()):

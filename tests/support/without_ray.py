@@ -15,11 +15,11 @@ import torch
 
 import tests.support.ranks  # noqa: F401 - it sets up the fork server
 from nemo_ext.config.parts import EngineSettings
+from nemo_ext.core.stored import InMemory
 from nemo_ext.envs.tools.pool import ToolPool
 from nemo_ext.envs.tools.runner import RunnerSetup
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.handles import InProcess
-from nemo_ext.stored import InMemory
 
 _DEADLINE_SECONDS = 300
 
@@ -46,8 +46,8 @@ def local_tool_pool(recipe, model):
 
 
 def _workers(runtime, recipe, layout, supervision, trains):
+    from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
     from nemo_ext.inference.transformers_engine import TransformersEngine
-    from nemo_ext.run.in_process import trainer_in_this_process
     from nemo_ext.run.workers import Workers
 
     model = Pretrained(recipe.model.path)

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nemo_ext.atomic import writing_to
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.data.tables.table import FileTable, Table
-from nemo_ext.errors import UserError
+from nemo_ext.system.atomic import writing_to
 
 _BATCH_ROWS = 32
 

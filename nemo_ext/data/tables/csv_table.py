@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.config.data import Columns
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
 from nemo_ext.data.values import parse_structure, structure_or_text
-from nemo_ext.errors import UserError
 
 _HEADER_WITHIN = 30  # lines
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
 from nemo_ext.data.values import parse_json
-from nemo_ext.errors import UserError
 
 _WINDOW = 2**22
 _SPACE = re.compile(r"[ \t\r\n]*")

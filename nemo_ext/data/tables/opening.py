@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_ext.config.data import Columns
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.tables.csv_table import CsvTable
 from nemo_ext.data.tables.json_table import JsonTable
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import Table
-from nemo_ext.errors import UserError
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
 

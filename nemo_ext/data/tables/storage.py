@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 
 SPOOL_NAME = "a temporary copy of the data (TMPDIR says where that goes)"
 _MOST_OPEN = 64

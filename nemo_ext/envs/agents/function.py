@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards.score import as_score
-from nemo_ext.errors import UserError
-from nemo_ext.user_code import load_object
+from nemo_ext.system.user_code import load_object
 
 ARGUMENTS = ("base_url", "api_key", "model", "messages", "tools", "row", "answer")
 

@@ -11,13 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from nemo_ext.child_process import ChildProcess
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.coroutines import settled
+from nemo_ext.core.errors import RunError
 from nemo_ext.envs.agents.function import AgentFailure, Outcome
 from nemo_ext.envs.agents.worker import STALLED
-from nemo_ext.errors import RunError
-from nemo_ext.threads import Lane
+from nemo_ext.system.child_process import ChildProcess
+from nemo_ext.system.coroutines import settled
+from nemo_ext.system.threads import WorkerThread
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Process:
 
     def __init__(self, settings: Rollout, base_url: str, is_temporary: bool = False) -> None:
         self._settings, self._base_url, self._is_temporary = settings, base_url, is_temporary
-        self._child, self._sender = ChildProcess("nemo_ext.envs.agents.worker"), Lane()
+        self._child, self._sender = ChildProcess("nemo_ext.envs.agents.worker"), WorkerThread()
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Outcome]] = {}
         self._lock = threading.Lock()

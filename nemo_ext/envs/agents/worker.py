@@ -14,10 +14,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 from urllib.parse import urlsplit
 
-from nemo_ext.child_process import serve_parent
-from nemo_ext.coroutines import in_thread
 from nemo_ext.envs.agents.function import AgentFailure, AgentFunction, Outcome, as_reward
-from nemo_ext.processes import allow_many_open_files
+from nemo_ext.system.child_process import serve_parent
+from nemo_ext.system.coroutines import in_thread
+from nemo_ext.system.processes import allow_many_open_files
 
 STALLED = "stalled"  # tells the parent that every episode here has been held up by one of them
 

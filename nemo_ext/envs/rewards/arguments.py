@@ -9,9 +9,9 @@ import numpy as np
 import PIL.Image
 from PIL.Image import Image as Picture
 
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.columns import PROMPT, Fields
 from nemo_ext.data.sample import Sample
-from nemo_ext.trajectory import Image
 
 JUDGED_FRAMES = 8
 

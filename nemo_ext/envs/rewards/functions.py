@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_ext.config.rewards import Reward
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import (
     ANSWER_COLUMNS,
@@ -20,8 +21,7 @@ from nemo_ext.envs.rewards.arguments import (
     trls_arguments,
 )
 from nemo_ext.envs.rewards.builtin import BUILT_IN, TAKING_ANY_ANSWER
-from nemo_ext.errors import UserError
-from nemo_ext.user_code import load_object
+from nemo_ext.system.user_code import load_object
 
 _ANSWERS = {"answer", "answers", "ground_truth", "ground_truths", "reward_input", "reward_inputs"}
 _FROM_THE_ROW = {"row", "extra_info", "extra_infos", *_ANSWERS} - {"answer", "answers"}

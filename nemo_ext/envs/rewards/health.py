@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_ext.config.run import Faults
+from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards.scores import AGENT, Scores
-from nemo_ext.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.section import Section
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.judge_prompt import Malformed, judge_messages, picture_parts, reply_format, scores_in
 from nemo_ext.envs.rewards.score import Score
 from nemo_ext.envs.rewards.scores import JUDGE
 from nemo_ext.envs.rewards.worker import Outcome
-from nemo_ext.errors import UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds between attempts
 _BUSY = (408, 409, 429)

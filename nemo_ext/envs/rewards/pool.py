@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from nemo_ext.child_process import ChildProcess
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout
+from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
@@ -20,8 +20,8 @@ from nemo_ext.envs.rewards.judge import Judge
 from nemo_ext.envs.rewards.score import details_of
 from nemo_ext.envs.rewards.scores import JUDGE, Scores
 from nemo_ext.envs.rewards.worker import TIMED_OUT, Outcome
-from nemo_ext.errors import RunError, UserError
-from nemo_ext.threads import LoopThread
+from nemo_ext.system.child_process import ChildProcess
+from nemo_ext.system.threads import LoopThread
 
 _NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
 

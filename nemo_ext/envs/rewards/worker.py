@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nemo_ext.child_process import serve_parent
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
 from nemo_ext.envs.rewards.score import as_score
+from nemo_ext.system.child_process import serve_parent
 
 type Outcome = float | str | None  # a score, why there is none, or that the function does not apply
 

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.function import Frame
-from nemo_ext.envs.tools.reaction import ToolFailure
+from nemo_ext.envs.tools.interface import ToolFailure
 
 _LEAST_SIDE = 4  # pixels; a thinner crop shows nothing
 _MOST_ENLARGEMENT = 4

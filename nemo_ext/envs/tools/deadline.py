@@ -8,15 +8,15 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
-from nemo_ext.envs.tools.reaction import ToolFailure
-from nemo_ext.threads import Lane
+from nemo_ext.envs.tools.interface import ToolFailure
+from nemo_ext.system.threads import WorkerThread
 
 _MESSAGE_LENGTH = 300
 
 
-def within(seconds: float, function: Callable[[], Any], lane: Lane | None = None) -> Any:
+def within(seconds: float, function: Callable[[], Any], lane: WorkerThread | None = None) -> Any:
     """Runs the function in another thread. Whatever goes wrong becomes a ToolFailure."""
-    lane = lane or Lane()
+    lane = lane or WorkerThread()
     outcome = lane.submit(function)
     if not wait([outcome], seconds).done:
         lane.interrupt()

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from nemo_ext.data.limits import is_shallow
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.envs.tools.function import Tool
-from nemo_ext.envs.tools.reaction import Content, ToolFailure
+from nemo_ext.envs.tools.interface import Content, ToolFailure
 from nemo_ext.envs.tools.tagged_calls import tagged_call, typed
 
 _MOST_CALLS = 8  # in one turn

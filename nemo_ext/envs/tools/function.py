@@ -8,10 +8,10 @@ from PIL.Image import Image as Picture
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.envs.tools.deadline import awaited
 from nemo_ext.envs.tools.footage import Footage
-from nemo_ext.envs.tools.reaction import ToolFailure
-from nemo_ext.errors import UserError
+from nemo_ext.envs.tools.interface import ToolFailure
 
 # A parameter of this type gets the coordinate of a picture's far edge, which differs between dialects.
 Frame = NewType("Frame", int)

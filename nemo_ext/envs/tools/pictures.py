@@ -7,11 +7,11 @@ from typing import Protocol, Self
 
 from PIL.Image import Image as Picture
 
-from nemo_ext.coroutines import in_thread
+from nemo_ext.core.stored import Store, Stored
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.image_files import ImageFinder, decode_image
 from nemo_ext.envs.tools.footage import Footage
-from nemo_ext.stored import Store, Stored
-from nemo_ext.trajectory import Image
+from nemo_ext.system.coroutines import in_thread
 
 
 @dataclass(frozen=True)

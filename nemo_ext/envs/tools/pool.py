@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from nemo_ext.config.tools import Tools
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.dialects import Call
+from nemo_ext.envs.tools.interface import ToolFailure
 from nemo_ext.envs.tools.pictures import Kept
-from nemo_ext.envs.tools.reaction import ToolFailure
 from nemo_ext.envs.tools.runner import Outcome, RunnerSetup, ToolRunner
 from nemo_ext.runtime.handles import Handle, InProcess, result_of
 

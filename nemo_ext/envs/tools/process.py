@@ -14,14 +14,14 @@ from typing import Any
 
 from PIL.Image import Image as Picture
 
-from nemo_ext.child_process import ChildProcess, serve_parent
+from nemo_ext.core.errors import RunError
 from nemo_ext.envs.tools.deadline import timed_out, within
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.function import Tool
-from nemo_ext.envs.tools.reaction import RawContent, ToolFailure, as_content
-from nemo_ext.errors import RunError
-from nemo_ext.threads import Lane
-from nemo_ext.user_code import load_object
+from nemo_ext.envs.tools.interface import RawContent, ToolFailure, as_content
+from nemo_ext.system.child_process import ChildProcess, serve_parent
+from nemo_ext.system.threads import WorkerThread
+from nemo_ext.system.user_code import load_object
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class _Line:
         if not self._child.has_started():
             self._child.kill()
             raise RunError("the tools' process did not start; its error is above")
-        self._numbers, self._sender = itertools.count(), Lane()  # sending blocks while the process is stuck
+        self._numbers, self._sender = itertools.count(), WorkerThread()  # sending blocks while the process is stuck
         self._pending: dict[int, Future[RawContent]] = {}
         self._closing, self.is_closed = threading.RLock(), False
         self.lost_calls = 0  # those in flight when it was closed

@@ -7,6 +7,9 @@ from functools import partial
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.stored import Store
+from nemo_ext.core.trajectory import Video
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Sample
 from nemo_ext.data.video_files import UnusableVideo
@@ -14,16 +17,13 @@ from nemo_ext.data.videos import VideoReader
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.deadline import within
 from nemo_ext.envs.tools.dialects import Call
-from nemo_ext.envs.tools.environment import Environment, EnvironmentSession
 from nemo_ext.envs.tools.footage import Footage
+from nemo_ext.envs.tools.interface import Content, RawContent, ToolFailure, as_content
 from nemo_ext.envs.tools.pictures import Kept, KeptPicture, Shown
 from nemo_ext.envs.tools.process import ToolProcess
-from nemo_ext.envs.tools.reaction import Content, RawContent, ToolFailure, as_content
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.errors import UserError
-from nemo_ext.stored import Store
-from nemo_ext.trajectory import Video
-from nemo_ext.user_code import CodePlace
+from nemo_ext.envs.tools.user_environment import EnvironmentClass, EnvironmentSession
+from nemo_ext.system.user_code import CodePlace
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ToolRunner:
         settings = setup.settings
         self._setup, self._toolbox = setup, Toolbox(settings)
         self._users_tools = ToolProcess(self._toolbox.users_paths, self._toolbox.dialect.frame, settings.timeout)
-        self._environment = Environment(settings) if settings.environment else None
+        self._environment = EnvironmentClass(settings) if settings.environment else None
         self._sessions: dict[int, EnvironmentSession] = {}
 
     def call(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:

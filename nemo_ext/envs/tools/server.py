@@ -13,9 +13,9 @@ import httpx
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.image_files import decode_image
-from nemo_ext.envs.tools.reaction import RawContent, ToolFailure
-from nemo_ext.errors import UserError
+from nemo_ext.envs.tools.interface import RawContent, ToolFailure
 
 _DESCRIPTIONS = {
     "ocr": "Read the text in the image.",

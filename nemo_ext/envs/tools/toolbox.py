@@ -3,14 +3,14 @@
 import shutil
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.dialects import DIALECTS
 from nemo_ext.envs.tools.function import Tool
-from nemo_ext.envs.tools.reaction import ToolFailure
+from nemo_ext.envs.tools.interface import ToolFailure
 from nemo_ext.envs.tools.server import ToolServer
-from nemo_ext.errors import UserError
-from nemo_ext.user_code import load_object
+from nemo_ext.system.user_code import load_object
 
 
 class Toolbox:

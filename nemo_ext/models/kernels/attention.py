@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.packing.tree import Pack
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_ext.algorithms.losses import MAX_LOG_RATIO, Targets
 from nemo_ext.config.algorithm import AlgorithmSettings
-from nemo_ext.token_columns import ADVANTAGES, ANSWER_INDEX
+from nemo_ext.core.token_columns import ADVANTAGES, ANSWER_INDEX
 
 BLOCK = 1024
 _MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)

@@ -3,13 +3,13 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.trajectory import Image, Trajectory, Video
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
 from nemo_ext.models.qwen2_vl.positions import Block, as_images, mrope_positions
 from nemo_ext.models.qwen2_vl.videos import EvenPairs, pair_seconds
-from nemo_ext.trajectory import Image, Trajectory, Video
 
 
 class Qwen25VL(Qwen2VL):

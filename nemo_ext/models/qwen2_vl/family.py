@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_ext.config.shape import Attention
+from nemo_ext.core.trajectory import Image, Trajectory
 from nemo_ext.data.grounding import BoxForm
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.qwen2_vl.images import PatchResizer
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
-from nemo_ext.trajectory import Image, Trajectory
 
 
 class PatchEmbedding(nn.Module):

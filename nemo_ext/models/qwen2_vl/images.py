@@ -10,10 +10,10 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.limits import MAX_ASPECT
 from nemo_ext.data.sample import ImageSize
-from nemo_ext.errors import UserError
 
 
 class PatchResizer(ImageResizer):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nemo_ext.trajectory import Image, Trajectory, Video
+from nemo_ext.core.trajectory import Image, Trajectory, Video
 
 type Block = tuple[int, np.ndarray]  # a first place, and [3, tokens] of positions that count from 0
 

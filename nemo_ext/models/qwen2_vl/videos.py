@@ -10,12 +10,12 @@ import torch
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import FEATURE, Video
 from nemo_ext.data.sample import ImageSize, VideoOptions
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import ForVllm, Frames, VideoReader
-from nemo_ext.errors import UserError
 from nemo_ext.models.qwen2_vl.images import PatchResizer
-from nemo_ext.trajectory import FEATURE, Video
 
 _MOST_FRAMES, _MOST_PAIR_TOKENS = 768, 768  # as in Qwen's own tools
 _LEAST_PAIR_TOKENS = 64  # below this, fewer frames show more than smaller ones

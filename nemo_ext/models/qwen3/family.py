@@ -2,7 +2,7 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_ext.config.shape import Attention
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.family import Family, expert_sizes, shrink_decoder, shrink_experts
 from nemo_ext.models.table import ExpertFiles
 

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from nemo_ext.config.shape import Attention, DeltaNet, Mixer
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.family import expert_sizes, shrink_experts
 from nemo_ext.models.qwen3_vl import Qwen3VL
 from nemo_ext.models.table import ExpertFiles

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
-from nemo_ext.errors import UserError
 from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.smolvlm.images import TileResizer
 from nemo_ext.models.smolvlm.videos import TileReader
-from nemo_ext.trajectory import Image
 
 
 class Vision(nn.Module):

@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 from transformers.image_utils import SizeDict
 
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import FEATURE
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import ImageSize
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.errors import UserError
-from nemo_ext.trajectory import FEATURE
 
 _MOST_TILES = 6  # along a side; the tokenizer has no markers for more
 

@@ -11,12 +11,12 @@ from PIL.Image import Image as Picture
 from transformers.image_utils import SizeDict
 
 from nemo_ext.config.data import Data
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Video
 from nemo_ext.data.sample import VideoOptions
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import ForVllm, Frames, VideoReader
-from nemo_ext.errors import UserError
 from nemo_ext.models.smolvlm.images import TileResizer
-from nemo_ext.trajectory import Video
 
 _TIME_TOKENS, _SENTENCE_TOKENS = 16, 40  # at most
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.coroutines import all_of, in_thread
+from nemo_ext.core.stored import Store
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
@@ -15,7 +15,7 @@ from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
 from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.episode import Rules
-from nemo_ext.stored import Store
+from nemo_ext.system.coroutines import all_of, in_thread
 
 if TYPE_CHECKING:  # a run without an agent needs no web server
     from nemo_ext.rollout.endpoint.server import Access, Endpoint

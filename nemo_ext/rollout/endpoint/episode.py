@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from nemo_ext.coroutines import all_of
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
+from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import LONGEST_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
 from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
-from nemo_ext.envs.tools.reaction import CallRecord
-from nemo_ext.errors import UserError
+from nemo_ext.envs.tools.interface import CallRecord
 from nemo_ext.inference.interface import Inference, Seed, Turn
 from nemo_ext.rollout.endpoint.media import SentMedia, media_key
 from nemo_ext.rollout.endpoint.replies import Spoken, as_message, spoken
 from nemo_ext.rollout.endpoint.requests import ChatRequest, Refusal
 from nemo_ext.rollout.episode import Rules, Transcript
-from nemo_ext.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
-from nemo_ext.trajectory import Completion, Trajectory
+from nemo_ext.system.coroutines import all_of
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's code, on which frameworks shorten their history
 

@@ -12,13 +12,13 @@ import PIL.ExifTags
 import PIL.Image
 import xxhash
 
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.stored import Store
+from nemo_ext.core.trajectory import Image
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.image_files import ImageFinder, decode_image
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
-from nemo_ext.errors import UserError
-from nemo_ext.stored import Store
-from nemo_ext.trajectory import Image
 
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a list of frames, with commas between them
 _EVERY_CLIENT_READS = ("PNG", "JPEG", "WEBP")

@@ -18,12 +18,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from nemo_ext.config.endpoint import EndpointSettings
-from nemo_ext.coroutines import cancel
-from nemo_ext.errors import UserError
-from nemo_ext.processes import allow_many_open_files
+from nemo_ext.core.errors import UserError
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Prompt
 from nemo_ext.rollout.endpoint.requests import Refusal, read_request
 from nemo_ext.rollout.endpoint.responses import MODEL, chunks, completion
+from nemo_ext.system.coroutines import cancel
+from nemo_ext.system.processes import allow_many_open_files
 
 log = logging.getLogger(__name__)
 

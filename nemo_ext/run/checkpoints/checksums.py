@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.errors import UserError
-from nemo_ext.hashing import hash_file, hash_files
+from nemo_ext.core.errors import UserError
+from nemo_ext.system.hashing import hash_file, hash_files
 
 FILE = "checksums.json"
 FORMAT_VERSION = 1

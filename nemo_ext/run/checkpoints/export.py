@@ -12,9 +12,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from nemo_ext.atomic import committed
-from nemo_ext.errors import UserError
-from nemo_ext.files import require_empty
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
 from nemo_ext.models.dither import dithered
 from nemo_ext.models.folders import locate, portable_name
@@ -25,6 +23,8 @@ from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.writing import copy_side_files, write_weights
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
+from nemo_ext.system.atomic import committed
+from nemo_ext.system.files import require_empty
 
 
 def export_checkpoint(

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from nemo_ext.errors import UserError
-from nemo_ext.hashing import hash_files
+from nemo_ext.core.errors import UserError
 from nemo_ext.run.checkpoints.checksums import Damaged, Hasher, verify_checksums
 from nemo_ext.run.checkpoints.pickles import require_plain_data
 from nemo_ext.run.checkpoints.store import TENSORS, State, list_checkpoints
+from nemo_ext.system.hashing import hash_files
 
 
 def whole_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:

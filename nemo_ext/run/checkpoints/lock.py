@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.atomic import write_atomically
 from nemo_ext.config.loading import to_yaml
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.yaml_text import parse_yaml
-from nemo_ext.errors import UserError
-from nemo_ext.files import first_json_line
+from nemo_ext.core.errors import UserError
 from nemo_ext.run.checkpoints.store import list_checkpoints
+from nemo_ext.system.atomic import write_atomically
+from nemo_ext.system.files import first_json_line
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from nemo_ext.atomic import committed, remove, remove_leftovers
 from nemo_ext.config.model import Lora
 from nemo_ext.config.run import Checkpoint
-from nemo_ext.errors import UserError
-from nemo_ext.files import read_json
+from nemo_ext.core.errors import UserError
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints.checksums import Damaged, verify_checksums, write_checksums
+from nemo_ext.system.atomic import committed, remove, remove_leftovers
+from nemo_ext.system.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from nemo_ext.errors import RunError
+from nemo_ext.core.errors import RunError
 from nemo_ext.run.checkpoints.store import ARRAYS_FILE, MODEL_FOLDER, TENSORS, State, new_checkpoint, seal
-from nemo_ext.threads import Lane
+from nemo_ext.system.threads import WorkerThread
 from nemo_ext.trainer.trainer import Trainer
 
 
-class Writing:
+class PendingCheckpoint:
     """The ranks start on their tensors at once. The folder gets its name only when all else is in it too."""
 
     def __init__(self, run: Path, step: int, trainer: Trainer, in_background: bool) -> None:
@@ -27,7 +27,7 @@ class Writing:
 
     def complete(self, state: State, arrays: bytes, last_of_all: Callable[[], None], then: Callable[[], None]) -> None:
         """Adds the rest and commits the folder, in a thread. The functions run just before that and just after."""
-        self.outcome = Lane().submit(partial(self._complete, state, arrays, last_of_all, then))
+        self.outcome = WorkerThread().submit(partial(self._complete, state, arrays, last_of_all, then))
 
     def discard(self) -> None:
         """Removes it, unless it is whole already."""

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from nemo_ext.atomic import write_atomically
 from nemo_ext.config.schema import Recipe
 from nemo_ext.run.monitor.metrics import Listener
+from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from nemo_ext.atomic import write_atomically, writing_to
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.system.atomic import write_atomically, writing_to
 
 METRICS_FILE = "metrics.jsonl"
 type Listener = Callable[[int, dict[str, float]], None]

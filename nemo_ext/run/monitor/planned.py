@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from nemo_ext.atomic import write_atomically
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.system.atomic import write_atomically
 
 _FILE = ".planned-step.json"
 

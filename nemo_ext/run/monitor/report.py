@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from nemo_ext.atomic import write_atomically
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 from nemo_ext.run.monitor import charts
 from nemo_ext.run.monitor.comparison import compare
 from nemo_ext.run.monitor.metrics import METRICS_FILE, read_metrics
 from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.snapshot_format import Snapshot, read_snapshot, snapshot_files
+from nemo_ext.system.atomic import write_atomically
 
 # Each chart's title, and a pattern for its metrics whose group names the curve.
 _CHARTS = {

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from nemo_ext.errors import UserError
+from nemo_ext.core.errors import UserError
 
 FOLDER = "snapshots"
 TRAINING, VALIDATION = "step-", "validation-"  # how the names of the two kinds begin

@@ -14,11 +14,11 @@ import PIL.ImageDraw
 import PIL.ImageOps
 
 from nemo_ext.algorithms.algorithm import Algorithm
-from nemo_ext.atomic import write_atomically
 from nemo_ext.config.run import Monitoring
+from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.rollout.answering import Answered
+from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.run.monitor.snapshot_format import (
     FOLDER,
     TRAINING,
@@ -30,7 +30,7 @@ from nemo_ext.run.monitor.snapshot_format import (
     ValidationSnapshot,
     snapshot_files,
 )
-from nemo_ext.trajectory import Image, Trajectory, TrajectoryGroup, Video
+from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Snapshots:
         snapshot = Snapshot(step=step, groups=shown, pictures=pictures, expert_load=expert_load.tolist())
         self._write(TRAINING, step, snapshot)
 
-    def take_validation(self, step: int, answered: Sequence[Answered]) -> None:
+    def take_validation(self, step: int, answered: Sequence[ScoredGroup]) -> None:
         """With each row's first answer that has a reward."""
         if not (self._settings.snapshot_every and self._settings.snapshot_validation_rows):
             return

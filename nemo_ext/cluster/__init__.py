@@ -1,1 +1,0 @@
-"""Kept for job scripts, which run `python -m nemo_ext.cluster.node`."""

@@ -1,0 +1,1 @@
+"""What each `nemo-ext` command does, a file or a folder each. `cli` parses the arguments and prints the results."""

@@ -1,0 +1,130 @@
+"""Reads every row as training would, and reports what it finds."""
+
+import hashlib
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nemo_ext.config.data import VideoSettings, as_sources
+from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.row_warnings import RowWarnings
+from nemo_ext.data.rows import RowError, Rows, SetAside
+from nemo_ext.data.sample import ImageRef, Sample, VideoRef, why_nothing_to_learn
+from nemo_ext.data.video_files import open_clip
+from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
+
+if TYPE_CHECKING:
+    from nemo_ext.data.dataset import Dataset
+    from nemo_ext.data.encoder import Example
+
+_CHECKED_FRAMES = 64  # of a video, where no model says how many it takes
+
+
+def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> dict[str, Any]:
+    """Without a model, rows and images are read but not tokenised. The first `show` usable rows are decoded."""
+    if show and not model:
+        raise UserError("--show needs --model, whose chat template and tokenizer make what the model gets")
+    dataset = _open_with_model(recipe, file, model) if model else None
+    rows = dataset.rows if dataset else Rows(as_sources(file), recipe.data)
+    problems, lengths, digest, warnings = [], [], hashlib.sha256(), RowWarnings()
+    shown: list[dict[str, Any]] = []
+    counts: Counter[str] = Counter()
+    for index in range(len(rows)):
+        try:
+            if dataset:
+                example = dataset.usable(index)
+                sample, pixels = example.sample, [span.image.key for span in example.tokens.images]
+                lengths.append((len(example.tokens), sum(span.image.tokens for span in example.tokens.images)))
+                if len(shown) < show:
+                    shown.append(_as_the_model_gets_it(example, dataset))
+            else:
+                sample, pixels = _without_a_model(rows, index, recipe)
+        except RowError as error:
+            problems.append({"file": error.file, "row": error.row, "message": error.reason})
+            warnings.add(f"{error.file}, row {error.row}", error.warnings)
+            continue
+        warnings.add(sample.id, sample.warnings)
+        counts.update(
+            usable=1,
+            images=len(sample.images),
+            videos=len(sample.videos),
+            answers=int(sample.as_prompt().answer is not None),
+        )
+        digest.update(ascii(([(turn.role, turn.text) for turn in sample.messages], sample.answer, pixels)).encode())
+    report: dict[str, Any] = {"rows": len(rows)} | {
+        name: counts[name] for name in ("usable", "images", "videos", "answers")
+    }
+    report |= {"problems": problems, "warnings": list(map(asdict, warnings.all())), "digest": digest.hexdigest()[:16]}
+    return report | _describe(recipe, np.array(lengths)) | ({"shown": shown} if show else {})
+
+
+def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, list[str]]:
+    """The row as it is stored, with its choices, and a hash of each image and video."""
+    with rows.reading(index, recipe.algorithm.takes_pairs) as (sample, finder):
+        asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
+        if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
+            raise SetAside(*rows.place(index), reason, asked.warnings)
+        hashes = {ref: _content_hash(finder, ref, recipe.data.video) for ref in dict.fromkeys(sample.media)}
+        return replace(sample.with_prompts(None, None), warnings=asked.warnings), [hashes[ref] for ref in sample.media]
+
+
+def _content_hash(finder: ImageFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
+    if isinstance(ref, ImageRef):
+        return hashlib.sha256(finder.open(ref.location or "").tobytes()).hexdigest()
+    digest, fps = hashlib.sha256(), settings.fps or USUAL_FPS
+    with open_clip(finder, ref, list_fps(ref.options, fps)) as clip:
+        for picture in clip.pictures(chosen_frames(clip, ref, settings, fps, settings.max_frames or _CHECKED_FRAMES)):
+            digest.update(picture.tobytes())
+    return digest.hexdigest()
+
+
+def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, Any]:
+    tokens, decode = example.tokens, dataset.encoder.chat.tokenizer.decode
+    runs = [
+        {"text": decode(tokens.token_ids[start:stop].tolist()), "is_target": bool(tokens.is_target[start])}
+        for start, stop in tokens.runs()
+    ]
+    return {
+        "row": example.sample.id,
+        "text": decode(tokens.token_ids.tolist()),
+        "targets": [run["text"] for run in runs if run["is_target"]],
+        "answer": example.sample.answer,
+        "runs": runs,
+    } | ({"rejected": _as_the_model_gets_it(_the_other(example), dataset)} if example.rejected else {})
+
+
+def _the_other(example: "Example") -> "Example":
+    return replace(example, tokens=example.trajectories[1], rejected=None)
+
+
+def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":
+    from nemo_ext.models.folders import locate
+    from nemo_ext.models.pretrained import Pretrained
+    from nemo_ext.run.setup import open_data
+
+    return open_data(file, recipe.without_a_teacher(), Pretrained(locate(model, weights=False)))
+
+
+def _describe(recipe: Recipe, lengths: np.ndarray) -> dict[str, Any]:
+    if not len(lengths):
+        return {}
+    tokens, image_tokens = lengths.T
+    levels = dict(
+        zip(
+            ("min", "median", "p99", "max"),
+            np.percentile(tokens, [0, 50, 99, 100]).round().astype(int).tolist(),
+            strict=True,
+        )
+    )
+    described = {"tokens": levels | {"image_share": round(float(image_tokens.sum() / tokens.sum()), 3)}}
+    if not recipe.algorithm.is_rl:
+        return described
+    group, prompt = recipe.algorithm.answers, float(tokens.mean())
+    saving = {
+        str(answer): round(group * (prompt + answer) / (prompt + group * answer), 2) for answer in (32, 256, 2048)
+    }
+    return described | {"sharing": {"group_size": group, "decoder_saving_by_answer_tokens": saving}}

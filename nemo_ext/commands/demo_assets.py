@@ -1,0 +1,90 @@
+"""Makes what a recipe names as `demo:...`: a model, or a split of the task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nemo_ext.commands.train import Training, train
+from nemo_ext.config.data import Sources
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.demo import corners, fades
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.demo.splits import SPLITS, write_split
+from nemo_ext.system.atomic import committed
+
+PREFIX = "demo:"
+
+
+class DemoModel(NamedTuple):
+    """A random model, and perhaps the recipe that warms it up."""
+
+    warm_up: str | None = None
+    tokens: Sequence[str] = ()  # beyond the usual vocabulary
+    family: str = "qwen3_vl_moe"
+    text_config: dict[str, Any] | None = None
+
+
+_MODELS = {
+    "random": DemoModel(),
+    "warm": DemoModel("tiny-sft"),
+    "corners-random": DemoModel(None, corners.TOKENS),
+    "corners-warm": DemoModel("tiny-tools-sft", corners.TOKENS),
+    "corners-habit": DemoModel("tiny-tools-habit-sft", corners.TOKENS),
+    "fades-random": DemoModel(None, fades.TOKENS),
+    "fades-warm": DemoModel("tiny-video-sft", fades.TOKENS),
+    "hybrid-random": DemoModel(family="qwen3_5_moe"),
+    "hybrid-warm": DemoModel("tiny-sft", family="qwen3_5_moe"),
+    "teacher": DemoModel("tiny-teacher", text_config={"num_hidden_layers": 6, "num_experts": 8}),
+}
+
+
+def write_stand_in(name: str, folder: Path, seed: int = 0) -> None:
+    """A random model like the one that `demo:...` names."""
+    _require_known(name, list(_MODELS))
+    write_demo_model(folder, seed, family=_MODELS[name.removeprefix(PREFIX)].family)
+
+
+def with_demo_data[S: Sources | None](sources: S, folder: Path, seed: int) -> S | str:
+    """The path of a split that is named as `demo:...`, and anything else as it is."""
+    if not isinstance(sources, str) or not sources.startswith(PREFIX):
+        return sources
+    _require_known(sources, list(SPLITS))
+    return str(write_split(folder / "data", sources.removeprefix(PREFIX), seed))
+
+
+def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe with real paths, all under `folder`."""
+    for key in ("train", "validation"):
+        recipe = recipe.changed("data", **{key: with_demo_data(getattr(recipe.data, key), folder, recipe.run.seed)})
+    if (teacher := recipe.teacher.path) and teacher.startswith(PREFIX):
+        _require_known(teacher, list(_MODELS))
+        own = load_recipe("tiny-teacher", [f"model.path={teacher}", f"run.seed={recipe.run.seed}"])
+        own = with_demo_assets(own.changed("run", dir=str(folder / "teacher/warm-up")), folder / "teacher")
+        recipe = recipe.changed("teacher", path=own.model.path)
+    if recipe.model.path.startswith(PREFIX):
+        _require_known(recipe.model.path, list(_MODELS))
+        recipe = recipe.changed("model", path=str(_model(recipe, folder)))
+    return recipe
+
+
+def _model(recipe: Recipe, folder: Path) -> Path:
+    random, warm_up = folder / "model", folder / "warm-up"
+    warm_up_recipe, tokens, family, text_config = _MODELS[recipe.model.path.removeprefix(PREFIX)]
+    if not random.exists():
+        with committed(random) as partial:
+            write_demo_model(partial, recipe.run.seed, text_config, tokens, family)
+    if warm_up_recipe is None or recipe.run.start_from:
+        return random
+    if not (warm_up / "hf").exists():
+        if recipe.data.train:
+            Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
+        sft = load_recipe(warm_up_recipe, [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
+        train(with_demo_assets(sft, folder))
+    return warm_up / "hf"
+
+
+def _require_known(name: str, choices: list[str]) -> None:
+    if name.removeprefix(PREFIX) not in choices:
+        raise UserError(f"{name} does not exist; use one of {', '.join(PREFIX + choice for choice in choices)}")

@@ -1,0 +1,100 @@
+"""Makes an imported recipe fit its GPUs. Another trainer's settings for memory do not mean the same here."""
+
+import itertools
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from nemo_ext.commands.plan import folder_with_config
+from nemo_ext.config.schema import Recipe
+from nemo_ext.config.yaml_text import parse_yaml
+from nemo_ext.core.errors import UserError
+from nemo_ext.importers.imported import Imported
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.plan.memory import estimate_memory
+from nemo_ext.plan.search import faster, propose
+from nemo_ext.run.teacher import teacher_layout
+
+
+def fit_to_its_gpus(imported: Imported) -> None:
+    """Changes only how the work is done, and as little as it can. If that is not enough, the recipe needs attention.
+
+    A recipe that came without a layout gets the fastest.
+    """
+    if any(item.startswith(("model.path", "teacher.path")) for item in imported.needs_you):
+        return
+    recipe = Recipe.model_validate(imported.recipe)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as teachers_scratch:
+        try:
+            model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        except UserError as error:
+            imported.needs_you.append(f"model.path: {error}")
+            return
+        if recipe.teacher.path:
+            try:
+                teacher = Pretrained(folder_with_config(recipe.teacher.path, Path(teachers_scratch)))
+            except UserError as error:
+                imported.needs_you.append(f"teacher.path: {error}")
+                return
+            recipe = recipe.changed("teacher", path=str(teacher.folder))
+            recipe = _with_a_teachers_layout(imported, recipe, teacher)
+        _fit(imported, recipe, model)
+
+
+def _with_a_teachers_layout(imported: Imported, recipe: Recipe, teacher: Pretrained) -> Recipe:
+    """The source's sizes are an inference engine's, which can split a model further than Megatron does."""
+    given = recipe.teacher.parallel
+    sizes = [(given.tensor, given.expert)]
+    sizes += itertools.product(_halves(given.tensor), (max(given.tensor, given.expert), 1))
+    for tensor, expert in sizes:
+        parallel = given.model_copy(update={"tensor": tensor, "expert": expert})
+        changed = recipe.changed("teacher", parallel=parallel)
+        with suppress(UserError):
+            teacher_layout(changed, teacher)
+            if parallel != given:
+                imported.set(teacher={"parallel": {"tensor": tensor, "expert": expert}})
+                imported.mechanics.append(f"the teacher's layout cannot work here, and becomes {parallel}")
+            return changed
+    return recipe
+
+
+def _halves(size: int) -> list[int]:
+    return [size >> shift for shift in range(size.bit_length())]
+
+
+def _fit(imported: Imported, recipe: Recipe, model: Pretrained) -> None:
+    try:
+        problems = estimate_memory(recipe, model).problems
+    except UserError as error:  # a layout that cannot work here
+        problems = [str(error)]
+    if not problems:
+        if imported.needs_a_layout and (quicker := faster(recipe, model)):
+            _add(imported, quicker[0].overrides, "since `nemo-ext plan` expects that to be faster")
+        return
+    proposals = propose(recipe, model)
+    if not imported.needs_a_layout:
+        proposals.sort(key=lambda each: (len(each.overrides), each.peak_bytes))
+    overrides = proposals[0].overrides if proposals else []
+    if not overrides or any(override.startswith("cluster.") for override in overrides):
+        imported.needs_you.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
+        _make_plannable(imported, recipe, model)
+        return
+    _add(imported, overrides, f"since otherwise {problems[0]}")
+
+
+def _make_plannable(imported: Imported, recipe: Recipe, model: Pretrained) -> None:
+    """`plan` proposes nothing for a model that is split further than it can be."""
+    for tensor in _halves(recipe.parallel.tensor):
+        with suppress(UserError):
+            estimate_memory(recipe.changed("parallel", tensor=tensor), model)
+            if tensor != recipe.parallel.tensor:
+                _add(imported, [f"parallel.tensor={tensor}"], "since the model cannot be split further")
+            return
+
+
+def _add(imported: Imported, overrides: list[str], reason: str) -> None:
+    for override in overrides:
+        key, _, text = override.partition("=")
+        section, _, name = key.partition(".")
+        imported.recipe.setdefault(section, {})[name] = parse_yaml(text, override)
+    imported.mechanics.append(f"{' '.join(overrides)} was added, {reason}")

@@ -1,0 +1,182 @@
+"""What is written for one answered row: its conversations, or the row itself."""
+
+import hashlib
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import PIL.Image
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Image, Video
+from nemo_ext.data.columns import IMAGES, PROMPT, REPLY, VIDEOS, column_key
+from nemo_ext.data.encoder import Example
+from nemo_ext.data.generated import FORMAT_VERSION, MARK, as_turn
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.sample import ImageRef, Message, VideoRef
+from nemo_ext.rollout.episode import Transcript
+from nemo_ext.rollout.episode_runner import ScoredGroup
+
+type Keep = Literal["all", "right", "best", "prompts"]
+type ReplicaClient = dict[str, Any]
+
+_IN_THE_CONVERSATION = {*PROMPT, *IMAGES, *VIDEOS, *REPLY, "system", "history", "tools", "answer"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of the rows and answers are written."""
+
+    keep: Keep = "all"
+    min_accuracy: float | None = None  # of a row's answers, on average
+    max_accuracy: float | None = None
+
+    @property
+    def reads_accuracy(self) -> bool:
+        """Or else only rewards."""
+        return self.keep == "right" or (self.min_accuracy, self.max_accuracy) != (None, None)
+
+    def takes(self, accuracy: float) -> bool:
+        """Whether a row of this difficulty is wanted."""
+        least = -math.inf if self.min_accuracy is None else self.min_accuracy
+        return least <= accuracy <= (math.inf if self.max_accuracy is None else self.max_accuracy)
+
+    def answers_of(self, answered: ScoredGroup) -> list[int]:
+        """An answer that was cut off is never right, since SFT would learn to stop there."""
+        played = [place for place, episode in enumerate(answered.episodes) if episode.turns]
+        if self.keep == "all":
+            return played
+        whole = [
+            place for place in played if not (answered.episodes[place].truncated or np.isnan(answered.rewards[place]))
+        ]
+        if self.keep == "best":
+            return sorted(whole, key=lambda place: -answered.rewards[place])[:1]
+        return [place for place in whole if answered.scores.accuracy[place] >= 1]
+
+
+class RowWriter:
+    """Files that a row named keep their place. Other images and videos go in a folder beside the output."""
+
+    def __init__(self, out: Path, selection: Selection) -> None:
+        self._media, self._selection = out.with_name(f"{out.name}.media"), selection
+
+    def lines(self, answered: ScoredGroup) -> Iterator[ReplicaClient]:
+        """A row's accuracy is that of its answers with a reward: a failure is not known to be wrong."""
+        example, has_a_reward = answered.example, ~np.isnan(answered.rewards)
+        accuracies = answered.scores.accuracy[has_a_reward]
+        if self._selection.reads_accuracy and ((accuracies < 0) | (accuracies > 1)).any():
+            raise UserError(
+                f"the first reward scores outside 0 to 1 on {example.sample.id}, so it does not say what is right; "
+                "have it return acc, or use --keep best"
+            )
+        accuracy = float(accuracies.mean()) if len(accuracies) else None
+        if self._selection != Selection() and (accuracy is None or not self._selection.takes(accuracy)):
+            return
+        mark = {"format_version": FORMAT_VERSION, "row": example.sample.id, "row_accuracy": accuracy}
+        if self._selection.keep == "prompts":
+            own = example.sample.row[MARK] if example.sample.is_generated else {}
+            yield self._portable(example.sample.row, example) | {MARK: own | mark}
+            return
+        row = {
+            name: value for name, value in example.sample.row.items() if column_key(name) not in _IN_THE_CONVERSATION
+        }
+        columns = self._portable(row, example)
+        for place in self._selection.answers_of(answered):
+            yield columns | self._conversation(answered, place, mark)
+
+    def _conversation(self, answered: ScoredGroup, place: int, mark: ReplicaClient) -> ReplicaClient:
+        sample, episode, reward = answered.example.sample, answered.episodes[place], answered.rewards[place]
+        # Only what was sampled is to be learnt, and not a worked example in the prompt.
+        given = tuple(replace(each, marked_by="loss") if each.role == "assistant" else each for each in sample.messages)
+        transcript = episode.transcript(replace(sample, messages=given))
+        return {
+            "messages": self._turns(transcript, answered.example),
+            "tools": transcript.tools,
+            "answer": sample.answer,
+            "data_source": sample.source,
+            "response": episode.response().text,
+            "reward": None if np.isnan(reward) else float(reward),
+            "scores": answered.scores.by_name(place, list(answered.scores.names)),
+            "truncated": bool(episode.truncated),
+            MARK: mark | {"sample": place, "accepted": list(sample.accepted)},
+        }
+
+    def _turns(self, transcript: Transcript, example: Example) -> list[ReplicaClient]:
+        keys = (span.image.key for span in example.tokens.images)
+        from_the_row, images = dict(zip(keys, example.sample.media, strict=True)), iter(transcript.images)
+
+        def content_of(message: Message) -> str | list[ReplicaClient]:
+            if all(isinstance(part, str) for part in message.parts):
+                return message.text
+            parts = []
+            for part in filter(None, message.parts):
+                if isinstance(part, str):
+                    parts.append({"type": "text", "text": part})
+                else:
+                    image = next(images)
+                    parts.append(self._part(from_the_row.get(image.key) or self._as_seen(image), example.finder))
+            return parts
+
+        return [as_turn(message, content_of(message)) for message in transcript.messages]
+
+    def _as_seen(self, image: Image) -> ImageRef:
+        if isinstance(image, Video):
+            raise UserError("a video that a tool or an agent showed cannot be written as a row; use --keep prompts")
+        file = io.BytesIO()
+        PIL.Image.fromarray(image.pixels).save(file, "PNG", compress_level=1)
+        return ImageRef(file.getvalue())
+
+    def _part(self, ref: ImageRef | VideoRef, finder: ImageFinder) -> ReplicaClient:
+        if isinstance(ref, ImageRef):
+            part: ReplicaClient = {"type": "image", "image": self._file(ref.location or "", finder, "image")}
+            own = vars(ref.size) if ref.size else {}
+        else:
+            is_a_list = isinstance(ref.location, tuple)
+            files = [self._file(file, finder, "image" if is_a_list else "video") for file in ref.files]
+            part, own = {"type": "video", "video": files if is_a_list else files[0]}, vars(ref.options)
+        return part | {key: value for key, value in own.items() if value is not None}
+
+    def _portable(self, row: ReplicaClient, example: Example) -> ReplicaClient:
+        """As JSON can hold it, with media that can be found from the output's folder."""
+        kinds = dict.fromkeys(example.sample.images, "image")
+        for video in example.sample.videos:
+            kinds |= dict.fromkeys(video.files, "image" if isinstance(video.location, tuple) else "video")
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: moved(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [moved(item) for item in value]
+            if isinstance(value, bytes) or (isinstance(value, str) and value in kinds):
+                return self._file(value, example.finder, kinds.get(value, "file"))
+            if isinstance(value, str):
+                for name in (name for name in kinds if isinstance(name, str)):
+                    # In Qwen-VL's tags, and in a list that a CSV cell holds as text.
+                    for left, right in (("<img>", "</img>"), '""', "''"):
+                        if f"{left}{name}{right}" in value and (left == "<img>" or value.lstrip().startswith("[")):
+                            value = value.replace(f"{left}{name}{right}", f"{left}{moved(name)}{right}")
+            return None if isinstance(value, float) and math.isnan(value) else value
+
+        return moved(row)
+
+    def _file(self, location: str | bytes, finder: ImageFinder, kind: str) -> str:
+        source = finder.find(location, kind)
+        if not isinstance(source, bytes):
+            return source if isinstance(source, str) else str(source.absolute())
+        path = self._media / f"{hashlib.sha256(source).hexdigest()[:32]}{_suffix(source, kind)}"
+        if not path.exists():
+            self._media.mkdir(exist_ok=True)
+            path.with_suffix(".partial").write_bytes(source)
+            path.with_suffix(".partial").replace(path)
+        return str(path.absolute())
+
+
+def _suffix(content: bytes, kind: str) -> str:
+    if kind != "image":
+        return ".mp4" if kind == "video" else ".bin"
+    with PIL.Image.open(io.BytesIO(content)) as picture:
+        return f".{str(picture.format).lower()}"

@@ -1,0 +1,150 @@
+"""Checks all of a recipe that can be checked without weights, and estimates its memory and time."""
+
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.commands.demo_assets import PREFIX, write_stand_in
+from nemo_ext.config.data import as_sources
+from nemo_ext.config.requirements import installed_version, packages_for
+from nemo_ext.config.schema import Recipe
+from nemo_ext.data.rows import Rows
+from nemo_ext.data.tables.opening import is_on_the_hub
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.released import RELEASED, UNVERIFIED
+from nemo_ext.plan.memory import Estimate, estimate_memory, teacher_is_too_large
+from nemo_ext.plan.search import Proposal, faster, propose
+from nemo_ext.plan.step_time import StepTime, estimate_step
+from nemo_ext.run.setup import (
+    check_the_agent,
+    checked_algorithm,
+    checked_tools,
+    open_data,
+    open_rewards,
+    require_a_gradient,
+    think_tag_warnings,
+)
+from nemo_ext.run.start import check_the_start
+from nemo_ext.system.files import write_json
+from nemo_ext.trainer.storage import storage_seconds
+
+_SHOWN = 3  # proposals
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe's estimates, with overrides that would make it fit if it does not, or faster if it does."""
+
+    estimate: Estimate
+    time: StepTime
+    proposals: list[Proposal]
+    faster: list[Proposal]
+    notes: list[str]
+    storage_seconds: float
+
+    def verdict(self) -> str:
+        """Why it does not fit, and what would. Only for a plan that does not."""
+        lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
+        if self.proposals:
+            lines += ["These overrides would:", *map(describe_proposal, self.proposals)]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        """The same findings for programs to read, with sizes in bytes."""
+        estimate = self.estimate
+        return {
+            "parameters": estimate.parameters,
+            "fits": estimate.fits,
+            "problems": estimate.problems,
+            "proposals": [each.overrides for each in self.proposals],
+            "faster": [{"overrides": each.overrides, "step_seconds": each.step_seconds} for each in self.faster],
+            "step_seconds": self.time.phases,
+            "training_seconds": self.time.training.parts,
+            "pipeline_bubble": self.time.training.bubble,
+            "packs_per_rank": self.time.training.packs,
+            "engine_fill": self.time.engine_fill,
+            "gpu_hours": self.time.gpu_hours,
+            "assumptions": self.time.assumptions,
+            "layout": vars(estimate.layout) | {"pipeline": estimate.layout.pipeline, "data": estimate.layout.data},
+            "peak_gpu_bytes": estimate.peak,
+            "gpu_bytes_by_stage": estimate.stages,
+            "host_bytes": estimate.host,
+            "checkpoint_bytes": estimate.checkpoint_bytes,
+            "storage_seconds": self.storage_seconds,
+            "notes": self.notes,
+        }
+
+
+def describe_proposal(proposal: Proposal) -> str:
+    """A line that can be pasted into a command."""
+    return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
+
+
+def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
+    """Raises UserError for a faulty recipe, but not for one that is merely too large. Seeking speed takes seconds."""
+    notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
+    require_a_gradient(recipe)
+    checked_algorithm(recipe)
+    checked_tools(recipe.tools)
+    check_the_agent(recipe)
+    if recipe.engine:
+        open_rewards(recipe)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
+        check_the_start(recipe, model)
+        if recipe.teacher.path:
+            (Path(scratch) / "teacher").mkdir()
+            recipe = recipe.changed(
+                "teacher", path=str(folder_with_config(recipe.teacher.path, Path(scratch) / "teacher"))
+            )
+        needed = model.family.gpu_packages if recipe.cluster.has_gpus else ()
+        notes += [f"{name} is not installed here" for name in needed if not installed_version(name)]
+        if recipe.model.path in UNVERIFIED and model.folder == Path(scratch):
+            notes.append(
+                f"the built-in dimensions of {recipe.model.path} are unverified: they were not compared with its "
+                "config.json; to plan from that, set model.path to a folder that holds it"
+            )
+        estimate = estimate_memory(recipe, model)
+        notes += _check_data(recipe, model) + think_tag_warnings(recipe, model, recipe.model.path)
+        proposals = [] if estimate.fits else propose(recipe, model)[:_SHOWN]
+        if recipe.cluster.has_gpus and teacher_is_too_large(recipe):
+            estimate.problems.append(
+                "the teacher alone is too large for a GPU, so split it further in teacher.parallel"
+            )
+        quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and seeks_speed else []
+        storage = storage_seconds(recipe.model, recipe.cluster, model)
+        return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)
+
+
+def folder_with_config(path: str, scratch: Path) -> Path:
+    """A model's folder without its weights. That of a released or a demo model is made in `scratch`."""
+    if path.startswith(PREFIX):
+        write_stand_in(path, scratch)
+    elif path in RELEASED and not Path(path).is_dir():
+        write_json(scratch / "config.json", RELEASED[path])
+    else:
+        return locate(path, weights=False)
+    return scratch
+
+
+def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
+    notes = []
+    if not (recipe.data.train or recipe.data.trajectories):
+        notes.append("data.train is not set")
+    for source in (*as_sources(recipe.data.train), *as_sources(recipe.data.validation)):
+        if is_on_the_hub(source.path):
+            notes.append(f"{source.path} is on the hub, and was not read")
+        elif source.path.startswith(PREFIX):
+            continue
+        elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
+            dataset = open_data([source], recipe.without_a_teacher(), model)
+            dataset.check_first_rows()
+            if dataset.has_videos:
+                notes.append(f"{source.path}: {dataset.encoder.readers.videos.describe()}")
+        else:
+            Rows([source], recipe.data)
+            notes.append(f"{source.path} was not tokenised, since the model is not here; `nemo-ext rehearse` does that")
+    return notes

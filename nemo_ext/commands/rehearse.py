@@ -1,0 +1,177 @@
+"""Runs a few steps of a cluster recipe on the CPU, changing as little as it can."""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.commands.demo_assets import PREFIX, with_demo_assets, write_stand_in
+from nemo_ext.commands.plan import folder_with_config, make_plan
+from nemo_ext.commands.train import train
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.rewards import Reward
+from nemo_ext.config.schema import Recipe
+from nemo_ext.config.teacher import TeacherParallel
+from nemo_ext.core.errors import UserError
+from nemo_ext.demo.model import write_demo_model
+from nemo_ext.models.folders import locate
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.released import RELEASED
+from nemo_ext.models.tiny import write_tiny_model
+from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.system.files import require_empty
+
+_ARBITRARY = Reward(function="nemo_ext.demo.rewards:arbitrary")
+_ARBITRARY_ADVANTAGES = "nemo_ext.demo.rewards:arbitrary_advantages"
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What had to change for the CPU, and what therefore went untried."""
+
+    changes: list[str]
+    not_covered: list[str]
+    update: str  # what went through the loss
+
+
+def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
+    """Trains a tiny random model of the recipe's family. Without `out`, nothing is kept."""
+    if out is not None:
+        require_empty(out, "the rehearsal")
+    plan = make_plan(recipe)
+    not_covered = ["the real weights, and whether the model learns", "memory and speed (see `nemo-ext plan`)"]
+    if not plan.estimate.fits:
+        not_covered[1] = f"memory. {plan.verdict()}"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch)
+        stood_in = _write_stand_in(recipe.model.path, folder / "model")
+        not_covered += stood_in
+        if stood_in and recipe.data.template_options:  # they are for the template that could not be fetched
+            not_covered.append("data.template_options")
+            recipe = recipe.changed("data", template_options={})
+        gpu_packages = Pretrained(folder / "model").family.gpu_packages
+        small, changes = shrink(recipe, plan.estimate.layout)
+        small = small.changed("model", path=str(folder / "model")).changed("run", dir=str(folder / "run"))
+        if recipe.teacher.path:
+            small, more = _with_a_tiny_teacher(small, folder, policy_stood_in=bool(stood_in))
+            changes += more
+        if recipe.engine and recipe.algorithm.name != "distill":
+            small = small.model_copy(update={"rewards": [*small.rewards, _ARBITRARY]})
+            changes.append("rewards: an arbitrary one is added, since a random model's answers all score alike")
+            if recipe.rollout.agent and not recipe.algorithm.advantage:  # a reward that it returns would hide that
+                small = small.changed("algorithm", advantage=_ARBITRARY_ADVANTAGES)
+                changes.append("algorithm.advantage: arbitrary too, for the rewards that the agent returns")
+        steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
+    loss = f"your loss {recipe.algorithm.loss}" if recipe.algorithm.loss else f"the loss of {recipe.algorithm.name}"
+    if norm := max(step["train/grad_norm"] for step in steps):
+        update = f"A gradient of norm {norm:.3g} went through {loss}."
+    else:
+        update = f"No gradient came through {loss}."
+        not_covered.append("a gradient other than zero, although the rewards varied: see the advantages and the loss")
+    absent = {
+        "GPUs, NCCL, flash attention and the Triton loss": recipe.cluster.has_gpus,
+        "vLLM and its refit": recipe.engine == "vllm",
+        "flash-linear-attention": recipe.cluster.has_gpus and "fla-core" in gpu_packages,
+        "Megatron-Bridge": recipe.model.provider == "bridge",
+        "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
+    }
+    not_covered += [f"{part} (see `nemo-ext selftest`)" for part, is_used in absent.items() if is_used]
+    if recipe.has_several_turns and recipe.engine:
+        not_covered.append("calls to the tools, which a random model does not write")
+    not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
+    changes.insert(0, f"model.path: {recipe.model.path} -> a tiny random model of its family")
+    return Rehearsal(changes, not_covered, update)
+
+
+def _with_a_tiny_teacher(recipe: Recipe, folder: Path, policy_stood_in: bool) -> tuple[Recipe, list[str]]:
+    """It has its own tokenizer, so that one which differs is refused here too, unless the demo's had to stand in."""
+    path = str(recipe.teacher.path)
+    if policy_stood_in:
+        with tempfile.TemporaryDirectory() as scratch:
+            family = Pretrained(folder_with_config(path, Path(scratch))).family.config.model_type
+        write_demo_model(folder / "teacher", seed=1, family=family)
+    else:
+        _write_stand_in(path, folder / "teacher", seed=1)
+    # Its ranks are further processes, and a rehearsal has few cores.
+    parallel = TeacherParallel(
+        tensor=min(recipe.teacher.parallel.tensor, 2), expert=min(recipe.teacher.parallel.expert, 2)
+    )
+    changes = [f"teacher.path: {path} -> a tiny random model of its family"]
+    if parallel != recipe.teacher.parallel:
+        changes.append(f"teacher.parallel: {recipe.teacher.parallel} -> {parallel}")
+    return recipe.changed("teacher", path=str(folder / "teacher"), parallel=parallel, expert_layout=None), changes
+
+
+def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
+    """Each parallel dimension above 1 becomes 2."""
+    tensor, context, pipeline, expert, data = (
+        min(size, 2) for size in (layout.tensor, layout.context, layout.pipeline, layout.expert, layout.data)
+    )
+    algorithm, rollout, recompute = recipe.algorithm, recipe.rollout, recipe.train.recompute
+    is_uneven = pipeline > 1 and len(set(layout.stage_layers)) > 1
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"steps": min(recipe.run.steps, 2) or 1, "start_from": None},
+        "model": {"provider": "direct", "layers": "local", "expert_layout": None},
+        "parallel": {
+            "tensor": tensor,
+            "context": context,
+            "pipeline": pipeline,
+            "expert": expert,
+            "virtual_stages": 1,  # the tiny model has too few layers
+            "stage_layers": [3, 1] if is_uneven else None,
+            "dispatcher": "alltoall",
+        },
+        "cluster": {
+            "nodes": 1,
+            "gpus_per_node": 0,
+            "cpu_ranks": pipeline * math.lcm(tensor * context * data, expert),
+            "address": None,
+        },
+        "algorithm": {
+            "prompts_per_step": min(algorithm.prompts_per_step, 4),
+            "group_size": min(algorithm.group_size, 3),
+            "mini_batches": min(algorithm.mini_batches, 2),
+            "dynamic_sampling": 0,  # it would drop every group of a random model
+            "spo_first_samples": min(algorithm.spo_first_samples, 2),
+        },
+        "train": {
+            "optimizer_offload": 0.0,
+            "kernels": None,
+            "recompute": recompute if isinstance(recompute, bool) else [x for x in recompute if x != "activation"],
+            "fuse_gradient_accumulation": False,
+            "fuse_router": False,
+            "fp8": False,
+        },
+        "validation": {"max_rows": 2, "samples": min(recipe.validation.samples, 2), "max_new_tokens": None},
+        "faults": {"restarts": 0},
+        "monitor": {"wandb_project": None},
+    }
+    if algorithm.is_rl:
+        changes["rollout"] = {"engine": "transformers", "tensor": None, "replicas": None, "expert_parallel": False}
+        changes["rollout"] |= {"max_new_tokens": min(rollout.max_new_tokens, 8), "fp8": False, "data_parallel": 1}
+    described = []
+    for section, values in changes.items():
+        before = getattr(recipe, section)
+        described += [
+            f"{section}.{key}: {getattr(before, key)} -> {value}"
+            for key, value in values.items()
+            if getattr(before, key) != value
+        ]
+        recipe = recipe.changed(section, **values)
+    return recipe, described
+
+
+def _write_stand_in(path: str, folder: Path, seed: int = 0) -> list[str]:
+    if path.startswith(PREFIX):
+        write_stand_in(path, folder, seed)
+        return []
+    try:
+        source = locate(path, weights=False)
+    except UserError:
+        if path not in RELEASED:
+            raise
+        write_demo_model(folder, seed, family=RELEASED[path]["model_type"])
+        return [f"the tokenizer and chat template of {path}, which could not be fetched; the demo's stood in"]
+    write_tiny_model(folder, source, seed)
+    return []

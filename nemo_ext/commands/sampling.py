@@ -1,0 +1,94 @@
+"""Has a model or a checkpoint answer prompts, with nothing trained: the common part of `eval` and `generate`."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from nemo_ext.config.data import Sources
+from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.models.folders import ADAPTER_CONFIG
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
+from nemo_ext.run.checkpoints import checksums
+from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
+from nemo_ext.run.setup import check_the_agent, checked_tools, open_data, open_model, open_rewards
+from nemo_ext.run.start import starting_model
+from nemo_ext.run.wiring import Generation, open_generation
+from nemo_ext.run.workers import Workers, start_workers
+
+log = logging.getLogger(__name__)
+
+
+def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | None]:
+    """A Hugging Face folder becomes the recipe's model. A checkpoint is returned, to be loaded over that."""
+    if given is None:
+        return recipe, None
+    for folder in (given,) if list_checkpoints(given) else (given, given / "hf"):
+        if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
+            return recipe.changed("model", path=str(folder)).changed("run", start_from=None), None
+    checkpoint = find_checkpoint(given).absolute()
+    lora = whole_state(checkpoint, hasher=None).lora
+    if lora.rank and (start := starting_model(checkpoint.parent.parent)).is_dir():  # the base of its adapters
+        recipe = recipe.changed("model", path=str(start), expert_layout=None).changed("run", start_from=None)
+    return recipe.changed("model", lora=lora), checkpoint
+
+
+def mention_a_trained_model(recipe: Recipe) -> None:
+    """For a command that was given no checkpoint."""
+    run = Path(recipe.run.dir).expanduser()
+    if (run / "hf").exists() and Path(recipe.model.path).expanduser().resolve() != (run / "hf").resolve():
+        log.info("Scoring model.path. For what was trained from it, add --checkpoint %s", run)
+
+
+class Sampler:
+    """Constructing it checks the weights, the rewards and the tools. Nothing starts until `run`."""
+
+    def __init__(self, recipe: Recipe, checkpoint: Path | None) -> None:
+        # An SFT recipe samples too.
+        recipe = recipe.without_a_teacher().changed("algorithm", name="grpo", loss=None)
+        self.recipe, self._model, self._layout = open_model(recipe.changed("data", trajectories=None))
+        self._checkpoint, self.weights = checkpoint, checkpoint or self._model.folder
+        self._files = WeightFiles(self._model, self.recipe.model.expert_layout)
+        if checkpoint and Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != self._model.tensor_shapes:
+            raise UserError(f"{checkpoint} is not a checkpoint of the model at model.path")
+        if checkpoint:
+            State.read(checkpoint).require_base(self._files, self._model.folder)
+        self._rewards = open_rewards(self.recipe)
+        self._rewards.check()
+        checked_tools(self.recipe.tools).check()
+        check_the_agent(self.recipe)
+
+    @property
+    def slots(self) -> int:
+        """The answers that all replicas together decode at a time."""
+        return self._layout.replicas * self.recipe.rollout.slots
+
+    def fingerprint(self) -> str:
+        """It changes with the weights."""
+        if self._checkpoint is None:
+            return self._files.fingerprint()
+        sums = self._checkpoint / checksums.FILE  # the earliest checkpoints have none
+        return sums.read_text(encoding="utf-8") if sums.exists() else str(self._checkpoint)
+
+    def open_data(self, sources: Sources) -> Dataset:
+        """As prompts."""
+        return open_data(sources, self.recipe, self._model, self._rewards)
+
+    def run[T](self, work: Callable[[Generation], Awaitable[T]], logs: Path) -> T:
+        """The workers' logs are kept only if something fails."""
+        with start_workers(self.recipe, self._layout, logs, trains=False) as workers, self._rewards:
+            if checkpoint := self._checkpoint:
+                workers.trainer.load(checkpoint / TENSORS, whole_state(checkpoint, workers.trainer.hash_files).step)
+            result = asyncio.run(self._with_generation(workers, work))
+        shutil.rmtree(logs)
+        return result
+
+    async def _with_generation[T](self, workers: Workers, work: Callable[[Generation], Awaitable[T]]) -> T:
+        async with open_generation(self.recipe, workers, self._rewards) as generation:
+            await generation.weights.publish()
+            return await work(generation)

@@ -1,0 +1,41 @@
+"""Writes the trainer's log-probs for a file of conversations."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from nemo_ext.config.schema import Recipe
+from nemo_ext.run.setup import open_data, open_model
+from nemo_ext.run.workers import start_workers
+from nemo_ext.system.files import replacing_own_lines
+from nemo_ext.trainer.micro_batch import Distribution
+
+_ROWS_AT_ONCE = 512
+
+
+def score(recipe: Recipe, file: Path, out: Path) -> None:
+    """One line for every row, however long, so that the output lines up with the input."""
+    recipe, model, layout = open_model(
+        recipe.without_a_teacher().changed("algorithm", name="sft", loss=None)
+    )  # nothing is sampled
+    dataset = open_data(str(file), recipe, model)
+    dataset.encode(0)
+    logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
+    with (
+        replacing_own_lines(out, ("token_ids", "logprobs"), but_not=file) as lines,
+        start_workers(recipe, layout, logs, trains=False) as workers,
+    ):
+        trainer = workers.trainer
+        for indices in itertools.batched(range(len(dataset)), _ROWS_AT_ONCE):
+            trajectories = [dataset.encode(index).tokens for index in indices]
+            scores = iter(trainer.logprobs([each for each in trajectories if each.target_count], Distribution()))
+            for trajectory in trajectories:
+                logprobs = np.full(len(trajectory), None)
+                if trajectory.target_count:
+                    logprobs[trajectory.is_target] = next(scores).tolist()
+                line = {"token_ids": trajectory.token_ids.tolist(), "logprobs": logprobs.tolist()}
+                print(json.dumps(line), file=lines)
+    shutil.rmtree(logs)

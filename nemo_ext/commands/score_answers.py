@@ -1,0 +1,153 @@
+"""Scores a file of given answers with a recipe's rewards. No model is needed."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image as Picture
+
+from nemo_ext.config.data import Columns, as_sources
+from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.columns import Fields
+from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.records import to_sample
+from nemo_ext.data.rows import BadRow, Part, Rows
+from nemo_ext.data.sample import ImageRef, Sample
+from nemo_ext.data.values import as_text
+from nemo_ext.data.video_files import open_clip
+from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
+from nemo_ext.envs.rewards.arguments import JUDGED_FRAMES, Problem, Response
+from nemo_ext.envs.rewards.pool import Rewards
+from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.system.files import replacing_own_lines
+
+log = logging.getLogger(__name__)
+
+_LINE_KEYS = ("reward", "scores", "details", "failures")
+_OF_THE_RESPONSE = frozenset({"response", "tokens", "truncated"})
+_ROWS_AT_ONCE = 4096
+_CHARACTERS_IN_A_TOKEN = 4
+
+
+@dataclass
+class Summary:
+    """What became of the lines."""
+
+    rewards: list[float] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # one for each line without a reward
+
+
+def score_answers(recipe: Recipe, file: Path, out: Path) -> Summary:
+    """One line out for each line in, so that the two line up."""
+    rewards, summary = Rewards(recipe.rewards, recipe.rollout), Summary()
+    rows = Rows(as_sources(str(file)), recipe.data.model_copy(update={"columns": Columns(prompt="response")}))
+    reader = _Reader(rows, recipe, rewards)
+    with replacing_own_lines(out, _LINE_KEYS, but_not=file) as lines, rewards:
+        for indices in itertools.batched(range(len(rows)), _ROWS_AT_ONCE):
+            for line in _scored([reader.read(index) for index in indices], rewards):
+                print(json.dumps(line), file=lines)
+                if line["reward"] is None:
+                    summary.failures.append(line["failures"][0])
+                else:
+                    summary.rewards.append(line["reward"])
+    if reader.estimated and rewards.counts_tokens:
+        log.warning(
+            "%d lines have no column tokens, so it is estimated as one for %d characters, and their ids are 0",
+            reader.estimated,
+            _CHARACTERS_IN_A_TOKEN,
+        )
+    return summary
+
+
+type _Line = tuple[Problem, Response] | BadRow
+
+
+class _Reader:
+    """Reads a line's answer, choices and source as training reads a row's."""
+
+    def __init__(self, rows: Rows, recipe: Recipe, rewards: Rewards) -> None:
+        self._rows, self._recipe, self._rewards = rows, recipe, rewards
+        self.estimated = 0
+
+    def read(self, index: int) -> _Line:
+        try:
+            with self._rows.record(index) as (record, name, part):
+                return self._problem(record, name, part), self._response(Fields(record))
+        except BadRow as error:
+            return error
+
+    def _problem(self, record: Any, name: str, part: Part) -> Problem:
+        fields, named = Fields(record), self._recipe.data.columns
+        present = {part: key if key and fields.peek(key) is not None else None for part, key in named}
+        row_format = replace(
+            part.row_format,
+            columns=named.model_copy(update=present),
+            ignored=part.row_format.ignored | _OF_THE_RESPONSE,
+            needs_prompt=False,
+        )
+        sample = to_sample(record, name, part.name, row_format).as_prompt()
+        self._rewards.require_arguments(sample)
+        sample = sample.with_prompts(self._recipe.data.system_prompt, self._recipe.data.prompt_template)
+        return Problem.of(sample, self._recipe.rollout.max_new_tokens, partial(self._pictures, sample, part.finder))
+
+    def _pictures(self, sample: Sample, finder: ImageFinder) -> list[Picture]:
+        """For a judge. There is no model here to size them, so they are as stored."""
+        pictures: list[Picture] = []
+        settings = self._recipe.data.video
+        for ref in sample.media:
+            if isinstance(ref, ImageRef):
+                pictures.append(finder.open(ref.location or ""))
+                continue
+            with open_clip(finder, ref, list_fps(ref.options, USUAL_FPS)) as clip:
+                pictures += clip.pictures(chosen_frames(clip, ref, settings, USUAL_FPS, JUDGED_FRAMES))
+        return pictures
+
+    def _response(self, fields: Fields) -> Response:
+        if fields.peek("response") is None:
+            raise UserError("the row has no response")
+        text, tokens = as_text(fields.peek("response"), "the response"), fields.peek("tokens")
+        if tokens is None:
+            tokens = -(-len(text) // _CHARACTERS_IN_A_TOKEN)
+            self.estimated += 1
+        if not (count := as_text(tokens, "tokens")).isdecimal() or len(count) > 7:
+            raise UserError(f"tokens must be the response's length, not {count:.40}")
+        is_truncated = str(fields.peek("truncated")).lower() in ("true", "1")
+        return Response(text, int(count), is_truncated, token_ids=bytes(int(count)))
+
+
+def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
+    """Neighbours that differ only in their responses are one group."""
+    pending: list[Future[Scores] | BadRow] = []
+    for _, neighbours in itertools.groupby(lines, _group_of):
+        group = list(neighbours)
+        if isinstance(group[0], BadRow):
+            pending.append(group[0])
+        else:
+            pending.append(rewards.submit(group[0][0], [line[1] for line in group if isinstance(line, tuple)]))
+    for outcome in pending:
+        if isinstance(outcome, BadRow):
+            yield dict(zip(_LINE_KEYS, (None, {}, {}, [str(outcome)]), strict=True))
+            continue
+        scores = outcome.result()
+        details = scores.details_by_name(rewards.names)
+        for answer, total in enumerate(scores.total.tolist()):
+            yield {
+                "reward": None if np.isnan(total) else total,
+                "scores": scores.by_name(answer, rewards.names),
+                "details": {name: values[answer] for name, values in details.items() if not np.isnan(values[answer])},
+                "failures": list(dict.fromkeys(scores.failures)) if np.isnan(total) else [],
+            }
+
+
+def _group_of(line: _Line) -> Any:
+    if isinstance(line, BadRow):
+        return line
+    return {key: value for key, value in line[0].row.items() if key not in _OF_THE_RESPONSE}

@@ -1,0 +1,61 @@
+"""Attention back ends against the dense definition, with the released models' head geometry."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.commands.selftest.check import Check, within
+from nemo_ext.core.trajectory import Trajectory
+from nemo_ext.models.kernels.attention import Segments, TransformerEngineAttention, flash, sdpa, tree_attention
+from nemo_ext.packing.planner import Planner
+from nemo_ext.packing.tree import Pack
+
+HEADS, KV_HEADS, HEAD_SIZE = 32, 4, 128
+
+
+def example_pack() -> Pack:
+    """A tree with long and short shared parts, and a sequence that shares nothing."""
+    prompt = list(range(140))
+    rows = [[*prompt, 1, 2, 3, 4], [*prompt, 1, 2, 5, 6, 7], [*prompt, 8, 9], [0, 1, *prompt[50:]], [7, 8, 9, 10]]
+    batch = [Trajectory(np.array(row), np.arange(len(row)) > 0) for row in rows]
+    [[pack]] = Planner(lambda trajectory: np.arange(len(trajectory))[None], 1000).plan(batch, range(len(batch)))
+    return pack
+
+
+def random_heads(pack: Pack) -> list[Tensor]:
+    """Queries, keys and values for the pack, in float64 and the same every time."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(len(pack.token_ids), heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    return [torch.randn(shape, dtype=torch.float64, generator=generator, requires_grad=True) for shape in shapes]
+
+
+def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+    """The definition: a full matrix of scores, masked so that each token sees only its own path."""
+    sees = torch.zeros(len(query), len(query), dtype=torch.bool)
+    for path in map(pack.path, range(len(pack.members))):
+        for depth, row in enumerate(path):
+            sees[row, path[: depth + 1]] = True
+    key, value = (tensor.repeat_interleave(HEADS // KV_HEADS, dim=1) for tensor in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / HEAD_SIZE**0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees, -torch.inf).softmax(-1), value)
+
+
+def check_attention(part: str, name: str) -> Check:
+    """Compares the named back end's output and gradients with the definition's."""
+    device = torch.device("cpu" if name == "sdpa" else "cuda")
+    dtype, limit = (torch.float32, 1e-5) if name == "sdpa" else (torch.bfloat16, 2e-2)
+    backend = {"sdpa": sdpa, "flash": flash}.get(name) or TransformerEngineAttention(HEADS, KV_HEADS, HEAD_SIZE)
+    pack = example_pack()
+    exact = random_heads(pack)
+    query, key, value = ours = [tensor.detach().to(device, dtype).requires_grad_() for tensor in exact]
+    expected = dense_attention(exact[0], exact[1], exact[2], pack)
+    actual = tree_attention(query, key, value, Segments.of(pack, device), backend)
+    for output in (expected, actual):
+        output.float().sin().sum().backward()
+
+    def error(got: Tensor | None, want: Tensor | None) -> float:
+        assert got is not None and want is not None
+        return float((got.detach().cpu() - want.detach()).norm() / want.detach().norm())
+
+    backward = float(np.max([error(got.grad, want.grad) for got, want in zip(ours, exact, strict=True)]))
+    return within(part, {"forward": (error(actual, expected), limit), "backward": (backward, limit)})

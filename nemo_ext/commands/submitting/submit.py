@@ -1,0 +1,86 @@
+"""Finds every mistake that it can on the login node, fetches what the job needs, and queues it."""
+
+import logging
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_ext.commands.demo_assets import with_demo_assets
+from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.submitting.job_environment import export_option, hub_caches, passed_variables
+from nemo_ext.commands.submitting.job_folders import folders_holding, named_paths
+from nemo_ext.commands.submitting.local_modules import local_modules
+from nemo_ext.commands.train import Training
+from nemo_ext.config.loading import load_recipe, to_yaml
+from nemo_ext.core.errors import UserError
+from nemo_ext.models.folders import with_bases
+from nemo_ext.runtime.slurm import Site, job_script, with_mounts_for, with_warning_for
+from nemo_ext.system import code_copy
+from nemo_ext.system.user_code import loaded_modules
+
+log = logging.getLogger(__name__)
+
+
+def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> str:
+    """Returns what to tell the user: the script, or where the job's log will be."""
+    recipe = load_recipe(name, overrides)
+    if not (plan := make_plan(recipe)).estimate.fits:
+        raise UserError(plan.verdict())
+    run, caches = Path(recipe.run.dir).expanduser().absolute(), hub_caches()
+    passed = passed_variables(recipe, site, dry_run)
+    site = with_warning_for(site, plan.storage_seconds).model_copy(update={"pass_env": list(passed)})
+    if site.container:
+        # pyxis may make the user root, and a ~ in the recipe would then mean /root.
+        with_home = {"HOME": str(Path.home())} | site.env
+        site = site.model_copy(update={"container": _image(site.container), "env": with_home})
+
+    modules = local_modules(loaded_modules())  # the plan has imported the user's code
+    paths = [Path.cwd(), run, *named_paths(recipe), *caches.values(), *modules.values()]
+    if not dry_run:
+        # Downloads the model and data, and checks every shard. A container brings its own packages.
+        training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
+        for model in filter(None, (training.recipe.model.path, training.recipe.teacher.path)):
+            for folder in with_bases(Path(model), weights=True):
+                paths += [folder, *folder.iterdir()]
+        paths += training.inputs
+    if site.container:
+        site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, [run, *folders_holding(paths)])})
+
+    variables = {name: str(folder) for name, folder in caches.items()} | {"HF_HUB_OFFLINE": "1"}
+    if modules and dry_run:
+        log.info("# A dry run copies no code: this script would import yours as it is when the job starts.")
+    elif modules:
+        variables[code_copy.VARIABLE] = str(code_copy.write_copy(run / "code", modules))
+    script = job_script(run, to_yaml(recipe.model_dump(mode="json")), recipe.cluster, site, variables)
+    if dry_run:
+        return script
+    job = _queue(script, run, site, passed)
+    return f"Submitted batch job {job}. Its log will be {run / f'{job}-logs' / 'ray-driver.log'}"
+
+
+def _image(container: str) -> str:
+    """pyxis takes a name that starts with neither `/` nor `.` for one in a registry."""
+    path = Path(container).expanduser()
+    if path.is_file():
+        return str(path.absolute())
+    if container.endswith(".sqsh"):
+        raise UserError(f"the container image {container} does not exist; containers/make-sqsh.sh makes one")
+    return container
+
+
+def _queue(script: str, run: Path, site: Site, passed: dict[str, str]) -> str:
+    """Returns the job's number."""
+    run.mkdir(parents=True, exist_ok=True)
+    file = run / "job.sbatch"
+    if file.exists() and b"NEMO_EXT_PYTHON" not in file.read_bytes():
+        raise UserError(f"{file} is not a script of ours, and would be replaced; move it, or choose another run.dir")
+    file.write_text(script, encoding="utf-8")
+    command = ["sbatch", "--parsable", *export_option(site, list(passed)), str(file)]
+    try:
+        queued = subprocess.run(command, capture_output=True, text=True, env=os.environ | passed)
+    except FileNotFoundError:
+        raise UserError(f"sbatch is not on the PATH; the script is in {file}") from None
+    if queued.returncode:
+        raise UserError(f"Slurm refused the job: {queued.stderr.strip()}")
+    return queued.stdout.strip().partition(";")[0]

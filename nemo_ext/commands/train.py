@@ -1,0 +1,229 @@
+"""Trains a recipe, from its run folder's checkpoint if there is one, and leaves the final model there."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.config.data import Sources
+from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import Suspended, UserError, WorkerFailure
+from nemo_ext.data.dataset import Dataset
+from nemo_ext.data.encoder import Example
+from nemo_ext.data.stream import Stream
+from nemo_ext.plan.step_time import estimate_step
+from nemo_ext.rollout.agreement import RecordedGapCheck
+from nemo_ext.rollout.comparisons import Comparisons
+from nemo_ext.rollout.demonstrations import Demonstrations
+from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
+from nemo_ext.rollout.source import Source
+from nemo_ext.run.checkpoints.lock import locked
+from nemo_ext.run.checkpoints.manager import DATA_IDENTITY, SOURCE_PART, resumable_state
+from nemo_ext.run.checkpoints.run_folder import (
+    finished_at,
+    mark_finished,
+    record_recipe,
+    require_no_foreign_files,
+    retire_exports,
+)
+from nemo_ext.run.loop import Loop
+from nemo_ext.run.monitor.metrics import Listener
+from nemo_ext.run.monitor.planned import PlannedStep
+from nemo_ext.run.monitor.progress import progress_bar
+from nemo_ext.run.run import Run, open_run
+from nemo_ext.run.setup import (
+    check_the_agent,
+    checked_algorithm,
+    checked_tools,
+    open_data,
+    open_model,
+    open_rewards,
+    require_a_gradient,
+    run_identity,
+    think_tag_warnings,
+    try_the_advantage,
+    warn_of_uncorrected_staleness,
+)
+from nemo_ext.run.wiring import open_generation, wire_buffer
+from nemo_ext.run.workers import Workers, start_workers
+from nemo_ext.system import stopping
+from nemo_ext.system.coroutines import in_thread
+from nemo_ext.weights.weight_sync import WeightSync
+
+log = logging.getLogger(__name__)
+
+type Afterwards = Callable[[Source], Awaitable[Any]]
+
+
+class Training:
+    """Constructing it checks the model, layout, data and rewards. Nothing starts until `run`."""
+
+    def __init__(self, recipe: Recipe, check_packages: bool = True) -> None:
+        self._as_given, self.folder = recipe, Path(recipe.run.dir).expanduser()
+        if not (recipe.data.train or recipe.data.trajectories):
+            raise UserError("data.train is required")
+        require_a_gradient(recipe)
+        checked_algorithm(recipe)
+        warn_of_uncorrected_staleness(recipe)
+        self.recipe, self.model, self.layout = open_model(recipe, check_packages)
+        for warning in think_tag_warnings(recipe, self.model, recipe.model.path):
+            log.warning("%s", warning)
+        self._rewards = open_rewards(recipe) if recipe.engine else None
+        self._toolbox = checked_tools(recipe.tools)
+        check_the_agent(recipe)
+        self.listeners: list[Listener] = []
+        self.held_out: list[Example] = []
+        if recipe.data.trajectories:
+            self._recorded = RecordedGroups(
+                recipe.data.trajectories, GroupReader(self.model, recipe.data, recipe.algorithm)
+            )
+            self.inputs, rows, fingerprint = self._recorded.files, len(self._recorded), self._recorded.fingerprint()
+        else:
+            self._dataset = self.open_data(recipe.data.train or "")
+            self.inputs = [*self._dataset.rows.files(), *self._dataset.check_first_rows()]
+            rows, fingerprint = len(self._dataset), self._dataset.rows.fingerprint()
+            if self._rewards:
+                try_the_advantage(recipe, self._dataset, self._rewards)
+            if recipe.data.validation:
+                validation = self.open_data(recipe.data.validation)
+                self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
+                self.held_out = validation.first_examples(recipe.validation.max_rows)
+        if recipe.algorithm.name == "spo" and recipe.rollout.max_staleness and rows < recipe.algorithm.prompts_per_step:
+            raise UserError(
+                f"with rollout.max_staleness, SPO needs algorithm.prompts_per_step of at most its {rows} rows"
+            )
+        self._rows, self._most_rows = rows, (recipe.run.epochs or math.inf) * rows
+        if recipe.run.epochs:
+            steps = math.ceil(self._most_rows / recipe.algorithm.prompts_per_step)
+            self.recipe = self.recipe.changed("run", steps=min(steps, recipe.run.steps))
+        data_key = DATA_IDENTITY + ("trajectories" if recipe.data.trajectories else "train")
+        self._identity = run_identity(self.recipe, self.model) | {data_key: fingerprint}
+        require_no_foreign_files(self.folder)
+        if not resumable_state(self.folder, self._identity, rows) and (self.folder / "hf").exists():
+            raise UserError(f"{self.folder} holds a model, but no checkpoint to go on from; choose another run.dir")
+
+    def open_data(self, sources: Sources) -> Dataset:
+        """Rows as this run sees them."""
+        return open_data(sources, self.recipe, self.model, self._rewards)
+
+    def run(self, then: Afterwards | None = None) -> Any:
+        """`then` gets the source, with the trained weights, before the workers end, and its result is returned."""
+        recipe = self.recipe
+        with stopping.listening(), locked(self.folder):
+            if self._has_finished():
+                return None
+            if self._rewards:
+                self._rewards.check()
+                self._toolbox.check()
+            record_recipe(self.folder, self._as_given)
+            log.info(
+                "Starting %s on %d trainer ranks (%s)", recipe.algorithm.name.upper(), self.layout.ranks, self.layout
+            )
+            try:
+                return self._with_restarts(then)
+            except (WorkerFailure, ConnectionError) as failure:
+                if not stopping.is_requested():
+                    raise
+                # A pre-emption often reaches the workers too.
+                raise Suspended(
+                    f"Stopped as asked, but without saving: {failure}. "
+                    "The same command continues the run from its last checkpoint."
+                ) from None
+
+    def _is_last(self, step: int, rows_drawn: int) -> bool:
+        return step >= self.recipe.run.steps or rows_drawn >= self._most_rows
+
+    def _has_finished(self) -> bool:
+        """Raises for a run that is past its end without having finished."""
+        found = resumable_state(self.folder, self._identity, self._rows)
+        step, exported, steps = found[1].step if found else 0, finished_at(self.folder), self.recipe.run.steps
+        rows_drawn = found[1].parts.get(SOURCE_PART, {}).get("rows_drawn", 0) if found else 0
+        if exported is not None and exported >= step and self._is_last(exported, rows_drawn):
+            key = "run.steps" if exported >= self._as_given.run.steps else "run.epochs"
+            log.info(
+                "%s has finished, at step %d; raise %s to go on. The model is in %s",
+                self.folder,
+                exported,
+                key,
+                self.folder / "hf",
+            )
+            return True
+        if step > steps:
+            raise UserError(
+                f"{self.folder} is at step {step} already, and this recipe ends at step {steps}. Raise run.steps or "
+                "run.epochs, or take a model from it with `nemo-ext export`"
+            )
+        return False
+
+    def _with_restarts(self, then: Afterwards | None) -> Any:
+        for restarts_left in range(self.recipe.faults.restarts, -1, -1):
+            # A failure to start is not retried: it would only happen again.
+            with (
+                start_workers(self.recipe, self.layout, self.folder / "logs", trains=True) as workers,
+                self._rewards or nullcontext(),
+                stopping.deferring(),
+            ):
+                stopping.stop_if_signalled()
+                try:
+                    return asyncio.run(self._attempt(workers, then))
+                except WorkerFailure as failure:
+                    if not restarts_left or stopping.is_requested():
+                        raise
+                    log.warning("%s. Restarting from the last checkpoint.", failure)
+
+    async def _attempt(self, workers: Workers, then: Afterwards | None) -> Any:
+        recipe = self.recipe
+        with (
+            progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
+            open_run(recipe, workers, self._identity, self._rows, [progress, *self.listeners]) as run,
+        ):
+            async with self._wired(run, workers) as (source, weights):
+                if run.source_state is not None:
+                    source.load_state_dict(run.source_state)
+                elif run.resumed_step is not None:
+                    log.warning("That checkpoint is a Learner's, so the data is read from its start")
+                async with source:
+                    await Loop(run, source, weights, self.held_out, recipe.validation.every, self._is_last).train()
+                async with weights.training():
+                    await in_thread(self._export, run)
+                if then:
+                    await weights.publish()
+                    return await then(source)
+        return None
+
+    @asynccontextmanager
+    async def _wired(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
+        recipe, per_step = self.recipe, self.recipe.algorithm.prompts_per_step
+        if recipe.data.trajectories:
+            gap_check = RecordedGapCheck(run.trainer, recipe.rollout.max_logprob_gap)
+            yield Replay(self._recorded, per_step, gap_check), WeightSync()
+        elif self._rewards is None:
+            stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
+            kind = Comparisons if recipe.algorithm.takes_pairs else Demonstrations
+            yield kind(stream, per_step, run.trainer), WeightSync()
+        else:
+            async with open_generation(recipe, workers, self._rewards, run.monitor.timed) as generation:
+                generation.validator.listeners.append(
+                    lambda answered: run.snapshots.take_validation(run.step, answered)
+                )
+                yield wire_buffer(recipe, self._dataset, generation, run.trainer), generation.weights
+
+    def _export(self, run: Run) -> None:
+        retire_exports(self.folder, run.step)
+        run.trainer.export(self.folder / "hf")
+        if self.recipe.model.lora.rank:
+            run.trainer.export_adapter(self.folder / "adapter")
+        mark_finished(self.folder, run.step)
+        planned = estimate_step(self.recipe, self.model)
+        PlannedStep(phases=planned.phases, assumptions=planned.assumptions).write(self.folder)
+        log.info("The trained model is in %s", self.folder / "hf")
+
+
+def train(recipe: Recipe) -> Path:
+    """Returns the run folder."""
+    training = Training(recipe)
+    training.run()
+    return training.folder

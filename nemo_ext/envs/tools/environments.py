@@ -1,0 +1,175 @@
+"""The two counterparts of an episode: the recipe's tools, or its environment."""
+
+import asyncio
+import copy
+import itertools
+from collections.abc import Sequence
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.tools import user_environment
+from nemo_ext.envs.tools.builtin import ocr, rewatch, terminate
+from nemo_ext.envs.tools.deadline import as_failure
+from nemo_ext.envs.tools.dialects import Call
+from nemo_ext.envs.tools.function import WHICH_VIDEO, Tool
+from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult, ToolFailure
+from nemo_ext.envs.tools.pictures import Kept, KeptPicture, KeptVideo, PictureSource, Shown
+from nemo_ext.envs.tools.pool import Guard, Runner, ToolPool
+from nemo_ext.envs.tools.runner import Outcome, ToolRunner
+from nemo_ext.envs.tools.toolbox import Toolbox
+from nemo_ext.runtime.handles import result_of
+
+_session_numbers = itertools.count()
+
+
+class EnvironmentFactory:
+    """Gives each episode its counterpart."""
+
+    def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
+        self.pool, self._settings = pool, toolbox.settings
+        self._tools = ToolEnvironment(toolbox, pool)
+        self._guard = Guard(f"The environment {self._settings.environment}", self._settings.concurrency)
+        self._sessions = asyncio.Semaphore(self._settings.max_environments)
+        self.names = toolbox.names or [user_environment.NAME]  # in metrics
+
+    def for_episode(self, sample: Sample, videos: Sequence[KeptVideo] = ()) -> Environment:
+        """Tools keep nothing between calls, so one reactor serves every episode without a video."""
+        if self._settings.environment:
+            return UserEnvironment(sample, self.pool, self._guard, self._sessions, self._settings.spread)
+        return self._tools.with_videos(videos) if videos else self._tools
+
+
+class ToolEnvironment:
+    """Answers the calls in a turn. `Environment` documents its methods."""
+
+    def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
+        self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
+        self.role = self._dialect.role
+        self._guards = {name: Guard(f"The tool {name}", self._slots(name)) for name in toolbox.names}
+        self._videos: Sequence[KeptVideo] = ()
+
+    def with_videos(self, videos: Sequence[KeptVideo]) -> "ToolEnvironment":
+        """One that shares its slots, for a prompt that has these."""
+        other = copy.copy(self)
+        other._videos = videos
+        return other
+
+    async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
+        is_thinking = text.rfind("<think>") > text.rfind("</think>")
+        calls = [] if is_thinking else self._dialect.calls(text.rpartition("</think>")[2])
+        result, shown = StepResult(is_done=not calls), len(pictures)
+        for call in calls:
+            record = CallRecord(None)
+            try:
+                if isinstance(call, ToolFailure):
+                    raise call
+                tool = self._toolbox.find(call.name)
+                record.name, record.arguments = tool.name, call.arguments
+                if tool.function is terminate:
+                    answer = tool(self._dialect.arguments(call, tool)[0], None)
+                    return StepResult(calls=[*result.calls, record], is_done=True, answer=answer)
+                if is_last_turn:
+                    continue  # its result would never be read
+                content = await self._run(tool, call, pictures)
+                result.observations.append(self._dialect.observation(content, shown))
+                shown += sum(isinstance(part, Shown) and part.picture is not None for part in content)
+            except ToolFailure as failure:
+                record.failure = failure.kind
+                result.observations.append(self.refusal(str(failure)))
+            result.calls.append(record)
+        return result
+
+    def refusal(self, reason: str) -> Content:
+        return self._dialect.observation([f"Error: {reason}"], 0)
+
+    def close(self) -> None:
+        """It holds nothing of an episode."""
+
+    async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Content:
+        arguments, which = self._dialect.arguments(call, tool)
+        if tool.picture_parameter and which >= len(pictures):
+            raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
+        guard = self._guards[tool.name]
+        async with guard.slots:
+            picture: Kept | None = await _kept(pictures[which], guard) if tool.picture_parameter else None
+            if tool.video_parameter:
+                picture = self._video(arguments.pop(WHICH_VIDEO, 0))
+            outcome = await self._call(tool, Call(tool.name, arguments), picture)
+        return guard.checked(outcome).content
+
+    def _video(self, which: object) -> KeptVideo:
+        for number, video in enumerate(self._videos):
+            if which in (number, str(number)):
+                return video
+        raise ToolFailure("bad_arguments", f"there is no video with {WHICH_VIDEO} {which!s:.20}")
+
+    async def _call(self, tool: Tool, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
+        settings = self._toolbox.settings
+        if tool.name in self._toolbox.users_paths:
+            return await self._pool.call(call, picture, may_spread=settings.spread)
+        if tool.name in settings.server_tools:  # those only wait, and other nodes may not reach the server
+            return await self._pool.call(call, picture, may_spread=False)
+        if tool.function in (ocr, rewatch):
+            return await self._pool.call(call, picture, may_spread=True)
+        return await self._pool.call_quick(call, picture)
+
+    def _slots(self, name: str) -> int:
+        settings = self._toolbox.settings
+        if name in settings.server_tools:
+            return min(settings.concurrency, settings.server_concurrency)
+        if self._toolbox.find(name).function in (ocr, rewatch):
+            return min(settings.concurrency, self._pool.cores)
+        if name in self._toolbox.users_paths:
+            return settings.concurrency
+        return settings.concurrency * self._pool.workers
+
+
+class UserEnvironment:
+    """One episode of the environment, which stays with the runner that began it."""
+
+    role = "user"
+
+    def __init__(
+        self, sample: Sample, pool: ToolPool, guard: Guard, sessions: asyncio.Semaphore, may_spread: bool
+    ) -> None:
+        self._sample, self._pool, self._guard, self._may_spread = sample, pool, guard, may_spread
+        self._sessions, self._session = sessions, next(_session_numbers)
+        self._runner: Runner | None = None
+
+    async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
+        try:
+            runner = self._runner or await self._begin(pictures)
+            async with self._guard.slots:
+                outcome = await result_of(runner.handle.submit(ToolRunner.step, self._session, text))
+            stepped = self._guard.checked(outcome)
+        except ToolFailure as failure:
+            return StepResult([self.refusal(str(failure))], [CallRecord(user_environment.NAME, failure=failure.kind)])
+        return StepResult(
+            [stepped.content], [CallRecord(user_environment.NAME)], stepped.is_done, reward=stepped.reward
+        )
+
+    def refusal(self, reason: str) -> Content:
+        return [f"Error: {reason}"]
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.load -= 1
+            self._sessions.release()
+            self._runner.handle.submit(ToolRunner.close_session, self._session)
+
+    async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
+        async with self._guard.slots:
+            kept = [await _kept(picture, self._guard) for picture in pictures]
+        await self._sessions.acquire()
+        async with self._guard.slots:
+            self._runner = self._pool.runner(self._may_spread)
+            self._runner.load += 1
+            await result_of(self._runner.handle.submit(ToolRunner.open_session, self._session, self._sample, kept))
+        return self._runner
+
+
+async def _kept(picture: PictureSource, guard: Guard) -> KeptPicture:
+    try:
+        return await picture.kept()
+    except (UserError, OSError) as error:  # its file has gone since the row was read
+        raise guard.reported(as_failure(error)) from None

@@ -1,0 +1,73 @@
+"""A user's environment, or NeMo-RL's, as the counterpart of episodes."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from nemo_ext.config.tools import Tools
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.sample import Sample
+from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment, NemoEpisode
+from nemo_ext.envs.tools.deadline import awaited, within
+from nemo_ext.envs.tools.interface import RawContent, ToolFailure, as_content
+from nemo_ext.envs.tools.pictures import KeptPicture
+from nemo_ext.system.threads import WorkerThread
+from nemo_ext.system.user_code import load_object
+
+NAME = "environment"  # in metrics
+
+
+class EnvironmentClass:
+    """Constructing it checks that the class can be called."""
+
+    def __init__(self, settings: Tools) -> None:
+        path, options = settings.environment or "", settings.environment_options
+        kind = load_object(path, "environment", {})
+        self.make: Callable[[Sample], Any]  # an episode's instance
+        if hasattr(kind, "global_post_process_and_metrics") or hasattr(kind, "__ray_metadata__"):
+            self.make = partial(NemoEpisode, NemoEnvironment(kind, options))
+            return
+        if not (inspect.isclass(kind) and hasattr(kind, "reset") and hasattr(kind, "step")):
+            raise UserError(f"the environment {path} must be a class with reset(row, images) and step(text)")
+        try:
+            inspect.signature(kind).bind(**options)
+            inspect.signature(kind.reset).bind("self", "row", "images")
+            inspect.signature(kind.step).bind("self", "text")
+        except TypeError as error:
+            raise UserError(
+                f"the environment {path} cannot be called: {error}. It takes tools.environment_options, "
+                "and has reset(row, images) and step(text)"
+            ) from None
+        self.make = lambda sample: kind(**options)
+
+
+class EnvironmentSession:
+    """One episode's instance. It keeps one thread throughout, for state that is bound to one."""
+
+    def __init__(self, environment: EnvironmentClass, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
+        self._environment, self._sample, self._pictures = environment, sample, pictures
+        self._thread = WorkerThread()
+        self._instance: Any = None
+
+    def step(self, text: str, seconds: float) -> tuple[RawContent, float, bool]:
+        """The observation, the reward, and whether the episode is over. Whatever goes wrong is a ToolFailure."""
+        try:
+            return within(seconds, partial(self._step, text), self._thread)
+        except ToolFailure as failure:
+            if failure.kind == "timeout":  # its thread was interrupted, or is stuck
+                self._thread = WorkerThread()
+            raise
+
+    def _step(self, text: str) -> tuple[RawContent, float, bool]:
+        if self._instance is None:
+            instance = self._environment.make(self._sample)
+            pictures = [picture.open().copy() for picture in self._pictures]
+            if awaited(instance.reset(dict(self._sample.row), pictures)) is not None:
+                raise TypeError("reset must return nothing, since the row is the first observation")
+            self._instance = instance
+        observation, reward, is_done = awaited(self._instance.step(text))
+        if not math.isfinite(reward):
+            raise ValueError(f"the reward is {reward}")
+        return as_content("" if observation is None else observation), float(reward), bool(is_done)

@@ -1,0 +1,1 @@
+"""What people bring from NeMo-RL: recipes, environments, and the rewards that its recipes name."""

@@ -1,0 +1,178 @@
+"""Translates RL's batch, advantage, loss and sampling."""
+
+import math
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.verl.settings import Settings
+
+_CORRECTION = "algorithm.rollout_correction"
+_MEANS = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
+_MOST_EXTRA_BATCHES = 9  # where verl has no limit
+
+
+def translate_algorithm(theirs: Settings, ours: Imported) -> None:
+    """Raises UserError for PPO with a critic."""
+    ours.set(algorithm={"name": "grpo"})
+    _batch(theirs, ours)
+    _advantage(theirs, ours)
+    _loss(theirs, ours)
+    _regularisers(theirs, ours)
+    _correction(theirs, ours)
+    _sampling(theirs, ours)
+
+
+def _batch(theirs: Settings, ours: Imported) -> None:
+    mini_batch = theirs.take("actor.ppo_mini_batch_size", int, 0)
+    if mini_batch < 1:
+        raise UserError("actor_rollout_ref.actor.ppo_mini_batch_size must be at least 1")
+    if updates := theirs.take("async_training.trigger_parameter_sync_step", int):
+        # A step here is all that verl trains on between two refits.
+        prompts = mini_batch * updates * theirs.take("async_training.require_batches", int, 1)
+        theirs.irrelevant("data.train_batch_size", "the asynchronous trainer does not use it")
+        name = "async_training.staleness_threshold"
+        if (threshold := theirs.peek(name, 0)) and isinstance(threshold, int | float) and threshold % 1:
+            theirs.differs(name, f"staleness is in whole steps here, so it becomes {math.ceil(threshold)}")
+        ours.set(rollout={"max_staleness": math.ceil(theirs.take(name, float, 0))})
+        theirs.irrelevant("async_training.partial_rollout", "rollout.max_staleness bounds every token")
+    else:
+        prompts = theirs.take("data.train_batch_size", int, 0)
+        if theirs.peek("apart.nnodes"):
+            ours.set(rollout={"max_staleness": 1})
+    if prompts < 1:
+        raise UserError("data.train_batch_size must be at least 1")
+    mini_batches = math.ceil(prompts / mini_batch)
+    if prompts % mini_batch:
+        ours.mathematics.append(
+            f"{prompts} prompts are not a multiple of {mini_batch}, so they make {mini_batches} updates"
+        )
+    group = theirs.take("rollout.n", int)
+    ours.set(algorithm={"prompts_per_step": prompts, "group_size": group, "mini_batches": mini_batches})
+    if theirs.take("algorithm.filter_groups.enable", bool):
+        most = theirs.take("algorithm.filter_groups.max_num_gen_batches", int, 0)
+        ours.set(algorithm={"dynamic_sampling": max(most - 1, 1) if most > 0 else _MOST_EXTRA_BATCHES})
+        if theirs.peek("algorithm.filter_groups.metric") == "acc":
+            theirs.translated("algorithm.filter_groups.metric")
+        ours.mathematics.append(
+            "dynamic sampling keeps groups whose first reward varies, and draws at most "
+            f"{ours.recipe['algorithm']['dynamic_sampling']} more batches of {prompts} prompts"
+        )
+
+
+def _advantage(theirs: Settings, ours: Imported) -> None:
+    name = "algorithm.adv_estimator"
+    estimator = theirs.peek(name)
+    if estimator == "gae" and not _only_distils(theirs):
+        cause = "is gae" if theirs.given(name) else "is left at verl's default, gae"
+        raise UserError(f"{name} {cause}, and there is no PPO with a critic here; add {name}=grpo to import the rest")
+    normalizes = theirs.take("algorithm.norm_adv_by_std_in_grpo", bool)
+    if estimator in ("rloo", "rloo_vectorized"):
+        ours.set(algorithm={"baseline": "leave_one_out", "normalize_advantages": False})
+    else:
+        ours.set(algorithm={"normalize_advantages": normalizes})
+        if estimator not in ("grpo", "grpo_vectorized", "gae"):
+            theirs.needs_you(name, "it becomes GRPO's; write your own as algorithm.advantage")
+    theirs.translated(name)
+
+
+def _only_distils(theirs: Settings) -> bool:
+    uses_rewards = theirs.peek("distillation.distillation_loss.use_task_rewards")
+    return bool(theirs.peek("distillation.enabled") and not uses_rewards)
+
+
+def _loss(theirs: Settings, ours: Imported) -> None:
+    name, clip = "actor.policy_loss.loss_mode", theirs.take("actor.clip_ratio", float)
+    mode = theirs.peek(name)
+    low, high = theirs.take("actor.clip_ratio_low", float, clip), theirs.take("actor.clip_ratio_high", float, clip)
+    clips = {"clip_low": min(low, 1.0), "clip_high": high}  # a ratio is never below 0
+    if mode in ("gspo", "sapo", "geo_mean"):
+        theirs.irrelevant("actor.loss_agg_mode", f"verl's {mode} always weighs answers equally")
+        ours.set(algorithm={"loss_mean": "sequence"})
+    else:
+        _mean(theirs, ours)
+    if mode in ("gspo", "cispo"):
+        ours.set(algorithm={"name": mode} | clips)
+        ours.recipe["algorithm"]["dual_clip"] = None  # verl has it only in PPO's own loss
+    elif mode == "sapo":
+        taus = {
+            "tau_positive": theirs.take("actor.tau_pos", float),
+            "tau_negative": theirs.take("actor.tau_neg", float),
+        }
+        ours.set(algorithm={"loss": "nemo_ext.examples:sapo", "loss_options": taus})
+    elif mode == "geo_mean":
+        ours.set(algorithm={"loss": "nemo_ext.examples:gmpo", "loss_options": {"clip": high}})
+        if low != high:
+            theirs.differs(name, f"the log-ratio is clipped at {high} on both sides")
+    else:
+        ours.set(algorithm=clips | {"dual_clip": theirs.take("actor.clip_ratio_c", float)})
+        if mode != "vanilla":
+            theirs.needs_you(name, "it becomes PPO's clipped loss; write your own as algorithm.loss")
+    theirs.irrelevant("actor.clip_ratio_c", "this loss does not use it")
+    theirs.translated(name)
+
+
+def _mean(theirs: Settings, ours: Imported) -> None:
+    name = "actor.loss_agg_mode"
+    mode = str(theirs.peek(name))
+    if mode in ("seq-mean-token-sum", "token-sum"):
+        theirs.differs(name, "the sum is also divided by a constant here, so gradients are clipped less often")
+        ours.set(algorithm={"loss_mean": "constant"})
+    elif mode in _MEANS:
+        ours.set(algorithm={"loss_mean": _MEANS[theirs.take(name, str)]})
+
+
+def _regularisers(theirs: Settings, ours: Imported) -> None:
+    ours.set(algorithm={"entropy_coef": theirs.take("actor.entropy_coeff", float)})
+    if not theirs.take("actor.use_kl_loss", bool):
+        return
+    ours.set(algorithm={"kl_coef": theirs.take("actor.kl_loss_coef", float)})
+    if theirs.peek("actor.kl_loss_type") in ("low_var_kl", "k3"):
+        theirs.translated("actor.kl_loss_type")
+    else:
+        theirs.differs("actor.kl_loss_type", "it becomes low_var_kl")
+
+
+def _correction(theirs: Settings, ours: Imported) -> None:
+    if ours.recipe.get("rollout", {}).get("max_staleness"):
+        ours.recipe.setdefault("algorithm", {})["trust_region"] = None  # verl's losses have none
+    if theirs.take(f"{_CORRECTION}.bypass_mode", bool):
+        ours.set(algorithm={"old_logprobs": "sampler"})
+        theirs.irrelevant(f"{_CORRECTION}.rollout_is*", "the ratio is already taken against the sampler")
+    elif theirs.peek(f"{_CORRECTION}.rollout_is") in ("token", "sequence"):
+        name = f"{_CORRECTION}.rollout_is_threshold"
+        ours.set(algorithm={"importance_sampling": theirs.take(f"{_CORRECTION}.rollout_is", str)})
+        if isinstance(theirs.peek(name), int | float):  # and not a pair of bounds
+            ours.set(algorithm={"importance_cap": theirs.take(name, float)})
+    elif (cap := theirs.take("actor.tis_imp_ratio_cap", float, -1)) > 0:
+        ours.set(algorithm={"importance_sampling": "token", "importance_cap": cap})
+    elif ours.recipe.get("rollout", {}).get("max_staleness"):
+        ours.set(algorithm={"importance_sampling": "none"})
+    if theirs.peek("rollout.quantization") == "fp8" and ours.recipe["algorithm"].get("importance_sampling") == "token":
+        theirs.translated("rollout.quantization")
+        ours.set(rollout={"fp8": True})
+    for name in theirs.given("*router_replay.mode"):
+        if theirs.peek(name) == "R2":
+            theirs.differs(name, "the sampler's routes are replayed here, as in R3")
+        if theirs.peek(name) in ("R2", "R3"):
+            theirs.translated(name)
+            ours.set(rollout={"replay_routes": True})
+    theirs.irrelevant("rollout.enable_rollout_routing_replay", "routes are recorded whenever they are replayed")
+
+
+def _sampling(theirs: Settings, ours: Imported) -> None:
+    longest = theirs.take("data.max_response_length", int)
+    ours.set(
+        data={"max_tokens": theirs.take("rollout.prompt_length", int)},
+        rollout={
+            "max_new_tokens": theirs.take("rollout.response_length", int, longest),
+            "temperature": theirs.take("rollout.temperature", float),
+        },
+        validation={
+            "samples": theirs.take("rollout.val_kwargs.n", int),
+            "temperature": theirs.take("rollout.val_kwargs.temperature", float),
+            "top_p": theirs.take("rollout.val_kwargs.top_p", float),
+            "top_k": max(theirs.take("rollout.val_kwargs.top_k", int, 0), 0) or None,
+        },
+    )
+    if theirs.take("rollout.val_kwargs.do_sample", bool) is False:
+        ours.set(validation={"temperature": 0.0})

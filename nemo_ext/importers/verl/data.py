@@ -1,0 +1,88 @@
+"""Translates the data, and how long it is trained on."""
+
+import os
+from pathlib import Path
+
+from nemo_ext.config.data import Data, as_sources
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.rows import Rows
+from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.verl.settings import Settings
+from nemo_ext.importers.verl.unknown import is_known, shown
+
+_COLUMNS = {
+    "data.prompt_key": ("prompt", "prompt"),
+    "data.messages_key": ("prompt", "messages"),
+    "data.response_key": ("answer", None),
+    "data.image_key": ("images", "images"),
+    "data.video_key": ("videos", "videos"),
+}
+# A ceiling for runs that end by their epochs, since run.steps always has a value.
+_NO_LIMIT = 1_000_000
+
+
+def translate_data(theirs: Settings, ours: Imported) -> None:
+    """Paths stay as they are, even where the files are not here."""
+    ours.set(data={"train": _files(theirs, "data.train_files"), "validation": _files(theirs, "data.val_files")})
+    if "train" not in ours.recipe["data"]:
+        ours.needs_you.append("data.train: no data.train_files was given")
+    length = theirs.take("data.max_length" if theirs.is_sft else "data.max_prompt_length", int)
+    ours.set(data={"max_tokens": length, "shuffle": theirs.take("data.shuffle", bool)})
+    columns = {}
+    for name, (column, usual) in _COLUMNS.items():
+        # The usual ones are found unasked, and a file need not have them.
+        if (value := theirs.take(name, str, usual)) != usual:
+            columns[column] = value
+    for name, column in (("data.prompt_dict_keys", "prompt"), ("data.response_dict_keys", "answer")):
+        if column in columns and (inner := theirs.take(name, list)):
+            columns[column] = ".".join([columns[column], *inner])
+    if theirs.peek("data.multiturn.enable"):
+        columns = {"prompt": theirs.peek("data.messages_key", "messages")}
+    options = theirs.take_section("data.apply_chat_template_kwargs")
+    ours.set(data={"columns": columns or None, "template_options": options or None})
+    ours.set(data={key: theirs.take(f"data.mm_processor_kwargs.{key}", int) for key in ("min_pixels", "max_pixels")})
+    is_filtered = theirs.take("data.filter_overlong_prompts", bool)
+    if is_filtered or theirs.peek("data.truncation", "error") == "error":
+        theirs.irrelevant("data.truncation", "rows that are too long are set aside")
+    else:
+        theirs.differs("data.truncation", "rows that are too long are set aside here, not cut")
+    if (most := theirs.take("data.val_max_samples", int, -1)) > 0:
+        ours.set(validation={"max_rows": most})
+
+
+def translate_length(theirs: Settings, ours: Imported) -> int | None:
+    """Sets the steps and epochs, after the batch. Returns the number of steps, if it can be known here."""
+    batch, epochs = ours.recipe["algorithm"]["prompts_per_step"], theirs.take("trainer.total_epochs", float)
+    steps = theirs.take("trainer.total_training_steps", int)
+    if prompts := theirs.take("apart.total_rollout_steps", int):
+        steps = max(prompts // batch, 1)
+    ours.set(run={"steps": steps or _NO_LIMIT, "epochs": epochs})
+    if rows := _count_rows(ours):
+        # verl drops each epoch's last, partial batch.
+        ours.set(run={"steps": min(steps or _NO_LIMIT, max(int(rows // batch * epochs), 1))})
+        return ours.recipe["run"]["steps"]
+    return steps
+
+
+def _files(theirs: Settings, name: str) -> str | list[str] | None:
+    value = theirs.peek(name)
+    paths = [str(path) for path in (value if isinstance(value, list) else [value]) if path is not None]
+    if not all(map(is_known, paths)):
+        theirs.needs_you(name, "is not known without running the script; give its variables with --env")
+    elif missing := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
+        theirs.needs_you(name, f"{Path(missing[0]).name} is not here, and `nemo-ext plan` reads it")
+    theirs.translated(name)
+    paths = [shown(path) for path in paths]
+    return paths[0] if len(paths) == 1 else paths or None
+
+
+def _count_rows(ours: Imported) -> int | None:
+    data = Data.model_validate(ours.recipe["data"])
+    sources = as_sources(data.train)
+    if not sources or not all(os.path.isfile(os.path.expanduser(source.path)) for source in sources):
+        return None
+    try:
+        return len(Rows(sources, data))
+    except UserError as error:
+        ours.needs_you.append(f"data.train: {error}")
+        return None

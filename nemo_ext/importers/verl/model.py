@@ -1,0 +1,91 @@
+"""Translates the model, its adapters and its teacher."""
+
+import os
+import re
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.verl.settings import Settings
+from nemo_ext.importers.verl.unknown import is_known, shown
+from nemo_ext.models.released import RELEASED
+
+_LOSS = "distillation.distillation_loss"
+
+
+def translate_model(theirs: Settings, ours: Imported) -> None:
+    """Raises UserError if no model is named."""
+    if theirs.peek("model.path") is None:
+        raise UserError(f"it names no model; add {'' if theirs.is_sft else 'actor_rollout_ref.'}model.path=…")
+    ours.set(model={"path": _model_path(theirs, "model.path")})
+    if theirs.peek("engine.dtype") in ("bfloat16", "float32"):
+        ours.set(model={"dtype": theirs.take("engine.dtype", str)})
+    if theirs.take("actor.freeze_vision_tower", bool):
+        ours.set(model={"freeze": ["vision", "projector"]})
+    for rank, alpha in (("model.lora_rank", "model.lora_alpha"), ("model.lora.rank", "model.lora.alpha")):
+        if theirs.take(rank, int):
+            ours.set(model={"lora": {"rank": theirs.take(rank, int), "alpha": theirs.take(alpha, float)}})
+            ours.mathematics.append("LoRA adapts each of the decoder's matrices here, and none of the vision tower's")
+        else:
+            theirs.irrelevant(alpha, "it is switched off")
+
+
+def translate_teacher(theirs: Settings, ours: Imported) -> None:
+    """On-policy distillation. The algorithm must be in the recipe already."""
+    if not theirs.take("distillation.enabled", bool):
+        return
+    names = [name for name in theirs.given("distillation.teacher_model*.model_path") if theirs.peek(name)]
+    if not names:
+        raise UserError("distillation is enabled, but no teacher has a model_path")
+    student = Path(ours.recipe["model"]["path"]).name
+    name = max(names, key=lambda each: SequenceMatcher(a=student, b=Path(str(theirs.peek(each))).name).ratio())
+    for other in names:
+        if other != name:
+            theirs.needs_you(other, "there is one teacher for all rows here: the one named most like the model")
+    section = name.removesuffix("model_path")
+    if len(names) == 1:
+        for unused in (f"{section}key", "distillation.teacher_key"):
+            theirs.irrelevant(unused, "there is one teacher")
+    parallel = {
+        "tensor": theirs.take(f"{section}inference.tensor_model_parallel_size", int, 2),
+        "expert": theirs.take(f"{section}inference.expert_parallel_size", int, 1),
+    }
+    ours.set(teacher={"path": _model_path(theirs, name), "parallel": parallel})
+    if theirs.take(f"{_LOSS}.use_task_rewards", bool):
+        ours.set(teacher={"weight": theirs.take(f"{_LOSS}.distillation_loss_coef", float)})
+    else:
+        ours.set(algorithm={"name": "distill"})
+    mode, as_advantage = theirs.peek(f"{_LOSS}.loss_mode"), theirs.take(f"{_LOSS}.use_policy_gradient", bool)
+    ours.set(teacher={"top_k": 0})
+    if mode == "forward_kl_topk":
+        ours.set(teacher={"top_k": theirs.take(f"{_LOSS}.topk", int)})
+        theirs.differs(f"{_LOSS}.loss_mode", "the tokens beyond the teacher's likeliest count as one more here")
+    elif mode in ("k1", "kl") and as_advantage:
+        theirs.translated(f"{_LOSS}.loss_mode")
+    else:
+        theirs.differs(f"{_LOSS}.loss_mode", "it becomes the reverse KL on the sampled token, as k1 estimates it")
+    theirs.irrelevant(f"{_LOSS}.topk", "this loss does not use it")
+
+
+def _model_path(theirs: Settings, name: str) -> str:
+    """A folder that is not here, but is named after a released model, becomes that model on the hub."""
+    path = str(theirs.peek(name))
+    if path in RELEASED or (is_known(path) and os.path.isdir(os.path.expanduser(path))):
+        return theirs.take(name, str)
+    parts = re.split("/|--", path.lower())
+    in_a_cache = "snapshots" in parts[-3:]
+    folder = parts[parts.index("snapshots") - 1] if in_a_cache else Path(path.lower()).name
+    released = next((each for each in RELEASED if each.partition("/")[2].lower() == folder), None)
+    if released and not _is_anothers_hub_name(path):
+        theirs.needs_you(name, f"that folder is not here, so the recipe names the hub's {released}")
+        return released
+    if is_known(path):
+        return theirs.take(name, str)
+    theirs.needs_you(name, "is not known without running the script; give its variables with --env")
+    return shown(path)
+
+
+def _is_anothers_hub_name(path: str) -> bool:
+    found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", path)
+    return bool(found and found[1].lower() not in ("model", "models", "qwen"))

@@ -1,0 +1,51 @@
+"""Translates the choice of rewards."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.verl.settings import Settings
+from nemo_ext.importers.verl.unknown import shown
+
+_CUSTOM = "custom_reward_function"
+
+
+def translate_rewards(theirs: Settings, ours: Imported) -> None:
+    """The user's own function or verl's built-in rules, and DAPO's penalty for length."""
+    if theirs.peek(f"{_CUSTOM}.path"):
+        rewards = [_custom(theirs, ours.source)]
+    elif ours.recipe["algorithm"]["name"] == "distill":
+        ours.mechanics.append("verl's built-in reward, which only its metrics use here; add rewards to see accuracy")
+        return
+    else:
+        rewards = [{"function": "nemo_ext.verl.rewards:by_data_source"}]
+        ours.mathematics.append(
+            "the reward has verl's rules for geometry3k, GSM8K, MATH, DAPO-Math and AIME, but compares answers as "
+            "the built-in `math` does; for any other data_source, name a reward"
+        )
+    if theirs.take("overlong.enable", bool):
+        options = {"buffer": theirs.take("overlong.len", int, 0)}
+        if limit := theirs.take("overlong.max_resp_len", int):
+            options["max_new_tokens"] = limit
+        weight = theirs.take("overlong.penalty_factor", float, 0.0)
+        rewards.append({"function": "overlong", "weight": weight, "options": options})
+    ours.recipe["rewards"] = rewards
+
+
+def _custom(theirs: Settings, script: Path) -> dict[str, Any]:
+    name = f"{_CUSTOM}.path"
+    place = shown(str(theirs.peek(name)))
+    if place.startswith("pkg://"):
+        place = place.removeprefix("pkg://").replace("/", ".")
+    elif not os.path.isfile(place := os.path.expanduser(place.removeprefix("file://"))):
+        # verl is started from its repository's root, which is somewhere above the script.
+        found = next((root / place for root in script.absolute().parents if os.path.isfile(root / place)), None)
+        if found is None:
+            theirs.needs_you(name, "that file is not here, and `nemo-ext plan` loads it")
+        place = str(found or place)
+    theirs.translated(name)
+    reward: dict[str, Any] = {"function": f"{place}:{theirs.take(f'{_CUSTOM}.name', str)}"}
+    if options := theirs.take_section(f"{_CUSTOM}.reward_kwargs"):
+        reward["options"] = options
+    return reward

@@ -1,0 +1,134 @@
+"""How long one replica takes over its answers. Each iteration reads the weights that it uses and all of its cache."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_ext.config.layout import Layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.flops import Flops
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.packing.planner import Planner
+from nemo_ext.plan.activations import TRIPS_OF_AN_ACTIVATION, layer_activations, tower_layer_bytes
+from nemo_ext.plan.memory import engine_memory
+from nemo_ext.plan.rates import Rates
+from nemo_ext.plan.workload import Workload, plain_positions
+
+_TICKS = 200  # into which the longest answer is divided
+_SAMPLING_BYTES = 40  # through memory for each logit
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A replica's work for one step."""
+
+    seconds: float
+    slot_seconds: float  # the time that each answer spends in a running batch, summed
+
+
+class Replica:
+    """`rates` are those of one of its ranks."""
+
+    def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates) -> None:
+        shape, ranks, size = model.shape, layout.replica_ranks, recipe.model.dtype_bytes
+        self._shape, self._workload, self._rates, self._ranks = shape, workload, rates, ranks
+        self._replicas, self.slots, self._copies = layout.replicas, recipe.rollout.slots, recipe.rollout.data_parallel
+        self._size, self._weight_size = size, 1 if recipe.rollout.fp8 else size
+        # On a rank, for the average token and answer.
+        self._token_bytes = shape.cache(ranks // self._copies) * size / self._copies
+        self._state_bytes = 4 * shape.state(ranks // self._copies) / self._copies
+        self._state_tokens = self._state_bytes / self._token_bytes
+        self._cache_tokens = engine_memory(recipe, model, layout)[0]["engine cache"] / self._token_bytes
+        # vLLM stores a group's prompt once, but reads it for each answer.
+        self._prompt_reads = 1 if recipe.engine == "vllm" else 1 / workload.answers
+        # It caches a state only every thousand tokens or so, and siblings start before it has.
+        self._prefills_each = recipe.engine == "vllm" and bool(self._state_bytes)
+        self._runs_experts_singly = recipe.engine != "vllm"
+        is_on_one_node = ranks <= (recipe.cluster.gpus_per_node or ranks)
+        self._latency = rates.node_latency_seconds if is_on_one_node else rates.network_latency_seconds
+        self._link = rates.node_bytes if is_on_one_node else rates.network_bytes
+
+        [[prompt]] = Planner(plain_positions, workload.prompt_tokens + 1).plan([workload.one_prompt()], [0])
+        work = Flops(model, frozen=(), remembers_images=False).forward(prompt)
+        self._token_flops = (work.projections + work.mlp) / work.tokens
+        self._mixing_flops = [sum(mixer.mixing_flops(*unit) for mixer in shape.mixers) for unit in ((1, 0), (0, 1))]
+        self._dense_weights, self._activations = shape.dense_weights, layer_activations(shape, size, 1)
+        tower_bytes = work.patches * model.family.vision_shape.layers * tower_layer_bytes(recipe, model)
+        tower = (work.tower + work.projector) / rates.matrix_flops + work.tower_attention / rates.attention_flops
+        self._tower_seconds = (tower + TRIPS_OF_AN_ACTIVATION * tower_bytes / rates.memory_bytes) / ranks
+
+    def prefill_seconds(self, tokens: float, context: float) -> float:
+        """For so many tokens, which on average attend to `context` others."""
+        shape, rates = self._shape, self._rates
+        attention = (self._mixing_flops[0] + self._mixing_flops[1] * context) / rates.attention_flops
+        moving = TRIPS_OF_AN_ACTIVATION * shape.layers * self._activations / rates.memory_bytes
+        computing = (self._token_flops / rates.matrix_flops + attention + moving) / self._ranks
+        reducing = 2 * shape.layers * 2 * (self._ranks - 1) / self._ranks * shape.hidden * self._size / self._link
+        return tokens * (computing + reducing)
+
+    def prompts_seconds(self, answers: float) -> float:
+        """For the prompts of so many answers."""
+        tokens = self._workload.prompt_tokens
+        prefills = answers if self._prefills_each else answers / self._workload.answers
+        return answers / self._workload.answers * self._tower_seconds + prefills * self.prefill_seconds(
+            tokens, tokens / 2
+        )
+
+    def iteration_seconds(self, answers: float, length: float) -> float:
+        """One more token for each of so many answers, which are this long on average."""
+        shape, rates, prompt = self._shape, self._rates, self._workload.prompt_tokens
+        experts_used = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** answers) if shape.experts else 1
+        layers = self._copies * self._dense_weights + shape.layers * 3 * experts_used * shape.mlp_width * shape.hidden
+        head = shape.vocab * shape.hidden
+        weights = (layers * self._weight_size + self._copies * head * self._size) / self._ranks
+        cache = answers * ((self._prompt_reads * prompt + length) * self._token_bytes + 2 * self._state_bytes)
+        reading = (weights + cache + answers * shape.vocab * _SAMPLING_BYTES) / rates.memory_bytes
+        computing = (
+            self.prefill_seconds(answers, prompt + length) + answers * 2 * head / self._ranks / rates.matrix_flops
+        )
+        fixed = rates.decoding_layer_seconds + 2 * self._latency * (self._ranks > 1)
+        fixed += rates.expert_seconds * experts_used * self._runs_experts_singly
+        return reading + computing + shape.layers * fixed
+
+    def most_at_once(self, length: float) -> float:
+        """How many answers of this length its slots and its cache hold."""
+        each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
+        return max(min(self.slots, self._cache_tokens / each), 1)
+
+    def whole_batch(self) -> Decoding:
+        """When all of a step's answers start together, for the replica that has the longest."""
+        workload = self._workload
+        replicas = min(self._replicas, workload.prompts)
+        lengths = workload.answer_lengths(workload.prompts * workload.answers)[::replicas]
+        lengths = np.random.default_rng(0).permutation(lengths)
+        done, tick = np.zeros(len(lengths), int), math.ceil(lengths.max() / _TICKS)
+        seconds, slot_seconds = self.prompts_seconds(len(lengths)), 0.0
+        while len(running := np.flatnonzero(done < lengths)[: self.slots]):
+            cached = np.cumsum(done[running] + self._state_tokens + workload.prompt_tokens / workload.answers)
+            running = running[: max(np.count_nonzero(cached <= self._cache_tokens), 1)]
+            new = np.minimum(lengths[running] - done[running], tick)
+            answers = new.sum() / new.max()
+            spent = new.max() * self.iteration_seconds(answers, done[running].mean() + new.mean() / 2)
+            seconds, slot_seconds = seconds + spent, slot_seconds + answers * spent
+            done[running] += new
+        return Decoding(seconds, slot_seconds)
+
+    def stream(self, batches_in_flight: int, idle_seconds: float, least_seconds: float) -> Decoding:
+        """A step's worth of a steady stream, at the load that is quickest.
+
+        The longest answer must end within so many steps, less `idle_seconds`. A step lasts at least `least_seconds`.
+        """
+        workload = self._workload
+        lengths = workload.answer_lengths(workload.prompts * workload.answers)
+        answers, tokens = len(lengths) / self._replicas, lengths.sum() / self._replicas
+        length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # of an answer that is caught in flight
+        best = Decoding(math.inf, 0)
+        for running in np.geomspace(1, max(min(self.most_at_once(length), batches_in_flight * answers), 1), 40):
+            iteration = self.iteration_seconds(running, length)
+            in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled after each refit
+            prefill = self.prompts_seconds(answers) + self.prefill_seconds(in_flight, workload.prompt_tokens + length)
+            decoding = max(tokens / running * iteration, (lengths.max() * iteration + idle_seconds) / batches_in_flight)
+            if (seconds := max(prefill + decoding, least_seconds)) < best.seconds:
+                best = Decoding(seconds, tokens * iteration)
+        return best

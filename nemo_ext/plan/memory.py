@@ -1,0 +1,296 @@
+"""Memory for each GPU by pipeline stage and phase, for each node, and on disk. All sizes are bytes."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.model import Lora
+from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.schema import Recipe
+from nemo_ext.inference.vllm_options import route_store_bytes
+from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.table import Split, is_adapter
+from nemo_ext.plan import activations
+from nemo_ext.plan.teacher import once_for_a_teacher, teacher_of
+from nemo_ext.trainer.storage import checkpoint_bytes
+
+type Parts = dict[str, int]
+
+# Allowances, not measurements.
+_RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
+_ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
+_ENGINE_ASLEEP = 3 * 10**9
+_TEACHER_ASLEEP = 2 * 10**9  # its CUDA context and NCCL buffers
+_PROCESS = 4 * 10**9  # host memory of a worker's libraries
+
+_CHECKSUM = 1.01  # the messages, and the sums over them
+_FP8_BYTES = 1.001  # with the scales
+_PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a recipe is expected to need, and where that is more than the cluster has."""
+
+    layout: Layout
+    parameters: int
+    stages: list[dict[str, Parts]]  # by phase
+    host: Parts
+    checkpoint_bytes: int
+    problems: list[str]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the GPUs and the nodes both have room."""
+        return not self.problems
+
+    @property
+    def peak(self) -> int:
+        """The most that one GPU holds, in any stage and phase."""
+        return max(sum(parts.values()) for stage in self.stages for parts in stage.values())
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Elements that one rank holds."""
+
+    weights: int
+    trainable: int
+    trainable_in_experts: int
+    optimized: float  # its share of the trainable ones
+    largest: int
+
+
+def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
+    """Needs no weights. What does not fit is listed in `problems`, and not raised."""
+    layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
+    holdings = _holdings(recipe, model, layout)
+    engine, problems = engine_memory(recipe, model, layout)
+    stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
+    host = _host(recipe, model, layout, fullest_holding(recipe, model, layout))
+
+    if cluster.has_gpus:
+        loads = {
+            (index, phase): sum(parts.values()) for index, stage in enumerate(stages) for phase, parts in stage.items()
+        }
+        (index, phase), peak = max(loads.items(), key=lambda item: item[1])
+        if peak > cluster.gpu_memory_gb * 1e9:
+            problems.append(f"stage {index} needs {peak / 1e9:.0f} GB a GPU to {phase}, of {cluster.gpu_memory_gb:g}")
+    else:
+        host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
+    if sum(host.values()) > cluster.host_memory_gb * 1e9:
+        problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
+    return Estimate(layout, _parameters(model), stages, host, checkpoint_bytes(recipe.model, model), problems)
+
+
+def fullest_holding(recipe: Recipe, model: Pretrained, layout: Layout) -> Holding:
+    """That of the stage with the most weights."""
+    return max(_holdings(recipe, model, layout), key=lambda holding: holding.weights)
+
+
+@lru_cache(maxsize=4)
+def _parameters(model: Pretrained) -> int:
+    return sum(map(math.prod, model.tensor_shapes.values()))
+
+
+def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[Holding]:
+    """By stage."""
+    lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
+    return [_holding(model, layout, stage, lora, frozen) for stage in range(layout.pipeline)]
+
+
+@lru_cache(maxsize=64)  # a search asks again and again
+def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> Holding:
+    lora = Lora.model_validate_json(lora_json)
+    weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
+    adapters = AdapterTable(model, lora).rows if lora.rank else []
+    own_layers = set(layout.layer_numbers(stage))
+    for row in (*model.table, *adapters):
+        name, elements = row.megatron[0], row.elements
+        if row.layers:
+            copies = len(own_layers.intersection(row.layers))
+        else:
+            ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
+            copies = int(stage in ends)
+        if name.startswith(("embedding.", "output_layer.")):
+            elements = model.shape.padded_vocab(layout.tensor) * model.shape.hidden
+        replicas = layout.data * layout.context
+        if row.split is Split.EXPERT:
+            elements, replicas = elements // layout.expert, layout.ranks // (layout.pipeline * layout.expert)
+        elif row.split is not Split.NONE:
+            elements //= layout.tensor
+        weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
+        if is_adapter(name) or model.family.part_of(name) not in frozen:
+            trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
+            if row.split is Split.EXPERT:
+                in_experts += copies * elements
+    return Holding(weights, trainable, in_experts, optimized, largest)
+
+
+def parked_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """The most that a rank moves to the host to make way for an engine."""
+    holding = fullest_holding(recipe, model, layout)
+    state = _optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)
+    return holding.weights * recipe.model.dtype_bytes + state
+
+
+def _optimizer_bytes(recipe: Recipe, holding: Holding) -> float:
+    """Two moments, and master weights unless the weights are fp32 already."""
+    return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
+
+
+def _built_twice(holding: Holding) -> float:
+    """Megatron makes an offloading optimizer's fp32 weights for whole parameters, and then again for its share."""
+    return 4 * (holding.trainable + holding.optimized)
+
+
+def _second_copy(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -> int:
+    """The most that building holds beside weights and gradients, for a moment."""
+    # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest, by chunk.
+    largest_chunk = max(layout.stage_layers[stage :: layout.pipeline]) / layout.layers_on(stage)
+    moved = max(largest_chunk * holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
+    offload = recipe.train.optimizer_offload
+    masters = (1 - offload) * _built_twice(holding) if offload else 0
+    return round(max(moved * recipe.model.dtype_bytes, masters))
+
+
+def _phases(
+    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: Holding, engine: Parts
+) -> dict[str, Parts]:
+    tokens = recipe.longest_pack
+    weights = holding.weights * recipe.model.dtype_bytes
+    fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
+    if recipe.cluster.has_gpus:
+        fixed["leftovers"] = activations.leftovers(recipe, model.shape, layout, stage, tokens)
+    if recipe.teacher.path and recipe.cluster.has_gpus:
+        fixed["teacher asleep"] = _TEACHER_ASLEEP
+    state = {
+        "weights": weights,
+        "gradients": 4 * holding.trainable,
+        "optimizer": round(_optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)),
+    }
+    resident = fixed | state
+    if recipe.uses_sleep_mode:
+        resident["engine asleep"] = _ENGINE_ASLEEP
+    elif recipe.engine and recipe.rollout.placement == "colocated":
+        resident |= engine
+    working = activations.working_memory(recipe, model, layout, stage, tokens)
+    in_training = {
+        "activations": activations.decoder_activations(recipe, model.shape, layout, stage, tokens),
+        "vision tower": activations.vision_activations(recipe, model, layout, tokens) if stage == 0 else 0,
+        "working memory": working,
+    }
+    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, layout, stage, holding)}
+    phases = {"build": resident | in_building, "train": resident | in_training}
+    if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
+        kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
+        phases["train"]["merged weights"] = kept * weights // layout.layers_on(stage)
+    if recipe.algorithm.needs_reference and not recipe.model.lora.rank:
+        phases["reference"] = resident | {"reference": weights, "working memory": working}
+    if recipe.teacher.path:
+        phases["teach"] = resident | _teacher_memory(recipe)
+    if recipe.teacher.path and recipe.teacher.top_k and stage == layout.pipeline - 1:
+        phases["train"]["head's gradient for the top k"] = 4 * model.shape.vocab * model.shape.hidden // layout.tensor
+    if recipe.engine:
+        # An engine on the same GPU has as much again to receive, and holds a layer of each stage until it is complete.
+        layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
+        bucket = round(_CHECKSUM * recipe.train.bucket_bytes)
+        buffers = {"bucket": bucket, "refit buffers": (bucket + (layout.pipeline + 1) * layer) * recipe.uses_sleep_mode}
+        awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
+        phases["refit"] = (awake if recipe.uses_sleep_mode else resident) | buffers
+        phases["generate"] = fixed | engine
+    return phases
+
+
+@once_for_a_teacher
+def _teacher_memory(recipe: Recipe) -> Parts:
+    """That of its fullest stage, since its stages need not line up with the trainer's."""
+    own, model, layout = teacher_of(recipe)
+    weights = fullest_holding(own, model, layout).weights * own.model.dtype_bytes
+    # Without a backward pass, one layer's activations are held at a time, as when it is recomputed.
+    passing = own.changed("train", recompute=True).changed("model", freeze=["vision"])
+    stages = range(layout.pipeline)
+    working = max(activations.working_memory(passing, model, layout, stage, recipe.longest_pack) for stage in stages)
+    return {"teacher": weights, "working memory": working}
+
+
+def teacher_is_too_large(recipe: Recipe) -> bool:
+    """Whether its share of a GPU is too much by itself, which only `teacher.parallel` can change."""
+    return bool(recipe.teacher.path) and sum(_teacher_memory(recipe).values()) > recipe.cluster.gpu_memory_gb * 1e9
+
+
+def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
+    """That of one engine rank, and why it does not fit if it does not."""
+    if recipe.engine is None:
+        return {}, []
+    parameters = _parameters(model)
+    shape, size = model.shape, recipe.model.dtype_bytes
+    ranks = layout.replica_ranks // recipe.rollout.data_parallel  # that share all but the experts
+    tower = sum(
+        math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
+    )
+    ends = (2 - shape.is_tied) * shape.vocab * shape.hidden
+    experts = shape.layers * shape.experts * 3 * shape.hidden * shape.mlp_width
+    in_layers = (parameters - tower - ends - experts) / ranks + experts / layout.replica_ranks
+    weights = round(in_layers * (_FP8_BYTES if recipe.rollout.fp8 else size) + size * (ends / ranks + tower))
+    sequence = recipe.longest_sequence * shape.cache(ranks) * size + 4 * shape.state(ranks)
+    if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
+        return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
+    budget = round(recipe.rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
+    cache = budget - weights - _ENGINE_WORKSPACE
+    parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": _ENGINE_WORKSPACE}
+    if cache < sequence:
+        problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
+        return parts, [problem]
+    return parts, []
+
+
+def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -> Parts:
+    ranks = recipe.cluster.gpus_per_node or math.ceil(layout.ranks / recipe.cluster.nodes)
+    weights, state, offload = (
+        holding.weights * recipe.model.dtype_bytes,
+        _optimizer_bytes(recipe, holding),
+        recipe.train.optimizer_offload,
+    )
+    algorithm, shape = recipe.algorithm, model.shape
+    sequences = algorithm.prompts_per_step * algorithm.answers
+    route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
+    top_k = recipe.teacher.top_k if recipe.teacher.path else 0
+    token_bytes = 60 + 8 * top_k + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
+    frames = 2 if recipe.data.video.is_set else 1  # behind each token
+    image_bytes = 3 * frames * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
+    # A rank writes its share of the optimizer, and the first copy of the weights.
+    stored_weights = holding.trainable if recipe.model.lora.rank else holding.weights
+    on_the_device = stored_weights * recipe.model.dtype_bytes + (1 - offload) * 12 * holding.optimized
+    each_rank = {
+        "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
+        "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
+        "parked trainer": _PINNING * parked_bytes(recipe, model, layout) * recipe.uses_sleep_mode,
+        "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
+        "reference": weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
+        "teacher": _PINNING * _teacher_memory(recipe)["teacher"] + _PROCESS if recipe.teacher.path else 0,
+        "frozen tower's output": _tower_memory(recipe, model, layout),
+        "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
+    }
+    # The driver's copy, the packed one, the object store's, and the batches in flight.
+    batch = (3 + recipe.rollout.steps_ahead) * (
+        sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
+    )
+    batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes  # a save's copies
+    engine = EngineSettings.of(recipe, layout)
+    routes = math.ceil(ranks / engine.tensor_ranks) * route_store_bytes(engine, model) if layout.replicas else 0
+    whole_node = {"a step's batch": batch, "vLLM's routes": routes}
+    return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
+
+
+def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """For prompts that are all image, and tools that use their whole budget. Kept only for a step of several passes."""
+    algorithm, vision = recipe.algorithm, model.family.vision_shape
+    if not (recipe.remembers_images and vision.layers):
+        return 0
+    token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
+    in_images = recipe.rollout.max_images * vision.tokens_of(recipe.data.max_pixels)
+    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.has_several_turns
+    return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

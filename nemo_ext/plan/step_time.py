@@ -1,0 +1,93 @@
+"""A step's time by phase, in the terms of the run's own `timing/train/` metrics."""
+
+from dataclasses import dataclass
+
+from nemo_ext.config.layout import Layout, plan_layout
+from nemo_ext.config.schema import Recipe
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.plan.decoding_time import Decoding, Replica
+from nemo_ext.plan.memory import engine_memory, parked_bytes
+from nemo_ext.plan.rates import Rates, rates_for
+from nemo_ext.plan.training_time import TrainingTime, estimate_training
+from nemo_ext.plan.workload import Workload
+
+# Assumptions.
+_REFIT_SECONDS_PER_LAYER = 0.01
+_WAKING_SECONDS = 1.5  # for vLLM to give up its memory and take it back
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """An estimate. `generation` is the time for which the trainer waits for answers."""
+
+    phases: dict[str, float]
+    training: TrainingTime
+    engine_fill: float | None  # the share of the engines' slots in use while they have their GPUs
+    gpu_hours: float
+    assumptions: list[str]
+
+    @property
+    def seconds(self) -> float:
+        """All the phases together."""
+        return sum(self.phases.values())
+
+
+def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None) -> StepTime:
+    """By default with the rates of the recipe's hardware."""
+    layout, workload = plan_layout(recipe, model.shape), Workload.of(recipe, model)
+    rates = rates or rates_for(recipe.cluster)
+    trainers, engines = _rates_of_each_side(recipe, layout, rates)
+    training = estimate_training(recipe, model, layout, workload, trainers)
+    phases, fill = {"policy_training": training.seconds}, None
+    if recipe.engine:
+        replica, refit = Replica(recipe, model, layout, workload, engines), _refit_seconds(recipe, model, layout, rates)
+        decoding, waiting = _generation(recipe, replica, training.seconds)
+        phases = {"generation": waiting, **phases, "weight_sync": refit}
+        fill = decoding.slot_seconds / replica.slots / decoding.seconds
+    gpus = recipe.cluster.nodes * recipe.cluster.gpus_per_node
+    hours = recipe.run.steps * sum(phases.values()) * gpus / 3600
+    return StepTime(phases, training, fill, hours, _assumptions(recipe, workload, rates))
+
+
+def _rates_of_each_side(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[Rates, Rates]:
+    if recipe.cluster.has_gpus:
+        return rates, rates
+    sides = 2 if recipe.engine and recipe.rollout.placement == "separate" and recipe.rollout.steps_ahead else 1
+    return rates.shared_by(sides * layout.ranks), rates.shared_by(
+        sides * max(layout.replicas * layout.replica_ranks, 1)
+    )
+
+
+def _generation(recipe: Recipe, replica: Replica, training: float) -> tuple[Decoding, float]:
+    """The replicas' work for a step, and how long the trainer waits for it."""
+    rollout = recipe.rollout
+    beside = training if rollout.placement == "separate" and rollout.steps_ahead else 0
+    if rollout.max_staleness:
+        decoding = replica.stream(rollout.max_staleness + 1, idle_seconds=beside, least_seconds=beside)
+    else:
+        decoding = replica.whole_batch()
+    return decoding, max(decoding.seconds - beside, 0)
+
+
+def _refit_seconds(recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> float:
+    cluster = recipe.cluster
+    received = engine_memory(recipe, model, layout)[0]["engine weights"] * (2 if recipe.rollout.fp8 else 1)
+    sent = received * layout.replicas * layout.replica_ranks / layout.ranks
+    # On shared GPUs, the nearest ranks that hold all of the model send it.
+    senders = layout.ranks if layout.pipeline > 1 else max(layout.expert, layout.tensor)
+    is_local = cluster.nodes == 1 or (recipe.rollout.placement == "colocated" and senders <= cluster.gpus_per_node)
+    seconds = max(received, sent) / (rates.node_bytes if is_local else rates.network_bytes)
+    seconds += model.shape.layers * _REFIT_SECONDS_PER_LAYER
+    if recipe.uses_sleep_mode:
+        seconds += 2 * parked_bytes(recipe, model, layout) / rates.host_bytes + _WAKING_SECONDS * cluster.has_gpus
+    return seconds
+
+
+def _assumptions(recipe: Recipe, workload: Workload, rates: Rates) -> list[str]:
+    assumptions = [rates.describe(), workload.describe()]
+    if recipe.engine:
+        assumptions.append("that every group's rewards vary, so all are trained on and none is sampled twice")
+    if recipe.engine and recipe.has_several_turns:
+        assumptions.append("that an episode decodes like one answer of its whole length, and its tools take no time")
+    assumptions.append("that starting, rewards, validation and saving take no time")
+    return assumptions

@@ -1,0 +1,1 @@
+"""Helpers for the operating system: files, threads, processes, signals, and importing users' code."""

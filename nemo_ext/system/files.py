@@ -1,0 +1,56 @@
+"""Small file operations whose failures name their cause."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.system.atomic import committed_file
+
+_LONGEST_LINE = 2**26
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Raises UserError unless the file exists and holds a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Indented, and in place: the write is not atomic."""
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def require_empty(folder: Path, purpose: str) -> None:
+    """Raises UserError unless the folder is absent or has nothing in it."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder; choose another for {purpose}")
+
+
+@contextmanager
+def replacing_own_lines(out: Path, keys: Collection[str], but_not: Path) -> Iterator[TextIO]:
+    """Yields a file for JSON lines with these keys. It becomes `out`, which may only hold such lines itself."""
+    if out.is_dir() or out.resolve() == but_not.resolve():
+        raise UserError(f"--out {out} must name a file other than the input")
+    if out.exists() and out.stat().st_size and first_json_line(out).keys() != set(keys):
+        raise UserError(f"{out} already exists, and is not this command's output; choose another --out")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with committed_file(out) as lines:
+        yield lines
+
+
+def first_json_line(path: Path) -> dict[str, Any]:
+    """Empty unless the file starts with a line that is a JSON object."""
+    with path.open("rb") as file, suppress(ValueError, RecursionError):
+        if isinstance(line := json.loads(file.readline(_LONGEST_LINE)), dict):
+            return line
+    return {}

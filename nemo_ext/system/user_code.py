@@ -1,0 +1,82 @@
+"""Imports the rewards, tools, environments, losses and advantages that a recipe names."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.system import code_copy
+
+_loaded: set[str] = set()
+
+
+def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
+    """A built-in's name, `package.module:name` or `file.py:name`."""
+    if path in built_in:
+        return built_in[path]
+    place, _, name = path.rpartition(":" if ":" in path else ".")
+    if not place or path.endswith(".py"):
+        choices = ", ".join([*built_in, "package.module:name"])
+        raise UserError(f"unknown {kind} {path}; use {choices} or file.py:name")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # console scripts, unlike python -m, do not look here
+    submitted = _submitted_code()
+    try:
+        module = _load_file(place, submitted) if place.endswith(".py") else importlib.import_module(place)
+        _loaded.add(module.__name__)
+        return getattr(module, name)
+    except Exception as error:
+        raise UserError(f"cannot import the {kind} {path}: {error!r}") from None
+
+
+@dataclass(frozen=True)
+class CodePlace:
+    """Where the process that makes this finds users' code."""
+
+    folder: str = field(default_factory=os.getcwd)
+    import_paths: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+
+    def enter(self) -> None:
+        """Makes another process find it likewise."""
+        os.chdir(self.folder)
+        sys.path += [path for path in self.import_paths if path not in sys.path]
+
+
+def loaded_modules() -> list[str]:
+    """The names of the modules that `load_object` has taken something from."""
+    return sorted(_loaded)
+
+
+@functools.cache
+def _submitted_code() -> code_copy.CodeCopy | None:
+    """In a submitted job, makes every later import look in the job's copy first."""
+    if not (folder := os.environ.get(code_copy.VARIABLE)):
+        return None
+    finder = code_copy.CodeCopy(Path(folder))
+    sys.meta_path.insert(0, finder)
+    return finder
+
+
+def _load_file(place: str, submitted: code_copy.CodeCopy | None) -> ModuleType:
+    path = Path(place).expanduser().absolute()
+    # The same in every process, and whatever a link points to by then.
+    name = f"nemo_ext_user_{hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:16]}"
+    if name not in sys.modules:
+        sys.path.append(str(path.resolve().parent))  # for the modules beside it
+        spec = (submitted and submitted.find_spec(name)) or importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
