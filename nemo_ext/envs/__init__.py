@@ -1,1 +1,1 @@
-"""Rewards, tools and environments: all that answers the policy."""
+"""The code that the policy interacts with and is scored by: rewards, tools, environments and users' agents."""

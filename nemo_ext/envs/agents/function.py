@@ -1,4 +1,4 @@
-"""Finds a recipe's agent, and calls it with the arguments that it names."""
+"""Loads the agent function that a recipe names, checks its signature, and converts its return value to a reward."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,23 +9,29 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards.score import as_score
 from nemo_ext.system.user_code import load_object
 
+# The arguments that an agent function may take, besides its options.
 ARGUMENTS = ("base_url", "api_key", "model", "messages", "tools", "row", "answer")
 
 
 @dataclass(frozen=True)
 class AgentFailure:
-    """Why an episode has no reward."""
+    """The reason why an agent's episode has no reward: the agent raised an error, hung or crashed its process."""
 
     reason: str
-    is_a_hang: bool = False
-    trace: str = ""
+    is_a_hang: bool = False  # a timeout, as opposed to an error or a crash
+    trace: str = ""  # the traceback, if there is one
 
 
-type Outcome = float | AgentFailure | None  # None leaves the reward to the recipe
+type Outcome = float | AgentFailure | None  # None means that the recipe's rewards score the episode
 
 
 class AgentFunction:
-    """Constructing it checks that the function can be called."""
+    """A user's agent function, loaded from its import path, together with the options that the recipe gives it.
+
+    The constructor checks the signature. It raises UserError if the function cannot be called with the supported
+    arguments and its options, or does not take `base_url` and `api_key`. `reads` lists the supported arguments that the
+    function takes.
+    """
 
     def __init__(self, path: str, options: Mapping[str, Any]) -> None:
         self.path, self._options = path, options
@@ -46,12 +52,15 @@ class AgentFunction:
         self.is_async = inspect.iscoroutinefunction(self._function)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        """Whatever the function returns, a coroutine included."""
+        """Calls the agent with `arguments` and its options. An async agent's coroutine is returned, not awaited."""
         return self._function(**arguments, **self._options)
 
 
 def as_reward(returned: Any) -> float | None:
-    """Text is refused: an agent that returns its final answer, "42", has not earned 42."""
+    """Converts an agent's return value to a reward. None stays None, and means that the recipe's rewards apply.
+
+    Raises TypeError for text, so that an agent which returns its final answer, "42", does not get a reward of 42.
+    """
     if returned is None:
         return None
     if isinstance(returned, str | bytes):

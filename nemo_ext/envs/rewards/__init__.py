@@ -1,1 +1,1 @@
-"""Scores for answers: built-in functions and the user's own, summed by weight."""
+"""Scores the policy's responses with built-in and user-defined reward functions, and sums the scores by weight."""

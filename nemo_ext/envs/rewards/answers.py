@@ -1,6 +1,6 @@
-"""The first stage of every built-in reward: finding the final answer in a response.
+"""Extracts the final answer from a response, which the built-in rewards then compare with the true answer.
 
-Responses can be long and repetitive, so everything here takes time in proportion to their length.
+Responses can be long and repetitive, so every function here takes time linear in their length.
 """
 
 import re
@@ -21,24 +21,26 @@ _CONCLUDING = re.compile(r"(?:so|therefore|thus|hence)\b[, ]*+", re.IGNORECASE)
 _SUBJECT_AND_VERB = re.compile(r"(?:[^\W\d]++ ){1,12}?(?:is|are|equals) ", re.IGNORECASE)
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|but|however|actually|hmm|maybe|let me|let's|recheck)\b", re.IGNORECASE)
 _OR = re.compile(r"\bor\b", re.IGNORECASE)
-_LONGEST_GAP = 40  # characters between two candidates that "or" joins
-_MOST_CANDIDATES = 8  # that are looked at, from the last
+_LONGEST_GAP = 40  # the most characters between two candidate answers that "or" can join
+_MOST_CANDIDATES = 8  # only this many candidate answers, the last ones, are examined
 _LONGEST_CONCLUSION = 200  # characters
 
-# Words after which a clause does not commit to what it names.
+# Words of negation or doubt. A clause with one of them does not commit to the answer that it names.
 DOUBT = re.compile(r"n't\b|\b(?:not|never|if|unless|suppose|assume|maybe|perhaps|incorrect|wrong)\b", re.IGNORECASE)
 
 
 def final_answer(text: str, truncated: bool = False) -> str | None:
-    """The last <answer> tag, else the last \\boxed{}, else everything after the reasoning.
+    r"""Extracts a response's final answer: its last <answer> tag, else its last \boxed{}, else all after the reasoning.
 
-    None if the reasoning never ended, or if the response lists several candidates.
+    Returns None if the reasoning block never ended, or if the response lists several different candidates. A
+    `truncated` response that closed no reasoning block may be all reasoning. It has no answer if it went on past its
+    last box, or if it shows second thoughts, such as "wait".
     """
     end_of_reasoning = "</think>" in text or "</thinking>" in text
     text = text.rpartition("</think>")[2].rpartition("</thinking>")[2]
     if "<think>" in text or "<thinking>" in text:
         return None
-    is_cut = truncated and not end_of_reasoning  # so all of it may be reasoning
+    is_cut = truncated and not end_of_reasoning  # the whole text may then be unfinished reasoning
     if "</answer>" in text and (tags := _tags(text)):
         inside = _last_unless_listed(text, tags)
         if inside is None or (is_cut and _SECOND_THOUGHTS.search(text, tags[-1][1])):
@@ -51,22 +53,22 @@ def final_answer(text: str, truncated: bool = False) -> str | None:
 
 
 def true_answer(answer: str) -> str:
-    """A row's answer, which may be wrapped as a response is."""
+    r"""Returns a dataset row's true answer, without any <answer> tag or \boxed{} that it is wrapped in."""
     found = final_answer(answer) if "<" in answer or "\\" in answer else None
     return answer.strip() if found is None else found
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last \\boxed{}, wherever it stands."""
+    r"""Returns the content of the last \boxed{} anywhere in the text, or None if there is none or it is not closed."""
     boxes = _boxes(text)
     return boxes[-1][2] if boxes else None
 
 
 def plain(text: str) -> str:
-    """Without Markdown, LaTeX's styles and delimiters, or a closing full stop."""
+    """Returns the text without Markdown, LaTeX's font styles, spacing and maths delimiters, or a final full stop."""
     if not _ANY_MARKUP.search(text):
         return text.strip().removesuffix(".").rstrip()
-    for _ in range(2):  # one style inside another
+    for _ in range(2):  # twice, since one style may be nested in another
         text = _STYLED.sub(r" \1 ", text)
     text = _SPACING.sub(" ", _DECORATION.sub("", text))
     for spelling, usual in _SPELLINGS.items():
@@ -76,12 +78,16 @@ def plain(text: str) -> str:
 
 
 def stated(text: str) -> str:
-    """What a plain text says that the answer is, if it names no other number afterwards. Else the whole text."""
+    """Extracts the value from a statement such as "The answer is 12" or "So the area is 12".
+
+    The text must already be free of markup (see `plain`). The whole text is returned if it has no such statement, has
+    several, or goes on to name another number.
+    """
     _, *statements = _STATEMENT.split(text)
     statements = [statement for statement in statements if statement.strip()]
     if not statements:
         return _conclusion(text)
-    if len(statements) > 1:  # "To find the answer: multiply" states none
+    if len(statements) > 1:  # drop those without a number, such as "To find the answer: multiply"
         statements = [statement for statement in statements if re.match(r"[^\n\d]*+\d", statement)]
     if len(statements) != 1:
         return text
@@ -91,7 +97,10 @@ def stated(text: str) -> str:
 
 
 def _conclusion(text: str) -> str:
-    """The 12 of "There are 12" as the only sentence, or of "So the area is 12" as the last."""
+    """Extracts the 12 from a sole sentence "There are 12", or from a last sentence "So the area is 12".
+
+    Returns the whole text if it has no such sentence.
+    """
     if " " not in text:
         return text
     sentence = re.split(r"\.\s++|\n", text[-_LONGEST_CONCLUSION:])[-1]
@@ -104,10 +113,11 @@ def _conclusion(text: str) -> str:
     return sentence.strip() if re.search(r"\d", sentence) else text
 
 
-type _Candidate = tuple[int, int, str]  # its start, its stop and its content
+type _Candidate = tuple[int, int, str]  # a tagged or boxed answer: its start, its end and its content
 
 
 def _tags(text: str) -> list[_Candidate]:
+    """Returns the position and content of each complete <answer> block in the text."""
     found = []
     for opening in re.finditer("<answer>((?:(?!</?answer>).)*+)</answer>", text, re.DOTALL):
         found.append((opening.start(), opening.end(), opening[1].strip()))
@@ -115,7 +125,10 @@ def _tags(text: str) -> list[_Candidate]:
 
 
 def _boxes(text: str) -> list[_Candidate]:
-    """Nothing if the last is never closed: an earlier one was not the final answer."""
+    r"""Returns the position and content of the last few \boxed{} in the text.
+
+    The list is empty if the last box is never closed, because an earlier box is then not the final answer.
+    """
     openings = list(_BOXED.finditer(text))
     found = []
     for opening in openings[-_MOST_CANDIDATES:]:
@@ -129,7 +142,10 @@ def _boxes(text: str) -> list[_Candidate]:
 
 
 def _last_unless_listed(text: str, candidates: list[_Candidate]) -> str | None:
-    """A later answer may correct an earlier one. Two with no word between them, or with "or", are a list."""
+    """Returns the content of the last candidate answer, or None if it ends a list of different candidates.
+
+    A later answer may correct an earlier one. But two with no word between them, or joined by "or", are a list.
+    """
     start, _, last = candidates[-1]
     for earlier_start, stop, earlier in reversed(candidates[-_MOST_CANDIDATES:-1]):
         if stop > start or not _joins_a_list(text[stop:start]):
@@ -141,4 +157,5 @@ def _last_unless_listed(text: str, candidates: list[_Candidate]) -> str | None:
 
 
 def _joins_a_list(between: str) -> bool:
+    """Whether the text between two candidate answers makes them a list, as a comma or "or" does."""
     return bool(_BETWEEN_CANDIDATES.fullmatch(between) or (len(between) <= _LONGEST_GAP and _OR.search(between)))

@@ -1,4 +1,4 @@
-"""What a reward function can ask for, under our names and under those of verl, EasyR1 and TRL."""
+"""The arguments that a reward function can take, under our own names and under those of verl, EasyR1 and TRL."""
 
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
@@ -13,26 +13,27 @@ from nemo_ext.core.trajectory import Image
 from nemo_ext.data.columns import PROMPT, Fields
 from nemo_ext.data.sample import Sample
 
-JUDGED_FRAMES = 8
+JUDGED_FRAMES = 8  # the most frames of one video that a judge is shown
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A row, as a reward sees it."""
+    """What reward functions can know about one prompt: its messages, its true answer and its dataset row."""
 
     id: str
-    source: str
-    answer: str | None
-    row: dict[str, Any]
+    source: str  # the name of the row's data source
+    answer: str | None  # the true answer
+    row: dict[str, Any]  # every column, as stored
     messages: list[dict[str, str]]  # the prompt, as text
     max_new_tokens: int
-    accepted: tuple[str, ...] = ()  # where the row lists several right answers
+    accepted: tuple[str, ...] = ()  # all the right answers, if the row lists several
     has_images: bool = False
-    pictures: Callable[[], list[Picture]] = field(default=list, compare=False)  # for a judge; it stays in the driver
+    # Loads the prompt's images for a judge. It is not sent to the worker processes.
+    pictures: Callable[[], list[Picture]] = field(default=list, compare=False)
 
     @classmethod
     def of(cls, sample: Sample, max_new_tokens: int, pictures: Callable[[], list[Picture]] = list) -> Self:
-        """From a sample that is a prompt."""
+        """Builds a `Problem` from a sample whose messages are the prompt. `pictures` loads the images for a judge."""
         messages, has_images = sample.as_text(), bool(sample.media)
         return cls(
             sample.id,
@@ -48,7 +49,10 @@ class Problem:
 
 
 def pictures_of(media: Sequence[Image]) -> list[Picture]:
-    """As the policy saw them. A video gives a few of its frames, from the first to the last."""
+    """Converts a prompt's images and videos to PIL images for an LLM judge, at the size at which the policy saw them.
+
+    A video gives up to `JUDGED_FRAMES` evenly spaced frames, from its first to its last.
+    """
     pictures = []
     for pixels in (each.pixels for each in media):
         frames = pixels if pixels.ndim == 4 else pixels[None]
@@ -59,19 +63,19 @@ def pictures_of(media: Sequence[Image]) -> list[Picture]:
 
 @dataclass(frozen=True)
 class Response:
-    """All that followed a prompt."""
+    """What reward functions can know about one episode: all that followed the prompt, including any tool calls."""
 
-    text: str  # the last turn's, or what was given to the terminate tool
-    tokens: int
-    truncated: bool
-    messages: Sequence[dict[str, str]] = ()  # all that follows the prompt, where that is more than `text`
+    text: str  # the last turn's text, or the answer that was passed to the terminate tool
+    tokens: int  # the number of tokens after the prompt
+    truncated: bool  # whether the episode was cut off by a limit
+    messages: Sequence[dict[str, str]] = ()  # the messages after the prompt; may be empty if `text` is all
     tool_calls: Sequence[dict[str, Any]] = ()
     environment_reward: float = 0.0
     token_ids: Collection[int] = ()
 
     @property
     def turns(self) -> list[dict[str, str]]:
-        """Its messages, or else its text as a single turn of the assistant's."""
+        """The messages that followed the prompt. If none are stored, this is one assistant message with `text`."""
         return list(self.messages or [{"role": "assistant", "content": self.text}])
 
 
@@ -79,15 +83,18 @@ type Argument = Callable[[Problem, Response], Any]
 
 
 def _ground_truth(problem: Problem, response: Response) -> Any:
-    stored = Fields(problem.row).first("reward_model.ground_truth")  # verl's may be a list or an object
+    """Returns the row's `reward_model.ground_truth` as verl stores it, or else the problem's true answer."""
+    stored = Fields(problem.row).first("reward_model.ground_truth")  # in verl this may be a list or an object
     return problem.answer if stored is None else stored
 
 
 def _reward_input(problem: Problem, response: Response) -> dict[str, Any]:
+    """Builds the dict that EasyR1 passes to a reward function as `reward_input`."""
     truth = _ground_truth(problem, response)
     return {"response": response.text, "response_length": response.tokens, "ground_truth": truth}
 
 
+# Our own argument names, each with the function that computes the argument's value.
 OURS: dict[str, Argument] = {
     "response": lambda problem, response: response.text,
     "answer": lambda problem, response: problem.answer,
@@ -100,7 +107,7 @@ OURS: dict[str, Argument] = {
     "tool_calls": lambda problem, response: list(response.tool_calls),
     "environment_reward": lambda problem, response: response.environment_reward,
 }
-# verl's and EasyR1's, for one answer.
+# verl's and EasyR1's argument names, for a function that scores one response.
 TEXT_ALIASES = ("solution_str", "predict_str", "predict", "model_output")
 THEIRS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, OURS["response"]) | {
     "data_source": lambda problem, response: problem.source,
@@ -108,16 +115,20 @@ THEIRS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, OURS["response"]) | {
     "extra_info": lambda problem, response: deepcopy(Fields(problem.row).first("extra_info") or {}),
     "reward_input": _reward_input,
 }
-VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")  # it passes all four, by name
-# Each with an s is a list for a whole group.
+VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl passes all four by keyword
+# The same names with an s appended, for a function that takes a list for the whole group.
 PLURALS: dict[str, Argument] = {f"{name}s": argument for name, argument in THEIRS.items()}
 TRLS = ("completions", "prompts", "completion_ids", "trainer_state")
-# TRL's functions take the answer under their own dataset's name for it.
+# A TRL function takes the true answer under its dataset's column name, so the answer is offered under each of these.
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 
 
 def trls_arguments(problem: Problem, responses: Sequence[Response], form: str | None) -> dict[str, Any]:
-    """Every column as a list, beside the completions. Those are messages where TRL's would be, or as `form` says."""
+    """Builds the keyword arguments for a TRL reward function: the completions, the prompts and each column, as lists.
+
+    `form` says whether completions and prompts are "messages" or "text". If it is None, they are messages where TRL's
+    would be, which is when the row has images or stores its prompt as messages.
+    """
     if form is None:
         fields = Fields(problem.row)
         form = "messages" if problem.has_images or isinstance(fields.first(*PROMPT), list) else "text"

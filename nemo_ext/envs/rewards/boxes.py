@@ -1,4 +1,4 @@
-"""Answers that are boxes, as [left, top, right, bottom]."""
+"""Parses bounding boxes, written as [left, top, right, bottom], and measures how well they overlap the true ones."""
 
 import itertools
 import re
@@ -10,14 +10,14 @@ type Overlap = Callable[[Box, Box], float]
 _NUMBER = r"-?(?:[0-9]{1,18}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})(?:e-?[0-9]{1,2})?"
 _COMMA = r"""[\s"']*+,[\s"']*+"""
 _CORNER = rf"{_NUMBER}{_COMMA}{_NUMBER}"
-# Two corners, each in its own brackets; or numbers with no bracket between them.
+# Matches two corners that each have their own brackets, or a list of numbers with no bracket between them.
 _NUMBERS = re.compile(
     rf"[(\[]\s*+{_CORNER}\s*+[)\]]{_COMMA}[(\[]\s*+{_CORNER}\s*+[)\]]|(?<![\w.]){_NUMBER}(?:{_COMMA}{_NUMBER})*+"
 )
 
 
 def find_boxes(text: str) -> list[Box]:
-    """Each different box, from the runs of numbers that divide into fours."""
+    """Returns the distinct bounding boxes in the text, from the lists of numbers that divide evenly into fours."""
     boxes: list[Box] = []
     for run in _NUMBERS.findall(text):
         numbers = [float(number) for number in re.findall(_NUMBER, run)]
@@ -27,28 +27,31 @@ def find_boxes(text: str) -> list[Box]:
 
 
 def area(box: Box) -> float:
-    """0 for a box that is turned inside out."""
+    """Returns a bounding box's area, or 0 if its corners are in the wrong order."""
     return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
 def intersection(one: Box, other: Box) -> float:
-    """The area that both cover."""
+    """Returns the area that two bounding boxes have in common."""
     return area((*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])))
 
 
 def hull(one: Box, other: Box) -> float:
-    """The area of the smallest box round both."""
+    """Returns the area of the smallest box that encloses both bounding boxes."""
     return area((*map(min, one[:2], other[:2]), *map(max, one[2:], other[2:])))
 
 
 def iou(given: Box, truth: Box) -> float:
-    """Intersection over union."""
+    """Returns the intersection over union (IoU) of two bounding boxes."""
     shared = intersection(given, truth)
     return shared / (area(given) + area(truth) - shared)
 
 
 def giou(given: Box, truth: Box) -> float:
-    """Less the share of the hull that neither covers. A box without an area is as bad as none."""
+    """Returns the generalised IoU: the IoU minus the fraction of the enclosing box that neither box covers.
+
+    A predicted box with no area scores -1, as a missing box does.
+    """
     if not area(given):
         return -1.0
     union = area(given) + area(truth) - intersection(given, truth)
@@ -56,7 +59,10 @@ def giou(given: Box, truth: Box) -> float:
 
 
 def matched(given: list[Box], truth: list[Box], overlap: Overlap, unmatched: float) -> float:
-    """Pairs the boxes one to one, best pair first. Each that is left over, on either side, counts as `unmatched`."""
+    """Returns the mean overlap of predicted and true boxes, paired one to one greedily with the best pair first.
+
+    Each box that is left without a partner, on either side, enters the mean with the value `unmatched`.
+    """
     pairs = sorted(((overlap(one, other), one, other) for one in given for other in truth), reverse=True)
     free_given, free_truth, scores = set(given), set(truth), []
     for score, one, other in pairs:

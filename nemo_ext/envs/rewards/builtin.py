@@ -1,7 +1,7 @@
-"""The rewards that a recipe can name without an import path.
+"""The built-in reward functions, which a recipe can name without an import path.
 
-Each finds the final answer, and then compares it by its kind. When it is unsure it scores 0: the policy learns to aim
-at whatever is wrongly rewarded.
+Those that check correctness first extract the response's final answer, and then compare it with the true answer. An
+ambiguous response scores 0, because the policy learns to exploit whatever is wrongly rewarded.
 """
 
 import operator
@@ -20,22 +20,24 @@ from nemo_ext.envs.rewards.score import gave_up
 
 _YEAR = re.compile(r"(?:1[5-9]|2[01])[0-9]{2}(?:\.0)?")
 _EQUALS = re.compile(r"=|≈|\\approx")
-# It has no operator, and no number but a subscript, an angle's or a function's argument.
+# The name on the left of "x = 80". It has no operator, and digits only in a subscript, an angle or an argument.
 _NAME = re.compile(r"(?:(?:∠|\\angle) ?\d+|[a-z]\(\d+\)|_\w|_\{[^{}]*\}|[^\W\d_]|[\\{}()| ∠△'])*+")
 _WORDS_ALONE = re.compile(r"[^\W\dπ]++(?:[ '-]++[^\W\dπ]++)*+")
 _MOST_BOX_PAIRS = 40_000
 
 
 def exact_match(response: str, answer: str, ignore_case: bool = True, *, truncated: bool = False) -> float:
-    """The same text, but for white space."""
+    """Returns 1 if the response's final answer is the same text as the true answer, apart from spacing, and else 0."""
     given = final_answer(response, truncated)
     return float(given is not None and _same_text(given, true_answer(answer), ignore_case))
 
 
 def answer_format(response: str, think: bool | str = False, pattern: str | None = None) -> float:
-    """1 if the response ends in its only <answer> tag, after one block of reasoning if that is asked for.
+    """Returns 1 if the response ends with its only <answer> block, and else 0.
 
-    `think` is the name of that block's tag, and true stands for "think".
+    If `think` is set, the response must be one reasoning block followed by the answer block. `think` is the name of the
+    reasoning tag, and true stands for "think". If the regular expression `pattern` is given, the response must match
+    that instead.
     """
     if pattern is not None:
         return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
@@ -48,25 +50,31 @@ def answer_format(response: str, think: bool | str = False, pattern: str | None 
 
 
 def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
-    """The same number, expression or words. A unit may be left out, but not changed."""
+    """Returns 1 if the response's final answer is the same number, expression or words as the true answer, else 0.
+
+    A unit may be left out, but a different unit is wrong. An expression that takes too long to compare scores 0.
+    """
     truth_text = _plain_truth(answer)
     if not (given_text := _plain_answer(response, truncated, truth_text)):
         return 0.0
     if _same_text(given_text, truth_text, ignore_case=False):
         return 1.0
     given, truth = (
-        quantity(_without_its_name(given_text, truth_text)),
-        quantity(_without_its_name(truth_text, given_text)),
+        quantity(_without_variable_name(given_text, truth_text)),
+        quantity(_without_variable_name(truth_text, given_text)),
     )
     if given.number is not None and truth.number is not None:
-        if (given.unit, truth.unit) == ("%", None) and 0 < truth.number < 1:  # likely a share, which 0.05% is not
+        if (given.unit, truth.unit) == (
+            "%",
+            None,
+        ) and 0 < truth.number < 1:  # a fraction, so 5% matches 0.05 and 0.05% does not
             return float(given.number / 100 == truth.number)
         return float(same_number(given, truth, operator.eq))
     if not units_agree(given, truth):
         return 0.0
-    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_a_sum(each.amount) for each in (given, truth)):
+    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_subtraction(each.amount) for each in (given, truth)):
         return float(_same_text(given.amount, truth.amount, ignore_case=True))
-    # Beside an expression, a percentage is a share.
+    # A percentage that is compared with an expression is read as a fraction.
     given_amount, truth_amount = (
         f"({each.amount})/100" if each.unit == "%" and other.unit is None and other.number is None else each.amount
         for each, other in ((given, truth), (truth, given))
@@ -78,7 +86,11 @@ def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
 
 
 def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, truncated: bool = False) -> float:
-    """Accepts B, (b), "B. 12 cm" and "The answer is B", but not two letters at once."""
+    """Returns 1 if the response chooses the correct option's letter, and else 0.
+
+    Accepts forms such as B, (b), "B. 12 cm" and "The answer is B", but not two letters at once. Raises ValueError if
+    the true answer is not one of `letters`.
+    """
     if (truth := chosen_letter(plain(true_answer(answer)), letters)) is None:
         raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
     given = final_answer(response, truncated)
@@ -88,10 +100,14 @@ def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, 
 def relaxed_match(
     response: str, answer: str, tolerance: float = 0.05, chartqa: bool = False, *, truncated: bool = False
 ) -> float:
-    """Numbers within the tolerance, years and words exactly, and lists item by item. `chartqa` is the paper's rule."""
+    """Returns 1 if the response's final answer matches the true one, allowing numbers a relative error of `tolerance`.
+
+    Years and words must match exactly, and lists are compared item by item. With `chartqa`, the relaxed accuracy of the
+    ChartQA paper is used instead.
+    """
     if chartqa:
         given = final_answer(response, truncated)
-        return float(given is not None and _chartqas_rule(given, true_answer(answer), tolerance))
+        return float(given is not None and _chartqa_match(given, true_answer(answer), tolerance))
     truth = _plain_truth(answer)
     if not (given := _plain_answer(response, truncated, truth)):
         return 0.0
@@ -104,7 +120,10 @@ def relaxed_match(
 
 
 def first_number(response: str, answer: str, *, truncated: bool = False) -> float:
-    """Lenient about the form: the first number anywhere in the final answer, in digits or in words."""
+    """Returns 1 if the first number anywhere in the response's final answer equals the true answer, and else 0.
+
+    The number may be in digits or in words. Raises ValueError if the true answer is not a number.
+    """
     if (truth := first_count(plain(true_answer(answer)))) is None:
         raise ValueError(f"the answer {answer:.60} is not a number")
     given = final_answer(response, truncated)
@@ -114,30 +133,41 @@ def first_number(response: str, answer: str, *, truncated: bool = False) -> floa
 def box_iou(
     response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
 ) -> float:
-    """From 0 to 1. A frame is the coordinate of the image's far edge."""
+    """Returns the mean IoU, from 0 to 1, of the response's bounding boxes and the true ones, paired one to one.
+
+    A missing or extra box counts as 0. Coordinates run from 0 to `frame` in the response, and from 0 to `answer_frame`
+    in the true answer.
+    """
     return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.iou, unmatched=0.0)
 
 
 def box_giou(
     response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
 ) -> float:
-    """From -1 to 1. A response without a box gets -1, or giving none would beat a distant guess."""
+    """Returns the mean generalised IoU, from -1 to 1, of the response's bounding boxes and the true ones.
+
+    Boxes are paired and scaled as in `box_iou`. A missing or extra box counts as -1, since giving no box would
+    otherwise score higher than a distant guess.
+    """
     return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.giou, unmatched=-1.0)
 
 
 def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
-    """DAPO's penalty: 0 until the last `buffer` tokens of the limit (by default its last fifth), then down to -1."""
+    """Returns DAPO's length penalty, which falls linearly from 0 to -1 over the last `buffer` tokens of the limit.
+
+    The limit is `max_new_tokens`, and `buffer` is by default a fifth of it.
+    """
     buffer = buffer or max(max_new_tokens // 5, 1)
     return min((max_new_tokens - buffer - tokens) / buffer, 0.0)
 
 
 def from_environment(environment_reward: float) -> float:
-    """What the episode's environment gave."""
+    """Returns the sum of the rewards that the environment gave during the episode."""
     return environment_reward
 
 
 def no_reward() -> float:
-    """For a run that learns from a teacher alone."""
+    """Returns 0 for every response. It is the reward of a distillation run, which learns only from a teacher model."""
     return 0.0
 
 
@@ -154,16 +184,20 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "environment": from_environment,
     "none": no_reward,
 }
-# Where a row accepts several answers, these score the best match.
+# If a row accepts several answers, these rewards are called with each, and the best score counts.
 TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
 
 
 def _plain_truth(answer: str) -> str:
+    """Returns the true answer without its tags or markup, and with its units spelt out."""
     return plain(with_units_spelt_out(true_answer(answer)))
 
 
 def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
-    """Without the sentence round it, unless that sentence is the true answer."""
+    """Returns the response's final answer without markup, or None if there is no final answer.
+
+    A sentence around the value, such as "The answer is 12", is removed unless the whole sentence is the true answer.
+    """
     if (given := final_answer(response, truncated)) is None:
         return None
     given = plain(with_units_spelt_out(given))
@@ -171,30 +205,33 @@ def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
-    # A file may store an accent apart from its letter, where a tokenizer joins the two.
+    # A dataset may store an accent as a separate character, whereas a tokenizer combines it with its letter.
     given, truth = unicodedata.normalize("NFC", given), unicodedata.normalize("NFC", truth)
     if ignore_case:
         given, truth = given.casefold(), truth.casefold()
     return given.split() == truth.split()
 
 
-def _without_its_name(text: str, other: str) -> str:
-    """The 80 of "x = 80" or "m∠ABC = 80", unless the other answer is an equation too."""
+def _without_variable_name(text: str, other: str) -> str:
+    """Returns the value in "x = 80" or "m∠ABC = 80". The text is unchanged if `other` is an equation too."""
     name, *value = _EQUALS.split(text, maxsplit=1)
     is_a_name = value and len(name) < 40 and _NAME.fullmatch(name) and not DOUBT.search(name)
     return value[0].strip() if is_a_name and "=" not in other else text
 
 
-def _is_a_sum(text: str) -> bool:
-    """Such as a - b, which has the characters of words."""
+def _is_subtraction(text: str) -> bool:
+    """Whether text made of letters and hyphens is an expression such as a - b, and not hyphenated words."""
     return "-" in text and all(len(word) < 3 for word in re.split("[ '-]+", text))
 
 
 def _items(text: str) -> list[str]:
+    """Splits a list such as "['a', 'b']" into its items, without their quotes."""
     return [item.strip(" '\"") for item in text.removeprefix("[").removesuffix("]").split(",")]
 
 
 def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
+    """Whether two answers are the same text, or numbers within the relative tolerance. A year must be exact."""
+
     def is_close(one: Decimal, other: Decimal) -> bool:
         allowed = 0 if _YEAR.fullmatch(truth) else Decimal(str(tolerance))
         return abs(one - other) <= allowed * abs(other)
@@ -202,7 +239,9 @@ def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
     return _same_text(given, truth, ignore_case=True) or same_number(quantity(given), quantity(truth), is_close)
 
 
-def _chartqas_rule(given: str, truth: str, tolerance: float) -> bool:
+def _chartqa_match(given: str, truth: str, tolerance: float) -> bool:
+    """Whether an answer is right by ChartQA's relaxed accuracy: a number within the tolerance, or the same text."""
+
     def number(text: str) -> float | None:
         try:
             return float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
@@ -218,6 +257,11 @@ def _chartqas_rule(given: str, truth: str, tolerance: float) -> bool:
 def _match_boxes(
     given: str | None, answer: str, frame: float, answer_frame: float, overlap: boxes.Overlap, unmatched: float
 ) -> float:
+    """Returns the mean overlap of the bounding boxes in `given` and in `answer`, after scaling both to 0 to 1.
+
+    Raises ValueError if `answer` holds no valid boxes on the scale of `answer_frame`. A response with too many boxes to
+    pair quickly scores `unmatched`.
+    """
     stored = boxes.find_boxes(true_answer(answer))
     if not stored or not all(map(boxes.area, stored)) or max(map(max, stored)) > 1.05 * answer_frame:
         raise ValueError(

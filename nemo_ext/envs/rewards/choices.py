@@ -1,4 +1,4 @@
-"""Answers that are the letter of an option."""
+"""Finds the option letter that a response to a multiple-choice question has chosen."""
 
 import functools
 import re
@@ -8,23 +8,26 @@ from nemo_ext.envs.rewards.answers import DOUBT
 
 _CLAUSE_END = re.compile(r"[,.;:!?\n]|\b(?:so|therefore|thus|hence|but)\b", re.IGNORECASE)
 _LONGEST_CLAUSE = 80  # characters
-_MOST_STATEMENTS = 20  # a response that says more often what its answer is has not made up its mind
+_MOST_STATEMENTS = 20  # a response that states its answer more often than this counts as undecided
 
 
 @dataclass(frozen=True)
 class _Patterns:
+    """The regular expressions that recognise how a response chooses an option letter, or hedges its choice."""
+
     bare: re.Pattern  # B, (b), "Option B"
     statement: re.Pattern  # "the answer is B"
     verdict: re.Pattern  # "B is correct"
     leading: re.Pattern  # "B. 12 cm", or B alone on the first line
-    closing: re.Pattern  # the same, as the last line
+    closing: re.Pattern  # "B. 12 cm", or B alone, on the last line
     hedge: re.Pattern  # right after a letter: "or C"
-    retraction: re.Pattern  # after a letter: "but it could be C", or "No wait""
-    label: re.Pattern  # of an item in a list
+    retraction: re.Pattern  # after a letter: "but it could be C", or "No, wait,"
+    label: re.Pattern  # the "C." that starts an item in a list of options
 
 
 @functools.cache
 def _patterns(letters: str) -> _Patterns:
+    """Compiles the regular expressions for a question whose options are labelled with `letters`."""
     capital = rf"(?:(?!I(?: [a-z]|'))[{re.escape(letters.upper())}])"  # not the I of "I think"
     small = f"[{re.escape(letters.lower())}]"
     noun = r"(?:(?i:option|choice|letter):? ?)?"
@@ -56,7 +59,11 @@ def _patterns(letters: str) -> _Patterns:
 
 
 def chosen_letter(text: str, letters: str) -> str | None:
-    """The one letter that a plain text commits to, if there is one."""
+    """Returns the option letter that a multiple-choice answer chooses, in upper case.
+
+    Returns None if the text chooses no letter or several, or if it hedges or retracts its choice. The text must already
+    be free of markup.
+    """
     patterns, text = _patterns(letters), re.sub(" {2,}", " ", text)
     if bare := patterns.bare.fullmatch(text):
         return bare[1].upper()
@@ -74,13 +81,13 @@ def chosen_letter(text: str, letters: str) -> str | None:
 
 
 def _is_doubted(text: str, start: int) -> bool:
-    """Whether the clause up to here says "if", "not" or the like."""
+    """Whether the clause that leads up to position `start` contains a word of doubt, such as "if" or "not"."""
     clause = _CLAUSE_END.split(text[max(start - _LONGEST_CLAUSE, 0) : start])[-1]
     return DOUBT.search(clause) is not None
 
 
 def _alone_on_a_line(text: str, patterns: _Patterns) -> list[re.Match]:
-    """A letter that opens the text, or that closes a text which lists no other."""
+    """Finds an option letter that opens the text, or one on the last line of a text that lists no other option."""
     if leading := patterns.leading.match(text):
         return [leading]
     closing = patterns.closing.search(text, max(len(text) - 2 * _LONGEST_CLAUSE, 0))

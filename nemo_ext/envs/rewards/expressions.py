@@ -1,4 +1,4 @@
-"""Answers that are mathematical expressions. math-verify compares them, where its verdict can be trusted."""
+"""Compares mathematical expressions with math-verify, guarding against the cases in which it accepts wrong answers."""
 
 import functools
 import logging
@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_CPU_SECONDS = 2  # of the process, so that a busy machine does not turn right answers into wrong ones
+_CPU_SECONDS = 2  # CPU time and not wall time, so that a busy machine does not turn right answers into wrong ones
 _LONGEST = 1000  # characters
-_TOLERANCE = 1e-5  # relative; math-verify's own is absolute, so all small numbers are equal to it
-_NOISE = 1e-100  # what is left of a sum that cancels
+_TOLERANCE = 1e-5  # relative; math-verify's tolerance is absolute, so it finds all very small numbers equal
+_NOISE = 1e-100  # absolute tolerance for the rounding error of a sum that cancels to 0
 
 _FUNCTIONS = "arcsin|arccos|arctan|sin|cos|tan|cot|sec|csc|log|ln|exp|pi"
 _SYMBOLS = {"π": r"\pi ", "\N{MULTIPLICATION SIGN}": r"\times ", "·": r"\cdot ", "÷": "/", "∞": r"\infty "}
@@ -21,25 +21,34 @@ _REWRITES = [
     (re.compile(r"(?:√|(?<![a-z\\])sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|([0-9.]+|[a-z]))"), r"\\sqrt{\1\2\3}"),
     (re.compile(rf"(?<![a-zA-Z\\])({_FUNCTIONS})(?![a-zA-Z])"), r"\\\1 "),
     (re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d+)"), r"\1\\times 10^{\2}"),
-    (re.compile(r"(?<![\d.^_/])(\d+) (\d+)/(\d+)"), r"\1\\frac{\2}{\3}"),  # 1 1/2
+    (re.compile(r"(?<![\d.^_/])(\d+) (\d+)/(\d+)"), r"\1\\frac{\2}{\3}"),  # a mixed number, such as 1 1/2
     (re.compile(r"(?<=\d)_\{(\w)\}"), r"_\1 "),
     (re.compile(r"(?<=[\d)]) ?\((?=[-\d ./]+\))"), r"\\cdot("),  # math-verify reads 2(3) as 2 + 3
 ]
-_SIDE_BY_SIDE = re.compile(
-    r"[\d)][ }]+[\d.]|\) ?\d|\d ?\{\d|(?:^|[^\w}^_\] ]) ?\{[^{}]*\} ?\{"
-)  # math-verify adds such numbers up
-# A time of day, a date, or a number in another base. math-verify reads a ratio, a difference, and the digits alone.
+# Numbers with no operator between them, such as "6 7", which math-verify adds up.
+_SIDE_BY_SIDE = re.compile(r"[\d)][ }]+[\d.]|\) ?\d|\d ?\{\d|(?:^|[^\w}^_\] ]) ?\{[^{}]*\} ?\{")
+# A time of day, a date, or a number in another base. These are compared as text, because math-verify would read them
+# as a ratio, a difference, and the digits without their base.
 _NO_EXPRESSION = re.compile(r"^\d\d?:[0-5]\d$|^\d{4}([-/])\d\d?\1\d\d?$|^\d\d?([-/])\d\d?\2\d{4}$|\d_")
-_WORD = re.compile(r"\\[a-zA-Z]+|([a-zA-Z]{3,}|[A-Z]{2,})")  # math-verify multiplies the letters, in any order
+# A word. math-verify reads one as a product of its letters, and so would accept an anagram.
+_WORD = re.compile(r"\\[a-zA-Z]+|([a-zA-Z]{3,}|[A-Z]{2,})")
+# LaTeX in which adjacent digits are not ambiguous, such as \frac12.
 _SHORT_FORMS = re.compile(r"\\[dt]?frac ?\d ?\d|\\log_ ?\{?\d+\}? ?\d|\^\{?\d+\}? ?\(?\d|\\sqrt\[\d\]")
 
 
 class TooCostly(BaseException):
-    """Not an Exception, since sympy and math-verify catch those and go on."""
+    """Raised when comparing two expressions exceeds the limit on CPU time.
+
+    It is a BaseException, because sympy and math-verify would catch an Exception and continue.
+    """
 
 
 def same_expression(given: str, truth: str) -> bool:
-    """Both are plain text. Raises TooCostly if it cannot tell in time."""
+    """Whether two mathematical expressions are equal, by a stricter test than math-verify's own.
+
+    Both must already be free of markup such as Markdown and maths delimiters. Raises `TooCostly` if the comparison
+    exceeds the limit on CPU time.
+    """
     if len(given) > max(_LONGEST, 2 * len(truth)):
         return False
     given, truth = _as_latex(given), _as_latex(truth)
@@ -58,13 +67,17 @@ def same_expression(given: str, truth: str) -> bool:
 
 
 def same_for_math_verify(given: str, truth: str) -> bool:
-    """math-verify's own verdict, with all its leniency. Raises TooCostly."""
+    """Whether math-verify finds two answers equal with its own lenient defaults.
+
+    Raises `TooCostly` if the comparison exceeds the limit on CPU time.
+    """
     _strict_settings()
     with _cpu_limit():
         return _verify(*(_parse(f"\\boxed{{{text.strip('$ ')}}}") for text in (truth, given)))
 
 
 def _as_latex(text: str) -> str:
+    """Rewrites Unicode symbols and plain-text maths, such as √2 or 1e5, as LaTeX that math-verify parses correctly."""
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
     text = re.sub("[¼-¾⅐-⅞]", _as_fraction, text)
@@ -74,26 +87,32 @@ def _as_latex(text: str) -> str:
 
 
 def _as_fraction(character: re.Match) -> str:
+    """Rewrites a Unicode fraction, such as ½, as LaTeX."""
     top, bottom = unicodedata.normalize("NFKC", character[0]).split("\N{FRACTION SLASH}")
     return f"\\frac{{{top}}}{{{bottom}}}"
 
 
 def _is_ambiguous(latex: str) -> bool:
+    """Whether the expression is empty, or has numbers side by side, which math-verify would wrongly add up."""
     return not latex or _SIDE_BY_SIDE.search(_SHORT_FORMS.sub("x", latex)) is not None
 
 
 def _words(latex: str) -> set[str]:
+    """Returns the words in an expression, such as names, other than LaTeX commands and "and"."""
     latex = re.sub(r"\\(?:begin|end|mathbb|operatorname)\{\w+\}", "", latex)
     return {word for word in _WORD.findall(latex) if word and word != "and"}
 
 
 @functools.cache
 def _strict_settings() -> dict[str, Any]:
-    """Imports math-verify, which is slow, and has it parse once, so that neither counts against an answer."""
+    """Returns the settings for strict parsing with math-verify, and warms the library up on the first call.
+
+    The import and the first parse are slow. They are done here so that neither counts towards an answer's CPU limit.
+    """
     from math_verify.parser import LatexExtractionConfig, NormalizationConfig
 
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
-    # With units on, it takes the h off 3h.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
+    # With units=True, math-verify would read 3h as 3.
     cleaning = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
     settings = {
         "extraction_config": [LatexExtractionConfig(normalization_config=cleaning)],
@@ -117,8 +136,11 @@ def _verify(truth: list[Any], given: list[Any]) -> bool:
 
 
 def _are_different_numbers(given: Any, truth: Any) -> bool:
-    """Far quicker than a symbolic comparison, and stricter about small numbers."""
-    if getattr(given, "is_Relational", False) != getattr(truth, "is_Relational", False):  # x = 5 and 5
+    """Whether two parsed expressions are both numbers, and differ by more than the relative tolerance.
+
+    This is far quicker than a symbolic comparison, and stricter about small numbers.
+    """
+    if getattr(given, "is_Relational", False) != getattr(truth, "is_Relational", False):  # compare x = 5 with 5
         given, truth = (getattr(each, "rhs", each) for each in (given, truth))
     if not all(getattr(each, "is_number", False) for each in (given, truth)):
         return False
@@ -131,11 +153,13 @@ def _are_different_numbers(given: Any, truth: Any) -> bool:
 
 @contextmanager
 def _cpu_limit() -> Iterator[None]:
+    """Raises `TooCostly` inside the `with` block once it has used `_CPU_SECONDS` of CPU time. Main thread only."""
+
     def interrupt(*_: object) -> None:
         raise TooCostly
 
     previous = signal.signal(signal.SIGPROF, interrupt)
-    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS, 0.2)  # again and again, in case one is swallowed
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS, 0.2)  # repeats, in case a library catches the exception
     try:
         yield
     finally:

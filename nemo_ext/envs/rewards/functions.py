@@ -1,4 +1,4 @@
-"""Finds a recipe's reward function, and calls it with the arguments that it names."""
+"""Loads a reward function that a recipe names, and calls it with the arguments that its signature asks for."""
 
 import inspect
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from nemo_ext.envs.rewards.arguments import (
 from nemo_ext.envs.rewards.builtin import BUILT_IN, TAKING_ANY_ANSWER
 from nemo_ext.system.user_code import load_object
 
+# The parameters that need the row's true answer, the whole row, and the response's token count.
 _ANSWERS = {"answer", "answers", "ground_truth", "ground_truths", "reward_input", "reward_inputs"}
 _FROM_THE_ROW = {"row", "extra_info", "extra_infos", *_ANSWERS} - {"answer", "answers"}
 _TOKEN_COUNTS = {"tokens", "completion_ids"}
@@ -30,7 +31,12 @@ _SINGULARS = OURS | THEIRS
 
 
 class RewardFunction:
-    """It takes one answer at a time or, if its arguments are plurals, a whole group."""
+    """One reward function of a recipe, built-in or user-defined, wrapped so that all are called in the same way.
+
+    The parameter names say which convention the function follows: ours, verl's, EasyR1's or TRL's. It is called on one
+    response at a time, or on a whole group if it takes plurals such as `completions` or `solution_strs`. A NeMo-RL
+    environment class is accepted too. The constructor raises UserError if the function cannot be loaded or called.
+    """
 
     def __init__(self, settings: Reward) -> None:
         self.path, self._options, self._settings = settings.function, settings.options, settings
@@ -49,23 +55,24 @@ class RewardFunction:
         self._read_signature(inspect.signature(self._function))
 
     def _read_signature(self, signature: inspect.Signature) -> None:
+        """Works out the function's calling convention, and the arguments to pass, from its parameter names."""
         parameters = [each for each in signature.parameters.values() if each.name not in self._options]
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         names = {each.name for each in named}
         required = {each.name for each in named if each.default is each.empty}
 
-        self._is_trls = "completions" in names and not names & {"response", *TEXT_ALIASES}
-        self.takes_groups = self._is_trls or bool(required & PLURALS.keys())
-        self._columns = required - set(TRLS) if self._is_trls else set()
-        self._wanted = names if self._is_trls else names & (PLURALS if self.takes_groups else _SINGULARS).keys()
+        self._is_trl_style = "completions" in names and not names & {"response", *TEXT_ALIASES}
+        self.takes_groups = self._is_trl_style or bool(required & PLURALS.keys())
+        self._columns = required - set(TRLS) if self._is_trl_style else set()
+        self._wanted = names if self._is_trl_style else names & (PLURALS if self.takes_groups else _SINGULARS).keys()
         if self._takes_any and not self.takes_groups and not names & {*TEXT_ALIASES, "reward_input"}:
             self._wanted |= OURS.keys() - self._options.keys()
         plural = "s" if self.takes_groups else ""
         if self._takes_any and f"solution_str{plural}" in names:
             self._wanted |= {name + plural for name in VERLS} - self._options.keys()
-        self._needs_answer = not self._is_trls and bool(required & _ANSWERS)
-        self._needs_row = self._is_trls or bool(self._wanted & _FROM_THE_ROW)
+        self._needs_answer = not self._is_trl_style and bool(required & _ANSWERS)
+        self._needs_row = self._is_trl_style or bool(self._wanted & _FROM_THE_ROW)
         self.reads_environment = "environment_reward" in self._wanted
         self.counts_tokens = bool(names & _TOKEN_COUNTS)
         try:
@@ -77,11 +84,11 @@ class RewardFunction:
             ) from None
 
     def applies_to(self, source: str) -> bool:
-        """Whether it scores the rows of this source."""
+        """Whether this reward function scores rows from the data source `source`."""
         return self._settings.sources is None or source in self._settings.sources
 
     def require_arguments(self, sample: Sample) -> None:
-        """Raises if the row lacks something that the function cannot do without."""
+        """Raises UserError if the sample lacks a true answer or a column that this reward function requires."""
         if self._needs_answer and sample.answer is None:
             raise UserError(f"the reward {self.name} needs an answer; see data.columns.answer")
         for column in self._columns - sample.row.keys():
@@ -89,21 +96,27 @@ class RewardFunction:
                 raise UserError(f"the reward {self.name} takes the column {column}, which the row does not have")
 
     def needed_of(self, problem: Problem, responses: Sequence[Response]) -> tuple[Problem, Sequence[Response]]:
-        """What is worth sending to its process: a row can hold its images."""
-        if not self._is_trls:
+        """Returns copies of the problem and the responses without the large fields that this function does not read.
+
+        This keeps the message to the worker process small, since a dataset row can contain its images.
+        """
+        if not self._is_trl_style:
             responses = [replace(each, token_ids=()) if len(each.token_ids) else each for each in responses]
         return replace(problem, row=problem.row if self._needs_row else {}, pictures=list), responses
 
     def __call__(self, problem: Problem, response: Response) -> Any:
-        """Whatever the function returns for one answer, a coroutine included."""
+        """Calls the reward function on one response, and returns its raw result. A coroutine is not awaited.
+
+        If the row accepts several answers, a built-in reward that compares answers returns its best score over them.
+        """
         arguments = {name: _SINGULARS[name](problem, response) for name in self._wanted} | self._options
         if problem.accepted and self._function in TAKING_ANY_ANSWER:
             return max(self._function(**arguments | {"answer": answer}) for answer in problem.accepted)
         return self._function(**arguments)
 
     def call_on_group(self, problem: Problem, responses: Sequence[Response]) -> Any:
-        """Whatever the function returns for a group, a coroutine included."""
-        if self._is_trls:
+        """Calls the reward function once on a whole group, and returns its raw result. A coroutine is not awaited."""
+        if self._is_trl_style:
             offered = trls_arguments(problem, responses, self._settings.completions)
             arguments = {name: value for name, value in offered.items() if self._takes_any or name in self._wanted}
         else:

@@ -1,4 +1,8 @@
-"""Runs a recipe's rewards in processes that can be killed, while generation goes on."""
+"""Runs a recipe's reward functions in worker processes, while generation continues.
+
+A process can be killed and restarted, so a function that hangs or crashes fails only that call. LLM judges only wait
+for a server, so they run on an event loop in the driver.
+"""
 
 import asyncio
 import itertools
@@ -25,14 +29,17 @@ from nemo_ext.system.threads import LoopThread
 
 _NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
 
-type _Job = tuple[bool, int, Problem, Sequence[Response], Future[Scores]]  # the first two give their order
+# A group that waits to be scored. The first two items order the queue: urgent groups first, and then by arrival.
+type _Job = tuple[bool, int, Problem, Sequence[Response], Future[Scores]]
 
 
 class _Interrupted(Exception):
-    """The process had to be replaced during a call."""
+    """Raised when a reward call timed out or killed its worker process, and the process had to be restarted."""
 
 
 class _Worker:
+    """The driver's handle on one reward worker process, which it restarts after a timeout or a crash."""
+
     def __init__(self, rewards: dict[int, Reward], timeout: float) -> None:
         self._rewards, self._timeout = rewards, timeout
         self._start()
@@ -43,12 +50,15 @@ class _Worker:
         self._connection.send((self._rewards, self._timeout))
 
     def run(self, function: int, problem: Problem, responses: Sequence[Response]) -> Iterator[list[Outcome]]:
-        """The outcomes of each call in turn. After one that hangs or kills the process, it raises."""
+        """Scores the responses with the reward function at index `function`, and yields the outcomes of each call.
+
+        If a call hangs or kills the process, this restarts the process and raises `_Interrupted`.
+        """
         self._wait_until_ready()
         remaining = len(responses)
         try:
             self._connection.send((function, problem, responses))
-            # A little longer than an async function's own deadline, which costs no restart.
+            # Wait a little longer than the timeout, so that an async function times out by itself without a restart.
             while remaining and self._child.has_sent(self._timeout * 1.1):
                 outcomes = self._connection.recv()
                 remaining -= len(outcomes)
@@ -66,6 +76,7 @@ class _Worker:
             raise RunError("a reward process did not start; its error is above")
 
     def restart(self) -> None:
+        """Replaces the process with a new one. Raises RunError if it has already been killed for shutdown."""
         if self._child.was_killed:
             raise RunError("the rewards were shut down")
         self.kill()
@@ -76,7 +87,11 @@ class _Worker:
 
 
 class Rewards:
-    """Constructing it checks that each function can be called. Its processes live within a `with` block."""
+    """All of a recipe's reward functions, with the worker processes that run them on groups of responses.
+
+    The constructor loads each function and checks that it can be called. The processes exist only inside a `with`
+    block, so `submit` must be called inside one.
+    """
 
     def __init__(self, rewards: list[Reward], settings: Rollout) -> None:
         self._settings = settings
@@ -91,7 +106,7 @@ class Rewards:
         self.reads_environment = any(function.reads_environment for function in self._functions)
 
     def require_arguments(self, sample: Sample) -> None:
-        """Raises for a row that cannot be scored."""
+        """Raises UserError if no reward applies to the sample's source, or if one needs a column that it lacks."""
         functions = [function for function in self._functions if function.applies_to(sample.source)]
         if not functions:
             raise UserError(f"no reward has the row's source, {sample.source}, among its sources")
@@ -99,7 +114,7 @@ class Rewards:
             function.require_arguments(sample)
 
     def check(self) -> None:
-        """What must be reachable from the machine that trains."""
+        """Raises UserError unless this machine can use every LLM judge's server. Call this in the driver."""
         for judge in self._judges.values():
             judge.check()
 
@@ -126,23 +141,31 @@ class Rewards:
         for worker in self._workers:
             worker.kill()
         self._threads.shutdown()
-        for worker in self._workers:  # one may have been restarting
+        for worker in self._workers:  # again, since a thread may have been restarting its worker
             worker.kill()
 
     def no_scores(self, answers: int = 0) -> Scores:
-        """Before any function has been called."""
+        """Returns an empty `Scores` for `answers` responses: every value is NaN, and no function applies yet."""
         shape = (answers, len(self._functions))
         return Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
 
     def submit(self, problem: Problem, responses: Sequence[Response], is_urgent: bool = False) -> Future[Scores]:
-        """Starts to score one group. An urgent one goes before the others that wait."""
+        """Queues one group of responses for scoring, and returns a future for their scores.
+
+        An urgent group goes ahead of the waiting groups that are not urgent.
+        """
         scores: Future[Scores] = Future()
         self._waiting.put((not is_urgent, next(self._numbers), problem, responses, scores))
         self._threads.submit(self._score_next)
-        return self._judging.submit(self._with_verdicts(problem, responses, scores)) if self._judges else scores
+        return self._judging.submit(self._with_judge_scores(problem, responses, scores)) if self._judges else scores
 
-    async def _with_verdicts(self, problem: Problem, responses: Sequence[Response], others: Future[Scores]) -> Scores:
-        """No process is held while a judge thinks."""
+    async def _with_judge_scores(
+        self, problem: Problem, responses: Sequence[Response], others: Future[Scores]
+    ) -> Scores:
+        """Asks the LLM judges, and adds their scores to `others`, the scores from the other reward functions.
+
+        This runs on the judges' event loop, so that no worker process is occupied while a judge replies.
+        """
         judges = {column: judge for column, judge in self._judges.items() if judge.applies_to(problem.source)}
         verdicts = await asyncio.gather(*(judge.score(problem, responses) for judge in judges.values()))
         scores = await asyncio.shield(asyncio.wrap_future(others))
@@ -152,6 +175,7 @@ class Rewards:
         return scores
 
     def _score_next(self) -> None:
+        """Scores the waiting group that has the highest priority, and completes its future."""
         *_, problem, responses, scores = self._waiting.get()
         try:
             scores.set_result(self._score(problem, responses))
@@ -159,6 +183,7 @@ class Rewards:
             scores.set_exception(error)
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
+        """Scores a group in an idle worker process, with each function that applies to it except the LLM judges."""
         scores = self.no_scores(len(responses))
         worker = self._idle.get()
         try:
@@ -175,6 +200,10 @@ class Rewards:
         return scores
 
     def _outcomes(self, worker: _Worker, column: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
+        """Runs one reward function on all of a group's responses, continuing after a call that hangs or crashes.
+
+        If the function has timed out too often in a row, the remaining responses fail without being tried.
+        """
         function, group = self._functions[column], object()
         assert isinstance(function, RewardFunction)
         outcomes: list[Outcome] = []
@@ -198,6 +227,7 @@ class Rewards:
         return outcomes
 
     def _record(self, scores: Scores, row: int, column: int, outcome: Outcome, problem: Problem) -> None:
+        """Writes one function's outcome for one response into `scores`: a value and its details, or a failure."""
         scores.applies[row, column] = outcome is not None
         if isinstance(outcome, str):
             reason = outcome.replace(TIMED_OUT, f"{TIMED_OUT}={self._settings.reward_timeout:g} seconds")

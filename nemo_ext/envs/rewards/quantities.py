@@ -1,11 +1,12 @@
-"""Answers that are numbers, with or without a unit."""
+"""Parses and compares numeric answers that may have a unit, such as "48 cm²", "72%" or "3 red cubes"."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
-# Each unit's spellings. A single letter counts only after a space, and most never do: 3h may be three times h.
+# Each string lists one unit's spellings, with its canonical name first. A single letter is a unit only after a space,
+# and most letters are not listed, since 3h may mean three times h.
 _UNITS = [
     "° ^\\circ ^{\\circ} \\degree \\textdegree º 度 deg degree degrees",
     "°c °celsius",
@@ -45,13 +46,13 @@ _UNITS = [
     *(f"{name} {name}s" for name in ("newton", "volt", "watt", "ampere", "joule", "kelvin", "ohm", "radian")),
     *"kn kj kw kwh kpa pa mpa hz khz mol ms cal kcal m/s^2".split(),
 ]
-# Letters that are a unit only where \text{} says that they are no variable.
+# Letters that are a unit only inside \text{}, which shows that they are not a variable.
 _SYMBOLS = {"s": "second", "h": "hour", "N": "newton", "V": "volt", "W": "watt", "A": "ampere", "J": "joule"}
 _SYMBOLS |= {"K": "kelvin", "L": "liter"}
 _SYMBOL_AS_TEXT = re.compile(rf"(?<=[\d}}])(?:\\[,; ]|[ ~])?\\(?:text|mathrm) ?\{{[ ~]?([{''.join(_SYMBOLS)}])\}}")
 _DOLLARS = re.compile(r"(-?)\\?\$ ?([\d.,]*\d(?: [a-z]+illion)?)\.?")
 _TEMPERATURE = re.compile(r"(?:°|\^\\circ|\^\{\\circ\}) ?([CF])$")
-# Things that are counted, such as "red cubes". Only plurals, since most other words change a number.
+# Counted things, such as "red cubes", act as a unit. Only plurals do, since most other words change a number's meaning.
 _THINGS = re.compile(
     r"(?<=\d) ((?:[a-z]{3,} ){0,2}(?:[a-z]{2,}[^\W\dsui]s|people|children|men|women))"
     r"(?: (?:in|on) (?:the|this) [a-z]+| in total)?$"
@@ -66,6 +67,7 @@ _POWERS = {"square": "²", "sq": "²", "sq.": "²", "cubic": "³", "2": "²", "3
 
 
 def _unit_pattern(spelling: str) -> str:
+    """Returns a regular expression for one spelling of a unit, which does not match at the end of a longer word."""
     if not (spelling[0].isalpha() and spelling.isascii()):
         return re.escape(spelling)
     return (r"(?<= )" if len(spelling) == 1 else r"(?<![a-z\\])") + re.escape(spelling)
@@ -88,22 +90,28 @@ _LONGEST_NUMBER = 400  # characters
 
 @dataclass(frozen=True)
 class Quantity:
-    """A plain answer, taken apart."""
+    """An answer split into its amount and its unit, such as "48" and "cm²"."""
 
-    amount: str  # all but the unit
-    unit: str | None
-    number: Decimal | None  # where the amount is one
+    amount: str  # the text without the unit
+    unit: str | None  # the unit's canonical name
+    number: Decimal | None  # the amount's value, if the amount is a single number
 
 
 def with_units_spelt_out(text: str) -> str:
-    """Before a text is made plain, which would lose a dollar sign and the \\text{} round a unit's letter."""
+    r"""Rewrites a dollar sign, or a unit's letter in \text{}, as a word: "$5" becomes "5 dollars".
+
+    Call this before removing markup, which would drop the dollar sign and make the letter look like a variable.
+    """
     if "$" in text and (dollars := _DOLLARS.fullmatch(text)):
         return f"{dollars[1]}{dollars[2]} dollars"
     return _SYMBOL_AS_TEXT.sub(lambda found: f" {_SYMBOLS[found[1]]}", text) if "\\" in text else text
 
 
 def quantity(text: str) -> Quantity:
-    """Any plain text is one, though perhaps with neither unit nor number."""
+    """Splits an answer that is free of markup into its amount and its unit.
+
+    Any text is accepted. The result's `unit` or `number` is None if the text does not have one.
+    """
     if (number := _number(text)) is not None:
         return Quantity(text, None, number)
     amount, unit = _TEMPERATURE.sub(r"°\1", " ".join(text.split())), None
@@ -111,7 +119,7 @@ def quantity(text: str) -> Quantity:
         amount, unit = currency[1] + currency[3], currency[2]
     elif found := _UNIT.search(amount, max(len(amount) - _LONGEST_UNIT, 1)):
         before, name = amount[: found.start()].strip(), found["unit"]
-        # A capital M or G is a million or a variable, and "plug in" has no inches.
+        # A unit must follow a number, so "plug in" is not in inches. A capital M or G is a multiplier or a variable.
         if re.search(r"\d|\\pi|π", before) and name not in ("M", "G") and before[-1] not in "+-*/=^":
             power = found["before"] or found["raised"] or found["after"] or ""
             amount, unit = before, _UNIT_NAMES.get(name.lower(), name) + _POWERS.get(power.lower(), "")
@@ -122,12 +130,15 @@ def quantity(text: str) -> Quantity:
 
 
 def units_agree(given: Quantity, truth: Quantity) -> bool:
-    """A unit may be left out, but not changed."""
+    """Whether two quantities have the same unit, or at least one of them has no unit."""
     return given.unit is None or truth.unit is None or given.unit == truth.unit
 
 
 def same_number(given: Quantity, truth: Quantity, is_close: Callable[[Decimal, Decimal], bool]) -> bool:
-    """Where only one is a percentage, 72% is both 72 and 0.72."""
+    """Whether two quantities are numbers that match according to `is_close`, with units that do not conflict.
+
+    If only one is a percentage, both readings are tried, so 72% matches both 72 and 0.72.
+    """
     if given.number is None or truth.number is None or not units_agree(given, truth):
         return False
     if is_close(given.number, truth.number):
@@ -138,6 +149,7 @@ def same_number(given: Quantity, truth: Quantity, is_close: Callable[[Decimal, D
 
 
 def _number(text: str) -> Decimal | None:
+    """Parses text that is exactly one number, such as "1,200", "1e5" or "3 million". Returns None otherwise."""
     if len(text) > _LONGEST_NUMBER or not (found := _NUMBER.fullmatch(text)):
         return None
     exponent = int(found["exponent"] or 0) + _SCALES[found["scale"]]

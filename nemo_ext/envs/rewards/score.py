@@ -1,4 +1,4 @@
-"""What a reward function returns, in one form."""
+"""Converts what a reward function returns, a number or a dict, to a float that can carry extra metrics."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ GAVE_UP_KEY = "gave_up"
 
 
 class Score(float):
-    """A number, with the other figures that its function reported."""
+    """A reward value that also carries, in `details`, the other metrics that its reward function reported."""
 
     details: dict[str, float]
 
@@ -22,17 +22,21 @@ class Score(float):
 
 
 def gave_up(value: float = 0.0) -> Score:
-    """For an answer that was too costly to check. It is scored as wrong, and counted."""
+    """Returns the score for an answer that was too costly to check: that of a wrong answer, flagged for the metrics."""
     return Score(value, {GAVE_UP_KEY: 1.0})
 
 
 def details_of(score: object) -> dict[str, float]:
-    """A plain number has none."""
+    """Returns the extra metrics that a `Score` carries, or an empty dict for any other value."""
     return score.details if isinstance(score, Score) else {}
 
 
 def as_score(result: Any) -> float:
-    """From a number, or from a dict with verl's `score` or EasyR1's `overall`."""
+    """Converts a reward function's result to a finite float. Raises ValueError or TypeError if it cannot.
+
+    The result may be a number, or a dict with verl's key `score` or EasyR1's key `overall`. The dict's other numbers
+    become the details of a `Score`.
+    """
     details = details_of(result)
     if isinstance(result, dict):
         main = next((key for key in ("score", "overall") if key in result), None)
@@ -42,7 +46,7 @@ def as_score(result: Any) -> float:
         result = result[main]
     if not math.isfinite(value := float(result)):
         raise ValueError(f"the score is {value}")
-    return Score(value, details) if details else value  # which is quicker to send
+    return Score(value, details) if details else value  # a plain float is quicker to send between processes
 
 
 def _is_a_number(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The scores of one group's answers, by function."""
+"""The table of scores for one group: a row for each response, and a column for each reward function."""
 
 import re
 from collections.abc import Sequence
@@ -14,20 +14,23 @@ AGENT = "agent"  # the name of the rewards that an agent returns
 
 @dataclass(frozen=True)
 class Scores:
-    """The arrays are [answers, functions], but for the weights."""
+    """The scores that each reward function gave to each response of one group, with their weights and failures."""
 
-    values: np.ndarray  # before weighting; NaN where a function failed, or does not apply
-    applies: np.ndarray
-    weights: np.ndarray
-    details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)  # [answers], by function and key
-    failures: list[str] = field(default_factory=list)
-    names: Sequence[str] = ()  # the functions'
+    values: np.ndarray  # [responses, functions], unweighted; NaN where a function failed or does not apply
+    applies: np.ndarray  # [responses, functions]; whether the function applies to the response
+    weights: np.ndarray  # [functions]
+    # The extra metrics that functions reported, by function index and key. Each has a value for each response.
+    details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # an error message for each failure
+    names: Sequence[str] = ()  # the name of each function
 
     @classmethod
     def with_the_agents(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
-        """The agent comes first. It has for each answer a score, or why there is none.
+        """Merges the rewards that a user's agent returned with the scores from the recipe's reward functions.
 
-        `others` are those of the answers whose outcome is None.
+        `outcomes` has, for each response, the agent's reward, the reason why it failed, or None if it left the scoring
+        to the recipe. `others` holds the scores of the responses whose outcome is None. The agent becomes the first
+        column, with a weight of 1.
         """
         rest = [place for place, outcome in enumerate(outcomes) if outcome is None]
         shape = len(outcomes), 1 + len(others.weights)
@@ -46,29 +49,35 @@ class Scores:
 
     @property
     def total(self) -> np.ndarray:
-        """Each answer's reward: the weighted sum, or NaN if any part of it failed."""
+        """Each response's reward: the weighted sum of its scores, or NaN if a function failed or none applies."""
         sums = (np.where(self.applies, self.values, 0) * self.weights).sum(1)
         return np.where(self.applies.any(1), sums, np.nan)
 
     @property
     def lacks_a_verdict(self) -> bool:
-        """Whether a judge that decides an answer's accuracy has failed, which says nothing about the answer."""
+        """Whether an LLM judge failed on a response whose accuracy it decides.
+
+        Such a failure says nothing about the response, so validation leaves the group out and does not count it wrong.
+        """
         deciding = self.applies.argmax(1)[np.isnan(self.first)]
         return any(re.fullmatch(rf"{JUDGE}(_\d+)?", self.names[function]) for function in deciding if self.names)
 
     @property
     def most(self) -> np.ndarray:
-        """The most that the weights allow each answer, for functions that score up to 1."""
+        """The highest reward that each response could get, assuming that every function scores from 0 to 1."""
         return (self.applies * self.weights.clip(min=0)).sum(1)
 
     @property
     def first(self) -> np.ndarray:
-        """Each answer's score from the first function that applies to it."""
+        """Each response's unweighted score from the first reward function that applies to it."""
         return self.values[np.arange(len(self.values)), self.applies.argmax(1)]
 
     @property
     def accuracy(self) -> np.ndarray:
-        """That function's `acc` where it gives one, and else its score. A failure counts as wrong."""
+        """Each response's accuracy, according to the first reward function that applies to it.
+
+        That is the function's `acc` or `accuracy` detail if it reports one, and else its score. A failure counts as 0.
+        """
         accuracy, first = self.first, self.applies.argmax(1)
         for (function, key), values in self.details.items():
             if key in ACCURACY_KEYS:
@@ -76,10 +85,13 @@ class Scores:
         return np.nan_to_num(accuracy)
 
     def by_name(self, answer: int, names: list[str]) -> dict[str, float | None]:
-        """One answer's scores for a JSON file: null where a function failed, and nothing where it does not apply."""
+        """Returns the scores of the response at index `answer` by function name, for writing to a JSON file.
+
+        A function that failed has None, and one that does not apply is left out.
+        """
         columns = zip(names, self.values[answer].tolist(), self.applies[answer], strict=True)
         return {name: None if np.isnan(score) else score for name, score, applies in columns if applies}
 
     def details_by_name(self, names: list[str]) -> dict[str, np.ndarray]:
-        """The further figures, as NAME/KEY."""
+        """Returns the extra metrics that the reward functions reported for each response, keyed as NAME/KEY."""
         return {f"{names[function]}/{key}": values for (function, key), values in self.details.items()}

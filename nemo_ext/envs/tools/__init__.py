@@ -1,1 +1,1 @@
-"""What answers the policy between its turns: tools in either dialect, or an environment."""
+"""Produces the observations between the policy's turns, by running its tool calls or stepping a user's environment."""

@@ -1,4 +1,7 @@
-"""The tools that a recipe can name without an import path. Their docstrings are what the policy reads."""
+"""The built-in tools, which a recipe can name without an import path.
+
+Each tool's docstring is the description that the policy reads, so changing one changes the prompts.
+"""
 
 import io
 import os
@@ -70,7 +73,7 @@ def ocr(image: Picture) -> str:
     file = io.BytesIO()
     image.save(file, "PPM")
     found = subprocess.run(
-        ["tesseract", "stdin", "stdout", "--psm", "11"],  # scattered text, as on a chart
+        ["tesseract", "stdin", "stdout", "--psm", "11"],  # the mode for sparse text, as on a chart
         input=file.getvalue(),
         env=os.environ | {"OMP_THREAD_LIMIT": "1"},
         capture_output=True,
@@ -92,12 +95,14 @@ def terminate(ans: str) -> str:
 
 
 def _pixel(name: str, value: float, frame: int, side: int) -> int:
+    """Converts a coordinate from 0 to `frame` to a pixel index along `side`. Raises `ToolFailure` if out of range."""
     if not 0 <= value <= frame:
         raise ToolFailure("bad_arguments", f"{name} must be from 0 to {frame}")
     return min(round(value / frame * side), side - 1)
 
 
 def _stroke(image: Picture) -> int:
+    """Returns the width in pixels of a line to draw on the image, which grows with the image's size."""
     return max(2, max(image.size) // 300)
 
 

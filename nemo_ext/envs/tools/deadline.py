@@ -1,4 +1,4 @@
-"""Runs code that may fail or never return."""
+"""Runs tool and environment code under a timeout, and converts its errors and timeouts to `ToolFailure`."""
 
 import asyncio
 import inspect
@@ -14,12 +14,16 @@ from nemo_ext.system.threads import WorkerThread
 _MESSAGE_LENGTH = 300
 
 
-def within(seconds: float, function: Callable[[], Any], lane: WorkerThread | None = None) -> Any:
-    """Runs the function in another thread. Whatever goes wrong becomes a ToolFailure."""
-    lane = lane or WorkerThread()
-    outcome = lane.submit(function)
+def within(seconds: float, function: Callable[[], Any], thread: WorkerThread | None = None) -> Any:
+    """Runs `function` in another thread, and returns its result. Raises `ToolFailure` on any error or a timeout.
+
+    It runs in `thread` if that is given, and else in a new thread. After a timeout the thread is interrupted, and must
+    not be used again.
+    """
+    thread = thread or WorkerThread()
+    outcome = thread.submit(function)
     if not wait([outcome], seconds).done:
-        lane.interrupt()
+        thread.interrupt()
         raise timed_out(seconds)
     if (error := outcome.exception()) is None or isinstance(error, ToolFailure):
         return outcome.result()
@@ -27,13 +31,13 @@ def within(seconds: float, function: Callable[[], Any], lane: WorkerThread | Non
 
 
 def timed_out(seconds: float) -> ToolFailure:
-    """The failure of a call that was given so long."""
+    """Returns the `ToolFailure` for a call that did not finish within its timeout of `seconds`."""
     detail = f"it took longer than tools.timeout={seconds:g} seconds"
     return ToolFailure("timeout", f"no reply within {seconds:g} seconds", detail=detail)
 
 
 def as_failure(error: BaseException) -> ToolFailure:
-    """The policy is told the error, and the log gets its traceback."""
+    """Converts an exception to a `ToolFailure`, with a short message for the policy and the traceback for the log."""
     cause, detail = type(error).__name__, "".join(traceback.format_exception(error, limit=-3)).strip()
     return ToolFailure("exception", f"{cause}: {error!s:.{_MESSAGE_LENGTH}}", cause, detail)
 
@@ -43,7 +47,10 @@ _LOOP_THREAD = threading.Thread(target=_LOOP.run_forever, daemon=True)
 
 
 def awaited(result: Any) -> Any:
-    """All coroutines share one loop, since a client that a tool keeps is bound to its loop."""
+    """Runs `result` to completion and returns its value if it is a coroutine. Any other value is returned unchanged.
+
+    All coroutines run on one background event loop, because an async client that a tool keeps is bound to its loop.
+    """
     if not inspect.iscoroutine(result):
         return result
     with _STARTING:
@@ -51,7 +58,7 @@ def awaited(result: Any) -> Any:
             _LOOP_THREAD.start()
     outcome = asyncio.run_coroutine_threadsafe(result, _LOOP)
     try:
-        while not wait([outcome], 0.1).done:  # in short waits, which an interruption can end
+        while not wait([outcome], 0.1).done:  # short waits, so that this thread can be interrupted on a timeout
             pass
         return outcome.result()
     finally:

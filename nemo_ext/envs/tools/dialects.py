@@ -1,4 +1,7 @@
-"""How tools are described to the policy, how it writes a call, and how the result is shown."""
+"""The tool-calling formats, or dialects, of Qwen and OpenThinkIMG.
+
+A dialect defines how a prompt describes the tools, how the policy writes a call, and how the result is shown to it.
+"""
 
 import json
 import re
@@ -13,49 +16,59 @@ from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.interface import Content, ToolFailure
 from nemo_ext.envs.tools.tagged_calls import tagged_call, typed
 
-_MOST_CALLS = 8  # in one turn
+_MOST_CALLS = 8  # the most tool calls that one turn may make
 
 
 @dataclass(frozen=True)
 class Call:
-    """A tool that the policy asked for, with arguments that are not yet checked."""
+    """A tool call that the policy made: the tool's name, and arguments that have not been validated yet."""
 
     name: str
     arguments: dict[str, Any]
-    is_text: bool = False  # every value was written as bare text, whatever its type
+    is_text: bool = False  # whether the values are bare text that must still be converted to their types
 
 
 class Dialect(ABC):
-    """One convention for tool use. Coordinates in its calls run from 0 to `frame`."""
+    """A tool-calling format: how tools are described in the prompt, calls are parsed, and results are shown."""
 
-    frame: int
-    role: str
-    names: ClassVar[dict[str, str]]  # for the built-in tools
-    always: tuple[str, ...] = ()
+    frame: int  # image coordinates in calls run from 0 to this
+    role: str  # the chat role of the messages that hold results
+    names: ClassVar[dict[str, str]]  # this format's names for the built-in tools, where they differ
+    always: tuple[str, ...] = ()  # built-in tools that are added whenever a recipe has any tool
 
     @abstractmethod
     def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
-        """The sample with the tools described in its prompt."""
+        """Returns a copy of the sample whose prompt describes the tools."""
 
     @abstractmethod
     def calls(self, text: str) -> list[Call | ToolFailure]:
-        """Empty for a turn that is a final answer."""
+        """Parses the tool calls in one turn of the policy. A malformed call is returned as a `ToolFailure`.
+
+        An empty list means that the turn is a final answer.
+        """
 
     @abstractmethod
     def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
-        """The function's own arguments, and which of the episode's pictures is meant, counted from 0."""
+        """Converts a call's arguments to those of the tool's function, and finds which image the call refers to.
+
+        Returns the arguments and the image's index among the episode's images, counted from 0. Raises `ToolFailure` if
+        the reference to the image is malformed.
+        """
 
     @abstractmethod
     def picture_name(self, index: int) -> str:
-        """What the policy knows an episode's picture as, given its index from 0."""
+        """Returns the name by which the policy refers to the episode's image at `index`, counted from 0."""
 
     def observation(self, content: Content, pictures_before: int) -> Content:
-        """A result as the policy is shown it. `pictures_before` is how many the episode already has."""
+        """Formats a tool's result for the policy. `pictures_before` is the number of images already in the episode."""
         return content
 
 
 class Qwen(Dialect):
-    """Tools are listed by the chat template, and their results come in turns of the tool role."""
+    """Qwen's tool-calling format, in which the policy writes each call in a <tool_call> block.
+
+    The chat template lists the tools, and results come back in messages with the role "tool".
+    """
 
     frame, role = 1000, "tool"
     names: ClassVar = {"zoom": "image_zoom_in_tool"}
@@ -67,6 +80,7 @@ class Qwen(Dialect):
 
     @staticmethod
     def _schema(tool: Tool) -> dict[str, Any]:
+        """Returns a tool's OpenAI function schema, with an added `img_idx` parameter if the tool takes an image."""
         parameters = tool.schema
         if tool.picture_parameter:
             which = {"type": "integer", "default": 0, "description": "Which image, counting from 0"}
@@ -85,7 +99,7 @@ class Qwen(Dialect):
 
     @staticmethod
     def _call(body: str) -> Call | ToolFailure:
-        """JSON up to Qwen3, and tags since Qwen3.5."""
+        """Parses the body of a <tool_call> block, which is JSON up to Qwen3 and XML-like tags since Qwen3.5."""
         if not body.lstrip().startswith("<"):
             return _as_call(_first_object(body))
         if (call := tagged_call(body)) is None:
@@ -105,7 +119,10 @@ class Qwen(Dialect):
 
 
 class OpenThinkImg(Dialect):
-    """Each turn is one JSON object, results come as the user's, and `Terminate` gives the answer."""
+    """OpenThinkIMG's tool-calling format, in which each turn is one JSON object with a thought and a list of actions.
+
+    Only the first action runs. Results come back as user messages, and the tool `Terminate` gives the final answer.
+    """
 
     frame, role, always = 100, "user", ("terminate",)
     names: ClassVar = {
@@ -133,6 +150,7 @@ class OpenThinkImg(Dialect):
 
     @staticmethod
     def _usage(tool: Tool) -> str:
+        """Returns the example of a tool's JSON arguments that the system prompt shows."""
         names = tool.schema.get("required") or list(tool.schema["properties"])
         if not tool.picture_parameter:
             return json.dumps(dict.fromkeys(names, "..."))
@@ -153,7 +171,7 @@ class OpenThinkImg(Dialect):
         if not name and tool.picture_parameter:
             raise ToolFailure("bad_arguments", "image must be a name such as img_1")
         if "param" not in fields and (param := arguments.pop("param", None)) not in (None, "") and fields:
-            # A line is often given a whole point, so names that the tool does not have are passed over.
+            # A tool that draws a line is often given both x and y, so ignore the names that the tool does not take.
             pairs = {key: "".join(value) for key, *value in self._PAIR.findall(str(param)) if key in fields}
             for key, value in (pairs or {next(iter(fields)): param}).items():
                 is_list = fields[key].get("type") == "array" and isinstance(value, str)
@@ -177,7 +195,7 @@ class OpenThinkImg(Dialect):
 
 
 def _first_object(text: str) -> dict[str, Any] | None:
-    """Words or a code fence around it do no harm."""
+    """Parses the JSON object at the text's first "{", ignoring words or a code fence around it. None if invalid."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
     except (ValueError, RecursionError):
@@ -185,6 +203,7 @@ def _first_object(text: str) -> dict[str, Any] | None:
 
 
 def _as_call(value: Any) -> Call | ToolFailure:
+    """Converts parsed JSON with a name and arguments to a `Call`. Anything else gives a `ToolFailure`."""
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         arguments = value.get("arguments") or {}
         arguments = _first_object(arguments) if isinstance(arguments, str) else arguments

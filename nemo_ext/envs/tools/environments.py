@@ -1,4 +1,4 @@
-"""The two counterparts of an episode: the recipe's tools, or its environment."""
+"""The two implementations of `Environment`: one runs the recipe's tools, and the other steps a user's environment."""
 
 import asyncio
 import copy
@@ -23,24 +23,30 @@ _session_numbers = itertools.count()
 
 
 class EnvironmentFactory:
-    """Gives each episode its counterpart."""
+    """Provides each episode with its `Environment`, which runs either the recipe's tools or the user's environment."""
 
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self.pool, self._settings = pool, toolbox.settings
         self._tools = ToolEnvironment(toolbox, pool)
         self._guard = Guard(f"The environment {self._settings.environment}", self._settings.concurrency)
         self._sessions = asyncio.Semaphore(self._settings.max_environments)
-        self.names = toolbox.names or [user_environment.NAME]  # in metrics
+        self.names = toolbox.names or [user_environment.NAME]  # the names under which metrics count calls
 
     def for_episode(self, sample: Sample, videos: Sequence[KeptVideo] = ()) -> Environment:
-        """Tools keep nothing between calls, so one reactor serves every episode without a video."""
+        """Returns the environment for a new episode on `sample`, whose prompt has the given videos.
+
+        A `ToolEnvironment` keeps no state for an episode, so all episodes without a video share the same one.
+        """
         if self._settings.environment:
             return UserEnvironment(sample, self.pool, self._guard, self._sessions, self._settings.spread)
         return self._tools.with_videos(videos) if videos else self._tools
 
 
 class ToolEnvironment:
-    """Answers the calls in a turn. `Environment` documents its methods."""
+    """The `Environment` that parses the tool calls in each turn, runs them, and returns the results as observations.
+
+    The episode ends with a turn that makes no call, or with a call of `terminate`. Calls in the reasoning are ignored.
+    """
 
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
@@ -49,7 +55,7 @@ class ToolEnvironment:
         self._videos: Sequence[KeptVideo] = ()
 
     def with_videos(self, videos: Sequence[KeptVideo]) -> "ToolEnvironment":
-        """One that shares its slots, for a prompt that has these."""
+        """Returns a copy whose tools can use these videos. The copy shares this environment's concurrency limits."""
         other = copy.copy(self)
         other._videos = videos
         return other
@@ -83,37 +89,41 @@ class ToolEnvironment:
         return self._dialect.observation([f"Error: {reason}"], 0)
 
     def close(self) -> None:
-        """It holds nothing of an episode."""
+        """Does nothing, because this environment keeps no state for an episode."""
 
     async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Content:
+        """Finds the image or video that a call refers to, and runs the tool within its concurrency limit."""
         arguments, which = self._dialect.arguments(call, tool)
         if tool.picture_parameter and which >= len(pictures):
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
         guard = self._guards[tool.name]
         async with guard.slots:
-            picture: Kept | None = await _kept(pictures[which], guard) if tool.picture_parameter else None
+            picture: Kept | None = await _store_picture(pictures[which], guard) if tool.picture_parameter else None
             if tool.video_parameter:
                 picture = self._video(arguments.pop(WHICH_VIDEO, 0))
             outcome = await self._call(tool, Call(tool.name, arguments), picture)
         return guard.checked(outcome).content
 
     def _video(self, which: object) -> KeptVideo:
+        """Returns the prompt's video with the index that the policy gave. Raises `ToolFailure` if there is none."""
         for number, video in enumerate(self._videos):
             if which in (number, str(number)):
                 return video
         raise ToolFailure("bad_arguments", f"there is no video with {WHICH_VIDEO} {which!s:.20}")
 
     async def _call(self, tool: Tool, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
+        """Sends a call to the driver's runner or to a worker, depending on the tool. Fast tools are batched."""
         settings = self._toolbox.settings
         if tool.name in self._toolbox.users_paths:
             return await self._pool.call(call, picture, may_spread=settings.spread)
-        if tool.name in settings.server_tools:  # those only wait, and other nodes may not reach the server
+        if tool.name in settings.server_tools:  # these only wait, and other nodes may not reach the server
             return await self._pool.call(call, picture, may_spread=False)
         if tool.function in (ocr, rewatch):
             return await self._pool.call(call, picture, may_spread=True)
         return await self._pool.call_quick(call, picture)
 
     def _slots(self, name: str) -> int:
+        """Returns how many calls of the named tool may run at once."""
         settings = self._toolbox.settings
         if name in settings.server_tools:
             return min(settings.concurrency, settings.server_concurrency)
@@ -125,7 +135,10 @@ class ToolEnvironment:
 
 
 class UserEnvironment:
-    """One episode of the environment, which stays with the runner that began it."""
+    """The driver's proxy for one episode of a user's environment.
+
+    The first step picks a `ToolRunner`. That runner holds the environment's instance, so every later step goes to it.
+    """
 
     role = "user"
 
@@ -158,8 +171,9 @@ class UserEnvironment:
             self._runner.handle.submit(ToolRunner.close_session, self._session)
 
     async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
+        """Opens the episode on a runner and returns the runner. Waits while `tools.max_environments` are open."""
         async with self._guard.slots:
-            kept = [await _kept(picture, self._guard) for picture in pictures]
+            kept = [await _store_picture(picture, self._guard) for picture in pictures]
         await self._sessions.acquire()
         async with self._guard.slots:
             self._runner = self._pool.runner(self._may_spread)
@@ -168,8 +182,9 @@ class UserEnvironment:
         return self._runner
 
 
-async def _kept(picture: PictureSource, guard: Guard) -> KeptPicture:
+async def _store_picture(picture: PictureSource, guard: Guard) -> KeptPicture:
+    """Puts an image in the object store and returns the reference. Raises `ToolFailure` if it cannot be read."""
     try:
         return await picture.kept()
-    except (UserError, OSError) as error:  # its file has gone since the row was read
+    except (UserError, OSError) as error:  # the image's file has disappeared since the row was read
         raise guard.reported(as_failure(error)) from None

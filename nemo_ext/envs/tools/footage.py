@@ -1,4 +1,4 @@
-"""A prompt's videos, as tools get them."""
+"""The type in which tools receive and return videos: a reference to one of the prompt's videos, or to a part of it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,13 +9,16 @@ from nemo_ext.data.sample import VideoRef
 
 @dataclass(frozen=True)
 class Footage:
-    """A video that has not been decoded. A tool that returns one shows it to the policy."""
+    """A reference to a video that has not been decoded. A tool returns one to show that video to the policy."""
 
     finder: ImageFinder
     video: VideoRef
 
     def span(self, start: float, end: float, frames: int = 8) -> Self:
-        """Up to so many frames between two times, in seconds. It keeps within the part that the row shows."""
+        """Returns the clip from `start` to `end`, in seconds, to be sampled at up to `frames` frames.
+
+        The times are clamped to the part of the video that the dataset row shows.
+        """
         own = self.video.options
         start, end = max(start, own.video_start or 0), min(end, own.video_end or end)
         options = replace(own, video_start=start, video_end=end, nframes=frames, max_frames=None)

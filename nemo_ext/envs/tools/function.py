@@ -1,4 +1,4 @@
-"""A typed Python function as a tool: its signature gives the schema, and checks the policy's arguments."""
+"""Wraps a typed Python function as a tool. Its signature gives the JSON schema and validates the policy's arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -13,21 +13,25 @@ from nemo_ext.envs.tools.deadline import awaited
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.interface import ToolFailure
 
-# A parameter of this type gets the coordinate of a picture's far edge, which differs between dialects.
+# A tool parameter of this type receives the dialect's coordinate scale: image coordinates run from 0 to that value.
 Frame = NewType("Frame", int)
-WHICH_VIDEO = "video_idx"
+WHICH_VIDEO = "video_idx"  # the argument with which the policy selects one of the prompt's videos
 _CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """They only repeat the names, in every prompt."""
+    """A JSON schema generator that omits field titles, which would only repeat the fields' names in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class Tool:
-    """Constructing it derives the schema."""
+    """A Python function that the policy can call, with a description from its docstring and a schema from its types.
+
+    A parameter that is typed as a PIL image, a `Footage` or a `Frame` is filled in for the policy, and is left out of
+    the schema. The constructor raises UserError if it cannot derive the schema.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], frame: int) -> None:
         self.name, self.function = name, function
@@ -61,7 +65,10 @@ class Tool:
             self.schema["properties"][WHICH_VIDEO] = which
 
     def __call__(self, arguments: dict[str, Any], picture: Picture | Footage | None) -> Any:
-        """Checks the policy's arguments, and calls the function."""
+        """Validates the policy's arguments, and calls the function with them and with the image or video, if any.
+
+        Raises `ToolFailure` for invalid arguments. An async function is run to completion.
+        """
         try:
             checked = dict(self._arguments.model_validate(arguments))
         except ValidationError as error:

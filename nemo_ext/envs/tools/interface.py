@@ -1,4 +1,4 @@
-"""What comes back after one of the policy's turns."""
+"""The `Environment` protocol, through which an episode gets a reply to each turn, and the types of those replies."""
 
 import json
 from collections.abc import Sequence
@@ -11,14 +11,18 @@ from nemo_ext.data.image_files import as_rgb
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.pictures import PictureSource, Shown
 
-type RawContent = list[str | Picture | Footage]  # as a tool gives it
-type Content = list[str | Shown]
+type RawContent = list[str | Picture | Footage]  # the parts of a result, as a tool returns them
+type Content = list[str | Shown]  # the parts of an observation, with images and videos ready for the model
 FailureKind = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "no_room"]
 FAILURE_KINDS = get_args(FailureKind)
 
 
 class ToolFailure(Exception):
-    """Its message is what the policy is told. The log gets `detail`, once for each `cause`."""
+    """The failure of a tool call or an environment step. The exception's message is shown to the policy.
+
+    `kind` is the category that metrics count. `detail`, such as a traceback, goes only to the log, once for each
+    `cause`, such as the name of the original exception's class.
+    """
 
     def __init__(self, kind: FailureKind, message: str, cause: str = "", detail: str = "") -> None:
         super().__init__(message)
@@ -30,41 +34,49 @@ class ToolFailure(Exception):
 
 @dataclass
 class CallRecord:
-    """What rewards and metrics learn of a call."""
+    """The record of one tool call or environment step, which reward functions and metrics read."""
 
-    name: str | None  # None where no tool could be made out
+    name: str | None  # None if the call was malformed or named an unknown tool
     arguments: dict[str, Any] = field(default_factory=dict)
     failure: FailureKind | None = None
 
 
 @dataclass
 class StepResult:
-    """The reply to one turn."""
+    """An environment's reply to one turn of the policy: observations, a reward and whether the episode is over."""
 
-    observations: list[Content] = field(default_factory=list)  # a message each
+    observations: list[Content] = field(default_factory=list)  # each becomes one message
     calls: list[CallRecord] = field(default_factory=list)
     is_done: bool = False
-    answer: str | None = None  # in place of the last turn's text
+    answer: str | None = None  # if set, rewards score this in place of the last turn's text
     reward: float = 0.0
 
 
 class Environment(Protocol):
-    """One episode's counterpart."""
+    """What the policy interacts with in a multi-turn episode: either the recipe's tools or a user's environment."""
 
-    role: str  # of its messages
+    role: str  # the chat role of the messages that hold its observations
 
     async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
-        """Never raises: a failure is an observation and a record."""
+        """Responds to `text`, one turn of the policy. `pictures` are the episode's images so far.
+
+        A failed call or step is not raised. It becomes an error observation and a failed `CallRecord`. `is_last_turn`
+        says that the policy gets no further turn, and so will not read the observations.
+        """
 
     def refusal(self, reason: str) -> Content:
-        """An error, as the policy is shown it."""
+        """Formats an error message as an observation for the policy."""
 
     def close(self) -> None:
-        """The episode is over."""
+        """Releases what the environment holds for the episode. Call this when the episode is over."""
 
 
 def as_content(result: Any) -> RawContent:
-    """Text, a picture or a video, a list with some in it, or anything that JSON can show."""
+    """Converts what a tool or an environment returned to a list of text, image and video parts.
+
+    The result may be text, an image, a video, or a list with images or videos in it. Any other value becomes JSON text.
+    Raises ValueError for an empty image.
+    """
     if isinstance(result, Footage):
         return [result]
     if isinstance(result, Picture):

@@ -1,4 +1,7 @@
-"""An episode's pictures. They stay in a store, so that the driver passes them on without holding them."""
+"""References to the images and videos that an episode's tools work on.
+
+The data stays in the object store, so that the driver can pass it to workers without holding it in memory.
+"""
 
 import asyncio
 import functools
@@ -16,45 +19,45 @@ from nemo_ext.system.coroutines import in_thread
 
 @dataclass(frozen=True)
 class KeptPicture:
-    """A picture at the resolution that tools work on, or the bytes of its file."""
+    """A reference to an image in the object store, held at the resolution that tools work on or as its file's bytes."""
 
     content: Stored[Picture | bytes]
 
     def open(self) -> Picture:
-        """It may be shared, and must not be changed."""
+        """Fetches the image and decodes it if necessary. The result may be shared, so do not modify it."""
         content = self.content.get()
         return _decoded(content) if isinstance(content, bytes) else content
 
     async def kept(self) -> Self:
-        """It is a `PictureSource` too."""
+        """Returns this object, which is already in the store, so that it can serve as a `PictureSource`."""
         return self
 
 
-@functools.lru_cache(4)  # a group's episodes all look at the same one
+@functools.lru_cache(4)  # all the episodes of a group open the same image
 def _decoded(content: bytes) -> Picture:
     return decode_image(content)
 
 
 @dataclass(frozen=True)
 class KeptVideo:
-    """One of the prompt's."""
+    """A reference to one of a prompt's videos in the object store, for passing to a tool."""
 
     content: Stored[Footage]
 
     def open(self) -> Footage:
-        """It is still not decoded."""
+        """Fetches the video from the object store, without decoding it."""
         return self.content.get()
 
 
 class PictureSource(Protocol):
-    """One of an episode's pictures."""
+    """One of an episode's images, which may not be loaded until a tool or an environment needs it."""
 
     async def kept(self) -> KeptPicture:
-        """Puts it in the store, if it is not there yet."""
+        """Returns a reference to the image in the object store, after putting it there if necessary."""
 
 
 class PromptPicture:
-    """Its file is read when the first of a group's episodes needs it."""
+    """One of a prompt's images, whose file is read only when the first of the group's episodes needs it."""
 
     def __init__(self, finder: ImageFinder, location: str | bytes, store: Store) -> None:
         self._finder, self._location, self._store = finder, location, store
@@ -62,7 +65,7 @@ class PromptPicture:
         self._kept: KeptPicture | None = None
 
     async def kept(self) -> KeptPicture:
-        """As `PictureSource.kept`."""
+        """Returns a reference to the image in the object store. The first call reads the file and stores its bytes."""
         async with self._reading:
             if self._kept is None:
                 self._kept = await in_thread(lambda: KeptPicture(self._store(self._finder.read(self._location))))
@@ -74,14 +77,17 @@ type Kept = KeptPicture | KeptVideo
 
 @dataclass(frozen=True)
 class Shown:
-    """A picture or a video that a tool made: as the model sees it, and as later calls get it."""
+    """An image or a video in an observation, both as the model sees it and as later tool calls receive it."""
 
-    image: Image
-    picture: KeptPicture | None  # None for a video
+    image: Image  # preprocessed for the model
+    picture: KeptPicture | None  # the input for later tool calls; None for a video
 
     @classmethod
     def of(cls, picture: Picture, image: Image, store: Store) -> Self:
-        """Later calls get two to four times the side that the model saw, at most. Thousands are held at once."""
+        """Stores a tool's output image twice: `image`, resized for the model, and `picture`, for later tool calls.
+
+        Thousands are held at once, so a large `picture` is shrunk to two to four times the side that the model sees.
+        """
         factor = max(picture.size) // (2 * max(image.pixels.shape))
         if factor > 1:
             picture = picture.reduce(factor)

@@ -1,4 +1,4 @@
-"""Decides where a call runs, and how many run at once."""
+"""Distributes tool calls and environment episodes over the tool workers, and limits how many calls run at once."""
 
 import asyncio
 import logging
@@ -16,56 +16,59 @@ from nemo_ext.runtime.handles import Handle, InProcess, result_of
 
 log = logging.getLogger(__name__)
 
-# A message to a worker costs the driver more than all else about a call, so quick calls travel together.
+# Sending a message to a worker is the largest cost of a call for the driver, so fast calls are sent in batches.
 _BUNDLE_SIZE, _BUNDLE_SECONDS = 16, 0.005
 
 type _Bundle = list[tuple[Call, Kept | None]]
 
 
 def needs_workers(settings: Tools) -> bool:
-    """Whether anything would run outside the driver."""
+    """Whether these settings need tool worker processes, because some tool or environment runs outside the driver."""
     has_built_in = any(path in BUILT_IN and path != "terminate" for path in settings.use)
     return has_built_in or (settings.spread and bool(settings.use or settings.environment))
 
 
 @dataclass(eq=False)
 class Runner:
-    """A `ToolRunner`, with the calls and sessions that it has."""
+    """A handle on one `ToolRunner`, with a count of its current work for load balancing."""
 
     handle: Handle[ToolRunner]
-    load: int = 0
+    load: int = 0  # calls in flight, plus open episodes of the environment
 
 
 class ToolPool:
-    """The workers, and one runner in the driver for what must stay in one process."""
+    """Sends each tool call to the least loaded tool worker, or to a `ToolRunner` in the driver.
+
+    The driver's runner takes the calls that must stay in one process, and all calls if there are no workers.
+    """
 
     def __init__(self, setup: RunnerSetup, workers: Sequence[Handle[ToolRunner]] = ()) -> None:
         self.store = setup.store
         self._local = Runner(InProcess(ToolRunner(setup), at_once=True))
         self._workers = [Runner(worker) for worker in workers] or [self._local]
-        self._bundle: _Bundle | None = None  # that further calls may join
+        self._bundle: _Bundle | None = None  # the batch that is still open to further calls
 
     @property
     def cores(self) -> int:
-        """About how many calls can compute at once."""
+        """An estimate of how many CPU-bound tool calls can run at once: the driver's cores, or the workers if more."""
         return max(len(os.sched_getaffinity(0)), len(self._workers))
 
     @property
     def workers(self) -> int:
-        """How many runners the built-in tools have."""
+        """The number of runners that share the calls of built-in tools: the tool workers, or 1 if there are none."""
         return len(self._workers)
 
     def runner(self, may_spread: bool) -> Runner:
-        """The one with the least work, among those that may do it."""
+        """Returns the least loaded tool worker if `may_spread` is true, and else the runner in the driver."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
 
     async def call(self, call: Call, picture: Kept | None, may_spread: bool) -> Outcome | ToolFailure:
-        """By itself, so that it holds up no other."""
+        """Runs one tool call in a request of its own, so that a slow call delays no other. A failure is returned."""
         (outcome,) = await self._send([(call, picture)], may_spread)
         return outcome
 
     async def call_quick(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
-        """With others that come at the same moment."""
+        """Runs a fast tool call, batched with others that arrive within milliseconds. A failure is returned."""
         if self._bundle is None or len(self._bundle) == _BUNDLE_SIZE:
             self._bundle = []
             self._sending = asyncio.create_task(self._send_soon(self._bundle))
@@ -74,6 +77,7 @@ class ToolPool:
         return (await asyncio.shield(sending))[place]
 
     async def _send_soon(self, bundle: _Bundle) -> list[Outcome | ToolFailure]:
+        """Waits briefly for more calls to join the batch, and then sends the batch to a worker."""
         await asyncio.sleep(_BUNDLE_SECONDS)
         if self._bundle is bundle:
             self._bundle = None
@@ -89,20 +93,28 @@ class ToolPool:
 
 
 class Guard:
-    """For one tool or environment. Each has its own slots, so a slow one holds up only the episodes that call it."""
+    """Limits the concurrent calls of one tool or environment, and logs its first failure of each kind.
+
+    Each tool has its own semaphore, `slots`, so a slow tool delays only the episodes that call it.
+    """
 
     def __init__(self, name: str, slots: int) -> None:
         self._name, self.slots = name, asyncio.Semaphore(slots)
         self._reported: set[str] = set()
 
     def checked(self, outcome: Outcome | ToolFailure) -> Outcome:
-        """Raises a failure."""
+        """Returns a successful outcome unchanged. A `ToolFailure` is logged, if it is the first of its kind, and
+        raised.
+        """
         if isinstance(outcome, ToolFailure):
             raise self.reported(outcome)
         return outcome
 
     def reported(self, failure: ToolFailure) -> ToolFailure:
-        """Logs the first of each kind that is not the policy's own doing."""
+        """Logs the failure if it is the first of its kind, and returns it.
+
+        Bad arguments are the policy's own mistake, and are never logged.
+        """
         kind = failure.cause or failure.kind
         if failure.kind != "bad_arguments" and kind not in self._reported:
             self._reported.add(kind)

@@ -1,4 +1,7 @@
-"""Runs users' own tools in one process, which they share. A thread cannot end a call that keeps the GIL; a kill can."""
+"""Runs a user's own tools in one child process, which all their calls share.
+
+A call that hangs while it holds the GIL cannot be stopped from another thread, but its process can be killed.
+"""
 
 import itertools
 import logging
@@ -25,64 +28,73 @@ from nemo_ext.system.user_code import load_object
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 2  # for a process that is sound to report a time-out itself
+_GRACE_SECONDS = 2  # extra time for a healthy process to report a timeout itself
 
 
-class _Lost(Exception):
-    """The process ended before it replied."""
+class _ProcessLost(Exception):
+    """Raised when the tools' child process died, or was killed for being stuck, before it replied to a call."""
 
     def __init__(self, failure: ToolFailure) -> None:
-        self.failure = failure  # the call's own, if no other call can be to blame
+        self.failure = failure  # what the call fails with, if no other call can have been the cause
 
 
 class ToolProcess:
-    """It starts on first use, and again after it has been killed or has died."""
+    """Runs calls of a user's own tools in a child process, which starts on first use and restarts if it ends."""
 
     def __init__(self, paths: dict[str, str], frame: int, seconds: float) -> None:
         self._setup, self._seconds = (paths, frame, seconds), seconds
-        self._entrance = threading.Lock()
-        self._line: _Line | None = None
+        self._submit_lock = threading.Lock()
+        self._connection: _ToolConnection | None = None
 
     def call(self, name: str, arguments: dict[str, Any], picture: Picture | Footage | None) -> RawContent:
-        """The tool's result, or a ToolFailure."""
+        """Runs the named tool in the child process and returns its result. Raises `ToolFailure` if the call fails.
+
+        If the process dies or gets stuck with several calls in flight, each is retried alone in a new process, so that
+        only the call which causes the problem fails.
+        """
         request = (name, arguments, picture)
-        with self._entrance:
-            line = self._running()
-            reply = line.submit(request)
+        with self._submit_lock:
+            connection = self._running()
+            reply = connection.submit(request)
         try:
-            return self._awaited(reply, line)
-        except _Lost as lost:
-            if line.lost_calls == 1:
+            return self._wait_for_reply(reply, connection)
+        except _ProcessLost as lost:
+            if connection.lost_calls == 1:
                 raise lost.failure from None
-        # Any of the calls in flight may have brought the process down, so each is made again by itself.
-        with self._entrance:
+        # Any of the calls in flight may have crashed or hung the process, so each is retried alone.
+        with self._submit_lock:
             self._running().drain()
-            line = self._running()
+            connection = self._running()
             try:
-                return self._awaited(line.submit(request), line)
-            except _Lost as lost:
+                return self._wait_for_reply(connection.submit(request), connection)
+            except _ProcessLost as lost:
                 raise lost.failure from None
 
-    def _awaited(self, reply: Future[RawContent], line: "_Line") -> RawContent:
+    def _wait_for_reply(self, reply: Future[RawContent], connection: "_ToolConnection") -> RawContent:
+        """Waits for a call's reply. If the process is stuck past the timeout, kills it and raises `_ProcessLost`."""
         if not wait([reply], self._seconds + _GRACE_SECONDS).done:
             log.warning("The tools' process is stuck, and starts again without its state")
-            line.close()
-            raise _Lost(timed_out(self._seconds))
+            connection.close()
+            raise _ProcessLost(timed_out(self._seconds))
         return reply.result()
 
-    def _running(self) -> "_Line":
-        if self._line is None or self._line.is_closed:
-            self._line = _Line(self._setup)
-            weakref.finalize(self, self._line.close)
-        return self._line
+    def _running(self) -> "_ToolConnection":
+        """Returns the live child process, after starting a new one if necessary."""
+        if self._connection is None or self._connection.is_closed:
+            self._connection = _ToolConnection(self._setup)
+            weakref.finalize(self, self._connection.close)
+        return self._connection
 
 
-def _death() -> _Lost:
-    return _Lost(ToolFailure("exception", "the tool's process died"))
+def _process_died() -> _ProcessLost:
+    return _ProcessLost(ToolFailure("exception", "the tool's process died"))
 
 
-class _Line:
-    """One life of the process, with the calls that it has yet to answer."""
+class _ToolConnection:
+    """The connection to one child process that runs a user's tools, with the calls that it has yet to answer.
+
+    It is never restarted: `ToolProcess` creates a new one when this one has closed.
+    """
 
     def __init__(self, setup: tuple) -> None:
         self._child = ChildProcess("nemo_ext.envs.tools.process")
@@ -93,15 +105,16 @@ class _Line:
         self._numbers, self._sender = itertools.count(), WorkerThread()  # sending blocks while the process is stuck
         self._pending: dict[int, Future[RawContent]] = {}
         self._closing, self.is_closed = threading.RLock(), False
-        self.lost_calls = 0  # those in flight when it was closed
+        self.lost_calls = 0  # the number of calls that got no reply because the process ended
         threading.Thread(target=self._receive, daemon=True).start()
 
     def submit(self, request: tuple) -> Future[RawContent]:
+        """Sends a call to the process, and returns a future that fails with `_ProcessLost` if the process ends."""
         reply: Future[RawContent] = Future()
         with self._closing:
             if self.is_closed:
                 self.lost_calls += 1
-                reply.set_exception(_death())
+                reply.set_exception(_process_died())
             else:
                 number = next(self._numbers)
                 self._pending[number] = reply
@@ -109,10 +122,11 @@ class _Line:
         return reply
 
     def drain(self) -> None:
-        """Waits for the calls in flight. Each has a caller that closes the line if it is stuck."""
+        """Waits for all the calls in flight. This cannot hang, since each call's caller kills a stuck process."""
         wait(list(self._pending.values()))
 
     def close(self) -> None:
+        """Kills the process, and records how many calls were in flight."""
         with self._closing:
             if not self.is_closed:
                 self.lost_calls = len(self._pending)
@@ -120,6 +134,7 @@ class _Line:
             self._child.kill()
 
     def _receive(self) -> None:
+        """Completes each call's future as its reply arrives, and fails the remaining calls when the process ends."""
         with suppress(EOFError, OSError):
             while True:
                 number, outcome = self._child.connection.recv()
@@ -130,15 +145,17 @@ class _Line:
                     reply.set_result(outcome)
         self.close()
         while self._pending:
-            self._pending.popitem()[1].set_exception(_death())
+            self._pending.popitem()[1].set_exception(_process_died())
 
 
 def _ray_address() -> str | None:
+    """Returns the address of the Ray cluster that this process is connected to, or None if there is none."""
     ray = sys.modules.get("ray")
     return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
 
 
 def _serve(parent: Connection) -> None:
+    """Runs the child process: loads the user's tools, and runs each call from the parent in its own thread."""
     paths, frame, seconds, ray_address = parent.recv()
     tools = {name: Tool(name, load_object(path, "tool", {}), frame) for name, path in paths.items()}
     if ray_address and "ray" in sys.modules:  # a tool may call actors of its own

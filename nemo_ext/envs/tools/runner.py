@@ -1,4 +1,4 @@
-"""Runs tool calls and environment steps, and makes their pictures ready for the model."""
+"""Executes tool calls and environment steps, and preprocesses the images and videos that they return for the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -28,20 +28,20 @@ from nemo_ext.system.user_code import CodePlace
 
 @dataclass(frozen=True)
 class RunnerSetup:
-    """All that a runner needs, in whichever process."""
+    """The arguments for constructing a `ToolRunner`, whether in the driver or in a worker process."""
 
     settings: Tools
     resizer: ImageResizer | None  # None for a model that takes no images
-    max_images: int
+    max_images: int  # the most images that an episode may have
     store: Store
-    videos: VideoReader | None = None  # likewise
-    video_tokens: int | None = None  # for one that a tool shows
-    code: CodePlace = field(default_factory=CodePlace)
+    videos: VideoReader | None = None  # None for a model that takes no videos
+    video_tokens: int | None = None  # the token budget of a video that a tool returns
+    code: CodePlace = field(default_factory=CodePlace)  # where the driver finds the user's code
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a call or a step gave."""
+    """The result of a successful tool call or environment step, with its images and videos ready for the model."""
 
     content: Content
     reward: float = 0.0
@@ -49,53 +49,63 @@ class Outcome:
 
 
 class ToolRunner:
-    """Its methods block, and several threads may call them at once. A failure is returned, since it is a result."""
+    """Executes tool calls and the steps of a user's environment, in the driver or in a tool worker.
+
+    The methods block, and several threads may call them at once. A `ToolFailure` is returned and not raised, because it
+    is an ordinary result that the policy is shown.
+    """
 
     def __init__(self, setup: RunnerSetup) -> None:
         settings = setup.settings
         self._setup, self._toolbox = setup, Toolbox(settings)
-        self._users_tools = ToolProcess(self._toolbox.users_paths, self._toolbox.dialect.frame, settings.timeout)
+        self._user_tool_process = ToolProcess(self._toolbox.users_paths, self._toolbox.dialect.frame, settings.timeout)
         self._environment = EnvironmentClass(settings) if settings.environment else None
         self._sessions: dict[int, EnvironmentSession] = {}
 
     def call(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
-        """The call has the function's own arguments."""
+        """Runs one tool call under the timeout, on the given image or video, and returns its result or its failure.
+
+        The call's arguments must already be converted from the dialect's form to those of the tool's function.
+        """
         tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
         try:
             opened = within(seconds, picture.open) if picture else None
             if tool.name in self._toolbox.users_paths:
-                content = self._users_tools.call(tool.name, call.arguments, opened)
+                content = self._user_tool_process.call(tool.name, call.arguments, opened)
             else:
                 content = within(seconds, lambda: as_content(tool(call.arguments, opened)))
-            return Outcome(self._shown(content))
+            return Outcome(self._preprocess(content))
         except ToolFailure as failure:
             return failure
 
     def call_each(self, calls: Sequence[tuple[Call, Kept | None]]) -> list[Outcome | ToolFailure]:
-        """One after another."""
+        """Runs a batch of tool calls one after another, and returns their results in order."""
         return [self.call(call, picture) for call, picture in calls]
 
     def open_session(self, session: int, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
-        """Begins an episode of the environment."""
+        """Registers a new episode of the user's environment under the id `session`, which `step` then takes."""
         assert self._environment is not None
         self._sessions[session] = EnvironmentSession(self._environment, sample, pictures)
 
     def step(self, session: int, text: str) -> Outcome | ToolFailure:
-        """The environment's reply to a turn."""
+        """Steps episode `session` of the user's environment with the policy's turn. A failure is returned."""
         try:
             content, reward, is_done = self._sessions[session].step(text, self._setup.settings.timeout)
         except ToolFailure as failure:
             return failure
         if is_done:  # the last observation is never read
             return Outcome([], reward, is_done)
-        return Outcome(self._shown(content), reward)
+        return Outcome(self._preprocess(content), reward)
 
     def close_session(self, session: int) -> None:
-        """Lets its instance and its thread go."""
+        """Drops a finished episode, which frees its environment instance and its thread."""
         del self._sessions[session]
 
-    def _shown(self, content: RawContent) -> Content:
-        """Pictures after the first too many are left out, since the episode will refuse the whole anyway."""
+    def _preprocess(self, content: RawContent) -> Content:
+        """Preprocesses the images and videos in a tool's result for the model, and keeps its text as it is.
+
+        At most `max_images` + 1 are kept. One too many already makes the episode reject the whole result.
+        """
         shown: Content = []
         pictures = 0
         for part in content:
@@ -103,10 +113,13 @@ class ToolRunner:
                 shown.append(part)
             elif pictures <= self._setup.max_images:
                 pictures += 1
-                shown.append(self._video_shown(part) if isinstance(part, Footage) else self._picture_shown(part))
+                shown.append(
+                    self._preprocess_video(part) if isinstance(part, Footage) else self._preprocess_picture(part)
+                )
         return shown
 
-    def _video_shown(self, footage: Footage) -> Shown:
+    def _preprocess_video(self, footage: Footage) -> Shown:
+        """Decodes a video that a tool returned, under the timeout, and puts its frames in the object store."""
         setup = self._setup
         if setup.videos is None:
             raise UserError("a tool gave a video, and the model takes none")
@@ -115,24 +128,29 @@ class ToolRunner:
         def read_or_refuse() -> Video:
             try:
                 return read()
-            except UnusableVideo:  # its message would tell the policy the file's name
+            except UnusableVideo:  # the original message would reveal the file's name to the policy
                 raise ToolFailure("bad_arguments", "that span is empty, outside the video or unreadable") from None
 
         return Shown(within(setup.settings.timeout, read_or_refuse).kept_in(setup.store), None)
 
-    def _picture_shown(self, picture: Picture) -> Shown:
+    def _preprocess_picture(self, picture: Picture) -> Shown:
+        """Resizes an image that a tool returned for the model, and puts it in the object store."""
         if self._setup.resizer is None:
             raise UserError("a tool gave a picture, and the model has no image processor")
         return Shown.of(picture, self._setup.resizer(picture), self._setup.store)
 
 
 class PooledToolRunner(ToolRunner):
-    """In a process of its own, it finds users' code as the driver does."""
+    """The `ToolRunner` of a tool worker process.
+
+    With `tools.spread`, it takes the driver's working directory and import paths, so that it finds the user's tools and
+    environment. Otherwise it does not load the user's code.
+    """
 
     def __init__(self, setup: RunnerSetup) -> None:
         if setup.settings.spread:
             setup.code.enter()
-        else:  # their code is not even imported here
+        else:  # the user's code does not run in this process, so do not import it
             built_in = [path for path in setup.settings.use if path in BUILT_IN]
             setup = replace(setup, settings=setup.settings.model_copy(update={"use": built_in, "environment": None}))
         super().__init__(setup)

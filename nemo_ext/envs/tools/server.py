@@ -1,4 +1,4 @@
-"""A client for OpenThinkIMG's tool server: a controller that names a worker for each tool."""
+"""A client for OpenThinkIMG's tool server, in which a controller gives the address of a worker for each tool."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
     "drawhorizontallinebyy": "Draw a line across the image. param is like y=28.5, from 0 to 100.",
     "drawverticallinebyx": "Draw a line down the image. param is like x=21.5, from 0 to 100.",
 }
-# Workers often report a failure in `text` alone. Text that was read off a chart, such as "Error rate", is none.
+# Workers often report a failure only in `text`. This must not match text read from a chart, such as "Error rate".
 _FAILED = re.compile(
     r"\W*(\w*(error|exception)\s*(:|$)|error (when|while|in|during|occurred)\b|an error occurred|network error"
     r"|traceback \(most|failed to\b|no valid\b|cuda out of memory)",
@@ -35,11 +35,14 @@ _PAUSE_SECONDS = 0.25
 
 
 class _Unavailable(Exception):
-    """Worth another attempt."""
+    """Raised when the tool server cannot be reached or cannot serve a request for now, so that a retry may succeed."""
 
 
 class ToolServer:
-    """Offers the server's tools as plain functions. It ignores any proxy in the environment."""
+    """An HTTP client that offers the tools of an OpenThinkIMG tool server as plain Python functions.
+
+    It ignores any proxy that environment variables set.
+    """
 
     def __init__(self, settings: Tools) -> None:
         self._settings = settings
@@ -48,7 +51,7 @@ class ToolServer:
         self._client = httpx.Client(trust_env=False, limits=limits, headers=headers)
 
     def check(self) -> None:
-        """Raises UserError unless the server answers and offers all of `tools.server_tools`."""
+        """Raises UserError unless the tool server responds and offers every tool in `tools.server_tools`."""
         try:
             self._post(self._controller(), "refresh_all_workers", {}, self._settings.timeout)
             offered = self._post(self._controller(), "list_models", {}, self._settings.timeout).get("models") or []
@@ -58,7 +61,7 @@ class ToolServer:
             raise UserError(f"the tool server has no {missing[0]}; it offers {', '.join(map(str, offered)) or 'none'}")
 
     def tool(self, name: str) -> Callable[..., RawContent | str]:
-        """A function that sends a picture and one parameter to the tool of this name."""
+        """Returns a tool function that sends an image and one text parameter to the server's tool called `name`."""
 
         def call(image: Picture, param: str = "") -> RawContent | str:
             file = io.BytesIO()
@@ -69,7 +72,10 @@ class ToolServer:
         return call
 
     def _generate(self, name: str, body: dict[str, str]) -> dict[str, Any]:
-        """The worker is looked up for each attempt, since one that restarts may move."""
+        """Sends a request to the worker of the named tool, with retries, and returns the worker's JSON reply.
+
+        The worker's address is looked up for each attempt, because it may change when the worker restarts.
+        """
         attempts, deadline = 1 + self._settings.server_retries, time.monotonic() + self._settings.timeout
         seconds = self._settings.timeout / attempts
         for attempt in range(attempts):
@@ -86,7 +92,10 @@ class ToolServer:
         raise ToolFailure("timeout" if isinstance(last.__cause__, httpx.TimeoutException) else "exception", str(last))
 
     def _controller(self) -> str:
-        """Read anew each time: a controller that restarts writes its new address."""
+        """Returns the controller's URL, from `tools.server` itself or from the JSON file that it names.
+
+        The file is read each time, because a controller that restarts writes its new address there.
+        """
         given = self._settings.server or ""
         if given.startswith(("http://", "https://")):
             return given
@@ -96,6 +105,10 @@ class ToolServer:
             raise _Unavailable("its address is neither an http URL nor a JSON file with controller_addr") from error
 
     def _post(self, address: str, path: str, body: dict[str, str], seconds: float) -> dict[str, Any]:
+        """Posts JSON to the server and returns the JSON object in its reply.
+
+        Raises `_Unavailable` if a retry may help, and `ToolFailure` for a reply that is too large or is not an object.
+        """
         reply, limit = bytearray(), self._settings.server_reply_mb
         try:
             with self._client.stream("POST", f"{address.rstrip('/')}/{path}", json=body, timeout=seconds) as response:
@@ -116,6 +129,7 @@ class ToolServer:
 
 
 def _content(reply: dict[str, Any]) -> RawContent | str:
+    """Extracts the text and images from a tool worker's reply. Raises `ToolFailure` if it is an error or unusable."""
     text, images = reply.get("text") or "", reply.get("edited_image") or []
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
     if reply.get("error_code") not in (0, "0", None) or _FAILED.match(text):

@@ -1,4 +1,7 @@
-"""Qwen3.5's form of a tool call: `<function=NAME>` round a `<parameter=KEY>` for each argument, all as bare text."""
+"""Parses Qwen3.5's tool calls, in which `<function=NAME>` encloses a `<parameter=KEY>` tag for each argument.
+
+Every value is written as bare text, so its type has to come from the tool's JSON schema.
+"""
 
 import json
 import re
@@ -9,12 +12,12 @@ from nemo_ext.data.limits import is_shallow
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*)", re.DOTALL)
-_DEEPEST = 6  # references and alternatives within each other
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}
+_MAX_SCHEMA_DEPTH = 6  # how many levels of nested references and unions in a schema are followed
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 def tagged_call(body: str) -> tuple[str, dict[str, str]] | None:
-    """The tool's name and its arguments, or None if the tags are not in order."""
+    """Parses a `<function=NAME>` tool call into the tool's name and its arguments as text. None if it is malformed."""
     if not (function := _FUNCTION.fullmatch(body)):
         return None
     *parameters, rest = function[2].split("</parameter>")
@@ -28,17 +31,23 @@ def tagged_call(body: str) -> tuple[str, dict[str, str]] | None:
 
 
 def typed(arguments: dict[str, str], schema: Any) -> dict[str, Any]:
-    """As the tool's JSON schema wants them. What cannot be read so stays text, for the tool to refuse."""
+    """Converts a tool call's arguments from text to the types that the tool's JSON schema declares.
+
+    A value that cannot be converted stays text, so that the tool's own validation rejects it.
+    """
     values = {}
     for name, text in arguments.items():
-        types = _types(_at(schema, "properties", name), schema, _DEEPEST)
+        types = _types(_at(schema, "properties", name), schema, _MAX_SCHEMA_DEPTH)
         is_null = "null" in types and text.strip() in ("null", "None")
         values[name] = text if "string" in types and not is_null else _literal(text.strip())
     return values
 
 
 def _types(field: Any, schema: Any, depth: int) -> set[str]:
-    """An agent's schema may be of any shape, and may refer to itself."""
+    """Returns the JSON types that a field of the schema allows, following references and unions to `depth` levels.
+
+    A schema from a user's agent may be malformed or recursive, so nothing is assumed about its shape.
+    """
     if not isinstance(field, dict) or not depth:
         return set()
     types = set(map(str, _listed(field.get("type"))))
@@ -51,6 +60,7 @@ def _types(field: Any, schema: Any, depth: int) -> set[str]:
 
 
 def _at(value: Any, *keys: str) -> Any:
+    """Looks up a path of keys in nested dicts. Returns None if the path does not exist."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
@@ -61,8 +71,11 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _literal(text: str) -> Any:
-    """Qwen3.6 writes JSON, and 3.5 writes Python's True, False and None."""
+    """Parses text as a JSON value or as Python's True, False or None. Returns the text itself if it is neither.
+
+    Qwen3.6 writes JSON, whereas Qwen3.5 writes those three Python literals.
+    """
     with suppress(ValueError, RecursionError):
-        if is_shallow(value := json.loads(_PYTHONS.get(text, text))):
+        if is_shallow(value := json.loads(_PYTHON_LITERALS.get(text, text))):
             return value
     return text

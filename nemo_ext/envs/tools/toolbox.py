@@ -1,4 +1,4 @@
-"""A recipe's tools, and how prompts describe them."""
+"""Loads the tools that a recipe offers, describes them in prompts, and looks them up by name."""
 
 import shutil
 
@@ -14,7 +14,11 @@ from nemo_ext.system.user_code import load_object
 
 
 class Toolbox:
-    """Constructing it checks that each tool can be described and called."""
+    """The tools that a recipe offers to the policy: built-in ones, the user's own and those of a tool server.
+
+    The constructor loads each tool and derives its schema. It raises UserError if that fails, or if two tools have the
+    same name.
+    """
 
     def __init__(self, settings: Tools) -> None:
         self.settings, self.dialect = settings, DIALECTS[settings.dialect]
@@ -23,7 +27,7 @@ class Toolbox:
         paths = list(settings.use)
         if paths or named:
             paths += self.dialect.always
-        self.users_paths: dict[str, str] = {}  # by name
+        self.users_paths: dict[str, str] = {}  # the import path of each user-defined tool, by tool name
         for path in dict.fromkeys(paths):
             name = self.dialect.names.get(path) or path.replace(":", ".").rpartition(".")[2]
             named.append((name, load_object(path, "tool", BUILT_IN)))
@@ -37,24 +41,30 @@ class Toolbox:
         self.names = [tool.name for tool in self._tools.values()]
 
     def check(self) -> None:
-        """What must be there on the machine that trains."""
+        """Raises UserError if a program that the tools need is missing here, or if the tool server cannot be used.
+
+        Call this on the machine that runs the driver.
+        """
         self.require_programs()
         if self._server:
             self._server.check()
 
     def require_programs(self) -> None:
-        """What must be there on each machine that runs tools."""
+        """Raises UserError if this machine lacks a program that a tool needs, which is Tesseract for `ocr`.
+
+        Each machine that runs tools must pass this check.
+        """
         if "ocr" in self.settings.use and not shutil.which("tesseract"):
             raise UserError("the tool ocr needs Tesseract, and there is none on the PATH: apt install tesseract-ocr")
 
     def introduce(self, sample: Sample) -> Sample:
-        """With the tools described in its prompt."""
+        """Returns the sample with the tools described in its prompt, or unchanged if `tools.describe` is off."""
         if not self._tools or not self.settings.describe:
             return sample
         return self.dialect.introduce(sample, list(self._tools.values()))
 
     def find(self, name: str) -> Tool:
-        """By the name that the policy wrote."""
+        """Returns the tool that the policy named, ignoring case. Raises `ToolFailure` if there is no such tool."""
         if (tool := self._tools.get(name.strip().lower())) is None:
             raise ToolFailure("unknown_tool", f"there is no tool {name:.60}; use {', '.join(self.names)}")
         return tool

@@ -1,4 +1,4 @@
-"""A user's environment, or NeMo-RL's, as the counterpart of episodes."""
+"""Loads a user's environment class, or one written for NeMo-RL, and runs an instance of it for each episode."""
 
 import inspect
 import math
@@ -16,16 +16,20 @@ from nemo_ext.envs.tools.pictures import KeptPicture
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.system.user_code import load_object
 
-NAME = "environment"  # in metrics
+NAME = "environment"  # stands in for a tool's name in the metrics of environment steps
 
 
 class EnvironmentClass:
-    """Constructing it checks that the class can be called."""
+    """The environment class that `tools.environment` names. `make(sample)` creates the instance for one episode.
+
+    The constructor loads the class, and raises UserError unless it accepts the recipe's options and has `reset(row,
+    images)` and `step(text)`. A NeMo-RL environment is wrapped so that it has those methods.
+    """
 
     def __init__(self, settings: Tools) -> None:
         path, options = settings.environment or "", settings.environment_options
         kind = load_object(path, "environment", {})
-        self.make: Callable[[Sample], Any]  # an episode's instance
+        self.make: Callable[[Sample], Any]  # creates the instance for one episode
         if hasattr(kind, "global_post_process_and_metrics") or hasattr(kind, "__ray_metadata__"):
             self.make = partial(NemoEpisode, NemoEnvironment(kind, options))
             return
@@ -44,7 +48,11 @@ class EnvironmentClass:
 
 
 class EnvironmentSession:
-    """One episode's instance. It keeps one thread throughout, for state that is bound to one."""
+    """One episode's instance of a user's environment, which is created and reset at the first step.
+
+    Every step runs in the same thread, because the environment may hold state that is bound to a thread. Only a timeout
+    replaces the thread.
+    """
 
     def __init__(self, environment: EnvironmentClass, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
         self._environment, self._sample, self._pictures = environment, sample, pictures
@@ -52,7 +60,10 @@ class EnvironmentSession:
         self._instance: Any = None
 
     def step(self, text: str, seconds: float) -> tuple[RawContent, float, bool]:
-        """The observation, the reward, and whether the episode is over. Whatever goes wrong is a ToolFailure."""
+        """Steps the environment with the policy's turn, and returns the observation, the reward and whether it is done.
+
+        Raises `ToolFailure` for any error, or if the step takes longer than `seconds`.
+        """
         try:
             return within(seconds, partial(self._step, text), self._thread)
         except ToolFailure as failure:
