@@ -1,1 +1,1 @@
-"""The rewards that recipes imported from NeMo-RL name. The importer is `nemo_ext.importers.nemo_rl`."""
+"""Reward functions for recipes that were imported from NeMo-RL. The importer itself is `nemo_ext.importers.nemo_rl`."""

@@ -1,4 +1,4 @@
-"""Rewards that score as NeMo-RL's vision rewards of the same names do, for imported recipes."""
+"""Reward functions that score as NeMo-RL's vision rewards of the same names do, for recipes imported from NeMo-RL."""
 
 import math
 
@@ -11,24 +11,24 @@ _LEAST_AREA = 1e-3
 
 
 def _inside(tag: str, text: str) -> str | None:
-    """From the first opening tag to the last closing one."""
+    """Returns the text from the first opening `tag` to the last closing one, or None if either is missing."""
     _, opened, rest = text.partition(f"<{tag}>")
     content, closed, _ = rest.rpartition(f"</{tag}>")
     return content if opened and closed else None
 
 
 def _truth(answer: str) -> str:
-    """NeMo-RL's loaders strip the tags from a solution before its rewards see it."""
+    """Returns the true answer without its <answer> tags, which NeMo-RL's loaders strip before its rewards see it."""
     return (_inside("answer", answer) or answer).strip()
 
 
 def format(response: str, think_tag: str = "think", answer_tag: str = "answer") -> float:
-    """0.25 for having the thinking tags, and 0.75 for having the answer's."""
+    """Scores a response's format: 0.25 for having the pair of thinking tags, plus 0.75 for the pair of answer tags."""
     return 0.25 * (_inside(think_tag, response) is not None) + 0.75 * (_inside(answer_tag, response) is not None)
 
 
 def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float:
-    """1 if the tagged answer has the true one's letters and digits, in whatever case."""
+    """Returns 1 if the text in the answer tags has the same letters and digits as the true answer, ignoring case."""
     given = _inside(answer_tag, response)
     return float(
         given is not None and len({"".join(filter(str.isalnum, text)).lower() for text in (given, _truth(answer))}) == 1
@@ -36,12 +36,16 @@ def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float
 
 
 def math_expr(response: str, answer: str, tag: str = "answer") -> float:
-    """math-verify's verdict on what stands inside the tags."""
+    """Returns 1 if math-verify finds the text inside the response's tags equal to the true answer, and else 0."""
     return _verdict(_inside(tag, response), answer)
 
 
 def geo3k(response: str, answer: str, format_score: float = 0.1) -> float:
-    """Its verdict on the last box, and a share for a box after the reasoning."""
+    r"""Scores a Geometry3K response by a weighted sum of its correctness and its format.
+
+    It is correct if math-verify finds its last \boxed{} equal to the true answer. The format, which has the weight
+    `format_score`, is right if a \boxed{} follows </think>.
+    """
     verdict = _verdict(last_boxed(response), answer)
     _, opened, rest = response.partition("</think>")[2].partition("\\boxed{")
     is_formatted = bool(opened) and "}" in rest
@@ -49,7 +53,11 @@ def geo3k(response: str, answer: str, format_score: float = 0.1) -> float:
 
 
 def bbox_giou(response: str, answer: str, giou_penalty_thres: float = 10.0, answer_tag: str = "answer") -> float:
-    """The tags must hold exactly four numbers. A box that is turned inside out is not refused."""
+    """Returns the generalised IoU of the bounding box in the response's answer tags and the true box.
+
+    The score is 0 unless the tags hold exactly four numbers. A box with its corners swapped is not rejected. Once the
+    IoU reaches `giou_penalty_thres`, the plain IoU is returned.
+    """
     given, truth = _four_numbers(_inside(answer_tag, response) or ""), _four_numbers(_truth(answer))
     if given is None or truth is None:
         return 0.0
@@ -61,6 +69,7 @@ def bbox_giou(response: str, answer: str, giou_penalty_thres: float = 10.0, answ
 
 
 def _verdict(given: str | None, answer: str) -> Score:
+    """Returns 1 if math-verify finds the extracted answer equal to the true one, and 0 if not or if it times out."""
     try:
         return Score(given is not None and same_for_math_verify(given, _truth(answer)))
     except TooCostly:

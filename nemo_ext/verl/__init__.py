@@ -1,1 +1,1 @@
-"""The rewards that recipes imported from verl name. The importer is `nemo_ext.importers.verl`."""
+"""Reward functions for recipes that were imported from verl. The importer itself is `nemo_ext.importers.verl`."""

@@ -1,4 +1,7 @@
-"""The reward of imported recipes that name none: verl picks a rule by each row's `data_source`."""
+"""verl's default reward, which picks a scoring rule by each row's `data_source`.
+
+A recipe that was imported from verl uses it if the original config names no reward function.
+"""
 
 import re
 
@@ -8,14 +11,18 @@ from nemo_ext.envs.rewards.score import Score, details_of
 
 _MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 _DAPO = ("math_dapo", "math", "math_dapo_reasoning")
-_TAIL = 300  # characters in which verl looks for a stated answer
+_TAIL = 300  # verl looks for a stated answer in this many characters at the end of a response
 
 
 def by_data_source(data_source: str, response: str, answer: str) -> float:
-    """Finds the answer where verl does and scores on its scale, but compares as the built-in `math` does."""
+    """Scores a response by the rule that verl has for the row's dataset. Raises ValueError if there is no rule.
+
+    Each rule looks for the answer where verl does, and scores on verl's scale. Answers are compared as the built-in
+    `math` reward compares them, except for GSM8K, whose numbers are compared as text.
+    """
     if data_source == "hiyouga/geometry3k":
         verdict = _verdict(last_boxed(response), answer)
-        return _scored(0.9 * verdict + 0.1 * _thinks_and_boxes(response), verdict)
+        return _with_accuracy(0.9 * verdict + 0.1 * _has_reasoning_and_box(response), verdict)
     if data_source == "openai/gsm8k":
         stated = re.findall(r"#### (-?[\d.,]+)", response[-_TAIL:])
         return float(bool(stated) and stated[-1].replace(",", "") == answer)
@@ -24,18 +31,21 @@ def by_data_source(data_source: str, response: str, answer: str) -> float:
     if data_source in _DAPO or str(data_source).startswith("aime"):
         stated = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
         verdict = _verdict(stated[-1] if stated else None, answer) or _verdict(last_boxed(response[-_TAIL:]), answer)
-        return _scored(2 * verdict - 1, verdict)
+        return _with_accuracy(2 * verdict - 1, verdict)
     raise ValueError(f"there is no rule for the data_source {data_source!r}; name a reward in the recipe's rewards")
 
 
 def _verdict(given: str | None, answer: str) -> float:
+    """Returns 1 if the extracted answer matches the true one by the built-in `math` reward, and else 0."""
     return 0.0 if given is None else math_match(f"\\boxed{{{given}}}", answer)
 
 
-def _scored(score: float, verdict: float) -> Score:
+def _with_accuracy(score: float, verdict: float) -> Score:
+    """Returns `score` with the details of `verdict` attached, and with `verdict` itself reported as the accuracy."""
     return Score(score, details_of(verdict) | {"acc": float(verdict)})
 
 
-def _thinks_and_boxes(response: str) -> bool:
+def _has_reasoning_and_box(response: str) -> bool:
+    r"""Whether the response starts with a <think> block and has a \boxed{} after it."""
     after_the_box_opens = response.partition("</think>")[2].partition("\\boxed{")[2]
     return response.startswith("<think>") and "}" in after_the_box_opens
