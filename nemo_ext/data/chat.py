@@ -1,4 +1,9 @@
-"""Conversations become token ids through the checkpoint's own template."""
+"""Tokenises conversations with the checkpoint's chat template, and marks the tokens that carry loss.
+
+The template is probed with short test conversations to find how it opens and ends an assistant turn. Special tokens
+that appear in a message's text are tokenised as ordinary text, so that they cannot be mistaken for the template's own.
+The grounding tokens, which mark object names and boxes, are the exception.
+"""
 
 import copy
 import os
@@ -20,19 +25,24 @@ from nemo_ext.data.sample import Message, Sample, VideoRef
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 
-# Put inside control tokens that a user typed, so that only the template's own are recognised after rendering.
-# Unicode reserves this code point for a program's internal use.
-_TYPED = "\ufdd0"
-_NOT_A_CHARACTER = re.compile(f"[{_TYPED}\ud800-\udfff]")
+# Inserted into the special tokens in a message's text, so that only the template's own are recognised after rendering.
+# It also serves as a marker when probing the template. Unicode reserves this code point for a program's internal use.
+_ESCAPE = "\ufdd0"
+_NOT_A_CHARACTER = re.compile(f"[{_ESCAPE}\ud800-\udfff]")
 _THINK_TAG = re.compile("</?think>")
-_OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))
+_OPENING = (Message("user", ("?",)), Message("assistant", ("!",)))  # a dummy first exchange
 
 type MakeResizer = Callable[[Tokenizer, int | None, int | None], ImageResizer]
 type MakeVideoReader = Callable[[Tokenizer, Data], VideoReader | None]
 
 
 class ChatEncoder:
-    """A checkpoint's tokenizer and image resizing, with the turn markers learnt from its template."""
+    """Turns conversations into token ids, a loss mask and image positions, using a checkpoint's chat template.
+
+    The encoder also creates the model's image resizer and video reader. `end_of_turn_id` is the token that ends an
+    assistant turn. `prefill` is any text that the generation prompt adds after the assistant's header, such as
+    `<think>`.
+    """
 
     def __init__(
         self,
@@ -46,59 +56,71 @@ class ChatEncoder:
         self._image_token_id, self._make_video_reader = image_token_id, make_video_reader
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
-        self._known_pieces: dict[str, list[int]] | None = None
+        self._piece_cache: dict[str, list[int]] | None = None
         self._learn_turn_markers()
 
     def with_options(self, options: dict[str, Any]) -> "ChatEncoder":
-        """One whose template gets these variables."""
-        tokenizer = self.tokenizer.with_options(self._mark_typed(options))
+        """Returns a new encoder that passes `options` as variables to the chat template, such as `enable_thinking`."""
+        tokenizer = self.tokenizer.with_options(self._escape_special_tokens(options))
         return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form, self._make_video_reader)
 
     def remembering(self) -> "ChatEncoder":
-        """One that tokenises each stretch of text between two control tokens only once, and keeps them all."""
+        """Returns a copy of the encoder that caches the token ids of each piece of text between two special tokens.
+
+        A conversation that is encoded again with more turns then has only its new text tokenised. The cache is never
+        trimmed.
+        """
         changed = copy.copy(self)
-        changed._known_pieces = {}
+        changed._piece_cache = {}
         return changed
 
     @property
     def why_no_images(self) -> str:
-        """For where there is no resizer."""
+        """Why the model cannot take images, for error messages. Meaningful only if `resizer` returns None."""
         return "the model is text-only" if self._image_token_id is None else self.tokenizer.why_no_images
 
     @cached_property
     def shows_reasoning(self) -> bool:
-        """Whether the template has a place of its own for an assistant's reasoning."""
-        return self._shows([_OPENING[0], Message("assistant", ("!",), {"reasoning_content": _TYPED})])
+        """Whether the chat template renders the `reasoning_content` field of an assistant message."""
+        return self._shows([_OPENING[0], Message("assistant", ("!",), {"reasoning_content": _ESCAPE})])
 
     @cached_property
     def shows_later_system_messages(self) -> bool:
-        """Some templates drop or refuse one that is not the first turn."""
-        return self._shows([*_OPENING, Message("system", (_TYPED,)), _OPENING[0]])
+        """Whether the chat template renders a system message that is not the first turn. Some drop or reject it."""
+        return self._shows([*_OPENING, Message("system", (_ESCAPE,)), _OPENING[0]])
 
     def resizer(self, settings: Data) -> ImageResizer | None:
-        """None for a checkpoint without an image processor."""
+        """Creates the model's image resizer with the recipe's pixel limits. Returns None if it takes no images."""
         if self._make_resizer is None or self.tokenizer.image_processor is None:
             return None
         return self._make_resizer(self.tokenizer, settings.min_pixels, settings.max_pixels)
 
     def require_resizer(self, settings: Data) -> ImageResizer:
-        """Like `resizer`, but raises UserError where the checkpoint cannot take images."""
+        """Creates the model's image resizer from the recipe's limits. Raises `UserError` if it takes no images."""
         if (resizer := self.resizer(settings)) is None:
             raise UserError(f"images are needed, but {self.why_no_images}")
         return resizer
 
     def video_reader(self, settings: Data) -> VideoReader | None:
-        """None for a checkpoint that takes no video."""
+        """Creates the model's video reader with the recipe's video settings. Returns None if it takes no video."""
         if self._make_video_reader is None or self.tokenizer.image_processor is None:
             return None
         return self._make_video_reader(self.tokenizer, settings)
 
     def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
-        """The conversation with an open assistant turn, and nothing to train on yet."""
+        """Tokenises a sample as a prompt for generation, ending with the opening of an assistant turn.
+
+        No token carries loss. `images` are the sample's resized images and videos, in order.
+        """
         return self._tokenize(self._render(sample, open_turn=True, images=images), images, targets=[])
 
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
-        """The whole conversation. Each assistant turn that is not marked is a target, with the token that ends it."""
+        """Tokenises a whole conversation for supervised training, with the loss on its assistant turns.
+
+        Each assistant turn is trained together with its end-of-turn token, unless its `marked_by` excludes it. If a
+        trained turn has a weight other than 1, the result has a `TURN_WEIGHTS` column. `images` are the sample's
+        resized images and videos, in order.
+        """
         text = self._render(sample, open_turn=False, images=images)
         targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
         turns = [message for message in sample.messages if message.role == "assistant"]
@@ -115,10 +137,12 @@ class ChatEncoder:
         return replace(tokens, columns={TURN_WEIGHTS: np.repeat(np.array([*trained.values()], np.float32), lengths)})
 
     def left_out(self, sample: Sample) -> list[str]:
-        """A warning for each kind of text in the sample that the template does not show."""
+        """Returns a warning for each text in the sample that the chat template drops, such as earlier
+        reasoning.
+        """
         if [message.role for message in sample.messages] in (["user"], ["system", "user"]):
             return []
-        text, position, warnings = self._render(sample, open_turn=False).replace(_TYPED, ""), 0, []
+        text, position, warnings = self._render(sample, open_turn=False).replace(_ESCAPE, ""), 0, []
         for index, message in enumerate(sample.messages):
             for kind, piece in _pieces_to_show(message, is_first=index == 0):
                 if (found := text.find(piece, position)) < 0:
@@ -128,81 +152,105 @@ class ChatEncoder:
         return warnings
 
     def trains_an_empty_thought(self, tokens: Trajectory) -> bool:
-        """Whether the template opens a thought, and a target's first act is to close it."""
+        """Whether a tokenised conversation would train the model to write an empty reasoning block.
+
+        That happens if the generation prompt ends with `<think>` and a trained turn begins with `</think>`.
+        """
         if not self.prefill.rstrip().endswith("<think>"):
             return False
         openings = (tokens.token_ids[start:stop][:4] for start, stop in tokens.runs() if tokens.is_target[start])
         return any(self.tokenizer.decode(ids.tolist()).lstrip().startswith("</think>") for ids in openings)
 
     def continuation(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
-        """What the template puts between the token that ends one assistant turn and the start of the next."""
+        """Tokenises the messages between two assistant turns, such as tool results, to append to a
+        trajectory.
+
+        The result starts just after one assistant turn's end-of-turn token, and ends with the generation prompt for the
+        next. No token carries loss.
+        """
         text = self._render(Sample("", "", (*_OPENING, *messages)), open_turn=True, images=images)
         turn = self._assistant_turn.search(text)
         assert turn is not None
         return self._tokenize(text[turn.end() :], images, targets=[])
 
     def turn_ids(self, message: Message) -> np.ndarray:
-        """The ids that would have been sampled for this assistant turn."""
+        """Returns the token ids that the model would generate for an assistant message, with its end-of-turn
+        token.
+        """
         tokens = self.conversation(Sample("", "", (_OPENING[0], message)), [])
         return tokens.token_ids[tokens.is_target]
 
     def _shows(self, messages: Sequence[Message]) -> bool:
+        """Whether the chat template accepts `messages` and renders the `_ESCAPE` character that one of them holds."""
         try:
-            return _TYPED in self.tokenizer.render([self._for_template(message) for message in messages])
+            return _ESCAPE in self.tokenizer.render([self._for_template(message) for message in messages])
         except UserError:
             return False
 
     def _learn_turn_markers(self) -> None:
-        """Ask the template how it opens and ends an assistant turn, and what it writes on the model's behalf."""
-        # Some templates show nothing for content that is a plain string.
-        self._takes_strings = _TYPED in self.tokenizer.render([{"role": "user", "content": _TYPED}])
-        user, assistant = (self._for_template(each) for each in (_OPENING[0], Message("assistant", (_TYPED,))))
+        """Probes the chat template to find how it opens and ends an assistant turn, and whether it renders tools.
+
+        Sets `prefill`, `end_of_turn_id` and the pattern that finds assistant turns in rendered text. Raises `UserError`
+        if the template does not delimit those turns with special tokens.
+        """
+        # Some templates render only a list of parts, and nothing for content that is a plain string.
+        self._takes_strings = _ESCAPE in self.tokenizer.render([{"role": "user", "content": _ESCAPE}])
+        user, assistant = (self._for_template(each) for each in (_OPENING[0], Message("assistant", (_ESCAPE,))))
         asked = self.tokenizer.render([user])
         start = len(asked)
         self._shows_tools = asked != self.tokenizer.render(
             [user], tools=[{"type": "function", "function": {"name": "f"}}]
         )
-        call = {"type": "function", "function": {"name": _TYPED, "arguments": {}}}
+        call = {"type": "function", "function": {"name": _ESCAPE, "arguments": {}}}
         calling = self._for_template(Message("assistant", ("!",), {"tool_calls": [call]}))
-        self._shows_calls = _TYPED in self.tokenizer.render([user, calling])
+        self._shows_calls = _ESCAPE in self.tokenizer.render([user, calling])
         opening = self.tokenizer.render([user], open_turn=True)[start:]
-        before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_TYPED)
+        before, _, after = self.tokenizer.render([user, assistant, user])[start:].partition(_ESCAPE)
         header = os.path.commonprefix([opening, before])  # noqa: RUF071 - text, not paths
         end = self._control.search(after)
         if end is None or not (self._control.search(header) or end[0] in asked):
             raise UserError("the chat template does not mark assistant turns with special tokens")
         self.prefill = opening.removeprefix(header)
         self.end_of_turn_id = self.tokenizer.control_ids[end[0]]
-        # A header of plain words, which a user could type, counts only right after the end of a turn.
+        # A user could type an assistant header that has no special token, so it only matches right after a turn ends.
         anchor = "" if self._control.search(header) else f"(?<={re.escape(asked[asked.rindex(end[0]) :])})"
         pattern = f"{anchor}{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
         self._assistant_turn = re.compile(pattern, re.DOTALL)
 
     def _render(self, sample: Sample, open_turn: bool, images: Sequence[Image] = ()) -> str:
+        """Applies the chat template to a sample, with any special tokens in the sample's own text escaped.
+
+        Raises `UserError` if the template would drop the sample's tools or tool calls.
+        """
         if sample.tools and not self._shows_tools:
             raise UserError("the model's chat template has no place for tools; tools.dialect=openthinkimg needs none")
         if not self._shows_calls and any("tool_calls" in message.extras for message in sample.messages):
             raise UserError("the model's chat template would drop tool_calls; write the calls in the turn's text")
-        messages = self._mark_typed([self._for_template(message) for message in sample.messages])
+        messages = self._escape_special_tokens([self._for_template(message) for message in sample.messages])
         parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
         videos = (image for image in images if isinstance(image, Video))
         for part, video in zip([part for part in parts if part["type"] == "video"], videos, strict=False):
             if video.text is not None:
                 part.update(type="text", text=video.text)
-        return self.tokenizer.render(messages, open_turn=open_turn, tools=self._mark_typed(sample.tools))
+        return self.tokenizer.render(messages, open_turn=open_turn, tools=self._escape_special_tokens(sample.tools))
 
-    def _mark_typed(self, value: Any) -> Any:
+    def _escape_special_tokens(self, value: Any) -> Any:
+        """Escapes the special tokens in every string within `value`, so that they are later tokenised as ordinary text.
+
+        Raises `UserError` if a string holds a surrogate or the escape character itself.
+        """
         if isinstance(value, dict):
-            return {self._mark_typed(key): self._mark_typed(item) for key, item in value.items()}
+            return {self._escape_special_tokens(key): self._escape_special_tokens(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._mark_typed(item) for item in value]
+            return [self._escape_special_tokens(item) for item in value]
         if not isinstance(value, str):
             return value
         if invalid := _NOT_A_CHARACTER.search(value):
             raise UserError(f"the text holds U+{ord(invalid[0]):04X}, which is not a Unicode character")
-        return self._control.sub(_marked, value)
+        return self._control.sub(_escaped, value)
 
     def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
+        """Splits rendered text into special tokens and the text between them, and yields each with its offset."""
         offset = 0
         for piece in self._control.split(text):
             if piece:
@@ -210,14 +258,20 @@ class ChatEncoder:
             offset += len(piece)
 
     def _encode(self, piece: str) -> list[int]:
+        """Returns the token ids of one piece of rendered text: a special token, or the text between two of them."""
         if piece in self.tokenizer.control_ids:
             return [self.tokenizer.control_ids[piece]]
-        known = {} if self._known_pieces is None else self._known_pieces
+        known = {} if self._piece_cache is None else self._piece_cache
         if piece not in known:
-            known[piece] = self.tokenizer.encode(piece.replace(_TYPED, ""), controls_as_text=_TYPED in piece)
+            known[piece] = self.tokenizer.encode(piece.replace(_ESCAPE, ""), controls_as_text=_ESCAPE in piece)
         return known[piece]
 
     def _tokenize(self, text: str, images: Sequence[Image], targets: list[tuple[int, int]]) -> Trajectory:
+        """Tokenises rendered text, and expands each image or video placeholder to its full number of tokens.
+
+        `targets` are the character ranges whose tokens carry loss. Raises `UserError` unless the text has one
+        placeholder for each of `images`.
+        """
         ids: list[int] = []
         is_target: list[bool] = []
         spans: list[ImageSpan] = []
@@ -249,12 +303,13 @@ class ChatEncoder:
         return Trajectory(np.array(ids, np.int64), np.array(is_target, bool), tuple(spans))
 
     def _for_template(self, message: Message) -> dict[str, Any]:
+        """Converts a `Message` to the dict that a chat template expects."""
         content: list[dict[str, str]] = []
         for part in filter(None, message.parts):
             if not isinstance(part, str):
                 content.append({"type": "video" if isinstance(part, VideoRef) else "image"})
             elif content and content[-1]["type"] == "text":
-                content[-1]["text"] += part  # joined first, or two parts could spell a control token together
+                content[-1]["text"] += part  # join before escaping: two parts could spell a special token
             else:
                 content.append({"type": "text", "text": part})
         if self._takes_strings and all(item["type"] == "text" for item in content):
@@ -262,12 +317,17 @@ class ChatEncoder:
         return {"role": message.role, "content": content or [{"type": "text", "text": ""}], **message.extras}
 
 
-def _marked(token: re.Match) -> str:
-    return token[0] if token[0] in GROUNDING_TOKENS else token[0][0] + _TYPED + token[0][1:]
+def _escaped(token: re.Match) -> str:
+    """Escapes a matched special token by inserting `_ESCAPE` into it. Grounding tokens are left as they are."""
+    return token[0] if token[0] in GROUNDING_TOKENS else token[0][0] + _ESCAPE + token[0][1:]
 
 
 def _pieces_to_show(message: Message, is_first: bool) -> Iterator[tuple[str, str]]:
-    """A turn's texts in order, each with what a warning would call it. Templates re-space reasoning."""
+    """Yields the pieces of a message's text that the chat template should render, as (description, text) pairs.
+
+    The description names the piece in a warning. Text is split at `<think>` tags and stripped, because templates change
+    the white space around reasoning.
+    """
     if reasoning := message.extras.get("reasoning_content", "").strip():
         yield "reasoning_content; to train it, put it in the content or use a Thinking model", reasoning
     kind = "a system message that is not the first turn" if message.role == "system" and not is_first else None
@@ -279,5 +339,8 @@ def _pieces_to_show(message: Message, is_first: bool) -> Iterator[tuple[str, str
 
 
 def printable(text: str) -> str:
-    """For text that cannot be refused, such as a tool's: what is not a character becomes U+FFFD."""
+    """Replaces the code points that `ChatEncoder` rejects, surrogates and U+FDD0, with U+FFFD.
+
+    Use this for text that must be tokenised whatever it holds, such as a tool's output.
+    """
     return _NOT_A_CHARACTER.sub("\ufffd", text)

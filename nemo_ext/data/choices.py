@@ -1,4 +1,4 @@
-"""The options of a multiple-choice row, and its answer as their letter."""
+"""Reads the options of a multiple-choice row, and converts its reference answer to the letter of an option."""
 
 import re
 from string import ascii_uppercase as LETTERS
@@ -13,7 +13,11 @@ _FORMS = {"letter": "a letter", "index": "an index from 0", "text": "an option's
 
 
 def read_choices(fields: Fields, answer: Any) -> dict[str, str]:
-    """Each option under its letter; nothing if the row has none."""
+    """Returns a row's multiple-choice options as a mapping from letter to text, which is empty if it has none.
+
+    The options are in a `choices` or `options` column, or in one column each, such as `A` or `option_a`. `answer` helps
+    to decide whether columns named `a` and `b` are options.
+    """
     for key in ("choices", "options"):
         if choices := _from_one_column(structure_or_text(fields.peek(key))):
             fields.take(key)
@@ -21,14 +25,18 @@ def read_choices(fields: Fields, answer: Any) -> dict[str, str]:
     for prefix in ("", "option_", "choice_"):
         if fields.peek(f"{prefix}a") is None or fields.peek(f"{prefix}b") is None:
             continue
-        # Columns a and b are as often the numbers of a sum.
+        # Lower-case columns a and b may be the operands of an arithmetic problem, so they need further evidence.
         if prefix or fields.spelling("a").isupper() or (isinstance(answer, str) and _LETTER.fullmatch(answer)):
             return _from_columns(fields, prefix)
     return {}
 
 
 def with_letters_for_labels(answer: Any, fields: Fields, choices: dict[str, str]) -> Any:
-    """Where the answer is one of the row's own labels for its options, or has a 0 or 1 for each option."""
+    """Converts a multiple-choice answer that is given as a label or as a mask into option letters.
+
+    A label is an entry of the `label` list stored with the row's options, and gives one letter. A mask has a 0 or 1 for
+    each option, and gives a list of letters. Any other answer is returned unchanged.
+    """
     is_a_mask = isinstance(answer, list) and len(answer) == len(choices) > 1 and all(each in (0, 1) for each in answer)
     if is_a_mask and any(answer):
         return [letter for letter, is_right in zip(choices, answer, strict=True) if is_right]
@@ -40,7 +48,8 @@ def with_letters_for_labels(answer: Any, fields: Fields, choices: dict[str, str]
 
 
 def _from_one_column(value: Any) -> dict[str, str]:
-    if isinstance(value, dict) and isinstance(value.get("text"), list):  # with a list of labels beside it
+    """Reads multiple-choice options from one column's list or dict. Returns an empty dict if it holds no options."""
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # {"label": [...], "text": [...]}
         labels, texts = value.get("label"), value["text"]
         has_letters = isinstance(labels, list) and len(labels) == len(texts) and all(map(_is_letter, labels))
         value = dict(zip(labels, texts, strict=True)) if has_letters else texts  # type: ignore[arg-type]
@@ -58,6 +67,7 @@ def _from_one_column(value: Any) -> dict[str, str]:
 
 
 def _from_columns(fields: Fields, prefix: str) -> dict[str, str]:
+    """Reads multiple-choice options from the columns named `prefix` plus a letter, up to the first that is missing."""
     choices = {}
     for letter in LETTERS:
         if (text := fields.first(prefix + letter)) is None:
@@ -71,7 +81,7 @@ def _is_letter(key: Any) -> bool:
 
 
 def _without_own_letters(choices: dict[str, str]) -> dict[str, str]:
-    """Some datasets write "A. green"."""
+    """Removes the leading letter from each option's text, as in "A. green", if every option has its letter there."""
     found = [re.fullmatch(rf"\(?{letter}[.):]\s*(.+)", text, re.DOTALL) for letter, text in choices.items()]
     if not all(found):
         return choices
@@ -79,14 +89,19 @@ def _without_own_letters(choices: dict[str, str]) -> dict[str, str]:
 
 
 def as_letter(answer: str | int | float, choices: dict[str, str], form: str, warnings: list[str]) -> str:
-    """The letter that an answer stands for, by `data.choice_answer`."""
+    """Converts a multiple-choice answer, given as a letter, an index or an option's text, to the option's letter.
+
+    `form` is `data.choice_answer`, which says how the answer is given. Raises `UserError` if the answer names no option
+    in that form. With `auto`, an answer that is ambiguous or names no option adds to `warnings`, and the latter is
+    returned as text.
+    """
     text = as_text(answer, "the answer").strip()
     readings = _readings(text, choices)
     if form != "auto":
         if form not in readings:
             raise UserError(f"the answer {text:.60} names no option, as data.choice_answer={form} reads it")
         return readings[form]
-    # A stored number is first of all an index. Text is first of all what it spells.
+    # A number is most likely an index. A string is most likely a letter or an option's text.
     order = ("letter", "text", "index") if isinstance(answer, str) else ("index", "text")
     possible = [each for each in order if each in readings]
     if not possible:
@@ -101,7 +116,10 @@ def as_letter(answer: str | int | float, choices: dict[str, str], form: str, war
 
 
 def _readings(text: str, choices: dict[str, str]) -> dict[str, str]:
-    """The letter that each way of reading an answer gives, where it gives one."""
+    """Maps each valid interpretation of a multiple-choice answer to the option letter that it gives.
+
+    The interpretations are `letter`, `index`, `index_from_1` and `text`.
+    """
     letters, readings = list(choices), {}
     if (letter := _LETTER.fullmatch(text)) and letter[1].upper() in choices:
         readings["letter"] = letter[1].upper()

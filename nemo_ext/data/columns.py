@@ -1,4 +1,4 @@
-"""Which keys of a record hold what, and which of them have been read."""
+"""The column names recognised in dataset rows, and `Fields`, which looks them up and tracks which were read."""
 
 import difflib
 import functools
@@ -9,11 +9,13 @@ from typing import Any
 from nemo_ext.config.data import Columns
 from nemo_ext.core.errors import UserError
 
+# The usual column names for each part of a row, in order of preference.
 PROMPT = ("messages", "conversations", "prompt", "problem", "question", "query", "instruction", "input")
 ANSWER = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth", "answers", "answerkey")
 IMAGES = ("images", "image", "image_path", "imgname")
 VIDEOS = ("videos", "video", "video_path")
 REPLY = ("response", "completion", "output", "chosen")
+# Columns whose CSV cells are parsed as lists or objects.
 LIST_COLUMNS = (
     "messages",
     "conversations",
@@ -26,7 +28,7 @@ LIST_COLUMNS = (
     *VIDEOS,
 )
 
-# Keys that only describe a row, or that are meant for its reward.
+# Columns that hold metadata or inputs for a reward function. Leaving them unread causes no warning.
 HARMLESS = frozenset(
     "id idx index uid uuid pid qid question_id image_id sample_id unnamed:_0 __index_level_0__ "
     "source dataset split category subject subfield topic task task_name difficulty level grade ability language "
@@ -37,17 +39,20 @@ HARMLESS = frozenset(
 
 @functools.lru_cache(4096)
 def column_key(name: str) -> str:
-    """A key whatever its case and spacing."""
+    """Normalises a column name for comparison: lower case, with underscores for spaces and hyphens."""
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def prompt_keys(columns: Columns) -> tuple[str, ...]:
-    """Where the prompt is looked for."""
+    """Returns the column names to search for a row's prompt: the one that the recipe names, or else the usual ones."""
     return (column_key(columns.prompt),) if columns.prompt else PROMPT
 
 
 def has_content(value: Any) -> bool:
-    """False for null, blank text, and containers that hold nothing else. Zero and false are content."""
+    """Whether a value is not empty. None, blank text, and lists or dicts that hold only those are empty.
+
+    Zero and False count as content.
+    """
     if isinstance(value, str | bytes):
         return bool(value) and not value.isspace()
     if isinstance(value, list):
@@ -58,7 +63,12 @@ def has_content(value: Any) -> bool:
 
 
 class Fields:
-    """A record's values, whatever the case of its keys. Null means absent: Arrow fills in other rows' keys."""
+    """A case-insensitive view of a dataset row, or of an object within it, that tracks which keys have been read.
+
+    The tracking lets callers warn about data that was not used. A key whose value is None or NaN counts as absent,
+    because Arrow fills in the keys of other rows with null. So does a key in `ignored`. `what` names the record in
+    error messages.
+    """
 
     def __init__(self, record: Any, what: str = "a row", ignored: Collection[str] = ()) -> None:
         if not isinstance(record, dict):
@@ -76,7 +86,7 @@ class Fields:
             self._values[key], self._spellings[key] = value, str(name)
 
     def peek(self, key: str) -> Any:
-        """A value, which does not count as read. A dot reaches into an object."""
+        """Returns the value of `key`, or None, without marking it as read. The key `a.b` looks inside an object."""
         key = column_key(key)
         outer, _, inner = key.partition(".")
         if key not in self._values and inner and isinstance(self._values.get(outer), dict):
@@ -84,31 +94,37 @@ class Fields:
         return self._values.get(key)
 
     def take(self, key: str) -> Any:
-        """A value, which now counts as read."""
+        """Returns the value of `key`, or None, and marks the key as read."""
         key = column_key(key)
         self._read.update((key, key.partition(".")[0]))
         return self.peek(key)
 
     def first_key(self, *keys: str) -> str | None:
-        """The first key that has content."""
+        """Returns the first of `keys` whose value is not empty, or None. Nothing is marked as read."""
         return next((key for key in keys if has_content(self.peek(key))), None)
 
     def first(self, *keys: str) -> Any:
-        """Takes the first value that has content; None if there is none."""
+        """Returns the value of the first of `keys` that is not empty, and marks it as read. Returns None if all are."""
         key = self.first_key(*keys)
         return None if key is None else self.take(key)
 
     def first_even_if_blank(self, *keys: str) -> Any:
-        """Like `first`, but a blank value is better than none."""
+        """Returns the value of the first of `keys` that is not empty, or else of the first that is present at all.
+
+        The key is marked as read. Returns None if none of the keys is present.
+        """
         present = [key for key in keys if self.peek(key) is not None]
         return self.take(self.first_key(*present) or present[0]) if present else None
 
     def spelling(self, key: str) -> str:
-        """A key as the record has it."""
+        """Returns `key` as the record spells it, with its original case and spacing."""
         return self._spellings.get(column_key(key), key)
 
     def unread(self, harmless: Collection[str] = ()) -> dict[str, Any]:
-        """The values with content that nothing has taken, under their own spellings."""
+        """Returns the entries that are not empty and have not been read, except those whose keys are in `harmless`.
+
+        The keys are spelt as in the record.
+        """
         return {
             self._spellings[key]: value
             for key, value in self._values.items()
@@ -116,7 +132,10 @@ class Fields:
         }
 
     def require(self, key: str, setting: str) -> None:
-        """Raises unless the column that a setting names is there. It may be empty."""
+        """Raises `UserError` unless the record has the column `key`, which may be empty.
+
+        `setting` is the recipe key that named the column, for the error message.
+        """
         paths = list(_paths(self._record, depth=key.count(".")))
         if column_key(key) not in paths:
             close = difflib.get_close_matches(column_key(key), paths, n=1)
@@ -125,6 +144,7 @@ class Fields:
 
 
 def _paths(record: dict, depth: int) -> list[str]:
+    """Lists a record's normalised keys, with those of nested objects as dotted paths, down to `depth` levels."""
     paths = []
     for name, value in record.items():
         key = column_key(str(name))

@@ -1,4 +1,7 @@
-"""Rows encoded on demand, as prompts to answer or as whole conversations."""
+"""The dataset of a run: tokenises rows on demand, and leaves out those that cannot be trained on.
+
+Rows become prompts for RL, whole conversations for SFT, or preference pairs for DPO.
+"""
 
 import logging
 import os
@@ -18,50 +21,66 @@ from nemo_ext.data.rows import BadRow, Rows, SetAside
 log = logging.getLogger(__name__)
 
 _CHECKED_ON_OPENING = 500
-_MOST_IN_A_ROW = 2000  # unusable rows; past this the settings are wrong, not the rows
+_MAX_CONSECUTIVE_UNUSABLE = 2000  # consecutive unusable rows; beyond this, the settings must be at fault
 _MOST_WARNINGS = 50
 _MOST_THREADS = 8
 
 
 class Dataset:
-    """Rows as a recipe sees them. It sets aside, skips and counts those that cannot be trained on."""
+    """A dataset whose rows are tokenised on demand, by index.
+
+    A well-formed row that cannot be trained on, such as one that is too long, is "set aside": logged, counted and left
+    out. A malformed row raises `BadRow`, or is "skipped" in the same way if `data.on_bad_row` is `skip`. Rows are never
+    truncated.
+    """
 
     def __init__(self, sources: Sources, encoder: RowEncoder) -> None:
         self.rows, self.encoder = Rows(as_sources(sources), encoder.settings), encoder
-        self.has_videos = False  # among the rows that were checked on opening
-        self.set_aside: set[int] = set()  # too long, or with nothing to learn from
-        self.skipped: set[int] = set()  # malformed
+        self.has_videos = False  # whether `check_first_rows` saw a video
+        self.set_aside: set[int] = set()  # indices of well-formed rows that cannot be trained on
+        self.skipped: set[int] = set()  # indices of malformed rows
         self.warnings = RowWarnings()
-        self._counted = np.zeros(len(self.rows), bool)  # the rows whose warnings are among those
-        self._unusable_in_a_row = 0
-        self._ahead: dict[int, Future[Example]] = {}
+        self._counted = np.zeros(len(self.rows), bool)  # whether each row's warnings are in `warnings` yet
+        self._consecutive_unusable = 0
+        self._prefetched: dict[int, Future[Example]] = {}
         self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2 or 1, _MOST_THREADS))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def check_first_rows(self) -> list[Path]:
-        """Finds most mistakes, and logs most warnings, before any worker starts. Returns the media files it saw."""
+        """Validates the first 500 rows and logs their warnings. Returns the image and video files that they refer to.
+
+        This finds most mistakes in the data before any worker process starts. The rows are parsed and their media files
+        located, but tokenising stops at the first usable row.
+        """
         found: list[Path | bytes | str] = []
         checked = min(len(self), _CHECKED_ON_OPENING)
         for index in range(checked):
-            with self._tolerating(index), self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
+            with self._catching_row_errors(index), self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
                 sample = self.encoder.as_asked(sample, finder)
                 found += map(finder.find, sample.images)
                 found += (finder.find(file, "video") for video in sample.videos for file in video.files)
                 self.has_videos |= bool(sample.videos)
-                self._count(index, sample.id, sample.warnings)
+                self._count_warnings(index, sample.id, sample.warnings)
         self.warnings.log_new(f"{checked} rows" if checked == len(self) else f"the first {checked} rows")
         self.first_examples(1)
         return [image for image in found if isinstance(image, Path)]
 
     def encode(self, index: int) -> Example:
-        """The row however long it is, and whatever it has to learn from. Raises BadRow if it is malformed."""
+        """Tokenises the row at `index`, even if it is too long or has no assistant turn to train on.
+
+        Raises `BadRow` if the row is malformed.
+        """
         with self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
             return self.encoder.whole(index, sample, finder)
 
     def usable(self, index: int) -> Example:
-        """The row if it can be trained on. Raises BadRow or SetAside if not."""
+        """Tokenises the row at `index`, and checks that it can be trained on.
+
+        Raises `BadRow` if the row is malformed, and `SetAside` if it is too large, has a damaged video or has nothing
+        to learn from. Unlike `example`, this method logs and counts nothing.
+        """
         with self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
             try:
                 return self.encoder.usable(index, sample, finder)
@@ -69,33 +88,50 @@ class Dataset:
                 raise SetAside(*self.rows.place(index), str(reason), reason.warnings) from None
 
     def prepare(self, indices: Iterable[int]) -> None:
-        """Starts to decode and resize rows that will be asked for next. A bad one is reported only then."""
+        """Prefetches rows: starts to tokenise them, and to decode and resize their images, on background threads.
+
+        The results of earlier prefetches that are not in `indices` are dropped. A row's error is reported only when
+        `example` asks for that row.
+        """
         wanted = dict.fromkeys(index for index in indices if index not in self.set_aside and index not in self.skipped)
-        self._ahead = {index: self._ahead.get(index) or self._threads.submit(self.usable, index) for index in wanted}
+        self._prefetched = {
+            index: self._prefetched.get(index) or self._threads.submit(self.usable, index) for index in wanted
+        }
 
     def example(self, index: int) -> Example | None:
-        """The encoded row, or None if it cannot be trained on. Rows are never cut."""
+        """Returns the tokenised row at `index`, or None if the row is left out of training.
+
+        A row that is left out is logged and counted the first time. Raises `BadRow` for a malformed row if
+        `data.on_bad_row` is `stop`, and `UserError` if all rows, or too many consecutive ones, are unusable.
+        """
         if index in self.set_aside or index in self.skipped:
             return None
-        with self._tolerating(index):
-            example = self._ahead.pop(index).result() if index in self._ahead else self.usable(index)
-            self._unusable_in_a_row = 0
-            self._count(index, example.sample.id, example.sample.warnings)
+        with self._catching_row_errors(index):
+            example = self._prefetched.pop(index).result() if index in self._prefetched else self.usable(index)
+            self._consecutive_unusable = 0
+            self._count_warnings(index, example.sample.id, example.sample.warnings)
             self.warnings.log_new("the rows read so far")
             return example
         return None
 
     def will_set_aside(self, index: int) -> bool:
-        """Whether `example` would set the row aside or skip it. A row that would stop the run is neither."""
+        """Whether the row at `index` will be left out of training, so that `example` would return None for it.
+
+        Waits for the row to be tokenised, and keeps the result. Returns False for a malformed row that would stop the
+        run.
+        """
         if index in self.set_aside or index in self.skipped:
             return True
-        if index not in self._ahead:
-            self._ahead[index] = self._threads.submit(self.usable, index)
-        error = self._ahead[index].exception()
+        if index not in self._prefetched:
+            self._prefetched[index] = self._threads.submit(self.usable, index)
+        error = self._prefetched[index].exception()
         return isinstance(error, SetAside) or (isinstance(error, BadRow) and self.encoder.settings.on_bad_row != "stop")
 
     def first_examples(self, limit: int | None = None) -> list[Example]:
-        """With a limit, each source gets its share."""
+        """Returns the first `limit` usable rows, tokenised, or all usable rows if there is no limit.
+
+        The limit is divided equally among the data sources. Later sources make up for one that has too few rows.
+        """
         by_source: dict[str, list[range]] = {}
         for part, start in zip(self.rows.parts, self.rows.starts, strict=False):
             by_source.setdefault(part.source.path, []).append(range(start, start + len(part.table)))
@@ -109,13 +145,18 @@ class Dataset:
                     examples.append(example)
         return examples
 
-    def _count(self, index: int, name: str, warnings: tuple[str, ...]) -> None:
+    def _count_warnings(self, index: int, name: str, warnings: tuple[str, ...]) -> None:
+        """Adds a row's warnings to the dataset's totals, unless the row has been counted before."""
         if not self._counted[index]:
             self._counted[index] = True
             self.warnings.add(name, warnings)
 
     @contextmanager
-    def _tolerating(self, index: int) -> Iterator[None]:
+    def _catching_row_errors(self, index: int) -> Iterator[None]:
+        """Catches a row's `SetAside` or `BadRow` error, and records the row as left out.
+
+        `BadRow` is raised again if `data.on_bad_row` is `stop`.
+        """
         try:
             yield
         except SetAside as row:
@@ -128,14 +169,17 @@ class Dataset:
             self.skipped.add(index)
             self._report("Skipped", str(error))
 
-    def _report(self, fate: str, reason: str) -> None:
+    def _report(self, outcome: str, reason: str) -> None:
+        """Logs that a row was left out. Raises `UserError` if all rows, or too many consecutive ones, are unusable."""
         count = len(self.set_aside) + len(self.skipped)
-        self._unusable_in_a_row += 1
+        self._consecutive_unusable += 1
         if count == len(self):
             raise UserError(f"no row of {self.rows.name} is usable; for one, {reason}")
-        if self._unusable_in_a_row > _MOST_IN_A_ROW:
-            raise UserError(f"{_MOST_IN_A_ROW} rows in a row of {self.rows.name} are unusable; for one, {reason}")
+        if self._consecutive_unusable > _MAX_CONSECUTIVE_UNUSABLE:
+            raise UserError(
+                f"{_MAX_CONSECUTIVE_UNUSABLE} rows in a row of {self.rows.name} are unusable; for one, {reason}"
+            )
         if count < _MOST_WARNINGS:
-            log.warning("%s: %s", fate, reason)
+            log.warning("%s: %s", outcome, reason)
         elif count == _MOST_WARNINGS:
-            log.warning("%s: %s. Further ones are only counted", fate, reason)
+            log.warning("%s: %s. Further ones are only counted", outcome, reason)

@@ -1,4 +1,4 @@
-"""Turns one row into ids, with all that a recipe and a model add to it."""
+"""Tokenises one parsed dataset row with the recipe's prompts and tools, and checks that it can be trained on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,22 +19,25 @@ from nemo_ext.data.sample import Sample, count_characters, why_nothing_to_learn
 
 @dataclass(frozen=True)
 class Example:
-    """A usable row, both as it was read and as tokens."""
+    """One tokenised dataset row: the parsed `Sample`, and its token ids with its resized images."""
 
-    index: int
-    sample: Sample
+    index: int  # the row's index in the dataset
+    sample: Sample  # with the recipe's prompts and tools added
     tokens: Trajectory
-    finder: ImageFinder  # tools work on the pictures as they were before resizing
-    rejected: Trajectory | None = None  # of a preference pair
+    finder: ImageFinder  # lets tools load the original images, at their size before resizing
+    rejected: Trajectory | None = None  # the tokenised rejected conversation, if the row is a preference pair
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        """Its conversation, or both of its pair."""
+        """The row's tokenised conversations: one, or the chosen and the rejected one of a preference pair."""
         return [self.tokens] if self.rejected is None else [self.tokens, self.rejected]
 
 
 class Unusable(UserError):
-    """A sound row that is too large, or has nothing to learn from. The message goes on from the row's name."""
+    """Raised for a well-formed row that is too large to train on, or has nothing to learn from.
+
+    The message is worded to follow the row's name, as in "has no assistant turn to learn from".
+    """
 
     def __init__(self, reason: str, warnings: tuple[str, ...]) -> None:
         super().__init__(reason)
@@ -42,7 +45,10 @@ class Unusable(UserError):
 
 
 class RowEncoder:
-    """Encodes rows as prompts to answer, as whole conversations, or as pairs of those."""
+    """Tokenises parsed dataset rows: as prompts for RL, as whole conversations for SFT, or as preference pairs for DPO.
+
+    Before tokenising a row, the encoder adds the recipe's system prompt, prompt template and tools.
+    """
 
     def __init__(
         self,
@@ -56,25 +62,37 @@ class RowEncoder:
         require: Callable[[Sample], None] = lambda sample: None,
         introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
     ) -> None:
-        """`require` raises a UserError for a row that lacks something which the run needs."""
+        """Creates an encoder for prompts if `as_prompts`, and otherwise for whole conversations.
+
+        With `as_pairs`, each row is a preference pair. A row with more than `max_images` images or `max_videos` videos
+        is unusable. `require` is called on each sample, and raises `UserError` if the sample lacks something that the
+        run needs. `introduce_tools` returns the sample with the run's tools described in it.
+        """
         self.settings, self.chat, self.readers = settings, chat, MediaReaders(chat, settings)
         self._as_prompts, self.as_pairs = as_prompts, as_pairs
         self._max_images, self._max_videos = max_images, max_videos
         self._require, self._introduce_tools = require, introduce_tools
-        chat.resizer(settings)  # refuses the recipe's limits here, and not as a row's fault
+        chat.resizer(settings)  # invalid pixel limits raise here, so that they are not blamed on a row
 
     def as_asked(self, sample: Sample, finder: ImageFinder) -> Sample:
-        """Without its ids, and so without decoding most pictures."""
-        return self._as_asked(sample, RowMedia(finder, self.readers, len(sample.videos)))
+        """Returns the sample as the model will see it, with the recipe's prompts and tools added, but not tokenised.
+
+        An image is decoded only if its size is needed to scale a bounding box.
+        """
+        return self._formatted(sample, RowMedia(finder, self.readers, len(sample.videos)))
 
     def whole(self, index: int, sample: Sample, finder: ImageFinder) -> Example:
-        """However long it is, and whatever it has to learn from."""
+        """Tokenises a sample, even if it is too long or has no assistant turn to train on."""
         images = RowMedia(finder, self.readers, len(sample.videos))
-        sample = self._as_asked(sample, images)
+        sample = self._formatted(sample, images)
         return Example(index, sample, self._tokens(sample, images), finder)
 
     def usable(self, index: int, sample: Sample, finder: ImageFinder) -> Example:
-        """Raises Unusable if it cannot be trained on, before any great work."""
+        """Tokenises a sample for training. Raises `Unusable` if it is too large or has nothing to learn from.
+
+        The cheap checks come first, so a row that is far too large is refused before it is tokenised. Both
+        conversations of a preference pair are tokenised.
+        """
         images = RowMedia(finder, self.readers, len(sample.videos))
         asked, tokens = self._trainable(sample, images)
         if not sample.rejected:
@@ -82,10 +100,11 @@ class RowEncoder:
         _, rejected = self._trainable(replace(sample, messages=sample.rejected), images)
         if tokens.columns or rejected.columns:
             asked = asked.warned("DPO compares whole answers, so a turn's weight above 0 counts as 1")
-        return Example(index, asked, _to_the_end(tokens), finder, _to_the_end(rejected))
+        return Example(index, asked, _with_loss_to_the_end(tokens), finder, _with_loss_to_the_end(rejected))
 
     def _trainable(self, sample: Sample, images: RowMedia) -> tuple[Sample, Trajectory]:
-        sample = self._as_asked(sample, images)
+        """Formats and tokenises one conversation, and returns both. Raises `Unusable` if it is not trainable."""
+        sample = self._formatted(sample, images)
         if reason := self._why_not_worth_encoding(sample, images):
             raise Unusable(reason, sample.warnings)
         tokens = self._tokens(sample, images)
@@ -100,7 +119,11 @@ class RowEncoder:
             )
         return sample, tokens
 
-    def _as_asked(self, sample: Sample, images: RowMedia) -> Sample:
+    def _formatted(self, sample: Sample, images: RowMedia) -> Sample:
+        """Formats a sample for the model: fills in bounding boxes, and adds the recipe's prompts and tools.
+
+        The final assistant turn is removed for RL, or made from the reference answer for SFT.
+        """
         refs, settings = sample.image_refs, self.settings
         sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
         if not self.as_pairs:
@@ -114,6 +137,7 @@ class RowEncoder:
         return sample.warned(*self.readers.warnings(sample), *self.chat.left_out(sample))
 
     def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
+        """Returns why a sample cannot be trained on, if that is clear without tokenising it, or else None."""
         if not self._as_prompts and (reason := why_nothing_to_learn(sample)):
             return reason
         refs, room = sample.media, self.settings.max_tokens
@@ -124,7 +148,8 @@ class RowEncoder:
         if (characters := count_characters(sample)) > room * LONGEST_TOKEN:
             return self._too_long(f"{characters:,} characters")
         image_tokens = 0
-        for count, ref in enumerate(refs[:-1], start=1):  # after the last, the exact length costs no more
+        # The last image is not checked: once it is decoded, finding the exact length costs little more.
+        for count, ref in enumerate(refs[:-1], start=1):
             image_tokens += images.resized(ref).tokens
             if image_tokens > room:
                 return self._too_long(f"{image_tokens} tokens in the first {count} of its {len(refs)} images")
@@ -138,8 +163,11 @@ class RowEncoder:
         return encode(sample, [images.resized(ref) for ref in sample.media])
 
 
-def _to_the_end(tokens: Trajectory) -> Trajectory:
-    """As in TRL, what the template puts after a pair's last turn, such as a newline, counts with the answer."""
+def _with_loss_to_the_end(tokens: Trajectory) -> Trajectory:
+    """Extends the loss mask of one conversation of a preference pair to its last token, and drops its turn weights.
+
+    As in TRL, whatever the chat template puts after the last turn, such as a newline, counts as part of the answer.
+    """
     is_target = tokens.is_target.copy()
     is_target[np.flatnonzero(is_target)[-1] :] = True
     return replace(tokens, is_target=is_target, columns={})

@@ -1,4 +1,7 @@
-"""Reads the conversations that `nemo-ext generate` writes. docs/generate.md describes them."""
+"""The format of the dataset rows that `nemo-ext generate` writes: reads such rows, and serialises their turns.
+
+docs/generate.md describes the format.
+"""
 
 import json
 from typing import Any
@@ -9,17 +12,24 @@ from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text, require_shallow
 
-MARK, FORMAT_VERSION = "generated", 1
+MARK, FORMAT_VERSION = "generated", 1  # the column that holds a generated row's metadata, and the format's version
 
 
 def is_generated(record: Any) -> bool:
-    """Rows that are only kept as prompts have the mark too, but no number of an answer in it."""
+    """Whether a row is a conversation with a sampled answer, written by `nemo-ext generate`.
+
+    Rows written with `--keep prompts` do not count. They have the `generated` column too, but no `sample` number in it.
+    """
     mark = record.get(MARK) if isinstance(record, dict) else None
     return isinstance(mark, dict) and mark.get("format_version") is not None and mark.get("sample") is not None
 
 
 def generated_sample(record: dict[str, Any], sample_id: str, default_source: str, has_filled_nulls: bool) -> Sample:
-    """Its text is taken as it stands: an `<image>` that the policy wrote is no place for a picture."""
+    """Converts a row written by `nemo-ext generate` into a `Sample`.
+
+    The text is taken literally, so an `<image>` tag that the policy wrote is not treated as an image placeholder.
+    Raises `UserError` if the row is malformed or has another format version.
+    """
     mark, turns = record[MARK], TurnReader(has_filled_nulls)
     if mark["format_version"] != FORMAT_VERSION:
         raise UserError(f"it was generated in format {mark['format_version']}, and this release reads {FORMAT_VERSION}")
@@ -41,7 +51,10 @@ def generated_sample(record: dict[str, Any], sample_id: str, default_source: str
 
 
 def unused_prompts(sample: Sample, settings: Data) -> list[str]:
-    """A warning for each of the recipe's that the row was not generated with."""
+    """Returns a warning for the recipe's system prompt, and for its prompt template, if a generated row lacks it.
+
+    A row written by `nemo-ext generate` keeps the prompt that it was answered with, so these settings are not applied.
+    """
     text = "".join(message.text for message in sample.messages)
     wording = {
         "data.system_prompt": [settings.system_prompt or ""],
@@ -55,9 +68,12 @@ def unused_prompts(sample: Sample, settings: Data) -> list[str]:
 
 
 def as_turn(message: Message, content: str | list[dict[str, Any]]) -> dict[str, Any]:
-    """As `TurnReader` reads it. Arguments are text, so that a table need not give all calls one schema."""
+    """Serialises a message, with the given `content`, as one turn of a generated row, which `TurnReader` can read back.
+
+    Tool call arguments are written as JSON text, so that a table need not give all calls the same schema.
+    """
     turn = {"role": message.role, "content": content} | message.extras
-    turn.pop("name", None)  # no template shows it
+    turn.pop("name", None)  # no chat template renders it
     if calls := message.extras.get("tool_calls"):
         functions = (call["function"] for call in calls)
         turn["tool_calls"] = [

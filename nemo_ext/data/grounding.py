@@ -1,4 +1,8 @@
-"""Writes the names and boxes of ms-swift's `objects` into a row, as the model's family writes them."""
+"""Fills the `<ref-object>` and `<bbox>` placeholders of a visual grounding row from its `objects` column.
+
+The column has ms-swift's format. Object names and bounding boxes are written in the notation and the coordinate system
+that the model family was trained on.
+"""
 
 import re
 from collections.abc import Callable
@@ -11,7 +15,8 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")
-# Special tokens that are part of what a model says. All others frame turns and images, and stay text when typed.
+# Special tokens that keep their meaning in a message's text, because a model writes them in its answers. All other
+# special tokens delimit turns and images, and are tokenised as ordinary text if a message contains them.
 GROUNDING_TOKENS = frozenset(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
 
 type Size = tuple[int, int]  # width and height
@@ -19,23 +24,25 @@ type Size = tuple[int, int]  # width and height
 
 @dataclass(frozen=True)
 class BoxForm:
-    """How a family was taught to write about places in an image."""
+    """The text format in which a model family writes bounding boxes, points and object names."""
 
-    frame: int | None  # the coordinate of the far edge; None for pixels of the image as the model sees it
-    uses_tokens: bool = False  # (x,y),(x,y) between special tokens, where others write a JSON list
+    frame: int | None  # coordinates run from 0 to this number; None means pixels of the resized image
+    uses_tokens: bool = False  # True writes (x,y),(x,y) between special tokens; False writes a JSON list
 
     def name(self, text: str) -> str:
-        """An object's name."""
+        """Formats an object's name, wrapping it in special tokens if the model family uses them."""
         return f"<|object_ref_start|>{text}<|object_ref_end|>" if self.uses_tokens else text
 
     def box(self, points: list[tuple[int, int]]) -> str:
-        """A point, or a box by its two corners."""
+        """Formats a point, or a bounding box given by its two corners, as text for the model."""
         if self.uses_tokens:
             return "<|box_start|>" + ",".join(f"({x},{y})" for x, y in points) + "<|box_end|>"
         return "[" + ", ".join(f"{x}, {y}" for x, y in points) + "]"
 
 
 class _Objects(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    """The schema of the `objects` column of a grounding row, in ms-swift's format."""
+
     ref: list[str] = []
     bbox: list[Annotated[list[FiniteFloat], Field(min_length=2, max_length=4)]] = []
     bbox_type: Literal["real", "norm1", "norm1000"] = "real"
@@ -43,7 +50,11 @@ class _Objects(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 
 def with_objects(sample: Sample, form: BoxForm | None, sizes_of: Callable[[int], tuple[Size, Size]]) -> Sample:
-    """`sizes_of` gives the size of one of the row's images, before and after resizing."""
+    """Returns the sample with its `<ref-object>` and `<bbox>` placeholders filled from its `objects`.
+
+    `sizes_of` takes the index of one of the row's images, and returns its size before and after resizing. Raises
+    `UserError` if the objects are invalid or do not match the placeholders, or if `form` is None.
+    """
     if sample.objects is None:
         return sample
     if form is None:
@@ -55,7 +66,7 @@ def with_objects(sample: Sample, form: BoxForm | None, sizes_of: Callable[[int],
     fillings = {
         "<ref-object>": [form.name(name) for name in objects.ref],
         "<bbox>": [
-            _written(box, objects.bbox_type, form, *sizes_of(image))
+            _box_text(box, objects.bbox_type, form, *sizes_of(image))
             for box, image in zip(objects.bbox, images, strict=True)
         ],
     }
@@ -82,7 +93,11 @@ def _checked(objects: dict[str, Any]) -> _Objects:
         raise UserError(f"objects.{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
 
-def _written(box: list[float], kind: str, form: BoxForm, original: Size, resized: Size) -> str:
+def _box_text(box: list[float], kind: str, form: BoxForm, original: Size, resized: Size) -> str:
+    """Validates one box or point, converts it to the model's coordinate system, and formats it as text.
+
+    `kind` is the row's `bbox_type`. `original` and `resized` are the image's sizes before and after resizing.
+    """
     width, height = {"real": original, "norm1": (1, 1), "norm1000": (1000, 1000)}[kind]
     shares = [(x / width, y / height) for x, y in zip(box[::2], box[1::2], strict=False)]
     if len(box) % 2 or not all(-0.02 <= share <= 1.02 for point in shares for share in point):

@@ -1,4 +1,4 @@
-"""Finds and decodes the images that rows refer to."""
+"""Locates the image and video files that dataset rows refer to, and decodes images to 8-bit RGB."""
 
 import base64
 import filecmp
@@ -21,21 +21,29 @@ import PIL.ImageOps
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN_SIDE
 
-# How PNG, JPEG, GIF, WebP, TIFF and BMP files start in base64, and then MP4 and WebM.
+# Recognises base64 data by the signature of a PNG, JPEG, GIF, WebP, TIFF, BMP, MP4 or WebM file.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk|AAAA.GZ0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}")
 _URL_SECONDS = 30
-_NO_DATA = 1e30  # maps mark a missing pixel with the largest float
+_NO_DATA = 1e30  # values beyond this are missing pixels, which raster maps mark with the largest float
 
 
 @dataclass(frozen=True)
 class ImageFinder:
-    """A path starts at the first folder. If it is not there, the others are tried, and must agree."""
+    """Resolves a row's reference to an image or video (a path, a URL, base64 text or bytes) to the file or its bytes.
+
+    A relative path is looked up in the first of `folders`. If it is not there, the other folders are tried, and all the
+    files found in them must be identical.
+    """
 
     folders: Sequence[Path]
     allow_urls: bool = False
 
     def find(self, location: str | bytes, what: str = "image") -> Path | bytes | str:
-        """The file, the bytes, or the URL that is still to be fetched."""
+        """Resolves a media reference without downloading it: to a `Path`, to the embedded bytes, or to a URL string.
+
+        `what` names the kind of file in error messages. Raises `UserError` for a missing or ambiguous file, for invalid
+        base64, and for a URL unless `allow_urls` is set.
+        """
         if isinstance(location, bytes):
             return location
         if location.startswith("data:") or _BASE64.fullmatch(location):
@@ -59,21 +67,22 @@ class ImageFinder:
         return found[0]
 
     def fetch(self, location: str | bytes, what: str = "image") -> Path | bytes:
-        """Likewise, with a URL downloaded."""
+        """Resolves a media reference to a local path or to the file's bytes, downloading it if it is a URL."""
         source = self.find(location, what)
         return _download(source, what) if isinstance(source, str) else source
 
     def read(self, location: str | bytes) -> bytes:
-        """The image's file, undecoded."""
+        """Returns the raw bytes of the image file at `location`, without decoding them."""
         source = self.fetch(location)
         return source.read_bytes() if isinstance(source, Path) else source
 
     def open(self, location: str | bytes) -> PIL.Image.Image:
-        """The image, decoded."""
+        """Loads the image at `location` and decodes it to an upright 8-bit RGB image."""
         return decode_image(self.fetch(location))
 
 
 def _file_in(folder: Path, location: str) -> Path | None:
+    """Returns the path of the file `location` within `folder`, or None. Windows backslashes are accepted."""
     spellings = (folder / location, folder / location.replace("\\", "/"))
     return next((path for path in spellings if os.path.isfile(path)), None)
 
@@ -90,7 +99,10 @@ def _download(url: str, what: str) -> bytes:
 
 
 def decode_image(source: Path | bytes) -> PIL.Image.Image:
-    """Upright 8-bit RGB, with transparency flattened on white."""
+    """Decodes an image file to 8-bit RGB, applying its EXIF orientation and putting transparent areas on white.
+
+    Raises `UserError` if the image cannot be read or exceeds the size limits.
+    """
     name = "in the row" if isinstance(source, bytes) else source
     try:
         with (
@@ -110,7 +122,11 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
 
 
 def _deep_colour(file: PIL.ImageFile.ImageFile, source: Path | bytes) -> PIL.Image.Image | None:
-    """Pillow keeps only the upper byte of 16-bit colour, which leaves 12-bit pictures nearly black."""
+    """Decodes a 16-bit RGB image that uses 15 bits or fewer, and rescales it to 8 bits. Returns None for others.
+
+    Pillow keeps only the upper byte of 16-bit colour, which would leave a 12-bit image nearly black. Raises
+    `ValueError` if such an image is not a PNG.
+    """
     if not any("RGB;16" in str(tile.args) for tile in file.tile) or np.asarray(file).max() >= 2**7:
         return None
     if file.format != "PNG":
@@ -120,22 +136,26 @@ def _deep_colour(file: PIL.ImageFile.ImageFile, source: Path | bytes) -> PIL.Ima
 
     content = bytearray(source if isinstance(source, bytes) else source.read_bytes())
     values = torchvision.io.decode_png(torch.frombuffer(content, dtype=torch.uint8)).numpy()
-    picture = PIL.Image.fromarray(_as_bytes(values.transpose(1, 2, 0)))
+    picture = PIL.Image.fromarray(_to_uint8(values.transpose(1, 2, 0)))
     picture.info = file.info
     return picture
 
 
 def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """8-bit RGB, with transparency flattened on white."""
+    """Converts an image of any Pillow mode to 8-bit RGB, putting transparent areas on white."""
     if picture.mode.startswith(("I", "F")):  # Pillow would clip it to black or white
-        picture = PIL.Image.fromarray(_as_bytes(np.asarray(picture)))
+        picture = PIL.Image.fromarray(_to_uint8(np.asarray(picture)))
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
 
 
-def _as_bytes(values: np.ndarray) -> np.ndarray:
-    """The lowest value becomes black and the highest white, unless all 16 of 16 bits are in use."""
+def _to_uint8(values: np.ndarray) -> np.ndarray:
+    """Rescales integer or floating-point pixel values to uint8.
+
+    The lowest value becomes black and the highest white. The exception is 16-bit data that uses all 16 bits, of which
+    the upper byte is kept.
+    """
     if values.dtype.itemsize == 2 and values.max() >= 2**15:
         return (values >> 8).astype(np.uint8)
     is_finite = (values > -_NO_DATA) & (values < _NO_DATA)
@@ -143,7 +163,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
         raise UserError("an image has no pixel that is a finite number")
     values = values.astype(np.float32)
     low, high = values.min(initial=np.inf, where=is_finite), values.max(initial=-np.inf, where=is_finite)
-    if low == high:  # one flat tone, on the smallest usual scale that holds it
+    if low == high:  # a uniform image: scale by the smallest common range that holds its value
         low, high = np.float32(0), np.float32(next((top for top in (1, 255, 4095, 65535) if high <= top), high))
     np.nan_to_num(values, copy=False, nan=low).clip(low, high, out=values)
     values -= low

@@ -1,4 +1,4 @@
-"""Decodes the images and videos of a row."""
+"""Loads the images and videos of a dataset row, and resizes them for the model."""
 
 from functools import cached_property
 
@@ -13,28 +13,31 @@ from nemo_ext.data.videos import VideoReader
 
 
 class MediaReaders:
-    """What sizes a model's images and videos under one recipe."""
+    """Holds a model's image resizer and video reader, each created on first use with the recipe's data settings."""
 
     def __init__(self, chat: ChatEncoder, settings: Data) -> None:
         self._chat, self.settings = chat, settings
 
     @cached_property
     def images(self) -> ImageResizer:
-        """Raises UserError if the model takes none."""
+        """The model's image resizer. Raises `UserError` if the model takes no images."""
         if (resizer := self._chat.resizer(self.settings)) is None:
             raise UserError(f"the row has images, but {self._chat.why_no_images}")
         return resizer
 
     @cached_property
     def videos(self) -> VideoReader:
-        """Likewise."""
+        """The model's video reader. Raises `UserError` if the model takes no video."""
         if (reader := self._chat.video_reader(self.settings)) is None:
             reason = "this model's family takes none" if self._chat.resizer(self.settings) else self._chat.why_no_images
             raise UserError(f"the row has a video, but {reason}; see docs/models.md")
         return reader
 
     def warnings(self, sample: Sample) -> list[str]:
-        """Raises UserError for a kind that the model does not take."""
+        """Returns warnings if the sample's images or videos have their own size options, which the model ignores.
+
+        Raises `UserError` if the sample has images or videos and the model does not take that kind of input.
+        """
         warnings = []
         if sample.images and not self.images.takes_own_sizes and any(ref.size for ref in sample.image_refs):
             warnings.append("an image asks for a size of its own, which this model's family cannot give it")
@@ -45,17 +48,17 @@ class MediaReaders:
 
 
 class RowMedia:
-    """Each is decoded and resized once, when it is first needed."""
+    """Loads and caches the images and videos of one dataset row. Each is decoded and resized once, on first use."""
 
     def __init__(self, finder: ImageFinder, readers: MediaReaders, videos: int = 1) -> None:
-        """So many videos share the row's tokens for them."""
+        """`videos` is the number of videos in the row. They share the row's token budget for video equally."""
         self._finder, self._readers = finder, readers
         self._video_tokens = max(readers.settings.video_tokens // max(videos, 1), 1)
         self._done: dict[ImageRef | VideoRef, Image] = {}
         self._original_sizes: dict[ImageRef, tuple[int, int]] = {}
 
     def resized(self, ref: ImageRef | VideoRef) -> Image:
-        """As the model sees it."""
+        """Returns the image or video that `ref` refers to, decoded and resized for the model."""
         if ref in self._done:
             return self._done[ref]
         if isinstance(ref, VideoRef):
@@ -66,6 +69,6 @@ class RowMedia:
         return self._done[ref]
 
     def sizes(self, ref: ImageRef) -> tuple[tuple[int, int], tuple[int, int]]:
-        """An image's width and height, before and after resizing."""
+        """Returns an image's (width, height) before resizing, and its (width, height) after."""
         height, width, _ = self.resized(ref).pixels.shape
         return self._original_sizes[ref], (width, height)

@@ -1,4 +1,4 @@
-"""Preference pairs, as TRL, LLaMA-Factory and ms-swift write them."""
+"""Parses the preference pairs that DPO trains on, in the row formats of TRL, LLaMA-Factory and ms-swift."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,11 @@ _HARMLESS = _SCORES | {"score_chosen", "score_rejected", "prompt_id"}
 
 
 def to_pair(record: Any, sample_id: str, default_source: str, row_format: RowFormat) -> Sample:
-    """The chosen conversation, with the other as its `rejected`. Only the turns after they part are trained."""
+    """Parses a preference row into a `Sample` whose `messages` are the chosen conversation and `rejected` the other.
+
+    The turns that both conversations begin with are excluded from the loss. Raises `UserError` if the row is malformed
+    or lacks one of the two answers.
+    """
     fields = Fields(record, ignored=row_format.ignored)
     if (key := fields.first_key(*_REJECTED)) is None:
         raise UserError(f"DPO needs a rejected answer, under one of {', '.join(_REJECTED)}")
@@ -24,7 +28,7 @@ def to_pair(record: Any, sample_id: str, default_source: str, row_format: RowFor
         raise UserError(f"the row has {other}, but both of a pair must answer the same prompt")
     row_format = replace(row_format, ignored=row_format.ignored | _HARMLESS | {key})
     if not row_format.columns.prompt and _has_its_prompt(fields.peek("chosen")):
-        row_format = replace(row_format, ignored=row_format.ignored | _repeating_the_chosen(fields))
+        row_format = replace(row_format, ignored=row_format.ignored | _copies_of_chosen(fields))
     chosen = to_sample(record, sample_id, default_source, row_format)
     if chosen.messages[-1].role != "assistant":
         raise UserError(f"DPO needs a chosen answer: a last assistant turn, or one of {', '.join(REPLY)}")
@@ -45,19 +49,30 @@ def to_pair(record: Any, sample_id: str, default_source: str, row_format: RowFor
                 f"{replaced} and {key} are not read, since the row has another reply: a last assistant turn, or a "
                 "column such as response, which data.ignored_columns can leave out"
             )
-    return _from_where_they_part(chosen, rejected)
+    return _as_preference_pair(chosen, rejected)
 
 
 def _has_its_prompt(chosen: Any) -> bool:
+    """Whether the value of a `chosen` column is a whole conversation that includes a user turn."""
     return isinstance(chosen, list) and any(isinstance(turn, dict) and turn.get("role") == "user" for turn in chosen)
 
 
-def _repeating_the_chosen(fields: Fields) -> set[str]:
-    """Some sets also hold the chosen conversation for SFT, where it would hide the rejected one."""
+def _copies_of_chosen(fields: Fields) -> set[str]:
+    """Returns the names of the conversation columns that only duplicate the `chosen` column.
+
+    Some datasets include such a copy for SFT. If it were read as the prompt, the rejected conversation would not be
+    read.
+    """
     return {key for key in ("messages", "conversations") if fields.peek(key) == fields.peek("chosen")}
 
 
-def _from_where_they_part(chosen: Sample, rejected: tuple[Message, ...]) -> Sample:
+def _as_preference_pair(chosen: Sample, rejected: tuple[Message, ...]) -> Sample:
+    """Combines two conversations into one preference pair, excluding their common first turns from the loss.
+
+    The result's `rejected` is empty if no turn differs. Raises `UserError` unless the first turn that differs is an
+    assistant turn in both.
+    """
+
     def said(message: Message) -> tuple[Any, ...]:
         return message.role, message.parts, message.extras
 

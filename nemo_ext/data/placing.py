@@ -1,4 +1,4 @@
-"""Puts a row's images and videos in their places among its turns."""
+"""Inserts a row's images and videos into its messages, at the positions that tags such as `<image>` mark."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef, first_user_t
 
 IMAGE_TAG, VIDEO_TAG = "<image>", "<video>"
 IMAGE_SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
-# Any other <img> is text about HTML.
+# Matches an <img> tag around an image's path, URL or base64 data. Any other <img> is taken to be HTML, and stays text.
 _IMG_TAG = re.compile(
     rf"<img>\s*+((?:data:image/|https?://|iVBORw0K|/9j/)[^<>]++|[^<>\n]{{1,4096}}?{IMAGE_SUFFIX})\s*</img>",
     re.IGNORECASE,
@@ -19,7 +19,7 @@ _IMG_TAG = re.compile(
 
 
 def with_tagged_images(messages: list[Message]) -> list[Message]:
-    """Reads `<img>path</img>`."""
+    """Returns the messages with each `<img>path</img>` tag in a user or tool turn replaced by an image reference."""
     if not any("<img>" in message.text for message in messages):
         return messages
 
@@ -31,12 +31,22 @@ def with_tagged_images(messages: list[Message]) -> list[Message]:
 
 
 def place_media(messages: list[Message], images: list[ImageRef], videos: list[VideoRef]) -> list[Message]:
-    """Gives each column to the empty parts of its kind, or else to the tags, or else to the first user turn."""
+    """Returns the messages with the entries of the row's image and video columns inserted, in order.
+
+    The entries fill the content parts of their type that have no location. If there are none, they replace the
+    `<image>` or `<video>` tags. If there are no tags either, they go at the start of the first user turn. Raises
+    `UserError` if the number of placeholders differs from the number of entries.
+    """
     messages = _placed(messages, videos, VideoRef(None), VIDEO_TAG)
     return _placed(messages, images, ImageRef(None), IMAGE_TAG)
 
 
 def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | VideoRef, tag: str) -> list[Message]:
+    """Inserts the entries of one media column, images or videos, into the messages. See `place_media` for the rules.
+
+    `slot` is an empty reference of the column's type.
+    """
+
     def is_slot(part: Part) -> bool:
         return isinstance(part, type(slot)) and part.location is None
 
@@ -64,6 +74,7 @@ def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | Vid
 
 
 def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
+    """Splits `text` into message parts, with the placeholder `slot` in place of each `tag`."""
     first, *others = text.split(tag)
     parts: list[Part] = [first]
     for other in others:
@@ -72,7 +83,10 @@ def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
 
 
 def _split_texts(messages: list[Message], split: Callable[[str], list[Part]]) -> list[Message]:
-    """Only in user and tool turns, since no other can show an image."""
+    """Returns the messages with each text part replaced by the parts that `split` makes of it.
+
+    Only user and tool turns are changed, since no other role can show an image.
+    """
     changed = []
     for message in messages:
         if message.role in ("user", "tool"):

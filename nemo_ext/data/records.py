@@ -1,6 +1,7 @@
-"""Recognises a record's shape and turns it into a Sample. docs/data.md lists the shapes.
+"""Converts one parsed row of a data file into a `Sample`, recognising the common dataset formats by their keys.
 
-Every key is read, is known to be harmless, or is named in the sample's warnings.
+docs/data.md lists the formats. No column is dropped silently: each is read, is known to be metadata, or is named in the
+sample's warnings.
 """
 
 import json
@@ -33,34 +34,40 @@ from nemo_ext.data.values import as_text, decoded, require_shallow, structure_or
 
 _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
 _IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
-_LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed and \frac, read as JSON's escapes
-_TRAINED_ALONE = ("completion", "chosen")  # the assistant turns before these are part of the prompt
+_LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed or \frac whose \b or \f was read as a JSON escape
+_TRAINED_ALONE = ("completion", "chosen")  # with these reply columns, earlier assistant turns get no loss
 _VIDEO_NAME = re.compile(r"^data:video/|^\S{1,4096}\.(?:mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
 _FRAME_NAME = re.compile(rf"^data:image/|{IMAGE_SUFFIX}$(?<!gif)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class RowFormat:
-    """What a recipe and a container say about their rows."""
+    """The options for interpreting the rows of one data file. They come from the recipe and from the file's format."""
 
-    columns: Columns = field(default_factory=Columns)
-    ignored: frozenset[str] = frozenset()
-    choice_answer: str = "auto"
-    has_filled_nulls: bool = False
-    needs_prompt: bool = True  # not where given answers are scored
+    columns: Columns = field(default_factory=Columns)  # the column names that the recipe sets
+    ignored: frozenset[str] = frozenset()  # `data.ignored_columns`, normalised by `column_key`
+    choice_answer: str = "auto"  # `data.choice_answer`: how a multiple-choice answer names its option
+    has_filled_nulls: bool = False  # whether objects are padded with other rows' keys as nulls, as in Arrow
+    needs_prompt: bool = True  # False allows rows without a prompt, for scoring existing answers
 
 
 _PLAIN = RowFormat()
 
 
 def to_sample(record: Any, sample_id: str, default_source: str, row_format: RowFormat = _PLAIN) -> Sample:
-    """Raises UserError for a record that is malformed."""
+    """Converts one parsed row of a data file into a `Sample`: its conversation, images, videos and reference answer.
+
+    `default_source` names the sample's source if the row has no `data_source` column. Raises `UserError` if the row is
+    malformed.
+    """
     if is_generated(record):
         return generated_sample(record, sample_id, default_source, row_format.has_filled_nulls)
-    return _Row(record, row_format).sample(sample_id, default_source)
+    return _RowParser(record, row_format).sample(sample_id, default_source)
 
 
-class _Row:
+class _RowParser:
+    """Parses one row into a `Sample`, and collects warnings about anything in it that is not used."""
+
     def __init__(self, record: Any, row_format: RowFormat) -> None:
         self._record, self._format, self._columns = record, row_format, row_format.columns
         self._fields = Fields(record, ignored=row_format.ignored)
@@ -69,6 +76,7 @@ class _Row:
         self._warnings = self._turns.warnings
 
     def sample(self, sample_id: str, default_source: str) -> Sample:
+        """Builds the row's `Sample`. Raises `UserError` if the row is malformed."""
         fields, columns = self._fields, self._columns
         if key := fields.first_key("audio", "audios"):
             raise UserError(f"the row has {key}, and audio is not supported")
@@ -77,7 +85,7 @@ class _Row:
                 fields.require(named, f"data.columns.{setting}")
 
         messages = self._with_system(self._with_reply(self._prompt()))
-        messages, verdict_keys = self._with_verdict(with_tagged_images(messages))
+        messages, verdict_keys = self._with_quality_label(with_tagged_images(messages))
         images, videos = self._image_column(messages), self._video_column(messages)
         if self._format.needs_prompt and not (images or videos or any(m.media or m.text.strip() for m in messages)):
             raise UserError("the prompt is empty")
@@ -102,20 +110,21 @@ class _Row:
             choices=choices,
             objects=self._objects(messages, answer),
         )
-        self._name_unread(sample, stored_answer)
+        self._warn_unread(sample, stored_answer)
         if any(_LOST_BACKSLASH.search(text) for text in (*(each.text for each in messages), answer or "")):
             self._warnings.append(r"a backspace or form feed stands in the text; in JSON, \boxed is written \\boxed")
         if any("</img>" in message.text for message in messages):
             self._warnings.append("an <img> tag stays text: it is outside a user turn, or has no usual image suffix")
         return sample.warned(*self._warnings)
 
-    # The conversation
+    # Reading the conversation
 
     def _prompt(self) -> list[Message]:
+        """Reads the row's prompt column, which holds either one question or a list of turns, as messages."""
         keys = prompt_keys(self._columns)
         key = self._fields.first_key(*keys)
         if key is None and not self._columns.prompt and _are_turns(self._fields.peek("chosen")):
-            key = "chosen"  # a preference pair whose two conversations each hold the prompt
+            key = "chosen"  # in this kind of preference pair, each conversation includes the prompt
         prompt = self._fields.take(key) if key else self._fields.first_even_if_blank(*keys)
         if prompt is None and not self._format.needs_prompt:
             prompt = ""
@@ -131,7 +140,11 @@ class _Row:
         return messages
 
     def _question(self, prompt: Any, key: str | None) -> list[Message]:
-        """One user turn, with Alpaca's input below it and ms-swift's older history before it."""
+        """Builds the messages for a prompt that is plain text, not a list of turns.
+
+        The text becomes one user turn. Alpaca's `input` column is appended to it, and the turns of ms-swift's older
+        `history` column are put before it.
+        """
         question = as_text(prompt, "a turn")
         if key == "instruction" and self._fields.first_key("input"):
             question += "\n" + as_text(self._fields.take("input"), "input")
@@ -145,7 +158,11 @@ class _Row:
         return [*messages, Message("user", (question,))]
 
     def _with_reply(self, messages: list[Message]) -> list[Message]:
-        """A column that the recipe names as the answer wins over a reply that is found by itself."""
+        """Returns the messages followed by the assistant's reply, if a column such as `response` or `output` has one.
+
+        The reply is not used if the messages already end with an assistant turn, or if `data.columns.answer` names
+        another column. A reply that is a whole conversation, prompt included, replaces the messages.
+        """
         key = self._fields.first_key(*REPLY)
         named = self._columns.answer and column_key(self._columns.answer)
         if key is None or messages[-1].role == "assistant" or named not in (None, key):
@@ -162,7 +179,7 @@ class _Row:
         else:
             return messages
         self._fields.take(key)
-        repeats_the_prompt = any(turn.role == "user" and _wording(turn) == _wording(messages[-1]) for turn in turns)
+        repeats_the_prompt = any(turn.role == "user" and _words_of(turn) == _words_of(messages[-1]) for turn in turns)
         if repeats_the_prompt and len(turns) > len(messages):
             return turns
         if turns[0].role != "assistant":
@@ -170,10 +187,11 @@ class _Row:
                 f"{key} begins with a {turns[0].role} turn that is not the prompt, and is put after it"
             )
         if key in _TRAINED_ALONE:
-            messages = _as_context(messages, key)
+            messages = _without_loss(messages, key)
         return [*messages, *turns]
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
+        """Returns the messages with the row's `system` column as the first turn, unless one is already there."""
         first_user_turn(messages)
         system = self._fields.peek("system")
         if not has_content(system) or (messages[0].role == "system" and messages[0].text != system):
@@ -183,13 +201,17 @@ class _Row:
             messages if messages[0].role == "system" else [Message("system", (as_text(system, "system"),)), *messages]
         )
 
-    def _with_verdict(self, messages: list[Message]) -> tuple[list[Message], list[str]]:
-        """Beside a reply, true or false says whether that reply is good. Also returns the keys that were read so."""
+    def _with_quality_label(self, messages: list[Message]) -> tuple[list[Message], list[str]]:
+        """Applies a true or false `label` or `kto_tag` column, which says whether the row's reply is a good one.
+
+        If the label is false, all assistant turns are excluded from the loss. Returns the messages, and the keys that
+        were read as such labels and so must not be read as the reference answer.
+        """
         reply, read = messages[-1], []
         for key in ("label", "kto_tag"):
             verdict = str(self._fields.peek(key)).strip().lower()
             is_the_answer = key == column_key(self._columns.answer or "") or verdict == reply.text.strip().lower()
-            # Elsewhere a label of 0 or 1 is a class or an option.
+            # Only KTO's formats use 0 and 1 for bad and good. In others, such a label is a class or an option's index.
             if key == "kto_tag" or self._fields.first_key("choices", "options", "completion") == "completion":
                 verdict = {"0": "false", "1": "true"}.get(verdict, verdict)
             if reply.role != "assistant" or verdict not in ("true", "false") or is_the_answer:
@@ -197,12 +219,13 @@ class _Row:
             self._fields.take(key)
             read.append(key)
             if verdict == "false":
-                messages = _as_context(messages, key)
+                messages = _without_loss(messages, key)
         return messages, read
 
-    # What stands beside it
+    # Reading the other columns
 
     def _image_column(self, messages: list[Message]) -> list[ImageRef]:
+        """Returns the images in the row's image column, or none if the column only repeats those in the messages."""
         listed = self._fields.first(*([self._columns.images] if self._columns.images else IMAGES)) or []
         entries = listed if isinstance(listed, list) else [listed]
         images = [self._turns.image(entry) for entry in entries if entry is not None]
@@ -211,14 +234,15 @@ class _Row:
             for name, value in self._fields.unread().items():
                 if _looks_like_an_image(value):
                     raise UserError(_unread_images(name))
-        return [] if [image.location for image in images] == inline else images  # some writers give each twice
+        return [] if [image.location for image in images] == inline else images  # some datasets list them twice
 
     def _video_column(self, messages: list[Message]) -> list[VideoRef]:
+        """Returns the videos in the row's video column, or none if the column only repeats those in the messages."""
         listed = self._fields.first(*([self._columns.videos] if self._columns.videos else VIDEOS)) or []
         entries = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
         names = [each.get("path") if isinstance(each, dict) else each for each in entries]
         if entries and all(isinstance(name, str) and _FRAME_NAME.search(name) for name in names):
-            entries = [entries]  # the frames of one video
+            entries = [entries]  # a list of images is the frames of one video
         videos = [self._turns.video(entry) for entry in entries]
         if any(video.location is None for video in videos):
             raise UserError("a video's object names no file; give it under video")
@@ -231,7 +255,10 @@ class _Row:
         return [] if [video.location for video in videos] == inline else videos
 
     def _answer(self, value: Any, choices: dict[str, str]) -> tuple[str | None, tuple[str, ...]]:
-        """The answer as text, and the answers that it lists, if it lists several."""
+        """Converts the value of the answer column to text, and lists the accepted answers if it holds several.
+
+        Returns both. The second is empty for a single answer. A list or an object is written as JSON.
+        """
         if isinstance(value, list) and len(value) == 1:
             (value,) = value
         if value is None:
@@ -241,19 +268,23 @@ class _Row:
         if not isinstance(value, list | dict):
             return as_text(value, "the answer") if isinstance(value, Decimal) else str(value), ()
         items: list[Any] = value if isinstance(value, list) else [value]
-        # Numbers alone make up one answer, such as a box.
+        # A list of only numbers is a single answer, such as a bounding box, unless the row is multiple-choice.
         if all(isinstance(item, str | int | float) for item in items) and (choices or str in map(type, items)):
             texts = [self._one_answer(item, choices) for item in items if has_content(item)]
             return json.dumps(texts if choices else value, ensure_ascii=False), tuple(dict.fromkeys(texts))
         return json.dumps(value, ensure_ascii=False, default=str), ()
 
     def _one_answer(self, value: str | int | float, choices: dict[str, str]) -> str:
+        """Converts a single reference answer to text: in a multiple-choice row, the letter of its option."""
         if choices:
             return as_letter(value, choices, self._format.choice_answer, self._warnings)
         return as_text(value, "the answer")
 
     def _objects(self, messages: list[Message], answer: str | None) -> dict[str, Any] | None:
-        """Without a placeholder, `objects` is some other dataset's column."""
+        """Returns the row's `objects` column: the names and boxes for its `<ref-object>` and `<bbox>` placeholders.
+
+        Returns None if the text has no placeholder, since other datasets use that column name for other things.
+        """
         objects = structure_or_text(self._fields.peek("objects"))
         if not has_content(objects):
             replies = [message.text for message in messages if message.role == "assistant"]
@@ -267,7 +298,8 @@ class _Row:
         self._fields.take("objects")
         return without_nulls(objects)
 
-    def _name_unread(self, sample: Sample, stored_answer: Any) -> None:
+    def _warn_unread(self, sample: Sample, stored_answer: Any) -> None:
+        """Adds a warning for each column that was not read, unless it is metadata or repeats what the sample has."""
         for name, value in self._fields.unread(HARMLESS).items():
             if _only_repeats(column_key(name), value, sample, stored_answer):
                 continue
@@ -286,16 +318,21 @@ class _Row:
                 )
 
 
-def _wording(message: Message) -> list[str]:
+def _words_of(message: Message) -> list[str]:
+    """Returns the words of a message without its `<image>` and `<video>` tags, for comparing two messages."""
     return message.text.replace(IMAGE_TAG, " ").replace(VIDEO_TAG, " ").split()
 
 
-def _as_context(messages: list[Message], key: str) -> list[Message]:
+def _without_loss(messages: list[Message], key: str) -> list[Message]:
+    """Returns the messages with every assistant turn excluded from the loss. `key` is the column that caused this."""
     return [replace(each, marked_by=key) if each.role == "assistant" else each for each in messages]
 
 
 def _listed_answers(answers: Any) -> Any:
-    """The column `answers` as texts: SQuAD has them under `text`, and VQAv2 has an object for each."""
+    """Extracts the answer texts from an `answers` column.
+
+    SQuAD lists them under `text`, and VQAv2 has an object for each answer. Other values are returned unchanged.
+    """
     if isinstance(answers, dict) and isinstance(answers.get("text"), list):
         answers = answers["text"]
     if not isinstance(answers, list):
@@ -305,12 +342,13 @@ def _listed_answers(answers: Any) -> Any:
 
 
 def _are_turns(value: Any) -> bool:
+    """Whether a value is a chat turn or a list of chat turns: objects with a `role` or `from` key."""
     turns = value if isinstance(value, list) else [value]
     return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
 
 
 def _only_repeats(key: str, value: Any, sample: Sample, stored_answer: Any) -> bool:
-    """Whether a column that was passed over says nothing that the sample does not."""
+    """Whether an unread column only duplicates the sample's prompt, images or answer, and so needs no warning."""
     if key in PROMPT and isinstance(value, str):
         return any(value.replace(IMAGE_TAG, "").strip() in message.text for message in sample.messages)
     if key in IMAGES:
@@ -324,6 +362,7 @@ def _looks_like_an_image(value: Any) -> bool:
 
 
 def _unread_images(column: str) -> str:
+    """Returns the message that says a column seems to hold images but is not read."""
     return f"the column {column:.60} seems to hold images, but is not read; set data.columns.images={column:.60}"
 
 
@@ -333,4 +372,5 @@ def _looks_like_a_video(value: Any) -> bool:
 
 
 def _unread_videos(column: str) -> str:
+    """Returns the message that says a column seems to hold videos but is not read."""
     return f"the column {column:.60} seems to hold videos, but is not read; set data.columns.videos={column:.60}"

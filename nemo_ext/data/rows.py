@@ -1,4 +1,7 @@
-"""The rows of one or more sources, as Samples by index. Nothing here needs a model."""
+"""Reads the rows of one or more data sources by index, and parses them into `Sample`s.
+
+Nothing here needs a model or a tokenizer.
+"""
 
 import bisect
 import hashlib
@@ -24,7 +27,7 @@ from nemo_ext.data.video_files import UnusableVideo
 
 
 class RowError(UserError):
-    """Something about one row, named by its file and number."""
+    """The base class for errors about one dataset row. The message starts with the row's file and number."""
 
     def __init__(self, file: str, row: int, reason: str, warnings: tuple[str, ...] = ()) -> None:
         super().__init__(f"{file}, row {row}: {reason}")
@@ -32,34 +35,43 @@ class RowError(UserError):
 
 
 class BadRow(RowError):
-    """A row that is malformed."""
+    """Raised for a malformed dataset row. `data.on_bad_row` decides whether the run stops or skips the row."""
 
 
 class SetAside(RowError):
-    """A sound row that cannot be trained on: it is too large, its video is damaged, or it has nothing to learn from."""
+    """Raised for a well-formed dataset row that cannot be trained on. The run leaves it out and continues.
+
+    The row is too large, has a damaged video, or has nothing to learn from.
+    """
 
 
 @dataclass(frozen=True)
 class Part:
-    """One table, and the source that it belongs to."""
+    """One opened data file or Hub dataset, with its data source and the options for reading its
+    rows.
+    """
 
     table: Table
     source: Source
-    name: str  # for metrics
+    name: str  # the source's name in metrics
     row_format: RowFormat
-    lane: int  # parts of one lane are shuffled together
-    finder: ImageFinder
+    lane: int  # files with the same number are shuffled together; it also indexes `Rows.weights`
+    finder: ImageFinder  # locates the media files that the rows refer to
 
 
 class Rows:
-    """`item_key` is for files whose rows are lists of objects with that key."""
+    """The rows of one or more data sources, concatenated and readable by index, as raw records or as `Sample`s.
+
+    Pass `item_key` for JSON files in which each row is itself a list of objects with that key. Raises `UserError` if a
+    source cannot be opened or has no rows.
+    """
 
     def __init__(self, sources: list[Source], settings: Data, item_key: str | None = None) -> None:
         self.name = ", ".join(source.path for source in sources)
         is_weighted = any(source.weight is not None for source in sources)
         self.weights = [source.weight or 1.0 for source in sources] if is_weighted else [1.0]
         self.parts: list[Part] = []
-        self._reading = threading.Lock()  # tables keep open files and caches
+        self._reading = threading.Lock()  # the tables share open files and caches, and are not thread-safe
         storage, ignored = Storage(), frozenset(map(column_key, settings.ignored_columns))
         for index, source in enumerate(sources):
             name = source.name or Path(source.path.partition("@")[0].split("*")[0]).stem or "data"
@@ -82,22 +94,29 @@ class Rows:
         return self.starts[-1]
 
     def fingerprint(self) -> str:
-        """A hash that changes with the tables' contents, their weights or the columns that are read."""
+        """Returns a hash of the data files' contents, the sources' weights and the configured column names.
+
+        A resumed run uses the hash to tell whether its data has changed.
+        """
         contents = [(part.table.fingerprint(), self.weights[part.lane], _named_columns(part)) for part in self.parts]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def files(self) -> list[Path]:
-        """The tables that are files, which leaves out hub datasets."""
+        """Returns the paths of the local data files. Hugging Face datasets are not included."""
         return [part.table.path for part in self.parts if isinstance(part.table, FileTable)]
 
     def place(self, index: int) -> tuple[str, int]:
-        """A row's file, and its number there."""
+        """Returns the name of the file that holds the row at `index`, and the row's number in that file."""
         part, own_index = self._find(index)
         return part.table.name, part.table.row_number(own_index)
 
     @contextmanager
     def record(self, index: int) -> Iterator[tuple[Any, str, Part]]:
-        """The parsed row and its name. A UserError raised while it is in hand comes out naming its file and row."""
+        """Reads the raw row at `index` for a `with` block, and gives its record, its name and the file it came from.
+
+        A `UserError` raised while reading or inside the block is raised again as `BadRow`, which names the file and the
+        row. `UnusableVideo` becomes `SetAside` in the same way.
+        """
         part, own_index = self._find(index)
         file, number = self.place(index)
         try:
@@ -113,17 +132,25 @@ class Rows:
 
     @contextmanager
     def reading(self, index: int, as_pair: bool = False) -> Iterator[tuple[Sample, ImageFinder]]:
-        """Like `record`, with the row as a Sample."""
+        """Parses the row at `index` for a `with` block, and gives its `Sample` and the finder for its media files.
+
+        With `as_pair`, the row is read as a preference pair. Errors are raised again with the row's file and number, as
+        in `record`.
+        """
         with self.record(index) as (record, name, part):
             sample = (to_pair if as_pair else to_sample)(record, name, part.name, part.row_format)
             yield sample.warned(*part.table.doubts(record)), part.finder
 
     def _find(self, index: int) -> tuple[Part, int]:
+        """Returns the file that holds the row at `index`, and the row's index within that file."""
         which = bisect.bisect_right(self.starts, index) - 1
         return self.parts[which], index - self.starts[which]
 
 
 def _named_columns(part: Part) -> dict[str, Any]:
-    """Checkpoints hold a hash of this, and the earliest knew no column of videos."""
+    """Returns a file's configured column names, as they go into the data's fingerprint.
+
+    `videos` is omitted when it is not set, so that the fingerprint matches checkpoints saved before that key existed.
+    """
     columns = part.row_format.columns
     return columns.model_dump(exclude=None if columns.videos else {"videos"})

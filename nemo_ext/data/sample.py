@@ -1,4 +1,7 @@
-"""A conversation with its images and its answer, whichever shape of record it came from."""
+"""Defines `Sample` and `Message`: a dataset row's conversation, media and reference answer, before tokenising.
+
+Every supported row format is converted to these types. Images and videos are only referred to here, not decoded.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,13 +11,13 @@ from typing import Any
 from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.core.errors import UserError
 
-# Not the {A} of \boxed{A} or \frac{x}{A}.
+# A prompt template's slot for multiple-choice options. The {A} in \boxed{A} or \frac{x}{A} does not match.
 _CHOICE_SLOT = re.compile(r"(?<![\w}])\{(choices|options|[A-Z])\}")
 
 
 @dataclass(frozen=True)
 class ImageSize:
-    """What one image of a row asks for itself, in the terms of qwen-vl-utils."""
+    """The resizing options that a dataset row gives for one of its images. The names are those of qwen-vl-utils."""
 
     min_pixels: int | None = None
     max_pixels: int | None = None
@@ -24,7 +27,11 @@ class ImageSize:
 
 @dataclass(frozen=True)
 class ImageRef:
-    """A path, URL, base64 text or the bytes. None stands for the next entry of the row's image column."""
+    """A reference to one image of a conversation, not yet loaded.
+
+    `location` is a path, a URL, base64 text or the file's bytes. None makes it a placeholder, to be filled with the
+    next entry of the row's image column.
+    """
 
     location: str | bytes | None
     size: ImageSize | None = None
@@ -32,15 +39,18 @@ class ImageRef:
 
 @dataclass(frozen=True)
 class VideoOptions:
-    """What one video of a row asks for itself, in the terms of qwen-vl-utils. Times are in seconds."""
+    """The frame sampling and resizing options that a dataset row gives for one of its videos.
 
-    fps: float | None = None
-    nframes: int | None = None
+    The names are those of qwen-vl-utils. Times are in seconds, and None means that an option is not set.
+    """
+
+    fps: float | None = None  # frames to sample from each second
+    nframes: int | None = None  # a fixed number of frames to sample, in place of `fps`
     min_frames: int | None = None
     max_frames: int | None = None
     video_start: float | None = None
     video_end: float | None = None
-    sample_fps: float | None = None  # the rate of a list of frames
+    sample_fps: float | None = None  # the frame rate of a video that is given as a list of images
     min_pixels: int | None = None
     max_pixels: int | None = None
     total_pixels: int | None = None
@@ -49,29 +59,35 @@ class VideoOptions:
 
     @property
     def asks_for_a_size(self) -> bool:
-        """Whether any of them is about pixels."""
+        """Whether any option that controls the resolution of the frames is set."""
         return any((self.min_pixels, self.max_pixels, self.total_pixels, self.resized_height, self.resized_width))
 
     def over(self, other: "VideoOptions") -> "VideoOptions":
-        """Its own, and the other's where it has none."""
+        """Merges two sets of video options: each value comes from `self` if it is set there, or else from
+        `other`.
+        """
         return replace(other, **{key: value for key, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True)
 class VideoRef:
-    """A file, given as an image is, or a tuple of frames. None stands for the next entry of the row's video column."""
+    """A reference to one video of a conversation, not yet loaded.
+
+    `location` is a path, a URL, base64 text or the file's bytes, or a tuple of those with one image for each frame.
+    None makes it a placeholder, to be filled with the next entry of the row's video column.
+    """
 
     location: str | bytes | tuple[str | bytes, ...] | None
     options: VideoOptions = VideoOptions()
 
     @property
     def files(self) -> tuple[str | bytes, ...]:
-        """Its one file, or its frames."""
+        """The locations of the video's files: one for a video file, or one image for each frame of a list of frames."""
         return self.location if isinstance(self.location, tuple) else (self.location or "",)
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The video's name in error messages: its path or URL, or "in the row" if the row embeds its data."""
         first = self.files[0]
         return first if isinstance(first, str) and len(first) < 200 and not first.startswith("data:") else "in the row"
 
@@ -81,84 +97,89 @@ type Part = str | ImageRef | VideoRef
 
 @dataclass(frozen=True)
 class Message:
-    """One turn."""
+    """One turn of a conversation: a role, and its text, images and videos in order."""
 
     role: str
     parts: tuple[Part, ...]
-    extras: dict[str, Any] = field(default_factory=dict)  # for the chat template: tool calls, reasoning
-    marked_by: str | None = None  # the key that makes an assistant turn context, and not a target
-    weight: float = 1.0  # of an assistant turn's loss, in SFT
+    extras: dict[str, Any] = field(default_factory=dict)  # `tool_calls` and `reasoning_content`, for the chat template
+    marked_by: str | None = None  # if set, this assistant turn gets no loss; names the row's key that said so
+    weight: float = 1.0  # scales an assistant turn's loss in SFT
 
     @property
     def text(self) -> str:
-        """Its text parts joined, with nothing in place of the images."""
+        """The message's text parts joined together, with nothing in place of its images and videos."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
     def image_refs(self) -> list[ImageRef]:
-        """Its images in order, less any placeholder that has none."""
+        """The references to the message's images, in order. Unfilled placeholders are left out."""
         return [part for part in self.parts if isinstance(part, ImageRef) and part.location]
 
     @property
     def media(self) -> list[ImageRef | VideoRef]:
-        """Its images and videos in order, likewise."""
+        """The references to the message's images and videos, in order. Unfilled placeholders are left out."""
         return [part for part in self.parts if not isinstance(part, str) and part.location]
 
     @property
     def images(self) -> list[str | bytes]:
-        """The location or the bytes of each image, in order."""
+        """The path, URL, base64 text or bytes of each of the message's images, in order."""
         return [image.location for image in self.image_refs if image.location]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One row, with all that was read from it."""
+    """One dataset row, parsed but not yet tokenised: its conversation, its reference answer and its metadata."""
 
-    id: str  # the file and row
-    source: str
+    id: str  # the file's name and the row's number
+    source: str  # the row's `data_source` column, or else the name of its data source
     messages: tuple[Message, ...]
-    answer: str | None = None
-    row: dict[str, Any] = field(default_factory=dict)
-    tools: list[Any] | None = None
-    accepted: tuple[str, ...] = ()  # where `answer` is a list of answers, any of which is right
-    answer_is_named: bool = False  # by data.columns.answer, so that nothing else stands in for it
-    choices: dict[str, str] = field(default_factory=dict)  # by letter; `with_prompts` puts them in the prompt
-    objects: dict[str, Any] | None = None  # what fills <ref-object> and <bbox>, once the model is known
-    rejected: tuple[Message, ...] | None = None  # of a preference pair, the other conversation; empty if it is the same
-    is_generated: bool = False  # by `generate`, so it already holds a recipe's prompts and tools
-    warnings: tuple[str, ...] = ()  # what was not read as written; the same words for every such row
+    answer: str | None = None  # the reference answer
+    row: dict[str, Any] = field(default_factory=dict)  # the original record, with all its columns
+    tools: list[Any] | None = None  # tool schemas, in OpenAI's format
+    accepted: tuple[str, ...] = ()  # if `answer` lists several answers, each of them; any one is right
+    answer_is_named: bool = False  # `data.columns.answer` is set, so an assistant turn never becomes the answer
+    choices: dict[str, str] = field(default_factory=dict)  # options by letter; `with_prompts` adds them to the prompt
+    objects: dict[str, Any] | None = None  # names and boxes for the <ref-object> and <bbox> placeholders
+    # A preference pair's rejected conversation, which is empty if it equals the chosen one. None for other rows.
+    rejected: tuple[Message, ...] | None = None
+    is_generated: bool = False  # written by `nemo-ext generate`, so it already has a recipe's prompts and tools
+    warnings: tuple[str, ...] = ()  # what was ignored or reinterpreted; worded alike for all rows, to be counted
 
     @property
     def image_refs(self) -> list[ImageRef]:
-        """Those of all its messages, in order."""
+        """The references to all images in the conversation, in order."""
         return [image for message in self.messages for image in message.image_refs]
 
     @property
     def images(self) -> list[str | bytes]:
-        """The location or the bytes of each image in the conversation, in order."""
+        """The path, URL, base64 text or bytes of each image in the conversation, in order."""
         return [image for message in self.messages for image in message.images]
 
     @property
     def media(self) -> list[ImageRef | VideoRef]:
-        """The images and videos of all its messages, in order."""
+        """The references to all images and videos in the conversation, in order."""
         return [each for message in self.messages for each in message.media]
 
     @property
     def videos(self) -> list[VideoRef]:
-        """The videos among those."""
+        """The references to all videos in the conversation, in order."""
         return [each for each in self.media if isinstance(each, VideoRef)]
 
     def as_text(self) -> list[dict[str, str]]:
-        """The turns without their images."""
+        """Returns the conversation as dicts of `role` and `content`, with only the text and no images or videos."""
         return [{"role": message.role, "content": message.text} for message in self.messages]
 
     def warned(self, *warnings: str) -> "Sample":
-        """With further warnings."""
+        """Returns the sample with `warnings` appended to those that it already has. The original is not changed."""
         return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self
 
     def as_prompt(self) -> "Sample":
-        """Without a last assistant turn, which becomes the answer if the row has no other."""
-        if self.is_generated:  # all from its first sampled turn on is an answer
+        """Returns the sample as a prompt for RL, by removing its final assistant turn if it has one.
+
+        The removed turn becomes the reference answer if the row has no other. A row written by `nemo-ext generate`
+        loses everything from its first sampled turn on.
+        """
+        if self.is_generated:  # everything from the first sampled turn on is the model's answer
             is_sampled = [each.role == "assistant" and not each.marked_by for each in self.messages]
             return replace(self, messages=self.messages[: [*is_sampled, True].index(True)])
         *earlier, last = self.messages
@@ -177,7 +198,11 @@ class Sample:
         return replace(prompt, answer=letters[0] if letters and reply not in self.choices else reply)
 
     def as_demonstration(self) -> "Sample":
-        """With the answer as a last assistant turn, if the conversation waits for one."""
+        """Returns the sample as a conversation for SFT, by appending its reference answer as a final assistant turn.
+
+        Nothing is appended if there is no answer, if the conversation already ends with an assistant turn, or if
+        `nemo-ext generate` wrote the row. Of several accepted answers, the first is used.
+        """
         if self.answer is None or self.is_generated:
             return self
         if self.messages[-1].role == "assistant":
@@ -190,7 +215,12 @@ class Sample:
         return replace(self, messages=(*self.messages, Message("assistant", (self.answer,))))
 
     def with_prompts(self, system_prompt: str | None, template: str | None, images_first: bool = False) -> "Sample":
-        """As the model is asked: with the choices, the recipe's template and its system prompt."""
+        """Returns the sample with the system prompt, the prompt template and its multiple-choice options added.
+
+        The template wraps the first user turn. The options follow the last user turn, unless the template has slots for
+        them. The row's own system turn takes precedence over `system_prompt`. `images_first` moves the first user
+        turn's images and videos before its text.
+        """
         messages = list(self.messages)
         before, after = QUESTION_SLOT.split(template) if template is not None else ("", "")
         placed = set(_CHOICE_SLOT.findall(f"{before} {after}"))
@@ -209,6 +239,8 @@ class Sample:
         return replace(self, messages=tuple(messages))
 
     def _filled(self, template: str) -> str:
+        """Fills the `{choices}`, `{options}` and `{A}` to `{Z}` slots of a prompt template with the options."""
+
         def filling(slot: re.Match) -> str:
             if len(slot[1]) > 1:
                 return _lettered(self.choices)
@@ -218,7 +250,7 @@ class Sample:
 
 
 def first_user_turn(messages: Sequence[Message]) -> int:
-    """Its place among the messages."""
+    """Returns the index of the first user message. Raises `UserError` if there is none."""
     for index, message in enumerate(messages):
         if message.role == "user":
             return index
@@ -226,7 +258,10 @@ def first_user_turn(messages: Sequence[Message]) -> int:
 
 
 def why_nothing_to_learn(sample: Sample) -> str | None:
-    """For SFT and DPO."""
+    """Returns the reason why SFT or DPO would have nothing to train on in this sample, or None if it has something.
+
+    The reason is worded to follow the row's name in a message, as in "has no assistant turn to learn from".
+    """
     turns = [message for message in sample.messages if message.role == "assistant"]
     if sample.rejected == ():
         return "has the same answer as chosen and as rejected"
@@ -238,13 +273,13 @@ def why_nothing_to_learn(sample: Sample) -> str | None:
 
 
 def count_characters(sample: Sample) -> int:
-    """About as many as the model would be shown."""
+    """Estimates the length of a sample in characters, counting its text, tool calls, reasoning and tool schemas."""
     in_turns = sum(len(message.text) + len(str(message.extras)) for message in sample.messages)
     return in_turns + len(str(sample.tools))
 
 
 def _with_choices(messages: list[Message], choices: dict[str, str]) -> list[Message]:
-    """After the last question, unless that lists them itself."""
+    """Returns the messages with the multiple-choice options added to the last user turn, unless it lists them."""
     last = max(index for index, message in enumerate(messages) if message.role == "user")
     question = messages[last]
     listings = (rf"(?<!\w){letter}[.):]+\s*{re.escape(text)}" for letter, text in choices.items())
@@ -255,4 +290,5 @@ def _with_choices(messages: list[Message], choices: dict[str, str]) -> list[Mess
 
 
 def _lettered(choices: dict[str, str]) -> str:
+    """Formats multiple-choice options one to a line, as in "A. green"."""
     return "\n".join(f"{letter}. {text}" for letter, text in choices.items())

@@ -1,4 +1,7 @@
-"""The order in which rows are drawn. A few counters say what comes next, so a run resumes exactly."""
+"""Draws training rows from a dataset: shuffles each epoch, and mixes the data sources by weight.
+
+The order depends only on the seed and on two counters for each source, so a run resumes exactly from a checkpoint.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,22 +14,28 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 
-_WINDOW_BYTES = 2**31  # of parquet that is read at once to be shuffled together
+_WINDOW_BYTES = 2**31  # Parquet data is shuffled in windows of about this size
 
 
-class _Lane:
-    """Endless epochs over some blocks of rows, each given as its first row, its rows and its bytes."""
+class _RowOrder:
+    """The order of one shuffle group's rows, over an endless series of epochs.
+
+    A shuffle group is one data source if the sources have weights, and otherwise all of them. Each of `blocks` is a
+    range of rows, given as its first row, its row count and its size in bytes. A `seed` of None turns shuffling off.
+    """
 
     def __init__(self, blocks: list[tuple[int, int, int]], seed: list[int] | None) -> None:
         self._blocks, self._seed = blocks, seed
         self.size = sum(rows for _, rows, _ in blocks)
-        self._order = lru_cache(2)(self._shuffled)  # looking ahead crosses into the next epoch
+        self._order = lru_cache(2)(self._shuffled)  # two epochs, since prefetching reaches into the next
 
     def row(self, position: int) -> int:
+        """Returns the dataset index of the row at `position` in this order. Positions count on through all epochs."""
         epoch, offset = divmod(position, self.size)
         return int(self._order(epoch)[offset])
 
     def _shuffled(self, epoch: int) -> np.ndarray:
+        """Returns the dataset indices of all the group's rows, in their order for one epoch."""
         ranges = [np.arange(start, start + rows) for start, rows, _ in self._blocks]
         if self._seed is None:
             return np.concatenate(ranges)
@@ -34,7 +43,8 @@ class _Lane:
         sizes = np.array([size for *_, size in self._blocks])
         if sizes.sum() <= _WINDOW_BYTES:
             return random.permutation(np.concatenate(ranges))
-        # Otherwise the first step would touch, and so copy, every row group. Cheap rows spread over all windows.
+        # A full shuffle would make the first step read, and so copy, every Parquet row group. So the row groups are
+        # assigned to windows at random, and rows are shuffled within a window. Rows of other formats go anywhere.
         windows = int(sizes.sum() // _WINDOW_BYTES) + 1
         order = random.permutation(len(sizes))
         window_of = np.empty(len(sizes))
@@ -47,7 +57,10 @@ class _Lane:
 
 
 class Stream:
-    """Draws rows without end, mixing the sources by weight."""
+    """An endless, resumable source of tokenised training rows, which mixes the dataset's sources by weight.
+
+    Rows that cannot be trained on are passed over. With `shuffle`, each epoch has a new order.
+    """
 
     def __init__(self, dataset: Dataset, seed: int, shuffle: bool) -> None:
         self.dataset, self._weights = dataset, np.array(dataset.rows.weights)
@@ -56,15 +69,19 @@ class Stream:
             for rows, size in part.table.blocks():
                 blocks[part.lane].append((start, rows, size))
                 start += rows
-        self._lanes = [_Lane(own, [seed, index] if shuffle else None) for index, own in enumerate(blocks)]
+        self._orders = [_RowOrder(own, [seed, index] if shuffle else None) for index, own in enumerate(blocks)]
+        # For each shuffle group: the rows consumed, and how many of those were usable and returned.
         self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
 
     def take(self, count: int) -> list[Example]:
-        """The next usable rows. The rows after them are prepared ahead."""
+        """Returns the next `count` usable rows, tokenised, and starts to prefetch the rows after them."""
         return [example for example, _ in self.take_counting(count)]
 
     def take_counting(self, count: int) -> list[tuple[Example, int]]:
-        """As `take`, with how far each row advances `rows_passed`."""
+        """Returns the next `count` usable rows, each paired with the number of dataset rows consumed to draw it.
+
+        That number is 1 plus the unusable rows that were passed over, and is how far the row advances `rows_passed`.
+        """
         self.dataset.prepare(self._upcoming(count + 1))
         taken = []
         with self._rewinding_on_errors():
@@ -76,12 +93,12 @@ class Stream:
 
     @property
     def rows_passed(self) -> int:
-        """The rows that have been drawn or set aside, in all epochs."""
+        """The number of rows consumed so far over all epochs, including those that were left out as unusable."""
         return sum(self._positions)
 
     @contextmanager
     def _rewinding_on_errors(self) -> Iterator[None]:
-        """Rows that were taken for a step that fails will be taken again."""
+        """Restores the stream's position if the block raises `UserError`, so that the rows it took are drawn again."""
         before = self.state_dict()
         try:
             yield
@@ -90,21 +107,25 @@ class Stream:
             raise
 
     def _furthest_behind(self, drawn: list[int]) -> int:
-        """Drawing from that source gives every batch the mix."""
+        """Returns the index of the shuffle group that is furthest below its weighted share of the rows drawn.
+
+        Always drawing from that group gives every batch the configured mix of sources.
+        """
         return int(((np.array(drawn) + 0.5) / self._weights).argmin())
 
     def _upcoming(self, count: int) -> Iterator[int]:
-        """The next rows, if all turn out to be usable."""
+        """Yields the dataset indices of the next `count` rows, assuming that all are usable, without advancing."""
         drawn = list(self._drawn)
         for _ in range(count):
             lane = self._furthest_behind(drawn)
-            yield self._lanes[lane].row(self._positions[lane] + drawn[lane] - self._drawn[lane])
+            yield self._orders[lane].row(self._positions[lane] + drawn[lane] - self._drawn[lane])
             drawn[lane] += 1
 
     def _next(self, lane: int) -> Example:
-        for _ in range(2 * self._lanes[lane].size):
+        """Draws the next usable row of one shuffle group. Raises `UserError` if the group has none."""
+        for _ in range(2 * self._orders[lane].size):
             self._positions[lane] += 1
-            if example := self.dataset.example(self._lanes[lane].row(self._positions[lane] - 1)):
+            if example := self.dataset.example(self._orders[lane].row(self._positions[lane] - 1)):
                 self._drawn[lane] += 1
                 self._pass_unusable_rows(lane)
                 return example
@@ -112,15 +133,15 @@ class Stream:
         raise UserError(f"no row of {path} is usable")
 
     def _pass_unusable_rows(self, lane: int) -> None:
-        """Moves on to the lane's next usable row, so that an epoch has ended once its last usable row is drawn."""
-        while self.dataset.will_set_aside(row := self._lanes[lane].row(self._positions[lane])):
-            self.dataset.example(row)  # which reports it
+        """Advances a shuffle group to its next usable row, so that an epoch ends with its last usable row."""
+        while self.dataset.will_set_aside(row := self._orders[lane].row(self._positions[lane])):
+            self.dataset.example(row)  # logs and counts the unusable row
             self._positions[lane] += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters that a checkpoint needs in order to draw the same rows next."""
+        """Returns the stream's position, which a checkpoint saves so that a resumed run draws the same rows next."""
         return {"positions": list(self._positions), "drawn": list(self._drawn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continues from saved counters, which assume the same data and seed."""
+        """Restores the stream's position from `state_dict`. The data and the seed must not have changed."""
         self._positions, self._drawn = list(state["positions"]), list(state["drawn"])

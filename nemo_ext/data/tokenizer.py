@@ -1,4 +1,7 @@
-"""One interface over whatever transformers returns: a processor, or a fast, slow or bare tokenizer."""
+"""Loads a checkpoint's tokenizer, chat template and image processor, and wraps them in one interface.
+
+The wrapper accepts a transformers processor, a fast or slow transformers tokenizer, or a `tokenizers.Tokenizer`.
+"""
 
 import copy
 import inspect
@@ -16,11 +19,14 @@ from nemo_ext.core.errors import UserError
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
-_IN_USE = threading.Lock()  # transformers keeps `split_special_tokens` as state on the shared tokenizer
+_TOKENIZER_LOCK = threading.Lock()  # transformers keeps `split_special_tokens` as state on the shared tokenizer
 
 
 class Tokenizer:
-    """Text to ids and back, with the chat template and any image processor that came along."""
+    """A checkpoint's tokenizer, together with its chat template and its image processor, if it has one.
+
+    Encoding and decoding are thread-safe.
+    """
 
     def __init__(self, source: Any, chat_template: str | None = None) -> None:
         self.image_processor: Any = getattr(source, "image_processor", None)
@@ -37,17 +43,22 @@ class Tokenizer:
         self._template = self._template or source.chat_template
         self.why_no_images = "the tokenizer came without an image processor (preprocessor_config.json)"
         self.size = max(source.get_vocab().values()) + 1
+        # The id of each special token, by its text.
         self.control_ids: dict[str, int] = {
             token.content: index for index, token in source.added_tokens_decoder.items() if token.special
         }
-        # Qwen's chat models end a turn with one token and a document with another, and now and then write the second.
+        # Qwen's chat models have separate end-of-turn and end-of-document tokens, and sometimes generate the latter.
         self.end_ids = [
             each for each in (source.eos_token_id, self.control_ids.get("<|endoftext|>")) if each is not None
         ]
 
     @classmethod
     def load(cls, *folders: Path) -> Self:
-        """Loads each part from the first folder that has it, so that a missing part is named and text still works."""
+        """Loads the tokenizer, chat template and image processor, each from the first of `folders` that has it.
+
+        Raises `UserError` if the tokenizer cannot be loaded. Without an image processor text still works, and
+        `why_no_images` says what is missing.
+        """
         folder = first_with(folders, *_VOCABULARIES)
         if not any((folder / name).is_file() for name in _VOCABULARIES):
             raise UserError(f"{folder} has no tokenizer: tokenizer.json, or vocab.json with merges.txt, is missing")
@@ -67,22 +78,26 @@ class Tokenizer:
         return tokenizer
 
     def vocabulary(self) -> dict[str, int]:
-        """Each token's id."""
-        with _IN_USE:
+        """Returns the mapping from each token's text to its id."""
+        with _TOKENIZER_LOCK:
             return self._tokenizer.get_vocab()
 
     def has_unused_token(self, text: str) -> bool:
-        """Whether the text is an added token that the chat template never mentions."""
-        with _IN_USE:
+        """Whether `text` is one of the tokenizer's added tokens, but appears nowhere in the chat template."""
+        with _TOKENIZER_LOCK:
             return text in self._tokenizer.get_added_vocab() and text not in str(self._template)
 
     def video_processor(self) -> Any:
-        """The checkpoint's own, loaded anew."""
+        """Loads the checkpoint's transformers video processor. Each call loads it from disk again."""
         folder = first_with(self._folders, "video_preprocessor_config.json", *_PROCESSOR_CONFIGS)
         return transformers.AutoVideoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def with_options(self, options: dict[str, Any]) -> Self:
-        """One that renders with these variables. Raises UserError for one that the template would not notice."""
+        """Returns a copy of the tokenizer that passes `options` as variables to the chat template.
+
+        Raises `UserError` for a variable that the template does not use, or that is an argument of
+        `apply_chat_template` itself.
+        """
         for name in options:
             if name in inspect.signature(self._tokenizer.apply_chat_template).parameters or name == "messages":
                 raise UserError(f"data.template_options.{name} is not the recipe's to set")
@@ -93,17 +108,24 @@ class Tokenizer:
         return changed
 
     def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
-        """Adds no special tokens. With `controls_as_text`, those written in the text count as ordinary text."""
-        with _IN_USE:
+        """Returns the token ids of `text`, without adding special tokens such as BOS.
+
+        With `controls_as_text`, special tokens that are written in the text are tokenised as ordinary text.
+        """
+        with _TOKENIZER_LOCK:
             return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Keeps special tokens, and leaves the spacing as it is."""
-        with _IN_USE:
+        """Returns the text of some token ids, with special tokens kept and no clean-up of spaces."""
+        with _TOKENIZER_LOCK:
             return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[dict[str, Any]], *, open_turn: bool = False, tools: Any = None) -> str:
-        """The chat template's text. With `open_turn`, it ends where the assistant is to begin."""
+        """Applies the chat template to `messages` and returns the text.
+
+        With `open_turn`, the text ends with the generation prompt, which opens the assistant's turn. Raises `UserError`
+        if there is no template, or if the template rejects the conversation.
+        """
         if not self._template:
             raise UserError("the checkpoint has no chat template: chat_template.jinja is missing")
         try:
@@ -120,20 +142,24 @@ class Tokenizer:
 
 
 def first_with(folders: Sequence[Path], *names: str) -> Path:
-    """The first folder that has one of these files; else the last."""
+    """Returns the first of `folders` that contains a file with one of `names`, or the last folder if none does."""
     return next((folder for folder in folders if any((folder / name).is_file() for name in names)), folders[-1])
 
 
 def load_image_processor(folders: Sequence[Path]) -> Any:
-    """Raises a UserError with transformers' own reason."""
+    """Loads a checkpoint's transformers image processor from the first of `folders` that has a processor config.
+
+    Raises `UserError` if there is no config, if torchvision is missing, or with transformers' own reason if it rejects
+    the config.
+    """
     folder = first_with(folders, *_PROCESSOR_CONFIGS)
-    way_on = "copy that file from the model that this one was trained from"
+    advice = "copy that file from the model that this one was trained from"
     if not (configs := [folder / name for name in _PROCESSOR_CONFIGS if (folder / name).is_file()]):
-        raise UserError(f"{folder} has no preprocessor_config.json; {way_on}")
+        raise UserError(f"{folder} has no preprocessor_config.json; {advice}")
     try:
         return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     except ImportError:
         raise UserError("the image processor needs torchvision: pip install torchvision") from None
-    except Exception as error:  # its checks raise many unrelated types
+    except Exception as error:  # transformers' validation raises many unrelated exception types
         reason = " ".join(str(error).split())
-        raise UserError(f"transformers rejects {configs[0]} ({reason:.300}); mend it, or {way_on}") from None
+        raise UserError(f"transformers rejects {configs[0]} ({reason:.300}); mend it, or {advice}") from None

@@ -1,4 +1,4 @@
-"""Reads the turns of a conversation: roles, parts, tool calls, and the marks that keep a turn out of the loss."""
+"""Parses the turns of a conversation in a dataset row: roles, content parts, tool calls and per-turn loss weights."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part, VideoRef
 from nemo_ext.data.values import as_text, decoded, without_nulls
 from nemo_ext.data.video_refs import video_ref
 
-_CALL_ROLES = ("function_call", "tool_call")  # the content is the call
+_CALL_ROLES = ("function_call", "tool_call")  # roles whose content is a tool call, in JSON
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "developer": "system",
     "human": "user",
@@ -30,14 +30,22 @@ _IMAGE_KEYS = ("bytes", "image_url", "image", "url", "path")
 
 
 class TurnReader:
-    """Reads the turns of one row, and gathers what it could not read as written in `warnings`."""
+    """Parses one dataset row's turns, tool schemas and media entries, in chat formats such as OpenAI's or ShareGPT.
+
+    Anything that is ignored or reinterpreted adds a message to `warnings`. Malformed input raises `UserError`. Pass
+    `has_filled_nulls` for rows from Arrow, whose objects are padded with null keys.
+    """
 
     def __init__(self, has_filled_nulls: bool = False) -> None:
         self._has_filled_nulls = has_filled_nulls
         self.warnings: list[str] = []
 
     def conversation(self, turns: list[Any]) -> list[Message]:
-        """One message for each turn, except that a `tool_call` turn belongs to the assistant turn before it."""
+        """Converts a row's list of turns to `Message`s.
+
+        Each turn gives one message, except that a turn with the role `tool_call` is merged into the assistant turn
+        before it.
+        """
         messages: list[Message] = []
         for turn in turns:
             fields = Fields(turn, "each turn")
@@ -58,23 +66,23 @@ class TurnReader:
         return messages
 
     def tools(self, value: Any) -> list[Any] | None:
-        """Tool schemas, in OpenAI's form."""
+        """Converts a row's `tools` column to a list of tool schemas in OpenAI's format. Returns None if it is empty."""
         tools = self._as_written(value) or None
         if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise UserError("tools must be a list of objects")
         return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
     def image(self, value: Any) -> ImageRef:
-        """An entry of an image column."""
+        """Parses one image entry of a row: a location, or an object with a location and resizing options."""
         if not isinstance(value, dict):
             return ImageRef(_location(value))
         fields = Fields(value)
         image = ImageRef(_location(fields.first(*_IMAGE_KEYS)), _own_size(fields))
-        self._name_unread(fields, "an image", (*_IMAGE_KEYS, *_HARMLESS_IN_A_PART, "type"))
+        self._warn_unread(fields, "an image", (*_IMAGE_KEYS, *_HARMLESS_IN_A_PART, "type"))
         return image
 
     def video(self, value: Any) -> VideoRef:
-        """An entry of a video column, or a part of a turn."""
+        """Parses one video entry, from a video column or a turn's content, and warns about its unread keys."""
         video, unread = video_ref(value)
         self.warnings += [f"the key {name:.60} of a video is not read" for name in unread]
         return video
@@ -97,14 +105,19 @@ class TurnReader:
         if _ROLES[role] == "tool" and isinstance(content, dict) and not {"type", "text", *_IMAGE_KEYS} & content.keys():
             content = json.dumps(self._as_written(content), ensure_ascii=False, default=str)
         items = content if isinstance(content, list) else [] if content is None else [content]
-        message = Message(_ROLES[role], tuple(map(self._part, items)), extras, *self._mark(_ROLES[role], fields))
-        self._name_unread(
+        message = Message(
+            _ROLES[role], tuple(map(self._part, items)), extras, *self._loss_settings(_ROLES[role], fields)
+        )
+        self._warn_unread(
             fields, "a turn", (*_HARMLESS_IN_A_TURN, "name") if message.role == "tool" else _HARMLESS_IN_A_TURN
         )
         return message
 
-    def _mark(self, role: str, fields: Fields) -> tuple[str | None, float]:
-        """The key that takes this turn out of the loss, if one does, and the turn's weight otherwise."""
+    def _loss_settings(self, role: str, fields: Fields) -> tuple[str | None, float]:
+        """Reads a turn's loss settings. Returns the key that excludes the turn from the loss, or None, and its weight.
+
+        The weight is the product of the turn's positive weights. Both apply only to assistant turns.
+        """
         mark, product = None, 1.0
         for key in _WEIGHT_KEYS:
             if (weight := _as_weight(fields.peek(key))) is None:
@@ -126,13 +139,15 @@ class TurnReader:
         return (mark if role == "assistant" else None), product
 
     def _tool_call(self, call: Any) -> dict[str, Any]:
+        """Converts one tool call to OpenAI's format, with its arguments parsed from JSON."""
         function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")
         name = as_text(function.first("name"), "a tool's name")
         arguments = self._as_written(function.first_even_if_blank("arguments", "parameters", "args")) or {}
-        self._name_unread(function, "a tool call", ("id", "type", "index"))
+        self._warn_unread(function, "a tool call", ("id", "type", "index"))
         return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _part(self, item: Any) -> Part:
+        """Converts one item of a turn's content to text, an image reference or a video reference."""
         if not isinstance(item, dict):
             return as_text(item, "content")
         fields = Fields(item)
@@ -153,14 +168,18 @@ class TurnReader:
             raise UserError(
                 f"content of type {kind!r:.40} is not supported; use text, image, image_url, video or video_url"
             )
-        self._name_unread(fields, "a turn's part", _HARMLESS_IN_A_PART)
+        self._warn_unread(fields, "a turn's part", _HARMLESS_IN_A_PART)
         return part
 
     def _as_written(self, value: Any) -> Any:
-        """Inside a JSON string, a null is the author's own."""
+        """Restores a JSON value to what its author wrote: drops the nulls that Arrow added, and parses a JSON string.
+
+        Nulls inside a JSON string are kept, since Arrow cannot have added them.
+        """
         return decoded(without_nulls(value) if self._has_filled_nulls else value)
 
-    def _name_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
+    def _warn_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
+        """Adds a warning for each key of `fields` that has not been read and is not in `harmless`."""
         self.warnings += [f"the key {name:.60} of {what} is not read" for name in fields.unread(harmless)]
 
 
@@ -171,6 +190,7 @@ def _location(value: Any) -> str | bytes:
 
 
 def _own_size(fields: Fields) -> ImageSize | None:
+    """Reads and validates the resizing options in a row's image object. Returns None if it has none."""
     sizes = {}
     for key in (each.name for each in dataclasses.fields(ImageSize)):
         if (value := fields.first(key)) is not None:
@@ -181,7 +201,10 @@ def _own_size(fields: Fields) -> ImageSize | None:
 
 
 def _as_weight(value: Any) -> float | None:
-    """A number or a truth value, also where a CSV file has made it text. None for anything else."""
+    """Reads a turn's loss weight: a number or a boolean, or text that spells one, as in a CSV file.
+
+    Returns None for any other value.
+    """
     if isinstance(value, str):
         try:
             value = json.loads(value.lower())

@@ -1,4 +1,8 @@
-"""Opens the videos that rows refer to, and decodes single frames of them by their true times."""
+"""Opens the videos that dataset rows refer to, and decodes selected frames.
+
+A video is a file, read with PyAV, or a list of images. A file's frame times come from its packets' timestamps, not from
+its stated frame rate.
+"""
 
 import io
 import re
@@ -16,29 +20,39 @@ from nemo_ext.data.image_files import ImageFinder, decode_image
 from nemo_ext.data.limits import MAX_DECODED_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES_IN_A_FILE
 from nemo_ext.data.sample import VideoRef
 
-# Each of these is whole in one file. Playlists and the like would have FFmpeg open others, or fetch them.
+# Only self-contained formats are allowed. A playlist or the like would make FFmpeg open other files or URLs.
 _FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
 _NO_OTHER_FILES = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 
 
 class UnusableVideo(UserError):
-    """One that is damaged or too long. Its row is set aside."""
+    """Raised for a video that is damaged or too long. The row that has it is left out of training.
+
+    The message is worded to follow the row's name, as in "has the video a.mp4, which ...".
+    """
 
 
 class Clip(ABC):
-    """An open video."""
+    """An open video, which gives the time of every frame and decodes frames on request."""
 
-    times: np.ndarray  # of every frame, in seconds from the first
-    duration: float
+    times: np.ndarray  # the time of each frame, in seconds after the first
+    duration: float  # in seconds
 
     @abstractmethod
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
-        """Those of these frames, which ascend. They are upright, and only one is held at a time."""
+        """Decodes the frames with the given indices, which must be in ascending order, and yields them as images.
+
+        The images are rotated upright. Only one is held in memory at a time.
+        """
 
 
 @contextmanager
 def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator[Clip]:
-    """A list of frames has `list_fps` of them a second. Raises UserError for a file that is not there."""
+    """Opens a video file or a list of frame images as a `Clip`, for the duration of a `with` block.
+
+    `list_fps` is the frame rate to assume for a list of frames. Raises `UserError` if the file is missing, and
+    `UnusableVideo` if it cannot be decoded.
+    """
     import av
 
     if isinstance(video.location, tuple):
@@ -59,6 +73,8 @@ def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator
 
 
 class _FrameList(Clip):
+    """A video that is given as one image for each frame, at a constant frame rate."""
+
     def __init__(self, finder: ImageFinder, video: VideoRef, fps: float) -> None:
         self._finder, self._video = finder, video
         self.times, self.duration = np.arange(len(video.files)) / fps, len(video.files) / fps
@@ -73,7 +89,11 @@ class _FrameList(Clip):
 
 
 class _File(Clip):
-    """Its packets are listed first, without decoding: a header's count and rate are often missing or untrue."""
+    """A video file, decoded with PyAV.
+
+    Opening it scans all packets for their timestamps, without decoding them, because the frame count and rate in a
+    file's header are often missing or wrong.
+    """
 
     def __init__(self, opened: Callable[[], Any], name: str) -> None:
         self._opened, self._name = opened, name
@@ -95,6 +115,10 @@ class _File(Clip):
         stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_FRAME_PIXELS)}
 
     def _list_packets(self) -> tuple[list[int], list[int], int]:
+        """Scans the video's packets. Returns the frames' timestamps, the key frames', and the last frame's duration.
+
+        All are in units of the stream's time base.
+        """
         stamps, keys, length = [], [], 0
         for packet in self._container.demux(self._stream):
             stamp = packet.dts if packet.pts is None else packet.pts
@@ -114,13 +138,17 @@ class _File(Clip):
         return stamps, keys, length
 
     def _require_its_whole_length(self) -> None:
-        """A download that broke off between two frames has nothing else wrong with it."""
+        """Raises `UnusableVideo` if the video is much shorter than the duration that its file states.
+
+        A download that broke off between two frames shows no other sign of damage.
+        """
         stream, container = self._stream, self._container
         if stream.duration:
             stated = float(stream.duration * stream.time_base)
         else:
-            end = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0  # or it may be the sound's
-            if tag := re.fullmatch(r"(\d+):(\d+):(\d+)\.?\d*", stream.metadata.get("DURATION", "")):  # Matroska's
+            # With several streams, the container's duration may be that of the audio.
+            end = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+            if tag := re.fullmatch(r"(\d+):(\d+):(\d+)\.?\d*", stream.metadata.get("DURATION", "")):  # Matroska's tag
                 end = 3600 * int(tag[1]) + 60 * int(tag[2]) + int(tag[3])
             stated = end - float(self._stamps[0] * stream.time_base)
         longest_frame = np.diff(self.times).max(initial=0)
@@ -129,35 +157,44 @@ class _File(Clip):
 
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
         for frame in self._decoded(frames):
-            # PyAV keeps this thread's converter. A forked child frees it, and would wait for its threads for ever.
+            # PyAV caches a pixel format converter for each thread. If the converter had threads of its own, a forked
+            # child process would wait for them for ever when it frees the converter.
             picture = frame.to_image(threads=1)
             yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
     def _decoded(self, frames: Sequence[int]) -> Iterator[Any]:
-        """Not every key frame can be started from: those of an open group of pictures refer to earlier ones."""
+        """Yields the PyAV frames with the given indices, by seeking, or by decoding from the start if seeking fails.
+
+        Decoding cannot start at every key frame: an open group of pictures (GOP) refers to earlier frames.
+        """
         import av
 
-        # AVI stamps its frames in the order that they are decoded in.
-        is_stamped = not (self._container.format.name == "avi" and self._stream.codec_context.has_b_frames)
+        # AVI's timestamps are in decoding order, so with B-frames they do not identify the displayed frames.
+        has_display_timestamps = not (self._container.format.name == "avi" and self._stream.codec_context.has_b_frames)
         done = 0
         with suppress(av.FFmpegError):
-            for frame in self._by_seeking(frames) if is_stamped else ():
+            for frame in self._by_seeking(frames) if has_display_timestamps else ():
                 yield frame
                 done += 1
         if done < len(frames):
-            yield from self._from_the_start(frames[done:], is_stamped)
+            yield from self._from_the_start(frames[done:], has_display_timestamps)
 
-    def _from_the_start(self, frames: Sequence[int], is_stamped: bool) -> Iterator[Any]:
+    def _from_the_start(self, frames: Sequence[int], has_display_timestamps: bool) -> Iterator[Any]:
+        """Yields the frames with the given indices by decoding the video from its beginning.
+
+        Frames are identified by timestamp if `has_display_timestamps`, and otherwise by counting.
+        """
         self._require_bounded_work(frames, np.full(len(frames), self._stamps[0]))
         self._open()
         decoded = self._container.decode(self._stream)
-        frame, number = self._sound(next(decoded, None)), 0
+        frame, number = self._require_intact(next(decoded, None)), 0
         for wanted in frames:
-            while frame.pts < self._stamps[wanted] if is_stamped else number < wanted:
-                frame, number = self._sound(next(decoded, None)), number + 1
+            while frame.pts < self._stamps[wanted] if has_display_timestamps else number < wanted:
+                frame, number = self._require_intact(next(decoded, None)), number + 1
             yield frame
 
     def _by_seeking(self, frames: Sequence[int]) -> Iterator[Any]:
+        """Yields the frames with the given indices by seeking to the key frame before each, and decoding from there."""
         wanted = self._stamps[list(frames)]
         keys = self._keys[np.maximum(np.searchsorted(self._keys, wanted, "right") - 1, 0)]
         self._require_bounded_work(frames, keys)
@@ -167,11 +204,15 @@ class _File(Clip):
             if frame is None or frame.pts < key:
                 frame, decoded = self._from_key(key)
             while frame.pts < stamp:
-                frame = self._sound(next(decoded, None))
+                frame = self._require_intact(next(decoded, None))
             yield frame
 
     def _from_key(self, key: int) -> tuple[Any, Iterator[Any]]:
-        """The first frame from there, or from before it. Formats without an index seek only roughly."""
+        """Seeks to the key frame with timestamp `key`. Returns the first decoded frame, and an iterator over the rest.
+
+        Formats without an index seek only approximately. If the seek overshoots, earlier positions are tried, so the
+        first frame may come before the key frame.
+        """
         earlier = self._keys[self._keys < key][-2:][::-1].tolist()
         for target in (key, *earlier, int(self._keys[0]) - int(1 / self._stream.time_base)):
             self._container.seek(target, stream=self._stream)
@@ -179,15 +220,20 @@ class _File(Clip):
             frame = next(decoded, None)
             if frame is not None and frame.pts is not None and frame.pts <= max(key, self._stamps[0]):
                 break
-        return self._sound(frame), decoded
+        return self._require_intact(frame), decoded
 
-    def _sound(self, frame: Any) -> Any:
+    def _require_intact(self, frame: Any) -> Any:
+        """Returns a decoded frame unchanged, or raises `UnusableVideo` if it is missing or corrupt."""
         if frame is None or frame.pts is None or frame.is_corrupt:
             raise self._unusable("has a frame that is missing or damaged")
         return frame
 
     def _require_bounded_work(self, frames: Sequence[int], keys: np.ndarray) -> None:
-        """Each wanted frame costs all from its key frame, or from the one wanted before."""
+        """Raises `UnusableVideo` if reaching the requested frames would decode more than `MAX_DECODED_PIXELS` pixels.
+
+        Reaching a frame means decoding all frames since its key frame in `keys`, or since the previous requested frame
+        if that is later.
+        """
         firsts = np.maximum(np.searchsorted(self._stamps, keys), np.r_[0, frames[:-1]])
         count, codec = int((np.array(frames) - firsts).sum()), self._stream.codec_context
         if count * codec.width * codec.height > MAX_DECODED_PIXELS:

@@ -1,4 +1,7 @@
-"""Reads what a record says of one video, in the terms of qwen-vl-utils and the trainers that follow it."""
+"""Parses one video entry of a dataset row into a `VideoRef`.
+
+The keys are those of qwen-vl-utils and of the training frameworks that follow it.
+"""
 
 import dataclasses
 import math
@@ -15,7 +18,10 @@ _FRACTIONAL = ("fps", "sample_fps", "video_start", "video_end")
 
 
 def video_ref(value: Any) -> tuple[VideoRef, list[str]]:
-    """From a path, a list of frames or an object. Also gives the keys that were not read."""
+    """Parses a row's video entry: a path, a list of frames, or an object with a location and options.
+
+    Returns the reference, and the object's keys that were not read. Raises `UserError` if the entry is malformed.
+    """
     if not isinstance(value, dict):
         return VideoRef(_location(value)), []
     fields = Fields(value)
@@ -38,6 +44,7 @@ def _file(value: Any) -> str | bytes:
 
 
 def _options(fields: Fields) -> VideoOptions:
+    """Reads and validates the frame sampling and resizing options in a row's video object."""
     given: dict[str, Any] = {}
     for key in (each.name for each in dataclasses.fields(VideoOptions)):
         if (value := fields.first(key)) is None:

@@ -1,4 +1,7 @@
-"""Chooses a video's frames and sizes them. This is the only decoding: engine and trainer get its pixels."""
+"""Samples frames from a video, and defines the interface by which a model family turns them into model input.
+
+Videos are decoded only here. The inference engine and the trainer both receive the resulting pixels.
+"""
 
 import hashlib
 import math
@@ -21,15 +24,18 @@ USUAL_FPS, _LEAST_FRAMES = 2.0, 4
 
 @dataclass(frozen=True)
 class Frames:
-    """Some frames of a clip, with their true times."""
+    """The frames sampled from one video, at their final size, with the time of each."""
 
     pixels: np.ndarray  # uint8 [frames, height, width, 3]
-    milliseconds: tuple[int, ...]
-    clip_milliseconds: int  # the whole clip's length
+    milliseconds: tuple[int, ...]  # the time of each frame in the video
+    clip_milliseconds: int  # the duration of the whole video
 
     @property
     def key(self) -> str:
-        """The times are part of it, since they change ids or positions."""
+        """A content hash of the frames, which identifies the video.
+
+        The frame times are included, since they affect the token ids or the position ids.
+        """
         digest = hashlib.sha256(self.pixels.data)
         digest.update(repr((self.milliseconds, self.clip_milliseconds)).encode())
         return f"{'x'.join(map(str, self.pixels.shape[:3]))}:{digest.hexdigest()}"
@@ -37,24 +43,32 @@ class Frames:
 
 @dataclass(frozen=True)
 class ForVllm:
-    """A video as vLLM takes it."""
+    """One video in the form that a vLLM prompt needs: placeholder token ids and multimodal data."""
 
-    token_ids: list[int]  # in the place of its span, for vLLM to expand
-    modality: str
-    items: list[Any]
+    token_ids: list[int]  # replace the video's tokens in the prompt; vLLM expands them again
+    modality: str  # "video", or "image" for a model of which vLLM takes only images
+    items: list[Any]  # the multimodal data for that modality
 
 
 class VideoReader(ABC):
-    """The checkpoint's way of showing a video, within the recipe's limits. Each family that takes video has one."""
+    """The base class that turns a video file into a model's input: samples frames, resizes them and lays out tokens.
 
-    fps = USUAL_FPS  # unless the recipe says otherwise
-    takes_own_sizes = False  # whether a video may ask for a size of its own
+    Each model family that supports video has a subclass. The subclass follows the checkpoint's own video processor,
+    within the limits of the recipe's `data.video` settings.
+    """
+
+    fps = USUAL_FPS  # frames sampled from each second, unless `data.video.fps` is set
+    takes_own_sizes = False  # whether a row's resizing options for a video are applied
 
     def __init__(self, settings: Data) -> None:
         self._settings, self._most_tokens = settings.video, settings.video_tokens
 
     def read(self, finder: ImageFinder, video: VideoRef, tokens: int | None = None) -> Video:
-        """Raises UnusableVideo for a damaged or a long one. `tokens` may lower the recipe's limit."""
+        """Decodes a video, samples and resizes its frames, and returns them as the model's input.
+
+        `tokens` may lower the recipe's token budget for this video. Raises `UnusableVideo` if the video is damaged or
+        too long.
+        """
         tokens = min(tokens or self._most_tokens, self._most_tokens)
         fps = self._settings.fps or self.fps
         with open_clip(finder, video, list_fps(video.options, fps)) as clip:
@@ -65,7 +79,7 @@ class VideoReader(ABC):
         return self.as_it_is(Frames(pixels, milliseconds, round(1000 * clip.duration)))
 
     def describe(self) -> str:
-        """For the plan."""
+        """Returns a summary of the frame rate, frame limit and token budget for videos, for `nemo-ext plan`."""
         most = self._settings.max_frames or self.frames_within(self._most_tokens)
         return (
             f"videos are sampled at {self._settings.fps or self.fps:g} frames a second, to at most {most} frames, "
@@ -74,32 +88,52 @@ class VideoReader(ABC):
 
     @abstractmethod
     def frames_within(self, tokens: int) -> int:
-        """The most that it shows by default, if the video may take so many tokens."""
+        """Returns the most frames to sample from a video with a budget of `tokens` tokens.
+
+        `data.video.max_frames` overrides this default.
+        """
 
     @abstractmethod
     def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
-        """uint8 [count, height, width, 3]"""
+        """Resizes `count` frames for a budget of `tokens` tokens, and stacks them as uint8 [count, height, width, 3].
+
+        `own` holds the options that the row gives for this video.
+        """
 
     @abstractmethod
     def as_it_is(self, frames: Frames) -> Video:
-        """For frames that have their final size."""
+        """Wraps frames that already have their final size in a `Video`, with the model's token layout."""
 
     @abstractmethod
     def for_vllm(self, video: Video) -> ForVllm:
-        """vLLM must make the same ids of it."""
+        """Converts a video to the placeholder ids and multimodal data of a vLLM prompt.
+
+        vLLM must expand the placeholders to the same token ids that `video` has.
+        """
 
     @abstractmethod
     def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
-        """Those about media, for prompts with up to so many of each kind."""
+        """Returns vLLM's multimodal engine arguments, for prompts with up to `images` images and `videos` videos.
+
+        `image_options` are the processor options for images, from `ImageResizer.vllm_options`.
+        """
 
 
 def list_fps(own: VideoOptions, default: float) -> float:
-    """How far apart the frames of a list are taken to be."""
+    """Returns the frame rate to assume for a video that is given as a list of images.
+
+    That is the video's own `sample_fps`, or else its `fps`, or else `default`.
+    """
     return own.sample_fps or own.fps or default
 
 
 def chosen_frames(clip: Clip, video: VideoRef, settings: VideoSettings, fps: float, most: int) -> Sequence[int]:
-    """The frame that is on show at each of some evenly spaced moments, from the first to the last."""
+    """Chooses which frames of a video the model sees, and returns their indices in ascending order.
+
+    The frames are those on screen at evenly spaced times, from the first frame to the last of the requested time range.
+    There are about `fps` for each second and no more than `most`. The video's own options can change the rate and the
+    count, but not exceed `most`. Raises `UnusableVideo` if the range is empty or longer than `data.video.max_seconds`.
+    """
     own, times = video.options, clip.times
     start, end = own.video_start or 0.0, min(math.inf if own.video_end is None else own.video_end, clip.duration)
     if start >= end and (start or own.video_end is not None):
@@ -109,7 +143,7 @@ def chosen_frames(clip: Clip, video: VideoRef, settings: VideoSettings, fps: flo
             f"has {end - start:,.0f} seconds of the video {video.name}, and data.video.max_seconds is "
             f"{settings.max_seconds:g}"
         )
-    slack = np.median(np.diff(times)) / 2 if len(times) > 1 else 0.0  # so at a steady rate it is the nearest frame
+    slack = np.median(np.diff(times)) / 2 if len(times) > 1 else 0.0  # half a frame, to round to the nearest frame
     first, last = np.searchsorted(times, [start + slack, end + slack / 2], "right") - 1
     if isinstance(video.location, tuple) and not (own.fps and own.sample_fps):
         wanted = last - first + 1

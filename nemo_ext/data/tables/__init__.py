@@ -1,1 +1,4 @@
-"""Containers of rows. Opening one finds where each row is; a row is parsed only when it is asked for."""
+"""Readers that give random access to the rows of JSON, CSV and Parquet files and of Hugging Face datasets.
+
+Opening a table only indexes where each row is. A row is parsed when it is asked for.
+"""

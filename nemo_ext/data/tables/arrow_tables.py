@@ -1,4 +1,4 @@
-"""Parquet files, and datasets from the hub."""
+"""Readers for the Arrow-based data formats: Parquet files and Hugging Face Hub datasets."""
 
 import bisect
 import itertools
@@ -19,7 +19,11 @@ _BATCH_ROWS = 32
 
 
 class ParquetTable(FileTable):
-    """Parquet cannot read one row, so a row group is copied to a temporary file, in small batches, on first use."""
+    """A Parquet file whose rows can be read by index.
+
+    Parquet cannot read a single row. So the first time a row group is used, it is copied to a temporary file in small
+    Arrow batches, which can be read one at a time.
+    """
 
     has_filled_nulls = True
 
@@ -32,7 +36,8 @@ class ParquetTable(FileTable):
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         self._blocks = [(group.num_rows, group.total_byte_size) for group in groups]
         self._starts = [0, *itertools.accumulate(rows for rows, _ in self._blocks)]
-        self._spooled: dict[int, tuple[list[int], list[int]]] = {}  # by group: each batch's first row and first byte
+        # For each copied row group: the first row of each batch, and its byte offset in the temporary file.
+        self._spooled: dict[int, tuple[list[int], list[int]]] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -51,6 +56,7 @@ class ParquetTable(FileTable):
             raise UserError(f"the parquet data cannot be read: {error}") from None
 
     def _copy(self, group: int) -> tuple[list[int], list[int]]:
+        """Copies a row group to the temporary file. Returns the row and byte boundaries of its batches there."""
         spool = self._storage.spool
         rows, offsets = [self._starts[group]], [spool.seek(0, os.SEEK_END)]
         with writing_to(SPOOL_NAME), pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
@@ -65,7 +71,11 @@ class ParquetTable(FileTable):
 
 
 class HubTable(Table):
-    """`name[:config]@split`, where the name may also be a local folder laid out like a hub dataset."""
+    """One split of a Hugging Face dataset, loaded with the `datasets` library, whose rows can be read by index.
+
+    `name` has the form `repository[:config][@split]`, and the split defaults to `train`. The repository may also be a
+    local folder laid out like a Hub dataset.
+    """
 
     has_filled_nulls = True
 
@@ -85,14 +95,17 @@ class HubTable(Table):
         return len(self._rows)
 
     def record(self, index: int) -> Any:
-        return _as_record(self._rows.data.slice(index, 1))  # images stay bytes
+        return _as_record(self._rows.data.slice(index, 1))  # reading the Arrow data leaves images undecoded
 
     def fingerprint(self) -> str:
         return self._rows._fingerprint
 
 
 def _as_record(row: pa.RecordBatch | pa.Table) -> dict[str, Any]:
-    """A float32 column's 0.72 stays that, where widening would make it 0.7200000286102295."""
+    """Converts an Arrow table or batch of one row to a dict.
+
+    A float32 value keeps its shortest decimal form: 0.72, where converting to float64 would give 0.7200000286102295.
+    """
     (record,) = row.to_pylist()
     for name, kind in zip(row.schema.names, row.schema.types, strict=True):
         if kind == pa.float32() and record[name] is not None:

@@ -1,4 +1,7 @@
-"""CSV and TSV, as spreadsheets save them: any common separator, a title above the header, empty rows."""
+"""The reader for CSV and TSV data files.
+
+Files may be as spreadsheets save them: with any common separator, a title above the header, and empty rows.
+"""
 
 import csv
 import io
@@ -20,13 +23,16 @@ from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
 from nemo_ext.data.values import parse_structure, structure_or_text
 
-_HEADER_WITHIN = 30  # lines
+_HEADER_WITHIN = 30  # the header is looked for in this many lines
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _MISSING_VALUE = re.compile(r"#N/A|#DIV/0!|#NAME\?|#(?:VALUE|REF|NUM|NULL)!|NaN|nan|<NA>|NULL|[Nn]/[Aa]")
 
 
 class CsvTable(TextTable):
-    """Finds the header and where each row lies on opening, so that rows can be read in any order."""
+    """A CSV or TSV file whose rows can be read by index.
+
+    Opening the file detects its header and separator, and records the byte range of each row.
+    """
 
     def __init__(self, path: Path, storage: Storage, encoding: str | None, columns: Columns) -> None:
         super().__init__(path, storage, encoding)
@@ -73,6 +79,10 @@ class CsvTable(TextTable):
         return doubts
 
     def _value(self, name: str, cell: str) -> Any:
+        """Converts the text of a cell in the column `name` to its value. An empty cell gives None.
+
+        Lists and objects are parsed in the columns that are known to hold them.
+        """
         key = column_key(name)
         if cell.startswith(("[", "{")) and (key in self._list_keys or (key == "prompt" and cell.startswith("[{"))):
             try:
@@ -80,7 +90,7 @@ class CsvTable(TextTable):
             except UserError as error:
                 raise UserError(f"the column {name}: {error}") from None
         if key in self._answer_keys:
-            # What pandas makes of 68 in a column that also has 0.72, of 0.00005, and of a list of texts.
+            # Undo pandas' formatting: 68.0 for 68 in a float column, 5e-05 for 0.00005, and lists in Python syntax.
             if whole := re.fullmatch(r"(-?\d+)\.0", cell):
                 return whole[1]
             if re.fullmatch(r"-?\d(\.\d+)?e-\d\d", cell):
@@ -90,6 +100,7 @@ class CsvTable(TextTable):
         return cell or None
 
     def _lines(self) -> Iterator[str]:
+        """Yields the file's lines, whatever their line endings, and tracks the byte position and line number."""
         file = self.file
         while block := file.readline(MAX_ROW_BYTES):
             for line in _LINE.findall(block) if b"\r" in block[:-2] else [block]:
@@ -97,7 +108,11 @@ class CsvTable(TextTable):
                 yield line.decode(errors="replace")  # a row's encoding is checked when the row is read
 
     def _find_header(self, prompt_keys: Collection[str]) -> None:
-        """The line, and separator, that show the most known columns: a title may be a single one of those words."""
+        """Detects the header line and the separator, and moves the file position to just after the header.
+
+        The header must have a prompt column. Among the first lines that do, the one with the most known column names
+        wins, because a title above the header may itself be one such word. Raises `UserError` if there is no header.
+        """
         known, readings = {*prompt_keys, *self._answer_keys, *self._list_keys}, []
         for line in itertools.islice(self._lines(), _HEADER_WITHIN):
             for delimiter in ",;\t|":
@@ -105,8 +120,8 @@ class CsvTable(TextTable):
                     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                     keys = [column_key(cell) for cell in cells if cell.strip()]
                     if set(keys) & set(prompt_keys):
-                        merit = (len(known.intersection(keys)), -self._line, len(cells))
-                        readings.append((merit, cells, delimiter, self._position, self._line))
+                        score = (len(known.intersection(keys)), -self._line, len(cells))
+                        readings.append((score, cells, delimiter, self._position, self._line))
         if not readings:
             raise UserError(
                 f"{self.name} has no header with one of the columns {', '.join(prompt_keys)}; "

@@ -1,4 +1,4 @@
-"""JSON arrays, JSON lines, and objects that follow one another."""
+"""The reader for JSON data files: a JSON array, JSON Lines, or a sequence of objects that each span several lines."""
 
 import json
 import re
@@ -14,12 +14,16 @@ from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
 from nemo_ext.data.values import parse_json
 
-_WINDOW = 2**22
+_WINDOW = 2**22  # bytes read at a time
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class JsonTable(TextTable):
-    """`item_key` is for rows that are lists of objects with that key: one such list is a row, and not the file."""
+    """A JSON or JSON Lines file whose rows can be read by index.
+
+    A file that holds one array normally has a row for each element. Pass `item_key` if a row is itself a list of
+    objects with that key. A file that holds just one such list is then read as a single row.
+    """
 
     def __init__(self, path: Path, storage: Storage, encoding: str | None, item_key: str | None = None) -> None:
         super().__init__(path, storage, encoding)
@@ -30,7 +34,11 @@ class JsonTable(TextTable):
             self.spans = np.array([[self.start, self.file.tell(), 1]])
 
     def _has_a_value_on_each_line(self) -> bool:
-        """False for one array, and for objects that are spread over lines, as files of either suffix may hold."""
+        """Whether the file is JSON Lines, judging by its first two lines that are not blank.
+
+        Returns False for a single array, and for objects that span several lines. The file's suffix is no guide, since
+        either suffix may hold any of these.
+        """
         opens, closes = self._ends_of_line()
         next_opens, _ = self._ends_of_line()
         if opens == b"[":
@@ -38,7 +46,10 @@ class JsonTable(TextTable):
         return not (opens == b"{" and closes != b"}" and next_opens == b'"')
 
     def _ends_of_line(self) -> tuple[bytes, bytes]:
-        """The first and last character of the next line that is not blank, or of as much of it as a row may be."""
+        """Reads the next line that is not blank, and returns its first and last characters, ignoring white space.
+
+        Reading stops at the size limit of a row if the line is longer.
+        """
         first, last, size = b"", b"", 0
         while size <= MAX_ROW_BYTES and (piece := self.file.readline(_WINDOW)):
             if content := piece.strip():
@@ -48,13 +59,15 @@ class JsonTable(TextTable):
         return first, last
 
     def _starts_with_an_item(self, key: str) -> bool:
+        """Whether the first row is an object that has `key`."""
         first = self.record(0)
         return isinstance(first, dict) and key in first
 
     def record(self, index: int) -> Any:
-        return parse_json(self.text(index).lstrip("\ufeff"))  # files joined with cat keep their marks
+        return parse_json(self.text(index).lstrip("\ufeff"))  # concatenated files keep their byte order marks
 
     def _lines(self) -> array:
+        """Indexes a JSON Lines file. Returns each row's start byte, end byte and line number, in one flat array."""
         spans, start, number = array("q"), self.start, 0
         file = self.file
         while piece := file.readline(_WINDOW):
@@ -67,39 +80,49 @@ class JsonTable(TextTable):
         return spans
 
     def _values(self) -> array:
-        """Scans through a window. As Latin-1 each byte is one character, so offsets carry over."""
-        spans, window = array("q"), _Window(self)
-        in_array = window.take("[")
-        while window.peek() and not (in_array and window.peek() == "]"):
-            spans.extend((*window.value(), len(spans) // 3 + 1))
-            if in_array and not window.take(",") and window.peek() not in ("]", ""):
-                raise window.error("expected a comma between rows")
-        if in_array and not window.take("]"):
-            raise window.error("the array never closes; the file may be cut short")
-        if window.peek():
-            raise window.error("there is more after the array")
+        """Indexes a file that holds a JSON array or a sequence of JSON values.
+
+        Returns each row's start byte, end byte and row number, in one flat array.
+        """
+        spans, scanner = array("q"), _JsonScanner(self)
+        in_array = scanner.take("[")
+        while scanner.peek() and not (in_array and scanner.peek() == "]"):
+            spans.extend((*scanner.value(), len(spans) // 3 + 1))
+            if in_array and not scanner.take(",") and scanner.peek() not in ("]", ""):
+                raise scanner.error("expected a comma between rows")
+        if in_array and not scanner.take("]"):
+            raise scanner.error("the array never closes; the file may be cut short")
+        if scanner.peek():
+            raise scanner.error("there is more after the array")
         return spans
 
 
-class _Window:
+class _JsonScanner:
+    """Scans a JSON file for the byte ranges of its values, holding only a part of the file in memory.
+
+    The text is decoded as Latin-1, in which each byte is one character, so character offsets are also byte offsets.
+    """
+
     def __init__(self, table: JsonTable) -> None:
         self._table, self._text, self._at = table, "", 0
         self._offset, self._lines = table.start, 1
         self._decode = json.JSONDecoder(parse_int=str).raw_decode
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end of the file."""
+        """Skips white space and returns the next character without consuming it, or "" at the end of the file."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._extend():
                 return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
+        """Consumes the next character after any white space if it is `character`, and returns whether it was."""
         found = self.peek() == character
         self._at += found
         return found
 
     def value(self) -> tuple[int, int]:
+        """Consumes one JSON value and returns its start and end byte offsets. Raises `UserError` if it is invalid."""
         while True:
             try:
                 start, (_, self._at) = self._at, self._decode(self._text, self._at)
@@ -115,10 +138,12 @@ class _Window:
                     raise self.error(f"invalid JSON ({error.msg})") from None
 
     def error(self, reason: str) -> UserError:
+        """Returns a `UserError` that gives `reason` with the file's name and the current line number."""
         line = self._lines + self._text.count("\n", 0, self._at)
         return UserError(f"{self._table.name}, line {line}: {reason}")
 
     def _extend(self) -> bool:
+        """Reads more of the file, and drops the text that has been consumed. Returns False at the end of the file."""
         more = self._table.file.read(max(_WINDOW, len(self._text) - self._at)).decode("latin-1")
         if more:
             self._offset, self._lines = self._offset + self._at, self._lines + self._text.count("\n", 0, self._at)

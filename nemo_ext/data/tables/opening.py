@@ -1,4 +1,4 @@
-"""From what a recipe names (a file, a glob, a folder or a hub dataset) to its tables."""
+"""Opens a recipe's data path, which is a file, a glob, a folder or a Hugging Face dataset, with the right readers."""
 
 import glob
 import re
@@ -17,22 +17,28 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
 
 @dataclass(frozen=True)
 class TableOptions:
-    """What a container needs to know to find its rows."""
+    """The options that the readers of data files need in order to open a file and index its rows."""
 
-    storage: Storage
-    columns: Columns
-    encoding: str | None
-    item_key: str | None  # see JsonTable
+    storage: Storage  # the open files that all tables of the dataset share
+    columns: Columns  # the recipe's column names, by which a CSV header is recognised
+    encoding: str | None  # of a text file; None detects UTF-8, UTF-16 or UTF-32
+    item_key: str | None  # set if each JSON row is a list of objects with this key; see `JsonTable`
 
 
 def is_on_the_hub(name: str) -> bool:
-    """Whether it reads as `owner/dataset` and not as a local path. The hub is not asked."""
+    """Whether a data path looks like a Hugging Face Hub dataset, `owner/dataset`, and not like a local path.
+
+    No request is made to the Hub.
+    """
     looks_like_it = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?(@.+)?", name)
     return bool(looks_like_it and not Path(looks_like_it[1]).exists() and not name.lower().endswith(_SUFFIXES))
 
 
 def open_tables(name: str, options: TableOptions) -> list[Table]:
-    """One for each file, or a single one for a hub dataset."""
+    """Opens a data path. Returns one table for each file that it matches, or a single table for a Hub dataset.
+
+    `name` is a file, a folder, a glob or the name of a Hugging Face dataset. Raises `UserError` if it matches nothing.
+    """
     path = Path(name).expanduser()
     if path.is_file():
         return [_open_file(path, options)]
@@ -48,6 +54,11 @@ def open_tables(name: str, options: TableOptions) -> list[Table]:
 
 
 def _data_files(folder: Path) -> list[Path]:
+    """Lists the data files in a folder, or in its `data` subfolder if it has none itself.
+
+    Raises `UserError` if there are none, or if their names show a mix of training, validation and test splits.
+    """
+
     def is_data(path: Path) -> bool:
         return path.suffix.lower() in _SUFFIXES and not path.name.startswith((".", "_", "dataset_info"))
 

@@ -1,4 +1,4 @@
-"""The open files behind a dataset's tables. There are few of them, however many shards it has."""
+"""Manages the open files of a dataset, so that only a few are open however many shards it has."""
 
 import os
 import tempfile
@@ -13,14 +13,20 @@ _MOST_OPEN = 64
 
 
 class Storage:
-    """It is used by one thread at a time."""
+    """The open files that a dataset's tables share: the most recently used data files, and one temporary file.
+
+    The class is not thread-safe.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[Path, IO[bytes]] = {}  # the one used last is last
+        self._open: dict[Path, IO[bytes]] = {}  # least recently used first
         self._sizes: dict[Path, int] = {}
 
     def open(self, path: Path) -> IO[bytes]:
-        """The file, which may be closed by a later call."""
+        """Returns `path` opened for binary reading, reusing the file object if it is still open.
+
+        A later call may close the file, so do not keep it. Raises `RunError` if a reopened file has changed in size.
+        """
         file = self._open.pop(path, None)
         if file is None:
             file = path.open("rb")
@@ -34,5 +40,8 @@ class Storage:
 
     @cached_property
     def spool(self) -> IO[bytes]:
-        """One temporary file that all tables append their copies to. It has no name, so a kill leaves nothing."""
+        """The temporary file to which all tables append converted copies of their data.
+
+        The file has no name, so nothing is left on disk if the process is killed.
+        """
         return tempfile.TemporaryFile()

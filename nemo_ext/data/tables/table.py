@@ -1,4 +1,4 @@
-"""What every container offers, and what the text formats share."""
+"""The base classes of the data file readers: `Table`, `FileTable` for local files, and `TextTable` for JSON and CSV."""
 
 import codecs
 import hashlib
@@ -21,45 +21,58 @@ _ENCODING_ADVICE = "name the file's encoding in data.encoding (Excel often write
 
 
 class Table(ABC):
-    """Records that can be read by index, whatever holds them."""
+    """The base class for a data file or Hugging Face dataset whose rows can be read by index."""
 
-    name: str  # for messages
-    folder: Path  # where its relative image paths start
-    has_filled_nulls = False  # whether an object's keys include those of other rows, with null
+    name: str  # names the table in error messages
+    folder: Path  # relative image paths are resolved from here
+    has_filled_nulls = False  # whether objects are padded with other rows' keys as nulls, as in Arrow
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def record(self, index: int) -> Any:
-        """Raises UserError if the row cannot be parsed."""
+        """Reads and parses the row at `index`, usually into a dict. Raises `UserError` if it cannot be parsed."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Identifies the contents, so that a resumed run can tell if they have changed."""
+        """Returns a hash of the table's contents, so that a resumed run can tell whether its data has changed."""
 
     def doubts(self, record: Any) -> list[str]:
-        """Warnings about how the container may have garbled this row."""
+        """Returns warnings about values in a parsed row that the file format may have corrupted.
+
+        An example is a stray quote that joins two rows of a TSV file.
+        """
         return []
 
     def row_number(self, index: int) -> int:
-        """What a user would call the row, counting from 1: its line, where it has one."""
+        """Returns the number by which error messages name the row at `index`.
+
+        The number counts from 1. In CSV and JSON Lines files it is the row's line number.
+        """
         return index + 1
 
     def blocks(self) -> list[tuple[int, int]]:
-        """The rows and bytes of each run of rows that must be read together. No bytes where any row is cheap."""
+        """Returns the row count and byte size of each block of rows that must be read together, in order.
+
+        A Parquet row group is such a block. A table that can read any row cheaply returns one block with a size of 0.
+        Shuffling uses the blocks to limit how much is read at once.
+        """
         return [(len(self), 0)]
 
 
 class FileTable(Table):
-    """One local file, whose relative image paths start from its folder."""
+    """The base class for a table that is one local file. Relative image paths are resolved from the file's folder."""
 
     def __init__(self, path: Path, storage: Storage) -> None:
         self.path, self.name, self.folder = path.absolute(), str(path), path.absolute().parent
         self._storage = storage
 
     def fingerprint(self) -> str:
-        """All of a file up to 256 MiB; of a larger one, its size and that much, evenly spread."""
+        """Returns a SHA-256 hash of the file's size and contents.
+
+        Of a file larger than 256 MiB, only about 256 MiB are hashed, in evenly spaced blocks.
+        """
         size = self.path.stat().st_size
         digest = hashlib.sha256(str(size).encode())
         with self.path.open("rb") as file:
@@ -69,17 +82,24 @@ class FileTable(Table):
 
 
 class TextTable(FileTable):
-    """Rows are spans of a UTF-8 file."""
+    """The base class for a text data file, JSON or CSV, in which each row is a range of bytes.
+
+    A file that is not UTF-8 is first converted into a temporary file, and its rows are read from there.
+    """
 
     spans: np.ndarray  # [rows, 3]: first byte, last byte + 1, row number
 
     def __init__(self, path: Path, storage: Storage, encoding: str | None) -> None:
-        """Leaves `file` at the start of the text, which runs to its end until the next table is opened."""
+        """Opens the file, converting it to UTF-8 if necessary, and positions `file` after any byte order mark.
+
+        A subclass must index its rows straight away. A converted text runs to the end of the shared temporary file only
+        until the next table is opened.
+        """
         super().__init__(path, storage)
         with path.open("rb") as file:
-            by_its_mark = json.detect_encoding(file.read(4))
-        self._is_copied = encoding is not None or not by_its_mark.startswith("utf-8")
-        self.start = self._copy_as_utf8(encoding or by_its_mark) if self._is_copied else 0
+            detected = json.detect_encoding(file.read(4))
+        self._is_copied = encoding is not None or not detected.startswith("utf-8")
+        self.start = self._copy_as_utf8(encoding or detected) if self._is_copied else 0
         self.file.seek(self.start)
         if self.file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
             self.start += len(codecs.BOM_UTF8)
@@ -87,7 +107,7 @@ class TextTable(FileTable):
 
     @property
     def file(self) -> IO[bytes]:
-        """What the spans point into: the file itself, or the spool if it was copied there."""
+        """The open file that `spans` refers to: the data file, or the temporary file if it was converted to UTF-8."""
         return self._storage.spool if self._is_copied else self._storage.open(self.path)
 
     def __len__(self) -> int:
@@ -97,7 +117,7 @@ class TextTable(FileTable):
         return int(self.spans[index, 2])
 
     def text(self, index: int) -> str:
-        """One row, unparsed. Raises UserError if it is too large or not UTF-8."""
+        """Returns the unparsed text of the row at `index`. Raises `UserError` if it is too large or not UTF-8."""
         start, stop, _ = self.spans[index].tolist()
         if stop - start > MAX_ROW_BYTES:
             raise UserError(f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
@@ -107,7 +127,7 @@ class TextTable(FileTable):
             raise UserError(f"the row is not UTF-8 text; {_ENCODING_ADVICE}") from None
 
     def _copy_as_utf8(self, encoding: str) -> int:
-        """Returns where the copy starts."""
+        """Appends a UTF-8 copy of the file to the shared temporary file. Returns the byte offset of the copy."""
         spool = self._storage.spool
         start = spool.seek(0, os.SEEK_END)
         try:
