@@ -1,1 +1,5 @@
-"""Trajectories become prefix trees, and trees become micro-batches balanced over ranks."""
+"""Packs trajectories into micro-batches, and balances those over the trainer's ranks.
+
+A micro-batch, called a pack, is one flat token sequence. It is laid out as a prefix tree, so that a prompt shared by
+several trajectories is computed once.
+"""

@@ -1,7 +1,8 @@
-"""Splits a pack's row over context-parallel ranks.
+"""Splits a packed micro-batch over the context-parallel ranks.
 
-A segment cut in two is a parent and a child. So a rank's pieces are segments again, whose keys are picked out of all
-the ranks' keys, and attention is the same call after an all-gather.
+A pack consists of segments: consecutive tokens, with the list of keys that they attend to. A segment that is cut in two
+gives two valid segments, of which the second also attends to the first. So each rank's share is again a list of
+segments, and attention is the same variable-length call after an all-gather of keys and values.
 """
 
 from dataclasses import replace
@@ -10,32 +11,40 @@ import numpy as np
 
 from nemo_ext.packing.tree import Pack
 
-_BLOCKS_PER_RANK = 4  # more balance better, but each repeats its ancestors' keys
-_FP8_BLOCK = 128  # tokens that share a scale, and are gathered together
+_BLOCKS_PER_RANK = 4  # more blocks balance the ranks better, but each block gathers its prefix's keys again
+_FP8_BLOCK = 128  # tokens that share one FP8 scaling factor, and are gathered together
 
 
 def row_multiple(tensor: int, context: int, fp8: bool = False) -> int:
-    """What a row's length must be a multiple of."""
+    """Returns the number that a packed micro-batch's length must be a multiple of.
+
+    `tensor` and `context` are the tensor-parallel and context-parallel sizes. The padded sequence must divide evenly
+    among those ranks, and with `fp8` into whole scaling blocks on each.
+    """
     if fp8:
         return tensor * context * _FP8_BLOCK
     return tensor * context * (_BLOCKS_PER_RANK if context > 1 else 1)
 
 
 def keys_seen(pack: Pack) -> np.ndarray:
-    """[tokens]: how many keys each attends to."""
+    """Returns the number of keys that each token of a pack attends to, itself included, as an array [tokens]."""
     ends = pack.query_lengths.cumsum()
     return np.arange(1, ends[-1] + 1) + (pack.key_lengths - ends).repeat(pack.query_lengths)
 
 
 def deal_rows(pack: Pack, ranks: int) -> np.ndarray:
-    """[ranks, tokens / ranks]: equally many tokens for each, and about equally much attention."""
+    """Assigns a pack's tokens to the context-parallel ranks. Returns their indices as an array [ranks, tokens / ranks].
+
+    Each rank gets the same number of tokens, in a few contiguous blocks, chosen so that the ranks' attention costs are
+    about equal.
+    """
     blocks = np.arange(len(pack.token_ids)).reshape(ranks * _BLOCKS_PER_RANK, -1)
     costs = keys_seen(pack)[blocks].sum(1)
     held = np.argsort(costs, kind="stable").reshape(_BLOCKS_PER_RANK, ranks).T.copy()
-    while True:  # the busiest rank trades a block, for as long as that helps
+    while True:  # swap a block between the busiest rank and another, for as long as that lowers its load
         loads = costs[held].sum(1)
         busiest = loads.argmax()
-        relief = costs[held[busiest], None, None] - costs[held]  # [its block, other rank, their block]
+        relief = costs[held[busiest], None, None] - costs[held]  # [busiest rank's block, other rank, its block]
         after = np.maximum(loads[busiest] - relief, loads[:, None] + relief)
         if after.min() >= loads[busiest]:
             break
@@ -45,7 +54,11 @@ def deal_rows(pack: Pack, ranks: int) -> np.ndarray:
 
 
 def context_shard(pack: Pack, rank: int, ranks: int) -> tuple[Pack, np.ndarray]:
-    """The rank's part, whose `key_rows` count through all ranks' rows in turn; and which of the targets it has."""
+    """Returns one context-parallel rank's share of a pack, and the indices of the pack's targets in that share.
+
+    The share's `key_rows` index the all-gathered keys, that is, the tokens of all ranks concatenated in rank order. The
+    fields with an entry for each trajectory still describe the whole pack.
+    """
     if ranks == 1:
         return pack, np.arange(len(pack.target_ids))
     dealt = deal_rows(pack, ranks)
@@ -53,7 +66,7 @@ def context_shard(pack: Pack, rank: int, ranks: int) -> tuple[Pack, np.ndarray]:
     local, is_here = gathered % len(rows), gathered // len(rows) == rank
 
     segment = np.arange(len(pack.query_lengths)).repeat(pack.query_lengths)[rows]
-    lasts = np.flatnonzero(np.r_[(np.diff(rows) != 1) | (np.diff(segment) != 0), True])  # of each piece
+    lasts = np.flatnonzero(np.r_[(np.diff(rows) != 1) | (np.diff(segment) != 0), True])  # each new segment's end
     key_lengths, key_starts = keys_seen(pack)[rows[lasts]], (pack.key_lengths.cumsum() - pack.key_lengths)
     paths = [
         pack.key_rows[start : start + size] for start, size in zip(key_starts[segment[lasts]], key_lengths, strict=True)

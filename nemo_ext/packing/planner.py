@@ -1,4 +1,8 @@
-"""Fills micro-batches to a token budget and deals the same number to every data-parallel rank."""
+"""Divides trajectories into micro-batches within a token budget, and gives each data-parallel rank the same number.
+
+Trajectories that share a prompt are kept together as a tree. The trees are then bin-packed, with one bin for each
+micro-batch.
+"""
 
 import heapq
 import math
@@ -13,30 +17,34 @@ from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.packing.context import row_multiple
 from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
 
-type Tree = list[Branch]
+type Tree = list[Branch]  # sorted branches that share a prefix, and go into the same micro-batch
 
-# An assumption: what launching a pack's kernels costs a rank, as the time of so many of its tokens.
+# The assumed cost to one rank of launching a micro-batch's kernels, expressed as the time to process this many tokens.
 _PACK_OVERHEAD_TOKENS = 128
-_SMALLER = 0.8  # each budget that is tried, over the one before
+_BUDGET_FACTOR = 0.8  # each token budget that is tried is this fraction of the previous one
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Turns trajectories into packs. With `share`, a common prefix stands once in a pack."""
+    """Packs trajectories into micro-batches of up to `token_budget` tokens, balanced over the data-parallel ranks.
 
-    positions_of: PositionFunction
-    token_budget: int
-    share: bool = True
-    ranks: int = 1
-    multiple: int = 1  # sequence and context parallelism cut the row into this many equal parts
-    stages: int = 1
-    virtual: int = 1  # chunks on each stage
-    overhead: int = 0  # the fixed cost of a pack, in tokens
-    keeps_groups: bool = False  # in one pack, even above the budget, for a loss that needs them whole
+    With `share`, a prefix that several trajectories have in common is stored once in a micro-batch. A trajectory is
+    never split, so one that exceeds the budget gets a micro-batch to itself.
+    """
+
+    positions_of: PositionFunction  # gives a trajectory's position ids
+    token_budget: int  # the most tokens in one micro-batch
+    share: bool = True  # whether a common prefix is stored once
+    ranks: int = 1  # the data-parallel size
+    multiple: int = 1  # lengths are padded to a multiple of this, for sequence and context parallelism
+    stages: int = 1  # the pipeline-parallel size
+    virtual: int = 1  # virtual pipeline stages (model chunks) on each stage
+    overhead: int = 0  # the fixed cost of a micro-batch, as an equivalent number of tokens
+    keeps_groups: bool = False  # keep each group in one micro-batch, even above the budget, as DPO's loss needs
 
     @classmethod
     def for_trainer(cls, positions_of: PositionFunction, train: Train, layout: Layout) -> Self:
-        """The one that a trainer with these settings uses."""
+        """Creates the planner for a trainer with these training settings and this parallel layout."""
         return cls(
             positions_of,
             train.micro_batch_tokens,
@@ -49,12 +57,17 @@ class Planner:
         )
 
     def plan(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[Pack]]:
-        """Each rank's micro-batches. `groups` says which trajectories answer the same prompt."""
+        """Packs the trajectories, and returns a list of micro-batches for each data-parallel rank.
+
+        `groups` has a number for each trajectory, which is equal for those that answer the same prompt. All ranks get
+        equally many micro-batches, so some may hold only padding.
+        """
         branches = sort_into_branches(dict(enumerate(trajectories)), self.share)
         packs = [self._pack(own) for own in self._quickest_bins(branches, groups)]
         packs.sort(key=lambda pack: len(pack.token_ids), reverse=True)
         by_rank: list[list[Pack]] = [[] for _ in range(self.ranks)]
-        # Ranks meet in every MoE layer, so packs of like size run together, the largest on the idlest rank.
+        # Ranks synchronise in every MoE layer, so packs of similar size run at the same time. The largest of them goes
+        # to the rank with the fewest tokens so far.
         for start in range(0, len(packs), self.ranks):
             by_rank.sort(key=lambda held: sum(len(pack.token_ids) for pack in held))
             for held, pack in zip(by_rank, packs[start : start + self.ranks], strict=True):
@@ -62,35 +75,51 @@ class Planner:
         return by_rank
 
     @property
-    def _bins_at_a_time(self) -> int:
-        """With virtual stages, Megatron sends packs down the pipeline in runs of one for each stage."""
+    def _bin_multiple(self) -> int:
+        """The number that the total count of micro-batches must be a multiple of.
+
+        Every data-parallel rank needs equally many. With virtual pipeline stages, Megatron also schedules them in
+        groups of one for each stage.
+        """
         return self.ranks * (self.stages if self.virtual > 1 else 1)
 
     @property
     def _fewest_bins(self) -> int:
-        """With only one such run, Megatron's stages fall out of step in telling each other their shapes, and hang."""
-        return self._bins_at_a_time * (2 if self.virtual > 1 else 1)
+        """The minimum total number of micro-batches, over all data-parallel ranks.
+
+        With virtual pipeline stages, each rank needs two groups of one micro-batch for each stage. With only one group,
+        Megatron's stages fall out of step when they exchange tensor shapes, and hang.
+        """
+        return self._bin_multiple * (2 if self.virtual > 1 else 1)
 
     def _quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
-        """Smaller packs fill and drain a pipeline sooner, but repeat more prompts and each cost some time."""
+        """Divides the branches into micro-batches, at the token budget that gives the shortest estimated time.
+
+        Budgets below `token_budget` are tried only with pipeline parallelism. Smaller micro-batches shrink the pipeline
+        bubble, but repeat more prompts, and each has a fixed overhead.
+        """
         best_bins, best_cost = self._bins(branches, groups)
         budget, longest = self.token_budget, max((branch.length for branch in branches), default=self.token_budget)
         while self.stages > 1 and budget > longest:
-            budget = max(int(budget * _SMALLER), longest)
+            budget = max(int(budget * _BUDGET_FACTOR), longest)
             bins, cost = replace(self, token_budget=budget)._bins(branches, groups)
             if cost < best_cost:
                 best_bins, best_cost = bins, cost
         return best_bins
 
     def _bins(self, branches: list[Branch], groups: Sequence[int]) -> tuple[list[list[Branch]], float]:
-        """At this budget, with the time that they would take, in tokens."""
-        bins, sizes = self._fill(self._cut(branches, groups))
+        """Divides the branches into micro-batches at `token_budget`. Also returns their estimated time, in tokens."""
+        bins, sizes = self._fill_bins(self._split_into_trees(branches, groups))
         sizes.sort(reverse=True)
-        rounds = [size + self.overhead for size in sizes[:: self.ranks]]  # each as long as its largest pack
+        rounds = [size + self.overhead for size in sizes[:: self.ranks]]  # ranks wait for the largest pack
         return bins, sum(rounds) + rounds[0] * (self.stages - 1) / self.virtual
 
-    def _cut(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
-        """Runs of branches worth keeping together. One that outgrows the budget starts again from its prompt."""
+    def _split_into_trees(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
+        """Splits the sorted branches into trees: lists of branches that share a prefix and go into one micro-batch.
+
+        A tree that would exceed the token budget is split, and the new tree repeats the prompt. With `keeps_groups`,
+        each group is one tree whatever its size.
+        """
         if self.keeps_groups:
             members: dict[int, dict[int, Trajectory]] = defaultdict(dict)
             for branch in branches:
@@ -105,20 +134,24 @@ class Planner:
             else:
                 trees.append([branch])
                 size = branch.length
-        # Repeating a prompt on a rank that would stand idle costs no time.
+        # Split trees until every micro-batch can have one. Repeating a prompt on an otherwise idle rank costs no time.
         while len(trees) < self._fewest_bins and (divisible := [tree for tree in trees if len(tree) > 1]):
             largest = max(divisible, key=_size)
             trees.append(largest[len(largest) // 2 :])
             del largest[len(largest) // 2 :]
         return trees
 
-    def _fill(self, trees: list[Tree]) -> tuple[list[list[Branch]], list[int]]:
-        """Largest tree first into the emptiest bin, with more rounds of bins until all fit. Also gives their sizes."""
+    def _fill_bins(self, trees: list[Tree]) -> tuple[list[list[Branch]], list[int]]:
+        """Bin-packs the trees into micro-batches. Returns the branches and the token count of each micro-batch.
+
+        The largest tree goes first, each into the emptiest bin. If one does not fit, packing starts again with more
+        bins.
+        """
         sized = sorted(((_size(tree), tree) for tree in trees), key=lambda pair: pair[0], reverse=True)
         needed = sum(min(size, self.token_budget) for size, _ in sized)
-        rounds = math.ceil(max(needed / self.token_budget, self._fewest_bins) / self._bins_at_a_time)
+        rounds = math.ceil(max(needed / self.token_budget, self._fewest_bins) / self._bin_multiple)
         while True:
-            bins: list[list[Branch]] = [[] for _ in range(rounds * self._bins_at_a_time)]
+            bins: list[list[Branch]] = [[] for _ in range(rounds * self._bin_multiple)]
             loads = [(0, index) for index in range(len(bins))]
             for size, tree in sized:
                 load, index = loads[0]
@@ -131,12 +164,14 @@ class Planner:
             rounds += 1 + rounds // 50
 
     def _pack(self, branches: list[Branch]) -> Pack:
-        # Sorted again, trees that landed together also share their system prompt.
+        """Builds the micro-batch for one bin's branches."""
+        # Sorting again lets different trees in the same micro-batch share a prefix too, such as the system prompt.
         branches = sort_into_branches({branch.member: branch.trajectory for branch in branches}, self.share)
         return build_pack(branches, self.positions_of, self.share, self.multiple)
 
 
 def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bool:
+    """Whether a branch should join the tree of the previous one: it shares a prefix, and an image or the same group."""
     if not branch.shared:
         return False
     images = branch.trajectory.images
@@ -145,4 +180,5 @@ def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bo
 
 
 def _size(tree: Tree) -> int:
+    """Returns the number of tokens in a tree, counting each shared prefix once."""
     return tree[0].length + sum(branch.length - branch.shared for branch in tree[1:])

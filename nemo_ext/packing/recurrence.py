@@ -1,8 +1,11 @@
-"""How a recurrence goes through a pack's tree.
+"""Schedules a recurrent layer, such as Gated DeltaNet, over a micro-batch that is packed as a prefix tree.
 
-A kernel takes runs of tokens side by side, and gives a state with a gradient only at the end of each. So the tree is
-cut at its important forks, and goes in rounds: each run starts from the state of one in the round before. The few
-tokens between a cut and a minor fork are simply gone through again.
+The kernel processes a batch of sequences, and returns a differentiable state only at the end of each. So the tree is
+cut into runs of tokens, which are processed in rounds of one kernel call each. A run starts from the final state of a
+run in the previous round.
+
+The tree is cut only at the forks where that saves enough work. At any other fork, each branch recomputes the few tokens
+since the last cut.
 """
 
 import itertools
@@ -13,26 +16,33 @@ import numpy as np
 
 from nemo_ext.packing.tree import Pack
 
-LEAST_SAVING = 128  # tokens that a cut must save, since each further round is another call
+LEAST_SAVING = 128  # tokens that a cut must save, since each further round is another kernel call
 
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive tokens of a path, as places in the row."""
+    """One sequence for the recurrent kernel: consecutive tokens of one path through a pack's prefix tree."""
 
-    rows: np.ndarray
-    repeated: int  # how many of the first belong to another run
-    after: int  # the place before its first, which ends a run of the round before; -1 at the root
+    rows: np.ndarray  # the tokens' indices in the pack
+    repeated: int  # how many leading tokens belong to another run, and are only recomputed here
+    after: int  # the index of the preceding token, which ends a run of the previous round; -1 at the root
 
 
 def segment_paths(pack: Pack) -> list[tuple[np.ndarray, int]]:
-    """Each segment's whole path through the row, and how much of that comes before its own tokens."""
+    """Returns, for each segment of a pack, its path from the root of the prefix tree and its shared prefix's length.
+
+    A path holds the pack indices of the shared prefix's tokens, followed by those of the segment's own tokens.
+    """
     paths = np.split(pack.key_rows, pack.key_lengths.cumsum()[:-1])
     return list(zip(paths, (pack.key_lengths - pack.query_lengths).tolist(), strict=True))
 
 
 def rounds_of(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]:
-    """Every token is new in exactly one run. A run also stops at each of `ends`, whose states are wanted."""
+    """Splits a pack's prefix tree into runs of tokens for a recurrent layer, and returns them grouped by kernel call.
+
+    Each run continues from the final state of a run in the previous group. Every token is in exactly one run outside
+    that run's `repeated` prefix. A run also stops at each token index in `ends`, so that the state there is available.
+    """
     paths = segment_paths(pack)
     is_cut = _cuts(pack, paths, ends)
     rounds: list[list[Run]] = []
@@ -48,9 +58,11 @@ def rounds_of(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]:
 
 
 def with_histories(pack: Pack, reach: int) -> tuple[np.ndarray, np.ndarray]:
-    """For a convolution: the row with each segment's last `reach` ancestors before it, and -1 for any that it lacks.
+    """Returns the gather indices that let a causal convolution run over a pack's prefix tree as over one flat sequence.
 
-    Also gives the place in that at which each token's window begins.
+    The first array lists each segment's tokens, preceded by the `reach` tokens before them on their path, with -1 where
+    the path is too short. The second gives, for each token of the pack, where its convolution window starts in the
+    first.
     """
     parts = []
     for path, shared in segment_paths(pack):
@@ -60,7 +72,10 @@ def with_histories(pack: Pack, reach: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cuts(pack: Pack, paths: list[tuple[np.ndarray, int]], ends: Collection[int]) -> np.ndarray:
-    """[tokens]: whether runs end after each."""
+    """Chooses where to cut the prefix tree into runs. Returns a bool array [tokens], true where a run ends.
+
+    The tree is cut at each of `ends`, and at each fork where that saves recomputing at least `LEAST_SAVING` tokens.
+    """
     is_cut = np.zeros(len(pack.token_ids), bool)
     is_cut[list(ends)] = True
     passing = np.bincount(pack.key_rows)

@@ -1,8 +1,9 @@
-"""Lays trajectories out as one flat row in which a shared prefix stands once.
+"""Packs trajectories into one flat token sequence, in which a prefix that they share appears only once.
 
-Sorted by their tokens, trajectories walk their prefix tree depth first. Each adds one segment: the tokens that its
-predecessor does not have. The segment's keys are the trajectory's whole path through the row, so attention over the
-tree is one variable-length call with a bottom-right causal mask.
+Sorting trajectories by their tokens walks their prefix tree depth first. Each trajectory then adds one segment to the
+sequence: the tokens that the previous trajectory does not have. The segment attends to its trajectory's whole path,
+which is the shared prefix followed by the segment itself. So attention over the tree is one variable-length call with a
+bottom-right causal mask.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,55 +13,68 @@ import numpy as np
 
 from nemo_ext.core.trajectory import Image, Trajectory
 
-type PositionFunction = Callable[[Trajectory], np.ndarray]
+type PositionFunction = Callable[[Trajectory], np.ndarray]  # returns a trajectory's position ids, [axes, length]
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One trajectory's path through the prefix tree."""
+    """One trajectory in a sorted list, with the length of the prefix that it shares with the previous one."""
 
     member: int  # the trajectory's index in the caller's list
     trajectory: Trajectory
-    length: int  # tokens that the decoder must see
-    shared: int  # of those, how many the previous branch already has
+    length: int  # how many of the trajectory's tokens go through the decoder
+    shared: int  # how many leading tokens it has in common with the previous branch
 
 
 @dataclass(frozen=True)
 class Pack:
-    """One micro-batch. Everything that describes its tokens is here, and nowhere else."""
+    """One micro-batch: trajectories packed into a flat token sequence, in which a shared prefix appears only once.
+
+    The sequence is a series of segments. Each holds the tokens that one trajectory adds, and attends to that
+    trajectory's whole path; padding is a segment of its own. A "row" in a field's name is the index of a token in the
+    sequence. A target is a token that carries loss. The pack holds everything that the forward pass needs to know about
+    its tokens.
+    """
 
     token_ids: np.ndarray  # [tokens]
-    padding: int  # how many of those, at the end, belong to no trajectory
-    positions: np.ndarray  # [axes, tokens]
-    query_lengths: np.ndarray  # [segments]; they tile the row
-    key_lengths: np.ndarray  # [segments]
-    key_rows: np.ndarray  # [sum of key_lengths]
-    images: tuple[Image, ...]  # what the vision tower encodes
-    image_rows: np.ndarray  # [image tokens]: places in the row
-    feature_rows: np.ndarray  # [image tokens]: places in the tower's output
-    members: np.ndarray  # [trajectories]
-    member_lengths: np.ndarray  # [trajectories]: tokens of each that the decoder sees
-    member_segments: np.ndarray  # [trajectories]: a segment whose keys start with them
-    target_counts: np.ndarray  # [trajectories]
-    target_rows: np.ndarray  # [targets]: the place that predicts each target
-    target_ids: np.ndarray  # [targets]
-    routes: np.ndarray | None  # [tokens, layers, top_k]
+    padding: int  # the number of padding tokens at the end
+    positions: np.ndarray  # [axes, tokens]: position ids; multimodal RoPE has several axes
+    query_lengths: np.ndarray  # [segments]: each segment's number of tokens; they sum to the pack's length
+    key_lengths: np.ndarray  # [segments]: each segment's number of keys, its shared prefix plus its own tokens
+    key_rows: np.ndarray  # [sum of key_lengths]: the token indices of each segment's keys, concatenated
+    images: tuple[Image, ...]  # the images and videos for the vision tower to encode
+    image_rows: np.ndarray  # [image tokens]: the indices of the tokens that image features replace
+    feature_rows: np.ndarray  # [image tokens]: the index of each one's feature in the vision tower's output
+    members: np.ndarray  # [trajectories]: each trajectory's index in the caller's list
+    member_lengths: np.ndarray  # [trajectories]: how many tokens of each go through the decoder
+    member_segments: np.ndarray  # [trajectories]: a segment whose keys start with that trajectory's tokens
+    target_counts: np.ndarray  # [trajectories]: the number of targets in each
+    target_rows: np.ndarray  # [targets]: the index of the token whose output predicts each target
+    target_ids: np.ndarray  # [targets]: each target's token id
+    routes: np.ndarray | None  # [tokens, layers, top_k]: the experts chosen during sampling, for routing replay
 
     def path(self, index: int) -> np.ndarray:
-        """The places of the index-th member's tokens in the row."""
+        """Returns the indices in the packed sequence of all tokens of the pack's `index`-th trajectory, in order."""
         start = self.key_lengths[: self.member_segments[index]].sum()
         return self.key_rows[start : start + self.member_lengths[index]]
 
 
-def through_last_target(trajectory: Trajectory) -> int:
-    """Nothing is predicted from the last target or from what follows it."""
+def _tokens_before_last_target(trajectory: Trajectory) -> int:
+    """Returns how many of a trajectory's tokens the forward pass needs: those before the last token that carries loss.
+
+    That token and the ones after it predict nothing that is trained.
+    """
     return int(np.flatnonzero(trajectory.is_target)[-1])
 
 
 def sort_into_branches(
-    members: dict[int, Trajectory], share: bool, length_of: Callable[[Trajectory], int] = through_last_target
+    members: dict[int, Trajectory], share: bool, length_of: Callable[[Trajectory], int] = _tokens_before_last_target
 ) -> list[Branch]:
-    """With `share`, orders them so that common prefixes are neighbours. Images compare by content."""
+    """Sorts trajectories so that common prefixes are adjacent, and finds how much each shares with the one before.
+
+    `members` maps the caller's index for each trajectory to the trajectory, and `length_of` says how many of its tokens
+    to use. Images are compared by content. Without `share`, the order is kept and nothing is shared.
+    """
     lengths = {member: length_of(trajectory) for member, trajectory in members.items()}
     if not share:
         return [Branch(member, trajectory, lengths[member], 0) for member, trajectory in members.items()]
@@ -68,7 +82,7 @@ def sort_into_branches(
     identities = {}
     for member, trajectory in members.items():
         ids = trajectory.token_ids[: lengths[member]].astype(np.int32)
-        for span in trajectory.images:  # all images share one token id, so their content stands in for it
+        for span in trajectory.images:  # all images have the same token id, so substitute a code for their content
             ids[span.start : span.stop] = image_codes.setdefault(span.image.key, -1 - len(image_codes))
         identities[member] = ids.tobytes()
     branches = []
@@ -84,7 +98,11 @@ def sort_into_branches(
 
 
 def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share: bool, multiple: int = 1) -> Pack:
-    """Pad to a multiple of `multiple` tokens. With no branches the pack is all padding, for a rank with no work."""
+    """Builds one micro-batch from the output of `sort_into_branches`, padded to a multiple of `multiple` tokens.
+
+    `positions_of` gives a trajectory's position ids. With `share`, identical images are encoded once. With no branches
+    the pack is all padding, for a rank that has no work.
+    """
     ids, positions, paths, routes, target_rows, target_ids = [], [], [], [], [], []
     member_segments = []
     images = _ImagePlaces(share)
@@ -136,7 +154,10 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
 
 
 class _ImagePlaces:
-    """With sharing, an image is encoded once even where it follows different text."""
+    """Collects a pack's images, and maps each image token in the pack to its feature in the vision tower's output.
+
+    With `share`, an image is encoded once, even where it follows different text.
+    """
 
     def __init__(self, share: bool) -> None:
         self.images: list[Image] = []
@@ -146,6 +167,7 @@ class _ImagePlaces:
         self._first_feature: dict[str, int] = {}
 
     def add(self, image: Image, rows: np.ndarray) -> None:
+        """Records one occurrence of an image, whose features go to the token indices `rows`."""
         if not self._share or image.key not in self._first_feature:
             self._first_feature[image.key] = self._feature_count
             self._feature_count += image.features
