@@ -1,12 +1,13 @@
-"""Our model for Megatron-Bridge: a provider, and a bridge whose mappings come from the weight table.
+"""Lets Megatron-Bridge build nemo-ext's model and convert its weights to and from Hugging Face's format.
+
+The module has a model provider, and a bridge whose parameter mappings are generated from the weight table
+(`models/table.py`). Importing the module registers nothing, so call `register` first:
 
     from megatron.bridge import AutoBridge
     from nemo_ext import bridge
 
     bridge.register()
     provider = AutoBridge.from_hf_pretrained("Qwen/Qwen3-VL-30B-A3B-Instruct").to_megatron_provider()
-
-Importing this module registers nothing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,27 +36,34 @@ __all__ = ["Bridge", "Provider", "register"]
 
 @dataclass
 class Provider(GPTModelProvider):
-    """Builds our model where Bridge would build a plain GPT."""
+    """A Megatron-Bridge model provider that builds a `VisionLanguageModel` instead of a plain GPT model."""
 
-    hf_config: Any = None
+    hf_config: Any = None  # the model's transformers config
 
     def provide(self, pre_process: Any = None, post_process: Any = None, vp_stage: Any = None) -> VisionLanguageModel:
+        """Builds this rank's layers for the virtual pipeline stage `vp_stage`.
+
+        `pre_process` and `post_process` are ignored, because the model works them out from its pipeline rank.
+        """
         groups = self._pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         return VisionLanguageModel(self, FAMILIES[self.hf_config.model_type](self.hf_config), groups, vp_stage)
 
     def finalize(self) -> None:
-        self.sequence_parallel = self.tensor_model_parallel_size > 1  # Megatron's MoE layer insists
+        # Megatron's MoE layer requires sequence parallelism whenever tensor parallelism is on.
+        self.sequence_parallel = self.tensor_model_parallel_size > 1
         self.use_cpu_initialization |= not torch.cuda.is_available()
         super().finalize()
 
 
 class Bridge(MegatronModelBridge):
-    """Tells Megatron-Bridge how to configure our model and where its weights come from."""
+    """Tells Megatron-Bridge how to configure a `VisionLanguageModel` from a Hugging Face model and map its weights."""
 
-    expert_layout: str | None = None
-    adapter: str | None = None
+    # `register` sets these for the whole process.
+    expert_layout: str | None = None  # the recipe's `model.expert_layout`
+    adapter: str | None = None  # the folder of a PEFT adapter to merge while loading
 
     def provider_bridge(self, hf_pretrained: Any) -> Provider:
+        """Returns a model provider configured from the Hugging Face model's config."""
         config = hf_pretrained.config
         shape = FAMILIES[config.model_type](config).shape
         return Provider(
@@ -66,20 +74,25 @@ class Bridge(MegatronModelBridge):
             should_pad_vocab=True,
             share_embeddings_and_output_weights=shape.is_tied,
             position_embedding_type="none",
-            # Bridge's defaults for these assume a head and a loss that we replace.
+            # Megatron-Bridge's defaults for these assume Megatron's output layer and loss, which this model replaces.
             gradient_accumulation_fusion=False,
             cross_entropy_loss_fusion=False,
             deallocate_pipeline_outputs=False,
         )
 
     def mapping_registry(self) -> MegatronMappingRegistry:
+        """Returns the mappings between the model's Megatron parameters and its Hugging Face tensors."""
         family = FAMILIES[self.hf_config.model_type](self.hf_config)
         return MegatronMappingRegistry(*mappings(family.weight_table(), family.expert_files))
 
     def load_weights_hf_to_megatron(
         self, hf_pretrained: Any, megatron_model: Any, allowed_mismatched_params: Any = None
     ) -> Any:
-        """Each rank reads its own slices. Bridge's loader would keep a stage's experts whole on every rank."""
+        """Loads a Hugging Face checkpoint into the Megatron model, with each rank reading only its own slices.
+
+        Megatron-Bridge's own loader would keep all the experts of a pipeline stage in memory on every rank. Returns the
+        model's chunks as a list.
+        """
         pretrained = Pretrained(locate(self.adapter or str(hf_pretrained.model_name_or_path)))
         models = megatron_model if isinstance(megatron_model, list) else [megatron_model]
         for model in unwrap_model(models):
@@ -88,7 +101,10 @@ class Bridge(MegatronModelBridge):
 
 
 def mappings(table: Sequence[Row], expert_files: ExpertFiles = ExpertFiles.INPUTS_FIRST) -> Iterator[Any]:
-    """The weight table in Bridge's terms, with one mapping for each spelling of a parameter."""
+    """Converts the weight table into Megatron-Bridge parameter mappings.
+
+    A parameter can have different names with and without Transformer Engine, and each name gets a mapping.
+    """
     simple = {
         Split.NONE: param_mapping.ReplicatedMapping,
         Split.OUTPUTS: param_mapping.ColumnParallelMapping,
@@ -121,9 +137,11 @@ def _expert_mapping(spelling: str, name: str, files: ExpertFiles) -> Any:
 
 
 def register(expert_layout: str | None = None, adapter: str | None = None) -> None:
-    """Make AutoBridge use our model for each of our families in this process, in place of Bridge's own.
+    """Makes `AutoBridge` build nemo-ext's model, instead of its own, for every supported model family in this process.
 
-    `adapter` is the folder of a PEFT adapter of the model that AutoBridge is given, to be merged as it loads.
+    `expert_layout` says how the checkpoint stores its experts, like the recipe's `model.expert_layout`. `adapter` is
+    the folder of a PEFT adapter for the model that `AutoBridge` is given. The adapter is merged into the weights as
+    they load.
     """
     Bridge.expert_layout, Bridge.adapter = expert_layout, adapter
     param_mapping.AutoMapping.register_module_type("DividedWeight", "column")

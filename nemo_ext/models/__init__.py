@@ -1,1 +1,1 @@
-"""The shared Megatron decoder and weight handling, and one folder for each model family."""
+"""Model code: the Megatron decoder that all families share, reading and writing weights, and a package per family."""

@@ -1,4 +1,8 @@
-"""Cuts a model's tensors, in the weight table's layout, into flat buckets of bounded size."""
+"""Packs a model's tensors into buckets: flat byte buffers of bounded size.
+
+Buckets let a whole model be copied or written without holding all of it in memory. The tensors have the names and
+layout of the weight table (`table.py`).
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,30 +13,33 @@ from torch import Tensor
 
 from nemo_ext.models.table import Shape
 
-_ALIGNMENT = 16  # bytes, so that any chunk or bucket can be viewed as wider integers
+_ALIGNMENT = 16  # in bytes, so that any chunk or bucket can be viewed as a wider dtype
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows of one tensor. A row of a fused expert tensor is one expert."""
+    """A range of consecutive rows of one tensor, and its offset in a bucket.
 
-    name: str
-    shape: Shape  # of the whole tensor
-    start: int
-    stop: int
-    offset: int  # bytes into the bucket
+    In a tensor that stacks a layer's experts, one row is one expert.
+    """
+
+    name: str  # the tensor's Hugging Face name
+    shape: Shape  # the shape of the whole tensor
+    start: int  # the first row
+    stop: int  # one past the last row
+    offset: int  # where the rows begin in the bucket, in bytes
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Where some tensors' rows lie in one flat buffer of `size` bytes. It holds no data."""
+    """The layout of one flat byte buffer: which rows of which tensors it holds, and where. It has no data itself."""
 
     chunks: tuple[Chunk, ...]
-    size: int
+    size: int  # in bytes
 
     def views(self, data: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
-        """Each chunk's rows, within the bucket's bytes."""
+        """Yields each chunk with a view of its rows in `data`, which is the bucket's uint8 buffer."""
         for chunk in self.chunks:
             shape = (chunk.stop - chunk.start, *chunk.shape[1:])
             end = chunk.offset + math.prod(shape) * chunk.dtype.itemsize
@@ -42,7 +49,11 @@ class Bucket:
 def plan_buckets(
     shapes: dict[str, Shape], dtype: torch.dtype, limit: int, fp32_tensors: Collection[str] = ()
 ) -> list[Bucket]:
-    """The buckets of tensors in `dtype`, but for `fp32_tensors`. One exceeds the limit only where a single row does."""
+    """Divides the tensors, in order, into buckets of at most `limit` bytes.
+
+    Tensors are stored in `dtype`, except those named in `fp32_tensors`. A tensor may be split by rows over several
+    buckets. A bucket exceeds the limit only if a single row does.
+    """
     limit -= limit % _ALIGNMENT
     buckets: list[Bucket] = []
     chunks: list[Chunk] = []
@@ -63,7 +74,10 @@ def plan_buckets(
 
 
 def fill_buckets(buckets: Iterable[Bucket], rows_of: Callable[[Chunk], Tensor]) -> Iterator[tuple[Bucket, Tensor]]:
-    """For weights that one process can read."""
+    """Yields each bucket with a new CPU buffer that is filled by calling `rows_of` for each of its chunks.
+
+    Use this when a single process can read all the weights.
+    """
     for bucket in buckets:
         data = torch.zeros(bucket.size, dtype=torch.uint8)
         for chunk, rows in bucket.views(data):

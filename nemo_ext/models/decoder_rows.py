@@ -1,4 +1,4 @@
-"""The language model's rows of the weight table."""
+"""Builds the language model's entries in the weight table, which maps Hugging Face tensors to Megatron parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,33 +9,39 @@ from nemo_ext.models.table import HEAD, HEAD_TENSOR, Row, Shape, Split
 
 @dataclass(frozen=True)
 class _Layers:
-    """Makes the rows of some layers. Names are given from within a layer."""
+    """Builds weight table entries for a set of decoder layers, from names that are relative to one layer."""
 
-    prefix: str
-    hidden: int
-    numbers: tuple[int, ...]
+    prefix: str  # how the decoder's Hugging Face names begin
+    hidden: int  # the hidden size
+    numbers: tuple[int, ...]  # the indices of the layers
 
     def row(
         self, split: Split, megatron: Sequence[str], tensors: dict[str, Shape], sections: tuple[int, ...] = ()
     ) -> Row:
+        """Returns the entry that maps these Hugging Face tensors to one Megatron parameter in each of the layers."""
         names = tuple(f"decoder.layers.*.{name}" for name in megatron)
         shapes = {f"{self.prefix}layers.*.{name}": size for name, size in tensors.items()}
         return Row(split, names, shapes, self.numbers, sections)
 
     def norm(self, name: str, size: int, *megatron: str) -> Row:
+        """Returns the entry for a norm's weight. `name` is the norm's Hugging Face module."""
         return self.row(Split.NONE, megatron, {f"{name}.weight": (size,)})
 
 
 def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
-    """`prefix` begins their Hugging Face names, except the head's. Their order is that of a model's fingerprint."""
+    """Returns the weight table's entries for the embedding, the decoder layers, the final norm and the LM head.
+
+    `prefix` begins every Hugging Face name except the LM head's. A model's fingerprint depends on the order of the
+    entries.
+    """
     hidden, every = shape.hidden, _Layers(prefix, shape.hidden, tuple(range(shape.layers)))
     embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
     if shape.is_tied:
-        embedding += (HEAD,)  # the last stage then holds a copy
+        embedding += (HEAD,)  # the last pipeline stage holds a copy of the embedding as its LM head
     rows = [Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)})]
 
     by_mixer = [_mixer_rows(mixer, replace(every, numbers=layers)) for mixer, layers in shape.kinds.items()]
-    # Transformer Engine fuses the norm into each mixer's first matrix.
+    # Transformer Engine fuses the input norm into the mixer's first linear layer, so its name depends on the mixer.
     fused = [own[0].megatron[0].removeprefix("decoder.layers.*.").removesuffix("weight") for own in by_mixer]
     spellings = ["input_layernorm.weight", *(f"{module}layer_norm_weight" for module in fused)]
     rows.append(every.norm("input_layernorm", hidden, *spellings))
@@ -97,6 +103,7 @@ def _dense_rows(shape: DecoderShape, layers: _Layers) -> list[Row]:
 
 
 def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[Row]:
+    """Returns the entries for one gated MLP, whose module is `megatron` in Megatron and `name` in Hugging Face."""
     halves: dict[str, Shape] = {f"{name}.{half}_proj.weight": (width, layers.hidden) for half in ("gate", "up")}
     down: dict[str, Shape] = {f"{name}.down_proj.weight": (layers.hidden, width)}
     return [

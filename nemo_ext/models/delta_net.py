@@ -1,6 +1,7 @@
-"""Gated DeltaNet as the mixer of a Megatron layer.
+"""A Gated DeltaNet (linear attention) module that takes the place of self-attention in a Megatron layer.
 
-Megatron's own never starts from a given state, so it could not share a prefix. This one has its parameters' layout.
+Megatron's own implementation cannot start from a given recurrent state, so sequences could not share a prefix. This
+module can, and it lays out its parameters as Megatron's does.
 """
 
 from dataclasses import replace
@@ -20,7 +21,7 @@ from nemo_ext.models.kernels.recurrence import Heads, Recurrence
 
 
 class Weight(nn.Module):
-    """Gives a parameter the name that it has in Megatron's layer."""
+    """A module that only holds a `weight` parameter, so that the parameter has the same name as in Megatron's layer."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
@@ -28,11 +29,18 @@ class Weight(nn.Module):
 
 
 class DividedWeight(Weight):
-    """One whose rows tensor parallelism divides. Megatron-Bridge tells that by the class."""
+    """A module that holds a weight whose rows are split across tensor-parallel ranks.
+
+    The class exists because Megatron-Bridge decides how a parameter is split from the class name of its module.
+    """
 
 
 class TreeDeltaNet(MegatronModule):
-    """Tensor parallelism divides its heads. Context-parallel ranks trade their tokens for a share of those."""
+    """A Gated DeltaNet layer for micro-batches that are packed as a prefix tree.
+
+    Tensor parallelism splits the heads. Context parallelism splits them further: an all-to-all gives each rank all the
+    tokens for some of the heads.
+    """
 
     def __init__(
         self, config: TransformerConfig, shape: DeltaNet, linear_in: Any, linear_out: Any, pg_collection: Any, **_: Any
@@ -49,9 +57,9 @@ class TreeDeltaNet(MegatronModule):
             skip_bias_add=False,
             **common,
         )
-        self.conv1d = DividedWeight(self._own_share(sum(self._shape.convolved), 1, shape.taps))
-        self.A_log = self._own_share(self._shape.value_heads, dtype=torch.float32)
-        self.dt_bias = self._own_share(self._shape.value_heads)
+        self.conv1d = DividedWeight(self._sharded_parameter(sum(self._shape.convolved), 1, shape.taps))
+        self.A_log = self._sharded_parameter(self._shape.value_heads, dtype=torch.float32)
+        self.dt_bias = self._sharded_parameter(self._shape.value_heads)
         self.out_norm = Weight(nn.Parameter(torch.ones(shape.value_size, dtype=torch.float32)))
         self.out_norm.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
         self.out_proj = linear_out(
@@ -63,14 +71,16 @@ class TreeDeltaNet(MegatronModule):
             **common,
         )
 
-    def _own_share(self, *size: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    def _sharded_parameter(self, *size: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        """Creates a parameter of zeros, marked as split by rows across tensor-parallel ranks."""
         parameter = nn.Parameter(torch.zeros(size, dtype=dtype or self.config.params_dtype))
         tensor_parallel.set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
         return parameter
 
     def forward(self, hidden: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> tuple[Tensor, None]:
         shape = self._shape
-        ensure_params_ready((self.conv1d.weight, self.out_norm.weight))  # their modules are never called
+        # These two modules are never called, so their own hooks do not wait for the parameters' all-gather.
+        ensure_params_ready((self.conv1d.weight, self.out_norm.weight))
         projected = self.in_proj(hidden)[0][:, 0]
         mixed, gate, gates = projected.split([sum(shape.convolved), shape.values, 2 * shape.value_heads], dim=1)
         tree = packed_seq_params.inputs.recurrence(shape.taps)
@@ -86,10 +96,14 @@ class TreeDeltaNet(MegatronModule):
 
     @property
     def _recomputed(self) -> list[str]:
+        """The names of the modules that Megatron's selective activation recomputation applies to."""
         return self.config.recompute_modules if self.config.recompute_granularity == "selective" else []
 
     def _recur(self, tree: Recurrence, mixed: Tensor, gates: Tensor) -> Tensor:
-        """[tokens, values]"""
+        """Runs the convolution and the delta rule, and returns [tokens, value heads * value size] for this rank.
+
+        `mixed` holds the projected queries, keys and values. `gates` holds the projected update strengths and decays.
+        """
         group, shape = self._groups.cp, self._shape
         ranks, rank = group.size(), group.rank()
         heads = Heads(
@@ -108,10 +122,14 @@ class TreeDeltaNet(MegatronModule):
 
 
 def _divided(shape: DeltaNet, ranks: int) -> DeltaNet:
+    """Returns the sizes of one rank's part of the layer, when `ranks` ranks split the heads."""
     return replace(shape, key_heads=shape.key_heads // ranks, value_heads=shape.value_heads // ranks)
 
 
 def _by_rank(values: Tensor, sections: tuple[int, ...], ranks: int) -> Tensor:
-    """[rows, width] as [ranks, rows, width / ranks], where each rank has its share of every section."""
+    """Rearranges [rows, width] into [ranks, rows, width / ranks], giving each rank an equal part of every section.
+
+    `sections` holds the widths of consecutive groups of columns.
+    """
     parts = [section.unflatten(1, (ranks, -1)) for section in values.split(sections, dim=1)]
     return torch.cat(parts, dim=2).transpose(0, 1)

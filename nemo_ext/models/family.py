@@ -1,4 +1,8 @@
-"""What differs between model families. The decoder, packing, trainer and loop know only this interface."""
+"""The interface that each model family, such as Qwen3-VL or SmolVLM, implements.
+
+Everything that differs between architectures is behind this interface, so the decoder, packing, the trainer and the
+training loop need no code for any one family.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,46 +30,53 @@ from nemo_ext.models.table import ExpertFiles, Row, vision_rows
 
 @dataclass(frozen=True)
 class VisionShape:
-    """The tower's sizes, for estimates of memory and arithmetic."""
+    """The sizes of a vision tower, used to estimate memory and FLOPs. All are zero for a text-only model."""
 
     layers: int
-    hidden: int
-    mlp_width: int
-    patches_per_token: int
+    hidden: int  # the hidden size
+    mlp_width: int  # the MLP's intermediate size, doubled if the MLP is gated
+    patches_per_token: int  # how many patches are merged into one image token of the decoder
     pixels_per_token: int
-    window: int = 0  # the patches that each one attends to, in the layers where that is not the whole image
-    windowed_layers: int = 0
+    window: int = 0  # how many patches each patch attends to in a windowed layer
+    windowed_layers: int = 0  # how many layers attend within a window instead of over the whole image
 
     def tokens_of(self, pixels: float | None) -> float:
-        """Those of a picture of this size; None is any size."""
+        """Returns how many tokens an image of `pixels` pixels takes.
+
+        None means that the size has no limit, and gives infinity. The result is always 0 for a text-only model.
+        """
         return (pixels or math.inf) / self.pixels_per_token if self.layers else 0
 
 
 class Family(ABC):
-    """Bound to one transformers config. Raises UserError for a config that it cannot train."""
+    """The base class that describes one model architecture: its sizes, weight names, positions and chat encoding.
 
-    decoder_prefix: str  # in the released files
+    An instance wraps one transformers config. The constructor raises UserError for a config that cannot be trained.
+    """
+
+    decoder_prefix: str  # how the names of the decoder's tensors begin in the released checkpoint
     expert_files = ExpertFiles.INPUTS_FIRST
-    gpu_packages: tuple[str, ...] = ()  # that its layers need there
+    gpu_packages: tuple[str, ...] = ()  # extra Python packages that the family's layers need on a GPU
     vision_shape = VisionShape(layers=0, hidden=0, mlp_width=0, patches_per_token=0, pixels_per_token=0)
-    placeholder_ids: tuple[int, ...] = ()  # stand for pictures or video, so the policy must never sample them
+    placeholder_ids: tuple[int, ...] = ()  # token ids that mark images or video, which the policy must never sample
 
     def __init__(self, config: Any) -> None:
         self.config, self.text = config, config.get_text_config()
         self._require_supported()
-        particulars = self._decoder_particulars()
-        if "mlp_width" not in particulars:
-            particulars["mlp_width"] = self.text.intermediate_size
+        overrides = self._decoder_particulars()
+        if "mlp_width" not in overrides:
+            overrides["mlp_width"] = self.text.intermediate_size
         self.shape = DecoderShape(
             mixers=self._mixers(),
             hidden=self.text.hidden_size,
             vocab=self.text.vocab_size,
             norm_eps=self.text.rms_norm_eps,
             is_tied=bool(config.tie_word_embeddings),
-            **particulars,
+            **overrides,
         )
 
     def _require_supported(self) -> None:
+        """Raises UserError if the config turns on a feature that the shared decoder does not implement."""
         text = self.text
         unsupported = {
             "attention_bias": getattr(text, "attention_bias", False),
@@ -81,77 +92,87 @@ class Family(ABC):
             raise UserError(f"the model's config.json has a value of {', '.join(keys)} that is not supported")
 
     def _attention(self) -> Attention:
+        """Returns the sizes and options of the decoder's attention layers."""
         text = self.text
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return Attention(text.num_attention_heads, text.num_key_value_heads, head_size)
 
     def _mixers(self) -> tuple[Mixer, ...]:
-        """What each layer is."""
+        """Returns each decoder layer's token mixer: attention (the default) or Gated DeltaNet."""
         return (self._attention(),) * self.text.num_hidden_layers
 
     def _decoder_particulars(self) -> dict[str, Any]:
-        """Further arguments of its `DecoderShape`."""
+        """Returns the `DecoderShape` arguments that are specific to this family, such as the sizes of its experts."""
         return {}
 
     # Weights
 
     @staticmethod
     def auto_class() -> Any:
-        """The class of transformers that builds the whole model."""
+        """Returns the transformers auto class that builds the whole model."""
         return transformers.AutoModelForCausalLM
 
     def weight_table(self) -> list[Row]:
-        """How the checkpoint's tensors correspond to Megatron's."""
+        """Returns the weight table, which maps the checkpoint's tensors to Megatron's parameters."""
         return decoder_rows(self.shape, self.decoder_prefix)
 
     def name_in_memory(self, tensor: str) -> str:
-        """What transformers calls a released tensor once it is loaded."""
+        """Converts a tensor's name in the released checkpoint to its name in a loaded transformers model."""
         return tensor
 
     def part_of(self, parameter: str) -> str:
-        """Which part of the model a Megatron parameter is in, by the names that `model.freeze` uses."""
+        """Returns the part of the model that a Megatron parameter belongs to.
+
+        The parts have the names that `model.freeze` uses: `decoder`, `router`, `vision` and `projector`.
+        """
         return "router" if ".router." in parameter else "decoder"
 
     @staticmethod
     @abstractmethod
     def shrink(config: dict[str, Any]) -> None:
-        """Edit a config.json down to a model that trains on a CPU."""
+        """Edits the contents of a config.json in place, to describe a model small enough to train on a CPU."""
 
     def adjust_random_weights(self, weights: dict[str, Tensor]) -> None:  # noqa: B027 - most need nothing
-        """In place, where transformers' own would make a tiny model that cannot learn."""
+        """Adjusts a tiny model's randomly initialised weights in place. By default nothing changes.
+
+        Override this if transformers' initialisation gives a tiny model that cannot learn.
+        """
 
     # Positions
 
     def positions(self, trajectory: Trajectory) -> np.ndarray:
-        """[axes, tokens]"""
+        """Returns the rotary position ids of a trajectory's tokens, as [axes, tokens].
+
+        By default there is one axis, which counts up from 0. Multimodal RoPE has three: time, row and column.
+        """
         return np.arange(len(trajectory))[None]
 
     @property
     def rotary_size(self) -> int:
-        """How much of each head turns."""
+        """The number of dimensions in each attention head that the rotary embedding is applied to."""
         return int(self.shape.attention.head_size * self.text.rope_parameters.get("partial_rotary_factor", 1))
 
     def rotary_axes(self) -> list[int]:
-        """The axis that turns each frequency."""
+        """Returns, for each rotary frequency, the index of the position axis that it uses."""
         return [0] * (self.rotary_size // 2)
 
     def rotary_angles(self, positions: Tensor) -> Tensor:
-        """[tokens, rotary size], in fp32."""
+        """Converts [axes, tokens] position ids to the rotary embedding's angles, as fp32 [tokens, rotary size]."""
         theta, size = self.text.rope_parameters["rope_theta"], self.rotary_size
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
         return (positions[self.rotary_axes()].T.float() * frequencies.to(positions.device)).repeat(1, 2)
 
     def chat(self, tokenizer: Tokenizer) -> ChatEncoder:
-        """What turns its conversations into ids."""
+        """Returns the encoder that turns conversations into token ids for this family."""
         return ChatEncoder(tokenizer)
 
 
 class VisionFamily(Family):
-    """One with a tower before its decoder."""
+    """The base class for vision-language families, which put a vision tower and a projector before the decoder."""
 
-    vision_prefix: str
-    projector_prefixes: tuple[str, ...]  # parameters of the vision module that belong to the projector
-    box_form: BoxForm | None = None  # None: it was taught none
+    vision_prefix: str  # how the names of the vision module's tensors begin in the released checkpoint
+    projector_prefixes: tuple[str, ...]  # how the names of the projector's parameters begin within the vision module
+    box_form: BoxForm | None = None  # the format of bounding boxes that the model was trained on, if any
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -175,51 +196,67 @@ class VisionFamily(Family):
         return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_form, self.video_reader)
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader | None:
-        """None for a family that takes no video."""
+        """Returns the reader that samples and resizes video frames, or None if the family does not support video."""
         return None
 
     @abstractmethod
     def resizer(self, tokenizer: Tokenizer, min_pixels: int | None, max_pixels: int | None) -> ImageResizer:
-        """What sizes this family's images. A limit of None leaves the checkpoint's own."""
+        """Returns this family's image resizer. Where a pixel limit is None, the checkpoint's own applies."""
 
     @abstractmethod
     def smallest_image(self) -> Image:
-        """A blank for a rank to encode when it has no image of its own."""
+        """Returns the smallest blank image that the vision tower accepts.
+
+        A rank with no image of its own encodes this one, so that all ranks run the same collectives.
+        """
 
     @abstractmethod
     def build_vision(self) -> nn.Module:
-        """The vision tower with its projector."""
+        """Builds a module that holds the vision tower and its projector, without loading their weights."""
 
     @abstractmethod
     def vision_of(self, model: Any) -> nn.Module:
-        """The same module, out of a transformers model."""
+        """Returns the vision tower and projector of an existing transformers model, arranged as in `build_vision`."""
 
     @abstractmethod
     def vision_inputs(self, processor: Any, images: Sequence[Image]) -> dict[str, Tensor]:
-        """The tower's arguments, on the CPU."""
+        """Preprocesses images that are already resized into the vision tower's keyword arguments, on the CPU."""
 
     @abstractmethod
     def run_tower(self, vision: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        """[features, ...]: what the projector takes."""
+        """Runs the vision tower without the projector, and returns the projector's input as [image tokens, ...].
+
+        The two run separately so that a frozen tower's output can be cached while the projector trains.
+        """
 
     @abstractmethod
     def project(self, vision: nn.Module, states: Tensor) -> Tensor:
-        """[features, 1 + DeepStack levels, hidden]"""
+        """Runs the projector on the vision tower's output, and returns [image tokens, 1 + DeepStack levels, hidden].
+
+        Index 0 of the second dimension is the image token's input embedding. The rest are DeepStack features, which are
+        added to the outputs of the first decoder layers.
+        """
 
 
 def expert_sizes(text: Any) -> dict[str, Any]:
-    """The arguments of a `DecoderShape` that describe routed experts, from a decoder's config."""
+    """Returns the `DecoderShape` arguments that describe routed experts, read from a transformers text config."""
     return {"experts": text.num_experts, "top_k": text.num_experts_per_tok, "mlp_width": text.moe_intermediate_size}
 
 
 def shrink_experts(text: dict[str, Any]) -> None:
-    """In the decoder's part of a config.json. Their matrices must not be square."""
+    """Edits the decoder's part of a config.json in place, to give a tiny model a few small experts.
+
+    The experts' matrices must not be square, or their shape would not show which layout a checkpoint uses.
+    """
     text.pop("num_local_experts", None)
     text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
 
 def shrink_decoder(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the decoder's part of the config. vLLM wants heads of 32, and widths in multiples of 32."""
+    """Edits the contents of a config.json in place to make the decoder tiny, and returns the decoder's part.
+
+    vLLM needs a head size of 32, and widths that are multiples of 32.
+    """
     text = config.get("text_config", config)
     text.pop("layer_types", None)
     text |= {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 256}

@@ -1,4 +1,7 @@
-"""Floating-point operations in the matrix products of an update, for the tokens that are really computed."""
+"""Counts the floating-point operations (FLOPs) in the matrix products of training.
+
+Only tokens that are actually computed count, so a prefix that several sequences share counts once.
+"""
 
 import math
 from collections import Counter
@@ -13,27 +16,36 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Work:
-    """The operations of a pack's forward pass, by part. The decoder's are those of all its layers."""
+    """The FLOPs of one micro-batch's forward pass, by part of the model and summed over layers.
 
-    tokens: int
-    patches: int
-    projections: int
-    mixing: int  # attention, or a recurrence
-    mlp: int  # without the router
+    `tokens` and `patches` are the micro-batch's size, not FLOPs.
+    """
+
+    tokens: int  # the number of tokens, without padding
+    patches: int  # the number of image patches
+    projections: int  # the linear layers of attention and of Gated DeltaNet
+    mixing: int  # attention itself, or Gated DeltaNet's recurrence
+    mlp: int  # dense MLPs and experts, without the router
     router: int
-    head: int
-    tower: int
+    head: int  # the LM head, which runs only where there is a target
+    tower: int  # the vision tower's linear layers
     tower_attention: int
     projector: int
 
 
 class Flops:
-    """Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation."""
+    """Counts a model's FLOPs for packed micro-batches.
+
+    Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation. `frozen`
+    names the parts that do not train. `remembers_images` says that a frozen vision tower's output is cached, so the
+    tower costs nothing in an update.
+    """
 
     def __init__(self, model: Pretrained, frozen: Collection[str], remembers_images: bool) -> None:
         self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, frozen
-        self._is_remembered = remembers_images
-        self._weights: Counter[str] = Counter()  # that one token, or in the tower one patch, is multiplied with
+        self._caches_tower_output = remembers_images
+        # For each part of the model, how many weights one token (in the vision tower, one patch) is multiplied by.
+        self._weights: Counter[str] = Counter()
         for row in model.table:
             name = row.megatron[0]
             if name.startswith(("embedding.", "output_layer.")) or (".pos" in name and "embed" in name):
@@ -48,7 +60,7 @@ class Flops:
             self._weights[part] += size
 
     def forward(self, pack: Pack) -> Work:
-        """Whatever is frozen."""
+        """Returns the FLOPs of a forward pass over one micro-batch, including the frozen parts of the model."""
         shape, vision, weights = self._shape, self._vision, self._weights
         tokens = len(pack.token_ids) - pack.padding
         seen = int(keys_seen(pack)[:tokens].sum())
@@ -70,13 +82,17 @@ class Flops:
         )
 
     def update(self, pack: Pack) -> int:
-        """A backward pass costs twice the forward one, or as much where only inputs need gradients."""
+        """Returns the total FLOPs of the forward and backward passes over one micro-batch.
+
+        A backward pass costs twice the forward pass, or the same as the forward pass where only the inputs need
+        gradients.
+        """
         work = self.forward(pack)
         matrices = work.projections + work.mlp + work.head
         decoder = 3 * (matrices + work.router + work.mixing)
-        if "decoder" in self._frozen:  # LoRA needs no gradient of the matrices
+        if "decoder" in self._frozen:  # frozen matrices, as under LoRA, need no weight gradients
             decoder -= matrices
         trains_tower, trains_projector = ("vision" not in self._frozen), ("projector" not in self._frozen)
-        passes = 3 if trains_tower else not self._is_remembered
+        passes = 3 if trains_tower else not self._caches_tower_output
         tower = passes * (work.tower + work.tower_attention)
         return decoder + tower + (1 + trains_tower + trains_projector) * work.projector

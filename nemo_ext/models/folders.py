@@ -1,4 +1,4 @@
-"""Finds a model's folder, here or on the hub, and the folders below it if it is an adapter."""
+"""Finds a model's folder, on disk or on the Hugging Face hub, and the base model's folder for a PEFT adapter."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,17 @@ from pathlib import Path
 from nemo_ext.core.errors import UserError
 from nemo_ext.system.files import read_json
 
-SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # everything but weights
+SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # configs, chat template and tokenizer: everything but weights
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def locate(path: str, *, weights: bool = True) -> Path:
-    """A local folder as it is; a hub name from the hub's cache, downloaded if need be."""
+    """Returns the local folder of a model, given a path or a Hugging Face hub name.
+
+    A hub model is downloaded into the hub's cache if necessary, without its weight files if `weights` is false. Raises
+    UserError if the model cannot be found.
+    """
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder.absolute()
@@ -29,13 +33,18 @@ def locate(path: str, *, weights: bool = True) -> Path:
 
 
 def portable_name(folder: str) -> str:
-    """The hub name, for a folder in the hub's cache."""
+    """Returns the model's hub name if `folder` is in the Hugging Face cache, and otherwise `folder` unchanged."""
     found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder)
     return "/".join(found.groups()) if found else folder
 
 
 def with_bases(folder: Path, *, weights: bool) -> list[Path]:
-    """The folder and, while the last is an adapter alone, its base. Without `weights`, only as far as a config."""
+    """Returns a list of `folder` and, if it holds only a PEFT adapter, the folders of its base models.
+
+    A base may itself be an adapter, so the list goes on to the first folder with a whole model. If `weights` is false,
+    a folder with a config.json also ends the list, and no weights are downloaded. Raises UserError if a base is
+    missing, or if the chain is circular.
+    """
     folders = [folder]
     while (folders[-1] / ADAPTER_CONFIG).exists():
         last = folders[-1]
@@ -56,5 +65,5 @@ def with_bases(folder: Path, *, weights: bool) -> list[Path]:
 
 
 def has_weights(folder: Path) -> bool:
-    """A whole model's, and not an adapter's."""
+    """Returns whether the folder has a whole model's safetensors weights. An adapter's weights do not count."""
     return (folder / WEIGHTS_FILE).exists() or (folder / INDEX_FILE).exists()

@@ -1,4 +1,8 @@
-"""A pack as tensors on one rank. It travels with the call, never on a module, so recompute and pipelining see it."""
+"""Converts a packed micro-batch into the tensors that one rank's forward pass needs.
+
+The inputs are passed as an argument and never stored on a module. Otherwise, with pipelining, a recomputed layer would
+see the inputs of a later micro-batch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,43 +24,54 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Cut:
-    """Which part of a row a rank has: its context-parallel shard, and under sequence parallelism a slice of that."""
+    """Identifies the part of a packed micro-batch that one rank works on.
+
+    Context parallelism gives the rank a shard of the tokens, and sequence parallelism gives it a slice of that shard.
+    """
 
     context_rank: int = 0
-    context: int = 1
+    context: int = 1  # the number of context-parallel ranks
     tensor_rank: int = 0
-    tensor: int = 1
-    has_vision: bool = True
+    tensor: int = 1  # the number of tensor-parallel ranks
+    has_vision: bool = True  # whether this chunk of layers holds the vision tower
 
 
-_UNCUT = Cut()
+_WHOLE_PACK = Cut()
 
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """All that one forward pass needs, on the rank's device."""
+    """Everything that one rank needs for a forward pass over one packed micro-batch, on the rank's device."""
 
     token_ids: Tensor  # [tokens]
-    angles: Tensor  # [tokens, rotary size]
-    segments: Segments
-    recurrence: Callable[[int], Recurrence]  # given the taps of the convolution; made when a layer first asks
-    target_rows: Tensor
-    target_ids: Tensor
-    target_places: Tensor  # which of the pack's targets those are, under context parallelism
-    all_targets: int
-    images: ImageShare | None
-    # The rest describes this rank's part of the row under sequence parallelism.
-    real_tokens: int  # before the padding
-    image_rows: Tensor
-    feature_rows: Tensor
-    routes: Tensor | None  # [tokens, layers, top_k]
-    expert_load: dict[int, Tensor] = field(default_factory=dict)  # filled in by each layer
+    angles: Tensor  # [tokens, rotary size]: the angles of the rotary embedding
+    segments: Segments  # which keys each token attends to
+    recurrence: Callable[[int], Recurrence]  # Gated DeltaNet's indices for a convolution size, built on first use
+    target_rows: Tensor  # [targets]: the index of the token that predicts each of this rank's targets
+    target_ids: Tensor  # [targets]
+    target_places: Tensor  # [targets]: the index of each among the targets of all context-parallel ranks
+    all_targets: int  # the number of targets in the whole pack
+    images: ImageShare | None  # the images that this rank encodes
+    # The remaining fields describe only this rank's slice of the tokens under sequence parallelism.
+    real_tokens: int  # how many tokens come before the padding
+    image_rows: Tensor  # [image tokens]: the index of each image token in the slice
+    feature_rows: Tensor  # [image tokens]: the index of its features among those gathered from all ranks
+    routes: Tensor | None  # [tokens, layers, top_k]: the experts that the engine chose, for routing replay
+    expert_load: dict[int, Tensor] = field(default_factory=dict)  # each MoE layer records its tokens for each expert
 
     @classmethod
     def of(
-        cls, whole: Pack, model: Pretrained, device: torch.device, cut: Cut = _UNCUT, memory: TowerMemory | None = None
+        cls,
+        whole: Pack,
+        model: Pretrained,
+        device: torch.device,
+        cut: Cut = _WHOLE_PACK,
+        memory: TowerMemory | None = None,
     ) -> Self:
-        """The part of a pack that `cut` gives this rank; by default, all of it."""
+        """Builds the inputs for the part of the micro-batch `whole` that `cut` selects, by default all of it.
+
+        `memory`, if given, is a cache of the frozen vision tower's outputs.
+        """
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=device)
@@ -83,16 +98,22 @@ class ModelInputs:
             real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
             feature_rows=tensor(feature_rows),
-            routes=None if pack.routes is None else tensor(_checked(pack.routes[start : start + size], model)),
+            routes=None if pack.routes is None else tensor(_checked_routes(pack.routes[start : start + size], model)),
         )
 
 
 def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> Recurrence:
+    """Builds Gated DeltaNet's indices for the pack, for tokens in the order in which `context` ranks gather them."""
     return Recurrence(pack, taps, device, order=deal_rows(pack, context).ravel() if context > 1 else None)
 
 
-def _checked(routes: np.ndarray, model: Pretrained) -> np.ndarray:
-    """Megatron sizes its exchange for top_k different experts a token. With fewer, ranks hang or read stale memory."""
+def _checked_routes(routes: np.ndarray, model: Pretrained) -> np.ndarray:
+    """Returns `routes` unchanged, or raises RunError unless every token has top_k distinct, valid experts in each
+    layer.
+
+    Megatron sizes its all-to-all for top_k distinct experts for each token. With fewer, ranks hang or read stale
+    memory.
+    """
     ordered = np.sort(routes, axis=-1)
     is_wrong = (ordered[..., 1:] == ordered[..., :-1]).any(-1)
     is_wrong |= (ordered[..., 0] < 0) | (ordered[..., -1] >= model.shape.experts)

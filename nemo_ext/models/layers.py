@@ -1,4 +1,4 @@
-"""Megatron's transformer layer, with attention over the prefix tree and DeepStack."""
+"""Megatron's transformer layer, extended with prefix-tree attention, routing replay and DeepStack image features."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -31,20 +31,26 @@ from nemo_ext.models.kernels.attention import Backend, TransformerEngineAttentio
 
 @dataclass
 class TreeParams(PackedSeqParams):
-    """Carries our inputs to each layer. qkv_format stays None, or Megatron would ignore the explicit angles."""
+    """Carries a micro-batch's `ModelInputs` to every layer, through Megatron's `packed_seq_params` argument.
+
+    `qkv_format` must stay None, or Megatron would ignore the rotary angles that are given for each token.
+    """
 
     inputs: ModelInputs | None = None
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
-    """A centred one scales by one plus its weight, a sum that bf16 would round."""
+    """Applies RMS normalisation, scaling by `weight`, or by `1 + weight` if `is_centred`.
+
+    The zero-centred form is computed in fp32, because bf16 would round `1 + weight`.
+    """
     if is_centred:
         return F.rms_norm(hidden.float(), weight.shape, 1 + weight.float(), eps).to(hidden.dtype)
     return F.rms_norm(hidden, weight.shape, weight, eps)
 
 
 class RMSNorm(nn.Module):
-    """Megatron's own norm without Transformer Engine refuses sequence parallelism."""
+    """An RMSNorm module that supports sequence parallelism, which Megatron's own does only with Transformer Engine."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
@@ -57,7 +63,10 @@ class RMSNorm(nn.Module):
 
 
 class TreeAttention(nn.Module):
-    """Takes the place of Megatron's core attention, so that each token sees only its own branch."""
+    """Replaces Megatron's core attention, so that each token attends only to its own path through the prefix tree.
+
+    Under context parallelism, the keys and values of all ranks are gathered first.
+    """
 
     def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -77,26 +86,40 @@ class TreeAttention(nn.Module):
 
 
 class TreeLayer(TransformerLayer):
-    """A layer that also sets its experts' routes and adds its level of DeepStack features."""
+    """A Megatron transformer layer that also replays recorded expert routing and adds DeepStack image features.
+
+    DeepStack features come from intermediate layers of the vision tower. Each of the first decoder layers adds one
+    level of them to its output at the image tokens.
+    """
 
     def forward(self, hidden_states: Tensor, context: Tensor | None = None, **arguments: Any) -> tuple[Tensor, Any]:
-        """DeepStack features come as `context`, the one extra tensor whose gradient survives recompute."""
+        """Runs the layer, and returns the new hidden states with `context` unchanged.
+
+        `context` holds the DeepStack features. It is the only extra tensor argument whose gradient Megatron preserves
+        under activation recomputation.
+        """
         inputs: ModelInputs = arguments["packed_seq_params"].inputs
         index = self.layer_number - 1
         with self._routing(inputs) if self.config.num_moe_experts else nullcontext():
             hidden_states, _ = super().forward(hidden_states, **arguments)
         if getattr(self.mlp, "moe_layer_recompute", False) and hidden_states.requires_grad:
-            hidden_states.register_hook(lambda _: self._set_routes(inputs))  # the experts alone are about to run again
+            # The backward pass recomputes only the MoE block, without calling this method, so set the routes again.
+            hidden_states.register_hook(lambda _: self._set_routes(inputs))
         if context is not None and index < len(context):
             hidden_states = hidden_states.index_add(0, inputs.image_rows, context[index, :, None])
         return hidden_states, context
 
     def _routing(self, inputs: ModelInputs) -> RemovableHandle:
+        """Sets up routing replay, and adds a hook that counts each expert's tokens. Returns the hook's handle."""
         self._set_routes(inputs)
         return self.mlp.router.register_forward_hook(partial(_count_load, inputs, self.layer_number - 1))
 
     def _set_routes(self, inputs: ModelInputs) -> None:
-        """For every pass. Megatron's own queue hands a recomputed layer a later micro-batch's."""
+        """Tells the router which experts to replay for this micro-batch, or to choose freely if none were recorded.
+
+        This is called before every pass, because Megatron's own replay queue would give a recomputed layer the routes
+        of a later micro-batch.
+        """
         replay, routes = self.mlp.router.router_replay, inputs.routes
         if routes is not None and self.config.moe_router_fusion:
             raise RunError("the trajectories have routes to replay, which train.fuse_router would ignore")
@@ -106,22 +129,27 @@ class TreeLayer(TransformerLayer):
 
 
 def _count_load(inputs: ModelInputs, layer: int, router: Any, _: Any, output: tuple[Tensor, Tensor]) -> None:
+    """A forward hook for the router that records how many tokens, not counting padding, went to each expert."""
     chosen = output[1][: inputs.real_tokens]
     if chosen.dtype == torch.bool:
         inputs.expert_load[layer] = chosen.sum(0)
-    else:  # the fused router gives DeepEP the experts' numbers
+    else:  # with DeepEP, the fused router returns the experts' indices instead of a mask
         inputs.expert_load[layer] = chosen.flatten().bincount(minlength=router.num_experts)
 
 
 def layer_settings(transformer_engine: bool) -> dict[str, Any]:
-    """The TransformerConfig arguments that go with each layer spec."""
+    """Returns the `TransformerConfig` arguments that select Transformer Engine's layers or Megatron's local ones."""
     fusions = ("moe_grouped_gemm", "moe_permute_fusion", "apply_rope_fusion", "bias_activation_fusion")
     spec = "transformer_engine" if transformer_engine else "local"
     return {"transformer_impl": spec} | dict.fromkeys(fusions, transformer_engine)
 
 
 def block_spec(config: TransformerConfig, shape: DecoderShape, chunk: int | None = None) -> TransformerBlockSubmodules:
-    """This chunk's layers, Megatron's own or Transformer Engine's, with our mixer in each."""
+    """Returns the Megatron spec for this rank's decoder layers in the virtual pipeline stage `chunk`.
+
+    The spec starts from Megatron's local layer or Transformer Engine's, as `config` says. Each layer then gets
+    prefix-tree attention or Gated DeltaNet.
+    """
     options = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
     options["qk_layernorm"] = config.qk_layernorm
     if config.transformer_impl == "transformer_engine":
@@ -132,7 +160,8 @@ def block_spec(config: TransformerConfig, shape: DecoderShape, chunk: int | None
         layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
         if config.qk_layernorm:
             attention.q_layernorm = attention.k_layernorm = RMSNorm
-        if config.num_moe_experts:  # Transformer Engine's MoE spec has no such rename, and keys should not differ
+        # Transformer Engine's MoE spec does not rename this norm, and both specs should give the same state dict keys.
+        if config.num_moe_experts:
             del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     layer.self_attention.submodules.core_attention = TreeAttention
     first = get_transformer_layer_offset(config, chunk)
@@ -142,7 +171,7 @@ def block_spec(config: TransformerConfig, shape: DecoderShape, chunk: int | None
 
 
 def _mixer_spec(mixer: Mixer, attention: ModuleSpec) -> ModuleSpec:
-    """Any mixer has the linear layers of that attention."""
+    """Returns the spec of a layer's token mixer: `attention`, or Gated DeltaNet with the same linear classes."""
     if isinstance(mixer, DeltaNet):
         linears = {"linear_in": attention.submodules.linear_qkv, "linear_out": attention.submodules.linear_proj}
         return ModuleSpec(module=TreeDeltaNet, params={"shape": mixer} | linears)
@@ -150,7 +179,7 @@ def _mixer_spec(mixer: Mixer, attention: ModuleSpec) -> ModuleSpec:
 
 
 def mixer_settings(mixer: Mixer) -> dict[str, Any]:
-    """The TransformerConfig arguments that describe it."""
+    """Returns the `TransformerConfig` arguments that describe an attention or Gated DeltaNet layer."""
     if isinstance(mixer, DeltaNet):  # Megatron-Bridge's mappings read these
         return {
             "linear_num_key_heads": mixer.key_heads,
@@ -171,7 +200,7 @@ def mixer_settings(mixer: Mixer) -> dict[str, Any]:
 
 
 def describe_mixer(layer: TreeLayer) -> str:
-    """Names its kernel."""
+    """Returns a short description of the layer's attention or recurrence kernel, such as "flash attention"."""
     module = layer.self_attention
     if isinstance(module, TreeDeltaNet):
         return f"{module.backend.__name__} recurrence"

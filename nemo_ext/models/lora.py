@@ -1,4 +1,4 @@
-"""LoRA's tensors: their weight table, and the folder that PEFT loads."""
+"""Names and shapes of a model's LoRA tensors, and their export as an adapter folder that PEFT can load."""
 
 import re
 from collections.abc import Callable
@@ -16,21 +16,25 @@ from nemo_ext.system.files import write_json
 
 
 def matrix_key(tensor: str) -> str:
-    """Its path within its layer, such as self_attn/q_proj."""
+    """Returns a Hugging Face weight's path within its decoder layer, with slashes, such as `self_attn/q_proj`."""
     return tensor.removesuffix(".weight").partition(".layers.")[2].partition(".")[2].replace(".", "/")
 
 
 def adapter_tensor(tensor: str, half: str) -> str:
-    """The name of a matrix's adapter, where `half` is `A` or `B`."""
+    """Returns the name of one of a weight's two LoRA matrices. `half` is `A` or `B`."""
     return f"{tensor.removesuffix('.weight')}.lora_{half}"
 
 
 class AdapterTable:
-    """Each adapted matrix W has an A and a B, and stands for W + (alpha / rank) B A. An expert has its own."""
+    """The weight table for LoRA: the names and shapes of the adapter matrices that the settings add to a model.
+
+    Each adapted weight W has two matrices, A and B, and acts as W + (alpha / rank) B A. Each expert has its own pair.
+    """
 
     def __init__(self, model: Pretrained, settings: Lora) -> None:
         self._model, self.settings = model, settings
-        self.matrices: dict[str, tuple[int, int, bool]] = {}  # outputs, inputs, and whether it is the experts'
+        # By `matrix_key`: the output size, the input size, and whether the matrix belongs to routed experts.
+        self.matrices: dict[str, tuple[int, int, bool]] = {}
         self.rows: list[Row] = []
         for row in model.table:
             part = "attention" if ".self_attention." in row.megatron[0] else "mlp"
@@ -42,6 +46,7 @@ class AdapterTable:
         self.expert_tensors = expert_tensors(self.rows)
 
     def _add(self, name: str, shape: Shape, layers: tuple[int, ...]) -> None:
+        """Adds the entries for the A and B matrices of the weight `name`."""
         key, rank, is_expert = matrix_key(name), self.settings.rank, len(shape) == 3
         outputs, inputs = (shape[2], shape[1]) if is_expert else shape
         self.matrices[key] = outputs, inputs, is_expert
@@ -54,13 +59,17 @@ class AdapterTable:
             self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor, layers))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
-        """Saves the adapters and their config as PEFT expects them. `base` names the model that they adapt."""
+        """Saves the LoRA weights and their config to `folder` in PEFT's format.
+
+        `tensor_of` returns a LoRA tensor by name. `base` is the path or hub name of the base model.
+        """
         tensors = {}
         for name in self.tensor_shapes:
             module, _, half = self._model.family.name_in_memory(name).rpartition(".")
             tensor = tensor_of(name)
             if name in self.expert_tensors:
-                # PEFT wraps the experts' module once for each of its two parameters, and stacks their ranks.
+                # PEFT wraps the experts' module once for each of its two parameters, and concatenates all experts'
+                # adapters along the LoRA rank's dimension.
                 module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
                 tensor = tensor.mT.flatten(0, 1) if half == "lora_A" else tensor.permute(2, 1, 0).flatten(1)
             tensors[f"base_model.model.{module}.{half}.weight"] = tensor.contiguous()
@@ -71,7 +80,8 @@ class AdapterTable:
         family = self._model.family
         paths = {key.replace("/", "."): is_expert for key, (*_, is_expert) in self.matrices.items()}
         linear = "|".join(re.escape(path) for path, is_expert in paths.items() if not is_expert)
-        layers = re.escape(family.name_in_memory(f"{family.decoder_prefix}layers."))  # a tower has such names too
+        # The pattern needs the decoder's prefix, because the vision tower has modules with the same names.
+        layers = re.escape(family.name_in_memory(f"{family.decoder_prefix}layers."))
         return {
             "peft_type": "LORA",
             "base_model_name_or_path": base,

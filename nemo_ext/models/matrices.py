@@ -1,7 +1,8 @@
-"""How tensors are stored in a checkpoint: each as one matrix, under its Hugging Face name.
+"""Maps a rank's parameters to the format of a training checkpoint: one 2-D matrix for each Hugging Face tensor.
 
-No layout shows in these coordinates, so any layout can load any other's. The distributed optimizer holds a flat
-range of each parameter, and that is at most three rectangles of its matrix. Each rank reads and writes just those.
+The format does not depend on the parallel layout, so a checkpoint saved in one layout loads in any other. Megatron's
+distributed optimizer gives each rank a flat range of each parameter. Such a range is at most three rectangles of a
+matrix, and each rank reads and writes only its own rectangles.
 """
 
 import math
@@ -15,7 +16,7 @@ from nemo_ext.models.table import Piece, Shape, Split
 
 @dataclass(frozen=True)
 class Rectangle:
-    """A block of a stored matrix, with the row and column at which it starts."""
+    """A rectangular block of a checkpoint's matrix, with the row and column at which it starts."""
 
     row: int
     column: int
@@ -23,12 +24,20 @@ class Rectangle:
 
 
 def matrix_shape(shape: Shape, is_expert: bool) -> tuple[int, int]:
-    """Experts are stacked as Megatron holds them, outputs by inputs."""
+    """Returns the 2-D shape in which a tensor is stored in a training checkpoint.
+
+    A stacked expert tensor becomes [experts * outputs, inputs], since Megatron holds each expert as [outputs, inputs].
+    Any other tensor keeps its first dimension and has the rest flattened.
+    """
     return (shape[0] * shape[2], shape[1]) if is_expert else (shape[0], math.prod(shape[1:]))
 
 
 def rectangles(piece: Piece, flat: Tensor, start: int) -> Iterator[Rectangle]:
-    """The parts of `flat`, which mirrors its parameter's elements from `start` on, that fall in this piece."""
+    """Yields the blocks of a checkpoint's matrix where a flat range of a parameter overlaps `piece`.
+
+    `flat` has one value, such as an optimizer moment, for each element of the flattened parameter from index `start`
+    on. The blocks are views of `flat`. There are at most three: a partial row, whole rows, and another partial row.
+    """
     first = int(piece.view.storage_offset()) - int(piece.whole.storage_offset())
     if piece.split is Split.EXPERT:
         width, top, left = piece.view.shape[1], piece.region[0].start * piece.view.shape[2], 0

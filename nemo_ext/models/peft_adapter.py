@@ -1,4 +1,4 @@
-"""A LoRA adapter that PEFT saved, as changes to its base model's tensors."""
+"""Reads a LoRA adapter in PEFT's format and merges it into slices of the base model's weights."""
 
 import math
 import re
@@ -16,20 +16,27 @@ from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.system.files import read_json
 
-_WAY_ON = "merge it with PEFT's merge_and_unload, and name the merged model"
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # any other has changed the base as well
+_ADVICE = "merge it with PEFT's merge_and_unload, and name the merged model"
+# The values of `init_lora_weights` that leave the base model's weights unchanged.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 _VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
 
 
 @dataclass(frozen=True)
 class _Pair:
+    """The keys of one weight's LoRA matrices A and B in the adapter's file, and the scale of their product."""
+
     a: str
     b: str
     scale: float
 
 
 class PeftAdapter:
-    """Opening checks that each of its tensors has a place in the model."""
+    """A saved PEFT LoRA adapter, which can be merged into any region of the base model's tensors.
+
+    The constructor raises UserError if the adapter is damaged, is not plain LoRA, or has a tensor that does not fit the
+    model.
+    """
 
     def __init__(self, folder: Path, model: Pretrained) -> None:
         self._file, self._model = folder / ADAPTER_WEIGHTS, model
@@ -44,12 +51,16 @@ class PeftAdapter:
         self._released = {model.family.name_in_memory(name): name for name in model.tensor_shapes}
         self._released |= {name: name for name in model.tensor_shapes}
         self._pairs: dict[str, _Pair] = {}
-        self._replaced: dict[str, str] = {}  # by modules_to_save
+        self._replaced: dict[str, str] = {}  # the adapter's key for each tensor that PEFT's `modules_to_save` replaces
         for key in self._shapes:
-            self._place(key)
+            self._match_to_model(key)
 
     def applied(self, name: str, region: tuple[slice, ...], base: Tensor, dtype: torch.dtype | None) -> Tensor:
-        """A region of one of the base's tensors as the adapter changes it, in `dtype` if one is given."""
+        """Returns `base`, a region of the base model's tensor `name`, with the adapter merged in.
+
+        A tensor that the adapter does not change is returned as it is. A merged tensor is fp32, or is stochastically
+        rounded to `dtype` if that is given.
+        """
         if name not in self._pairs and name not in self._replaced:
             return base
         with safe_open(self._file, "pt") as file:
@@ -59,7 +70,7 @@ class PeftAdapter:
                 return base
             a, b = file.get_tensor(pair.a).float(), file.get_tensor(pair.b).float()
         shape, (rows, *others) = self._model.tensor_shapes[name], region
-        if name in self._model.expert_tensors:  # the experts' ranks are stacked
+        if name in self._model.expert_tensors:  # PEFT concatenates all experts along the LoRA rank's dimension
             a, b = a.unflatten(0, (shape[0], -1))[rows], b.unflatten(1, (-1, shape[0]))[:, :, rows]
             change = torch.einsum("eri,ore->eio", a, b)
         else:
@@ -72,15 +83,16 @@ class PeftAdapter:
         unusual = [key for key in _VARIANTS if config.get(key)]
         if config.get("peft_type") != "LORA":
             unusual.append("peft_type")
-        if config.get("init_lora_weights") not in _PLAIN_STARTS:
+        if config.get("init_lora_weights") not in _PLAIN_INITS:
             unusual.append("init_lora_weights")
         if unusual:
             key = unusual[0]
             raise UserError(
-                f"the adapter in {self._file.parent} has {key}={config.get(key)}, which is not plain LoRA; {_WAY_ON}"
+                f"the adapter in {self._file.parent} has {key}={config.get(key)}, which is not plain LoRA; {_ADVICE}"
             )
 
-    def _place(self, key: str) -> None:
+    def _match_to_model(self, key: str) -> None:
+        """Records which of the model's tensors the adapter's tensor `key` changes. Raises UserError if none fits."""
         path = key.removeprefix("base_model.model.").replace(".base_layer", "")
         if path.endswith(".lora_B.weight") and key.replace(".lora_B.", ".lora_A.") in self._shapes:
             return
@@ -95,11 +107,11 @@ class PeftAdapter:
             self._replaced[name] = key
             return
         raise UserError(
-            f"{self._file} has {key} {list(self._shapes[key])}, which cannot be applied to this model; {_WAY_ON}"
+            f"{self._file} has {key} {list(self._shapes[key])}, which cannot be applied to this model; {_ADVICE}"
         )
 
     def _rank(self, name: str, a_key: str, b_key: str) -> int | None:
-        """None unless the pair fits this tensor."""
+        """Returns the LoRA rank of a pair of A and B matrices, or None if their shapes do not fit the tensor `name`."""
         shape, a, b = self._model.tensor_shapes[name], self._shapes[a_key], self._shapes[b_key]
         if name in self._model.expert_tensors:
             experts, inputs, outputs = shape
@@ -107,13 +119,18 @@ class PeftAdapter:
         return a[0] if a[1:] == shape[1:] and b[:2] == (shape[0], a[0]) else None
 
     def _scale(self, module: str, rank: int) -> float:
+        """Returns a module's LoRA scale as PEFT computes it, allowing for `alpha_pattern` and rank-stabilised LoRA."""
         patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}
         own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha = next(own, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def _can_replace(self, name: str, key: str) -> bool:
-        """Not a tied embedding: in PEFT a new one leaves the head as it was, and here the two are one tensor."""
+        """Returns whether the adapter's tensor `key` can replace the whole of the model's tensor `name`.
+
+        The shapes must match. A tied embedding cannot be replaced: PEFT would leave the LM head unchanged, but here the
+        two are one tensor.
+        """
         if self._model.shape.is_tied and name.endswith("embed_tokens.weight"):
             return False
         shape = self._model.tensor_shapes[name]

@@ -1,4 +1,4 @@
-"""A Hugging Face model folder, opened without its weights."""
+"""Opens a Hugging Face model folder without loading its weights, and lists the supported model families."""
 
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +37,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(config: dict[str, Any]) -> type[Family]:
-    """Goes by `model_type`, and raises UserError for one that is not supported."""
+    """Returns the family class for a config.json's `model_type`. Raises UserError if the type is not supported."""
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UserError(
@@ -47,7 +47,10 @@ def family_of(config: dict[str, Any]) -> type[Family]:
 
 
 class Pretrained:
-    """An adapter's folder has what it has, and the rest from its base."""
+    """A Hugging Face model's config, family, tokenizer and tensor shapes, without its weights.
+
+    The folder may hold a PEFT adapter. Any file that the adapter's folder lacks is then taken from its base model.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -59,17 +62,17 @@ class Pretrained:
 
     @cached_property
     def table(self) -> list[Row]:
-        """How its Hugging Face tensors correspond to Megatron's parameters."""
+        """The weight table, which maps the model's Hugging Face tensors to Megatron's parameters."""
         return self.family.weight_table()
 
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:
-        """Every tensor in the weight table, by its Hugging Face name in each layer."""
+        """The shape of each of the model's tensors in the weight table's layout, by Hugging Face name."""
         return tensor_shapes(self.table)
 
     @cached_property
     def expert_tensors(self) -> frozenset[str]:
-        """The names of the tensors that stack a layer's experts."""
+        """The names of the tensors that hold all of a layer's experts, stacked along the first dimension."""
         return expert_tensors(self.table)
 
     @cached_property
@@ -78,43 +81,54 @@ class Pretrained:
         return frozenset(tensor_shapes([row for row in self.table if row.is_fp32]))
 
     def as_in_table(self, name: str, tensor: Tensor) -> Tensor:
-        """A view of a transformers parameter in the weight table's layout, or the other way round."""
+        """Converts a tensor from transformers' layout to the weight table's, or back, as a view.
+
+        Only stacked experts differ: their last two dimensions are swapped.
+        """
         return tensor.transpose(1, 2) if name in self.expert_tensors else tensor
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        """Loads the tokenizer on first use, and raises UserError if it has more ids than the model."""
+        """The encoder that turns conversations into this model's token ids.
+
+        The tokenizer is loaded on first use. Raises UserError if it has more ids than the model's vocabulary.
+        """
         tokenizer = Tokenizer.load(*self.folders)
         if tokenizer.size > self.shape.vocab:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
         return self.family.chat(tokenizer)
 
     def chat_for(self, data: Data) -> ChatEncoder:
-        """The same, with the recipe's options for the template."""
+        """Returns the model's chat encoder with the recipe's `data.template_options` applied."""
         return self.chat.with_options(data.template_options) if data.template_options else self.chat
 
     @property
     def vision_family(self) -> VisionFamily:
-        """Its family, for code that has an image in hand."""
+        """The model's family, for code that handles images or video. Raises UserError if the model is text-only."""
         if not isinstance(self.family, VisionFamily):
             raise UserError(f"{self.folder} is a text-only model, and takes no images or video")
         return self.family
 
     @cached_property
     def image_processor(self) -> Any:
-        """The checkpoint's own, loaded on first use."""
+        """The checkpoint's transformers image processor, loaded on first use."""
         return load_image_processor(self.folders)
 
     @property
     def banned_ids(self) -> tuple[int, ...]:
-        """Never sampled, and outside the softmax that RL trains."""
+        """The token ids that are never sampled, and that RL leaves out of the softmax.
+
+        They are the image and video placeholders, and the ids in the model's vocabulary that the tokenizer does not
+        have.
+        """
         return (*self.family.placeholder_ids, *range(self.chat.tokenizer.size, self.shape.vocab))
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every token that ends an answer: by the chat template, the tokenizer, the config or generation_config.json.
+        """The ids of all the tokens that end an answer.
 
-        Nothing else is taken from that last file, which some releases lack: the recipe decides sampling.
+        They are collected from the chat template, the tokenizer, config.json and generation_config.json, which some
+        models lack. Nothing else is read from generation_config.json, because the recipe decides how to sample.
         """
         path = first_with(self.folders, "generation_config.json") / "generation_config.json"
         config = read_json(self.config_folder / "config.json")

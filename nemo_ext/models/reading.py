@@ -1,4 +1,8 @@
-"""Reads slices of a model's safetensors: in any layout of the experts, and with any PEFT adapter applied."""
+"""Reads slices of a model's weights from its safetensors files.
+
+The files may store experts in any supported layout, and PEFT adapters are merged in as the weights are read. Callers
+always get the names and layout of the weight table (`table.py`).
+"""
 
 import hashlib
 import re
@@ -16,35 +20,42 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import HEAD_TENSOR, ExpertFiles, Piece, Shape, single_experts
 from nemo_ext.system.files import read_json
 
-LAYOUT_KEY = "expert_layout"  # in the metadata of the files that we write
+LAYOUT_KEY = "expert_layout"  # the safetensors metadata key under which nemo-ext records the experts' layout
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
-_RECOMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers that older writers stored
-_DRAFTING = "mtp."
+_RECOMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers in older checkpoints, which the model recomputes
+_MTP_PREFIX = "mtp."  # begins the names of the tensors for multi-token prediction
 
 
 @dataclass(frozen=True)
 class _Stored:
+    """One tensor in a safetensors file, which is read only on demand."""
+
     file: Path
     key: str
     shape: Shape
 
     def read(self, region: tuple[slice, ...]) -> torch.Tensor:
-        # Opened for each slice, since an open file keeps every page that was touched mapped.
+        # The file is opened for each slice, because an open file keeps every page that was read mapped in memory.
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.key)[region]
 
 
 class WeightFiles:
-    """Opening checks every tensor's name, type and shape, from the headers alone."""
+    """A reader for the safetensors weights of one model, with any PEFT adapters merged in.
+
+    The constructor checks every tensor's name, dtype and shape from the files' headers, and raises UserError if they do
+    not fit the model. `expert_layout` is needed only if the experts' matrices are square and the files do not record
+    their layout.
+    """
 
     def __init__(self, model: Pretrained, expert_layout: str | None = None) -> None:
         self._model, self._shapes = model, model.tensor_shapes
-        self.notes: list[str] = []  # what the user should know about these files
+        self.notes: list[str] = []  # messages for the user, such as which tensors are ignored
         folders = with_bases(model.folder, weights=True)
         self._folder = folders[-1]
         unclaimed, stored_layout = _read_headers(self._folder)
         self._whole: dict[str, _Stored] = {}
-        self._by_expert: dict[str, list[list[_Stored]]] = {}  # for each expert, its matrices side by side
+        self._by_expert: dict[str, list[list[_Stored]]] = {}  # stacked tensors that are stored expert by expert
         if missing := [name for name in self._shapes if not self._claim(name, unclaimed)]:
             raise UserError(f"{self._folder} lacks {len(missing)} tensors, such as {missing[0]}")
         self._transposed = self._transposed_experts(expert_layout or stored_layout)
@@ -53,12 +64,12 @@ class WeightFiles:
             _require_shape(stored, (shape[0], shape[2], shape[1]) if name in self._transposed else shape)
         if model.shape.is_tied and HEAD_TENSOR in unclaimed:
             self._require_a_copy_of_the_embedding(unclaimed.pop(HEAD_TENSOR))
-        if drafting := [key for key in unclaimed if key.startswith(_DRAFTING)]:
+        if mtp_keys := [key for key in unclaimed if key.startswith(_MTP_PREFIX)]:
             self.notes.append(
-                f"{self._folder} has {len(drafting)} tensors for multi-token prediction ({_DRAFTING}*). They are "
+                f"{self._folder} has {len(mtp_keys)} tensors for multi-token prediction ({_MTP_PREFIX}*). They are "
                 "neither trained nor exported, and the export's config.json says that it has no such layers"
             )
-        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key) and key not in drafting):
+        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key) and key not in mtp_keys):
             self.notes.append(
                 f"{self._folder} has {len(unknown)} tensors that this model has no place for. They are neither "
                 f"trained nor exported: {', '.join(unknown[:5])}{', ...' if unknown[5:] else ''}"
@@ -66,7 +77,8 @@ class WeightFiles:
         self._adapters = [PeftAdapter(folder, model) for folder in reversed(folders) if self._has_an_adapter(folder)]
 
     def _claim(self, name: str, unclaimed: dict[str, _Stored]) -> bool:
-        # Some writers keep the names that transformers uses in memory.
+        """Finds the stored tensors that make up `name` and removes them from `unclaimed`. Returns False if absent."""
+        # Some checkpoints use the names that transformers gives the tensors in memory, not the released names.
         for key in (name, self._model.family.name_in_memory(name)):
             if key in unclaimed:
                 self._whole[name] = unclaimed.pop(key)
@@ -83,8 +95,13 @@ class WeightFiles:
         return True
 
     def _transposed_experts(self, layout: str | None) -> frozenset[str]:
+        """Returns the names of the stacked expert tensors that are stored as [experts, outputs, inputs].
+
+        If `layout` is None, the layout is inferred from the shapes. Square matrices then raise UserError.
+        """
         experts = self._model.expert_tensors & self._whole.keys()
-        if self._model.family.expert_files is not ExpertFiles.INPUTS_FIRST:  # nothing writes them the other way
+        # For these families, stacked experts are only ever saved as [experts, outputs, inputs].
+        if self._model.family.expert_files is not ExpertFiles.INPUTS_FIRST:
             return frozenset(experts)
         found = {name: self._whole[name].shape for name in experts}
         if layout is None and any(shape[1] == shape[2] for shape in found.values()):
@@ -97,11 +114,13 @@ class WeightFiles:
         return frozenset(experts if layout == "transformers" else ())
 
     def _require_a_copy_of_the_embedding(self, head: _Stored) -> None:
+        """Raises UserError if a model with tied embeddings stores an LM head whose first rows differ from them."""
         embedding = self._whole[f"{self._model.family.decoder_prefix}embed_tokens.weight"]
         if not torch.equal(*(each.read((slice(0, 256),)).float() for each in (head, embedding))):
             raise UserError(f"{self._folder} has a head of its own; set tie_word_embeddings to false in config.json")
 
     def _has_an_adapter(self, folder: Path) -> bool:
+        """Returns whether the folder holds a PEFT adapter. Raises UserError for one that is incomplete or pickled."""
         has_config, has_weights = (folder / ADAPTER_CONFIG).exists(), (folder / ADAPTER_WEIGHTS).exists()
         if has_config and has_weights:
             self.notes.append(f"the LoRA adapter in {folder} is merged into the weights of {self._folder}")
@@ -114,7 +133,11 @@ class WeightFiles:
         return has_config and has_weights
 
     def fingerprint(self) -> str:
-        """A hash of a sample of the weights: quick for any size, and the same however the files are sharded."""
+        """Returns a hash that identifies the model's weights.
+
+        Only a sample of the weights is hashed, so this is quick for a model of any size. The hash does not depend on
+        how the files are sharded.
+        """
         digest = hashlib.sha256(repr(self._shapes).encode())
         names = list(self._shapes)
         for name in names[:: max(1, len(names) // 200)]:
@@ -124,7 +147,7 @@ class WeightFiles:
 
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece], bucket_bytes: int) -> None:
-        """Fills each piece in place, reading about `bucket_bytes` at a time."""
+        """Copies the checkpoint's weights into these views of a rank's parameters, about `bucket_bytes` at a time."""
         for whole in pieces:
             step = max(1, bucket_bytes // whole.view[0].nbytes)
             for start in range(whole.region[0].start, whole.region[0].stop, step):
@@ -133,7 +156,10 @@ class WeightFiles:
                 piece.view.copy_(self.read(piece.name, piece.region, piece.view.dtype))
 
     def read(self, name: str, region: tuple[slice, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Part of a tensor, in the weight table's layout. With `dtype`, it is rounded as a run's export would be."""
+        """Reads a region of the named tensor, in the weight table's layout and with any adapters merged in.
+
+        If `dtype` is given, the result is rounded to it in the same way as when a training run exports merged weights.
+        """
         if name in self._by_expert:
             experts = self._by_expert[name][region[0]]
             matrices = [torch.cat([part.read((slice(None), region[1])) for part in parts]) for parts in experts]
@@ -150,7 +176,10 @@ class WeightFiles:
 
 
 def _read_headers(folder: Path) -> tuple[dict[str, _Stored], str | None]:
-    """Every tensor, and the experts' layout if the files state it."""
+    """Returns every tensor in the folder's safetensors files, and the experts' layout if the files record it.
+
+    Only the headers are read. Raises UserError if a file is missing or damaged, or holds quantised weights.
+    """
     tensors, layout = {}, None
     for path in _shards(folder):
         try:
@@ -179,7 +208,10 @@ def _require_shape(stored: _Stored, expected: Shape) -> None:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """As in transformers, a single file wins over an index, which may be left from an earlier save."""
+    """Returns the paths of the folder's safetensors weight files. Raises UserError if there are none.
+
+    As in transformers, a single weights file takes precedence over an index, which may be left from an earlier save.
+    """
     if (folder / WEIGHTS_FILE).exists():
         return [folder / WEIGHTS_FILE]
     if (folder / INDEX_FILE).exists():

@@ -1,9 +1,13 @@
-"""The released models' dimensions, so that their recipes can be planned offline."""
+"""Built-in sizes of publicly released models, so that a run can be planned without downloading anything.
+
+`RELEASED` maps each Hugging Face hub name to the parts of the model's config.json that give its sizes.
+"""
 
 from typing import Any
 
 
 def _text(hidden: int, layers: int, heads: int, kv_heads: int, vocab: int = 151936, **more: int) -> dict[str, Any]:
+    """Returns the `text_config` part of a config.json with these decoder sizes."""
     sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocab}
     return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads} | more
 
@@ -13,7 +17,7 @@ def _config(model_type: str, text: dict[str, Any], vision: dict[str, Any], tied:
 
 
 def _qwen3(text: dict[str, Any], tied: bool = False) -> dict[str, Any]:
-    """The models with tied embeddings are the ones with the smaller tower."""
+    """Returns a Qwen3-VL config for this decoder. The models with tied embeddings have the smaller vision tower."""
     depth, hidden, width, levels = (24, 1024, 4096, [5, 11, 17]) if tied else (27, 1152, 4304, [8, 16, 24])
     vision = {"depth": depth, "hidden_size": hidden, "intermediate_size": width, "deepstack_visual_indexes": levels}
     vision |= {"num_heads": 16, "out_hidden_size": text["hidden_size"]}
@@ -32,7 +36,10 @@ _QWEN3 = {
 
 
 def _qwen3_5(text: dict[str, Any], value_heads: int, tower: tuple[int, ...] = (27, 1152, 4304, 16)) -> dict[str, Any]:
-    """Every fourth layer attends, as transformers assumes."""
+    """Returns a Qwen3.5 config for this decoder.
+
+    `layer_types` is left out, because transformers' default is right: every fourth layer has full attention.
+    """
     vision: dict[str, Any] = dict(zip(("depth", "hidden_size", "intermediate_size", "num_heads"), tower, strict=True))
     vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
     text = text | {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
@@ -40,12 +47,13 @@ def _qwen3_5(text: dict[str, Any], value_heads: int, tower: tuple[int, ...] = (2
     return _config("qwen3_5_moe" if "num_experts" in text else "qwen3_5", text, vision)
 
 
-def _with_a_shared_one(experts: int, top_k: int, width: int) -> dict[str, int]:
+def _moe_with_shared_expert(experts: int, top_k: int, width: int) -> dict[str, int]:
     widths = {"moe_intermediate_size": width, "shared_expert_intermediate_size": width}
     return {"num_experts": experts, "num_experts_per_tok": top_k} | widths
 
 
 def _text_only(text: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config of the text-only Qwen3 model with these decoder sizes."""
     model_type = "qwen3_moe" if "num_experts" in text else "qwen3"
     return text | {"model_type": model_type, "head_dim": 128, "norm_topk_prob": True, "tie_word_embeddings": False}
 
@@ -58,9 +66,9 @@ _QWEN3_5 = {
     "4B": _qwen3_5(_text(2560, 32, 16, 4, intermediate_size=9216), 32, (24, 1024, 4096, 16))
     | {"tie_word_embeddings": True},
     "27B": _qwen3_5(_text(5120, 64, 24, 4, intermediate_size=17408), 48),
-    "35B-A3B": _qwen3_5(_text(2048, 40, 16, 2, **_with_a_shared_one(256, 8, 512)), 32),
-    "122B-A10B": _qwen3_5(_text(3072, 48, 32, 2, **_with_a_shared_one(256, 8, 1024)), 64),
-    "397B-A17B": _qwen3_5(_text(4096, 60, 32, 2, **_with_a_shared_one(512, 10, 1024)), 64),
+    "35B-A3B": _qwen3_5(_text(2048, 40, 16, 2, **_moe_with_shared_expert(256, 8, 512)), 32),
+    "122B-A10B": _qwen3_5(_text(3072, 48, 32, 2, **_moe_with_shared_expert(256, 8, 1024)), 64),
+    "397B-A17B": _qwen3_5(_text(4096, 60, 32, 2, **_moe_with_shared_expert(512, 10, 1024)), 64),
 }
 _SEVEN_B = _text(3584, 28, 28, 4, 152064, intermediate_size=18944)
 _TOWER_2 = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
@@ -91,5 +99,5 @@ RELEASED |= {
     f"Qwen/Qwen3-{size}": _text_only(_QWEN3[size]["text_config"]) for size in ("8B", "32B", "30B-A3B", "235B-A22B")
 }
 
-# Those that were never compared with the model's own config.json.
+# The models whose sizes above have not been compared with their published config.json.
 UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2")} | {"Qwen/Qwen3.5-2B", "Qwen/Qwen3.5-4B"}

@@ -1,6 +1,8 @@
-"""The weight table: how Hugging Face tensors correspond to Megatron parameters.
+"""The weight table, which maps a model's Hugging Face tensors to its Megatron parameters.
 
-One table drives loading, export and refit. In names, the first * is a layer and the second an expert.
+The table is a list with one `Row` for each kind of parameter. The same table drives loading, export and refit (sending
+new weights to the inference engines). In a name, the first `*` stands for a layer's number and the second for an
+expert's.
 """
 
 import math
@@ -16,69 +18,74 @@ from nemo_ext.config.shape import Attention, DecoderShape
 
 type Shape = tuple[int, ...]
 
-HEAD, HEAD_TENSOR = "output_layer.weight", "lm_head.weight"
+HEAD, HEAD_TENSOR = "output_layer.weight", "lm_head.weight"  # the LM head's names in Megatron and in Hugging Face
 
 
 class Split(Enum):
-    """How a parameter is arranged and divided between ranks."""
+    """How a Megatron parameter is assembled from Hugging Face tensors and split across ranks."""
 
-    NONE = auto()  # whole on every tensor-parallel rank
-    OUTPUTS = auto()  # by rows; Megatron's may be padded at the end
-    INPUTS = auto()  # by columns
-    QKV = auto()  # three tensors, interleaved by key-value head and split by rows
-    GATED = auto()  # two tensors, each split by rows, one above the other
-    SECTIONS = auto()  # likewise for any runs of rows, of which a tensor may have several
-    EXPERT = auto()  # [experts, inputs, outputs] in the table; one transposed parameter for each expert
+    NONE = auto()  # replicated on every tensor-parallel rank
+    OUTPUTS = auto()  # split by rows (column-parallel); Megatron may add rows of padding at the end
+    INPUTS = auto()  # split by columns (row-parallel)
+    QKV = auto()  # the query, key and value tensors, interleaved by key-value head and split by rows
+    GATED = auto()  # the gate and up tensors, each split by rows; a rank concatenates its two parts
+    SECTIONS = auto()  # like GATED, for any number of ranges of rows; one tensor may have several ranges
+    EXPERT = auto()  # [experts, inputs, outputs] in the table; Megatron has one transposed parameter for each expert
 
 
 class ExpertFiles(Enum):
-    """How a family's released files store a layer's experts."""
+    """How a model family's released checkpoints store the weights of a layer's experts."""
 
-    INPUTS_FIRST = auto()  # stacked as in the table
-    OUTPUTS_FIRST = auto()  # stacked as transformers holds them
+    INPUTS_FIRST = auto()  # stacked as [experts, inputs, outputs], as in the weight table
+    OUTPUTS_FIRST = auto()  # stacked as [experts, outputs, inputs], as transformers holds them in memory
     SINGLE = auto()  # a tensor for each matrix of each expert
 
 
 @dataclass(frozen=True)
 class Row:
-    """A Megatron parameter and the Hugging Face tensors that make it up. A `*` is a layer's or expert's number."""
+    """One entry of the weight table: a Megatron parameter and the Hugging Face tensors that it is made of.
+
+    A `*` in a name stands for a layer's or an expert's number, so one entry covers many layers.
+    """
 
     split: Split
-    megatron: tuple[str, ...]  # the local layer spec's spelling, then Transformer Engine's if it differs
-    tensors: dict[str, Shape]
-    layers: tuple[int, ...] = ()  # that have it; none for a parameter outside the layers
-    sections: tuple[int, ...] = ()  # for Split.SECTIONS: their rows, through all of its tensors in turn
-    is_fp32: bool = False  # whatever the model's dtype, as in the released files
+    megatron: tuple[str, ...]  # the name in Megatron's local layer spec, then any others, such as Transformer Engine's
+    tensors: dict[str, Shape]  # the shape of each Hugging Face tensor, by name
+    layers: tuple[int, ...] = ()  # the layers that have the parameter; empty if it is outside the decoder's layers
+    sections: tuple[
+        int, ...
+    ] = ()  # for Split.SECTIONS: the number of rows in each range, over all the tensors in order
+    is_fp32: bool = False  # stays in fp32 whatever the model's dtype, as in the released checkpoint
 
     @property
     def elements(self) -> int:
-        """In one layer."""
+        """The total number of elements in this entry's tensors, for one layer."""
         return sum(map(math.prod, self.tensors.values()))
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of a local parameter, and where it lies in a Hugging Face tensor."""
+    """A view into one of this rank's Megatron parameters, with the region of a Hugging Face tensor that it matches."""
 
-    name: str
-    region: tuple[slice, ...]
-    view: Tensor
+    name: str  # the Hugging Face tensor's name
+    region: tuple[slice, ...]  # where the view lies in the Hugging Face tensor
+    view: Tensor  # shares memory with the parameter, and has the weight table's layout
     split: Split
-    parameter: str  # Megatron's name for the tensor that the view is into, within its chunk of layers
-    whole: Tensor  # that tensor
+    parameter: str  # the parameter's Megatron name, with layers numbered from the start of its chunk of layers
+    whole: Tensor  # the rank's whole tensor of that name, which the view is taken from
 
     @cached_property
     def matrix(self) -> Tensor:
-        """The view as the parameter has it: for an expert, [outputs, inputs]."""
+        """The view in the Megatron parameter's own orientation. This differs only for an expert: [outputs, inputs]."""
         return self.view[0].T if self.split is Split.EXPERT else self.view
 
     @property
     def is_tied_copy(self) -> bool:
-        """Whether it is a head that only repeats the embedding."""
+        """Whether this view belongs to a tied LM head, which is only a copy of the embedding."""
         return self.parameter == HEAD and self.name != HEAD_TENSOR
 
     def rows(self, start: int, stop: int) -> "Piece | None":
-        """The part within these rows of the Hugging Face tensor."""
+        """Returns the part of this view in rows `start:stop` of the Hugging Face tensor, or None if there is none."""
         first = self.region[0].start
         start, stop = max(start, first), min(stop, self.region[0].stop)
         if start >= stop:
@@ -89,15 +96,19 @@ class Piece:
 
 @dataclass(frozen=True)
 class Place:
-    """A rank's coordinates in the model."""
+    """The offsets that locate one rank's parameters within the whole model."""
 
-    tensor_rank: int = 0
-    first_layer: int = 0
-    first_expert: int = 0
+    tensor_rank: int = 0  # the tensor-parallel rank
+    first_layer: int = 0  # the index in the whole model of the first local layer
+    first_expert: int = 0  # the index among a layer's experts of the first local expert
 
 
 def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
-    """The tower is transformers' own module, so its names carry over."""
+    """Returns the weight table's entries for the vision tower and projector.
+
+    The trainer uses transformers' own vision module, so the names differ only in their prefix, and no parameter is
+    split across ranks.
+    """
     return [
         Row(Split.NONE, (f"vision.{name}",), {prefix + name: tuple(parameter.shape)})
         for name, parameter in module.named_parameters()
@@ -105,7 +116,10 @@ def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
 
 
 def tensor_shapes(table: Sequence[Row]) -> dict[str, Shape]:
-    """Every tensor of the checkpoint, a layer at a time."""
+    """Returns the shape of every Hugging Face tensor in the table, by its full name.
+
+    Tensors outside the decoder's layers come first, and then the rest, layer by layer.
+    """
     shapes = {name: shape for row in table if not row.layers for name, shape in row.tensors.items()}
     in_layers = [row for row in table if row.layers]
     for layer in sorted({layer for row in in_layers for layer in row.layers}):
@@ -116,17 +130,21 @@ def tensor_shapes(table: Sequence[Row]) -> dict[str, Shape]:
 
 
 def is_adapter(parameter: str) -> bool:
-    """Whether a Megatron parameter of this name belongs to LoRA."""
+    """Returns whether the Megatron parameter with this name belongs to a LoRA adapter."""
     return ".adapters." in parameter
 
 
 def expert_tensors(table: Sequence[Row]) -> frozenset[str]:
-    """The names, in every layer, of the tensors that stack experts."""
+    """Returns the Hugging Face names, for every layer, of the tensors that stack all of a layer's experts."""
     return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT]))
 
 
 def single_experts(name: str, shape: Shape) -> list[dict[str, Shape]]:
-    """For each expert of a stacked tensor, the matrices that it is stored as otherwise, one above the other."""
+    """Returns the names and shapes that a stacked expert tensor has in a checkpoint that stores experts separately.
+
+    The list has one dict for each expert. `gate_up_proj` becomes two matrices, gate and then up, and `down_proj`
+    becomes one. Each matrix is [outputs, inputs].
+    """
     (module, _, matrix), (experts, inputs, outputs) = name.rpartition("."), shape
     parts = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
     size = (outputs // len(parts), inputs)
@@ -136,7 +154,11 @@ def single_experts(name: str, shape: Shape) -> list[dict[str, Shape]]:
 def local_pieces(
     tensors: dict[str, Tensor], table: Sequence[Row], shape: DecoderShape, place: Place
 ) -> Iterator[Piece]:
-    """Views into a rank's parameters (or their gradients), which are given by Megatron name."""
+    """Splits a rank's parameters into views that each match one region of a Hugging Face tensor.
+
+    `tensors` holds the parameters, or tensors of the same shapes such as their gradients, by Megatron name. Rows that
+    only pad the vocabulary are left out.
+    """
     rows = {name: row for row in table for name in row.megatron}
     for name, tensor in tensors.items():
         in_layer = name.startswith("decoder.layers.")
@@ -144,22 +166,27 @@ def local_pieces(
         row = rows[_INDEX.sub("*", name) if in_layer else name]
         layer = str(place.first_layer + indices[0]) if in_layer else ""
         full = {pattern.replace("*", layer): size for pattern, size in row.tensors.items()}
-        for hf_name, corner, view in _cut(tensor.detach(), row, full, indices, shape, place):
+        for hf_name, corner, view in _views(tensor.detach(), row, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
             if piece := Piece(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
                 yield piece
 
 
-# With the Hugging Face tensor that it is in, and its first index there.
+# The name of a Hugging Face tensor, the index in that tensor at which a view starts, and the view.
 type _View = tuple[str, tuple[int, ...], Tensor]
 
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$")
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$")  # a layer's or an expert's number in a Megatron name
 
 
-def _cut(
+def _views(
     tensor: Tensor, row: Row, full: dict[str, Shape], indices: list[int], shape: DecoderShape, place: Place
 ) -> Iterator[_View]:
+    """Splits one local parameter into views of its Hugging Face tensors, according to `row.split`.
+
+    `full` holds those tensors' names and shapes. `indices` holds the local layer and expert numbers in the parameter's
+    name.
+    """
     name = next(iter(full))
     match row.split:
         case Split.NONE:
@@ -174,12 +201,13 @@ def _cut(
             for name, view in zip(full, tensor.chunk(2), strict=True):
                 yield name, (place.tensor_rank * len(view),), view
         case Split.SECTIONS:
-            yield from _cut_sections(tensor, row.sections, full, place.tensor_rank)
+            yield from _section_views(tensor, row.sections, full, place.tensor_rank)
         case Split.QKV:
-            yield from _cut_heads(tensor, shape.attention, full, place.tensor_rank)
+            yield from _qkv_views(tensor, shape.attention, full, place.tensor_rank)
 
 
-def _cut_sections(tensor: Tensor, sections: Sequence[int], full: dict[str, Shape], rank: int) -> Iterator[_View]:
+def _section_views(tensor: Tensor, sections: Sequence[int], full: dict[str, Shape], rank: int) -> Iterator[_View]:
+    """Yields a view for each section of a parameter that concatenates this rank's part of several sections."""
     ranks = sum(sections) // len(tensor)
     names, start = list(full), 0
     for section, view in zip(sections, tensor.split([section // ranks for section in sections]), strict=True):
@@ -189,7 +217,8 @@ def _cut_sections(tensor: Tensor, sections: Sequence[int], full: dict[str, Shape
         start += section
 
 
-def _cut_heads(tensor: Tensor, attention: Attention, full: dict[str, Shape], rank: int) -> Iterator[_View]:
+def _qkv_views(tensor: Tensor, attention: Attention, full: dict[str, Shape], rank: int) -> Iterator[_View]:
+    """Splits Megatron's fused QKV parameter into views of the separate query, key and value tensors."""
     sizes = [size[0] // attention.kv_heads for size in full.values()]
     groups = tensor.split(sum(sizes))
     for group, block in enumerate(groups, start=rank * len(groups)):
@@ -198,7 +227,7 @@ def _cut_heads(tensor: Tensor, attention: Attention, full: dict[str, Shape], ran
             if number or not attention.has_gate:
                 yield name, (first,), view
                 continue
-            # Megatron has a group's queries and then its gates; transformers has each head's two together.
+            # Megatron stores all of a group's queries and then all of its gates. transformers alternates them by head.
             for half, rows in enumerate(view.chunk(2)):
                 for head, part in enumerate(rows.split(attention.head_size)):
                     yield name, (first + (2 * head + half) * attention.head_size,), part

@@ -1,4 +1,4 @@
-"""Small random models that keep a checkpoint's family, tokenizer, template and preprocessor."""
+"""Creates tiny models with random weights and a real model's architecture, tokenizer, template and preprocessor."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,10 @@ from nemo_ext.system.files import read_json, require_empty, write_json
 
 
 def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[str, Any] | None = None) -> None:
-    """`folder` must be empty, and `text_config` overrides the shrunken decoder's settings."""
+    """Writes a tiny, randomly initialised fp32 version of the model in `like` to `folder`.
+
+    `folder` must be empty or not exist. `text_config` overrides keys of the decoder's config after it has been shrunk.
+    """
     require_empty(folder, "the tiny model")
     source = Pretrained(like)
     source.chat  # noqa: B018 - refuses an unusable source before anything is written

@@ -1,4 +1,8 @@
-"""One rank's share of a pack's images. Ranks that hold the same row each encode some, and exchange the features."""
+"""Divides the encoding of a micro-batch's images among ranks.
+
+The tensor-parallel and context-parallel ranks that share a micro-batch each run the vision tower on some of its images.
+The model then all-gathers the features.
+"""
 
 from collections.abc import Sequence
 
@@ -9,13 +13,17 @@ from torch import Tensor, nn
 from nemo_ext.core.trajectory import Image
 from nemo_ext.models.pretrained import Pretrained
 
-type TowerMemory = dict[str, Tensor]  # a frozen tower's output for each image, on the host
+type TowerMemory = dict[str, Tensor]  # a cache in CPU memory of a frozen vision tower's output, by image key
 
-_PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}
+_PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}  # the rough size of a batch when the tower needs no gradients
 
 
 class ImageShare:
-    """Deals out the images and the parts of videos, largest first, each to the rank with the fewest features so far."""
+    """The images of a micro-batch that one rank encodes with the vision tower.
+
+    A video is first split into the groups of frames that the tower encodes separately. Images and groups are then
+    assigned, largest first, to the rank with the fewest image tokens so far.
+    """
 
     def __init__(
         self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerMemory | None
@@ -33,19 +41,23 @@ class ImageShare:
         self.images = self.images or [model.vision_family.smallest_image()]
         self._longest = int(loads.max())
         starts += owners * self._longest
-        # For each of the pack's features, its place once all shares are gathered.
+        # For each of the pack's image features, its index after all ranks' features are gathered.
         self.places = np.concatenate(
             [start + np.arange(each.features) for start, each in zip(starts, images, strict=True)]
         )
 
     def features(self, vision: nn.Module) -> Tensor:
-        """[tokens of the longest share, 1 + DeepStack levels, hidden]"""
+        """Encodes this rank's images, and returns [image tokens, 1 + DeepStack levels, hidden].
+
+        The first dimension is padded to the largest count on any rank, so that the results can be all-gathered.
+        """
         features = self._model.vision_family.project(vision, self._tower_output(vision))
         if self._is_one_of_several:
             features = nn.functional.pad(features, (0, 0, 0, 0, 0, self._longest - len(features)))
         return features
 
     def _tower_output(self, vision: nn.Module) -> Tensor:
+        """Returns the vision tower's output for this rank's images, using and filling the cache if there is one."""
         device = next(vision.parameters()).device
         if self._memory is None:
             return self._run_tower(vision, self.images, device)
@@ -55,9 +67,10 @@ class ImageShare:
         return torch.cat([self._memory[image.key].to(device) for image in self.images])
 
     def _run_tower(self, vision: nn.Module, images: Sequence[Image], device: torch.device) -> Tensor:
+        """Runs the vision tower on the images, in batches of bounded size if it needs no gradients."""
         family, processor = self._model.vision_family, self._model.image_processor
         patches = np.cumsum([image.features for image in images]) * family.vision_shape.patches_per_token
-        # With a backward pass to come, every activation is kept however they are grouped.
+        # If a backward pass follows, all activations are kept anyway, so smaller batches would save no memory.
         is_training = torch.is_grad_enabled() and next(vision.parameters()).requires_grad
         parts = (patches - 1) // _PATCHES_AT_ONCE[device.type] * (not is_training)
         outputs = []

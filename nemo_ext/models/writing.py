@@ -1,4 +1,4 @@
-"""Writes a complete Hugging Face folder in the released layout, a bucket at a time."""
+"""Writes a complete Hugging Face model folder, with the tensor names and layout of the released model."""
 
 import json
 import math
@@ -28,7 +28,12 @@ def write_weights(
     buckets: Iterable[tuple[Bucket, Tensor]],
     shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """The buckets must follow the model's tensors in order. safetensors' own writer needs a whole shard in memory."""
+    """Writes a model's weights to safetensors files, one bucket (a flat buffer of tensor rows) at a time.
+
+    The buckets must cover the model's tensors in order. A new file is started when the next tensor would exceed
+    `shard_bytes`. The files are written directly, because safetensors' own writer needs a whole file's tensors in
+    memory.
+    """
     dtypes = {name: torch.float32 if name in model.fp32_tensors else dtype for name in model.tensor_shapes}
     sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in model.tensor_shapes.items()}
     headers: list[dict[str, Any]] = []
@@ -64,7 +69,7 @@ def write_weights(
 
 
 def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
-    """The stored tensors that one of the table's becomes, in the order of its bytes."""
+    """Returns the names and shapes under which a tensor of the weight table is stored, in the order of its bytes."""
     shape, files = model.tensor_shapes[name], model.family.expert_files
     if name not in model.expert_tensors or files is ExpertFiles.INPUTS_FIRST:
         return {name: shape}
@@ -74,9 +79,11 @@ def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
 
 
 def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
-    """Tokenizer, template and configs, saying the new dtype and the resolution that the model was trained at.
+    """Copies a model's tokenizer, chat template and config files into `folder`.
 
-    The first source wins. An adapter's config is left out, since the weights that are written include the adapter.
+    The copied configs are updated with `dtype` and, if `resizer` is given, with the image resolution used in training.
+    If several sources have the same file, the first one's is used. An adapter's config is not copied, because the
+    exported weights already include the adapter.
     """
     for source in reversed(sources):
         for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
@@ -85,10 +92,10 @@ def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: 
     config = read_json(folder / "config.json")
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in part}
-        if "mtp_num_hidden_layers" in part:  # the layers that draft tokens are not written
+        if "mtp_num_hidden_layers" in part:  # the layers for multi-token prediction are not exported
             part["mtp_num_hidden_layers"] = 0
     write_json(folder / "config.json", config)
-    # transformers 5 nests these settings in processor_config.json; earlier releases give them a file.
+    # transformers 5 nests the image settings in processor_config.json. Earlier releases keep them in a separate file.
     for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
         if resizer and (folder / name).exists():
             content = read_json(folder / name)

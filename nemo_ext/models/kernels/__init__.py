@@ -1,1 +1,1 @@
-"""Attention over the prefix tree, and the log-prob head."""
+"""Compute kernels: attention and Gated DeltaNet over a prefix tree, log-probs from the LM head, and the RL loss."""

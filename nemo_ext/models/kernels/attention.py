@@ -1,4 +1,8 @@
-"""Variable-length attention with a bottom-right causal mask: each segment's queries are the last of its keys."""
+"""Attention over a micro-batch that is packed as a prefix tree, in which a shared prefix is stored only once.
+
+The tokens are divided into segments. A segment's queries are its own tokens, and its keys are its prefix followed by
+its own tokens. Attention over the tree is then ordinary variable-length attention with a bottom-right causal mask.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -16,17 +20,20 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Segments:
-    """How a row divides into runs of queries, and which keys each run sees."""
+    """How a packed micro-batch divides into segments of consecutive queries, and which keys each segment attends to."""
 
     query_lengths: list[int]
     key_lengths: list[int]
-    query_offsets: Tensor  # int32 [segments + 1]
+    query_offsets: Tensor  # int32 [segments + 1]: cumulative lengths, which flash attention calls cu_seqlens
     key_offsets: Tensor
-    key_rows: Tensor | None  # None when nothing is shared, so that keys need no gathering
+    key_rows: Tensor | None  # the token index of each segment's keys; None if nothing is shared, so none are gathered
 
     @classmethod
     def of(cls, pack: Pack, device: torch.device, is_shard: bool = False) -> Self:
-        """`is_shard` says that the pack holds only this rank's queries, under context parallelism."""
+        """Builds the attention segments of a packed micro-batch, with the index tensors on `device`.
+
+        `is_shard` says that the pack holds only this rank's queries, under context parallelism.
+        """
         queries, keys = pack.query_lengths.tolist(), pack.key_lengths.tolist()
         query_offsets, key_offsets = (
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
@@ -41,7 +48,10 @@ type Backend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, backend: Backend) -> Tensor:
-    """Gathers each segment's keys and values, shared prefixes included, and then calls the back end."""
+    """Computes causal attention over a prefix tree, and returns [tokens, heads, head size].
+
+    Each segment's keys and values, including those of its shared prefix, are gathered and passed to `backend`.
+    """
     if segments.key_rows is not None:
         # Unlike key[rows], index_select has a deterministic backward on a CPU.
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
@@ -49,13 +59,16 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
 
 
 def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
-    """Flash attention has no fp32 kernel and none for a CPU."""
+    """Returns the PyTorch attention function to use: flash attention where possible, and otherwise SDPA.
+
+    Flash attention has no kernel for fp32 or for a CPU.
+    """
     return flash if on_gpu and dtype != torch.float32 else sdpa
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """All segments in one call of torch's variable-length kernel, which needs a GPU."""
-    # Older releases have no such argument and always accept grouped heads.
+    """Computes causal attention for all segments in one call of torch's variable-length flash kernel. Needs a GPU."""
+    # Older releases of torch have no `enable_gqa` argument and always accept grouped-query heads.
     grouped: dict = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     return varlen_attn(  # type: ignore[return-value]
         query,
@@ -71,7 +84,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tens
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """One segment at a time, on any device."""
+    """Computes causal attention one segment at a time with `scaled_dot_product_attention`. Works on any device."""
 
     def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         return tensor.transpose(0, 1)[None].split(lengths, dim=2)
@@ -82,20 +95,28 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tenso
 
 
 def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """SDPA's own causal mask is top-left, which is right only for as many queries as keys."""
+    """Computes one segment's attention with a bottom-right causal mask, where the queries match the last keys.
+
+    SDPA's own causal mask is aligned top-left, which is correct only if there are as many queries as keys.
+    """
     queries, keys = query.shape[2], key.shape[2]
     ancestors = keys - queries
     if ancestors < queries:
         padded = F.pad(query, (0, 0, ancestors, 0))
         return F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=True)[:, :, ancestors:]
-    # With the queries reversed, each row of the mask is the one above shifted by one: a view of a single line.
+    # With the queries reversed, each row of the mask is the row above shifted by one. The mask can then be a strided
+    # view of one vector, and no [queries, keys] tensor is allocated.
     line = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
     mask = line.as_strided((queries, keys), (1, 1))
     return F.scaled_dot_product_attention(query.flip(2), key, value, attn_mask=mask, enable_gqa=True).flip(2)
 
 
 class TransformerEngineAttention(torch.nn.Module):
-    """Called directly, because Megatron's wrapper can only ask for a top-left mask."""
+    """Variable-length attention with a bottom-right causal mask, using Transformer Engine's fused kernels.
+
+    Transformer Engine is called directly, because Megatron's wrapper can only ask for a top-left mask. Raises RunError
+    if Transformer Engine falls back to unfused attention.
+    """
 
     def __init__(self, heads: int, kv_heads: int, head_size: int) -> None:
         super().__init__()
@@ -107,10 +128,11 @@ class TransformerEngineAttention(torch.nn.Module):
             num_gqa_groups=kv_heads,
             qkv_format="thd",
             attn_mask_type="padding_causal_bottom_right",
-            attention_type="cross",  # keys outnumber queries
+            attention_type="cross",  # a segment can have more keys than queries
         )
         attention.unfused_attention.register_forward_pre_hook(_refuse_unfused_attention)
-        # It has no weights, and as a child its FP8 bookkeeping would end up in checkpoints.
+        # The tuple hides the module from torch. It has no weights, and as a submodule its FP8 state would be saved in
+        # checkpoints.
         self._unregistered = (attention,)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

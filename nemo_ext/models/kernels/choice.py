@@ -1,4 +1,4 @@
-"""The two routes from hidden states to the loss."""
+"""Chooses between the PyTorch and Triton implementations of the log-prob and loss computations."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,20 @@ from nemo_ext.models.kernels.logprobs import HeadKernels, TorchHead
 
 @dataclass(frozen=True)
 class LossKernels:
-    """A head and an objective that belong to the same route."""
+    """The kernels for the LM head's log-probs and for the clipped RL loss, either both PyTorch or both Triton.
+
+    An `objective` of None means the plain PyTorch loss.
+    """
 
     head: HeadKernels
     objective: Objective
 
 
 def loss_kernels(name: str) -> LossKernels:
-    """`name` is `torch` or `triton`. Triton is imported only if it is chosen."""
+    """Returns the log-prob and loss kernels for `name`, which is `torch` or `triton`.
+
+    Triton is imported only if it is chosen.
+    """
     if name == "torch":
         return LossKernels(TorchHead(), None)
     from nemo_ext.models.kernels.triton_head import TritonHead

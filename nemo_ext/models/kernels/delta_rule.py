@@ -1,6 +1,6 @@
-"""The gated delta rule over runs of any lengths, each from a state of its own.
+"""The gated delta rule, which is Gated DeltaNet's recurrence, for variable-length sequences with given initial states.
 
-With unit queries and keys, a head's state S decays and is corrected at each token, and is then read:
+Queries and keys are normalised to unit length. At each token, a head's state S decays, is updated, and is then read:
 
     S <- decay * S;    S <- S + strength * key (value - key S);    output = query S / sqrt(key size)
 """
@@ -16,53 +16,56 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 64  # tokens that are solved for together
-_UNIT_EPS = 1e-6
+_CHUNK = 64  # how many tokens `chunked` solves for together
+_UNIT_EPS = 1e-6  # the epsilon of the L2 normalisation of queries and keys
 
 
 class Tokens(NamedTuple):
-    """What the rule takes of each token. A key head serves several consecutive value heads."""
+    """The gated delta rule's inputs for each token. Each key head is shared by several consecutive value heads."""
 
     query: Tensor  # [tokens, key heads, key size]
     key: Tensor
     value: Tensor  # [tokens, value heads, value size]
     log_decay: Tensor  # fp32 [tokens, value heads]
-    strength: Tensor
+    strength: Tensor  # [tokens, value heads]: how strongly the token updates the state, usually called beta
 
     def at(self, rows: Tensor) -> "Tokens":
-        """These of them."""
+        """Returns the inputs of the tokens at the indices `rows`."""
         return Tokens(*(each.index_select(0, rows) for each in self))
 
 
 class _Chunks(NamedTuple):
-    """The first chunks of all runs come first, longest run first, then their second ones, and so on."""
+    """Indices that arrange variable-length sequences into chunks of equal size.
 
-    rows: Tensor  # [chunks, chunk size]; one past the last token stands for padding
-    live: list[int]  # how many runs have a first chunk, a second, ...
-    order: Tensor  # the runs, longest first
-    places: Tensor  # of each token among the rows
+    The first chunks of all sequences come first, longest sequence first, then their second chunks, and so on.
+    """
+
+    rows: Tensor  # [chunks, chunk size]: token indices, where one past the last token means padding
+    live: list[int]  # how many sequences have a first chunk, how many a second, and so on
+    order: Tensor  # the indices of the sequences, longest first
+    places: Tensor  # each token's index in the flattened `rows`
 
 
 @dataclass(frozen=True)
 class Runs:
-    """How some tokens divide into sequences."""
+    """The lengths of the sequences in a flat batch of tokens, with index tensors built from them."""
 
     lengths: list[int]
     device: torch.device
 
     @cached_property
     def host_offsets(self) -> Tensor:
-        """[runs + 1]"""
+        """The cumulative sequence lengths, starting from 0, as a CPU tensor of shape [sequences + 1]."""
         return torch.tensor([0, *itertools.accumulate(self.lengths)])
 
     @cached_property
     def offsets(self) -> Tensor:
-        """The same, on the device."""
+        """The cumulative sequence lengths, starting from 0, on the device."""
         return self.host_offsets.to(self.device)
 
     @cached_property
     def chunks(self) -> _Chunks:
-        """For `chunked`."""
+        """The indices that arrange the tokens into chunks of equal size, for the `chunked` implementation."""
         lengths, total = np.array(self.lengths), sum(self.lengths)
         size, order = min(_CHUNK, lengths.max()), np.argsort(-lengths, kind="stable")
         ends = lengths.cumsum()[order, None]
@@ -77,17 +80,25 @@ class Runs:
         return _Chunks(tensors[0], list(map(len, parts)), *tensors[1:])
 
 
-# States are fp32 [runs, value heads, key size, value size], or None for zeros. Gives outputs, and the last states.
+# An implementation of the delta rule: (inputs, sequence lengths, initial states) -> (outputs, final states).
+# States are fp32 [sequences, value heads, key size, value size]. Initial states of None mean zeros.
 type Rule = Callable[[Tokens, Runs, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def rule_for(on_gpu: bool, dtype: torch.dtype) -> Rule:
-    """flash-linear-attention has no kernel for a CPU, and in fp32 would multiply with 10 bits of mantissa."""
+    """Returns the delta rule implementation to use: flash-linear-attention where possible, and otherwise PyTorch.
+
+    flash-linear-attention has no CPU kernel, and in fp32 it would multiply with only 10 bits of mantissa.
+    """
     return fla if on_gpu and dtype != torch.float32 else chunked
 
 
 def fla(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
-    """All runs in one call of flash-linear-attention's Triton kernels."""
+    """Runs the gated delta rule for all sequences in one call of flash-linear-attention's Triton kernels.
+
+    `states` holds the initial states, or is None for zeros. Returns each token's output and each sequence's final
+    state.
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     query, key, value, log_decay, strength = (each[None] for each in tokens)
@@ -107,18 +118,25 @@ def fla(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tens
 
 
 def chunked(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
-    """In PyTorch and fp32, on any device. Within a chunk, the corrections solve a triangular system."""
+    """Runs the gated delta rule in plain PyTorch, in fp32 and on any device, a chunk of tokens at a time.
+
+    The state updates within a chunk are found together by solving a triangular system. `states` holds the initial
+    states, or is None for zeros. Returns each token's output and each sequence's final state.
+    """
     chunks = runs.chunks
 
     def by_chunk(tensor: Tensor) -> Tensor:
-        """[chunks, heads, chunk size, ...]. Padding neither decays nor writes."""
+        """Rearranges [tokens, heads, ...] into [chunks, heads, chunk size, ...].
+
+        Padding is zero, so it neither decays nor updates the state.
+        """
         padded = torch.cat([tensor, torch.zeros_like(tensor[:1])])
         return padded.index_select(0, chunks.rows.flatten()).unflatten(0, chunks.rows.shape).transpose(1, 2)
 
     query, key, value, log_decay, strength = map(by_chunk, _prepared(tokens))
     so_far, strength = log_decay.cumsum(2)[..., None], strength[..., None]
     is_later = torch.ones(so_far.shape[2], so_far.shape[2], dtype=torch.bool, device=runs.device).triu(1)
-    between = (so_far - so_far.mT).masked_fill(is_later, -torch.inf).exp()  # what is left at i of a write at j
+    between = (so_far - so_far.mT).masked_fill(is_later, -torch.inf).exp()  # [i, j]: the decay from token j to token i
     system = strength * (key @ key.mT) * between
     wanted = strength * torch.cat([value, key * so_far.exp()], dim=-1)
     solved = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
@@ -151,7 +169,10 @@ def chunked(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, 
 
 
 def step(tokens: Tokens, states: Tensor) -> Tensor:
-    """One token of each sequence, for decoding. The states change in place."""
+    """Runs the gated delta rule for one new token of each sequence, for decoding.
+
+    Updates `states` in place, and returns the tokens' outputs.
+    """
     query, key, value, log_decay, strength = _prepared(tokens)
     states *= log_decay.exp()[..., None, None]
     correction = strength[..., None, None] * (value[..., None, :] - key[..., None, :] @ states)
@@ -160,7 +181,10 @@ def step(tokens: Tokens, states: Tensor) -> Tensor:
 
 
 def _prepared(tokens: Tokens) -> Tokens:
-    """In fp32, with a unit key and a scaled unit query for each value head."""
+    """Converts the delta rule's inputs to fp32, with normalised queries and keys repeated for each value head.
+
+    Keys get unit length, and queries a length of 1 / sqrt(key size).
+    """
 
     def unit(vectors: Tensor, length: float) -> Tensor:
         size = vectors.shape[-1]

@@ -1,7 +1,7 @@
-"""Log-probs and entropy from hidden states, over a vocabulary split across ranks.
+"""Computes log-probs and entropy from hidden states, with the vocabulary split across tensor-parallel ranks.
 
-Logits exist only for a slice of the vocabulary at a time, and the backward pass computes them again. Slicing the
-vocabulary, not the tokens, means that each row of the weight's gradient is written once.
+To save memory, logits exist for only one slice of the vocabulary at a time, and the backward pass computes them again.
+Slicing the vocabulary rather than the tokens means that each row of the weight's gradient is written once.
 """
 
 from dataclasses import dataclass
@@ -11,57 +11,64 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
-EXCLUDED = -1e30  # finite, so that a slice with no allowed id stays free of NaN
+SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**27}  # roughly how many logits are held at once, by device type
+EXCLUDED = -1e30  # the logit of an excluded id; finite, so that a slice with no allowed id gives no NaN
 _SLICE_MULTIPLE = 256
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """Which distribution the head's rows stand for."""
+    """The settings of the softmax over the vocabulary: the temperature, the excluded ids, and this rank's shard."""
 
     temperature: float
-    excluded: Tensor  # ids outside the softmax, banned or padding, counted from this shard's first row
-    first_id: int = 0
-    group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
+    excluded: Tensor  # banned and padding ids to leave out of the softmax, relative to `first_id`
+    first_id: int = 0  # the first token id in this rank's shard of the vocabulary
+    group: dist.ProcessGroup | None = None  # the tensor-parallel ranks that the vocabulary is split over
 
 
 @dataclass(frozen=True)
 class Head:
-    """One rank's part of the problem."""
+    """The inputs for computing logits on one rank: hidden states, the rank's shard of the LM head, and the targets."""
 
     hidden: Tensor  # [tokens, width]
-    weight: Tensor  # [rows, width]
+    weight: Tensor  # [rows, width]: one row for each token id in this rank's shard of the vocabulary
     targets: Tensor  # [tokens]: rows of `weight`; out of range where another rank has the row
     is_excluded: Tensor  # [rows]
     temperature: float
 
     def slices(self) -> list[slice]:
-        """Runs of this rank's vocabulary, sized to bound how many logits are held at once."""
+        """Splits this rank's vocabulary into slices small enough to bound how many logits are held at once."""
         size = SLICE_LOGITS[self.hidden.device.type] // len(self.hidden) // _SLICE_MULTIPLE
         size = max(size, 1) * _SLICE_MULTIPLE
         return [slice(start, min(start + size, len(self.weight))) for start in range(0, len(self.weight), size)]
 
 
 def head_of(hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax) -> Head:
-    """For the rank that holds these rows of the vocabulary."""
+    """Builds one rank's inputs for computing logits, with the target ids made relative to its vocabulary shard."""
     is_excluded = weight.new_zeros(len(weight), dtype=torch.bool).index_fill_(0, softmax.excluded, True)
     return Head(hidden, weight, target_ids - softmax.first_id, is_excluded, softmax.temperature)
 
 
 class HeadKernels(Protocol):
-    """The two computations over logits that each route supplies."""
+    """The two computations over the LM head's logits that the PyTorch and Triton implementations both provide."""
 
     def statistics(self, head: Head) -> Tensor:
-        """[4, parts of the vocabulary, tokens]: the largest logit m, the sums of e^(z - m) and of (z - m) e^(z - m)
-        over the logits z, and the target's logit or 0."""
+        """Returns softmax statistics for each part of this rank's vocabulary, as [4, parts, tokens].
+
+        For a part's logits z, the four values are the largest logit m, the sum of e^(z - m), the sum of (z - m) e^(z -
+        m), and the target's logit, which is 0 if the target is not in that part.
+        """
 
     def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
-        """[tokens, rows]. `per_token` is the log of the normaliser, the entropy, and the gradients of both outputs."""
+        """Returns the loss's gradient with respect to the logits in the vocabulary slice `rows`, as [tokens, rows].
+
+        `per_token` is [4, tokens]: the log-sum-exp of the logits, the entropy, and the incoming gradients of the
+        log-prob and of the entropy, both divided by the temperature.
+        """
 
 
 class TorchHead:
-    """The route on a CPU, and the reference for the Triton kernels."""
+    """The PyTorch implementation of `HeadKernels`, used on a CPU and as the reference for the Triton kernels."""
 
     def statistics(self, head: Head) -> Tensor:
         parts = []
@@ -80,7 +87,7 @@ class TorchHead:
 
     @staticmethod
     def logits(head: Head, rows: slice) -> Tensor:
-        """In fp32, after the temperature."""
+        """Returns fp32 logits for the vocabulary slice `rows`, after the temperature, with excluded ids masked."""
         logits = (head.hidden @ head.weight[rows].T).float()
         if head.temperature != 1:
             logits /= head.temperature
@@ -88,6 +95,7 @@ class TorchHead:
 
     @staticmethod
     def _places(head: Head, rows: slice) -> tuple[Tensor, Tensor]:
+        """Returns each target's index in the slice `rows`, clamped to fit, and whether the target is really in it."""
         places = head.targets.clamp(rows.start, rows.stop - 1)
         return (places - rows.start)[:, None], places == head.targets
 
@@ -95,14 +103,17 @@ class TorchHead:
 def target_logprobs(
     hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax, kernels: HeadKernels | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob, and the entropy there, in fp32.
+    """Returns each target token's log-prob, and the entropy of the distribution that predicts it, both in fp32.
 
-    The gradient for `hidden` is this shard's part. The caller sums it over the group.
+    `weight` is this rank's shard of the LM head. The gradient of `hidden` covers only that shard, so the caller must
+    sum it over `softmax.group`.
     """
     return _TargetLogprobs.apply(hidden.contiguous(), weight, target_ids, softmax, kernels or TorchHead())
 
 
 class _TargetLogprobs(torch.autograd.Function):
+    """The autograd function behind `target_logprobs`, which recomputes the logits in the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax, kernels: HeadKernels
@@ -141,7 +152,7 @@ class _TargetLogprobs(torch.autograd.Function):
 
 
 def _merged(stats: Tensor) -> Tensor:
-    """The statistics of the parts' union."""
+    """Combines the softmax statistics of several parts of the vocabulary, from [4, parts, tokens] into [4, tokens]."""
     largest, total, weighted, target = stats
     shift = largest - largest.amax(0)
     factor = shift.exp()

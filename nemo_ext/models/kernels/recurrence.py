@@ -1,4 +1,8 @@
-"""Gated DeltaNet between its two projections, over a prefix tree. The trainer and the transformers engine share it."""
+"""Gated DeltaNet's convolution and recurrence, over a micro-batch that is packed as a prefix tree.
+
+This is the part of the layer between the input and output projections. The trainer and the transformers inference
+engine both use it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,18 +20,28 @@ from nemo_ext.packing.tree import Pack
 
 
 class _Round(NamedTuple):
-    rows: Tensor
+    """The sequences that one call of the delta rule processes: those at the same depth of the prefix tree."""
+
+    rows: Tensor  # the index of each token's convolution window
     runs: Runs
-    parents: Tensor | None  # for each run, one of the round before
+    parents: Tensor | None  # for each sequence, the one in the previous round whose final state it starts from
 
 
 class Recurrence:
-    """The way through one pack, as indices on a device."""
+    """The index tensors for running a recurrent layer over one micro-batch's prefix tree.
+
+    The tree is cut into sequences, which run in rounds by depth. Each sequence starts from the final state of its
+    parent in the previous round.
+    """
 
     def __init__(
         self, pack: Pack, taps: int, device: torch.device, order: np.ndarray | None = None, ends: Sequence[int] = ()
     ) -> None:
-        """Tokens come and go in `order`, by default the row's. The states after `ends` are kept."""
+        """Builds the indices for `pack`, and for a convolution whose kernel size is `taps`.
+
+        `order` is the order of the tokens in the inputs and outputs, by default the pack's own. `ends` lists the tokens
+        after which `run` should return the recurrent state.
+        """
 
         def tensor(values: np.ndarray | list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=device)
@@ -39,7 +53,7 @@ class Recurrence:
 
         self._rounds: list[_Round] = []
         places, count = np.empty(size, np.int64), 0
-        ending_at: dict[int, int] = {}  # by a run's last token: its number among all runs
+        ending_at: dict[int, int] = {}  # maps a sequence's last token to the sequence's number over all rounds
         first_of_the_last_round = 0
         for runs in rounds_of(pack, ends):
             parents = [ending_at[run.after] - first_of_the_last_round for run in runs] if self._rounds else []
@@ -54,11 +68,20 @@ class Recurrence:
         self._places, self._ends = tensor(places[order]), tensor([ending_at[end] for end in ends])
 
     def with_histories(self, values: Tensor) -> Tensor:
-        """[tokens, ...] as `packing.recurrence.with_histories` lays them out."""
+        """Rearranges [tokens, ...] so that each segment of the tree follows the earlier tokens that its convolution
+        needs.
+
+        Zeros are used where a segment has too few earlier tokens. `packing.recurrence.with_histories` defines the
+        layout.
+        """
         return torch.cat([values, torch.zeros_like(values[:1])]).index_select(0, self._history)
 
     def run(self, windows: Tokens, rule: Rule) -> tuple[Tensor, Tensor | None]:
-        """`windows` has an entry for each window of that layout. Gives each token's output, and the kept states."""
+        """Runs the delta rule over the prefix tree, one round of sequences at a time.
+
+        `windows` has an entry for each convolution window in the layout that `with_histories` gives. Returns each
+        token's output, and the states after the tokens in `ends`, or None if there are none.
+        """
         outputs: list[Tensor] = []
         states: list[Tensor] = []
         for rows, runs, parents in self._rounds:
@@ -72,15 +95,19 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Heads:
-    """Some of a layer's heads, with their small weights."""
+    """Some or all of a Gated DeltaNet layer's heads, with their convolution and decay weights."""
 
-    shape: DeltaNet  # of these alone
-    filters: Tensor  # [convolved channels, taps]
-    log_rate: Tensor  # [value heads]
-    step_bias: Tensor
+    shape: DeltaNet  # counts only these heads
+    filters: Tensor  # [convolved channels, kernel size]: the convolution's weights
+    log_rate: Tensor  # [value heads]: the checkpoint's `A_log`
+    step_bias: Tensor  # [value heads]: the checkpoint's `dt_bias`
 
     def tokens(self, taps: Sequence[Tensor], gates: Tensor) -> Tokens:
-        """`taps` are the convolution's inputs, oldest first. `gates` are the projected strengths and decays."""
+        """Applies the causal convolution and the activations, and returns the delta rule's inputs for each token.
+
+        `taps` has one tensor of inputs for each position of the convolution's kernel, oldest first. `gates` holds the
+        projected update strengths and decays.
+        """
         filters = self.filters.float().T.contiguous()
         total = taps[0] * filters[0]
         for tap, weights in zip(taps[1:], filters[1:], strict=True):
@@ -96,7 +123,11 @@ class Heads:
         )
 
     def over_tree(self, mixed: Tensor, gates: Tensor, tree: Recurrence, rule: Rule) -> tuple[Tensor, Tensor | None]:
-        """`mixed` are the projected queries, keys and values. Gives what `Recurrence.run` does."""
+        """Runs the convolution and the delta rule over a prefix tree.
+
+        `mixed` holds the projected queries, keys and values, and `gates` the projected update strengths and decays.
+        Returns each token's output, and the recurrent states that `tree` was asked to keep, if any.
+        """
         mixed, reach = tree.with_histories(mixed), self.shape.taps - 1
         taps = [mixed[tap : len(mixed) - reach + tap] for tap in range(self.shape.taps)]
         return tree.run(self.tokens(taps, tree.with_histories(gates)[reach:]), rule)

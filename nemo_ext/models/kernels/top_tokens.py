@@ -1,4 +1,7 @@
-"""For distillation: a teacher's likeliest tokens, and a student's log-probs of those. Neither holds all logits."""
+"""Log-probs for distillation: a teacher's top-k tokens, and a student's log-probs of the same tokens.
+
+Both are computed for one slice of the vocabulary at a time, so the full logits are never held in memory.
+"""
 
 from typing import Any
 
@@ -9,12 +12,12 @@ from torch import Tensor
 
 from nemo_ext.models.kernels.logprobs import EXCLUDED, Head, Softmax, TorchHead, head_of
 
-_NEGLIGIBLE = 80  # a difference of logits
+_NEGLIGIBLE = 80  # a logit this far below the largest has a negligible probability
 
 
 @torch.no_grad()
 def top_tokens(hidden: Tensor, weight: Tensor, count: int, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """Their log-probs and their ids, each [tokens, count]."""
+    """Returns the log-probs and the ids of the `count` most likely tokens at each position, each as [tokens, count]."""
     head = head_of(hidden, weight, torch.zeros(len(hidden), dtype=torch.long, device=hidden.device), softmax)
     best = torch.full((len(hidden), count), -torch.inf, device=hidden.device)
     ids, normalizer = torch.zeros_like(best, dtype=torch.long), best[:, 0]
@@ -30,6 +33,7 @@ def top_tokens(hidden: Tensor, weight: Tensor, count: int, softmax: Softmax) -> 
 
 
 def _best(values: list[Tensor], ids: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Merges several sets of candidates, and returns the `count` largest values for each token with their ids."""
     best, places = torch.cat(values, dim=1).topk(count)
     return best, torch.cat(ids, dim=1).gather(1, places)
 
@@ -41,17 +45,19 @@ def _gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
 
 
 def picked_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
-    """fp32 [tokens, picks + 1]: those of the ids, and then that of all other tokens together.
+    """Returns the log-probs of the [tokens, k] `ids`, as fp32 [tokens, k + 1].
 
-    As with `target_logprobs`, the caller sums `hidden`'s gradient.
+    The last column is the log of the total probability of all other tokens. The gradient of `hidden` covers only this
+    rank's vocabulary shard, so the caller must sum it over `softmax.group`.
     """
     return _PickedLogits.apply(hidden, weight, ids, softmax).log_softmax(1)
 
 
 class _PickedLogits(torch.autograd.Function):
-    """The picks' logits, and the log-sum-exp of the rest.
+    """Computes the logits of the given ids, followed by the log-sum-exp of all other logits.
 
-    Taken as one less the picks, the rest would have large gradients that must cancel, and in bf16 do not.
+    The other tokens are summed directly. Computing their probability as one minus that of the given ids would give
+    large gradients that must cancel, and in bf16 they do not.
     """
 
     @staticmethod
@@ -66,7 +72,7 @@ class _PickedLogits(torch.autograd.Function):
         if len(hidden) and softmax.group is not None and softmax.group.size() > 1:
             dist.all_reduce(picked, group=softmax.group)
             rest = torch.stack(_gathered(rest, softmax.group)).logsumexp(0)
-        rest = rest.clamp(min=picked.amax(1) - _NEGLIGIBLE)  # there may be no other token at all
+        rest = rest.clamp(min=picked.amax(1) - _NEGLIGIBLE)  # the given ids may cover every allowed token
         ctx.save_for_backward(hidden, weight, head.targets, head.is_excluded, rest)
         ctx.temperature = softmax.temperature
         return torch.cat([picked, rest[:, None]], dim=1)
@@ -88,6 +94,9 @@ class _PickedLogits(torch.autograd.Function):
 
 
 def _with_a_spare_column(head: Head, rows: slice) -> tuple[Tensor, Tensor]:
-    """A slice's logits, and each pick's place among them. Picks that are elsewhere go to a last column of zeros."""
+    """Returns a vocabulary slice's logits with an extra last column of zeros, and the column of each target id.
+
+    Ids outside the slice point to the extra column.
+    """
     places, spare = head.targets - rows.start, rows.stop - rows.start
     return F.pad(TorchHead.logits(head, rows), (0, 1)), places.where((places >= 0) & (places < spare), spare)

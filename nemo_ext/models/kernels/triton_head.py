@@ -1,4 +1,7 @@
-"""The head in Triton. A tile of logits is computed and used within one program, so the forward pass stores none."""
+"""Triton kernels that fuse the LM head's matrix product with the softmax, for log-probs and entropy.
+
+Each tile of logits is computed and used within one Triton program, so the forward pass stores no logits.
+"""
 
 from typing import Any
 
@@ -10,13 +13,14 @@ from torch import Tensor
 from nemo_ext.models.kernels.logprobs import EXCLUDED, Head
 
 _EXCLUDED = tl.constexpr(EXCLUDED)
-_PART_ROWS = 1024  # of the vocabulary, for each program of the forward pass
-_BAND = tl.constexpr(16)  # blocks of tokens that go through the vocabulary together, so that both stay in the L2 cache
+_PART_ROWS = 1024  # how many ids of the vocabulary each program of the forward pass covers
+# How many blocks of tokens go through the vocabulary together, so that hidden states and weights stay in the L2 cache.
+_BAND = tl.constexpr(16)
 
 
 @triton.jit
 def _tile_of_program(tokens: tl.tensor, columns: tl.tensor, TOKENS: tl.constexpr) -> tuple:
-    """This program's block of tokens, and which of the `columns` stretches of the vocabulary it has."""
+    """Returns this program's token indices, and which of the `columns` ranges of the vocabulary it handles."""
     band, place = tl.program_id(0) // (_BAND * columns), tl.program_id(0) % (_BAND * columns)
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
     return (band * _BAND + place % height) * TOKENS + tl.arange(0, TOKENS), place // height
@@ -36,7 +40,12 @@ def _logits(
     DEPTH: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> tl.tensor:
-    # Places past the end wrap around, which keeps masks out of the inner loop.
+    """Computes one fp32 tile of logits, divided by the temperature, with excluded and out-of-range ids masked.
+
+    `WIDTH` is the hidden size, and `DEPTH` is how much of it each step of the loop multiplies. `WIDEN` multiplies in
+    full fp32.
+    """
+    # Indices past the end wrap around, which keeps masks out of the inner loop.
     depth = tl.arange(0, DEPTH)
     left = hidden + (token % tokens).to(tl.int64)[:, None] * WIDTH + depth[None, :]
     right = weight + (row % rows).to(tl.int64)[None, :] * WIDTH + depth[:, None]
@@ -72,7 +81,10 @@ def statistics_kernel(
     WIDEN: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """Each program reduces one part of the vocabulary for one tile of tokens."""
+    """Computes the softmax statistics that `HeadKernels.statistics` describes, and writes them to `out`.
+
+    Each program reduces one part of the vocabulary for one block of tokens.
+    """
     parts = tl.cdiv(rows, PART)
     token, part = _tile_of_program(tokens, parts, TOKENS)
     wanted = tl.load(targets + token, token < tokens, other=-1)
@@ -113,7 +125,7 @@ def gradient_kernel(
     DEPTH: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    """Each program computes a tile of logits again, and stores only their gradient."""
+    """Computes the gradient of the logits and writes it to `out`. Each program recomputes one tile of logits."""
     token, column = _tile_of_program(tokens, tl.cdiv(rows, ROWS), TOKENS)
     row, known = column * ROWS + tl.arange(0, ROWS), token % tokens
     logits = _logits(hidden, weight, is_excluded, token, row, tokens, rows, temperature, WIDTH, DEPTH, WIDEN)
@@ -128,14 +140,18 @@ def gradient_kernel(
 
 
 def launch_settings(dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
-    """fp32 must not fall to TF32, and the interpreter cannot multiply bf16, so both multiply in full fp32."""
+    """Returns the tile sizes and launch options for the LM head's Triton kernels.
+
+    `WIDEN` makes the kernels multiply in full fp32. It is set for fp32 inputs, which must not be reduced to TF32, and
+    on a CPU, where Triton's interpreter cannot multiply bf16.
+    """
     if dtype == torch.float32 and on_gpu:
         return {"TOKENS": 64, "ROWS": 64, "DEPTH": 32, "WIDEN": True, "num_warps": 4, "num_stages": 2}
     return {"TOKENS": 128, "ROWS": 256, "DEPTH": 64, "WIDEN": not on_gpu, "num_warps": 8, "num_stages": 3}
 
 
 class TritonHead:
-    """The route on a GPU, as `HeadKernels` describes it."""
+    """The Triton implementation of `HeadKernels`, which computes softmax statistics and logit gradients on a GPU."""
 
     def statistics(self, head: Head) -> Tensor:
         (tokens, width), rows = head.hidden.shape, len(head.weight)

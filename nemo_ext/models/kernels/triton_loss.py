@@ -1,4 +1,4 @@
-"""The clipped objective of GRPO, GSPO and their kin in Triton, one program for each answer."""
+"""Triton kernels for the clipped policy loss of GRPO, GSPO and related algorithms, with one program per answer."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ _MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)
 
 @triton.jit
 def _mean_of_answer(values: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Returns the mean of `values[first:end]`, which are the tokens of one answer."""
     total, start = tl.zeros((BLOCK,), tl.float32), first
     while start < end:
         token = start + tl.arange(0, BLOCK)
@@ -41,7 +42,12 @@ def objective_kernel(
     CLIPS_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`slopes` is each loss's derivative by its log-ratio. A `dual` of 0 is off."""
+    """Computes the clipped policy loss for each token of one answer, with its derivative and whether it was clipped.
+
+    `slopes` receives each loss's derivative with respect to its log-ratio. `low` and `high` bound the ratio, and `dual`
+    is the dual-clip bound, or 0 for none. `BY_ANSWER` uses the answer's mean log-ratio for every token. `CLIPS_WEIGHT`
+    uses the clipped ratio as a constant weight on the log-prob.
+    """
     start, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
     if BY_ANSWER:
         mean = _mean_of_answer(log_ratios, start, end, BLOCK)
@@ -61,7 +67,7 @@ def objective_kernel(
             loss = tl.where((advantage < 0) & (dual > 0), tl.minimum(loss, -advantage * dual), loss)
             is_clipped = loss != plain
             slope = tl.where(is_clipped | (tl.abs(log_ratio) > _MAX_LOG_RATIO), 0.0, plain)
-        # A minimum drops NaN, and a NaN must reach the gradient's norm for the update to be skipped.
+        # `tl.minimum` drops NaN, so put it back: an update is skipped only if the NaN reaches the gradient's norm.
         tl.store(losses + token, tl.where(log_ratio == log_ratio, loss, log_ratio), inside)
         tl.store(slopes + token, tl.where(log_ratio == log_ratio, slope, log_ratio), inside)
         tl.store(clipped + token, is_clipped.to(tl.uint8), inside)
@@ -70,7 +76,10 @@ def objective_kernel(
 
 @triton.jit
 def spread_kernel(gradients: tl.tensor, offsets: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """An answer's ratio is the mean over its tokens, so each gets the mean of their gradients."""
+    """Writes the mean of an answer's gradients to each of its tokens in `out`.
+
+    This is the backward pass of a sequence-level log-ratio, which is the mean over the answer's tokens.
+    """
     start, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
     mean = _mean_of_answer(gradients, start, end, BLOCK)
     while start < end:
@@ -82,11 +91,16 @@ def spread_kernel(gradients: tl.tensor, offsets: tl.tensor, out: tl.tensor, BLOC
 def triton_objective(
     logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
-    """As `clipped_loss`, with whether each target was clipped."""
+    """Returns each target token's clipped policy loss, and whether it was clipped.
+
+    This is the Triton version of `clipped_loss`. `old` holds the log-probs that the ratio is taken against.
+    """
     return _Objective.apply(logprobs.contiguous(), old, targets, settings)
 
 
 class _Objective(torch.autograd.Function):
+    """The autograd function behind `triton_objective`."""
+
     @staticmethod
     def forward(
         ctx: Any, logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings

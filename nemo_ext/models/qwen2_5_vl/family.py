@@ -1,3 +1,5 @@
+"""The model family class for Qwen2.5-VL."""
+
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,17 @@ from nemo_ext.models.qwen2_vl.videos import EvenPairs, pair_seconds
 
 
 class Qwen25VL(Qwen2VL):
-    """Qwen2-VL with a gated, windowed tower, and boxes in pixels."""
+    """The Qwen2.5-VL model family.
+
+    Unlike Qwen2-VL, its vision tower has gated MLPs and windowed attention, and its bounding boxes are in pixels.
+    """
 
     box_form = BoxForm(frame=None)
 
     def _tower_particulars(self, vision: Any) -> dict[str, int]:
         return {
             "hidden": vision.hidden_size,
-            "mlp_width": 2 * vision.intermediate_size,  # it is gated
+            "mlp_width": 2 * vision.intermediate_size,  # doubled because the MLP is gated
             "window": (vision.window_size // vision.patch_size) ** 2,
             "windowed_layers": vision.depth - len(vision.fullatt_block_indexes),
         }
@@ -34,10 +39,15 @@ class Qwen25VL(Qwen2VL):
         return EvenPairs(tokenizer, settings, self.config)
 
     def positions(self, trajectory: Trajectory) -> np.ndarray:
-        """After a video they are vLLM's, and the first releases' of transformers. Later ones resume text earlier."""
+        """Returns the multimodal RoPE position ids of a trajectory's tokens, as [3, tokens].
+
+        The positions of text after a video match vLLM and transformers' first releases of this model. Later releases of
+        transformers resume the text at an earlier position.
+        """
         return mrope_positions(trajectory, self._blocks)
 
     def _blocks(self, image: Image) -> list[Block]:
+        """Returns the relative positions of an image's or a video's tokens. A video's time axis follows real time."""
         if not isinstance(image, Video):
             return as_images(image)
         spread = np.indices((image.part_count, *image.grid)).reshape(3, -1)

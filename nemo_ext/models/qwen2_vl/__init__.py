@@ -1,4 +1,4 @@
-"""Qwen2-VL: images at their own resolution, and three-axis positions. The later Qwen families build on it."""
+"""The Qwen2-VL family, with dynamic image resolution and multimodal RoPE. Later Qwen vision families build on it."""
 
 from nemo_ext.models.qwen2_vl.family import Qwen2VL
 

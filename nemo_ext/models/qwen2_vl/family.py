@@ -1,3 +1,5 @@
+"""The model family class for Qwen2-VL, with the vision code that the later Qwen families inherit."""
+
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +23,10 @@ from nemo_ext.models.qwen2_vl.positions import mrope_positions
 
 
 class PatchEmbedding(nn.Module):
-    """A Conv3d whose kernel covers its whole input is a linear layer, which has far faster kernels."""
+    """Computes Qwen's patch embedding as a linear layer, using the weights of the original Conv3d.
+
+    The convolution's kernel covers its whole input, so the result is the same, and a linear layer is far faster.
+    """
 
     def __init__(self, convolution: nn.Conv3d) -> None:
         super().__init__()
@@ -32,7 +37,7 @@ class PatchEmbedding(nn.Module):
 
 
 class Qwen2VL(VisionFamily):
-    """The first of the Qwen families, and the base of the later ones."""
+    """The Qwen2-VL model family, which is also the base class of the later Qwen vision-language families."""
 
     box_form = BoxForm(frame=1000, uses_tokens=True)
     projector_prefixes: tuple[str, ...] = ("merger.",)
@@ -51,6 +56,7 @@ class Qwen2VL(VisionFamily):
         return replace(super()._attention(), has_bias=True)
 
     def _tower_particulars(self, vision: Any) -> dict[str, int]:
+        """Returns the `VisionShape` arguments that each Qwen family reads differently from its vision config."""
         return {"hidden": vision.embed_dim, "mlp_width": int(vision.embed_dim * vision.mlp_ratio)}
 
     def name_in_memory(self, tensor: str) -> str:
@@ -79,6 +85,7 @@ class Qwen2VL(VisionFamily):
         return self._with_linear_patches(self._tower_class()._from_config(self.config.vision_config))
 
     def _tower_class(self) -> Any:
+        """Returns the transformers class of the vision tower."""
         from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
         return Qwen2VisionTransformerPretrainedModel
@@ -88,6 +95,7 @@ class Qwen2VL(VisionFamily):
 
     @staticmethod
     def _with_linear_patches(vision: Any) -> nn.Module:
+        """Replaces the vision tower's Conv3d patch embedding with the faster `PatchEmbedding`, in place."""
         vision.patch_embed = PatchEmbedding(vision.patch_embed.proj)
         return vision
 
@@ -103,9 +111,10 @@ class Qwen2VL(VisionFamily):
         return {"hidden_states": torch.cat(patches) if patches[1:] else patches[0], "grid_thw": torch.cat(grids)}
 
     def run_tower(self, vision: Any, inputs: dict[str, Tensor]) -> Tensor:
-        # In each projector's place, something that only gathers a token's patches.
+        # transformers' tower calls the projectors itself. To get their inputs, replace each with a module that only
+        # concatenates the patches of each image token.
         gather = nn.Sequential(nn.Unflatten(0, (-1, self.vision_shape.patches_per_token)), nn.Flatten(1))
-        with _standing_in(gather, vision, self._projectors()):
+        with _replacing_submodules(gather, vision, self._projectors()):
             output = vision(**inputs)
         return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", ())], dim=1)
 
@@ -114,11 +123,16 @@ class Qwen2VL(VisionFamily):
         return torch.stack([vision.get_submodule(name)(next(levels)) for name in self._projectors()], dim=1)
 
     def _projectors(self) -> list[str]:
+        """Returns the names of the vision module's projectors: the main one, then one for each DeepStack level."""
         return ["merger", *(f"deepstack_merger_list.{level}" for level in range(self.shape.deepstack_levels))]
 
 
 def _interleaved(patches: Tensor, grids: Tensor, frames: int) -> Tensor:
-    """An image's patch repeats it for each frame of a pair. A pair's has its own frames in those places."""
+    """Merges the patches of video frames that were preprocessed as separate images into patches of frame pairs.
+
+    A Qwen patch spans two frames, and the image processor fills both with the same image. This function keeps one copy
+    of each frame, and puts the two frames of a pair into one patch.
+    """
     pairs = []
     for pair in patches.split((frames * grids.prod(1)).tolist()):
         by_frame = pair.view(frames, len(pair) // frames, 3, frames, -1)[:, :, :, 0]
@@ -127,7 +141,8 @@ def _interleaved(patches: Tensor, grids: Tensor, frames: int) -> Tensor:
 
 
 @contextmanager
-def _standing_in(module: nn.Module, parent: nn.Module, names: list[str]) -> Iterator[None]:
+def _replacing_submodules(module: nn.Module, parent: nn.Module, names: list[str]) -> Iterator[None]:
+    """Temporarily replaces each of the named submodules of `parent` with `module`."""
     originals = {name: parent.get_submodule(name) for name in names}
     try:
         for name in names:
@@ -139,7 +154,10 @@ def _standing_in(module: nn.Module, parent: nn.Module, names: list[str]) -> Iter
 
 
 def shrink_qwen_decoder(config: dict[str, Any], sections: list[int]) -> dict[str, Any]:
-    """Makes the decoder tiny in place, with these rotary sections, and returns its part of the config."""
+    """Edits a Qwen config.json in place to make the decoder tiny, and returns the decoder's part.
+
+    `sections` becomes `mrope_section`: the number of rotary frequencies for time, rows and columns.
+    """
     text = shrink_decoder(config)
     (text.get("rope_parameters") or text["rope_scaling"])["mrope_section"] = sections
     return text

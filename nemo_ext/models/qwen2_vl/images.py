@@ -1,4 +1,4 @@
-"""An image keeps its proportions, and each side becomes a whole number of tokens."""
+"""Image resizing for the Qwen families, which keeps the aspect ratio and makes each side a whole number of tokens."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ from nemo_ext.data.sample import ImageSize
 
 
 class PatchResizer(ImageResizer):
-    """For the Qwen families. The recipe's limits on pixels win over the checkpoint's."""
+    """Resizes images for the Qwen families, keeping their aspect ratio and their area within pixel limits.
+
+    `min_pixels` and `max_pixels`, where given, override the checkpoint's limits.
+    """
 
     takes_own_sizes = True
 
@@ -29,13 +32,14 @@ class PatchResizer(ImageResizer):
                 "the size in the model's preprocessor_config.json needs shortest_edge and longest_edge, which hold "
                 "the least and most pixels; write them there"
             )
-        # A limit from the recipe wins over the checkpoint's opposite one.
+        # If the recipe's minimum is above the checkpoint's maximum, or the reverse, the recipe's limit applies.
         self._most = max_pixels or max(processor.size["longest_edge"], min_pixels or 0)
         self._least = min_pixels or min(processor.size["shortest_edge"], self._most)
         if self._most < self.token_side**2:
             raise UserError(f"data.max_pixels={max_pixels} is below the {self.token_side**2} pixels of one token")
 
     def _prepared(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        """Pads an image with white if its aspect ratio is more extreme than Qwen's processors accept."""
         least_side = -(-max(picture.size) // MAX_ASPECT)
         if min(picture.size) >= least_side:
             return picture
@@ -47,7 +51,7 @@ class PatchResizer(ImageResizer):
         return self._scaled(images, *self._final_size(images.shape[-2], images.shape[-1], size or ImageSize()))
 
     def like(self, picture: PIL.Image.Image, other: np.ndarray) -> np.ndarray:
-        """Its pixels, at the size of one that has been resized."""
+        """Resizes `picture` to the height and width of the array `other`, and returns its pixels."""
         images = torch.from_numpy(np.array(self._prepared(picture))).permute(2, 0, 1)[None].contiguous()
         return self._scaled(images, *other.shape[:2])[0].permute(1, 2, 0).numpy()
 
@@ -56,7 +60,10 @@ class PatchResizer(ImageResizer):
         return TorchvisionBackend.resize(self._processor, images, final, resample=self._processor.resample)
 
     def _final_size(self, height: int, width: int, own: ImageSize) -> tuple[int, int]:
-        """An image's own wishes hold up to the run's limit, which the plan and the engine count on."""
+        """Returns the height and width to resize an image to, given the size that its data row asks for in `own`.
+
+        The request is capped at the run's pixel limit, which the memory plan and the inference engine rely on.
+        """
         one_token = self.multiple**2
         most = max(min(own.max_pixels or self._most, self._most), one_token)
         least = min(own.min_pixels or self._least, most)
@@ -71,7 +78,7 @@ class PatchResizer(ImageResizer):
 
     def describe_in(self, processor_config: dict[str, Any]) -> None:
         processor_config["size"] = {"shortest_edge": self._least, "longest_edge": self._most}
-        if {"min_pixels", "max_pixels"} & processor_config.keys():  # older releases read only these
+        if {"min_pixels", "max_pixels"} & processor_config.keys():  # older releases of transformers read only these
             processor_config |= {"min_pixels": self._least, "max_pixels": self._most}
 
     def vllm_options(self) -> dict[str, Any]:

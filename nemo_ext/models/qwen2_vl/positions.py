@@ -1,4 +1,4 @@
-"""Three-axis rotary positions: time, row and column."""
+"""Position ids for Qwen's multimodal RoPE (mRoPE), which has three axes: time, row and column."""
 
 from collections.abc import Callable
 
@@ -6,18 +6,26 @@ import numpy as np
 
 from nemo_ext.core.trajectory import Image, Trajectory, Video
 
-type Block = tuple[int, np.ndarray]  # a first place, and [3, tokens] of positions that count from 0
+# Consecutive image tokens: their offset within the image or video, and their [3, tokens] positions counted from 0.
+type Block = tuple[int, np.ndarray]
 
 
 def as_images(image: Image) -> list[Block]:
-    """An image spreads over rows and columns, and so does each pair of a video."""
+    """Returns the relative row and column positions of an image's tokens, as one block with a time of 0.
+
+    A video gives one such block for each pair of frames, as if each pair were a separate image.
+    """
     spread = np.indices((1, *image.grid)).reshape(3, -1)
     starts = image.feature_places[:: spread.shape[1]] if isinstance(image, Video) else [0]
     return [(int(start), spread) for start in starts]
 
 
 def mrope_positions(trajectory: Trajectory, blocks_of: Callable[[Image], list[Block]] = as_images) -> np.ndarray:
-    """Text counts up on all axes, and after a block resumes past the largest position on any."""
+    """Returns the multimodal RoPE position ids of a trajectory's tokens, as [3, tokens].
+
+    Text counts up on all three axes together. `blocks_of` gives the relative positions within an image or a video.
+    After each block, counting resumes one past the block's largest position on any axis.
+    """
     positions = np.empty((3, len(trajectory)), np.int64)
     done = position = 0
     for span in trajectory.images:

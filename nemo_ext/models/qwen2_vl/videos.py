@@ -1,4 +1,4 @@
-"""A video's frames go through the tower in pairs, each of which is like one image."""
+"""Video input for the Qwen families, whose vision tower encodes each pair of consecutive frames like one image."""
 
 import math
 from abc import abstractmethod
@@ -17,15 +17,15 @@ from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import ForVllm, Frames, VideoReader
 from nemo_ext.models.qwen2_vl.images import PatchResizer
 
-_MOST_FRAMES, _MOST_PAIR_TOKENS = 768, 768  # as in Qwen's own tools
-_LEAST_PAIR_TOKENS = 64  # below this, fewer frames show more than smaller ones
+_MAX_FRAMES, _MAX_PAIR_TOKENS = 768, 768  # the same limits as in Qwen's own tools
+_MIN_PAIR_TOKENS = 64  # rather than shrink a pair of frames below this many tokens, sample fewer frames
 
 
 class PairReader(VideoReader):
-    """For the Qwen families. Frames shrink until the video fits its tokens."""
+    """The base class of the Qwen video readers, which group frames in pairs and shrink them to fit a token budget."""
 
     takes_own_sizes = True
-    _TEXT_TOKENS: int  # beside each pair, at most
+    _TEXT_TOKENS: int  # an upper bound on the timestamp and marker tokens that come with each pair
 
     def __init__(self, tokenizer: Tokenizer, settings: Data, config: Any) -> None:
         super().__init__(settings)
@@ -36,12 +36,12 @@ class PairReader(VideoReader):
             (config.vision_start_token_id, config.vision_end_token_id),
         )
         self._token_pixels = (processor.patch_size * processor.merge_size) ** 2
-        most = settings.frame_pixels or _MOST_PAIR_TOKENS * self._token_pixels
+        most = settings.frame_pixels or _MAX_PAIR_TOKENS * self._token_pixels
         self._resizer = PatchResizer(processor, self._token_pixels, max(most, self._token_pixels))
-        self._least_tokens = min(_LEAST_PAIR_TOKENS, max(most // self._token_pixels, 1))
+        self._least_tokens = min(_MIN_PAIR_TOKENS, max(most // self._token_pixels, 1))
 
     def frames_within(self, tokens: int) -> int:
-        return min(self._pair * max(tokens // (self._least_tokens + self._TEXT_TOKENS), 2), _MOST_FRAMES)
+        return min(self._pair * max(tokens // (self._least_tokens + self._TEXT_TOKENS), 2), _MAX_FRAMES)
 
     def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
         pairs = math.ceil(count / self._pair)
@@ -75,11 +75,11 @@ class PairReader(VideoReader):
 
     @abstractmethod
     def _pair_layout(self, features: list[int], seconds: float) -> list[int]:
-        """Its part of the video's layout."""
+        """Returns the token ids for one pair of frames at time `seconds`: `features`, with any text around them."""
 
     @abstractmethod
     def _timing(self, video: Video) -> dict[str, Any]:
-        """The metadata from which the processor works out its times."""
+        """Returns the video metadata from which vLLM's processor computes the frames' times."""
 
     def for_vllm(self, video: Video) -> ForVllm:
         metadata = self._timing(video) | {"duration": video.clip_milliseconds / 1000, "do_sample_frames": False}
@@ -92,7 +92,7 @@ class PairReader(VideoReader):
 
 
 class StampedPairs(PairReader):
-    """Since Qwen3-VL, each pair follows its time, as text."""
+    """The video reader for Qwen3-VL and later, which puts a text timestamp before each pair of frames."""
 
     _TEXT_TOKENS = 12
 
@@ -101,13 +101,16 @@ class StampedPairs(PairReader):
         return [*self._tokenizer.encode(f"<{seconds:.1f} seconds>"), start, *features, end]
 
     def _timing(self, video: Video) -> dict[str, Any]:
-        """Counted in milliseconds, frames can be unevenly spaced."""
+        """Returns video metadata with times in milliseconds as frame indices, so that frames can be unevenly spaced."""
         frames = max(video.clip_milliseconds, video.milliseconds[-1] + 1)
         return {"fps": 1000.0, "frames_indices": list(video.milliseconds), "total_num_frames": frames}
 
 
 class EvenPairs(PairReader):
-    """Qwen2.5-VL knows time only from the positions, which take the pairs to be evenly spaced."""
+    """The video reader for Qwen2.5-VL, which has no timestamps in the prompt.
+
+    Only the position ids tell the model the time, and they assume that the pairs of frames are evenly spaced.
+    """
 
     _TEXT_TOKENS = 0
 
@@ -120,7 +123,10 @@ class EvenPairs(PairReader):
 
 
 def pair_seconds(video: Video) -> float:
-    """From one pair to the next. vLLM rounds it to the model's dtype, so it is a number that bf16 holds."""
+    """Returns the mean time in seconds from one pair of a video's frames to the next, or 1 for a single frame.
+
+    The result is rounded to bf16, so that it does not change when vLLM casts it to the model's dtype.
+    """
     times = video.milliseconds
     seconds = video.frames_in_a_part * (times[-1] - times[0]) / 1000 / max(len(times) - 1, 1)
     return torch.tensor(seconds or 1.0).bfloat16().item()

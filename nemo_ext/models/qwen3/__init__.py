@@ -1,4 +1,4 @@
-"""Qwen3, dense or with experts: text alone."""
+"""The text-only Qwen3 family, both dense and mixture-of-experts."""
 
 from nemo_ext.models.qwen3.family import Qwen3, Qwen3Moe
 

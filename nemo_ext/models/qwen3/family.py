@@ -1,3 +1,5 @@
+"""The model family classes for text-only Qwen3."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from nemo_ext.models.table import ExpertFiles
 
 
 class Qwen3(Family):
-    """The dense models."""
+    """The family of dense, text-only Qwen3 models."""
 
     decoder_prefix = "model."
 
@@ -21,7 +23,7 @@ class Qwen3(Family):
 
 
 class Qwen3Moe(Qwen3):
-    """Qwen3 with experts in place of each layer's MLP."""
+    """The family of text-only Qwen3 models with a mixture of experts in place of each layer's MLP."""
 
     expert_files = ExpertFiles.SINGLE
 

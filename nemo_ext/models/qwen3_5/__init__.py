@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6, dense or with experts: mostly Gated DeltaNet, with gated attention in some layers."""
+"""The Qwen3.5 and 3.6 family, dense and mixture-of-experts, with Gated DeltaNet and gated attention layers."""
 
 from nemo_ext.models.qwen3_5.family import Qwen35, Qwen35Moe
 

@@ -1,3 +1,5 @@
+"""The model family classes for Qwen3.5 and Qwen3.6."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,10 @@ from nemo_ext.models.table import ExpertFiles
 
 
 class Qwen35(Qwen3VL):
-    """The dense models. The tower is Qwen3-VL's, without DeepStack."""
+    """The family of dense Qwen3.5 models, which mix Gated DeltaNet layers with gated attention layers.
+
+    The vision tower is the same as Qwen3-VL's, but without DeepStack.
+    """
 
     gpu_packages = ("fla-core",)
 
@@ -40,7 +45,10 @@ class Qwen35(Qwen3VL):
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:
-        """vLLM's CPU build wants recurrent heads of 64."""
+        """Edits the contents of a config.json in place, to describe a tiny model with both kinds of layer.
+
+        The Gated DeltaNet heads have a size of 64, which vLLM's CPU build needs.
+        """
         Qwen3VL.shrink(config)
         config["vision_config"]["deepstack_visual_indexes"] = []
         text = config["text_config"]
@@ -51,7 +59,11 @@ class Qwen35(Qwen3VL):
         rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
 
     def adjust_random_weights(self, weights: dict[str, Tensor]) -> None:
-        """As transformers makes it, a recurrence hardly hears its input and forgets it within a token or two."""
+        """Reinitialises a tiny model's Gated DeltaNet decay rates and convolutions in place, so that it can learn.
+
+        With transformers' initialisation, the input barely affects the recurrent state, and decays within a token or
+        two.
+        """
         for name, tensor in weights.items():
             if name.endswith("A_log"):
                 tensor.uniform_(-6, -1)
@@ -60,7 +72,7 @@ class Qwen35(Qwen3VL):
 
 
 class Qwen35Moe(Qwen35):
-    """Qwen3.5 with routed experts, and one that all tokens share, in place of each layer's MLP."""
+    """The family of Qwen3.5 models with routed experts and one shared expert in place of each layer's MLP."""
 
     expert_files = ExpertFiles.OUTPUTS_FIRST
 

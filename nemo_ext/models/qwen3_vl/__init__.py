@@ -1,4 +1,4 @@
-"""Qwen3-VL, dense or with experts: DeepStack, interleaved mRoPE and QK norm."""
+"""The Qwen3-VL family, dense and mixture-of-experts, with DeepStack, interleaved multimodal RoPE and QK norm."""
 
 from nemo_ext.models.qwen3_vl.family import Qwen3VL, Qwen3VLMoe
 

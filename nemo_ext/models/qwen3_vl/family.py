@@ -1,3 +1,5 @@
+"""The model family classes for Qwen3-VL."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,11 @@ from nemo_ext.models.qwen2_vl.videos import StampedPairs
 
 
 class Qwen3VL(Qwen2VL):
-    """The dense models, which add DeepStack and norms on queries and keys."""
+    """The family of dense Qwen3-VL models.
+
+    Compared with Qwen2-VL, they normalise queries and keys, and use DeepStack: features from intermediate layers of the
+    vision tower are added to the outputs of the first decoder layers.
+    """
 
     box_form = BoxForm(frame=1000)
     projector_prefixes = ("merger.", "deepstack_merger_list.")
@@ -39,11 +45,16 @@ class Qwen3VL(Qwen2VL):
         return StampedPairs(tokenizer, settings, self.config)
 
     def rotary_axes(self) -> list[int]:
-        """The axes take turns until the row and column sections are used up."""
+        """Returns the position axis of each rotary frequency, for interleaved multimodal RoPE.
+
+        The frequencies cycle through time, row and column. Once the row and column axes have as many as `mrope_section`
+        gives them, the rest use time.
+        """
         sections = self._rotary_sections()
         return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(self.rotary_size // 2)]
 
     def _rotary_sections(self) -> list[int]:
+        """Returns how many rotary frequencies belong to the time, row and column axes."""
         return self.text.rope_parameters.get("mrope_section", [24, 20, 20])
 
     @staticmethod
@@ -55,7 +66,7 @@ class Qwen3VL(Qwen2VL):
 
 
 class Qwen3VLMoe(Qwen3VL):
-    """Qwen3-VL with experts in place of each layer's MLP."""
+    """The family of Qwen3-VL models with a mixture of experts in place of each layer's MLP."""
 
     def _decoder_particulars(self) -> dict[str, Any]:
         return super()._decoder_particulars() | expert_sizes(self.text)

@@ -1,4 +1,4 @@
-"""SmolVLM, whose architecture is Idefics3: images in square tiles, before a Llama decoder."""
+"""The SmolVLM family (the Idefics3 architecture), which splits images into square tiles and has a Llama decoder."""
 
 from nemo_ext.models.smolvlm.family import SmolVLM, SmolVLM2
 

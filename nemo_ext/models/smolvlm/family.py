@@ -1,3 +1,5 @@
+"""The model family classes for SmolVLM and SmolVLM2."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from nemo_ext.models.smolvlm.videos import TileReader
 
 
 class Vision(nn.Module):
-    """The two modules that transformers keeps beside the decoder, under their own names."""
+    """Holds SmolVLM's vision tower and connector (its projector) in one module, under transformers' names for them."""
 
     def __init__(self, vision_model: nn.Module, connector: nn.Module) -> None:
         super().__init__()
@@ -25,7 +27,7 @@ class Vision(nn.Module):
 
 
 class SmolVLM(VisionFamily):
-    """The `idefics3` models that have a Llama decoder."""
+    """The SmolVLM model family: models of type `idefics3` that have a Llama decoder."""
 
     projector_prefixes = ("connector.",)
     decoder_prefix, vision_prefix = "model.text_model.", "model."
@@ -84,7 +86,7 @@ class SmolVLM(VisionFamily):
 
 
 class SmolVLM2(SmolVLM):
-    """The same architecture under the name `smolvlm`, taught video as well."""
+    """The SmolVLM2 model family: SmolVLM's architecture under the model type `smolvlm`, with support for video."""
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
         return TileReader(tokenizer, settings, self._token_side, self.image_token_id)

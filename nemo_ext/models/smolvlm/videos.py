@@ -1,4 +1,8 @@
-"""A video is a sentence about it, and then each frame as one tile after its time."""
+"""Video input for SmolVLM2.
+
+In the prompt, a video is a sentence that gives its number of frames and its duration. Each frame then follows as a
+timestamp and one image tile.
+"""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -18,11 +22,14 @@ from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import ForVllm, Frames, VideoReader
 from nemo_ext.models.smolvlm.images import TileResizer
 
-_TIME_TOKENS, _SENTENCE_TOKENS = 16, 40  # at most
+_TIME_TOKENS, _SENTENCE_TOKENS = 16, 40  # upper bounds for one frame's timestamp, and for the opening sentence
 
 
 class TileReader(VideoReader):
-    """A frame always takes the same tokens, so only their number can give way."""
+    """Reads videos for SmolVLM2, resizing each frame to one tile.
+
+    Every frame takes the same number of tokens, so the only way to fit a token budget is to sample fewer frames.
+    """
 
     def __init__(self, tokenizer: Tokenizer, settings: Data, token_side: int, image_token_id: int) -> None:
         super().__init__(settings)
@@ -69,7 +76,7 @@ class TileReader(VideoReader):
         )
 
     def for_vllm(self, video: Video) -> ForVllm:
-        """It takes only images for this model."""
+        """Converts a video into one image for each frame, because vLLM accepts only images for this model."""
         ids, tile = video.token_ids(self._placeholder), self._tile
         for start in reversed(video.feature_places[:: tile.features] - tile.feature_places[0]):
             ids[start : start + tile.tokens] = [self._placeholder]
@@ -77,5 +84,5 @@ class TileReader(VideoReader):
 
     def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
         frames = self._settings.max_frames or max(self.frames_within(self._most_tokens), 1)
-        options = image_options | {"do_resize": False}  # or a frame would be enlarged to several tiles
+        options = image_options | {"do_resize": False}  # otherwise vLLM would enlarge a frame to several tiles
         return {"limit_mm_per_prompt": {"image": images + videos * frames}, "mm_processor_kwargs": options}
