@@ -1,4 +1,7 @@
-"""Options of torch's CUDA and pinned-memory allocators, changed without losing the user's own, and of malloc."""
+"""Tunes the memory allocators: PyTorch's for CUDA and pinned memory, and glibc's malloc.
+
+Changes to PyTorch's allocator options keep the other options that the user has set.
+"""
 
 import ctypes
 import os
@@ -9,22 +12,23 @@ from contextlib import contextmanager
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _FIXED = "expandable_segments:False"
-# Above this, pinned memory is neither rounded up to a power of two nor kept once it is freed.
+# A pinned allocation larger than this is neither rounded up to a power of two nor kept once it is freed.
 EXACT_PINNING_MB = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def variables_without_expandable_segments() -> dict[str, str]:
-    """This process's allocator variables, as an engine should get them.
+    """Returns this process's PyTorch allocator environment variables with expandable segments turned off.
 
-    Sharing an expandable segment with another process needs ptrace rights, which clusters often withhold.
+    Inference engines are started with these. Sharing an expandable segment with another process needs ptrace rights,
+    which clusters often withhold.
     """
     return {name: _EXPANDABLE.sub(_FIXED, os.environ[name]) for name in _VARIABLES if name in os.environ}
 
 
 @contextmanager
 def without_expandable_segments() -> Iterator[None]:
-    """What is allocated within this can be shared through CUDA IPC."""
+    """Turns off PyTorch's expandable segments in the `with` block, so that its tensors can be shared by CUDA IPC."""
     before = _settings()
     _apply(_EXPANDABLE.sub(_FIXED, before))
     try:
@@ -34,7 +38,11 @@ def without_expandable_segments() -> Iterator[None]:
 
 
 def pin_exact_sizes() -> None:
-    """From now on, large pinned tensors take the host memory that they need and no more."""
+    """Makes PyTorch allocate large pinned tensors at their exact size, and release their memory when they are freed.
+
+    By default it rounds each up to a power of two and caches it, which wastes host memory. The change lasts for the
+    process. An option that the user has set is left alone.
+    """
     options = [_settings()]
     for name in ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb"):
         if name not in options[0]:
@@ -43,9 +51,9 @@ def pin_exact_sizes() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Makes malloc keep freed memory for reuse.
+    """Makes malloc keep freed memory for reuse instead of returning it to the operating system.
 
-    A process that computes on the CPU would otherwise spend a fifth of an update on page faults.
+    A process that trains on the CPU would otherwise spend a fifth of an update on page faults.
     """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 2**25)  # larger blocks still go back to the system at once
@@ -53,9 +61,9 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Gives the system back the freed memory that malloc still holds.
+    """Returns the freed memory that malloc still holds to the operating system.
 
-    After `keep_freed_memory` a process stays as large as it ever was. This is for the end of rare, large work.
+    After `keep_freed_memory`, a process stays at its peak size. Call this after rare work that needs much memory.
     """
     ctypes.CDLL(None).malloc_trim(0)
 
@@ -67,7 +75,7 @@ def _settings() -> str:
 
 
 def _apply(settings: str) -> None:
-    """torch resets every option that the text leaves out."""
+    """Replaces PyTorch's allocator options. Any option that `settings` leaves out is reset to its default."""
     import torch
 
     torch._C._accelerator_setAllocatorSettings(settings)

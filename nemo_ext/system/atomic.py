@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, whenever the process is killed."""
+"""Writes files and folders atomically, so that a killed process never leaves a partial one under the final name."""
 
 import errno
 import os
@@ -14,14 +14,17 @@ _PARTIAL, _DELETED = ".partial", ".deleted"
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replaces a file's text."""
+    """Writes text to a file atomically: a reader sees either the old content or all of the new."""
     with committed_file(path) as file:
         file.write(text)
 
 
 @contextmanager
 def committed_file(path: Path) -> Iterator[TextIO]:
-    """Yields a file to write, which takes the place of `path` if nothing goes wrong."""
+    """Yields a temporary text file that atomically replaces `path` when the `with` block succeeds.
+
+    If the block raises, the temporary file is deleted and `path` is unchanged. A full disk raises RunError.
+    """
     partial = path.with_name(path.name + _PARTIAL)
     try:
         with writing_to(path):
@@ -35,13 +38,16 @@ def committed_file(path: Path) -> Iterator[TextIO]:
 
 
 def is_a_full_disk(error: BaseException) -> TypeGuard[OSError]:
-    """Or a quota that is used up."""
+    """Returns whether an error means that the disk is full, or that a quota or the file size limit has been reached."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def writing_to(path: Path | str) -> Iterator[None]:
-    """A write to a full disk fails without saying where."""
+    """Turns a full-disk error in the `with` block into a RunError that names `path`.
+
+    The operating system's own error does not say which file was being written.
+    """
     try:
         yield
     except OSError as error:
@@ -52,7 +58,11 @@ def writing_to(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def committed(folder: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which takes the place of `folder` if nothing goes wrong."""
+    """Yields a temporary folder that is flushed to disk and renamed to `folder` when the `with` block succeeds.
+
+    An existing `folder` is replaced. If the block raises, the temporary folder is deleted and `folder` is unchanged. A
+    full disk raises RunError.
+    """
     folder = folder.resolve()
     partial = folder.with_name(folder.name + _PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
@@ -63,7 +73,7 @@ def committed(folder: Path) -> Iterator[Path]:
             for path in (*partial.rglob("*"), partial):
                 _flush(path)
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)  # or it would keep a full disk full
+        shutil.rmtree(partial, ignore_errors=True)  # on a full disk, this gives the space back
         raise
     if folder.exists():
         remove(folder)
@@ -72,19 +82,20 @@ def committed(folder: Path) -> Iterator[Path]:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
-    doomed = folder.with_name(folder.name + _DELETED)
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    """Deletes a folder, renaming it first so that a half-deleted folder is never mistaken for a complete one."""
+    renamed = folder.with_name(folder.name + _DELETED)
+    shutil.rmtree(renamed, ignore_errors=True)
+    shutil.rmtree(folder.rename(renamed))
 
 
 def remove_leftovers(parent: Path) -> None:
-    """Deletes the folders that a killed process left half written or half removed."""
+    """Deletes the temporary folders in `parent` that a killed process left half written or half deleted."""
     for path in (*parent.glob(f"*{_PARTIAL}"), *parent.glob(f"*{_DELETED}")):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, has been written to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""A process for users' code, which can be killed with all that it has started."""
+"""Runs users' code in a child process that can be killed together with every process that it has started."""
 
 import os
 import select
@@ -14,43 +14,50 @@ from multiprocessing.connection import Connection
 
 from nemo_ext.system.processes import outlast_stop_signals
 
-START_SECONDS = 600  # imports from a cold shared file system
+START_SECONDS = 600  # long, because the first imports from a shared file system are slow
 
 
 class ChildProcess:
-    """Runs a module that ends with `serve_parent`."""
+    """The parent's handle on a Python subprocess, with a two-way pipe to it in `connection`.
+
+    The child runs `python -m module` in its own process group, with the parent's import path. The module must call
+    `serve_parent`, and send a true value as its first message once it is ready.
+    """
 
     def __init__(self, module: str) -> None:
         inherited = {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ENABLE_AUTO_CONNECT": "0"}
-        self.connection, theirs = Pipe()
-        with theirs:
+        self.connection, child_end = Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-m", module, str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
                 env=os.environ | inherited,
                 process_group=0,
                 stdin=subprocess.DEVNULL,
             )
-        self._poller = select.poll()  # the connection's own poll builds a new one for every call
+        self._poller = select.poll()  # `Connection.poll` would build a new selector for every call
         self._poller.register(self.connection, select.POLLIN)
 
     def has_sent(self, seconds: float) -> bool:
-        """Waits so long for a message, or for the end of the connection."""
+        """Waits up to `seconds`, and returns whether the child has sent a message or closed the pipe."""
         return bool(self._poller.poll(min(1000 * seconds, 2**31 - 1)))
 
     @property
     def was_killed(self) -> bool:
-        """True once the process is known to have ended, for whatever reason."""
+        """Whether the child is known to have ended, for whatever reason. This does not poll the process."""
         return self._process.returncode is not None
 
     def has_started(self) -> bool:
-        """Waits for its first message."""
+        """Waits for the child's first message, and returns whether that reports a successful start.
+
+        Returns False if the child dies first, or sends nothing for `START_SECONDS`.
+        """
         with suppress(EOFError, OSError):
             return self.has_sent(START_SECONDS) and bool(self.connection.recv())
         return False
 
     def kill(self) -> None:
-        """Ends its whole process group."""
+        """Kills the child's whole process group, and waits for the child to end."""
         if not self.was_killed:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -58,14 +65,19 @@ class ChildProcess:
 
 
 def serve_parent(serve: Callable[[Connection], None]) -> None:
-    """The child's side. It ends with the connection or with the parent, whatever threads are left."""
+    """Runs in a `ChildProcess` as its entry point, and calls `serve` with the pipe to the parent.
+
+    Returns when the pipe closes. If the parent dies, the child exits even if threads are still running. SIGTERM and
+    SIGUSR1 are ignored, so that the child survives a pre-emption warning.
+    """
     outlast_stop_signals()
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
+    """Waits until the parent process has died, and then exits this process at once."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)

@@ -1,6 +1,7 @@
-"""A copy of the user's Python files, made when a job is submitted and imported by the job in their place.
+"""Copies the user's Python files when a job is submitted, and makes the job import the copies.
 
-A module keeps its own name and `__file__`, so the data files beside it are still found. Only its code is the copy's.
+Edits made after submission then do not affect the job. A module keeps its original name and `__file__`, so it still
+finds the data files beside it. Only its source code comes from the copy.
 """
 
 import hashlib
@@ -17,15 +18,16 @@ from typing import Any
 from nemo_ext.core.errors import UserError
 from nemo_ext.system.atomic import committed
 
-VARIABLE = "NEMO_EXT_CODE"  # names the copy's folder
+VARIABLE = "NEMO_EXT_CODE"  # the environment variable that tells a job the copy's folder
 FORMAT_VERSION = 1
 _INDEX = "index.json"
 
 
 def write_copy(parent: Path, modules: Mapping[str, Path]) -> Path:
-    """Returns the copy's folder. It is named by its content, so a later submission leaves it alone.
+    """Copies the modules' source files into a folder under `parent`, and returns that folder.
 
-    `modules` has each module's file by its name, or the folder of a package that has no `__init__.py`.
+    `modules` maps each module's name to its file, or to its folder for a package without `__init__.py`. The new folder
+    is named by a hash of its content, so a later submission never changes the code of an earlier job.
     """
     sources = {path: path.read_bytes() for path in modules.values() if path.is_file()}
     index = {"format_version": FORMAT_VERSION, "modules": {name: str(path) for name, path in sorted(modules.items())}}
@@ -35,13 +37,13 @@ def write_copy(parent: Path, modules: Mapping[str, Path]) -> Path:
         with committed(folder) as partial:
             (partial / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
             for path, source in sources.items():
-                _place(partial, path).parent.mkdir(parents=True, exist_ok=True)
-                _place(partial, path).write_bytes(source)
+                _path_in_copy(partial, path).parent.mkdir(parents=True, exist_ok=True)
+                _path_in_copy(partial, path).write_bytes(source)
     return folder
 
 
 class CodeCopy:
-    """An import finder for the modules in a copy."""
+    """An import finder, for `sys.meta_path`, that loads modules from a folder written by `write_copy`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -54,29 +56,32 @@ class CodeCopy:
         self._modules = {name: Path(path) for name, path in index["modules"].items()}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """None for a module that is not in the copy."""
+        """Returns a spec that loads the named module from the copy, or None if the copy does not have it."""
         if (original := self._modules.get(name)) is None:
             return None
         if original.suffix != ".py":
             spec = ModuleSpec(name, loader=None, is_package=True)
             spec.submodule_search_locations = [str(original)]
             return spec
-        loader = _CopyLoader(name, original, _place(self._folder, original))
+        loader = _CopyLoader(name, original, _path_in_copy(self._folder, original))
         return importlib.util.spec_from_file_location(name, original, loader=loader)
 
 
 class _CopyLoader(SourceFileLoader):
+    """A module loader that runs the copied source but reports the original file's path."""
+
     def __init__(self, name: str, original: Path, copy: Path) -> None:
         super().__init__(name, os.fspath(original))
         self._copy = copy
 
     def get_code(self, fullname: str) -> CodeType:
         source = self._copy.read_bytes()
-        # So that a traceback shows the lines that ran. Without a time, the entry is never compared with the file.
+        # Make tracebacks show the lines that ran. linecache never compares an entry that has no mtime with the file.
         lines = importlib.util.decode_source(source).splitlines(keepends=True)
         linecache.cache[self.path] = (len(source), None, lines, self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
-def _place(folder: Path, original: Path) -> Path:
+def _path_in_copy(folder: Path, original: Path) -> Path:
+    """Returns where the copy of the file `original` is stored within the copy's folder."""
     return folder / "files" / original.relative_to(original.anchor)

@@ -1,4 +1,4 @@
-"""Lets coroutines wait for threads and for each other, so that an error or an interruption ends them all."""
+"""asyncio helpers for waiting on threads and on groups of tasks, with clean-up after an error or a cancellation."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -9,18 +9,23 @@ from typing import Any
 
 from nemo_ext.system.threads import WorkerThread
 
-# malloc keeps what a thread has freed for that thread, so a new one for each step would keep gigabytes each.
-_idle_lanes: list[WorkerThread] = []
-_MOST_IDLE_LANES = 8
+# `in_thread` reuses its threads. malloc keeps the memory that a thread has freed for that thread, so starting a new
+# thread for each step would hold on to gigabytes each time.
+_idle_threads: list[WorkerThread] = []
+_MOST_IDLE_THREADS = 8
 
 
 async def settled(future: Future[Any], seconds: float | None = None) -> None:
-    """Waits until the future is done, or for so long. It neither raises the future's error nor cancels it."""
+    """Waits until a thread's future is done, or until `seconds` have passed.
+
+    Nothing is raised for the future's error or for the timeout, and the future is never cancelled. The caller checks
+    the future afterwards.
+    """
     loop = asyncio.get_running_loop()
     is_done = asyncio.Event()
 
     def wake(_: Future[Any]) -> None:
-        with suppress(RuntimeError):  # the loop has ended meanwhile
+        with suppress(RuntimeError):  # the event loop may have closed in the meantime
             loop.call_soon_threadsafe(is_done.set)
 
     future.add_done_callback(wake)
@@ -30,21 +35,28 @@ async def settled(future: Future[Any], seconds: float | None = None) -> None:
 
 
 async def in_thread[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Unlike `asyncio.to_thread`, a call that is stuck does not keep the program from ending."""
-    lane = _idle_lanes.pop() if _idle_lanes else WorkerThread()
-    outcome = lane.submit(partial(function, *args, **kwargs))
+    """Runs a blocking function in a daemon thread, and returns its result.
+
+    Unlike with `asyncio.to_thread`, a call that is stuck does not keep the program from exiting. Cancelling the caller
+    interrupts the thread.
+    """
+    worker = _idle_threads.pop() if _idle_threads else WorkerThread()
+    outcome = worker.submit(partial(function, *args, **kwargs))
     try:
         await settled(outcome)
     except asyncio.CancelledError:
-        lane.interrupt()
+        worker.interrupt()
         raise
-    if len(_idle_lanes) < _MOST_IDLE_LANES:
-        _idle_lanes.append(lane)
+    if len(_idle_threads) < _MOST_IDLE_THREADS:
+        _idle_threads.append(worker)
     return outcome.result()
 
 
 async def all_of[T](coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results, in order. The first error cancels the others, and is raised as it is."""
+    """Runs coroutines concurrently, and returns their results in order.
+
+    The first error cancels the others and is raised unchanged, not wrapped in an ExceptionGroup.
+    """
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
@@ -54,7 +66,7 @@ async def all_of[T](coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    """Ends the tasks, and discards their outcomes."""
+    """Cancels the tasks and waits for them to end, discarding their results and errors."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()

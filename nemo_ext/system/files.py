@@ -1,4 +1,4 @@
-"""Small file operations whose failures name their cause."""
+"""Helpers for JSON files and output paths, which raise a clear UserError when the user's path is wrong."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -13,7 +13,7 @@ _LONGEST_LINE = 2**26
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Raises UserError unless the file exists and holds a JSON object."""
+    """Returns the JSON object in a file. Raises UserError if the file is missing or holds anything else."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -26,19 +26,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Indented, and in place: the write is not atomic."""
+    """Writes `content` to a file as indented JSON. The write is not atomic."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def require_empty(folder: Path, purpose: str) -> None:
-    """Raises UserError unless the folder is absent or has nothing in it."""
+    """Raises UserError unless `folder` is missing or empty. `purpose` says in the message what it was meant for."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder; choose another for {purpose}")
 
 
 @contextmanager
 def replacing_own_lines(out: Path, keys: Collection[str], but_not: Path) -> Iterator[TextIO]:
-    """Yields a file for JSON lines with these keys. It becomes `out`, which may only hold such lines itself."""
+    """Yields the file for a command's JSON Lines output, which atomically replaces `out` on success.
+
+    To protect the user's other files, this raises UserError if `out` is a folder, is the input file `but_not`, or
+    already holds something other than the command's earlier output. Earlier output is recognised by a first line with
+    exactly `keys`.
+    """
     if out.is_dir() or out.resolve() == but_not.resolve():
         raise UserError(f"--out {out} must name a file other than the input")
     if out.exists() and out.stat().st_size and first_json_line(out).keys() != set(keys):
@@ -49,7 +54,7 @@ def replacing_own_lines(out: Path, keys: Collection[str], but_not: Path) -> Iter
 
 
 def first_json_line(path: Path) -> dict[str, Any]:
-    """Empty unless the file starts with a line that is a JSON object."""
+    """Returns the JSON object on a file's first line, or an empty dict if that line is not one."""
     with path.open("rb") as file, suppress(ValueError, RecursionError):
         if isinstance(line := json.loads(file.readline(_LONGEST_LINE)), dict):
             return line

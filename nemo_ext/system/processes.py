@@ -1,4 +1,4 @@
-"""Prepares a process for a long job on a cluster, and makes sure that it ends."""
+"""Process set-up and clean-up for long cluster jobs: stop signals, the open-file limit, and a reliable exit."""
 
 import os
 import resource
@@ -16,9 +16,10 @@ _LINGERING_SECONDS = 5
 
 
 def keep_signals_blocked() -> None:
-    """Makes a block of SIGTERM last, so that processes started from here outlive the warning of a pre-emption.
+    """Keeps `multiprocessing` from unblocking SIGTERM later, if the signal is blocked now.
 
-    The first use of `multiprocessing` starts its resource tracker, which unblocks SIGTERM whatever it was before.
+    Child processes inherit the block, and need it to survive a pre-emption warning. The first use of `multiprocessing`
+    starts its resource tracker, which unblocks SIGTERM. So this starts the tracker now and restores the signal mask.
     """
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     if signal.SIGTERM in blocked:
@@ -27,19 +28,25 @@ def keep_signals_blocked() -> None:
 
 
 def outlast_stop_signals() -> None:
-    """Keeps this process alive through a pre-emption's warning, since the run needs it to finish and save a step."""
+    """Makes this process ignore SIGTERM and SIGUSR1, the signals that warn of a pre-emption.
+
+    The run still needs its worker processes after the warning, to finish the step and save a checkpoint.
+    """
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
 
 
 def allow_many_open_files() -> None:
-    """Ray holds sockets to every worker, and the usual limit of 1024 is too low for a few nodes."""
+    """Raises this process's limit on open files to the hard limit.
+
+    Ray holds sockets to every worker, and the usual limit of 1024 is too low for even a few nodes.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def kill_all(processes: Sequence[psutil.Process]) -> None:
-    """Kills them, and gives them a moment to go."""
+    """Sends SIGKILL to the processes, and waits up to a second for them to end."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -47,16 +54,24 @@ def kill_all(processes: Sequence[psutil.Process]) -> None:
 
 
 def kill_children(spared: Collection[psutil.Process]) -> None:
-    """For the end of a command: whatever users' code has started ends with it."""
-    doomed = [child for child in psutil.Process().children() if child not in spared]
-    for child in list(doomed):
+    """Kills all of this process's descendants, except the children in `spared` and their descendants.
+
+    This is called when a command ends, so that no process started by users' code outlives it.
+    """
+    descendants = [child for child in psutil.Process().children() if child not in spared]
+    for child in list(descendants):
         with suppress(psutil.NoSuchProcess):
-            doomed += child.children(recursive=True)
-    kill_all(doomed)
+            descendants += child.children(recursive=True)
+    kill_all(descendants)
 
 
 def exit_despite_threads(status: int, spared: Collection[psutil.Process]) -> None:
-    """Python waits at its exit for every thread. One that users' code has left blocked would hold a job's nodes."""
+    """Starts a watchdog that forces this process to exit with `status` if non-daemon threads delay its exit.
+
+    Call it just before exiting. Python waits at exit for every non-daemon thread, so one that users' code has left
+    blocked would hold a job's nodes. After a few seconds the watchdog prints a warning, kills the child processes not
+    in `spared`, and exits.
+    """
 
     def watch() -> None:
         time.sleep(_LINGERING_SECONDS)

@@ -1,4 +1,9 @@
-"""A run's response to being told to stop, by SIGTERM, by SIGUSR1, or by the file that the Slurm script makes."""
+"""Handles requests to stop a run: SIGTERM, SIGUSR1, or the stop file that the Slurm job script creates.
+
+While a run is starting it has nothing to save, so a signal raises `Suspended` at once (see `listening`). During
+training a signal is only recorded (see `deferring`), and the loop asks `is_requested` so that it can save a checkpoint
+first.
+"""
 
 import os
 import signal
@@ -15,22 +20,28 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 @dataclass
 class _State:
-    is_listening: bool = False
-    is_deferring: bool = False
+    """How stop signals are being handled at the moment, and whether one has arrived."""
+
+    is_listening: bool = False  # the signal handlers are installed
+    is_deferring: bool = False  # a signal is only recorded, and raises nothing
     was_signalled: bool = False
 
 
-_state = _State()  # signals belong to the whole process
+_state = _State()  # global, because signal handlers belong to the whole process
 
 
 def is_requested() -> bool:
-    """Whether the run has been told to stop."""
+    """Returns whether the run has been asked to stop, by a signal or by the stop file."""
     return _state.was_signalled or os.path.exists(os.environ.get(STOP_FILE_VARIABLE, ""))
 
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """Within this, a signal raises Suspended at once, since a run that is starting has nothing to save."""
+    """Makes SIGTERM and SIGUSR1 raise `Suspended` in the `with` block, except where `deferring` applies.
+
+    Stopping at once suits a run that is still starting and has nothing to save. The previous handlers are restored
+    afterwards. This does nothing when nested, or outside the main thread.
+    """
     if _state.is_listening or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -44,7 +55,7 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Within this, a signal is only recorded, for `is_requested`."""
+    """Makes a stop signal in the `with` block raise nothing. The signal is only recorded, for `is_requested`."""
     was_deferring, _state.is_deferring = _state.is_deferring, True
     try:
         yield
@@ -54,7 +65,10 @@ def deferring() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Within this, Ctrl-C is ignored too. For short work that would leave processes behind if it were cut off."""
+    """Ignores Ctrl-C and defers stop signals in the `with` block.
+
+    Use it for short work that would leave processes behind if it were interrupted.
+    """
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
@@ -64,7 +78,11 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def keeping_the_signals() -> Iterator[None]:
-    """For starting a library that installs handlers of its own, and cannot be interrupted while it starts."""
+    """Defers stop signals in the `with` block, and reinstalls the run's own signal handlers afterwards.
+
+    Use it to start a library, such as Ray, that installs its own handlers and cannot be interrupted while it starts. A
+    signal that was recorded raises `Suspended` when the block ends. Outside `listening`, no handlers are installed.
+    """
     with deferring():
         yield
     if is_listening():
@@ -74,17 +92,17 @@ def keeping_the_signals() -> Iterator[None]:
 
 
 def is_listening() -> bool:
-    """Whether this thread is within `listening`."""
+    """Returns whether this is the main thread and `listening` has installed the handlers for stop signals."""
     return _state.is_listening and threading.current_thread() is threading.main_thread()
 
 
 def stop_if_signalled() -> None:
-    """For a point at which there is nothing to save."""
+    """Raises `Suspended` if a stop signal has arrived. Call it only where the run has nothing new to save."""
     if _state.was_signalled:
         raise Suspended("Stopped as asked, with nothing new to save. The same command continues the run.")
 
 
 def _on_signal(*_: object) -> None:
     is_first, _state.was_signalled = not _state.was_signalled, True
-    if is_first and not _state.is_deferring:  # a second must not break into the cleaning up
+    if is_first and not _state.is_deferring:  # a second signal must not interrupt the clean-up after the first
         stop_if_signalled()

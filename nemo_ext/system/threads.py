@@ -1,4 +1,4 @@
-"""Work in a thread that does not keep the program from ending."""
+"""Runs functions and coroutines in background daemon threads, which never keep the program from exiting."""
 
 import asyncio
 import ctypes
@@ -12,7 +12,10 @@ from typing import Any
 
 
 class WorkerThread:
-    """Runs functions one after another in the same thread, which ends once the lane is dropped."""
+    """A daemon thread that runs submitted functions one at a time, in order.
+
+    The thread ends once this object has been garbage-collected and the queued functions have run.
+    """
 
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -21,20 +24,23 @@ class WorkerThread:
         weakref.finalize(self, self._work.put, None)
 
     def submit[T](self, function: Callable[[], T], outcome: Future[T] | None = None) -> Future[T]:
-        """The outcome goes to the given future, or to a new one."""
+        """Queues a function, and returns the future for its result or error: `outcome` if given, or else a new one."""
         outcome = outcome or Future()
         self._work.put((function, outcome))
         return outcome
 
     def interrupt(self) -> None:
-        """Ends a loop in Python at once, and a blocking call when it returns. The lane is of no use afterwards."""
+        """Raises SystemExit in the thread, to stop the function that it is running.
+
+        Python code stops at once, and a blocking call only when it returns. Do not use this worker thread afterwards.
+        """
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
         )
 
 
 class LoopThread:
-    """An event loop of its own, for coroutines that code without one starts."""
+    """An asyncio event loop in a daemon thread, on which synchronous code can run coroutines."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -42,11 +48,11 @@ class LoopThread:
         self._thread.start()
 
     def submit[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """Starts it."""
+        """Schedules a coroutine on the event loop, and returns a future for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def close(self, afterwards: Sequence[Callable[[], Awaitable[None]]] = ()) -> None:
-        """Cancels what still runs, and then awaits these."""
+        """Cancels the remaining tasks, awaits each clean-up function in `afterwards`, and stops the loop's thread."""
 
         async def finish() -> None:
             running = asyncio.all_tasks() - {asyncio.current_task()}
@@ -63,14 +69,15 @@ class LoopThread:
 
 
 def _serve(work: queue.SimpleQueue[Any]) -> None:
-    with suppress(SystemExit):  # an interruption that came too late
+    """Runs the functions in a `WorkerThread`'s queue, and sets their futures, until it takes None from the queue."""
+    with suppress(SystemExit):  # from an `interrupt` that arrived after the function had returned
         while item := work.get():
             function, outcome = item
             try:
                 result = function()
-            except BaseException as error:  # sys.exit() too
+            except BaseException as error:  # includes the SystemExit of sys.exit()
                 outcome.set_exception(error)
             else:
                 outcome.set_result(result)
                 del result
-            del item, function, outcome  # they may be all that keeps the lane alive
+            del item, function, outcome  # these references could keep the WorkerThread from being collected

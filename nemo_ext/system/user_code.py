@@ -1,4 +1,4 @@
-"""Imports the rewards, tools, environments, losses and advantages that a recipe names."""
+"""Imports the user's rewards, tools, environments, losses and advantages from the paths that a recipe gives."""
 
 import functools
 import hashlib
@@ -19,7 +19,11 @@ _loaded: set[str] = set()
 
 
 def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
-    """A built-in's name, `package.module:name` or `file.py:name`."""
+    """Returns the object that `path` names: a key of `built_in`, `package.module:name` or `file.py:name`.
+
+    Raises UserError if the object cannot be imported. `kind`, such as "reward", is used in the message. In a submitted
+    job, the code comes from the copy that was made at submission.
+    """
     if path in built_in:
         return built_in[path]
     place, _, name = path.rpartition(":" if ":" in path else ".")
@@ -27,7 +31,7 @@ def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
         choices = ", ".join([*built_in, "package.module:name"])
         raise UserError(f"unknown {kind} {path}; use {choices} or file.py:name")
     if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # console scripts, unlike python -m, do not look here
+        sys.path.append(os.getcwd())  # console scripts, unlike python -m, leave it off the import path
     submitted = _submitted_code()
     try:
         module = _load_file(place, submitted) if place.endswith(".py") else importlib.import_module(place)
@@ -39,25 +43,31 @@ def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class CodePlace:
-    """Where the process that makes this finds users' code."""
+    """The working directory and import path of the process that creates this object.
+
+    It is sent to worker processes, so that they can import users' code as that process does.
+    """
 
     folder: str = field(default_factory=os.getcwd)
     import_paths: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
 
     def enter(self) -> None:
-        """Makes another process find it likewise."""
+        """Changes the calling process to the recorded working directory, and adds the recorded paths to `sys.path`."""
         os.chdir(self.folder)
         sys.path += [path for path in self.import_paths if path not in sys.path]
 
 
 def loaded_modules() -> list[str]:
-    """The names of the modules that `load_object` has taken something from."""
+    """Returns the names of the modules that `load_object` has imported in this process."""
     return sorted(_loaded)
 
 
 @functools.cache
 def _submitted_code() -> code_copy.CodeCopy | None:
-    """In a submitted job, makes every later import look in the job's copy first."""
+    """Installs and returns the import finder for a submitted job's copy of the user's code, or None without a copy.
+
+    Every later import then looks in the copy first.
+    """
     if not (folder := os.environ.get(code_copy.VARIABLE)):
         return None
     finder = code_copy.CodeCopy(Path(folder))
@@ -66,11 +76,12 @@ def _submitted_code() -> code_copy.CodeCopy | None:
 
 
 def _load_file(place: str, submitted: code_copy.CodeCopy | None) -> ModuleType:
+    """Imports a Python file by its path, once per process, from the submitted job's copy if that has the file."""
     path = Path(place).expanduser().absolute()
-    # The same in every process, and whatever a link points to by then.
+    # The name must be the same in every process, even if a symlink changes meanwhile, so the path is not resolved.
     name = f"nemo_ext_user_{hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:16]}"
     if name not in sys.modules:
-        sys.path.append(str(path.resolve().parent))  # for the modules beside it
+        sys.path.append(str(path.resolve().parent))  # so that the file can import the modules beside it
         spec = (submitted and submitted.find_spec(name)) or importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
