@@ -1,4 +1,4 @@
-"""Lets Megatron fuse gradient accumulation with Transformer Engine's kernels alone."""
+"""Lets Megatron fuse gradient accumulation using only Transformer Engine's kernels, without Apex installed."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,5 +10,9 @@ NEEDED_BY = {"megatron-core": "==0.21.*"}
 
 
 def without_asking_for_apex() -> AbstractContextManager[Any]:
-    """For building a model. Its output layer would refuse to be made without Apex's kernel, but is never called."""
+    """Returns a context manager that skips Megatron's check for Apex's gradient accumulation kernel.
+
+    Use it while building a model. With the fusion on, Megatron refuses to build the output layer without that kernel,
+    although nemo-ext never calls the layer.
+    """
     return mock.patch.object(layers, "_grad_accum_fusion_available", True)

@@ -1,4 +1,4 @@
-"""Keeps Megatron from importing two large libraries that a trainer rank does not use."""
+"""Keeps Megatron from importing W&B and PyTorch's compiler, two large libraries, when a trainer rank needs neither."""
 
 import os
 import sys
@@ -14,7 +14,11 @@ NEEDED_BY = {"megatron-core": "==0.21.*"}
 
 @contextmanager
 def lean_imports() -> Iterator[None]:
-    """Its timers import W&B wherever that is installed, and its decorators torch's compiler, even when that is off."""
+    """Keeps Megatron modules imported in the `with` block from also importing W&B and PyTorch's compiler.
+
+    Megatron's timers import W&B wherever it is installed, and its `torch.compile` decorators import the compiler even
+    when compilation is off. The compiler is skipped only if `TORCHDYNAMO_DISABLE=1`.
+    """
     with ExitStack() as stack:
         if "wandb" not in sys.modules:
             sys.modules["wandb"] = None  # type: ignore[assignment]
@@ -25,4 +29,5 @@ def lean_imports() -> Iterator[None]:
 
 
 def _uncompiled(function: Callable[..., Any] | None = None, **_: Any) -> Callable[..., Any]:
+    """A replacement for the `torch.compile` decorator that returns the function unchanged."""
     return _uncompiled if function is None else function

@@ -1,7 +1,8 @@
 """Lets Megatron, which assumes CUDA, run on a CPU.
 
-Only Megatron's own modules see the change: their name `torch` is rebound to a stand-in. Patching torch itself makes
-transformers leave rotary buffers uninitialised, without an error.
+Only Megatron's own modules see the change: their global name `torch` is rebound to a copy of the module with CPU
+versions of the CUDA calls. Patching torch itself would make transformers leave its rotary buffers uninitialised,
+without an error.
 """
 
 import functools
@@ -25,7 +26,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _Stream:
-    """Stands for streams and events: on a CPU, work is done when its call returns."""
+    """A CUDA stream or event that does nothing. On a CPU, work has finished when its call returns."""
 
     __init__ = synchronize = wait = wait_event = wait_stream = record = _nothing
 
@@ -34,12 +35,15 @@ class _Stream:
 
 
 def _stand_in(module: ModuleType, **replacements: Any) -> ModuleType:
+    """Returns a copy of a module with some attributes replaced. The original module is unchanged."""
     stand_in = ModuleType(module.__name__)
     vars(stand_in).update(vars(module), __getattr__=functools.partial(getattr, module), **replacements)
     return stand_in
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wraps a tensor factory such as `torch.zeros`, so that a request for a CUDA device gives a CPU tensor."""
+
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = _CPU
@@ -51,10 +55,10 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 def _all_to_all_single(
     output: Any, source: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **options: Any
 ) -> Any:
-    """gloo takes split sizes only as lists."""
+    """Calls `torch.distributed.all_to_all_single` with the split sizes as lists, the only form that gloo accepts."""
     splits = (output_split_sizes, input_split_sizes)
-    to, away = (None if split is None else [int(size) for size in split] for split in splits)
-    return torch.distributed.all_to_all_single(output, source, to, away, **options)
+    output_sizes, input_sizes = (None if split is None else [int(size) for size in split] for split in splits)
+    return torch.distributed.all_to_all_single(output, source, output_sizes, input_sizes, **options)
 
 
 def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -67,6 +71,7 @@ def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
 
 @functools.cache
 def _torch_without_cuda() -> ModuleType:
+    """Returns the replacement for `torch` that Megatron's modules use on a CPU."""
     cuda = _stand_in(
         torch.cuda,
         current_device=lambda: _CPU,
@@ -86,11 +91,14 @@ def _torch_without_cuda() -> ModuleType:
 
 
 def adapt_megatron() -> None:
-    """Adapt the Megatron modules imported so far. It lasts for the process, and does nothing where there is a GPU."""
+    """Patches the Megatron modules imported so far to run on a CPU.
+
+    The patches last for the life of the process. On a machine with a GPU this does nothing.
+    """
     if torch.cuda.is_available():
         return
     for name, module in list(sys.modules.items()):
-        # None stands for a module whose import has been barred.
+        # An entry of None in `sys.modules` marks a module whose import is blocked.
         if name.startswith("megatron.") and module is not None and vars(module).get("torch") is torch:
             vars(module)["torch"] = _torch_without_cuda()
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
@@ -100,9 +108,10 @@ def adapt_megatron() -> None:
 
 
 def avoid_transformer_engine() -> None:
-    """Where it is installed, Megatron takes its kernels for the optimizer and the router even with the local layers.
+    """Makes Megatron's optimizer and MoE router use their PyTorch fallbacks instead of Transformer Engine's kernels.
 
-    This gives each of those names the value that it has where Transformer Engine is missing.
+    Where Transformer Engine is installed, Megatron uses those kernels even with its own local layers. This sets each
+    affected name to the value that it has where Transformer Engine is missing.
     """
     from megatron.core import optimizer, utils
     from megatron.core.optimizer import clip_grads, distrib_optimizer
@@ -121,7 +130,11 @@ def avoid_transformer_engine() -> None:
 
 @contextmanager
 def cuda_tensor_methods() -> Iterator[None]:
-    """Megatron sorts parameters by the CUDA name of their `type()`, and calls `cuda()` on a tied embedding."""
+    """Makes CPU tensors pass for CUDA tensors in the `with` block, for building Megatron's model and optimizer.
+
+    Megatron sorts parameters by the CUDA name of their `type()`, and calls `cuda()` on a tied embedding. On a machine
+    with a GPU this does nothing.
+    """
     if torch.cuda.is_available():
         yield
         return

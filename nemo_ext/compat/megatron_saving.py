@@ -1,6 +1,7 @@
-"""Megatron's save, for a thread beside the training.
+"""Saves a Megatron distributed checkpoint in a way that is safe in a background thread while training continues.
 
-Its own uses the default process group, which training needs meanwhile, and its asynchronous one needs another package.
+Megatron's own save uses the default process group, which training needs at the same time. Its asynchronous save needs
+another package.
 """
 
 from collections import defaultdict
@@ -22,7 +23,11 @@ NEEDED_BY = {"megatron-core": "==0.21.*"}
 
 
 def save_with_group(tensors: Sequence[ShardedTensor], common: dict[str, Any], folder: Path, group: Any) -> None:
-    """Writes what `dist_checkpointing.save` would. `tensors` must hold no replica."""
+    """Writes the checkpoint that Megatron's `dist_checkpointing.save` would, communicating only over `group`.
+
+    Every rank of the process group must call it. `tensors` must include no replicated shards, since duplicates are not
+    removed. `common` is the unsharded state, which rank 0 writes.
+    """
     by_key: dict[str, list[Any]] = defaultdict(list)
     for tensor in tensors:
         by_key[tensor.key].append(tensor)
@@ -31,7 +36,7 @@ def save_with_group(tensors: Sequence[ShardedTensor], common: dict[str, Any], fo
         by_key[shared.unique_key].append(shared)
     checkpoint.save(
         mcore_to_pyt_state_dict(by_key),
-        # Copying ahead would open a stream on this thread's GPU, which is not the rank's.
+        # Copying ahead would open a CUDA stream on this thread's current GPU, which is not the rank's GPU.
         storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
         planner=MCoreSavePlanner(
             dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False

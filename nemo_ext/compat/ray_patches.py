@@ -1,4 +1,4 @@
-"""Keeps Ray from contacting outside addresses, starting by itself, taking over SIGTERM, and losing an object."""
+"""Keeps Ray from contacting outside addresses, starting a cluster unasked, handling SIGTERM, and hanging in `get`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,37 +14,55 @@ _FIRST_WAIT_SECONDS = 1.0
 
 
 def forbid_starting_by_itself() -> None:
-    """Or a thread that outlives our session would have Ray start a cluster, with none of these precautions."""
+    """Turns off Ray's automatic `ray.init()` on first use.
+
+    Otherwise a thread that calls Ray after it has been shut down would start a new cluster, without this module's
+    patches.
+    """
     auto_init_hook.enable_auto_connect = False
 
 
 def known_address(address: str | None) -> AbstractContextManager:
-    """Even when it is told this node's address, Ray also looks for one by the route to a public server."""
+    """Returns a context manager in which Ray takes `address` as this node's IP address without looking it up.
+
+    Even when it is given the address, Ray also looks for one from the route to a public server. If `address` is None,
+    nothing is patched.
+    """
     if address is None:
         return nullcontext()
     return mock.patch.object(services, "node_ip_address_from_perspective", lambda *args, **kwargs: address)
 
 
 def without_api_server() -> AbstractContextManager:
-    """Even without a dashboard, that server asks the cloud metadata addresses where it runs."""
+    """Returns a context manager in which Ray starts a node without its API server.
+
+    Even with the dashboard off, that server queries the cloud metadata addresses to find out where it runs.
+    """
     return mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 def on_loopback() -> AbstractContextManager:
-    """Ray has read the variable for this on import, and would swap 127.0.0.1 for the machine's outside address."""
+    """Returns a context manager in which Ray keeps 127.0.0.1 instead of swapping it for the machine's outside address.
+
+    Ray has an environment variable for this, but reads it only on import.
+    """
     return mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
 def without_sigterm_handler() -> AbstractContextManager:
-    """Ray's handler exits on the spot, before a run could save."""
+    """Returns a context manager in which Ray does not install its SIGTERM handler.
+
+    That handler exits at once, before a run could save a checkpoint.
+    """
     return mock.patch.object(utils, "set_sigterm_handler")
 
 
 def get_borrowed(reference: Any) -> Any:
-    """`ray.get` for an object of another process, which could otherwise wait for ever.
+    """Fetches a Ray object that another process owns, working round a race in which `ray.get` waits for ever.
 
-    When a thread drops the last copy of a reference, Ray deletes its note of the object a moment later. If another
-    thread received the same reference in between, that one is left without a note.
+    When a thread drops the last copy of a reference, Ray deletes its local record of the object a moment later. If
+    another thread received the same reference in between, it is left without a record. So after each timeout this
+    restores the record and tries again.
     """
     seconds = _FIRST_WAIT_SECONDS
     while True:
@@ -52,10 +70,10 @@ def get_borrowed(reference: Any) -> Any:
             return ray.get(reference, timeout=seconds)
         except ray.exceptions.GetTimeoutError:
             reference = _received_again(reference)
-            seconds *= 2  # it may only be slow to arrive
+            seconds *= 2  # the object may be slow to arrive, and not lost
 
 
 def _received_again(reference: Any) -> Any:
-    """Unpacking a reference makes Ray write its note anew."""
+    """Sends a reference through the object store and back, which makes Ray recreate its local record of the object."""
     (reference,) = ray.get(ray.put([reference]))
     return reference

@@ -1,4 +1,4 @@
-"""Where transformers' models need help to serve as a reference."""
+"""Patches that let transformers' models run as the reference against which nemo-ext's own are checked."""
 
 import inspect
 import sys
@@ -12,7 +12,11 @@ _RULE = "torch_chunk_gated_delta_rule"
 
 
 def with_its_own_delta_rule(model: Any) -> AbstractContextManager[Any]:
-    """Where flash-linear-attention is installed, transformers calls its kernels even on a CPU, and crashes."""
+    """Returns a context manager in which a transformers model uses its plain PyTorch gated delta rule.
+
+    Where flash-linear-attention is installed, transformers calls those GPU kernels even on a CPU, and crashes. A model
+    without the delta rule is unaffected.
+    """
     module = sys.modules[type(model).__module__]
     if not hasattr(module, _RULE):
         return nullcontext()

@@ -1,4 +1,7 @@
-"""What vLLM lacks for training, and where we reach past its public interface. Importing this does not import it."""
+"""Patches that add what vLLM lacks for RL training, and helpers that use vLLM's private interfaces.
+
+Importing this module does not import vLLM.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,7 +14,10 @@ NEEDED_BY = {"vllm": "==0.32.*"}
 
 
 def accept_interpreted_triton() -> None:
-    """vLLM turns Triton off unless it finds a CPU back end, which the interpreter does not need."""
+    """Lets vLLM run Triton kernels on a CPU, through Triton's interpreter.
+
+    vLLM turns Triton off on import unless it finds a CPU back end, which the interpreter does not need.
+    """
     import triton.backends
 
     with mock.patch.dict(triton.backends.backends, cpu=mock.Mock()):
@@ -20,13 +26,17 @@ def accept_interpreted_triton() -> None:
 
 
 def _widen_bf16_in_the_interpreter() -> None:
-    """It computes nonsense from bf16, without an error. So kernels get fp32 copies, which are then copied back."""
+    """Makes Triton's interpreter run kernels on fp32 copies of bf16 tensors, and copy the results back.
+
+    Given bf16, the interpreter computes wrong values without an error.
+    """
     from triton.runtime.interpreter import GridExecutor
 
     run = GridExecutor.__call__
 
     def run_widened(self: Any, *args: Any, **kwargs: Any) -> None:
-        copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # of whole storages, so that views stay views
+        # Whole storages are copied, so that arguments which share memory still do.
+        copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def widened(value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or value.dtype != torch.bfloat16:
@@ -45,11 +55,14 @@ def _widen_bf16_in_the_interpreter() -> None:
 
 
 def let_videos_through(model_type: str) -> None:
-    """In the engine's own process, before its first prompt."""
+    """Patches the preprocessing of Qwen3-VL, Qwen3.5 and SmolVLM so that vLLM accepts their video prompts.
+
+    Call it in the engine's own process, before the first prompt. Other model types are left alone.
+    """
     if model_type.startswith(("qwen3_vl", "qwen3_5")):
         from transformers import Qwen3VLProcessor
 
-        # vLLM calls it a second time with a video's placeholder and no video, which transformers 5.23 refuses.
+        # vLLM calls the processor a second time with a video's placeholder and no video. transformers 5.23 refuses it.
         Qwen3VLProcessor.validate_inputs = lambda *_, **__: None
     elif model_type == "smolvlm":
         from vllm.model_executor.models.smolvlm import SmolVLMProcessingInfo
@@ -58,13 +71,20 @@ def let_videos_through(model_type: str) -> None:
 
 
 def _tiles_without_resizing(_: Any, *, image_width: int, image_height: int, processor: Any, **__: Any) -> Any:
-    """vLLM counts the tiles of a resized image even when told not to resize, so a frame could not stay one tile."""
+    """Counts SmolVLM's tiles for an image at its own size.
+
+    vLLM's version counts the tiles of a resized image even when told not to resize, so a video frame could not stay one
+    tile.
+    """
     own_size = {"size": {"longest_edge": max(image_width, image_height)}, "do_image_splitting": True}
     return processor.image_processor.get_number_of_image_patches(image_height, image_width, own_size)
 
 
 def abort_with_outputs(llm_engine: Any) -> list[Any]:
-    """Ends every request, and returns what each has so far. The in-process engine's own abort discards that."""
+    """Aborts every request in a vLLM engine, and returns each one's output so far.
+
+    The in-process engine's own abort discards the partial outputs.
+    """
     from vllm.v1.engine import FinishReason
 
     states = llm_engine.output_processor.request_states
@@ -74,15 +94,20 @@ def abort_with_outputs(llm_engine: Any) -> list[Any]:
 
 
 def finish_batches_in_flight(llm_engine: Any) -> None:
-    """Asynchronous scheduling leaves one batch running after the last answer, and no cache may be reset under it."""
+    """Steps a vLLM engine until none of its scheduled batches is still running.
+
+    Asynchronous scheduling leaves one batch running after the last request finishes, and no cache may be reset while it
+    runs.
+    """
     while llm_engine.engine_core.engine_core.batch_queue:
         llm_engine.step()
 
 
 def keep_in_step(llm_engine: Any) -> None:
-    """Data-parallel copies meet in every layer, so one with nothing to do must run a dummy batch.
+    """Makes a data-parallel vLLM engine run a dummy batch in any step in which it has no work.
 
-    vLLM's engine process sees to that, and its in-process engine does not.
+    Data-parallel ranks communicate in every layer, so an idle rank must still run a forward pass. vLLM does this in a
+    separate engine process, but not in its in-process engine.
     """
     core = llm_engine.engine_core.engine_core
     step = core.step_fn
@@ -97,7 +122,10 @@ def keep_in_step(llm_engine: Any) -> None:
 
 
 def add_uneven_cpu_collectives() -> None:
-    """Data-parallel copies exchange unequally many tokens, which vLLM can do only between GPUs."""
+    """Adds all-gather and reduce-scatter of unequal sizes to vLLM's CPU communicator.
+
+    Data-parallel ranks exchange different numbers of tokens, which vLLM supports only between GPUs.
+    """
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     def all_gatherv(self: Any, tensors: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
@@ -116,14 +144,18 @@ def add_uneven_cpu_collectives() -> None:
 
 
 def heed_the_expert_map_on_a_cpu() -> None:
-    """Its CPU kernel takes every expert to be on this rank, and with expert parallelism reads past their weights."""
+    """Makes vLLM's CPU MoE kernel work with expert parallelism, by giving other ranks' experts a weight of zero.
+
+    The kernel ignores the expert map and assumes that every expert is on this rank, so it would read past the end of
+    the local weights.
+    """
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
     apply = CPUUnquantizedExperts.apply
 
     def on_local_experts(self: Any, *, topk_ids: Any, topk_weights: Any, expert_map: Any, **others: Any) -> None:
         if expert_map is not None:
-            local = expert_map[topk_ids.long()]  # -1 for another rank's
+            local = expert_map[topk_ids.long()]  # -1 for an expert on another rank
             topk_ids, topk_weights = local.clamp(min=0).to(topk_ids.dtype), topk_weights * (local >= 0)
         apply(self, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=None, **others)
 
@@ -131,14 +163,18 @@ def heed_the_expert_map_on_a_cpu() -> None:
 
 
 def running_requests(llm_engine: Any) -> int:
-    """Those that are being decoded, without those that wait for room in the cache."""
+    """Returns how many requests a vLLM engine is running, not counting those that wait for room in the KV cache."""
     running, _ = llm_engine.engine_core.engine_core.scheduler.get_request_counts()
     return running
 
 
 @contextmanager
 def as_empty_checkpoint(modules: Collection[Any]) -> Iterator[None]:
-    """Within this, the modules' parameters have their checkpoint format, their plain loaders and no values."""
+    """Replaces vLLM modules' parameters, in the `with` block, with meta tensors in the checkpoint's format.
+
+    The parameters also have their original weight loaders, so the caller can trace what `load_weights` would copy where
+    without moving any data. The real tensors are put back afterwards.
+    """
     from vllm.model_executor.model_loader.reload import layerwise
 
     for module in modules:
@@ -156,21 +192,27 @@ def as_empty_checkpoint(modules: Collection[Any]) -> Iterator[None]:
 
 
 def loadable_elements(parameter: Any) -> int:
-    """Those of a parameter that are not padding for a kernel."""
+    """Returns how many elements of a vLLM parameter come from the checkpoint, which excludes padding for a kernel."""
     from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
     return get_tensor_load_numel(parameter)
 
 
 def begin_reload(module: Any) -> None:
-    """vLLM's own reload takes a whole model, and whole tensors. This starts it for one module, to be filled by hand."""
+    """Gives one vLLM module new, unfilled parameters in the checkpoint's format, for the caller to write weights into.
+
+    Call `finish_reload` once they are filled. vLLM's own reload works only on a whole model and whole tensors.
+    """
     from vllm.model_executor.model_loader.reload import layerwise
 
     layerwise.materialize_layer(module, _set_kernel_tensors_aside(module))
 
 
 def finish_reload(module: Any, model: Any) -> None:
-    """Ends what `begin_reload` began."""
+    """Converts a module's new weights to the format that its kernels use, after `begin_reload` and filling them.
+
+    vLLM quantises or repacks the weights into the module's original storage.
+    """
     from vllm.model_executor.model_loader.reload import layerwise
 
     info = layerwise.get_layerwise_info(module)
@@ -181,6 +223,10 @@ def finish_reload(module: Any, model: Any) -> None:
 
 
 def _set_kernel_tensors_aside(module: Any) -> Any:
+    """Saves the tensors that a module's kernels use, and replaces them with meta tensors in the checkpoint's format.
+
+    Returns vLLM's reload record for the module, which holds the saved tensors.
+    """
     from vllm.model_executor.model_loader.reload import layerwise
 
     info = layerwise.get_layerwise_info(module)
@@ -191,7 +237,10 @@ def _set_kernel_tensors_aside(module: Any) -> Any:
 
 
 def _repack_cpu_weights(module: Any, model: Any) -> None:
-    """CPU kernels keep packed copies, which a reload does not renew for experts or for a tied head."""
+    """Rebuilds the packed weights that vLLM's CPU kernels keep for experts and for a tied output head.
+
+    vLLM's reload leaves these copies stale.
+    """
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
     if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
@@ -203,7 +252,11 @@ def _repack_cpu_weights(module: Any, model: Any) -> None:
 
 
 def clear_deepstack_scratch(model: Any) -> None:
-    """Neither parameters nor buffers, so sleep loses them, and a text-only batch reads them without writing."""
+    """Zeroes the scratch tensors in which a vLLM model keeps its DeepStack image features, if it has any.
+
+    They are neither parameters nor buffers, so sleep mode loses their contents, and a text-only batch reads them
+    without writing them first.
+    """
     with torch.inference_mode():
         for scratch in getattr(model, "deepstack_input_embeds", None) or ():
             scratch.zero_()
