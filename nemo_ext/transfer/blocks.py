@@ -1,6 +1,7 @@
-"""Parts of a model's tensors, which is how trainer and engines tell each other what they have and need.
+"""Describes slices of a model's tensors, so that trainer and engine ranks can say which weights they hold and need.
 
-Tensors have their Hugging Face names and shapes, but for experts, which are [experts, outputs, inputs] as in memory.
+Tensors have their Hugging Face names and shapes. Expert weights are the exception: they are [experts, outputs, inputs],
+as in memory.
 """
 
 import math
@@ -11,24 +12,24 @@ from nemo_ext.models.table import Shape
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """A box within a tensor."""
+    """A rectangular slice of a named weight tensor. It gives the slice's position and shape, and holds no values."""
 
-    tensor: str
-    starts: tuple[int, ...]
-    shape: Shape
+    tensor: str  # the tensor's name
+    starts: tuple[int, ...]  # the slice's first index in each dimension
+    shape: Shape  # the slice's size in each dimension
 
     @classmethod
     def whole(cls, tensor: str, shape: Shape) -> "Block":
-        """All of a tensor."""
+        """Returns the block that covers a whole tensor."""
         return cls(tensor, (0,) * len(shape), tuple(shape))
 
     @property
     def elements(self) -> int:
-        """How many it has."""
+        """The number of elements in the block."""
         return math.prod(self.shape)
 
     def overlap(self, other: "Block") -> "Block | None":
-        """What it has in common with another block of the same tensor."""
+        """Returns the intersection with another block of the same tensor, or None if they do not overlap."""
         starts, shape = [], []
         for start, size, other_start, other_size in zip(
             self.starts, self.shape, other.starts, other.shape, strict=True
@@ -41,7 +42,10 @@ class Block:
         return Block(self.tensor, tuple(starts), tuple(shape))
 
     def split(self, most_elements: int) -> list["Block"]:
-        """Runs of rows that are no larger than this, unless a single row is."""
+        """Splits the block along its first dimension into blocks of at most `most_elements` elements.
+
+        A row is never split, so a single row that exceeds the limit becomes a block by itself.
+        """
         rows = self.shape[0]
         step = max(1, most_elements // (self.elements // rows))
         parts = []
@@ -51,17 +55,21 @@ class Block:
         return parts
 
     def within(self, outer: "Block") -> tuple[slice, ...]:
-        """The index that picks this block out of the values of a larger one."""
+        """Returns the slices that select this block from a tensor holding the values of the enclosing block `outer`."""
         corners = zip(self.starts, outer.starts, self.shape, strict=True)
         return tuple(slice(start - first, start - first + size) for start, first, size in corners)
 
 
 @dataclass(frozen=True, slots=True)
 class NeededBlock:
-    """A block that an engine's rank needs. The blocks of one of its modules are always sent together."""
+    """A slice of a weight tensor that one rank of an inference engine needs, and the module that it belongs to.
+
+    A refit sends either all of a module's blocks or none of them.
+    """
 
     block: Block
-    module: str
+    module: str  # the name of the engine's module that the block is loaded into
 
 
-type Held = dict[Block, bool]  # what a trainer rank can supply, and whether training changes each block
+# The blocks that one trainer rank holds, each with whether training changes it.
+type Held = dict[Block, bool]

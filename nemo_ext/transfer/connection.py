@@ -1,4 +1,4 @@
-"""All that a rank of either side must know to take part in refits."""
+"""The addresses, rank counts and schedule that every trainer and engine rank needs to take part in weight refits."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,38 +11,47 @@ from nemo_ext.transfer.schedule import Schedule
 
 @dataclass(frozen=True)
 class Connection:
-    """Engine ranks are numbered through all replicas. On shared GPUs, ranks of the same number share one."""
+    """Describes how the trainer's ranks and the inference engines' ranks connect, and who sends which weights to whom.
 
-    transport: str  # host, nccl or ipc
-    host: str  # of the store where they meet
+    Every rank gets the same description, which holds no open sockets. Engine ranks are numbered consecutively across
+    all replicas. When trainer and engines share GPUs, the trainer rank and the engine rank with the same number are on
+    the same GPU.
+    """
+
+    transport: str  # "host" (gloo, through CPU memory), "nccl", or "ipc" (CUDA IPC, on shared GPUs)
+    host: str  # with `port`, the address of the TCP store through which the ranks find each other
     port: int
     timeout: timedelta
     schedule: Schedule
     trainer_ranks: int
-    stages: int
-    replicas: int
+    stages: int  # the trainer's pipeline stages
+    replicas: int  # running copies of the inference engine
 
     @property
     def shards(self) -> int:
-        """The ranks of one replica."""
+        """The number of ranks in one replica, each of which holds one shard of the model."""
         return len(self.schedule.wants)
 
     @property
     def engine_ranks(self) -> int:
-        """Those of all replicas."""
+        """The total number of engine ranks, over all replicas."""
         return self.replicas * self.shards
 
     def open_store(self) -> dist.Store:
-        """A client of the meeting point."""
+        """Connects to the TCP store through which the ranks find each other, and returns the client."""
         return dist.TCPStore(self.host, self.port, timeout=self.timeout)
 
     def source_for(self, message: Message, engine_rank: int) -> int:
-        """The trainer rank that sends it there. Ranks with equal values share the work, and the nearest is taken."""
+        """Returns the trainer rank that sends `message` to `engine_rank`.
+
+        When several trainer ranks hold the same values, they share the engine ranks between them, and each engine rank
+        is served by the nearest.
+        """
         span = self.trainer_ranks // self.stages if self.transport == "ipc" else self.engine_ranks
         return message.sources[engine_rank % span * len(message.sources) // span]
 
     def destinations(self, message: Message, trainer_rank: int) -> list[int]:
-        """The engine ranks that get it from this trainer rank."""
+        """Returns the engine ranks to which `trainer_rank` sends `message`. The list may be empty."""
         if trainer_rank not in message.sources:
             return []
         of_its_shard = range(message.shard, self.engine_ranks, self.shards)

@@ -1,4 +1,4 @@
-"""What travels in a refit: blocks side by side in one run of bytes, which ends with their checksum."""
+"""The format of a weight refit's messages: tensor slices packed into one byte buffer, followed by a checksum."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,84 +10,95 @@ from torch import Tensor
 from nemo_ext.transfer.blocks import Block
 
 _ALIGNMENT = 16  # bytes
-_ROW_WORDS = 128  # the checksum reads a message as a table of 64-bit words
+_ROW_WORDS = 128  # the checksum reads a message as a table with this many 64-bit words in a row
 _ROW_BYTES = 8 * _ROW_WORDS
-_TRAILER_BYTES = _ALIGNMENT
+_TRAILER_BYTES = _ALIGNMENT  # the end of a message, which holds its checksum
 
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """A block, the one round it that a trainer rank holds, and the number of the want that it is part of."""
+    """One slice of a weight tensor to send in a refit, with its source in the trainer and its place in the engine."""
 
-    block: Block
-    held: Block
-    want: int
-    is_fp32: bool = False  # whatever the dtype of the refit
+    block: Block  # the slice to send
+    held: Block  # the trainer rank's block that contains the slice
+    want: int  # the index, among the receiving shard's needed blocks, of the one that contains the slice
+    is_fp32: bool = False  # whether it is sent in fp32, whatever the refit's dtype
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """From any one of some trainer ranks, which hold the same values, to one shard of every replica."""
+    """Describes one message of a refit: the tensor slices that a trainer rank packs together for one engine shard.
 
-    number: int
-    sources: tuple[int, ...]
-    shard: int
-    copies: tuple[Copy, ...]
-    size: int  # in bytes
+    The same message goes to that shard in every replica. This object gives only the layout. The bytes are in a separate
+    buffer.
+    """
+
+    number: int  # unique within a refit; also the tag of the point-to-point send
+    sources: tuple[int, ...]  # the trainer ranks that hold these values, any of which can send them
+    shard: int  # the receiving rank's index within its replica
+    copies: tuple[Copy, ...]  # the slices, in the order in which they are packed
+    size: int  # in bytes, with the padding and the checksum
 
     @classmethod
     def of(
         cls, number: int, sources: tuple[int, ...], shard: int, copies: Sequence[Copy], dtype: torch.dtype
     ) -> "Message":
-        """Works out its size."""
-        size = _rounded_up(sum(_room_for(copy, dtype) for copy in copies), _ROW_BYTES) + _TRAILER_BYTES
+        """Creates a message from its tensor slices, and computes its size in bytes."""
+        size = _rounded_up(sum(_aligned_bytes(copy, dtype) for copy in copies), _ROW_BYTES) + _TRAILER_BYTES
         return cls(number, sources, shard, tuple(copies), size)
 
     def views(self, data: Tensor, dtype: torch.dtype) -> Iterator[tuple[Copy, Tensor]]:
-        """Each copy's values, within the message's bytes."""
+        """Yields each of the message's tensor slices with a typed, shaped view of its values in the bytes `data`."""
         start = 0
         for copy in self.copies:
-            room = _room_for(copy, dtype)
-            values = data[start : start + room].view(_dtype_of(copy, dtype))
+            size = _aligned_bytes(copy, dtype)
+            values = data[start : start + size].view(_dtype_of(copy, dtype))
             yield copy, values[: copy.block.elements].view(copy.block.shape)
-            start += room
+            start += size
 
 
 def laid_out(messages: Sequence[Message], buffer: Tensor) -> list[tuple[Message, Tensor]]:
-    """Each message with its own bytes of a buffer."""
+    """Lays the messages end to end in a byte buffer, and returns each with the view that holds its bytes."""
     sizes = [message.size for message in messages]
     return list(zip(messages, buffer[: sum(sizes)].split(sizes) if sizes else (), strict=True))
 
 
 def two_buffers(rounds: Sequence[Sequence[Message]], device: torch.device) -> Tensor:
-    """[2, bytes]. One round's messages travel in one while the other is filled or emptied."""
+    """Allocates two byte buffers, as a [2, bytes] tensor, each large enough for any one round's messages.
+
+    The rounds alternate between them, so that one buffer is in transit while the other is being packed or unpacked.
+    """
     size = max((sum(message.size for message in messages) for messages in rounds), default=0)
     return torch.empty(2, max(size, _ALIGNMENT), dtype=torch.uint8, device=device)
 
 
 class Checksummer:
-    """Checksums that are worked out on the data's own device, so that neither side waits for it.
+    """Writes and verifies the checksum at the end of each refit message.
 
-    One changes with any single word, when words move, and from one message or one refit to the next.
+    Checksums are computed on the data's own device, so neither side has to wait for its GPU. A checksum changes when
+    any single 64-bit word changes, and when words move. It also depends on the numbers of the message and of the refit,
+    so a stale or misdirected message fails.
     """
 
     def __init__(self, largest_message: int, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(0)
         weights = 2 * torch.randint(2**61, (_ROW_WORDS + largest_message // _ROW_BYTES,), generator=generator)
-        weights[:_ROW_WORDS] += 1  # a word's two weights then have an odd sum, which no change can cancel
+        # Column weights are odd and row weights even. A word's total weight is then odd, so no change to that word
+        # alone can vanish modulo 2**64.
+        weights[:_ROW_WORDS] += 1
         self._by_column, self._by_row = weights.to(device).tensor_split([_ROW_WORDS])
         self._refit = 0
 
     def next_refit(self) -> None:
-        """Both sides call it before each."""
+        """Advances the refit counter that is part of every checksum. Sender and receiver call it before each refit."""
         self._refit += 1
 
     def close(self, message: Message, data: Tensor) -> None:
-        """Writes the checksum at the message's end."""
+        """Computes the checksum of a packed message, and writes it at the end of the message's bytes `data`."""
         self._trailer(data).copy_(self._checksum(message, data))
 
     def is_intact(self, message: Message, data: Tensor) -> Tensor:
-        """A boolean on the data's device."""
+        """Returns whether a received message matches its checksum, as a boolean tensor on the data's device."""
         return self._trailer(data) == self._checksum(message, data)
 
     def _trailer(self, data: Tensor) -> Tensor:
@@ -104,7 +115,8 @@ def _dtype_of(copy: Copy, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if copy.is_fp32 else dtype
 
 
-def _room_for(copy: Copy, dtype: torch.dtype) -> int:
+def _aligned_bytes(copy: Copy, dtype: torch.dtype) -> int:
+    """Returns the bytes that a tensor slice takes up in a message, including the padding for alignment."""
     return _rounded_up(copy.block.elements * _dtype_of(copy, dtype).itemsize, _ALIGNMENT)
 
 

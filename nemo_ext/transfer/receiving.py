@@ -1,4 +1,4 @@
-"""An engine rank's part in a refit."""
+"""The inference engine's side of a weight refit: receives messages and writes them into one rank's parameters."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -13,49 +13,59 @@ from nemo_ext.transfer.messages import Checksummer, Message, laid_out, two_buffe
 from nemo_ext.transfer.relay import RelayInlet
 from nemo_ext.transfer.wires import PeerMessage, Wait, one_ahead, open_wire
 
-type _Arrival = list[tuple[Message, Tensor]]
+type _Arrival = list[tuple[Message, Tensor]]  # one round's messages, each with its bytes
 
 
 class Destination(Protocol):
-    """A rank's parameters. Its wants must cover every element of them."""
+    """The interface through which a refit writes new weights into the parameters of one engine rank."""
 
-    wants: list[NeededBlock]
+    wants: list[NeededBlock]  # the blocks that this rank needs, which must cover every element of its parameters
 
     def place(self, want: int) -> Tensor:
-        """Where the values of the want of this number are to be written."""
+        """Returns the tensor into which the values of the needed block with this index are to be written."""
 
     def finish(self, module: str) -> None:
-        """All of the module's wants have been written."""
+        """Tells the engine that all of a module's blocks have been written, so that it can quantise or repack them."""
 
 
 class Receiver:
-    """It loads one round's messages while those of the next are on their way."""
+    """Receives new weights from the trainer on one engine rank, and writes them into the rank's parameters.
+
+    It loads one round's messages while the next round's are in transit.
+    """
 
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device, into: Destination) -> None:
-        """Returns once the trainer's ranks have connected too."""
+        """Connects to the trainer's ranks, and blocks until they have connected too.
+
+        Raises RunError if this rank needs different blocks from those that the schedule was planned for.
+        """
         self._schedule, self._shard, self._into = connection.schedule, engine_rank % connection.shards, into
         if list(self._schedule.wants[self._shard]) != into.wants:
             raise RunError(f"engine rank {engine_rank} divides the model differently from the first replica's")
-        inlet = RelayInlet if connection.transport == "ipc" else _WireInlet
-        self._inlet = inlet(connection, engine_rank, device)
-        self._seal = Checksummer(self._schedule.largest_message, self._inlet.device)
+        receiver_class = RelayInlet if connection.transport == "ipc" else _DirectReceiver
+        self._incoming = receiver_class(connection, engine_rank, device)
+        self._seal = Checksummer(self._schedule.largest_message, self._incoming.device)
 
     @torch.no_grad()
     def receive(self, only_changes: bool) -> int:
-        """Returns the bytes that came. Raises RunError, at the end, unless every message is as it was sent."""
+        """Receives and loads one refit's weights, and returns the number of bytes received.
+
+        With `only_changes`, modules that training does not change are skipped; the trainer must pass the same value.
+        Raises RunError after the last round if any message failed its checksum.
+        """
         self._seal.next_refit()
         rounds = self._schedule.rounds(only_changes)
         incoming = [each.to_shard(self._shard) for each in rounds]
-        verdicts = []
-        for arrival, one_round in zip(self._inlet.arrivals(incoming), rounds, strict=True):
+        checks = []
+        for arrival, one_round in zip(self._incoming.arrivals(incoming), rounds, strict=True):
             for message, data in arrival:
-                verdicts.append(self._seal.is_intact(message, data))
+                checks.append(self._seal.is_intact(message, data))
                 self._load(message, data)
             for module in one_round.finishes:
                 self._into.finish(module)
 
         messages = [message for each in incoming for message in each]
-        for message, is_intact in zip(messages, torch.stack(verdicts).tolist() if verdicts else (), strict=True):
+        for message, is_intact in zip(messages, torch.stack(checks).tolist() if checks else (), strict=True):
             if not is_intact:
                 raise RunError(
                     f"in the refit, message {message.number}, which starts with {message.copies[0].block.tensor}, "
@@ -64,23 +74,29 @@ class Receiver:
         return sum(message.size for message in messages)
 
     def _load(self, message: Message, data: Tensor) -> None:
+        """Copies each tensor slice of a received message into the engine's parameters."""
         for copy, values in message.views(data, self._schedule.dtype):
-            wanted = self._into.wants[copy.want].block
-            self._into.place(copy.want)[copy.block.within(wanted)].copy_(values)
+            needed = self._into.wants[copy.want].block
+            self._into.place(copy.want)[copy.block.within(needed)].copy_(values)
 
 
-class _WireInlet:
+class _DirectReceiver:
+    """Receives an engine rank's messages directly from the trainer's ranks, over gloo or NCCL."""
+
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device) -> None:
         self._connection, self._rank = connection, engine_rank
-        self._wire = open_wire(connection, connection.trainer_ranks + engine_rank, device)
-        self.device = self._wire.device
+        self._transport = open_wire(connection, connection.trainer_ranks + engine_rank, device)
+        self.device = self._transport.device
 
     def arrivals(self, rounds: Sequence[Sequence[Message]]) -> Iterator[_Arrival]:
+        """Yields each round's messages with their bytes, which stay valid only until the next round is requested."""
         buffers = two_buffers(rounds, self.device)
-        return one_ahead(self._ask_for(laid_out(each, buffers[number % 2])) for number, each in enumerate(rounds))
+        return one_ahead(
+            self._start_receiving(laid_out(each, buffers[number % 2])) for number, each in enumerate(rounds)
+        )
 
-    def _ask_for(self, arrival: _Arrival) -> tuple[Wait, _Arrival]:
-        parcels = []
+    def _start_receiving(self, arrival: _Arrival) -> tuple[Wait, _Arrival]:
+        receives = []
         for message, data in arrival:
-            parcels.append(PeerMessage(self._connection.source_for(message, self._rank), message.number, data))
-        return self._wire.receive(parcels), arrival
+            receives.append(PeerMessage(self._connection.source_for(message, self._rank), message.number, data))
+        return self._transport.receive(receives), arrival

@@ -1,7 +1,8 @@
-"""The last step of a refit on shared GPUs.
+"""Passes new weights from a trainer rank to the engine rank on the same GPU, through CUDA IPC.
 
-NCCL cannot join two processes on one GPU. So each trainer rank receives the messages of the engine rank beside it,
-into buffers that the two share through CUDA IPC. They tell each other over a local socket whose turn it is.
+NCCL cannot connect two processes on one GPU. So each trainer rank receives the messages meant for the engine rank on
+its GPU, into buffers that the two processes share. They tell each other over a Unix socket when a buffer has been
+filled or emptied.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,30 +21,39 @@ from nemo_ext.transfer.messages import Message, laid_out, two_buffers
 from nemo_ext.transfer.schedule import Round
 from nemo_ext.transfer.wires import PeerMessage, Wait, one_ahead, wait_for
 
-_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the two processes number their GPUs differently
+# The position of the device among `rebuild_cuda_tensor`'s arguments. The two processes number their GPUs differently.
+_DEVICE_ARGUMENT = 6
 
 
 class RelayOutlet:
-    """The trainer's end. Between its ranks, messages go through their own process group."""
+    """The trainer rank's end of a refit on shared GPUs, which passes messages to the engine rank on the same GPU.
+
+    A message for an engine rank on another GPU goes first to the trainer rank there, through the trainer's own process
+    group.
+    """
 
     def __init__(self, connection: Connection, rank: int, device: torch.device) -> None:
         self._connection, self._rank, self._device = connection, rank, device
-        with Listener(family="AF_UNIX") as listener:  # in a folder that only this user can enter
+        with Listener(family="AF_UNIX") as listener:  # the socket is in a folder that only this user can enter
             connection.open_store().set(f"relay {rank}", str(listener.address))
             self._engine = listener.accept()
         self._engine.send(_gpu_identity(device))
 
     def carry(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
-        """Sends each round's parcels, whose peers are engine ranks, and passes on what comes for this GPU."""
+        """Sends this rank's messages for each round, and hands those addressed to this GPU to its engine rank.
+
+        `outgoing` yields each round's messages, with engine ranks as their peers. Returns once the engine rank has read
+        the last round.
+        """
         incoming = [each.to_shard(self._rank % self._connection.shards) for each in rounds]
         with without_expandable_segments():
             buffers = two_buffers(incoming, self._device)
-        self._engine.send(_shared(buffers))
+        self._engine.send(_ipc_handle(buffers))
 
         def transfers() -> Iterator[tuple[Wait, None]]:
             for number, (sends, messages) in enumerate(zip(outgoing, incoming, strict=True)):
                 if number >= 2:
-                    self._engine.recv()  # it has emptied this buffer
+                    self._engine.recv()  # wait until the engine has read this buffer's previous round
                 yield self._exchange(sends, laid_out(messages, buffers[number % 2])), None
 
         for _ in one_ahead(transfers()):
@@ -53,6 +63,7 @@ class RelayOutlet:
             self._engine.recv()
 
     def _exchange(self, sends: Sequence[PeerMessage], receives: Sequence[tuple[Message, Tensor]]) -> Wait:
+        """Starts one round's sends and receives between trainer ranks, and returns a function that waits for them."""
         to_itself = {number: data for peer, number, data in sends if peer == self._rank}
         operations = []
         for peer, number, data in sends:
@@ -67,7 +78,10 @@ class RelayOutlet:
 
 
 class RelayInlet:
-    """The engine's end."""
+    """The engine rank's end of a refit on shared GPUs, which reads messages from the trainer rank's CUDA IPC buffers.
+
+    Raises RunError on creation unless the trainer rank with the same number is on the same GPU.
+    """
 
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device) -> None:
         self.device = device
@@ -76,8 +90,8 @@ class RelayInlet:
             raise RunError(f"engine rank {engine_rank} is not on the GPU of trainer rank {engine_rank}")
 
     def arrivals(self, rounds: Sequence[Sequence[Message]]) -> Iterator[list[tuple[Message, Tensor]]]:
-        """Each round's messages, whose bytes are valid until the next is asked for."""
-        buffers = _opened(self._trainer.recv(), self.device)
+        """Yields each round's messages with their bytes, which stay valid only until the next round is requested."""
+        buffers = _open_ipc_handle(self._trainer.recv(), self.device)
         for number, messages in enumerate(rounds):
             self._trainer.recv()
             yield laid_out(messages, buffers[number % 2])
@@ -93,11 +107,13 @@ def _finish_work_on(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()
 
 
-def _shared(buffers: Tensor) -> list[Any]:
+def _ipc_handle(buffers: Tensor) -> list[Any]:
+    """Returns the picklable arguments with which another process can open a CUDA tensor without copying it."""
     _, arguments = reduce_tensor(buffers)
     return list(arguments)
 
 
-def _opened(arguments: list[Any], device: torch.device) -> Tensor:
+def _open_ipc_handle(arguments: list[Any], device: torch.device) -> Tensor:
+    """Opens another process's CUDA tensor from the result of `_ipc_handle`, under this process's number for the GPU."""
     arguments[_DEVICE_ARGUMENT] = device.index
     return rebuild_cuda_tensor(*arguments)

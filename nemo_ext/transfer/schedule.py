@@ -1,6 +1,7 @@
-"""Plans a refit once: which rank sends which blocks to which, in rounds of bounded size.
+"""Plans a weight refit: which trainer rank sends which tensor slices to which engine shard, and in what order.
 
-A round concerns only the ranks that have a message in it, and every pipeline stage sends in the same rounds.
+The plan is made once and used for every refit. It is divided into rounds of bounded size, which limits the memory for
+buffers. A round involves only the ranks that have a message in it, and all pipeline stages send in the same rounds.
 """
 
 import itertools
@@ -18,47 +19,51 @@ from nemo_ext.transfer.messages import Copy, Message
 
 @dataclass(frozen=True)
 class Round:
-    """Messages that travel at the same time."""
+    """One round of a refit: a set of messages that are in transit at the same time."""
 
     messages: tuple[Message, ...]
-    finishes: tuple[str, ...]  # the engine's modules that are whole after it, on every shard
+    finishes: tuple[str, ...]  # the engine's modules that are complete on every shard after this round
 
     def to_shard(self, shard: int) -> list[Message]:
-        """In the order in which they are sent."""
+        """Returns the round's messages for one engine shard, in the order in which they are sent."""
         return [message for message in self.messages if message.shard == shard]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The rounds of a refit of everything, and of one for engines that still have the weights which never change."""
+    """The plan for sending the trainer's weights to the inference engines, as rounds of messages.
 
-    wants: Sequence[Sequence[NeededBlock]]  # by shard
-    dtype: torch.dtype
-    whole: list[Round]
-    changes: list[Round]
+    There are two lists of rounds. One sends every weight. The other is for engines that still have the frozen weights,
+    and sends only what training changes.
+    """
+
+    wants: Sequence[Sequence[NeededBlock]]  # for each shard, the blocks that it needs
+    dtype: torch.dtype  # in which the weights are sent
+    whole: list[Round]  # the rounds that send every weight
+    changes: list[Round]  # the rounds that send only the modules which training changes
 
     def rounds(self, only_changes: bool) -> list[Round]:
-        """Those of one kind of refit."""
+        """Returns the rounds that send only the trained modules if `only_changes`, or else those that send all."""
         return self.changes if only_changes else self.whole
 
     @property
     def largest_message(self) -> int:
-        """In bytes."""
+        """The size in bytes of the largest message in any round."""
         return max(message.size for each in (*self.whole, *self.changes) for message in each.messages)
 
 
-type _ByShard = dict[int, list[Copy]]
+type _ByShard = dict[int, list[Copy]]  # tensor slices, by the shard that receives them
 
 
 @dataclass
-class _Load:
-    """Copies that travel together, with bounds on the elements that one rank sends and that one receives."""
+class _Bucket:
+    """Tensor slices that one pipeline stage sends in the same round, with upper bounds on the traffic per rank."""
 
     copies: _ByShard = field(default_factory=lambda: defaultdict(list))
-    sent: int = 0
-    received: int = 0
+    sent: int = 0  # an upper bound on the elements that any one trainer rank sends
+    received: int = 0  # an upper bound on the elements that any one engine rank receives
 
-    def add(self, other: "_Load") -> None:
+    def add(self, other: "_Bucket") -> None:
         for shard, copies in other.copies.items():
             self.copies[shard] += copies
         self.sent += other.sent
@@ -73,16 +78,23 @@ def plan_refit(
     bucket_bytes: int,
     fp32_tensors: Collection[str] = (),
 ) -> Schedule:
-    """`held` is by trainer rank, and `wants` by shard. Raises RunError unless the one covers the other exactly."""
+    """Plans the messages that carry the trainer's weights to the shards of an inference engine.
+
+    `held` gives the blocks that each trainer rank holds, and `wants` the blocks that each engine shard needs.
+    `bucket_bytes` is the budget for what one rank has in transit at a time. Weights are sent in `dtype`, except those
+    named in `fp32_tensors`. Raises RunError unless the held blocks cover every needed block exactly.
+    """
     planner = _Planner(held, wants, stages, dtype, bucket_bytes, fp32_tensors)
-    modules = {want.module for own in wants for want in own}
+    modules = {needed.module for own in wants for needed in own}
     changing_tensors = {block.tensor for own in held for block, changes in own.items() if changes}
-    changing = {want.module for own in wants for want in own if want.block.tensor in changing_tensors}
+    changing = {needed.module for own in wants for needed in own if needed.block.tensor in changing_tensors}
     whole = planner.rounds(modules)
     return Schedule(wants, dtype, whole, whole if changing == modules else planner.rounds(changing))
 
 
 class _Planner:
+    """Matches the blocks that engine shards need with those that trainer ranks hold, and groups them into rounds."""
+
     def __init__(
         self,
         held: Sequence[Held],
@@ -92,10 +104,10 @@ class _Planner:
         bucket_bytes: int,
         fp32_tensors: Collection[str] = (),
     ) -> None:
-        self._wants, self._dtype, self._stage_ranks = wants, dtype, len(held) // stages
+        self._needed_blocks, self._dtype, self._stage_ranks = wants, dtype, len(held) // stages
         self._fp32_tensors = fp32_tensors
         self._most_sent = bucket_bytes // 2 // dtype.itemsize  # two rounds are in transit at a time
-        self._most_received = self._most_sent // stages  # from each stage
+        self._most_received = self._most_sent // stages  # from each pipeline stage
         holders: dict[Block, list[int]] = defaultdict(list)
         for rank, blocks in enumerate(held):
             for block in blocks:
@@ -106,58 +118,60 @@ class _Planner:
             self._blocks[block.tensor].append(block)
 
     def rounds(self, modules: set[str]) -> list[Round]:
-        by_stage: dict[int, list[_Load]] = defaultdict(lambda: [_Load()])
+        """Returns the rounds that send all the weights of the given engine modules."""
+        by_stage: dict[int, list[_Bucket]] = defaultdict(lambda: [_Bucket()])
         for tensor, copies in self._copies(modules).items():
-            loads = by_stage[self._sources[self._blocks[tensor][0]][0] // self._stage_ranks]
+            buckets = by_stage[self._sources[self._blocks[tensor][0]][0] // self._stage_ranks]
             for part in self._parts(copies):
-                last = loads[-1]
+                last = buckets[-1]
                 is_full = last.sent + part.sent > self._most_sent or last.received + part.received > self._most_received
                 if last.copies and is_full:
-                    loads.append(_Load())
-                loads[-1].add(part)
+                    buckets.append(_Bucket())
+                buckets[-1].add(part)
 
         numbers = itertools.count()
-        rounds = [self._messages(loads, numbers) for loads in itertools.zip_longest(*by_stage.values())]
+        rounds = [self._messages(buckets, numbers) for buckets in itertools.zip_longest(*by_stage.values())]
         last_round = {}
         for number, messages in enumerate(rounds):
             for message in messages:
                 for copy in message.copies:
-                    last_round[self._wants[message.shard][copy.want].module] = number
+                    last_round[self._needed_blocks[message.shard][copy.want].module] = number
         finishes = defaultdict(list)
         for module, number in last_round.items():
             finishes[number].append(module)
         return [Round(tuple(messages), tuple(finishes[number])) for number, messages in enumerate(rounds)]
 
     def _copies(self, modules: set[str]) -> dict[str, _ByShard]:
-        """By tensor."""
+        """Returns the slices to send for the given engine modules, by tensor name and then by receiving shard."""
         found: dict[str, _ByShard] = defaultdict(lambda: defaultdict(list))
-        for shard, wants in enumerate(self._wants):
-            for number, want in enumerate(wants):
-                if want.module in modules:
-                    found[want.block.tensor][shard] += self._cover(want.block, number)
+        for shard, wants in enumerate(self._needed_blocks):
+            for number, needed in enumerate(wants):
+                if needed.module in modules:
+                    found[needed.block.tensor][shard] += self._cover(needed.block, number)
         return found
 
-    def _cover(self, wanted: Block, number: int) -> list[Copy]:
+    def _cover(self, needed: Block, number: int) -> list[Copy]:
+        """Returns the slices of the trainer's blocks that make up one needed block, whose index is `number`."""
         copies = []
-        for held in self._blocks[wanted.tensor]:
-            if block := wanted.overlap(held):
-                copies.append(Copy(block, held, number, wanted.tensor in self._fp32_tensors))
-        if (count := sum(copy.block.elements for copy in copies)) != wanted.elements:
+        for held in self._blocks[needed.tensor]:
+            if block := needed.overlap(held):
+                copies.append(Copy(block, held, number, needed.tensor in self._fp32_tensors))
+        if (count := sum(copy.block.elements for copy in copies)) != needed.elements:
             raise RunError(
-                f"the trainer's ranks hold {count} of the {wanted.elements} elements of {wanted.tensor} "
+                f"the trainer's ranks hold {count} of the {needed.elements} elements of {needed.tensor} "
                 "that an engine needs"
             )
         return copies
 
-    def _parts(self, tensor: _ByShard) -> list[_Load]:
-        """Divides one tensor's copies into loads that each fit in a round."""
+    def _parts(self, tensor: _ByShard) -> list[_Bucket]:
+        """Divides one tensor's slices into buckets that each fit in a round."""
         senders = {self._sources[copy.held] for copies in tensor.values() for copy in copies}
         limit = min(self._most_received, self._most_sent // math.ceil(len(tensor) / len(senders)))
-        parts: dict[int, _Load] = defaultdict(_Load)
+        parts: dict[int, _Bucket] = defaultdict(_Bucket)
         for shard, copies in tensor.items():
-            # Each shard begins with another sender, so that all of them are busy at once.
+            # Each shard starts with a different sender, so that all the senders are busy at once.
             copies = sorted(copies, key=lambda copy: self._sources[copy.held])
-            first = shard * len(copies) // len(self._wants)
+            first = shard * len(copies) // len(self._needed_blocks)
             number, used = 0, 0
             for copy in copies[first:] + copies[:first]:
                 for block in copy.block.split(limit):
@@ -173,11 +187,11 @@ class _Planner:
             part.sent = max(by_sender.values())
         return list(parts.values())
 
-    def _messages(self, loads: Sequence[_Load | None], numbers: "itertools.count[int]") -> list[Message]:
-        """One for each pair of a sender and a shard."""
+    def _messages(self, buckets: Sequence[_Bucket | None], numbers: "itertools.count[int]") -> list[Message]:
+        """Groups one round's slices into messages, one for each pair of a set of source ranks and a receiving shard."""
         by_pair: dict[tuple[tuple[int, ...], int], list[Copy]] = defaultdict(list)
-        for load in filter(None, loads):
-            for shard, copies in load.copies.items():
+        for bucket in filter(None, buckets):
+            for shard, copies in bucket.copies.items():
                 for copy in copies:
                     by_pair[self._sources[copy.held], shard].append(copy)
         return [Message.of(next(numbers), *pair, copies, self._dtype) for pair, copies in by_pair.items()]

@@ -1,4 +1,4 @@
-"""A trainer rank's part in a refit."""
+"""The trainer's side of a weight refit: packs one rank's weights into messages and sends them to the engines."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -13,61 +13,75 @@ from nemo_ext.transfer.relay import RelayOutlet
 from nemo_ext.transfer.schedule import Round
 from nemo_ext.transfer.wires import PeerMessage, one_ahead, open_wire
 
-type _Sends = list[tuple[Message, list[int]]]  # one round's, each with the engine ranks that it goes to
+type _Sends = list[tuple[Message, list[int]]]  # one round's messages, each with the engine ranks that it goes to
 
 
 class Supply(Protocol):
-    """A rank's weights."""
+    """The interface through which a refit reads the current weights of one trainer rank."""
 
     def write(self, block: Block, held: Block, out: Tensor) -> None:
-        """Fills `out` with the present values of a block, which lies within one that the rank holds."""
+        """Fills `out` with the current values of `block`, which lies within the block `held` that this rank holds."""
 
 
 class Sender:
-    """It packs one round's messages while those of the last are on their way."""
+    """Sends one trainer rank's weights to the ranks of the inference engines.
+
+    It packs one round's messages while the previous round's are in transit.
+    """
 
     def __init__(self, connection: Connection, rank: int, device: torch.device, supply: Supply) -> None:
-        """Returns once the engines have connected too."""
+        """Connects to the engines' ranks, and blocks until they have connected too."""
         self._schedule, self._device, self._supply = connection.schedule, device, supply
         self._seal = Checksummer(self._schedule.largest_message, device)
         self._sends: dict[bool, list[_Sends]] = {}
         for only_changes in (False, True):
             self._sends[only_changes] = [_sends(connection, rank, each) for each in self._schedule.rounds(only_changes)]
-        outlet = RelayOutlet if connection.transport == "ipc" else _WireOutlet
-        self._outlet = outlet(connection, rank, device)
+        sender_class = RelayOutlet if connection.transport == "ipc" else _DirectSender
+        self._outgoing = sender_class(connection, rank, device)
 
     @torch.no_grad()
     def send(self, only_changes: bool) -> None:
-        """Every rank of both sides must take part, and agree on `only_changes`."""
+        """Sends this rank's part of one refit. With `only_changes`, modules that training does not change are skipped.
+
+        Every trainer rank and engine rank must take part, with the same value of `only_changes`.
+        """
         self._seal.next_refit()
-        self._outlet.carry(self._schedule.rounds(only_changes), self._packed(self._sends[only_changes]))
+        self._outgoing.carry(self._schedule.rounds(only_changes), self._packed(self._sends[only_changes]))
 
     def _packed(self, rounds: Sequence[_Sends]) -> Iterator[list[PeerMessage]]:
+        """Packs and checksums one round at a time, and yields its messages addressed to the engine ranks."""
         messages = [[message for message, _ in sends] for sends in rounds]
         buffers = two_buffers(messages, self._device)
         for number, sends in enumerate(rounds):
-            parcels = []
+            peer_messages = []
             places = laid_out(messages[number], buffers[number % 2])
             for (message, data), (_, destinations) in zip(places, sends, strict=True):
                 for copy, out in message.views(data, self._schedule.dtype):
                     self._supply.write(copy.block, copy.held, out)
                 self._seal.close(message, data)
-                parcels += [PeerMessage(engine_rank, message.number, data) for engine_rank in destinations]
-            yield parcels
+                peer_messages += [PeerMessage(engine_rank, message.number, data) for engine_rank in destinations]
+            yield peer_messages
 
 
 def _sends(connection: Connection, rank: int, one_round: Round) -> _Sends:
+    """Returns the messages that a trainer rank sends in a round, each with the engine ranks that it goes to."""
     return [(message, ranks) for message in one_round.messages if (ranks := connection.destinations(message, rank))]
 
 
-class _WireOutlet:
+class _DirectSender:
+    """Sends a trainer rank's messages directly to the engines' ranks, over gloo or NCCL."""
+
     def __init__(self, connection: Connection, rank: int, device: torch.device) -> None:
-        self._wire, self._first_engine_rank = open_wire(connection, rank, device), connection.trainer_ranks
+        self._transport, self._first_engine_rank = open_wire(connection, rank, device), connection.trainer_ranks
 
     def carry(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
-        # A transfer keeps its parcels, or their buffer could be used for something else while NCCL still reads it.
-        for _ in one_ahead((self._wire.send(self._addressed(parcels)), parcels) for parcels in outgoing):
+        """Sends each round's messages from `outgoing`, whose peers are engine ranks, and waits for the transfers."""
+        # Each transfer keeps a reference to its messages, or their buffer could be reused while NCCL still reads it.
+        for _ in one_ahead(
+            (self._transport.send(self._addressed(peer_messages)), peer_messages) for peer_messages in outgoing
+        ):
             pass
 
-    def _addressed(self, parcels: list[PeerMessage]) -> list[PeerMessage]:
-        return [parcel._replace(peer=self._first_engine_rank + parcel.peer) for parcel in parcels]
+    def _addressed(self, peer_messages: list[PeerMessage]) -> list[PeerMessage]:
+        """Converts each peer from an engine rank to its rank in the transport, where the trainer's ranks come first."""
+        return [each._replace(peer=self._first_engine_rank + each.peer) for each in peer_messages]
