@@ -1,4 +1,4 @@
-"""Plays a group's episodes by running the user's agent against the endpoint."""
+"""Collects a group's episodes by running the user's agent against the chat completions endpoint."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.episode import Rules
 from nemo_ext.system.coroutines import all_of, in_thread
 
-if TYPE_CHECKING:  # a run without an agent needs no web server
+if TYPE_CHECKING:  # so that a run without an agent does not import the web server
     from nemo_ext.rollout.endpoint.server import Access, Endpoint
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Attempt:
+    """One run of the agent's function, with its own API key. It implements the agent pool's `Attempt`."""
+
     access: "Access"
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # for the agent's function
 
     @property
     def idle_since(self) -> float | None:
@@ -34,7 +36,10 @@ class _Attempt:
 
 
 class Agents:
-    """Its processes live within a `with` block. The endpoint must be listening."""
+    """Runs the user's agent function in worker processes, and returns the episodes that the endpoint recorded.
+
+    The worker processes exist only inside a `with` block. The endpoint must be listening before the block is entered.
+    """
 
     def __init__(self, settings: Rollout, endpoint: "Endpoint", readers: MediaReaders, store: Store) -> None:
         self._settings, self._endpoint, self._readers, self._store = settings, endpoint, readers, store
@@ -51,7 +56,11 @@ class Agents:
     async def play_group(
         self, example: Example, count: int, inference: Inference, seed: Seed, rules: Rules
     ) -> list[AgentEpisode]:
-        """An agent that fails leaves an episode whose outcome says why."""
+        """Runs the agent `count` times concurrently on one example, and returns the episodes.
+
+        An agent's failure is not raised: that episode's `outcome` says what went wrong. An inference engine's error is
+        raised.
+        """
         shared = Shared(inference, rules.chat.remembering(), SentMedia(self._readers, self._store))
         sample = example.sample
         given = {"model": MODEL, "tools": sample.tools, "row": sample.row, "answer": sample.answer}
@@ -61,6 +70,7 @@ class Agents:
         return await all_of(self._play(rules, replace(seed, index=index), shared, given) for index in range(count))
 
     async def _play(self, rules: Rules, seed: Seed, shared: Shared, given: dict[str, Any]) -> AgentEpisode:
+        """Runs the agent for one episode. If its process is lost, the retry gets a new episode and API key."""
         opened: list[Access] = []
 
         def begin() -> _Attempt:

@@ -1,7 +1,9 @@
-"""An agent's episode: a tree of the turns that it was given. Their sampled ids are what is trained.
+"""Records an agent's episode as a tree of sampled replies, and turns that tree into trajectories to train on.
 
-A request goes on from the last of our replies that it still holds unchanged, and only what follows is tokenised. So an
-edit, a retry or a sub-agent starts a branch. Every sampled turn is trained once, after the very ids that it followed.
+An agent sends its whole conversation as text in every request. The endpoint finds the latest of its own replies that
+the request contains unchanged, reuses the token ids up to there, and tokenises only the messages after it. So an edited
+history, a retry or a sub-agent starts a new branch. Every sampled reply is trained once, with exactly the token ids
+that came before it when it was sampled.
 """
 
 import json
@@ -29,67 +31,71 @@ from nemo_ext.rollout.endpoint.requests import ChatRequest, Refusal
 from nemo_ext.rollout.episode import Rules, Transcript
 from nemo_ext.system.coroutines import all_of
 
-TOO_LONG = "context_length_exceeded"  # OpenAI's code, on which frameworks shorten their history
+TOO_LONG = "context_length_exceeded"  # OpenAI's error code, which makes agent frameworks shorten their history
 
 
 @dataclass
 class Shared:
-    """What the episodes of a group have in common, while they are played."""
+    """The inference client, chat encoder and caches that the running agent episodes of one group share."""
 
     inference: Inference
     chat: ChatEncoder
     media: SentMedia
-    openings: dict[str, Trajectory] = field(default_factory=dict)  # prompts that hold none of our replies
+    # The tokenised prompts that continue no earlier reply, by conversation hash.
+    openings: dict[str, Trajectory] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A request as ids. The tokens of earlier replies in it are marked as targets."""
+    """An agent's chat request, tokenised and ready to sample from."""
 
-    request: ChatRequest
-    key: str
-    tokens: Trajectory
-    parent: "Reply | None"
+    request: ChatRequest  # without its data URIs
+    key: str  # the hash of the request's tools and messages
+    tokens: Trajectory  # the tokens of earlier sampled replies are marked as targets
+    parent: "Reply | None"  # the latest sampled reply that the request contains unchanged
 
 
 @dataclass(frozen=True, eq=False)
 class Reply:
-    """One sampled turn."""
+    """One assistant turn that the policy sampled for an agent's request, with the prompt that it answers."""
 
     prompt: Prompt
     seed: Seed
-    turn: Turn
-    spoken: Spoken
-    message: Message
+    turn: Turn  # what the engine sampled
+    spoken: Spoken  # the decoded text, and how many of the tokens are trained and kept
+    message: Message  # the assistant message that the agent gets
 
     @property
     def token_ids(self) -> np.ndarray:
-        """Those that are trained."""
+        """The ids of the reply's trained tokens: all that were sampled, except any after a stop string."""
         return self.turn.token_ids[: self.spoken.trained]
 
     @property
     def logprobs(self) -> np.ndarray:
-        """The sampler's, of those."""
+        """The sampler's log-prob for each of the reply's trained tokens."""
         return np.concatenate([part.logprobs for part in self.turn.parts])[: self.spoken.trained]
 
     @property
     def weight_versions(self) -> np.ndarray:
-        """Likewise."""
+        """The version of the weights that sampled each of the reply's trained tokens."""
         versions = [np.full(len(part.token_ids), part.weight_version, np.int32) for part in self.turn.parts]
         return np.concatenate(versions)[: self.spoken.trained]
 
     @property
     def is_kept_whole(self) -> bool:
-        """Whether later turns follow all of it. They do not see a stop string."""
+        """Whether later prompts contain all of this reply's trained tokens.
+
+        They do not if it ended with a stop string, or with a stop token other than the end of the turn.
+        """
         return self.spoken.kept == self.spoken.trained
 
     def history(self) -> Trajectory:
-        """The conversation up to the end of this turn, as a later one sees it."""
+        """Returns the tokens of the conversation up to the end of this reply, as they appear in a later prompt."""
         kept = Trajectory(self.token_ids[: self.spoken.kept], np.ones(self.spoken.kept, bool))
         return self.prompt.tokens.followed_by(kept).followed_by_ids(np.array(self.spoken.closing, np.int64))
 
     def path(self) -> list["Reply"]:
-        """From the first of its conversation to itself."""
+        """Returns the chain of replies that this one continues, from the first of its conversation to itself."""
         path = [self]
         while parent := path[-1].prompt.parent:
             path.append(parent)
@@ -97,20 +103,27 @@ class Reply:
 
 
 class AgentEpisode:
-    """Its record, and the one way to add to it."""
+    """One run of the user's agent on a prompt: samples the replies to its requests, and records them for training.
+
+    Each request goes through `prepare` and then `answer`. The replies form a tree, because a request may continue any
+    earlier reply. `trajectories` returns the training data.
+    """
 
     def __init__(self, rules: Rules, seed: Seed, shared: Shared) -> None:
         self.rules, self._seed = rules, seed
-        self._shared: Shared | None = shared
-        self.outcome: Outcome = None
+        self._shared: Shared | None = shared  # None once the episode has ended
+        self.outcome: Outcome = None  # the agent's own reward, its failure, or None for the recipe's rewards to score
         self.replies: list[Reply] = []
         self.refusals, self.has_hit_a_limit = 0, False
-        self._by_key: dict[str, Reply] = {}  # by the conversation that ends with it
-        self._times_asked: Counter[str] = Counter()
+        self._by_key: dict[str, Reply] = {}  # each reply, by the hash of the conversation that ends with it
+        self._times_asked: Counter[str] = Counter()  # the replies requested so far, by conversation hash
 
     async def prepare(self, request: ChatRequest) -> Prompt:
-        """Raises Refusal for a request that cannot be answered."""
-        self._require_room(request)
+        """Tokenises a request, reusing the token ids up to the latest sampled reply that it contains unchanged.
+
+        Raises `Refusal` if the request is invalid or exceeds one of the recipe's limits, or if the episode has ended.
+        """
+        self._check_limits(request)
         keys = _conversation_keys(request)
         known = max((count for count, key in enumerate(keys) if key in self._by_key), default=0)
         parent = self._by_key[keys[known]] if known else None
@@ -119,62 +132,72 @@ class AgentEpisode:
         except UserError as error:
             raise Refusal(str(error)) from None
         if len(tokens) >= self.rules.max_tokens:
-            raise self._beyond_a_limit(self._too_long(f"{len(tokens):,} tokens"), TOO_LONG)
+            raise self._limit_refusal(self._too_long(f"{len(tokens):,} tokens"), TOO_LONG)
         return Prompt(replace(request, messages=tuple(map(_without_uris, request.messages))), keys[-1], tokens, parent)
 
     async def answer(self, prompt: Prompt) -> list[Reply]:
-        """One for each choice. A seed follows from what was asked, so the order of requests does not matter."""
+        """Samples one reply for each choice that the prompt's request asks for, and records them in the episode.
+
+        Each seed depends on the episode, the conversation, and how often that conversation has been asked. So the order
+        in which different requests arrive does not affect the replies.
+        """
         seeds = []
         for _ in range(prompt.request.choices):
             seeds.append(Seed.of(self._seed.value, self._seed.index, prompt.key, self._times_asked[prompt.key]))
             self._times_asked[prompt.key] += 1
         replies = await all_of(self._sample(prompt, seed) for seed in seeds)
         if self._shared:
-            self.has_hit_a_limit = False  # it has found a way on
-            for reply in reversed(replies):  # where choices read the same, the first is taken to be meant
-                self._by_key[_extended(prompt.key, reply.message)] = reply
+            self.has_hit_a_limit = False  # the agent has recovered from any earlier refusal
+            for reply in reversed(replies):  # so that, of identical choices, a later request continues the first
+                self._by_key[_extended_key(prompt.key, reply.message)] = reply
                 self.replies.append(reply)
         return replies
 
     def end(self) -> None:
-        """Later replies are not recorded: the agent has not seen them."""
+        """Ends the episode. Replies that finish afterwards are not recorded, because the agent never saw them."""
         self._shared = None
         self._by_key.clear()
 
     @property
     def turns(self) -> list[Turn]:
-        """All that it was given, on any branch."""
+        """Every turn that was sampled in the episode, on any branch."""
         return [reply.turn for reply in self.replies]
 
     @property
     def parts(self) -> list[Completion]:
-        """All that was sampled."""
+        """The engine completions that make up all of the episode's turns."""
         return [part for turn in self.turns for part in turn.parts]
 
     @property
     def sampled_tokens(self) -> int:
-        """Those that carry loss."""
+        """The number of sampled tokens that carry loss, over all of the episode's replies."""
         return sum(reply.spoken.trained for reply in self.replies)
 
     @property
     def truncated(self) -> bool:
-        """Whether it ended at one of the recipe's limits, or its last reply was cut off."""
+        """Whether the episode ended at one of the recipe's limits, or its last reply was cut off at the token limit."""
         return self.has_hit_a_limit or any(reply.spoken.is_cut_off for reply in self.replies[-1:])
 
     @property
     def calls(self) -> list[CallRecord]:
-        """The tool calls in its replies."""
+        """The tool calls in all of the episode's replies."""
         calls = (call["function"] for reply in self.replies for call in reply.message.extras.get("tool_calls", ()))
         return [CallRecord(call["name"], call["arguments"]) for call in calls]
 
     def branches(self) -> list[Reply]:
-        """The replies that no later one follows whole, in an order that does not depend on timing."""
+        """Returns the last reply of each branch: every reply that no later prompt contains in full.
+
+        The replies are sorted by seed, so that their order does not depend on timing.
+        """
         followed = {each for reply in self.replies for each in reply.path()[:-1] if each.is_kept_whole}
         ends = [reply for reply in self.replies if reply not in followed]
         return sorted(ends, key=lambda reply: reply.seed.value)
 
     def trajectories(self) -> list[Trajectory]:
-        """One for each branch. A turn that several have is a target in the first of them only."""
+        """Returns one training trajectory for each branch of the episode.
+
+        A reply that several branches share carries loss only in the first of them.
+        """
         trained: set[Reply] = set()
         trajectories = []
         for last in self.branches():
@@ -184,7 +207,10 @@ class AgentEpisode:
         return trajectories
 
     def response(self) -> Response:
-        """As rewards see it: the last reply, and what led to it from the first of that conversation."""
+        """Returns the episode as reward functions see it: the last reply, and the turns that led to it.
+
+        The turns start at the first reply of the last reply's conversation. The tool calls are those of every branch.
+        """
         if not self.replies:
             return Response("", 0, self.truncated)
         last = self.replies[-1]
@@ -194,11 +220,14 @@ class AgentEpisode:
         turns[-1]["content"] = text = self.rules.chat.prefill + last.spoken.text
         token_ids = np.concatenate([last.prompt.tokens.token_ids[len(first.tokens) :], last.token_ids])
         calls = [vars(call) for call in self.calls]
-        longest = max(reply.spoken.trained for reply in self.replies)  # the limit that rewards know is a reply's
+        longest = max(reply.spoken.trained for reply in self.replies)  # rewards compare it with the limit for one reply
         return Response(text, longest, self.truncated, turns, calls, token_ids=token_ids)
 
     def transcript(self, asked: Sample) -> Transcript:
-        """The conversation of its last reply, which need not begin as the row does. Replies are as sampled."""
+        """Returns the conversation that ends with the episode's last reply, with each reply's text as it was sampled.
+
+        The agent chooses its own messages, so the conversation need not start with the dataset's sample `asked`.
+        """
         last = self.replies[-1]
         request, images = last.prompt.request, [span.image for span in last.prompt.tokens.images]
         messages = [replace(each, marked_by="loss") if each.role == "assistant" else each for each in request.messages]
@@ -209,19 +238,20 @@ class AgentEpisode:
             ]
         return Transcript(messages, images, request.tools)
 
-    def _require_room(self, request: ChatRequest) -> None:
-        """What can be known before anything is decoded."""
+    def _check_limits(self, request: ChatRequest) -> None:
+        """Raises `Refusal` if a request exceeds a limit that can be checked before decoding its images and videos."""
         rules, sample = self.rules, Sample("", "", request.messages, tools=request.tools)
         if self._times_asked.total() + request.choices > rules.max_replies:
-            raise self._beyond_a_limit(f"the episode has used up rollout.agent_max_replies={rules.max_replies}")
+            raise self._limit_refusal(f"the episode has used up rollout.agent_max_replies={rules.max_replies}")
         if len(sample.images) > rules.max_images:
-            raise self._beyond_a_limit(f"the request has more images than rollout.max_images={rules.max_images}")
+            raise self._limit_refusal(f"the request has more images than rollout.max_images={rules.max_images}")
         if len(sample.videos) > rules.max_videos:
-            raise self._beyond_a_limit(f"the request has more videos than rollout.max_videos={rules.max_videos}")
+            raise self._limit_refusal(f"the request has more videos than rollout.max_videos={rules.max_videos}")
         if (characters := count_characters(sample)) > rules.max_tokens * LONGEST_TOKEN:
-            raise self._beyond_a_limit(self._too_long(f"{characters:,} characters"), TOO_LONG)
+            raise self._limit_refusal(self._too_long(f"{characters:,} characters"), TOO_LONG)
 
-    def _beyond_a_limit(self, message: str, code: str = "limit_exceeded") -> Refusal:
+    def _limit_refusal(self, message: str, code: str = "limit_exceeded") -> Refusal:
+        """Records that the episode has hit a limit, and returns the error for the caller to raise."""
         self.has_hit_a_limit = True
         return Refusal(message, code)
 
@@ -229,15 +259,17 @@ class AgentEpisode:
         limit = f"{self.rules.max_tokens:,} tokens, which is data.max_tokens plus the longest answer"
         return f"the request has {length}, and the maximum context length is {limit}"
 
-    def _playing(self) -> Shared:
+    def _shared_while_open(self) -> Shared:
+        """Returns the group's shared state. Raises `Refusal` if the episode has ended."""
         if self._shared is None:
             raise Refusal("the episode has ended", "invalid_api_key", 401)
         return self._shared
 
     async def _tokens(self, request: ChatRequest, key: str, parent: Reply | None, new: Sequence[Message]) -> Trajectory:
-        shared = self._playing()
-        has_a_later_one = any(message.role == "system" for message in request.messages[1:])
-        if has_a_later_one and not self.rules.chat.shows_later_system_messages:
+        """Returns a request's tokens: the history of `parent`, if there is one, followed by the `new` messages."""
+        shared = self._shared_while_open()
+        has_later_system_message = any(message.role == "system" for message in request.messages[1:])
+        if has_later_system_message and not self.rules.chat.shows_later_system_messages:
             raise UserError("the model's chat template shows a system message only at the start; send it as the user's")
         images = await shared.media.resized([ref for message in new for ref in message.media])
         if parent:
@@ -247,17 +279,19 @@ class AgentEpisode:
         return shared.openings[key]
 
     async def _sample(self, prompt: Prompt, seed: Seed) -> Reply:
+        """Samples one reply, within the token limits of the request and of the recipe."""
         request, rules = prompt.request, self.rules
         room = min(rules.max_tokens - len(prompt.tokens), rules.sampling.max_new_tokens)
         room = min(room, request.max_tokens or room)
         sampling = replace(rules.sampling, max_new_tokens=room, stop_strings=request.stop_strings)
-        turn = await self._playing().inference.sample(prompt.tokens, sampling, seed)
+        turn = await self._shared_while_open().inference.sample(prompt.tokens, sampling, seed)
         ids = turn.token_ids.tolist()
-        said = spoken(ids, ids[-1] in sampling.stop_ids, request.stop_strings, rules.chat)
-        return Reply(prompt, seed, turn, said, as_message(said.text, request, rules.chat))
+        result = spoken(ids, ids[-1] in sampling.stop_ids, request.stop_strings, rules.chat)
+        return Reply(prompt, seed, turn, result, as_message(result.text, request, rules.chat))
 
 
 def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
+    """Builds the trajectory of the branch that ends with `last`, with loss only on the replies in `trained`."""
     tokens = last.prompt.tokens.followed_by_ids(last.token_ids)
     is_target = np.zeros(len(tokens), bool)
     for reply in trained:
@@ -271,7 +305,11 @@ def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
 
 
 def _routes(last: Reply, places: int) -> np.ndarray | None:
-    """Each turn's go on from the last sampled token in its prompt, which a stop string may have moved back."""
+    """Returns the MoE expert choices for a branch's first `places` tokens, or None if the engine reported none.
+
+    Each turn reports routes starting from the last sampled token in its prompt. A stop string may have moved that point
+    back, so each turn's routes are cut where the next turn's begin.
+    """
     stretches: list[np.ndarray] = []
     for reply in reversed(last.path()):
         own = [each for part in reply.turn.parts for each in (part.shared_routes, part.routes) if each is not None]
@@ -284,15 +322,19 @@ def _routes(last: Reply, places: int) -> np.ndarray | None:
 
 
 def _conversation_keys(request: ChatRequest) -> list[str]:
-    """For each number of its first messages, from none to all."""
+    """Returns a hash of a request's tools and first n messages, for each n from zero to all."""
     keys = [xxhash.xxh3_128_hexdigest(json.dumps(request.tools).encode())]
     for message in request.messages:
-        keys.append(_extended(keys[-1], message))
+        keys.append(_extended_key(keys[-1], message))
     return keys
 
 
-def _extended(key: str, message: Message) -> str:
-    """Clients trim a reply, name it, or write its calls' arguments in another order. None of that is an edit."""
+def _extended_key(key: str, message: Message) -> str:
+    """Returns the hash of the conversation whose hash is `key` with one more message appended.
+
+    Clients may strip a reply's whitespace, add a name to it, or reorder its tool calls' arguments. None of these
+    changes the hash, so none counts as an edit.
+    """
     content: Any = list(_runs_of_text(message))
     extras = message.extras
     if message.role == "assistant" and not message.media:
@@ -302,7 +344,10 @@ def _extended(key: str, message: Message) -> str:
 
 
 def _runs_of_text(message: Message) -> Iterator[str]:
-    """With a picture's key between each two, so that it does not matter how text is split into parts."""
+    """Yields a message's content as alternating text and hashes of images or videos.
+
+    Adjacent text parts are joined, so that the result does not depend on how a client split the text.
+    """
     text = ""
     for part in message.parts:
         if isinstance(part, str):
@@ -314,5 +359,6 @@ def _runs_of_text(message: Message) -> Iterator[str]:
 
 
 def _without_uris(message: Message) -> Message:
+    """Returns the message without the data URIs of its images and videos, which can take megabytes to keep."""
     parts = [part if isinstance(part, str) else type(part)(None) for part in message.parts]
     return replace(message, parts=tuple(parts)) if message.media else message

@@ -1,4 +1,4 @@
-"""Images and videos as data URIs: a row's on their way to the agent, and a request's on their way to the model."""
+"""Encodes a dataset row's images and videos as data URIs for the agent, and decodes those in requests for the model."""
 
 import asyncio
 import base64
@@ -20,17 +20,20 @@ from nemo_ext.data.image_files import ImageFinder, decode_image
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
-_FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a list of frames, with commas between them
-_EVERY_CLIENT_READS = ("PNG", "JPEG", "WEBP")
+_FRAMES_PREFIX = "data:video/jpeg;base64,"  # vLLM's URI for a video as a comma-separated list of frames
+_COMMON_FORMATS = ("PNG", "JPEG", "WEBP")  # image formats that every client can read
 
 
 def media_key(ref: ImageRef | VideoRef) -> str:
-    """Stands for a data URI, which may be megabytes."""
+    """Returns a short hash that identifies an image or video by its data URI, which may itself be megabytes long."""
     return f"{type(ref).__name__}:{xxhash.xxh3_128_hexdigest(str(ref.location).encode())}"
 
 
 class SentMedia:
-    """What some episodes have sent. Every turn sends all its pictures again, and each is decoded once."""
+    """A cache of the decoded and resized images and videos in the requests of a group's episodes.
+
+    An agent sends all of its images again in every request, and the cache decodes each only once.
+    """
 
     def __init__(self, readers: MediaReaders, store: Store) -> None:
         self._readers, self._store = readers, store
@@ -38,7 +41,11 @@ class SentMedia:
         self._decoding: dict[str, asyncio.Future[Image]] = {}
 
     def prompt_of(self, example: Example) -> list[dict[str, Any]]:
-        """In OpenAI's form, with images at their original size. Sent back, they are sized as the row asked."""
+        """Returns an example's messages in OpenAI's format, with full-size images and videos as data URIs.
+
+        The example's own resized images are cached, so any that the agent sends back get the size that the row asked
+        for.
+        """
         uris = {}
         for ref, span in zip(example.sample.media, example.tokens.images, strict=True):
             uris[ref] = _data_uri(ref, example.finder)
@@ -46,7 +53,10 @@ class SentMedia:
         return [_in_openais_form(message, uris) for message in example.sample.messages]
 
     async def resized(self, refs: Sequence[ImageRef | VideoRef]) -> list[Image]:
-        """As the model sees them. Raises UserError for one that cannot be read."""
+        """Returns the images and videos in these data URIs, decoded and resized for the model.
+
+        Raises UserError for one that cannot be read.
+        """
         images = []
         for ref in refs:
             key = media_key(ref)
@@ -58,7 +68,10 @@ class SentMedia:
         return images
 
     def _decode(self, ref: ImageRef | VideoRef) -> Image:
-        """Only bytes go on from here, so nothing that a request names is ever opened."""
+        """Decodes and resizes the image or video in one data URI.
+
+        The readers are given only bytes, so no file or address that a request names is ever opened.
+        """
         uri = str(ref.location)
         try:
             files = [base64.b64decode(text) for text in uri.partition(",")[2].split(",")]
@@ -66,11 +79,12 @@ class SentMedia:
             raise UserError(f"a data URI is not valid base64: {error}") from None
         if isinstance(ref, ImageRef):
             return self._readers.images(decode_image(files[0])).kept_in(self._store)
-        video = VideoRef(tuple(files) if uri.startswith(_FRAMES) else files[0])
+        video = VideoRef(tuple(files) if uri.startswith(_FRAMES_PREFIX) else files[0])
         return self._readers.videos.read(ImageFinder([Path()]), video).kept_in(self._store)
 
 
 def _in_openais_form(message: Message, uris: dict[ImageRef | VideoRef, str]) -> dict[str, Any]:
+    """Converts a message to OpenAI's format, with the data URIs in `uris` for its images and videos."""
     parts: list[dict[str, Any]] = []
     for part in filter(None, message.parts):
         if isinstance(part, str):
@@ -85,6 +99,7 @@ def _in_openais_form(message: Message, uris: dict[ImageRef | VideoRef, str]) -> 
 
 
 def _call(number: int, call: dict[str, Any]) -> dict[str, Any]:
+    """Converts a tool call to OpenAI's format, which has an id and gives the arguments as a JSON string."""
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {"id": f"call_{number}", "type": "function", "function": call["function"] | {"arguments": arguments}}
 
@@ -93,14 +108,18 @@ def _data_uri(ref: ImageRef | VideoRef, finder: ImageFinder) -> str:
     if isinstance(ref, ImageRef):
         return _image_uri(finder.read(ref.location or ""))
     encoded = ",".join(base64.b64encode(finder.read(file)).decode() for file in ref.files)
-    return (_FRAMES if isinstance(ref.location, tuple) else "data:video/mp4;base64,") + encoded
+    return (_FRAMES_PREFIX if isinstance(ref.location, tuple) else "data:video/mp4;base64,") + encoded
 
 
 def _image_uri(content: bytes) -> str:
-    """An agent that crops must see what the model sees: upright, and on white."""
+    """Returns an image file's bytes as a data URI, converted to an upright RGB PNG where necessary.
+
+    An agent that crops the image must see what the model sees: the EXIF rotation applied, and white behind any
+    transparency.
+    """
     with PIL.Image.open(io.BytesIO(content)) as file:
         is_upright = file.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
-        is_plain = file.format in _EVERY_CLIENT_READS and file.mode == "RGB" and not file.has_transparency_data
+        is_plain = file.format in _COMMON_FORMATS and file.mode == "RGB" and not file.has_transparency_data
         kind = str(file.format).lower()
     if not (is_upright and is_plain):
         converted, kind = io.BytesIO(), "png"

@@ -1,4 +1,4 @@
-"""Reads what the policy sampled as an assistant's message: up to a stop string, with its reasoning and its calls."""
+"""Turns sampled tokens into an assistant message: cuts them at a stop string, and parses reasoning and tool calls."""
 
 import bisect
 import re
@@ -17,17 +17,25 @@ _CALL = re.compile("<tool_call>.*?</tool_call>", re.DOTALL)
 
 @dataclass(frozen=True)
 class Spoken:
-    """How much of the sampled tokens counts, and for what."""
+    """The text of a sampled reply, and how many of its tokens are trained and how many are kept in later prompts.
 
-    text: str  # before any stop string or stop token
-    trained: int  # tokens, up to the one that completed a stop string
-    kept: int  # tokens that a later turn's prompt begins with
-    closing: list[int]  # what follows those there, up to the end of the turn
-    is_cut_off: bool = False
+    The two counts can differ because a stop string or stop token is trained, but is not part of the text that the agent
+    gets and sends back.
+    """
+
+    text: str  # the reply up to, but without, any stop string or stop token
+    trained: int  # how many tokens are trained: all, or up to and including the one that completed a stop string
+    kept: int  # how many of the sampled tokens appear in a later turn's prompt
+    closing: list[int]  # the ids after the kept tokens in that prompt: the rest of the text, and the end of the turn
+    is_cut_off: bool = False  # whether sampling ended at the token limit
 
 
 def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], chat: ChatEncoder) -> Spoken:
-    """An engine that was paused within a stop string goes on past it, so the first is looked for here."""
+    """Decodes a sampled reply up to its first stop string, and works out which tokens are trained and which are kept.
+
+    The stop strings are searched for again here, because an engine that was paused in the middle of one samples on past
+    it.
+    """
     decode, end = chat.tokenizer.decode, [chat.end_of_turn_id]
     body = ids[:-1] if has_stop_token else ids
     text = decode(body)
@@ -50,7 +58,10 @@ def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], ch
 
 
 def as_message(text: str, request: ChatRequest, chat: ChatEncoder) -> Message:
-    """A call that is not well formed stays in the content, as the policy wrote it."""
+    """Parses a reply's text into an assistant message, with its reasoning and tool calls separated from the content.
+
+    A malformed tool call stays in the content, as the policy wrote it.
+    """
     text, extras = printable(text), dict[str, Any]()
     is_thinking = chat.prefill.rstrip().endswith("<think>")
     if is_thinking or (text.lstrip().startswith("<think>") and chat.shows_reasoning):
@@ -71,6 +82,7 @@ def as_message(text: str, request: ChatRequest, chat: ChatEncoder) -> Message:
 
 
 def _arguments(call: Call, request: ChatRequest) -> dict[str, Any]:
+    """Returns a tool call's arguments, converting any written as plain text to the types in the tool's JSON schema."""
     if not call.is_text:
         return call.arguments
     functions = {tool["function"]["name"]: tool["function"] for tool in request.tools or ()}

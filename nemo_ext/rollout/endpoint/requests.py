@@ -1,4 +1,7 @@
-"""Reads a request for a chat completion. Every field is honoured, overridden, refused or known to be harmless."""
+"""Parses and validates the body of an OpenAI chat completion request.
+
+Each field is obeyed, overridden by the recipe, ignored as harmless, or refused. Unknown fields are refused.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +15,8 @@ from nemo_ext.inference.interface import Sampling
 
 MOST_CHOICES, MOST_STOPS = 128, 16
 
-# Each with the values that change nothing. Any other would sample from a distribution that the trainer does not have.
+# Request fields that are ignored with a warning, each with the values that have no effect and so need no warning.
+# Obeying any other value would sample from a different distribution than the one that the trainer computes.
 _OVERRIDDEN: dict[str, tuple[Any, ...]] = {
     "seed": (),
     "min_p": (0,),
@@ -23,19 +27,21 @@ _OVERRIDDEN: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": (),
     "verbosity": (),
 }
+# Request fields that are refused, unless they have one of these values, which have no effect.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "top_logprobs": (0,),
     "modalities": (["text"],),
 }
+# Request fields that are ignored silently.
 _HARMLESS = frozenset(
     "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention".split()
 )
 
 
 class Refusal(Exception):
-    """A request that is not served. The client gets the message, in OpenAI's form."""
+    """Raised when the endpoint rejects a request. The client gets the message as an OpenAI-style HTTP error."""
 
     def __init__(self, message: str, code: str = "invalid_request", status: int = 400) -> None:
         super().__init__(message)
@@ -71,7 +77,10 @@ class _ToolCall(BaseModel):
 
 
 class _Message(BaseModel):
-    """Clients send back whatever they were given, with additions of their own, so other keys are passed over."""
+    """One message of a request, in OpenAI's format.
+
+    Unknown keys are ignored, because clients send back whatever they received, with additions of their own.
+    """
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[_Text | _Image | _Video, Field(discriminator="type")]] | None = None
@@ -82,6 +91,8 @@ class _Message(BaseModel):
 
 
 class _Body(BaseModel):
+    """The JSON body of a chat completion request. Fields that are not listed here are checked by `_overridden`."""
+
     model_config = ConfigDict(extra="allow")
 
     messages: list[_Message] = Field(min_length=1)
@@ -99,22 +110,25 @@ class _Body(BaseModel):
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """What is honoured of a request. Its images and videos are data URIs."""
+    """A validated chat completion request, reduced to what the endpoint obeys. Images and videos are data URIs."""
 
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
-    reads_calls: bool = False  # whether calls in the reply are given as `tool_calls`
-    choices: int = 1
+    reads_calls: bool = False  # whether tool calls in the reply are parsed and returned as `tool_calls`
+    choices: int = 1  # how many replies to sample; OpenAI's `n`
     stop_strings: tuple[str, ...] = ()
     max_tokens: int | None = None
-    streams: bool = False
-    streams_usage: bool = False
+    streams: bool = False  # whether the response is sent as server-sent events
+    streams_usage: bool = False  # whether the stream ends with the token counts
     wants_logprobs: bool = False
-    overridden: tuple[str, ...] = ()  # the fields that asked for something else than they get
+    overridden: tuple[str, ...] = ()  # the names of the fields whose requested values are ignored
 
 
 def read_request(content: bytes, sampling: Sampling, template_options: dict[str, Any]) -> ChatRequest:
-    """Raises Refusal. The other arguments are what the recipe has decided."""
+    """Parses the JSON body of a chat completion request. Raises `Refusal` if it is invalid or unsupported.
+
+    `sampling` and `template_options` are the recipe's settings, which a request cannot change.
+    """
     try:
         body = _Body.model_validate_json(content)
     except ValidationError as error:
@@ -142,6 +156,7 @@ def read_request(content: bytes, sampling: Sampling, template_options: dict[str,
 
 
 def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
+    """Returns the names of the request's fields that the recipe overrides. Raises `Refusal` for unsupported ones."""
     neutral = _OVERRIDDEN | {
         "temperature": (sampling.temperature,),
         "top_p": (sampling.top_p,),
@@ -158,7 +173,10 @@ def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
 
 
 def _with_one_system_message(messages: list[Message]) -> tuple[Message, ...]:
-    """An agent may put its own before the row's, and templates show only the first."""
+    """Merges the system messages at the start of a conversation into one.
+
+    An agent may put its own system message before the dataset row's, and chat templates show only the first.
+    """
     first, *others = messages
     while first.role == "system" and others and others[0].role == "system":
         first = Message("system", (*first.parts, "\n\n", *others.pop(0).parts))
@@ -178,7 +196,10 @@ def _message(given: _Message) -> Message:
 
 
 def tool_call(name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """As chat templates take it: with its arguments parsed, so that their spacing does not matter."""
+    """Returns a tool call in the form that chat templates take, with its arguments parsed if they are valid JSON.
+
+    Once they are parsed, the spacing that a client used in them no longer matters.
+    """
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = from_json(arguments or "{}")
@@ -186,6 +207,7 @@ def tool_call(name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
 
 
 def _part(given: str | _Text | _Image | _Video) -> Part:
+    """Converts one part of a message's content. Raises `Refusal` for an image or video that is not a data URI."""
     if isinstance(given, str):
         return given
     if isinstance(given, _Text):

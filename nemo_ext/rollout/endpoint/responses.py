@@ -1,4 +1,4 @@
-"""Writes replies as OpenAI does: as one completion, or as the chunks of a stream."""
+"""Formats sampled replies as OpenAI responses: one chat completion, or the chunks of a stream."""
 
 import json
 import time
@@ -9,11 +9,11 @@ from typing import Any
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.rollout.endpoint.episode import Reply
 
-MODEL = "policy"
+MODEL = "policy"  # the model name that the endpoint reports
 
 
 def completion(replies: Sequence[Reply], tokenizer: Tokenizer) -> dict[str, Any]:
-    """The replies are the choices of one request."""
+    """Returns the OpenAI chat completion object for one request, with each reply as one of its choices."""
     choices = [
         {
             "index": index,
@@ -35,7 +35,11 @@ def completion(replies: Sequence[Reply], tokenizer: Tokenizer) -> dict[str, Any]
 
 
 def chunks(whole: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
-    """A finished completion as a stream. Each choice's message comes in one piece."""
+    """Yields a finished chat completion as OpenAI stream chunks.
+
+    Each choice's whole message comes in one chunk, not token by token. `with_usage` adds a last chunk with the token
+    counts.
+    """
     head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     for choice in whole["choices"]:
         delta, place = dict(choice["message"]), {"index": choice["index"]}
@@ -53,7 +57,7 @@ def _message(reply: Reply) -> dict[str, Any]:
     if "tool_calls" in extras:
         message["content"] = reply.message.text or None
         message["tool_calls"] = [
-            # The ids are the same when a resumed run plays the episode again.
+            # The call ids come from the seed, so they are the same when a resumed run repeats the episode.
             _call(f"call_{reply.seed.value:x}_{number}", call["function"])
             for number, call in enumerate(extras["tool_calls"])
         ]

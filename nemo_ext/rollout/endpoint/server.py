@@ -1,4 +1,8 @@
-"""The HTTP server. A key opens one episode, and nothing else: no route lists, reads or scores any."""
+"""The HTTP server of the OpenAI-compatible endpoint that agents call.
+
+Each episode has its own API key, which allows only sampling replies for that episode. No route lists, reads or scores
+episodes.
+"""
 
 import asyncio
 import json
@@ -27,28 +31,36 @@ from nemo_ext.system.processes import allow_many_open_files
 
 log = logging.getLogger(__name__)
 
-HEARTBEAT_SECONDS = 5.0  # a reply that takes longer begins with blanks, so that no client gives up on it
+# While a slow reply is being sampled, filler is sent at this interval so that the client does not time out.
+HEARTBEAT_SECONDS = 5.0
 _BACKLOG = 8192
-_IDLE_CONNECTION_SECONDS = 3600  # longer than clients keep theirs, or both sides could close one at once
+# Longer than clients keep an idle connection, so that the server never closes one that a client is about to use.
+_IDLE_CONNECTION_SECONDS = 3600
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 class Access:
-    """One episode's key, for as long as it lasts."""
+    """An agent's access to the endpoint for one episode: its URL and API key, and the replies being sampled for it."""
 
     def __init__(self, episode: AgentEpisode, base_url: str, on_close: Callable[[str], object]) -> None:
         self.episode, self.base_url, self.api_key = episode, base_url, f"sk-{secrets.token_urlsafe(32)}"
-        self.error: BaseException | None = None  # of the engines, which is not the agent's to handle
+        self.error: BaseException | None = None  # an inference engine's error, for the run to raise, not the agent
         self._on_close, self._answering = on_close, set[asyncio.Task[Any]]()
         self._replied_at = time.monotonic()
 
     @property
     def idle_since(self) -> float | None:
-        """When it last had a reply. None while it waits for one."""
+        """The `time.monotonic` time of the agent's last reply, or None while it is waiting for one.
+
+        Before the first request, this is the time at which the key was issued.
+        """
         return None if self._answering else self._replied_at
 
     def begin_answering(self, prompt: Prompt) -> asyncio.Task[dict[str, Any]]:
-        """It goes on if the client leaves, and ends with the episode."""
+        """Starts sampling the replies to a prompt, and returns the task that gives the chat completion.
+
+        The task continues if the client disconnects, and is cancelled when the episode ends.
+        """
 
         async def answer() -> dict[str, Any]:
             return completion(await self.episode.answer(prompt), self.episode.rules.chat.tokenizer)
@@ -59,7 +71,7 @@ class Access:
         return task
 
     def close(self) -> None:
-        """The key is refused from now on."""
+        """Revokes the API key, ends the episode, and cancels the replies that are still being sampled."""
         self._on_close(self.api_key)
         self.episode.end()
         for task in self._answering:
@@ -73,13 +85,19 @@ class Access:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that installs no signal handlers."""
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """The run has its own use for them."""
+        """Leaves signals alone, because the training run handles them itself."""
         return nullcontext()
 
 
 class Endpoint:
-    """It listens within an `async with` block, and serves on that block's event loop."""
+    """An HTTP server that answers agents' OpenAI chat completion requests by sampling from the policy.
+
+    It listens at `base_url` inside an `async with` block, and serves on that block's event loop. `open` issues the API
+    key for an episode.
+    """
 
     def __init__(self, settings: EndpointSettings, template_options: dict[str, Any]) -> None:
         self._settings, self._template_options = settings, template_options
@@ -94,7 +112,7 @@ class Endpoint:
             listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
         except OSError as error:
             raise UserError(f"the endpoint cannot listen on {host}:{port}: {error.strerror}") from None
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # without this, each response body waits 40 ms
         name = socket.gethostname() if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
         self.base_url = f"http://{name}:{listener.getsockname()[1]}/v1"
 
@@ -124,12 +142,13 @@ class Endpoint:
             await cancel([self._serving])
 
     def open(self, episode: AgentEpisode) -> Access:
-        """Gives the episode a new key."""
+        """Issues a new API key for an episode. Requests with the key go to that episode until the result is closed."""
         access = Access(episode, self.base_url, lambda key: self._open.pop(key, None))
         self._open[access.api_key] = access
         return access
 
     def _access_of(self, request: Request) -> Access:
+        """Returns the open episode access that a request's API key belongs to. Raises `Refusal` if there is none."""
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or key not in self._open:
             raise Refusal("the key is wrong, or its episode has ended", "invalid_api_key", 401)
@@ -141,6 +160,7 @@ class Endpoint:
         return _json({"object": "list", "data": [model]})
 
     async def _complete(self, request: Request) -> Response:
+        """Handles `POST /v1/chat/completions`."""
         access = self._access_of(request)
         episode = access.episode
         try:
@@ -162,6 +182,7 @@ class Endpoint:
         return StreamingResponse(_late_json(answering), media_type="application/json")
 
     async def _body_of(self, request: Request) -> bytes:
+        """Reads a request's body. Raises `Refusal` as soon as it exceeds `endpoint.max_request_mb`."""
         limit = self._settings.max_request_mb
         too_large = Refusal(f"the request is larger than endpoint.max_request_mb={limit:g}", "request_too_large", 413)
         if int(request.headers.get("content-length", 0)) > limit * 2**20:
@@ -180,18 +201,21 @@ class Endpoint:
 
 
 def _result(answering: asyncio.Task[dict[str, Any]]) -> dict[str, Any]:
+    """Returns a finished task's chat completion. Raises `Refusal` if the task failed or was cancelled."""
     if answering.cancelled() or answering.exception():
         raise Refusal("the episode has ended", "invalid_api_key", 401)
     return answering.result()
 
 
 async def _heartbeats(answering: asyncio.Task[Any], beat: str) -> AsyncIterator[str]:
+    """Yields the filler text `beat` at intervals until the task is done, so that the client does not time out."""
     while not answering.done():
         yield beat
         await asyncio.wait([answering], timeout=HEARTBEAT_SECONDS)
 
 
 async def _late_json(answering: asyncio.Task[dict[str, Any]]) -> AsyncIterator[str]:
+    """Yields the JSON body of a slow response: spaces while it is being sampled, then the completion or an error."""
     async for beat in _heartbeats(answering, " "):
         yield beat
     try:
@@ -201,6 +225,7 @@ async def _late_json(answering: asyncio.Task[dict[str, Any]]) -> AsyncIterator[s
 
 
 async def _events(answering: asyncio.Task[dict[str, Any]], with_usage: bool) -> AsyncIterator[str]:
+    """Yields a streamed response as server-sent events: comments while it is being sampled, then all of its chunks."""
     async for beat in _heartbeats(answering, ":\n\n"):
         yield beat
     try:
@@ -211,6 +236,7 @@ async def _events(answering: asyncio.Task[dict[str, Any]], with_usage: bool) -> 
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    """Turns a refusal, an unknown route or a client's disconnection into an OpenAI-style error response."""
     if isinstance(error, HTTPException):
         error = Refusal("only POST /v1/chat/completions and GET /v1/models are served", "not_found", error.status_code)
     refusal = error if isinstance(error, Refusal) else Refusal("the request ended early")
