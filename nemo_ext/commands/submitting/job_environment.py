@@ -1,4 +1,4 @@
-"""The environment variables that a submitted job gets."""
+"""Chooses the environment variables for a submitted Slurm job: Hugging Face caches, API keys and W&B settings."""
 
 import configparser
 import logging
@@ -21,7 +21,7 @@ _WANDB_KEY = "WANDB_API_KEY"
 
 
 def hub_caches() -> dict[str, Path]:
-    """Where this process keeps models and datasets, by the variable that tells a job the same."""
+    """Returns this process's Hugging Face cache folders, keyed by the environment variable that sets each for a job."""
     import datasets.config
     import huggingface_hub.constants
 
@@ -34,7 +34,12 @@ def hub_caches() -> dict[str, Path]:
 
 
 def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[str, str]:
-    """The variables that reach the job through sbatch's own environment, and never through a file of ours."""
+    """Returns the environment variables to pass to the job through sbatch's environment, never through a file.
+
+    They may be secrets: the site's `pass_env`, the API keys of judge rewards, and W&B's settings and key. Variables
+    that the site's `env` sets are left out. Raises UserError if a needed one is missing, except that a dry run does
+    without the keys.
+    """
     if missing := [name for name in site.pass_env if name not in os.environ]:
         raise UserError(f"the site's pass_env names {', '.join(missing)}, which this shell does not export")
     variables = {name: os.environ[name] for name in site.pass_env}
@@ -56,7 +61,11 @@ def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[
 
 
 def export_option(site: Site, names: Sequence[str]) -> list[str]:
-    """sbatch's `--export`, where the site narrows it, widened by the passed variables."""
+    """Returns the `--export` argument that sbatch needs to pass on the variables `names`, or an empty list.
+
+    One is needed only where the site's sbatch options or `SBATCH_EXPORT` restrict what is exported. The names are then
+    added to the restricted list.
+    """
     chosen = [option.removeprefix("--export=") for option in site.sbatch_options if option.startswith("--export=")]
     exported = os.environ.get("SBATCH_EXPORT") or (chosen[-1] if chosen else "ALL")
     kept = [entry for entry in exported.split(",") if entry.upper() not in ("NONE", "NIL")]
@@ -66,7 +75,7 @@ def export_option(site: Site, names: Sequence[str]) -> list[str]:
 
 
 def _wandb_settings() -> dict[str, str]:
-    """What `wandb login --host` and `wandb offline` have stored, as variables."""
+    """Returns the settings that `wandb login --host` and `wandb offline` have stored, as environment variables."""
     for_the_user = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
     for_this_folder = Path(os.environ.get("WANDB_DIR", ".")) / "wandb"
     stored = configparser.ConfigParser(interpolation=None)
@@ -79,7 +88,11 @@ def _wandb_settings() -> dict[str, str]:
 
 
 def _wandb_credentials(given: dict[str, str]) -> dict[str, str]:
-    """`wandb login` leaves its key in the home folder, which a container does not see."""
+    """Returns the W&B API key from the netrc file as an environment variable, unless `given` makes it unnecessary.
+
+    `wandb login` stores the key in the home folder, which a container does not see. Raises UserError if a key is needed
+    and cannot be found.
+    """
     is_offline = given.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
     if is_offline or given.get(_WANDB_KEY) or given.get("WANDB_IDENTITY_TOKEN_FILE"):
         return {}
@@ -88,7 +101,7 @@ def _wandb_credentials(given: dict[str, str]) -> dict[str, str]:
         with suppress(FileNotFoundError):
             if (entry := netrc.netrc(os.environ.get("NETRC")).authenticators(host)) and entry[2]:
                 return {_WANDB_KEY: entry[2]}
-    except netrc.NetrcParseError:  # its message may quote a password
+    except netrc.NetrcParseError:  # not passed on, because its message may quote a password
         raise UserError("cannot read wandb's key: your netrc file is malformed, or open to others") from None
     raise UserError(
         f"monitor.wandb_project needs a key: run `wandb login`, export {_WANDB_KEY}, or export WANDB_MODE=offline"

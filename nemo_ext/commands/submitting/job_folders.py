@@ -1,4 +1,4 @@
-"""The folders of the host that a job's container must see."""
+"""Finds the host folders that must be mounted in a job's container."""
 
 import glob
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ _MOST_LINKS = 40  # as many as Linux follows
 
 
 def named_paths(recipe: Recipe) -> list[Path]:
-    """The files and folders that the recipe names, with its globs expanded."""
+    """Returns the existing model, data and tool server paths that a recipe names, with globs expanded."""
     data = recipe.data
     names = [recipe.model.path, recipe.teacher.path, data.trajectories, data.image_dir, recipe.tools.server]
     for source in (*as_sources(data.train), *as_sources(data.validation)):
@@ -24,7 +24,10 @@ def named_paths(recipe: Recipe) -> list[Path]:
 
 
 def folders_holding(paths: Iterable[Path]) -> set[Path]:
-    """Where each path lies, and where every link on the way to it leads. Paths that do not exist are left out."""
+    """Returns the folders to mount so that each path can be opened in a container, including symlinks' targets.
+
+    A file contributes its parent folder, and a folder itself. Paths that do not exist are left out.
+    """
     folders: set[Path] = set()
     for path in paths:
         if path.exists():
@@ -33,7 +36,10 @@ def folders_holding(paths: Iterable[Path]) -> set[Path]:
 
 
 def _along_links(path: Path) -> Iterator[Path]:
-    """A link is mounted as a link, so inside a container it still needs its target."""
+    """Yields a path's real location, the path itself, and what it becomes as each symlink in it is followed.
+
+    A symlink is still a symlink inside a container, so every target on the way must be mounted too.
+    """
     yield path.resolve()
     for _ in range(_MOST_LINKS):
         if ".." in path.parts:

@@ -1,4 +1,4 @@
-"""Finds the user's own modules that a recipe's rewards, tools and environment can reach."""
+"""Finds the user's own Python modules that a recipe's code imports, so that they can be copied for a submitted job."""
 
 import ast
 import importlib.util
@@ -19,10 +19,10 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def local_modules(imported: Sequence[str]) -> dict[str, Path]:
-    """These modules and all that they import, by name, unless they are installed packages.
+    """Returns the path of each module in `imported` and of all that they import, by name, except installed packages.
 
-    Import statements are followed in the source, so those inside functions count. A module that was imported by a
-    computed name counts if it lies under the folder of another.
+    Import statements are read from the source, so those inside functions count. A module that was imported dynamically
+    counts if it is already loaded and lies under the folder of a module that was found.
     """
     found: dict[str, Path] = {}
     missing = _follow(imported, found)
@@ -37,7 +37,8 @@ def local_modules(imported: Sequence[str]) -> dict[str, Path]:
             log.warning("%s is loaded by its path, so the job will read it as it is by then", path)
     if missing:
         log.warning("your code imports %s, which is not found here, and so is not copied", ", ".join(sorted(missing)))
-    # A bare folder is a package only if code lies in it. One named wandb/ must not hide the image's wandb.
+    # Keep a folder without `__init__.py` only if it holds a module that was found. Otherwise a folder of logs named
+    # wandb/ would hide the wandb package in the container image.
     return {
         name: path
         for name, path in found.items()
@@ -46,7 +47,7 @@ def local_modules(imported: Sequence[str]) -> dict[str, Path]:
 
 
 def _follow(names: Sequence[str], found: dict[str, Path]) -> set[str]:
-    """Adds to `found`, and returns the top-level names that could not be imported."""
+    """Adds the named local modules, and all that they import, to `found`. Returns the top-level names not found."""
     waiting, missing = list(names), set()
     while waiting:
         name = waiting.pop()
@@ -64,7 +65,10 @@ def _follow(names: Sequence[str], found: dict[str, Path]) -> set[str]:
 
 
 def _spec(name: str) -> ModuleSpec | None:
-    """Runs no code, which `importlib.util.find_spec` would for a module's parents."""
+    """Returns a module's import spec, or None, without running any code.
+
+    `importlib.util.find_spec` would import the module's parent packages.
+    """
     if name in sys.modules:
         spec = getattr(sys.modules[name], "__spec__", None)
         return spec if isinstance(spec, ModuleSpec) and spec.name == name else None
@@ -78,6 +82,7 @@ def _spec(name: str) -> ModuleSpec | None:
 
 
 def _local_path(name: str, spec: ModuleSpec | None) -> Path | None:
+    """Returns the source file or namespace package folder of a user's own module, or None for any other module."""
     if spec is None or name.partition(".")[0] == "nemo_ext":
         return None
     if spec.origin and spec.origin.endswith(".py"):
@@ -91,6 +96,7 @@ def _local_path(name: str, spec: ModuleSpec | None) -> Path | None:
 
 
 def _imports_in(path: Path, package: str) -> Iterator[str]:
+    """Yields the absolute name of everything that a source file imports. Some of the names may not be modules."""
     try:
         tree = ast.parse(path.read_bytes(), path)
     except SyntaxError as error:

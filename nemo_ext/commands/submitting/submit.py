@@ -1,4 +1,4 @@
-"""Finds every mistake that it can on the login node, fetches what the job needs, and queues it."""
+"""Checks a recipe on the login node, downloads what its job needs, and queues the job with Slurm."""
 
 import logging
 import os
@@ -23,7 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> str:
-    """Returns what to tell the user: the script, or where the job's log will be."""
+    """Checks a recipe, downloads its model and data, copies the user's code, and queues the run as a Slurm job.
+
+    Returns the text to print: the job's number and the path of its log. A dry run queues nothing and returns the job
+    script. Raises UserError for the mistakes that can be found before the job starts, such as a run that would not fit
+    in memory.
+    """
     recipe = load_recipe(name, overrides)
     if not (plan := make_plan(recipe)).estimate.fits:
         raise UserError(plan.verdict())
@@ -35,10 +40,11 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
         with_home = {"HOME": str(Path.home())} | site.env
         site = site.model_copy(update={"container": _image(site.container), "env": with_home})
 
-    modules = local_modules(loaded_modules())  # the plan has imported the user's code
+    modules = local_modules(loaded_modules())  # `make_plan` has imported the user's code
     paths = [Path.cwd(), run, *named_paths(recipe), *caches.values(), *modules.values()]
     if not dry_run:
-        # Downloads the model and data, and checks every shard. A container brings its own packages.
+        # This downloads the model and data, and checks every weight file. The packages installed here are not
+        # checked if the job runs in a container, which has its own.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
         for model in filter(None, (training.recipe.model.path, training.recipe.teacher.path)):
             for folder in with_bases(Path(model), weights=True):
@@ -60,7 +66,10 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
 
 
 def _image(container: str) -> str:
-    """pyxis takes a name that starts with neither `/` nor `.` for one in a registry."""
+    """Returns the container image as pyxis needs it: an absolute path for a local file, or else the name unchanged.
+
+    pyxis looks in a registry for any name that starts with neither `/` nor `.`.
+    """
     path = Path(container).expanduser()
     if path.is_file():
         return str(path.absolute())
@@ -70,7 +79,7 @@ def _image(container: str) -> str:
 
 
 def _queue(script: str, run: Path, site: Site, passed: dict[str, str]) -> str:
-    """Returns the job's number."""
+    """Writes the script to `job.sbatch` in the run folder, submits it with sbatch, and returns the job's number."""
     run.mkdir(parents=True, exist_ok=True)
     file = run / "job.sbatch"
     if file.exists() and b"NEMO_EXT_PYTHON" not in file.read_bytes():
