@@ -1,1 +1,1 @@
-"""`nemo-ext selftest`: each part of the stack against its reference, on this machine."""
+"""`nemo-ext selftest`: checks the kernels, the trainer and vLLM on this machine against reference implementations."""

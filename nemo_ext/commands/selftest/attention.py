@@ -1,4 +1,4 @@
-"""Attention back ends against the dense definition, with the released models' head geometry."""
+"""Checks the attention back ends on a prefix tree against dense masked attention, at released models' head sizes."""
 
 import numpy as np
 import torch
@@ -14,7 +14,10 @@ HEADS, KV_HEADS, HEAD_SIZE = 32, 4, 128
 
 
 def example_pack() -> Pack:
-    """A tree with long and short shared parts, and a sequence that shares nothing."""
+    """Returns a small micro-batch, packed as a prefix tree, for testing kernels.
+
+    It has long and short shared prefixes, and one sequence that shares nothing.
+    """
     prompt = list(range(140))
     rows = [[*prompt, 1, 2, 3, 4], [*prompt, 1, 2, 5, 6, 7], [*prompt, 8, 9], [0, 1, *prompt[50:]], [7, 8, 9, 10]]
     batch = [Trajectory(np.array(row), np.arange(len(row)) > 0) for row in rows]
@@ -23,14 +26,14 @@ def example_pack() -> Pack:
 
 
 def random_heads(pack: Pack) -> list[Tensor]:
-    """Queries, keys and values for the pack, in float64 and the same every time."""
+    """Returns random float64 queries, keys and values for a pack's tokens, from a fixed seed."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(len(pack.token_ids), heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     return [torch.randn(shape, dtype=torch.float64, generator=generator, requires_grad=True) for shape in shapes]
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
-    """The definition: a full matrix of scores, masked so that each token sees only its own path."""
+    """Computes reference attention from the full score matrix. Each token sees itself and its ancestors in the tree."""
     sees = torch.zeros(len(query), len(query), dtype=torch.bool)
     for path in map(pack.path, range(len(pack.members))):
         for depth, row in enumerate(path):
@@ -41,7 +44,7 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Te
 
 
 def check_attention(part: str, name: str) -> Check:
-    """Compares the named back end's output and gradients with the definition's."""
+    """Compares the output and gradients of the attention back end `name` with those of dense attention in float64."""
     device = torch.device("cpu" if name == "sdpa" else "cuda")
     dtype, limit = (torch.float32, 1e-5) if name == "sdpa" else (torch.bfloat16, 2e-2)
     backend = {"sdpa": sdpa, "flash": flash}.get(name) or TransformerEngineAttention(HEADS, KV_HEADS, HEAD_SIZE)
@@ -53,9 +56,9 @@ def check_attention(part: str, name: str) -> Check:
     for output in (expected, actual):
         output.float().sin().sum().backward()
 
-    def error(got: Tensor | None, want: Tensor | None) -> float:
-        assert got is not None and want is not None
-        return float((got.detach().cpu() - want.detach()).norm() / want.detach().norm())
+    def error(got: Tensor | None, reference: Tensor | None) -> float:
+        assert got is not None and reference is not None
+        return float((got.detach().cpu() - reference.detach()).norm() / reference.detach().norm())
 
-    backward = float(np.max([error(got.grad, want.grad) for got, want in zip(ours, exact, strict=True)]))
+    backward = float(np.max([error(got.grad, reference.grad) for got, reference in zip(ours, exact, strict=True)]))
     return within(part, {"forward": (error(actual, expected), limit), "backward": (backward, limit)})

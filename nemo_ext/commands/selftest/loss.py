@@ -1,4 +1,4 @@
-"""The route from hidden states to the loss against its definition in float64, gradients included."""
+"""Checks the kernels that compute log-probs and the loss from hidden states against a float64 reference."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,11 @@ _TEMPERATURE = 0.7
 def loss_errors(
     name: str, lengths: list[int], width: int, vocab: int, dtype: torch.dtype, settings: AlgorithmSettings
 ) -> dict[str, float]:
-    """Relative errors for answers of these lengths. The last tenth of the vocabulary is banned."""
+    """Returns the relative errors of the loss kernels `name` against a float64 reference, on random inputs.
+
+    The log-probs, the entropy, the loss and both gradients are compared. `lengths` gives each answer's tokens, and
+    `width` is the hidden size. The last tenth of the vocabulary is banned from the softmax.
+    """
     device, tokens, allowed = "cuda" if torch.cuda.is_available() else "cpu", sum(lengths), vocab - vocab // 10
     torch.manual_seed(tokens)
     inputs = [torch.randn(tokens, width), torch.randn(vocab, width) * 2 / width**0.5]
@@ -27,7 +31,7 @@ def loss_errors(
 
     reference = torch.distributions.Categorical(logits=(exact[0] @ exact[1].T)[:, :allowed] / _TEMPERATURE)
     wanted = reference.log_prob(ids), reference.entropy()
-    # Whole answers and single tokens drift, some of them past the clips.
+    # Shift the old log-probs per answer and per token, so that some importance ratios fall outside the clip range.
     drift = 0.2 * torch.randn(len(lengths), device=device)[answer] + 0.3 * torch.randn(tokens, device=device)
     targets = {
         ANSWER_INDEX: answer,
@@ -56,7 +60,7 @@ def loss_errors(
 
 
 def check_loss(part: str, name: str) -> Check:
-    """Tries the named route under GRPO and GSPO; Triton's at a released model's size."""
+    """Checks the loss kernels `name` under GRPO and GSPO. Triton's are checked at a released model's sizes."""
     dtype, limit = (torch.bfloat16, 1e-2) if name == "triton" else (torch.float32, 1e-4)
     width, vocab = (2048, 151_936) if name == "triton" else (64, 5000)
     errors: dict[str, tuple[float, float]] = {}

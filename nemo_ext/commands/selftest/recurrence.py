@@ -1,4 +1,4 @@
-"""The gated delta rule over a tree, against its definition one token at a time along each path."""
+"""Checks the Gated DeltaNet kernels on a prefix tree against a reference that computes one token at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,15 @@ from nemo_ext.models.kernels.recurrence import Heads, Recurrence
 from nemo_ext.packing.recurrence import segment_paths
 from nemo_ext.packing.tree import Pack
 
-RELEASED_HEADS = DeltaNet(key_heads=2, value_heads=4, key_size=128, value_size=128, taps=4)  # fewer of them
+# The head sizes of the released models, with fewer heads.
+RELEASED_HEADS = DeltaNet(key_heads=2, value_heads=4, key_size=128, value_size=128, taps=4)
 
 
-def by_definition(shape: DeltaNet, pack: Pack, inputs: list[Tensor]) -> Tensor:
-    """[tokens, value heads, value size]. Nothing is shared between paths."""
+def reference_delta_net(shape: DeltaNet, pack: Pack, inputs: list[Tensor]) -> Tensor:
+    """Computes Gated DeltaNet's convolution and delta rule token by token, as the reference for the kernels.
+
+    Each path of the prefix tree is computed from its start, sharing nothing. Returns [tokens, value heads, value size].
+    """
     mixed, gates, filters, log_rate, step_bias = inputs
     outputs = []
     for path, shared in segment_paths(pack):
@@ -39,6 +43,7 @@ def by_definition(shape: DeltaNet, pack: Pack, inputs: list[Tensor]) -> Tensor:
 
 
 def _unit_heads(values: Tensor, shape: DeltaNet) -> Tensor:
+    """Splits queries or keys into heads, repeats them to match the value heads, and scales each to unit length."""
     heads = values.unflatten(1, (shape.key_heads, -1)).repeat_interleave(shape.value_heads // shape.key_heads, dim=1)
     return heads / (heads.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
@@ -46,31 +51,34 @@ def _unit_heads(values: Tensor, shape: DeltaNet) -> Tensor:
 def recurrence_errors(
     rule: delta_rule.Rule, shape: DeltaNet, pack: Pack, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
-    """The relative error of the output, and the worst of the gradients'. The heads forget slowly."""
+    """Returns a delta rule kernel's relative error in the output, and its largest relative error in any gradient.
+
+    The inputs are random, with slow decay, and the reference is computed in float64.
+    """
     generator = torch.Generator().manual_seed(0)
     tokens, channels = len(pack.token_ids), sum(shape.convolved)
     sizes = [(tokens, channels), (tokens, 2 * shape.value_heads), (channels, shape.taps), *[(shape.value_heads,)] * 2]
     drawn = [torch.randn(size, generator=generator) for size in sizes]
-    drawn[3] -= 4
+    drawn[3] -= 4  # lower the log decay rates, so that the state remembers distant tokens
     exact = [tensor.to(dtype).double().requires_grad_() for tensor in drawn]
     ours = [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
 
-    expected = by_definition(shape, pack, exact)
+    expected = reference_delta_net(shape, pack, exact)
     actual, _ = Heads(shape, *ours[2:]).over_tree(ours[0], ours[1], Recurrence(pack, shape.taps, device), rule)
     weights = torch.randn(expected.shape, generator=generator)
     for output in (expected, actual):
         (output * weights.to(output.device)).sum().backward()
 
-    def error(got: Tensor | None, want: Tensor | None) -> float:
-        assert got is not None and want is not None
-        return float((got.detach().cpu() - want.detach()).norm() / want.detach().norm())
+    def error(got: Tensor | None, reference: Tensor | None) -> float:
+        assert got is not None and reference is not None
+        return float((got.detach().cpu() - reference.detach()).norm() / reference.detach().norm())
 
-    gradients = torch.tensor([error(got.grad, want.grad) for got, want in zip(ours, exact, strict=True)])
+    gradients = torch.tensor([error(got.grad, reference.grad) for got, reference in zip(ours, exact, strict=True)])
     return error(actual, expected), float(gradients.max())
 
 
 def check_recurrence(part: str, name: str) -> Check:
-    """`name` is a rule's."""
+    """Checks the output and gradients of the gated delta rule kernel `name`, which is "chunked" or "fla"."""
     device, dtype, limit = ("cuda", torch.bfloat16, 3e-2) if name == "fla" else ("cpu", torch.float32, 1e-5)
     rule = getattr(delta_rule, name)
     forward, backward = recurrence_errors(rule, RELEASED_HEADS, example_pack(), torch.device(device), dtype)

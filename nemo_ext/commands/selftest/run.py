@@ -1,4 +1,4 @@
-"""Runs each check in a process of its own, so that a crash in one is only that one's failure."""
+"""Lists the self-test's checks and runs each in its own process, so that a crash fails only that check."""
 
 import importlib
 import logging
@@ -25,6 +25,7 @@ from nemo_ext.system.quiet import quiet_libraries
 
 log = logging.getLogger(__name__)
 
+# Config values that give the tiny test models the head sizes of released models.
 _REAL_HEADS = {
     "num_attention_heads": HEADS,
     "num_key_value_heads": KV_HEADS,
@@ -37,6 +38,7 @@ _REAL_HYBRID_HEADS = {
     "linear_value_head_dim": 128,
     "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
 }
+# Recipe overrides for a two-step GRPO run with vLLM.
 _TWO_STEPS = (
     "rollout.engine=vllm rollout.gpu_memory=0.3 run.steps=2 algorithm.prompts_per_step=4 algorithm.group_size=4 "
     "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
@@ -49,7 +51,7 @@ _TRAINER_FAST_PATHS = {
     "fusions": "train.fuse_gradient_accumulation=true train.fuse_router=true train.recompute=[attention,activation]",
     "FP8": "train.fp8=true",
 }
-# Whole steps beside the plain one: what each needs, and its settings.
+# Variants of the two-step run, by name: the hardware and packages that each needs, and its recipe overrides.
 _VARIANTS = {
     "vLLM over two GPUs": (["two GPUs"], f"{_TWO_GPUS} rollout.tensor=2"),
     "vLLM on its own GPU": (["two GPUs"], f"{_TWO_GPUS} rollout.placement=separate rollout.gpus=1"),
@@ -60,9 +62,13 @@ _VARIANTS = {
 
 
 def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
-    """Those whose names contain `only`. With several nodes, the network between them is checked too."""
+    """Runs the self-test checks whose names contain `only`, and returns their results.
+
+    A check is reported as absent if this machine lacks the GPUs or packages for it. With several `nodes`, the network
+    between them is checked too. Raises UserError if no name matches.
+    """
     gpus = torch.cuda.device_count()
-    # Across nodes the folder must be one that they share.
+    # With several nodes the folder must be on a shared file system, so it goes in the working directory.
     with tempfile.TemporaryDirectory(prefix="selftest-", dir=Path.cwd() if nodes > 1 else None) as scratch:
         folder = Path(scratch)
         write_demo_model(folder / "model", text_config=_REAL_HEADS | _WHOLE_FP8_BLOCKS)
@@ -78,6 +84,10 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
             return load_recipe(base, [*common, f"run.dir={tempfile.mkdtemp(dir=folder)}", *overrides.split()])
 
         def check(parts: str | list[str], needs: list[str], function: str, argument: Any) -> list[Check]:
+            """Runs one check function in a new process, unless it is filtered out or one of its `needs` is missing.
+
+            `parts` names the results that it gives. If `argument` is callable, it is called only when the check runs.
+            """
             names = [parts] if isinstance(parts, str) else parts
             if not any(only.lower() in name.lower() for name in names):
                 return []
@@ -153,7 +163,8 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
 
 
 def _call(function: str, *args: Any) -> Any:
-    os.dup2(2, 1)  # the table alone goes to standard output
+    """Prepares a check's process, and calls the check function given as `module:name` within this package."""
+    os.dup2(2, 1)  # keep standard output for the table of results
     if not torch.cuda.is_available():
         os.environ.update(TORCHDYNAMO_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
     quiet_libraries()
