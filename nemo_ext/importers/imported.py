@@ -1,4 +1,4 @@
-"""What an importer makes of another trainer's settings."""
+"""The result of importing another framework's configuration: a nemo-ext recipe, and a report on the conversion."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,19 +9,22 @@ from nemo_ext.config.loading import to_yaml
 
 @dataclass
 class Imported:
-    """Our recipe, with notes on what could not be carried over as it was."""
+    """A nemo-ext recipe converted from NeMo-RL or verl, with notes on what became of the original settings.
 
-    source: Path
+    An importer starts with an empty instance, and fills in the recipe and the four lists of notes as it goes.
+    """
+
+    source: Path  # the file that was imported
     recipe: dict[str, Any] = field(default_factory=dict)
-    needs_you: list[str] = field(default_factory=list)
-    mathematics: list[str] = field(default_factory=list)
-    mechanics: list[str] = field(default_factory=list)
-    translated: list[str] = field(default_factory=list)
-    origin: str = "NeMo-RL"
-    needs_a_layout: bool = False  # since the source's back end has none like Megatron's
+    needs_you: list[str] = field(default_factory=list)  # what the user must check or supply
+    mathematics: list[str] = field(default_factory=list)  # where training computes something different here
+    mechanics: list[str] = field(default_factory=list)  # what was left out or changed with no effect on learning
+    translated: list[str] = field(default_factory=list)  # the settings that were carried over
+    origin: str = "NeMo-RL"  # the name of the source framework
+    needs_a_layout: bool = False  # whether parallel sizes must be chosen, since the source has none like Megatron's
 
     def report(self) -> str:
-        """The notes under their headings, the most pressing first."""
+        """Returns the notes on the import as text, grouped under headings, with the most urgent group first."""
         sections = {
             "Needs your attention": self.needs_you,
             "The mathematics differ": self.mathematics,
@@ -36,11 +39,14 @@ class Imported:
         )
 
     def as_yaml(self) -> str:
-        """The recipe, with the report above it as comments."""
+        """Returns the recipe as the text of a YAML file, with the import's report above it as comments."""
         notes = f"Imported from {self.origin}'s {self.source.name}.\n{self.report()}"
         return "".join(f"# {line}\n" for line in notes.splitlines()) + to_yaml(self.recipe)
 
     def set(self, **sections: dict[str, Any]) -> None:
-        """Merges keys into the recipe's sections, leaving out those that are None."""
+        """Merges values into the recipe, as in `set(train={"lr": 1e-6})`.
+
+        A value of None is skipped, so a setting that the source lacks keeps nemo-ext's default.
+        """
         for name, values in sections.items():
             self.recipe.setdefault(name, {}).update({key: value for key, value in values.items() if value is not None})

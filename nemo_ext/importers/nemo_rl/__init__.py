@@ -1,1 +1,1 @@
-"""What people bring from NeMo-RL: recipes, environments, and the rewards that its recipes name."""
+"""Converts NeMo-RL's GRPO and SFT recipes into nemo-ext recipes."""

@@ -1,4 +1,8 @@
-"""Turns a NeMo-RL recipe into ours. Every setting is either carried over or listed."""
+"""Converts a NeMo-RL recipe into a nemo-ext recipe, and reports the settings that were not carried over.
+
+Each helper consumes the NeMo-RL settings that it translates. Any setting that is left at the end and is switched on
+goes in the report.
+"""
 
 import math
 from pathlib import Path
@@ -15,15 +19,19 @@ from nemo_ext.importers.nemo_rl.settings import Settings
 from nemo_ext.nemo_rl import rewards
 
 _MEGATRON, _GENERATION = "policy.megatron_cfg", "policy.generation"
+# The Hugging Face dataset and split for each of NeMo-RL's built-in datasets and splits.
 _DATASETS = {
     ("clevr-cogent", "train"): "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex@train",
     ("clevr-cogent", "valA"): "MMInstruction/Clevr_CoGenT_ValA@train",
     ("clevr-cogent", "valB"): "MMInstruction/Clevr_CoGenT_ValB@train",
     **{("geometry3k", split): f"hiyouga/geometry3k@{split}" for split in ("train", "validation", "test")},
 }
+# NeMo-RL's datasets whose prompts have the image before the text.
 _WITH_THE_IMAGE_FIRST = ("clevr-cogent", "geometry3k", "refcoco")
+# NeMo-RL's data processors that ignore the system prompt file.
 _WITHOUT_A_SYSTEM_PROMPT = ("vlm_hf_data_processor", "sft_processor")
-# Settings that say how the work is done, not what is computed. Any other that is switched on counts as mathematics.
+# Glob patterns for settings that affect how the work is done, but not what is computed. Any other setting that is
+# switched on and was not translated is reported as changing the mathematics.
 _MECHANICS = (
     *("logger.*", "cluster.*", "checkpointing.*", "data_plane.*", "*num_workers", "*.debug_*", "*val_*", "*stop_at_*"),
     *("*batch_size", "*_batching.*", "*_packing.*", "*divisible_by", "*chunk_size", "*offload*", "*deduplicate*"),
@@ -62,7 +70,10 @@ _MECHANICS = (
 
 
 def import_recipe(path: Path) -> Imported:
-    """Takes a GRPO or SFT recipe, and raises UserError unless the result is a valid one of ours."""
+    """Converts the NeMo-RL GRPO or SFT recipe at `path` into a nemo-ext recipe, with a report of the differences.
+
+    Raises UserError if the file is not such a recipe, or if the converted recipe is not valid.
+    """
     theirs, ours = Settings(path), Imported(path)
     kind = next((name for name in ("grpo", "sft") if theirs.peek(name)), None)
     if kind is None or not theirs.peek("policy.model_name"):
@@ -87,10 +98,15 @@ def import_recipe(path: Path) -> Imported:
 
 
 def _is_on(value: Any) -> bool:
+    """Whether a setting's value switches something on: it is truthy, and is not the string "none" or "None"."""
     return bool(value) and value not in ("none", "None")
 
 
 def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
+    """Translates the run's length, the model, the cluster, the parallel sizes and LoRA.
+
+    `kind` is the name of the NeMo-RL recipe's main section: "grpo" or "sft".
+    """
     name, saves = theirs.take("policy.model_name"), theirs.take("checkpointing.enabled")
     ours.set(
         run={
@@ -142,7 +158,11 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
 
 
 def _optimizer(theirs: Settings, ours: Imported) -> None:
-    """Both back ends' optimizers are in every recipe, and only the enabled one counts."""
+    """Translates the optimizer and the learning-rate schedule.
+
+    A NeMo-RL recipe has optimizer settings for both its Megatron and its DTensor back end. Only those of the enabled
+    back end are translated.
+    """
     ours.set(train={"max_grad_norm": theirs.take("policy.max_grad_norm", 0)})
     if theirs.peek(f"{_MEGATRON}.enabled"):
         theirs.drop("policy.optimizer*", "policy.scheduler*")
@@ -184,12 +204,14 @@ def _optimizer(theirs: Settings, ours: Imported) -> None:
 
 
 def _logging(theirs: Settings, ours: Imported) -> None:
+    """Translates the settings for TensorBoard and Weights & Biases."""
     ours.set(monitor={"tensorboard": theirs.take("logger.tensorboard_enabled")})
     if theirs.take("logger.wandb_enabled"):
         ours.set(monitor={f"wandb_{key}": theirs.take(f"logger.wandb.{key}") for key in ("project", "name", "entity")})
 
 
 def _data(theirs: Settings, ours: Imported) -> None:
+    """Translates the datasets, and copies the text of the prompt template and system prompt files into the recipe."""
     ours.set(data={"shuffle": theirs.take("data.shuffle"), "max_tokens": theirs.take("data.max_input_seq_length")})
     for key in ("train", "validation"):
         if isinstance(theirs.peek(f"data.{key}"), list):
@@ -218,7 +240,7 @@ def _data(theirs: Settings, ours: Imported) -> None:
                 ours.needs_you.append(f"data.{ours_key}: {name} was not found, so put its text there")
                 continue
             text = found.read_text(encoding="utf-8-sig")
-            if key == "prompt_file":  # a format string
+            if key == "prompt_file":  # NeMo-RL's prompt file is a Python format string
                 try:
                     text = text.format("{question}")
                 except (IndexError, KeyError, ValueError):
@@ -232,11 +254,13 @@ def _data(theirs: Settings, ours: Imported) -> None:
 
 
 def _sft(theirs: Settings, ours: Imported) -> None:
+    """Selects SFT as the algorithm, and translates its batch size and maximum sequence length."""
     ours.set(algorithm={"name": "sft", "prompts_per_step": theirs.take("policy.train_global_batch_size")})
     ours.set(data={"max_tokens": theirs.take("policy.max_total_sequence_length")})
 
 
 def _grpo(theirs: Settings, ours: Imported) -> None:
+    """Translates the settings of an RL recipe: the batch, the advantage, the loss, generation and the rewards."""
     prompts, group = theirs.take("grpo.num_prompts_per_step"), theirs.take("grpo.num_generations_per_prompt")
     batch = theirs.take("policy.train_global_batch_size", prompts * group)
     if prompts * group % batch or batch % group:
@@ -297,12 +321,15 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
     if theirs.peek("grpo.max_rollout_turns") == 1:
         theirs.drop("grpo.max_rollout_turns")
     ours.set(algorithm=algorithm)
-    ours.recipe["algorithm"]["dual_clip"] = theirs.take("loss_fn.ratio_clip_c")  # null too, where ours would be 3
+    # Assigned directly because `set` skips None, and a null must override the default of 3.
+    ours.recipe["algorithm"]["dual_clip"] = theirs.take("loss_fn.ratio_clip_c")
     _generation(theirs, ours)
     _rewards(theirs, ours)
 
 
 def _generation(theirs: Settings, ours: Imported) -> None:
+    """Translates the sampling settings of training and validation, and the GPUs that vLLM uses."""
+
     def take(key: str) -> Any:
         return theirs.take(f"{_GENERATION}.{key}")
 
@@ -332,12 +359,16 @@ def _generation(theirs: Settings, ours: Imported) -> None:
 
 
 def _rewards(theirs: Settings, ours: Imported) -> None:
+    """Translates the reward functions of the NeMo-RL environment in use, and the penalty for overlong answers.
+
+    The functions' weights are normalised by their sum. A function that has no equivalent here is reported.
+    """
     name = theirs.take("data.train.env_name") or theirs.take("data.default.env_name")
     listed = theirs.peek(f"env.{name}.reward_functions", [])
     theirs.drop("env.*")  # the other environments are not in use
     known = [each for each in listed if each["name"] in ("format", "exact_alnum", "math_expr", "geo3k", "bbox_giou")]
     total = sum(each["weight"] for each in listed)
-    # The first counts as accuracy here, so the format goes last.
+    # A recipe's first reward is reported as accuracy, so the format reward goes last.
     carried = [
         {
             "function": f"{rewards.__name__}:{each['name']}",

@@ -1,4 +1,4 @@
-"""Reads a NeMo-RL recipe, and keeps track of which of its settings have been dealt with."""
+"""Reads a NeMo-RL recipe, and tracks which of its settings the importer has handled."""
 
 import fnmatch
 import operator
@@ -12,11 +12,16 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.core.errors import UserError
 
+# The OmegaConf resolvers that NeMo-RL's recipes use in interpolations.
 _RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
 
 
 class Settings:
-    """Their recipe by dotted key, with its defaults merged and its interpolations resolved."""
+    """The settings of a NeMo-RL recipe, looked up by dotted key, with a record of which are still unhandled.
+
+    The files that the recipe inherits from through `defaults` are merged in, and OmegaConf interpolations are resolved.
+    Raises UserError if a file is missing or an interpolation fails.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,30 +34,34 @@ class Settings:
         self._remaining = dict(_leaves(self._tree, ""))
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """A value, without counting it as dealt with. Null gives the default."""
+        """Returns the value of a dotted key without marking it as handled, or `default` if it is missing or null."""
         value: Any = self._tree
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
     def take(self, key: str, default: Any = None) -> Any:
-        """A value, which then counts as dealt with, as does all beneath it."""
+        """Returns the value of a dotted key, and marks that key and all keys nested under it as handled.
+
+        Returns `default` if the value is missing or null.
+        """
         self.drop(key, f"{key}.*")
         return self.peek(key, default)
 
     def drop(self, *patterns: str) -> dict[str, Any]:
-        """Counts the remaining keys that match these globs as dealt with, and returns them with their values."""
+        """Marks the unhandled keys that match any glob pattern as handled, and returns them with their values."""
         matching = [key for key in self._remaining if any(fnmatch.fnmatchcase(key, each) for each in patterns)]
         return {key: self._remaining.pop(key) for key in matching}
 
     def drop_disabled_sections(self) -> None:
-        """What a disabled section holds has no effect in NeMo-RL either."""
+        """Marks as handled every key in a section whose `enabled` is false, since NeMo-RL ignores those too."""
         for key, value in list(self._remaining.items()):
             if key.endswith(".enabled") and not value:
                 self.drop(key.removesuffix("enabled") + "*")
 
 
 def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted key and the value of every leaf of a nested dict."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{key}.")
@@ -61,6 +70,10 @@ def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _with_defaults(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """Loads a NeMo-RL YAML file, merged on top of the files that its `defaults` key names.
+
+    `children` is the chain of files that inherit from this one, which is used to detect a cycle.
+    """
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through defaults")
     if not path.is_file():
@@ -76,6 +89,7 @@ def _with_defaults(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _merged(base: Any, change: Any) -> Any:
+    """Returns `change` merged recursively over `base`. A dict with `_override_` set replaces its base instead."""
     if not isinstance(change, dict):
         return change
     if change.get("_override_") or not isinstance(base, dict):

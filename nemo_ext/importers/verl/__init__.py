@@ -1,1 +1,1 @@
-"""What people bring from verl: launch scripts, lists of overrides, and the rewards that they rely on."""
+"""Converts verl's launch scripts and lists of Hydra overrides into nemo-ext recipes."""

@@ -1,4 +1,4 @@
-"""Translates RL's batch, advantage, loss and sampling."""
+"""Translates verl's RL settings: the batch sizes, the advantage, the loss, off-policy correction and sampling."""
 
 import math
 
@@ -8,11 +8,14 @@ from nemo_ext.importers.verl.settings import Settings
 
 _CORRECTION = "algorithm.rollout_correction"
 _MEANS = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
-_MOST_EXTRA_BATCHES = 9  # where verl has no limit
+_MAX_EXTRA_BATCHES = 9  # the limit for dynamic sampling when verl's settings give none
 
 
 def translate_algorithm(theirs: Settings, ours: Imported) -> None:
-    """Raises UserError for PPO with a critic."""
+    """Translates verl's batch sizes, advantage estimator, policy loss and sampling settings into the recipe.
+
+    Raises UserError for PPO with a critic, which has no translation.
+    """
     ours.set(algorithm={"name": "grpo"})
     _batch(theirs, ours)
     _advantage(theirs, ours)
@@ -23,11 +26,12 @@ def translate_algorithm(theirs: Settings, ours: Imported) -> None:
 
 
 def _batch(theirs: Settings, ours: Imported) -> None:
+    """Translates the prompts per step, the group size, the mini-batches, the staleness bound and dynamic sampling."""
     mini_batch = theirs.take("actor.ppo_mini_batch_size", int, 0)
     if mini_batch < 1:
         raise UserError("actor_rollout_ref.actor.ppo_mini_batch_size must be at least 1")
     if updates := theirs.take("async_training.trigger_parameter_sync_step", int):
-        # A step here is all that verl trains on between two refits.
+        # One step here covers all that verl's asynchronous trainer trains on between two weight syncs.
         prompts = mini_batch * updates * theirs.take("async_training.require_batches", int, 1)
         theirs.irrelevant("data.train_batch_size", "the asynchronous trainer does not use it")
         name = "async_training.staleness_threshold"
@@ -50,7 +54,7 @@ def _batch(theirs: Settings, ours: Imported) -> None:
     ours.set(algorithm={"prompts_per_step": prompts, "group_size": group, "mini_batches": mini_batches})
     if theirs.take("algorithm.filter_groups.enable", bool):
         most = theirs.take("algorithm.filter_groups.max_num_gen_batches", int, 0)
-        ours.set(algorithm={"dynamic_sampling": max(most - 1, 1) if most > 0 else _MOST_EXTRA_BATCHES})
+        ours.set(algorithm={"dynamic_sampling": max(most - 1, 1) if most > 0 else _MAX_EXTRA_BATCHES})
         if theirs.peek("algorithm.filter_groups.metric") == "acc":
             theirs.translated("algorithm.filter_groups.metric")
         ours.mathematics.append(
@@ -60,6 +64,10 @@ def _batch(theirs: Settings, ours: Imported) -> None:
 
 
 def _advantage(theirs: Settings, ours: Imported) -> None:
+    """Translates verl's advantage estimator.
+
+    Raises UserError for GAE, which needs a critic, unless the run trains by distillation alone.
+    """
     name = "algorithm.adv_estimator"
     estimator = theirs.peek(name)
     if estimator == "gae" and not _only_distils(theirs):
@@ -76,23 +84,25 @@ def _advantage(theirs: Settings, ours: Imported) -> None:
 
 
 def _only_distils(theirs: Settings) -> bool:
+    """Whether the verl run trains by distillation alone, without the task's rewards."""
     uses_rewards = theirs.peek("distillation.distillation_loss.use_task_rewards")
     return bool(theirs.peek("distillation.enabled") and not uses_rewards)
 
 
 def _loss(theirs: Settings, ours: Imported) -> None:
+    """Translates verl's policy loss (PPO's, GSPO, CISPO, SAPO or GMPO) and its clipping range."""
     name, clip = "actor.policy_loss.loss_mode", theirs.take("actor.clip_ratio", float)
     mode = theirs.peek(name)
     low, high = theirs.take("actor.clip_ratio_low", float, clip), theirs.take("actor.clip_ratio_high", float, clip)
-    clips = {"clip_low": min(low, 1.0), "clip_high": high}  # a ratio is never below 0
+    clips = {"clip_low": min(low, 1.0), "clip_high": high}  # a ratio is never below 0, so more than 1 is the same as 1
     if mode in ("gspo", "sapo", "geo_mean"):
         theirs.irrelevant("actor.loss_agg_mode", f"verl's {mode} always weighs answers equally")
         ours.set(algorithm={"loss_mean": "sequence"})
     else:
-        _mean(theirs, ours)
+        _loss_aggregation(theirs, ours)
     if mode in ("gspo", "cispo"):
         ours.set(algorithm={"name": mode} | clips)
-        ours.recipe["algorithm"]["dual_clip"] = None  # verl has it only in PPO's own loss
+        ours.recipe["algorithm"]["dual_clip"] = None  # verl applies the dual clip only in PPO's own loss
     elif mode == "sapo":
         taus = {
             "tau_positive": theirs.take("actor.tau_pos", float),
@@ -111,7 +121,8 @@ def _loss(theirs: Settings, ours: Imported) -> None:
     theirs.translated(name)
 
 
-def _mean(theirs: Settings, ours: Imported) -> None:
+def _loss_aggregation(theirs: Settings, ours: Imported) -> None:
+    """Translates verl's `loss_agg_mode`, which says how the loss is averaged over tokens and sequences."""
     name = "actor.loss_agg_mode"
     mode = str(theirs.peek(name))
     if mode in ("seq-mean-token-sum", "token-sum"):
@@ -122,6 +133,7 @@ def _mean(theirs: Settings, ours: Imported) -> None:
 
 
 def _regularisers(theirs: Settings, ours: Imported) -> None:
+    """Translates the entropy bonus and the KL loss."""
     ours.set(algorithm={"entropy_coef": theirs.take("actor.entropy_coeff", float)})
     if not theirs.take("actor.use_kl_loss", bool):
         return
@@ -133,15 +145,19 @@ def _regularisers(theirs: Settings, ours: Imported) -> None:
 
 
 def _correction(theirs: Settings, ours: Imported) -> None:
+    """Translates the settings that concern the mismatch between the sampler and the trainer.
+
+    These are importance sampling, taking the old log-probs from the sampler, FP8 generation and router replay.
+    """
     if ours.recipe.get("rollout", {}).get("max_staleness"):
-        ours.recipe.setdefault("algorithm", {})["trust_region"] = None  # verl's losses have none
+        ours.recipe.setdefault("algorithm", {})["trust_region"] = None  # verl's losses have no trust region
     if theirs.take(f"{_CORRECTION}.bypass_mode", bool):
         ours.set(algorithm={"old_logprobs": "sampler"})
         theirs.irrelevant(f"{_CORRECTION}.rollout_is*", "the ratio is already taken against the sampler")
     elif theirs.peek(f"{_CORRECTION}.rollout_is") in ("token", "sequence"):
         name = f"{_CORRECTION}.rollout_is_threshold"
         ours.set(algorithm={"importance_sampling": theirs.take(f"{_CORRECTION}.rollout_is", str)})
-        if isinstance(theirs.peek(name), int | float):  # and not a pair of bounds
+        if isinstance(theirs.peek(name), int | float):  # verl also accepts a pair of bounds, which is not translated
             ours.set(algorithm={"importance_cap": theirs.take(name, float)})
     elif (cap := theirs.take("actor.tis_imp_ratio_cap", float, -1)) > 0:
         ours.set(algorithm={"importance_sampling": "token", "importance_cap": cap})
@@ -160,6 +176,7 @@ def _correction(theirs: Settings, ours: Imported) -> None:
 
 
 def _sampling(theirs: Settings, ours: Imported) -> None:
+    """Translates the limits on prompt and answer length, and the sampling settings of training and validation."""
     longest = theirs.take("data.max_response_length", int)
     ours.set(
         data={"max_tokens": theirs.take("rollout.prompt_length", int)},

@@ -1,4 +1,4 @@
-"""Translates the data, and how long it is trained on."""
+"""Translates verl's dataset settings, and the length of the run in steps and epochs."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ from nemo_ext.importers.imported import Imported
 from nemo_ext.importers.verl.settings import Settings
 from nemo_ext.importers.verl.unknown import is_known, shown
 
+# For each verl key that names a column: the key in the recipe's `data.columns`, and the column's usual name.
 _COLUMNS = {
     "data.prompt_key": ("prompt", "prompt"),
     "data.messages_key": ("prompt", "messages"),
@@ -17,12 +18,15 @@ _COLUMNS = {
     "data.image_key": ("images", "images"),
     "data.video_key": ("videos", "videos"),
 }
-# A ceiling for runs that end by their epochs, since run.steps always has a value.
+# `run.steps` must have a value, so a run that is limited only by its epochs gets this large one.
 _NO_LIMIT = 1_000_000
 
 
 def translate_data(theirs: Settings, ours: Imported) -> None:
-    """Paths stay as they are, even where the files are not here."""
+    """Translates verl's data files, column names, length limit and image size limits into the recipe.
+
+    File paths are copied unchanged. A file that does not exist on this machine is reported as needing attention.
+    """
     ours.set(data={"train": _files(theirs, "data.train_files"), "validation": _files(theirs, "data.val_files")})
     if "train" not in ours.recipe["data"]:
         ours.needs_you.append("data.train: no data.train_files was given")
@@ -30,7 +34,7 @@ def translate_data(theirs: Settings, ours: Imported) -> None:
     ours.set(data={"max_tokens": length, "shuffle": theirs.take("data.shuffle", bool)})
     columns = {}
     for name, (column, usual) in _COLUMNS.items():
-        # The usual ones are found unasked, and a file need not have them.
+        # A column with its usual name is left out of the recipe: it is found automatically, and a file may lack it.
         if (value := theirs.take(name, str, usual)) != usual:
             columns[column] = value
     for name, column in (("data.prompt_dict_keys", "prompt"), ("data.response_dict_keys", "answer")):
@@ -51,7 +55,11 @@ def translate_data(theirs: Settings, ours: Imported) -> None:
 
 
 def translate_length(theirs: Settings, ours: Imported) -> int | None:
-    """Sets the steps and epochs, after the batch. Returns the number of steps, if it can be known here."""
+    """Sets the recipe's `run.steps` and `run.epochs` from verl's settings, and returns the number of steps.
+
+    Returns None if verl's settings give no number of steps and the training rows cannot be counted. The data and the
+    batch size must be in the recipe already.
+    """
     batch, epochs = ours.recipe["algorithm"]["prompts_per_step"], theirs.take("trainer.total_epochs", float)
     steps = theirs.take("trainer.total_training_steps", int)
     if prompts := theirs.take("apart.total_rollout_steps", int):
@@ -65,6 +73,7 @@ def translate_length(theirs: Settings, ours: Imported) -> int | None:
 
 
 def _files(theirs: Settings, name: str) -> str | list[str] | None:
+    """Returns the path or paths of the verl setting `name`, and reports any that are unknown or missing."""
     value = theirs.peek(name)
     paths = [str(path) for path in (value if isinstance(value, list) else [value]) if path is not None]
     if not all(map(is_known, paths)):
@@ -77,6 +86,7 @@ def _files(theirs: Settings, name: str) -> str | list[str] | None:
 
 
 def _count_rows(ours: Imported) -> int | None:
+    """Returns the number of rows in the recipe's training files, or None if they are missing or unreadable."""
     data = Data.model_validate(ours.recipe["data"])
     sources = as_sources(data.train)
     if not sources or not all(os.path.isfile(os.path.expanduser(source.path)) for source in sources):

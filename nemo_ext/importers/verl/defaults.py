@@ -1,4 +1,7 @@
-"""verl's defaults for the keys that are translated, under the short names of `settings.py`."""
+"""verl's default values for the settings that the importer translates, with one table for each of verl's trainers.
+
+The keys are the short (normalised) names that `settings.py` defines.
+"""
 
 from typing import Any
 
@@ -72,7 +75,7 @@ SFT = _COMMON | {
     "trainer.project_name": "gsm8k-sft",
     "trainer.experiment_name": "test",
 }
-# The earlier verl.trainer.fsdp_sft_trainer.
+# The defaults of verl's older SFT trainer, verl.trainer.fsdp_sft_trainer.
 FSDP_SFT = SFT | {
     "optim.lr": 1e-5,
     "optim.betas": [0.9, 0.95],

@@ -1,4 +1,7 @@
-"""Turns a verl launch script, or its list of overrides, into our recipe. Every key is accounted for."""
+"""Converts a verl launch script, or a list of Hydra overrides, into a nemo-ext recipe.
+
+Every verl key that was given appears in the report, either as translated or with the reason why it was not.
+"""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +30,11 @@ _KNOWN_CONFIGS = re.compile(r"|(fully_async_|one_step_off_)?(ppo|dapo|sft)(_mega
 
 
 def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence[str] = ()) -> Imported:
-    """Nothing is run. `variables` are NAME=VALUE. Raises UserError unless the result is a valid recipe."""
+    """Converts the verl launch script or list of overrides at `path` into a nemo-ext recipe, with a report.
+
+    The script is only read, never run. `arguments` are its command-line arguments, or further overrides for a list.
+    `variables` are its environment variables, each as NAME=VALUE. Raises UserError unless the result is a valid recipe.
+    """
     environment = {}
     for variable in variables:
         name, has_value, value = variable.partition("=")
@@ -43,7 +50,7 @@ def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence
     except ValidationError as error:
         raise UserError(f"{path} cannot be imported: {explain(error)}") from None
     except UserError as error:
-        # What could not be followed in the script is often the cause.
+        # A part of the script that could not be interpreted is often the cause, so those warnings are appended.
         doubts = [f"\n  {item}" for item in ours.needs_you if item.startswith("line ")]
         raise UserError(f"{path} cannot be imported: {shown(str(error))}{''.join(doubts)}") from None
     except (TypeError, ZeroDivisionError) as error:
@@ -52,6 +59,7 @@ def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence
 
 
 def _translate(launch: Launch, ours: Imported) -> None:
+    """Fills in the recipe and the report from a verl launch. Later translations read what the earlier ones set."""
     _check_the_trainer(launch, ours)
     theirs = Settings(launch, ours)
     _run(theirs, ours)
@@ -71,6 +79,10 @@ def _translate(launch: Launch, ours: Imported) -> None:
 
 
 def _check_the_trainer(launch: Launch, ours: Imported) -> None:
+    """Reports a trainer module or Hydra config that the importer does not know.
+
+    Raises UserError if the launch starts verl's generation or evaluation rather than training.
+    """
     if re.search("main_(generation|eval)", launch.module):
         raise UserError(f"it starts {launch.module}, which does not train; see `nemo-ext --help` for ours")
     if not _KNOWN_MODULES.fullmatch(launch.module):
@@ -83,9 +95,10 @@ def _check_the_trainer(launch: Launch, ours: Imported) -> None:
 
 
 def _run(theirs: Settings, ours: Imported) -> None:
+    """Translates the run's folder, seed and loggers, and reports a request to resume from a verl checkpoint."""
     folder = str(theirs.peek("trainer.default_local_dir", ""))
     if folder and is_known(folder):
-        folder = f"{folder.rstrip('/')}-nemo-ext"  # beside verl's checkpoints, not among them
+        folder = f"{folder.rstrip('/')}-nemo-ext"  # keeps the run out of verl's checkpoint folder
         theirs.translated("trainer.default_local_dir")
     else:
         folder = f"runs/{ours.source.stem}"
@@ -113,6 +126,7 @@ def _run(theirs: Settings, ours: Imported) -> None:
 
 
 def _intervals(theirs: Settings, ours: Imported) -> None:
+    """Translates how often to save a checkpoint and to validate, and how many checkpoints to keep."""
     for name in ("trainer.save_freq", "trainer.test_freq"):
         if theirs.peek(name) == "after_each_epoch":
             theirs.needs_you(name, "intervals are in steps here; set checkpoint.every and validation.every")
@@ -120,7 +134,7 @@ def _intervals(theirs: Settings, ours: Imported) -> None:
         every = theirs.take(name, int, -1)
         if name == "trainer.save_freq":
             ours.set(checkpoint={"every": max(every, 0), "keep_last": theirs.take("trainer.max_ckpt_to_keep", int)})
-        else:  # the first and last steps are always validated
+        else:  # the first and last steps are always validated, so "never" becomes the run's length
             ours.set(validation={"every": every if every > 0 else ours.recipe["run"]["steps"]})
     if theirs.peek("trainer.max_ckpt_to_keep") is None and ours.recipe.get("checkpoint", {}).get("every"):
         ours.mechanics.append("verl keeps every checkpoint, and here checkpoint.keep_last decides")

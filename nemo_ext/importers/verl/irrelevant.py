@@ -1,10 +1,15 @@
-"""The keys that are left once translation is done. Any that is not known here needs attention."""
+"""Classifies the verl keys that no translation used, and adds them to the import's report.
+
+Tables of glob patterns say which keys have no effect on learning, which make training differ, and which need the user's
+attention. A key that is in no table needs attention.
+"""
 
 import fnmatch
 
 from nemo_ext.importers.verl.settings import Settings
 
-# By short name. These say how the work is done, not what is computed.
+# Keys that affect how the work is done, but not what is computed. Each entry maps the reason given in the report to
+# glob patterns of short names.
 _MECHANICS = {
     "the reference model shares the trainer's layout": "ref.*",
     "there is no critic": "critic.* trainer.*critic_* algorithm.gamma algorithm.lam",
@@ -71,7 +76,7 @@ _MECHANICS = {
     """,
     "random draws differ anyway": "*.seed actor.data_loader_seed actor.shuffle",
 }
-# These change nothing while they have one of these values.
+# Keys that have no effect as long as they have one of the listed values.
 _NEUTRAL = {
     "actor.ppo_epochs": (1,),
     "rollout.do_sample": (True,),
@@ -99,6 +104,7 @@ _NEUTRAL = {
     **dict.fromkeys(("*ignore_eos", "*.fp8", "*use_kl_in_reward", "*use_pf_ppo", "trainer.val_only"), (False,)),
     "*rollout_is_batch_normalize": (False,),
 }
+# Keys with which training here differs from verl's, and how it differs.
 _DIFFERENCES = {
     "actor.ppo_epochs": "each batch is trained on once",
     "rollout.top_[pk]": "training samples the whole distribution",
@@ -109,6 +115,7 @@ _DIFFERENCES = {
     "*rollout_is_batch_normalize": "the weights are not normalised",
     "distillation.distillation_loss.*_clamp": "the teacher's term is not clamped",
 }
+# Keys that need the user's attention, and the advice to give.
 _ADVICE = {
     "rollout.multi_turn.*": "verl's tools and interactions are not carried over; see docs/tools.md",
     "rollout.agent.*": "verl's agent loops are not carried over; see docs/tools.md",
@@ -122,9 +129,12 @@ _ADVICE = {
 
 
 def file_the_rest(theirs: Settings) -> None:
-    """Leaves no key unfiled."""
-    _file_what_is_switched_off(theirs)
-    _file_other_weights(theirs)
+    """Adds every given verl key that is not yet in the import's report to it, with the reason that it was left out.
+
+    Call this after all the translations.
+    """
+    _report_disabled_features(theirs)
+    _report_special_cases(theirs)
     for name in theirs.remaining():
         value, pattern = theirs.peek(name), _escaped(name)
         reason = next((text for text, globs in _MECHANICS.items() if _first_match(name, globs.split())), None)
@@ -141,7 +151,8 @@ def file_the_rest(theirs: Settings) -> None:
             theirs.needs_you(pattern, "has no translation")
 
 
-def _file_what_is_switched_off(theirs: Settings) -> None:
+def _report_disabled_features(theirs: Settings) -> None:
+    """Reports the keys of verl features that are switched off as having no effect."""
     for section in ("rollout.multi_turn", "model.mtp", "reward_model", "overlong", "algorithm.filter_groups"):
         if not theirs.peek(f"{section}.enable"):
             theirs.irrelevant(f"{section}.*", "it is switched off")
@@ -158,8 +169,11 @@ def _file_what_is_switched_off(theirs: Settings) -> None:
             theirs.irrelevant(pattern, "it is switched off")
 
 
-def _file_other_weights(theirs: Settings) -> None:
-    """Their neighbours are mechanics, but these say which weights a run begins with."""
+def _report_special_cases(theirs: Settings) -> None:
+    """Reports the keys that name other starting or reference weights, and verl's generation batch size.
+
+    The keys for weights match patterns in `_MECHANICS`, but they do change what is learnt, so they are reported first.
+    """
     if theirs.peek("engine.use_dist_checkpointing") and theirs.peek("engine.dist_checkpointing_path"):
         advice = "the run starts from model.path here; if those are other weights, convert them to Hugging Face's form"
         theirs.needs_you("engine.dist_checkpointing_path", advice)
@@ -177,4 +191,5 @@ def _first_match(name: str, patterns: list[str]) -> str | None:
 
 
 def _escaped(name: str) -> str:
+    """Returns a glob pattern that matches exactly `name`."""
     return "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)

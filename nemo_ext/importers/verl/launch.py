@@ -1,4 +1,4 @@
-"""Finds what verl would be started with, in a script or in a list of overrides."""
+"""Extracts verl's training command from a shell script, or from a file that lists Hydra overrides."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,42 +13,49 @@ from nemo_ext.importers.verl.shell.words import Words
 from nemo_ext.importers.verl.unknown import shown, unknown
 
 _TRAINER = re.compile(r"[\w./-]*(main_\w+|\w+_main|sft_trainer\w*|verl\w*\.launch)(\.py)?")
-_THEIR_KEY = re.compile(r"""['"]?\+{0,2}(actor_rollout_ref|algorithm|data|trainer|model|optim)\.[\w.]+=""")
-_LISTED = re.compile(r"""['"]?(\+{0,2}[\w@/-]+(\.[\w.@/-]+)?=|~|--)""")
+_VERL_KEY = re.compile(r"""['"]?\+{0,2}(actor_rollout_ref|algorithm|data|trainer|model|optim)\.[\w.]+=""")
+_OVERRIDE_LINE = re.compile(r"""['"]?(\+{0,2}[\w@/-]+(\.[\w.@/-]+)?=|~|--)""")
 _HYDRA_FLAGS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path", "--config-dir": "path"}
 
 
 @dataclass
 class Launch:
-    """`module` is empty for a bare list. `launcher` is the words before it, such as torchrun's."""
+    """The command line that starts a verl training run, parsed from a script or from a list of overrides."""
 
-    module: str = ""
-    config_name: str = ""
-    launcher: list[str] = field(default_factory=list)
-    overrides: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    module: str = ""  # the trainer's Python module; empty for a list of overrides
+    config_name: str = ""  # Hydra's --config-name
+    launcher: list[str] = field(default_factory=list)  # the words before the module, such as torchrun and its options
+    overrides: list[str] = field(default_factory=list)  # each as key=value
+    doubts: list[str] = field(default_factory=list)  # warnings about what was guessed or could not be interpreted
+    notes: list[str] = field(default_factory=list)  # what else was left out, such as exported variables
 
     def launcher_option(self, name: str) -> str | None:
-        """The value of an option such as `nproc_per_node`, however it is spelt."""
+        """Returns the value of a launcher's option, such as torchrun's `nproc_per_node`, or None if it is absent.
+
+        The option may be spelt with hyphens or underscores, and its value may follow `=` or a space.
+        """
         found = re.search(rf"--{name.replace('_', '[-_]')}[= ](\S+)", " ".join(self.launcher))
         return found[1] if found else None
 
 
 def is_from_verl(path: Path) -> bool:
-    """Whether it is a shell script or a list of overrides, and so not a NeMo-RL recipe."""
+    """Whether a file looks like a verl launch script or list of overrides, rather than a NeMo-RL recipe."""
     if not path.is_file():
         return False
     text = path.read_bytes().decode("utf-8-sig", errors="replace")
     lines = _without_comments(text)
     if lines and re.match(r"---|[\w\"]+:(\s|$)|\{", lines[0]) and not _is_yaml_list(lines):
         return False
-    has_their_keys = any(_THEIR_KEY.match(word) for line in lines for word in line.split())
-    return has_their_keys or path.suffix in (".sh", ".bash", ".slurm", ".sbatch") or text.startswith("#!")
+    has_verl_keys = any(_VERL_KEY.match(word) for line in lines for word in line.split())
+    return has_verl_keys or path.suffix in (".sh", ".bash", ".slurm", ".sbatch") or text.startswith("#!")
 
 
 def read_launch(path: Path, arguments: list[str], environment: dict[str, str]) -> Launch:
-    """`arguments` are the script's own, or follow the list. `environment` is all that the script finds set."""
+    """Parses a shell script, a YAML list of overrides or a plain list of overrides into verl's training command.
+
+    `arguments` are passed to a script, or appended to a list. `environment` holds the only environment variables that
+    the file sees. Raises UserError if the file cannot be read, or if a script starts no trainer.
+    """
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -56,12 +63,13 @@ def read_launch(path: Path, arguments: list[str], environment: dict[str, str]) -
     lines = _without_comments(text)
     if _is_yaml_list(lines):
         return _from_arguments(Launch(), [*map(str, parse_yaml(text, str(path))), *arguments])
-    if lines and all(_LISTED.match(line) for line in lines) and not _has_a_trainer(text.split()):
-        return _from_arguments(Launch(), [*_listed(lines, environment), *arguments])
+    if lines and all(_OVERRIDE_LINE.match(line) for line in lines) and not _has_a_trainer(text.split()):
+        return _from_arguments(Launch(), [*_overrides_from_lines(lines, environment), *arguments])
     return _from_script(text, arguments, environment)
 
 
 def _without_comments(text: str) -> list[str]:
+    """Returns the stripped lines of `text`, without blank lines and comment lines."""
     return [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
 
 
@@ -71,11 +79,16 @@ def _is_yaml_list(lines: list[str]) -> bool:
 
 
 def _has_a_trainer(words: list[str]) -> bool:
+    """Whether any of the words names a verl entry point, such as `verl.trainer.main_ppo`."""
     return any(_TRAINER.fullmatch(word) for word in words)
 
 
-def _listed(lines: list[str], environment: dict[str, str]) -> list[str]:
-    """A list may be written for the shell or for Hydra, so `${a.b}` and the insides of brackets are left alone."""
+def _overrides_from_lines(lines: list[str], environment: dict[str, str]) -> list[str]:
+    """Splits the lines of a plain list into Hydra overrides, and expands their shell quotes and variables.
+
+    A list may be written for the shell or for Hydra. So Hydra's `${a.b}` interpolations, and the spaces and quotes
+    inside brackets, are kept.
+    """
     variables = {"HOME": ["~"], "@": []} | {name: [value] for name, value in environment.items()}
     words = Words(variables, lambda command: unknown(f"$({command})"))
     sources: list[str] = []
@@ -95,6 +108,10 @@ def _listed(lines: list[str], environment: dict[str, str]) -> list[str]:
 
 
 def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -> Launch:
+    """Interprets a shell script without running it, and returns the first training command that it would start.
+
+    The result also has warnings and notes about the rest of the script. Raises UserError if no trainer is started.
+    """
     reading = read_script(text, arguments, environment)
     commands = [_unwrapped(command) for command in reading.commands]
     starts = [command for command in commands if _starts_training(command.words)]
@@ -108,11 +125,11 @@ def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -
     for command in commands:
         if command in starts[1:]:
             launch.doubts.append(f"line {command.line}: a further run is started, and only the first was imported")
-        elif _THEIR_KEY.match(command.words[0]):
+        elif _VERL_KEY.match(command.words[0]):
             keys = ", ".join(shown(word).partition("=")[0] for word in command.words)
             launch.doubts.append(f"line {command.line}: a broken line continuation keeps these from verl: {keys}")
     if lost := [argument for argument in arguments if OVERRIDE.fullmatch(argument) and argument not in words]:
-        words = [*words, *lost]  # the script does not pass its arguments on
+        words = [*words, *lost]  # the user's overrides apply even if the script does not forward its arguments
     if others := [shown(command.words[0]) for command in commands if command not in starts]:
         launch.notes.append(f"the script's other commands: {', '.join(dict.fromkeys(others))}")
     if reading.exported:
@@ -125,12 +142,13 @@ def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -
 
 
 def _starts_training(words: list[str]) -> bool:
+    """Whether a command runs a verl entry point with Python or torchrun."""
     is_python = any(re.search(r"python|torchrun", shown(word), re.IGNORECASE) for word in words)
     return is_python and _has_a_trainer(words)
 
 
 def _unwrapped(command: Command) -> Command:
-    """The trainer's command, where it is inside `srun … bash -c "…"` or the like."""
+    """Returns the training command nested in a wrapper such as `srun … bash -c "…"`, or else `command` unchanged."""
     for shell, flag, script in zip(command.words, command.words[1:], command.words[2:], strict=False):
         if shell.endswith("sh") and re.fullmatch(r"-\w*c", flag) and _has_a_trainer(script.split()):
             for inner in read_script(script, [], {}).commands:
@@ -140,6 +158,7 @@ def _unwrapped(command: Command) -> Command:
 
 
 def _from_arguments(launch: Launch, arguments: list[str]) -> Launch:
+    """Adds the trainer's command-line arguments to `launch` as its config name, overrides, notes or warnings."""
     remaining = iter(arguments)
     for argument in remaining:
         flag, has_value, value = argument.partition("=")

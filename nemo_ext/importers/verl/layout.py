@@ -1,4 +1,4 @@
-"""Translates the GPUs, and how the trainer and the engine are spread over them."""
+"""Translates verl's numbers of nodes and GPUs, and the parallel sizes of its trainer and inference engine."""
 
 import math
 
@@ -8,7 +8,8 @@ from nemo_ext.importers.verl.launch import Launch
 from nemo_ext.importers.verl.settings import Settings
 from nemo_ext.importers.verl.unknown import shown
 
-_NODE = 8  # GPUs
+_GPUS_PER_NODE = 8  # on a typical node
+# For each of verl's back ends: the keys of the recipe's `parallel` section, and verl's name for each.
 _SIZES = {
     "megatron": {
         "tensor": "tensor_model_parallel_size",
@@ -24,7 +25,11 @@ _SIZES = {
 
 
 def translate_layout(theirs: Settings, ours: Imported, launch: Launch) -> None:
-    """Where the source has no layout like Megatron's, one is chosen when the recipe is fitted to its GPUs."""
+    """Translates verl's cluster size, parallel sizes, activation recomputation and micro-batch size into the recipe.
+
+    verl's FSDP and VeOmni back ends have no parallel layout like Megatron's. For them this sets `needs_a_layout`, and a
+    layout is chosen later, when the recipe is fitted to its GPUs.
+    """
     _cluster(theirs, ours, launch)
     sizes = {key: theirs.take(f"engine.{name}", int) for key, name in _SIZES[theirs.engine].items()}
     if (sizes.get("pipeline") or 1) == 1:
@@ -48,25 +53,33 @@ def translate_layout(theirs: Settings, ours: Imported, launch: Launch) -> None:
 
 
 def _cluster(theirs: Settings, ours: Imported, launch: Launch) -> None:
-    nodes, gpus = theirs.take("trainer.nnodes", int, 1), theirs.take("trainer.n_gpus_per_node", int, _NODE)
-    nodes = _launchers_count(launch, "nnodes", nodes, ours)
-    gpus = _launchers_count(launch, "nproc_per_node", gpus, ours)
+    """Translates the numbers of nodes and GPUs, including any separate GPUs that verl uses for generation."""
+    nodes, gpus = theirs.take("trainer.nnodes", int, 1), theirs.take("trainer.n_gpus_per_node", int, _GPUS_PER_NODE)
+    nodes = _torchrun_count(launch, "nnodes", nodes, ours)
+    gpus = _torchrun_count(launch, "nproc_per_node", gpus, ours)
     if min(nodes, gpus) < 1:
         raise UserError(f"it has no GPU to train on: {nodes} nodes with {gpus} each")
     other_nodes, other_gpus = theirs.take("apart.nnodes", int, 0), theirs.take("apart.n_gpus_per_node", int, 0)
     if generating := other_nodes * other_gpus:
         total = nodes * gpus + generating
-        share_nodes = nodes == other_nodes and gpus % _NODE and gpus + other_gpus <= math.ceil(gpus / _NODE) * _NODE
+        share_nodes = (
+            nodes == other_nodes
+            and gpus % _GPUS_PER_NODE
+            and gpus + other_gpus <= math.ceil(gpus / _GPUS_PER_NODE) * _GPUS_PER_NODE
+        )
         gpus = gpus + other_gpus if share_nodes else max(gpus, other_gpus)
         nodes = math.ceil(total / gpus)
         ours.set(rollout={"placement": "separate", "gpus": generating})
     ours.set(cluster={"nodes": nodes, "gpus_per_node": gpus})
-    if gpus > _NODE:
-        ours.needs_you.append(f"cluster.gpus_per_node is {gpus}, as for NPUs; most GPU nodes have {_NODE}")
+    if gpus > _GPUS_PER_NODE:
+        ours.needs_you.append(f"cluster.gpus_per_node is {gpus}, as for NPUs; most GPU nodes have {_GPUS_PER_NODE}")
 
 
-def _launchers_count(launch: Launch, option: str, default: int, ours: Imported) -> int:
-    """torchrun has the last word on the number of ranks."""
+def _torchrun_count(launch: Launch, option: str, default: int, ours: Imported) -> int:
+    """Returns torchrun's `--nnodes` or `--nproc_per_node`, or `default` if that option is absent or not a number.
+
+    torchrun decides how many ranks start, so its options take precedence over verl's settings.
+    """
     value = launch.launcher_option(option)
     if value is not None and not value.isdigit():
         ours.needs_you.append(f"torchrun's --{option} is {shown(value)}, so {default} was assumed")
@@ -74,6 +87,7 @@ def _launchers_count(launch: Launch, option: str, default: int, ours: Imported) 
 
 
 def _engine(theirs: Settings, ours: Imported) -> None:
+    """Translates the inference engine's parallel sizes, share of GPU memory and limit on concurrent sequences."""
     ours.set(
         rollout={
             "tensor": theirs.take("rollout.tensor_model_parallel_size", int),

@@ -1,4 +1,4 @@
-"""Translates the model, its adapters and its teacher."""
+"""Translates verl's settings for the model, its LoRA adapters and its distillation teacher."""
 
 import os
 import re
@@ -15,7 +15,10 @@ _LOSS = "distillation.distillation_loss"
 
 
 def translate_model(theirs: Settings, ours: Imported) -> None:
-    """Raises UserError if no model is named."""
+    """Translates verl's model path, dtype, frozen vision tower and LoRA settings into the recipe.
+
+    Raises UserError if the launch names no model.
+    """
     if theirs.peek("model.path") is None:
         raise UserError(f"it names no model; add {'' if theirs.is_sft else 'actor_rollout_ref.'}model.path=…")
     ours.set(model={"path": _model_path(theirs, "model.path")})
@@ -32,7 +35,11 @@ def translate_model(theirs: Settings, ours: Imported) -> None:
 
 
 def translate_teacher(theirs: Settings, ours: Imported) -> None:
-    """On-policy distillation. The algorithm must be in the recipe already."""
+    """Translates verl's on-policy distillation settings, if they are enabled, into the recipe's `teacher` section.
+
+    A recipe has one teacher, so of several, the one whose name is most like the student's is kept. The model and the
+    algorithm must be in the recipe already. Raises UserError if no teacher has a path.
+    """
     if not theirs.take("distillation.enabled", bool):
         return
     names = [name for name in theirs.given("distillation.teacher_model*.model_path") if theirs.peek(name)]
@@ -69,7 +76,11 @@ def translate_teacher(theirs: Settings, ours: Imported) -> None:
 
 
 def _model_path(theirs: Settings, name: str) -> str:
-    """A folder that is not here, but is named after a released model, becomes that model on the hub."""
+    """Returns the model path to put in the recipe for the verl setting `name`.
+
+    A folder that does not exist on this machine, but is named after a released model, becomes that model's name on the
+    Hugging Face hub.
+    """
     path = str(theirs.peek(name))
     if path in RELEASED or (is_known(path) and os.path.isdir(os.path.expanduser(path))):
         return theirs.take(name, str)
@@ -77,7 +88,7 @@ def _model_path(theirs: Settings, name: str) -> str:
     in_a_cache = "snapshots" in parts[-3:]
     folder = parts[parts.index("snapshots") - 1] if in_a_cache else Path(path.lower()).name
     released = next((each for each in RELEASED if each.partition("/")[2].lower() == folder), None)
-    if released and not _is_anothers_hub_name(path):
+    if released and not _is_third_party_hub_name(path):
         theirs.needs_you(name, f"that folder is not here, so the recipe names the hub's {released}")
         return released
     if is_known(path):
@@ -86,6 +97,7 @@ def _model_path(theirs: Settings, name: str) -> str:
     return shown(path)
 
 
-def _is_anothers_hub_name(path: str) -> bool:
+def _is_third_party_hub_name(path: str) -> bool:
+    """Whether `path` looks like the hub name `owner/model` of an owner other than Qwen, rather than a local folder."""
     found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", path)
     return bool(found and found[1].lower() not in ("model", "models", "qwen"))

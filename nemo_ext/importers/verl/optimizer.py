@@ -1,4 +1,4 @@
-"""Translates the optimizer and its schedule."""
+"""Translates verl's optimizer settings and learning-rate schedule."""
 
 from nemo_ext.importers.imported import Imported
 from nemo_ext.importers.verl.settings import Settings
@@ -7,7 +7,11 @@ _OVERRIDDEN = "optim.override_optimizer_config"
 
 
 def translate_optimizer(theirs: Settings, ours: Imported, steps: int | None) -> None:
-    """`steps` is the length of the run, if it is known."""
+    """Translates verl's optimizer settings and learning-rate schedule into the recipe's `train` section.
+
+    `steps` is the run's number of steps, or None if that is not known. It is needed where verl gives the warm-up as a
+    fraction of the run.
+    """
     lr = theirs.take("optim.lr", float)
     ours.set(
         train={
@@ -31,6 +35,7 @@ def translate_optimizer(theirs: Settings, ours: Imported, steps: int | None) -> 
 
 
 def _warmup(theirs: Settings, ours: Imported, steps: int | None) -> None:
+    """Translates the learning-rate warm-up, which verl gives in steps or as a fraction of the run's `steps`."""
     warmup, name = theirs.take("optim.lr_warmup_steps", int, -1), "optim.lr_warmup_steps_ratio"
     if warmup > 0:
         theirs.irrelevant(name, "lr_warmup_steps overrules it")
@@ -44,6 +49,7 @@ def _warmup(theirs: Settings, ours: Imported, steps: int | None) -> None:
 
 
 def _decay(theirs: Settings, ours: Imported, lr: float) -> None:
+    """Translates the learning-rate decay and its minimum, whose keys depend on verl's back end."""
     is_megatron = theirs.engine in ("megatron", "mlite")
     name = "optim.lr_decay_style" if is_megatron else "optim.lr_scheduler_type"
     style = theirs.peek(name, "cosine" if theirs.engine == "veomni" else "constant")

@@ -1,4 +1,4 @@
-"""Reads Hydra's overrides: `key=value`, with its lists, dicts and quotes."""
+"""Parses the values of Hydra's `key=value` command-line overrides: scalars, quoted strings, lists and dicts."""
 
 import re
 from typing import Any
@@ -16,7 +16,11 @@ _NAMED = {"true": True, "false": False, "null": None}
 
 
 def parse_value(text: str) -> Any:
-    """Interpolations stay in their strings. Raises UserError for what Hydra would not take as one value."""
+    """Parses the value of a Hydra override (the text after `=`) into a Python scalar, list or dict.
+
+    Interpolations such as `${a.b}` stay in their strings, unresolved. Raises UserError if Hydra would not accept the
+    text as one value.
+    """
     value, rest = _value(text)
     if rest:
         raise UserError(f"{shown(text)} is not one value; quote it if it is text")
@@ -24,7 +28,7 @@ def parse_value(text: str) -> Any:
 
 
 def _value(text: str) -> tuple[Any, str]:
-    """The value at the start, and what follows it."""
+    """Parses the value at the start of `text`, and returns it with the text that follows it."""
     text = text.lstrip()
     if text.startswith("["):
         return _items(text[1:], "]")
@@ -35,6 +39,7 @@ def _value(text: str) -> tuple[Any, str]:
 
 
 def _items(text: str, closer: str) -> tuple[list[Any], str]:
+    """Parses a list's items, or a dict's key-value pairs, up to `closer`. Returns them with the text that follows."""
     items: list[Any] = []
     while not (text := text.lstrip()).startswith(closer):
         if items:
@@ -50,12 +55,17 @@ def _items(text: str, closer: str) -> tuple[list[Any], str]:
 
 
 def _after(sign: str, text: str, closer: str) -> str:
+    """Returns `text` without the separator `sign` at its start. Raises UserError if the separator is missing."""
     if not text.startswith(sign):
         raise UserError(f"a `{sign}` or a closing `{closer}` is missing")
     return text[1:]
 
 
 def _scalar(text: str, bare: re.Pattern[str]) -> tuple[Any, str]:
+    """Parses the string, number, boolean or null at the start of `text`, and returns it with the text that follows.
+
+    `bare` matches as far as an unquoted scalar extends.
+    """
     if found := _QUOTED.match(text):
         return found[0][1:-1].replace(f"\\{text[0]}", text[0]), text[found.end() :].lstrip()
     found = bare.match(text)

@@ -1,4 +1,4 @@
-"""Translates the choice of rewards."""
+"""Translates verl's reward settings into the recipe's list of rewards."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,12 @@ _CUSTOM = "custom_reward_function"
 
 
 def translate_rewards(theirs: Settings, ours: Imported) -> None:
-    """The user's own function or verl's built-in rules, and DAPO's penalty for length."""
+    """Sets the recipe's rewards from verl's settings.
+
+    The main reward is the user's custom function if there is one, and otherwise an equivalent of verl's built-in rules.
+    DAPO's penalty for overlong answers is added if it is enabled. Pure distillation with no custom function gets no
+    reward.
+    """
     if theirs.peek(f"{_CUSTOM}.path"):
         rewards = [_custom(theirs, ours.source)]
     elif ours.recipe["algorithm"]["name"] == "distill":
@@ -34,6 +39,10 @@ def translate_rewards(theirs: Settings, ours: Imported) -> None:
 
 
 def _custom(theirs: Settings, script: Path) -> dict[str, Any]:
+    """Returns the recipe's entry for verl's `custom_reward_function`: the function's location and its options.
+
+    A relative path that does not exist is looked for in each folder above `script`.
+    """
     name = f"{_CUSTOM}.path"
     place = shown(str(theirs.peek(name)))
     if place.startswith("pkg://"):

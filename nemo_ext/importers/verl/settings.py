@@ -1,4 +1,9 @@
-"""verl's settings by short name, with its defaults, and a record of what became of each one that was given."""
+"""Looks up the settings of a verl launch, and records in the import's report what became of each given key.
+
+verl spells some settings differently in RL and SFT, or from one release to the next. So each key is normalised to a
+short name, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`, and all lookups use the short names. verl's
+top-level `rollout` section, which describes separate GPUs for generation, has the short name `apart`.
+"""
 
 import fnmatch
 import re
@@ -11,7 +16,8 @@ from nemo_ext.importers.verl.launch import Launch
 from nemo_ext.importers.verl.overrides import parse_value
 from nemo_ext.importers.verl.unknown import is_known, shown, unknown, unset, without_unset
 
-# One name for a setting that RL and SFT, or two releases, spell differently. They apply in order.
+# Rules that rewrite the start of a verl key to give its short name, applied in order. They give one name to a setting
+# that RL and SFT, or two releases of verl, spell differently.
 _SHORT_NAMES = (
     (r"rollout\.(?=test_freq$|total_epochs$)", "trainer."),
     (r"rollout\.", "apart."),
@@ -31,6 +37,7 @@ _SHORT_NAMES = (
     (r"reward(_model)?\.reward_manager(\.name)?$", "reward_manager"),
     (r"reward\.reward_model\.", "reward_model."),
 )
+# The section under `actor` in which each of verl's back ends has its settings. Its short name is `engine`.
 _ENGINE_SECTIONS = {"megatron": "megatron", "veomni": "veomni", "mlite": "engine", "fsdp": "fsdp_config"}
 _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
 _SECRET = re.compile(r"env_vars|worker_env|api_?key|secret|password|credential|[._]token$", re.IGNORECASE)
@@ -38,7 +45,11 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", list:
 
 
 class Settings:
-    """Each given key is filed once in the report: by `take`, `needs_you`, `differs` or `irrelevant`."""
+    """The settings of a verl launch, looked up by short (normalised) name, with verl's defaults for those not given.
+
+    Each given key is added to the import's report once, by the first call of `take`, `translated`, `needs_you`,
+    `differs` or `irrelevant` that matches it. Later calls do not report it again.
+    """
 
     def __init__(self, launch: Launch, report: Imported) -> None:
         self._report = report
@@ -58,18 +69,27 @@ class Settings:
         self._remaining = list(given)
 
     def peek(self, name: str, default: Any = None) -> Any:
-        """The given value, or else verl's default, or else `default`. Text may hold marks for what is not known."""
+        """Returns a setting's value without adding its key to the report.
+
+        The value is the given one, or else verl's default, with interpolations resolved. If that is missing, null or
+        empty, `default` is returned. A string may contain placeholders for parts that only running the script would
+        reveal.
+        """
         value = self._values[name] if name in self._values else self.defaults.get(name)
         value = self._resolved(value, (name,))
         return default if value is None or value == "" else value
 
     def take(self, name: str, kind: type, default: Any = None) -> Any:
-        """Likewise, and the key counts as translated. One that is not known needs attention, and has its default."""
+        """Returns a setting's value as type `kind`, and reports its key as translated.
+
+        The value is looked up as by `peek`. If only running the script would reveal it, the key is reported as needing
+        attention, and the default is returned instead. Raises UserError if the value has the wrong type.
+        """
         value = self.peek(name, default)
         if not _is_all_known(value):
             value = self.defaults.get(name, default)
             self.needs_you(name, f"is not known without running the script, so it has verl's default, {value}")
-        if kind is list and isinstance(value, str):  # quoted once too often
+        if kind is list and isinstance(value, str):  # a list that was quoted, and so was parsed as a string
             value = parse_value(value)
         if kind is bool and value in (0, 1):
             value = bool(value)
@@ -82,7 +102,7 @@ class Settings:
         return str(value) if kind is str and value is not None else value
 
     def take_section(self, name: str) -> dict[str, Any]:
-        """All that is given beneath a key, as a tree."""
+        """Returns all the settings given under the key `name` as a nested dict, and reports them as translated."""
         tree: dict[str, Any] = {}
         for leaf in self.given(f"{name}.*"):
             *parents, last = leaf.removeprefix(f"{name}.").split(".")
@@ -95,46 +115,64 @@ class Settings:
         return tree
 
     def given(self, pattern: str) -> list[str]:
-        """The short names that match, whether or not they have been filed."""
+        """Returns the short names of the given keys that match a glob pattern, whether or not they were reported."""
         return [name for name in self._values if fnmatch.fnmatchcase(name, pattern)]
 
     def remaining(self) -> list[str]:
-        """The short names that have not been filed."""
+        """Returns the short names of the given keys that are not in the import's report yet."""
         return [self._names[key] for key in self._remaining]
 
     def translated(self, pattern: str) -> None:
-        """Files keys whose meaning the recipe has."""
-        self._report.translated += self._file(pattern)
+        """Reports the given keys that match a glob pattern as carried over into the recipe."""
+        self._report.translated += self._consume(pattern)
 
     def irrelevant(self, pattern: str, reason: str) -> None:
-        """Files keys that do not change what is learnt."""
-        self._report.mechanics += [f"{entry} ({reason})" for entry in self._file(pattern)]
+        """Reports the given keys that match a glob pattern as left out, with no effect on what the model learns."""
+        self._report.mechanics += [f"{entry} ({reason})" for entry in self._consume(pattern)]
 
     def differs(self, pattern: str, text: str) -> None:
-        """Files keys with which training is not the same. If none was given, the note is about verl's default."""
+        """Reports the given keys that match a glob pattern as ones for which training here differs from verl's.
+
+        `text` says how it differs. If no such key was given but verl has a default for it, the note is about that
+        default.
+        """
         self._report.mathematics += self._notes(pattern, text)
 
     def needs_you(self, pattern: str, text: str) -> None:
-        """Files keys that the user must deal with, likewise."""
+        """Reports the given keys that match a glob pattern as needing the user's attention.
+
+        `text` says what the user should know or do. If no such key was given but verl has a default for it, the note is
+        about that default.
+        """
         self._report.needs_you += self._notes(pattern, text)
 
     def _notes(self, pattern: str, text: str) -> list[str]:
-        entries = self._file(pattern)
+        """Returns a report line ending in `text` for each unreported key that matches, or one for verl's default."""
+        entries = self._consume(pattern)
         if not entries and pattern in self.defaults and pattern not in self._values:
-            entries = [f"verl's default {pattern}, {_written(self.peek(pattern))}"]
+            entries = [f"verl's default {pattern}, {_format_value(self.peek(pattern))}"]
         return [f"{entry}: {text}" for entry in entries]
 
-    def _file(self, pattern: str) -> list[str]:
+    def _consume(self, pattern: str) -> list[str]:
+        """Marks the unreported keys that match a glob pattern as reported, and returns them as `key=value` strings.
+
+        Values that may be secrets are hidden.
+        """
         keys = [key for key in self._remaining if fnmatch.fnmatchcase(self._names[key], pattern)]
         self._remaining = [key for key in self._remaining if key not in keys]
-        return [f"{key}={'…' if _SECRET.search(key) else _written(self._given[key])}" for key in keys]
+        return [f"{key}={'…' if _SECRET.search(key) else _format_value(self._given[key])}" for key in keys]
 
     def _short_name(self, key: str) -> str:
+        """Returns the normalised name under which a verl key is looked up."""
         for pattern, replacement in (*_SHORT_NAMES, (rf"actor\.{_ENGINE_SECTIONS[self.engine]}\.", "engine.")):
             key = re.sub(f"^{pattern}", replacement, key)
         return key.replace(".override_transformer_config.", ".transformer.")
 
     def _resolved(self, value: Any, within: tuple[str, ...]) -> Any:
+        """Returns `value` with its OmegaConf `${...}` interpolations replaced.
+
+        `within` names the settings that are already being resolved, to detect a cycle.
+        """
         if isinstance(value, list):
             return [self._resolved(item, within) for item in value]
         while isinstance(value, str) and (found := _INTERPOLATION.search(value)):
@@ -145,6 +183,7 @@ class Settings:
         return value
 
     def _interpolated(self, text: str, within: tuple[str, ...]) -> Any:
+        """Returns the value of the interpolation `${text}`, or a placeholder if it cannot be worked out."""
         resolver, _, arguments = text.rpartition(":") if text.count(":") < 2 else text.partition(":")
         key, has_default, default = arguments.partition(",")
         if resolver == "oc.env":  # the importer's own environment is never read
@@ -158,18 +197,21 @@ class Settings:
 
 
 def _leaves(key: str, value: Any) -> dict[str, Any]:
+    """Flattens an override whose value is a nested dict into one dotted key for each leaf."""
     if not (isinstance(value, dict) and value):
         return {key: value}
     return {leaf: each for name, item in value.items() for leaf, each in _leaves(f"{key}.{name}", item).items()}
 
 
 def _is_all_known(value: Any) -> bool:
+    """Whether a value, or every item of a list, is free of placeholders for unknown text."""
     return all(map(_is_all_known, value)) if isinstance(value, list) else is_known(str(value))
 
 
-def _written(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Formats a setting's value on one line for the import's report."""
     if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_format_value, value))}]"
     return "null" if value is None else " ".join(shown(str(value)).split())
 
 
@@ -178,17 +220,19 @@ def _is_only_for_sft(key: str) -> bool:
 
 
 def _engine(launch: Launch, given: dict[str, Any]) -> str:
+    """Returns the training back end that a verl launch selects: "mlite", "megatron", "veomni" or "fsdp"."""
     choosers = ("model_engine", "engine", "actor_rollout_ref.actor.strategy", "actor@actor_rollout_ref.actor")
     named = without_unset(" ".join([launch.config_name, *(str(given.get(key, "")) for key in choosers)]))
     for engine in ("mlite", "megatron", "veomni", "fsdp"):
         if engine in named:
             return engine
-    # A bare list may lack the --config-name that chose Megatron.
+    # A plain list of overrides may lack the --config-name that chose Megatron.
     has_megatrons_keys = any(key.startswith("actor_rollout_ref.actor.megatron.") for key in given)
     return "megatron" if has_megatrons_keys else "fsdp"
 
 
 def _defaults(launch: Launch, given: dict[str, Any], is_sft: bool) -> dict[str, Any]:
+    """Returns the table of verl's default values for the trainer that the launch starts."""
     if is_sft:
         return defaults.FSDP_SFT if "fsdp_sft" in launch.module or "model.partial_pretrain" in given else defaults.SFT
     if "fully_async" in launch.module or any(key.startswith("async_training.") for key in given):

@@ -1,4 +1,7 @@
-"""The shell's integer arithmetic. Python's parser reads the expression, and only these operators are applied."""
+"""Evaluates bash's integer arithmetic, as in `$((a * 2))`.
+
+Python's parser reads the expression, but Python never executes it: only a fixed set of operators is applied.
+"""
 
 import ast
 import operator
@@ -9,6 +12,7 @@ _LARGEST_EXPONENT = 63
 
 
 def _divide(left: int, right: int) -> int:
+    """Divides integers and rounds towards zero, as bash does."""
     quotient = abs(left) // abs(right)
     return quotient if (left < 0) == (right < 0) else -quotient
 
@@ -40,7 +44,11 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def calculate(expression: str, variable: Callable[[str], str]) -> int | None:
-    """None if a variable is not a known number, or an operator is not among those above."""
+    """Evaluates a bash arithmetic expression. `variable` returns the text of a variable, given its name.
+
+    Returns None if the expression cannot be evaluated, as when a variable is not a known integer or an operator is not
+    supported.
+    """
     text = " ".join(expression.replace("&&", " and ").replace("||", " or ").split())
     try:
         return _value(ast.parse(text, mode="eval").body, variable)
@@ -49,6 +57,7 @@ def calculate(expression: str, variable: Callable[[str], str]) -> int | None:
 
 
 def _value(node: ast.expr, variable: Callable[[str], str]) -> int:
+    """Evaluates a node of a parsed arithmetic expression. Raises ValueError or KeyError if it is not supported."""
     match node:
         case ast.Constant(value=int(number)):
             return number

@@ -1,4 +1,4 @@
-"""Decides `[ … ]` and `[[ … ]]`."""
+"""Evaluates bash's test expressions, `[ … ]` and `[[ … ]]`, without looking at any file."""
 
 import fnmatch
 import operator
@@ -11,14 +11,19 @@ _FILE_TESTS = ("-e", "-f", "-d", "-s", "-r", "-w", "-x")
 
 
 def decide(words: list[str], has_patterns: bool) -> tuple[bool, bool]:
-    """The result, and whether it is certain. A file is taken to exist, and an unknown value to match nothing."""
+    """Evaluates the expanded words of a bash test, and returns the result and whether that result is certain.
+
+    The result is a guess if it depends on a file, which is assumed to exist, or on an unknown value, which is assumed
+    to match nothing. An unsupported test is guessed to fail. With `has_patterns`, the right side of a string comparison
+    is a glob pattern, as in `[[ … ]]`.
+    """
     for signs, combine in ((("||", "-o"), any), (("&&", "-a"), all)):
         depth = 0
         for place, word in enumerate(words):
             depth += (word == "(") - (word == ")")
             if word in signs and depth == 0 and 0 < place < len(words) - 1:
                 sides = [decide(side, has_patterns) for side in (words[:place], words[place + 1 :])]
-                if (combine is any, True) in sides:  # one certain side settles it
+                if (combine is any, True) in sides:  # one side that is certain can settle the result
                     return combine is any, True
                 return combine(result for result, _ in sides), all(is_certain for _, is_certain in sides)
     is_certain = all(map(is_known, words))

@@ -1,6 +1,7 @@
-"""Finds where quotes and expansions end.
+"""Splits bash source text into words, and words into quoted strings, expansions and plain characters.
 
-tree-sitter's grammar splits some common words wrongly, such as `$A/$B-c`, so it only delimits the statements.
+tree-sitter's grammar splits some common words wrongly, such as `$A/$B-c`. So tree-sitter is used only to find the
+statements, and this module splits them.
 """
 
 import re
@@ -14,7 +15,10 @@ _CLOSERS = {'"': '"', "`": "`", "${": "}", "$(": ")"}
 
 
 def parts(text: str, in_quotes: bool = False) -> Iterator[str]:
-    """Each is a quoted string, an expansion, an escape or one plain character."""
+    """Splits shell text into parts, each a quoted string, an expansion, a backslash escape or one plain character.
+
+    `in_quotes` says that the text is inside double quotes, where a single quote is a plain character.
+    """
     start = 0
     while start < len(text):
         end = _end_of_part(text, start, in_quotes)
@@ -23,7 +27,7 @@ def parts(text: str, in_quotes: bool = False) -> Iterator[str]:
 
 
 def split_words(text: str) -> list[str]:
-    """At white space that is not quoted, leaving out comments. The words keep their quotes."""
+    """Splits shell text into words at unquoted white space, and drops comments. The words keep their quotes."""
     words, start = [""], 0
     while start < len(text):
         if text[start] == "#" and not words[-1]:
@@ -39,6 +43,7 @@ def split_words(text: str) -> list[str]:
 
 
 def _end_of_part(text: str, start: int, in_quotes: bool) -> int:
+    """Returns the index just past the quoted string, expansion, escape or plain character that begins at `start`."""
     if found := _SIMPLE.match(text, start):
         return found.end()
     if not in_quotes and (found := _SINGLE_QUOTED.match(text, start)):
@@ -51,6 +56,10 @@ def _end_of_part(text: str, start: int, in_quotes: bool) -> int:
 
 
 def _after(closer: str, text: str, start: int, in_quotes: bool) -> int:
+    """Returns the index just past the next `closer`, skipping nested quotes and expansions.
+
+    Raises UserError if there is no such closing character.
+    """
     place = start
     while place < len(text):
         if text[place] == closer:

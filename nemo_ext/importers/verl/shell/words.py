@@ -1,4 +1,8 @@
-"""Expands words as bash does, over the script's own variables. Globs and braces stay as they are written."""
+"""Expands shell words as bash does: quotes, variables, arithmetic, command substitution and word splitting.
+
+Only the script's own variables are used. Globs and braces are not expanded. A value that cannot be worked out becomes a
+placeholder (see `unknown`).
+"""
 
 import fnmatch
 import re
@@ -19,31 +23,38 @@ _CASES = {",,": str.lower, "^^": str.upper}
 
 @dataclass(frozen=True)
 class _Piece:
+    """A fragment of an expanded shell word, before word splitting."""
+
     text: str
-    splits: bool = False  # the result of an expansion outside quotes
-    starts_a_word: bool = False  # an array's later element
+    splits: bool = False  # whether word splitting applies, as it does to an unquoted expansion
+    starts_a_word: bool = False  # true for each element of an array after the first
 
 
 class Words:
-    """Holds the variables, each as a list. `@` is the arguments. `output_of` answers a command substitution."""
+    """Holds a shell script's variables, and expands words with them as bash would.
+
+    Each variable is a list of strings, so that arrays and scalars are stored alike, and `@` holds the positional
+    arguments. `output_of` returns the output of the command in a command substitution.
+    """
 
     def __init__(self, variables: dict[str, list[str]], output_of: Callable[[str], str]) -> None:
         self.variables, self._output_of = variables, output_of
-        self.defaulted: set[str] = set()
+        self.defaulted: set[str] = set()  # the unset variables for which a default, as in ${A:-b}, was used
 
     def expand(self, source: str) -> list[str]:
-        """The arguments that some words become."""
+        """Expands shell text, with word splitting, and returns the list of arguments that a command would receive."""
         return [field for word in split_words(source) for field in _fields(self._pieces(word, in_quotes=False))]
 
     def string(self, word: str, in_quotes: bool = False) -> str:
-        """One word where nothing is split, as in an assignment."""
+        """Expands one shell word into a single string without word splitting, as on the right of an assignment."""
         return "".join(" " * piece.starts_a_word + piece.text for piece in self._pieces(word, in_quotes))
 
     def number(self, expression: str) -> int | None:
-        """The value of an arithmetic expression, if it can be known."""
+        """Returns the value of a shell arithmetic expression, or None if it cannot be worked out."""
         return calculate(self.string(expression), lambda name: "".join(self.variables.get(name, [])[:1]))
 
     def _pieces(self, word: str, in_quotes: bool) -> list[_Piece]:
+        """Removes a word's quotes and escapes, performs its expansions, and returns the resulting fragments."""
         pieces = []
         for part in parts(word, in_quotes):
             if len(part) == 1:
@@ -59,6 +70,7 @@ class Words:
         return pieces
 
     def _expansion(self, part: str, in_quotes: bool) -> list[_Piece]:
+        """Expands one variable, arithmetic expression, command substitution or `$'…'` string into fragments."""
         if part.startswith("$'"):
             return [_Piece(unknown(part) if "\\" in part else part[2:-1])]
         if part.startswith("$(("):
@@ -92,7 +104,7 @@ class Words:
         return [_Piece(value, not in_quotes, starts_a_word=place > 0) for place, value in enumerate(values)]
 
     def _values(self, name: str, index: str | None, is_list: bool) -> list[str]:
-        """Empty for what is not set."""
+        """Returns a variable's values: all of them if `is_list`, otherwise one. The list is empty if it is unset."""
         if name == "#":
             return [str(len(self.variables["@"]))]
         if name.isdigit() and name != "0":
@@ -104,7 +116,10 @@ class Words:
         return [unknown(f"${{{name}[{index}]}}")] if place is None else values[place:][:1]
 
     def _default(self, name: str, values: list[str], form: re.Match[str], in_quotes: bool) -> list[_Piece] | None:
-        """`${A:-b}` and its kin. None where the variable's own value stands."""
+        """Expands `${A:-b}`, `${A:=b}`, `${A:+b}` or `${A:?b}`, with or without the colon.
+
+        Returns None if the result is the variable's own value.
+        """
         colon, sign, word = form.groups()
         is_set = bool(without_unset("".join(values))) if colon else bool(values)
         if sign == "?" or is_set != (sign == "+"):
@@ -120,7 +135,11 @@ class Words:
         return pieces
 
     def _edited(self, value: str, operation: str, source: str) -> str:
-        # The last part of a path is known even where its start is not.
+        """Applies a parameter expansion's operation to `value`: a change of case, trim, replacement or substring.
+
+        Returns a placeholder for `source` if the value is unknown or the operation is not supported.
+        """
+        # `##*/` takes the last component of a path, which may be known even if the start of the path is not.
         if not is_known(value) and operation != "##*/":
             return unknown(source)
         if operation in _CASES:
@@ -135,11 +154,13 @@ class Words:
 
 
 def _sliced(items: list[str], bounds: re.Match[str]) -> list[str]:
+    """Returns the items that the `:offset:length` of a parameter expansion selects."""
     rest = items[int(bounds[1]) :]
     return rest[: int(bounds[2])] if bounds[2] else rest
 
 
 def _trimmed(value: str, sign: str, pattern: str) -> str:
+    """Removes the shortest prefix (`#`) or suffix (`%`) that matches a glob, or the longest for `##` and `%%`."""
     lengths = range(len(value) + 1)
     for length in reversed(lengths) if len(sign) == 2 else lengths:
         cut = length if sign[0] == "#" else len(value) - length
@@ -150,6 +171,7 @@ def _trimmed(value: str, sign: str, pattern: str) -> str:
 
 
 def _fields(pieces: list[_Piece]) -> list[str]:
+    """Performs word splitting: joins fragments into arguments, and splits the unquoted expansions at white space."""
     fields: list[str] = []
     is_open = False
     for piece in pieces:
