@@ -1,1 +1,1 @@
-"""Estimates of memory and time, made without a GPU or any weights."""
+"""Estimates a recipe's memory use and step time for `nemo-ext plan`, without a GPU or the model's weights."""

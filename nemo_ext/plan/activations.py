@@ -1,4 +1,7 @@
-"""What a micro-batch keeps for its backward pass, counted from the operations in a layer."""
+"""Estimates the activation memory of training: what micro-batches keep for the backward pass, and temporary buffers.
+
+The sizes are counted from the operations in a layer, and are in bytes.
+"""
 
 import math
 from collections.abc import Collection
@@ -12,13 +15,19 @@ from nemo_ext.models.kernels.logprobs import SLICE_LOGITS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import row_multiple
 
-TRIPS_OF_AN_ACTIVATION = 3  # assumed, through memory in a forward pass: it is written, read, and often copied
-_GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine's: one for each of four streams, and its default one
+# How many times a forward pass is assumed to move each activation through memory: it is written, read and often copied.
+TRIPS_OF_AN_ACTIVATION = 3
+_GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine has a default workspace, and one for each of four streams
 
 
 def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomputed: Collection[str] = ()) -> float:
-    """Bytes for each token in the average decoder layer, over all tensor-parallel ranks together."""
-    norms = 2 * 3 * shape.hidden  # each one's input, normalised input and output
+    """Returns the bytes of activations that an average decoder layer keeps per token for its backward pass.
+
+    The result is the sum over all tensor-parallel ranks. `size` is the bytes per element. `key_repeats` is how many
+    times attention gathers each token's keys and values. `recomputed` names the parts of the layer that are recomputed
+    rather than kept.
+    """
+    norms = 2 * 3 * shape.hidden  # two norms, each with its input, normalised input and output
     mixing = fmean(mixer.activations(key_repeats, "attention" in recomputed) for mixer in shape.mixers)
     if "mlp" in recomputed:
         return size * (norms + mixing)
@@ -32,17 +41,21 @@ def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomp
 def _one_layer(
     recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int, recomputed: Collection[str] = ()
 ) -> float:
-    """The largest."""
-    # Every answer gathers its prompt's keys again. At worst, the answers are very short.
+    """Returns the bytes of activations that one rank keeps for a micro-batch in the largest kind of decoder layer."""
+    # With a shared prefix, every answer gathers its prompt's keys again. The worst case, assumed here, is a micro-batch
+    # that is nearly all prompt.
     key_repeats = recipe.algorithm.answers if recipe.train.share_prefix else 1
-    key_repeats += row_multiple(1, layout.context) - 1  # and so does each block of a context-parallel shard
+    key_repeats += row_multiple(1, layout.context) - 1  # each context-parallel block also gathers the keys again
     alone = [replace(shape, mixers=(mixer,)) for mixer in shape.kinds]
     per_token = max(layer_activations(each, recipe.model.dtype_bytes, key_repeats, recomputed) for each in alone)
     return per_token * _own_tokens(layout, tokens)
 
 
 def layers_in_flight(layout: Layout, stage: int) -> int:
-    """The most passes through a layer whose backward pass is still to come."""
+    """Returns the peak number of layer forward passes whose activations a pipeline stage holds at once.
+
+    Each layer counts once for every micro-batch whose backward pass is still to come.
+    """
     later_stages = layout.pipeline - stage - 1
     if layout.virtual == 1:
         return layout.stage_layers[stage] * (later_stages + 1)
@@ -51,11 +64,15 @@ def layers_in_flight(layout: Layout, stage: int) -> int:
 
 
 def _own_tokens(layout: Layout, tokens: int) -> float:
+    """Returns one rank's share of a micro-batch's tokens, under tensor and context parallelism."""
     return tokens / (layout.tensor * layout.context)
 
 
 def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
-    """What a stage's layers keep, over all of its micro-batches in flight."""
+    """Returns the bytes of decoder activations that one rank of a stage keeps for all its micro-batches in flight.
+
+    `tokens` is the size of a micro-batch.
+    """
     layers, recompute = layers_in_flight(layout, stage), recipe.train.recompute
     if recompute is True:
         return round(layers * recipe.model.dtype_bytes * shape.hidden * _own_tokens(layout, tokens))
@@ -63,10 +80,13 @@ def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, sta
 
 
 def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int, tokens: int) -> int:
-    """What comes and goes on top of that. The tower, a recomputed layer and the head never work at the same time."""
+    """Returns the peak bytes of temporary memory that one rank of a stage needs, on top of the kept activations.
+
+    The vision tower, a recomputed layer and the output head never run at the same time, so only the largest counts.
+    """
     needs = [0.0]
     if recipe.train.recompute:
-        needs.append(2 * _one_layer(recipe, model.shape, layout, tokens))  # its activations, and their gradients
+        needs.append(2 * _one_layer(recipe, model.shape, layout, tokens))  # a layer's activations and their gradients
     if stage == 0:
         passes = 1 if "vision" in recipe.model.frozen else 2
         vision = model.family.vision_shape
@@ -80,15 +100,21 @@ def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int
 
 
 def leftovers(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
-    """What stays on a GPU between passes, even when the trainer is parked."""
-    # Each layer holds on to its last routing: a mask, a map of two int32 for each expert, and the replayed experts.
+    """Returns the bytes of buffers that stay on a GPU between passes, even while the trainer is offloaded to the host.
+
+    These are the GEMM workspaces, each MoE layer's last routing, and the stage's input with its gradient.
+    """
+    # Each MoE layer keeps its last routing: a mask, a map of two int32 for each expert, and the replayed experts.
     routing = layout.layers_on(stage) * (9 * shape.experts + 4 + 8 * shape.top_k) * bool(shape.experts)
-    stage_input = layout.virtual * 2 * recipe.model.dtype_bytes * shape.hidden  # and its gradient
+    stage_input = layout.virtual * 2 * recipe.model.dtype_bytes * shape.hidden  # the input and its gradient
     return math.ceil(_GEMM_WORKSPACES + (routing + stage_input) * _own_tokens(layout, tokens))
 
 
 def head_workspace(recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int) -> int:
-    """A slice of the logits, the weight's gradient, and the hidden states with theirs."""
+    """Returns the bytes of temporary memory that the output head needs on one rank for `tokens` tokens.
+
+    This covers one slice of the logits, the gradient of the head's weight, and the hidden states with their gradient.
+    """
     rows, size = shape.padded_vocab(layout.tensor) // layout.tensor, recipe.model.dtype_bytes
     logits = min(SLICE_LOGITS["cuda" if recipe.cluster.has_gpus else "cpu"], tokens * rows)
     copies = size if recipe.kernels == "triton" else 3 * 4
@@ -96,12 +122,15 @@ def head_workspace(recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: 
 
 
 def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens: int) -> int:
-    """What the first stage keeps of its images, for micro-batches that are all images."""
+    """Returns the bytes of vision activations that one rank of the first stage keeps for its micro-batches in flight.
+
+    The estimate is for the worst case, in which every token of a micro-batch is an image token.
+    """
     if not model.family.vision_shape.layers:
         return 0
     vision, size, levels = model.family.vision_shape, recipe.model.dtype_bytes, 1 + model.shape.deepstack_levels
     if "vision" in recipe.model.frozen:
-        per_patch = 3 * size * vision.hidden * levels  # the projectors' alone
+        per_patch = 3 * size * vision.hidden * levels  # only the projectors' activations are kept
     else:
         per_layer = size * vision.hidden if recipe.train.recomputes("vision") else tower_layer_bytes(recipe, model)
         per_patch = vision.layers * per_layer
@@ -114,12 +143,15 @@ def vision_activations(recipe: Recipe, model: Pretrained, layout: Layout, tokens
 
 
 def tower_layer_bytes(recipe: Recipe, model: Pretrained) -> int:
-    """What one layer of the tower keeps for each patch."""
+    """Returns the bytes of activations that one layer of the vision tower keeps for each image patch."""
     vision = model.family.vision_shape
     return recipe.model.dtype_bytes * (10 * vision.hidden + 2 * vision.mlp_width)
 
 
 def _own_image_tokens(recipe: Recipe, model: Pretrained, layout: Layout, tokens: int) -> float:
-    """Images, and a video's pairs of frames, are dealt out whole, so a rank may get one above its share."""
+    """Returns the most image tokens of a micro-batch that one rank may have to encode.
+
+    Each image, or pair of video frames, goes to one rank whole. So a rank may get one image more than an even share.
+    """
     largest = max(map(model.family.vision_shape.tokens_of, (recipe.data.max_pixels, recipe.data.frame_pixels)))
     return min(tokens, _own_tokens(layout, tokens) + largest)

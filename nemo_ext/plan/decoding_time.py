@@ -1,4 +1,8 @@
-"""How long one replica takes over its answers. Each iteration reads the weights that it uses and all of its cache."""
+"""Estimates the time that one inference replica takes to generate its share of a step's answers.
+
+In this model, each decoding iteration reads from memory the weights that it uses and the KV cache of every running
+sequence. Compute time and a fixed overhead for each layer are added to that.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,34 +19,38 @@ from nemo_ext.plan.memory import engine_memory
 from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.workload import Workload, plain_positions
 
-_TICKS = 200  # into which the longest answer is divided
-_SAMPLING_BYTES = 40  # through memory for each logit
+_TICKS = 200  # the number of simulation steps into which the longest answer is divided
+_SAMPLING_BYTES = 40  # the memory traffic of sampling, for each logit
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """A replica's work for one step."""
+    """The estimated time that one inference replica spends generating the answers of one step."""
 
     seconds: float
-    slot_seconds: float  # the time that each answer spends in a running batch, summed
+    slot_seconds: float  # the time that each answer spends being decoded, summed over the answers
 
 
 class Replica:
-    """`rates` are those of one of its ranks."""
+    """A cost model of one inference replica, which estimates the time of prefill and decoding.
+
+    `rates` are the hardware speeds of one of the replica's ranks.
+    """
 
     def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates) -> None:
         shape, ranks, size = model.shape, layout.replica_ranks, recipe.model.dtype_bytes
         self._shape, self._workload, self._rates, self._ranks = shape, workload, rates, ranks
         self._replicas, self.slots, self._copies = layout.replicas, recipe.rollout.slots, recipe.rollout.data_parallel
         self._size, self._weight_size = size, 1 if recipe.rollout.fp8 else size
-        # On a rank, for the average token and answer.
+        # One rank's bytes of KV cache for the average token, and of recurrent state for the average answer.
         self._token_bytes = shape.cache(ranks // self._copies) * size / self._copies
         self._state_bytes = 4 * shape.state(ranks // self._copies) / self._copies
         self._state_tokens = self._state_bytes / self._token_bytes
         self._cache_tokens = engine_memory(recipe, model, layout)[0]["engine cache"] / self._token_bytes
         # vLLM stores a group's prompt once, but reads it for each answer.
         self._prompt_reads = 1 if recipe.engine == "vllm" else 1 / workload.answers
-        # It caches a state only every thousand tokens or so, and siblings start before it has.
+        # vLLM caches a recurrent state only every thousand tokens or so, and a group's answers start before it has done
+        # so. Each answer then prefills the prompt itself.
         self._prefills_each = recipe.engine == "vllm" and bool(self._state_bytes)
         self._runs_experts_singly = recipe.engine != "vllm"
         is_on_one_node = ranks <= (recipe.cluster.gpus_per_node or ranks)
@@ -59,7 +67,7 @@ class Replica:
         self._tower_seconds = (tower + TRIPS_OF_AN_ACTIVATION * tower_bytes / rates.memory_bytes) / ranks
 
     def prefill_seconds(self, tokens: float, context: float) -> float:
-        """For so many tokens, which on average attend to `context` others."""
+        """Returns the seconds to prefill `tokens` tokens, each of which attends to `context` tokens on average."""
         shape, rates = self._shape, self._rates
         attention = (self._mixing_flops[0] + self._mixing_flops[1] * context) / rates.attention_flops
         moving = TRIPS_OF_AN_ACTIVATION * shape.layers * self._activations / rates.memory_bytes
@@ -68,7 +76,10 @@ class Replica:
         return tokens * (computing + reducing)
 
     def prompts_seconds(self, answers: float) -> float:
-        """For the prompts of so many answers."""
+        """Returns the seconds to encode the images and prefill the prompts for `answers` answers.
+
+        The answers of a group share one prefill, except where vLLM runs a model with recurrent layers.
+        """
         tokens = self._workload.prompt_tokens
         prefills = answers if self._prefills_each else answers / self._workload.answers
         return answers / self._workload.answers * self._tower_seconds + prefills * self.prefill_seconds(
@@ -76,7 +87,10 @@ class Replica:
         )
 
     def iteration_seconds(self, answers: float, length: float) -> float:
-        """One more token for each of so many answers, which are this long on average."""
+        """Returns the seconds of one decoding iteration, which adds one token to each of `answers` running answers.
+
+        `length` is the mean number of tokens that those answers have so far, without their prompts.
+        """
         shape, rates, prompt = self._shape, self._rates, self._workload.prompt_tokens
         experts_used = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** answers) if shape.experts else 1
         layers = self._copies * self._dense_weights + shape.layers * 3 * experts_used * shape.mlp_width * shape.hidden
@@ -92,12 +106,16 @@ class Replica:
         return reading + computing + shape.layers * fixed
 
     def most_at_once(self, length: float) -> float:
-        """How many answers of this length its slots and its cache hold."""
+        """Returns how many answers of `length` tokens the replica can decode at once, given its slots and KV cache."""
         each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
         return max(min(self.slots, self._cache_tokens / each), 1)
 
     def whole_batch(self) -> Decoding:
-        """When all of a step's answers start together, for the replica that has the longest."""
+        """Estimates the generation time of a step whose answers are all requested at once.
+
+        Decoding is simulated on the replica that has the longest answer. Answers wait while its slots or KV cache are
+        full.
+        """
         workload = self._workload
         replicas = min(self._replicas, workload.prompts)
         lengths = workload.answer_lengths(workload.prompts * workload.answers)[::replicas]
@@ -115,18 +133,19 @@ class Replica:
         return Decoding(seconds, slot_seconds)
 
     def stream(self, batches_in_flight: int, idle_seconds: float, least_seconds: float) -> Decoding:
-        """A step's worth of a steady stream, at the load that is quickest.
+        """Estimates the generation time per step in asynchronous RL, where answers are generated in a steady stream.
 
-        The longest answer must end within so many steps, less `idle_seconds`. A step lasts at least `least_seconds`.
+        A range of numbers of concurrent answers is tried, and the fastest is used. The longest answer must finish
+        within `batches_in_flight` steps, less `idle_seconds`. A step lasts at least `least_seconds`.
         """
         workload = self._workload
         lengths = workload.answer_lengths(workload.prompts * workload.answers)
         answers, tokens = len(lengths) / self._replicas, lengths.sum() / self._replicas
-        length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # of an answer that is caught in flight
+        length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # the mean length so far of a running answer
         best = Decoding(math.inf, 0)
         for running in np.geomspace(1, max(min(self.most_at_once(length), batches_in_flight * answers), 1), 40):
             iteration = self.iteration_seconds(running, length)
-            in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled after each refit
+            in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled again at a refit
             prefill = self.prompts_seconds(answers) + self.prefill_seconds(in_flight, workload.prompt_tokens + length)
             decoding = max(tokens / running * iteration, (lengths.max() * iteration + idle_seconds) / batches_in_flight)
             if (seconds := max(prefill + decoding, least_seconds)) < best.seconds:

@@ -1,4 +1,8 @@
-"""Memory for each GPU by pipeline stage and phase, for each node, and on disk. All sizes are bytes."""
+"""Estimates a recipe's memory use: per GPU for each pipeline stage and phase, per node, and on disk.
+
+The phases are building the model, training, the reference and teacher passes, the refit and generation. All sizes are
+in bytes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -16,60 +20,64 @@ from nemo_ext.plan import activations
 from nemo_ext.plan.teacher import once_for_a_teacher, teacher_of
 from nemo_ext.trainer.storage import checkpoint_bytes
 
-type Parts = dict[str, int]
+type Parts = dict[str, int]  # bytes by component, such as "weights" or "gradients"
 
-# Allowances, not measurements.
+# These sizes are assumed allowances, not measurements.
 _RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
-_ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and graphs
-_ENGINE_ASLEEP = 3 * 10**9
-_TEACHER_ASLEEP = 2 * 10**9  # its CUDA context and NCCL buffers
-_PROCESS = 4 * 10**9  # host memory of a worker's libraries
+_ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and CUDA graphs
+_ENGINE_ASLEEP = 3 * 10**9  # what vLLM keeps on a GPU in sleep mode
+_TEACHER_ASLEEP = 2 * 10**9  # an idle teacher's CUDA context and NCCL buffers
+_PROCESS = 4 * 10**9  # the host memory that a worker process's libraries take
 
-_CHECKSUM = 1.01  # the messages, and the sums over them
-_FP8_BYTES = 1.001  # with the scales
-_PINNING = 1.01  # small pinned tensors are still rounded up to a power of two
+_CHECKSUM = 1.01  # scales a refit's messages to include their checksums
+_FP8_BYTES = 1.001  # bytes per FP8 weight, including the scaling factors
+_PINNING = 1.01  # the overhead of pinned memory, where small tensors are rounded up to a power of two
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a recipe is expected to need, and where that is more than the cluster has."""
+    """A recipe's estimated GPU memory, host memory and checkpoint size, and the reasons why it does not fit, if any."""
 
     layout: Layout
-    parameters: int
-    stages: list[dict[str, Parts]]  # by phase
-    host: Parts
+    parameters: int  # in the whole model
+    stages: list[dict[str, Parts]]  # the memory on one GPU, by pipeline stage and then phase
+    host: Parts  # the host memory of one node
     checkpoint_bytes: int
-    problems: list[str]
+    problems: list[str]  # a message for each limit that is exceeded
 
     @property
     def fits(self) -> bool:
-        """Whether the GPUs and the nodes both have room."""
+        """Whether the recipe is estimated to fit in both GPU memory and host memory."""
         return not self.problems
 
     @property
     def peak(self) -> int:
-        """The most that one GPU holds, in any stage and phase."""
+        """The peak bytes on any one GPU, over all pipeline stages and phases."""
         return max(sum(parts.values()) for stage in self.stages for parts in stage.values())
 
 
 @dataclass(frozen=True)
 class Holding:
-    """Elements that one rank holds."""
+    """The numbers of model parameters that one trainer rank holds. All are counts of elements, not bytes."""
 
-    weights: int
+    weights: int  # all the parameters, trainable or frozen
     trainable: int
     trainable_in_experts: int
-    optimized: float  # its share of the trainable ones
-    largest: int
+    optimized: float  # the trainable parameters in this rank's shard of the distributed optimizer
+    largest: int  # the size of the largest single tensor
 
 
 def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
-    """Needs no weights. What does not fit is listed in `problems`, and not raised."""
+    """Estimates a recipe's GPU memory, host memory and checkpoint size, without reading the model's weights.
+
+    Running out of memory is not raised, but listed in the result's `problems`. Raises UserError if the model cannot be
+    split as the recipe asks.
+    """
     layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
     holdings = _holdings(recipe, model, layout)
     engine, problems = engine_memory(recipe, model, layout)
     stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
-    host = _host(recipe, model, layout, fullest_holding(recipe, model, layout))
+    host = _host_memory(recipe, model, layout, fullest_holding(recipe, model, layout))
 
     if cluster.has_gpus:
         loads = {
@@ -86,7 +94,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
 
 
 def fullest_holding(recipe: Recipe, model: Pretrained, layout: Layout) -> Holding:
-    """That of the stage with the most weights."""
+    """Returns the parameter counts of a trainer rank in the pipeline stage that holds the most parameters."""
     return max(_holdings(recipe, model, layout), key=lambda holding: holding.weights)
 
 
@@ -96,13 +104,17 @@ def _parameters(model: Pretrained) -> int:
 
 
 def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[Holding]:
-    """By stage."""
+    """Returns the parameter counts of one trainer rank in each pipeline stage."""
     lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
     return [_holding(model, layout, stage, lora, frozen) for stage in range(layout.pipeline)]
 
 
-@lru_cache(maxsize=64)  # a search asks again and again
+@lru_cache(maxsize=64)  # the search for faster settings repeats the same layouts many times
 def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> Holding:
+    """Counts the parameters that one trainer rank of a pipeline stage holds.
+
+    The LoRA settings are passed as JSON so that the arguments can be a cache key.
+    """
     lora = Lora.model_validate_json(lora_json)
     weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
     adapters = AdapterTable(model, lora).rows if lora.rank else []
@@ -130,35 +142,45 @@ def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, froz
 
 
 def parked_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
-    """The most that a rank moves to the host to make way for an engine."""
+    """Returns the most bytes of weights and optimizer state that a trainer rank offloads to the host for generation.
+
+    The trainer offloads them to make room for an inference engine on the same GPU.
+    """
     holding = fullest_holding(recipe, model, layout)
     state = _optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)
     return holding.weights * recipe.model.dtype_bytes + state
 
 
 def _optimizer_bytes(recipe: Recipe, holding: Holding) -> float:
-    """Two moments, and master weights unless the weights are fp32 already."""
+    """Returns the bytes of a rank's Adam state: two moments, and fp32 master weights unless the model is in fp32."""
     return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
 
 
-def _built_twice(holding: Holding) -> float:
-    """Megatron makes an offloading optimizer's fp32 weights for whole parameters, and then again for its share."""
+def _offload_init_bytes(holding: Holding) -> float:
+    """Returns the bytes of fp32 master weights that exist while Megatron builds an optimizer with CPU offload.
+
+    Megatron makes them for the whole parameters first, and then again for the rank's shard.
+    """
     return 4 * (holding.trainable + holding.optimized)
 
 
-def _second_copy(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -> int:
-    """The most that building holds beside weights and gradients, for a moment."""
+def _build_overhead_bytes(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -> int:
+    """Returns the peak temporary bytes, beyond weights and gradients, while a rank builds its model and optimizer."""
     # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest, by chunk.
     largest_chunk = max(layout.stage_layers[stage :: layout.pipeline]) / layout.layers_on(stage)
     moved = max(largest_chunk * holding.trainable_in_experts, holding.trainable - holding.trainable_in_experts)
     offload = recipe.train.optimizer_offload
-    masters = (1 - offload) * _built_twice(holding) if offload else 0
+    masters = (1 - offload) * _offload_init_bytes(holding) if offload else 0
     return round(max(moved * recipe.model.dtype_bytes, masters))
 
 
 def _phases(
     recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: Holding, engine: Parts
 ) -> dict[str, Parts]:
+    """Returns the memory on one GPU of a pipeline stage in each phase of the run, as bytes by component.
+
+    `engine` is the memory of one inference engine rank.
+    """
     tokens = recipe.longest_pack
     weights = holding.weights * recipe.model.dtype_bytes
     fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
@@ -182,7 +204,7 @@ def _phases(
         "vision tower": activations.vision_activations(recipe, model, layout, tokens) if stage == 0 else 0,
         "working memory": working,
     }
-    in_building = {"optimizer": 0, "second copy": _second_copy(recipe, layout, stage, holding)}
+    in_building = {"optimizer": 0, "second copy": _build_overhead_bytes(recipe, layout, stage, holding)}
     phases = {"build": resident | in_building, "train": resident | in_training}
     if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
         kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
@@ -194,7 +216,8 @@ def _phases(
     if recipe.teacher.path and recipe.teacher.top_k and stage == layout.pipeline - 1:
         phases["train"]["head's gradient for the top k"] = 4 * model.shape.vocab * model.shape.hidden // layout.tensor
     if recipe.engine:
-        # An engine on the same GPU has as much again to receive, and holds a layer of each stage until it is complete.
+        # An engine on the same GPU needs a second bucket to receive into. It also buffers one layer from each pipeline
+        # stage until that layer has arrived in full.
         layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
         bucket = round(_CHECKSUM * recipe.train.bucket_bytes)
         buffers = {"bucket": bucket, "refit buffers": (bucket + (layout.pipeline + 1) * layer) * recipe.uses_sleep_mode}
@@ -206,7 +229,10 @@ def _phases(
 
 @once_for_a_teacher
 def _teacher_memory(recipe: Recipe) -> Parts:
-    """That of its fullest stage, since its stages need not line up with the trainer's."""
+    """Returns the bytes of the teacher's weights and working memory on one GPU.
+
+    The teacher's stages need not line up with the trainer's, so the largest over its stages is used.
+    """
     own, model, layout = teacher_of(recipe)
     weights = fullest_holding(own, model, layout).weights * own.model.dtype_bytes
     # Without a backward pass, one layer's activations are held at a time, as when it is recomputed.
@@ -217,17 +243,24 @@ def _teacher_memory(recipe: Recipe) -> Parts:
 
 
 def teacher_is_too_large(recipe: Recipe) -> bool:
-    """Whether its share of a GPU is too much by itself, which only `teacher.parallel` can change."""
+    """Whether the recipe has a distillation teacher whose share of one GPU exceeds that GPU's memory by itself.
+
+    Only `teacher.parallel` can fix that, so there is no point in searching the trainer's settings.
+    """
     return bool(recipe.teacher.path) and sum(_teacher_memory(recipe).values()) > recipe.cluster.gpu_memory_gb * 1e9
 
 
 def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
-    """That of one engine rank, and why it does not fit if it does not."""
+    """Returns one inference engine rank's memory as bytes by component, and a list of reasons why it does not fit.
+
+    The list is empty unless vLLM's weights leave too little KV cache for one sequence of the maximum length. Both
+    results are empty for a recipe that does not generate.
+    """
     if recipe.engine is None:
         return {}, []
     parameters = _parameters(model)
     shape, size = model.shape, recipe.model.dtype_bytes
-    ranks = layout.replica_ranks // recipe.rollout.data_parallel  # that share all but the experts
+    ranks = layout.replica_ranks // recipe.rollout.data_parallel  # the ranks that split the non-expert weights
     tower = sum(
         math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
     )
@@ -247,7 +280,8 @@ def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Pa
     return parts, []
 
 
-def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -> Parts:
+def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -> Parts:
+    """Returns the host memory that one node needs, as bytes by component."""
     ranks = recipe.cluster.gpus_per_node or math.ceil(layout.ranks / recipe.cluster.nodes)
     weights, state, offload = (
         holding.weights * recipe.model.dtype_bytes,
@@ -259,34 +293,39 @@ def _host(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -
     route_bytes = shape.layers * shape.top_k * (1 if shape.experts <= 256 else 2)
     top_k = recipe.teacher.top_k if recipe.teacher.path else 0
     token_bytes = 60 + 8 * top_k + route_bytes * recipe.rollout.replay_routes * algorithm.is_rl
-    frames = 2 if recipe.data.video.is_set else 1  # behind each token
+    frames = 2 if recipe.data.video.is_set else 1  # a video token covers two frames
     image_bytes = 3 * frames * model.family.vision_shape.pixels_per_token * recipe.data.max_tokens
-    # A rank writes its share of the optimizer, and the first copy of the weights.
+    # In a checkpoint, each rank writes its shard of the optimizer, and the first data-parallel copy writes the weights.
     stored_weights = holding.trainable if recipe.model.lora.rank else holding.weights
     on_the_device = stored_weights * recipe.model.dtype_bytes + (1 - offload) * 12 * holding.optimized
     each_rank = {
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
-        "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _built_twice(holding)),
+        "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _offload_init_bytes(holding)),
         "parked trainer": _PINNING * parked_bytes(recipe, model, layout) * recipe.uses_sleep_mode,
         "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
         "reference": weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
         "teacher": _PINNING * _teacher_memory(recipe)["teacher"] + _PROCESS if recipe.teacher.path else 0,
-        "frozen tower's output": _tower_memory(recipe, model, layout),
-        "saving and loading": 2 * 4 * holding.largest,  # one stored rectangle, and its serialised copy
+        "frozen tower's output": _tower_cache_bytes(recipe, model, layout),
+        "saving and loading": 2 * 4 * holding.largest,  # one stored block of a tensor, and its serialised copy
     }
-    # The driver's copy, the packed one, the object store's, and the batches in flight.
+    # A batch exists three times: in the driver, packed, and in the object store. Each batch in flight adds one more.
     batch = (3 + recipe.rollout.steps_ahead) * (
         sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes
     )
-    batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes  # a save's copies
+    # Saving a checkpoint copies the batches in flight.
+    batch += 2 * recipe.rollout.max_staleness * sequences * recipe.longest_sequence * token_bytes
     engine = EngineSettings.of(recipe, layout)
     routes = math.ceil(ranks / engine.tensor_ranks) * route_store_bytes(engine, model) if layout.replicas else 0
     whole_node = {"a step's batch": batch, "vLLM's routes": routes}
     return {part: round(ranks * size) for part, size in each_rank.items()} | whole_node
 
 
-def _tower_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
-    """For prompts that are all image, and tools that use their whole budget. Kept only for a step of several passes."""
+def _tower_cache_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """Returns the bytes of host memory in which one rank caches a frozen vision tower's outputs.
+
+    The outputs are cached only if the same images pass through the model again. The estimate is for the worst case:
+    prompts that are all image tokens, and tools that return as many images as they may.
+    """
     algorithm, vision = recipe.algorithm, model.family.vision_shape
     if not (recipe.remembers_images and vision.layers):
         return 0

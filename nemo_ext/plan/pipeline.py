@@ -1,4 +1,4 @@
-"""Plays Megatron's one-forward-one-backward schedule through, to count the time that the stages stand idle."""
+"""Simulates Megatron's one-forward-one-backward (1F1B) pipeline schedule, to estimate its time with the bubbles."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,19 @@ import numpy as np
 
 
 class _Pass(NamedTuple):
+    """The forward or backward pass of one micro-batch (`pack`) through one chunk of layers."""
+
     pack: int
     chunk: int
     is_backward: bool
 
 
 def pipeline_seconds(forward: np.ndarray, backward: np.ndarray | None, stages: int) -> float:
-    """From the first pass to the last. The arrays are [packs, chunks], in seconds; sending takes no time."""
+    """Simulates the one-forward-one-backward pipeline schedule, and returns the seconds until its last pass ends.
+
+    `forward` and `backward` give each pass's seconds, with shape [micro-batches, chunks]. With virtual stages there are
+    more chunks than `stages`. If `backward` is None, only forward passes run. Communication is assumed to take no time.
+    """
     packs, chunks = forward.shape
     if stages == 1:
         return float(forward.sum() + (0 if backward is None else backward.sum()))
@@ -23,7 +29,7 @@ def pipeline_seconds(forward: np.ndarray, backward: np.ndarray | None, stages: i
     while any(waiting):
         finished = len(ends)
         for stage, passes in enumerate(waiting):
-            while passes and ((needed := _input_of(passes[-1], chunks)) is None or needed in ends):
+            while passes and ((needed := _dependency_of(passes[-1], chunks)) is None or needed in ends):
                 now = passes.pop()
                 start = max(clocks[stage], ends[needed] if needed else 0)
                 ends[now] = clocks[stage] = start + costs[now.is_backward][now.pack][now.chunk]
@@ -31,14 +37,19 @@ def pipeline_seconds(forward: np.ndarray, backward: np.ndarray | None, stages: i
     return max(clocks)
 
 
-def _input_of(now: _Pass, chunks: int) -> _Pass | None:
+def _dependency_of(now: _Pass, chunks: int) -> _Pass | None:
+    """Returns the pass that must finish before `now` can start, or None for a forward pass in the first chunk."""
     if not now.is_backward:
         return now._replace(chunk=now.chunk - 1) if now.chunk else None
     return now._replace(chunk=now.chunk + 1) if now.chunk + 1 < chunks else now._replace(is_backward=False)
 
 
 def _order(stage: int, stages: int, packs: int, virtual: int, trains: bool) -> list[_Pass]:
-    """A stage takes a run of packs through each of its chunks in turn, and backward through them in reverse."""
+    """Returns the passes of one pipeline stage in the order in which the 1F1B schedule runs them.
+
+    Micro-batches are taken `stages` at a time. They go forward through each of the stage's chunks in turn, and backward
+    through those chunks in reverse.
+    """
     forwards, backwards = [], []
     for first in range(0, packs, stages):
         for own in range(virtual):

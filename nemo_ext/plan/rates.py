@@ -1,4 +1,4 @@
-"""How fast one rank's hardware is taken to be: assumed for a GPU, and measured for this machine's CPU."""
+"""The hardware speeds that the time estimates use: assumed for a GPU, and measured for this machine's CPU."""
 
 import math
 import os
@@ -17,28 +17,34 @@ _H100_TFLOPS = 989
 
 @dataclass(frozen=True)
 class Rates:
-    """All are for each second, but for the times."""
+    """The compute throughput, bandwidths and fixed overheads of one rank's hardware.
 
-    source: str
+    Fields whose names end in `_seconds` are times. The other numbers are rates: FLOPs, bytes or parameters per second.
+    """
+
+    source: str  # where the numbers come from, for printing
     matrix_flops: float
     attention_flops: float
-    memory_bytes: float
-    node_bytes: float  # to another rank on the node
-    network_bytes: float  # to one on another
-    host_bytes: float
-    host_adam_weights: float
-    layer_seconds: float  # what a layer's forward pass costs whatever its size
-    expert_seconds: float  # likewise for each expert, where they run one after another
-    decoding_layer_seconds: float
-    node_latency_seconds: float  # of an all-reduce while decoding
-    network_latency_seconds: float
+    memory_bytes: float  # the device's memory bandwidth
+    node_bytes: float  # the bandwidth to another rank on the same node
+    network_bytes: float  # the bandwidth to a rank on another node
+    host_bytes: float  # the bandwidth between the device and host memory
+    host_adam_weights: float  # the parameters that Adam updates per second when it is offloaded to the CPU
+    layer_seconds: float  # the fixed overhead of a layer's forward pass in training
+    expert_seconds: float  # the fixed overhead of each expert, where experts run one after another
+    decoding_layer_seconds: float  # the fixed overhead of a layer in one decoding iteration
+    node_latency_seconds: float  # the latency of an all-reduce within a node while decoding
+    network_latency_seconds: float  # the latency of an all-reduce across nodes while decoding
 
     def between(self, ranks: int, ranks_per_node: int) -> float:
-        """Bytes a second in a group that spans so many consecutive ranks."""
+        """Returns the bandwidth, in bytes per second, within a process group that spans `ranks` consecutive ranks.
+
+        This is the intra-node bandwidth if the group fits on one node, and otherwise the network's.
+        """
         return self.node_bytes if ranks <= ranks_per_node else self.network_bytes
 
     def shared_by(self, ranks: int) -> "Rates":
-        """For each of so many that work at once on one CPU."""
+        """Returns each rank's share of the compute and memory bandwidth, when `ranks` ranks run at once on one CPU."""
         return replace(
             self,
             matrix_flops=self.matrix_flops / ranks,
@@ -47,7 +53,7 @@ class Rates:
         )
 
     def describe(self) -> str:
-        """For the plan's list of assumptions."""
+        """Returns the main hardware speeds as one line, for the assumptions that `nemo-ext plan` prints."""
         return (
             f"{self.source}: {self.matrix_flops / 1e12:.3g} TFLOP/s in matrix products and "
             f"{self.attention_flops / 1e12:.3g} in attention; in GB/s, {self.memory_bytes / 1e9:,.0f} from memory, "
@@ -57,7 +63,10 @@ class Rates:
 
 
 def rates_for(cluster: Cluster) -> Rates:
-    """Those of one GPU, or of all this machine's cores together."""
+    """Returns the hardware speeds of one GPU of the cluster or, if it has no GPUs, of this machine's whole CPU.
+
+    A GPU's speeds are those assumed for an H100, with the compute scaled by `cluster.gpu_tflops`.
+    """
     if not cluster.has_gpus:
         return this_machine()
     speed = cluster.gpu_tflops / _H100_TFLOPS
@@ -80,16 +89,19 @@ def rates_for(cluster: Cluster) -> Rates:
 
 @cache
 def this_machine() -> Rates:
-    """Takes a fraction of a second. Other work on the machine lowers them."""
+    """Measures the compute throughput and memory bandwidth of this machine's CPU, using all the available cores.
+
+    The measurement takes a fraction of a second, and is cached. Other load on the machine lowers the result.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     tokens, weight, heads = torch.ones(512, 512), torch.ones(512, 512), torch.ones(1, 4, 512, 64)
-    large, other, small = torch.ones(2**24), torch.ones(2**24), torch.ones(8, 8)  # the large ones exceed a cache
+    large, other, small = torch.ones(2**24), torch.ones(2**24), torch.ones(8, 8)  # the large ones exceed CPU caches
     try:
-        matrix = 2 * tokens.numel() * len(weight) / _seconds(lambda: F.linear(tokens, weight))
-        attention = 4 * heads.numel() * 512 / _seconds(lambda: F.scaled_dot_product_attention(heads, heads, heads))
-        memory = 2 * large.nbytes / _seconds(lambda: torch.neg(large, out=other))
-        operation = _seconds(lambda: [F.linear(small, small) for _ in range(100)]) / 100
+        matrix = 2 * tokens.numel() * len(weight) / _median_time(lambda: F.linear(tokens, weight))
+        attention = 4 * heads.numel() * 512 / _median_time(lambda: F.scaled_dot_product_attention(heads, heads, heads))
+        memory = 2 * large.nbytes / _median_time(lambda: torch.neg(large, out=other))
+        operation = _median_time(lambda: [F.linear(small, small) for _ in range(100)]) / 100
     finally:
         torch.set_num_threads(threads)
     return Rates(
@@ -97,7 +109,7 @@ def this_machine() -> Rates:
         matrix_flops=matrix,
         attention_flops=attention,
         memory_bytes=memory,
-        node_bytes=memory / 16,  # through sockets
+        node_bytes=memory / 16,  # CPU ranks communicate through sockets
         network_bytes=1e9,
         host_bytes=memory,
         host_adam_weights=math.inf,
@@ -109,8 +121,8 @@ def this_machine() -> Rates:
     )
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    """The median of a few, after one to warm up."""
+def _median_time(work: Callable[[], object]) -> float:
+    """Returns the median time of seven calls of `work`, after one call to warm up."""
     times = []
     for _ in range(8):
         start = time.perf_counter()

@@ -1,4 +1,8 @@
-"""Looks for the settings with which a recipe fits and runs fastest. It changes only how the work is done."""
+"""Searches for overrides that make a recipe fit in memory, or run faster, according to the estimates.
+
+Only settings that affect how the work is done are varied: parallel sizes, recomputation, optimizer offload and the use
+of GPUs and nodes. The algorithm and the batch stay the same.
+"""
 
 import itertools
 import json
@@ -14,30 +18,37 @@ from nemo_ext.plan.memory import estimate_memory, teacher_is_too_large
 from nemo_ext.plan.step_time import estimate_step
 
 _POWERS = (1, 2, 4, 8, 16, 32)
-_HEADROOM = 0.95  # of a GPU's memory, since real experts are not evenly loaded
-_WORTH_A_CHANGE = 0.01  # of the step's time, for each override
-_LEAST_GAIN = 0.05
+_MAX_MEMORY_FRACTION = 0.95  # proposals leave some GPU memory spare, since real experts are unevenly loaded
+_PENALTY_PER_OVERRIDE = 0.01  # as a fraction of the step time
+_MIN_GAIN = 0.05  # the fraction of the step time that a faster proposal must save
 
-type _Changes = dict[str, dict[str, Any]]  # by section and key
+type _Changes = dict[str, dict[str, Any]]  # new values for a recipe, by section and then key
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Overrides with which the recipe fits, and the step's estimated time with them."""
+    """A set of overrides with which a recipe fits in memory, and the estimated step time and peak memory with them."""
 
     overrides: list[str]
     step_seconds: float
-    peak_bytes: int
-    recipe: Recipe
+    peak_bytes: int  # on the fullest GPU
+    recipe: Recipe  # with the overrides applied
 
     @property
     def cost(self) -> float:
-        """Among about equally fast ones, that with the fewest changes is best."""
-        return self.step_seconds * (1 + _WORTH_A_CHANGE * len(self.overrides))
+        """The score by which proposals are ranked, lowest first: the step time plus a small penalty for each override.
+
+        Of proposals that are about equally fast, the one with the fewest changes therefore wins.
+        """
+        return self.step_seconds * (1 + _PENALTY_PER_OVERRIDE * len(self.overrides))
 
 
 def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
-    """For a recipe that does not fit: those on the fewest nodes that work, fastest first."""
+    """Returns sets of overrides that make a recipe fit in memory, fastest first, for a recipe that does not fit.
+
+    The number of nodes is doubled until something fits, and all the proposals use that number. The list is empty if
+    nothing fits, if the cluster has no GPUs, or if the teacher alone is too large for a GPU.
+    """
     if not recipe.cluster.has_gpus or teacher_is_too_large(recipe):
         return []
     for factor in _POWERS:
@@ -49,26 +60,38 @@ def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
 
 
 def faster(recipe: Recipe, model: Pretrained) -> list[Proposal]:
-    """For a recipe that fits: those that are clearly faster on the same GPUs, fastest first."""
+    """Returns sets of overrides that cut a recipe's estimated step time by over 5% on the same GPUs, fastest first.
+
+    The recipe should fit in memory already. The list is empty if the cluster has no GPUs.
+    """
     if not recipe.cluster.has_gpus:
         return []
-    limit = (1 - _LEAST_GAIN) * estimate_step(recipe, model).seconds
+    limit = (1 - _MIN_GAIN) * estimate_step(recipe, model).seconds
     return [each for each in _Search(recipe, model).best_from(recipe) if each.step_seconds < limit]
 
 
 class _Search:
-    """Varies the trainer, the replicas and the split between them in turn, each from the best so far."""
+    """A coordinate-descent search for the fastest settings that fit in memory.
+
+    The search varies the trainer's settings, the replicas' size, and the split of GPUs between training and generation,
+    one after another. Each round starts from the best recipe so far.
+    """
 
     def __init__(self, recipe: Recipe, model: Pretrained) -> None:
         self._original, self._model = recipe, model
         self._found: dict[tuple[str, ...], Proposal | None] = {}
 
     def best_from(self, start: Recipe) -> list[Proposal]:
+        """Searches from the recipe `start`, and returns every candidate that fits in memory, best first."""
         self._try(start)
-        turns: list[Callable[[Recipe], Iterator[_Changes]]] = [_trainers, _replicas, _splits]
+        rounds: list[Callable[[Recipe], Iterator[_Changes]]] = [
+            _trainer_candidates,
+            _replica_candidates,
+            _gpu_split_candidates,
+        ]
         if start.engine and start.rollout.placement == "separate":
-            turns += [_trainers, _splits]
-        for vary in turns:
+            rounds += [_trainer_candidates, _gpu_split_candidates]
+        for vary in rounds:
             for changes in vary(start):
                 self._try(_with(start, changes))
             if not (ranked := self._ranked()):
@@ -80,18 +103,20 @@ class _Search:
         return sorted(filter(None, self._found.values()), key=lambda each: each.cost)
 
     def _try(self, candidate: Recipe) -> None:
+        """Estimates a candidate recipe unless it was tried before, and records a proposal if it is valid and fits."""
         overrides = tuple(_overrides(self._original, candidate))
         if overrides in self._found:
             return
         self._found[overrides] = None
         with suppress(UserError):
             memory = estimate_memory(candidate, self._model)
-            if memory.fits and memory.peak < _HEADROOM * candidate.cluster.gpu_memory_gb * 1e9:
+            if memory.fits and memory.peak < _MAX_MEMORY_FRACTION * candidate.cluster.gpu_memory_gb * 1e9:
                 seconds = estimate_step(candidate, self._model).seconds
                 self._found[overrides] = Proposal(list(overrides), seconds, memory.peak, candidate)
 
 
-def _trainers(recipe: Recipe) -> Iterator[_Changes]:
+def _trainer_candidates(recipe: Recipe) -> Iterator[_Changes]:
+    """Yields the combinations of the trainer's parallel sizes, recomputation and optimizer offload to try."""
     tensors = [size for size in _POWERS if size <= recipe.cluster.gpus_per_node]
     for tensor, pipeline, virtual, expert in itertools.product(tensors, _POWERS[:5], _POWERS[:3], _POWERS):
         if (virtual > 1 and pipeline == 1) or (expert == 1 and recipe.parallel.dispatcher == "deepep"):
@@ -103,13 +128,15 @@ def _trainers(recipe: Recipe) -> Iterator[_Changes]:
             yield {"parallel": parallel | {"stage_layers": stage_layers}, "train": train}
 
 
-def _replicas(recipe: Recipe) -> Iterator[_Changes]:
+def _replica_candidates(recipe: Recipe) -> Iterator[_Changes]:
+    """Yields the tensor-parallel sizes to try for vLLM, unless the recipe fixes the number of replicas."""
     if recipe.engine == "vllm" and recipe.rollout.replicas is None:
         for tensor in _POWERS:
             yield {"rollout": {"tensor": tensor}}
 
 
-def _splits(recipe: Recipe) -> Iterator[_Changes]:
+def _gpu_split_candidates(recipe: Recipe) -> Iterator[_Changes]:
+    """Yields the numbers of GPUs to try for generation, if it has separate GPUs and no fixed number of replicas."""
     cluster = recipe.cluster
     if recipe.engine and recipe.rollout.placement == "separate" and recipe.rollout.replicas is None:
         step = cluster.gpus_per_node if cluster.nodes > 1 else 1
@@ -124,6 +151,7 @@ def _with(recipe: Recipe, changes: _Changes) -> Recipe:
 
 
 def _overrides(original: Recipe, changed: Recipe) -> Iterator[str]:
+    """Yields the `section.key=value` overrides that turn the recipe `original` into `changed`."""
     for section in ("cluster", "parallel", "train", "rollout"):
         before = getattr(original, section)
         for key, value in getattr(changed, section):

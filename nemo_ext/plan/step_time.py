@@ -1,4 +1,4 @@
-"""A step's time by phase, in the terms of the run's own `timing/train/` metrics."""
+"""Estimates the time of one training step, split into the same phases as a run's `timing/train/` metrics."""
 
 from dataclasses import dataclass
 
@@ -11,32 +11,38 @@ from nemo_ext.plan.rates import Rates, rates_for
 from nemo_ext.plan.training_time import TrainingTime, estimate_training
 from nemo_ext.plan.workload import Workload
 
-# Assumptions.
+# These constants are assumptions, not measurements.
 _REFIT_SECONDS_PER_LAYER = 0.01
-_WAKING_SECONDS = 1.5  # for vLLM to give up its memory and take it back
+_WAKING_SECONDS = 1.5  # for vLLM to enter sleep mode and wake up again
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """An estimate. `generation` is the time for which the trainer waits for answers."""
+    """The estimated time of one training step by phase, with the GPU hours of the whole run.
 
-    phases: dict[str, float]
-    training: TrainingTime
-    engine_fill: float | None  # the share of the engines' slots in use while they have their GPUs
-    gpu_hours: float
+    The phase `generation` counts only the time for which the trainer waits for answers.
+    """
+
+    phases: dict[str, float]  # seconds by phase
+    training: TrainingTime  # the breakdown of the `policy_training` phase
+    engine_fill: float | None  # the mean fraction of the engines' sequence slots in use; None without an engine
+    gpu_hours: float  # for all the steps of the run
     assumptions: list[str]
 
     @property
     def seconds(self) -> float:
-        """All the phases together."""
+        """The estimated total time of one step, summed over its phases."""
         return sum(self.phases.values())
 
 
 def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None) -> StepTime:
-    """By default with the rates of the recipe's hardware."""
+    """Estimates the time of one step of a recipe: generation, training and weight sync.
+
+    `rates` are the hardware speeds to assume, by default those of the recipe's cluster.
+    """
     layout, workload = plan_layout(recipe, model.shape), Workload.of(recipe, model)
     rates = rates or rates_for(recipe.cluster)
-    trainers, engines = _rates_of_each_side(recipe, layout, rates)
+    trainers, engines = _trainer_and_engine_rates(recipe, layout, rates)
     training = estimate_training(recipe, model, layout, workload, trainers)
     phases, fill = {"policy_training": training.seconds}, None
     if recipe.engine:
@@ -49,7 +55,11 @@ def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None)
     return StepTime(phases, training, fill, hours, _assumptions(recipe, workload, rates))
 
 
-def _rates_of_each_side(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[Rates, Rates]:
+def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[Rates, Rates]:
+    """Returns the hardware speeds of one trainer rank and of one engine rank.
+
+    Each rank has a whole GPU. Without GPUs, the ranks that run at the same time share the CPU.
+    """
     if recipe.cluster.has_gpus:
         return rates, rates
     sides = 2 if recipe.engine and recipe.rollout.placement == "separate" and recipe.rollout.steps_ahead else 1
@@ -59,21 +69,28 @@ def _rates_of_each_side(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[R
 
 
 def _generation(recipe: Recipe, replica: Replica, training: float) -> tuple[Decoding, float]:
-    """The replicas' work for a step, and how long the trainer waits for it."""
+    """Returns a replica's generation time for one step, and the seconds of it for which the trainer waits.
+
+    `training` is the trainer's seconds per step, which overlap with generation if that runs ahead on separate GPUs.
+    """
     rollout = recipe.rollout
-    beside = training if rollout.placement == "separate" and rollout.steps_ahead else 0
+    overlap = training if rollout.placement == "separate" and rollout.steps_ahead else 0
     if rollout.max_staleness:
-        decoding = replica.stream(rollout.max_staleness + 1, idle_seconds=beside, least_seconds=beside)
+        decoding = replica.stream(rollout.max_staleness + 1, idle_seconds=overlap, least_seconds=overlap)
     else:
         decoding = replica.whole_batch()
-    return decoding, max(decoding.seconds - beside, 0)
+    return decoding, max(decoding.seconds - overlap, 0)
 
 
 def _refit_seconds(recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> float:
+    """Estimates the seconds to send the trainer's new weights to the inference replicas.
+
+    Where both share GPUs, this includes offloading and reloading the trainer, and vLLM's sleeping and waking.
+    """
     cluster = recipe.cluster
     received = engine_memory(recipe, model, layout)[0]["engine weights"] * (2 if recipe.rollout.fp8 else 1)
     sent = received * layout.replicas * layout.replica_ranks / layout.ranks
-    # On shared GPUs, the nearest ranks that hold all of the model send it.
+    # On shared GPUs, an engine gets its weights from the nearest trainer ranks that together hold the whole model.
     senders = layout.ranks if layout.pipeline > 1 else max(layout.expert, layout.tensor)
     is_local = cluster.nodes == 1 or (recipe.rollout.placement == "colocated" and senders <= cluster.gpus_per_node)
     seconds = max(received, sent) / (rates.node_bytes if is_local else rates.network_bytes)
@@ -84,6 +101,7 @@ def _refit_seconds(recipe: Recipe, model: Pretrained, layout: Layout, rates: Rat
 
 
 def _assumptions(recipe: Recipe, workload: Workload, rates: Rates) -> list[str]:
+    """Returns the assumptions behind the time estimate, as lines for `nemo-ext plan` to print."""
     assumptions = [rates.describe(), workload.describe()]
     if recipe.engine:
         assumptions.append("that every group's rewards vary, so all are trained on and none is sampled twice")

@@ -1,4 +1,4 @@
-"""The teacher, for the estimates."""
+"""Helpers for including a distillation teacher in the estimates of memory and time."""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
@@ -8,24 +8,32 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.teacher import teacher_layout
 
-_opened = lru_cache(maxsize=2)(Pretrained)  # a search asks again and again
+# Cached because the search for faster settings opens the teacher many times.
+_open_model = lru_cache(maxsize=2)(Pretrained)
 
 
 def teacher_of(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
-    """Its own recipe, model and layout. `teacher.path` must be a folder."""
-    model = _opened(str(recipe.teacher.path))
+    """Returns the distillation teacher's recipe, model and parallel layout, given the student's recipe.
+
+    `teacher.path` must be a local folder.
+    """
+    model = _open_model(str(recipe.teacher.path))
     return recipe.for_the_teacher(), model, teacher_layout(recipe, model)
 
 
 def once_for_a_teacher[T](estimate: Callable[..., T]) -> Callable[..., T]:
-    """For an estimate from a recipe that reads only the teacher's part of it, which a search hardly varies."""
-    known: dict[tuple[Hashable, ...], T] = {}
+    """Decorator that caches an estimate for the distillation teacher, across recipes that have the same teacher.
+
+    The search for faster settings tries many recipes, but hardly varies the teacher. The cache key is the teacher's
+    view of the recipe, the largest micro-batch size and the other arguments, so `estimate` must depend on nothing else.
+    """
+    cache: dict[tuple[Hashable, ...], T] = {}
 
     @wraps(estimate)
-    def remembering(recipe: Recipe, *others: Hashable) -> T:
+    def cached(recipe: Recipe, *others: Hashable) -> T:
         key = recipe.for_the_teacher().model_dump_json(), recipe.longest_pack, *others
-        if key not in known:
-            known[key] = estimate(recipe, *others)
-        return known[key]
+        if key not in cache:
+            cache[key] = estimate(recipe, *others)
+        return cache[key]
 
-    return remembering
+    return cached

@@ -1,4 +1,8 @@
-"""The trainer's share of a step, from the packs that it would make."""
+"""Estimates the time that the trainer takes in one step.
+
+Synthetic trajectories are packed into micro-batches as the trainer would pack them. Each micro-batch's cost comes from
+its FLOPs, memory traffic and communication, and the pipeline schedule is then simulated with those costs.
+"""
 
 import math
 from dataclasses import dataclass
@@ -19,47 +23,50 @@ from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.teacher import once_for_a_teacher, teacher_of
 from nemo_ext.plan.workload import Workload, plain_positions
 
-# Assumptions.
-_ATTENTION_BACKWARD = 2.5  # over its forward pass, whose scores it computes again
-_IMBALANCE = 0.1  # the busiest rank's extra share of the experts' tokens, for each doubling of their ranks
-_FP8_GAIN = 1.5
-_ADAM_BYTES = 60  # through memory for each weight: clearing, summing and clipping its gradient, and the step
-_DRIVER_TOKENS_PER_SECOND = 1e6
+# These constants are assumptions, not measurements.
+_ATTENTION_BACKWARD = 2.5  # the backward pass's time relative to the forward pass, whose scores it recomputes
+_IMBALANCE = 0.1  # the busiest rank's extra share of routed tokens, for each doubling of the expert-parallel size
+_FP8_GAIN = 1.5  # the speed-up of matrix products in FP8
+_ADAM_BYTES = 60  # memory traffic per parameter: zeroing, summing and clipping its gradient, and the Adam step
+_DRIVER_TOKENS_PER_SECOND = 1e6  # how fast the driver packs micro-batches
 
 
 @dataclass(frozen=True)
 class TrainingTime:
-    """Seconds in one step."""
+    """The estimated time that the trainer takes in one step, broken down by activity."""
 
-    parts: dict[str, float]
-    bubble: float  # the share of an update's passes for which a stage is idle, on average
-    packs: int  # for each rank in one update
+    parts: dict[str, float]  # seconds by activity
+    bubble: float  # the fraction of an update's forward and backward time for which the average stage is idle
+    packs: int  # the number of micro-batches on each data-parallel rank in one update
 
     @property
     def seconds(self) -> float:
-        """All the parts together."""
+        """The trainer's total time in one step, summed over all its activities."""
         return sum(self.parts.values())
 
 
 def estimate_training(
     recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates
 ) -> TrainingTime:
-    """`rates` are one rank's."""
+    """Estimates the trainer's time in one step: forward and backward passes, gradient reduction and the optimizer.
+
+    `rates` are the hardware speeds of one trainer rank.
+    """
     algorithm, updates = recipe.algorithm, recipe.algorithm.mini_batches
     work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, recipe.train, layout))
-    costs = _Costs(recipe, model, layout, rates)
-    # Ranks meet in every layer of experts, and at the end, so each round lasts as long as its slowest pack.
+    costs = _RankCosts(recipe, model, layout, rates)
+    # Ranks synchronise in every MoE layer and at the end, so concurrent micro-batches all take as long as the slowest.
     passes = np.array([[costs.passes(pack) for pack in packs] for packs in work]).max(0)
     forward, backward = passes[:, 0], passes[:, 1]
     update = pipeline_seconds(forward, backward, layout.pipeline)
     scoring = pipeline_seconds(forward, None, layout.pipeline)
     tokens = sum(pack.tokens for packs in work for pack in packs)
     parts = {
-        "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # the others are made meanwhile
+        "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # later mini-batches are packed during training
         "old log-probs": algorithm.old_passes * scoring * bool(recipe.engine),
         "reference": updates * scoring * algorithm.needs_reference,
         "updates": updates * update,
-        "gradient traffic": updates * costs.gradient_traffic(can_hide=backward[-1].sum() / layout.pipeline),
+        "gradient traffic": updates * costs.gradient_traffic(overlap=backward[-1].sum() / layout.pipeline),
         "optimizer": updates * costs.optimizer(),
     }
     if recipe.teacher.path:
@@ -69,10 +76,13 @@ def estimate_training(
 
 @once_for_a_teacher
 def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
-    """One pass over the step's answers, with its weights brought from the host and put back."""
+    """Estimates the time of the teacher's forward pass over one step's answers.
+
+    The time includes copying the teacher's weights from host memory and back.
+    """
     own, model, layout = teacher_of(recipe)
     work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, own.train, layout))
-    costs = _Costs(own, model, layout, rates)
+    costs = _RankCosts(own, model, layout, rates)
     forward = np.array([[costs.passes(pack)[0] for pack in packs] for packs in work]).max(0)
     moving = 2 * fullest_holding(own, model, layout).weights * own.model.dtype_bytes / rates.host_bytes
     return pipeline_seconds(np.tile(forward, (workload.mini_batches, 1)), None, layout.pipeline) + moving
@@ -80,6 +90,7 @@ def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
 
 @lru_cache(maxsize=256)
 def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> list[list[Work]]:
+    """Packs one synthetic mini-batch, and returns the FLOPs of each micro-batch on each data-parallel rank."""
     flops = Flops(model, frozen=(), remembers_images=False)
     return [[flops.forward(pack) for pack in packs] for packs in planner.plan(*_mini_batch(workload))]
 
@@ -87,24 +98,25 @@ def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> li
 _mini_batch = lru_cache(maxsize=1)(Workload.mini_batch)
 
 
-class _Costs:
-    """Seconds on one rank."""
+class _RankCosts:
+    """Estimates how many seconds each part of an update takes on one trainer rank."""
 
     def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> None:
         self._recipe, self._model, self._layout, self._rates = recipe, model, layout, rates
-        self._size, self._ranks = recipe.model.dtype_bytes, layout.tensor * layout.context  # that share a pack
+        # The bytes per element, and the number of ranks that share one micro-batch.
+        self._size, self._ranks = recipe.model.dtype_bytes, layout.tensor * layout.context
         self._per_node = recipe.cluster.gpus_per_node or layout.ranks
         self._holding = fullest_holding(recipe, model, layout)
 
     def passes(self, work: Work) -> np.ndarray:
-        """[forward and backward, chunks]"""
+        """Returns one micro-batch's forward and backward seconds in each pipeline chunk, with shape [2, chunks]."""
         seconds = np.outer(self._layer(work), self._layout.stage_layers)
         seconds[:, 0] += self._tower(work)
         seconds[:, -1] += self._head(work)
         return seconds
 
     def _layer(self, work: Work) -> tuple[float, float]:
-        """The average one."""
+        """Returns the forward and backward seconds of one micro-batch in an average decoder layer."""
         shape, layout, rates, train = self._model.shape, self._layout, self._rates, self._recipe.train
         tokens, imbalance = work.tokens / self._ranks, 1 + _IMBALANCE * math.log2(layout.expert)
         matrix_rate = rates.matrix_flops * self._ranks * (_FP8_GAIN if train.fp8 else 1)
@@ -120,7 +132,7 @@ class _Costs:
         exchange = 2 * imbalance * tokens * shape.top_k * token_bytes * self._seconds_per_byte_to_experts()
 
         forward = projections + mlp + attention + moving + fixed + gathers + exchange
-        gradients = 1 if self._recipe.model.lora.rank else 2  # of the inputs, and of the weights
+        gradients = 1 if self._recipe.model.lora.rank else 2  # the inputs' gradient, and without LoRA the weights' too
         backward = gradients * (projections + mlp) + _ATTENTION_BACKWARD * attention + 2 * (moving + fixed)
         backward += 1.5 * gathers + exchange
         if train.recomputes_layers:
@@ -129,11 +141,13 @@ class _Costs:
         return forward, backward
 
     def _seconds_per_byte_to_experts(self) -> float:
+        """Returns the seconds per byte of the all-to-all that sends tokens to the expert-parallel ranks."""
         ranks = self._layout.expert
         nearby = min(ranks, self._per_node)
         return max((nearby - 1) / self._rates.node_bytes, (ranks - nearby) / self._rates.network_bytes) / ranks
 
     def _tower(self, work: Work) -> tuple[float, float]:
+        """Returns the forward and backward seconds of one micro-batch in the vision tower and the projector."""
         rates, frozen, vision = self._rates, self._recipe.model.frozen, self._model.family.vision_shape
         activations = work.patches * vision.layers * tower_layer_bytes(self._recipe, self._model)
         linear = work.tower / rates.matrix_flops + TRIPS_OF_AN_ACTIVATION * activations / rates.memory_bytes
@@ -145,12 +159,19 @@ class _Costs:
         return forward / self._ranks, backward / self._ranks
 
     def _head(self, work: Work) -> tuple[float, float]:
-        """Its backward pass computes the logits again."""
+        """Returns the forward and backward seconds of one micro-batch in the output head.
+
+        The backward pass includes computing the logits again.
+        """
         product = work.head / self._ranks / self._rates.matrix_flops
         return product, (2 if self._recipe.model.lora.rank else 3) * product
 
-    def gradient_traffic(self, can_hide: float) -> float:
-        """Summing fp32 gradients and gathering the new weights. Overlapped, it hides behind one pack's work."""
+    def gradient_traffic(self, overlap: float) -> float:
+        """Returns the seconds that one update spends reducing fp32 gradients and all-gathering the new weights.
+
+        With `train.overlap_grad_reduce`, up to `overlap` seconds run during a micro-batch's backward pass, and are not
+        counted.
+        """
         layout, holding = self._layout, self._holding
         stage_ranks = layout.ranks // layout.pipeline
         weights = 0.0
@@ -160,10 +181,10 @@ class _Costs:
         ):
             weights += count * (copies - 1) / copies
         seconds = weights * (4 + self._size) / self._rates.between(stage_ranks, self._per_node)
-        return max(seconds - can_hide, 0) if self._recipe.train.overlap_grad_reduce else seconds
+        return max(seconds - overlap, 0) if self._recipe.train.overlap_grad_reduce else seconds
 
     def optimizer(self) -> float:
-        """One step of AdamW."""
+        """Returns the seconds of one AdamW step, including any part that is offloaded to the host."""
         rates, weights, offload = self._rates, self._holding.optimized, self._recipe.train.optimizer_offload
         on_the_host = 1 / rates.host_adam_weights + (4 + self._size) / rates.host_bytes
         return weights * (offload * on_the_host + (1 - offload) * _ADAM_BYTES / rates.memory_bytes)

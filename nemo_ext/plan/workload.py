@@ -1,4 +1,4 @@
-"""A step's prompts and answers as the plan imagines them."""
+"""A synthetic batch of prompts and answers, which stands in for the real data when a step's time is estimated."""
 
 import math
 from dataclasses import dataclass
@@ -12,28 +12,36 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory
 from nemo_ext.models.pretrained import Pretrained
 
-# Where the recipe's `plan` section says nothing, as shares of its limits.
+# The lengths to assume where the recipe's `plan` section gives none. Prompts and answers are fractions of the recipe's
+# limits, and an image is at most a fraction of the prompt.
 _PROMPT_SHARE, _SFT_PROMPT_SHARE, _ANSWER_SHARE, _IMAGE_SHARE = 0.8, 0.25, 0.4, 0.9
-_FRAMES = 32  # of a video
+_FRAMES = 32  # the frames assumed in a video, if the recipe sets no maximum
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Lengths are in tokens. Those of the answers are log-normal, and cut off at the limit."""
+    """The assumed number and lengths of one step's prompts and answers, from which its time is estimated.
+
+    Lengths are in tokens. All prompts have the same length. Answer lengths are log-normal, and capped at
+    `answer_limit`.
+    """
 
     prompts: int
-    answers: int  # to each
+    answers: int  # for each prompt
     mini_batches: int
     prompt_tokens: int
-    image_tokens: int  # of those, in one picture
-    answer_tokens: int  # on average
-    answer_spread: float
+    image_tokens: int  # how many of the prompt's tokens belong to its one image or video
+    answer_tokens: int  # the mean length of an answer
+    answer_spread: float  # the standard deviation of the logarithm of an answer's length
     answer_limit: int
-    image_parts: int = 1  # above 1, the picture is a video of so many pairs of frames
+    image_parts: int = 1  # 1 for an image; for a video, its number of pairs of frames
 
     @classmethod
     def of(cls, recipe: Recipe, model: Pretrained) -> Self:
-        """From the recipe's `plan` section, and otherwise from its limits."""
+        """Builds a recipe's assumed workload from its `plan` section.
+
+        A length that the section does not give is taken as a fixed fraction of the recipe's limit for it.
+        """
         given, data, algorithm = recipe.plan, recipe.data, recipe.algorithm
         share = _PROMPT_SHARE if algorithm.is_rl else _SFT_PROMPT_SHARE
         prompt = given.prompt_tokens or math.ceil(share * data.max_tokens)
@@ -57,7 +65,7 @@ class Workload:
         )
 
     def describe(self) -> str:
-        """For the plan's list of assumptions."""
+        """Returns the assumed prompt and answer lengths as one line, for `nemo-ext plan` to print."""
         kind = f"a video of {2 * self.image_parts} frames" if self.image_parts > 1 else "a picture"
         return (
             f"prompts of {self.prompt_tokens:,} tokens, {self.image_tokens:,} of them {kind}, and answers of "
@@ -65,11 +73,11 @@ class Workload:
         )
 
     def answer_lengths(self, count: int) -> np.ndarray:
-        """Evenly spaced quantiles, longest first."""
+        """Returns `count` answer lengths, longest first, at evenly spaced quantiles of the assumed distribution."""
         return _quantiles(count, self.answer_tokens, self.answer_spread, self.answer_limit)
 
     def mini_batch(self) -> tuple[list[Trajectory], list[int]]:
-        """One update's trajectories, and the group of each."""
+        """Returns synthetic trajectories for one mini-batch, and the index of each trajectory's group."""
         prompts = math.ceil(self.prompts / self.mini_batches)
         lengths = np.random.default_rng(0).permutation(self.answer_lengths(prompts * self.answers))
         trajectories, groups = [], []
@@ -80,10 +88,11 @@ class Workload:
         return trajectories, groups
 
     def one_prompt(self) -> Trajectory:
-        """With an answer of a single token."""
+        """Returns a synthetic trajectory of one prompt and a one-token answer, for estimating the cost of prefill."""
         return self._trajectory(0, 0, 1)
 
     def _trajectory(self, group: int, answer: int, length: int) -> Trajectory:
+        """Returns a synthetic trajectory with the shared prompt of `group`, and an answer of `length` tokens."""
         ids = np.repeat([group, self.prompts + answer], [self.prompt_tokens, length])
         size = self.image_tokens // self.image_parts
         pictures = [Image(f"{group} {part}", np.empty(0), grid=(1, size)) for part in range(self.image_parts)]
@@ -92,15 +101,22 @@ class Workload:
 
 
 def plain_positions(trajectory: Trajectory) -> np.ndarray:
-    """For a planner whose packs are only counted."""
+    """Returns the position ids 0, 1, 2, … for a trajectory, with shape [1, tokens].
+
+    These stand in for the model's real position ids where micro-batches are packed only to count their work.
+    """
     return np.arange(len(trajectory))[None]
 
 
 @lru_cache
 def _quantiles(count: int, mean: int, spread: float, limit: int) -> np.ndarray:
+    """Returns `count` evenly spaced quantiles of a log-normal distribution, capped at `limit`, longest first.
+
+    The distribution is scaled so that the capped values have the given mean.
+    """
     shape = np.exp([spread * NormalDist().inv_cdf(1 - (index + 0.5) / count) for index in range(count)])
     low, high = 0.0, limit / shape.min()
-    for _ in range(50):  # the scale at which the mean is right after the cut
+    for _ in range(50):  # bisect for the scale that gives the right mean after capping
         scale = (low + high) / 2
         if np.minimum(scale * shape, limit).mean() < mean:
             low = scale
