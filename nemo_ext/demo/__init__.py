@@ -1,1 +1,1 @@
-"""A tiny model and a picture task made on the spot, for the demo and the `tiny-*` recipes."""
+"""Tiny random models and small image and video tasks, made locally for the demo, the `tiny-*` recipes and tests."""

@@ -1,4 +1,7 @@
-"""An agent on the `openai` client, with a zoom tool of its own. Nothing in it knows that it is being trained."""
+"""An example agent that uses the `openai` client and implements its own tool for zooming into an image.
+
+The agent is ordinary client code. Nothing in it depends on the model being trained.
+"""
 
 import base64
 import io
@@ -20,11 +23,14 @@ ZOOM: Any = {
         },
     },
 }
-_CONNECTIONS = openai.DefaultHttpxClient()  # a new one for each episode would load the certificates again
+_CONNECTIONS = openai.DefaultHttpxClient()  # shared, since each new client loads the TLS certificates again
 
 
 def zooming(base_url: str, api_key: str, model: str, messages: list[Any], turns: int = 2) -> None:
-    """Asks until the model answers. It returns nothing, so the recipe's rewards score the last reply."""
+    """Runs one episode: queries the model and executes its zoom calls, until it answers or has had `turns` turns.
+
+    The function returns no reward, so the recipe's rewards score the last reply.
+    """
     client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=_CONNECTIONS)
     picture = first_picture(messages)
     for _ in range(turns):
@@ -39,13 +45,16 @@ def zooming(base_url: str, api_key: str, model: str, messages: list[Any], turns:
 
 
 def first_picture(messages: list[Any]) -> PIL.Image.Image:
-    """That of the last message."""
+    """Decodes and returns the first image in the last of the chat messages. The image must be a base64 data URL."""
     url = next(part["image_url"]["url"] for part in messages[-1]["content"] if part["type"] == "image_url")
     return PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
 
 
 def zoomed(picture: PIL.Image.Image, box: Any) -> list[Any]:
-    """The content of a tool's message: the part in the box, or what is wrong with the box."""
+    """Crops `picture` to `box`, and returns the crop as the content of an OpenAI tool message.
+
+    `box` is left, top, right and bottom, from 0 to 1000. If it is not valid, the content is an error text instead.
+    """
     try:
         left, top, right, bottom = (min(max(edge / 1000, 0), 1) for edge in box)
         width, height = picture.size

@@ -1,4 +1,4 @@
-"""The demo's task: name the colour of a shape."""
+"""Generates the demo's main task: name the colour of the shape in a small picture."""
 
 import random
 from collections.abc import Iterator
@@ -17,15 +17,16 @@ COLOURS = {
     "purple": (200, 40, 210),
     "cyan": (40, 210, 220),
 }
-# "format" pairs pictures with answers drawn at random. "blank" is the validation set without its pictures.
-# "solved" has the right answers in their tags, and "pairs" has those beside wrong ones.
+# The number of rows in each split. "format" has tagged answers that are unrelated to the pictures, so it teaches only
+# the format. "blank" is the validation set with plain grey pictures. "solved" has the right answers in <answer> tags.
+# "pairs" has preference pairs of a right and a wrong answer.
 SPLITS = {"format": 480, "train": 1200, "validation": 240, "blank": 240, "solved": 1200, "pairs": 1200}
 SPLITS["pairs-validation"] = 240
 _SIDE = 64
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields a split's records, saving each picture in `folder` as it goes."""
+    """Yields the dataset rows of one split of the colour task, and saves their pictures in `folder`."""
     names = list(COLOURS)
     for index in range(SPLITS[split]):
         colour, image = names[index % len(names)], f"{index}.png"
@@ -41,7 +42,10 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def _draw(colour: str, chance: random.Random) -> PIL.Image.Image:
-    """Shape, size, place, shade and background all vary, so no two pictures are alike."""
+    """Draws a polygon of the given colour on a grey background.
+
+    The shape, size, position, shade and background are all random, so that no two pictures are alike.
+    """
     picture = PIL.Image.new("RGB", (_SIDE, _SIDE), (chance.randint(108, 148),) * 3)
     fill = tuple(channel + chance.randint(-25, 25) for channel in COLOURS[colour])
     radius = chance.randint(20, 30)

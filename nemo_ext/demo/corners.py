@@ -1,4 +1,8 @@
-"""A task for tools: name the pattern in a corner. It is too fine to survive at the size that the model is shown."""
+"""Generates a task for tool use: name the pattern in one corner of a picture.
+
+The patterns are too fine to survive the downscaling of the picture that the model is shown, so the model must call the
+zoom tool on the right corner.
+"""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +16,7 @@ from nemo_ext.envs.tools.builtin import zoom
 from nemo_ext.envs.tools.dialects import Qwen
 from nemo_ext.envs.tools.function import Frame
 
-_SIDE = 64  # of a corner; the recipe shows the whole picture at this size
+_SIDE = 64  # a corner's side in pixels; the recipe scales the whole picture down to this size
 _Y, _X = np.indices((_SIDE, _SIDE))
 PATTERNS = {"rows": (-1) ** _Y, "columns": (-1) ** _X, "checks": (-1) ** (_X + _Y), "plain": 0 * _X}
 CORNERS = {
@@ -22,28 +26,40 @@ CORNERS = {
     "bottom right": [500, 500, 1000, 1000],
 }
 SPLITS = {"corners-traces": 1200, "corners-habit-traces": 1200, "corners-train": 1200, "corners-validation": 240}
-_HABIT = 0.7
+_HABIT = 0.7  # the probability that a "habit" trace zooms into the top left, whatever the question asks
 _OPENING, _TOOL = "Name the pattern in this corner:", Qwen.names["zoom"]
+# The strings that are added to the demo model's vocabulary as single tokens.
 TOKENS = [_OPENING, " top", " bottom", " left", " right", *PATTERNS, "Tools: ", _TOOL, "tool", ", ", "500", "1000"]
 TOKENS += ['<tool_call>{"name": "', '", "arguments": {"bbox_2d": [', "]}}</tool_call>"]
 
 
 def _anywhere(_asked: str, chance: random.Random) -> str:
-    """A model learns from such traces to ignore the question, which RL undoes slowly, and not with every seed."""
+    """Picks a random corner for an SFT trace to zoom into, whichever corner the question asks about.
+
+    A model learns from such traces to ignore the question. RL undoes that slowly, and not with every seed.
+    """
     return chance.choice(list(CORNERS))
 
 
 def _mostly_top_left(asked: str, chance: random.Random) -> str:
-    """From these it learns to read the question, but its likeliest zoom is still the same for all."""
+    """Picks the corner for an SFT trace to zoom into: usually the top left, and otherwise the one asked about.
+
+    A model learns from such traces to read the question, but its likeliest zoom is still the same for every question.
+    """
     return "top left" if chance.random() < _HABIT else asked
 
 
-# Where each kind of trace zooms. They show how to zoom and read; to look where it is asked is left for RL.
+# How each split of SFT traces picks the corner to zoom into. The traces teach the model to call the tool and read its
+# result. Zooming into the corner that the question names is left for RL to teach.
 _TRACES = {"corners-traces": _anywhere, "corners-habit-traces": _mostly_top_left}
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields questions, or for the traces worked examples, saving their pictures in `folder`."""
+    """Yields the dataset rows of one split of the corners task, and saves their pictures in `folder`.
+
+    A `-traces` split holds worked examples for SFT, most of them with a zoom call. The other splits hold questions and
+    their answers.
+    """
     for index in range(SPLITS[split]):
         patterns, corner = {name: chance.choice(list(PATTERNS)) for name in CORNERS}, chance.choice(list(CORNERS))
         picture, question = _draw(list(patterns.values()), chance), f"<image>{_OPENING} {corner}"
@@ -51,7 +67,7 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
         row = {"problem": question, "images": [f"{index}.png"], "answer": patterns[corner]}
         if split not in _TRACES:
             yield row
-        elif index % 8 == 0:  # with no tool on offer, it is to answer at once
+        elif index % 8 == 0:  # these rows offer no tool, and teach the model to answer at once in that case
             yield row | {"answer": f"<answer>{row['answer']}</answer>"}
         else:
             seen = _TRACES[split](corner, chance)
@@ -66,7 +82,9 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def _draw(patterns: list[str], chance: random.Random) -> PIL.Image.Image:
-    # Halving cancels the patterns. They fade towards their edges, which would otherwise leave a trace.
+    """Draws a picture with the four named patterns in its top left, top right, bottom left and bottom right corners."""
+    # Halving the resolution averages the patterns away. They fade towards their edges, which would otherwise stay
+    # visible in the smaller picture.
     fading = np.outer(*[np.hanning(_SIDE)] * 2)
     a, b, c, d = (PATTERNS[name] * fading * chance.uniform(70, 100) for name in patterns)
     grain = np.random.default_rng(chance.getrandbits(32)).normal(0, 3, (2 * _SIDE, 2 * _SIDE))

@@ -1,4 +1,4 @@
-"""A task for a pretrained model: count the circles."""
+"""Generates a task for a pretrained vision-language model: count the circles in a picture."""
 
 import math
 import random
@@ -12,12 +12,15 @@ import PIL.ImageDraw
 QUESTION = "How many circles are there?\nGive a very brief answer."
 SPLITS = {"counting-train": 135, "counting-validation": 207}
 COUNTS = range(1, 10)
-_SIDE, _LARGEST = 512, 40
+_SIDE, _LARGEST = 512, 40  # the picture's side and a circle's largest radius, in pixels
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields each count in turn, saving its picture in `folder`."""
+    """Yields the dataset rows of one split of the counting task, and saves their pictures in `folder`.
+
+    The rows cycle through the counts, so that all are equally common.
+    """
     for index in range(SPLITS[split]):
         count = COUNTS[index % len(COUNTS)]
         draw(count, chance).save(folder / f"{index}.png")
@@ -25,7 +28,10 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def draw(count: int, chance: random.Random) -> PIL.Image.Image:
-    """Sizes vary, so the coloured area does not give the count away."""
+    """Draws `count` circles that do not overlap on a white background.
+
+    Their sizes are random, so that the coloured area does not reveal the count.
+    """
     centres: list[tuple[int, int]] = []
     while len(centres) < count:
         centre = chance.randint(_LARGEST, _SIDE - _LARGEST), chance.randint(_LARGEST, _SIDE - _LARGEST)

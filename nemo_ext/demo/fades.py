@@ -1,4 +1,7 @@
-"""A task for video: does a shape grow brighter or darker? Only the order of the frames tells."""
+"""Generates a video task: say whether a shape grows brighter or darker.
+
+A darkening clip is a brightening one in reverse, so only the order of the frames reveals the answer.
+"""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -10,14 +13,15 @@ import PIL.Image
 import PIL.ImageDraw
 
 QUESTION, ANSWERS = "How does the shape change?", ("brighter", "darker")
-# "format" pairs clips with answers drawn at random. "shuffled" has its frames in a random order.
+# The number of rows in each split. "fades-format" has tagged answers that are unrelated to the clips, so it teaches
+# only the format. "fades-shuffled" has the frames of each clip in a random order.
 SPLITS = {"fades-format": 240, "fades-train": 800, "fades-validation": 240, "fades-shuffled": 240}
-TOKENS = [QUESTION, *ANSWERS, " seconds>"]
+TOKENS = [QUESTION, *ANSWERS, " seconds>"]  # added to the demo model's vocabulary as single tokens
 _SIDE, _FRAMES, _FPS = 32, 4, 2
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields a split's records, saving each clip in `folder` as it goes."""
+    """Yields the dataset rows of one split of the brighter-or-darker task, and saves their video clips in `folder`."""
     for index in range(SPLITS[split]):
         frames, answer = _brightening(chance), ANSWERS[index % 2]
         if answer == "darker":
@@ -31,6 +35,7 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def _brightening(chance: random.Random) -> list[PIL.Image.Image]:
+    """Draws the frames of a clip in which a random polygon grows brighter."""
     tint, first, step = (
         np.array([chance.uniform(0.7, 1) for _ in "rgb"]),
         chance.randint(10, 80),

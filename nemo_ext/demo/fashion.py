@@ -17,10 +17,11 @@ import PIL.Image
 
 from nemo_ext.core.errors import UserError
 
-# In the order of the dataset's labels. Its "pullover" is called a sweater, since SmolVLM never writes the other word.
+# The class names, in the order of the dataset's labels. The dataset's "pullover" is called "sweater" here, since
+# SmolVLM never writes "pullover".
 CLASSES = ("T-shirt", "trousers", "sweater", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 # SmolVLM favours the first names in the list, so those are the three that are hardest to tell apart.
-# The prompt has 129 tokens. On a CPU, vLLM shares blocks of 128, so a group prefills it about once.
+# The prompt has 129 tokens. On a CPU, vLLM caches prefixes in blocks of 128, so a group prefills it about once.
 QUESTION = (
     "This is a small photograph of one product from a fashion shop. What is in the picture? Choose from shirt, "
     "sweater, coat, dress, trousers, T-shirt, sandal, sneaker, bag and ankle boot.\nAnswer with a single word."
@@ -33,9 +34,10 @@ _NAMES = re.compile(r"\b(t[- ]?shirt|trouser|sweater|dress|coat|sandal|shirt|sne
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields the first photographs of each class in turn, saving them in `folder`. Validation's are of the test set.
+    """Yields the dataset rows of one split of the Fashion-MNIST task, and saves their photographs in `folder`.
 
-    Every seed gets the same photographs, so that its accuracy can be compared with another's.
+    The rows are the first photographs of each class, cycling through the classes. Validation uses the dataset's test
+    set. Every seed gets the same photographs, so that accuracies can be compared across seeds.
     """
     labels = _read_idx(f"{_FILES[split]}-labels-idx1-ubyte.gz", header_bytes=8)
     photographs = _read_idx(f"{_FILES[split]}-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, _SIDE, _SIDE)
@@ -47,20 +49,25 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def names_the_class(response: str, answer: str) -> float:
-    """The task's reward: 1 if the response names the true class and no other, in any wording, case or number."""
+    """The reward for the Fashion-MNIST task: 1 if the response names the true class and no other, and otherwise 0.
+
+    The name may be anywhere in the response, in upper or lower case, and singular or plural.
+    """
     return float(_classes_in(response) == _classes_in(answer))
 
 
 def dataset_folder() -> Path:
-    """The folder with the dataset's files."""
+    """Returns the folder of Fashion-MNIST's files: `$FASHION_MNIST` if that is set, and otherwise Debian's."""
     return Path(os.environ.get(FOLDER_VARIABLE, _DEBIANS_FOLDER))
 
 
 def _classes_in(text: str) -> set[str]:
+    """Returns the normalised names of the Fashion-MNIST classes that `text` mentions."""
     return {re.sub("[- ]", "", name) for name in _NAMES.findall(text.lower())}
 
 
 def _read_idx(name: str, header_bytes: int) -> np.ndarray:
+    """Reads one of Fashion-MNIST's gzipped IDX files as a flat array of bytes. Raises UserError if it is missing."""
     path = dataset_folder() / name
     if not path.exists():
         raise UserError(

@@ -1,4 +1,4 @@
-"""A tiny model of any family, with a small vocabulary of its own, so that nothing has to be downloaded."""
+"""Writes a tiny random model of any supported family, with its own small tokenizer, so that nothing is downloaded."""
 
 import re
 import tempfile
@@ -23,7 +23,7 @@ _TILE_MARKERS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_o
 _TILE_MARKERS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
-type Files = dict[str, dict[str, Any]]
+type Files = dict[str, dict[str, Any]]  # the contents of JSON files, by file name without ".json"
 
 
 def write_demo_model(
@@ -33,7 +33,11 @@ def write_demo_model(
     tokens: Sequence[str] = (),
     family: str = "qwen3_vl_moe",
 ) -> None:
-    """Its weights are random. `tokens` join the vocabulary, and `text_config` overrides the decoder's."""
+    """Writes a tiny Hugging Face model with random weights to `folder`, with its tokenizer and any processor.
+
+    `family` is the `model_type`. `tokens` are added to the vocabulary, and `text_config` overrides values in the
+    decoder's config.
+    """
     family_of({"model_type": family})
     with tempfile.TemporaryDirectory() as scratch:
         _write_side_files(Path(scratch), family, tokens)
@@ -41,11 +45,12 @@ def write_demo_model(
 
 
 def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
+    """Writes all of a model's files except its weights: the tokenizer, the chat template and the JSON configs."""
     is_tiled = family in ("idefics3", "smolvlm")
     template = (Path(__file__).parent / "chat_template.jinja").read_text("utf-8")
     if is_tiled:
         template = re.sub(r"<\|vision_start\|><\|(\w+)_pad\|><\|vision_end\|>", r"<\1>", template)
-    # Byte-level, so any text can be encoded; the task's own words are single tokens.
+    # The tokenizer is byte-level, so it can encode any text. The colour task's own words are single tokens.
     words = [QUESTION, *COLOURS, "system", "user", "assistant"]
     controls = ["<|im_start|>", "<|im_end|>", *(_TILE_MARKERS if is_tiled else _PLACEHOLDERS.values())]
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(
@@ -66,13 +71,14 @@ def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
 
 
 def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
-    is_third = family.startswith("qwen3")
+    """Returns the contents of the model and processor config files for a Qwen vision-language model."""
+    is_qwen3 = family.startswith("qwen3")
     generation = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
-    rope = {"rope_type": "default"} | ({"mrope_interleaved": True} if is_third else {})
-    geometry = {"patch_size": 16 if is_third else 14, "temporal_patch_size": 2}
+    rope = {"rope_type": "default"} | ({"mrope_interleaved": True} if is_qwen3 else {})
+    geometry = {"patch_size": 16 if is_qwen3 else 14, "temporal_patch_size": 2}
     tying = {"tie_word_embeddings": family in ("qwen3_5", "qwen3_vl", "qwen2_vl")}  # as in their smallest releases
     if family == "qwen3_5":
-        text = text | tying  # where vLLM looks for it
+        text = text | tying  # vLLM reads this setting from the text config
     config: dict[str, Any] = {
         **tying,
         "text_config": text | {"model_type": f"{family}_text", "rope_scaling": rope, "bos_token_id": None},
@@ -80,7 +86,7 @@ def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
     } | {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _PLACEHOLDERS.items()}
     size = {"shortest_edge": 32 * 32, "longest_edge": 512 * 512}
     processor = geometry | _NORMALIZATION | {"processor_class": f"{generation}Processor", "merge_size": 2, "size": size}
-    video = {"video_processor_type": f"Qwen{3 if is_third else 2}VLVideoProcessor"}
+    video = {"video_processor_type": f"Qwen{3 if is_qwen3 else 2}VLVideoProcessor"}
     return {
         "config": config,
         "preprocessor_config": processor | {"image_processor_type": "Qwen2VLImageProcessor"},
@@ -89,7 +95,10 @@ def _qwen_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
 
 
 def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
-    """Tiles of 64 pixels and four tokens."""
+    """Returns the contents of the model and processor config files for a SmolVLM or Idefics3 model.
+
+    An image tile is 64 pixels wide and high, and becomes four tokens.
+    """
     config = {
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
         "pad_token_id": tokenizer.pad_token_id,
@@ -113,6 +122,7 @@ def _smolvlm_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
 
 
 def _text_only_files(family: str, tokenizer: Any, text: dict[str, Any]) -> Files:
+    """Returns the contents of the config file for a text-only Qwen3 model."""
     return {"config": text | {"tie_word_embeddings": family == "qwen3", "norm_topk_prob": True, "bos_token_id": None}}
 
 

@@ -1,4 +1,4 @@
-"""Draws a split of one of the tasks that recipes name as `demo:...`."""
+"""Writes the dataset splits of the demo tasks, which recipes name as `demo:SPLIT`."""
 
 import json
 import random
@@ -7,11 +7,15 @@ from pathlib import Path
 from nemo_ext.demo import colours, corners, counting, fades, fashion
 from nemo_ext.system.atomic import committed
 
+# For each split's name, the function that generates its rows.
 SPLITS = {split: task.rows for task in (colours, corners, counting, fades, fashion) for split in task.SPLITS}
 
 
 def write_split(folder: Path, split: str, seed: int) -> Path:
-    """Returns its JSONL file, which is drawn only if it is not already there."""
+    """Generates one split of a demo task under `folder`, and returns the path of its JSONL file.
+
+    If that split already exists there for the same seed, it is reused.
+    """
     path = folder / f"{split}-{seed}" / f"{split}.jsonl"
     if not path.exists():
         with committed(path.parent) as partial:
