@@ -34,17 +34,14 @@ def timed(function, seconds):
 
 def save(folder, recipe, trainer):
     """The time inside the hashing is taken directly, since two saves differ by more than that."""
-    manager, stalls, writes, hashing = (
-        CheckpointManager(folder, recipe.checkpoint, recipe.model, {}, trainer),
-        [],
-        [],
-        [],
-    )
+    manager = CheckpointManager(folder, recipe.checkpoint, recipe.model, {}, trainer)
+    stalls, writes, hashing = [], [], []
     with mock.patch.object(tensor_store, "hash_files", timed(tensor_store.hash_files, hashing)):
         for step in range(1, ROUNDS + 1):
             for seconds in (stalls, writes, hashing):
                 seconds.append(0.0)
-            timed(manager.save, stalls)(step, {}, None)
+            timed(manager.begin, stalls)(trainer, step)
+            timed(manager.complete, stalls)(step, {}, None)
             timed(manager.wait, writes)()
             manager.finish()
     (checkpoint,), verifying = store.list_checkpoints(folder), [0.0]

@@ -9,9 +9,10 @@ from itertools import count
 import numpy as np
 
 from nemo_ext.core.trajectory import Completion
-from nemo_ext.inference.engine import Engine, Request, Usage
+from nemo_ext.inference.decoding_engine import DecodingEngine
+from nemo_ext.inference.engine import Request, Usage
 from nemo_ext.inference.interface import Sampling, Seed
-from nemo_ext.trainer.micro_batch import UpdateReport
+from nemo_ext.trainer.micro_batch import TargetScores, UpdateReport
 
 PROMPT_TOKENS, GROUP_SIZE, LONGEST = 855, 8, 16_384
 _LOG_MEAN, _LOG_DEVIATION = 7.95, 0.8  # cut off at LONGEST, the mean is 3,800
@@ -45,7 +46,7 @@ def answer_length(seed):
     return int(np.clip(random.lognormal(_LOG_MEAN, _LOG_DEVIATION), 1, LONGEST))
 
 
-class SimulatedEngine(Engine):
+class SimulatedEngine(DecodingEngine):
     """First come, first served, as far as its slots and its cache go. A group's prompt is stored and prefilled once."""
 
     def __init__(self, hardware):
@@ -166,7 +167,7 @@ class SimulatedRank:
         return UpdateReport(np.zeros((0, 0)), targets=sum(len(batch.pack.target_ids) for batch in batches))
 
     def logprobs(self, packs, *_):
-        return [np.zeros(len(pack.target_ids), np.float32) for pack in packs]
+        return [TargetScores(np.zeros(len(pack.target_ids), np.float32)) for pack in packs]
 
     def refit(self, only_changes):
         time.sleep(self._hardware.refit_seconds / self._hardware.speed)

@@ -24,7 +24,7 @@ from nemo_ext.core.trajectory import Completion
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.tools.environments import EnvironmentFactory
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.interface import Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
@@ -43,7 +43,7 @@ from nemo_ext.system.quiet import quiet_libraries
 ZOOMS, LAYERS, TOP_K = 3, 48, 8
 
 
-class ScriptedEngine(Engine):
+class ScriptedEngine(DecodingEngine):
     def __init__(self, folder, episodes):
         super().__init__()
         self._chat, self._waiting, self._last_turns, self._episodes = Pretrained(folder).chat, [], [], episodes

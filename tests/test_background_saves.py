@@ -17,8 +17,18 @@ from tests.support.ranks import on_ranks, whole_tensors
 from tests.support.without_ray import command_line, run_program
 
 
+class BlockingSaves(CheckpointManager):
+    def __init__(self, run, recipe, trainer):
+        super().__init__(run, recipe.checkpoint, recipe.model, {}, trainer)
+        self.trainer = trainer
+
+    def save(self, step, metrics, source):
+        self.begin(self.trainer, step)
+        self.complete(step, metrics, source)
+
+
 def with_a_slow_disk(function, recipe, groups, run):
-    """Calls function(keeper, train, disk, run). The rank writes nothing until `disk` is set."""
+    """Calls function(manager, train, disk, run). The rank writes nothing until `disk` is set."""
     from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
     from nemo_ext.models.pretrained import Pretrained
     from nemo_ext.trainer import tensor_store
@@ -31,7 +41,7 @@ def with_a_slow_disk(function, recipe, groups, run):
         trainer.step(trainer.weight_version + 1, trainer.algorithm.annotate(groups))
         return whole_tensors(trainer.ranks._rank)
 
-    function(CheckpointManager(run, recipe.checkpoint, recipe.model, {}, trainer), train, disk, run)
+    function(BlockingSaves(run, recipe, trainer), train, disk, run)
 
 
 def trains_on_before_a_byte_is_written(manager, train, disk, run):
@@ -92,11 +102,11 @@ def reports_a_failed_write_at_a_later_step(manager, train, disk, run):
 def waits_to_update_offloaded_state(manager, train, disk, run):
     train()
     manager.save(1, {}, None)
-    settings = manager._trainer._settings
+    settings = manager.trainer._settings
     vars(settings)["train"] = settings.train.model_copy(update={"optimizer_offload": 1.0})
     threading.Timer(1, disk.set).start()
     train()
-    assert disk.is_set() and manager._trainer.ranks.call(Rank.written_files)[0]
+    assert disk.is_set() and manager.trainer.ranks.call(Rank.written_files)[0]
 
 
 @pytest.mark.parametrize(

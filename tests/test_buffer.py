@@ -12,9 +12,10 @@ from safetensors.numpy import load
 
 from nemo_ext.core.errors import RunError, WorkerFailure
 from nemo_ext.data.stream import Stream
-from nemo_ext.run.loop import Loop
+from nemo_ext.run.loop import train_to_the_end
 from nemo_ext.run.setup import open_data
-from nemo_ext.run.wiring import open_generation, wire_buffer
+from nemo_ext.run.step import Steps
+from nemo_ext.run.wiring import open_generation, wire_buffer, wire_weight_sync
 from tests.support.batches import write_rows
 from tests.support.models import recipe_for
 from tests.support.pretend import FIRST_ID, LONGEST, Crash, PretendRewards, PretendRun, World
@@ -36,15 +37,19 @@ def base(model, tmp_path_factory):
 
 def train(recipe, model, world, last_step=STEPS, watch=lambda generation: None):
     async def job():
-        run, dataset = PretendRun(world), open_data(recipe.data.train, recipe, model)
-        async with open_generation(recipe, run.workers(recipe, model), PretendRewards()) as generation:
-            source = wire_buffer(recipe, dataset, generation, run)
+        run, dataset = PretendRun(world, recipe), open_data(recipe.data.train, recipe, model)
+        workers = run.workers(recipe, model)
+        async with (
+            wire_weight_sync(recipe, workers, run.timed) as weights,
+            open_generation(recipe, workers, weights.router, PretendRewards()) as generation,
+        ):
+            source = wire_buffer(recipe, dataset, generation, run.gap_check)
             watch(generation)
             if run.source_state:
                 source.load_state_dict(run.source_state)
             async with source:
                 held_out = dataset.first_examples(2)
-                await Loop(run, source, generation.weights, held_out, 3, lambda step, _: step >= last_step).train()
+                await train_to_the_end(Steps(run, source, weights, lambda step: step >= last_step, held_out, 3))
 
     while True:
         with suppress(Crash):

@@ -1,6 +1,7 @@
 """Calls that only a GPU can complete, bound to the pinned libraries' real signatures and sources."""
 
 import asyncio
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from nemo_ext.inference.router import Router
 from nemo_ext.models.table import Place, local_pieces
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.slots import Slot, replica_slots
-from nemo_ext.weights.weight_sync import SharedGpuMemory
+from nemo_ext.weights.weight_sync import GpuSharing, TrainerAndEngines
 from tests.support.models import recipe_for
 from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_process, sleep_calls
 
@@ -72,7 +73,8 @@ def test_colocated_sides_never_hold_memory_together(dies):
     trainer = mock.Mock(weight_version=1, ranks=ranks)
 
     async def take_turns():
-        async with SharedGpuMemory(trainer, Router([replica], Rollout()), lambda: None, 1) as weights:
+        router = Router([replica], Rollout())
+        async with TrainerAndEngines(trainer, router, GpuSharing.SLEEP_MODE, lambda: None, 1, nullcontext) as weights:
             await weights.publish()
             replica.is_alive.return_value = not dies
             async with weights.training():

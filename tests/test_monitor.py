@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
@@ -69,11 +68,13 @@ def run(model, tmp_path):
     question = prompt(model, "<image>" + MARKUP, noise(64, 64))
     answers = [answered(question, model.chat.tokenizer.encode(text)) for text in (MARKUP, "plain")]
     recipe = recipe_for(model.folder)
-    snapshots = Snapshots(
-        tmp_path, recipe.monitor, recipe.run.steps, algorithm_for(recipe.algorithm, 8), model.chat.tokenizer
-    )
+    snapshots = Snapshots(tmp_path, recipe.monitor, recipe.run.steps, model.chat.tokenizer)
     for step in (1, 2, 10, 20):
-        snapshots.take(step, [TrajectoryGroup(MARKUP, answers, [0, 1])], np.arange(16).reshape(4, 4))
+        snapshots.take(
+            step,
+            [TrajectoryGroup(MARKUP, answers, [0, 1], [np.array(-0.707), np.array(0.707)])],
+            np.arange(16).reshape(4, 4),
+        )
     snapshots.rewind(15)
     common = {"timing/train/total_step_time": 2, "timing/train/generation": 1.5, f"validation/accuracy/{MARKUP}": 1}
     write_rows(tmp_path / "metrics.jsonl", [{"step": s, "train/reward": s or None} | common for s in range(3000)])

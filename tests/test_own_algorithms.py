@@ -153,11 +153,19 @@ def test_advantages_by_turn_are_used_as_returned_and_saved_whole(model, tmp_path
     expected = [[0.5, 0.5, 1], [-1, -1]]
     assert [item.columns["advantages"].tolist() for item in algorithm.annotate([group])[0]] == expected
 
-    save_rollouts(tmp_path / "saved.jsonl", [group], algorithm)
+    algorithm.assign_advantages([group])
+    save_rollouts(tmp_path / "saved.jsonl", [group])
     assert json.loads((tmp_path / "saved.jsonl").read_text())["format_version"] == 2
     plain_recipe = recipe_for(model.folder)
-    replayed = RecordedGroups(str(tmp_path / "saved.jsonl"), GroupReader(model, recipe.data, recipe.algorithm)).group(0)
-    assert [values.tolist() for values in checked_algorithm(plain_recipe).advantages(replayed)] == expected
+
+    def replayed_by(recipe):
+        reader = GroupReader(model, recipe.data, recipe.algorithm)
+        replayed = RecordedGroups(str(tmp_path / "saved.jsonl"), reader).group(0)
+        return [values.tolist() for values in checked_algorithm(recipe).advantages(replayed)]
+
+    assert replayed_by(plain_recipe) == expected
+    undiscounted = recipe.changed("algorithm", advantage_options={"discount": 1.0})
+    assert replayed_by(undiscounted) == [[1, 1, 1], [-1, -1]]
 
 
 def test_the_examples_have_their_papers_gradients():

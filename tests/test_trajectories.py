@@ -156,7 +156,7 @@ def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_p
         "algorithm.prompts_per_step=4 algorithm.group_size=3 rollout.replay_routes=true checkpoint.every=0"
     ).split()
     quick_nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)
-    assert json.loads((tmp_path / "live/rollouts/step-000001.jsonl").read_text().splitlines()[0])["format_version"] == 1
+    assert json.loads((tmp_path / "live/rollouts/step-000001.jsonl").read_text().splitlines()[0])["format_version"] == 2
     assert "Engine" not in quick_nemo_ext(*settings, "run.dir=again", "data.trajectories=live/rollouts", cwd=tmp_path)
     assert_same_weights(weights_in(tmp_path / "again/hf"), weights_in(tmp_path / "live/hf"))
     assert (

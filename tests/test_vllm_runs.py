@@ -60,9 +60,9 @@ def test_bridge_megatron_ray_and_vllm_agree_through_three_steps(finished_run):
 @pytest.mark.slow
 def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     script = (
-        "from nemo_ext.weights.weight_sync import Refitting; from nemo_ext.cli import main; "
-        "real = Refitting._transfer; "
-        "Refitting._transfer = lambda self: self._trainer.weight_version or real(self); main()"
+        "from nemo_ext.weights.weight_sync import TrainerAndEngines as Sync; from nemo_ext.cli import main; "
+        "real = Sync._load_weights; Sync._load_weights = lambda self: self._trainer.weight_version or real(self); "
+        "main()"
     )
     arguments = ("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, "rollout.placement=separate")
     nemo_ext(*arguments, cwd=tmp_path, python=("-c", script))

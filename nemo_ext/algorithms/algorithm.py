@@ -63,6 +63,11 @@ class Algorithm(ABC):
         columns = [OLD_LOGPROBS] if update and self.settings.needs_old_logprobs else []
         return [*columns, REFERENCE_LOGPROBS] if self.settings.needs_reference else columns
 
+    def assign_advantages(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Stores each group's advantages on it, so that the update, saved rollouts and snapshots all see the same."""
+        for group in groups:
+            group.advantages = self.advantages(group)
+
     def annotate(self, groups: Sequence[TrajectoryGroup]) -> list[MiniBatch]:
         """One mini-batch for each update. Groups stay whole, so that their prompts stay shared."""
         shares = np.array_split(np.arange(len(groups)), min(self.settings.mini_batches, len(groups)))
@@ -144,18 +149,7 @@ class PolicyGradient(Algorithm):
         """Those that came with the group, unless the recipe has a function. That is called only once for a group."""
         if self.settings.name == "distill":
             return [np.array(0.0)] * len(group.trajectories)
-        if self.settings.advantage:
-            return self._users_advantages(group)
-        if group.token_advantages is not None:
-            return group.token_advantages
-        if group.advantages is not None:
-            return [np.array(advantage) for advantage in group.advantages]
-        return self.advantage_function(group)
-
-    def _users_advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        if group.token_advantages is None or group.advantages is not None:
-            group.token_advantages, group.advantages = self.advantage_function(group), None
-        return group.token_advantages
+        return self.advantage_function(group) if group.advantages is None else group.advantages
 
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
         """The clipped objective or the user's loss, with the teacher's term and the correction for the sampler."""

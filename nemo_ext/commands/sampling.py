@@ -3,23 +3,29 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from nemo_ext.config.data import Sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.dataset import Dataset
+from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.router import Router
 from nemo_ext.models.folders import ADAPTER_CONFIG
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints import checksums
 from nemo_ext.run.checkpoints.integrity import whole_state
-from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint, list_checkpoints
+from nemo_ext.run.checkpoints.store import MODEL_FOLDER, State, find_checkpoint, list_checkpoints
+from nemo_ext.run.checkpoints.stored_weights import StoredWeights
 from nemo_ext.run.setup import check_the_agent, checked_tools, open_data, open_model, open_rewards
 from nemo_ext.run.start import starting_model
 from nemo_ext.run.wiring import Generation, open_generation
-from nemo_ext.run.workers import Workers, start_workers
+from nemo_ext.run.workers import GenerationWorkers, start_generation_workers
+from nemo_ext.runtime.handles import results
+from nemo_ext.weights.from_disk import WeightsFromDisk
 
 log = logging.getLogger(__name__)
 
@@ -80,15 +86,32 @@ class Sampler:
         return open_data(sources, self.recipe, self._model, self._rewards)
 
     def run[T](self, work: Callable[[Generation], Awaitable[T]], logs: Path) -> T:
-        """The workers' logs are kept only if something fails."""
-        with start_workers(self.recipe, self._layout, logs, trains=False) as workers, self._rewards:
-            if checkpoint := self._checkpoint:
-                workers.trainer.load(checkpoint / TENSORS, whole_state(checkpoint, workers.trainer.hash_files).step)
-            result = asyncio.run(self._with_generation(workers, work))
+        """Starts the engines, has them read the weights, and returns the result of `work`.
+
+        The workers' logs go to `logs`, and are kept only if something fails.
+        """
+        with start_generation_workers(self.recipe, self._layout, logs) as workers, self._rewards:
+            step = whole_state(self._checkpoint, partial(_hash_on_engines, workers)).step if self._checkpoint else 0
+            result = asyncio.run(self._with_generation(workers, step, work))
         shutil.rmtree(logs)
         return result
 
-    async def _with_generation[T](self, workers: Workers, work: Callable[[Generation], Awaitable[T]]) -> T:
-        async with open_generation(self.recipe, workers, self._rewards) as generation:
-            await generation.weights.publish()
+    async def _with_generation[T](
+        self, workers: GenerationWorkers, step: int, work: Callable[[Generation], Awaitable[T]]
+    ) -> T:
+        recipe = self.recipe
+        router, stored = Router(workers.replicas, recipe.rollout), StoredWeights(recipe.model, self._checkpoint)
+        async with (
+            WeightsFromDisk(router, stored, step, recipe.faults.engine_restarts) as weights,
+            open_generation(recipe, workers, router, self._rewards) as generation,
+        ):
+            await weights.publish()
             return await work(generation)
+
+
+def _hash_on_engines(workers: GenerationWorkers, paths: Sequence[Path]) -> list[str]:
+    """Returns the checksum of each file. The replicas divide them, since a large checkpoint takes one node an hour."""
+    engines = [replica.engine for replica in workers.replicas]
+    shares = [paths[index :: len(engines)] for index in range(len(engines))]
+    hashes = results([engine.submit(Engine.hash_files, own) for engine, own in zip(engines, shares, strict=True)])
+    return [hashes[index % len(engines)][index // len(engines)] for index in range(len(paths))]

@@ -15,7 +15,6 @@ from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.plan.step_time import estimate_step
-from nemo_ext.rollout.agreement import RecordedGapCheck
 from nemo_ext.rollout.comparisons import Comparisons
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
@@ -29,7 +28,7 @@ from nemo_ext.run.checkpoints.run_folder import (
     require_no_foreign_files,
     retire_exports,
 )
-from nemo_ext.run.loop import Loop
+from nemo_ext.run.loop import train_to_the_end
 from nemo_ext.run.monitor.metrics import Listener
 from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
@@ -47,11 +46,13 @@ from nemo_ext.run.setup import (
     try_the_advantage,
     warn_of_uncorrected_staleness,
 )
-from nemo_ext.run.wiring import open_generation, wire_buffer
+from nemo_ext.run.step import Steps
+from nemo_ext.run.wiring import open_generation, wire_buffer, wire_weight_sync
 from nemo_ext.run.workers import Workers, start_workers
 from nemo_ext.system import stopping
 from nemo_ext.system.coroutines import in_thread
-from nemo_ext.weights.weight_sync import WeightSync
+from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.weight_sync import TrainerOnly, WeightSync
 
 log = logging.getLogger(__name__)
 
@@ -185,10 +186,14 @@ class Training:
                     source.load_state_dict(run.source_state)
                 elif run.resumed_step is not None:
                     log.warning("That checkpoint is a Learner's, so the data is read from its start")
+
+                def is_last(step: int) -> bool:
+                    return self._is_last(step, source.rows_drawn)
+
                 async with source:
-                    await Loop(run, source, weights, self.held_out, recipe.validation.every, self._is_last).train()
-                async with weights.training():
-                    await in_thread(self._export, run)
+                    await train_to_the_end(Steps(run, source, weights, is_last, self.held_out, recipe.validation.every))
+                async with weights.training() as trainer:
+                    await in_thread(self._export, trainer)
                 if then:
                     await weights.publish()
                     return await then(source)
@@ -198,25 +203,28 @@ class Training:
     async def _wired(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
         recipe, per_step = self.recipe, self.recipe.algorithm.prompts_per_step
         if recipe.data.trajectories:
-            gap_check = RecordedGapCheck(run.trainer, recipe.rollout.max_logprob_gap)
-            yield Replay(self._recorded, per_step, gap_check), WeightSync()
+            yield Replay(self._recorded, per_step), TrainerOnly(workers.trainer)
         elif self._rewards is None:
             stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
             kind = Comparisons if recipe.algorithm.takes_pairs else Demonstrations
-            yield kind(stream, per_step, run.trainer), WeightSync()
+            trainer_only = TrainerOnly(workers.trainer)
+            yield kind(stream, per_step, trainer_only), trainer_only
         else:
-            async with open_generation(recipe, workers, self._rewards, run.monitor.timed) as generation:
+            async with (
+                wire_weight_sync(recipe, workers, run.monitor.timed) as weights,
+                open_generation(recipe, workers, weights.router, self._rewards) as generation,
+            ):
                 generation.validator.listeners.append(
                     lambda answered: run.snapshots.take_validation(run.step, answered)
                 )
-                yield wire_buffer(recipe, self._dataset, generation, run.trainer), generation.weights
+                yield wire_buffer(recipe, self._dataset, generation, run.gap_check), weights
 
-    def _export(self, run: Run) -> None:
-        retire_exports(self.folder, run.step)
-        run.trainer.export(self.folder / "hf")
+    def _export(self, trainer: Trainer) -> None:
+        retire_exports(self.folder, trainer.weight_version)
+        trainer.export(self.folder / "hf")
         if self.recipe.model.lora.rank:
-            run.trainer.export_adapter(self.folder / "adapter")
-        mark_finished(self.folder, run.step)
+            trainer.export_adapter(self.folder / "adapter")
+        mark_finished(self.folder, trainer.weight_version)
         planned = estimate_step(self.recipe, self.model)
         PlannedStep(phases=planned.phases, assumptions=planned.assumptions).write(self.folder)
         log.info("The trained model is in %s", self.folder / "hf")

@@ -241,5 +241,10 @@ class Recipe(Section):
         return self.model_copy(update=sections).changed("cluster", cpu_ranks=None)
 
     def changed(self, section: str, **values: Any) -> Self:
-        """A copy with these values in one section. They are not validated."""
+        """Returns a copy of the recipe with new values for some keys of one section.
+
+        The values are not validated, since the plan and the rehearsal try settings that a user's recipe may not have.
+        """
+        if unknown := values.keys() - type(getattr(self, section)).model_fields.keys():
+            raise KeyError(f"the recipe has no key {section}.{min(unknown)}")
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -192,11 +192,11 @@ class TrajectoryGroup:
     sample_id: str
     trajectories: list[Trajectory]
     rewards: list[float] = field(default_factory=list)
-    advantages: list[float] | None = None  # where they are not worked out from the group's rewards
+    # For each trajectory, one number or one for each target. None until they are assigned, unless they were recorded.
+    advantages: list[np.ndarray] | None = None
     episodes: list[int] | None = None  # where one may have several trajectories: the episode that each belongs to
     row: dict[str, Any] | None = None  # None for a recorded group
     scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function
-    token_advantages: list[np.ndarray] | None = None  # for each, a number or one for each target; before `advantages`
     is_foreign: bool = False  # from another loop: episodes count equally, and its log-probs are the old policy's
 
     def members(self) -> list[list[int]]:

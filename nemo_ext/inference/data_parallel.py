@@ -7,10 +7,11 @@ from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Progress, Request,
 from nemo_ext.runtime.handles import Call, Handle, results
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.reading import BlockReader
 
 
-class DataParallelEngine:
-    """It has the methods of `Engine`. Its parts meet in every layer, so each call goes to all of them."""
+class DataParallelEngine(Engine):
+    """An engine that passes each call on to all of its vLLM engines, since they exchange tokens in every layer."""
 
     def __init__(self, parts: Sequence[Handle[Engine]]) -> None:
         self._parts = parts
@@ -27,11 +28,10 @@ class DataParallelEngine:
         return self._joined([part.submit(Engine.advance, share, seconds) for part, share in pairs])
 
     def pause(self) -> Progress:
-        """As `Engine.pause`."""
         return self._joined([part.submit(Engine.pause) for part in self._parts])
 
     def commit(self, weight_version: int) -> None:
-        """As `Engine.commit`. With the caches goes the reason for a group to return to its part."""
+        """Commits on every engine, and forgets which engine each group was on, since their caches are now empty."""
         self._part_of_group.clear()
         results([part.submit(Engine.commit, weight_version) for part in self._parts])
 
@@ -41,7 +41,6 @@ class DataParallelEngine:
         return [wants for ranks in by_part for wants in ranks]
 
     def connect(self, connection: Connection, first_rank: int) -> None:
-        """As `Engine.connect`."""
         shared, ranks = self._parts[0].share(connection), connection.shards // len(self._parts)
         calls = []
         for number, part in enumerate(self._parts):
@@ -49,17 +48,17 @@ class DataParallelEngine:
         results(calls)
 
     def receive_weights(self, only_changes: bool) -> list[int]:
-        """As `Engine.receive_weights`."""
         by_part = results([part.submit(Engine.receive_weights, only_changes) for part in self._parts])
         return [size for ranks in by_part for size in ranks]
 
+    def read_weights(self, reader: BlockReader) -> None:
+        results([part.submit(Engine.read_weights, reader) for part in self._parts])
+
     def sleep(self) -> None:
-        """As `Engine.sleep`."""
         results([part.submit(Engine.sleep) for part in self._parts])
 
-    def wake_up(self, memory: str) -> None:
-        """As `Engine.wake_up`."""
-        results([part.submit(Engine.wake_up, memory) for part in self._parts])
+    def wake_up(self, part: str) -> None:
+        results([engine.submit(Engine.wake_up, part) for engine in self._parts])
 
     def _part_for(self, request: Request) -> int:
         group = _hash_of_first_prompt(request)

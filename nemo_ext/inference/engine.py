@@ -1,19 +1,20 @@
-"""What the driver may ask of a generation engine, and the bookkeeping that both kinds share."""
+"""What the driver may ask of a generation engine, and the types of its requests and replies."""
 
 import itertools
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
-
-import numpy as np
 
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.interface import Sampling, Seed
+from nemo_ext.runtime.handles import uses_storage
+from nemo_ext.system.hashing import hash_files
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.reading import BlockReader
 
 REPORT_SECONDS = 0.25  # of decoding between two reports to the driver, at least
 
@@ -80,112 +81,54 @@ def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
     return [list(siblings) for _, siblings in runs]
 
 
-@dataclass
-class _PromptRoutes:
-    """The routes of a prompt, as the first of its siblings to report had them."""
-
-    request: int = -1
-    routes: np.ndarray | None = None
-
-
 class Engine(ABC):
-    """It starts without weights: they come from the first refit."""
+    """The interface of a generation engine. An engine starts without weights, and gets them from a refit or from files."""
 
-    def __init__(self) -> None:
-        self.weight_version = -1
-        self._open: dict[int, Request] = {}
-        self._is_paused = False
-        self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request, until its first output
-
+    @abstractmethod
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
-        """Queues the requests, decodes for about so long, and reports those that have finished."""
-        if self._is_paused:
-            self._is_paused = False
-            self._start(list(self._open.values()))
-        for siblings in by_prompt(requests):
-            if len(siblings) > 1 and not siblings[0].known_routes:
-                self._prompt_routes |= dict.fromkeys((request.id for request in siblings), _PromptRoutes())
-        self._open |= {request.id: request for request in requests}
-        self._start(requests)
+        """Queues the requests, decodes for about `seconds`, and reports the requests that have finished."""
 
-        outputs, usage = [], Usage()
-        for request_id, completion in self._decode(time.monotonic() + seconds, usage).items():
-            outputs.append(self._output(self._open.pop(request_id), completion, is_finished=True))
-        return Progress(outputs, usage)
-
+    @abstractmethod
     def pause(self) -> Progress:
-        """Reports the tokens of every unfinished request. The next `advance` goes on from them, as a new prompt.
+        """Stops decoding, and reports the tokens of every unfinished request.
 
-        So nothing that was computed with the present weights is used with the next.
+        The next `advance` continues each from those tokens, as a new prompt. So nothing that was computed with the
+        present weights is used with the next.
         """
-        if self._is_paused:
-            return Progress([])
-        self._is_paused = True
-        outputs = []
-        for request_id, completion in self._interrupt().items():
-            request = self._open[request_id]
-            outputs.append(self._output(request, completion, is_finished=False))
-            self._open[request_id] = request.after(completion)
-        return Progress(outputs)
 
+    @abstractmethod
     def commit(self, weight_version: int) -> None:
-        """After a refit: forgets everything that was computed with the old weights."""
-        if self._open and not self._is_paused:
-            raise RunError("an engine's weights were changed while it was decoding")
-        self._forget()
-        self.weight_version = weight_version
-
-    @abstractmethod
-    def _start(self, requests: Sequence[Request]) -> None:
-        """Queues them."""
-
-    @abstractmethod
-    def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
-        """Works until about then, or until nothing is left. Returns what has finished, by request."""
-
-    @abstractmethod
-    def _interrupt(self) -> dict[int, Completion]:
-        """Drops every request, and returns the tokens of those that had any."""
-
-    @abstractmethod
-    def _forget(self) -> None:
-        """The engine's own part of `commit`."""
+        """Records the version of newly loaded weights, and drops every cache that was computed with the old ones."""
 
     @abstractmethod
     def wanted_weights(self) -> list[list[NeededBlock]]:
-        """What each of its ranks needs from the trainer."""
+        """Returns, for each of the engine's ranks, the blocks of the model's tensors that it needs."""
 
     @abstractmethod
     def connect(self, connection: Connection, first_rank: int) -> None:
-        """`first_rank` is its number among all engine ranks. They and the trainer's must all connect at once."""
+        """Joins the engine's ranks to the trainer's for refits. All ranks of both sides must connect at once.
+
+        `first_rank` is the number of this engine's first rank among the ranks of all engines.
+        """
 
     @abstractmethod
     def receive_weights(self, only_changes: bool) -> list[int]:
-        """Takes what the trainer's `refit` sends. Returns the bytes that each of its ranks got."""
+        """Receives the weights that the trainer's `refit` sends. Returns the bytes that each rank received."""
+
+    @uses_storage
+    def read_weights(self, reader: BlockReader) -> None:
+        """Has each rank read its own shard of the weights from files, where there is no trainer to send them."""
+        raise RunError(f"{type(self).__name__} cannot read weights from files")
+
+    @uses_storage
+    def hash_files(self, paths: Sequence[Path]) -> list[str]:
+        """Returns the checksum of each file, computed on the engine's node."""
+        return hash_files(paths)
 
     def sleep(self) -> None:
-        """Frees the GPUs, weights included. Only for an engine that takes turns with the trainer."""
+        """Frees the engine's GPU memory, weights included, for a trainer that shares those GPUs."""
         raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")
 
     def wake_up(self, part: str) -> None:
-        """Takes back the memory of `weights`, or of `kv_cache`."""
+        """Allocates again the GPU memory of one part, which is `weights` or `kv_cache`, after `sleep`."""
         raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")
-
-    def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
-        """A prompt's routes are sent once. A sibling's start where they first differ."""
-        if not np.isfinite(completion.logprobs).all():  # further on, NaN would pass for "not recorded"
-            raise RunError(
-                f"a sampled token's log-prob is not finite, with the weights of step {self.weight_version}. "
-                "The engine's weights or cache are broken: by a run that has diverged, or by a faulty refit or wake-up"
-            )
-        first = self._prompt_routes.pop(request.id, None)
-        if first is None or completion.routes is None:
-            return Output(request.id, completion, is_finished)
-        own = completion.routes[: len(request.prompt)]
-        if first.routes is None:
-            first.request, first.routes = request.id, own
-            return Output(request.id, completion, is_finished)
-        differences = np.flatnonzero((own != first.routes).any(axis=(1, 2)))
-        shared = int(differences[0]) if len(differences) else len(own)
-        rest = replace(completion, routes=completion.routes[shared:])
-        return Output(request.id, rest, is_finished, routes_like=(first.request, shared))

@@ -12,7 +12,8 @@ from transformers.initialization import no_init_weights
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion
-from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
+from nemo_ext.inference.decoding_engine import DecodingEngine
+from nemo_ext.inference.engine import Request, Usage, by_prompt
 from nemo_ext.inference.group_cache import group_attention
 from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
 from nemo_ext.models.kernels.cudnn import configure_cudnn
@@ -21,6 +22,7 @@ from nemo_ext.models.vision import TowerMemory
 from nemo_ext.system.allocator import keep_freed_memory
 from nemo_ext.transfer.blocks import Block, NeededBlock
 from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.reading import BlockReader, read_into
 from nemo_ext.transfer.receiving import Receiver
 
 _ATTENTION = "nemo_ext_group"
@@ -46,7 +48,7 @@ class _Parameters:
         """The values are used as they are."""
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(DecodingEngine):
     """A batch runs to its end before the next begins, so slots that fall empty stay so."""
 
     def __init__(self, settings: EngineSettings, device: str = "cpu") -> None:
@@ -81,6 +83,9 @@ class TransformersEngine(Engine):
 
     def receive_weights(self, only_changes: bool) -> list[int]:
         return [self._receiver.receive(only_changes)]
+
+    def read_weights(self, reader: BlockReader) -> None:
+        read_into(self._parameters, reader)
 
     def _forget(self) -> None:
         """A batch's cache goes with it, and only a frozen tower's output is kept."""

@@ -12,16 +12,18 @@ from nemo_ext.compat import vllm_patches
 from nemo_ext.config.parts import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
-from nemo_ext.inference.engine import Engine, Request, Usage, by_prompt
+from nemo_ext.inference.decoding_engine import DecodingEngine
+from nemo_ext.inference.engine import Request, Usage, by_prompt
 from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
 from nemo_ext.inference.vllm_prompts import VllmPrompts
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.system.allocator import keep_freed_memory, release_freed_memory
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.reading import BlockReader
 
 
-class VllmEngine(Engine):
+class VllmEngine(DecodingEngine):
     """vLLM's in-process engine. A second thread fetches and prepares images while this one decodes."""
 
     def __init__(self, settings: EngineSettings, nodes: Nodes | None = None) -> None:
@@ -70,6 +72,9 @@ class VllmEngine(Engine):
 
     def receive_weights(self, only_changes: bool) -> list[int]:
         return self._on_workers(self._extension.receive_from_trainer, only_changes)
+
+    def read_weights(self, reader: BlockReader) -> None:
+        self._on_workers(self._extension.read_from_files, reader)
 
     def _forget(self) -> None:
         if not self._llm.reset_prefix_cache():  # the stored routes go with it

@@ -10,6 +10,7 @@ from nemo_ext.inference.vllm_shards import VllmShard
 from nemo_ext.models.table import Shape
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
+from nemo_ext.transfer.reading import BlockReader, read_into
 from nemo_ext.transfer.receiving import Receiver
 
 
@@ -52,3 +53,9 @@ class WorkerExtension:
                 return self._receiver.receive(only_changes)
         except RunError as error:
             return error
+
+    def read_from_files(self, reader: BlockReader) -> None:
+        """Fills this worker's shard of the weights from a model folder or a checkpoint."""
+        vllm_patches.clear_deepstack_scratch(self.model_runner.get_model())
+        with set_current_vllm_config(self.vllm_config):
+            read_into(self._shard, reader)

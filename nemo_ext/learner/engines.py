@@ -1,9 +1,9 @@
-"""A `Learner`'s engines. They run on an event loop in a thread of their own, so a notebook's loop is not in the way."""
+"""The part of a `Learner` that generates, with `generate=True`."""
 
 import math
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
-from typing import Any, Self
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
@@ -17,33 +17,22 @@ from nemo_ext.rollout.endpoint.media import SentMedia
 from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.endpoint.server import Access
 from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.run.wiring import open_generation
+from nemo_ext.run.wiring import Generation
 from nemo_ext.run.workers import Workers
-from nemo_ext.system.coroutines import all_of, in_thread
+from nemo_ext.system.coroutines import all_of
 from nemo_ext.system.threads import LoopThread
 
 
 class Engines:
-    """They work within a `with` block. Their methods block, and any thread may call them."""
+    """Samples and scores episodes for a `Learner`. Its methods block, and any thread may call them."""
 
-    def __init__(self, recipe: Recipe, workers: Workers, rewards: Rewards) -> None:
+    def __init__(
+        self, recipe: Recipe, workers: Workers, rewards: Rewards, generation: Generation, thread: LoopThread
+    ) -> None:
+        """`thread` runs the event loop on which `generation` was opened."""
         self._recipe, self._workers, self._rewards = recipe, workers, rewards
-        self._stack, self._draws = AsyncExitStack(), dict[int, int]()
-
-    def __enter__(self) -> Self:
-        self._thread = LoopThread()
-        try:
-            self._wait_for(self._open())
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._wait_for(self._stack.aclose())
-        finally:
-            self._thread.close()
+        self._generation, self._thread = generation, thread
+        self._draws: dict[int, int] = {}  # how many seeds have been drawn in the current step
 
     def sample(self, examples: Sequence[Example], count: int) -> list[list[Answer]]:
         """A group for each."""
@@ -81,28 +70,6 @@ class Engines:
             episode.is_open = False
         if access.error:
             raise access.error
-
-    def with_the_trainer[T](self, work: Callable[[], T]) -> T:
-        """Gives the trainer its GPUs for the work, and then the engines its weights."""
-
-        async def take_turns() -> T:
-            weights = self._generation.weights
-            try:
-                async with weights.training():
-                    result = await in_thread(work)
-            except UserError:  # the user may mend that, and go on
-                await weights.publish()
-                raise
-            await weights.publish()
-            return result
-
-        # An interrupted cell must not leave the ranks half-way through an update.
-        return self._thread.submit(take_turns()).result()
-
-    async def _open(self) -> None:
-        opening = open_generation(self._recipe, self._workers, self._rewards, serves=True)
-        self._generation = await self._stack.enter_async_context(opening)
-        await self._generation.weights.publish()
 
     async def _score(self, answers: Sequence[Answer]) -> ScoredGroup:
         example = answers[0]._example if answers else None

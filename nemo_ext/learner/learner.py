@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -21,11 +21,11 @@ from nemo_ext.data.image_files import ImageFinder, as_rgb
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group
+from nemo_ext.learner.background_loop import BackgroundLoop
 from nemo_ext.learner.engines import Engines
-from nemo_ext.rollout.agreement import RecordedGapCheck
+from nemo_ext.learner.given_batch import GivenBatch
 from nemo_ext.rollout.recorded import GroupReader
-from nemo_ext.rollout.review import Review
-from nemo_ext.rollout.source import Batch, batch_metrics
+from nemo_ext.rollout.source import Batch, Origin, batch_metrics
 from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
 from nemo_ext.run.run import open_run
@@ -38,8 +38,12 @@ from nemo_ext.run.setup import (
     row_encoder,
     run_identity,
 )
+from nemo_ext.run.step import Steps
+from nemo_ext.run.wiring import open_generation, wire_weight_sync
 from nemo_ext.run.workers import start_workers
+from nemo_ext.system.coroutines import in_thread
 from nemo_ext.system.files import require_empty
+from nemo_ext.weights.weight_sync import TrainerOnly, WeightSync
 
 
 class Learner:
@@ -78,12 +82,18 @@ class Learner:
                 checked_tools(recipe.tools).check()
             workers = stack.enter_context(start_workers(recipe, self._layout, folder / "logs", trains=True))
             self._run = stack.enter_context(open_run(recipe, workers, run_identity(recipe, self._model)))
-            self._gap_check = RecordedGapCheck(self._run.trainer, recipe.rollout.max_logprob_gap)
-            self._review = Review(self._run.trainer, recipe.rollout, recipe.model.dtype, folder)
             self.steps = self._run.step
             record_recipe(folder, recipe)
-            if self._rewards:
-                self._engines = stack.enter_context(Engines(recipe, workers, stack.enter_context(self._rewards)))
+            rewards = stack.enter_context(self._rewards) if self._rewards else None
+            self._loop = loop = stack.enter_context(BackgroundLoop())
+            weights: WeightSync = TrainerOnly(workers.trainer)
+            if rewards:
+                weights = both = loop.enter(wire_weight_sync(recipe, workers, self._run.monitor.timed))
+                generation = loop.enter(open_generation(recipe, workers, both.router, rewards, serves=True))
+                loop.run_to_the_end(weights.publish)
+                self._engines = Engines(recipe, workers, rewards, generation, loop.thread)
+            self._source = GivenBatch()
+            self._steps = Steps(self._run, self._source, weights, is_last=lambda _: False)  # the user's loop decides
             self._stack = stack.pop_all()
         return self
 
@@ -133,28 +143,46 @@ class Learner:
             )
         if sampled and recorded:
             raise UserError("a step takes either answers that this Learner sampled, or recorded groups, but not both")
-        return self._with_the_trainer(lambda: self._update(sampled or recorded, is_sampled=bool(sampled)))
+        origin = Origin.SAMPLED if sampled else Origin.RECORDED
+        batch = Batch(sampled or recorded, batch_metrics(sampled or recorded), origin)
+        return self._with_the_trainer(lambda: self._take_step(batch))
 
     def save(self) -> Path:
         """Writes a checkpoint of this step, unless there is one. Returns its folder."""
         if not self.steps:
             raise UserError("nothing has been trained yet; export writes the starting model")
         if self.steps > self._run.checkpoints.saved_step:
-            self._with_the_trainer(lambda: self._save({}))
+            self._with_the_trainer(self._save)
         return self._folder / "checkpoints" / f"step-{self.steps:06}"
 
     def export(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face model, into a new or empty folder."""
         require_empty(Path(folder), "the export")
-        self._with_the_trainer(lambda: self._run.trainer.export(Path(folder)))
+
+        async def export() -> None:
+            async with self._steps.weights.training() as trainer:
+                await in_thread(trainer.export, Path(folder))
+
+        self._with_the_trainer(export)
 
     def _generating(self) -> Engines:
         if self._engines is None:
             raise UserError("this needs `with Learner(recipe, generate=True)`, which starts the engines")
         return self._engines
 
-    def _with_the_trainer[T](self, work: Callable[[], T]) -> T:
-        return self._engines.with_the_trainer(work) if self._engines else work()
+    def _with_the_trainer[T](self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs work that takes the GPUs for the trainer, and then leaves the engines ready to sample again."""
+
+        async def then_publish() -> T:
+            try:
+                result = await work()
+            except UserError:  # the user may mend that, and go on
+                await self._steps.weights.publish()
+                raise
+            await self._steps.weights.publish()
+            return result
+
+        return self._loop.run_to_the_end(then_publish)
 
     def _example(self, index: int, row: Mapping[str, Any]) -> Example:
         data, name = self._recipe.data, f"row {index}"
@@ -175,23 +203,20 @@ class Learner:
             raise UserError(f"its staleness is {age}, so rollout.max_staleness must be at least that")
         return [group]
 
-    def _update(self, groups: list[TrajectoryGroup], is_sampled: bool) -> dict[str, float]:
-        step, batch = self.steps + 1, Batch(groups, batch_metrics(groups))
-        if is_sampled:
-            self._review(step, batch, probes=())
-        else:
-            self._gap_check.check(groups)
-        with self._run.monitor.step(step) as metrics:
-            metrics |= self._run.update(step, batch)
-        self.steps = step
-        self._run.checkpoints.review(step)
-        if self._run.checkpoints.is_due(step, is_last=step == self._recipe.run.steps):
-            self._save(metrics)
+    async def _take_step(self, batch: Batch) -> dict[str, float]:
+        self._source.batches.append(batch)
+        try:
+            metrics = await self._steps.take_step(self._run.step + 1)
+        finally:
+            self.steps = self._run.step
+        await in_thread(self._run.checkpoints.wait)  # the caller may look for this step's checkpoint
+        if self._recipe.checkpoint.every and self._run.checkpoints.saved_step < self.steps == self._recipe.run.steps:
+            await self._save()
         return metrics
 
-    def _save(self, metrics: dict[str, float]) -> None:
-        self._run.checkpoints.save(self.steps, metrics, source=None)
-        self._run.checkpoints.wait()  # the caller may look for it
+    async def _save(self) -> None:
+        await self._steps.saver.save(self.steps, metrics={})
+        await in_thread(self._run.checkpoints.wait)
 
 
 def _plain(value: Any) -> Any:

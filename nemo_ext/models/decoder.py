@@ -19,6 +19,7 @@ from nemo_ext.models.inputs import Cut, ModelInputs
 from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
 from nemo_ext.models.kernels.top_tokens import picked_logprobs, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
+from nemo_ext.models.outputs import ModelOutputs
 from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
 
 
@@ -152,11 +153,11 @@ class VisionLanguageModel(GPTModel):
         kernels: HeadKernels | None = None,
         top_k: int = 0,
         other_ids: Tensor | None = None,
-    ) -> Tensor:
-        """Hidden states for the next stage; on the last, the targets' log-probs and entropy as [2, targets].
+    ) -> Tensor | ModelOutputs:
+        """Runs this chunk's layers on a pack. Returns hidden states for the next stage, or on the last, the outputs.
 
-        With `top_k`, rows follow for the likeliest tokens' log-probs, and then for their ids, which fp32 holds exactly.
-        With `other_ids`, [targets, k], rows follow for the log-probs of those, and one for all the rest.
+        The softmax divides the logits by `temperature` and leaves out `banned_ids`, as the sampler did. A teacher is
+        asked for its `top_k` likeliest tokens. Its student is asked about those, as `other_ids` of shape [targets, k].
         """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
         if hidden is not None and self.training and not hidden.requires_grad:
@@ -176,19 +177,22 @@ class VisionLanguageModel(GPTModel):
         ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
         softmax = self._softmax(weight, temperature, banned_ids)
         hidden = hidden[:, 0].index_select(0, inputs.target_rows)
-        rows = torch.stack(target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels))
+        logprobs, entropy = target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels)
+        own = {"logprobs": logprobs, "entropy": entropy}
         if top_k:
-            rows = torch.cat([rows, *(each.T.float() for each in top_tokens(hidden, weight, top_k, softmax))])
+            own["top_logprobs"], own["top_ids"] = top_tokens(hidden, weight, top_k, softmax)
         if other_ids is not None:
-            ids = other_ids[inputs.target_places].long()
-            rows = torch.cat([rows, picked_logprobs(hidden, weight, ids, softmax).T])
-        return self._joined(rows, inputs)
+            own["other_logprobs"] = picked_logprobs(hidden, weight, other_ids[inputs.target_places].long(), softmax)
+        return ModelOutputs(**{name: self._with_all_targets(values, inputs) for name, values in own.items()})
 
-    def _joined(self, own: Tensor, inputs: ModelInputs) -> Tensor:
-        """Every context-parallel rank gets all targets, as GSPO's ratio needs them. Gradients reach only its own."""
+    def _with_all_targets(self, own: Tensor, inputs: ModelInputs) -> Tensor:
+        """Adds the rows of the other context-parallel ranks' targets to this rank's own.
+
+        GSPO's ratio needs all of an answer's targets on one rank. Gradients flow back only to this rank's rows.
+        """
         if self.pg_collection.cp.size() == 1 or not inputs.all_targets:
             return own
-        spread = own.new_zeros(len(own), inputs.all_targets).index_copy(1, inputs.target_places, own)
+        spread = own.new_zeros(inputs.all_targets, *own.shape[1:]).index_copy(0, inputs.target_places, own)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
 
     def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:

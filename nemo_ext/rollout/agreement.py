@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from nemo_ext.core.errors import RunError
+from nemo_ext.core.token_columns import WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.packing.tree import sort_into_branches
+from nemo_ext.rollout.source import Batch, Metrics, Origin
 from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -50,27 +52,51 @@ def _unify_shared_routes(group: TrajectoryGroup) -> int:
     return disagreements
 
 
-def require_the_same_model(
-    groups: Sequence[TrajectoryGroup], trainer: Trainer, limit: float | None, dtype: str
-) -> None:
-    """Run before the first update, so that no weight moves on a gradient that means nothing."""
-    answers, gaps = _gaps(groups, trainer)
-    limit = limit or _DEFAULT_LIMIT[dtype]
-    if answers and (diagnosis := diagnose(answers, gaps, limit)):
-        raise RunError(f"the sampler and the trainer do not run the same model. {diagnosis}")
+def staleness_metrics(step: int, groups: Sequence[TrajectoryGroup]) -> Metrics:
+    """Returns the mean and the largest staleness of the tokens that were sampled for a step."""
+    staleness = np.concatenate([_staleness(step, group) for group in groups])
+    return {"train/staleness": float(staleness.mean()), "train/staleness_max": int(staleness.max())}
 
 
-class RecordedGapCheck:
-    """For groups from another agent loop, whose sampler may rightly be some steps behind the trainer."""
+def _staleness(step: int, group: TrajectoryGroup) -> np.ndarray:
+    """Returns, for each sampled token, how many steps older its weights are than those that the step starts from."""
+    return step - 1 - np.concatenate([trajectory.columns[WEIGHT_VERSIONS] for trajectory in group.trajectories])
 
-    def __init__(self, trainer: Trainer, limit: float | None) -> None:
-        self._trainer, self._limit, self._has_passed = trainer, limit, False
 
-    def check(self, groups: Sequence[TrajectoryGroup]) -> None:
-        """Looks at the first batch that has log-probs, before it is trained on."""
-        if self._has_passed:
+class GapCheck:
+    """Checks, once in a run, that the log-probs which come with the answers are close to the trainer's own.
+
+    A large gap means that the two sides disagree about the tokens, the images or the weights. The check comes before
+    the first update, so that no weight moves on a gradient that means nothing.
+    """
+
+    def __init__(self, limit: float | None, dtype: str) -> None:
+        """`limit` is `rollout.max_logprob_gap`. Without it, the limit follows from the model's `dtype`."""
+        self._limit, self._dtype = limit, dtype
+        self.passed: set[Origin] = set()  # the kinds of batch that have been checked
+
+    def check(self, step: int, batch: Batch, trainer: Trainer) -> None:
+        """Raises RunError if the gap is too large. Does nothing once a batch of the same origin has passed."""
+        if batch.origin in self.passed:
             return
-        _, gaps = _gaps([group for group in groups if group.is_foreign], self._trainer)
+        if batch.origin is Origin.SAMPLED:
+            fresh = [group for group in batch.groups if not _staleness(step, group).any()]
+            self._check_sampled([*fresh, *batch.probes], trainer)
+        elif batch.origin is Origin.RECORDED:
+            self._check_recorded(batch.groups, trainer)
+
+    def _check_sampled(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
+        """Checks answers that the engines sampled with the very weights that the trainer holds."""
+        if not groups:
+            return
+        answers, gaps = _gaps(groups, trainer)
+        if answers and (diagnosis := diagnose(answers, gaps, self._limit or _DEFAULT_LIMIT[self._dtype])):
+            raise RunError(f"the sampler and the trainer do not run the same model. {diagnosis}")
+        self.passed.add(Origin.SAMPLED)
+
+    def _check_recorded(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
+        """Checks another program's answers. The limit is looser, since its sampler may be some steps behind."""
+        _, gaps = _gaps([group for group in groups if group.is_foreign], trainer)
         if not gaps:
             return
         mean, limit = float(np.concatenate(gaps).mean()), self._limit or _RECORDED_LIMIT
@@ -82,7 +108,7 @@ class RecordedGapCheck:
             raise RunError(f"{finding} rollout.max_logprob_gap allows {limit}")
         if mean > (self._limit or _DEFAULT_LIMIT["bfloat16"]):
             log.warning("%s", finding)
-        self._has_passed = True
+        self.passed.add(Origin.RECORDED)
 
 
 def _gaps(groups: Sequence[TrajectoryGroup], trainer: Trainer) -> tuple[list[Trajectory], list[np.ndarray]]:

@@ -64,7 +64,7 @@ def art_group(
             _warn_once(f"the key {key:.60} of a trajectory is not read")
     trains_on_plain = data.allow_training_without_logprobs
     rows = [
-        (trajectory, episode.reward, float(advantages[number]), number)
+        (trajectory, episode.reward, np.array(float(advantages[number])), number)
         for number, episode in enumerate(episodes)
         for history in (episode, *episode.additional_histories)
         if (trajectory := _tokenized(history, chat, image_of, trains_on_plain))

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,16 @@ from nemo_ext.config.run import RunSettings
 from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
 from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup, with_stored_images
 from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
-from nemo_ext.rollout.review import Review
-from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, sampled_entropy
+from nemo_ext.rollout.source import Batch, Metrics, Origin, Source, batch_metrics, sampled_entropy
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.rollout.version_1_batch import read_version_1_batch
 from nemo_ext.system.coroutines import all_of, in_thread
+from nemo_ext.trainer.trainer import Trainer
 
 _PROBES, _PROBE_TOKENS = 16, 64
 
@@ -35,7 +36,7 @@ class BufferParts:
     runner: EpisodeRunner
     episode_metrics: EpisodeMetrics
     validator: Validator
-    review: Review
+    gap_check: GapCheck
 
 
 @dataclass(frozen=True)
@@ -62,24 +63,25 @@ class Buffer(Source):
     async def take(self, step: int) -> Batch:
         self._parts.runner.rewards.hangs.forget()
         self._journal.forget_restored_before(self._oldest_version_for(step))
-        chosen: list[ScoredGroup] = []
         if self._stored_batch:
             batch, self._stored_batch = self._stored_batch, None
         else:
             gathered = await self._gather(step)
-            batch, chosen = await in_thread(self._batch_of, gathered)
+            batch = await in_thread(self._batch_of, gathered)
             # Only now, since describing a batch may stop the run, which then goes on with these prompts.
             self._prompts.use(len(gathered.answered))
             for seed in gathered.seeds:
                 self._journal.close(seed)
             self._release(gathered)
         self.rows_drawn = self._prompts.rows_used
-        probes = await self._probes(step, chosen)
+        batch.probes = await self._probes(step, batch.scored)
         self._run_ahead(step)
         # The reward is that of all that was sampled.
         batch.metrics = batch_metrics(batch.groups, self._prompts.dataset) | batch.metrics | self._router.take_metrics()
-        batch.review = partial(self._review, step, chosen, probes)
         return batch
+
+    def learn_from(self, batch: Batch, trainer: Trainer) -> None:
+        self._prompts.learn_from(batch, trainer)
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         return await self._parts.validator.validate(examples)
@@ -123,8 +125,8 @@ class Buffer(Source):
         journal = self._journal.open(seed)
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
-    def _batch_of(self, gathered: Gathered) -> tuple[Batch, list[ScoredGroup]]:
-        """With the answers behind each of its groups."""
+    def _batch_of(self, gathered: Gathered) -> Batch:
+        """Makes a step's batch from the gathered groups, without those that dynamic sampling or a failed reward rules out."""
         answered, wanted = gathered.answered, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", answered)
         metrics |= sampled_entropy([each.group() for each in answered])  # with the groups that are dropped below
@@ -134,11 +136,11 @@ class Buffer(Source):
             metrics["train/generated_batches"] = len(answered) / wanted
         useful = [each for each in answered if self._is_useful(each)] or answered
         chosen = [each for each in useful if not np.isnan(each.rewards).all()][:wanted]
-        return Batch([each.group() for each in chosen], metrics), chosen
+        return Batch([each.group() for each in chosen], metrics, Origin.SAMPLED, chosen)
 
     async def _probes(self, step: int, chosen: Sequence[ScoredGroup]) -> list[TrajectoryGroup]:
         """After a resume every answer may be stale, and say nothing of whether engine and trainer agree."""
-        if self._parts.review.has_checked_the_gap or any(each.oldest_version == step - 1 for each in chosen):
+        if Origin.SAMPLED in self._parts.gap_check.passed or any(each.oldest_version == step - 1 for each in chosen):
             return []
         sampling = self._parts.runner.rules.sampling_for(min(_PROBE_TOKENS, self._rollout.max_new_tokens))
 
@@ -147,9 +149,3 @@ class Buffer(Source):
             return TrajectoryGroup(example.sample.id, [reduce(Trajectory.extended, turn.parts, example.tokens)])
 
         return await all_of(probe(each.example) for each in chosen[:_PROBES])
-
-    def _review(
-        self, step: int, chosen: Sequence[ScoredGroup], probes: Sequence[TrajectoryGroup], batch: Batch
-    ) -> None:
-        self._prompts.review(batch, chosen)
-        self._parts.review(step, batch, probes)

@@ -7,26 +7,27 @@ from nemo_ext.core.token_columns import TURN_WEIGHTS
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
-from nemo_ext.rollout.source import Batch, Metrics, Source, batch_metrics, by_source
+from nemo_ext.rollout.source import Batch, Metrics, Origin, Source, batch_metrics, by_source
 from nemo_ext.system.coroutines import in_thread
-from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.weight_sync import WeightSync
 
 
 class Demonstrations(Source):
     """Each row is a group of one."""
 
-    def __init__(self, stream: Stream, rows_per_step: int, trainer: Trainer) -> None:
-        self._stream, self._rows_per_step, self._trainer = stream, rows_per_step, trainer
+    def __init__(self, stream: Stream, rows_per_step: int, weights: WeightSync) -> None:
+        self._stream, self._rows_per_step, self._weights = stream, rows_per_step, weights
 
     async def take(self, step: int) -> Batch:
         examples = await in_thread(self._stream.take, self._rows_per_step)
         self.rows_drawn = self._stream.rows_passed
         groups = [TrajectoryGroup(example.sample.id, example.trajectories) for example in examples]
-        return Batch(groups, batch_metrics(groups, self._stream.dataset))
+        return Batch(groups, batch_metrics(groups, self._stream.dataset), Origin.DATASET)
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         conversations = [example.tokens for example in examples]
-        logprobs = await in_thread(self._trainer.logprobs, conversations, self._trainer.distribution)
+        async with self._weights.training() as trainer:
+            logprobs = await in_thread(trainer.logprobs, conversations, trainer.distribution)
         weights = [conversation.columns.get(TURN_WEIGHTS, 1.0) for conversation in conversations]
         return by_source(
             "validation/loss", examples, [-own * each for own, each in zip(weights, logprobs, strict=True)]

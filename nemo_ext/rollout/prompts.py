@@ -7,9 +7,9 @@ from typing import Any
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
-from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.source import Batch
 from nemo_ext.system.coroutines import in_thread
+from nemo_ext.trainer.trainer import Trainer
 
 
 class Prompts(ABC):
@@ -42,8 +42,8 @@ class Prompts(ABC):
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
         """Any sampling that must be done for these prompts before a step can take them."""
 
-    def review(self, batch: Batch, answered: Sequence[ScoredGroup]) -> None:  # noqa: B027
-        """Learns from a step's answers, one for each of its groups, and may annotate those. It may use the trainer."""
+    def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
+        """Updates what is known about the batch's prompts from their answers, and may set the groups' advantages."""
 
     def state_dict(self) -> dict[str, Any]:
         """For the checkpoint."""

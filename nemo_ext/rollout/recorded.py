@@ -14,10 +14,9 @@ from nemo_ext.data.image_files import ImageFinder
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.rows import Rows
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.rollout.agreement import RecordedGapCheck
 from nemo_ext.rollout.art import art_group
 from nemo_ext.rollout.saved_rollouts import restore_group
-from nemo_ext.rollout.source import Batch, Source, batch_metrics
+from nemo_ext.rollout.source import Batch, Origin, Source, batch_metrics
 from nemo_ext.system.coroutines import in_thread
 
 
@@ -50,6 +49,8 @@ class GroupReader:
                 raise UserError(
                     "a trajectory has a sampled token that this model never samples; is it from another model?"
                 )
+        if self._algorithm.advantage:  # the recipe's own function replaces the advantages that came with the group
+            group.advantages = None
         return group
 
 
@@ -74,14 +75,14 @@ class RecordedGroups:
 class Replay(Source):
     """Groups in the file's order, round and round."""
 
-    def __init__(self, groups: RecordedGroups, groups_per_step: int, gap_check: RecordedGapCheck) -> None:
+    def __init__(self, groups: RecordedGroups, groups_per_step: int) -> None:
         self._groups, self._count = groups, min(groups_per_step, len(groups))
-        self._position, self._gap_check = 0, gap_check
+        self._position = 0
 
     async def take(self, step: int) -> Batch:
         groups = await in_thread(self._read_next)
         self._position += self._count
-        return Batch(groups, batch_metrics(groups), lambda batch: self._gap_check.check(batch.groups))
+        return Batch(groups, batch_metrics(groups), Origin.RECORDED)
 
     async def state_dict(self) -> dict[str, Any]:
         return {"position": self._position}

@@ -13,7 +13,6 @@ import numpy as np
 import PIL.Image
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 
-from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
@@ -22,7 +21,7 @@ from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.videos import Frames
 from nemo_ext.system.atomic import write_atomically
 
-FORMAT_VERSIONS = (1, 2)  # a group is written as the first unless it has a video, an agent, or advantages by token
+FORMAT_VERSION = 2  # version 1 lacks `videos`, `token_advantages` and `episodes`, so the same code reads it
 
 _EPISODES: TypeAdapter[list[int] | None] = TypeAdapter(list[NonNegativeInt] | None)
 
@@ -44,18 +43,15 @@ class SavedTrajectory(BaseModel):
     weight_versions: list[int] | None = None  # of each
 
 
-def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup], algorithm: Algorithm) -> None:
+def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
     """One line for each group. Images and videos go in a folder beside the file."""
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     lines = []
     for group in groups:
-        rows = zip(group.trajectories, group.rewards, algorithm.advantages(group), strict=True)
-        saved = [_saved(*row, path.parent) for row in rows]
-        version = 2 if group.episodes or any(each.videos or each.token_advantages for each in saved) else 1
-        trajectories = [
-            each.model_dump(exclude={"videos", "token_advantages"} if version == 1 else None) for each in saved
-        ]
-        record = {"format_version": version, "sample": group.sample_id, "trajectories": trajectories}
+        assert group.advantages is not None
+        rows = zip(group.trajectories, group.rewards, group.advantages, strict=True)
+        trajectories = [_saved(*row, path.parent).model_dump() for row in rows]
+        record = {"format_version": FORMAT_VERSION, "sample": group.sample_id, "trajectories": trajectories}
         lines.append(json.dumps(record | {"episodes": group.episodes} if group.episodes else record))
     write_atomically(path, "\n".join(lines) + "\n")
 
@@ -113,7 +109,7 @@ def _restored_frames(file: str, finder: ImageFinder) -> Frames:
 
 def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, readers: MediaReaders) -> TrajectoryGroup:
     """From one line of such a file."""
-    if record["format_version"] not in FORMAT_VERSIONS:
+    if record["format_version"] not in (1, FORMAT_VERSION):
         raise UserError(f"it has format version {record['format_version']}, and this release reads 1 and 2")
     saved = [SavedTrajectory.model_validate(each) for each in record.get("trajectories") or []]
     images: dict[str, Image] = {}
@@ -122,14 +118,13 @@ def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, reader
     for file in {file for each in saved for _, file in each.videos}:
         images[file] = readers.videos.as_it_is(_restored_frames(file, finder))
     trajectories = [_restored(each, images) for each in saved]
-    group = TrajectoryGroup(name, trajectories, [each.reward for each in saved], [each.advantage for each in saved])
+    advantages = [np.array(each.token_advantages or each.advantage) for each in saved]
+    group = TrajectoryGroup(name, trajectories, [each.reward for each in saved], advantages)
     group.episodes = _EPISODES.validate_python(record.get("episodes"))
     if group.episodes and (len(group.episodes) != len(saved) or max(group.episodes) >= len(saved)):
         raise UserError("a group's episodes and trajectories do not match")
-    if any(each.token_advantages for each in saved):
-        if any(each.token_advantages and len(each.token_advantages) != len(each.logprobs) for each in saved):
-            raise UserError("a trajectory's token_advantages and log-probs do not match")
-        group.token_advantages = [np.array(each.token_advantages or each.advantage) for each in saved]
+    if any(each.token_advantages and len(each.token_advantages) != len(each.logprobs) for each in saved):
+        raise UserError("a trajectory's token_advantages and log-probs do not match")
     return group
 
 

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
@@ -11,25 +12,29 @@ import numpy as np
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
+from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.trainer.trainer import Trainer
 
 type Metrics = dict[str, float]
 
 
+class Origin(Enum):
+    """Where a batch's trajectories come from, which decides what a step checks about them."""
+
+    DATASET = auto()  # conversations or preference pairs, with no log-probs
+    SAMPLED = auto()  # answers that this run's engines sampled
+    RECORDED = auto()  # answers from another program, or from saved rollouts
+
+
 @dataclass
 class Batch:
-    """A step's groups, with what there is to say about them."""
+    """The groups that one step trains on, and the metrics of how they were obtained."""
 
     groups: list[TrajectoryGroup]
     metrics: Metrics
-    review: Callable[["Batch"], None] | None = None  # what is left to do, and needs the trainer
-
-    def hand_over(self) -> list[TrajectoryGroup]:
-        """Reviews the groups and lets go of them, since they may be gigabytes. The trainer must have its GPUs."""
-        if self.review:
-            self.review(self)
-        groups = self.groups
-        self.groups, self.review = [], None
-        return groups
+    origin: Origin
+    scored: Sequence[ScoredGroup] = ()  # for a buffer's batch: the prompt and the episodes behind each group
+    probes: Sequence[TrajectoryGroup] = ()  # fresh answers that only serve to measure the gap to the trainer
 
 
 class Source(ABC):
@@ -47,12 +52,18 @@ class Source(ABC):
     async def take(self, step: int) -> Batch:
         """Waits for the step's groups."""
 
+    def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
+        """Shows the source its own batch once more, before the update and with the trainer at hand.
+
+        A source that keeps a baseline for each prompt, as SPO's does, updates it here and sets the groups' advantages.
+        """
+
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         """How the present weights do on held-out rows."""
         return {}
 
     @abstractmethod
-    async def state_dict(self) -> dict[str, Any]:
+    async def state_dict(self) -> dict[str, Any] | None:
         """For the checkpoint: JSON values and numpy arrays."""
 
     @abstractmethod

@@ -24,13 +24,11 @@ from nemo_ext.trainer.trainer import Trainer
 class SpoPrompts(Prompts):
     """A prompt's identity is its row, so two rows that differ only in their pictures are tracked apart."""
 
-    def __init__(
-        self, dataset: Dataset, runner: EpisodeRunner, trainer: Trainer, settings: AlgorithmSettings, seed: int
-    ) -> None:
+    def __init__(self, dataset: Dataset, runner: EpisodeRunner, settings: AlgorithmSettings, seed: int) -> None:
         super().__init__(dataset)
         if len(dataset.rows.weights) > 1:
             raise UserError("SPO draws prompts by its own priorities, so the sources in data.train cannot have weights")
-        self._runner, self._trainer, self._settings, self._seed = runner, trainer, settings, seed
+        self._runner, self._settings, self._seed = runner, settings, seed
         self._prompts_used = 0
         self.tracker = ValueTracker(len(dataset))
         self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each prompt's last answer, and its log-probs
@@ -59,11 +57,12 @@ class SpoPrompts(Prompts):
             if first.example.index not in self._previous and len(successes := self._successes(first)):
                 self.tracker.start(first.example.index, successes)
 
-    def review(self, batch: Batch, answered: Sequence[ScoredGroup]) -> None:
+    def learn_from(self, batch: Batch, trainer: Trainer) -> None:
         """Gives each answer its advantage over the prompt's value, and then updates that value."""
+        answered = batch.scored
         prompts = np.array([each.example.index for each in answered])
         rewards, values = np.concatenate([self._successes(each) for each in answered]), self.tracker.value(prompts)
-        drifts = self._drifts(answered, [group.trajectories[0] for group in batch.groups])
+        drifts = self._drifts(answered, [group.trajectories[0] for group in batch.groups], trainer)
         self.tracker.update(prompts, rewards, drifts)
         batch.metrics |= {
             "spo/value": values.mean(),
@@ -71,7 +70,7 @@ class SpoPrompts(Prompts):
             "spo/prompts_seen": len(self._previous),
         }
         for group, advantage in zip(batch.groups, standardized(rewards - values, self._settings).tolist(), strict=True):
-            group.advantages = [advantage]
+            group.advantages = [np.array(advantage)]
 
     async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
         return await in_thread(self._most_uncertain, step, count, list(self._in_flight), beside)
@@ -95,7 +94,9 @@ class SpoPrompts(Prompts):
         shares = answered.rewards / np.where(most > 0, most, 1)
         return shares[~np.isnan(shares)].clip(0, 1)
 
-    def _drifts(self, answered: Sequence[ScoredGroup], trajectories: Sequence[Trajectory]) -> np.ndarray:
+    def _drifts(
+        self, answered: Sequence[ScoredGroup], trajectories: Sequence[Trajectory], trainer: Trainer
+    ) -> np.ndarray:
         """How far the policy has moved on each prompt's previous answer. Also remembers the new answers."""
         again = [index for index, each in enumerate(answered) if each.example.index in self._previous]
         earlier = [self._previous[answered[index].example.index] for index in again]
@@ -106,7 +107,7 @@ class SpoPrompts(Prompts):
         # The trainer scores both, or the sampler-trainer gap would pass for drift.
         latest = [replace(trajectory, routes=None) for trajectory in trajectories]
         groups = [*range(len(latest)), *again]
-        scored = self._trainer.logprobs([*latest, *rescored], self._trainer.distribution, groups)
+        scored = trainer.logprobs([*latest, *rescored], trainer.distribution, groups)
         drifts = np.zeros(len(answered))
         for index, (_, before), now in zip(again, earlier, scored[len(latest) :], strict=True):
             drifts[index] = np.abs(now - before).mean()

@@ -6,7 +6,7 @@ import numpy as np
 
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup
-from nemo_ext.rollout.source import Batch
+from nemo_ext.rollout.source import Batch, Origin
 
 
 def read_version_1_batch(state: dict[str, Any]) -> Batch | None:
@@ -18,7 +18,7 @@ def read_version_1_batch(state: dict[str, Any]) -> Batch | None:
         described = enumerate(group["trajectories"])
         trajectories = [_trajectory(state, f"{number}.{index}", each) for index, each in described]
         groups.append(TrajectoryGroup(group["sample"], trajectories, group["rewards"]))
-    return Batch(groups, state["metrics"])
+    return Batch(groups, state["metrics"], Origin.SAMPLED)
 
 
 def _trajectory(state: dict[str, Any], prefix: str, described: dict[str, Any]) -> Trajectory:

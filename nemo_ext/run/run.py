@@ -1,4 +1,4 @@
-"""A run's trainer and its folder, wired together once for `nemo-ext train` and for `Learner`."""
+"""Opens a run folder: resumes from its checkpoint, and sets up its metrics. `nemo-ext train` and `Learner` share it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,40 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.rollout.source import Batch, Metrics
+from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.run.checkpoints.manager import CheckpointManager
 from nemo_ext.run.monitor.dashboards import dashboards
 from nemo_ext.run.monitor.metrics import Listener, Monitor
 from nemo_ext.run.monitor.snapshots import Snapshots
 from nemo_ext.run.workers import Workers
-from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.trainer.status import TrainerStatus
 
 
 @dataclass(frozen=True)
 class Run:
-    """Its methods block."""
+    """The objects that last for a whole run, and that every step reads or writes."""
 
-    trainer: Trainer
+    folder: Path
+    rollout: Rollout  # the recipe's section
+    trainer: TrainerStatus
     checkpoints: CheckpointManager
     monitor: Monitor
     snapshots: Snapshots
-    resumed_step: int | None  # None if it starts afresh
-    source_state: dict[str, Any] | None  # from that checkpoint, unless a Learner wrote it
+    gap_check: GapCheck
+    resumed_step: int | None  # the step of the checkpoint that was loaded, or None if the run starts afresh
+    source_state: dict[str, Any] | None  # the source's state in that checkpoint; None if a Learner wrote it
 
     @property
     def step(self) -> int:
-        """The last that has been trained."""
+        """The number of the last step that has been trained, or 0 before the first."""
         return self.trainer.weight_version
-
-    def update(self, step: int, batch: Batch) -> Metrics:
-        """Trains on a step's groups, which the batch then no longer holds. The trainer must have its GPUs."""
-        with self.monitor.timed("generation"):
-            groups = batch.hand_over()
-        with self.monitor.timed("policy_training"):
-            metrics = self.trainer.step(step, self.trainer.algorithm.annotate(groups))
-        self.snapshots.take(step, groups, self.trainer.expert_load)
-        return metrics | batch.metrics  # whose entropy covers all answers, where the trainer's is of those it saw
 
 
 @contextmanager
@@ -50,13 +45,18 @@ def open_run(
     rows: int | None = None,
     listeners: Sequence[Listener] = (),
 ) -> Iterator[Run]:
-    """From the folder's newest checkpoint, if it has one. `rows` is the size of the data, if the run reads any."""
+    """Opens the recipe's run folder for the block, and loads its newest checkpoint into the trainer if it has one.
+
+    A checkpoint must have been written with the same `identity`: see `run_identity`. `rows` is the number of rows in
+    the training data, if the run reads any. Each of the `listeners` gets every step's metrics.
+    """
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
     checkpoints = CheckpointManager(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)
-    step, source_state = checkpoints.resume()
+    step, source_state = checkpoints.resume(trainer)
     with checkpoints, dashboards(folder, recipe) as boards:
         monitor = Monitor(folder, workers.layout.ranks, [*boards, *listeners])
         monitor.rewind(step)
-        snapshots = Snapshots(folder, recipe.monitor, recipe.run.steps, trainer.algorithm, workers.model.chat.tokenizer)
+        snapshots = Snapshots(folder, recipe.monitor, recipe.run.steps, workers.model.chat.tokenizer)
         snapshots.rewind(step)
-        yield Run(trainer, checkpoints, monitor, snapshots, step, source_state)
+        gap_check = GapCheck(recipe.rollout.max_logprob_gap, recipe.model.dtype)
+        yield Run(folder, recipe.rollout, trainer, checkpoints, monitor, snapshots, gap_check, step, source_state)

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_ext.config.schema import Recipe
@@ -16,6 +15,7 @@ from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.inference.interface import Sampling
 from nemo_ext.inference.router import Router
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.rollout.batch_buffer import BatchBuffer
 from nemo_ext.rollout.buffer import Buffer, BufferParts
 from nemo_ext.rollout.endpoint.agents import Agents
@@ -23,13 +23,11 @@ from nemo_ext.rollout.episode import Rules
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
 from nemo_ext.rollout.episode_runner import EpisodeRunner
 from nemo_ext.rollout.prompts import Prompts, PromptsInOrder
-from nemo_ext.rollout.review import Review
 from nemo_ext.rollout.running_buffer import RunningBuffer
 from nemo_ext.rollout.spo import SpoPrompts
 from nemo_ext.rollout.validation import Validator
-from nemo_ext.run.workers import Workers
-from nemo_ext.trainer.trainer import Trainer
-from nemo_ext.weights.weight_sync import SeparateGpus, SharedGpuMemory, SharedGpus, Timer, WeightSync, untimed
+from nemo_ext.run.workers import GenerationWorkers, Workers
+from nemo_ext.weights.weight_sync import GpuSharing, Timer, TrainerAndEngines
 
 if TYPE_CHECKING:  # a run without an agent needs no web server
     from nemo_ext.rollout.endpoint.server import Endpoint
@@ -39,27 +37,34 @@ if TYPE_CHECKING:  # a run without an agent needs no web server
 class Generation:
     """All that answers prompts."""
 
-    weights: WeightSync
     runner: EpisodeRunner  # for training
     validator: Validator
     episode_metrics: EpisodeMetrics
     endpoint: "Endpoint | None"
 
 
+def wire_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerAndEngines:
+    """Builds the `WeightSync` of a run that generates, with the router that it pauses and resumes."""
+    sharing = GpuSharing.SEPARATE if recipe.rollout.placement == "separate" else GpuSharing.COLOCATED
+    if recipe.uses_sleep_mode:
+        sharing = GpuSharing.SLEEP_MODE
+    router = Router(workers.replicas, recipe.rollout)
+    return TrainerAndEngines(workers.trainer, router, sharing, workers.connect, recipe.faults.engine_restarts, timed)
+
+
 @asynccontextmanager
 async def open_generation(
-    recipe: Recipe, workers: Workers, rewards: Rewards, timed: Timer = untimed, serves: bool = False
+    recipe: Recipe, workers: GenerationWorkers, router: Router, rewards: Rewards, serves: bool = False
 ) -> AsyncIterator[Generation]:
-    """Nothing is sampled until its `weights` have published. With `serves` it has an endpoint even without an agent."""
-    router = Router(workers.replicas, recipe.rollout)
-    kind = SeparateGpus if recipe.rollout.placement == "separate" else SharedGpus
-    kind = SharedGpuMemory if recipe.uses_sleep_mode else kind
+    """Builds the objects that play and score episodes, for the block.
+
+    Nothing is sampled until weights have been published to the router's replicas. With `serves`, the HTTP endpoint is
+    started even if the recipe names no agent.
+    """
     rules = training_rules(recipe, workers.model)
     environments = EnvironmentFactory(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
 
     async with AsyncExitStack() as stack:
-        weights = kind(workers.trainer, router, workers.connect, recipe.faults.engine_restarts, timed)
-        await stack.enter_async_context(weights)
         endpoint, agents = None, None
         if serves or recipe.rollout.agent:
             from nemo_ext.rollout.endpoint.server import Endpoint
@@ -73,7 +78,7 @@ async def open_generation(
         episode_metrics = EpisodeMetrics(runner.reward_names, environments.names if environments else [], recipe.faults)
         validation_runner = replace(runner, rules=_validation_rules(recipe, rules))
         validator = Validator(validation_runner, episode_metrics, recipe.validation.samples, recipe.run.seed)
-        yield Generation(weights, runner, validator, episode_metrics, endpoint)
+        yield Generation(runner, validator, episode_metrics, endpoint)
 
 
 def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
@@ -102,14 +107,13 @@ def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
     return replace(training, sampling=sampling)
 
 
-def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, trainer: Trainer) -> Buffer:
+def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, gap_check: GapCheck) -> Buffer:
     """The kind that the recipe's staleness calls for."""
     prompts: Prompts
     if recipe.algorithm.name == "spo":
-        prompts = SpoPrompts(dataset, generation.runner, trainer, recipe.algorithm, recipe.run.seed)
+        prompts = SpoPrompts(dataset, generation.runner, recipe.algorithm, recipe.run.seed)
     else:
         prompts = PromptsInOrder(Stream(dataset, recipe.run.seed, recipe.data.shuffle))
-    review = Review(trainer, recipe.rollout, recipe.model.dtype, Path(recipe.run.dir).expanduser())
-    parts = BufferParts(prompts, generation.runner, generation.episode_metrics, generation.validator, review)
+    parts = BufferParts(prompts, generation.runner, generation.episode_metrics, generation.validator, gap_check)
     kind = RunningBuffer if recipe.rollout.max_staleness else BatchBuffer
     return kind(parts, recipe.algorithm, recipe.rollout, recipe.run)

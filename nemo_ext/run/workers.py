@@ -36,17 +36,24 @@ _TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallel
 _TOOL_WORKERS_ON_A_GPU_NODE = 4
 
 
-class Workers:
-    """A run's processes, ready for work."""
+class GenerationWorkers:
+    """The processes that generate: the replicas, and the tools' workers."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
-        """`host` is that of rank 0."""
+    def __init__(self, layout: Layout, model: Pretrained) -> None:
         self.layout, self.model = layout, model
-        settings = TrainerSettings.of(recipe)
-        self.trainer = Trainer(ranks, settings, layout, model)
         self.replicas: list[Replica] = []
         self.tool_pool: ToolPool | None = None
-        self.store: Store = InMemory  # for images that several turns name
+        self.store: Store = InMemory  # holds the images that several turns of an episode refer to
+
+
+class Workers(GenerationWorkers):
+    """All the processes of a run: the trainer's ranks, and those that generate."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
+        """`host` is the address of the node of rank 0."""
+        super().__init__(layout, model)
+        settings = TrainerSettings.of(recipe)
+        self.trainer = Trainer(ranks, settings, layout, model)
         self.bandwidth = 0.0  # between the ranks, in GB/s
         self._connector = Connector(ranks, settings, layout, model, recipe.weight_transport, host)
 
@@ -57,20 +64,46 @@ class Workers:
 
 @contextmanager
 def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
-    """The run's workers, which end with the block. Without `trains` there is no optimizer."""
-    logs.mkdir(parents=True, exist_ok=True)
-    supervision = Supervision(logs.absolute(), recipe.faults.timeout_minutes * 60)
-    with open_runtime(recipe.cluster, packages_for(recipe), supervision, recipe.tools.is_on) as runtime:
+    """Starts a run's workers, which end with the block. Without `trains`, the ranks build no optimizer."""
+    with _supervised_runtime(recipe, logs) as (runtime, supervision):
         yield workers_on(runtime, recipe, layout, supervision, trains)
 
 
+@contextmanager
+def start_generation_workers(recipe: Recipe, layout: Layout, logs: Path) -> Iterator[GenerationWorkers]:
+    """Starts the replicas and the tools' workers, which end with the block, and no trainer."""
+    with _supervised_runtime(recipe, logs) as (runtime, supervision):
+        yield generation_workers_on(runtime, recipe, layout, supervision)
+
+
+@contextmanager
+def _supervised_runtime(recipe: Recipe, logs: Path) -> Iterator[tuple[Runtime, Supervision]]:
+    logs.mkdir(parents=True, exist_ok=True)
+    storage = storage_seconds(recipe.model, recipe.cluster, Pretrained(recipe.model.path))
+    supervision = Supervision(logs.absolute(), recipe.faults.timeout_minutes * 60, storage)
+    with open_runtime(recipe.cluster, packages_for(recipe), supervision, recipe.tools.is_on) as runtime:
+        yield runtime, supervision
+
+
+def generation_workers_on(
+    runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Supervision
+) -> GenerationWorkers:
+    """Starts the workers that generate on an open runtime, and waits until they are ready."""
+    workers = GenerationWorkers(layout, Pretrained(recipe.model.path))
+    # With no trainer to lend their memory to, the engines never sleep.
+    settings = replace(EngineSettings.of(recipe, layout), uses_sleep_mode=False)
+    slots = runtime.slots(recipe.cluster, layout.ranks)
+    results(_start_generation(workers, runtime, recipe, settings, slots, _cores(recipe), supervision))
+    log.info("Engine: %d x %s", layout.replicas, recipe.engine)
+    return workers
+
+
 def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Supervision, trains: bool) -> Workers:
-    """Starts all the workers at once, and waits until they are ready."""
+    """Starts all of a run's workers at once on an open runtime, and waits until they are ready."""
     cluster, model = recipe.cluster, Pretrained(recipe.model.path)
-    supervision = replace(supervision, storage_seconds=storage_seconds(recipe.model, cluster, model))
     slots = runtime.slots(cluster, layout.ranks)
     is_separate, host = recipe.rollout.placement == "separate", slots[0].host
-    cores = len(os.sched_getaffinity(0)) * cluster.nodes
+    cores = _cores(recipe)
     if layout.replicas and is_separate and recipe.rollout.steps_ahead:
         cores //= 2  # trainer and engines work at once
 
@@ -83,16 +116,8 @@ def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Su
         teachers, calls = _start_ranks(runtime, "teacher", teachers_recipe, teachers_layout, places, cores, reading)
         starting += calls
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
-    workers.store = runtime.store
-
-    threads = cores // max(layout.replicas * layout.replica_ranks, 1)
-    for index, own in enumerate(replica_slots(layout, slots, is_separate)):
-        replica = ActorReplica(f"engine {index}", EngineSettings.of(recipe, layout), runtime, own, threads, supervision)
-        workers.replicas.append(replica)
-        starting += replica.start()
-    if layout.replicas and recipe.tools.is_on:
-        workers.tool_pool, calls = start_tool_pool(runtime, recipe, model, slots, supervision)
-        starting += calls
+    settings = EngineSettings.of(recipe, layout)
+    starting += _start_generation(workers, runtime, recipe, settings, slots, cores, supervision)
     # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
     results(starting)
 
@@ -107,6 +132,34 @@ def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Su
         log.info("Engine: %d x %s, refitted by %s transfer", layout.replicas, recipe.engine, recipe.weight_transport)
         workers.connect()
     return workers
+
+
+def _cores(recipe: Recipe) -> int:
+    """Returns the number of CPU cores of all nodes, taking each to have as many as this one."""
+    return len(os.sched_getaffinity(0)) * recipe.cluster.nodes
+
+
+def _start_generation(
+    workers: GenerationWorkers,
+    runtime: Runtime,
+    recipe: Recipe,
+    settings: EngineSettings,
+    slots: list[Slot],
+    cores: int,
+    supervision: Supervision,
+) -> list[Call[None]]:
+    """Adds the replicas and the tool pool to `workers`. They are ready once the returned calls have ended."""
+    layout, starting = workers.layout, []
+    workers.store = runtime.store
+    threads = cores // max(layout.replicas * layout.replica_ranks, 1)
+    for index, own in enumerate(replica_slots(layout, slots, recipe.rollout.placement == "separate")):
+        replica = ActorReplica(f"engine {index}", settings, runtime, own, threads, supervision)
+        workers.replicas.append(replica)
+        starting += replica.start()
+    if layout.replicas and recipe.tools.is_on:
+        workers.tool_pool, calls = start_tool_pool(runtime, recipe, workers.model, slots, supervision)
+        starting += calls
+    return starting
 
 
 def _start_ranks(

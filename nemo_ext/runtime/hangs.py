@@ -6,6 +6,7 @@ from pathlib import Path
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 _COMMUNICATION = re.compile(r"torch/distributed/|p2p_communication|torch/cuda/")
+_WAITING = "waits for the others"
 
 
 def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
@@ -17,11 +18,11 @@ def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
         if frame is None:
             places["does not respond"].append(name)
         elif _COMMUNICATION.search(frame[1]):
-            places["waits for the others"].append(name)
+            places[_WAITING].append(name)
         else:
             places[f"is in {frame[3]} ({frame[1]}:{frame[2]})"].append(name)
     # Fewest first: the one that differs is the likely cause.
-    ordered = sorted(places.items(), key=lambda item: (item[0].startswith("waits"), len(item[1])))
+    ordered = sorted(places.items(), key=lambda item: (item[0] == _WAITING, len(item[1])))
     clauses = []
     for place, names in ordered:
         who = names[0]

@@ -28,6 +28,7 @@ from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.lora import AdapterTable
+from nemo_ext.models.outputs import ModelOutputs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerMemory
 from nemo_ext.models.writing import write_weights
@@ -40,7 +41,7 @@ from nemo_ext.trainer.adapters import Adapters
 from nemo_ext.trainer.building import build_stage, describe_backends
 from nemo_ext.trainer.collectives import check_collectives
 from nemo_ext.trainer.measuring import MemoryPeaks, profiled
-from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, TargetScores, UpdateReport
 from nemo_ext.trainer.optimizer import Optimizer
 from nemo_ext.trainer.parking import Parking
 from nemo_ext.trainer.rank import Rank
@@ -114,16 +115,18 @@ class MegatronRank(Rank):
         return describe_backends(self.settings, self.stage)
 
     @torch.no_grad()
-    def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
+    def logprobs(
+        self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False
+    ) -> list[TargetScores]:
         self._finish_gathering()
 
-        def keep(index: int, output: Tensor, non_loss_data: bool) -> Tensor:
-            return torch.cat([output[:1], output[2:]]).T if distribution.top_k else output[0]
+        def keep(index: int, outputs: ModelOutputs, non_loss_data: bool) -> list[Tensor]:
+            return [each for each in (outputs.logprobs, outputs.top_logprobs, outputs.top_ids) if each is not None]
 
         chosen = self._starting_model() if reference else nullcontext(self.stage)
         with self._peaks.phase("reference" if reference else "logprobs"), chosen as stage:
             outputs, _ = self._run(stage.chunks, packs, distribution, keep, forward_only=True)
-        return [output.cpu().numpy() for output in outputs] if self._reports else []
+        return [TargetScores(*(each.cpu().numpy() for each in kept)) for kept in outputs] if self._reports else []
 
     @contextmanager
     def _starting_model(self) -> Iterator[Stage]:
@@ -171,10 +174,11 @@ class MegatronRank(Rank):
             load_tensors(self.stage, self.optimizer if self._trains else None, self._stored, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
-        def loss_of(index: int, output: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
-            logprobs, entropy = output[:2]
-            targets = {**batches[index].targets(self.device), TOP_LOGPROBS: output[2:].T}
-            loss, metrics = self.algorithm.loss(logprobs, entropy, targets, self._kernels.objective)
+        def loss_of(index: int, outputs: ModelOutputs) -> tuple[Tensor, int, dict[str, Tensor]]:
+            targets = dict(batches[index].targets(self.device))
+            if outputs.other_logprobs is not None:
+                targets[TOP_LOGPROBS] = outputs.other_logprobs
+            loss, metrics = self.algorithm.loss(outputs.logprobs, outputs.entropy, targets, self._kernels.objective)
             sums = {name: values.detach().sum() for name, values in metrics.items()}
             return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
 
@@ -288,7 +292,9 @@ class MegatronRank(Rank):
             output = model(inputs, temperature, banned_ids, self._kernels.head, top_k, others)
             for layer, counts in inputs.expert_load.items():
                 load[layer] += counts
-            return output, partial(finish, index)
+            # Megatron's schedule handles only tensors, so the named outputs reach `finish` through the closure.
+            tensor = output.logprobs if isinstance(output, ModelOutputs) else output
+            return tensor, lambda _, **options: finish(index, output, **options)
 
         outputs = get_forward_backward_func()(
             forward_step_func=forward,

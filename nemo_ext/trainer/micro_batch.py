@@ -68,3 +68,18 @@ class UpdateReport:
     loss: float = 0.0
     targets: int = 0
     token_sums: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TargetScores:
+    """What a forward pass without a gradient returns, with a row for each target of a pack or of one trajectory."""
+
+    logprobs: np.ndarray  # [targets]
+    top_logprobs: np.ndarray | None = None  # [targets, top_k], if the `Distribution` has a `top_k`
+    top_ids: np.ndarray | None = None  # [targets, top_k]
+
+    def split(self, counts: np.ndarray) -> list["TargetScores"]:
+        """Splits a pack's scores into those of its trajectories, which have these numbers of targets."""
+        fields = [each for each in (self.logprobs, self.top_logprobs, self.top_ids) if each is not None]
+        parts = (np.split(each.copy(), counts.cumsum())[:-1] for each in fields)  # a received array is read-only
+        return [TargetScores(*own) for own in zip(*parts, strict=True)]

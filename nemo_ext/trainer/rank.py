@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import uses_storage
-from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, TargetScores, UpdateReport
 from nemo_ext.transfer.blocks import Held
 from nemo_ext.transfer.connection import Connection
 
@@ -34,11 +32,10 @@ class Rank(ABC):
         """Reads the model. Returns the back ends in use."""
 
     @abstractmethod
-    def logprobs(self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        """Each pack's target log-probs, on the ranks that report; an empty list on the others.
-
-        With the distribution's `top_k`, each is a row that goes on with the likeliest tokens' log-probs and ids.
-        """
+    def logprobs(
+        self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False
+    ) -> list[TargetScores]:
+        """Scores the targets of each pack. Only one rank of each data-parallel copy reports; the others return []."""
 
     @abstractmethod
     def update(

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from nemo_ext.config.layout import Layout
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import Team
-from nemo_ext.trainer.micro_batch import Distribution
+from nemo_ext.trainer.micro_batch import Distribution, TargetScores
 from nemo_ext.trainer.rank import Rank
 
 type Plan = list[list[Pack]]  # for each data-parallel rank
@@ -15,12 +13,12 @@ type Plan = list[list[Pack]]  # for each data-parallel rank
 
 def score_packs(
     ranks: Team[Rank], layout: Layout, plan: Plan, distribution: Distribution, reference: bool = False
-) -> list[np.ndarray]:
+) -> list[TargetScores]:
     """What `Rank.logprobs` gives, for each trajectory in the order in which they were planned."""
     data_ranks: Sequence[int] = [layout.data_rank(rank) for rank in range(layout.ranks)]
     results = ranks.scatter(Rank.logprobs, [ranks.share(packs) for packs in plan], data_ranks, distribution, reference)
-    found: dict[int, np.ndarray] = {}
+    found: dict[int, TargetScores] = {}
     for data_rank, outputs in zip(data_ranks, results, strict=True):
         for pack, output in zip(plan[data_rank], outputs, strict=False):
-            found.update(zip(pack.members, np.split(output.copy(), pack.target_counts.cumsum()), strict=False))
+            found.update(zip(pack.members, output.split(pack.target_counts), strict=False))
     return [found[index] for index in range(len(found))]

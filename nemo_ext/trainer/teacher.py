@@ -37,10 +37,8 @@ class TeacherRanks:
         self._ranks.call(Rank.unpark)
         scored = score_packs(self._ranks, self._layout, plan, distribution)
         self._ranks.call(Rank.park_weights)
-        for item, values in zip(items, scored, strict=True):
-            if not distribution.top_k:
-                item.columns[TEACHER_LOGPROBS] = values
-                continue
-            sampled, logprobs, ids = np.split(values, [1, 1 + distribution.top_k], axis=1)
-            item.columns[TEACHER_LOGPROBS], item.columns[TEACHER_TOP_LOGPROBS] = sampled[:, 0], logprobs
-            item.columns[TEACHER_TOP_IDS] = ids.astype(np.int32)
+        for item, scores in zip(items, scored, strict=True):
+            item.columns[TEACHER_LOGPROBS] = scores.logprobs
+            if scores.top_logprobs is not None and scores.top_ids is not None:
+                item.columns[TEACHER_TOP_LOGPROBS] = scores.top_logprobs
+                item.columns[TEACHER_TOP_IDS] = scores.top_ids.astype(np.int32)

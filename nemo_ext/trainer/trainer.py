@@ -196,7 +196,7 @@ class Trainer:
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
         if reference:  # it has routers of its own, and the policy's routes would hide how far those have moved
             plan = [[replace(pack, routes=None) for pack in packs] for packs in plan]
-        return score_packs(self.ranks, self._layout, plan, distribution, reference)
+        return [each.logprobs for each in score_packs(self.ranks, self._layout, plan, distribution, reference)]
 
     def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12

@@ -1,216 +1,151 @@
-"""The loop's two dealings with the GPUs: it asks for them to train, and it publishes the weights."""
+"""Decides whether the trainer or the engines hold the GPUs, and sends the trainer's weights to the engines."""
 
 import asyncio
-import logging
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from typing import Any, Concatenate, Self
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from enum import Enum, auto
+from typing import Any, Protocol
 
-from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.replica_client import ReplicaClient
 from nemo_ext.inference.router import Router
 from nemo_ext.runtime.handles import Call, results
-from nemo_ext.system.coroutines import cancel, in_thread
+from nemo_ext.system.coroutines import in_thread
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.publisher import Publisher
 
-log = logging.getLogger(__name__)
-
-type Timer = Callable[[str], AbstractContextManager[None]]  # adds the time within to a phase of the step
-
-
-def untimed(phase: str) -> AbstractContextManager[None]:
-    """A `Timer` for work outside any step."""
-    return nullcontext()
+type Timer = Callable[[str], AbstractContextManager[None]]  # adds the time of a block to the named phase of the step
 
 
-class WeightSync:
-    """As it is, for a run that samples nothing. It works within an `async with` block."""
+class WeightSync(Protocol):
+    """A step's two dealings with the GPUs: taking them to train, and handing the new weights to the engines."""
 
-    async def __aenter__(self) -> Self:
-        return self
+    def training(self) -> AbstractAsyncContextManager[Trainer]:
+        """Gives the trainer its GPUs, and yields the handle that can train, score and save within the block.
 
-    async def __aexit__(self, *_: object) -> None:
-        return None
-
-    @asynccontextmanager
-    async def training(self) -> AsyncIterator[None]:
-        """Within this the trainer has its GPUs. Where they are shared, generation goes on at the next `publish`."""
-        yield
+        Engines that share those GPUs stay paused after the block, until the next `publish`. So a second block before
+        that costs nothing.
+        """
 
     async def publish(self) -> None:
-        """Has the replicas generate with the trainer's weights. Answers in flight go on with them."""
+        """Has the replicas generate with the trainer's current weights. Answers in flight continue with them."""
 
 
-class Refitting(WeightSync, ABC):
-    """Also starts failed replicas again, since a new one needs weights before it can do anything."""
+class TrainerOnly:
+    """The `WeightSync` of a run that has no engines: SFT, DPO, or training on recorded groups."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._lock = trainer, asyncio.Lock()
+
+    @asynccontextmanager
+    async def training(self) -> AsyncIterator[Trainer]:
+        """Yields the trainer, which always holds its GPUs."""
+        async with self._lock:
+            yield self._trainer
+
+    async def publish(self) -> None:
+        """Does nothing, since there are no replicas."""
+
+
+class GpuSharing(Enum):
+    """How the trainer and the engines share the GPUs. It is fixed for a run."""
+
+    SEPARATE = auto()  # each side has its own GPUs, and the engines pause only for a refit
+    COLOCATED = auto()  # one side computes at a time, and both stay in memory
+    SLEEP_MODE = auto()  # one side computes at a time, and the other gives up its memory; the engines start asleep
+
+
+class GpuHolder(Enum):
+    """Which side may compute at present."""
+
+    TRAINER = auto()  # the engines are paused, and in sleep mode asleep; a run starts so
+    ENGINES = auto()  # the trainer is idle, and in sleep mode offloaded to the host
+    BOTH = auto()  # with separate GPUs, from the first refit on
+
+
+class TrainerAndEngines(Publisher):
+    """The `WeightSync` of a run that generates. It refits the replicas from the trainer's ranks."""
 
     def __init__(
         self,
         trainer: Trainer,
         router: Router,
+        sharing: GpuSharing,
         connect: Callable[[], None],
         restarts: int,
-        timed: Timer = untimed,
+        timed: Timer,
     ) -> None:
-        """`connect` joins the trainer's ranks and the replicas."""
-        self._trainer, self._router, self._connect = trainer, router, connect
-        self._restarts_left, self._timed = restarts, timed
-        self._using_the_trainer = asyncio.Lock()
-        self._have_frozen_weights = False  # the replicas, from an earlier refit
-
-    async def __aenter__(self) -> Self:
-        self._watching = asyncio.create_task(self._restart_when_none_is_left())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await cancel([self._watching])
-        await self._router.close()
+        """`connect` joins the trainer's ranks to the replicas. It is called again after a replica has restarted."""
+        super().__init__(router, restarts)
+        self._trainer, self._sharing, self._connect, self._timed = trainer, sharing, connect, timed
+        self._holder = GpuHolder.TRAINER
+        self._replicas_have_frozen_weights = False  # then a refit sends only the tensors that training changes
 
     @asynccontextmanager
-    async def training(self) -> AsyncIterator[None]:
-        async with self._using_the_trainer:
+    async def training(self) -> AsyncIterator[Trainer]:
+        """Gives the trainer its GPUs for the block, as `WeightSync.training` describes."""
+        async with self._lock:
             with self._timed("weight_sync"):
-                await self._take_the_gpus()
-            yield
+                if self._holder is GpuHolder.ENGINES:
+                    await self.router.pause()
+                    if self._sharing is GpuSharing.SLEEP_MODE:
+                        # First, since a killed replica takes a while to free its memory.
+                        await self._replace_failed_replicas()
+                    await in_thread(self._return_gpus_to_trainer)
+            yield self._trainer
 
     async def publish(self) -> None:
-        with self._timed("generation"):
-            await self._router.until_unheld()
-        async with self._using_the_trainer:
-            if not self._is_published():
+        """Refits the replicas, unless they are already generating with the trainer's current weights."""
+        with self._timed("generation"):  # a batch that must have one version of the weights is still being sampled
+            await self.router.until_unheld()
+        async with self._lock:
+            if self._holder is GpuHolder.TRAINER or self.router.weight_version != self._trainer.weight_version:
                 with self._timed("weight_sync"):
                     await self._refit()
 
-    @abstractmethod
-    async def _take_the_gpus(self) -> None:
-        """For the trainer."""
-
-    def _is_published(self) -> bool:
-        return self._router.weight_version == self._trainer.weight_version
-
-    async def _restart_when_none_is_left(self) -> None:
-        """While any replica lives, the others wait for the next refit."""
-        try:
-            while await self._router.has_no_replica.wait():
-                async with self._using_the_trainer:
-                    if self._router.has_no_replica.is_set():
-                        await self._refit()
-        except Exception as error:
-            self._router.fail(error)
-
-    async def _refit(self) -> None:
-        await self._router.pause()
-        await self._replace_the_failed()
-        await in_thread(self._transfer)
-        self._router.resume(self._trainer.weight_version)
-
-    async def _replace_the_failed(self) -> None:
-        await self._retire_the_dead()
-        if failed := [client for client in self._router.clients if client.failure]:
-            if len(failed) > self._restarts_left:
-                raise WorkerFailure(f"{failed[0].failure}; faults.engine_restarts are used up")
-            self._restarts_left -= len(failed)
-            await in_thread(self._restart, failed)
-            await in_thread(self._connect)
-            self._have_frozen_weights = False
-
-    async def _retire_the_dead(self) -> None:
-        """One that dies while it is idle fails no call."""
-        living = [client for client in self._router.clients if not client.failure]
-        answers = await in_thread(lambda: [client.replica.is_alive() for client in living])
-        for client, is_alive in zip(living, answers, strict=True):
-            if not is_alive:
-                self._router.retire(client, f"{client.replica.name} died")
-
-    def _restart(self, failed: Sequence[ReplicaClient]) -> None:
-        for client in failed:
-            log.warning("%s. Starting it again.", client.failure)
-            client.replica.restart()
-            client.failure = None
-
-    def _transfer(self) -> None:
-        self._send_weights(only_changes=self._have_frozen_weights)
-        self._have_frozen_weights = True
+    def _load_weights(self) -> int:
+        if self._sharing is GpuSharing.SLEEP_MODE:
+            # Both sides' weights are on the GPUs only during the transfer, and the KV cache only after it.
+            self._return_gpus_to_trainer()
+            self._trainer.ranks.call(Rank.park_optimizer)
+            self._on_engines(Engine.wake_up, "weights")
+            self._send_weights(only_changes=False)  # a sleeping engine has dropped its frozen weights too
+            self._trainer.ranks.call(Rank.park_weights)
+            self._on_engines(Engine.wake_up, "kv_cache")
+        else:
+            self._send_weights(only_changes=self._replicas_have_frozen_weights)
+            self._replicas_have_frozen_weights = True
         self._on_engines(Engine.commit, self._trainer.weight_version)
+        self._holder = GpuHolder.BOTH if self._sharing is GpuSharing.SEPARATE else GpuHolder.ENGINES
+        return self._trainer.weight_version
 
     def _send_weights(self, only_changes: bool) -> None:
-        """Both sides are watched at once, since either would wait for the other if that failed."""
+        """Runs one transfer. Both sides are watched together, since either would wait for ever if the other failed."""
         calls: list[Call[Any]] = []
-        calls += [client.replica.engine.submit(Engine.receive_weights, only_changes) for client in self._router.clients]
+        calls += [client.replica.engine.submit(Engine.receive_weights, only_changes) for client in self.router.clients]
         calls += self._trainer.ranks.submit(Rank.refit, only_changes)
         results(calls)
 
-    def _on_engines[**P](
-        self, method: Callable[Concatenate[Engine, P], None], *args: P.args, **kwargs: P.kwargs
-    ) -> None:
-        living = [client.replica for client in self._router.clients if not client.failure]
-        results([replica.engine.submit(method, *args, **kwargs) for replica in living])
-
-
-class SeparateGpus(Refitting):
-    """The replicas decode while the trainer works, and stop only for the refit."""
-
-    async def _take_the_gpus(self) -> None:
-        """It has them always."""
-
-
-class SharedGpus(Refitting):
-    """Replicas and trainer take turns at computing, and both stay in memory."""
-
-    _engines_have_the_gpus = False
-
-    async def _take_the_gpus(self) -> None:
-        await self._router.pause()
-        self._engines_have_the_gpus = False
-
-    async def _refit(self) -> None:
-        await super()._refit()
-        self._engines_have_the_gpus = True
-
-    def _is_published(self) -> bool:
-        return self._engines_have_the_gpus and super()._is_published()
-
-
-class SharedGpuMemory(SharedGpus):
-    """Each side also gives up its memory while the other works. The replicas start asleep."""
-
-    _is_parked = False
-
-    async def _take_the_gpus(self) -> None:
-        await super()._take_the_gpus()
-        if self._is_parked:
-            await self._replace_the_failed()  # first, since a killed replica takes a while to free its memory
-            await in_thread(self._unpark)
-
-    def _transfer(self) -> None:
-        """Both sides' weights are present only for the transfer, and the cache only after it."""
-        ranks = self._trainer.ranks
-        self._unpark()
-        ranks.call(Rank.park_optimizer)
-        self._on_engines(Engine.wake_up, "weights")
-        self._send_weights(only_changes=False)  # they lost all in their sleep
-        ranks.call(Rank.park_weights)
-        self._is_parked = True
-        self._on_engines(Engine.wake_up, "kv_cache")
-        self._on_engines(Engine.commit, self._trainer.weight_version)
-
-    def _restart(self, failed: Sequence[ReplicaClient]) -> None:
-        """A new replica sizes its cache by the free memory, so both sides make way for it."""
-        ranks = self._trainer.ranks
-        if self._is_parked:
-            self._on_engines(Engine.sleep)
-        else:
-            ranks.call(Rank.park_optimizer)
-            ranks.call(Rank.park_weights)
-        super()._restart(failed)
-        ranks.call(Rank.unpark)
-        self._is_parked = False
-
-    def _unpark(self) -> None:
-        if self._is_parked:
+    def _return_gpus_to_trainer(self) -> None:
+        """Makes the trainer the holder of shared GPUs. The engines must be paused already."""
+        if self._sharing is GpuSharing.SLEEP_MODE and self._holder is GpuHolder.ENGINES:
             self._on_engines(Engine.sleep)
             self._trainer.ranks.call(Rank.unpark)
-            self._is_parked = False
+        self._holder = GpuHolder.TRAINER
+
+    def _restart(self, failed: Sequence[ReplicaClient]) -> None:
+        if self._sharing is GpuSharing.SLEEP_MODE:
+            # A new replica sizes its KV cache by the free memory, so both sides make way for it.
+            if self._holder is GpuHolder.ENGINES:
+                self._on_engines(Engine.sleep)
+            else:
+                self._trainer.ranks.call(Rank.park_optimizer)
+                self._trainer.ranks.call(Rank.park_weights)
+            super()._restart(failed)
+            self._trainer.ranks.call(Rank.unpark)
+            self._holder = GpuHolder.TRAINER
+        else:
+            super()._restart(failed)
+        self._connect()
+        self._replicas_have_frozen_weights = False

@@ -15,15 +15,16 @@ from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.envs.rewards.hangs import Hangs
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.inference.engine import Engine
+from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.interface import Seed
+from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.trainer.rank import Rank
 from tests.support.without_ray import LocalReplica
 
 FIRST_ID, LONGEST = 40, 60  # a pretend token's id is the first, plus the version of the weights that sampled it
 
 
-class PretendEngine(Engine):
+class PretendEngine(DecodingEngine):
     def __init__(self, world):
         super().__init__()
         self._world, self._weights, self._tokens = world, None, {}
@@ -114,25 +115,15 @@ class World:
         return min(int(random.Random(prompt_ids.tobytes()).paretovariate(0.8)), LONGEST)
 
 
-class PretendRun:
-    """Stands for the trainer, the checkpoints and the monitor."""
+class PretendTrainer:
+    """Records the groups of each step in the world, and now and then takes the whole job down."""
 
-    def __init__(self, world):
-        self._world = world
-        world.trainer = self.trainer = self.checkpoints = self.ranks = self
-        self.resumed_step, self.source_state = None, None
-        if world.checkpoint:
-            self.resumed_step, values, arrays = world.checkpoint
-            self.source_state = json.loads(values) | load(arrays)
-        self.weight_version = self.resumed_step or 0
-        self.monitor = SimpleNamespace(
-            step=lambda step: nullcontext(world.metrics.setdefault(step, {})), timed=nullcontext
-        )
-        self.distribution = self._begun = None
+    distribution = expert_load = None
+    algorithm = SimpleNamespace(assign_advantages=lambda groups: None, annotate=lambda groups: groups)
 
-    def workers(self, recipe, model):
-        replicas = [LocalReplica("engine", lambda: PretendEngine(self._world)) for _ in range(recipe.rollout.replicas)]
-        return SimpleNamespace(trainer=self, replicas=replicas, model=model, tool_pool=None, connect=lambda: None)
+    def __init__(self, world, weight_version):
+        self._world, self.weight_version = world, weight_version
+        world.trainer = self.ranks = self
 
     def submit(self, method, only_changes):
         assert method is Rank.refit
@@ -147,7 +138,7 @@ class PretendRun:
     def peak_memory(self):
         return {}
 
-    def update(self, step, batch):
+    def step(self, step, groups):
         world = self._world
         time.sleep(world.chance.choice([0, 0.002, 0.01]))
         world.while_training()
@@ -155,9 +146,42 @@ class PretendRun:
             world.crash_at.discard(step)
             world.crashes += 1
             raise Crash
-        world.trained[step] = batch.hand_over()
-        self.weight_version = step
-        return batch.metrics
+        world.trained[step], self.weight_version = groups, step
+        return {}
+
+
+class PretendRun:
+    """Stands for a `Run`, with its checkpoints and its monitor."""
+
+    snapshots = SimpleNamespace(take=lambda *_: None)
+    timed = nullcontext
+
+    def __init__(self, world, recipe):
+        self._world, self.rollout = world, recipe.rollout
+        self.checkpoints = self.monitor = self
+        self.gap_check = GapCheck(recipe.rollout.max_logprob_gap, recipe.model.dtype)
+        self.resumed_step = self.source_state = self._begun = None
+        if world.checkpoint:
+            self.resumed_step, values, arrays = world.checkpoint
+            self.source_state = json.loads(values) | load(arrays)
+        self.trainer = PretendTrainer(world, self.resumed_step or 0)
+
+    @property
+    def step(self):
+        return self.trainer.weight_version
+
+    def workers(self, recipe, model):
+        replicas = [LocalReplica("engine", lambda: PretendEngine(self._world)) for _ in range(recipe.rollout.replicas)]
+        return SimpleNamespace(
+            trainer=self.trainer, replicas=replicas, model=model, tool_pool=None, connect=lambda: None
+        )
+
+    def start_step(self):
+        self._metrics = {}
+        return self._metrics
+
+    def finish_step(self, step):
+        self._world.metrics[step] = self._metrics
 
     def review(self, step, is_last):
         """Nothing diverges."""
@@ -165,13 +189,13 @@ class PretendRun:
     def is_due(self, step, is_last):
         return step > 0 and step % self._world.save_every == 0
 
-    def begin(self, step):
+    def begin(self, trainer, step):
         self._begun = step
 
     def has_begun(self, step):
         return self._begun == step
 
-    def save(self, step, metrics, source, is_last):
+    def complete(self, step, metrics, source, is_last):
         arrays = {key: value for key, value in source.items() if isinstance(value, np.ndarray)}
         values = {key: value for key, value in source.items() if key not in arrays}
         self._world.checkpoint = step, json.dumps(values), save(arrays)

@@ -47,17 +47,27 @@ def local_tool_pool(recipe, model):
 
 def _workers(runtime, recipe, layout, supervision, trains):
     from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
-    from nemo_ext.inference.transformers_engine import TransformersEngine
     from nemo_ext.run.workers import Workers
 
     model = Pretrained(recipe.model.path)
     workers = Workers(recipe, layout, model, trainer_in_this_process(recipe, model, trains).ranks, "127.0.0.1")
     if recipe.engine:
-        for index in range(layout.replicas):
-            make = partial(TransformersEngine, EngineSettings.of(recipe, layout))
-            workers.replicas.append(LocalReplica(f"engine {index}", make))
-        workers.connect()
-        workers.tool_pool = local_tool_pool(recipe, model) if recipe.tools.is_on else None
+        _add_engines(workers, recipe).connect()
+    return workers
+
+
+def _generation_workers(runtime, recipe, layout, supervision):
+    from nemo_ext.run.workers import GenerationWorkers
+
+    return _add_engines(GenerationWorkers(layout, Pretrained(recipe.model.path)), recipe)
+
+
+def _add_engines(workers, recipe):
+    from nemo_ext.inference.transformers_engine import TransformersEngine
+
+    make = partial(TransformersEngine, EngineSettings.of(recipe, workers.layout))
+    workers.replicas = [LocalReplica(f"engine {index}", make) for index in range(workers.layout.replicas)]
+    workers.tool_pool = local_tool_pool(recipe, workers.model) if recipe.tools.is_on else None
     return workers
 
 
@@ -67,8 +77,9 @@ def _session(*_):
     from megatron.core import parallel_state
 
     yield
-    parallel_state.destroy_model_parallel()
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():  # not by `eval` or `generate`
+        parallel_state.destroy_model_parallel()
+        torch.distributed.destroy_process_group()
 
 
 def _main(function, args, cwd, log):
@@ -81,6 +92,7 @@ def _main(function, args, cwd, log):
     for stream in (1, 2):
         os.dup2(file, stream)
     workers.workers_on, workers.open_runtime = _workers, _session
+    workers.generation_workers_on = _generation_workers
     function(*args)
 
 

@@ -22,7 +22,7 @@ from nemo_ext.rollout.episode import Transcript
 from nemo_ext.rollout.episode_runner import ScoredGroup
 
 type Keep = Literal["all", "right", "best", "prompts"]
-type ReplicaClient = dict[str, Any]
+type Line = dict[str, Any]
 
 _IN_THE_CONVERSATION = {*PROMPT, *IMAGES, *VIDEOS, *REPLY, "system", "history", "tools", "answer"}
 
@@ -64,7 +64,7 @@ class RowWriter:
     def __init__(self, out: Path, selection: Selection) -> None:
         self._media, self._selection = out.with_name(f"{out.name}.media"), selection
 
-    def lines(self, answered: ScoredGroup) -> Iterator[ReplicaClient]:
+    def lines(self, answered: ScoredGroup) -> Iterator[Line]:
         """A row's accuracy is that of its answers with a reward: a failure is not known to be wrong."""
         example, has_a_reward = answered.example, ~np.isnan(answered.rewards)
         accuracies = answered.scores.accuracy[has_a_reward]
@@ -88,7 +88,7 @@ class RowWriter:
         for place in self._selection.answers_of(answered):
             yield columns | self._conversation(answered, place, mark)
 
-    def _conversation(self, answered: ScoredGroup, place: int, mark: ReplicaClient) -> ReplicaClient:
+    def _conversation(self, answered: ScoredGroup, place: int, mark: Line) -> Line:
         sample, episode, reward = answered.example.sample, answered.episodes[place], answered.rewards[place]
         # Only what was sampled is to be learnt, and not a worked example in the prompt.
         given = tuple(replace(each, marked_by="loss") if each.role == "assistant" else each for each in sample.messages)
@@ -105,11 +105,11 @@ class RowWriter:
             MARK: mark | {"sample": place, "accepted": list(sample.accepted)},
         }
 
-    def _turns(self, transcript: Transcript, example: Example) -> list[ReplicaClient]:
+    def _turns(self, transcript: Transcript, example: Example) -> list[Line]:
         keys = (span.image.key for span in example.tokens.images)
         from_the_row, images = dict(zip(keys, example.sample.media, strict=True)), iter(transcript.images)
 
-        def content_of(message: Message) -> str | list[ReplicaClient]:
+        def content_of(message: Message) -> str | list[Line]:
             if all(isinstance(part, str) for part in message.parts):
                 return message.text
             parts = []
@@ -130,9 +130,9 @@ class RowWriter:
         PIL.Image.fromarray(image.pixels).save(file, "PNG", compress_level=1)
         return ImageRef(file.getvalue())
 
-    def _part(self, ref: ImageRef | VideoRef, finder: ImageFinder) -> ReplicaClient:
+    def _part(self, ref: ImageRef | VideoRef, finder: ImageFinder) -> Line:
         if isinstance(ref, ImageRef):
-            part: ReplicaClient = {"type": "image", "image": self._file(ref.location or "", finder, "image")}
+            part: Line = {"type": "image", "image": self._file(ref.location or "", finder, "image")}
             own = vars(ref.size) if ref.size else {}
         else:
             is_a_list = isinstance(ref.location, tuple)
@@ -140,7 +140,7 @@ class RowWriter:
             part, own = {"type": "video", "video": files if is_a_list else files[0]}, vars(ref.options)
         return part | {key: value for key, value in own.items() if value is not None}
 
-    def _portable(self, row: ReplicaClient, example: Example) -> ReplicaClient:
+    def _portable(self, row: Line, example: Example) -> Line:
         """As JSON can hold it, with media that can be found from the output's folder."""
         kinds = dict.fromkeys(example.sample.images, "image")
         for video in example.sample.videos:

@@ -52,6 +52,17 @@ def export_checkpoint(
     return state.step
 
 
+def checkpoint_reader(checkpoint: Path, base: str) -> Callable[[Chunk], Tensor]:
+    """Returns a function that reads rows of the trained model's tensors from a checkpoint that has been verified.
+
+    A LoRA checkpoint holds only adapters, which are merged into the rows of the model at `base`.
+    """
+    state, model = State.read(checkpoint), Pretrained(checkpoint / MODEL_FOLDER)
+    if state.lora.rank:
+        return _merging(_RowReader(checkpoint / TENSORS, AdapterTable(model, state.lora)), state, base)
+    return _RowReader(checkpoint / TENSORS, model).read
+
+
 def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
     recorded = str(state.base)
     if path is None and not Path(recorded).is_dir() and (path := portable_name(recorded)) == recorded:

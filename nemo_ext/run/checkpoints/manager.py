@@ -31,6 +31,7 @@ from nemo_ext.run.checkpoints.writing import PendingCheckpoint
 from nemo_ext.system import stopping
 from nemo_ext.system.atomic import write_atomically
 from nemo_ext.system.files import first_json_line
+from nemo_ext.trainer.status import TrainerStatus
 from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -80,11 +81,11 @@ class CheckpointManager:
         settings: Checkpoint,
         model: Model,
         identity: dict[str, Any],
-        trainer: Trainer,
+        trainer: TrainerStatus,
         rows: int | None = None,
     ) -> None:
         self._run, self._settings, self._model, self._identity = run.absolute(), settings, model, identity
-        self._trainer, self._divergence, self._rows = trainer, trainer.divergence, rows
+        self._divergence, self._rows = trainer.divergence, rows
         self.saved_step = 0
         self._has_unpruned = False
         self._writing: PendingCheckpoint | None = None
@@ -103,16 +104,16 @@ class CheckpointManager:
         else:
             self._writing.discard()
 
-    def resume(self) -> tuple[int | None, SourceState | None]:
+    def resume(self, trainer: Trainer) -> tuple[int | None, SourceState | None]:
         """Loads the trainer. Returns the checkpoint's step and its source's state, or None for what there is not."""
         if not (found := resumable_state(self._run, self._identity, self._rows)):
             return None, None
         folder, state = found
-        whole_state(folder, self._trainer.hash_files)
+        whole_state(folder, trainer.hash_files)
         log.info("Resuming from %s", folder)
         if any(self._identity.get(key) != value for key, value in state.identity.items()):
             log.warning("The data has changed since the run stopped at a bad row, and is taken to be mended")
-        self._trainer.load(folder / TENSORS, state.step)
+        trainer.load(folder / TENSORS, state.step)
         self.saved_step, self._has_unpruned = state.step, True
         parts = {name: dict(values) for name, values in state.parts.items()}
         for key, array in load_file(folder / ARRAYS_FILE).items():
@@ -150,14 +151,14 @@ class CheckpointManager:
         """Whether this step's tensors have been taken."""
         return self._writing is not None and self._writing.step == step
 
-    def begin(self, step: int) -> None:
+    def begin(self, trainer: Trainer, step: int) -> None:
         """The trainer must have its GPUs. It first waits for an earlier save, if one is still being written."""
         if self.has_begun(step):
             return
         self.wait()
         self._prune_if_safe()
         self._begun_at = time.perf_counter()
-        self._writing = PendingCheckpoint(self._run, step, self._trainer, self._settings.background)
+        self._writing = PendingCheckpoint(self._run, step, trainer, self._settings.background)
 
     def wait(self) -> None:
         """Until a save that is being written is whole. Raises if it has failed."""
@@ -167,7 +168,7 @@ class CheckpointManager:
             outcome.result()
             self.saved_step, self._has_unpruned = writing.step, True
 
-    def save(self, step: int, metrics: dict[str, float], source: SourceState | None, is_last: bool = False) -> None:
+    def complete(self, step: int, metrics: dict[str, float], source: SourceState | None, is_last: bool = False) -> None:
         """Begins it too, if need be. Raises Suspended, once it is whole, if the run was told to stop."""
         self._write(step, metrics, source)
         is_stopping = stopping.is_requested()
@@ -183,10 +184,11 @@ class CheckpointManager:
         if not self._divergence.in_a_row:
             prune(self._run, self._settings)
 
-    def save_before_failing(self, step: int, source: SourceState, error: UserError) -> None:
+    def save_before_failing(self, trainer: Trainer, step: int, source: SourceState | None, error: UserError) -> None:
         """Keeps the finished steps of a run that cannot go on until the user has mended something."""
         self.wait()
         if step > self.saved_step:
+            self.begin(trainer, step)
             self._write(step, {}, source)
             self.wait()
         if isinstance(error, BadRow) and list_checkpoints(self._run):
@@ -202,7 +204,6 @@ class CheckpointManager:
             self._has_unpruned = False
 
     def _write(self, step: int, metrics: dict[str, float], source: SourceState | None) -> None:
-        self.begin(step)
         given = {_TRAINER_PART: self._divergence.state_dict()}
         if source is not None:
             given[SOURCE_PART] = source

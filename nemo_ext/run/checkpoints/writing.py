@@ -9,6 +9,7 @@ from pathlib import Path
 from nemo_ext.core.errors import RunError
 from nemo_ext.run.checkpoints.store import ARRAYS_FILE, MODEL_FOLDER, TENSORS, State, new_checkpoint, seal
 from nemo_ext.system.threads import WorkerThread
+from nemo_ext.trainer.status import TrainerStatus
 from nemo_ext.trainer.trainer import Trainer
 
 
@@ -17,7 +18,8 @@ class PendingCheckpoint:
 
     def __init__(self, run: Path, step: int, trainer: Trainer, in_background: bool) -> None:
         """The trainer must have its GPUs. It may train on as soon as this returns."""
-        self.step, self._trainer = step, trainer
+        self.step = step
+        self._trainer: TrainerStatus = trainer
         self.outcome: Future[None] | None = None  # from `complete` on
         with ExitStack() as stack:
             self._folder = stack.enter_context(new_checkpoint(run, step))

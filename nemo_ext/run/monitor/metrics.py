@@ -31,6 +31,7 @@ class Monitor:
     def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = ()) -> None:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
         self._metrics: dict[str, float] = {}
+        self._started_at = 0.0
 
     def rewind(self, step: int | None) -> None:
         """Forget the steps after this one, or all of them: they are about to be run again."""
@@ -48,21 +49,15 @@ class Monitor:
             key = f"timing/train/{phase}"
             self._metrics[key] = self._metrics.get(key, 0) + time.perf_counter() - start
 
-    @contextmanager
-    def step(self, step: int) -> Iterator[dict[str, float]]:
-        """Yields the metrics to fill in, and writes them when the block ends."""
-        metrics: dict[str, float] = {}
-        self._metrics = metrics
-        try:
-            with self.timed("total_step_time"):
-                yield metrics
-        except UserError:
-            if "train/loss" in metrics:  # it has trained, and is about to be saved
-                self._write(step, metrics)
-            raise
-        self._write(step, metrics)
+    def start_step(self) -> dict[str, float]:
+        """Starts timing a step, and returns its metrics, which are empty, for the caller to fill in."""
+        self._metrics, self._started_at = {}, time.perf_counter()
+        return self._metrics
 
-    def _write(self, step: int, metrics: dict[str, float]) -> None:
+    def finish_step(self, step: int) -> None:
+        """Writes the metrics of the step that `start_step` began, and passes them to the listeners."""
+        metrics, self._metrics = self._metrics, {}  # what is timed between steps belongs to none
+        metrics["timing/train/total_step_time"] = time.perf_counter() - self._started_at
         if "train/tokens" in metrics:
             seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)
             metrics["performance/tokens_per_sec_per_gpu"] = metrics["train/tokens"] / seconds / self._devices

@@ -37,7 +37,7 @@ _CHARTS = {
     "Tool failures": r"train/tool_failures/(.*)",
     "Busiest expert over the mean": r"moe/(max_load)",
 }
-_PHASES = ("generation", "policy_training", "weight_sync", "checkpointing", "validation")
+_PHASES = ("generation", "preparation", "policy_training", "weight_sync", "checkpointing", "validation")
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#475569")
 _MOST_SNAPSHOTS = 6
 _IN_EVERY_REPORT = b" - nemo-ext</title>"

@@ -13,7 +13,6 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageOps
 
-from nemo_ext.algorithms.algorithm import Algorithm
 from nemo_ext.config.run import Monitoring
 from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
 from nemo_ext.data.encoder import Example
@@ -42,11 +41,9 @@ _FRAME, _CAPTION, _SHEET_COLUMNS, _SHEET_ROWS = (94, 94), 16, 4, 3
 class Snapshots:
     """Those of one run."""
 
-    def __init__(
-        self, run: Path, settings: Monitoring, last_step: int, algorithm: Algorithm, tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, run: Path, settings: Monitoring, last_step: int, tokenizer: Tokenizer) -> None:
         self._run, self._settings, self._last_step = run, settings, last_step
-        self._algorithm, self._tokenizer = algorithm, tokenizer
+        self._tokenizer = tokenizer
 
     def rewind(self, step: int | None) -> None:
         """Removes those after this step, or all."""
@@ -92,7 +89,8 @@ class Snapshots:
             log.warning("No snapshot of step %d: %s", step, error)
 
     def _group(self, group: TrajectoryGroup, pictures: dict[str, str]) -> Group:
-        advantages = np.array([values.mean() for values in self._algorithm.advantages(group)])
+        assert group.advantages is not None
+        advantages = np.array([values.mean() for values in group.advantages])
         count = len(group.trajectories)
         # From the best to the worst, evenly.
         places = np.linspace(0, count - 1, min(count, _MOST_ANSWERS)).round().astype(int)

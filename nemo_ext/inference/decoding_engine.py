@@ -1,0 +1,97 @@
+"""The bookkeeping of requests that the vLLM engine and the transformers engine share."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.trajectory import Completion
+from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Output, Progress, Request, Usage, by_prompt
+
+
+@dataclass
+class _PromptRoutes:
+    """The routes of a prompt, as the first of its siblings to report had them."""
+
+    request: int = -1
+    routes: np.ndarray | None = None
+
+
+class DecodingEngine(Engine):
+    """The base of the engines that run a model themselves. It tracks open requests across pauses and refits."""
+
+    def __init__(self) -> None:
+        self.weight_version = -1
+        self._open: dict[int, Request] = {}
+        self._is_paused = False
+        self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request, until its first output
+
+    def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
+        if self._is_paused:
+            self._is_paused = False
+            self._start(list(self._open.values()))
+        for siblings in by_prompt(requests):
+            if len(siblings) > 1 and not siblings[0].known_routes:
+                self._prompt_routes |= dict.fromkeys((request.id for request in siblings), _PromptRoutes())
+        self._open |= {request.id: request for request in requests}
+        self._start(requests)
+
+        outputs, usage = [], Usage()
+        for request_id, completion in self._decode(time.monotonic() + seconds, usage).items():
+            outputs.append(self._output(self._open.pop(request_id), completion, is_finished=True))
+        return Progress(outputs, usage)
+
+    def pause(self) -> Progress:
+        if self._is_paused:
+            return Progress([])
+        self._is_paused = True
+        outputs = []
+        for request_id, completion in self._interrupt().items():
+            request = self._open[request_id]
+            outputs.append(self._output(request, completion, is_finished=False))
+            self._open[request_id] = request.after(completion)
+        return Progress(outputs)
+
+    def commit(self, weight_version: int) -> None:
+        if self._open and not self._is_paused:
+            raise RunError("an engine's weights were changed while it was decoding")
+        self._forget()
+        self.weight_version = weight_version
+
+    @abstractmethod
+    def _start(self, requests: Sequence[Request]) -> None:
+        """Queues them."""
+
+    @abstractmethod
+    def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
+        """Works until about then, or until nothing is left. Returns what has finished, by request."""
+
+    @abstractmethod
+    def _interrupt(self) -> dict[int, Completion]:
+        """Drops every request, and returns the tokens of those that had any."""
+
+    @abstractmethod
+    def _forget(self) -> None:
+        """The engine's own part of `commit`."""
+
+    def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
+        """A prompt's routes are sent once. A sibling's start where they first differ."""
+        if not np.isfinite(completion.logprobs).all():  # further on, NaN would pass for "not recorded"
+            raise RunError(
+                f"a sampled token's log-prob is not finite, with the weights of step {self.weight_version}. "
+                "The engine's weights or cache are broken: by a run that has diverged, or by a faulty refit or wake-up"
+            )
+        first = self._prompt_routes.pop(request.id, None)
+        if first is None or completion.routes is None:
+            return Output(request.id, completion, is_finished)
+        own = completion.routes[: len(request.prompt)]
+        if first.routes is None:
+            first.request, first.routes = request.id, own
+            return Output(request.id, completion, is_finished)
+        differences = np.flatnonzero((own != first.routes).any(axis=(1, 2)))
+        shared = int(differences[0]) if len(differences) else len(own)
+        rest = replace(completion, routes=completion.routes[shared:])
+        return Output(request.id, rest, is_finished, routes_like=(first.request, shared))

@@ -1,0 +1,53 @@
+"""Saves a running job. Each method is one whole save, with the GPUs and the source's state that it needs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.rollout.source import Metrics, Source
+from nemo_ext.run.checkpoints.manager import CheckpointManager
+from nemo_ext.system.coroutines import in_thread
+from nemo_ext.weights.weight_sync import Timer, WeightSync
+
+
+@dataclass(frozen=True)
+class Saver:
+    """The event loop's interface to a `CheckpointManager`, whose own methods block."""
+
+    checkpoints: CheckpointManager
+    weights: WeightSync
+    source: Source
+    timed: Timer
+
+    @asynccontextmanager
+    async def saving_if_due(self, step: int, metrics: Metrics, is_last: bool) -> AsyncIterator[None]:
+        """Saves a checkpoint of this step, if one is due, around the block that publishes and validates its weights.
+
+        The tensors are copied before the block, while the trainer still holds its GPUs. The rest is added after it,
+        when `metrics` has the validation score that decides which checkpoint is the best. Raises RunError if the run
+        has diverged, and Suspended, once the checkpoint is on disk, if the run has been told to stop.
+        """
+        if self.checkpoints.is_due(step, is_last):
+            await self._copy_tensors(step)
+        yield
+        await in_thread(self.checkpoints.review, step, is_last)
+        if self.checkpoints.is_due(step, is_last):  # a request to stop may have come during the block
+            await self.save(step, metrics, is_last)
+
+    async def save(self, step: int, metrics: Metrics, is_last: bool = False) -> None:
+        """Saves a checkpoint of this step, whether or not one is due. It may still be being written on return."""
+        await self._copy_tensors(step)
+        await in_thread(self.checkpoints.complete, step, metrics, await self.source.state_dict(), is_last)
+
+    async def save_before_failing(self, step: int, mistake: UserError) -> None:
+        """Saves the steps that a run has finished, when it cannot go on until the user has mended something."""
+        async with self.weights.training() as trainer:
+            state = await self.source.state_dict()
+            await in_thread(self.checkpoints.save_before_failing, trainer, step, state, mistake)
+
+    async def _copy_tensors(self, step: int) -> None:
+        if not self.checkpoints.has_begun(step):
+            async with self.weights.training() as trainer:
+                with self.timed("checkpointing"):
+                    await in_thread(self.checkpoints.begin, trainer, step)

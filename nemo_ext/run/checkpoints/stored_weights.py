@@ -1,0 +1,52 @@
+"""Lets engines read a model folder or a checkpoint themselves, with the values that a refit would have sent them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nemo_ext.config.model import Model
+from nemo_ext.models.buckets import Chunk
+from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
+from nemo_ext.run.checkpoints.export import checkpoint_reader
+from nemo_ext.transfer.blocks import Block
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """A `BlockReader` for the recipe's model or, if one is given, for a checkpoint that was trained from it."""
+
+    model: Model
+    checkpoint: Path | None
+
+    def open(self) -> Callable[[Block], Tensor]:
+        """Opens the files, and returns a function that reads one block. LoRA's adapters are merged as in an export."""
+        model = Pretrained(self.model.path)
+        read_region = self._open_checkpoint(self.checkpoint, model) if self.checkpoint else self._open_folder(model)
+
+        def read(block: Block) -> Tensor:
+            region = tuple(slice(start, start + size) for start, size in zip(block.starts, block.shape, strict=True))
+            dtype = torch.float32 if block.tensor in model.fp32_tensors else getattr(torch, self.model.dtype)
+            if block.tensor in model.expert_tensors:  # files have [experts, inputs, outputs], and blocks the transpose
+                return read_region(block.tensor, (region[0], region[2], region[1]), dtype).mT
+            return read_region(block.tensor, region, dtype)
+
+        return read
+
+    def _open_folder(self, model: Pretrained) -> Callable[[str, tuple[slice, ...], torch.dtype], Tensor]:
+        return WeightFiles(model, self.model.expert_layout).read
+
+    @staticmethod
+    def _open_checkpoint(
+        checkpoint: Path, model: Pretrained
+    ) -> Callable[[str, tuple[slice, ...], torch.dtype], Tensor]:
+        read_rows = checkpoint_reader(checkpoint, base=str(model.folder))
+
+        def read(name: str, region: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
+            rows = Chunk(name, model.tensor_shapes[name], region[0].start, region[0].stop, 0, dtype)
+            return read_rows(rows)[:, *region[1:]]
+
+        return read

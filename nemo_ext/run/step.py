@@ -1,0 +1,103 @@
+"""One training step, with its phases in order. `nemo-ext train` and `Learner` both run this step.
+
+SFT, DPO, RL and replay, synchronous or not, on shared or separate GPUs, differ only in the `Source` of their batches
+and in their `WeightSync`.
+"""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from nemo_ext.core.errors import UserError
+from nemo_ext.data.encoder import Example
+from nemo_ext.rollout.agreement import staleness_metrics, unify_prompt_routes
+from nemo_ext.rollout.saved_rollouts import save_rollouts
+from nemo_ext.rollout.source import Batch, Metrics, Origin, Source
+from nemo_ext.run.checkpoints.saver import Saver
+from nemo_ext.run.run import Run
+from nemo_ext.system.coroutines import in_thread
+from nemo_ext.trainer.trainer import Trainer
+from nemo_ext.weights.weight_sync import WeightSync
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Runs the steps of one run.
+
+    Episodes are coroutines on the event loop. Whatever blocks, such as a call to the trainer, runs in a thread, so that
+    generation can continue beside it.
+    """
+
+    run: Run
+    source: Source
+    weights: WeightSync
+    is_last: Callable[[int], bool]  # whether the run ends with this step; `run.epochs` knows only once it has its batch
+    held_out: Sequence[Example] = ()
+    validate_every: int = 1
+
+    async def take_step(self, step: int) -> Metrics:
+        """Trains on one batch, publishes the weights, and validates and saves if those are due. Returns the metrics."""
+        monitor = self.run.monitor
+        metrics = monitor.start_step()
+
+        async with self._phase_with_users_input("generation"):
+            batch = await self.source.take(step)
+
+        async with self.weights.training() as trainer:
+            with monitor.timed("preparation"):
+                await in_thread(self.source.learn_from, batch, trainer)  # SPO's baseline, for one
+                await in_thread(trainer.algorithm.assign_advantages, batch.groups)
+                await in_thread(self._record_sampled_answers, step, batch)
+                await in_thread(self.run.gap_check.check, step, batch, trainer)
+            with monitor.timed("policy_training"):
+                metrics |= await in_thread(_update_weights, step, batch, trainer)
+            metrics |= batch.metrics  # whose entropy covers all answers, and not only those that were trained on
+            await in_thread(self.run.snapshots.take, step, batch.groups, trainer.expert_load)
+            if self.is_last(step):  # no later update would show that these weights are broken
+                await in_thread(trainer.try_the_weights)
+        del batch  # its images may take gigabytes
+
+        await self.finish_step(step, metrics)
+        return metrics
+
+    async def finish_step(self, step: int, metrics: Metrics) -> None:
+        """Runs the phases after the update. Step 0, which measures the starting model, has only these."""
+        async with self.saver.saving_if_due(step, metrics, self.is_last(step)):
+            await self.weights.publish()
+            if self.held_out and (step % self.validate_every == 0 or self.is_last(step)):
+                async with self._phase_with_users_input("validation"):
+                    metrics |= await self.source.validate(self.held_out)
+            metrics |= await in_thread(self.run.trainer.peak_memory)
+            self.run.monitor.finish_step(step)
+
+    @property
+    def saver(self) -> Saver:
+        """The object that saves this run's checkpoints."""
+        return Saver(self.run.checkpoints, self.weights, self.source, self.run.monitor.timed)
+
+    def _record_sampled_answers(self, step: int, batch: Batch) -> None:
+        """Measures the staleness of the policy's own answers, and writes them to `rollouts/` if the recipe asks."""
+        if batch.origin is not Origin.SAMPLED:
+            return
+        batch.metrics |= staleness_metrics(step, batch.groups)
+        if self.run.rollout.replay_routes:  # before they are saved, so that a replay trains on the same routes
+            batch.metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, batch.groups))
+        if self.run.rollout.save:
+            save_rollouts(self.run.folder / "rollouts" / f"step-{step:06}.jsonl", batch.groups)
+
+    @asynccontextmanager
+    async def _phase_with_users_input(self, phase: str) -> AsyncIterator[None]:
+        """Times a phase that reads rows or calls rewards. If it meets a user's mistake, the finished steps are saved."""
+        try:
+            with self.run.monitor.timed(phase):
+                yield
+        except UserError as mistake:
+            if phase == "validation" and self.run.step:  # this step has trained, so its metrics are kept too
+                self.run.monitor.finish_step(self.run.step)
+            await self.saver.save_before_failing(self.run.step, mistake)
+            raise
+
+
+def _update_weights(step: int, batch: Batch, trainer: Trainer) -> Metrics:
+    """Splits the batch into mini-batches, makes an optimizer update on each, and returns the trainer's metrics."""
+    return trainer.step(step, trainer.algorithm.annotate(batch.groups))

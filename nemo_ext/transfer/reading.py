@@ -1,0 +1,36 @@
+"""Fills an engine rank's parameters from files, for the commands that start no trainer."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nemo_ext.transfer.blocks import Block
+from nemo_ext.transfer.receiving import Destination
+
+_MOST_ELEMENTS = 2**27  # in one read, which bounds the host memory that loading takes
+
+
+class BlockReader(Protocol):
+    """Weights on disk. It is pickled and sent to every engine rank, so it holds paths and no open file."""
+
+    def open(self) -> Callable[[Block], Tensor]:
+        """Opens the files, and returns a function that reads the values of one block."""
+
+
+@torch.no_grad()
+def read_into(destination: Destination, reader: BlockReader) -> None:
+    """Reads every block that a rank needs into its parameters.
+
+    It goes a module at a time, as a refit does, since vLLM keeps an unquantised copy of each unfinished module.
+    """
+    read, by_module = reader.open(), defaultdict(list)
+    for number, needed in enumerate(destination.wants):
+        by_module[needed.module].append((number, needed.block))
+    for module, blocks in by_module.items():
+        for number, block in blocks:
+            for part in block.split(_MOST_ELEMENTS):
+                destination.place(number)[part.within(block)].copy_(read(part))
+        destination.finish(module)
