@@ -24,8 +24,8 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.inference.interface import Seed, Turn
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.endpoint.agents import Agents
-from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
-from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
+from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.wiring import training_rules
@@ -82,7 +82,7 @@ async def measure(recipe, model, episodes):
     async with Endpoint(recipe.endpoint, {}) as endpoint:
         seconds = []
         for _ in range(31):
-            shared = Shared(Instant(rules.chat), rules.chat.remembering(), SentMedia(readers, InMemory))
+            shared = GroupContext(Instant(rules.chat), rules.chat.with_token_cache(), MediaCache(readers, InMemory))
             access = endpoint.open(AgentEpisode(rules, Seed(0), shared))
             own, tokens = await asyncio.to_thread(converse, access, chance)
             seconds.append(own)

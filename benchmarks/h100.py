@@ -25,7 +25,7 @@ from nemo_ext.core.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, 
 from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
 from nemo_ext.models.kernels.choice import loss_kernels
-from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.logprobs import SoftmaxSettings, target_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
@@ -64,7 +64,7 @@ def loss(sizes):
     tokens, device, length = sizes.tokens, sizes.device, sizes.tokens // GROUP_SIZE
     inputs = hidden, weight = sizes.random(tokens, sizes.width), sizes.random(sizes.vocabulary, sizes.width, scale=0.02)
     ids, advantages = torch.randint(sizes.vocabulary, (tokens,), device=device), torch.randn(GROUP_SIZE, device=device)
-    answer, softmax = torch.arange(tokens, device=device) // length, Softmax(1.0, ids[:0])
+    answer, softmax = torch.arange(tokens, device=device) // length, SoftmaxSettings(1.0, ids[:0])
     old = target_logprobs(hidden, weight, ids, softmax)[0].detach() + 0.2 * torch.randn(tokens, device=device)
     targets = {
         ANSWER_INDEX: answer,

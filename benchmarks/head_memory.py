@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.logprobs import SoftmaxSettings, target_logprobs
 
 TOKENS, WIDTH, VOCABULARY = 4096, 2048, 151_936
 
@@ -15,7 +15,7 @@ def unfused(hidden, weight, ids):
 
 
 def ours(hidden, weight, ids):
-    return target_logprobs(hidden, weight, ids, Softmax(1.0, torch.arange(151_669, VOCABULARY)))[0]
+    return target_logprobs(hidden, weight, ids, SoftmaxSettings(1.0, torch.arange(151_669, VOCABULARY)))[0]
 
 
 def measure(head):

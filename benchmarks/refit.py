@@ -35,8 +35,8 @@ def measure(layers, width, overrides, folder):
             receiving = engine.submit(Engine.receive_weights, False)
             received, *_ = results([receiving, *workers.trainer.ranks.submit(Rank.refit, False)])
             seconds.append(time.perf_counter() - start)
-        (wants,) = results([engine.submit(Engine.wanted_weights)])
-    own = [recipe.model.dtype_bytes * sum(want.block.elements for want in shard) for shard in wants]
+        (needed_blocks,) = results([engine.submit(Engine.needed_weights)])
+    own = [recipe.model.dtype_bytes * sum(needed.block.elements for needed in shard) for shard in needed_blocks]
     return median(seconds[1:]), max(got / held for got, held in zip(received, own, strict=True)), max(own)
 
 

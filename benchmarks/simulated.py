@@ -107,7 +107,7 @@ class SimulatedEngine(DecodingEngine):
     def _forget(self, *_):
         """The simulated ranks spend the refit's time."""
 
-    wanted_weights = connect = receive_weights = _forget
+    needed_weights = connect = receive_weights = _forget
 
 
 def tokens_per_second_when_full(hardware):

@@ -29,7 +29,7 @@ from nemo_ext.models.folders import locate
 from nemo_ext.models.layers import layer_settings
 from nemo_ext.models.pretrained import FAMILIES, Pretrained
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.models.table import ExpertFiles, Row, Split
+from nemo_ext.models.table import ExpertFiles, Split, WeightMapping
 
 __all__ = ["Bridge", "Provider", "register"]
 
@@ -100,7 +100,7 @@ class Bridge(MegatronModelBridge):
         return models
 
 
-def mappings(table: Sequence[Row], expert_files: ExpertFiles = ExpertFiles.INPUTS_FIRST) -> Iterator[Any]:
+def mappings(table: Sequence[WeightMapping], expert_files: ExpertFiles = ExpertFiles.INPUTS_FIRST) -> Iterator[Any]:
     """Converts the weight table into Megatron-Bridge parameter mappings.
 
     A parameter can have different names with and without Transformer Engine, and each name gets a mapping.

@@ -124,7 +124,7 @@ def test_a_recipe_whose_agent_cannot_work_is_refused(tmp_path):
 
 def test_an_agents_reward_stands_alone_and_the_recipes_score_the_rest():
     others = Scores(np.array([[1.0, 0.5]]), np.ones((1, 2), bool), np.array([1, 2]), names=["a", "b"])
-    scores = Scores.with_the_agents([Score(0.25, {"acc": 1.0}), "it failed", None], others)
+    scores = Scores.with_agent_rewards([Score(0.25, {"acc": 1.0}), "it failed", None], others)
     assert np.array_equal(scores.total, [0.25, np.nan, 2], equal_nan=True) and scores.accuracy.tolist() == [1, 0, 1]
     assert scores.failures == ["it failed"] and scores.by_name(2, scores.names) == {"a": 1, "b": 0.5}
 

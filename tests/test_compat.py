@@ -45,14 +45,19 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
     ("patch", "package", "path", "cause"),
     [
         (
-            transformers_patches.with_its_own_delta_rule,
+            transformers_patches.with_torch_delta_rule,
             "transformers",
             "models/qwen3_5/modeling_qwen3_5.py",
             'fallback("chunk_gated_delta_rule", "fla")',
         ),
-        (vllm_patches.let_videos_through, "vllm", "model_executor/models/qwen3_vl.py", "non_video_mm_kwargs"),
-        (vllm_patches.let_videos_through, "vllm", "model_executor/models/idefics3.py", "get_number_of_image_patches("),
-        (ray_patches.forbid_starting_by_itself, "ray", "_private/auto_init_hook.py", "if enable_auto_connect and"),
+        (vllm_patches.patch_video_preprocessing, "vllm", "model_executor/models/qwen3_vl.py", "non_video_mm_kwargs"),
+        (
+            vllm_patches.patch_video_preprocessing,
+            "vllm",
+            "model_executor/models/idefics3.py",
+            "get_number_of_image_patches(",
+        ),
+        (ray_patches.disable_auto_init, "ray", "_private/auto_init_hook.py", "if enable_auto_connect and"),
         (ray_patches.known_address, "ray", "_private/services.py", "node_ip_address_from_perspective(address)"),
         (ray_patches.without_api_server, "ray", "_private/node.py", "self.start_api_server("),
         (ray_patches.on_loopback, "ray", "_private/services.py", "ray_constants.ENABLE_RAY_CLUSTER"),
@@ -74,12 +79,17 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
         (megatron_importing.lean_imports, "megatron", "core/jit.py", "jit_fuser = torch.compile"),
         (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),
         (
-            megatron_fusions.without_asking_for_apex,
+            megatron_fusions.skip_apex_check,
             "megatron",
             "core/tensor_parallel/layers.py",
             "gradient_accumulation_fusion and not _grad_accum_fusion_available",
         ),
-        (vllm_patches.keep_in_step, "vllm", "v1/engine/core_client.py", "model_executed = self.engine_core.step_fn()"),
+        (
+            vllm_patches.run_dummy_batches_when_idle,
+            "vllm",
+            "v1/engine/core_client.py",
+            "model_executed = self.engine_core.step_fn()",
+        ),
         (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
         (
             vllm_patches.clear_deepstack_scratch,

@@ -12,7 +12,7 @@ from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.demo.model import write_demo_model
-from nemo_ext.models.kernels.logprobs import Softmax
+from nemo_ext.models.kernels.logprobs import SoftmaxSettings
 from nemo_ext.models.kernels.top_tokens import picked_logprobs
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.monitor.metrics import read_metrics
@@ -124,7 +124,7 @@ def test_in_bf16_the_top_k_gradient_holds_for_a_student_that_is_surer_than_its_t
 
     def gradient(dtype):
         given = hidden.detach().to(dtype).requires_grad_()
-        ours = picked_logprobs(given, weight.to(dtype), ids, Softmax(1.0, torch.tensor([], dtype=torch.long)))
+        ours = picked_logprobs(given, weight.to(dtype), ids, SoftmaxSettings(1.0, torch.tensor([], dtype=torch.long)))
         top_k_kl({"teacher_top_logprobs": theirs, "top_logprobs": ours}).sum().backward()
         return given.grad.float()
 

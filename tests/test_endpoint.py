@@ -22,10 +22,10 @@ from hypothesis import strategies as st
 from nemo_ext.core.stored import InMemory
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.demo.agent import ZOOM
-from nemo_ext.envs.tools.tagged_calls import typed
+from nemo_ext.envs.tools.tagged_calls import convert_argument_types
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.endpoint import server
-from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.replies import as_message
 from nemo_ext.rollout.endpoint.requests import ChatRequest, read_request
 from nemo_ext.rollout.endpoint.responses import completion
@@ -135,7 +135,7 @@ def test_a_stop_string_is_trained_but_neither_shown_nor_kept_in_the_history(serv
 
 def test_tagged_calls_get_their_types_and_a_malformed_call_stays_text():
     tools = [{"function": {"name": "f", "parameters": {"properties": {"id": {"type": ["string", "null"]}, "n": {}}}}}]
-    request = ChatRequest((), tools, reads_calls=True)
+    request = ChatRequest((), tools, parses_tool_calls=True)
     tagged = "<function=f>\n<parameter=id>\n007\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>"
     message = as_message(
         f"Why.\n</think>\n\n<tool_call>{tagged}</tool_call><tool_call>{{</tool_call>",
@@ -145,7 +145,7 @@ def test_tagged_calls_get_their_types_and_a_malformed_call_stays_text():
     assert message.extras["tool_calls"][0]["function"] == {"name": "f", "arguments": {"id": "007", "n": 7}}
     assert (message.extras["reasoning_content"], message.text) == ("Why.", "<tool_call>{</tool_call>")
     said, instruct = f"<think>Hm.</think>{CALL}", SimpleNamespace(prefill="", shows_reasoning=False)
-    assert as_message(said, replace(request, reads_calls=False), instruct) == Message("assistant", (said,))
+    assert as_message(said, replace(request, parses_tool_calls=False), instruct) == Message("assistant", (said,))
 
 
 @pytest.mark.parametrize(
@@ -160,8 +160,10 @@ def test_tagged_calls_get_their_types_and_a_malformed_call_stays_text():
     ],
 )
 def test_a_tagged_argument_gets_the_type_of_any_schema(field, value):
-    assert typed({"x": "1"}, {"properties": {"x": field}, "definitions": {"Id": {"const": "1"}}}) == {"x": value}
-    assert typed({"x": "1"}, {"properties": None}) == {"x": 1}
+    assert convert_argument_types({"x": "1"}, {"properties": {"x": field}, "definitions": {"Id": {"const": "1"}}}) == {
+        "x": value
+    }
+    assert convert_argument_types({"x": "1"}, {"properties": None}) == {"x": 1}
 
 
 def test_system_messages_are_joined_at_the_start_and_never_dropped_later(served):
@@ -180,7 +182,9 @@ def test_rewards_and_rows_get_the_replies_as_they_were_sampled(served):
     ask(client, messages, tools=[ZOOM])
     assert access.episode.response().tokens == len(served.policy.asked[0][2]) < 200
     turns = [
-        (each.text, each.marked_by) for each in access.episode.transcript(None).messages if each.role == "assistant"
+        (each.text, each.loss_excluded_by)
+        for each in access.episode.transcript(None).messages
+        if each.role == "assistant"
     ]
     assert turns == [("An example", "loss"), (f"<think>Hm.</think> {CALL}", None), ("Done", None)]
 
@@ -297,7 +301,7 @@ def test_the_agent_gets_a_rows_media_upright_and_whole_and_they_come_back_as_the
     images = ["turned.jpg", {"image": "plain.png", "max_pixels": 4096}]
     row = {"problem": "<image><video> and <image>?", "images": images, "videos": ["a.mp4"], "system": "Be brief."}
     (example,) = open_data(str(write_rows(tmp_path / "rows.jsonl", [row])), served.recipe, model).first_examples()
-    media = SentMedia(served.readers, InMemory)
+    media = MediaCache(served.readers, InMemory)
     messages = media.prompt_of(example)
     files = [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in messages[1]["content"][::3]]
     assert PIL.Image.open(io.BytesIO(files[0])).size == (300, 600) and files[1] == (tmp_path / "plain.png").read_bytes()
@@ -306,7 +310,7 @@ def test_the_agent_gets_a_rows_media_upright_and_whole_and_they_come_back_as_the
     refs = [ref for message in request.messages for ref in message.media]
     expected = [span.image.key for span in example.tokens.images]
     assert [image.key for image in served.run(media.resized(refs))] == expected
-    decoded_anew = served.run(SentMedia(served.readers, InMemory).resized(refs))
+    decoded_anew = served.run(MediaCache(served.readers, InMemory).resized(refs))
     assert [image.key for image in decoded_anew[:2]] == expected[:2]
 
 
@@ -344,7 +348,7 @@ def test_trained_ids_are_the_sampled_ids_however_the_conversation_is_edited_retr
             [
                 token
                 for piece in (line if is_spelt else [line])
-                for token in tokenizer.encode(piece, controls_as_text=True)
+                for token in tokenizer.encode(piece, specials_as_text=True)
             ]
             for line, is_spelt in lines
         ]

@@ -53,7 +53,7 @@ def test_ids_equal_a_full_render_and_only_sampled_ones_carry_loss(template, tiny
     sample = to_sample({"messages": messages, "images": ["a", "b"]}, "", "")
     images = map(model.chat.resizer(Data()), [picture, picture.rotate(90, expand=True)])
     whole = model.chat.conversation(
-        Toolbox(recipe_for(folder, "tools.use=[rotate]").tools).introduce(sample), [*images]
+        Toolbox(recipe_for(folder, "tools.use=[rotate]").tools).describe_tools(sample), [*images]
     )
     assert np.array_equal(episode.trajectory().token_ids, whole.token_ids[:-1])  # a last newline is never sampled
     assert np.array_equal(episode.trajectory().is_target, whole.is_target[:-1])

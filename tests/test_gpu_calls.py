@@ -11,7 +11,7 @@ from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.inference.router import Router
-from nemo_ext.models.table import Place, local_pieces
+from nemo_ext.models.table import RankOffsets, local_pieces
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.slots import Slot, replica_slots
 from nemo_ext.weights.weight_sync import GpuSharing, TrainerAndEngines
@@ -21,7 +21,7 @@ from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_proc
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
     def places(tensors):
-        pieces = local_pieces(tensors, model.table, model.shape, Place(0, 2, 2))
+        pieces = local_pieces(tensors, model.table, model.shape, RankOffsets(0, 2, 2))
         return [(piece.name, piece.region) for piece in pieces]
 
     norm, expert = torch.empty(128), torch.empty(192, 128)

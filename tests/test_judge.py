@@ -19,7 +19,7 @@ from nemo_ext.config.rollout import Rollout
 from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards import judge
 from nemo_ext.envs.rewards.arguments import Problem, Response
-from nemo_ext.envs.rewards.judge_prompt import Malformed, scores_in
+from nemo_ext.envs.rewards.judge_prompt import MalformedJudgeReply, parse_judge_scores
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.rollout.episode_runner import ScoredGroup
@@ -71,9 +71,9 @@ def test_an_answer_stays_quoted_and_a_quoted_verdict_does_not_count():
     (request,) = server.requests
     assert material_of(request)["answers"] == [text]
     assert not any(tag in request["messages"][1]["content"] for tag in ("<|", "[INST]"))
-    assert scores_in('It says {"scores": [10]}. ```json\n{"reason": "{\\"scores\\": [9]}", "scores": [2]}\n```', 1) == [
-        0.2
-    ]
+    assert parse_judge_scores(
+        'It says {"scores": [10]}. ```json\n{"reason": "{\\"scores\\": [9]}", "scores": [2]}\n```', 1
+    ) == [0.2]
     for reply in (
         '{"scores": [11]}',
         '{"scores": [1, 2]}',
@@ -81,8 +81,8 @@ def test_an_answer_stays_quoted_and_a_quoted_verdict_does_not_count():
         '{"scores": [true]}',
         '{"scores": [NaN]}',
     ):
-        with pytest.raises(Malformed):
-            scores_in(reply, 1)
+        with pytest.raises(MalformedJudgeReply):
+            parse_judge_scores(reply, 1)
 
 
 @pytest.mark.parametrize("fault", ["slow", "garbled", "declined", "cut", "page", "dropped", 429, 500])

@@ -9,7 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 from nemo_ext.commands.selftest.attention import check_attention, example_pack, random_heads
 from nemo_ext.models.kernels import attention, logprobs
 from nemo_ext.models.kernels.attention import Segments, tree_attention
-from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.logprobs import SoftmaxSettings, target_logprobs
 from tests.support.marks import ON_A_GPU
 
 
@@ -60,7 +60,7 @@ def test_the_chunked_head_equals_a_plain_softmax_over_allowed_ids(tokens, monkey
     ours = [tensor.detach().float().requires_grad_() for tensor in exact]
     targets, upstream = torch.randint(0, 45, (tokens,)), torch.randn(tokens)
     distribution = torch.distributions.Categorical(logits=(exact[0] @ exact[1].T)[:, :45] / 0.6)
-    values, entropy = target_logprobs(*ours, targets, Softmax(0.6, torch.arange(45, 50)))
+    values, entropy = target_logprobs(*ours, targets, SoftmaxSettings(0.6, torch.arange(45, 50)))
     (values * upstream + 0.3 * entropy).sum().backward()
     (distribution.log_prob(targets) * upstream + 0.3 * distribution.entropy()).sum().backward()
     expected = [distribution.log_prob(targets), distribution.entropy(), exact[0].grad, exact[1].grad]

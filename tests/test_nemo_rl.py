@@ -58,7 +58,7 @@ def test_the_geo3k_recipe_keeps_its_mathematics_or_says_otherwise(configs, tmp_p
         and recipe.data.validation == "hiyouga/geometry3k@test"
     )
     assert "deviation" in str(result.mathematics) and "fp64" in str(result.mathematics)
-    assert "Qwen3.5" in recipe.model.path and not result.needs_you and recipe.monitor.wandb_project
+    assert "Qwen3.5" in recipe.model.path and not result.needs_attention and recipe.monitor.wandb_project
 
 
 def test_only_the_enabled_back_ends_optimizer_counts(configs, tmp_path):

@@ -151,7 +151,7 @@ def keep_only_what_flas_kernels_keep():
 
     def again(tokens, runs, states):
         def run(states, *parts):
-            return chunked(delta_rule.Tokens(*parts), runs, states)
+            return chunked(delta_rule.DeltaRuleInputs(*parts), runs, states)
 
         return torch.utils.checkpoint.checkpoint(run, states, *tokens, use_reentrant=True)
 

@@ -63,7 +63,7 @@ def test_without_a_generation_config_answers_still_stop_at_the_end_of_text(tmp_p
     config["text_config"]["eos_token_id"] = [77]
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = Pretrained(tmp_path)
-    controls = model.chat.tokenizer.control_ids
+    controls = model.chat.tokenizer.special_token_ids
     assert set(model.stop_ids) == {controls["<|im_end|>"], controls["<|endoftext|>"], 77}
 
 

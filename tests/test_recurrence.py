@@ -36,12 +36,12 @@ def test_any_tree_cut_anywhere_equals_the_definition(stem, tails, least_saving):
 
 def test_answers_that_start_alike_take_no_further_round_but_prompts_under_one_system_prompt_do():
     answers = [[*[5] * alike, 10 + alike, *[6] * 30] for alike in range(8)]
-    one_group = recurrence.rounds_of(pack_of([[1] * 500 + answer for answer in answers]))
+    one_group = recurrence.split_into_rounds(pack_of([[1] * 500 + answer for answer in answers]))
     assert [len(runs) for runs in one_group] == [1, 8]
     assert sum(run.repeated for run in one_group[1]) < 8 * 8
 
     rows = [[1] * 40 + [prompt] * 500 + answer for prompt in (2, 3) for answer in answers]
-    assert [len(runs) for runs in recurrence.rounds_of(pack_of(rows))] == [1, 2, 16]
+    assert [len(runs) for runs in recurrence.split_into_rounds(pack_of(rows))] == [1, 2, 16]
 
 
 @pytest.mark.parametrize(

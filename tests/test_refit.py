@@ -18,7 +18,7 @@ from nemo_ext.inference.vllm_shards import VllmShard
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.transfer import relay
 from nemo_ext.transfer.blocks import Block, NeededBlock
-from nemo_ext.transfer.messages import Checksummer, Copy, Message
+from nemo_ext.transfer.messages import BlockCopy, Checksummer, Message
 from nemo_ext.transfer.receiving import Receiver
 from nemo_ext.transfer.schedule import plan_refit
 from nemo_ext.transfer.sending import Sender
@@ -42,22 +42,22 @@ def cut(block, axis, parts):
 
 
 class Shard:
-    """A `Destination` that notes when its modules are finished."""
+    """A `WeightDestination` that notes when its modules are finished."""
 
     def __init__(self, blocks):
-        self.wants = [NeededBlock(block, block.tensor) for block in blocks]
+        self.needed_blocks = [NeededBlock(block, block.tensor) for block in blocks]
         self.values = [torch.full(block.shape, torch.nan) for block in blocks]
         self.finished = []
 
     def place(self, want):
-        assert self.wants[want].module not in self.finished
+        assert self.needed_blocks[want].module not in self.finished
         return self.values[want]
 
     def finish(self, module):
         self.finished.append(module)
 
     def assert_holds(self, tensors):
-        for want, values in zip(self.wants, self.values, strict=True):
+        for want, values in zip(self.needed_blocks, self.values, strict=True):
             whole = tensors[want.block.tensor]
             assert torch.equal(values, whole[want.block.within(Block.whole("", whole.shape))]), want
 
@@ -78,7 +78,7 @@ def held_by_ranks(tensors, stages, split, copies, axis):
 
 
 class Reading:
-    """A `Supply` that refuses what its rank does not hold."""
+    """A `WeightSource` that refuses what its rank does not hold."""
 
     def __init__(self, tensors, held):
         self._tensors, self._held = tensors, held
@@ -92,8 +92,10 @@ class Reading:
 def refit_in_threads(tensors, held, replicas, stages, bucket_bytes, transport="host"):
     """Twice, with other values the second time. Returns the bytes that each engine rank got."""
     shards = [shard for replica in replicas for shard in replica]
-    wants = [shard.wants for shard in replicas[0]]
-    connection, _store = connection_for(held, wants, torch.float32, bucket_bytes, transport, stages, len(replicas))
+    needed_blocks = [shard.needed_blocks for shard in replicas[0]]
+    connection, _store = connection_for(
+        held, needed_blocks, torch.float32, bucket_bytes, transport, stages, len(replicas)
+    )
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         sides = together(
             *(partial(Receiver, connection, rank, CPU, shard) for rank, shard in enumerate(shards)),
@@ -135,9 +137,9 @@ def test_every_shard_gets_exactly_its_values_from_any_layout(trainer, engine, re
 def test_the_235bs_rounds_are_bounded_and_keep_every_stage_and_sender_busy():
     tensors = {str(layer): torch.empty(128, 3072, 4096, device="meta") for layer in range(16)}
     held = held_by_ranks(tensors, stages=8, split=16, copies=2, axis=0)
-    wants = [shard.wants for shard in shards_of_meta(tensors, 16)]
-    schedule = plan_refit(held, wants, 8, torch.bfloat16, 2**29)
-    connection, _ = connection_for(held, wants, torch.bfloat16, 2**29, "ipc", stages=8, replicas=16)
+    needed_blocks = [shard.needed_blocks for shard in shards_of_meta(tensors, 16)]
+    schedule = plan_refit(held, needed_blocks, 8, torch.bfloat16, 2**29)
+    connection, _ = connection_for(held, needed_blocks, torch.bfloat16, 2**29, "ipc", stages=8, replicas=16)
     for one_round in schedule.whole:
         sent = defaultdict(int)
         for message in one_round.messages:
@@ -157,13 +159,13 @@ def test_a_block_that_no_rank_holds_is_named():
     held = held_by_ranks(tensors, 1, 2, 1, 0)
     del held[1][Block("c", (12, 0), (12, 36))]
     with pytest.raises(RunError, match="hold 432 of the 864 elements of c"):
-        plan_refit(held, [shard.wants for shard in shards_of(tensors, 1, 0)], 1, torch.float32, 1000)
+        plan_refit(held, [shard.needed_blocks for shard in shards_of(tensors, 1, 0)], 1, torch.float32, 1000)
 
 
 @given(st.integers(0, 511), st.integers(0, 511), st.integers(0, 63))
 def test_the_seal_shows_a_flipped_bit_moved_words_and_stale_bytes(first, second, bit):
     block = Block.whole("a", (1024,))
-    message, other = (Message.of(number, (0,), 0, [Copy(block, block, 0)], torch.float32) for number in (1, 2))
+    message, other = (Message.of(number, (0,), 0, [BlockCopy(block, block, 0)], torch.float32) for number in (1, 2))
     seal, generator = Checksummer(message.size, CPU), torch.Generator().manual_seed(first)
     data = torch.randint(256, (message.size,), generator=generator, dtype=torch.uint8)
     seal.close(message, data)
@@ -216,8 +218,8 @@ def relay_to_a_thread(trainer, worker, groups, folder):
     model = worker.pretrained
     tensors = {name: model.as_in_table(name, tensor) for name, tensor in weights_in(folder).items()}
     shards, held = shards_of(tensors, 2, axis=1), trainer.ranks.call(type(worker).held_weights)
-    stages, wants = worker.layout.pipeline, [shard.wants for shard in shards]
-    own, _store = connection_for(held, wants, torch.float32, 200_000, "ipc", stages, worker.layout.ranks // 2)
+    stages, needed_blocks = worker.layout.pipeline, [shard.needed_blocks for shard in shards]
+    own, _store = connection_for(held, needed_blocks, torch.float32, 200_000, "ipc", stages, worker.layout.ranks // 2)
     shard, buffers = shards[worker.rank % 2], {}
     relay._gpu_identity, relay._finish_work_on = str, lambda device: None
     relay.reduce_tensor = lambda tensor: (buffers.update(shared=tensor), [None] * 15)
@@ -262,7 +264,7 @@ def problem_with(load):
     model.load_weights = lambda tensors: _LOADERS[load](model[0].weight.data, dict(tensors)["w"])
     record_metadata_for_reloading(model)
     try:
-        return VllmShard(model, {"w": (12, 4)}, frozenset(), torch.float32).wants
+        return VllmShard(model, {"w": (12, 4)}, frozenset(), torch.float32).needed_blocks
     except RunError as error:
         return str(error)
 

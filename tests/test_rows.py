@@ -241,7 +241,7 @@ def test_box_tokens_keep_their_ids_and_framing_tokens_stay_text(qwen, tmp_path):
     reply = "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(1,2),(3,4)<|box_end|><|vision_start|>"
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": turns("Where?", reply)}])
     tokens = open_data(str(path), recipe_for(qwen.folder, SFT), qwen).encode(0).tokens
-    names = {index: name for name, index in qwen.chat.tokenizer.control_ids.items()}
+    names = {index: name for name, index in qwen.chat.tokenizer.special_token_ids.items()}
     assert [names[index] for index in tokens.token_ids[tokens.is_target] if index in names] == [
         *("<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>", END)
     ]

@@ -194,7 +194,7 @@ def test_turns_that_end_an_episode(dialect, text, answer):
 
 def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
     use = [f"{OWN}:{name}" for name in ("blur", "look_up", "state")]
-    schema = Toolbox(Tools(use=use)).introduce(to_sample({"problem": "?"}, "", "")).tools[0]["function"]
+    schema = Toolbox(Tools(use=use)).describe_tools(to_sample({"problem": "?"}, "", "")).tools[0]["function"]
     assert (schema["name"], schema["description"]) == ("blur", "Blur the picture.")
     assert schema["parameters"]["required"] == ["radius"]
     assert list(schema["parameters"]["properties"]) == ["radius", "how", "img_idx"]

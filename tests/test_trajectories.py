@@ -10,7 +10,7 @@ import torch
 
 from nemo_ext import Learner, UserError
 from nemo_ext.algorithms.choice import algorithm_for
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.packing.planner import Planner
 from nemo_ext.rollout.recorded import GroupReader
 from nemo_ext.run.checkpoints.store import list_checkpoints
@@ -65,7 +65,7 @@ def group(model, tmp_path):
 
 def items_of(records, model, *overrides):
     recipe = recipe_for(model.folder, "data.trajectories=x", *overrides)
-    group = GroupReader(model, recipe.data, recipe.algorithm).read(records, "", ImageFinder([model.folder]))
+    group = GroupReader(model, recipe.data, recipe.algorithm).read(records, "", MediaFinder([model.folder]))
     return algorithm_for(recipe.algorithm, 8).annotate([group])[0]
 
 

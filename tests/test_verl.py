@@ -97,7 +97,7 @@ def test_a_script_is_read_as_bash_runs_it(name, tmp_path):
     output = subprocess.run(["bash", script, *arguments], env=environment, capture_output=True, text=True, check=True)
     expected = output.stdout.split("\0")[:-1]
     launch = read_launch(script, arguments, {})
-    assert expected and launch.doubts == []
+    assert expected and launch.warnings == []
     assert [each for each in launch.overrides if each in expected or each not in arguments] == expected
 
 
@@ -110,14 +110,14 @@ def test_nothing_is_run_and_no_secret_is_copied(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other.sh", "run.sh"]
     assert "hush" not in result.as_yaml() and "from-the-environment" not in result.as_yaml()
     for doubt in ("source other.sh", "eval", "trainer.nnodes=$(touch e)", "trainer.experiment_name"):
-        assert any(doubt in item for item in result.needs_you)
+        assert any(doubt in item for item in result.needs_attention)
 
 
 def test_what_is_assumed_or_lost_is_said():
     before = "kind=$(npu-smi info >/dev/null && echo n || echo g)\nif [ $kind = g ]; then per=4; else per=16; fi"
     result = imported("trainer.n_gpus_per_node=$per data.train_files=$ROOT/a.parquet\n  data.seed=3", before)
     assert result.recipe["cluster"]["gpus_per_node"] == 4
-    report = "\n".join(result.needs_you)
+    report = "\n".join(result.needs_attention)
     assert "line 1: `npu-smi info` was taken to fail, which gives g" in report
     assert "data.train_files=$ROOT/a.parquet: is not known" in report
     assert "line 4: a broken line continuation keeps these from verl: data.seed" in report
@@ -144,7 +144,7 @@ def classes_of(key, result):
     classes = {
         "translated": result.translated,
         "irrelevant": result.mechanics,
-        "attention": result.needs_you + result.mathematics,
+        "attention": result.needs_attention + result.mathematics,
     }
     return [name for name, items in classes.items() for item in items if item.startswith(f"{key}=")]
 
@@ -165,7 +165,7 @@ def test_keys_that_name_other_weights_need_attention():
     keys = [f"{megatron}.dist_checkpointing_path", "actor_rollout_ref.ref.model.path", "trainer.resume_from_path"]
     given = f"actor_rollout_ref.actor.strategy=megatron {megatron}.use_dist_checkpointing=True "
     result = imported(given + " ".join(f"{key}=/other" for key in keys))
-    assert all(key in str(result.needs_you) for key in keys)
+    assert all(key in str(result.needs_attention) for key in keys)
 
 
 def test_what_is_left_out_has_verls_default():
@@ -314,10 +314,10 @@ def test_verls_own_scripts_import_and_plan(script):
     written("def compute_score(solution_str): return 0", "score.py")
     result = import_launch(script)
     overrides = ["data.train=train.parquet", "data.validation=train.parquet"]
-    if any("custom_reward_function.path" in item for item in result.needs_you):
+    if any("custom_reward_function.path" in item for item in result.needs_attention):
         overrides.append("rewards=[score.py]")
     plan = planned(result, *overrides)
-    assert plan.estimate.fits != any("does not fit" in item for item in result.needs_you)
+    assert plan.estimate.fits != any("does not fit" in item for item in result.needs_attention)
     assert result.recipe["data"]["train"]
     for override in read_launch(script, [], {}).overrides:
         key, _, value = override.lstrip("+").partition("=")

@@ -70,13 +70,13 @@ def test_greedy_groups_are_whole(engine, model):
 
 def test_a_message_that_changes_on_its_way_is_named(engine, model):
     refitter = Refitter(engine, engine.recipe, weights_in(model.folder))
-    close = refitter.sender._seal.close
+    close = refitter.sender._checksummer.close
 
     def close_and_spoil(message, data):
         close(message, data)
         data[0] += message.number == 3
 
-    refitter.sender._seal.close = close_and_spoil
+    refitter.sender._checksummer.close = close_and_spoil
     with pytest.raises(RunError, match=r"message 3, which starts with model\..*arrived changed"):
         refitter.refit()
 

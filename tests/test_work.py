@@ -17,8 +17,8 @@ from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.stream import Stream
-from nemo_ext.models.flops import Flops
-from nemo_ext.packing.context import context_shard, keys_seen, row_multiple
+from nemo_ext.models.flops import FlopCounter
+from nemo_ext.packing.context import context_shard, keys_per_token, length_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.trainer.trainer import Trainer
 from tests.support.batches import answered, noise, plain, prompt, write_rows
@@ -31,10 +31,10 @@ from tests.support.reference import Reference
 @pytest.mark.parametrize("answers", [[5000], [300, 9000, 40, 2500, 700, 700, 3, 1200]])
 def test_context_shards_cover_the_tree_and_are_balanced(ranks, answers, model):
     batch = [plain(range(6000), range(index, index + size)) for index, size in enumerate(answers)]
-    [[pack]] = Planner(model.family.positions, 10**5, multiple=row_multiple(2, ranks)).plan(batch, [0] * len(batch))
+    [[pack]] = Planner(model.family.positions, 10**5, multiple=length_multiple(2, ranks)).plan(batch, [0] * len(batch))
     shards, places = zip(*(context_shard(pack, rank, ranks) for rank in range(ranks)), strict=True)
-    work = [keys_seen(shard).sum() for shard in shards]
-    assert sum(work) == keys_seen(pack).sum() and max(work) < 1.05 * np.mean(work)
+    work = [keys_per_token(shard).sum() for shard in shards]
+    assert sum(work) == keys_per_token(pack).sum() and max(work) < 1.05 * np.mean(work)
     assert np.array_equal(np.sort(np.concatenate(places)), np.arange(len(pack.target_ids)))
     positions = np.concatenate([shard.positions[0] for shard in shards])
     for shard in shards:  # each piece sees one token at each earlier position
@@ -94,5 +94,5 @@ def test_counted_operations_equal_torchs_count_for_transformers(model):
     # transformers also runs the head on the prompt, and the masked half of attention. Pixels need no gradient.
     wasted = 6 * (tokens - 100) * shape.vocab * shape.hidden + 6 * shape.layers * shape.hidden * tokens**2
     pixels = 2 * 48 * 4 * reference.model.model.visual.patch_embed.proj.weight.numel()
-    counted = Flops(model, frozen=(), remembers_images=False).update(pack)
+    counted = FlopCounter(model, frozen=(), remembers_images=False).update(pack)
     assert counted == pytest.approx(counter.get_total_flops() - wasted + pixels, rel=0.01)

@@ -10,12 +10,12 @@ import numpy as np
 from nemo_ext.config.data import VideoSettings, as_sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import RowError, Rows, SetAside
 from nemo_ext.data.sample import ImageRef, Sample, VideoRef, why_nothing_to_learn
 from nemo_ext.data.video_files import open_clip
-from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
+from nemo_ext.data.videos import DEFAULT_FPS, chosen_frames, list_fps
 
 if TYPE_CHECKING:
     from nemo_ext.data.dataset import Dataset
@@ -72,10 +72,10 @@ def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, li
         return replace(sample.with_prompts(None, None), warnings=asked.warnings), [hashes[ref] for ref in sample.media]
 
 
-def _content_hash(finder: ImageFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
+def _content_hash(finder: MediaFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
     if isinstance(ref, ImageRef):
         return hashlib.sha256(finder.open(ref.location or "").tobytes()).hexdigest()
-    digest, fps = hashlib.sha256(), settings.fps or USUAL_FPS
+    digest, fps = hashlib.sha256(), settings.fps or DEFAULT_FPS
     with open_clip(finder, ref, list_fps(ref.options, fps)) as clip:
         for picture in clip.pictures(chosen_frames(clip, ref, settings, fps, settings.max_frames or _CHECKED_FRAMES)):
             digest.update(picture.tobytes())

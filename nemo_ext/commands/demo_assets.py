@@ -12,7 +12,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.demo import corners, fades
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.demo.splits import SPLITS, write_split
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 
 PREFIX = "demo:"
 
@@ -73,7 +73,7 @@ def _model(recipe: Recipe, folder: Path) -> Path:
     random, warm_up = folder / "model", folder / "warm-up"
     warm_up_recipe, tokens, family, text_config = _MODELS[recipe.model.path.removeprefix(PREFIX)]
     if not random.exists():
-        with committed(random) as partial:
+        with atomic_folder(random) as partial:
             write_demo_model(partial, recipe.run.seed, text_config, tokens, family)
     if warm_up_recipe is None or recipe.run.start_from:
         return random

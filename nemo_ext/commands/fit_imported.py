@@ -9,39 +9,39 @@ from nemo_ext.commands.plan import folder_with_config
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.plan.memory import estimate_memory
 from nemo_ext.plan.search import faster, propose
 from nemo_ext.run.teacher import teacher_layout
 
 
-def fit_to_its_gpus(imported: Imported) -> None:
+def fit_to_its_gpus(imported: ImportedRecipe) -> None:
     """Changes only how the work is done, and as little as it can. If that is not enough, the recipe needs attention.
 
     A recipe that came without a layout gets the fastest.
     """
-    if any(item.startswith(("model.path", "teacher.path")) for item in imported.needs_you):
+    if imported.has_unknown_model:
         return
     recipe = Recipe.model_validate(imported.recipe)
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as teachers_scratch:
         try:
             model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         except UserError as error:
-            imported.needs_you.append(f"model.path: {error}")
+            imported.needs_attention.append(f"model.path: {error}")
             return
         if recipe.teacher.path:
             try:
                 teacher = Pretrained(folder_with_config(recipe.teacher.path, Path(teachers_scratch)))
             except UserError as error:
-                imported.needs_you.append(f"teacher.path: {error}")
+                imported.needs_attention.append(f"teacher.path: {error}")
                 return
             recipe = recipe.changed("teacher", path=str(teacher.folder))
             recipe = _with_a_teachers_layout(imported, recipe, teacher)
         _fit(imported, recipe, model)
 
 
-def _with_a_teachers_layout(imported: Imported, recipe: Recipe, teacher: Pretrained) -> Recipe:
+def _with_a_teachers_layout(imported: ImportedRecipe, recipe: Recipe, teacher: Pretrained) -> Recipe:
     """The source's sizes are an inference engine's, which can split a model further than Megatron does."""
     given = recipe.teacher.parallel
     sizes = [(given.tensor, given.expert)]
@@ -62,7 +62,7 @@ def _halves(size: int) -> list[int]:
     return [size >> shift for shift in range(size.bit_length())]
 
 
-def _fit(imported: Imported, recipe: Recipe, model: Pretrained) -> None:
+def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
     try:
         problems = estimate_memory(recipe, model).problems
     except UserError as error:  # a layout that cannot work here
@@ -76,13 +76,13 @@ def _fit(imported: Imported, recipe: Recipe, model: Pretrained) -> None:
         proposals.sort(key=lambda each: (len(each.overrides), each.peak_bytes))
     overrides = proposals[0].overrides if proposals else []
     if not overrides or any(override.startswith("cluster.") for override in overrides):
-        imported.needs_you.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
+        imported.needs_attention.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
         _make_plannable(imported, recipe, model)
         return
     _add(imported, overrides, f"since otherwise {problems[0]}")
 
 
-def _make_plannable(imported: Imported, recipe: Recipe, model: Pretrained) -> None:
+def _make_plannable(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
     """`plan` proposes nothing for a model that is split further than it can be."""
     for tensor in _halves(recipe.parallel.tensor):
         with suppress(UserError):
@@ -92,7 +92,7 @@ def _make_plannable(imported: Imported, recipe: Recipe, model: Pretrained) -> No
             return
 
 
-def _add(imported: Imported, overrides: list[str], reason: str) -> None:
+def _add(imported: ImportedRecipe, overrides: list[str], reason: str) -> None:
     for override in overrides:
         key, _, text = override.partition("=")
         section, _, name = key.partition(".")

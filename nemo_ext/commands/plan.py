@@ -15,7 +15,7 @@ from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED, UNVERIFIED
-from nemo_ext.plan.memory import Estimate, estimate_memory, teacher_is_too_large
+from nemo_ext.plan.memory import MemoryEstimate, estimate_memory, teacher_is_too_large
 from nemo_ext.plan.search import Proposal, faster, propose
 from nemo_ext.plan.step_time import StepTime, estimate_step
 from nemo_ext.run.setup import (
@@ -38,7 +38,7 @@ _SHOWN = 3  # proposals
 class Plan:
     """A recipe's estimates, with overrides that would make it fit if it does not, or faster if it does."""
 
-    estimate: Estimate
+    estimate: MemoryEstimate
     time: StepTime
     proposals: list[Proposal]
     faster: list[Proposal]

@@ -10,7 +10,7 @@ import numpy as np
 from nemo_ext.config.schema import Recipe
 from nemo_ext.run.setup import open_data, open_model
 from nemo_ext.run.workers import start_workers
-from nemo_ext.system.files import replacing_own_lines
+from nemo_ext.system.files import jsonl_output
 from nemo_ext.trainer.micro_batch import Distribution
 
 _ROWS_AT_ONCE = 512
@@ -25,7 +25,7 @@ def score(recipe: Recipe, file: Path, out: Path) -> None:
     dataset.encode(0)
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
     with (
-        replacing_own_lines(out, ("token_ids", "logprobs"), but_not=file) as lines,
+        jsonl_output(out, ("token_ids", "logprobs"), but_not=file) as lines,
         start_workers(recipe, layout, logs, trains=False) as workers,
     ):
         trainer = workers.trainer

@@ -17,17 +17,17 @@ from nemo_ext.config.data import Columns, as_sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.records import to_sample
-from nemo_ext.data.rows import BadRow, Part, Rows
+from nemo_ext.data.rows import BadRow, Rows, SourceTable
 from nemo_ext.data.sample import ImageRef, Sample
 from nemo_ext.data.values import as_text
 from nemo_ext.data.video_files import open_clip
-from nemo_ext.data.videos import USUAL_FPS, chosen_frames, list_fps
+from nemo_ext.data.videos import DEFAULT_FPS, chosen_frames, list_fps
 from nemo_ext.envs.rewards.arguments import JUDGED_FRAMES, Problem, Response
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.system.files import replacing_own_lines
+from nemo_ext.system.files import jsonl_output
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def score_answers(recipe: Recipe, file: Path, out: Path) -> Summary:
     rewards, summary = Rewards(recipe.rewards, recipe.rollout), Summary()
     rows = Rows(as_sources(str(file)), recipe.data.model_copy(update={"columns": Columns(prompt="response")}))
     reader = _Reader(rows, recipe, rewards)
-    with replacing_own_lines(out, _LINE_KEYS, but_not=file) as lines, rewards:
+    with jsonl_output(out, _LINE_KEYS, but_not=file) as lines, rewards:
         for indices in itertools.batched(range(len(rows)), _ROWS_AT_ONCE):
             for line in _scored([reader.read(index) for index in indices], rewards):
                 print(json.dumps(line), file=lines)
@@ -84,7 +84,7 @@ class _Reader:
         except BadRow as error:
             return error
 
-    def _problem(self, record: Any, name: str, part: Part) -> Problem:
+    def _problem(self, record: Any, name: str, part: SourceTable) -> Problem:
         fields, named = Fields(record), self._recipe.data.columns
         present = {part: key if key and fields.peek(key) is not None else None for part, key in named}
         row_format = replace(
@@ -98,7 +98,7 @@ class _Reader:
         sample = sample.with_prompts(self._recipe.data.system_prompt, self._recipe.data.prompt_template)
         return Problem.of(sample, self._recipe.rollout.max_new_tokens, partial(self._pictures, sample, part.finder))
 
-    def _pictures(self, sample: Sample, finder: ImageFinder) -> list[Picture]:
+    def _pictures(self, sample: Sample, finder: MediaFinder) -> list[Picture]:
         """For a judge. There is no model here to size them, so they are as stored."""
         pictures: list[Picture] = []
         settings = self._recipe.data.video
@@ -106,8 +106,8 @@ class _Reader:
             if isinstance(ref, ImageRef):
                 pictures.append(finder.open(ref.location or ""))
                 continue
-            with open_clip(finder, ref, list_fps(ref.options, USUAL_FPS)) as clip:
-                pictures += clip.pictures(chosen_frames(clip, ref, settings, USUAL_FPS, JUDGED_FRAMES))
+            with open_clip(finder, ref, list_fps(ref.options, DEFAULT_FPS)) as clip:
+                pictures += clip.pictures(chosen_frames(clip, ref, settings, DEFAULT_FPS, JUDGED_FRAMES))
         return pictures
 
     def _response(self, fields: Fields) -> Response:

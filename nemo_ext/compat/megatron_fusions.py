@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel import layers
 NEEDED_BY = {"megatron-core": "==0.21.*"}
 
 
-def without_asking_for_apex() -> AbstractContextManager[Any]:
+def skip_apex_check() -> AbstractContextManager[Any]:
     """Returns a context manager that skips Megatron's check for Apex's gradient accumulation kernel.
 
     Use it while building a model. With the fusion on, Megatron refuses to build the output layer without that kernel,

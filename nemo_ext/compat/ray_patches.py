@@ -13,7 +13,7 @@ NEEDED_BY = {"ray": "==2.61.*"}
 _FIRST_WAIT_SECONDS = 1.0
 
 
-def forbid_starting_by_itself() -> None:
+def disable_auto_init() -> None:
     """Turns off Ray's automatic `ray.init()` on first use.
 
     Otherwise a thread that calls Ray after it has been shut down would start a new cluster, without this module's

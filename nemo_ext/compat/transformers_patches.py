@@ -11,7 +11,7 @@ NEEDED_BY = {"transformers": ">=5.19,<5.24"}
 _RULE = "torch_chunk_gated_delta_rule"
 
 
-def with_its_own_delta_rule(model: Any) -> AbstractContextManager[Any]:
+def with_torch_delta_rule(model: Any) -> AbstractContextManager[Any]:
     """Returns a context manager in which a transformers model uses its plain PyTorch gated delta rule.
 
     Where flash-linear-attention is installed, transformers calls those GPU kernels even on a CPU, and crashes. A model

@@ -54,7 +54,7 @@ def _widen_bf16_in_the_interpreter() -> None:
     GridExecutor.__call__ = run_widened
 
 
-def let_videos_through(model_type: str) -> None:
+def patch_video_preprocessing(model_type: str) -> None:
     """Patches the preprocessing of Qwen3-VL, Qwen3.5 and SmolVLM so that vLLM accepts their video prompts.
 
     Call it in the engine's own process, before the first prompt. Other model types are left alone.
@@ -103,7 +103,7 @@ def finish_batches_in_flight(llm_engine: Any) -> None:
         llm_engine.step()
 
 
-def keep_in_step(llm_engine: Any) -> None:
+def run_dummy_batches_when_idle(llm_engine: Any) -> None:
     """Makes a data-parallel vLLM engine run a dummy batch in any step in which it has no work.
 
     Data-parallel ranks communicate in every layer, so an idle rank must still run a forward pass. vLLM does this in a
@@ -143,7 +143,7 @@ def add_uneven_cpu_collectives() -> None:
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
 
 
-def heed_the_expert_map_on_a_cpu() -> None:
+def apply_expert_map_on_cpu() -> None:
     """Makes vLLM's CPU MoE kernel work with expert parallelism, by giving other ranks' experts a weight of zero.
 
     The kernel ignores the expert map and assumes that every expert is on this rank, so it would read past the end of

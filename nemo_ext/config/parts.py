@@ -13,7 +13,7 @@ from nemo_ext.config.run import Faults, RunSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.teacher import Teacher
 from nemo_ext.config.train import Train
-from nemo_ext.system.user_code import CodePlace
+from nemo_ext.system.user_code import ImportContext
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class TrainerSettings:
     dispatcher: str
     remembers_images: bool
     teacher: Teacher
-    code: CodePlace  # for the user's loss
+    code: ImportContext  # for the user's loss
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -52,7 +52,7 @@ class TrainerSettings:
             dispatcher=recipe.parallel.dispatcher,
             remembers_images=recipe.remembers_images,
             teacher=recipe.teacher,
-            code=CodePlace(),
+            code=ImportContext(),
         )
 
 

@@ -19,7 +19,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.token_columns import TURN_WEIGHTS
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, Video
-from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxForm
+from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxFormat
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Message, Sample, VideoRef
 from nemo_ext.data.tokenizer import Tokenizer
@@ -49,12 +49,12 @@ class ChatEncoder:
         tokenizer: Tokenizer,
         image_token_id: int | None = None,
         make_resizer: MakeResizer | None = None,
-        box_form: BoxForm | None = None,
+        box_format: BoxFormat | None = None,
         make_video_reader: MakeVideoReader | None = None,
     ) -> None:
-        self.tokenizer, self._make_resizer, self.box_form = tokenizer, make_resizer, box_form
+        self.tokenizer, self._make_resizer, self.box_format = tokenizer, make_resizer, box_format
         self._image_token_id, self._make_video_reader = image_token_id, make_video_reader
-        longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
+        longest_first = sorted(tokenizer.special_token_ids, key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
         self._piece_cache: dict[str, list[int]] | None = None
         self._learn_turn_markers()
@@ -62,9 +62,11 @@ class ChatEncoder:
     def with_options(self, options: dict[str, Any]) -> "ChatEncoder":
         """Returns a new encoder that passes `options` as variables to the chat template, such as `enable_thinking`."""
         tokenizer = self.tokenizer.with_options(self._escape_special_tokens(options))
-        return ChatEncoder(tokenizer, self._image_token_id, self._make_resizer, self.box_form, self._make_video_reader)
+        return ChatEncoder(
+            tokenizer, self._image_token_id, self._make_resizer, self.box_format, self._make_video_reader
+        )
 
-    def remembering(self) -> "ChatEncoder":
+    def with_token_cache(self) -> "ChatEncoder":
         """Returns a copy of the encoder that caches the token ids of each piece of text between two special tokens.
 
         A conversation that is encoded again with more turns then has only its new text tokenised. The cache is never
@@ -117,26 +119,28 @@ class ChatEncoder:
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
         """Tokenises a whole conversation for supervised training, with the loss on its assistant turns.
 
-        Each assistant turn is trained together with its end-of-turn token, unless its `marked_by` excludes it. If a
-        trained turn has a weight other than 1, the result has a `TURN_WEIGHTS` column. `images` are the sample's
+        Each assistant turn is trained together with its end-of-turn token, unless its `loss_excluded_by` excludes it.
+        If a trained turn has a weight other than 1, the result has a `TURN_WEIGHTS` column. `images` are the sample's
         resized images and videos, in order.
         """
         text = self._render(sample, open_turn=False, images=images)
         targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
         turns = [message for message in sample.messages if message.role == "assistant"]
-        marks = [turn.marked_by or "a turn's weight" for turn in turns if turn.marked_by or turn.weight != 1]
+        marks = [
+            turn.loss_excluded_by or "a turn's weight" for turn in turns if turn.loss_excluded_by or turn.weight != 1
+        ]
         if not marks:
             return self._tokenize(text, images, targets)
         if len(targets) != len(turns):
             raise UserError(f"the chat template merges or drops assistant turns, so {marks[0]} cannot be applied")
-        trained = {span: turn.weight for span, turn in zip(targets, turns, strict=True) if not turn.marked_by}
+        trained = {span: turn.weight for span, turn in zip(targets, turns, strict=True) if not turn.loss_excluded_by}
         tokens = self._tokenize(text, images, list(trained))
         if all(weight == 1 for weight in trained.values()):
             return tokens
         lengths = [stop - start for start, stop in tokens.runs() if tokens.is_target[start]]
         return replace(tokens, columns={TURN_WEIGHTS: np.repeat(np.array([*trained.values()], np.float32), lengths)})
 
-    def left_out(self, sample: Sample) -> list[str]:
+    def dropped_text_warnings(self, sample: Sample) -> list[str]:
         """Returns a warning for each text in the sample that the chat template drops, such as earlier
         reasoning.
         """
@@ -151,7 +155,7 @@ class ChatEncoder:
                     position = found + len(piece)
         return warnings
 
-    def trains_an_empty_thought(self, tokens: Trajectory) -> bool:
+    def trains_empty_reasoning(self, tokens: Trajectory) -> bool:
         """Whether a tokenised conversation would train the model to write an empty reasoning block.
 
         That happens if the generation prompt ends with `<think>` and a trained turn begins with `</think>`.
@@ -211,7 +215,7 @@ class ChatEncoder:
         if end is None or not (self._control.search(header) or end[0] in asked):
             raise UserError("the chat template does not mark assistant turns with special tokens")
         self.prefill = opening.removeprefix(header)
-        self.end_of_turn_id = self.tokenizer.control_ids[end[0]]
+        self.end_of_turn_id = self.tokenizer.special_token_ids[end[0]]
         # A user could type an assistant header that has no special token, so it only matches right after a turn ends.
         anchor = "" if self._control.search(header) else f"(?<={re.escape(asked[asked.rindex(end[0]) :])})"
         pattern = f"{anchor}{re.escape(header)}(?:{re.escape(self.prefill)})?(.*?{re.escape(end[0])})"
@@ -259,11 +263,11 @@ class ChatEncoder:
 
     def _encode(self, piece: str) -> list[int]:
         """Returns the token ids of one piece of rendered text: a special token, or the text between two of them."""
-        if piece in self.tokenizer.control_ids:
-            return [self.tokenizer.control_ids[piece]]
+        if piece in self.tokenizer.special_token_ids:
+            return [self.tokenizer.special_token_ids[piece]]
         known = {} if self._piece_cache is None else self._piece_cache
         if piece not in known:
-            known[piece] = self.tokenizer.encode(piece.replace(_ESCAPE, ""), controls_as_text=_ESCAPE in piece)
+            known[piece] = self.tokenizer.encode(piece.replace(_ESCAPE, ""), specials_as_text=_ESCAPE in piece)
         return known[piece]
 
     def _tokenize(self, text: str, images: Sequence[Image], targets: list[tuple[int, int]]) -> Trajectory:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
-from nemo_ext.data.values import as_text, structure_or_text
+from nemo_ext.data.values import as_text, parse_if_structured
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
 _FORMS = {"letter": "a letter", "index": "an index from 0", "text": "an option's text"}
@@ -19,7 +19,7 @@ def read_choices(fields: Fields, answer: Any) -> dict[str, str]:
     to decide whether columns named `a` and `b` are options.
     """
     for key in ("choices", "options"):
-        if choices := _from_one_column(structure_or_text(fields.peek(key))):
+        if choices := _from_one_column(parse_if_structured(fields.peek(key))):
             fields.take(key)
             return choices
     for prefix in ("", "option_", "choice_"):
@@ -40,7 +40,7 @@ def with_letters_for_labels(answer: Any, fields: Fields, choices: dict[str, str]
     is_a_mask = isinstance(answer, list) and len(answer) == len(choices) > 1 and all(each in (0, 1) for each in answer)
     if is_a_mask and any(answer):
         return [letter for letter, is_right in zip(choices, answer, strict=True) if is_right]
-    stored = structure_or_text(fields.peek(fields.first_key("choices", "options") or "choices"))
+    stored = parse_if_structured(fields.peek(fields.first_key("choices", "options") or "choices"))
     labels = stored.get("label") if isinstance(stored, dict) else None
     if isinstance(labels, list) and isinstance(answer, str | int):
         return dict(zip(map(str, labels), choices, strict=False)).get(str(answer).strip(), answer)

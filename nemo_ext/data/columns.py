@@ -29,7 +29,7 @@ LIST_COLUMNS = (
 )
 
 # Columns that hold metadata or inputs for a reward function. Leaving them unread causes no warning.
-HARMLESS = frozenset(
+METADATA_COLUMNS = frozenset(
     "id idx index uid uuid pid qid question_id image_id sample_id unnamed:_0 __index_level_0__ "
     "source dataset split category subject subfield topic task task_name difficulty level grade ability language "
     "question_type answer_type human_or_machine width height license "

@@ -58,7 +58,7 @@ class Dataset:
         checked = min(len(self), _CHECKED_ON_OPENING)
         for index in range(checked):
             with self._catching_row_errors(index), self.rows.reading(index, self.encoder.as_pairs) as (sample, finder):
-                sample = self.encoder.as_asked(sample, finder)
+                sample = self.encoder.formatted_sample(sample, finder)
                 found += map(finder.find, sample.images)
                 found += (finder.find(file, "video") for video in sample.videos for file in video.files)
                 self.has_videos |= bool(sample.videos)

@@ -11,8 +11,8 @@ from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.generated import unused_prompts
 from nemo_ext.data.grounding import with_objects
-from nemo_ext.data.image_files import ImageFinder
-from nemo_ext.data.limits import LONGEST_TOKEN
+from nemo_ext.data.image_files import MediaFinder
+from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.sample import Sample, count_characters, why_nothing_to_learn
 
@@ -24,7 +24,7 @@ class Example:
     index: int  # the row's index in the dataset
     sample: Sample  # with the recipe's prompts and tools added
     tokens: Trajectory
-    finder: ImageFinder  # lets tools load the original images, at their size before resizing
+    finder: MediaFinder  # lets tools load the original images, at their size before resizing
     rejected: Trajectory | None = None  # the tokenised rejected conversation, if the row is a preference pair
 
     @property
@@ -74,20 +74,20 @@ class RowEncoder:
         self._require, self._introduce_tools = require, introduce_tools
         chat.resizer(settings)  # invalid pixel limits raise here, so that they are not blamed on a row
 
-    def as_asked(self, sample: Sample, finder: ImageFinder) -> Sample:
+    def formatted_sample(self, sample: Sample, finder: MediaFinder) -> Sample:
         """Returns the sample as the model will see it, with the recipe's prompts and tools added, but not tokenised.
 
         An image is decoded only if its size is needed to scale a bounding box.
         """
         return self._formatted(sample, RowMedia(finder, self.readers, len(sample.videos)))
 
-    def whole(self, index: int, sample: Sample, finder: ImageFinder) -> Example:
+    def whole(self, index: int, sample: Sample, finder: MediaFinder) -> Example:
         """Tokenises a sample, even if it is too long or has no assistant turn to train on."""
         images = RowMedia(finder, self.readers, len(sample.videos))
         sample = self._formatted(sample, images)
         return Example(index, sample, self._tokens(sample, images), finder)
 
-    def usable(self, index: int, sample: Sample, finder: ImageFinder) -> Example:
+    def usable(self, index: int, sample: Sample, finder: MediaFinder) -> Example:
         """Tokenises a sample for training. Raises `Unusable` if it is too large or has nothing to learn from.
 
         The cheap checks come first, so a row that is far too large is refused before it is tokenised. Both
@@ -112,7 +112,7 @@ class RowEncoder:
             raise Unusable(self._too_long(f"{len(tokens)} tokens"), sample.warnings)
         if not (self._as_prompts or tokens.target_count):
             raise Unusable("has no assistant turn to learn from", sample.warnings)
-        if self.chat.trains_an_empty_thought(tokens):
+        if self.chat.trains_empty_reasoning(tokens):
             sample = sample.warned(
                 "a turn without reasoning is trained as an empty thought; if the template has it, "
                 "data.template_options.enable_thinking=false trains the answer alone"
@@ -125,7 +125,7 @@ class RowEncoder:
         The final assistant turn is removed for RL, or made from the reference answer for SFT.
         """
         refs, settings = sample.image_refs, self.settings
-        sample = with_objects(sample, self.chat.box_form, lambda index: images.sizes(refs[index]))
+        sample = with_objects(sample, self.chat.box_format, lambda index: images.sizes(refs[index]))
         if not self.as_pairs:
             sample = sample.as_prompt() if self._as_prompts else sample.as_demonstration()
         self._require(sample)
@@ -134,7 +134,7 @@ class RowEncoder:
         else:
             sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
             sample = self._introduce_tools(sample)
-        return sample.warned(*self.readers.warnings(sample), *self.chat.left_out(sample))
+        return sample.warned(*self.readers.warnings(sample), *self.chat.dropped_text_warnings(sample))
 
     def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
         """Returns why a sample cannot be trained on, if that is clear without tokenising it, or else None."""
@@ -145,7 +145,7 @@ class RowEncoder:
             return f"has {len(sample.images)} images, and rollout.max_images is {self._max_images}"
         if self._max_videos is not None and len(sample.videos) > self._max_videos:
             return f"has {len(sample.videos)} videos, and rollout.max_videos is {self._max_videos}"
-        if (characters := count_characters(sample)) > room * LONGEST_TOKEN:
+        if (characters := count_characters(sample)) > room * MAX_CHARACTERS_PER_TOKEN:
             return self._too_long(f"{characters:,} characters")
         image_tokens = 0
         # The last image is not checked: once it is decoded, finding the exact length costs little more.

@@ -12,7 +12,10 @@ from nemo_ext.data.sample import Message, Sample
 from nemo_ext.data.turns import TurnReader
 from nemo_ext.data.values import as_text, require_shallow
 
-MARK, FORMAT_VERSION = "generated", 1  # the column that holds a generated row's metadata, and the format's version
+GENERATED_COLUMN, FORMAT_VERSION = (
+    "generated",
+    1,
+)  # the column that holds a generated row's metadata, and the format's version
 
 
 def is_generated(record: Any) -> bool:
@@ -20,7 +23,7 @@ def is_generated(record: Any) -> bool:
 
     Rows written with `--keep prompts` do not count. They have the `generated` column too, but no `sample` number in it.
     """
-    mark = record.get(MARK) if isinstance(record, dict) else None
+    mark = record.get(GENERATED_COLUMN) if isinstance(record, dict) else None
     return isinstance(mark, dict) and mark.get("format_version") is not None and mark.get("sample") is not None
 
 
@@ -30,7 +33,7 @@ def generated_sample(record: dict[str, Any], sample_id: str, default_source: str
     The text is taken literally, so an `<image>` tag that the policy wrote is not treated as an image placeholder.
     Raises `UserError` if the row is malformed or has another format version.
     """
-    mark, turns = record[MARK], TurnReader(has_filled_nulls)
+    mark, turns = record[GENERATED_COLUMN], TurnReader(has_filled_nulls)
     if mark["format_version"] != FORMAT_VERSION:
         raise UserError(f"it was generated in format {mark['format_version']}, and this release reads {FORMAT_VERSION}")
     require_shallow(record)
@@ -80,6 +83,6 @@ def as_turn(message: Message, content: str | list[dict[str, Any]]) -> dict[str, 
             {"type": "function", "function": each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)}}
             for each in functions
         ]
-    if message.marked_by:
+    if message.loss_excluded_by:
         return turn | {"loss": False}
     return turn if message.weight == 1 else turn | {"weight": message.weight}

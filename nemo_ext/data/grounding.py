@@ -23,7 +23,7 @@ type Size = tuple[int, int]  # width and height
 
 
 @dataclass(frozen=True)
-class BoxForm:
+class BoxFormat:
     """The text format in which a model family writes bounding boxes, points and object names."""
 
     frame: int | None  # coordinates run from 0 to this number; None means pixels of the resized image
@@ -49,7 +49,7 @@ class _Objects(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     image_id: list[NonNegativeInt] = []
 
 
-def with_objects(sample: Sample, form: BoxForm | None, sizes_of: Callable[[int], tuple[Size, Size]]) -> Sample:
+def with_objects(sample: Sample, form: BoxFormat | None, sizes_of: Callable[[int], tuple[Size, Size]]) -> Sample:
     """Returns the sample with its `<ref-object>` and `<bbox>` placeholders filled from its `objects`.
 
     `sizes_of` takes the index of one of the row's images, and returns its size before and after resizing. Raises
@@ -93,7 +93,7 @@ def _checked(objects: dict[str, Any]) -> _Objects:
         raise UserError(f"objects.{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
 
-def _box_text(box: list[float], kind: str, form: BoxForm, original: Size, resized: Size) -> str:
+def _box_text(box: list[float], kind: str, form: BoxFormat, original: Size, resized: Size) -> str:
     """Validates one box or point, converts it to the model's coordinate system, and formats it as text.
 
     `kind` is the row's `bbox_type`. `original` and `resized` are the image's sizes before and after resizing.

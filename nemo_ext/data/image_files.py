@@ -28,7 +28,7 @@ _NO_DATA = 1e30  # values beyond this are missing pixels, which raster maps mark
 
 
 @dataclass(frozen=True)
-class ImageFinder:
+class MediaFinder:
     """Resolves a row's reference to an image or video (a path, a URL, base64 text or bytes) to the file or its bytes.
 
     A relative path is looked up in the first of `folders`. If it is not there, the other folders are tried, and all the

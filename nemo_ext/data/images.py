@@ -26,14 +26,14 @@ class ImageResizer(ABC):
 
     token_side: int  # the side, in pixels, of the square that one image token covers
     multiple: int  # the height and width of a resized image are multiples of this
-    takes_own_sizes = False  # whether a row's resizing options for an image are applied
+    accepts_size_options = False  # whether a row's resizing options for an image are applied
 
     def __call__(self, picture: PIL.Image.Image, size: ImageSize | None = None) -> Image:
         """Resizes an RGB image for the model. `size` holds any resizing options that the row gives for it."""
         images = torch.from_numpy(np.array(self._prepared(picture))).permute(2, 0, 1)[None].contiguous()
-        return self.as_it_is(self._resized(images, size)[0].permute(1, 2, 0).contiguous().numpy())
+        return self.from_resized(self._resized(images, size)[0].permute(1, 2, 0).contiguous().numpy())
 
-    def as_it_is(self, picture: PIL.Image.Image | np.ndarray) -> Image:
+    def from_resized(self, picture: PIL.Image.Image | np.ndarray) -> Image:
         """Wraps pixels that already have their final size in an `Image`, with its hash, token grid and token layout.
 
         Raises `UserError` if the height or the width is not a multiple of `multiple`.
@@ -62,7 +62,7 @@ class ImageResizer(ABC):
         return None
 
     @abstractmethod
-    def describe_in(self, processor_config: dict[str, Any]) -> None:
+    def update_processor_config(self, processor_config: dict[str, Any]) -> None:
         """Writes this resizer's size limits into an image processor's config, in place.
 
         The processor of an exported checkpoint then resizes images in the same way.

@@ -11,7 +11,9 @@ MAX_DECODED_PIXELS = 10**11  # to reach one video's sampled frames; about half a
 MAX_NESTING = 64  # levels of lists and objects
 MAX_ASPECT = 200  # Qwen's processors refuse a larger aspect ratio, so such an image is padded
 MAX_THIN_SIDE = 2**16  # the longest side of an image that needs such padding; this bounds the padded area
-LONGEST_TOKEN = 128  # in characters; text longer than this times the token limit is refused without tokenising
+MAX_CHARACTERS_PER_TOKEN = (
+    128  # in characters; text longer than this times the token limit is refused without tokenising
+)
 
 
 def is_shallow(value: object, levels: int = MAX_NESTING) -> bool:

@@ -6,7 +6,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Image
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import ImageRef, Sample, VideoRef
 from nemo_ext.data.videos import VideoReader
@@ -39,10 +39,10 @@ class MediaReaders:
         Raises `UserError` if the sample has images or videos and the model does not take that kind of input.
         """
         warnings = []
-        if sample.images and not self.images.takes_own_sizes and any(ref.size for ref in sample.image_refs):
+        if sample.images and not self.images.accepts_size_options and any(ref.size for ref in sample.image_refs):
             warnings.append("an image asks for a size of its own, which this model's family cannot give it")
         asks_for_a_size = any(video.options.asks_for_a_size for video in sample.videos)
-        if sample.videos and not self.videos.takes_own_sizes and asks_for_a_size:
+        if sample.videos and not self.videos.accepts_size_options and asks_for_a_size:
             warnings.append("a video asks for a size of its own, which this model's family cannot give it")
         return warnings
 
@@ -50,7 +50,7 @@ class MediaReaders:
 class RowMedia:
     """Loads and caches the images and videos of one dataset row. Each is decoded and resized once, on first use."""
 
-    def __init__(self, finder: ImageFinder, readers: MediaReaders, videos: int = 1) -> None:
+    def __init__(self, finder: MediaFinder, readers: MediaReaders, videos: int = 1) -> None:
         """`videos` is the number of videos in the row. They share the row's token budget for video equally."""
         self._finder, self._readers = finder, readers
         self._video_tokens = max(readers.settings.video_tokens // max(videos, 1), 1)

@@ -83,6 +83,7 @@ def _as_preference_pair(chosen: Sample, rejected: tuple[Message, ...]) -> Sample
     if chosen.messages[shared].role != "assistant" or rejected[shared].role != "assistant":
         raise UserError("the chosen and the rejected conversation must first differ in an assistant turn")
     context = tuple(
-        replace(turn, marked_by="chosen") if turn.role == "assistant" else turn for turn in chosen.messages[:shared]
+        replace(turn, loss_excluded_by="chosen") if turn.role == "assistant" else turn
+        for turn in chosen.messages[:shared]
     )
     return replace(chosen, messages=context + chosen.messages[shared:], rejected=context + rejected[shared:])

@@ -15,8 +15,8 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.choices import as_letter, read_choices, with_letters_for_labels
 from nemo_ext.data.columns import (
     ANSWER,
-    HARMLESS,
     IMAGES,
+    METADATA_COLUMNS,
     PROMPT,
     REPLY,
     VIDEOS,
@@ -27,10 +27,10 @@ from nemo_ext.data.columns import (
 )
 from nemo_ext.data.generated import generated_sample, is_generated
 from nemo_ext.data.grounding import PLACEHOLDER
-from nemo_ext.data.placing import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_media, with_tagged_images
+from nemo_ext.data.media_placement import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_media, with_tagged_images
 from nemo_ext.data.sample import ImageRef, Message, Sample, VideoRef, first_user_turn
 from nemo_ext.data.turns import TurnReader
-from nemo_ext.data.values import as_text, decoded, require_shallow, structure_or_text, without_nulls
+from nemo_ext.data.values import as_text, parse_if_json, parse_if_structured, require_shallow, without_nulls
 
 _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
 _IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
@@ -134,7 +134,7 @@ class _RowParser:
                 f"(see data.columns.prompt), and the row has {', '.join(map(str, self._record)):.200}"
             )
         if isinstance(prompt, str) and prompt.lstrip().startswith("[") and _ENCODED_TURNS.match(prompt):
-            prompt = decoded(structure_or_text(prompt))
+            prompt = parse_if_json(parse_if_structured(prompt))
         messages = self._turns.conversation(prompt) if isinstance(prompt, list) else self._question(prompt, key)
         first_user_turn(messages)
         return messages
@@ -168,8 +168,8 @@ class _RowParser:
         if key is None or messages[-1].role == "assistant" or named not in (None, key):
             return messages
         reply = self._fields.peek(key)
-        if isinstance(reply, str) and _ENCODED_TURNS.match(reply) and _are_turns(structure_or_text(reply)):
-            reply = decoded(structure_or_text(reply))
+        if isinstance(reply, str) and _ENCODED_TURNS.match(reply) and _are_turns(parse_if_structured(reply)):
+            reply = parse_if_json(parse_if_structured(reply))
         if named and not isinstance(reply, str):
             return messages
         if isinstance(reply, str | int | float):
@@ -285,7 +285,7 @@ class _RowParser:
 
         Returns None if the text has no placeholder, since other datasets use that column name for other things.
         """
-        objects = structure_or_text(self._fields.peek("objects"))
+        objects = parse_if_structured(self._fields.peek("objects"))
         if not has_content(objects):
             replies = [message.text for message in messages if message.role == "assistant"]
             if any(PLACEHOLDER.search(text) and "</bbox>" not in text for text in replies):
@@ -300,7 +300,7 @@ class _RowParser:
 
     def _warn_unread(self, sample: Sample, stored_answer: Any) -> None:
         """Adds a warning for each column that was not read, unless it is metadata or repeats what the sample has."""
-        for name, value in self._fields.unread(HARMLESS).items():
+        for name, value in self._fields.unread(METADATA_COLUMNS).items():
             if _only_repeats(column_key(name), value, sample, stored_answer):
                 continue
             if column_key(name).startswith("rejected"):
@@ -325,7 +325,7 @@ def _words_of(message: Message) -> list[str]:
 
 def _without_loss(messages: list[Message], key: str) -> list[Message]:
     """Returns the messages with every assistant turn excluded from the loss. `key` is the column that caused this."""
-    return [replace(each, marked_by=key) if each.role == "assistant" else each for each in messages]
+    return [replace(each, loss_excluded_by=key) if each.role == "assistant" else each for each in messages]
 
 
 def _listed_answers(answers: Any) -> Any:

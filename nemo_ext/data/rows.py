@@ -16,7 +16,7 @@ from typing import Any
 from nemo_ext.config.data import Data, Source
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import column_key
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.pairs import to_pair
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.sample import Sample
@@ -46,7 +46,7 @@ class SetAside(RowError):
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceTable:
     """One opened data file or Hub dataset, with its data source and the options for reading its
     rows.
     """
@@ -55,8 +55,8 @@ class Part:
     source: Source
     name: str  # the source's name in metrics
     row_format: RowFormat
-    lane: int  # files with the same number are shuffled together; it also indexes `Rows.weights`
-    finder: ImageFinder  # locates the media files that the rows refer to
+    shuffle_group: int  # files with the same number are shuffled together; it also indexes `Rows.weights`
+    finder: MediaFinder  # locates the media files that the rows refer to
 
 
 class Rows:
@@ -70,12 +70,12 @@ class Rows:
         self.name = ", ".join(source.path for source in sources)
         is_weighted = any(source.weight is not None for source in sources)
         self.weights = [source.weight or 1.0 for source in sources] if is_weighted else [1.0]
-        self.parts: list[Part] = []
+        self.parts: list[SourceTable] = []
         self._reading = threading.Lock()  # the tables share open files and caches, and are not thread-safe
         storage, ignored = Storage(), frozenset(map(column_key, settings.ignored_columns))
         for index, source in enumerate(sources):
             name = source.name or Path(source.path.partition("@")[0].split("*")[0]).stem or "data"
-            columns, lane = source.columns or settings.columns, index if is_weighted else 0
+            columns, shuffle_group = source.columns or settings.columns, index if is_weighted else 0
             options = TableOptions(storage, columns, source.encoding or settings.encoding, item_key)
             tables = [table for table in open_tables(source.path, options) if len(table)]
             if not tables:
@@ -86,7 +86,9 @@ class Rows:
                     folders = [Path(image_dir).expanduser().absolute()]
                 row_format = RowFormat(columns, ignored, settings.choice_answer, table.has_filled_nulls)
                 self.parts.append(
-                    Part(table, source, name, row_format, lane, ImageFinder(folders, settings.allow_urls))
+                    SourceTable(
+                        table, source, name, row_format, shuffle_group, MediaFinder(folders, settings.allow_urls)
+                    )
                 )
         self.starts = [0, *itertools.accumulate(len(part.table) for part in self.parts)]
 
@@ -98,7 +100,9 @@ class Rows:
 
         A resumed run uses the hash to tell whether its data has changed.
         """
-        contents = [(part.table.fingerprint(), self.weights[part.lane], _named_columns(part)) for part in self.parts]
+        contents = [
+            (part.table.fingerprint(), self.weights[part.shuffle_group], _named_columns(part)) for part in self.parts
+        ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def files(self) -> list[Path]:
@@ -111,7 +115,7 @@ class Rows:
         return part.table.name, part.table.row_number(own_index)
 
     @contextmanager
-    def record(self, index: int) -> Iterator[tuple[Any, str, Part]]:
+    def record(self, index: int) -> Iterator[tuple[Any, str, SourceTable]]:
         """Reads the raw row at `index` for a `with` block, and gives its record, its name and the file it came from.
 
         A `UserError` raised while reading or inside the block is raised again as `BadRow`, which names the file and the
@@ -131,7 +135,7 @@ class Rows:
             raise BadRow(file, number, str(error)) from None
 
     @contextmanager
-    def reading(self, index: int, as_pair: bool = False) -> Iterator[tuple[Sample, ImageFinder]]:
+    def reading(self, index: int, as_pair: bool = False) -> Iterator[tuple[Sample, MediaFinder]]:
         """Parses the row at `index` for a `with` block, and gives its `Sample` and the finder for its media files.
 
         With `as_pair`, the row is read as a preference pair. Errors are raised again with the row's file and number, as
@@ -139,15 +143,15 @@ class Rows:
         """
         with self.record(index) as (record, name, part):
             sample = (to_pair if as_pair else to_sample)(record, name, part.name, part.row_format)
-            yield sample.warned(*part.table.doubts(record)), part.finder
+            yield sample.warned(*part.table.format_warnings(record)), part.finder
 
-    def _find(self, index: int) -> tuple[Part, int]:
+    def _find(self, index: int) -> tuple[SourceTable, int]:
         """Returns the file that holds the row at `index`, and the row's index within that file."""
         which = bisect.bisect_right(self.starts, index) - 1
         return self.parts[which], index - self.starts[which]
 
 
-def _named_columns(part: Part) -> dict[str, Any]:
+def _named_columns(part: SourceTable) -> dict[str, Any]:
     """Returns a file's configured column names, as they go into the data's fingerprint.
 
     `videos` is omitted when it is not set, so that the fingerprint matches checkpoints saved before that key existed.

@@ -102,7 +102,7 @@ class Message:
     role: str
     parts: tuple[Part, ...]
     extras: dict[str, Any] = field(default_factory=dict)  # `tool_calls` and `reasoning_content`, for the chat template
-    marked_by: str | None = None  # if set, this assistant turn gets no loss; names the row's key that said so
+    loss_excluded_by: str | None = None  # if set, this assistant turn gets no loss; names the row's key that said so
     weight: float = 1.0  # scales an assistant turn's loss in SFT
 
     @property
@@ -180,7 +180,7 @@ class Sample:
         loses everything from its first sampled turn on.
         """
         if self.is_generated:  # everything from the first sampled turn on is the model's answer
-            is_sampled = [each.role == "assistant" and not each.marked_by for each in self.messages]
+            is_sampled = [each.role == "assistant" and not each.loss_excluded_by for each in self.messages]
             return replace(self, messages=self.messages[: [*is_sampled, True].index(True)])
         *earlier, last = self.messages
         if last.role != "assistant":
@@ -188,8 +188,10 @@ class Sample:
         prompt, reply = replace(self, messages=tuple(earlier)), last.text
         if reply == self.answer or not (reply.strip() or last.extras):
             return prompt
-        if last.marked_by:
-            return prompt.warned(f"the last assistant turn is marked by {last.marked_by}, so it is not the answer")
+        if last.loss_excluded_by:
+            return prompt.warned(
+                f"the last assistant turn is marked by {last.loss_excluded_by}, so it is not the answer"
+            )
         if self.answer is not None or self.answer_is_named:
             return prompt.warned("the last assistant turn is not used: RL takes the answer from its own column")
         if not reply.strip():
@@ -267,8 +269,8 @@ def why_nothing_to_learn(sample: Sample) -> str | None:
         return "has the same answer as chosen and as rejected"
     if not turns:
         return "has no assistant turn to learn from"
-    if all(turn.marked_by for turn in turns):
-        return f"has no assistant turn to learn from, since its {turns[-1].marked_by} says not to"
+    if all(turn.loss_excluded_by for turn in turns):
+        return f"has no assistant turn to learn from, since its {turns[-1].loss_excluded_by} says not to"
     return None
 
 

@@ -67,7 +67,7 @@ class Stream:
         blocks: list[list[tuple[int, int, int]]] = [[] for _ in self._weights]
         for part, start in zip(dataset.rows.parts, dataset.rows.starts, strict=False):
             for rows, size in part.table.blocks():
-                blocks[part.lane].append((start, rows, size))
+                blocks[part.shuffle_group].append((start, rows, size))
                 start += rows
         self._orders = [_RowOrder(own, [seed, index] if shuffle else None) for index, own in enumerate(blocks)]
         # For each shuffle group: the rows consumed, and how many of those were usable and returned.
@@ -75,9 +75,9 @@ class Stream:
 
     def take(self, count: int) -> list[Example]:
         """Returns the next `count` usable rows, tokenised, and starts to prefetch the rows after them."""
-        return [example for example, _ in self.take_counting(count)]
+        return [example for example, _ in self.take_with_row_counts(count)]
 
-    def take_counting(self, count: int) -> list[tuple[Example, int]]:
+    def take_with_row_counts(self, count: int) -> list[tuple[Example, int]]:
         """Returns the next `count` usable rows, each paired with the number of dataset rows consumed to draw it.
 
         That number is 1 plus the unusable rows that were passed over, and is how far the row advances `rows_passed`.
@@ -117,26 +117,28 @@ class Stream:
         """Yields the dataset indices of the next `count` rows, assuming that all are usable, without advancing."""
         drawn = list(self._drawn)
         for _ in range(count):
-            lane = self._furthest_behind(drawn)
-            yield self._orders[lane].row(self._positions[lane] + drawn[lane] - self._drawn[lane])
-            drawn[lane] += 1
+            shuffle_group = self._furthest_behind(drawn)
+            yield self._orders[shuffle_group].row(
+                self._positions[shuffle_group] + drawn[shuffle_group] - self._drawn[shuffle_group]
+            )
+            drawn[shuffle_group] += 1
 
-    def _next(self, lane: int) -> Example:
+    def _next(self, shuffle_group: int) -> Example:
         """Draws the next usable row of one shuffle group. Raises `UserError` if the group has none."""
-        for _ in range(2 * self._orders[lane].size):
-            self._positions[lane] += 1
-            if example := self.dataset.example(self._orders[lane].row(self._positions[lane] - 1)):
-                self._drawn[lane] += 1
-                self._pass_unusable_rows(lane)
+        for _ in range(2 * self._orders[shuffle_group].size):
+            self._positions[shuffle_group] += 1
+            if example := self.dataset.example(self._orders[shuffle_group].row(self._positions[shuffle_group] - 1)):
+                self._drawn[shuffle_group] += 1
+                self._pass_unusable_rows(shuffle_group)
                 return example
-        path = next(part.source.path for part in self.dataset.rows.parts if part.lane == lane)
+        path = next(part.source.path for part in self.dataset.rows.parts if part.shuffle_group == shuffle_group)
         raise UserError(f"no row of {path} is usable")
 
-    def _pass_unusable_rows(self, lane: int) -> None:
+    def _pass_unusable_rows(self, shuffle_group: int) -> None:
         """Advances a shuffle group to its next usable row, so that an epoch ends with its last usable row."""
-        while self.dataset.will_set_aside(row := self._orders[lane].row(self._positions[lane])):
+        while self.dataset.will_set_aside(row := self._orders[shuffle_group].row(self._positions[shuffle_group])):
             self.dataset.example(row)  # logs and counts the unusable row
-            self._positions[lane] += 1
+            self._positions[shuffle_group] += 1
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the stream's position, which a checkpoint saves so that a resumed run draws the same rows next."""

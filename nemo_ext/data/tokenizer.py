@@ -44,12 +44,12 @@ class Tokenizer:
         self.why_no_images = "the tokenizer came without an image processor (preprocessor_config.json)"
         self.size = max(source.get_vocab().values()) + 1
         # The id of each special token, by its text.
-        self.control_ids: dict[str, int] = {
+        self.special_token_ids: dict[str, int] = {
             token.content: index for index, token in source.added_tokens_decoder.items() if token.special
         }
         # Qwen's chat models have separate end-of-turn and end-of-document tokens, and sometimes generate the latter.
         self.end_ids = [
-            each for each in (source.eos_token_id, self.control_ids.get("<|endoftext|>")) if each is not None
+            each for each in (source.eos_token_id, self.special_token_ids.get("<|endoftext|>")) if each is not None
         ]
 
     @classmethod
@@ -59,7 +59,7 @@ class Tokenizer:
         Raises `UserError` if the tokenizer cannot be loaded. Without an image processor text still works, and
         `why_no_images` says what is missing.
         """
-        folder = first_with(folders, *_VOCABULARIES)
+        folder = first_folder_with(folders, *_VOCABULARIES)
         if not any((folder / name).is_file() for name in _VOCABULARIES):
             raise UserError(f"{folder} has no tokenizer: tokenizer.json, or vocab.json with merges.txt, is missing")
         try:
@@ -89,7 +89,7 @@ class Tokenizer:
 
     def video_processor(self) -> Any:
         """Loads the checkpoint's transformers video processor. Each call loads it from disk again."""
-        folder = first_with(self._folders, "video_preprocessor_config.json", *_PROCESSOR_CONFIGS)
+        folder = first_folder_with(self._folders, "video_preprocessor_config.json", *_PROCESSOR_CONFIGS)
         return transformers.AutoVideoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def with_options(self, options: dict[str, Any]) -> Self:
@@ -107,13 +107,13 @@ class Tokenizer:
         changed._options = options
         return changed
 
-    def encode(self, text: str, *, controls_as_text: bool = False) -> list[int]:
+    def encode(self, text: str, *, specials_as_text: bool = False) -> list[int]:
         """Returns the token ids of `text`, without adding special tokens such as BOS.
 
-        With `controls_as_text`, special tokens that are written in the text are tokenised as ordinary text.
+        With `specials_as_text`, special tokens that are written in the text are tokenised as ordinary text.
         """
         with _TOKENIZER_LOCK:
-            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=controls_as_text)
+            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=specials_as_text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of some token ids, with special tokens kept and no clean-up of spaces."""
@@ -141,7 +141,7 @@ class Tokenizer:
             raise UserError(f"the chat template refused the conversation: {error}") from None
 
 
-def first_with(folders: Sequence[Path], *names: str) -> Path:
+def first_folder_with(folders: Sequence[Path], *names: str) -> Path:
     """Returns the first of `folders` that contains a file with one of `names`, or the last folder if none does."""
     return next((folder for folder in folders if any((folder / name).is_file() for name in names)), folders[-1])
 
@@ -152,7 +152,7 @@ def load_image_processor(folders: Sequence[Path]) -> Any:
     Raises `UserError` if there is no config, if torchvision is missing, or with transformers' own reason if it rejects
     the config.
     """
-    folder = first_with(folders, *_PROCESSOR_CONFIGS)
+    folder = first_folder_with(folders, *_PROCESSOR_CONFIGS)
     advice = "copy that file from the model that this one was trained from"
     if not (configs := [folder / name for name in _PROCESSOR_CONFIGS if (folder / name).is_file()]):
         raise UserError(f"{folder} has no preprocessor_config.json; {advice}")

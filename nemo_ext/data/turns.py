@@ -8,7 +8,7 @@ from typing import Any
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
 from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part, VideoRef
-from nemo_ext.data.values import as_text, decoded, without_nulls
+from nemo_ext.data.values import as_text, parse_if_json, without_nulls
 from nemo_ext.data.video_refs import video_ref
 
 _CALL_ROLES = ("function_call", "tool_call")  # roles whose content is a tool call, in JSON
@@ -57,7 +57,7 @@ class TurnReader:
             if (
                 role == "tool_call"
                 and previous
-                and (previous.role, previous.marked_by) == ("assistant", message.marked_by)
+                and (previous.role, previous.loss_excluded_by) == ("assistant", message.loss_excluded_by)
             ):
                 calls = [*previous.extras.get("tool_calls", []), *message.extras["tool_calls"]]
                 messages[-1] = replace(previous, extras=previous.extras | {"tool_calls": calls})
@@ -92,7 +92,7 @@ class TurnReader:
             raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
         content, calls = fields.first_even_if_blank("content", "value"), fields.first("tool_calls", "function_call")
         if role in _CALL_ROLES:
-            content, calls = None, decoded(content)
+            content, calls = None, parse_if_json(content)
             if not calls:
                 raise UserError(f"a {role} turn has no content")
         extras: dict[str, Any] = {}
@@ -176,7 +176,7 @@ class TurnReader:
 
         Nulls inside a JSON string are kept, since Arrow cannot have added them.
         """
-        return decoded(without_nulls(value) if self._has_filled_nulls else value)
+        return parse_if_json(without_nulls(value) if self._has_filled_nulls else value)
 
     def _warn_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
         """Adds a warning for each key of `fields` that has not been read and is not in `harmless`."""

@@ -57,7 +57,7 @@ def parse_structure(text: str) -> Any:
         raise
 
 
-def structure_or_text(value: Any) -> Any:
+def parse_if_structured(value: Any) -> Any:
     """Returns the list or object that a string spells in JSON or Python syntax. Other values are returned as is."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(UserError):
@@ -65,7 +65,7 @@ def structure_or_text(value: Any) -> Any:
     return value
 
 
-def decoded(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """Parses `value` as JSON if it is a string that is not blank, and otherwise returns it unchanged.
 
     Some dataset formats store tool schemas and calls as JSON inside a string. Raises `UserError` if the JSON is invalid

@@ -16,7 +16,7 @@ import numpy as np
 from PIL.Image import Image as Picture
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.data.image_files import ImageFinder, decode_image
+from nemo_ext.data.image_files import MediaFinder, decode_image
 from nemo_ext.data.limits import MAX_DECODED_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES_IN_A_FILE
 from nemo_ext.data.sample import VideoRef
 
@@ -47,7 +47,7 @@ class Clip(ABC):
 
 
 @contextmanager
-def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator[Clip]:
+def open_clip(finder: MediaFinder, video: VideoRef, list_fps: float) -> Iterator[Clip]:
     """Opens a video file or a list of frame images as a `Clip`, for the duration of a `with` block.
 
     `list_fps` is the frame rate to assume for a list of frames. Raises `UserError` if the file is missing, and
@@ -75,7 +75,7 @@ def open_clip(finder: ImageFinder, video: VideoRef, list_fps: float) -> Iterator
 class _FrameList(Clip):
     """A video that is given as one image for each frame, at a constant frame rate."""
 
-    def __init__(self, finder: ImageFinder, video: VideoRef, fps: float) -> None:
+    def __init__(self, finder: MediaFinder, video: VideoRef, fps: float) -> None:
         self._finder, self._video = finder, video
         self.times, self.duration = np.arange(len(video.files)) / fps, len(video.files) / fps
 

@@ -15,11 +15,11 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.config.data import Data, VideoSettings
 from nemo_ext.core.trajectory import Video
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import VideoOptions, VideoRef
 from nemo_ext.data.video_files import Clip, UnusableVideo, open_clip
 
-USUAL_FPS, _LEAST_FRAMES = 2.0, 4
+DEFAULT_FPS, _LEAST_FRAMES = 2.0, 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Frames:
 
 
 @dataclass(frozen=True)
-class ForVllm:
+class VllmVideoInput:
     """One video in the form that a vLLM prompt needs: placeholder token ids and multimodal data."""
 
     token_ids: list[int]  # replace the video's tokens in the prompt; vLLM expands them again
@@ -57,13 +57,13 @@ class VideoReader(ABC):
     within the limits of the recipe's `data.video` settings.
     """
 
-    fps = USUAL_FPS  # frames sampled from each second, unless `data.video.fps` is set
-    takes_own_sizes = False  # whether a row's resizing options for a video are applied
+    fps = DEFAULT_FPS  # frames sampled from each second, unless `data.video.fps` is set
+    accepts_size_options = False  # whether a row's resizing options for a video are applied
 
     def __init__(self, settings: Data) -> None:
         self._settings, self._most_tokens = settings.video, settings.video_tokens
 
-    def read(self, finder: ImageFinder, video: VideoRef, tokens: int | None = None) -> Video:
+    def read(self, finder: MediaFinder, video: VideoRef, tokens: int | None = None) -> Video:
         """Decodes a video, samples and resizes its frames, and returns them as the model's input.
 
         `tokens` may lower the recipe's token budget for this video. Raises `UnusableVideo` if the video is damaged or
@@ -72,22 +72,22 @@ class VideoReader(ABC):
         tokens = min(tokens or self._most_tokens, self._most_tokens)
         fps = self._settings.fps or self.fps
         with open_clip(finder, video, list_fps(video.options, fps)) as clip:
-            most = self._settings.max_frames or max(self.frames_within(tokens), 1)
+            most = self._settings.max_frames or max(self.max_frames_for(tokens), 1)
             chosen = chosen_frames(clip, video, self._settings, fps, most)
             pixels = self._resized(clip.pictures(chosen), len(chosen), video.options, tokens)
         milliseconds = tuple(round(1000 * clip.times[frame]) for frame in chosen)
-        return self.as_it_is(Frames(pixels, milliseconds, round(1000 * clip.duration)))
+        return self.from_resized(Frames(pixels, milliseconds, round(1000 * clip.duration)))
 
     def describe(self) -> str:
         """Returns a summary of the frame rate, frame limit and token budget for videos, for `nemo-ext plan`."""
-        most = self._settings.max_frames or self.frames_within(self._most_tokens)
+        most = self._settings.max_frames or self.max_frames_for(self._most_tokens)
         return (
             f"videos are sampled at {self._settings.fps or self.fps:g} frames a second, to at most {most} frames, "
             f"and a row's take up to {self._most_tokens:,} tokens (see data.video)"
         )
 
     @abstractmethod
-    def frames_within(self, tokens: int) -> int:
+    def max_frames_for(self, tokens: int) -> int:
         """Returns the most frames to sample from a video with a budget of `tokens` tokens.
 
         `data.video.max_frames` overrides this default.
@@ -101,11 +101,11 @@ class VideoReader(ABC):
         """
 
     @abstractmethod
-    def as_it_is(self, frames: Frames) -> Video:
+    def from_resized(self, frames: Frames) -> Video:
         """Wraps frames that already have their final size in a `Video`, with the model's token layout."""
 
     @abstractmethod
-    def for_vllm(self, video: Video) -> ForVllm:
+    def for_vllm(self, video: Video) -> VllmVideoInput:
         """Converts a video to the placeholder ids and multimodal data of a vLLM prompt.
 
         vLLM must expand the placeholders to the same token ids that `video` has.

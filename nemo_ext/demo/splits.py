@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from nemo_ext.demo import colours, corners, counting, fades, fashion
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 
 # For each split's name, the function that generates its rows.
 SPLITS = {split: task.rows for task in (colours, corners, counting, fades, fashion) for split in task.SPLITS}
@@ -18,7 +18,7 @@ def write_split(folder: Path, split: str, seed: int) -> Path:
     """
     path = folder / f"{split}-{seed}" / f"{split}.jsonl"
     if not path.exists():
-        with committed(path.parent) as partial:
+        with atomic_folder(path.parent) as partial:
             rows = SPLITS[split](split, partial, random.Random(f"{split} {seed}"))
             (partial / path.name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

@@ -8,7 +8,7 @@ from nemo_ext.config.loading import to_yaml
 
 
 @dataclass
-class Imported:
+class ImportedRecipe:
     """A nemo-ext recipe converted from NeMo-RL or verl, with notes on what became of the original settings.
 
     An importer starts with an empty instance, and fills in the recipe and the four lists of notes as it goes.
@@ -16,17 +16,18 @@ class Imported:
 
     source: Path  # the file that was imported
     recipe: dict[str, Any] = field(default_factory=dict)
-    needs_you: list[str] = field(default_factory=list)  # what the user must check or supply
+    needs_attention: list[str] = field(default_factory=list)  # what the user must check or supply
     mathematics: list[str] = field(default_factory=list)  # where training computes something different here
     mechanics: list[str] = field(default_factory=list)  # what was left out or changed with no effect on learning
     translated: list[str] = field(default_factory=list)  # the settings that were carried over
     origin: str = "NeMo-RL"  # the name of the source framework
+    has_unknown_model: bool = False  # whether the report already says that the model is of no family that we train
     needs_a_layout: bool = False  # whether parallel sizes must be chosen, since the source has none like Megatron's
 
     def report(self) -> str:
         """Returns the notes on the import as text, grouped under headings, with the most urgent group first."""
         sections = {
-            "Needs your attention": self.needs_you,
+            "Needs your attention": self.needs_attention,
             "The mathematics differ": self.mathematics,
             "Not carried over, with no effect on the mathematics": self.mechanics,
             "Translated": self.translated,

@@ -35,10 +35,10 @@ class DataParallelEngine(Engine):
         self._part_of_group.clear()
         results([part.submit(Engine.commit, weight_version) for part in self._parts])
 
-    def wanted_weights(self) -> list[list[NeededBlock]]:
+    def needed_weights(self) -> list[list[NeededBlock]]:
         """Those of each part's ranks in turn."""
-        by_part = results([part.submit(Engine.wanted_weights) for part in self._parts])
-        return [wants for ranks in by_part for wants in ranks]
+        by_part = results([part.submit(Engine.needed_weights) for part in self._parts])
+        return [needed_blocks for ranks in by_part for needed_blocks in ranks]
 
     def connect(self, connection: Connection, first_rank: int) -> None:
         shared, ranks = self._parts[0].share(connection), connection.shards // len(self._parts)

@@ -82,7 +82,9 @@ def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
 
 
 class Engine(ABC):
-    """The interface of a generation engine. An engine starts without weights, and gets them from a refit or from files."""
+    """The interface of a generation engine. An engine starts without weights, and gets them from a refit or from
+    files.
+    """
 
     @abstractmethod
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
@@ -101,7 +103,7 @@ class Engine(ABC):
         """Records the version of newly loaded weights, and drops every cache that was computed with the old ones."""
 
     @abstractmethod
-    def wanted_weights(self) -> list[list[NeededBlock]]:
+    def needed_weights(self) -> list[list[NeededBlock]]:
         """Returns, for each of the engine's ranks, the blocks of the model's tensors that it needs."""
 
     @abstractmethod

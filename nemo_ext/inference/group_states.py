@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_ext.config.shape import DecoderShape, DeltaNet
 from nemo_ext.models.kernels.delta_rule import rule_for, step
-from nemo_ext.models.kernels.recurrence import Heads, Recurrence
+from nemo_ext.models.kernels.recurrence import DeltaNetHeads, TreeRecurrence
 from nemo_ext.packing.tree import Pack
 
 
@@ -22,7 +22,7 @@ def use_group_states(decoder: Any, shape: DecoderShape) -> None:
 
 def _delta_net(module: Any, shape: DeltaNet, hidden_states: Tensor, **arguments: Any) -> Tensor:
     hidden = hidden_states[0]
-    heads = Heads(shape, module.conv1d.weight[:, 0], module.A_log, module.dt_bias)
+    heads = DeltaNetHeads(shape, module.conv1d.weight[:, 0], module.A_log, module.dt_bias)
     gates = torch.cat([module.in_proj_b(hidden), module.in_proj_a(hidden)], dim=1)
     output = arguments["group_cache"].states.recur(module.layer_idx, heads, module.in_proj_qkv(hidden), gates)
     return module.out_proj(module.norm(output, module.in_proj_z(hidden).view_as(output)).flatten(1))[None]
@@ -34,7 +34,7 @@ class GroupStates:
     def __init__(self, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
         """`paths` are each prompt's places in the prefill's row."""
         self._pack, self._paths, self._group_size = pack, paths, group_size
-        self._tree: Recurrence | None = None
+        self._tree: TreeRecurrence | None = None
         self._states: dict[int, Tensor] = {}  # by layer
         self._recent: dict[int, Tensor] = {}  # by layer: [sequences, taps - 1, channels], the convolution's inputs
         self._slots: Tensor | None = None  # None while the states are the prompts'
@@ -47,7 +47,7 @@ class GroupStates:
             self._keep(torch.searchsorted(self._slots, slots))
         self._slots = slots
 
-    def recur(self, layer: int, heads: Heads, mixed: Tensor, gates: Tensor) -> Tensor:
+    def recur(self, layer: int, heads: DeltaNetHeads, mixed: Tensor, gates: Tensor) -> Tensor:
         """[tokens, value heads, value size], for the prompts at first and then for each new token."""
         if self._slots is None:
             return self._prefill(layer, heads, mixed, gates)
@@ -55,10 +55,10 @@ class GroupStates:
         self._recent[layer] = window[:, 1:]
         return step(heads.tokens(window.unbind(1), gates), self._states[layer])
 
-    def _prefill(self, layer: int, heads: Heads, mixed: Tensor, gates: Tensor) -> Tensor:
+    def _prefill(self, layer: int, heads: DeltaNetHeads, mixed: Tensor, gates: Tensor) -> Tensor:
         taps = heads.shape.taps
         if self._tree is None:
-            self._tree = Recurrence(self._pack, taps, mixed.device, ends=[int(path[-1]) for path in self._paths])
+            self._tree = TreeRecurrence(self._pack, taps, mixed.device, ends=[int(path[-1]) for path in self._paths])
         output, states = heads.over_tree(mixed, gates, self._tree, rule_for(mixed.is_cuda, mixed.dtype))
         assert states is not None
         last = np.stack([np.r_[[-1] * taps, path[-taps:]][1 - taps :] for path in self._paths])

@@ -16,14 +16,14 @@ from nemo_ext.inference.sampling import sample
 from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.vision import TowerMemory
+from nemo_ext.models.vision import TowerCache
 from nemo_ext.packing.tree import build_pack, sort_into_branches
 
 
 class ForwardPasses:
     """Runs a transformers model over a `GroupCache`."""
 
-    def __init__(self, model: Any, pretrained: Pretrained, memory: TowerMemory | None, records_routes: bool) -> None:
+    def __init__(self, model: Any, pretrained: Pretrained, memory: TowerCache | None, records_routes: bool) -> None:
         self._model, self._pretrained, self._tower_memory = model, pretrained, memory
         family, self.decoder = pretrained.family, model.get_decoder()
         self._vision: Any = family.vision_of(model) if isinstance(family, VisionFamily) else None

@@ -18,7 +18,7 @@ from nemo_ext.inference.group_cache import group_attention
 from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.vision import TowerMemory
+from nemo_ext.models.vision import TowerCache
 from nemo_ext.system.allocator import keep_freed_memory
 from nemo_ext.transfer.blocks import Block, NeededBlock
 from nemo_ext.transfer.connection import Connection
@@ -29,20 +29,20 @@ _ATTENTION = "nemo_ext_group"
 
 
 class _Parameters:
-    """A `Destination` that takes every tensor whole, straight into its parameter."""
+    """A `WeightDestination` that takes every tensor whole, straight into its parameter."""
 
     def __init__(self, model: nn.Module, pretrained: Pretrained) -> None:
         unset = dict(model.named_parameters())
-        self.wants: list[NeededBlock] = []
+        self.needed_blocks: list[NeededBlock] = []
         self._places: list[Tensor] = []
         for name in pretrained.tensor_shapes:
             self._places.append(unset.pop(pretrained.family.name_in_memory(name)))
-            self.wants.append(NeededBlock(Block.whole(name, self._places[-1].shape), module=name))
+            self.needed_blocks.append(NeededBlock(Block.whole(name, self._places[-1].shape), module=name))
         if unset:
             raise RunError(f"a refit would leave {len(unset)} of the engine's parameters unset, such as {min(unset)}")
 
-    def place(self, want: int) -> Tensor:
-        return self._places[want]
+    def place(self, needed_index: int) -> Tensor:
+        return self._places[needed_index]
 
     def finish(self, module: str) -> None:
         """The values are used as they are."""
@@ -72,11 +72,11 @@ class TransformersEngine(DecodingEngine):
             parameter.data = parameter.data.float()
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._parameters = _Parameters(self._model, self._pretrained)
-        tower_memory: TowerMemory | None = {} if settings.model.keep_tower_output else None
+        tower_memory: TowerCache | None = {} if settings.model.keep_tower_output else None
         self._passes = ForwardPasses(self._model, self._pretrained, tower_memory, settings.rollout.replay_routes)
 
-    def wanted_weights(self) -> list[list[NeededBlock]]:
-        return [self._parameters.wants]
+    def needed_weights(self) -> list[list[NeededBlock]]:
+        return [self._parameters.needed_blocks]
 
     def connect(self, connection: Connection, first_rank: int) -> None:
         self._receiver = Receiver(connection, first_rank, self._device, self._parameters)

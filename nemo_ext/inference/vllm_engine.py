@@ -40,7 +40,7 @@ class VllmEngine(DecodingEngine):
         self._extension = WorkerExtension
         self._model = Pretrained(settings.model.path)
         self._prompts = VllmPrompts(self._model, settings.data)
-        vllm_patches.let_videos_through(self._model.family.config.model_type)
+        vllm_patches.patch_video_preprocessing(self._model.family.config.model_type)
         self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
         shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
         self._wants = self._on_workers(self._extension.find_own_shard, shapes, experts)
@@ -52,7 +52,7 @@ class VllmEngine(DecodingEngine):
         # vLLM's features have passed through the projector too.
         self._keeps_image_features = settings.model.keep_tower_output and "projector" in settings.model.frozen
         if settings.rollout.data_parallel > 1:
-            vllm_patches.keep_in_step(self._llm.llm_engine)
+            vllm_patches.run_dummy_batches_when_idle(self._llm.llm_engine)
         if settings.rollout.expert_parallel and not settings.cluster.has_gpus:
             self._on_workers(self._extension.allow_expert_parallelism_on_a_cpu)
         if settings.uses_sleep_mode:
@@ -64,7 +64,7 @@ class VllmEngine(DecodingEngine):
     def wake_up(self, part: str) -> None:
         self._llm.wake_up(tags=[part])
 
-    def wanted_weights(self) -> list[list[NeededBlock]]:
+    def needed_weights(self) -> list[list[NeededBlock]]:
         return self._wants
 
     def connect(self, connection: Connection, first_rank: int) -> None:

@@ -7,7 +7,7 @@ import PIL.Image
 
 from nemo_ext.config.data import Data
 from nemo_ext.core.trajectory import Image, Trajectory, Video
-from nemo_ext.data.videos import ForVllm
+from nemo_ext.data.videos import VllmVideoInput
 from nemo_ext.models.pretrained import Pretrained
 
 
@@ -34,8 +34,8 @@ class VllmPrompts:
             return {"prompt_token_ids": ids}
         return {"prompt_token_ids": ids, "multi_modal_data": dict(media), "multi_modal_uuids": dict(names)}
 
-    def _given(self, image: Image) -> ForVllm:
+    def _given(self, image: Image) -> VllmVideoInput:
         if isinstance(image, Video):
             assert self._videos is not None
             return self._videos.for_vllm(image)
-        return ForVllm([self._model.vision_family.image_token_id], "image", [PIL.Image.fromarray(image.pixels)])
+        return VllmVideoInput([self._model.vision_family.image_token_id], "image", [PIL.Image.fromarray(image.pixels)])

@@ -24,7 +24,7 @@ class WorkerExtension:
 
     def allow_expert_parallelism_on_a_cpu(self) -> None:
         """Before the first request."""
-        vllm_patches.heed_the_expert_map_on_a_cpu()
+        vllm_patches.apply_expert_map_on_cpu()
         vllm_patches.add_uneven_cpu_collectives()
 
     def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock] | RunError:
@@ -35,7 +35,7 @@ class WorkerExtension:
                 self._shard = VllmShard(model, shapes, experts, dtype)
         except RunError as error:
             return error
-        return self._shard.wants
+        return self._shard.needed_blocks
 
     def connect_to_trainer(self, connection: Connection, first_rank: int) -> RunError | None:
         """`first_rank` is the number, among all engine ranks, of this engine's first worker."""

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_ext.compat import vllm_patches
 from nemo_ext.core.errors import RunError
-from nemo_ext.models.table import Shape, single_experts
+from nemo_ext.models.table import Shape, per_expert_tensors
 from nemo_ext.transfer.blocks import Block, NeededBlock
 
 _ATEN = torch.ops.aten
@@ -30,7 +30,9 @@ class _Placement:
 
 
 class VllmShard:
-    """A `Destination`. Raises RunError if loading the model's tensors would leave any element of a parameter unset."""
+    """A `WeightDestination`. Raises RunError if loading the model's tensors would leave any element of a parameter
+    unset.
+    """
 
     def __init__(self, model: Any, shapes: dict[str, Shape], experts: frozenset[str], dtype: torch.dtype) -> None:
         self._model = model
@@ -60,12 +62,12 @@ class VllmShard:
             if 0 < copied < parameter.numel():
                 self._padded[module].append(name)
         self._placements = _with_experts_joined(watcher.placements)
-        self.wants = [NeededBlock(placement.block, placement.module) for placement in self._placements]
+        self.needed_blocks = [NeededBlock(placement.block, placement.module) for placement in self._placements]
         self._open: set[str] = set()
 
-    def place(self, want: int) -> Tensor:
+    def place(self, needed_index: int) -> Tensor:
         """The first call for a module gives it fresh parameters in the checkpoint's format."""
-        placement = self._placements[want]
+        placement = self._placements[needed_index]
         module = self._modules[placement.module]
         if placement.module not in self._open:
             self._open.add(placement.module)
@@ -87,7 +89,7 @@ def _by_expert(tensors: dict[str, Tensor], experts: frozenset[str]) -> Iterator[
         if name not in experts:
             yield name, tensor
             continue
-        for matrix, parts in zip(tensor, single_experts(name, tuple(tensor.mT.shape)), strict=True):
+        for matrix, parts in zip(tensor, per_expert_tensors(name, tuple(tensor.mT.shape)), strict=True):
             yield from zip(parts, matrix.chunk(len(parts)), strict=True)
 
 

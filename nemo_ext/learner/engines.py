@@ -12,10 +12,10 @@ from nemo_ext.data.media import MediaReaders
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.inference.interface import Seed
 from nemo_ext.learner.answers import Answer, OutsideEpisode
-from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
-from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
+from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.responses import MODEL
-from nemo_ext.rollout.endpoint.server import Access
+from nemo_ext.rollout.endpoint.server import EpisodeAccess
 from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.run.wiring import Generation
 from nemo_ext.run.workers import Workers
@@ -80,12 +80,12 @@ class Engines:
         episodes = [answer._played for answer in answers]
         return ScoredGroup(example, episodes, await self._generation.runner.score(example, episodes))
 
-    async def _open_episode(self) -> Access:
+    async def _open_episode(self) -> EpisodeAccess:
         runner, endpoint = self._generation.runner, self._generation.endpoint
         assert endpoint is not None
         chat = runner.rules.chat
-        media = SentMedia(MediaReaders(chat, self._recipe.data), self._workers.store)
-        shared = Shared(runner.router.open_group(), chat.remembering(), media)
+        media = MediaCache(MediaReaders(chat, self._recipe.data), self._workers.store)
+        shared = GroupContext(runner.router.open_group(), chat.with_token_cache(), media)
         return endpoint.open(AgentEpisode(runner.rules, self._next_seed(), shared))
 
     def _next_seed(self) -> Seed:

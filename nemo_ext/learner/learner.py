@@ -17,7 +17,7 @@ from nemo_ext.core.token_columns import WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.columns import column_key
 from nemo_ext.data.encoder import Example, Unusable
-from nemo_ext.data.image_files import ImageFinder, as_rgb
+from nemo_ext.data.image_files import MediaFinder, as_rgb
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group
@@ -66,7 +66,7 @@ class Learner:
         check_the_agent(given)
         self._rewards = open_rewards(given) if generate else None
         self._recipe, self._model, self._layout = open_model(with_demo_assets(given, self._folder / "assets"))
-        self._finder = ImageFinder([Path(given.data.image_dir or ".").absolute()], given.data.allow_urls)
+        self._finder = MediaFinder([Path(given.data.image_dir or ".").absolute()], given.data.allow_urls)
         self._reader = GroupReader(self._model, self._recipe.data, self._recipe.algorithm)
         self._encoder = row_encoder(self._recipe, self._model) if generate else None
         self._row_warnings = RowWarnings()

@@ -15,12 +15,12 @@ from transformers.initialization import no_init_weights
 
 from nemo_ext.config.shape import DecoderShape
 from nemo_ext.models.family import Family, VisionFamily
-from nemo_ext.models.inputs import Cut, ModelInputs
-from nemo_ext.models.kernels.logprobs import HeadKernels, Softmax, target_logprobs
+from nemo_ext.models.inputs import ModelInputs, PackShard
+from nemo_ext.models.kernels.logprobs import HeadKernels, SoftmaxSettings, target_logprobs
 from nemo_ext.models.kernels.top_tokens import picked_logprobs, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
 from nemo_ext.models.outputs import ModelOutputs
-from nemo_ext.models.table import Piece, Place, Row, is_adapter, local_pieces
+from nemo_ext.models.table import ParameterSlice, RankOffsets, WeightMapping, is_adapter, local_pieces
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
@@ -122,19 +122,21 @@ class VisionLanguageModel(GPTModel):
         enable({"use_reentrant": False})  # transformers renamed it after 5.19
 
     @property
-    def place(self) -> Place:
+    def place(self) -> RankOffsets:
         """Where this rank's parameters lie in the whole model."""
         groups = self.pg_collection
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
-        return Place(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
+        return RankOffsets(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
 
     @property
-    def cut(self) -> Cut:
+    def cut(self) -> PackShard:
         """Which part of each pack's row this rank works on."""
         context, tensor = self.pg_collection.cp, self.pg_collection.tp
-        return Cut(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
+        return PackShard(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
-    def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = lambda same: same) -> list[Piece]:
+    def pieces(
+        self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
+    ) -> list[ParameterSlice]:
         """Where this rank's parameters lie in the tensors of the model's table, or of its adapters'."""
         of_adapters = is_adapter(table[0].megatron[0])
         tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}
@@ -182,7 +184,7 @@ class VisionLanguageModel(GPTModel):
         if top_k:
             own["top_logprobs"], own["top_ids"] = top_tokens(hidden, weight, top_k, softmax)
         if other_ids is not None:
-            own["other_logprobs"] = picked_logprobs(hidden, weight, other_ids[inputs.target_places].long(), softmax)
+            own["other_logprobs"] = picked_logprobs(hidden, weight, other_ids[inputs.target_indices].long(), softmax)
         return ModelOutputs(**{name: self._with_all_targets(values, inputs) for name, values in own.items()})
 
     def _with_all_targets(self, own: Tensor, inputs: ModelInputs) -> Tensor:
@@ -190,9 +192,9 @@ class VisionLanguageModel(GPTModel):
 
         GSPO's ratio needs all of an answer's targets on one rank. Gradients flow back only to this rank's rows.
         """
-        if self.pg_collection.cp.size() == 1 or not inputs.all_targets:
+        if self.pg_collection.cp.size() == 1 or not inputs.total_targets:
             return own
-        spread = own.new_zeros(inputs.all_targets, *own.shape[1:]).index_copy(0, inputs.target_places, own)
+        spread = own.new_zeros(inputs.total_targets, *own.shape[1:]).index_copy(0, inputs.target_indices, own)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
 
     def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:
@@ -205,10 +207,10 @@ class VisionLanguageModel(GPTModel):
         features = features.index_select(0, inputs.feature_rows).transpose(0, 1)
         return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
 
-    def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> Softmax:
+    def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> SoftmaxSettings:
         first = self.place.tensor_rank * len(weight)
         excluded = [*banned_ids, *range(self.family.shape.vocab, self.vocab_size)]
         local = [index - first for index in excluded if first <= index < first + len(weight)]
-        return Softmax(
+        return SoftmaxSettings(
             temperature, torch.tensor(local, dtype=torch.long, device=weight.device), first, self.pg_collection.tp
         )

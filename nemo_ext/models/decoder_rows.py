@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nemo_ext.config.shape import Attention, DecoderShape, DeltaNet, Mixer
-from nemo_ext.models.table import HEAD, HEAD_TENSOR, Row, Shape, Split
+from nemo_ext.models.table import HEAD, HEAD_TENSOR, Shape, Split, WeightMapping
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,18 @@ class _Layers:
 
     def row(
         self, split: Split, megatron: Sequence[str], tensors: dict[str, Shape], sections: tuple[int, ...] = ()
-    ) -> Row:
+    ) -> WeightMapping:
         """Returns the entry that maps these Hugging Face tensors to one Megatron parameter in each of the layers."""
         names = tuple(f"decoder.layers.*.{name}" for name in megatron)
         shapes = {f"{self.prefix}layers.*.{name}": size for name, size in tensors.items()}
-        return Row(split, names, shapes, self.numbers, sections)
+        return WeightMapping(split, names, shapes, self.numbers, sections)
 
-    def norm(self, name: str, size: int, *megatron: str) -> Row:
+    def norm(self, name: str, size: int, *megatron: str) -> WeightMapping:
         """Returns the entry for a norm's weight. `name` is the norm's Hugging Face module."""
         return self.row(Split.NONE, megatron, {f"{name}.weight": (size,)})
 
 
-def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
+def decoder_rows(shape: DecoderShape, prefix: str) -> list[WeightMapping]:
     """Returns the weight table's entries for the embedding, the decoder layers, the final norm and the LM head.
 
     `prefix` begins every Hugging Face name except the LM head's. A model's fingerprint depends on the order of the
@@ -38,7 +38,7 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
     embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
     if shape.is_tied:
         embedding += (HEAD,)  # the last pipeline stage holds a copy of the embedding as its LM head
-    rows = [Row(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)})]
+    rows = [WeightMapping(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)})]
 
     by_mixer = [_mixer_rows(mixer, replace(every, numbers=layers)) for mixer, layers in shape.kinds.items()]
     # Transformer Engine fuses the input norm into the mixer's first linear layer, so its name depends on the mixer.
@@ -48,23 +48,23 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[Row]:
     rows += [row for own in by_mixer for row in own]
 
     rows += _expert_rows(shape, every) if shape.experts else _dense_rows(shape, every)
-    rows.append(Row(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}))
+    rows.append(WeightMapping(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}))
     if not shape.is_tied:
-        rows.append(Row(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
+        rows.append(WeightMapping(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
     return rows
 
 
-def _mixer_rows(mixer: Mixer, layers: _Layers) -> list[Row]:
+def _mixer_rows(mixer: Mixer, layers: _Layers) -> list[WeightMapping]:
     if isinstance(mixer, DeltaNet):
         return _delta_net_rows(mixer, layers)
     assert isinstance(mixer, Attention)
     return _attention_rows(mixer, layers)
 
 
-def _attention_rows(mixer: Attention, layers: _Layers) -> list[Row]:
+def _attention_rows(mixer: Attention, layers: _Layers) -> list[WeightMapping]:
     widths = {"q": 2 * mixer.queries if mixer.has_gate else mixer.queries, "k": mixer.keys, "v": mixer.keys}
 
-    def qkv(kind: str, *inputs: int) -> Row:
+    def qkv(kind: str, *inputs: int) -> WeightMapping:
         tensors = {f"self_attn.{x}_proj.{kind}": (width, *inputs) for x, width in widths.items()}
         return layers.row(Split.QKV, [f"self_attention.linear_qkv.{kind}"], tensors)
 
@@ -78,8 +78,8 @@ def _attention_rows(mixer: Attention, layers: _Layers) -> list[Row]:
     return [*rows, layers.row(Split.INPUTS, ["self_attention.linear_proj.weight"], output)]
 
 
-def _delta_net_rows(mixer: DeltaNet, layers: _Layers) -> list[Row]:
-    def row(split: Split, megatron: str, tensors: dict[str, Shape], sections: tuple[int, ...] = ()) -> Row:
+def _delta_net_rows(mixer: DeltaNet, layers: _Layers) -> list[WeightMapping]:
+    def row(split: Split, megatron: str, tensors: dict[str, Shape], sections: tuple[int, ...] = ()) -> WeightMapping:
         named = {f"linear_attn.{name}": size for name, size in tensors.items()}
         return layers.row(split, [f"self_attention.{megatron}"], named, sections)
 
@@ -96,13 +96,13 @@ def _delta_net_rows(mixer: DeltaNet, layers: _Layers) -> list[Row]:
     ]
 
 
-def _dense_rows(shape: DecoderShape, layers: _Layers) -> list[Row]:
+def _dense_rows(shape: DecoderShape, layers: _Layers) -> list[WeightMapping]:
     spellings = ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
     norm = layers.norm("post_attention_layernorm", shape.hidden, *spellings)
     return [norm, *_mlp_rows(layers, "mlp", "mlp", shape.mlp_width)]
 
 
-def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[Row]:
+def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[WeightMapping]:
     """Returns the entries for one gated MLP, whose module is `megatron` in Megatron and `name` in Hugging Face."""
     halves: dict[str, Shape] = {f"{name}.{half}_proj.weight": (width, layers.hidden) for half in ("gate", "up")}
     down: dict[str, Shape] = {f"{name}.down_proj.weight": (layers.hidden, width)}
@@ -112,10 +112,10 @@ def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[Row
     ]
 
 
-def _expert_rows(shape: DecoderShape, layers: _Layers) -> list[Row]:
+def _expert_rows(shape: DecoderShape, layers: _Layers) -> list[WeightMapping]:
     hidden, width, experts = shape.hidden, shape.mlp_width, shape.experts
 
-    def stacked(linear: str, name: str, inputs: int, outputs: int) -> Row:
+    def stacked(linear: str, name: str, inputs: int, outputs: int) -> WeightMapping:
         spellings = [f"mlp.experts.local_experts.*.{linear}.weight", f"mlp.experts.{linear}.weight*"]
         return layers.row(Split.EXPERT, spellings, {f"mlp.experts.{name}": (experts, inputs, outputs)})
 

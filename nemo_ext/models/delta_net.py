@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels.delta_rule import rule_for
-from nemo_ext.models.kernels.recurrence import Heads, Recurrence
+from nemo_ext.models.kernels.recurrence import DeltaNetHeads, TreeRecurrence
 
 
 class Weight(nn.Module):
@@ -99,14 +99,14 @@ class TreeDeltaNet(MegatronModule):
         """The names of the modules that Megatron's selective activation recomputation applies to."""
         return self.config.recompute_modules if self.config.recompute_granularity == "selective" else []
 
-    def _recur(self, tree: Recurrence, mixed: Tensor, gates: Tensor) -> Tensor:
+    def _recur(self, tree: TreeRecurrence, mixed: Tensor, gates: Tensor) -> Tensor:
         """Runs the convolution and the delta rule, and returns [tokens, value heads * value size] for this rank.
 
         `mixed` holds the projected queries, keys and values. `gates` holds the projected update strengths and decays.
         """
         group, shape = self._groups.cp, self._shape
         ranks, rank = group.size(), group.rank()
-        heads = Heads(
+        heads = DeltaNetHeads(
             _divided(shape, ranks),
             _by_rank(self.conv1d.weight[:, 0].T, shape.convolved, ranks)[rank].T,
             self.A_log.chunk(ranks)[rank],

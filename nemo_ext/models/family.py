@@ -20,12 +20,12 @@ from nemo_ext.config.shape import Attention, DecoderShape, Mixer
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Image, Trajectory
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.grounding import BoxFormat
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.decoder_rows import decoder_rows
-from nemo_ext.models.table import ExpertFiles, Row, vision_rows
+from nemo_ext.models.table import ExpertFiles, WeightMapping, vision_rows
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Family(ABC):
     def __init__(self, config: Any) -> None:
         self.config, self.text = config, config.get_text_config()
         self._require_supported()
-        overrides = self._decoder_particulars()
+        overrides = self._decoder_overrides()
         if "mlp_width" not in overrides:
             overrides["mlp_width"] = self.text.intermediate_size
         self.shape = DecoderShape(
@@ -101,7 +101,7 @@ class Family(ABC):
         """Returns each decoder layer's token mixer: attention (the default) or Gated DeltaNet."""
         return (self._attention(),) * self.text.num_hidden_layers
 
-    def _decoder_particulars(self) -> dict[str, Any]:
+    def _decoder_overrides(self) -> dict[str, Any]:
         """Returns the `DecoderShape` arguments that are specific to this family, such as the sizes of its experts."""
         return {}
 
@@ -112,7 +112,7 @@ class Family(ABC):
         """Returns the transformers auto class that builds the whole model."""
         return transformers.AutoModelForCausalLM
 
-    def weight_table(self) -> list[Row]:
+    def weight_table(self) -> list[WeightMapping]:
         """Returns the weight table, which maps the checkpoint's tensors to Megatron's parameters."""
         return decoder_rows(self.shape, self.decoder_prefix)
 
@@ -172,7 +172,7 @@ class VisionFamily(Family):
 
     vision_prefix: str  # how the names of the vision module's tensors begin in the released checkpoint
     projector_prefixes: tuple[str, ...]  # how the names of the projector's parameters begin within the vision module
-    box_form: BoxForm | None = None  # the format of bounding boxes that the model was trained on, if any
+    box_format: BoxFormat | None = None  # the format of bounding boxes that the model was trained on, if any
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -182,7 +182,7 @@ class VisionFamily(Family):
     def auto_class() -> Any:
         return transformers.AutoModelForImageTextToText
 
-    def weight_table(self) -> list[Row]:
+    def weight_table(self) -> list[WeightMapping]:
         with torch.device("meta"):
             vision = self.build_vision()
         return vision_rows(vision, self.vision_prefix) + super().weight_table()
@@ -193,7 +193,7 @@ class VisionFamily(Family):
         return super().part_of(parameter)
 
     def chat(self, tokenizer: Tokenizer) -> ChatEncoder:
-        return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_form, self.video_reader)
+        return ChatEncoder(tokenizer, self.image_token_id, self.resizer, self.box_format, self.video_reader)
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader | None:
         """Returns the reader that samples and resizes video frames, or None if the family does not support video."""

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split
-from nemo_ext.packing.context import keys_seen
+from nemo_ext.packing.context import keys_per_token
 from nemo_ext.packing.tree import Pack
 
 
 @dataclass(frozen=True)
-class Work:
+class ForwardFlops:
     """The FLOPs of one micro-batch's forward pass, by part of the model and summed over layers.
 
     `tokens` and `patches` are the micro-batch's size, not FLOPs.
@@ -33,7 +33,7 @@ class Work:
     projector: int
 
 
-class Flops:
+class FlopCounter:
     """Counts a model's FLOPs for packed micro-batches.
 
     Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation. `frozen`
@@ -59,16 +59,16 @@ class Flops:
                 part = "mlp" if ".mlp." in name else "projections"
             self._weights[part] += size
 
-    def forward(self, pack: Pack) -> Work:
+    def forward(self, pack: Pack) -> ForwardFlops:
         """Returns the FLOPs of a forward pass over one micro-batch, including the frozen parts of the model."""
         shape, vision, weights = self._shape, self._vision, self._weights
         tokens = len(pack.token_ids) - pack.padding
-        seen = int(keys_seen(pack)[:tokens].sum())
+        seen = int(keys_per_token(pack)[:tokens].sum())
         features = [image.features // image.part_count for image in pack.images for _ in range(image.part_count)]
         patches = [count * vision.patches_per_token for count in features]
         whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
         pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)
-        return Work(
+        return ForwardFlops(
             tokens=tokens,
             patches=sum(patches),
             projections=2 * tokens * weights["projections"],

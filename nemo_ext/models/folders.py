@@ -38,7 +38,7 @@ def portable_name(folder: str) -> str:
     return "/".join(found.groups()) if found else folder
 
 
-def with_bases(folder: Path, *, weights: bool) -> list[Path]:
+def folder_and_bases(folder: Path, *, weights: bool) -> list[Path]:
     """Returns a list of `folder` and, if it holds only a PEFT adapter, the folders of its base models.
 
     A base may itself be an adapter, so the list goes on to the first folder with a whole model. If `weights` is false,

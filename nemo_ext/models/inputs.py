@@ -15,15 +15,15 @@ from torch import Tensor
 
 from nemo_ext.core.errors import RunError
 from nemo_ext.models.kernels.attention import Segments
-from nemo_ext.models.kernels.recurrence import Recurrence
+from nemo_ext.models.kernels.recurrence import TreeRecurrence
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.vision import ImageShare, TowerMemory
-from nemo_ext.packing.context import context_shard, deal_rows
+from nemo_ext.models.vision import RankImages, TowerCache
+from nemo_ext.packing.context import assign_tokens_to_ranks, context_shard
 from nemo_ext.packing.tree import Pack
 
 
 @dataclass(frozen=True)
-class Cut:
+class PackShard:
     """Identifies the part of a packed micro-batch that one rank works on.
 
     Context parallelism gives the rank a shard of the tokens, and sequence parallelism gives it a slice of that shard.
@@ -36,7 +36,7 @@ class Cut:
     has_vision: bool = True  # whether this chunk of layers holds the vision tower
 
 
-_WHOLE_PACK = Cut()
+_WHOLE_PACK = PackShard()
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class ModelInputs:
     token_ids: Tensor  # [tokens]
     angles: Tensor  # [tokens, rotary size]: the angles of the rotary embedding
     segments: Segments  # which keys each token attends to
-    recurrence: Callable[[int], Recurrence]  # Gated DeltaNet's indices for a convolution size, built on first use
+    recurrence: Callable[[int], TreeRecurrence]  # Gated DeltaNet's indices for a convolution size, built on first use
     target_rows: Tensor  # [targets]: the index of the token that predicts each of this rank's targets
     target_ids: Tensor  # [targets]
-    target_places: Tensor  # [targets]: the index of each among the targets of all context-parallel ranks
-    all_targets: int  # the number of targets in the whole pack
-    images: ImageShare | None  # the images that this rank encodes
+    target_indices: Tensor  # [targets]: the index of each among the targets of all context-parallel ranks
+    total_targets: int  # the number of targets in the whole pack
+    images: RankImages | None  # the images that this rank encodes
     # The remaining fields describe only this rank's slice of the tokens under sequence parallelism.
     real_tokens: int  # how many tokens come before the padding
     image_rows: Tensor  # [image tokens]: the index of each image token in the slice
@@ -65,8 +65,8 @@ class ModelInputs:
         whole: Pack,
         model: Pretrained,
         device: torch.device,
-        cut: Cut = _WHOLE_PACK,
-        memory: TowerMemory | None = None,
+        cut: PackShard = _WHOLE_PACK,
+        memory: TowerCache | None = None,
     ) -> Self:
         """Builds the inputs for the part of the micro-batch `whole` that `cut` selects, by default all of it.
 
@@ -76,14 +76,14 @@ class ModelInputs:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=device)
 
-        pack, target_places = context_shard(whole, cut.context_rank, cut.context)
+        pack, target_indices = context_shard(whole, cut.context_rank, cut.context)
         size = len(pack.token_ids) // cut.tensor
         start = cut.tensor_rank * size
         here = (pack.image_rows >= start) & (pack.image_rows < start + size)
         images, feature_rows = None, pack.feature_rows[here]
         if pack.images and cut.has_vision:
             rank = cut.context_rank * cut.tensor + cut.tensor_rank
-            images = ImageShare(pack.images, model, rank, cut.context * cut.tensor, memory)
+            images = RankImages(pack.images, model, rank, cut.context * cut.tensor, memory)
             feature_rows = images.places[feature_rows]
         return cls(
             token_ids=tensor(pack.token_ids),
@@ -92,8 +92,8 @@ class ModelInputs:
             recurrence=cache(partial(_recurrence, whole, cut.context, device)),
             target_rows=tensor(pack.target_rows),
             target_ids=tensor(pack.target_ids),
-            target_places=tensor(target_places),
-            all_targets=len(whole.target_ids),
+            target_indices=tensor(target_indices),
+            total_targets=len(whole.target_ids),
             images=images,
             real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
@@ -102,9 +102,11 @@ class ModelInputs:
         )
 
 
-def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> Recurrence:
+def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> TreeRecurrence:
     """Builds Gated DeltaNet's indices for the pack, for tokens in the order in which `context` ranks gather them."""
-    return Recurrence(pack, taps, device, order=deal_rows(pack, context).ravel() if context > 1 else None)
+    return TreeRecurrence(
+        pack, taps, device, order=assign_tokens_to_ranks(pack, context).ravel() if context > 1 else None
+    )
 
 
 def _checked_routes(routes: np.ndarray, model: Pretrained) -> np.ndarray:

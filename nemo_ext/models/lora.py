@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_ext.config.model import Lora
 from nemo_ext.models.folders import portable_name
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import Row, Shape, Split, expert_tensors, tensor_shapes
+from nemo_ext.models.table import Shape, Split, WeightMapping, expert_tensors, tensor_shapes
 from nemo_ext.system.files import write_json
 
 
@@ -35,7 +35,7 @@ class AdapterTable:
         self._model, self.settings = model, settings
         # By `matrix_key`: the output size, the input size, and whether the matrix belongs to routed experts.
         self.matrices: dict[str, tuple[int, int, bool]] = {}
-        self.rows: list[Row] = []
+        self.rows: list[WeightMapping] = []
         for row in model.table:
             part = "attention" if ".self_attention." in row.megatron[0] else "mlp"
             if row.layers and row.split is not Split.NONE and part in settings.targets:
@@ -56,7 +56,7 @@ class AdapterTable:
         for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
             parameter = f"{module}.{half}"
             tensor: dict[str, Shape] = {adapter_tensor(name, half): (shape[0], *size[::-1]) if is_expert else size}
-            self.rows.append(Row(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor, layers))
+            self.rows.append(WeightMapping(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor, layers))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
         """Saves the LoRA weights and their config to `folder` in PEFT's format.

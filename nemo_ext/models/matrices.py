@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nemo_ext.models.table import Piece, Shape, Split
+from nemo_ext.models.table import ParameterSlice, Shape, Split
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def matrix_shape(shape: Shape, is_expert: bool) -> tuple[int, int]:
     return (shape[0] * shape[2], shape[1]) if is_expert else (shape[0], math.prod(shape[1:]))
 
 
-def rectangles(piece: Piece, flat: Tensor, start: int) -> Iterator[Rectangle]:
+def rectangles(piece: ParameterSlice, flat: Tensor, start: int) -> Iterator[Rectangle]:
     """Yields the blocks of a checkpoint's matrix where a flat range of a parameter overlaps `piece`.
 
     `flat` has one value, such as an optimizer moment, for each element of the flattened parameter from index `start`

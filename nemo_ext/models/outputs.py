@@ -7,7 +7,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """The model's predictions at the targets of one pack. Each tensor has a row for each target, in the pack's order."""
+    """The model's predictions at the targets of one pack. Each tensor has a row for each target, in the pack's
+    order.
+    """
 
     logprobs: Tensor  # [targets]: of each target's own token
     entropy: Tensor  # [targets]

@@ -10,16 +10,16 @@ from torch import Tensor
 from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.tokenizer import Tokenizer, first_with, load_image_processor
+from nemo_ext.data.tokenizer import Tokenizer, first_folder_with, load_image_processor
 from nemo_ext.models.family import Family, VisionFamily
-from nemo_ext.models.folders import with_bases
+from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
 from nemo_ext.models.qwen2_vl import Qwen2VL
 from nemo_ext.models.qwen3 import Qwen3, Qwen3Moe
 from nemo_ext.models.qwen3_5 import Qwen35, Qwen35Moe
 from nemo_ext.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from nemo_ext.models.smolvlm import SmolVLM, SmolVLM2
-from nemo_ext.models.table import Row, Shape, expert_tensors, tensor_shapes
+from nemo_ext.models.table import Shape, WeightMapping, expert_tensors, tensor_shapes
 from nemo_ext.system.files import read_json
 
 FAMILIES: dict[str, type[Family]] = {
@@ -54,14 +54,14 @@ class Pretrained:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self.folders = with_bases(self.folder, weights=False)
+        self.folders = folder_and_bases(self.folder, weights=False)
         self.config_folder = self.folders[-1]
         family = family_of(read_json(self.config_folder / "config.json"))
         self.family = family(transformers.AutoConfig.from_pretrained(self.config_folder, trust_remote_code=False))
         self.shape = self.family.shape
 
     @cached_property
-    def table(self) -> list[Row]:
+    def table(self) -> list[WeightMapping]:
         """The weight table, which maps the model's Hugging Face tensors to Megatron's parameters."""
         return self.family.weight_table()
 
@@ -130,7 +130,7 @@ class Pretrained:
         They are collected from the chat template, the tokenizer, config.json and generation_config.json, which some
         models lack. Nothing else is read from generation_config.json, because the recipe decides how to sample.
         """
-        path = first_with(self.folders, "generation_config.json") / "generation_config.json"
+        path = first_folder_with(self.folders, "generation_config.json") / "generation_config.json"
         config = read_json(self.config_folder / "config.json")
         ids = {self.chat.end_of_turn_id, *self.chat.tokenizer.end_ids}
         for source in (read_json(path) if path.exists() else {}, config, config.get("text_config") or {}):

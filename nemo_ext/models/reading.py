@@ -14,10 +14,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX_FILE, WEIGHTS_FILE, with_bases
+from nemo_ext.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX_FILE, WEIGHTS_FILE, folder_and_bases
 from nemo_ext.models.peft_adapter import PeftAdapter
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import HEAD_TENSOR, ExpertFiles, Piece, Shape, single_experts
+from nemo_ext.models.table import HEAD_TENSOR, ExpertFiles, ParameterSlice, Shape, per_expert_tensors
 from nemo_ext.system.files import read_json
 
 LAYOUT_KEY = "expert_layout"  # the safetensors metadata key under which nemo-ext records the experts' layout
@@ -51,7 +51,7 @@ class WeightFiles:
     def __init__(self, model: Pretrained, expert_layout: str | None = None) -> None:
         self._model, self._shapes = model, model.tensor_shapes
         self.notes: list[str] = []  # messages for the user, such as which tensors are ignored
-        folders = with_bases(model.folder, weights=True)
+        folders = folder_and_bases(model.folder, weights=True)
         self._folder = folders[-1]
         unclaimed, stored_layout = _read_headers(self._folder)
         self._whole: dict[str, _Stored] = {}
@@ -85,7 +85,7 @@ class WeightFiles:
                 return True
         if name not in self._model.expert_tensors:
             return False
-        experts = single_experts(name, self._shapes[name])
+        experts = per_expert_tensors(name, self._shapes[name])
         if not all(key in unclaimed for own in experts for key in own):
             return False
         for own in experts:
@@ -146,7 +146,7 @@ class WeightFiles:
         return digest.hexdigest()
 
     @torch.no_grad()
-    def load(self, pieces: Iterable[Piece], bucket_bytes: int) -> None:
+    def load(self, pieces: Iterable[ParameterSlice], bucket_bytes: int) -> None:
         """Copies the checkpoint's weights into these views of a rank's parameters, about `bucket_bytes` at a time."""
         for whole in pieces:
             step = max(1, bucket_bytes // whole.view[0].nbytes)

@@ -1,8 +1,8 @@
 """The weight table, which maps a model's Hugging Face tensors to its Megatron parameters.
 
-The table is a list with one `Row` for each kind of parameter. The same table drives loading, export and refit (sending
-new weights to the inference engines). In a name, the first `*` stands for a layer's number and the second for an
-expert's.
+The table is a list with one `WeightMapping` for each kind of parameter. The same table drives loading, export and refit
+(sending new weights to the inference engines). In a name, the first `*` stands for a layer's number and the second for
+an expert's.
 """
 
 import math
@@ -42,7 +42,7 @@ class ExpertFiles(Enum):
 
 
 @dataclass(frozen=True)
-class Row:
+class WeightMapping:
     """One entry of the weight table: a Megatron parameter and the Hugging Face tensors that it is made of.
 
     A `*` in a name stands for a layer's or an expert's number, so one entry covers many layers.
@@ -64,7 +64,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParameterSlice:
     """A view into one of this rank's Megatron parameters, with the region of a Hugging Face tensor that it matches."""
 
     name: str  # the Hugging Face tensor's name
@@ -84,7 +84,7 @@ class Piece:
         """Whether this view belongs to a tied LM head, which is only a copy of the embedding."""
         return self.parameter == HEAD and self.name != HEAD_TENSOR
 
-    def rows(self, start: int, stop: int) -> "Piece | None":
+    def rows(self, start: int, stop: int) -> "ParameterSlice | None":
         """Returns the part of this view in rows `start:stop` of the Hugging Face tensor, or None if there is none."""
         first = self.region[0].start
         start, stop = max(start, first), min(stop, self.region[0].stop)
@@ -95,7 +95,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankOffsets:
     """The offsets that locate one rank's parameters within the whole model."""
 
     tensor_rank: int = 0  # the tensor-parallel rank
@@ -103,19 +103,19 @@ class Place:
     first_expert: int = 0  # the index among a layer's experts of the first local expert
 
 
-def vision_rows(module: nn.Module, prefix: str) -> list[Row]:
+def vision_rows(module: nn.Module, prefix: str) -> list[WeightMapping]:
     """Returns the weight table's entries for the vision tower and projector.
 
     The trainer uses transformers' own vision module, so the names differ only in their prefix, and no parameter is
     split across ranks.
     """
     return [
-        Row(Split.NONE, (f"vision.{name}",), {prefix + name: tuple(parameter.shape)})
+        WeightMapping(Split.NONE, (f"vision.{name}",), {prefix + name: tuple(parameter.shape)})
         for name, parameter in module.named_parameters()
     ]
 
 
-def tensor_shapes(table: Sequence[Row]) -> dict[str, Shape]:
+def tensor_shapes(table: Sequence[WeightMapping]) -> dict[str, Shape]:
     """Returns the shape of every Hugging Face tensor in the table, by its full name.
 
     Tensors outside the decoder's layers come first, and then the rest, layer by layer.
@@ -134,12 +134,12 @@ def is_adapter(parameter: str) -> bool:
     return ".adapters." in parameter
 
 
-def expert_tensors(table: Sequence[Row]) -> frozenset[str]:
+def expert_tensors(table: Sequence[WeightMapping]) -> frozenset[str]:
     """Returns the Hugging Face names, for every layer, of the tensors that stack all of a layer's experts."""
     return frozenset(tensor_shapes([row for row in table if row.split is Split.EXPERT]))
 
 
-def single_experts(name: str, shape: Shape) -> list[dict[str, Shape]]:
+def per_expert_tensors(name: str, shape: Shape) -> list[dict[str, Shape]]:
     """Returns the names and shapes that a stacked expert tensor has in a checkpoint that stores experts separately.
 
     The list has one dict for each expert. `gate_up_proj` becomes two matrices, gate and then up, and `down_proj`
@@ -152,8 +152,8 @@ def single_experts(name: str, shape: Shape) -> list[dict[str, Shape]]:
 
 
 def local_pieces(
-    tensors: dict[str, Tensor], table: Sequence[Row], shape: DecoderShape, place: Place
-) -> Iterator[Piece]:
+    tensors: dict[str, Tensor], table: Sequence[WeightMapping], shape: DecoderShape, place: RankOffsets
+) -> Iterator[ParameterSlice]:
     """Splits a rank's parameters into views that each match one region of a Hugging Face tensor.
 
     `tensors` holds the parameters, or tensors of the same shapes such as their gradients, by Megatron name. Rows that
@@ -169,7 +169,7 @@ def local_pieces(
         for hf_name, corner, view in _views(tensor.detach(), row, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
-            if piece := Piece(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
+            if piece := ParameterSlice(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
                 yield piece
 
 
@@ -180,7 +180,12 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\.weight)\d+$")  # a layer's or an ex
 
 
 def _views(
-    tensor: Tensor, row: Row, full: dict[str, Shape], indices: list[int], shape: DecoderShape, place: Place
+    tensor: Tensor,
+    row: WeightMapping,
+    full: dict[str, Shape],
+    indices: list[int],
+    shape: DecoderShape,
+    place: RankOffsets,
 ) -> Iterator[_View]:
     """Splits one local parameter into views of its Hugging Face tensors, according to `row.split`.
 

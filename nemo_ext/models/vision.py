@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from nemo_ext.core.trajectory import Image
 from nemo_ext.models.pretrained import Pretrained
 
-type TowerMemory = dict[str, Tensor]  # a cache in CPU memory of a frozen vision tower's output, by image key
+type TowerCache = dict[str, Tensor]  # a cache in CPU memory of a frozen vision tower's output, by image key
 
 _PATCHES_AT_ONCE = {"cpu": 2**10, "cuda": 2**16}  # the rough size of a batch when the tower needs no gradients
 
 
-class ImageShare:
+class RankImages:
     """The images of a micro-batch that one rank encodes with the vision tower.
 
     A video is first split into the groups of frames that the tower encodes separately. Images and groups are then
@@ -26,7 +26,7 @@ class ImageShare:
     """
 
     def __init__(
-        self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerMemory | None
+        self, images: Sequence[Image], model: Pretrained, rank: int, ranks: int, memory: TowerCache | None
     ) -> None:
         self._model, self._memory, self._is_one_of_several = model, memory, ranks > 1
         images = [part for image in images for part in image.parts()]

@@ -15,7 +15,7 @@ from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.folders import ADAPTER_CONFIG, INDEX_FILE, SIDE_FILES
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import LAYOUT_KEY
-from nemo_ext.models.table import ExpertFiles, Shape, single_experts
+from nemo_ext.models.table import ExpertFiles, Shape, per_expert_tensors
 from nemo_ext.system.files import read_json, write_json
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -75,7 +75,7 @@ def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
         return {name: shape}
     if files is ExpertFiles.OUTPUTS_FIRST:
         return {name: (shape[0], shape[2], shape[1])}
-    return {key: size for expert in single_experts(name, shape) for key, size in expert.items()}
+    return {key: size for expert in per_expert_tensors(name, shape) for key, size in expert.items()}
 
 
 def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: ImageResizer | None = None) -> None:
@@ -99,5 +99,5 @@ def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: 
     for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
         if resizer and (folder / name).exists():
             content = read_json(folder / name)
-            resizer.describe_in(content.get(key, {}) if key else content)
+            resizer.update_processor_config(content.get(key, {}) if key else content)
             write_json(folder / name, content)

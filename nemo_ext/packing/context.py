@@ -15,7 +15,7 @@ _BLOCKS_PER_RANK = 4  # more blocks balance the ranks better, but each block gat
 _FP8_BLOCK = 128  # tokens that share one FP8 scaling factor, and are gathered together
 
 
-def row_multiple(tensor: int, context: int, fp8: bool = False) -> int:
+def length_multiple(tensor: int, context: int, fp8: bool = False) -> int:
     """Returns the number that a packed micro-batch's length must be a multiple of.
 
     `tensor` and `context` are the tensor-parallel and context-parallel sizes. The padded sequence must divide evenly
@@ -26,20 +26,20 @@ def row_multiple(tensor: int, context: int, fp8: bool = False) -> int:
     return tensor * context * (_BLOCKS_PER_RANK if context > 1 else 1)
 
 
-def keys_seen(pack: Pack) -> np.ndarray:
+def keys_per_token(pack: Pack) -> np.ndarray:
     """Returns the number of keys that each token of a pack attends to, itself included, as an array [tokens]."""
     ends = pack.query_lengths.cumsum()
     return np.arange(1, ends[-1] + 1) + (pack.key_lengths - ends).repeat(pack.query_lengths)
 
 
-def deal_rows(pack: Pack, ranks: int) -> np.ndarray:
+def assign_tokens_to_ranks(pack: Pack, ranks: int) -> np.ndarray:
     """Assigns a pack's tokens to the context-parallel ranks. Returns their indices as an array [ranks, tokens / ranks].
 
     Each rank gets the same number of tokens, in a few contiguous blocks, chosen so that the ranks' attention costs are
     about equal.
     """
     blocks = np.arange(len(pack.token_ids)).reshape(ranks * _BLOCKS_PER_RANK, -1)
-    costs = keys_seen(pack)[blocks].sum(1)
+    costs = keys_per_token(pack)[blocks].sum(1)
     held = np.argsort(costs, kind="stable").reshape(_BLOCKS_PER_RANK, ranks).T.copy()
     while True:  # swap a block between the busiest rank and another, for as long as that lowers its load
         loads = costs[held].sum(1)
@@ -61,13 +61,13 @@ def context_shard(pack: Pack, rank: int, ranks: int) -> tuple[Pack, np.ndarray]:
     """
     if ranks == 1:
         return pack, np.arange(len(pack.target_ids))
-    dealt = deal_rows(pack, ranks)
+    dealt = assign_tokens_to_ranks(pack, ranks)
     rows, gathered = dealt[rank], np.argsort(dealt.ravel())
     local, is_here = gathered % len(rows), gathered // len(rows) == rank
 
     segment = np.arange(len(pack.query_lengths)).repeat(pack.query_lengths)[rows]
     lasts = np.flatnonzero(np.r_[(np.diff(rows) != 1) | (np.diff(segment) != 0), True])  # each new segment's end
-    key_lengths, key_starts = keys_seen(pack)[rows[lasts]], (pack.key_lengths.cumsum() - pack.key_lengths)
+    key_lengths, key_starts = keys_per_token(pack)[rows[lasts]], (pack.key_lengths.cumsum() - pack.key_lengths)
     paths = [
         pack.key_rows[start : start + size] for start, size in zip(key_starts[segment[lasts]], key_lengths, strict=True)
     ]

@@ -14,7 +14,7 @@ from typing import Self
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.train import Train
 from nemo_ext.core.trajectory import Trajectory
-from nemo_ext.packing.context import row_multiple
+from nemo_ext.packing.context import length_multiple
 from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
 
 type Tree = list[Branch]  # sorted branches that share a prefix, and go into the same micro-batch
@@ -50,7 +50,7 @@ class Planner:
             train.micro_batch_tokens,
             share=train.share_prefix,
             ranks=layout.data,
-            multiple=row_multiple(layout.tensor, layout.context, train.fp8),
+            multiple=length_multiple(layout.tensor, layout.context, train.fp8),
             stages=layout.pipeline,
             virtual=layout.virtual,
             overhead=_PACK_OVERHEAD_TOKENS * layout.tensor * layout.context,

@@ -37,7 +37,7 @@ def segment_paths(pack: Pack) -> list[tuple[np.ndarray, int]]:
     return list(zip(paths, (pack.key_lengths - pack.query_lengths).tolist(), strict=True))
 
 
-def rounds_of(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]:
+def split_into_rounds(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]:
     """Splits a pack's prefix tree into runs of tokens for a recurrent layer, and returns them grouped by kernel call.
 
     Each run continues from the final state of a run in the previous group. Every token is in exactly one run outside

@@ -13,10 +13,10 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.config.shape import DecoderShape
 from nemo_ext.models.kernels.logprobs import SLICE_LOGITS
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.packing.context import row_multiple
+from nemo_ext.packing.context import length_multiple
 
 # How many times a forward pass is assumed to move each activation through memory: it is written, read and often copied.
-TRIPS_OF_AN_ACTIVATION = 3
+ACTIVATION_TRANSFERS = 3
 _GEMM_WORKSPACES = 5 * 33 * 2**20  # Transformer Engine has a default workspace, and one for each of four streams
 
 
@@ -45,7 +45,7 @@ def _one_layer(
     # With a shared prefix, every answer gathers its prompt's keys again. The worst case, assumed here, is a micro-batch
     # that is nearly all prompt.
     key_repeats = recipe.algorithm.answers if recipe.train.share_prefix else 1
-    key_repeats += row_multiple(1, layout.context) - 1  # each context-parallel block also gathers the keys again
+    key_repeats += length_multiple(1, layout.context) - 1  # each context-parallel block also gathers the keys again
     alone = [replace(shape, mixers=(mixer,)) for mixer in shape.kinds]
     per_token = max(layer_activations(each, recipe.model.dtype_bytes, key_repeats, recomputed) for each in alone)
     return per_token * _own_tokens(layout, tokens)
@@ -99,7 +99,7 @@ def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int
     return math.ceil(max(needs))
 
 
-def leftovers(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
+def persistent_buffer_bytes(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
     """Returns the bytes of buffers that stay on a GPU between passes, even while the trainer is offloaded to the host.
 
     These are the GEMM workspaces, each MoE layer's last routing, and the stage's input with its gradient.

@@ -11,10 +11,10 @@ import numpy as np
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.flops import Flops
+from nemo_ext.models.flops import FlopCounter
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
-from nemo_ext.plan.activations import TRIPS_OF_AN_ACTIVATION, layer_activations, tower_layer_bytes
+from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
 from nemo_ext.plan.memory import engine_memory
 from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.workload import Workload, plain_positions
@@ -24,14 +24,14 @@ _SAMPLING_BYTES = 40  # the memory traffic of sampling, for each logit
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodingTime:
     """The estimated time that one inference replica spends generating the answers of one step."""
 
     seconds: float
     slot_seconds: float  # the time that each answer spends being decoded, summed over the answers
 
 
-class Replica:
+class ReplicaCostModel:
     """A cost model of one inference replica, which estimates the time of prefill and decoding.
 
     `rates` are the hardware speeds of one of the replica's ranks.
@@ -58,19 +58,19 @@ class Replica:
         self._link = rates.node_bytes if is_on_one_node else rates.network_bytes
 
         [[prompt]] = Planner(plain_positions, workload.prompt_tokens + 1).plan([workload.one_prompt()], [0])
-        work = Flops(model, frozen=(), remembers_images=False).forward(prompt)
+        work = FlopCounter(model, frozen=(), remembers_images=False).forward(prompt)
         self._token_flops = (work.projections + work.mlp) / work.tokens
         self._mixing_flops = [sum(mixer.mixing_flops(*unit) for mixer in shape.mixers) for unit in ((1, 0), (0, 1))]
         self._dense_weights, self._activations = shape.dense_weights, layer_activations(shape, size, 1)
         tower_bytes = work.patches * model.family.vision_shape.layers * tower_layer_bytes(recipe, model)
         tower = (work.tower + work.projector) / rates.matrix_flops + work.tower_attention / rates.attention_flops
-        self._tower_seconds = (tower + TRIPS_OF_AN_ACTIVATION * tower_bytes / rates.memory_bytes) / ranks
+        self._tower_seconds = (tower + ACTIVATION_TRANSFERS * tower_bytes / rates.memory_bytes) / ranks
 
     def prefill_seconds(self, tokens: float, context: float) -> float:
         """Returns the seconds to prefill `tokens` tokens, each of which attends to `context` tokens on average."""
         shape, rates = self._shape, self._rates
         attention = (self._mixing_flops[0] + self._mixing_flops[1] * context) / rates.attention_flops
-        moving = TRIPS_OF_AN_ACTIVATION * shape.layers * self._activations / rates.memory_bytes
+        moving = ACTIVATION_TRANSFERS * shape.layers * self._activations / rates.memory_bytes
         computing = (self._token_flops / rates.matrix_flops + attention + moving) / self._ranks
         reducing = 2 * shape.layers * 2 * (self._ranks - 1) / self._ranks * shape.hidden * self._size / self._link
         return tokens * (computing + reducing)
@@ -105,12 +105,12 @@ class Replica:
         fixed += rates.expert_seconds * experts_used * self._runs_experts_singly
         return reading + computing + shape.layers * fixed
 
-    def most_at_once(self, length: float) -> float:
+    def max_concurrent_answers(self, length: float) -> float:
         """Returns how many answers of `length` tokens the replica can decode at once, given its slots and KV cache."""
         each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
         return max(min(self.slots, self._cache_tokens / each), 1)
 
-    def whole_batch(self) -> Decoding:
+    def whole_batch(self) -> DecodingTime:
         """Estimates the generation time of a step whose answers are all requested at once.
 
         Decoding is simulated on the replica that has the longest answer. Answers wait while its slots or KV cache are
@@ -130,9 +130,9 @@ class Replica:
             spent = new.max() * self.iteration_seconds(answers, done[running].mean() + new.mean() / 2)
             seconds, slot_seconds = seconds + spent, slot_seconds + answers * spent
             done[running] += new
-        return Decoding(seconds, slot_seconds)
+        return DecodingTime(seconds, slot_seconds)
 
-    def stream(self, batches_in_flight: int, idle_seconds: float, least_seconds: float) -> Decoding:
+    def stream(self, batches_in_flight: int, idle_seconds: float, least_seconds: float) -> DecodingTime:
         """Estimates the generation time per step in asynchronous RL, where answers are generated in a steady stream.
 
         A range of numbers of concurrent answers is tried, and the fastest is used. The longest answer must finish
@@ -142,12 +142,14 @@ class Replica:
         lengths = workload.answer_lengths(workload.prompts * workload.answers)
         answers, tokens = len(lengths) / self._replicas, lengths.sum() / self._replicas
         length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # the mean length so far of a running answer
-        best = Decoding(math.inf, 0)
-        for running in np.geomspace(1, max(min(self.most_at_once(length), batches_in_flight * answers), 1), 40):
+        best = DecodingTime(math.inf, 0)
+        for running in np.geomspace(
+            1, max(min(self.max_concurrent_answers(length), batches_in_flight * answers), 1), 40
+        ):
             iteration = self.iteration_seconds(running, length)
             in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled again at a refit
             prefill = self.prompts_seconds(answers) + self.prefill_seconds(in_flight, workload.prompt_tokens + length)
             decoding = max(tokens / running * iteration, (lengths.max() * iteration + idle_seconds) / batches_in_flight)
             if (seconds := max(prefill + decoding, least_seconds)) < best.seconds:
-                best = Decoding(seconds, tokens * iteration)
+                best = DecodingTime(seconds, tokens * iteration)
         return best

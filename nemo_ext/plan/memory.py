@@ -17,7 +17,7 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.plan import activations
-from nemo_ext.plan.teacher import once_for_a_teacher, teacher_of
+from nemo_ext.plan.teacher import cached_per_teacher, teacher_of
 from nemo_ext.trainer.storage import checkpoint_bytes
 
 type Parts = dict[str, int]  # bytes by component, such as "weights" or "gradients"
@@ -35,7 +35,7 @@ _PINNING = 1.01  # the overhead of pinned memory, where small tensors are rounde
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """A recipe's estimated GPU memory, host memory and checkpoint size, and the reasons why it does not fit, if any."""
 
     layout: Layout
@@ -57,7 +57,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Holding:
+class RankParameters:
     """The numbers of model parameters that one trainer rank holds. All are counts of elements, not bytes."""
 
     weights: int  # all the parameters, trainable or frozen
@@ -67,7 +67,7 @@ class Holding:
     largest: int  # the size of the largest single tensor
 
 
-def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
+def estimate_memory(recipe: Recipe, model: Pretrained) -> MemoryEstimate:
     """Estimates a recipe's GPU memory, host memory and checkpoint size, without reading the model's weights.
 
     Running out of memory is not raised, but listed in the result's `problems`. Raises UserError if the model cannot be
@@ -77,7 +77,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
     holdings = _holdings(recipe, model, layout)
     engine, problems = engine_memory(recipe, model, layout)
     stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
-    host = _host_memory(recipe, model, layout, fullest_holding(recipe, model, layout))
+    host = _host_memory(recipe, model, layout, fullest_rank_parameters(recipe, model, layout))
 
     if cluster.has_gpus:
         loads = {
@@ -90,10 +90,10 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> Estimate:
         host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
-    return Estimate(layout, _parameters(model), stages, host, checkpoint_bytes(recipe.model, model), problems)
+    return MemoryEstimate(layout, _parameters(model), stages, host, checkpoint_bytes(recipe.model, model), problems)
 
 
-def fullest_holding(recipe: Recipe, model: Pretrained, layout: Layout) -> Holding:
+def fullest_rank_parameters(recipe: Recipe, model: Pretrained, layout: Layout) -> RankParameters:
     """Returns the parameter counts of a trainer rank in the pipeline stage that holds the most parameters."""
     return max(_holdings(recipe, model, layout), key=lambda holding: holding.weights)
 
@@ -103,14 +103,14 @@ def _parameters(model: Pretrained) -> int:
     return sum(map(math.prod, model.tensor_shapes.values()))
 
 
-def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[Holding]:
+def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[RankParameters]:
     """Returns the parameter counts of one trainer rank in each pipeline stage."""
     lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
     return [_holding(model, layout, stage, lora, frozen) for stage in range(layout.pipeline)]
 
 
 @lru_cache(maxsize=64)  # the search for faster settings repeats the same layouts many times
-def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> Holding:
+def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> RankParameters:
     """Counts the parameters that one trainer rank of a pipeline stage holds.
 
     The LoRA settings are passed as JSON so that the arguments can be a cache key.
@@ -138,25 +138,25 @@ def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, froz
             trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
             if row.split is Split.EXPERT:
                 in_experts += copies * elements
-    return Holding(weights, trainable, in_experts, optimized, largest)
+    return RankParameters(weights, trainable, in_experts, optimized, largest)
 
 
-def parked_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+def offloaded_trainer_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
     """Returns the most bytes of weights and optimizer state that a trainer rank offloads to the host for generation.
 
     The trainer offloads them to make room for an inference engine on the same GPU.
     """
-    holding = fullest_holding(recipe, model, layout)
+    holding = fullest_rank_parameters(recipe, model, layout)
     state = _optimizer_bytes(recipe, holding) * (1 - recipe.train.optimizer_offload)
     return holding.weights * recipe.model.dtype_bytes + state
 
 
-def _optimizer_bytes(recipe: Recipe, holding: Holding) -> float:
+def _optimizer_bytes(recipe: Recipe, holding: RankParameters) -> float:
     """Returns the bytes of a rank's Adam state: two moments, and fp32 master weights unless the model is in fp32."""
     return holding.optimized * (12 if recipe.model.dtype_bytes == 2 else 8)
 
 
-def _offload_init_bytes(holding: Holding) -> float:
+def _offload_init_bytes(holding: RankParameters) -> float:
     """Returns the bytes of fp32 master weights that exist while Megatron builds an optimizer with CPU offload.
 
     Megatron makes them for the whole parameters first, and then again for the rank's shard.
@@ -164,7 +164,7 @@ def _offload_init_bytes(holding: Holding) -> float:
     return 4 * (holding.trainable + holding.optimized)
 
 
-def _build_overhead_bytes(recipe: Recipe, layout: Layout, stage: int, holding: Holding) -> int:
+def _build_overhead_bytes(recipe: Recipe, layout: Layout, stage: int, holding: RankParameters) -> int:
     """Returns the peak temporary bytes, beyond weights and gradients, while a rank builds its model and optimizer."""
     # Megatron moves the trainable weights into two buffers, one for the experts and one for the rest, by chunk.
     largest_chunk = max(layout.stage_layers[stage :: layout.pipeline]) / layout.layers_on(stage)
@@ -175,7 +175,7 @@ def _build_overhead_bytes(recipe: Recipe, layout: Layout, stage: int, holding: H
 
 
 def _phases(
-    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: Holding, engine: Parts
+    recipe: Recipe, model: Pretrained, layout: Layout, stage: int, holding: RankParameters, engine: Parts
 ) -> dict[str, Parts]:
     """Returns the memory on one GPU of a pipeline stage in each phase of the run, as bytes by component.
 
@@ -185,7 +185,7 @@ def _phases(
     weights = holding.weights * recipe.model.dtype_bytes
     fixed = {"runtime": _RUNTIME * recipe.cluster.has_gpus}
     if recipe.cluster.has_gpus:
-        fixed["leftovers"] = activations.leftovers(recipe, model.shape, layout, stage, tokens)
+        fixed["leftovers"] = activations.persistent_buffer_bytes(recipe, model.shape, layout, stage, tokens)
     if recipe.teacher.path and recipe.cluster.has_gpus:
         fixed["teacher asleep"] = _TEACHER_ASLEEP
     state = {
@@ -227,14 +227,14 @@ def _phases(
     return phases
 
 
-@once_for_a_teacher
+@cached_per_teacher
 def _teacher_memory(recipe: Recipe) -> Parts:
     """Returns the bytes of the teacher's weights and working memory on one GPU.
 
     The teacher's stages need not line up with the trainer's, so the largest over its stages is used.
     """
     own, model, layout = teacher_of(recipe)
-    weights = fullest_holding(own, model, layout).weights * own.model.dtype_bytes
+    weights = fullest_rank_parameters(own, model, layout).weights * own.model.dtype_bytes
     # Without a backward pass, one layer's activations are held at a time, as when it is recomputed.
     passing = own.changed("train", recompute=True).changed("model", freeze=["vision"])
     stages = range(layout.pipeline)
@@ -280,7 +280,7 @@ def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Pa
     return parts, []
 
 
-def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: Holding) -> Parts:
+def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: RankParameters) -> Parts:
     """Returns the host memory that one node needs, as bytes by component."""
     ranks = recipe.cluster.gpus_per_node or math.ceil(layout.ranks / recipe.cluster.nodes)
     weights, state, offload = (
@@ -301,7 +301,7 @@ def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: Hol
     each_rank = {
         "processes": _PROCESS if recipe.cluster.has_gpus else _PROCESS // 4,
         "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _offload_init_bytes(holding)),
-        "parked trainer": _PINNING * parked_bytes(recipe, model, layout) * recipe.uses_sleep_mode,
+        "parked trainer": _PINNING * offloaded_trainer_bytes(recipe, model, layout) * recipe.uses_sleep_mode,
         "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
         "reference": weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
         "teacher": _PINNING * _teacher_memory(recipe)["teacher"] + _PROCESS if recipe.teacher.path else 0,

@@ -36,7 +36,7 @@ class Rates:
     node_latency_seconds: float  # the latency of an all-reduce within a node while decoding
     network_latency_seconds: float  # the latency of an all-reduce across nodes while decoding
 
-    def between(self, ranks: int, ranks_per_node: int) -> float:
+    def group_bandwidth(self, ranks: int, ranks_per_node: int) -> float:
         """Returns the bandwidth, in bytes per second, within a process group that spans `ranks` consecutive ranks.
 
         This is the intra-node bandwidth if the group fits on one node, and otherwise the network's.
@@ -68,7 +68,7 @@ def rates_for(cluster: Cluster) -> Rates:
     A GPU's speeds are those assumed for an H100, with the compute scaled by `cluster.gpu_tflops`.
     """
     if not cluster.has_gpus:
-        return this_machine()
+        return measure_cpu_rates()
     speed = cluster.gpu_tflops / _H100_TFLOPS
     return Rates(
         source="these rates for an H100" + ("" if speed == 1 else ", with cluster.gpu_tflops"),
@@ -88,7 +88,7 @@ def rates_for(cluster: Cluster) -> Rates:
 
 
 @cache
-def this_machine() -> Rates:
+def measure_cpu_rates() -> Rates:
     """Measures the compute throughput and memory bandwidth of this machine's CPU, using all the available cores.
 
     The measurement takes a fraction of a second, and is cached. Other load on the machine lowers the result.

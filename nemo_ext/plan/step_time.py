@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.plan.decoding_time import Decoding, Replica
-from nemo_ext.plan.memory import engine_memory, parked_bytes
+from nemo_ext.plan.decoding_time import DecodingTime, ReplicaCostModel
+from nemo_ext.plan.memory import engine_memory, offloaded_trainer_bytes
 from nemo_ext.plan.rates import Rates, rates_for
 from nemo_ext.plan.training_time import TrainingTime, estimate_training
 from nemo_ext.plan.workload import Workload
@@ -46,7 +46,10 @@ def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None)
     training = estimate_training(recipe, model, layout, workload, trainers)
     phases, fill = {"policy_training": training.seconds}, None
     if recipe.engine:
-        replica, refit = Replica(recipe, model, layout, workload, engines), _refit_seconds(recipe, model, layout, rates)
+        replica, refit = (
+            ReplicaCostModel(recipe, model, layout, workload, engines),
+            _refit_seconds(recipe, model, layout, rates),
+        )
         decoding, waiting = _generation(recipe, replica, training.seconds)
         phases = {"generation": waiting, **phases, "weight_sync": refit}
         fill = decoding.slot_seconds / replica.slots / decoding.seconds
@@ -68,7 +71,7 @@ def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> t
     )
 
 
-def _generation(recipe: Recipe, replica: Replica, training: float) -> tuple[Decoding, float]:
+def _generation(recipe: Recipe, replica: ReplicaCostModel, training: float) -> tuple[DecodingTime, float]:
     """Returns a replica's generation time for one step, and the seconds of it for which the trainer waits.
 
     `training` is the trainer's seconds per step, which overlap with generation if that runs ahead on separate GPUs.
@@ -96,7 +99,9 @@ def _refit_seconds(recipe: Recipe, model: Pretrained, layout: Layout, rates: Rat
     seconds = max(received, sent) / (rates.node_bytes if is_local else rates.network_bytes)
     seconds += model.shape.layers * _REFIT_SECONDS_PER_LAYER
     if recipe.uses_sleep_mode:
-        seconds += 2 * parked_bytes(recipe, model, layout) / rates.host_bytes + _WAKING_SECONDS * cluster.has_gpus
+        seconds += (
+            2 * offloaded_trainer_bytes(recipe, model, layout) / rates.host_bytes + _WAKING_SECONDS * cluster.has_gpus
+        )
     return seconds
 
 

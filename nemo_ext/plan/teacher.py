@@ -21,7 +21,7 @@ def teacher_of(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
     return recipe.for_the_teacher(), model, teacher_layout(recipe, model)
 
 
-def once_for_a_teacher[T](estimate: Callable[..., T]) -> Callable[..., T]:
+def cached_per_teacher[T](estimate: Callable[..., T]) -> Callable[..., T]:
     """Decorator that caches an estimate for the distillation teacher, across recipes that have the same teacher.
 
     The search for faster settings tries many recipes, but hardly varies the teacher. The cache key is the teacher's

@@ -13,14 +13,14 @@ import numpy as np
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.flops import Flops, Work
+from nemo_ext.models.flops import FlopCounter, ForwardFlops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
-from nemo_ext.plan.activations import TRIPS_OF_AN_ACTIVATION, layer_activations, tower_layer_bytes
-from nemo_ext.plan.memory import fullest_holding
+from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
+from nemo_ext.plan.memory import fullest_rank_parameters
 from nemo_ext.plan.pipeline import pipeline_seconds
 from nemo_ext.plan.rates import Rates
-from nemo_ext.plan.teacher import once_for_a_teacher, teacher_of
+from nemo_ext.plan.teacher import cached_per_teacher, teacher_of
 from nemo_ext.plan.workload import Workload, plain_positions
 
 # These constants are assumptions, not measurements.
@@ -74,7 +74,7 @@ def estimate_training(
     return TrainingTime(parts, max(1 - passes.sum() / layout.pipeline / update, 0.0), len(forward))
 
 
-@once_for_a_teacher
+@cached_per_teacher
 def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
     """Estimates the time of the teacher's forward pass over one step's answers.
 
@@ -84,14 +84,14 @@ def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
     work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, own.train, layout))
     costs = _RankCosts(own, model, layout, rates)
     forward = np.array([[costs.passes(pack)[0] for pack in packs] for packs in work]).max(0)
-    moving = 2 * fullest_holding(own, model, layout).weights * own.model.dtype_bytes / rates.host_bytes
+    moving = 2 * fullest_rank_parameters(own, model, layout).weights * own.model.dtype_bytes / rates.host_bytes
     return pipeline_seconds(np.tile(forward, (workload.mini_batches, 1)), None, layout.pipeline) + moving
 
 
 @lru_cache(maxsize=256)
-def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> list[list[Work]]:
+def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> list[list[ForwardFlops]]:
     """Packs one synthetic mini-batch, and returns the FLOPs of each micro-batch on each data-parallel rank."""
-    flops = Flops(model, frozen=(), remembers_images=False)
+    flops = FlopCounter(model, frozen=(), remembers_images=False)
     return [[flops.forward(pack) for pack in packs] for packs in planner.plan(*_mini_batch(workload))]
 
 
@@ -106,29 +106,29 @@ class _RankCosts:
         # The bytes per element, and the number of ranks that share one micro-batch.
         self._size, self._ranks = recipe.model.dtype_bytes, layout.tensor * layout.context
         self._per_node = recipe.cluster.gpus_per_node or layout.ranks
-        self._holding = fullest_holding(recipe, model, layout)
+        self._holding = fullest_rank_parameters(recipe, model, layout)
 
-    def passes(self, work: Work) -> np.ndarray:
+    def passes(self, work: ForwardFlops) -> np.ndarray:
         """Returns one micro-batch's forward and backward seconds in each pipeline chunk, with shape [2, chunks]."""
         seconds = np.outer(self._layer(work), self._layout.stage_layers)
         seconds[:, 0] += self._tower(work)
         seconds[:, -1] += self._head(work)
         return seconds
 
-    def _layer(self, work: Work) -> tuple[float, float]:
+    def _layer(self, work: ForwardFlops) -> tuple[float, float]:
         """Returns the forward and backward seconds of one micro-batch in an average decoder layer."""
         shape, layout, rates, train = self._model.shape, self._layout, self._rates, self._recipe.train
         tokens, imbalance = work.tokens / self._ranks, 1 + _IMBALANCE * math.log2(layout.expert)
         matrix_rate = rates.matrix_flops * self._ranks * (_FP8_GAIN if train.fp8 else 1)
         projections, mlp = (flops / shape.layers / matrix_rate for flops in (work.projections, imbalance * work.mlp))
         attention = work.mixing / shape.layers / self._ranks / rates.attention_flops
-        moving = TRIPS_OF_AN_ACTIVATION * tokens * layer_activations(shape, self._size, 1) / rates.memory_bytes
+        moving = ACTIVATION_TRANSFERS * tokens * layer_activations(shape, self._size, 1) / rates.memory_bytes
         fixed = rates.layer_seconds + rates.expert_seconds * shape.experts / layout.expert
 
         token_bytes = self._size * shape.hidden
         gathers = (2 if shape.experts else 4) * tokens * (layout.tensor - 1) * token_bytes / rates.node_bytes
         keys = tokens * fmean(mixer.context_traffic(layout.context) for mixer in shape.mixers) * self._size
-        gathers += keys / rates.between(self._ranks, self._per_node)
+        gathers += keys / rates.group_bandwidth(self._ranks, self._per_node)
         exchange = 2 * imbalance * tokens * shape.top_k * token_bytes * self._seconds_per_byte_to_experts()
 
         forward = projections + mlp + attention + moving + fixed + gathers + exchange
@@ -146,11 +146,11 @@ class _RankCosts:
         nearby = min(ranks, self._per_node)
         return max((nearby - 1) / self._rates.node_bytes, (ranks - nearby) / self._rates.network_bytes) / ranks
 
-    def _tower(self, work: Work) -> tuple[float, float]:
+    def _tower(self, work: ForwardFlops) -> tuple[float, float]:
         """Returns the forward and backward seconds of one micro-batch in the vision tower and the projector."""
         rates, frozen, vision = self._rates, self._recipe.model.frozen, self._model.family.vision_shape
         activations = work.patches * vision.layers * tower_layer_bytes(self._recipe, self._model)
-        linear = work.tower / rates.matrix_flops + TRIPS_OF_AN_ACTIVATION * activations / rates.memory_bytes
+        linear = work.tower / rates.matrix_flops + ACTIVATION_TRANSFERS * activations / rates.memory_bytes
         attention, projector = work.tower_attention / rates.attention_flops, work.projector / rates.matrix_flops
         forward, backward = linear + attention + projector, 2 * projector * ("projector" not in frozen)
         if "vision" not in frozen:
@@ -158,7 +158,7 @@ class _RankCosts:
             backward += self._recipe.train.recomputes("vision") * (linear + attention)
         return forward / self._ranks, backward / self._ranks
 
-    def _head(self, work: Work) -> tuple[float, float]:
+    def _head(self, work: ForwardFlops) -> tuple[float, float]:
         """Returns the forward and backward seconds of one micro-batch in the output head.
 
         The backward pass includes computing the logits again.
@@ -180,7 +180,7 @@ class _RankCosts:
             (holding.trainable_in_experts, stage_ranks // layout.expert),
         ):
             weights += count * (copies - 1) / copies
-        seconds = weights * (4 + self._size) / self._rates.between(stage_ranks, self._per_node)
+        seconds = weights * (4 + self._size) / self._rates.group_bandwidth(stage_ranks, self._per_node)
         return max(seconds - overlap, 0) if self._recipe.train.overlap_grad_reduce else seconds
 
     def optimizer(self) -> float:

@@ -15,13 +15,13 @@ from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Completion, Image, Trajectory, TrajectoryGroup
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.columns import HARMLESS, Fields
+from nemo_ext.data.columns import METADATA_COLUMNS, Fields
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
 log = logging.getLogger(__name__)
 
-_HARMLESS = {*HARMLESS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
+_HARMLESS = {*METADATA_COLUMNS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
 
 
 class History(BaseModel):
@@ -112,7 +112,7 @@ def _tokenized(
     trajectory: Trajectory | None = None
     given: list[Message] = []
     for message, completion in zip(sample.messages, sampled, strict=True):
-        is_trained = completion is not None or (trains_on_plain and not message.marked_by)
+        is_trained = completion is not None or (trains_on_plain and not message.loss_excluded_by)
         if message.role != "assistant" or (trajectory is None and not is_trained):
             given.append(message)
             continue

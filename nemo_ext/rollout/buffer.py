@@ -126,7 +126,9 @@ class Buffer(Source):
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
     def _batch_of(self, gathered: Gathered) -> Batch:
-        """Makes a step's batch from the gathered groups, without those that dynamic sampling or a failed reward rules out."""
+        """Makes a step's batch from the gathered groups, without those that dynamic sampling or a failed reward rules
+        out.
+        """
         answered, wanted = gathered.answered, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", answered)
         metrics |= sampled_entropy([each.group() for each in answered])  # with the groups that are dropped below

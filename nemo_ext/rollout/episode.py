@@ -9,12 +9,12 @@ import numpy as np
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.chat import ChatEncoder, printable
-from nemo_ext.data.limits import LONGEST_TOKEN
+from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
 from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult
-from nemo_ext.envs.tools.pictures import PictureSource, Shown
+from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
 
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 1000  # observations; characters
@@ -146,12 +146,12 @@ class Episode:
     def observe(self, role: str, observations: Sequence[Content]) -> bool:
         """Tokens and images are added together or not at all, and only if the policy can still reply."""
         parts = [part for content in observations for part in content]
-        images = [part.image for part in parts if isinstance(part, Shown)]
+        images = [part.image for part in parts if isinstance(part, ObservationMedia)]
         seen = [*(span.image for each in (self.prompt, *self._observations) for span in each.images), *images]
         videos = sum(isinstance(image, Video) for image in seen)
         if len(seen) - videos > self.rules.max_images or videos > self.rules.max_videos:
             return False
-        if sum(len(part) for part in parts if isinstance(part, str)) > self.room * LONGEST_TOKEN:
+        if sum(len(part) for part in parts if isinstance(part, str)) > self.room * MAX_CHARACTERS_PER_TOKEN:
             return False
         messages = [_message(role, content) for content in observations]
         context = self.rules.context_for(messages, images)
@@ -223,7 +223,7 @@ async def converse(
 def _show(episode: Episode, environment: Environment, result: StepResult, pictures: list[PictureSource]) -> bool:
     """Adds the observations and their pictures, or else word that they do not fit. False if even that does not."""
     if episode.observe(environment.role, result.observations):
-        shown = [part for content in result.observations for part in content if isinstance(part, Shown)]
+        shown = [part for content in result.observations for part in content if isinstance(part, ObservationMedia)]
         pictures += [part.picture for part in shown if part.picture]
         return True
     for call in result.calls:

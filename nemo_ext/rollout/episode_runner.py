@@ -18,13 +18,13 @@ from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import AGENT, Scores
 from nemo_ext.envs.tools.environments import EnvironmentFactory
 from nemo_ext.envs.tools.footage import Footage
-from nemo_ext.envs.tools.pictures import KeptVideo, PromptPicture
+from nemo_ext.envs.tools.pictures import PromptPicture, StoredVideo
 from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.rollout.endpoint.agents import Agents
 from nemo_ext.rollout.episode import Episode, Played, Rules, answer_once, converse
-from nemo_ext.system.coroutines import all_of, settled
+from nemo_ext.system.coroutines import all_of, wait_until_done
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ async def play_group(
     store = environments.pool.store
     prompt = with_stored_images(example, store).tokens
     pictures = [PromptPicture(example.finder, location, store) for location in example.sample.images]
-    videos = [KeptVideo(store(Footage(example.finder, video))) for video in example.sample.videos]
+    videos = [StoredVideo(store(Footage(example.finder, video))) for video in example.sample.videos]
     return await all_of(
         converse(Episode(prompt, rules), inference, own, environments.for_episode(example.sample, videos), pictures)
         for own in seeds
@@ -143,7 +143,7 @@ class EpisodeRunner:
         """The second half. The recipe's rewards score the episodes for which no agent has returned one."""
         if not self.agents:
             return await self._by_the_recipe(example, episodes, is_urgent)
-        others = self.rewards.no_scores()
+        others = self.rewards.empty_scores()
         if unscored := [episode for episode in episodes if episode.outcome is None]:
             try:
                 self.rewards.require_arguments(example.sample)
@@ -154,11 +154,11 @@ class EpisodeRunner:
             f"the agent failed on {example.sample.id}: {each.reason}" if isinstance(each, AgentFailure) else each
             for each in (episode.outcome for episode in episodes)
         ]
-        return Scores.with_the_agents(outcomes, others)
+        return Scores.with_agent_rewards(outcomes, others)
 
     async def _by_the_recipe(self, example: Example, episodes: Sequence[Played], is_urgent: bool) -> Scores:
         pictures = partial(pictures_of, [span.image for span in example.tokens.images])
         problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens, pictures)
         scoring = self.rewards.submit(problem, [episode.response() for episode in episodes], is_urgent)
-        await settled(scoring)
+        await wait_until_done(scoring)
         return scoring.result()

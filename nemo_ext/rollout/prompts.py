@@ -89,7 +89,7 @@ class PromptsInOrder(Prompts):
         self._rows_passed = list(state.get("rows_passed", [1] * len(self._to_draw_again)))
 
     async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
-        taken = await in_thread(self._stream.take_counting, count)
+        taken = await in_thread(self._stream.take_with_row_counts, count)
         self._position = self._stream.state_dict()
         self._rows_passed += [passed for _, passed in taken]
         return [example for example, _ in taken]

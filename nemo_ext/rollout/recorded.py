@@ -10,7 +10,7 @@ from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data, as_sources
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.rows import Rows
 from nemo_ext.models.pretrained import Pretrained
@@ -28,7 +28,7 @@ class GroupReader:
         self._chat = model.chat_for(data)
         self._readers = MediaReaders(self._chat, data)
 
-    def read(self, record: Any, name: str, finder: ImageFinder) -> TrajectoryGroup:
+    def read(self, record: Any, name: str, finder: MediaFinder) -> TrajectoryGroup:
         """The record is a list of trajectories, or an object that has one under `trajectories`."""
         model = self._model
         records = record.get("trajectories") if isinstance(record, dict) else record

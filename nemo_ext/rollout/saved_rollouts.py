@@ -16,7 +16,7 @@ from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, TrajectoryGroup, Video
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.videos import Frames
 from nemo_ext.system.atomic import write_atomically
@@ -98,7 +98,7 @@ def _stored_video(video: Video, folder: Path) -> str:
     return str(path.relative_to(folder))
 
 
-def _restored_frames(file: str, finder: ImageFinder) -> Frames:
+def _restored_frames(file: str, finder: MediaFinder) -> Frames:
     source = finder.fetch(file, "video")
     try:
         with np.load(source if isinstance(source, Path) else io.BytesIO(source)) as stored:
@@ -107,16 +107,16 @@ def _restored_frames(file: str, finder: ImageFinder) -> Frames:
         raise UserError(f"cannot read the saved video {file}: {error}") from None
 
 
-def restore_group(record: dict[str, Any], name: str, finder: ImageFinder, readers: MediaReaders) -> TrajectoryGroup:
+def restore_group(record: dict[str, Any], name: str, finder: MediaFinder, readers: MediaReaders) -> TrajectoryGroup:
     """From one line of such a file."""
     if record["format_version"] not in (1, FORMAT_VERSION):
         raise UserError(f"it has format version {record['format_version']}, and this release reads 1 and 2")
     saved = [SavedTrajectory.model_validate(each) for each in record.get("trajectories") or []]
     images: dict[str, Image] = {}
     for file in {file for each in saved for _, file in each.images}:
-        images[file] = readers.images.as_it_is(finder.open(file))
+        images[file] = readers.images.from_resized(finder.open(file))
     for file in {file for each in saved for _, file in each.videos}:
-        images[file] = readers.videos.as_it_is(_restored_frames(file, finder))
+        images[file] = readers.videos.from_resized(_restored_frames(file, finder))
     trajectories = [_restored(each, images) for each in saved]
     advantages = [np.array(each.token_advantages or each.advantage) for each in saved]
     group = TrajectoryGroup(name, trajectories, [each.reward for each in saved], advantages)

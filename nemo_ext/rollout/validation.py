@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def with_a_verdict(answered: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     """Without the rows on which a judge has failed."""
-    if not (judged := [each for each in answered if not each.scores.lacks_a_verdict]):
+    if not (judged := [each for each in answered if not each.scores.has_judge_failure]):
         raise UserError(f"the judge failed on every held-out row; for one, {answered[0].scores.failures[0]}")
     return judged
 

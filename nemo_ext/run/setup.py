@@ -179,7 +179,7 @@ def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = Non
         max_images=recipe.rollout.max_images if is_rl else None,
         max_videos=recipe.rollout.max_videos if is_rl else None,
         require=require_all,
-        introduce_tools=Toolbox(recipe.tools).introduce,
+        introduce_tools=Toolbox(recipe.tools).describe_tools,
     )
 
 

@@ -16,7 +16,7 @@ from nemo_ext.models.released import RELEASED
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, find_checkpoint, list_checkpoints
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def with_its_start(recipe: Recipe) -> Recipe:
         checkpoint = check_the_start(recipe, Pretrained(Path(scratch) if is_built_in else locate(path, weights=False)))
     if checkpoint:
         log.info("Writing the weights of %s to %s", checkpoint, start)
-        with committed(start) as partial:
+        with atomic_folder(start) as partial:
             step = export_checkpoint(checkpoint, partial / MODEL_FOLDER)
             origin = {"start_from": recipe.run.start_from, "checkpoint": str(checkpoint.absolute()), "step": step}
             write_json(partial / _ORIGIN, {"format_version": 1} | origin)

@@ -87,7 +87,9 @@ class Steps:
 
     @asynccontextmanager
     async def _phase_with_users_input(self, phase: str) -> AsyncIterator[None]:
-        """Times a phase that reads rows or calls rewards. If it meets a user's mistake, the finished steps are saved."""
+        """Times a phase that reads rows or calls rewards. If it meets a user's mistake, the finished steps are
+        saved.
+        """
         try:
             with self.run.monitor.timed(phase):
                 yield

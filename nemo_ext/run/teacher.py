@@ -44,7 +44,7 @@ def require_the_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrai
 def _image_grid(model: Pretrained, data: Data) -> str | None:
     if (resizer := model.chat.resizer(data)) is None:
         return None
-    image = resizer.as_it_is(PIL.Image.new("RGB", (2 * resizer.multiple, resizer.multiple)))
+    image = resizer.from_resized(PIL.Image.new("RGB", (2 * resizer.multiple, resizer.multiple)))
     placeholder = model.vision_family.image_token_id
     return f"{image.tokens} tokens of id {placeholder} for {2 * resizer.multiple} x {resizer.multiple} pixels"
 
@@ -67,5 +67,5 @@ def _video_ids(model: Pretrained, data: Data) -> list[int] | None:
     if (reader := model.chat.video_reader(data)) is None:
         return None
     side = model.chat.require_resizer(data).multiple
-    video = reader.as_it_is(Frames(np.zeros((3, side, side, 3), np.uint8), (0, 500, 1000), 1500))
+    video = reader.from_resized(Frames(np.zeros((3, side, side, 3), np.uint8), (0, 500, 1000), 1500))
     return video.token_ids(video.placeholder)

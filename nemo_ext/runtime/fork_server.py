@@ -27,7 +27,7 @@ from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime import local_worker
 from nemo_ext.runtime.host import compile_caches
 from nemo_ext.system.child_process import ChildProcess
-from nemo_ext.system.processes import outlast_stop_signals
+from nemo_ext.system.processes import ignore_stop_signals
 from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.system.threads import WorkerThread
 
@@ -116,7 +116,7 @@ def fork_server() -> Iterator[ForkServer]:
 
 def _serve(driver: Connection) -> None:
     """The server's loop. No thread may run beside it."""
-    outlast_stop_signals()
+    ignore_stop_signals()
     os.environ.update(CPU_ENVIRONMENT | compile_caches("fork-server"))  # some libraries make theirs on import
     quiet_libraries()
     parent, workers = os.getppid(), _Workers()

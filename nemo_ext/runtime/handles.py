@@ -13,7 +13,7 @@ from typing import Any, Concatenate, Protocol
 
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime.hangs import describe_hang
-from nemo_ext.system.coroutines import settled
+from nemo_ext.system.coroutines import wait_until_done
 from nemo_ext.system.threads import WorkerThread
 
 _GRACE_SECONDS = 2  # for the failure that caused the others to come in
@@ -110,7 +110,7 @@ def results[R](calls: Sequence[Call[R]]) -> list[R]:
 
 async def result_of[R](call: Call[R]) -> R:
     """As `results`, for a coroutine."""
-    await settled(call, call.seconds_left)
+    await wait_until_done(call, call.seconds_left)
     return call.result() if call.done() else results([call])[0]
 
 

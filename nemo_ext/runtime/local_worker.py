@@ -18,7 +18,7 @@ import cloudpickle
 from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.channel import Channel
 from nemo_ext.runtime.host import Host
-from nemo_ext.system.processes import outlast_stop_signals
+from nemo_ext.system.processes import ignore_stop_signals
 
 
 class Reply(NamedTuple):
@@ -30,7 +30,7 @@ class Reply(NamedTuple):
 
 def serve(listener: socket.socket, concurrency: int) -> NoReturn:
     """Answers calls until the process is killed. One at a time, they run in the main thread, in their order."""
-    outlast_stop_signals()
+    ignore_stop_signals()
     listener.set_inheritable(False)
     waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
     threading.Thread(target=_accept, args=(listener, Host(), waiting), daemon=True).start()

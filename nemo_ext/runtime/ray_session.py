@@ -19,7 +19,7 @@ from nemo_ext.system import stopping
 from nemo_ext.system.ports import LOOPBACK_ENVIRONMENT, socket_folder
 from nemo_ext.system.processes import kill_all
 
-ray_patches.forbid_starting_by_itself()
+ray_patches.disable_auto_init()
 
 # Our actors ask for none of these, but those that a NeMo-RL environment starts do.
 LOGICAL_CPUS = 64
@@ -96,7 +96,7 @@ def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
 def _init(address: str, **options: Any) -> None:
     """Ray's handler of SIGTERM exits on the spot, which suits every command but a run that can save."""
     without_its_handler = ray_patches.without_sigterm_handler() if stopping.is_listening() else nullcontext()
-    with stopping.keeping_the_signals(), without_its_handler:
+    with stopping.restoring_signal_handlers(), without_its_handler:
         ray.init(address, **options, **_QUIET)
 
 

@@ -15,12 +15,12 @@ _PARTIAL, _DELETED = ".partial", ".deleted"
 
 def write_atomically(path: Path, text: str) -> None:
     """Writes text to a file atomically: a reader sees either the old content or all of the new."""
-    with committed_file(path) as file:
+    with atomic_file(path) as file:
         file.write(text)
 
 
 @contextmanager
-def committed_file(path: Path) -> Iterator[TextIO]:
+def atomic_file(path: Path) -> Iterator[TextIO]:
     """Yields a temporary text file that atomically replaces `path` when the `with` block succeeds.
 
     If the block raises, the temporary file is deleted and `path` is unchanged. A full disk raises RunError.
@@ -57,7 +57,7 @@ def writing_to(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def committed(folder: Path) -> Iterator[Path]:
+def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields a temporary folder that is flushed to disk and renamed to `folder` when the `with` block succeeds.
 
     An existing `folder` is replaced. If the block raises, the temporary folder is deleted and `folder` is unchanged. A

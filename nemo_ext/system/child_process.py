@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from nemo_ext.system.processes import outlast_stop_signals
+from nemo_ext.system.processes import ignore_stop_signals
 
 START_SECONDS = 600  # long, because the first imports from a shared file system are slow
 
@@ -38,7 +38,7 @@ class ChildProcess:
         self._poller = select.poll()  # `Connection.poll` would build a new selector for every call
         self._poller.register(self.connection, select.POLLIN)
 
-    def has_sent(self, seconds: float) -> bool:
+    def wait_for_message(self, seconds: float) -> bool:
         """Waits up to `seconds`, and returns whether the child has sent a message or closed the pipe."""
         return bool(self._poller.poll(min(1000 * seconds, 2**31 - 1)))
 
@@ -53,7 +53,7 @@ class ChildProcess:
         Returns False if the child dies first, or sends nothing for `START_SECONDS`.
         """
         with suppress(EOFError, OSError):
-            return self.has_sent(START_SECONDS) and bool(self.connection.recv())
+            return self.wait_for_message(START_SECONDS) and bool(self.connection.recv())
         return False
 
     def kill(self) -> None:
@@ -70,7 +70,7 @@ def serve_parent(serve: Callable[[Connection], None]) -> None:
     Returns when the pipe closes. If the parent dies, the child exits even if threads are still running. SIGTERM and
     SIGUSR1 are ignored, so that the child survives a pre-emption warning.
     """
-    outlast_stop_signals()
+    ignore_stop_signals()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 
 VARIABLE = "NEMO_EXT_CODE"  # the environment variable that tells a job the copy's folder
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ def write_copy(parent: Path, modules: Mapping[str, Path]) -> Path:
     digest = hashlib.sha256(repr((index, sorted(sources.items()))).encode())
     folder = parent / digest.hexdigest()[:12]
     if not folder.exists():
-        with committed(folder) as partial:
+        with atomic_folder(folder) as partial:
             (partial / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
             for path, source in sources.items():
                 _path_in_copy(partial, path).parent.mkdir(parents=True, exist_ok=True)

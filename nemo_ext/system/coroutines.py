@@ -15,7 +15,7 @@ _idle_threads: list[WorkerThread] = []
 _MOST_IDLE_THREADS = 8
 
 
-async def settled(future: Future[Any], seconds: float | None = None) -> None:
+async def wait_until_done(future: Future[Any], seconds: float | None = None) -> None:
     """Waits until a thread's future is done, or until `seconds` have passed.
 
     Nothing is raised for the future's error or for the timeout, and the future is never cancelled. The caller checks
@@ -43,7 +43,7 @@ async def in_thread[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P
     worker = _idle_threads.pop() if _idle_threads else WorkerThread()
     outcome = worker.submit(partial(function, *args, **kwargs))
     try:
-        await settled(outcome)
+        await wait_until_done(outcome)
     except asyncio.CancelledError:
         worker.interrupt()
         raise

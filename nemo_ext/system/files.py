@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.system.atomic import committed_file
+from nemo_ext.system.atomic import atomic_file
 
 _LONGEST_LINE = 2**26
 
@@ -37,7 +37,7 @@ def require_empty(folder: Path, purpose: str) -> None:
 
 
 @contextmanager
-def replacing_own_lines(out: Path, keys: Collection[str], but_not: Path) -> Iterator[TextIO]:
+def jsonl_output(out: Path, keys: Collection[str], but_not: Path) -> Iterator[TextIO]:
     """Yields the file for a command's JSON Lines output, which atomically replaces `out` on success.
 
     To protect the user's other files, this raises UserError if `out` is a folder, is the input file `but_not`, or
@@ -49,7 +49,7 @@ def replacing_own_lines(out: Path, keys: Collection[str], but_not: Path) -> Iter
     if out.exists() and out.stat().st_size and first_json_line(out).keys() != set(keys):
         raise UserError(f"{out} already exists, and is not this command's output; choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with committed_file(out) as lines:
+    with atomic_file(out) as lines:
         yield lines
 
 

@@ -27,7 +27,7 @@ def keep_signals_blocked() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def outlast_stop_signals() -> None:
+def ignore_stop_signals() -> None:
     """Makes this process ignore SIGTERM and SIGUSR1, the signals that warn of a pre-emption.
 
     The run still needs its worker processes after the warning, to finish the step and save a checkpoint.

@@ -77,7 +77,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_the_signals() -> Iterator[None]:
+def restoring_signal_handlers() -> Iterator[None]:
     """Defers stop signals in the `with` block, and reinstalls the run's own signal handlers afterwards.
 
     Use it to start a library, such as Ray, that installs its own handlers and cannot be interrupted while it starts. A

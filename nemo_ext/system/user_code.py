@@ -42,7 +42,7 @@ def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class CodePlace:
+class ImportContext:
     """The working directory and import path of the process that creates this object.
 
     It is sent to worker processes, so that they can import users' code as that process does.

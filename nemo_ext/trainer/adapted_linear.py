@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from nemo_ext.models.dither import dithered_sum
 from nemo_ext.models.layers import rms_norm
-from nemo_ext.models.table import Piece, Split
+from nemo_ext.models.table import ParameterSlice, Split
 
 _GROUPED_WIDTH = 8  # a grouped matrix product needs rows of a multiple of 16 bytes
 
@@ -40,7 +40,7 @@ class AdaptedLinear:
     def __init__(
         self,
         module: Any,
-        pieces: Sequence[Piece],
+        pieces: Sequence[ParameterSlice],
         adapters: Sequence[Adapter],
         scale: float,
         tensor_group: Any,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nemo_ext.models.decoder import VisionLanguageModel
 from nemo_ext.models.dither import dithered
 from nemo_ext.models.lora import AdapterTable, adapter_tensor, matrix_key
-from nemo_ext.models.table import Piece, Row, Split
+from nemo_ext.models.table import ParameterSlice, Split, WeightMapping
 from nemo_ext.trainer.adapted_linear import AdaptedLinear, Adapter
 from nemo_ext.trainer.stage import Stage
 
@@ -25,7 +25,7 @@ def _new_adapter(outputs: int, inputs: int, rank: int, like: Tensor, seed: str) 
     return Adapter(a.to(like), like.new_zeros(outputs, rank))
 
 
-def _matrix_of(piece: Piece) -> tuple[str, int]:
+def _matrix_of(piece: ParameterSlice) -> tuple[str, int]:
     """The name of a piece's tensor, and the number of its expert or else 0."""
     return piece.name, piece.region[0].start if piece.split is Split.EXPERT else 0
 
@@ -33,13 +33,13 @@ def _matrix_of(piece: Piece) -> tuple[str, int]:
 class Adapters:
     """Constructing it freezes the model, and adds the adapters to its layers."""
 
-    def __init__(self, stage: Stage, base: list[Row], table: AdapterTable, seed: int) -> None:
+    def __init__(self, stage: Stage, base: list[WeightMapping], table: AdapterTable, seed: int) -> None:
         self.table, self._seed, self.is_on = table, seed, True
         self._adapters: dict[tuple[str, int], Adapter] = {}
         self._scale = table.settings.alpha / table.settings.rank
         for chunk in stage.chunks:
             chunk.requires_grad_(False)
-            by_module: dict[str, list[Piece]] = defaultdict(list)
+            by_module: dict[str, list[ParameterSlice]] = defaultdict(list)
             for piece in filter(self.adapts, chunk.pieces(base)):
                 by_module[piece.parameter.rpartition(".")[0]].append(piece)
                 if _matrix_of(piece) not in self._adapters:
@@ -48,7 +48,7 @@ class Adapters:
                 module, adapters = chunk.get_submodule(name), [self._adapters[_matrix_of(piece)] for piece in pieces]
                 AdaptedLinear(module, pieces, adapters, self._scale, chunk.pg_collection.tp, lambda: self.is_on)
 
-    def adapts(self, piece: Piece) -> bool:
+    def adapts(self, piece: ParameterSlice) -> bool:
         """Whether the piece has an adapter."""
         return adapter_tensor(piece.name, "A") in self.table.tensor_shapes
 
@@ -61,12 +61,12 @@ class Adapters:
         finally:
             self.is_on = True
 
-    def merged(self, piece: Piece) -> Tensor:
+    def merged(self, piece: ParameterSlice) -> Tensor:
         """The piece's `matrix` with its adapter added, if it has one."""
         return self.merged_view(piece)[0].T if piece.split is Split.EXPERT else self.merged_view(piece)
 
     @torch.no_grad()
-    def merged_view(self, piece: Piece) -> Tensor:
+    def merged_view(self, piece: ParameterSlice) -> Tensor:
         """The piece's `view` with its adapter added, if it has one."""
         if not self.adapts(piece):
             return piece.view
@@ -75,7 +75,7 @@ class Adapters:
         merged = piece.matrix.float().addmm(adapter.B[rows].float(), adapter.A[:, columns].float(), alpha=self._scale)
         return dithered(merged.T[None] if is_expert else merged, piece.view.dtype, piece.name, piece.region)
 
-    def _add(self, chunk: VisionLanguageModel, piece: Piece) -> None:
+    def _add(self, chunk: VisionLanguageModel, piece: ParameterSlice) -> None:
         layer = chunk.decoder.layers[int(piece.parameter.split(".")[2])]
         if not hasattr(layer, "adapters"):
             layer.adapters = nn.ModuleDict()

@@ -7,7 +7,7 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from nemo_ext.compat.megatron_fusions import without_asking_for_apex
+from nemo_ext.compat.megatron_fusions import skip_apex_check
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
@@ -17,7 +17,7 @@ from nemo_ext.config.shape import DecoderShape
 from nemo_ext.config.train import Train
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
-from nemo_ext.models.folders import with_bases
+from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.models.layers import describe_mixer, layer_settings
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
@@ -27,7 +27,7 @@ from nemo_ext.trainer.stage import Stage
 def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretrained, device: torch.device) -> Stage:
     """The process groups must already exist."""
     config = megatron_settings(settings, layout, pretrained.shape)
-    with without_asking_for_apex():
+    with skip_apex_check():
         if settings.model.provider == "bridge":
             stage = _through_bridge(settings.model, config)
         else:
@@ -75,7 +75,7 @@ def _through_bridge(settings: Model, config: dict[str, Any]) -> Stage:
             "needs; model.provider=direct builds the same model without it"
         ) from None
     adapt_megatron()
-    *adapters, base = map(str, with_bases(Path(settings.path), weights=True))
+    *adapters, base = map(str, folder_and_bases(Path(settings.path), weights=True))
     bridge.register(settings.expert_layout, adapter=adapters[0] if adapters else None)
     provider = AutoBridge.from_hf_pretrained(base).to_megatron_provider()
     for name, value in config.items():

@@ -30,7 +30,7 @@ from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.outputs import ModelOutputs
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.vision import TowerMemory
+from nemo_ext.models.vision import TowerCache
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.stores import open_store
@@ -50,7 +50,7 @@ from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.supply import RankSupply
 from nemo_ext.trainer.tensor_store import TensorWriter, load_tensors
-from nemo_ext.transfer.blocks import Held
+from nemo_ext.transfer.blocks import HeldBlocks
 from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.sending import Sender
 
@@ -69,7 +69,7 @@ class MegatronRank(Rank):
         self._parking = Parking(self.device)
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(settings.kernels)
-        self._tower_memory: TowerMemory | None = None
+        self._tower_memory: TowerCache | None = None
         configure_cudnn()
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -218,7 +218,7 @@ class MegatronRank(Rank):
         if self.rank == 0:
             table.write(folder, lambda name: torch.cat(parts.pop(name)), self.settings.model.path)
 
-    def held_weights(self) -> Held:
+    def held_weights(self) -> HeldBlocks:
         return self._supply.held
 
     def open_meeting(self, host: str) -> int:

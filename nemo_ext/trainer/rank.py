@@ -7,7 +7,7 @@ from pathlib import Path
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import uses_storage
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, TargetScores, UpdateReport
-from nemo_ext.transfer.blocks import Held
+from nemo_ext.transfer.blocks import HeldBlocks
 from nemo_ext.transfer.connection import Connection
 
 
@@ -89,7 +89,7 @@ class Rank(ABC):
         """Writes LoRA's adapters in PEFT's layout."""
 
     @abstractmethod
-    def held_weights(self) -> Held:
+    def held_weights(self) -> HeldBlocks:
         """The blocks that it can supply in a refit."""
 
     @abstractmethod

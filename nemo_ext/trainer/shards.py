@@ -11,15 +11,15 @@ from torch import Tensor
 
 from nemo_ext.core.errors import RunError
 from nemo_ext.models.buckets import Bucket
-from nemo_ext.models.table import Piece, Split
+from nemo_ext.models.table import ParameterSlice, Split
 
 
 def gather_buckets(
-    pieces: Sequence[Piece],
+    pieces: Sequence[ParameterSlice],
     buckets: Sequence[Bucket],
     device: torch.device,
     *,
-    value_of: Callable[[Piece], Tensor] = lambda piece: piece.view,
+    value_of: Callable[[ParameterSlice], Tensor] = lambda piece: piece.view,
 ) -> Iterator[tuple[Bucket, Tensor]]:
     """Every rank must iterate. The bytes are valid on rank 0 until the next bucket is asked for.
 
@@ -41,19 +41,21 @@ def gather_buckets(
         yield bucket, data
 
 
-def is_first_copy(piece: Piece) -> bool:
+def is_first_copy(piece: ParameterSlice) -> bool:
     """Whether this rank is the one to supply a piece that several may hold."""
     if piece.split is Split.EXPERT:
         return parallel_state.get_expert_data_parallel_rank() == 0
     return not is_repeated(piece) and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
 
 
-def is_repeated(piece: Piece) -> bool:
+def is_repeated(piece: ParameterSlice) -> bool:
     """Whether an earlier rank of the same data-parallel replica holds it too."""
     return piece.is_tied_copy or (piece.split is Split.NONE and parallel_state.get_tensor_model_parallel_rank() > 0)
 
 
-def _require_full_cover(owned: dict[str, list[Piece]], buckets: Sequence[Bucket], device: torch.device) -> None:
+def _require_full_cover(
+    owned: dict[str, list[ParameterSlice]], buckets: Sequence[Bucket], device: torch.device
+) -> None:
     sizes = {chunk.name: math.prod(chunk.shape) for bucket in buckets for chunk in bucket.chunks}
     held = torch.tensor([sum(piece.view.numel() for piece in owned[name]) for name in sizes], device=device)
     dist.all_reduce(held)

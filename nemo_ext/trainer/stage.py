@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_ext.models.decoder import VisionLanguageModel
-from nemo_ext.models.table import Piece, Row
+from nemo_ext.models.table import ParameterSlice, WeightMapping
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,9 @@ class Stage:
         for chunk in self.chunks:
             yield from chunk.parameters()
 
-    def pieces(self, table: Sequence[Row], value_of: Callable[[Tensor], Tensor] = lambda same: same) -> list[Piece]:
+    def pieces(
+        self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
+    ) -> list[ParameterSlice]:
         """As `VisionLanguageModel.pieces`."""
         return [piece for chunk in self.chunks for piece in chunk.pieces(table, value_of)]
 

@@ -4,7 +4,7 @@ from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.model import Model
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import Row
+from nemo_ext.models.table import WeightMapping
 
 _OPTIMIZER_BYTES = 12  # a master weight and two moments
 
@@ -25,5 +25,5 @@ def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> flo
     return max(checkpoint_bytes(settings, model), weights) / (cluster.storage_gb_per_second * 1e9)
 
 
-def _elements(rows: list[Row]) -> int:
+def _elements(rows: list[WeightMapping]) -> int:
     return sum((len(row.layers) or 1) * row.elements for row in rows)

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint import CheckpointException
 from nemo_ext.compat.megatron_saving import save_with_group
 from nemo_ext.core.errors import RunError
 from nemo_ext.models.matrices import matrix_shape, rectangles
-from nemo_ext.models.table import Piece, Row, Split, tensor_shapes
+from nemo_ext.models.table import ParameterSlice, Split, WeightMapping, tensor_shapes
 from nemo_ext.system.hashing import hash_files
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.trainer.host_memory import finish_copies, host_bytes
@@ -41,7 +41,7 @@ class TensorWriter:
         self._snapshot: Tensor | None = None
 
     def start(
-        self, stage: Stage, optimizer: Optimizer, table: Sequence[Row], folder: Path, copies: bool
+        self, stage: Stage, optimizer: Optimizer, table: Sequence[WeightMapping], folder: Path, copies: bool
     ) -> Future[dict[Path, str]]:
         """The future gives the hashes of this rank's files, or a RunError.
 
@@ -73,7 +73,7 @@ class TensorWriter:
         return dict(zip(paths, hash_files(paths), strict=True))
 
 
-def load_tensors(stage: Stage, optimizer: Optimizer | None, table: Sequence[Row], folder: Path) -> None:
+def load_tensors(stage: Stage, optimizer: Optimizer | None, table: Sequence[WeightMapping], folder: Path) -> None:
     """Without an optimizer, the weights alone."""
     try:
         # Megatron's own check expects a regular grid of shards; torch's, which still runs, does not.
@@ -91,15 +91,15 @@ def _cause(error: CheckpointException) -> str:
     return str(cause.__context__ or cause)
 
 
-def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[Row]) -> dict[str, Any]:
+def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[WeightMapping]) -> dict[str, Any]:
     """Views into the live tensors, so loading fills them in place."""
     shapes = tensor_shapes(table)
-    pieces: dict[Tensor, list[Piece]] = defaultdict(list)
+    pieces: dict[Tensor, list[ParameterSlice]] = defaultdict(list)
     for piece in stage.pieces(table):
         pieces[piece.whole].append(piece)
     state: dict[str, Any] = {}
 
-    def add(kind: str, piece: Piece, flat: Tensor, start: int, is_copy: bool) -> None:
+    def add(kind: str, piece: ParameterSlice, flat: Tensor, start: int, is_copy: bool) -> None:
         shape = matrix_shape(shapes[piece.name], piece.split is Split.EXPERT)
         for part in rectangles(piece, flat.detach(), start):
             state[f"{kind}/{piece.name}/{part.row}/{part.column}"] = ShardedTensor(

@@ -20,13 +20,13 @@ from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
 from nemo_ext.core.trajectory import Trajectory
-from nemo_ext.models.flops import Flops
+from nemo_ext.models.flops import FlopCounter
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import Team
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.trainer.divergence import Divergence
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
@@ -49,7 +49,7 @@ class Trainer:
         self.weight_version = 0  # the steps that the weights have been trained for
         self.planner = Planner.for_trainer(pretrained.family.positions, settings.train, layout)
         self.planner = replace(self.planner, keeps_groups=settings.algorithm.takes_pairs)
-        self.flops = Flops(pretrained, settings.model.frozen, settings.remembers_images)
+        self.flops = FlopCounter(pretrained, settings.model.frozen, settings.remembers_images)
         is_rl = settings.algorithm.is_rl
         self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
@@ -143,13 +143,13 @@ class Trainer:
     def export(self, folder: Path) -> None:
         """Writes a Hugging Face model. The folder appears only once it is whole."""
         self.try_the_weights()
-        with committed(folder) as partial:
+        with atomic_folder(folder) as partial:
             self.write_side_files(partial)
             self.ranks.call(Rank.export, partial)
 
     def export_adapter(self, folder: Path) -> None:
         """Writes a PEFT adapter, likewise."""
-        with committed(folder) as partial:
+        with atomic_folder(folder) as partial:
             self.ranks.call(Rank.export_adapter, partial)
 
     def write_side_files(self, folder: Path) -> None:

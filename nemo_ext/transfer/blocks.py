@@ -72,4 +72,4 @@ class NeededBlock:
 
 
 # The blocks that one trainer rank holds, each with whether training changes it.
-type Held = dict[Block, bool]
+type HeldBlocks = dict[Block, bool]

@@ -30,7 +30,7 @@ class Connection:
     @property
     def shards(self) -> int:
         """The number of ranks in one replica, each of which holds one shard of the model."""
-        return len(self.schedule.wants)
+        return len(self.schedule.needed_blocks)
 
     @property
     def engine_ranks(self) -> int:

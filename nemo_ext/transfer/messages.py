@@ -16,12 +16,12 @@ _TRAILER_BYTES = _ALIGNMENT  # the end of a message, which holds its checksum
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class BlockCopy:
     """One slice of a weight tensor to send in a refit, with its source in the trainer and its place in the engine."""
 
     block: Block  # the slice to send
     held: Block  # the trainer rank's block that contains the slice
-    want: int  # the index, among the receiving shard's needed blocks, of the one that contains the slice
+    needed_index: int  # the index, among the receiving shard's needed blocks, of the one that contains the slice
     is_fp32: bool = False  # whether it is sent in fp32, whatever the refit's dtype
 
 
@@ -36,18 +36,18 @@ class Message:
     number: int  # unique within a refit; also the tag of the point-to-point send
     sources: tuple[int, ...]  # the trainer ranks that hold these values, any of which can send them
     shard: int  # the receiving rank's index within its replica
-    copies: tuple[Copy, ...]  # the slices, in the order in which they are packed
+    copies: tuple[BlockCopy, ...]  # the slices, in the order in which they are packed
     size: int  # in bytes, with the padding and the checksum
 
     @classmethod
     def of(
-        cls, number: int, sources: tuple[int, ...], shard: int, copies: Sequence[Copy], dtype: torch.dtype
+        cls, number: int, sources: tuple[int, ...], shard: int, copies: Sequence[BlockCopy], dtype: torch.dtype
     ) -> "Message":
         """Creates a message from its tensor slices, and computes its size in bytes."""
         size = _rounded_up(sum(_aligned_bytes(copy, dtype) for copy in copies), _ROW_BYTES) + _TRAILER_BYTES
         return cls(number, sources, shard, tuple(copies), size)
 
-    def views(self, data: Tensor, dtype: torch.dtype) -> Iterator[tuple[Copy, Tensor]]:
+    def views(self, data: Tensor, dtype: torch.dtype) -> Iterator[tuple[BlockCopy, Tensor]]:
         """Yields each of the message's tensor slices with a typed, shaped view of its values in the bytes `data`."""
         start = 0
         for copy in self.copies:
@@ -57,13 +57,13 @@ class Message:
             start += size
 
 
-def laid_out(messages: Sequence[Message], buffer: Tensor) -> list[tuple[Message, Tensor]]:
+def split_buffer(messages: Sequence[Message], buffer: Tensor) -> list[tuple[Message, Tensor]]:
     """Lays the messages end to end in a byte buffer, and returns each with the view that holds its bytes."""
     sizes = [message.size for message in messages]
     return list(zip(messages, buffer[: sum(sizes)].split(sizes) if sizes else (), strict=True))
 
 
-def two_buffers(rounds: Sequence[Sequence[Message]], device: torch.device) -> Tensor:
+def double_buffer(rounds: Sequence[Sequence[Message]], device: torch.device) -> Tensor:
     """Allocates two byte buffers, as a [2, bytes] tensor, each large enough for any one round's messages.
 
     The rounds alternate between them, so that one buffer is in transit while the other is being packed or unpacked.
@@ -111,11 +111,11 @@ class Checksummer:
         return columns + rows + (self._refit << 32 | message.number)
 
 
-def _dtype_of(copy: Copy, dtype: torch.dtype) -> torch.dtype:
+def _dtype_of(copy: BlockCopy, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if copy.is_fp32 else dtype
 
 
-def _aligned_bytes(copy: Copy, dtype: torch.dtype) -> int:
+def _aligned_bytes(copy: BlockCopy, dtype: torch.dtype) -> int:
     """Returns the bytes that a tensor slice takes up in a message, including the padding for alignment."""
     return _rounded_up(copy.block.elements * _dtype_of(copy, dtype).itemsize, _ALIGNMENT)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.transfer.blocks import Block
-from nemo_ext.transfer.receiving import Destination
+from nemo_ext.transfer.receiving import WeightDestination
 
 _MOST_ELEMENTS = 2**27  # in one read, which bounds the host memory that loading takes
 
@@ -21,13 +21,13 @@ class BlockReader(Protocol):
 
 
 @torch.no_grad()
-def read_into(destination: Destination, reader: BlockReader) -> None:
+def read_into(destination: WeightDestination, reader: BlockReader) -> None:
     """Reads every block that a rank needs into its parameters.
 
     It goes a module at a time, as a refit does, since vLLM keeps an unquantised copy of each unfinished module.
     """
     read, by_module = reader.open(), defaultdict(list)
-    for number, needed in enumerate(destination.wants):
+    for number, needed in enumerate(destination.needed_blocks):
         by_module[needed.module].append((number, needed.block))
     for module, blocks in by_module.items():
         for number, block in blocks:

@@ -9,19 +9,21 @@ from torch import Tensor
 from nemo_ext.core.errors import RunError
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
-from nemo_ext.transfer.messages import Checksummer, Message, laid_out, two_buffers
-from nemo_ext.transfer.relay import RelayInlet
-from nemo_ext.transfer.wires import PeerMessage, Wait, one_ahead, open_wire
+from nemo_ext.transfer.messages import Checksummer, Message, double_buffer, split_buffer
+from nemo_ext.transfer.relay import RelayReceiver
+from nemo_ext.transfer.transports import PeerMessage, Wait, open_transport, overlap_transfers
 
 type _Arrival = list[tuple[Message, Tensor]]  # one round's messages, each with its bytes
 
 
-class Destination(Protocol):
+class WeightDestination(Protocol):
     """The interface through which a refit writes new weights into the parameters of one engine rank."""
 
-    wants: list[NeededBlock]  # the blocks that this rank needs, which must cover every element of its parameters
+    needed_blocks: list[
+        NeededBlock
+    ]  # the blocks that this rank needs, which must cover every element of its parameters
 
-    def place(self, want: int) -> Tensor:
+    def place(self, needed_index: int) -> Tensor:
         """Returns the tensor into which the values of the needed block with this index are to be written."""
 
     def finish(self, module: str) -> None:
@@ -34,17 +36,17 @@ class Receiver:
     It loads one round's messages while the next round's are in transit.
     """
 
-    def __init__(self, connection: Connection, engine_rank: int, device: torch.device, into: Destination) -> None:
+    def __init__(self, connection: Connection, engine_rank: int, device: torch.device, into: WeightDestination) -> None:
         """Connects to the trainer's ranks, and blocks until they have connected too.
 
         Raises RunError if this rank needs different blocks from those that the schedule was planned for.
         """
         self._schedule, self._shard, self._into = connection.schedule, engine_rank % connection.shards, into
-        if list(self._schedule.wants[self._shard]) != into.wants:
+        if list(self._schedule.needed_blocks[self._shard]) != into.needed_blocks:
             raise RunError(f"engine rank {engine_rank} divides the model differently from the first replica's")
-        receiver_class = RelayInlet if connection.transport == "ipc" else _DirectReceiver
+        receiver_class = RelayReceiver if connection.transport == "ipc" else _DirectReceiver
         self._incoming = receiver_class(connection, engine_rank, device)
-        self._seal = Checksummer(self._schedule.largest_message, self._incoming.device)
+        self._checksummer = Checksummer(self._schedule.largest_message, self._incoming.device)
 
     @torch.no_grad()
     def receive(self, only_changes: bool) -> int:
@@ -53,13 +55,13 @@ class Receiver:
         With `only_changes`, modules that training does not change are skipped; the trainer must pass the same value.
         Raises RunError after the last round if any message failed its checksum.
         """
-        self._seal.next_refit()
+        self._checksummer.next_refit()
         rounds = self._schedule.rounds(only_changes)
         incoming = [each.to_shard(self._shard) for each in rounds]
         checks = []
         for arrival, one_round in zip(self._incoming.arrivals(incoming), rounds, strict=True):
             for message, data in arrival:
-                checks.append(self._seal.is_intact(message, data))
+                checks.append(self._checksummer.is_intact(message, data))
                 self._load(message, data)
             for module in one_round.finishes:
                 self._into.finish(module)
@@ -76,8 +78,8 @@ class Receiver:
     def _load(self, message: Message, data: Tensor) -> None:
         """Copies each tensor slice of a received message into the engine's parameters."""
         for copy, values in message.views(data, self._schedule.dtype):
-            needed = self._into.wants[copy.want].block
-            self._into.place(copy.want)[copy.block.within(needed)].copy_(values)
+            needed = self._into.needed_blocks[copy.needed_index].block
+            self._into.place(copy.needed_index)[copy.block.within(needed)].copy_(values)
 
 
 class _DirectReceiver:
@@ -85,14 +87,14 @@ class _DirectReceiver:
 
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device) -> None:
         self._connection, self._rank = connection, engine_rank
-        self._transport = open_wire(connection, connection.trainer_ranks + engine_rank, device)
+        self._transport = open_transport(connection, connection.trainer_ranks + engine_rank, device)
         self.device = self._transport.device
 
     def arrivals(self, rounds: Sequence[Sequence[Message]]) -> Iterator[_Arrival]:
         """Yields each round's messages with their bytes, which stay valid only until the next round is requested."""
-        buffers = two_buffers(rounds, self.device)
-        return one_ahead(
-            self._start_receiving(laid_out(each, buffers[number % 2])) for number, each in enumerate(rounds)
+        buffers = double_buffer(rounds, self.device)
+        return overlap_transfers(
+            self._start_receiving(split_buffer(each, buffers[number % 2])) for number, each in enumerate(rounds)
         )
 
     def _start_receiving(self, arrival: _Arrival) -> tuple[Wait, _Arrival]:

@@ -17,15 +17,15 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from nemo_ext.core.errors import RunError
 from nemo_ext.system.allocator import without_expandable_segments
 from nemo_ext.transfer.connection import Connection
-from nemo_ext.transfer.messages import Message, laid_out, two_buffers
+from nemo_ext.transfer.messages import Message, double_buffer, split_buffer
 from nemo_ext.transfer.schedule import Round
-from nemo_ext.transfer.wires import PeerMessage, Wait, one_ahead, wait_for
+from nemo_ext.transfer.transports import PeerMessage, Wait, overlap_transfers, wait_for
 
 # The position of the device among `rebuild_cuda_tensor`'s arguments. The two processes number their GPUs differently.
 _DEVICE_ARGUMENT = 6
 
 
-class RelayOutlet:
+class RelaySender:
     """The trainer rank's end of a refit on shared GPUs, which passes messages to the engine rank on the same GPU.
 
     A message for an engine rank on another GPU goes first to the trainer rank there, through the trainer's own process
@@ -39,7 +39,7 @@ class RelayOutlet:
             self._engine = listener.accept()
         self._engine.send(_gpu_identity(device))
 
-    def carry(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
+    def send_rounds(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
         """Sends this rank's messages for each round, and hands those addressed to this GPU to its engine rank.
 
         `outgoing` yields each round's messages, with engine ranks as their peers. Returns once the engine rank has read
@@ -47,16 +47,16 @@ class RelayOutlet:
         """
         incoming = [each.to_shard(self._rank % self._connection.shards) for each in rounds]
         with without_expandable_segments():
-            buffers = two_buffers(incoming, self._device)
+            buffers = double_buffer(incoming, self._device)
         self._engine.send(_ipc_handle(buffers))
 
         def transfers() -> Iterator[tuple[Wait, None]]:
             for number, (sends, messages) in enumerate(zip(outgoing, incoming, strict=True)):
                 if number >= 2:
                     self._engine.recv()  # wait until the engine has read this buffer's previous round
-                yield self._exchange(sends, laid_out(messages, buffers[number % 2])), None
+                yield self._exchange(sends, split_buffer(messages, buffers[number % 2])), None
 
-        for _ in one_ahead(transfers()):
+        for _ in overlap_transfers(transfers()):
             _finish_work_on(self._device)
             self._engine.send("filled")
         for _ in rounds[-2:]:
@@ -77,7 +77,7 @@ class RelayOutlet:
         return wait_for(dist.batch_isend_irecv(operations) if operations else [])
 
 
-class RelayInlet:
+class RelayReceiver:
     """The engine rank's end of a refit on shared GPUs, which reads messages from the trainer rank's CUDA IPC buffers.
 
     Raises RunError on creation unless the trainer rank with the same number is on the same GPU.
@@ -94,7 +94,7 @@ class RelayInlet:
         buffers = _open_ipc_handle(self._trainer.recv(), self.device)
         for number, messages in enumerate(rounds):
             self._trainer.recv()
-            yield laid_out(messages, buffers[number % 2])
+            yield split_buffer(messages, buffers[number % 2])
             _finish_work_on(self.device)
             self._trainer.send("emptied")
 

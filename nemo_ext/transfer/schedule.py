@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from nemo_ext.core.errors import RunError
-from nemo_ext.transfer.blocks import Block, Held, NeededBlock
-from nemo_ext.transfer.messages import Copy, Message
+from nemo_ext.transfer.blocks import Block, HeldBlocks, NeededBlock
+from nemo_ext.transfer.messages import BlockCopy, Message
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Schedule:
     and sends only what training changes.
     """
 
-    wants: Sequence[Sequence[NeededBlock]]  # for each shard, the blocks that it needs
+    needed_blocks: Sequence[Sequence[NeededBlock]]  # for each shard, the blocks that it needs
     dtype: torch.dtype  # in which the weights are sent
     whole: list[Round]  # the rounds that send every weight
     changes: list[Round]  # the rounds that send only the modules which training changes
@@ -52,7 +52,7 @@ class Schedule:
         return max(message.size for each in (*self.whole, *self.changes) for message in each.messages)
 
 
-type _ByShard = dict[int, list[Copy]]  # tensor slices, by the shard that receives them
+type _ByShard = dict[int, list[BlockCopy]]  # tensor slices, by the shard that receives them
 
 
 @dataclass
@@ -71,8 +71,8 @@ class _Bucket:
 
 
 def plan_refit(
-    held: Sequence[Held],
-    wants: Sequence[Sequence[NeededBlock]],
+    held: Sequence[HeldBlocks],
+    needed_blocks: Sequence[Sequence[NeededBlock]],
     stages: int,
     dtype: torch.dtype,
     bucket_bytes: int,
@@ -80,16 +80,16 @@ def plan_refit(
 ) -> Schedule:
     """Plans the messages that carry the trainer's weights to the shards of an inference engine.
 
-    `held` gives the blocks that each trainer rank holds, and `wants` the blocks that each engine shard needs.
+    `held` gives the blocks that each trainer rank holds, and `needed_blocks` the blocks that each engine shard needs.
     `bucket_bytes` is the budget for what one rank has in transit at a time. Weights are sent in `dtype`, except those
     named in `fp32_tensors`. Raises RunError unless the held blocks cover every needed block exactly.
     """
-    planner = _Planner(held, wants, stages, dtype, bucket_bytes, fp32_tensors)
-    modules = {needed.module for own in wants for needed in own}
+    planner = _Planner(held, needed_blocks, stages, dtype, bucket_bytes, fp32_tensors)
+    modules = {needed.module for own in needed_blocks for needed in own}
     changing_tensors = {block.tensor for own in held for block, changes in own.items() if changes}
-    changing = {needed.module for own in wants for needed in own if needed.block.tensor in changing_tensors}
+    changing = {needed.module for own in needed_blocks for needed in own if needed.block.tensor in changing_tensors}
     whole = planner.rounds(modules)
-    return Schedule(wants, dtype, whole, whole if changing == modules else planner.rounds(changing))
+    return Schedule(needed_blocks, dtype, whole, whole if changing == modules else planner.rounds(changing))
 
 
 class _Planner:
@@ -97,14 +97,14 @@ class _Planner:
 
     def __init__(
         self,
-        held: Sequence[Held],
-        wants: Sequence[Sequence[NeededBlock]],
+        held: Sequence[HeldBlocks],
+        needed_blocks: Sequence[Sequence[NeededBlock]],
         stages: int,
         dtype: torch.dtype,
         bucket_bytes: int,
         fp32_tensors: Collection[str] = (),
     ) -> None:
-        self._needed_blocks, self._dtype, self._stage_ranks = wants, dtype, len(held) // stages
+        self._needed_blocks, self._dtype, self._stage_ranks = needed_blocks, dtype, len(held) // stages
         self._fp32_tensors = fp32_tensors
         self._most_sent = bucket_bytes // 2 // dtype.itemsize  # two rounds are in transit at a time
         self._most_received = self._most_sent // stages  # from each pipeline stage
@@ -135,7 +135,7 @@ class _Planner:
         for number, messages in enumerate(rounds):
             for message in messages:
                 for copy in message.copies:
-                    last_round[self._needed_blocks[message.shard][copy.want].module] = number
+                    last_round[self._needed_blocks[message.shard][copy.needed_index].module] = number
         finishes = defaultdict(list)
         for module, number in last_round.items():
             finishes[number].append(module)
@@ -144,18 +144,18 @@ class _Planner:
     def _copies(self, modules: set[str]) -> dict[str, _ByShard]:
         """Returns the slices to send for the given engine modules, by tensor name and then by receiving shard."""
         found: dict[str, _ByShard] = defaultdict(lambda: defaultdict(list))
-        for shard, wants in enumerate(self._needed_blocks):
-            for number, needed in enumerate(wants):
+        for shard, needed_blocks in enumerate(self._needed_blocks):
+            for number, needed in enumerate(needed_blocks):
                 if needed.module in modules:
                     found[needed.block.tensor][shard] += self._cover(needed.block, number)
         return found
 
-    def _cover(self, needed: Block, number: int) -> list[Copy]:
+    def _cover(self, needed: Block, number: int) -> list[BlockCopy]:
         """Returns the slices of the trainer's blocks that make up one needed block, whose index is `number`."""
         copies = []
         for held in self._blocks[needed.tensor]:
             if block := needed.overlap(held):
-                copies.append(Copy(block, held, number, needed.tensor in self._fp32_tensors))
+                copies.append(BlockCopy(block, held, number, needed.tensor in self._fp32_tensors))
         if (count := sum(copy.block.elements for copy in copies)) != needed.elements:
             raise RunError(
                 f"the trainer's ranks hold {count} of the {needed.elements} elements of {needed.tensor} "
@@ -189,7 +189,7 @@ class _Planner:
 
     def _messages(self, buckets: Sequence[_Bucket | None], numbers: "itertools.count[int]") -> list[Message]:
         """Groups one round's slices into messages, one for each pair of a set of source ranks and a receiving shard."""
-        by_pair: dict[tuple[tuple[int, ...], int], list[Copy]] = defaultdict(list)
+        by_pair: dict[tuple[tuple[int, ...], int], list[BlockCopy]] = defaultdict(list)
         for bucket in filter(None, buckets):
             for shard, copies in bucket.copies.items():
                 for copy in copies:

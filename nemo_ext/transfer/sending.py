@@ -8,15 +8,15 @@ from torch import Tensor
 
 from nemo_ext.transfer.blocks import Block
 from nemo_ext.transfer.connection import Connection
-from nemo_ext.transfer.messages import Checksummer, Message, laid_out, two_buffers
-from nemo_ext.transfer.relay import RelayOutlet
+from nemo_ext.transfer.messages import Checksummer, Message, double_buffer, split_buffer
+from nemo_ext.transfer.relay import RelaySender
 from nemo_ext.transfer.schedule import Round
-from nemo_ext.transfer.wires import PeerMessage, one_ahead, open_wire
+from nemo_ext.transfer.transports import PeerMessage, open_transport, overlap_transfers
 
 type _Sends = list[tuple[Message, list[int]]]  # one round's messages, each with the engine ranks that it goes to
 
 
-class Supply(Protocol):
+class WeightSource(Protocol):
     """The interface through which a refit reads the current weights of one trainer rank."""
 
     def write(self, block: Block, held: Block, out: Tensor) -> None:
@@ -29,14 +29,14 @@ class Sender:
     It packs one round's messages while the previous round's are in transit.
     """
 
-    def __init__(self, connection: Connection, rank: int, device: torch.device, supply: Supply) -> None:
+    def __init__(self, connection: Connection, rank: int, device: torch.device, supply: WeightSource) -> None:
         """Connects to the engines' ranks, and blocks until they have connected too."""
         self._schedule, self._device, self._supply = connection.schedule, device, supply
-        self._seal = Checksummer(self._schedule.largest_message, device)
+        self._checksummer = Checksummer(self._schedule.largest_message, device)
         self._sends: dict[bool, list[_Sends]] = {}
         for only_changes in (False, True):
             self._sends[only_changes] = [_sends(connection, rank, each) for each in self._schedule.rounds(only_changes)]
-        sender_class = RelayOutlet if connection.transport == "ipc" else _DirectSender
+        sender_class = RelaySender if connection.transport == "ipc" else _DirectSender
         self._outgoing = sender_class(connection, rank, device)
 
     @torch.no_grad()
@@ -45,20 +45,20 @@ class Sender:
 
         Every trainer rank and engine rank must take part, with the same value of `only_changes`.
         """
-        self._seal.next_refit()
-        self._outgoing.carry(self._schedule.rounds(only_changes), self._packed(self._sends[only_changes]))
+        self._checksummer.next_refit()
+        self._outgoing.send_rounds(self._schedule.rounds(only_changes), self._packed(self._sends[only_changes]))
 
     def _packed(self, rounds: Sequence[_Sends]) -> Iterator[list[PeerMessage]]:
         """Packs and checksums one round at a time, and yields its messages addressed to the engine ranks."""
         messages = [[message for message, _ in sends] for sends in rounds]
-        buffers = two_buffers(messages, self._device)
+        buffers = double_buffer(messages, self._device)
         for number, sends in enumerate(rounds):
             peer_messages = []
-            places = laid_out(messages[number], buffers[number % 2])
+            places = split_buffer(messages[number], buffers[number % 2])
             for (message, data), (_, destinations) in zip(places, sends, strict=True):
                 for copy, out in message.views(data, self._schedule.dtype):
                     self._supply.write(copy.block, copy.held, out)
-                self._seal.close(message, data)
+                self._checksummer.close(message, data)
                 peer_messages += [PeerMessage(engine_rank, message.number, data) for engine_rank in destinations]
             yield peer_messages
 
@@ -72,12 +72,12 @@ class _DirectSender:
     """Sends a trainer rank's messages directly to the engines' ranks, over gloo or NCCL."""
 
     def __init__(self, connection: Connection, rank: int, device: torch.device) -> None:
-        self._transport, self._first_engine_rank = open_wire(connection, rank, device), connection.trainer_ranks
+        self._transport, self._first_engine_rank = open_transport(connection, rank, device), connection.trainer_ranks
 
-    def carry(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
+    def send_rounds(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
         """Sends each round's messages from `outgoing`, whose peers are engine ranks, and waits for the transfers."""
         # Each transfer keeps a reference to its messages, or their buffer could be reused while NCCL still reads it.
-        for _ in one_ahead(
+        for _ in overlap_transfers(
             (self._transport.send(self._addressed(peer_messages)), peer_messages) for peer_messages in outgoing
         ):
             pass

@@ -47,7 +47,7 @@ class Connector:
         results(joining + self._ranks.submit(Rank.connect, shared))
 
     def _plan(self, engine: Handle[Engine]) -> Schedule:
-        (wants,) = results([engine.submit(Engine.wanted_weights)])
+        (needed_blocks,) = results([engine.submit(Engine.needed_weights)])
         held, dtype = self._ranks.call(Rank.held_weights), getattr(torch, self._settings.model.dtype)
         stages, bucket_bytes = self._layout.pipeline, self._settings.train.bucket_bytes
-        return plan_refit(held, wants, stages, dtype, bucket_bytes, self._model.fp32_tensors)
+        return plan_refit(held, needed_blocks, stages, dtype, bucket_bytes, self._model.fp32_tensors)

@@ -10,7 +10,7 @@ from nemo_ext.commands.selftest.attention import example_pack
 from nemo_ext.commands.selftest.recurrence import recurrence_errors
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels.delta_rule import fla
-from nemo_ext.packing.recurrence import rounds_of
+from nemo_ext.packing.recurrence import split_into_rounds
 
 
 class LoopIndex(int):
@@ -38,7 +38,7 @@ def interpreted_errors():
 
 
 def test_states_and_their_gradients_pass_from_round_to_round(monkeypatch):
-    assert len(rounds_of(example_pack())) > 1
+    assert len(split_into_rounds(example_pack())) > 1
     monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         errors = pool.submit(interpreted_errors).result(300)

@@ -21,7 +21,7 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.packing.context import row_multiple
+from nemo_ext.packing.context import length_multiple
 from nemo_ext.packing.planner import Planner
 from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch
@@ -69,7 +69,7 @@ def full_pack(recipe, model, layout, answer_tokens):
         recipe.changed("algorithm", mini_batches=1).algorithm, recipe.rollout.max_new_tokens
     ).annotate(groups)
     planner = Planner(model.family.positions, limit, multiple=limit)  # padded, so that every pack has one shape
-    assert limit % row_multiple(layout.tensor, layout.context) == 0
+    assert limit % length_multiple(layout.tensor, layout.context) == 0
     [[pack]] = planner.plan([item.trajectory for item in items], [item.group for item in items])
     assert pack.padding < limit / 50
     return MicroBatch.of(pack, items)
@@ -78,10 +78,10 @@ def full_pack(recipe, model, layout, answer_tokens):
 def pack_a_refit(worker):
     """For an engine that wants just what this rank holds, over a wire that leads nowhere."""
     held = worker.held_weights()
-    wants = [NeededBlock(block, block.tensor) for block in held]
-    schedule = plan_refit([held], [wants], 1, worker.dtype, worker.settings.train.bucket_bytes)
-    wire = mock.Mock(send=lambda parcels: lambda: None)
-    with mock.patch("nemo_ext.transfer.sending.open_wire", return_value=wire):
+    needed_blocks = [NeededBlock(block, block.tensor) for block in held]
+    schedule = plan_refit([held], [needed_blocks], 1, worker.dtype, worker.settings.train.bucket_bytes)
+    wire = mock.Mock(send=lambda messages: lambda: None)
+    with mock.patch("nemo_ext.transfer.sending.open_transport", return_value=wire):
         sender = Sender(Connection("nccl", "", 0, None, schedule, 1, 1, 1), 0, worker.device, worker._supply)
     sender.send(only_changes=False)
 

@@ -10,8 +10,8 @@ from nemo_ext.core.stored import InMemory
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.inference.interface import Seed, Turn
-from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
-from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
+from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.server import Endpoint
 from nemo_ext.run.wiring import training_rules
 from nemo_ext.system.threads import LoopThread
@@ -51,7 +51,7 @@ class Served:
         return self.thread.submit(coroutine).result(120)
 
     def new_episode(self):
-        shared = Shared(self.policy, self.rules.chat.remembering(), SentMedia(self.readers, InMemory))
+        shared = GroupContext(self.policy, self.rules.chat.with_token_cache(), MediaCache(self.readers, InMemory))
         return AgentEpisode(self.rules, Seed(0), shared)
 
     def open(self):

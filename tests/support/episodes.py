@@ -12,7 +12,7 @@ from nemo_ext.core.stored import InMemory
 from nemo_ext.core.trajectory import Completion, Image
 from nemo_ext.envs.tools import builtin
 from nemo_ext.envs.tools.environments import EnvironmentFactory, ToolEnvironment
-from nemo_ext.envs.tools.pictures import KeptPicture
+from nemo_ext.envs.tools.pictures import StoredPicture
 from nemo_ext.envs.tools.pool import ToolPool
 from nemo_ext.envs.tools.runner import RunnerSetup
 from nemo_ext.envs.tools.toolbox import Toolbox
@@ -88,7 +88,7 @@ class Turns:
         return asyncio.run(self.reacting(text, *pictures))
 
     async def reacting(self, text, *pictures):
-        result = await self._environment.step(text, [KeptPicture(InMemory(each)) for each in pictures], False)
+        result = await self._environment.step(text, [StoredPicture(InMemory(each)) for each in pictures], False)
         for content in result.observations:
             content[:] = [part if isinstance(part, str) else part.picture.open() for part in content]
         return result

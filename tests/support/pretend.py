@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.core.trajectory import Completion
-from nemo_ext.envs.rewards.hangs import Hangs
+from nemo_ext.envs.rewards.hangs import TimeoutTracker
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.interface import Seed
@@ -66,7 +66,7 @@ class PretendEngine(DecodingEngine):
     def _forget(self, *_):
         """It keeps nothing, and needs no connection."""
 
-    wanted_weights = connect = _forget
+    needed_weights = connect = _forget
 
 
 class PretendRewards:
@@ -75,7 +75,7 @@ class PretendRewards:
     names = ("pretend",)
 
     def __init__(self):
-        self.hangs = Hangs()
+        self.hangs = TimeoutTracker()
 
     def submit(self, problem, responses, is_urgent):
         values = np.arange(len(responses))[:, None] * float(not problem.row["is_flat"])

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from nemo_ext.compat import megatron_on_cpu
-from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
+from nemo_ext.compat.transformers_patches import with_torch_delta_rule
 from nemo_ext.core.trajectory import Video
 
 
@@ -36,7 +36,7 @@ class Reference:
         with ExitStack() as hooks:
             for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
-            hooks.enter_context(with_its_own_delta_rule(self.model))
+            hooks.enter_context(with_torch_delta_rule(self.model))
             return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
 
     def _media(self, media, ids):

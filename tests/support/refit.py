@@ -19,7 +19,9 @@ SECONDS = 120
 
 
 class WholeTensors:
-    """A `Supply`. `weights` are in the released layout, and those whose names contain `changing` count as trained."""
+    """A `WeightSource`. `weights` are in the released layout, and those whose names contain `changing` count as
+    trained.
+    """
 
     def __init__(self, model, weights, changing=""):
         self._model, self.weights = model, weights
@@ -37,9 +39,12 @@ def together(*functions):
     return [outcome.result(SECONDS) for outcome in [WorkerThread().submit(function) for function in functions]]
 
 
-def connection_for(held, wants, dtype, bucket_bytes, transport="host", stages=1, replicas=1, fp32_tensors=()):
+def connection_for(held, needed_blocks, dtype, bucket_bytes, transport="host", stages=1, replicas=1, fp32_tensors=()):
     """With the store that it names, which must be kept."""
-    store, schedule = open_store("127.0.0.1"), plan_refit(held, wants, stages, dtype, bucket_bytes, fp32_tensors)
+    store, schedule = (
+        open_store("127.0.0.1"),
+        plan_refit(held, needed_blocks, stages, dtype, bucket_bytes, fp32_tensors),
+    )
     timeout = timedelta(seconds=SECONDS)
     return Connection(transport, "127.0.0.1", store.port, timeout, schedule, len(held), stages, replicas), store
 
@@ -53,7 +58,7 @@ class Refitter:
         dtype = getattr(torch, recipe.model.dtype)
         connection, self._store = connection_for(
             [self.supply.held],
-            engine.wanted_weights(),
+            engine.needed_weights(),
             dtype,
             recipe.train.bucket_bytes,
             fp32_tensors=model.fp32_tensors,

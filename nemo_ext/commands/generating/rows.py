@@ -15,8 +15,8 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Image, Video
 from nemo_ext.data.columns import IMAGES, PROMPT, REPLY, VIDEOS, column_key
 from nemo_ext.data.encoder import Example
-from nemo_ext.data.generated import FORMAT_VERSION, MARK, as_turn
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.generated import FORMAT_VERSION, GENERATED_COLUMN, as_turn
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 from nemo_ext.rollout.episode import Transcript
 from nemo_ext.rollout.episode_runner import ScoredGroup
@@ -78,8 +78,8 @@ class RowWriter:
             return
         mark = {"format_version": FORMAT_VERSION, "row": example.sample.id, "row_accuracy": accuracy}
         if self._selection.keep == "prompts":
-            own = example.sample.row[MARK] if example.sample.is_generated else {}
-            yield self._portable(example.sample.row, example) | {MARK: own | mark}
+            own = example.sample.row[GENERATED_COLUMN] if example.sample.is_generated else {}
+            yield self._portable(example.sample.row, example) | {GENERATED_COLUMN: own | mark}
             return
         row = {
             name: value for name, value in example.sample.row.items() if column_key(name) not in _IN_THE_CONVERSATION
@@ -91,7 +91,9 @@ class RowWriter:
     def _conversation(self, answered: ScoredGroup, place: int, mark: Line) -> Line:
         sample, episode, reward = answered.example.sample, answered.episodes[place], answered.rewards[place]
         # Only what was sampled is to be learnt, and not a worked example in the prompt.
-        given = tuple(replace(each, marked_by="loss") if each.role == "assistant" else each for each in sample.messages)
+        given = tuple(
+            replace(each, loss_excluded_by="loss") if each.role == "assistant" else each for each in sample.messages
+        )
         transcript = episode.transcript(replace(sample, messages=given))
         return {
             "messages": self._turns(transcript, answered.example),
@@ -102,7 +104,7 @@ class RowWriter:
             "reward": None if np.isnan(reward) else float(reward),
             "scores": answered.scores.by_name(place, list(answered.scores.names)),
             "truncated": bool(episode.truncated),
-            MARK: mark | {"sample": place, "accepted": list(sample.accepted)},
+            GENERATED_COLUMN: mark | {"sample": place, "accepted": list(sample.accepted)},
         }
 
     def _turns(self, transcript: Transcript, example: Example) -> list[Line]:
@@ -130,7 +132,7 @@ class RowWriter:
         PIL.Image.fromarray(image.pixels).save(file, "PNG", compress_level=1)
         return ImageRef(file.getvalue())
 
-    def _part(self, ref: ImageRef | VideoRef, finder: ImageFinder) -> Line:
+    def _part(self, ref: ImageRef | VideoRef, finder: MediaFinder) -> Line:
         if isinstance(ref, ImageRef):
             part: Line = {"type": "image", "image": self._file(ref.location or "", finder, "image")}
             own = vars(ref.size) if ref.size else {}
@@ -163,7 +165,7 @@ class RowWriter:
 
         return moved(row)
 
-    def _file(self, location: str | bytes, finder: ImageFinder, kind: str) -> str:
+    def _file(self, location: str | bytes, finder: MediaFinder, kind: str) -> str:
         source = finder.find(location, kind)
         if not isinstance(source, bytes):
             return source if isinstance(source, str) else str(source.absolute())

@@ -8,7 +8,7 @@ from nemo_ext.commands.selftest.check import Check, within
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.core.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
 from nemo_ext.models.kernels.choice import loss_kernels
-from nemo_ext.models.kernels.logprobs import Softmax, target_logprobs
+from nemo_ext.models.kernels.logprobs import SoftmaxSettings, target_logprobs
 
 _TEMPERATURE = 0.7
 
@@ -39,7 +39,7 @@ def loss_errors(
         ADVANTAGES: torch.randn(len(lengths), device=device)[answer],
         OLD_LOGPROBS: wanted[0].detach().float() + drift,
     }
-    kernels, softmax = loss_kernels(name), Softmax(_TEMPERATURE, torch.arange(allowed, vocab, device=device))
+    kernels, softmax = loss_kernels(name), SoftmaxSettings(_TEMPERATURE, torch.arange(allowed, vocab, device=device))
     got = target_logprobs(ours[0], ours[1], ids, softmax, kernels.head)
     algorithm = algorithm_for(settings, max(lengths))
     losses = algorithm.loss(*got, targets, kernels.objective)[0], algorithm.loss(*wanted, targets)[0]

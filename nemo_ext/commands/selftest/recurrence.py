@@ -8,7 +8,7 @@ from nemo_ext.commands.selftest.attention import example_pack
 from nemo_ext.commands.selftest.check import Check, within
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels import delta_rule
-from nemo_ext.models.kernels.recurrence import Heads, Recurrence
+from nemo_ext.models.kernels.recurrence import DeltaNetHeads, TreeRecurrence
 from nemo_ext.packing.recurrence import segment_paths
 from nemo_ext.packing.tree import Pack
 
@@ -49,7 +49,7 @@ def _unit_heads(values: Tensor, shape: DeltaNet) -> Tensor:
 
 
 def recurrence_errors(
-    rule: delta_rule.Rule, shape: DeltaNet, pack: Pack, device: torch.device, dtype: torch.dtype
+    rule: delta_rule.DeltaRuleKernel, shape: DeltaNet, pack: Pack, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
     """Returns a delta rule kernel's relative error in the output, and its largest relative error in any gradient.
 
@@ -64,7 +64,9 @@ def recurrence_errors(
     ours = [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
 
     expected = reference_delta_net(shape, pack, exact)
-    actual, _ = Heads(shape, *ours[2:]).over_tree(ours[0], ours[1], Recurrence(pack, shape.taps, device), rule)
+    actual, _ = DeltaNetHeads(shape, *ours[2:]).over_tree(
+        ours[0], ours[1], TreeRecurrence(pack, shape.taps, device), rule
+    )
     weights = torch.randn(expected.shape, generator=generator)
     for output in (expected, actual):
         (output * weights.to(output.device)).sum().backward()

@@ -14,7 +14,7 @@ import transformers
 
 from nemo_ext.commands.selftest.check import FP8_LIMIT, Check, within
 from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
-from nemo_ext.compat.transformers_patches import with_its_own_delta_rule
+from nemo_ext.compat.transformers_patches import with_torch_delta_rule
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
@@ -44,7 +44,7 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
 
 def _with_transformers(model: Pretrained, rows: list[Trajectory]) -> tuple[np.ndarray, float]:
     plain = transformers.AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
-    with with_its_own_delta_rule(plain):
+    with with_torch_delta_rule(plain):
         return _logprobs_and_norm(plain, model, rows)
 
 

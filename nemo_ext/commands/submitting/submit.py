@@ -14,7 +14,7 @@ from nemo_ext.commands.submitting.local_modules import local_modules
 from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe, to_yaml
 from nemo_ext.core.errors import UserError
-from nemo_ext.models.folders import with_bases
+from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.runtime.slurm import Site, job_script, with_mounts_for, with_warning_for
 from nemo_ext.system import code_copy
 from nemo_ext.system.user_code import loaded_modules
@@ -47,7 +47,7 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
         # checked if the job runs in a container, which has its own.
         training = Training(with_demo_assets(recipe, run / "assets"), check_packages=site.container is None)
         for model in filter(None, (training.recipe.model.path, training.recipe.teacher.path)):
-            for folder in with_bases(Path(model), weights=True):
+            for folder in folder_and_bases(Path(model), weights=True):
                 paths += [folder, *folder.iterdir()]
         paths += training.inputs
     if site.container:

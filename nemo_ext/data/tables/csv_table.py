@@ -21,7 +21,7 @@ from nemo_ext.data.columns import ANSWER, LIST_COLUMNS, column_key, prompt_keys
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.storage import Storage
 from nemo_ext.data.tables.table import TextTable
-from nemo_ext.data.values import parse_structure, structure_or_text
+from nemo_ext.data.values import parse_if_structured, parse_structure
 
 _HEADER_WITHIN = 30  # the header is looked for in this many lines
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -65,18 +65,20 @@ class CsvTable(TextTable):
         nameless = [place for place, name in enumerate(self._header[: len(cells)]) if place and not name]
         return record | {f"number {place + 1}": cells[place] for place in nameless if cells[place].strip()}
 
-    def doubts(self, record: Any) -> list[str]:
-        doubts = []
+    def format_warnings(self, record: Any) -> list[str]:
+        format_warnings = []
         for name, cell in record.items():
             if not isinstance(cell, str):
                 continue
             if self._dialect["delimiter"] == "\t" and "\t" in cell and "\n" in cell:
-                doubts.append("a cell has tabs and line breaks; a stray quote may have joined two rows")
+                format_warnings.append("a cell has tabs and line breaks; a stray quote may have joined two rows")
             if column_key(name) in self._answer_keys and re.fullmatch(r"-?[\d. ]+,\d+", cell):
-                doubts.append("the answer has a comma in a number; it is kept as text, as written")
+                format_warnings.append("the answer has a comma in a number; it is kept as text, as written")
             if column_key(name) in self._answer_keys and _MISSING_VALUE.fullmatch(cell):
-                doubts.append("the answer looks like a missing value or a spreadsheet's error; it is kept as text")
-        return doubts
+                format_warnings.append(
+                    "the answer looks like a missing value or a spreadsheet's error; it is kept as text"
+                )
+        return format_warnings
 
     def _value(self, name: str, cell: str) -> Any:
         """Converts the text of a cell in the column `name` to its value. An empty cell gives None.
@@ -96,7 +98,7 @@ class CsvTable(TextTable):
             if re.fullmatch(r"-?\d(\.\d+)?e-\d\d", cell):
                 return float(cell)
             if cell.startswith(("['", '["')):
-                return structure_or_text(cell)
+                return parse_if_structured(cell)
         return cell or None
 
     def _lines(self) -> Iterator[str]:

@@ -38,7 +38,7 @@ class Table(ABC):
     def fingerprint(self) -> str:
         """Returns a hash of the table's contents, so that a resumed run can tell whether its data has changed."""
 
-    def doubts(self, record: Any) -> list[str]:
+    def format_warnings(self, record: Any) -> list[str]:
         """Returns warnings about values in a parsed row that the file format may have corrupted.
 
         An example is a stray quote that joins two rows of a TSV file.

@@ -20,7 +20,7 @@ from nemo_ext.core.errors import RunError
 from nemo_ext.envs.agents.function import AgentFailure, Outcome
 from nemo_ext.envs.agents.worker import STALLED
 from nemo_ext.system.child_process import ChildProcess
-from nemo_ext.system.coroutines import settled
+from nemo_ext.system.coroutines import wait_until_done
 from nemo_ext.system.threads import WorkerThread
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class _Process:
         """Runs one episode in this process and returns its outcome. Raises `_ProcessLost` if the process ends first."""
         self.load += 1
         try:
-            await settled(self._has_started)
+            await wait_until_done(self._has_started)
             if not self._has_started.result():
                 raise RunError("the agent's process did not start; its error is above")
             return await self._play(attempt)
@@ -119,13 +119,13 @@ class _Process:
         try:
             began = time.monotonic()
             while not outcome.done() and (left := self._seconds_left(attempt, began)) > 0:
-                await settled(outcome, left)
+                await wait_until_done(outcome, left)
         finally:
             if is_unfinished := not outcome.done():
                 self._send((number, None))
         if not is_unfinished:
             return outcome.result()
-        await settled(outcome, _GRACE_SECONDS)
+        await wait_until_done(outcome, _GRACE_SECONDS)
         if not outcome.done():
             self.was_stuck = True
             self._end()

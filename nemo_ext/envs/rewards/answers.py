@@ -77,7 +77,7 @@ def plain(text: str) -> str:
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] == "*" else text
 
 
-def stated(text: str) -> str:
+def stated_answer(text: str) -> str:
     """Extracts the value from a statement such as "The answer is 12" or "So the area is 12".
 
     The text must already be free of markup (see `plain`). The whole text is returned if it has no such statement, has

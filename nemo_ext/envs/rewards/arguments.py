@@ -95,7 +95,7 @@ def _reward_input(problem: Problem, response: Response) -> dict[str, Any]:
 
 
 # Our own argument names, each with the function that computes the argument's value.
-OURS: dict[str, Argument] = {
+NATIVE_ARGUMENTS: dict[str, Argument] = {
     "response": lambda problem, response: response.text,
     "answer": lambda problem, response: problem.answer,
     "answers": lambda problem, response: list(problem.accepted or filter(None, [problem.answer])),
@@ -109,21 +109,21 @@ OURS: dict[str, Argument] = {
 }
 # verl's and EasyR1's argument names, for a function that scores one response.
 TEXT_ALIASES = ("solution_str", "predict_str", "predict", "model_output")
-THEIRS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, OURS["response"]) | {
+VERL_EASYR1_ARGUMENTS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, NATIVE_ARGUMENTS["response"]) | {
     "data_source": lambda problem, response: problem.source,
     "ground_truth": _ground_truth,
     "extra_info": lambda problem, response: deepcopy(Fields(problem.row).first("extra_info") or {}),
     "reward_input": _reward_input,
 }
-VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl passes all four by keyword
+VERL_ARGUMENT_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl passes all four by keyword
 # The same names with an s appended, for a function that takes a list for the whole group.
-PLURALS: dict[str, Argument] = {f"{name}s": argument for name, argument in THEIRS.items()}
-TRLS = ("completions", "prompts", "completion_ids", "trainer_state")
+GROUP_ARGUMENTS: dict[str, Argument] = {f"{name}s": argument for name, argument in VERL_EASYR1_ARGUMENTS.items()}
+TRL_ARGUMENT_NAMES = ("completions", "prompts", "completion_ids", "trainer_state")
 # A TRL function takes the true answer under its dataset's column name, so the answer is offered under each of these.
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 
 
-def trls_arguments(problem: Problem, responses: Sequence[Response], form: str | None) -> dict[str, Any]:
+def trl_arguments(problem: Problem, responses: Sequence[Response], form: str | None) -> dict[str, Any]:
     """Builds the keyword arguments for a TRL reward function: the completions, the prompts and each column, as lists.
 
     `form` says whether completions and prompts are "messages" or "text". If it is None, they are messages where TRL's

@@ -58,7 +58,7 @@ def giou(given: Box, truth: Box) -> float:
     return iou(given, truth) - (hull(given, truth) - union) / hull(given, truth)
 
 
-def matched(given: list[Box], truth: list[Box], overlap: Overlap, unmatched: float) -> float:
+def mean_matched_overlap(given: list[Box], truth: list[Box], overlap: Overlap, unmatched: float) -> float:
     """Returns the mean overlap of predicted and true boxes, paired one to one greedily with the best pair first.
 
     Each box that is left without a partner, on either side, enters the mean with the value `unmatched`.

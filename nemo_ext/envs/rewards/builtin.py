@@ -11,7 +11,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from nemo_ext.envs.rewards import boxes
-from nemo_ext.envs.rewards.answers import DOUBT, final_answer, plain, stated, true_answer
+from nemo_ext.envs.rewards.answers import DOUBT, final_answer, plain, stated_answer, true_answer
 from nemo_ext.envs.rewards.choices import chosen_letter
 from nemo_ext.envs.rewards.counts import first_count
 from nemo_ext.envs.rewards.expressions import TooCostly, same_expression
@@ -185,7 +185,7 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "none": no_reward,
 }
 # If a row accepts several answers, these rewards are called with each, and the best score counts.
-TAKING_ANY_ANSWER = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
+MULTI_ANSWER_REWARDS = (exact_match, math_match, multiple_choice, relaxed_match, first_number)
 
 
 def _plain_truth(answer: str) -> str:
@@ -201,7 +201,7 @@ def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
     if (given := final_answer(response, truncated)) is None:
         return None
     given = plain(with_units_spelt_out(given))
-    return given if given.casefold() == truth.casefold() else stated(given)
+    return given if given.casefold() == truth.casefold() else stated_answer(given)
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
@@ -273,4 +273,4 @@ def _match_boxes(
     found = [tuple(value / frame for value in box) for box in boxes.find_boxes(given or "")]
     if len(found) * len(truth) > max(_MOST_BOX_PAIRS, 4 * len(truth) ** 2):
         return gave_up(unmatched)
-    return boxes.matched(found, truth, overlap, unmatched)
+    return boxes.mean_matched_overlap(found, truth, overlap, unmatched)

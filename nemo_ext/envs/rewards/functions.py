@@ -10,24 +10,24 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import (
     ANSWER_COLUMNS,
-    OURS,
-    PLURALS,
+    GROUP_ARGUMENTS,
+    NATIVE_ARGUMENTS,
     TEXT_ALIASES,
-    THEIRS,
-    TRLS,
-    VERLS,
+    TRL_ARGUMENT_NAMES,
+    VERL_ARGUMENT_NAMES,
+    VERL_EASYR1_ARGUMENTS,
     Problem,
     Response,
-    trls_arguments,
+    trl_arguments,
 )
-from nemo_ext.envs.rewards.builtin import BUILT_IN, TAKING_ANY_ANSWER
+from nemo_ext.envs.rewards.builtin import BUILT_IN, MULTI_ANSWER_REWARDS
 from nemo_ext.system.user_code import load_object
 
 # The parameters that need the row's true answer, the whole row, and the response's token count.
 _ANSWERS = {"answer", "answers", "ground_truth", "ground_truths", "reward_input", "reward_inputs"}
 _FROM_THE_ROW = {"row", "extra_info", "extra_infos", *_ANSWERS} - {"answer", "answers"}
 _TOKEN_COUNTS = {"tokens", "completion_ids"}
-_SINGULARS = OURS | THEIRS
+_SINGULARS = NATIVE_ARGUMENTS | VERL_EASYR1_ARGUMENTS
 
 
 class RewardFunction:
@@ -63,14 +63,16 @@ class RewardFunction:
         required = {each.name for each in named if each.default is each.empty}
 
         self._is_trl_style = "completions" in names and not names & {"response", *TEXT_ALIASES}
-        self.takes_groups = self._is_trl_style or bool(required & PLURALS.keys())
-        self._columns = required - set(TRLS) if self._is_trl_style else set()
-        self._wanted = names if self._is_trl_style else names & (PLURALS if self.takes_groups else _SINGULARS).keys()
+        self.takes_groups = self._is_trl_style or bool(required & GROUP_ARGUMENTS.keys())
+        self._columns = required - set(TRL_ARGUMENT_NAMES) if self._is_trl_style else set()
+        self._wanted = (
+            names if self._is_trl_style else names & (GROUP_ARGUMENTS if self.takes_groups else _SINGULARS).keys()
+        )
         if self._takes_any and not self.takes_groups and not names & {*TEXT_ALIASES, "reward_input"}:
-            self._wanted |= OURS.keys() - self._options.keys()
+            self._wanted |= NATIVE_ARGUMENTS.keys() - self._options.keys()
         plural = "s" if self.takes_groups else ""
         if self._takes_any and f"solution_str{plural}" in names:
-            self._wanted |= {name + plural for name in VERLS} - self._options.keys()
+            self._wanted |= {name + plural for name in VERL_ARGUMENT_NAMES} - self._options.keys()
         self._needs_answer = not self._is_trl_style and bool(required & _ANSWERS)
         self._needs_row = self._is_trl_style or bool(self._wanted & _FROM_THE_ROW)
         self.reads_environment = "environment_reward" in self._wanted
@@ -79,8 +81,8 @@ class RewardFunction:
             signature.bind(**dict.fromkeys(self._wanted), **self._options)
         except TypeError as error:
             raise UserError(
-                f"the reward {self.path} cannot be called: {error}. It may take {', '.join(OURS)}, and its options; "
-                "docs/rewards.md lists the names from verl, TRL and EasyR1"
+                f"the reward {self.path} cannot be called: {error}. It may take {', '.join(NATIVE_ARGUMENTS)}, "
+                "and its options; docs/rewards.md lists the names from verl, TRL and EasyR1"
             ) from None
 
     def applies_to(self, source: str) -> bool:
@@ -95,7 +97,9 @@ class RewardFunction:
             if column not in ANSWER_COLUMNS or sample.answer is None:
                 raise UserError(f"the reward {self.name} takes the column {column}, which the row does not have")
 
-    def needed_of(self, problem: Problem, responses: Sequence[Response]) -> tuple[Problem, Sequence[Response]]:
+    def without_unused_fields(
+        self, problem: Problem, responses: Sequence[Response]
+    ) -> tuple[Problem, Sequence[Response]]:
         """Returns copies of the problem and the responses without the large fields that this function does not read.
 
         This keeps the message to the worker process small, since a dataset row can contain its images.
@@ -110,15 +114,17 @@ class RewardFunction:
         If the row accepts several answers, a built-in reward that compares answers returns its best score over them.
         """
         arguments = {name: _SINGULARS[name](problem, response) for name in self._wanted} | self._options
-        if problem.accepted and self._function in TAKING_ANY_ANSWER:
+        if problem.accepted and self._function in MULTI_ANSWER_REWARDS:
             return max(self._function(**arguments | {"answer": answer}) for answer in problem.accepted)
         return self._function(**arguments)
 
     def call_on_group(self, problem: Problem, responses: Sequence[Response]) -> Any:
         """Calls the reward function once on a whole group, and returns its raw result. A coroutine is not awaited."""
         if self._is_trl_style:
-            offered = trls_arguments(problem, responses, self._settings.completions)
+            offered = trl_arguments(problem, responses, self._settings.completions)
             arguments = {name: value for name, value in offered.items() if self._takes_any or name in self._wanted}
         else:
-            arguments = {name: [PLURALS[name](problem, response) for response in responses] for name in self._wanted}
+            arguments = {
+                name: [GROUP_ARGUMENTS[name](problem, response) for response in responses] for name in self._wanted
+            }
         return self._function(**arguments | self._options)

@@ -11,7 +11,7 @@ _MAX_CONSECUTIVE_TIMEOUTS = 4  # consecutive timeouts after which a function's c
 type _Key = tuple[int, str | None]
 
 
-class Hangs:
+class TimeoutTracker:
     """Counts each reward function's consecutive timeouts, to decide when to stop calling the function.
 
     A function is identified by its index in the recipe. The threads that drive the reward processes share one instance.
@@ -33,7 +33,7 @@ class Hangs:
         with self._lock:
             self._streaks[self._key(function, source)].append(group)
 
-    def is_hopeless(self, function: int, source: str, group: object) -> bool:
+    def should_skip_calls(self, function: int, source: str, group: object) -> bool:
         """Whether a reward function has timed out so often in a row that its calls for this group should be skipped.
 
         All the responses to one prompt may hang a function that otherwise works. So if the timeouts all came from one

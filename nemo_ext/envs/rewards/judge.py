@@ -17,7 +17,13 @@ from nemo_ext.config.section import Section
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
-from nemo_ext.envs.rewards.judge_prompt import Malformed, judge_messages, picture_parts, reply_format, scores_in
+from nemo_ext.envs.rewards.judge_prompt import (
+    MalformedJudgeReply,
+    judge_messages,
+    parse_judge_scores,
+    picture_parts,
+    reply_format,
+)
 from nemo_ext.envs.rewards.score import Score
 from nemo_ext.envs.rewards.scores import JUDGE
 from nemo_ext.envs.rewards.worker import Outcome
@@ -145,8 +151,8 @@ class Judge:
             for attempt in range(options.retries + 1):
                 is_unanswered = False
                 try:
-                    scores = scores_in(await self._reply(messages, len(responses)), len(responses))
-                except Malformed as error:
+                    scores = parse_judge_scores(await self._reply(messages, len(responses)), len(responses))
+                except MalformedJudgeReply as error:
                     reason = str(error)
                 except (TimeoutError, openai.APITimeoutError):
                     reason, is_unanswered = f"no reply within {options.timeout:g} seconds", True
@@ -168,7 +174,9 @@ class Judge:
         return [f"the judge at {options.base_url} gave no score in {attempt + 1} attempts: {reason}"] * len(responses)
 
     async def _reply(self, messages: list[Any], answers: int) -> str:
-        """Sends one chat completion request and returns the reply's text. Raises `Malformed` if it is unusable."""
+        """Sends one chat completion request and returns the reply's text. Raises `MalformedJudgeReply` if it is
+        unusable.
+        """
         options = self._options
         settings: dict[str, Any] = {"max_completion_tokens": options.max_tokens, "extra_body": options.extra_body}
         if options.temperature is not None:
@@ -183,11 +191,11 @@ class Judge:
             choice = completion.choices[0]
             text, refusal, ending = choice.message.content, choice.message.refusal, choice.finish_reason
         except (AttributeError, IndexError, TypeError, ValueError):
-            raise Malformed("its reply is not a chat completion") from None
+            raise MalformedJudgeReply("its reply is not a chat completion") from None
         if ending == "length":  # a truncated reply may end with scores that it only quotes
-            raise Malformed(f"its reply was cut off at max_tokens={options.max_tokens}")
+            raise MalformedJudgeReply(f"its reply was cut off at max_tokens={options.max_tokens}")
         if refusal or not isinstance(text, str):
-            raise Malformed(f"it declined to grade: {refusal or ending!s:.120}")
+            raise MalformedJudgeReply(f"it declined to grade: {refusal or ending!s:.120}")
         return text
 
     def _record_failure(self, is_unanswered: bool, reason: str) -> None:

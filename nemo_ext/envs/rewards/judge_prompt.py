@@ -24,7 +24,7 @@ _TAG_OPENING = re.compile(r"<(?=[|/\w\uff5c])|\[(?=/?[A-Z_]+\])")
 _MOST_OBJECTS = 100  # only this many JSON objects, the last in a reply, are parsed
 
 
-class Malformed(Exception):
+class MalformedJudgeReply(Exception):
     """Raised when an LLM judge's reply contains no usable scores."""
 
 
@@ -75,11 +75,11 @@ def reply_format(answers: int, reasons: bool) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "grades", "strict": True, "schema": schema}}
 
 
-def scores_in(reply: str, answers: int) -> list[float]:
+def parse_judge_scores(reply: str, answers: int) -> list[float]:
     """Parses the scores from an LLM judge's reply, and scales them to the range 0 to 1.
 
     They are read from the reply's last JSON object, because the judge may quote a response before its own verdict.
-    Raises `Malformed` unless that object has exactly `answers` valid scores.
+    Raises `MalformedJudgeReply` unless that object has exactly `answers` valid scores.
     """
     text, last, end = reply.rpartition("</think>")[2], None, 0
     for opening in list(re.finditer(r'\{\s*"', text))[-_MOST_OBJECTS:]:
@@ -93,5 +93,7 @@ def scores_in(reply: str, answers: int) -> list[float]:
         or not has_all_scores
         or not all(type(each) in (int, float) and 0 <= each <= TOP_SCORE for each in scores)
     ):
-        raise Malformed(f"its reply does not end with {answers} scores from 0 to {TOP_SCORE}: {reply[-120:]!r}")
+        raise MalformedJudgeReply(
+            f"its reply does not end with {answers} scores from 0 to {TOP_SCORE}: {reply[-120:]!r}"
+        )
     return [score / TOP_SCORE for score in scores]

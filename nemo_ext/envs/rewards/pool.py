@@ -19,7 +19,7 @@ from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
-from nemo_ext.envs.rewards.hangs import Hangs
+from nemo_ext.envs.rewards.hangs import TimeoutTracker
 from nemo_ext.envs.rewards.judge import Judge
 from nemo_ext.envs.rewards.score import details_of
 from nemo_ext.envs.rewards.scores import JUDGE, Scores
@@ -59,7 +59,7 @@ class _Worker:
         try:
             self._connection.send((function, problem, responses))
             # Wait a little longer than the timeout, so that an async function times out by itself without a restart.
-            while remaining and self._child.has_sent(self._timeout * 1.1):
+            while remaining and self._child.wait_for_message(self._timeout * 1.1):
                 outcomes = self._connection.recv()
                 remaining -= len(outcomes)
                 yield outcomes
@@ -102,7 +102,7 @@ class Rewards:
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in rewards])
         self.counts_tokens = any(function.counts_tokens for function in self._functions)
-        self.hangs = Hangs()
+        self.hangs = TimeoutTracker()
         self.reads_environment = any(function.reads_environment for function in self._functions)
 
     def require_arguments(self, sample: Sample) -> None:
@@ -144,7 +144,7 @@ class Rewards:
         for worker in self._workers:  # again, since a thread may have been restarting its worker
             worker.kill()
 
-    def no_scores(self, answers: int = 0) -> Scores:
+    def empty_scores(self, answers: int = 0) -> Scores:
         """Returns an empty `Scores` for `answers` responses: every value is NaN, and no function applies yet."""
         shape = (answers, len(self._functions))
         return Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
@@ -184,7 +184,7 @@ class Rewards:
 
     def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
         """Scores a group in an idle worker process, with each function that applies to it except the LLM judges."""
-        scores = self.no_scores(len(responses))
+        scores = self.empty_scores(len(responses))
         worker = self._idle.get()
         try:
             for column, function in enumerate(self._functions):
@@ -217,10 +217,10 @@ class Rewards:
                 self.hangs.timed_out(column, problem.source, group)
 
         while remaining := responses[len(outcomes) :]:
-            if self.hangs.is_hopeless(column, problem.source, group):
+            if self.hangs.should_skip_calls(column, problem.source, group):
                 return [*outcomes, *[_NOT_CALLED] * len(remaining)]
             try:
-                for new in worker.run(column, *function.needed_of(problem, remaining)):
+                for new in worker.run(column, *function.without_unused_fields(problem, remaining)):
                     add(new)
             except _Interrupted as interruption:
                 add([str(interruption)] * (len(remaining) if function.takes_groups else 1))

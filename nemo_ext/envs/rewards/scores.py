@@ -25,7 +25,7 @@ class Scores:
     names: Sequence[str] = ()  # the name of each function
 
     @classmethod
-    def with_the_agents(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
+    def with_agent_rewards(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
         """Merges the rewards that a user's agent returned with the scores from the recipe's reward functions.
 
         `outcomes` has, for each response, the agent's reward, the reason why it failed, or None if it left the scoring
@@ -54,7 +54,7 @@ class Scores:
         return np.where(self.applies.any(1), sums, np.nan)
 
     @property
-    def lacks_a_verdict(self) -> bool:
+    def has_judge_failure(self) -> bool:
         """Whether an LLM judge failed on a response whose accuracy it decides.
 
         Such a failure says nothing about the response, so validation leaves the group out and does not count it wrong.

@@ -14,7 +14,7 @@ from nemo_ext.system.threads import WorkerThread
 _MESSAGE_LENGTH = 300
 
 
-def within(seconds: float, function: Callable[[], Any], thread: WorkerThread | None = None) -> Any:
+def run_with_timeout(seconds: float, function: Callable[[], Any], thread: WorkerThread | None = None) -> Any:
     """Runs `function` in another thread, and returns its result. Raises `ToolFailure` on any error or a timeout.
 
     It runs in `thread` if that is given, and else in a new thread. After a timeout the thread is interrupted, and must
@@ -46,7 +46,7 @@ _LOOP, _STARTING = asyncio.new_event_loop(), threading.Lock()
 _LOOP_THREAD = threading.Thread(target=_LOOP.run_forever, daemon=True)
 
 
-def awaited(result: Any) -> Any:
+def run_if_coroutine(result: Any) -> Any:
     """Runs `result` to completion and returns its value if it is a coroutine. Any other value is returned unchanged.
 
     All coroutines run on one background event loop, because an async client that a tool keeps is bound to its loop.

@@ -14,7 +14,7 @@ from nemo_ext.data.limits import is_shallow
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.interface import Content, ToolFailure
-from nemo_ext.envs.tools.tagged_calls import tagged_call, typed
+from nemo_ext.envs.tools.tagged_calls import convert_argument_types, tagged_call
 
 _MOST_CALLS = 8  # the most tool calls that one turn may make
 
@@ -37,7 +37,7 @@ class Dialect(ABC):
     always: tuple[str, ...] = ()  # built-in tools that are added whenever a recipe has any tool
 
     @abstractmethod
-    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+    def describe_tools(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
         """Returns a copy of the sample whose prompt describes the tools."""
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Qwen(Dialect):
     frame, role = 1000, "tool"
     names: ClassVar = {"zoom": "image_zoom_in_tool"}
 
-    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+    def describe_tools(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
         if sample.tools:
             sample = sample.warned("the row's own tools are not shown: the recipe's take their place")
         return replace(sample, tools=[self._schema(tool) for tool in tools])
@@ -108,7 +108,7 @@ class Qwen(Dialect):
         return Call(*call, is_text=True)
 
     def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
-        arguments = typed(call.arguments, tool.schema) if call.is_text else dict(call.arguments)
+        arguments = convert_argument_types(call.arguments, tool.schema) if call.is_text else dict(call.arguments)
         which = arguments.pop("img_idx", 0) if tool.picture_parameter else 0
         if not re.fullmatch(r"[0-9]{1,4}(\.0)?", str(which)):
             raise ToolFailure("bad_arguments", "img_idx must be a whole number, counting from 0")
@@ -141,7 +141,7 @@ class OpenThinkImg(Dialect):
     )
     _PAIR = re.compile(r"""(\w+)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\[[^\]]*\]|[^\s,;>/]+))""")
 
-    def introduce(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
+    def describe_tools(self, sample: Sample, tools: Sequence[Tool]) -> Sample:
         listing = "\n".join([self._RULES, *(f"- {t.name}: {t.description} Arguments: {self._usage(t)}" for t in tools)])
         first, *others = sample.messages
         if first.role == "system":

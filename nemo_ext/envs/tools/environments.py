@@ -11,10 +11,10 @@ from nemo_ext.envs.tools import user_environment
 from nemo_ext.envs.tools.builtin import ocr, rewatch, terminate
 from nemo_ext.envs.tools.deadline import as_failure
 from nemo_ext.envs.tools.dialects import Call
-from nemo_ext.envs.tools.function import WHICH_VIDEO, Tool
+from nemo_ext.envs.tools.function import VIDEO_INDEX_ARGUMENT, Tool
 from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult, ToolFailure
-from nemo_ext.envs.tools.pictures import Kept, KeptPicture, KeptVideo, PictureSource, Shown
-from nemo_ext.envs.tools.pool import Guard, Runner, ToolPool
+from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource, StoredMedia, StoredPicture, StoredVideo
+from nemo_ext.envs.tools.pool import CallLimiter, Runner, ToolPool
 from nemo_ext.envs.tools.runner import Outcome, ToolRunner
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.runtime.handles import result_of
@@ -28,11 +28,11 @@ class EnvironmentFactory:
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self.pool, self._settings = pool, toolbox.settings
         self._tools = ToolEnvironment(toolbox, pool)
-        self._guard = Guard(f"The environment {self._settings.environment}", self._settings.concurrency)
+        self._guard = CallLimiter(f"The environment {self._settings.environment}", self._settings.concurrency)
         self._sessions = asyncio.Semaphore(self._settings.max_environments)
         self.names = toolbox.names or [user_environment.NAME]  # the names under which metrics count calls
 
-    def for_episode(self, sample: Sample, videos: Sequence[KeptVideo] = ()) -> Environment:
+    def for_episode(self, sample: Sample, videos: Sequence[StoredVideo] = ()) -> Environment:
         """Returns the environment for a new episode on `sample`, whose prompt has the given videos.
 
         A `ToolEnvironment` keeps no state for an episode, so all episodes without a video share the same one.
@@ -51,10 +51,10 @@ class ToolEnvironment:
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
         self.role = self._dialect.role
-        self._guards = {name: Guard(f"The tool {name}", self._slots(name)) for name in toolbox.names}
-        self._videos: Sequence[KeptVideo] = ()
+        self._guards = {name: CallLimiter(f"The tool {name}", self._slots(name)) for name in toolbox.names}
+        self._videos: Sequence[StoredVideo] = ()
 
-    def with_videos(self, videos: Sequence[KeptVideo]) -> "ToolEnvironment":
+    def with_videos(self, videos: Sequence[StoredVideo]) -> "ToolEnvironment":
         """Returns a copy whose tools can use these videos. The copy shares this environment's concurrency limits."""
         other = copy.copy(self)
         other._videos = videos
@@ -78,7 +78,7 @@ class ToolEnvironment:
                     continue  # its result would never be read
                 content = await self._run(tool, call, pictures)
                 result.observations.append(self._dialect.observation(content, shown))
-                shown += sum(isinstance(part, Shown) and part.picture is not None for part in content)
+                shown += sum(isinstance(part, ObservationMedia) and part.picture is not None for part in content)
             except ToolFailure as failure:
                 record.failure = failure.kind
                 result.observations.append(self.refusal(str(failure)))
@@ -98,29 +98,31 @@ class ToolEnvironment:
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
         guard = self._guards[tool.name]
         async with guard.slots:
-            picture: Kept | None = await _store_picture(pictures[which], guard) if tool.picture_parameter else None
+            picture: StoredMedia | None = (
+                await _store_picture(pictures[which], guard) if tool.picture_parameter else None
+            )
             if tool.video_parameter:
-                picture = self._video(arguments.pop(WHICH_VIDEO, 0))
+                picture = self._video(arguments.pop(VIDEO_INDEX_ARGUMENT, 0))
             outcome = await self._call(tool, Call(tool.name, arguments), picture)
         return guard.checked(outcome).content
 
-    def _video(self, which: object) -> KeptVideo:
+    def _video(self, which: object) -> StoredVideo:
         """Returns the prompt's video with the index that the policy gave. Raises `ToolFailure` if there is none."""
         for number, video in enumerate(self._videos):
             if which in (number, str(number)):
                 return video
-        raise ToolFailure("bad_arguments", f"there is no video with {WHICH_VIDEO} {which!s:.20}")
+        raise ToolFailure("bad_arguments", f"there is no video with {VIDEO_INDEX_ARGUMENT} {which!s:.20}")
 
-    async def _call(self, tool: Tool, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
+    async def _call(self, tool: Tool, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
         """Sends a call to the driver's runner or to a worker, depending on the tool. Fast tools are batched."""
         settings = self._toolbox.settings
-        if tool.name in self._toolbox.users_paths:
+        if tool.name in self._toolbox.user_tool_paths:
             return await self._pool.call(call, picture, may_spread=settings.spread)
         if tool.name in settings.server_tools:  # these only wait, and other nodes may not reach the server
             return await self._pool.call(call, picture, may_spread=False)
         if tool.function in (ocr, rewatch):
             return await self._pool.call(call, picture, may_spread=True)
-        return await self._pool.call_quick(call, picture)
+        return await self._pool.call_batched(call, picture)
 
     def _slots(self, name: str) -> int:
         """Returns how many calls of the named tool may run at once."""
@@ -129,7 +131,7 @@ class ToolEnvironment:
             return min(settings.concurrency, settings.server_concurrency)
         if self._toolbox.find(name).function in (ocr, rewatch):
             return min(settings.concurrency, self._pool.cores)
-        if name in self._toolbox.users_paths:
+        if name in self._toolbox.user_tool_paths:
             return settings.concurrency
         return settings.concurrency * self._pool.workers
 
@@ -143,7 +145,7 @@ class UserEnvironment:
     role = "user"
 
     def __init__(
-        self, sample: Sample, pool: ToolPool, guard: Guard, sessions: asyncio.Semaphore, may_spread: bool
+        self, sample: Sample, pool: ToolPool, guard: CallLimiter, sessions: asyncio.Semaphore, may_spread: bool
     ) -> None:
         self._sample, self._pool, self._guard, self._may_spread = sample, pool, guard, may_spread
         self._sessions, self._session = sessions, next(_session_numbers)
@@ -182,7 +184,7 @@ class UserEnvironment:
         return self._runner
 
 
-async def _store_picture(picture: PictureSource, guard: Guard) -> KeptPicture:
+async def _store_picture(picture: PictureSource, guard: CallLimiter) -> StoredPicture:
     """Puts an image in the object store and returns the reference. Raises `ToolFailure` if it cannot be read."""
     try:
         return await picture.kept()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from nemo_ext.data.image_files import ImageFinder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import VideoRef
 
 
@@ -11,7 +11,7 @@ from nemo_ext.data.sample import VideoRef
 class Footage:
     """A reference to a video that has not been decoded. A tool returns one to show that video to the policy."""
 
-    finder: ImageFinder
+    finder: MediaFinder
     video: VideoRef
 
     def span(self, start: float, end: float, frames: int = 8) -> Self:

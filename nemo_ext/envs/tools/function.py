@@ -9,13 +9,13 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 from pydantic.json_schema import GenerateJsonSchema
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.envs.tools.deadline import awaited
+from nemo_ext.envs.tools.deadline import run_if_coroutine
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.interface import ToolFailure
 
 # A tool parameter of this type receives the dialect's coordinate scale: image coordinates run from 0 to that value.
 Frame = NewType("Frame", int)
-WHICH_VIDEO = "video_idx"  # the argument with which the policy selects one of the prompt's videos
+VIDEO_INDEX_ARGUMENT = "video_idx"  # the argument with which the policy selects one of the prompt's videos
 _CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -62,7 +62,7 @@ class Tool:
         del self.schema["title"], self.schema["additionalProperties"]
         if self.video_parameter:
             which = {"type": "integer", "default": 0, "description": "Which of the question's videos, counting from 0"}
-            self.schema["properties"][WHICH_VIDEO] = which
+            self.schema["properties"][VIDEO_INDEX_ARGUMENT] = which
 
     def __call__(self, arguments: dict[str, Any], picture: Picture | Footage | None) -> Any:
         """Validates the policy's arguments, and calls the function with them and with the image or video, if any.
@@ -78,4 +78,4 @@ class Tool:
             checked[self.video_parameter] = picture
         if self.picture_parameter and isinstance(picture, Picture):
             checked[self.picture_parameter] = picture.copy()  # a group's episodes share the original
-        return awaited(self.function(**checked, **self._supplied))
+        return run_if_coroutine(self.function(**checked, **self._supplied))

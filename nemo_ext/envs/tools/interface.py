@@ -9,10 +9,10 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.data.image_files import as_rgb
 from nemo_ext.envs.tools.footage import Footage
-from nemo_ext.envs.tools.pictures import PictureSource, Shown
+from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource
 
 type RawContent = list[str | Picture | Footage]  # the parts of a result, as a tool returns them
-type Content = list[str | Shown]  # the parts of an observation, with images and videos ready for the model
+type Content = list[str | ObservationMedia]  # the parts of an observation, with images and videos ready for the model
 FailureKind = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "no_room"]
 FAILURE_KINDS = get_args(FailureKind)
 

@@ -12,13 +12,13 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.core.stored import Store, Stored
 from nemo_ext.core.trajectory import Image
-from nemo_ext.data.image_files import ImageFinder, decode_image
+from nemo_ext.data.image_files import MediaFinder, decode_image
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.system.coroutines import in_thread
 
 
 @dataclass(frozen=True)
-class KeptPicture:
+class StoredPicture:
     """A reference to an image in the object store, held at the resolution that tools work on or as its file's bytes."""
 
     content: Stored[Picture | bytes]
@@ -39,7 +39,7 @@ def _decoded(content: bytes) -> Picture:
 
 
 @dataclass(frozen=True)
-class KeptVideo:
+class StoredVideo:
     """A reference to one of a prompt's videos in the object store, for passing to a tool."""
 
     content: Stored[Footage]
@@ -52,35 +52,35 @@ class KeptVideo:
 class PictureSource(Protocol):
     """One of an episode's images, which may not be loaded until a tool or an environment needs it."""
 
-    async def kept(self) -> KeptPicture:
+    async def kept(self) -> StoredPicture:
         """Returns a reference to the image in the object store, after putting it there if necessary."""
 
 
 class PromptPicture:
     """One of a prompt's images, whose file is read only when the first of the group's episodes needs it."""
 
-    def __init__(self, finder: ImageFinder, location: str | bytes, store: Store) -> None:
+    def __init__(self, finder: MediaFinder, location: str | bytes, store: Store) -> None:
         self._finder, self._location, self._store = finder, location, store
         self._reading = asyncio.Lock()
-        self._kept: KeptPicture | None = None
+        self._kept: StoredPicture | None = None
 
-    async def kept(self) -> KeptPicture:
+    async def kept(self) -> StoredPicture:
         """Returns a reference to the image in the object store. The first call reads the file and stores its bytes."""
         async with self._reading:
             if self._kept is None:
-                self._kept = await in_thread(lambda: KeptPicture(self._store(self._finder.read(self._location))))
+                self._kept = await in_thread(lambda: StoredPicture(self._store(self._finder.read(self._location))))
             return self._kept
 
 
-type Kept = KeptPicture | KeptVideo
+type StoredMedia = StoredPicture | StoredVideo
 
 
 @dataclass(frozen=True)
-class Shown:
+class ObservationMedia:
     """An image or a video in an observation, both as the model sees it and as later tool calls receive it."""
 
     image: Image  # preprocessed for the model
-    picture: KeptPicture | None  # the input for later tool calls; None for a video
+    picture: StoredPicture | None  # the input for later tool calls; None for a video
 
     @classmethod
     def of(cls, picture: Picture, image: Image, store: Store) -> Self:
@@ -91,4 +91,4 @@ class Shown:
         factor = max(picture.size) // (2 * max(image.pixels.shape))
         if factor > 1:
             picture = picture.reduce(factor)
-        return cls(image.kept_in(store), KeptPicture(store(picture)))
+        return cls(image.kept_in(store), StoredPicture(store(picture)))

@@ -10,7 +10,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.interface import ToolFailure
-from nemo_ext.envs.tools.pictures import Kept
+from nemo_ext.envs.tools.pictures import StoredMedia
 from nemo_ext.envs.tools.runner import Outcome, RunnerSetup, ToolRunner
 from nemo_ext.runtime.handles import Handle, InProcess, result_of
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Sending a message to a worker is the largest cost of a call for the driver, so fast calls are sent in batches.
 _BUNDLE_SIZE, _BUNDLE_SECONDS = 16, 0.005
 
-type _Bundle = list[tuple[Call, Kept | None]]
+type _Bundle = list[tuple[Call, StoredMedia | None]]
 
 
 def needs_workers(settings: Tools) -> bool:
@@ -62,12 +62,12 @@ class ToolPool:
         """Returns the least loaded tool worker if `may_spread` is true, and else the runner in the driver."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
 
-    async def call(self, call: Call, picture: Kept | None, may_spread: bool) -> Outcome | ToolFailure:
+    async def call(self, call: Call, picture: StoredMedia | None, may_spread: bool) -> Outcome | ToolFailure:
         """Runs one tool call in a request of its own, so that a slow call delays no other. A failure is returned."""
         (outcome,) = await self._send([(call, picture)], may_spread)
         return outcome
 
-    async def call_quick(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
+    async def call_batched(self, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
         """Runs a fast tool call, batched with others that arrive within milliseconds. A failure is returned."""
         if self._bundle is None or len(self._bundle) == _BUNDLE_SIZE:
             self._bundle = []
@@ -92,7 +92,7 @@ class ToolPool:
             runner.load -= len(bundle)
 
 
-class Guard:
+class CallLimiter:
     """Limits the concurrent calls of one tool or environment, and logs its first failure of each kind.
 
     Each tool has its own semaphore, `slots`, so a slow tool delays only the episodes that call it.

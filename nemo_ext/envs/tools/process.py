@@ -18,7 +18,7 @@ from typing import Any
 from PIL.Image import Image as Picture
 
 from nemo_ext.core.errors import RunError
-from nemo_ext.envs.tools.deadline import timed_out, within
+from nemo_ext.envs.tools.deadline import run_with_timeout, timed_out
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.interface import RawContent, ToolFailure, as_content
@@ -168,7 +168,7 @@ def _serve(parent: Connection) -> None:
     def answer(number: int, call: Callable[[], RawContent]) -> None:
         outcome: RawContent | ToolFailure
         try:
-            outcome = within(seconds, call)
+            outcome = run_with_timeout(seconds, call)
         except ToolFailure as failure:
             outcome = failure
         with sending:

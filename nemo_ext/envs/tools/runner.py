@@ -15,15 +15,15 @@ from nemo_ext.data.sample import Sample
 from nemo_ext.data.video_files import UnusableVideo
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.envs.tools.builtin import BUILT_IN
-from nemo_ext.envs.tools.deadline import within
+from nemo_ext.envs.tools.deadline import run_with_timeout
 from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.interface import Content, RawContent, ToolFailure, as_content
-from nemo_ext.envs.tools.pictures import Kept, KeptPicture, Shown
+from nemo_ext.envs.tools.pictures import ObservationMedia, StoredMedia, StoredPicture
 from nemo_ext.envs.tools.process import ToolProcess
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.envs.tools.user_environment import EnvironmentClass, EnvironmentSession
-from nemo_ext.system.user_code import CodePlace
+from nemo_ext.system.user_code import ImportContext
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunnerSetup:
     store: Store
     videos: VideoReader | None = None  # None for a model that takes no videos
     video_tokens: int | None = None  # the token budget of a video that a tool returns
-    code: CodePlace = field(default_factory=CodePlace)  # where the driver finds the user's code
+    code: ImportContext = field(default_factory=ImportContext)  # where the driver finds the user's code
 
 
 @dataclass(frozen=True)
@@ -58,31 +58,33 @@ class ToolRunner:
     def __init__(self, setup: RunnerSetup) -> None:
         settings = setup.settings
         self._setup, self._toolbox = setup, Toolbox(settings)
-        self._user_tool_process = ToolProcess(self._toolbox.users_paths, self._toolbox.dialect.frame, settings.timeout)
+        self._user_tool_process = ToolProcess(
+            self._toolbox.user_tool_paths, self._toolbox.dialect.frame, settings.timeout
+        )
         self._environment = EnvironmentClass(settings) if settings.environment else None
         self._sessions: dict[int, EnvironmentSession] = {}
 
-    def call(self, call: Call, picture: Kept | None) -> Outcome | ToolFailure:
+    def call(self, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
         """Runs one tool call under the timeout, on the given image or video, and returns its result or its failure.
 
         The call's arguments must already be converted from the dialect's form to those of the tool's function.
         """
         tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
         try:
-            opened = within(seconds, picture.open) if picture else None
-            if tool.name in self._toolbox.users_paths:
+            opened = run_with_timeout(seconds, picture.open) if picture else None
+            if tool.name in self._toolbox.user_tool_paths:
                 content = self._user_tool_process.call(tool.name, call.arguments, opened)
             else:
-                content = within(seconds, lambda: as_content(tool(call.arguments, opened)))
+                content = run_with_timeout(seconds, lambda: as_content(tool(call.arguments, opened)))
             return Outcome(self._preprocess(content))
         except ToolFailure as failure:
             return failure
 
-    def call_each(self, calls: Sequence[tuple[Call, Kept | None]]) -> list[Outcome | ToolFailure]:
+    def call_each(self, calls: Sequence[tuple[Call, StoredMedia | None]]) -> list[Outcome | ToolFailure]:
         """Runs a batch of tool calls one after another, and returns their results in order."""
         return [self.call(call, picture) for call, picture in calls]
 
-    def open_session(self, session: int, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
+    def open_session(self, session: int, sample: Sample, pictures: Sequence[StoredPicture]) -> None:
         """Registers a new episode of the user's environment under the id `session`, which `step` then takes."""
         assert self._environment is not None
         self._sessions[session] = EnvironmentSession(self._environment, sample, pictures)
@@ -118,7 +120,7 @@ class ToolRunner:
                 )
         return shown
 
-    def _preprocess_video(self, footage: Footage) -> Shown:
+    def _preprocess_video(self, footage: Footage) -> ObservationMedia:
         """Decodes a video that a tool returned, under the timeout, and puts its frames in the object store."""
         setup = self._setup
         if setup.videos is None:
@@ -131,13 +133,13 @@ class ToolRunner:
             except UnusableVideo:  # the original message would reveal the file's name to the policy
                 raise ToolFailure("bad_arguments", "that span is empty, outside the video or unreadable") from None
 
-        return Shown(within(setup.settings.timeout, read_or_refuse).kept_in(setup.store), None)
+        return ObservationMedia(run_with_timeout(setup.settings.timeout, read_or_refuse).kept_in(setup.store), None)
 
-    def _preprocess_picture(self, picture: Picture) -> Shown:
+    def _preprocess_picture(self, picture: Picture) -> ObservationMedia:
         """Resizes an image that a tool returned for the model, and puts it in the object store."""
         if self._setup.resizer is None:
             raise UserError("a tool gave a picture, and the model has no image processor")
-        return Shown.of(picture, self._setup.resizer(picture), self._setup.store)
+        return ObservationMedia.of(picture, self._setup.resizer(picture), self._setup.store)
 
 
 class PooledToolRunner(ToolRunner):

@@ -30,7 +30,7 @@ def tagged_call(body: str) -> tuple[str, dict[str, str]] | None:
     return None if rest.strip() else (function[1].strip(), arguments)
 
 
-def typed(arguments: dict[str, str], schema: Any) -> dict[str, Any]:
+def convert_argument_types(arguments: dict[str, str], schema: Any) -> dict[str, Any]:
     """Converts a tool call's arguments from text to the types that the tool's JSON schema declares.
 
     A value that cannot be converted stays text, so that the tool's own validation rejects it.

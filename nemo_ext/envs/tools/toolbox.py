@@ -27,12 +27,12 @@ class Toolbox:
         paths = list(settings.use)
         if paths or named:
             paths += self.dialect.always
-        self.users_paths: dict[str, str] = {}  # the import path of each user-defined tool, by tool name
+        self.user_tool_paths: dict[str, str] = {}  # the import path of each user-defined tool, by tool name
         for path in dict.fromkeys(paths):
             name = self.dialect.names.get(path) or path.replace(":", ".").rpartition(".")[2]
             named.append((name, load_object(path, "tool", BUILT_IN)))
             if path not in BUILT_IN:
-                self.users_paths[name] = path
+                self.user_tool_paths[name] = path
         self._tools: dict[str, Tool] = {}
         for name, function in named:
             if name.lower() in self._tools:
@@ -57,11 +57,11 @@ class Toolbox:
         if "ocr" in self.settings.use and not shutil.which("tesseract"):
             raise UserError("the tool ocr needs Tesseract, and there is none on the PATH: apt install tesseract-ocr")
 
-    def introduce(self, sample: Sample) -> Sample:
+    def describe_tools(self, sample: Sample) -> Sample:
         """Returns the sample with the tools described in its prompt, or unchanged if `tools.describe` is off."""
         if not self._tools or not self.settings.describe:
             return sample
-        return self.dialect.introduce(sample, list(self._tools.values()))
+        return self.dialect.describe_tools(sample, list(self._tools.values()))
 
     def find(self, name: str) -> Tool:
         """Returns the tool that the policy named, ignoring case. Raises `ToolFailure` if there is no such tool."""

@@ -10,9 +10,9 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment, NemoEpisode
-from nemo_ext.envs.tools.deadline import awaited, within
+from nemo_ext.envs.tools.deadline import run_if_coroutine, run_with_timeout
 from nemo_ext.envs.tools.interface import RawContent, ToolFailure, as_content
-from nemo_ext.envs.tools.pictures import KeptPicture
+from nemo_ext.envs.tools.pictures import StoredPicture
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.system.user_code import load_object
 
@@ -54,7 +54,7 @@ class EnvironmentSession:
     replaces the thread.
     """
 
-    def __init__(self, environment: EnvironmentClass, sample: Sample, pictures: Sequence[KeptPicture]) -> None:
+    def __init__(self, environment: EnvironmentClass, sample: Sample, pictures: Sequence[StoredPicture]) -> None:
         self._environment, self._sample, self._pictures = environment, sample, pictures
         self._thread = WorkerThread()
         self._instance: Any = None
@@ -65,7 +65,7 @@ class EnvironmentSession:
         Raises `ToolFailure` for any error, or if the step takes longer than `seconds`.
         """
         try:
-            return within(seconds, partial(self._step, text), self._thread)
+            return run_with_timeout(seconds, partial(self._step, text), self._thread)
         except ToolFailure as failure:
             if failure.kind == "timeout":  # its thread was interrupted, or is stuck
                 self._thread = WorkerThread()
@@ -75,10 +75,10 @@ class EnvironmentSession:
         if self._instance is None:
             instance = self._environment.make(self._sample)
             pictures = [picture.open().copy() for picture in self._pictures]
-            if awaited(instance.reset(dict(self._sample.row), pictures)) is not None:
+            if run_if_coroutine(instance.reset(dict(self._sample.row), pictures)) is not None:
                 raise TypeError("reset must return nothing, since the row is the first observation")
             self._instance = instance
-        observation, reward, is_done = awaited(self._instance.step(text))
+        observation, reward, is_done = run_if_coroutine(self._instance.step(text))
         if not math.isfinite(reward):
             raise ValueError(f"the reward is {reward}")
         return as_content("" if observation is None else observation), float(reward), bool(is_done)

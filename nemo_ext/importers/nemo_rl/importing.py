@@ -14,7 +14,7 @@ from nemo_ext.config.data import QUESTION_SLOT
 from nemo_ext.config.keys import explain
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.nemo_rl.settings import Settings
 from nemo_ext.nemo_rl import rewards
 
@@ -69,12 +69,12 @@ _MECHANICS = (
 )
 
 
-def import_recipe(path: Path) -> Imported:
+def import_recipe(path: Path) -> ImportedRecipe:
     """Converts the NeMo-RL GRPO or SFT recipe at `path` into a nemo-ext recipe, with a report of the differences.
 
     Raises UserError if the file is not such a recipe, or if the converted recipe is not valid.
     """
-    theirs, ours = Settings(path), Imported(path)
+    theirs, ours = Settings(path), ImportedRecipe(path)
     kind = next((name for name in ("grpo", "sft") if theirs.peek(name)), None)
     if kind is None or not theirs.peek("policy.model_name"):
         raise UserError(f"{path} is not a NeMo-RL GRPO or SFT recipe: it needs policy.model_name, and grpo or sft")
@@ -102,7 +102,7 @@ def _is_on(value: Any) -> bool:
     return bool(value) and value not in ("none", "None")
 
 
-def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
+def _run_and_model(theirs: Settings, ours: ImportedRecipe, kind: str) -> None:
     """Translates the run's length, the model, the cluster, the parallel sizes and LoRA.
 
     `kind` is the name of the NeMo-RL recipe's main section: "grpo" or "sft".
@@ -123,7 +123,8 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
     if not any(
         family in name.lower() for family in ("qwen3-", "qwen3.5-", "qwen3.6-", "qwen2.5-vl", "qwen2-vl", "smolvlm")
     ):
-        ours.needs_you.append(f"model.path: {name} does not look like one of the families in docs/models.md")
+        ours.needs_attention.append(f"model.path: {name} does not look like one of the families in docs/models.md")
+        ours.has_unknown_model = True
     precision = ours.recipe["model"].get("dtype")
     expected = {"policy.tokenizer.name": name, f"{_GENERATION}.vllm_cfg.precision": precision}
     for key, usual in (expected | {f"{_GENERATION}.vllm_cfg.kv_cache_dtype": "auto"}).items():
@@ -157,7 +158,7 @@ def _run_and_model(theirs: Settings, ours: Imported, kind: str) -> None:
         ours.mathematics.append("the vision tower trains here, whatever NeMo-RL's back end did; see model.freeze")
 
 
-def _optimizer(theirs: Settings, ours: Imported) -> None:
+def _optimizer(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the optimizer and the learning-rate schedule.
 
     A NeMo-RL recipe has optimizer settings for both its Megatron and its DTensor back end. Only those of the enabled
@@ -203,19 +204,19 @@ def _optimizer(theirs: Settings, ours: Imported) -> None:
     ours.set(train=values | {"warmup_steps": warmup})
 
 
-def _logging(theirs: Settings, ours: Imported) -> None:
+def _logging(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the settings for TensorBoard and Weights & Biases."""
     ours.set(monitor={"tensorboard": theirs.take("logger.tensorboard_enabled")})
     if theirs.take("logger.wandb_enabled"):
         ours.set(monitor={f"wandb_{key}": theirs.take(f"logger.wandb.{key}") for key in ("project", "name", "entity")})
 
 
-def _data(theirs: Settings, ours: Imported) -> None:
+def _data(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the datasets, and copies the text of the prompt template and system prompt files into the recipe."""
     ours.set(data={"shuffle": theirs.take("data.shuffle"), "max_tokens": theirs.take("data.max_input_seq_length")})
     for key in ("train", "validation"):
         if isinstance(theirs.peek(f"data.{key}"), list):
-            ours.needs_you.append(f"data.{key}: list these as sources: {theirs.take(f'data.{key}')}")
+            ours.needs_attention.append(f"data.{key}: list these as sources: {theirs.take(f'data.{key}')}")
         elif name := theirs.take(f"data.{key}.dataset_name"):
             split = theirs.take(f"data.{key}.split", "train")
             path = theirs.take(f"data.{key}.data_path") or _DATASETS.get((name, split))
@@ -225,7 +226,7 @@ def _data(theirs: Settings, ours: Imported) -> None:
             if name == "clevr-cogent" and key == "train" and theirs.peek("sft"):
                 ours.mathematics.append("the answers keep their <answer> tags, which NeMo-RL's loader takes off")
             if path is None:
-                ours.needs_you.append(f"data.{key}: give a file or hub name for NeMo-RL's {name} ({split})")
+                ours.needs_attention.append(f"data.{key}: give a file or hub name for NeMo-RL's {name} ({split})")
     processor = theirs.peek("data.train.processor") or theirs.peek("data.default.processor")
     for ours_key, key in (("prompt_template", "prompt_file"), ("system_prompt", "system_prompt_file")):
         if name := theirs.take(f"data.train.{key}") or theirs.take(f"data.default.{key}"):
@@ -237,7 +238,7 @@ def _data(theirs: Settings, ours: Imported) -> None:
                 (root / name for root in (Path(), *theirs.path.absolute().parents) if (root / name).is_file()), None
             )
             if found is None:
-                ours.needs_you.append(f"data.{ours_key}: {name} was not found, so put its text there")
+                ours.needs_attention.append(f"data.{ours_key}: {name} was not found, so put its text there")
                 continue
             text = found.read_text(encoding="utf-8-sig")
             if key == "prompt_file":  # NeMo-RL's prompt file is a Python format string
@@ -246,20 +247,20 @@ def _data(theirs: Settings, ours: Imported) -> None:
                 except (IndexError, KeyError, ValueError):
                     text = ""
                 if len(QUESTION_SLOT.findall(text)) != 1:
-                    ours.needs_you.append(
+                    ours.needs_attention.append(
                         f"data.prompt_template: {name} does not have exactly one place for the question"
                     )
                     continue
             ours.set(data={ours_key: text})
 
 
-def _sft(theirs: Settings, ours: Imported) -> None:
+def _sft(theirs: Settings, ours: ImportedRecipe) -> None:
     """Selects SFT as the algorithm, and translates its batch size and maximum sequence length."""
     ours.set(algorithm={"name": "sft", "prompts_per_step": theirs.take("policy.train_global_batch_size")})
     ours.set(data={"max_tokens": theirs.take("policy.max_total_sequence_length")})
 
 
-def _grpo(theirs: Settings, ours: Imported) -> None:
+def _grpo(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the settings of an RL recipe: the batch, the advantage, the loss, generation and the rewards."""
     prompts, group = theirs.take("grpo.num_prompts_per_step"), theirs.take("grpo.num_generations_per_prompt")
     batch = theirs.take("policy.train_global_batch_size", prompts * group)
@@ -327,7 +328,7 @@ def _grpo(theirs: Settings, ours: Imported) -> None:
     _rewards(theirs, ours)
 
 
-def _generation(theirs: Settings, ours: Imported) -> None:
+def _generation(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the sampling settings of training and validation, and the GPUs that vLLM uses."""
 
     def take(key: str) -> Any:
@@ -358,7 +359,7 @@ def _generation(theirs: Settings, ours: Imported) -> None:
     ours.set(rollout=rollout, validation=validation)
 
 
-def _rewards(theirs: Settings, ours: Imported) -> None:
+def _rewards(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the reward functions of the NeMo-RL environment in use, and the penalty for overlong answers.
 
     The functions' weights are normalised by their sum. A function that has no equivalent here is reported.
@@ -378,7 +379,7 @@ def _rewards(theirs: Settings, ours: Imported) -> None:
         for each in sorted(known, key=lambda each: each["name"] == "format")
     ]
     if not listed or len(known) < len(listed):
-        ours.needs_you.append(
+        ours.needs_attention.append(
             f"rewards: the environment {name} was not carried over in full; name its class as a reward"
         )
     if carried and theirs.peek("grpo.reward_shaping.enabled"):

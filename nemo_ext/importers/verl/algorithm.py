@@ -3,7 +3,7 @@
 import math
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.verl.settings import Settings
 
 _CORRECTION = "algorithm.rollout_correction"
@@ -11,7 +11,7 @@ _MEANS = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-to
 _MAX_EXTRA_BATCHES = 9  # the limit for dynamic sampling when verl's settings give none
 
 
-def translate_algorithm(theirs: Settings, ours: Imported) -> None:
+def translate_algorithm(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's batch sizes, advantage estimator, policy loss and sampling settings into the recipe.
 
     Raises UserError for PPO with a critic, which has no translation.
@@ -25,7 +25,7 @@ def translate_algorithm(theirs: Settings, ours: Imported) -> None:
     _sampling(theirs, ours)
 
 
-def _batch(theirs: Settings, ours: Imported) -> None:
+def _batch(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the prompts per step, the group size, the mini-batches, the staleness bound and dynamic sampling."""
     mini_batch = theirs.take("actor.ppo_mini_batch_size", int, 0)
     if mini_batch < 1:
@@ -63,7 +63,7 @@ def _batch(theirs: Settings, ours: Imported) -> None:
         )
 
 
-def _advantage(theirs: Settings, ours: Imported) -> None:
+def _advantage(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's advantage estimator.
 
     Raises UserError for GAE, which needs a critic, unless the run trains by distillation alone.
@@ -79,7 +79,7 @@ def _advantage(theirs: Settings, ours: Imported) -> None:
     else:
         ours.set(algorithm={"normalize_advantages": normalizes})
         if estimator not in ("grpo", "grpo_vectorized", "gae"):
-            theirs.needs_you(name, "it becomes GRPO's; write your own as algorithm.advantage")
+            theirs.needs_attention(name, "it becomes GRPO's; write your own as algorithm.advantage")
     theirs.translated(name)
 
 
@@ -89,7 +89,7 @@ def _only_distils(theirs: Settings) -> bool:
     return bool(theirs.peek("distillation.enabled") and not uses_rewards)
 
 
-def _loss(theirs: Settings, ours: Imported) -> None:
+def _loss(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's policy loss (PPO's, GSPO, CISPO, SAPO or GMPO) and its clipping range."""
     name, clip = "actor.policy_loss.loss_mode", theirs.take("actor.clip_ratio", float)
     mode = theirs.peek(name)
@@ -116,12 +116,12 @@ def _loss(theirs: Settings, ours: Imported) -> None:
     else:
         ours.set(algorithm=clips | {"dual_clip": theirs.take("actor.clip_ratio_c", float)})
         if mode != "vanilla":
-            theirs.needs_you(name, "it becomes PPO's clipped loss; write your own as algorithm.loss")
+            theirs.needs_attention(name, "it becomes PPO's clipped loss; write your own as algorithm.loss")
     theirs.irrelevant("actor.clip_ratio_c", "this loss does not use it")
     theirs.translated(name)
 
 
-def _loss_aggregation(theirs: Settings, ours: Imported) -> None:
+def _loss_aggregation(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's `loss_agg_mode`, which says how the loss is averaged over tokens and sequences."""
     name = "actor.loss_agg_mode"
     mode = str(theirs.peek(name))
@@ -132,7 +132,7 @@ def _loss_aggregation(theirs: Settings, ours: Imported) -> None:
         ours.set(algorithm={"loss_mean": _MEANS[theirs.take(name, str)]})
 
 
-def _regularisers(theirs: Settings, ours: Imported) -> None:
+def _regularisers(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the entropy bonus and the KL loss."""
     ours.set(algorithm={"entropy_coef": theirs.take("actor.entropy_coeff", float)})
     if not theirs.take("actor.use_kl_loss", bool):
@@ -144,7 +144,7 @@ def _regularisers(theirs: Settings, ours: Imported) -> None:
         theirs.differs("actor.kl_loss_type", "it becomes low_var_kl")
 
 
-def _correction(theirs: Settings, ours: Imported) -> None:
+def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the settings that concern the mismatch between the sampler and the trainer.
 
     These are importance sampling, taking the old log-probs from the sampler, FP8 generation and router replay.
@@ -175,7 +175,7 @@ def _correction(theirs: Settings, ours: Imported) -> None:
     theirs.irrelevant("rollout.enable_rollout_routing_replay", "routes are recorded whenever they are replayed")
 
 
-def _sampling(theirs: Settings, ours: Imported) -> None:
+def _sampling(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the limits on prompt and answer length, and the sampling settings of training and validation."""
     longest = theirs.take("data.max_response_length", int)
     ours.set(

@@ -6,9 +6,9 @@ from pathlib import Path
 from nemo_ext.config.data import Data, as_sources
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.rows import Rows
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
+from nemo_ext.importers.verl.placeholders import for_display, is_known
 from nemo_ext.importers.verl.settings import Settings
-from nemo_ext.importers.verl.unknown import is_known, shown
 
 # For each verl key that names a column: the key in the recipe's `data.columns`, and the column's usual name.
 _COLUMNS = {
@@ -22,14 +22,14 @@ _COLUMNS = {
 _NO_LIMIT = 1_000_000
 
 
-def translate_data(theirs: Settings, ours: Imported) -> None:
+def translate_data(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's data files, column names, length limit and image size limits into the recipe.
 
     File paths are copied unchanged. A file that does not exist on this machine is reported as needing attention.
     """
     ours.set(data={"train": _files(theirs, "data.train_files"), "validation": _files(theirs, "data.val_files")})
     if "train" not in ours.recipe["data"]:
-        ours.needs_you.append("data.train: no data.train_files was given")
+        ours.needs_attention.append("data.train: no data.train_files was given")
     length = theirs.take("data.max_length" if theirs.is_sft else "data.max_prompt_length", int)
     ours.set(data={"max_tokens": length, "shuffle": theirs.take("data.shuffle", bool)})
     columns = {}
@@ -54,7 +54,7 @@ def translate_data(theirs: Settings, ours: Imported) -> None:
         ours.set(validation={"max_rows": most})
 
 
-def translate_length(theirs: Settings, ours: Imported) -> int | None:
+def translate_length(theirs: Settings, ours: ImportedRecipe) -> int | None:
     """Sets the recipe's `run.steps` and `run.epochs` from verl's settings, and returns the number of steps.
 
     Returns None if verl's settings give no number of steps and the training rows cannot be counted. The data and the
@@ -77,15 +77,15 @@ def _files(theirs: Settings, name: str) -> str | list[str] | None:
     value = theirs.peek(name)
     paths = [str(path) for path in (value if isinstance(value, list) else [value]) if path is not None]
     if not all(map(is_known, paths)):
-        theirs.needs_you(name, "is not known without running the script; give its variables with --env")
+        theirs.needs_attention(name, "is not known without running the script; give its variables with --env")
     elif missing := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
-        theirs.needs_you(name, f"{Path(missing[0]).name} is not here, and `nemo-ext plan` reads it")
+        theirs.needs_attention(name, f"{Path(missing[0]).name} is not here, and `nemo-ext plan` reads it")
     theirs.translated(name)
-    paths = [shown(path) for path in paths]
+    paths = [for_display(path) for path in paths]
     return paths[0] if len(paths) == 1 else paths or None
 
 
-def _count_rows(ours: Imported) -> int | None:
+def _count_rows(ours: ImportedRecipe) -> int | None:
     """Returns the number of rows in the recipe's training files, or None if they are missing or unreadable."""
     data = Data.model_validate(ours.recipe["data"])
     sources = as_sources(data.train)
@@ -94,5 +94,5 @@ def _count_rows(ours: Imported) -> int | None:
     try:
         return len(Rows(sources, data))
     except UserError as error:
-        ours.needs_you.append(f"data.train: {error}")
+        ours.needs_attention.append(f"data.train: {error}")
         return None

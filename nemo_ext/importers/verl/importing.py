@@ -12,24 +12,24 @@ from pydantic import ValidationError
 from nemo_ext.config.keys import explain
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.verl.algorithm import translate_algorithm
 from nemo_ext.importers.verl.data import translate_data, translate_length
-from nemo_ext.importers.verl.irrelevant import file_the_rest
 from nemo_ext.importers.verl.launch import Launch, read_launch
 from nemo_ext.importers.verl.layout import translate_layout
 from nemo_ext.importers.verl.model import translate_model, translate_teacher
 from nemo_ext.importers.verl.optimizer import translate_optimizer
 from nemo_ext.importers.verl.overrides import parse_value
+from nemo_ext.importers.verl.placeholders import for_display, is_known, without_placeholders
+from nemo_ext.importers.verl.remaining_keys import report_remaining_keys
 from nemo_ext.importers.verl.scoring import translate_rewards
 from nemo_ext.importers.verl.settings import Settings
-from nemo_ext.importers.verl.unknown import is_known, shown, without_marks
 
 _KNOWN_MODULES = re.compile(r"|verl[\w.]+|recipe\.(dapo|fully_async_policy|one_step_off_policy)\.\w+")
 _KNOWN_CONFIGS = re.compile(r"|(fully_async_|one_step_off_)?(ppo|dapo|sft)(_megatron)?_trainer(_engine)?")
 
 
-def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence[str] = ()) -> Imported:
+def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence[str] = ()) -> ImportedRecipe:
     """Converts the verl launch script or list of overrides at `path` into a nemo-ext recipe, with a report.
 
     The script is only read, never run. `arguments` are its command-line arguments, or further overrides for a list.
@@ -41,24 +41,26 @@ def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence
         if not (has_value and name.isidentifier()):
             raise UserError(f"--env takes NAME=VALUE, not {variable}")
         environment[name] = value
-    ours = Imported(path, origin="verl")
+    ours = ImportedRecipe(path, origin="verl")
+    script_warnings: list[str] = []
     try:
         launch = read_launch(path, list(arguments), environment)
-        ours.needs_you += launch.doubts
+        script_warnings = launch.warnings
+        ours.needs_attention += script_warnings
         _translate(launch, ours)
         Recipe.model_validate(ours.recipe)
     except ValidationError as error:
         raise UserError(f"{path} cannot be imported: {explain(error)}") from None
     except UserError as error:
         # A part of the script that could not be interpreted is often the cause, so those warnings are appended.
-        doubts = [f"\n  {item}" for item in ours.needs_you if item.startswith("line ")]
-        raise UserError(f"{path} cannot be imported: {shown(str(error))}{''.join(doubts)}") from None
+        warnings = [f"\n  {item}" for item in script_warnings]
+        raise UserError(f"{path} cannot be imported: {for_display(str(error))}{''.join(warnings)}") from None
     except (TypeError, ZeroDivisionError) as error:
         raise UserError(f"{path} has a missing or ill-typed setting: {error}") from None
     return ours
 
 
-def _translate(launch: Launch, ours: Imported) -> None:
+def _translate(launch: Launch, ours: ImportedRecipe) -> None:
     """Fills in the recipe and the report from a verl launch. Later translations read what the earlier ones set."""
     _check_the_trainer(launch, ours)
     theirs = Settings(launch, ours)
@@ -74,11 +76,11 @@ def _translate(launch: Launch, ours: Imported) -> None:
     translate_optimizer(theirs, ours, translate_length(theirs, ours))
     translate_layout(theirs, ours, launch)
     _intervals(theirs, ours)
-    file_the_rest(theirs)
+    report_remaining_keys(theirs)
     ours.mechanics += launch.notes
 
 
-def _check_the_trainer(launch: Launch, ours: Imported) -> None:
+def _check_the_trainer(launch: Launch, ours: ImportedRecipe) -> None:
     """Reports a trainer module or Hydra config that the importer does not know.
 
     Raises UserError if the launch starts verl's generation or evaluation rather than training.
@@ -86,15 +88,17 @@ def _check_the_trainer(launch: Launch, ours: Imported) -> None:
     if re.search("main_(generation|eval)", launch.module):
         raise UserError(f"it starts {launch.module}, which does not train; see `nemo-ext --help` for ours")
     if not _KNOWN_MODULES.fullmatch(launch.module):
-        ours.needs_you.append(f"{launch.module} was taken for verl's own trainer; what it adds is not carried over")
+        ours.needs_attention.append(
+            f"{launch.module} was taken for verl's own trainer; what it adds is not carried over"
+        )
     if not _KNOWN_CONFIGS.fullmatch(launch.config_name):
-        ours.needs_you.append(
-            f"the config {shown(launch.config_name)} was not read, and verl's defaults stand for it; "
+        ours.needs_attention.append(
+            f"the config {for_display(launch.config_name)} was not read, and verl's defaults stand for it; "
             "give its settings as further overrides"
         )
 
 
-def _run(theirs: Settings, ours: Imported) -> None:
+def _run(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the run's folder, seed and loggers, and reports a request to resume from a verl checkpoint."""
     folder = str(theirs.peek("trainer.default_local_dir", ""))
     if folder and is_known(folder):
@@ -105,7 +109,7 @@ def _run(theirs: Settings, ours: Imported) -> None:
         theirs.irrelevant("trainer.default_local_dir", f"it is not known in full, so run.dir is {folder}")
     ours.set(run={"dir": folder, "seed": theirs.take("trainer.seed" if theirs.is_sft else "data.seed", int)})
     if theirs.peek("trainer.resume_mode") == "resume_path":
-        theirs.needs_you(
+        theirs.needs_attention(
             "trainer.resume_*", "verl's checkpoints cannot be resumed; merge one, and name it as model.path"
         )
     loggers = theirs.peek("trainer.logger", [])
@@ -113,23 +117,25 @@ def _run(theirs: Settings, ours: Imported) -> None:
         loggers = parse_value(loggers)
     loggers = [str(each) for each in (loggers if isinstance(loggers, list) else [loggers])]
     if others := [each for each in loggers if each not in ("console", "wandb", "tensorboard", "file")]:
-        theirs.needs_you("trainer.logger", f"metrics go to TensorBoard and W&B here, not to {shown(', '.join(others))}")
+        theirs.needs_attention(
+            "trainer.logger", f"metrics go to TensorBoard and W&B here, not to {for_display(', '.join(others))}"
+        )
     theirs.translated("trainer.logger")
     if "wandb" in loggers:
         for key, name in (("wandb_project", "trainer.project_name"), ("wandb_name", "trainer.experiment_name")):
             text = str(theirs.peek(name, ""))
             if not is_known(text):
-                text = without_marks(text).strip("-_") or ours.source.stem
-                theirs.needs_you(name, f"is not known without running the script, so it becomes {text}")
+                text = without_placeholders(text).strip("-_") or ours.source.stem
+                theirs.needs_attention(name, f"is not known without running the script, so it becomes {text}")
             theirs.translated(name)
             ours.set(monitor={key: text or None})
 
 
-def _intervals(theirs: Settings, ours: Imported) -> None:
+def _intervals(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates how often to save a checkpoint and to validate, and how many checkpoints to keep."""
     for name in ("trainer.save_freq", "trainer.test_freq"):
         if theirs.peek(name) == "after_each_epoch":
-            theirs.needs_you(name, "intervals are in steps here; set checkpoint.every and validation.every")
+            theirs.needs_attention(name, "intervals are in steps here; set checkpoint.every and validation.every")
             continue
         every = theirs.take(name, int, -1)
         if name == "trainer.save_freq":

@@ -7,10 +7,10 @@ from pathlib import Path
 from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.core.errors import UserError
 from nemo_ext.importers.verl.overrides import OVERRIDE
+from nemo_ext.importers.verl.placeholders import for_display, unknown
 from nemo_ext.importers.verl.shell.quoting import split_words
 from nemo_ext.importers.verl.shell.script import Command, read_script
-from nemo_ext.importers.verl.shell.words import Words
-from nemo_ext.importers.verl.unknown import shown, unknown
+from nemo_ext.importers.verl.shell.words import WordExpander
 
 _TRAINER = re.compile(r"[\w./-]*(main_\w+|\w+_main|sft_trainer\w*|verl\w*\.launch)(\.py)?")
 _VERL_KEY = re.compile(r"""['"]?\+{0,2}(actor_rollout_ref|algorithm|data|trainer|model|optim)\.[\w.]+=""")
@@ -26,7 +26,7 @@ class Launch:
     config_name: str = ""  # Hydra's --config-name
     launcher: list[str] = field(default_factory=list)  # the words before the module, such as torchrun and its options
     overrides: list[str] = field(default_factory=list)  # each as key=value
-    doubts: list[str] = field(default_factory=list)  # warnings about what was guessed or could not be interpreted
+    warnings: list[str] = field(default_factory=list)  # warnings about what was guessed or could not be interpreted
     notes: list[str] = field(default_factory=list)  # what else was left out, such as exported variables
 
     def launcher_option(self, name: str) -> str | None:
@@ -90,7 +90,7 @@ def _overrides_from_lines(lines: list[str], environment: dict[str, str]) -> list
     inside brackets, are kept.
     """
     variables = {"HOME": ["~"], "@": []} | {name: [value] for name, value in environment.items()}
-    words = Words(variables, lambda command: unknown(f"$({command})"))
+    words = WordExpander(variables, lambda command: unknown(f"$({command})"))
     sources: list[str] = []
     for line in lines:
         for source in split_words(line.removesuffix("\\")):
@@ -118,19 +118,21 @@ def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -
     if not starts:
         cause = f"it exits on line {reading.exit_line} before it starts" if reading.exit_line else "it does not start"
         hint = "; give it any arguments that it needs after its name, and variables with --env"
-        raise UserError("; ".join([f"{cause} a trainer such as verl.trainer.main_ppo{hint}", *reading.doubts]))
+        raise UserError("; ".join([f"{cause} a trainer such as verl.trainer.main_ppo{hint}", *reading.warnings]))
     words = starts[0].words
     place = next(place for place, word in enumerate(words) if _TRAINER.fullmatch(word))
-    launch = Launch(words[place].removesuffix(".py").replace("/", "."), launcher=words[:place], doubts=reading.doubts)
+    launch = Launch(
+        words[place].removesuffix(".py").replace("/", "."), launcher=words[:place], warnings=reading.warnings
+    )
     for command in commands:
         if command in starts[1:]:
-            launch.doubts.append(f"line {command.line}: a further run is started, and only the first was imported")
+            launch.warnings.append(f"line {command.line}: a further run is started, and only the first was imported")
         elif _VERL_KEY.match(command.words[0]):
-            keys = ", ".join(shown(word).partition("=")[0] for word in command.words)
-            launch.doubts.append(f"line {command.line}: a broken line continuation keeps these from verl: {keys}")
+            keys = ", ".join(for_display(word).partition("=")[0] for word in command.words)
+            launch.warnings.append(f"line {command.line}: a broken line continuation keeps these from verl: {keys}")
     if lost := [argument for argument in arguments if OVERRIDE.fullmatch(argument) and argument not in words]:
         words = [*words, *lost]  # the user's overrides apply even if the script does not forward its arguments
-    if others := [shown(command.words[0]) for command in commands if command not in starts]:
+    if others := [for_display(command.words[0]) for command in commands if command not in starts]:
         launch.notes.append(f"the script's other commands: {', '.join(dict.fromkeys(others))}")
     if reading.exported:
         launch.notes.append(f"the variables that it exports: {', '.join(dict.fromkeys(reading.exported))}")
@@ -143,7 +145,7 @@ def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -
 
 def _starts_training(words: list[str]) -> bool:
     """Whether a command runs a verl entry point with Python or torchrun."""
-    is_python = any(re.search(r"python|torchrun", shown(word), re.IGNORECASE) for word in words)
+    is_python = any(re.search(r"python|torchrun", for_display(word), re.IGNORECASE) for word in words)
     return is_python and _has_a_trainer(words)
 
 
@@ -167,11 +169,11 @@ def _from_arguments(launch: Launch, arguments: list[str]) -> Launch:
             if _HYDRA_FLAGS[flag] == "name":
                 launch.config_name = value.removesuffix(".yaml")
             else:
-                launch.notes.append(f"{flag} {shown(value)}")
+                launch.notes.append(f"{flag} {for_display(value)}")
         elif OVERRIDE.fullmatch(argument):
             launch.overrides.append(argument)
         elif argument.startswith("~"):
-            launch.doubts.append(f"{shown(argument)} deletes a key, which was not followed")
+            launch.warnings.append(f"{for_display(argument)} deletes a key, which was not followed")
         elif argument.strip():
-            launch.doubts.append(f"the argument {shown(argument)} is not a known override, and was left out")
+            launch.warnings.append(f"the argument {for_display(argument)} is not a known override, and was left out")
     return launch

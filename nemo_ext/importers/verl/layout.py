@@ -3,10 +3,10 @@
 import math
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.verl.launch import Launch
+from nemo_ext.importers.verl.placeholders import for_display
 from nemo_ext.importers.verl.settings import Settings
-from nemo_ext.importers.verl.unknown import shown
 
 _GPUS_PER_NODE = 8  # on a typical node
 # For each of verl's back ends: the keys of the recipe's `parallel` section, and verl's name for each.
@@ -24,7 +24,7 @@ _SIZES = {
 }
 
 
-def translate_layout(theirs: Settings, ours: Imported, launch: Launch) -> None:
+def translate_layout(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> None:
     """Translates verl's cluster size, parallel sizes, activation recomputation and micro-batch size into the recipe.
 
     verl's FSDP and VeOmni back ends have no parallel layout like Megatron's. For them this sets `needs_a_layout`, and a
@@ -52,7 +52,7 @@ def translate_layout(theirs: Settings, ours: Imported, launch: Launch) -> None:
         _engine(theirs, ours)
 
 
-def _cluster(theirs: Settings, ours: Imported, launch: Launch) -> None:
+def _cluster(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> None:
     """Translates the numbers of nodes and GPUs, including any separate GPUs that verl uses for generation."""
     nodes, gpus = theirs.take("trainer.nnodes", int, 1), theirs.take("trainer.n_gpus_per_node", int, _GPUS_PER_NODE)
     nodes = _torchrun_count(launch, "nnodes", nodes, ours)
@@ -72,21 +72,23 @@ def _cluster(theirs: Settings, ours: Imported, launch: Launch) -> None:
         ours.set(rollout={"placement": "separate", "gpus": generating})
     ours.set(cluster={"nodes": nodes, "gpus_per_node": gpus})
     if gpus > _GPUS_PER_NODE:
-        ours.needs_you.append(f"cluster.gpus_per_node is {gpus}, as for NPUs; most GPU nodes have {_GPUS_PER_NODE}")
+        ours.needs_attention.append(
+            f"cluster.gpus_per_node is {gpus}, as for NPUs; most GPU nodes have {_GPUS_PER_NODE}"
+        )
 
 
-def _torchrun_count(launch: Launch, option: str, default: int, ours: Imported) -> int:
+def _torchrun_count(launch: Launch, option: str, default: int, ours: ImportedRecipe) -> int:
     """Returns torchrun's `--nnodes` or `--nproc_per_node`, or `default` if that option is absent or not a number.
 
     torchrun decides how many ranks start, so its options take precedence over verl's settings.
     """
     value = launch.launcher_option(option)
     if value is not None and not value.isdigit():
-        ours.needs_you.append(f"torchrun's --{option} is {shown(value)}, so {default} was assumed")
+        ours.needs_attention.append(f"torchrun's --{option} is {for_display(value)}, so {default} was assumed")
     return int(value) if value and value.isdigit() else default
 
 
-def _engine(theirs: Settings, ours: Imported) -> None:
+def _engine(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates the inference engine's parallel sizes, share of GPU memory and limit on concurrent sequences."""
     ours.set(
         rollout={

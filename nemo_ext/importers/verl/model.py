@@ -6,15 +6,15 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
+from nemo_ext.importers.verl.placeholders import for_display, is_known
 from nemo_ext.importers.verl.settings import Settings
-from nemo_ext.importers.verl.unknown import is_known, shown
 from nemo_ext.models.released import RELEASED
 
 _LOSS = "distillation.distillation_loss"
 
 
-def translate_model(theirs: Settings, ours: Imported) -> None:
+def translate_model(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's model path, dtype, frozen vision tower and LoRA settings into the recipe.
 
     Raises UserError if the launch names no model.
@@ -34,7 +34,7 @@ def translate_model(theirs: Settings, ours: Imported) -> None:
             theirs.irrelevant(alpha, "it is switched off")
 
 
-def translate_teacher(theirs: Settings, ours: Imported) -> None:
+def translate_teacher(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's on-policy distillation settings, if they are enabled, into the recipe's `teacher` section.
 
     A recipe has one teacher, so of several, the one whose name is most like the student's is kept. The model and the
@@ -49,7 +49,7 @@ def translate_teacher(theirs: Settings, ours: Imported) -> None:
     name = max(names, key=lambda each: SequenceMatcher(a=student, b=Path(str(theirs.peek(each))).name).ratio())
     for other in names:
         if other != name:
-            theirs.needs_you(other, "there is one teacher for all rows here: the one named most like the model")
+            theirs.needs_attention(other, "there is one teacher for all rows here: the one named most like the model")
     section = name.removesuffix("model_path")
     if len(names) == 1:
         for unused in (f"{section}key", "distillation.teacher_key"):
@@ -89,12 +89,12 @@ def _model_path(theirs: Settings, name: str) -> str:
     folder = parts[parts.index("snapshots") - 1] if in_a_cache else Path(path.lower()).name
     released = next((each for each in RELEASED if each.partition("/")[2].lower() == folder), None)
     if released and not _is_third_party_hub_name(path):
-        theirs.needs_you(name, f"that folder is not here, so the recipe names the hub's {released}")
+        theirs.needs_attention(name, f"that folder is not here, so the recipe names the hub's {released}")
         return released
     if is_known(path):
         return theirs.take(name, str)
-    theirs.needs_you(name, "is not known without running the script; give its variables with --env")
-    return shown(path)
+    theirs.needs_attention(name, "is not known without running the script; give its variables with --env")
+    return for_display(path)
 
 
 def _is_third_party_hub_name(path: str) -> bool:

@@ -1,12 +1,12 @@
 """Translates verl's optimizer settings and learning-rate schedule."""
 
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.verl.settings import Settings
 
 _OVERRIDDEN = "optim.override_optimizer_config"
 
 
-def translate_optimizer(theirs: Settings, ours: Imported, steps: int | None) -> None:
+def translate_optimizer(theirs: Settings, ours: ImportedRecipe, steps: int | None) -> None:
     """Translates verl's optimizer settings and learning-rate schedule into the recipe's `train` section.
 
     `steps` is the run's number of steps, or None if that is not known. It is needed where verl gives the warm-up as a
@@ -25,7 +25,7 @@ def translate_optimizer(theirs: Settings, ours: Imported, steps: int | None) -> 
     if str(theirs.peek("optim.optimizer", "adam")).lower() in ("adam", "adamw"):
         theirs.translated("optim.optimizer")
     else:
-        theirs.needs_you("optim.optimizer", "it becomes AdamW, for which the learning rate may not suit")
+        theirs.needs_attention("optim.optimizer", "it becomes AdamW, for which the learning rate may not suit")
     if theirs.engine == "fsdp" and ours.recipe["train"].get("weight_decay"):
         ours.mathematics.append("weight decay spares norms and biases here")
     if theirs.take(f"{_OVERRIDDEN}.optimizer_cpu_offload", bool):
@@ -34,7 +34,7 @@ def translate_optimizer(theirs: Settings, ours: Imported, steps: int | None) -> 
     _decay(theirs, ours, lr)
 
 
-def _warmup(theirs: Settings, ours: Imported, steps: int | None) -> None:
+def _warmup(theirs: Settings, ours: ImportedRecipe, steps: int | None) -> None:
     """Translates the learning-rate warm-up, which verl gives in steps or as a fraction of the run's `steps`."""
     warmup, name = theirs.take("optim.lr_warmup_steps", int, -1), "optim.lr_warmup_steps_ratio"
     if warmup > 0:
@@ -42,13 +42,13 @@ def _warmup(theirs: Settings, ours: Imported, steps: int | None) -> None:
     elif steps or not theirs.peek(name):
         warmup = int(theirs.take(name, float, 0) * (steps or 0))
     else:
-        theirs.needs_you(name, "the run's length is not known without its data, so set train.warmup_steps")
+        theirs.needs_attention(name, "the run's length is not known without its data, so set train.warmup_steps")
     if warmup > 0:
         ours.set(train={"warmup_steps": warmup})
         ours.mathematics.append(f"the warm-up starts from lr/{warmup}, not from 0")
 
 
-def _decay(theirs: Settings, ours: Imported, lr: float) -> None:
+def _decay(theirs: Settings, ours: ImportedRecipe, lr: float) -> None:
     """Translates the learning-rate decay and its minimum, whose keys depend on verl's back end."""
     is_megatron = theirs.engine in ("megatron", "mlite")
     name = "optim.lr_decay_style" if is_megatron else "optim.lr_scheduler_type"

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.verl.unknown import shown
+from nemo_ext.importers.verl.placeholders import for_display
 
 OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.@/-]*)=(.*)", re.DOTALL)
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
@@ -23,7 +23,7 @@ def parse_value(text: str) -> Any:
     """
     value, rest = _value(text)
     if rest:
-        raise UserError(f"{shown(text)} is not one value; quote it if it is text")
+        raise UserError(f"{for_display(text)} is not one value; quote it if it is text")
     return value
 
 

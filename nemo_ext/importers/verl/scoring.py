@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
+from nemo_ext.importers.verl.placeholders import for_display
 from nemo_ext.importers.verl.settings import Settings
-from nemo_ext.importers.verl.unknown import shown
 
 _CUSTOM = "custom_reward_function"
 
 
-def translate_rewards(theirs: Settings, ours: Imported) -> None:
+def translate_rewards(theirs: Settings, ours: ImportedRecipe) -> None:
     """Sets the recipe's rewards from verl's settings.
 
     The main reward is the user's custom function if there is one, and otherwise an equivalent of verl's built-in rules.
@@ -44,14 +44,14 @@ def _custom(theirs: Settings, script: Path) -> dict[str, Any]:
     A relative path that does not exist is looked for in each folder above `script`.
     """
     name = f"{_CUSTOM}.path"
-    place = shown(str(theirs.peek(name)))
+    place = for_display(str(theirs.peek(name)))
     if place.startswith("pkg://"):
         place = place.removeprefix("pkg://").replace("/", ".")
     elif not os.path.isfile(place := os.path.expanduser(place.removeprefix("file://"))):
         # verl is started from its repository's root, which is somewhere above the script.
         found = next((root / place for root in script.absolute().parents if os.path.isfile(root / place)), None)
         if found is None:
-            theirs.needs_you(name, "that file is not here, and `nemo-ext plan` loads it")
+            theirs.needs_attention(name, "that file is not here, and `nemo-ext plan` loads it")
         place = str(found or place)
     theirs.translated(name)
     reward: dict[str, Any] = {"function": f"{place}:{theirs.take(f'{_CUSTOM}.name', str)}"}

@@ -10,11 +10,11 @@ import re
 from typing import Any
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.imported import Imported
+from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.importers.verl import defaults
 from nemo_ext.importers.verl.launch import Launch
 from nemo_ext.importers.verl.overrides import parse_value
-from nemo_ext.importers.verl.unknown import is_known, shown, unknown, unset, without_unset
+from nemo_ext.importers.verl.placeholders import for_display, is_known, unknown, unset, without_unset
 
 # Rules that rewrite the start of a verl key to give its short name, applied in order. They give one name to a setting
 # that RL and SFT, or two releases of verl, spell differently.
@@ -47,11 +47,11 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", list:
 class Settings:
     """The settings of a verl launch, looked up by short (normalised) name, with verl's defaults for those not given.
 
-    Each given key is added to the import's report once, by the first call of `take`, `translated`, `needs_you`,
+    Each given key is added to the import's report once, by the first call of `take`, `translated`, `needs_attention`,
     `differs` or `irrelevant` that matches it. Later calls do not report it again.
     """
 
-    def __init__(self, launch: Launch, report: Imported) -> None:
+    def __init__(self, launch: Launch, report: ImportedRecipe) -> None:
         self._report = report
         given: dict[str, Any] = {}
         for override in launch.overrides:
@@ -88,7 +88,7 @@ class Settings:
         value = self.peek(name, default)
         if not _is_all_known(value):
             value = self.defaults.get(name, default)
-            self.needs_you(name, f"is not known without running the script, so it has verl's default, {value}")
+            self.needs_attention(name, f"is not known without running the script, so it has verl's default, {value}")
         if kind is list and isinstance(value, str):  # a list that was quoted, and so was parsed as a string
             value = parse_value(value)
         if kind is bool and value in (0, 1):
@@ -138,13 +138,13 @@ class Settings:
         """
         self._report.mathematics += self._notes(pattern, text)
 
-    def needs_you(self, pattern: str, text: str) -> None:
+    def needs_attention(self, pattern: str, text: str) -> None:
         """Reports the given keys that match a glob pattern as needing the user's attention.
 
         `text` says what the user should know or do. If no such key was given but verl has a default for it, the note is
         about that default.
         """
-        self._report.needs_you += self._notes(pattern, text)
+        self._report.needs_attention += self._notes(pattern, text)
 
     def _notes(self, pattern: str, text: str) -> list[str]:
         """Returns a report line ending in `text` for each unreported key that matches, or one for verl's default."""
@@ -212,7 +212,7 @@ def _format_value(value: Any) -> str:
     """Formats a setting's value on one line for the import's report."""
     if isinstance(value, list):
         return f"[{','.join(map(_format_value, value))}]"
-    return "null" if value is None else " ".join(shown(str(value)).split())
+    return "null" if value is None else " ".join(for_display(str(value)).split())
 
 
 def _is_only_for_sft(key: str) -> bool:

@@ -20,7 +20,7 @@ _CHUNK = 64  # how many tokens `chunked` solves for together
 _UNIT_EPS = 1e-6  # the epsilon of the L2 normalisation of queries and keys
 
 
-class Tokens(NamedTuple):
+class DeltaRuleInputs(NamedTuple):
     """The gated delta rule's inputs for each token. Each key head is shared by several consecutive value heads."""
 
     query: Tensor  # [tokens, key heads, key size]
@@ -29,9 +29,9 @@ class Tokens(NamedTuple):
     log_decay: Tensor  # fp32 [tokens, value heads]
     strength: Tensor  # [tokens, value heads]: how strongly the token updates the state, usually called beta
 
-    def at(self, rows: Tensor) -> "Tokens":
+    def at(self, rows: Tensor) -> "DeltaRuleInputs":
         """Returns the inputs of the tokens at the indices `rows`."""
-        return Tokens(*(each.index_select(0, rows) for each in self))
+        return DeltaRuleInputs(*(each.index_select(0, rows) for each in self))
 
 
 class _Chunks(NamedTuple):
@@ -47,7 +47,7 @@ class _Chunks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Runs:
+class SequenceLengths:
     """The lengths of the sequences in a flat batch of tokens, with index tensors built from them."""
 
     lengths: list[int]
@@ -82,10 +82,10 @@ class Runs:
 
 # An implementation of the delta rule: (inputs, sequence lengths, initial states) -> (outputs, final states).
 # States are fp32 [sequences, value heads, key size, value size]. Initial states of None mean zeros.
-type Rule = Callable[[Tokens, Runs, Tensor | None], tuple[Tensor, Tensor]]
+type DeltaRuleKernel = Callable[[DeltaRuleInputs, SequenceLengths, Tensor | None], tuple[Tensor, Tensor]]
 
 
-def rule_for(on_gpu: bool, dtype: torch.dtype) -> Rule:
+def rule_for(on_gpu: bool, dtype: torch.dtype) -> DeltaRuleKernel:
     """Returns the delta rule implementation to use: flash-linear-attention where possible, and otherwise PyTorch.
 
     flash-linear-attention has no CPU kernel, and in fp32 it would multiply with only 10 bits of mantissa.
@@ -93,7 +93,7 @@ def rule_for(on_gpu: bool, dtype: torch.dtype) -> Rule:
     return fla if on_gpu and dtype != torch.float32 else chunked
 
 
-def fla(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
+def fla(tokens: DeltaRuleInputs, runs: SequenceLengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """Runs the gated delta rule for all sequences in one call of flash-linear-attention's Triton kernels.
 
     `states` holds the initial states, or is None for zeros. Returns each token's output and each sequence's final
@@ -117,7 +117,7 @@ def fla(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tens
     return output[0], last_states
 
 
-def chunked(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
+def chunked(tokens: DeltaRuleInputs, runs: SequenceLengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """Runs the gated delta rule in plain PyTorch, in fp32 and on any device, a chunk of tokens at a time.
 
     The state updates within a chunk are found together by solving a triangular system. `states` holds the initial
@@ -168,7 +168,7 @@ def chunked(tokens: Tokens, runs: Runs, states: Tensor | None) -> tuple[Tensor, 
     return output.to(tokens.value.dtype), torch.cat([state, *reversed(ended)]).index_select(0, chunks.order.argsort())
 
 
-def step(tokens: Tokens, states: Tensor) -> Tensor:
+def step(tokens: DeltaRuleInputs, states: Tensor) -> Tensor:
     """Runs the gated delta rule for one new token of each sequence, for decoding.
 
     Updates `states` in place, and returns the tokens' outputs.
@@ -180,7 +180,7 @@ def step(tokens: Tokens, states: Tensor) -> Tensor:
     return (query[..., None, :] @ states)[..., 0, :].to(tokens.value.dtype)
 
 
-def _prepared(tokens: Tokens) -> Tokens:
+def _prepared(tokens: DeltaRuleInputs) -> DeltaRuleInputs:
     """Converts the delta rule's inputs to fp32, with normalised queries and keys repeated for each value head.
 
     Keys get unit length, and queries a length of 1 / sqrt(key size).
@@ -192,4 +192,4 @@ def _prepared(tokens: Tokens) -> Tokens:
         return scaled.repeat_interleave(tokens.value.shape[1] // vectors.shape[1], dim=1)
 
     query, key = unit(tokens.query, tokens.query.shape[-1] ** -0.5), unit(tokens.key, 1)
-    return Tokens(query, key, tokens.value.float(), tokens.log_decay, tokens.strength.float())
+    return DeltaRuleInputs(query, key, tokens.value.float(), tokens.log_decay, tokens.strength.float())

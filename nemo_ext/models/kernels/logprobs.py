@@ -17,7 +17,7 @@ _SLICE_MULTIPLE = 256
 
 
 @dataclass(frozen=True)
-class Softmax:
+class SoftmaxSettings:
     """The settings of the softmax over the vocabulary: the temperature, the excluded ids, and this rank's shard."""
 
     temperature: float
@@ -27,7 +27,7 @@ class Softmax:
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadInputs:
     """The inputs for computing logits on one rank: hidden states, the rank's shard of the LM head, and the targets."""
 
     hidden: Tensor  # [tokens, width]
@@ -43,23 +43,23 @@ class Head:
         return [slice(start, min(start + size, len(self.weight))) for start in range(0, len(self.weight), size)]
 
 
-def head_of(hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax) -> Head:
+def head_inputs(hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: SoftmaxSettings) -> HeadInputs:
     """Builds one rank's inputs for computing logits, with the target ids made relative to its vocabulary shard."""
     is_excluded = weight.new_zeros(len(weight), dtype=torch.bool).index_fill_(0, softmax.excluded, True)
-    return Head(hidden, weight, target_ids - softmax.first_id, is_excluded, softmax.temperature)
+    return HeadInputs(hidden, weight, target_ids - softmax.first_id, is_excluded, softmax.temperature)
 
 
 class HeadKernels(Protocol):
     """The two computations over the LM head's logits that the PyTorch and Triton implementations both provide."""
 
-    def statistics(self, head: Head) -> Tensor:
+    def statistics(self, head: HeadInputs) -> Tensor:
         """Returns softmax statistics for each part of this rank's vocabulary, as [4, parts, tokens].
 
         For a part's logits z, the four values are the largest logit m, the sum of e^(z - m), the sum of (z - m) e^(z -
         m), and the target's logit, which is 0 if the target is not in that part.
         """
 
-    def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
+    def logit_gradients(self, head: HeadInputs, rows: slice, per_token: Tensor) -> Tensor:
         """Returns the loss's gradient with respect to the logits in the vocabulary slice `rows`, as [tokens, rows].
 
         `per_token` is [4, tokens]: the log-sum-exp of the logits, the entropy, and the incoming gradients of the
@@ -70,7 +70,7 @@ class HeadKernels(Protocol):
 class TorchHead:
     """The PyTorch implementation of `HeadKernels`, used on a CPU and as the reference for the Triton kernels."""
 
-    def statistics(self, head: Head) -> Tensor:
+    def statistics(self, head: HeadInputs) -> Tensor:
         parts = []
         for rows in head.slices():
             logits, (places, is_here) = self.logits(head, rows), self._places(head, rows)
@@ -79,14 +79,14 @@ class TorchHead:
             parts.append(torch.stack([largest, exponentials.sum(1), exponentials.mul_(logits).sum(1), target]))
         return torch.stack(parts, dim=1)
 
-    def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
+    def logit_gradients(self, head: HeadInputs, rows: slice, per_token: Tensor) -> Tensor:
         normalizer, entropy, scale, entropy_scale = per_token[..., None]
         logprobs, (places, is_here) = self.logits(head, rows).sub_(normalizer), self._places(head, rows)
         factor = scale + entropy_scale * (logprobs + entropy) if entropy_scale.any() else scale
         return logprobs.exp_().mul_(-factor).scatter_add_(1, places, scale * is_here[:, None]).to(head.hidden.dtype)
 
     @staticmethod
-    def logits(head: Head, rows: slice) -> Tensor:
+    def logits(head: HeadInputs, rows: slice) -> Tensor:
         """Returns fp32 logits for the vocabulary slice `rows`, after the temperature, with excluded ids masked."""
         logits = (head.hidden @ head.weight[rows].T).float()
         if head.temperature != 1:
@@ -94,14 +94,14 @@ class TorchHead:
         return logits.index_fill_(1, head.is_excluded[rows].nonzero()[:, 0], EXCLUDED)
 
     @staticmethod
-    def _places(head: Head, rows: slice) -> tuple[Tensor, Tensor]:
+    def _places(head: HeadInputs, rows: slice) -> tuple[Tensor, Tensor]:
         """Returns each target's index in the slice `rows`, clamped to fit, and whether the target is really in it."""
         places = head.targets.clamp(rows.start, rows.stop - 1)
         return (places - rows.start)[:, None], places == head.targets
 
 
 def target_logprobs(
-    hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax, kernels: HeadKernels | None = None
+    hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: SoftmaxSettings, kernels: HeadKernels | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns each target token's log-prob, and the entropy of the distribution that predicts it, both in fp32.
 
@@ -116,9 +116,9 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: Softmax, kernels: HeadKernels
+        ctx: Any, hidden: Tensor, weight: Tensor, target_ids: Tensor, softmax: SoftmaxSettings, kernels: HeadKernels
     ) -> tuple[Tensor, Tensor]:
-        head = head_of(hidden, weight, target_ids, softmax)
+        head = head_inputs(hidden, weight, target_ids, softmax)
         stats = hidden.new_zeros(4, 0, dtype=torch.float32)
         if len(hidden):
             stats = _merged(kernels.statistics(head))
@@ -135,7 +135,7 @@ class _TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, is_excluded, normalizer, entropy = ctx.saved_tensors
-        head = Head(hidden, weight, targets, is_excluded, ctx.temperature)
+        head = HeadInputs(hidden, weight, targets, is_excluded, ctx.temperature)
         per_token = torch.stack([normalizer, entropy, *(grad / ctx.temperature for grad in grads)])
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         new_like = torch.empty_like if len(hidden) else torch.zeros_like

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_ext.config.shape import DeltaNet
-from nemo_ext.models.kernels.delta_rule import Rule, Runs, Tokens
-from nemo_ext.packing.recurrence import rounds_of, with_histories
+from nemo_ext.models.kernels.delta_rule import DeltaRuleInputs, DeltaRuleKernel, SequenceLengths
+from nemo_ext.packing.recurrence import split_into_rounds, with_histories
 from nemo_ext.packing.tree import Pack
 
 
@@ -23,11 +23,11 @@ class _Round(NamedTuple):
     """The sequences that one call of the delta rule processes: those at the same depth of the prefix tree."""
 
     rows: Tensor  # the index of each token's convolution window
-    runs: Runs
+    runs: SequenceLengths
     parents: Tensor | None  # for each sequence, the one in the previous round whose final state it starts from
 
 
-class Recurrence:
+class TreeRecurrence:
     """The index tensors for running a recurrent layer over one micro-batch's prefix tree.
 
     The tree is cut into sequences, which run in rounds by depth. Each sequence starts from the final state of its
@@ -55,7 +55,7 @@ class Recurrence:
         places, count = np.empty(size, np.int64), 0
         ending_at: dict[int, int] = {}  # maps a sequence's last token to the sequence's number over all rounds
         first_of_the_last_round = 0
-        for runs in rounds_of(pack, ends):
+        for runs in split_into_rounds(pack, ends):
             parents = [ending_at[run.after] - first_of_the_last_round for run in runs] if self._rounds else []
             first_of_the_last_round = len(ending_at)
             for run in runs:
@@ -63,7 +63,7 @@ class Recurrence:
                 ending_at[int(run.rows[-1])] = len(ending_at)
                 count += len(run.rows)
             rows = tensor(windows[np.concatenate([run.rows for run in runs])])
-            lengths = Runs([len(run.rows) for run in runs], device)
+            lengths = SequenceLengths([len(run.rows) for run in runs], device)
             self._rounds.append(_Round(rows, lengths, tensor(parents) if parents else None))
         self._places, self._ends = tensor(places[order]), tensor([ending_at[end] for end in ends])
 
@@ -76,7 +76,7 @@ class Recurrence:
         """
         return torch.cat([values, torch.zeros_like(values[:1])]).index_select(0, self._history)
 
-    def run(self, windows: Tokens, rule: Rule) -> tuple[Tensor, Tensor | None]:
+    def run(self, windows: DeltaRuleInputs, rule: DeltaRuleKernel) -> tuple[Tensor, Tensor | None]:
         """Runs the delta rule over the prefix tree, one round of sequences at a time.
 
         `windows` has an entry for each convolution window in the layout that `with_histories` gives. Returns each
@@ -94,7 +94,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
-class Heads:
+class DeltaNetHeads:
     """Some or all of a Gated DeltaNet layer's heads, with their convolution and decay weights."""
 
     shape: DeltaNet  # counts only these heads
@@ -102,7 +102,7 @@ class Heads:
     log_rate: Tensor  # [value heads]: the checkpoint's `A_log`
     step_bias: Tensor  # [value heads]: the checkpoint's `dt_bias`
 
-    def tokens(self, taps: Sequence[Tensor], gates: Tensor) -> Tokens:
+    def tokens(self, taps: Sequence[Tensor], gates: Tensor) -> DeltaRuleInputs:
         """Applies the causal convolution and the activations, and returns the delta rule's inputs for each token.
 
         `taps` has one tensor of inputs for each position of the convolution's kernel, oldest first. `gates` holds the
@@ -114,7 +114,7 @@ class Heads:
             total = torch.addcmul(total, tap, weights)
         query, key, value = F.silu(total.to(taps[0].dtype)).split(self.shape.convolved, dim=1)
         strength, decay = gates.chunk(2, dim=1)
-        return Tokens(
+        return DeltaRuleInputs(
             query.unflatten(1, (self.shape.key_heads, -1)),
             key.unflatten(1, (self.shape.key_heads, -1)),
             value.unflatten(1, (self.shape.value_heads, -1)),
@@ -122,7 +122,9 @@ class Heads:
             strength.sigmoid(),
         )
 
-    def over_tree(self, mixed: Tensor, gates: Tensor, tree: Recurrence, rule: Rule) -> tuple[Tensor, Tensor | None]:
+    def over_tree(
+        self, mixed: Tensor, gates: Tensor, tree: TreeRecurrence, rule: DeltaRuleKernel
+    ) -> tuple[Tensor, Tensor | None]:
         """Runs the convolution and the delta rule over a prefix tree.
 
         `mixed` holds the projected queries, keys and values, and `gates` the projected update strengths and decays.

@@ -10,15 +10,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.models.kernels.logprobs import EXCLUDED, Head, Softmax, TorchHead, head_of
+from nemo_ext.models.kernels.logprobs import EXCLUDED, HeadInputs, SoftmaxSettings, TorchHead, head_inputs
 
 _NEGLIGIBLE = 80  # a logit this far below the largest has a negligible probability
 
 
 @torch.no_grad()
-def top_tokens(hidden: Tensor, weight: Tensor, count: int, softmax: Softmax) -> tuple[Tensor, Tensor]:
+def top_tokens(hidden: Tensor, weight: Tensor, count: int, softmax: SoftmaxSettings) -> tuple[Tensor, Tensor]:
     """Returns the log-probs and the ids of the `count` most likely tokens at each position, each as [tokens, count]."""
-    head = head_of(hidden, weight, torch.zeros(len(hidden), dtype=torch.long, device=hidden.device), softmax)
+    head = head_inputs(hidden, weight, torch.zeros(len(hidden), dtype=torch.long, device=hidden.device), softmax)
     best = torch.full((len(hidden), count), -torch.inf, device=hidden.device)
     ids, normalizer = torch.zeros_like(best, dtype=torch.long), best[:, 0]
     for rows in head.slices() if len(hidden) else ():
@@ -44,7 +44,7 @@ def _gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     return parts
 
 
-def picked_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
+def picked_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, softmax: SoftmaxSettings) -> Tensor:
     """Returns the log-probs of the [tokens, k] `ids`, as fp32 [tokens, k + 1].
 
     The last column is the log of the total probability of all other tokens. The gradient of `hidden` covers only this
@@ -61,8 +61,8 @@ class _PickedLogits(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, softmax: Softmax) -> Tensor:
-        head = head_of(hidden, weight, ids, softmax)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, softmax: SoftmaxSettings) -> Tensor:
+        head = head_inputs(hidden, weight, ids, softmax)
         picked = torch.zeros_like(ids, dtype=torch.float32)
         rest = torch.full((len(hidden),), EXCLUDED, device=hidden.device)
         for rows in head.slices() if len(hidden) else ():
@@ -80,7 +80,7 @@ class _PickedLogits(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, ids, is_excluded, rest = ctx.saved_tensors
-        head, gradient = Head(hidden, weight, ids, is_excluded, ctx.temperature), grads[0] / ctx.temperature
+        head, gradient = HeadInputs(hidden, weight, ids, is_excluded, ctx.temperature), grads[0] / ctx.temperature
         of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for rows in head.slices() if len(hidden) else ():
@@ -93,7 +93,7 @@ class _PickedLogits(torch.autograd.Function):
         return of_hidden.to(hidden.dtype), of_weight, None, None
 
 
-def _with_a_spare_column(head: Head, rows: slice) -> tuple[Tensor, Tensor]:
+def _with_a_spare_column(head: HeadInputs, rows: slice) -> tuple[Tensor, Tensor]:
     """Returns a vocabulary slice's logits with an extra last column of zeros, and the column of each target id.
 
     Ids outside the slice point to the extra column.

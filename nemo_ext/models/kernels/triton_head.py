@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_ext.models.kernels.logprobs import EXCLUDED, Head
+from nemo_ext.models.kernels.logprobs import EXCLUDED, HeadInputs
 
 _EXCLUDED = tl.constexpr(EXCLUDED)
 _PART_ROWS = 1024  # how many ids of the vocabulary each program of the forward pass covers
@@ -153,7 +153,7 @@ def launch_settings(dtype: torch.dtype, on_gpu: bool) -> dict[str, Any]:
 class TritonHead:
     """The Triton implementation of `HeadKernels`, which computes softmax statistics and logit gradients on a GPU."""
 
-    def statistics(self, head: Head) -> Tensor:
+    def statistics(self, head: HeadInputs) -> Tensor:
         (tokens, width), rows = head.hidden.shape, len(head.weight)
         settings, parts = launch_settings(head.hidden.dtype, head.hidden.is_cuda), triton.cdiv(rows, _PART_ROWS)
         out = head.hidden.new_empty(4, parts, tokens, dtype=torch.float32)
@@ -162,7 +162,7 @@ class TritonHead:
         statistics_kernel[grid](*tensors, tokens, rows, float(head.temperature), width, PART=_PART_ROWS, **settings)
         return out
 
-    def logit_gradients(self, head: Head, rows: slice, per_token: Tensor) -> Tensor:
+    def logit_gradients(self, head: HeadInputs, rows: slice, per_token: Tensor) -> Tensor:
         (tokens, width), weight = head.hidden.shape, head.weight[rows]
         settings, out = launch_settings(weight.dtype, weight.is_cuda), weight.new_empty(tokens, len(weight))
         is_excluded = head.is_excluded[rows].view(torch.uint8)

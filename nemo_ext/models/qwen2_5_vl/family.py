@@ -6,12 +6,12 @@ import numpy as np
 
 from nemo_ext.config.data import Data
 from nemo_ext.core.trajectory import Image, Trajectory, Video
-from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.grounding import BoxFormat
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
-from nemo_ext.models.qwen2_vl.positions import Block, as_images, mrope_positions
-from nemo_ext.models.qwen2_vl.videos import EvenPairs, pair_seconds
+from nemo_ext.models.qwen2_vl.positions import PositionBlock, image_position_blocks, mrope_positions
+from nemo_ext.models.qwen2_vl.videos import EvenlySpacedVideoReader, pair_seconds
 
 
 class Qwen25VL(Qwen2VL):
@@ -20,9 +20,9 @@ class Qwen25VL(Qwen2VL):
     Unlike Qwen2-VL, its vision tower has gated MLPs and windowed attention, and its bounding boxes are in pixels.
     """
 
-    box_form = BoxForm(frame=None)
+    box_format = BoxFormat(frame=None)
 
-    def _tower_particulars(self, vision: Any) -> dict[str, int]:
+    def _vision_sizes(self, vision: Any) -> dict[str, int]:
         return {
             "hidden": vision.hidden_size,
             "mlp_width": 2 * vision.intermediate_size,  # doubled because the MLP is gated
@@ -36,7 +36,7 @@ class Qwen25VL(Qwen2VL):
         return Qwen2_5_VisionTransformerPretrainedModel
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
-        return EvenPairs(tokenizer, settings, self.config)
+        return EvenlySpacedVideoReader(tokenizer, settings, self.config)
 
     def positions(self, trajectory: Trajectory) -> np.ndarray:
         """Returns the multimodal RoPE position ids of a trajectory's tokens, as [3, tokens].
@@ -46,10 +46,10 @@ class Qwen25VL(Qwen2VL):
         """
         return mrope_positions(trajectory, self._blocks)
 
-    def _blocks(self, image: Image) -> list[Block]:
+    def _blocks(self, image: Image) -> list[PositionBlock]:
         """Returns the relative positions of an image's or a video's tokens. A video's time axis follows real time."""
         if not isinstance(image, Video):
-            return as_images(image)
+            return image_position_blocks(image)
         spread = np.indices((image.part_count, *image.grid)).reshape(3, -1)
         spread[0] = spread[0] * (pair_seconds(image) * self.config.vision_config.tokens_per_second)
         return [(0, spread)]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nemo_ext.config.shape import Attention
 from nemo_ext.core.trajectory import Image, Trajectory
-from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.grounding import BoxFormat
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
@@ -39,7 +39,7 @@ class PatchEmbedding(nn.Module):
 class Qwen2VL(VisionFamily):
     """The Qwen2-VL model family, which is also the base class of the later Qwen vision-language families."""
 
-    box_form = BoxForm(frame=1000, uses_tokens=True)
+    box_format = BoxFormat(frame=1000, uses_tokens=True)
     projector_prefixes: tuple[str, ...] = ("merger.",)
     decoder_prefix, vision_prefix = "model.", "visual."
 
@@ -47,7 +47,7 @@ class Qwen2VL(VisionFamily):
         super().__init__(config)
         vision, patches = config.vision_config, config.vision_config.spatial_merge_size**2
         sizes = {"patches_per_token": patches, "pixels_per_token": patches * vision.patch_size**2}
-        self.vision_shape = VisionShape(vision.depth, **sizes, **self._tower_particulars(vision))
+        self.vision_shape = VisionShape(vision.depth, **sizes, **self._vision_sizes(vision))
         self.placeholder_ids = tuple(
             getattr(config, f"{name}_token_id") for name in ("image", "video", "vision_start", "vision_end")
         )
@@ -55,7 +55,7 @@ class Qwen2VL(VisionFamily):
     def _attention(self) -> Attention:
         return replace(super()._attention(), has_bias=True)
 
-    def _tower_particulars(self, vision: Any) -> dict[str, int]:
+    def _vision_sizes(self, vision: Any) -> dict[str, int]:
         """Returns the `VisionShape` arguments that each Qwen family reads differently from its vision config."""
         return {"hidden": vision.embed_dim, "mlp_width": int(vision.embed_dim * vision.mlp_ratio)}
 

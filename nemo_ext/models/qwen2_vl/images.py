@@ -22,7 +22,7 @@ class PatchResizer(ImageResizer):
     `min_pixels` and `max_pixels`, where given, override the checkpoint's limits.
     """
 
-    takes_own_sizes = True
+    accepts_size_options = True
 
     def __init__(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
         self._processor = processor
@@ -76,7 +76,7 @@ class PatchResizer(ImageResizer):
                 raise UserError(f"an image asks for {width} x {height}, which is thinner than 1 in {MAX_ASPECT}")
         return smart_resize(height, width, self.multiple, least, most)
 
-    def describe_in(self, processor_config: dict[str, Any]) -> None:
+    def update_processor_config(self, processor_config: dict[str, Any]) -> None:
         processor_config["size"] = {"shortest_edge": self._least, "longest_edge": self._most}
         if {"min_pixels", "max_pixels"} & processor_config.keys():  # older releases of transformers read only these
             processor_config |= {"min_pixels": self._least, "max_pixels": self._most}

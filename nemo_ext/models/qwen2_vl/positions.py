@@ -7,10 +7,10 @@ import numpy as np
 from nemo_ext.core.trajectory import Image, Trajectory, Video
 
 # Consecutive image tokens: their offset within the image or video, and their [3, tokens] positions counted from 0.
-type Block = tuple[int, np.ndarray]
+type PositionBlock = tuple[int, np.ndarray]
 
 
-def as_images(image: Image) -> list[Block]:
+def image_position_blocks(image: Image) -> list[PositionBlock]:
     """Returns the relative row and column positions of an image's tokens, as one block with a time of 0.
 
     A video gives one such block for each pair of frames, as if each pair were a separate image.
@@ -20,7 +20,9 @@ def as_images(image: Image) -> list[Block]:
     return [(int(start), spread) for start in starts]
 
 
-def mrope_positions(trajectory: Trajectory, blocks_of: Callable[[Image], list[Block]] = as_images) -> np.ndarray:
+def mrope_positions(
+    trajectory: Trajectory, blocks_of: Callable[[Image], list[PositionBlock]] = image_position_blocks
+) -> np.ndarray:
     """Returns the multimodal RoPE position ids of a trajectory's tokens, as [3, tokens].
 
     Text counts up on all three axes together. `blocks_of` gives the relative positions within an image or a video.

@@ -14,17 +14,17 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import FEATURE, Video
 from nemo_ext.data.sample import ImageSize, VideoOptions
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.data.videos import ForVllm, Frames, VideoReader
+from nemo_ext.data.videos import Frames, VideoReader, VllmVideoInput
 from nemo_ext.models.qwen2_vl.images import PatchResizer
 
 _MAX_FRAMES, _MAX_PAIR_TOKENS = 768, 768  # the same limits as in Qwen's own tools
 _MIN_PAIR_TOKENS = 64  # rather than shrink a pair of frames below this many tokens, sample fewer frames
 
 
-class PairReader(VideoReader):
+class QwenVideoReader(VideoReader):
     """The base class of the Qwen video readers, which group frames in pairs and shrink them to fit a token budget."""
 
-    takes_own_sizes = True
+    accepts_size_options = True
     _TEXT_TOKENS: int  # an upper bound on the timestamp and marker tokens that come with each pair
 
     def __init__(self, tokenizer: Tokenizer, settings: Data, config: Any) -> None:
@@ -40,7 +40,7 @@ class PairReader(VideoReader):
         self._resizer = PatchResizer(processor, self._token_pixels, max(most, self._token_pixels))
         self._least_tokens = min(_MIN_PAIR_TOKENS, max(most // self._token_pixels, 1))
 
-    def frames_within(self, tokens: int) -> int:
+    def max_frames_for(self, tokens: int) -> int:
         return min(self._pair * max(tokens // (self._least_tokens + self._TEXT_TOKENS), 2), _MAX_FRAMES)
 
     def _resized(self, pictures: Iterable[Picture], count: int, own: VideoOptions, tokens: int) -> np.ndarray:
@@ -53,7 +53,7 @@ class PairReader(VideoReader):
             frames.append(self._resizer.like(picture, frames[0]) if frames else self._resizer(picture, size).pixels)
         return np.stack(frames)
 
-    def as_it_is(self, frames: Frames) -> Video:
+    def from_resized(self, frames: Frames) -> Video:
         side = self._resizer.token_side
         count, height, width, _ = frames.pixels.shape
         if height % side or width % side:
@@ -81,9 +81,9 @@ class PairReader(VideoReader):
     def _timing(self, video: Video) -> dict[str, Any]:
         """Returns the video metadata from which vLLM's processor computes the frames' times."""
 
-    def for_vllm(self, video: Video) -> ForVllm:
+    def for_vllm(self, video: Video) -> VllmVideoInput:
         metadata = self._timing(video) | {"duration": video.clip_milliseconds / 1000, "do_sample_frames": False}
-        return ForVllm([video.placeholder], "video", [(np.array(video.pixels), metadata)])
+        return VllmVideoInput([video.placeholder], "video", [(np.array(video.pixels), metadata)])
 
     def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
         size = {"shortest_edge": 1, "longest_edge": self._pair * self._token_pixels * self._most_tokens}
@@ -91,7 +91,7 @@ class PairReader(VideoReader):
         return {"limit_mm_per_prompt": {"image": images, "video": videos}, "mm_processor_kwargs": options}
 
 
-class StampedPairs(PairReader):
+class TimestampedVideoReader(QwenVideoReader):
     """The video reader for Qwen3-VL and later, which puts a text timestamp before each pair of frames."""
 
     _TEXT_TOKENS = 12
@@ -106,7 +106,7 @@ class StampedPairs(PairReader):
         return {"fps": 1000.0, "frames_indices": list(video.milliseconds), "total_num_frames": frames}
 
 
-class EvenPairs(PairReader):
+class EvenlySpacedVideoReader(QwenVideoReader):
     """The video reader for Qwen2.5-VL, which has no timestamps in the prompt.
 
     Only the position ids tell the model the time, and they assume that the pairs of frames are evenly spaced.

@@ -27,7 +27,7 @@ class Qwen3Moe(Qwen3):
 
     expert_files = ExpertFiles.SINGLE
 
-    def _decoder_particulars(self) -> dict[str, Any]:
+    def _decoder_overrides(self) -> dict[str, Any]:
         if not self.text.norm_topk_prob:
             raise UserError("the model's config.json has a value of norm_topk_prob that is not supported")
         return expert_sizes(self.text)

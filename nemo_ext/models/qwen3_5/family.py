@@ -37,7 +37,7 @@ class Qwen35(Qwen3VL):
             raise UserError("the model's layer_types must have full_attention, and beside it only linear_attention")
         return tuple(kinds[kind] for kind in text.layer_types)
 
-    def _decoder_particulars(self) -> dict[str, Any]:
+    def _decoder_overrides(self) -> dict[str, Any]:
         return {"has_centred_norms": True}
 
     def _rotary_sections(self) -> list[int]:
@@ -76,9 +76,9 @@ class Qwen35Moe(Qwen35):
 
     expert_files = ExpertFiles.OUTPUTS_FIRST
 
-    def _decoder_particulars(self) -> dict[str, Any]:
+    def _decoder_overrides(self) -> dict[str, Any]:
         shared = {"shared_expert_width": self.text.shared_expert_intermediate_size}
-        return super()._decoder_particulars() | expert_sizes(self.text) | shared
+        return super()._decoder_overrides() | expert_sizes(self.text) | shared
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:

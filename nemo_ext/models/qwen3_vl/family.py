@@ -7,12 +7,12 @@ import transformers
 
 from nemo_ext.config.data import Data
 from nemo_ext.config.shape import Attention
-from nemo_ext.data.grounding import BoxForm
+from nemo_ext.data.grounding import BoxFormat
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.family import expert_sizes, shrink_experts
 from nemo_ext.models.qwen2_vl.family import Qwen2VL, shrink_qwen_decoder
-from nemo_ext.models.qwen2_vl.videos import StampedPairs
+from nemo_ext.models.qwen2_vl.videos import TimestampedVideoReader
 
 
 class Qwen3VL(Qwen2VL):
@@ -22,17 +22,17 @@ class Qwen3VL(Qwen2VL):
     vision tower are added to the outputs of the first decoder layers.
     """
 
-    box_form = BoxForm(frame=1000)
+    box_format = BoxFormat(frame=1000)
     projector_prefixes = ("merger.", "deepstack_merger_list.")
     decoder_prefix, vision_prefix = "model.language_model.", "model.visual."
 
     def _attention(self) -> Attention:
         return replace(super()._attention(), has_bias=False, has_qk_norm=True)
 
-    def _decoder_particulars(self) -> dict[str, Any]:
+    def _decoder_overrides(self) -> dict[str, Any]:
         return {"deepstack_levels": len(self.config.vision_config.deepstack_visual_indexes)}
 
-    def _tower_particulars(self, vision: Any) -> dict[str, int]:
+    def _vision_sizes(self, vision: Any) -> dict[str, int]:
         return {"hidden": vision.hidden_size, "mlp_width": vision.intermediate_size}
 
     def _tower_class(self) -> Any:
@@ -42,7 +42,7 @@ class Qwen3VL(Qwen2VL):
         return tensor
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
-        return StampedPairs(tokenizer, settings, self.config)
+        return TimestampedVideoReader(tokenizer, settings, self.config)
 
     def rotary_axes(self) -> list[int]:
         """Returns the position axis of each rotary frequency, for interleaved multimodal RoPE.
@@ -68,8 +68,8 @@ class Qwen3VL(Qwen2VL):
 class Qwen3VLMoe(Qwen3VL):
     """The family of Qwen3-VL models with a mixture of experts in place of each layer's MLP."""
 
-    def _decoder_particulars(self) -> dict[str, Any]:
-        return super()._decoder_particulars() | expert_sizes(self.text)
+    def _decoder_overrides(self) -> dict[str, Any]:
+        return super()._decoder_overrides() | expert_sizes(self.text)
 
     @staticmethod
     def shrink(config: dict[str, Any]) -> None:

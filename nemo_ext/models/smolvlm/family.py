@@ -15,7 +15,7 @@ from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.models.family import VisionFamily, VisionShape, shrink_decoder
 from nemo_ext.models.smolvlm.images import TileResizer
-from nemo_ext.models.smolvlm.videos import TileReader
+from nemo_ext.models.smolvlm.videos import SmolVLMVideoReader
 
 
 class Vision(nn.Module):
@@ -89,7 +89,7 @@ class SmolVLM2(SmolVLM):
     """The SmolVLM2 model family: SmolVLM's architecture under the model type `smolvlm`, with support for video."""
 
     def video_reader(self, tokenizer: Tokenizer, settings: Data) -> VideoReader:
-        return TileReader(tokenizer, settings, self._token_side, self.image_token_id)
+        return SmolVLMVideoReader(tokenizer, settings, self._token_side, self.image_token_id)
 
     def build_vision(self) -> nn.Module:
         from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer

@@ -58,7 +58,7 @@ class TileResizer(ImageResizer):
             ids += self._tokenizer.encode(marker) + features
         return np.array(ids + self._tokenizer.encode(edge))
 
-    def describe_in(self, processor_config: dict[str, Any]) -> None:
+    def update_processor_config(self, processor_config: dict[str, Any]) -> None:
         processor_config |= self.vllm_options()
 
     def vllm_options(self) -> dict[str, Any]:

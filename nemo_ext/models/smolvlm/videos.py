@@ -19,13 +19,13 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Video
 from nemo_ext.data.sample import VideoOptions
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.data.videos import ForVllm, Frames, VideoReader
+from nemo_ext.data.videos import Frames, VideoReader, VllmVideoInput
 from nemo_ext.models.smolvlm.images import TileResizer
 
 _TIME_TOKENS, _SENTENCE_TOKENS = 16, 40  # upper bounds for one frame's timestamp, and for the opening sentence
 
 
-class TileReader(VideoReader):
+class SmolVLMVideoReader(VideoReader):
     """Reads videos for SmolVLM2, resizing each frame to one tile.
 
     Every frame takes the same number of tokens, so the only way to fit a token budget is to sample fewer frames.
@@ -35,10 +35,10 @@ class TileReader(VideoReader):
         super().__init__(settings)
         self._tokenizer, self._processor, self._placeholder = tokenizer, tokenizer.video_processor(), image_token_id
         resizer = TileResizer(tokenizer, token_side, None)
-        self._tile = resizer.as_it_is(np.zeros((resizer.multiple, resizer.multiple, 3), np.uint8))
+        self._tile = resizer.from_resized(np.zeros((resizer.multiple, resizer.multiple, 3), np.uint8))
         self.fps = self._processor.fps or 1
 
-    def frames_within(self, tokens: int) -> int:
+    def max_frames_for(self, tokens: int) -> int:
         fitting = (tokens - _SENTENCE_TOKENS) // (self._tile.tokens + _TIME_TOKENS)
         return min(fitting, self._processor.num_frames or fitting)
 
@@ -50,7 +50,7 @@ class TileReader(VideoReader):
             frames.append(processor.resize(frame, size, resample=processor.resample)[0].permute(1, 2, 0))
         return torch.stack(frames).numpy()
 
-    def as_it_is(self, frames: Frames) -> Video:
+    def from_resized(self, frames: Frames) -> Video:
         from num2words import num2words
         from transformers.models.smolvlm import video_processing_smolvlm as wording
 
@@ -75,14 +75,14 @@ class TileReader(VideoReader):
             text=sentence + first + self._tokenizer.decode([self._placeholder]) + wording.DEFAULT_MEDIA_OUTTRO,
         )
 
-    def for_vllm(self, video: Video) -> ForVllm:
+    def for_vllm(self, video: Video) -> VllmVideoInput:
         """Converts a video into one image for each frame, because vLLM accepts only images for this model."""
         ids, tile = video.token_ids(self._placeholder), self._tile
         for start in reversed(video.feature_places[:: tile.features] - tile.feature_places[0]):
             ids[start : start + tile.tokens] = [self._placeholder]
-        return ForVllm(ids, "image", [PIL.Image.fromarray(frame) for frame in video.pixels])
+        return VllmVideoInput(ids, "image", [PIL.Image.fromarray(frame) for frame in video.pixels])
 
     def vllm_arguments(self, image_options: dict[str, Any], images: int, videos: int) -> dict[str, Any]:
-        frames = self._settings.max_frames or max(self.frames_within(self._most_tokens), 1)
+        frames = self._settings.max_frames or max(self.max_frames_for(self._most_tokens), 1)
         options = image_options | {"do_resize": False}  # otherwise vLLM would enlarge a frame to several tiles
         return {"limit_mm_per_prompt": {"image": images + videos * frames}, "mm_processor_kwargs": options}

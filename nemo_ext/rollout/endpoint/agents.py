@@ -11,14 +11,14 @@ from nemo_ext.data.media import MediaReaders
 from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
 from nemo_ext.envs.agents.pool import AgentPool
 from nemo_ext.inference.interface import Inference, Seed
-from nemo_ext.rollout.endpoint.episode import AgentEpisode, Shared
-from nemo_ext.rollout.endpoint.media import SentMedia
+from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
+from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.episode import Rules
 from nemo_ext.system.coroutines import all_of, in_thread
 
 if TYPE_CHECKING:  # so that a run without an agent does not import the web server
-    from nemo_ext.rollout.endpoint.server import Access, Endpoint
+    from nemo_ext.rollout.endpoint.server import Endpoint, EpisodeAccess
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class _Attempt:
     """One run of the agent's function, with its own API key. It implements the agent pool's `Attempt`."""
 
-    access: "Access"
+    access: "EpisodeAccess"
     arguments: dict[str, Any]  # for the agent's function
 
     @property
@@ -61,7 +61,7 @@ class Agents:
         An agent's failure is not raised: that episode's `outcome` says what went wrong. An inference engine's error is
         raised.
         """
-        shared = Shared(inference, rules.chat.remembering(), SentMedia(self._readers, self._store))
+        shared = GroupContext(inference, rules.chat.with_token_cache(), MediaCache(self._readers, self._store))
         sample = example.sample
         given = {"model": MODEL, "tools": sample.tools, "row": sample.row, "answer": sample.answer}
         if "messages" in self._function.reads:
@@ -69,9 +69,9 @@ class Agents:
         given = {name: value for name, value in given.items() if name in self._function.reads}
         return await all_of(self._play(rules, replace(seed, index=index), shared, given) for index in range(count))
 
-    async def _play(self, rules: Rules, seed: Seed, shared: Shared, given: dict[str, Any]) -> AgentEpisode:
+    async def _play(self, rules: Rules, seed: Seed, shared: GroupContext, given: dict[str, Any]) -> AgentEpisode:
         """Runs the agent for one episode. If its process is lost, the retry gets a new episode and API key."""
-        opened: list[Access] = []
+        opened: list[EpisodeAccess] = []
 
         def begin() -> _Attempt:
             if opened:

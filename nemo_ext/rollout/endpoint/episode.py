@@ -19,15 +19,15 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.chat import ChatEncoder, printable
-from nemo_ext.data.limits import LONGEST_TOKEN
+from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
 from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.interface import CallRecord
 from nemo_ext.inference.interface import Inference, Seed, Turn
-from nemo_ext.rollout.endpoint.media import SentMedia, media_key
-from nemo_ext.rollout.endpoint.replies import Spoken, as_message, spoken
-from nemo_ext.rollout.endpoint.requests import ChatRequest, Refusal
+from nemo_ext.rollout.endpoint.media import MediaCache, media_key
+from nemo_ext.rollout.endpoint.replies import DecodedReply, as_message, decoded
+from nemo_ext.rollout.endpoint.requests import ChatRequest, RequestRefused
 from nemo_ext.rollout.episode import Rules, Transcript
 from nemo_ext.system.coroutines import all_of
 
@@ -35,12 +35,12 @@ TOO_LONG = "context_length_exceeded"  # OpenAI's error code, which makes agent f
 
 
 @dataclass
-class Shared:
+class GroupContext:
     """The inference client, chat encoder and caches that the running agent episodes of one group share."""
 
     inference: Inference
     chat: ChatEncoder
-    media: SentMedia
+    media: MediaCache
     # The tokenised prompts that continue no earlier reply, by conversation hash.
     openings: dict[str, Trajectory] = field(default_factory=dict)
 
@@ -62,24 +62,24 @@ class Reply:
     prompt: Prompt
     seed: Seed
     turn: Turn  # what the engine sampled
-    spoken: Spoken  # the decoded text, and how many of the tokens are trained and kept
+    decoded: DecodedReply  # the decoded text, and how many of the tokens are trained and kept
     message: Message  # the assistant message that the agent gets
 
     @property
     def token_ids(self) -> np.ndarray:
         """The ids of the reply's trained tokens: all that were sampled, except any after a stop string."""
-        return self.turn.token_ids[: self.spoken.trained]
+        return self.turn.token_ids[: self.decoded.trained]
 
     @property
     def logprobs(self) -> np.ndarray:
         """The sampler's log-prob for each of the reply's trained tokens."""
-        return np.concatenate([part.logprobs for part in self.turn.parts])[: self.spoken.trained]
+        return np.concatenate([part.logprobs for part in self.turn.parts])[: self.decoded.trained]
 
     @property
     def weight_versions(self) -> np.ndarray:
         """The version of the weights that sampled each of the reply's trained tokens."""
         versions = [np.full(len(part.token_ids), part.weight_version, np.int32) for part in self.turn.parts]
-        return np.concatenate(versions)[: self.spoken.trained]
+        return np.concatenate(versions)[: self.decoded.trained]
 
     @property
     def is_kept_whole(self) -> bool:
@@ -87,12 +87,12 @@ class Reply:
 
         They do not if it ended with a stop string, or with a stop token other than the end of the turn.
         """
-        return self.spoken.kept == self.spoken.trained
+        return self.decoded.kept == self.decoded.trained
 
     def history(self) -> Trajectory:
         """Returns the tokens of the conversation up to the end of this reply, as they appear in a later prompt."""
-        kept = Trajectory(self.token_ids[: self.spoken.kept], np.ones(self.spoken.kept, bool))
-        return self.prompt.tokens.followed_by(kept).followed_by_ids(np.array(self.spoken.closing, np.int64))
+        kept = Trajectory(self.token_ids[: self.decoded.kept], np.ones(self.decoded.kept, bool))
+        return self.prompt.tokens.followed_by(kept).followed_by_ids(np.array(self.decoded.closing, np.int64))
 
     def path(self) -> list["Reply"]:
         """Returns the chain of replies that this one continues, from the first of its conversation to itself."""
@@ -109,9 +109,9 @@ class AgentEpisode:
     earlier reply. `trajectories` returns the training data.
     """
 
-    def __init__(self, rules: Rules, seed: Seed, shared: Shared) -> None:
+    def __init__(self, rules: Rules, seed: Seed, shared: GroupContext) -> None:
         self.rules, self._seed = rules, seed
-        self._shared: Shared | None = shared  # None once the episode has ended
+        self._shared: GroupContext | None = shared  # None once the episode has ended
         self.outcome: Outcome = None  # the agent's own reward, its failure, or None for the recipe's rewards to score
         self.replies: list[Reply] = []
         self.refusals, self.has_hit_a_limit = 0, False
@@ -121,7 +121,8 @@ class AgentEpisode:
     async def prepare(self, request: ChatRequest) -> Prompt:
         """Tokenises a request, reusing the token ids up to the latest sampled reply that it contains unchanged.
 
-        Raises `Refusal` if the request is invalid or exceeds one of the recipe's limits, or if the episode has ended.
+        Raises `RequestRefused` if the request is invalid or exceeds one of the recipe's limits, or if the episode has
+        ended.
         """
         self._check_limits(request)
         keys = _conversation_keys(request)
@@ -130,7 +131,7 @@ class AgentEpisode:
         try:
             tokens = await self._tokens(request, keys[-1], parent, request.messages[known:])
         except UserError as error:
-            raise Refusal(str(error)) from None
+            raise RequestRefused(str(error)) from None
         if len(tokens) >= self.rules.max_tokens:
             raise self._limit_refusal(self._too_long(f"{len(tokens):,} tokens"), TOO_LONG)
         return Prompt(replace(request, messages=tuple(map(_without_uris, request.messages))), keys[-1], tokens, parent)
@@ -171,12 +172,12 @@ class AgentEpisode:
     @property
     def sampled_tokens(self) -> int:
         """The number of sampled tokens that carry loss, over all of the episode's replies."""
-        return sum(reply.spoken.trained for reply in self.replies)
+        return sum(reply.decoded.trained for reply in self.replies)
 
     @property
     def truncated(self) -> bool:
         """Whether the episode ended at one of the recipe's limits, or its last reply was cut off at the token limit."""
-        return self.has_hit_a_limit or any(reply.spoken.is_cut_off for reply in self.replies[-1:])
+        return self.has_hit_a_limit or any(reply.decoded.is_cut_off for reply in self.replies[-1:])
 
     @property
     def calls(self) -> list[CallRecord]:
@@ -217,10 +218,12 @@ class AgentEpisode:
         first = last.path()[0].prompt
         messages = [*last.prompt.request.messages[len(first.request.messages) :], last.message]
         turns = [{"role": message.role, "content": message.text} for message in messages]
-        turns[-1]["content"] = text = self.rules.chat.prefill + last.spoken.text
+        turns[-1]["content"] = text = self.rules.chat.prefill + last.decoded.text
         token_ids = np.concatenate([last.prompt.tokens.token_ids[len(first.tokens) :], last.token_ids])
         calls = [vars(call) for call in self.calls]
-        longest = max(reply.spoken.trained for reply in self.replies)  # rewards compare it with the limit for one reply
+        longest = max(
+            reply.decoded.trained for reply in self.replies
+        )  # rewards compare it with the limit for one reply
         return Response(text, longest, self.truncated, turns, calls, token_ids=token_ids)
 
     def transcript(self, asked: Sample) -> Transcript:
@@ -230,16 +233,20 @@ class AgentEpisode:
         """
         last = self.replies[-1]
         request, images = last.prompt.request, [span.image for span in last.prompt.tokens.images]
-        messages = [replace(each, marked_by="loss") if each.role == "assistant" else each for each in request.messages]
+        messages = [
+            replace(each, loss_excluded_by="loss") if each.role == "assistant" else each for each in request.messages
+        ]
         for reply in last.path():
             place = len(reply.prompt.request.messages)
             messages[place : place + 1] = [
-                Message("assistant", (self.rules.chat.prefill + printable(reply.spoken.text),))
+                Message("assistant", (self.rules.chat.prefill + printable(reply.decoded.text),))
             ]
         return Transcript(messages, images, request.tools)
 
     def _check_limits(self, request: ChatRequest) -> None:
-        """Raises `Refusal` if a request exceeds a limit that can be checked before decoding its images and videos."""
+        """Raises `RequestRefused` if a request exceeds a limit that can be checked before decoding its images and
+        videos.
+        """
         rules, sample = self.rules, Sample("", "", request.messages, tools=request.tools)
         if self._times_asked.total() + request.choices > rules.max_replies:
             raise self._limit_refusal(f"the episode has used up rollout.agent_max_replies={rules.max_replies}")
@@ -247,22 +254,22 @@ class AgentEpisode:
             raise self._limit_refusal(f"the request has more images than rollout.max_images={rules.max_images}")
         if len(sample.videos) > rules.max_videos:
             raise self._limit_refusal(f"the request has more videos than rollout.max_videos={rules.max_videos}")
-        if (characters := count_characters(sample)) > rules.max_tokens * LONGEST_TOKEN:
+        if (characters := count_characters(sample)) > rules.max_tokens * MAX_CHARACTERS_PER_TOKEN:
             raise self._limit_refusal(self._too_long(f"{characters:,} characters"), TOO_LONG)
 
-    def _limit_refusal(self, message: str, code: str = "limit_exceeded") -> Refusal:
+    def _limit_refusal(self, message: str, code: str = "limit_exceeded") -> RequestRefused:
         """Records that the episode has hit a limit, and returns the error for the caller to raise."""
         self.has_hit_a_limit = True
-        return Refusal(message, code)
+        return RequestRefused(message, code)
 
     def _too_long(self, length: str) -> str:
         limit = f"{self.rules.max_tokens:,} tokens, which is data.max_tokens plus the longest answer"
         return f"the request has {length}, and the maximum context length is {limit}"
 
-    def _shared_while_open(self) -> Shared:
-        """Returns the group's shared state. Raises `Refusal` if the episode has ended."""
+    def _shared_while_open(self) -> GroupContext:
+        """Returns the group's shared state. Raises `RequestRefused` if the episode has ended."""
         if self._shared is None:
-            raise Refusal("the episode has ended", "invalid_api_key", 401)
+            raise RequestRefused("the episode has ended", "invalid_api_key", 401)
         return self._shared
 
     async def _tokens(self, request: ChatRequest, key: str, parent: Reply | None, new: Sequence[Message]) -> Trajectory:
@@ -286,7 +293,7 @@ class AgentEpisode:
         sampling = replace(rules.sampling, max_new_tokens=room, stop_strings=request.stop_strings)
         turn = await self._shared_while_open().inference.sample(prompt.tokens, sampling, seed)
         ids = turn.token_ids.tolist()
-        result = spoken(ids, ids[-1] in sampling.stop_ids, request.stop_strings, rules.chat)
+        result = decoded(ids, ids[-1] in sampling.stop_ids, request.stop_strings, rules.chat)
         return Reply(prompt, seed, turn, result, as_message(result.text, request, rules.chat))
 
 
@@ -296,7 +303,7 @@ def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
     is_target = np.zeros(len(tokens), bool)
     for reply in trained:
         start = len(reply.prompt.tokens)
-        is_target[start : start + reply.spoken.trained] = True
+        is_target[start : start + reply.decoded.trained] = True
     columns = {
         SAMPLER_LOGPROBS: np.concatenate([reply.logprobs for reply in trained]),
         WEIGHT_VERSIONS: np.concatenate([reply.weight_versions for reply in trained]),

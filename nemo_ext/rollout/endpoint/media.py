@@ -16,7 +16,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.stored import Store
 from nemo_ext.core.trajectory import Image
 from nemo_ext.data.encoder import Example
-from nemo_ext.data.image_files import ImageFinder, decode_image
+from nemo_ext.data.image_files import MediaFinder, decode_image
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
@@ -29,7 +29,7 @@ def media_key(ref: ImageRef | VideoRef) -> str:
     return f"{type(ref).__name__}:{xxhash.xxh3_128_hexdigest(str(ref.location).encode())}"
 
 
-class SentMedia:
+class MediaCache:
     """A cache of the decoded and resized images and videos in the requests of a group's episodes.
 
     An agent sends all of its images again in every request, and the cache decodes each only once.
@@ -80,7 +80,7 @@ class SentMedia:
         if isinstance(ref, ImageRef):
             return self._readers.images(decode_image(files[0])).kept_in(self._store)
         video = VideoRef(tuple(files) if uri.startswith(_FRAMES_PREFIX) else files[0])
-        return self._readers.videos.read(ImageFinder([Path()]), video).kept_in(self._store)
+        return self._readers.videos.read(MediaFinder([Path()]), video).kept_in(self._store)
 
 
 def _in_openais_form(message: Message, uris: dict[ImageRef | VideoRef, str]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _call(number: int, call: dict[str, Any]) -> dict[str, Any]:
     return {"id": f"call_{number}", "type": "function", "function": call["function"] | {"arguments": arguments}}
 
 
-def _data_uri(ref: ImageRef | VideoRef, finder: ImageFinder) -> str:
+def _data_uri(ref: ImageRef | VideoRef, finder: MediaFinder) -> str:
     if isinstance(ref, ImageRef):
         return _image_uri(finder.read(ref.location or ""))
     encoded = ",".join(base64.b64encode(finder.read(file)).decode() for file in ref.files)

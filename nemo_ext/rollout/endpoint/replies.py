@@ -9,14 +9,14 @@ from typing import Any
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.sample import Message
 from nemo_ext.envs.tools.dialects import Call, Qwen
-from nemo_ext.envs.tools.tagged_calls import typed
+from nemo_ext.envs.tools.tagged_calls import convert_argument_types
 from nemo_ext.rollout.endpoint.requests import ChatRequest, tool_call
 
 _CALL = re.compile("<tool_call>.*?</tool_call>", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Spoken:
+class DecodedReply:
     """The text of a sampled reply, and how many of its tokens are trained and how many are kept in later prompts.
 
     The two counts can differ because a stop string or stop token is trained, but is not part of the text that the agent
@@ -30,7 +30,7 @@ class Spoken:
     is_cut_off: bool = False  # whether sampling ended at the token limit
 
 
-def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], chat: ChatEncoder) -> Spoken:
+def decoded(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], chat: ChatEncoder) -> DecodedReply:
     """Decodes a sampled reply up to its first stop string, and works out which tokens are trained and which are kept.
 
     The stop strings are searched for again here, because an engine that was paused in the middle of one samples on past
@@ -41,8 +41,8 @@ def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], ch
     text = decode(body)
     if not any(stop in text for stop in stop_strings):
         if ids[-1] == chat.end_of_turn_id:
-            return Spoken(text, len(ids), len(ids), [])
-        return Spoken(text, len(ids), len(body), end, is_cut_off=not has_stop_token)
+            return DecodedReply(text, len(ids), len(ids), [])
+        return DecodedReply(text, len(ids), len(body), end, is_cut_off=not has_stop_token)
 
     def has_stopped(count: int) -> bool:
         return any(stop in decode(body[:count]) for stop in stop_strings)
@@ -53,8 +53,8 @@ def spoken(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], ch
     kept = trained
     while not text.startswith(decode(body[:kept])):
         kept -= 1
-    rest = chat.tokenizer.encode(text.removeprefix(decode(body[:kept])), controls_as_text=True)
-    return Spoken(text, trained, kept, rest + end)
+    rest = chat.tokenizer.encode(text.removeprefix(decode(body[:kept])), specials_as_text=True)
+    return DecodedReply(text, trained, kept, rest + end)
 
 
 def as_message(text: str, request: ChatRequest, chat: ChatEncoder) -> Message:
@@ -77,7 +77,7 @@ def as_message(text: str, request: ChatRequest, chat: ChatEncoder) -> Message:
         extras.setdefault("tool_calls", []).append(tool_call(call.name, _arguments(call, request)))
         return ""
 
-    content = _CALL.sub(take_out, text) if request.reads_calls else text
+    content = _CALL.sub(take_out, text) if request.parses_tool_calls else text
     return Message("assistant", (content.strip() if "tool_calls" in extras else content,), extras)
 
 
@@ -86,4 +86,4 @@ def _arguments(call: Call, request: ChatRequest) -> dict[str, Any]:
     if not call.is_text:
         return call.arguments
     functions = {tool["function"]["name"]: tool["function"] for tool in request.tools or ()}
-    return typed(call.arguments, functions.get(call.name, {}).get("parameters"))
+    return convert_argument_types(call.arguments, functions.get(call.name, {}).get("parameters"))

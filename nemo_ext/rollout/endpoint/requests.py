@@ -40,7 +40,7 @@ _HARMLESS = frozenset(
 )
 
 
-class Refusal(Exception):
+class RequestRefused(Exception):
     """Raised when the endpoint rejects a request. The client gets the message as an OpenAI-style HTTP error."""
 
     def __init__(self, message: str, code: str = "invalid_request", status: int = 400) -> None:
@@ -114,7 +114,7 @@ class ChatRequest:
 
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
-    reads_calls: bool = False  # whether tool calls in the reply are parsed and returned as `tool_calls`
+    parses_tool_calls: bool = False  # whether tool calls in the reply are parsed and returned as `tool_calls`
     choices: int = 1  # how many replies to sample; OpenAI's `n`
     stop_strings: tuple[str, ...] = ()
     max_tokens: int | None = None
@@ -125,7 +125,7 @@ class ChatRequest:
 
 
 def read_request(content: bytes, sampling: Sampling, template_options: dict[str, Any]) -> ChatRequest:
-    """Parses the JSON body of a chat completion request. Raises `Refusal` if it is invalid or unsupported.
+    """Parses the JSON body of a chat completion request. Raises `RequestRefused` if it is invalid or unsupported.
 
     `sampling` and `template_options` are the recipe's settings, which a request cannot change.
     """
@@ -133,18 +133,18 @@ def read_request(content: bytes, sampling: Sampling, template_options: dict[str,
         body = _Body.model_validate_json(content)
     except ValidationError as error:
         problem = error.errors(include_input=False)[-1]
-        raise Refusal(f"{'.'.join(map(str, problem['loc'])) or 'the request'}: {problem['msg']:.300}") from None
+        raise RequestRefused(f"{'.'.join(map(str, problem['loc'])) or 'the request'}: {problem['msg']:.300}") from None
     for name, value in (body.chat_template_kwargs or {}).items():
         if name not in template_options or template_options[name] != value:
-            raise Refusal(f"chat_template_kwargs.{name:.60} must be set in the recipe's data.template_options")
+            raise RequestRefused(f"chat_template_kwargs.{name:.60} must be set in the recipe's data.template_options")
     for tool in body.tools or ():
         if not isinstance(tool.get("function"), dict) or not isinstance(tool["function"].get("name"), str):
-            raise Refusal("each tool must be a function with a name")
+            raise RequestRefused("each tool must be a function with a name")
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     return ChatRequest(
         messages=_with_one_system_message([_message(each) for each in body.messages]),
         tools=body.tools or None,
-        reads_calls=bool(body.tools) and body.tool_choice != "none",
+        parses_tool_calls=bool(body.tools) and body.tool_choice != "none",
         choices=body.n or 1,
         stop_strings=tuple(filter(None, stops)),
         max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -156,7 +156,9 @@ def read_request(content: bytes, sampling: Sampling, template_options: dict[str,
 
 
 def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
-    """Returns the names of the request's fields that the recipe overrides. Raises `Refusal` for unsupported ones."""
+    """Returns the names of the request's fields that the recipe overrides. Raises `RequestRefused` for unsupported
+    ones.
+    """
     neutral = _OVERRIDDEN | {
         "temperature": (sampling.temperature,),
         "top_p": (sampling.top_p,),
@@ -167,7 +169,7 @@ def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
         if value is None or name in _HARMLESS or value in (neutral | _REFUSED).get(name, ()):
             continue
         if name not in neutral:
-            raise Refusal(f"{name:.60} is not supported, since the policy must be sampled as it is trained")
+            raise RequestRefused(f"{name:.60} is not supported, since the policy must be sampled as it is trained")
         names.append(name)
     return tuple(names)
 
@@ -207,7 +209,9 @@ def tool_call(name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
 
 
 def _part(given: str | _Text | _Image | _Video) -> Part:
-    """Converts one part of a message's content. Raises `Refusal` for an image or video that is not a data URI."""
+    """Converts one part of a message's content. Raises `RequestRefused` for an image or video that is not a data
+    URI.
+    """
     if isinstance(given, str):
         return given
     if isinstance(given, _Text):
@@ -215,5 +219,5 @@ def _part(given: str | _Text | _Image | _Video) -> Part:
     place = given.image_url if isinstance(given, _Image) else given.video_url
     url = place if isinstance(place, str) else place.url
     if not url.startswith("data:"):
-        raise Refusal(f"{given.type} must be a data URI: the endpoint reads no file, and fetches no address")
+        raise RequestRefused(f"{given.type} must be a data URI: the endpoint reads no file, and fetches no address")
     return ImageRef(url) if isinstance(given, _Image) else VideoRef(url)

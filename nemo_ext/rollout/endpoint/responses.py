@@ -23,7 +23,7 @@ def completion(replies: Sequence[Reply], tokenizer: Tokenizer) -> dict[str, Any]
         }
         for index, reply in enumerate(replies)
     ]
-    prompt, sampled = len(replies[0].prompt.tokens), sum(reply.spoken.trained for reply in replies)
+    prompt, sampled = len(replies[0].prompt.tokens), sum(reply.decoded.trained for reply in replies)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
@@ -70,7 +70,7 @@ def _call(call_id: str, function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _finish_reason(reply: Reply) -> str:
-    if reply.spoken.is_cut_off:
+    if reply.decoded.is_cut_off:
         return "length"
     return "tool_calls" if "tool_calls" in reply.message.extras else "stop"
 

@@ -24,7 +24,7 @@ from starlette.routing import Route
 from nemo_ext.config.endpoint import EndpointSettings
 from nemo_ext.core.errors import UserError
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, Prompt
-from nemo_ext.rollout.endpoint.requests import Refusal, read_request
+from nemo_ext.rollout.endpoint.requests import RequestRefused, read_request
 from nemo_ext.rollout.endpoint.responses import MODEL, chunks, completion
 from nemo_ext.system.coroutines import cancel
 from nemo_ext.system.processes import allow_many_open_files
@@ -39,7 +39,7 @@ _IDLE_CONNECTION_SECONDS = 3600
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
-class Access:
+class EpisodeAccess:
     """An agent's access to the endpoint for one episode: its URL and API key, and the replies being sampled for it."""
 
     def __init__(self, episode: AgentEpisode, base_url: str, on_close: Callable[[str], object]) -> None:
@@ -80,7 +80,7 @@ class Access:
     def _on_answered(self, task: asyncio.Task[Any]) -> None:
         self._answering.discard(task)
         self._replied_at = time.monotonic()
-        if not task.cancelled() and not isinstance(task.exception(), Refusal):
+        if not task.cancelled() and not isinstance(task.exception(), RequestRefused):
             self.error = self.error or task.exception()
 
 
@@ -101,7 +101,7 @@ class Endpoint:
 
     def __init__(self, settings: EndpointSettings, template_options: dict[str, Any]) -> None:
         self._settings, self._template_options = settings, template_options
-        self._open: dict[str, Access] = {}
+        self._open: dict[str, EpisodeAccess] = {}
         self._warned_of: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -117,7 +117,7 @@ class Endpoint:
         self.base_url = f"http://{name}:{listener.getsockname()[1]}/v1"
 
         routes = [Route("/v1/chat/completions", self._complete, methods=["POST"]), Route("/v1/models", self._models)]
-        handlers = dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refuse)
+        handlers = dict.fromkeys((RequestRefused, HTTPException, ClientDisconnect), _refuse)
         config = uvicorn.Config(
             Starlette(routes=routes, exception_handlers=handlers),
             lifespan="off",
@@ -141,17 +141,19 @@ class Endpoint:
         finally:
             await cancel([self._serving])
 
-    def open(self, episode: AgentEpisode) -> Access:
+    def open(self, episode: AgentEpisode) -> EpisodeAccess:
         """Issues a new API key for an episode. Requests with the key go to that episode until the result is closed."""
-        access = Access(episode, self.base_url, lambda key: self._open.pop(key, None))
+        access = EpisodeAccess(episode, self.base_url, lambda key: self._open.pop(key, None))
         self._open[access.api_key] = access
         return access
 
-    def _access_of(self, request: Request) -> Access:
-        """Returns the open episode access that a request's API key belongs to. Raises `Refusal` if there is none."""
+    def _access_of(self, request: Request) -> EpisodeAccess:
+        """Returns the open episode access that a request's API key belongs to. Raises `RequestRefused` if there is
+        none.
+        """
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or key not in self._open:
-            raise Refusal("the key is wrong, or its episode has ended", "invalid_api_key", 401)
+            raise RequestRefused("the key is wrong, or its episode has ended", "invalid_api_key", 401)
         return self._open[key]
 
     async def _models(self, request: Request) -> Response:
@@ -166,7 +168,7 @@ class Endpoint:
         try:
             asked = read_request(await self._body_of(request), episode.rules.sampling, self._template_options)
             prompt = await episode.prepare(asked)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             episode.refusals += 1
             self._warn_once(refusal.code, f"The endpoint refused a request: {refusal}. Further ones are only counted")
             raise
@@ -182,9 +184,11 @@ class Endpoint:
         return StreamingResponse(_late_json(answering), media_type="application/json")
 
     async def _body_of(self, request: Request) -> bytes:
-        """Reads a request's body. Raises `Refusal` as soon as it exceeds `endpoint.max_request_mb`."""
+        """Reads a request's body. Raises `RequestRefused` as soon as it exceeds `endpoint.max_request_mb`."""
         limit = self._settings.max_request_mb
-        too_large = Refusal(f"the request is larger than endpoint.max_request_mb={limit:g}", "request_too_large", 413)
+        too_large = RequestRefused(
+            f"the request is larger than endpoint.max_request_mb={limit:g}", "request_too_large", 413
+        )
         if int(request.headers.get("content-length", 0)) > limit * 2**20:
             raise too_large
         body = bytearray()
@@ -201,9 +205,9 @@ class Endpoint:
 
 
 def _result(answering: asyncio.Task[dict[str, Any]]) -> dict[str, Any]:
-    """Returns a finished task's chat completion. Raises `Refusal` if the task failed or was cancelled."""
+    """Returns a finished task's chat completion. Raises `RequestRefused` if the task failed or was cancelled."""
     if answering.cancelled() or answering.exception():
-        raise Refusal("the episode has ended", "invalid_api_key", 401)
+        raise RequestRefused("the episode has ended", "invalid_api_key", 401)
     return answering.result()
 
 
@@ -220,7 +224,7 @@ async def _late_json(answering: asyncio.Task[dict[str, Any]]) -> AsyncIterator[s
         yield beat
     try:
         yield json.dumps(_result(answering))
-    except Refusal as refusal:
+    except RequestRefused as refusal:
         yield json.dumps(_error(refusal))
 
 
@@ -230,7 +234,7 @@ async def _events(answering: asyncio.Task[dict[str, Any]], with_usage: bool) -> 
         yield beat
     try:
         events = list(chunks(_result(answering), with_usage))
-    except Refusal as refusal:
+    except RequestRefused as refusal:
         events = [_error(refusal)]
     yield "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
 
@@ -238,12 +242,14 @@ async def _events(answering: asyncio.Task[dict[str, Any]], with_usage: bool) -> 
 async def _refuse(request: Request, error: Exception) -> Response:
     """Turns a refusal, an unknown route or a client's disconnection into an OpenAI-style error response."""
     if isinstance(error, HTTPException):
-        error = Refusal("only POST /v1/chat/completions and GET /v1/models are served", "not_found", error.status_code)
-    refusal = error if isinstance(error, Refusal) else Refusal("the request ended early")
+        error = RequestRefused(
+            "only POST /v1/chat/completions and GET /v1/models are served", "not_found", error.status_code
+        )
+    refusal = error if isinstance(error, RequestRefused) else RequestRefused("the request ended early")
     return _json(_error(refusal), refusal.status)
 
 
-def _error(refusal: Refusal) -> dict[str, Any]:
+def _error(refusal: RequestRefused) -> dict[str, Any]:
     return {"error": {"message": str(refusal), "type": "invalid_request_error", "param": None, "code": refusal.code}}
 
 

@@ -23,7 +23,7 @@ from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.writing import copy_side_files, write_weights
 from nemo_ext.run.checkpoints.integrity import whole_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
-from nemo_ext.system.atomic import committed
+from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.system.files import require_empty
 
 
@@ -39,7 +39,7 @@ def export_checkpoint(
     model = Pretrained(checkpoint / MODEL_FOLDER)
     stored = AdapterTable(model, state.lora) if state.lora.rank else model
     rows = _RowReader(checkpoint / TENSORS, stored)
-    with committed(folder) as partial:
+    with atomic_folder(folder) as partial:
         if adapter and isinstance(stored, AdapterTable):
             stored.write(partial, rows.whole, base or str(state.base))
         else:

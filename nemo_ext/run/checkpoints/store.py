@@ -14,7 +14,7 @@ from nemo_ext.config.run import Checkpoint
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints.checksums import Damaged, verify_checksums, write_checksums
-from nemo_ext.system.atomic import committed, remove, remove_leftovers
+from nemo_ext.system.atomic import atomic_folder, remove, remove_leftovers
 from nemo_ext.system.files import read_json
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def find_checkpoint(path: Path) -> Path:
 def new_checkpoint(run: Path, step: int) -> Iterator[Path]:
     """Yields the folder to fill and `seal`."""
     remove_leftovers(run / "checkpoints")
-    with committed(run / "checkpoints" / f"step-{step:06}") as folder:
+    with atomic_folder(run / "checkpoints" / f"step-{step:06}") as folder:
         yield folder
 
 

@@ -4,13 +4,13 @@ import fnmatch
 import operator
 import re
 
-from nemo_ext.importers.verl.unknown import is_known
+from nemo_ext.importers.verl.placeholders import is_known
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _FILE_TESTS = ("-e", "-f", "-d", "-s", "-r", "-w", "-x")
 
 
-def decide(words: list[str], has_patterns: bool) -> tuple[bool, bool]:
+def evaluate_test(words: list[str], has_patterns: bool) -> tuple[bool, bool]:
     """Evaluates the expanded words of a bash test, and returns the result and whether that result is certain.
 
     The result is a guess if it depends on a file, which is assumed to exist, or on an unknown value, which is assumed
@@ -22,17 +22,17 @@ def decide(words: list[str], has_patterns: bool) -> tuple[bool, bool]:
         for place, word in enumerate(words):
             depth += (word == "(") - (word == ")")
             if word in signs and depth == 0 and 0 < place < len(words) - 1:
-                sides = [decide(side, has_patterns) for side in (words[:place], words[place + 1 :])]
+                sides = [evaluate_test(side, has_patterns) for side in (words[:place], words[place + 1 :])]
                 if (combine is any, True) in sides:  # one side that is certain can settle the result
                     return combine is any, True
                 return combine(result for result, _ in sides), all(is_certain for _, is_certain in sides)
     is_certain = all(map(is_known, words))
     match words:
         case ["!", *rest] if rest:
-            result, is_certain = decide(rest, has_patterns)
+            result, is_certain = evaluate_test(rest, has_patterns)
             return not result, is_certain
         case ["(", *inner, ")"]:
-            return decide(inner, has_patterns)
+            return evaluate_test(inner, has_patterns)
         case [] | [_]:
             return any(words), is_certain
         case ["-n" | "-z" as sign, value]:

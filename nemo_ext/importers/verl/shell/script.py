@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from tree_sitter import Node
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.importers.verl.shell.conditions import decide
+from nemo_ext.importers.verl.placeholders import for_display, is_known, unknown, without_unset
+from nemo_ext.importers.verl.shell.conditions import evaluate_test
 from nemo_ext.importers.verl.shell.quoting import parts, split_words
 from nemo_ext.importers.verl.shell.syntax import Syntax, descendants
-from nemo_ext.importers.verl.shell.words import Words
-from nemo_ext.importers.verl.unknown import is_known, shown, unknown, without_unset
+from nemo_ext.importers.verl.shell.words import WordExpander
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=(.*)", re.DOTALL)
 _OTHER_HARDWARE = re.compile(r"(?<![a-z])(npu|ascend|rocm|xpu)(?![a-z])", re.IGNORECASE)
@@ -39,7 +39,7 @@ class ScriptResult:
     """The result of interpreting a shell script: the commands that it would run, and warnings about any guesses."""
 
     commands: list[Command] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # warnings about what was guessed or could not be interpreted
+    warnings: list[str] = field(default_factory=list)  # warnings about what was guessed or could not be interpreted
     exported: list[str] = field(default_factory=list)  # the variables that are passed to commands' environments
     defaulted: list[str] = field(default_factory=list)  # the unset variables that took the script's default
     exit_line: int | None = None  # the line on which the script exits early, if it does
@@ -75,7 +75,7 @@ class _Interpreter:
     """
 
     def __init__(self, text: str, variables: dict[str, list[str]]) -> None:
-        self.reading, self.words = ScriptResult(), Words(variables, self._output_of)
+        self.reading, self.words = ScriptResult(), WordExpander(variables, self._output_of)
         self.printed: list[str | None] = []  # the lines of standard output; None for output that is not known
         self.guesses: list[str] = []
         self._syntax = Syntax(text)
@@ -244,7 +244,7 @@ class _Interpreter:
     def _test(self, sources: list[str], text: str) -> bool:
         """Evaluates `test`, `[ … ]` or `[[ … ]]` from its unexpanded words, and records a guess if it is uncertain."""
         words = [without_unset(self.words.string(source)) for source in sources]
-        result, is_certain = decide(words, has_patterns=text.startswith("[["))
+        result, is_certain = evaluate_test(words, has_patterns=text.startswith("[["))
         return result if is_certain else self._guess(text, result)
 
     def _simple(self, text: str) -> bool:
@@ -354,23 +354,23 @@ class _Interpreter:
         inner = _Interpreter(command, dict(self.words.variables))
         inner.interpret_script()
         printed = [line for line in inner.printed if line is not None]
-        if not printed or len(printed) < len(inner.printed) or inner.reading.doubts:
+        if not printed or len(printed) < len(inner.printed) or inner.reading.warnings:
             return unknown(f"$({command})")
         output = "\n".join(printed)
         for guess in inner.guesses:
-            self._warn(f"{guess}, which gives {shown(output)}")
+            self._warn(f"{guess}, which gives {for_display(output)}")
         return output
 
     def _guess(self, source: str, result: bool) -> bool:
         """Records the assumption that a command or test succeeds or fails, and returns `result`."""
-        self.guesses.append(f"`{shown(source)[:60]}` was taken to {'succeed' if result else 'fail'}")
+        self.guesses.append(f"`{for_display(source)[:60]}` was taken to {'succeed' if result else 'fail'}")
         return result
 
     def _warn(self, text: str, line: int | None = None) -> None:
         """Adds a warning about `line`, by default the current line, unless the same warning is there already."""
         note = f"line {line or self._line}: {text}"
-        if note not in self.reading.doubts:
-            self.reading.doubts.append(note)
+        if note not in self.reading.warnings:
+            self.reading.warnings.append(note)
 
 
 def _with_arrays_whole(sources: list[str]) -> list[str]:

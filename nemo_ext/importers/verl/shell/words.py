@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nemo_ext.importers.verl.placeholders import is_known, unknown, unset, without_unset
 from nemo_ext.importers.verl.shell.arithmetic import calculate
 from nemo_ext.importers.verl.shell.quoting import parts, split_words
-from nemo_ext.importers.verl.unknown import is_known, unknown, unset, without_unset
 
 _PARAMETER = re.compile(r"(#(?=.))?([A-Za-z_]\w*|\d+|[@*#])(?:\[([^\]]+)\])?(.*)", re.DOTALL)
 _DEFAULT = re.compile(r"(:?)([-=+?])(.*)", re.DOTALL)
@@ -30,7 +30,7 @@ class _Piece:
     starts_a_word: bool = False  # true for each element of an array after the first
 
 
-class Words:
+class WordExpander:
     """Holds a shell script's variables, and expands words with them as bash would.
 
     Each variable is a list of strings, so that arrays and scalars are stored alike, and `@` holds the positional

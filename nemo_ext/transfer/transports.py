@@ -22,7 +22,7 @@ class PeerMessage(NamedTuple):
     data: Tensor  # the bytes to send, or the buffer to receive into
 
 
-class Wire(Protocol):
+class Transport(Protocol):
     """A point-to-point transport between all trainer ranks and all engine ranks.
 
     The trainer's ranks are numbered first, and the engines' ranks after them.
@@ -40,14 +40,14 @@ class Wire(Protocol):
         """Starts receiving into the messages' buffers, and returns a function that waits until they are filled."""
 
 
-def open_wire(connection: Connection, rank: int, device: torch.device) -> Wire:
+def open_transport(connection: Connection, rank: int, device: torch.device) -> Transport:
     """Connects this rank to the NCCL or gloo transport. Blocks until every trainer and engine rank has called it."""
     if connection.transport == "nccl":
         return _NcclTransport(connection, rank, device)
     return _GlooTransport(connection, rank)
 
 
-def one_ahead[T](transfers: Iterable[tuple[Wait, T]]) -> Iterator[T]:
+def overlap_transfers[T](transfers: Iterable[tuple[Wait, T]]) -> Iterator[T]:
     """Waits for each transfer in turn and yields its value, having first started the next transfer.
 
     `transfers` must be lazy: taking an item starts a transfer, and gives its wait function and a value. The caller's

@@ -128,7 +128,7 @@ _ADVICE = {
 }
 
 
-def file_the_rest(theirs: Settings) -> None:
+def report_remaining_keys(theirs: Settings) -> None:
     """Adds every given verl key that is not yet in the import's report to it, with the reason that it was left out.
 
     Call this after all the translations.
@@ -146,9 +146,9 @@ def file_the_rest(theirs: Settings) -> None:
         elif known := _first_match(name, list(_DIFFERENCES)):
             theirs.differs(pattern, _DIFFERENCES[known])
         elif known := _first_match(name, list(_ADVICE)):
-            theirs.needs_you(pattern, _ADVICE[known])
+            theirs.needs_attention(pattern, _ADVICE[known])
         else:
-            theirs.needs_you(pattern, "has no translation")
+            theirs.needs_attention(pattern, "has no translation")
 
 
 def _report_disabled_features(theirs: Settings) -> None:
@@ -176,11 +176,13 @@ def _report_special_cases(theirs: Settings) -> None:
     """
     if theirs.peek("engine.use_dist_checkpointing") and theirs.peek("engine.dist_checkpointing_path"):
         advice = "the run starts from model.path here; if those are other weights, convert them to Hugging Face's form"
-        theirs.needs_you("engine.dist_checkpointing_path", advice)
+        theirs.needs_attention("engine.dist_checkpointing_path", advice)
     if theirs.peek("ref.model.path") not in (None, theirs.peek("model.path")):
-        theirs.needs_you("ref.model.path", "the KL term's reference is always the starting model here")
+        theirs.needs_attention("ref.model.path", "the KL term's reference is always the starting model here")
     if theirs.peek("trainer.resume_from_path"):
-        theirs.needs_you("trainer.resume_from_path", "verl's checkpoints are not read; merge it, and set model.path")
+        theirs.needs_attention(
+            "trainer.resume_from_path", "verl's checkpoints are not read; merge it, and set model.path"
+        )
     if theirs.peek("data.gen_batch_size") not in (None, theirs.peek("data.train_batch_size")):
         theirs.differs("data.gen_batch_size", "prompts are sampled a step's batch at a time")
     theirs.irrelevant("data.gen_batch_size", "it is the step's batch")

@@ -35,11 +35,11 @@ def without_unset(text: str) -> str:
     return _UNSET.sub("", text)
 
 
-def without_marks(text: str) -> str:
+def without_placeholders(text: str) -> str:
     """Removes every placeholder for an unknown value or unset variable from `text`, leaving the known parts."""
     return _PLACEHOLDER.sub("", text)
 
 
-def shown(text: str) -> str:
+def for_display(text: str) -> str:
     """Returns `text` for display, with each placeholder replaced by its shell source, such as `$DIR`."""
     return _PLACEHOLDER.sub(lambda found: bytes.fromhex(found[2]).decode(), text)
