@@ -1,7 +1,7 @@
 """Reinforcement learning and SFT for mixture-of-experts vision-language models.
 
-The public API is `Learner`, `UserError`, `RunError`, `answer_mean`, `answer_sum` and the module `nemo_ext.bridge`.
-The rest may change.
+The public API is `Learner`, `UserError`, `RunError`, `answer_mean`, `answer_sum` and the module `nemo_ext.bridge`. The
+rest may change.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ __all__ = ["Learner", "RunError", "UserError", "answer_mean", "answer_sum"]
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the public names that need torch on first use, so that importing the package does not load torch."""
     if name == "Learner":  # on demand, since it imports torch
         from nemo_ext.learner import Learner
 

@@ -1,26 +1,29 @@
-"""Errors that the command line shows as a message, without a traceback."""
+"""The exceptions that the command line reports as a plain message, without a traceback."""
 
 
 class UserError(Exception):
-    """A mistake in a recipe, a file or the installation. Exit status 2."""
+    """Raised for a mistake in the user's recipe, files or installation. The command exits with status 2."""
 
 
 class RunError(Exception):
-    """A run that was set up correctly and cannot go on. Exit status 1."""
+    """Raised when a run that was set up correctly cannot continue. The command exits with status 1."""
 
 
 class WorkerFailure(RunError):
-    """A worker crashed, died or hung. Starting it again may help."""
+    """Raised when a worker process crashes, dies or hangs. Restarting the worker may help."""
 
 
 class LostWithWorker(WorkerFailure):
-    """Something that another worker kept is gone. The one that missed it is sound."""
+    """Raised when a value in the object store, such as an image, was lost with the worker or node that held it.
+
+    The worker that tried to fetch the value is healthy, so it should not be restarted.
+    """
 
 
 class Suspended(BaseException):
-    """The run was told to stop, and saved what it could. Running it again continues it.
+    """Raised when a run stops on request, after saving what it could. The same command resumes the run.
 
-    A signal handler may raise it anywhere, so like KeyboardInterrupt it passes `except Exception`.
+    A signal handler may raise it anywhere. So, like KeyboardInterrupt, it is not caught by `except Exception`.
     """
 
-    exit_status = 75  # EX_TEMPFAIL; the Slurm script requeues on it
+    exit_status = 75  # EX_TEMPFAIL; the Slurm script requeues the job on this status

@@ -1,4 +1,4 @@
-"""Large values that may be kept outside the process which passes them on."""
+"""References to large values, such as pixels, which let a process pass a value on without holding it in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +6,18 @@ from typing import Any, Protocol
 
 
 class Stored[T](Protocol):
-    """Cheap to copy and to send. Only `get` moves the value."""
+    """A reference to a large value that may be held by another process, such as Ray's object store.
+
+    The reference is cheap to copy and to send. Only `get` transfers the value.
+    """
 
     def get(self) -> T:
-        """The value, fetched first if it is kept elsewhere."""
+        """Returns the referenced value, fetching it first if another process holds it."""
 
 
 @dataclass(frozen=True, eq=False)
 class InMemory[T]:
-    """The value itself, for a runtime without an object store."""
+    """A `Stored` reference that simply holds its value, for a runtime without an object store."""
 
     value: T
 
@@ -22,4 +25,4 @@ class InMemory[T]:
         return self.value
 
 
-type Store = Callable[[Any], Stored[Any]]
+type Store = Callable[[Any], Stored[Any]]  # puts a value in an object store, and returns a reference to it

@@ -1,4 +1,4 @@
-"""The plain types that flow from the data, through inference, to the trainer."""
+"""Images, trajectories and groups: the plain types that pass from the data, through inference, to the trainer."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,67 +10,77 @@ import numpy as np
 from nemo_ext.core.stored import Store, Stored
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 
-FEATURE = -1
+FEATURE = -1  # in `Image.layout`, marks a token whose embedding comes from the vision tower
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A picture at its final size: nothing downstream resizes it."""
+    """An image that is ready for the vision tower, with the shape of the tokens that represent it in a sequence.
+
+    The image is already at its final size, and no later code resizes it.
+    """
 
     key: str  # a hash of the pixels
-    content: np.ndarray | Stored[np.ndarray]
+    content: np.ndarray | Stored[np.ndarray]  # the pixels, or a reference to them in an object store
     grid: tuple[int, int]  # rows and columns of tokens
-    layout: np.ndarray | None = None  # where markers stand among its features: their ids, and FEATURE for the rest
+    # For an image with marker tokens among its features: for each token, the marker's id or FEATURE.
+    layout: np.ndarray | None = None
 
     @property
     def pixels(self) -> np.ndarray:
-        """uint8 [height, width, 3]. It may have to come from another node."""
+        """The image's pixels, as uint8 [height, width, 3]. Reading them may fetch them from another node."""
         return self.content if isinstance(self.content, np.ndarray) else self.content.get()
 
     @property
     def tokens(self) -> int:
-        """How many places it takes in a sequence."""
+        """The number of tokens that the image takes in a sequence, including any marker tokens."""
         return self.grid[0] * self.grid[1] if self.layout is None else len(self.layout)
 
     @property
     def feature_places(self) -> np.ndarray:
-        """Which of its tokens the vision tower fills."""
+        """The positions, among the image's own tokens, whose embeddings come from the vision tower."""
         return np.arange(self.tokens) if self.layout is None else np.flatnonzero(self.layout == FEATURE)
 
     @property
     def features(self) -> int:
-        """How many of its tokens the vision tower fills."""
+        """The number of the image's tokens whose embeddings come from the vision tower."""
         return len(self.feature_places)
 
     def token_ids(self, placeholder: int) -> list[int]:
-        """The ids of its places."""
+        """Returns the image's token ids: `placeholder` for each vision feature, and the ids of any markers."""
         if self.layout is None:
             return [placeholder] * self.tokens
         return np.where(self.layout == FEATURE, placeholder, self.layout).tolist()
 
     @property
     def part_count(self) -> int:
-        """How many parts the tower takes one by one. Each has the same number of features."""
+        """The number of parts that the vision tower encodes separately: 1 for an image, and more for a video.
+
+        Every part has the same number of features.
+        """
         return 1
 
     def parts(self) -> list["Image"]:
-        """Those parts."""
+        """Returns the parts that the vision tower encodes separately. A still image is its own only part."""
         return [self]
 
     def kept_in(self, store: Store) -> Self:
-        """The same image, which can now be passed on without its pixels."""
+        """Returns the image with its pixels moved to an object store, so that it is cheap to send to a worker."""
         return replace(self, content=store(self.content)) if isinstance(self.content, np.ndarray) else self
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Video(Image):
-    """Its pixels are [frames, height, width, 3], and its grid is that of one part. It always has a layout."""
+    """A video that is ready for the vision tower, which encodes it in parts of one or more consecutive frames.
 
-    placeholder: int  # the id that stands for it in a template, and for each of its features
-    milliseconds: tuple[int, ...]  # each frame's time
-    clip_milliseconds: int  # the length of the clip that they are from
-    frames_in_a_part: int = 1
-    text: str | None = None  # with the placeholder in it, for a template that knows no video
+    Its `pixels` are [frames, height, width, 3], its `grid` is that of one part, and it always has a `layout`.
+    """
+
+    placeholder: int  # the token id that stands for the video in a chat template, and for each of its features
+    milliseconds: tuple[int, ...]  # each frame's time in the clip
+    clip_milliseconds: int  # the length of the clip that the frames were taken from
+    frames_in_a_part: int = 1  # how many consecutive frames the vision tower encodes together
+    text: str | None = None  # text containing the placeholder, for a chat template that does not support videos
 
     def token_ids(self, placeholder: int) -> list[int]:
         return super().token_ids(self.placeholder)
@@ -80,7 +90,10 @@ class Video(Image):
         return -(-len(self.milliseconds) // self.frames_in_a_part)
 
     def parts(self) -> list[Image]:
-        """Images of several frames each. A last one that is short repeats its last frame."""
+        """Splits the video into images of `frames_in_a_part` frames each, for the vision tower to encode.
+
+        If the last part is short, it is padded by repeating the last frame.
+        """
         pixels, size, parts = self.pixels, self.frames_in_a_part, []
         for first in range(0, len(pixels), size):
             frames = pixels[first : first + size]
@@ -92,67 +105,79 @@ class Video(Image):
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """An image or a video, and its first place in a sequence."""
+    """An image or a video, with the position of its first token in a token sequence."""
 
     start: int
     image: Image
 
     @property
     def stop(self) -> int:
-        """The place after its last."""
+        """The position in the sequence just after the image's last token."""
         return self.start + self.image.tokens
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Tokens that an engine sampled one after another, with one version of the weights."""
+    """Consecutive tokens that an inference engine sampled with one version of the weights, and their log-probs."""
 
     token_ids: np.ndarray
     logprobs: np.ndarray
-    truncated: bool
-    weight_version: int
-    # [places, layers, top_k], ending with the place before its last token. They start where those known before end.
+    truncated: bool  # whether it stopped at the token limit
+    weight_version: int  # the steps that the sampling weights had been trained for; -1 if unknown
+    # The MoE experts that the engine chose, as [positions, layers, top_k]. They start at the first position whose
+    # choices were not yet known, and end at the position before the last sampled token.
     routes: np.ndarray | None = None
-    shared_routes: np.ndarray | None = None  # the places before `routes`, where it has a sibling's
+    # The choices for the positions before `routes`, if they are shared with another answer to the same prompt.
+    shared_routes: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """Token ids with recorded image places. It only ever grows at its end."""
+    """A token sequence with its images, a mask of the tokens that carry loss, and per-token data such as log-probs.
+
+    A trajectory is immutable. Its methods return longer copies, and only ever append tokens.
+    """
 
     token_ids: np.ndarray  # int64 [length]
     is_target: np.ndarray  # bool [length]: tokens that carry loss
     images: tuple[ImageSpan, ...] = ()
-    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # each is [targets]; see token_columns.py
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # one value per target; see token_columns.py
     routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the experts that the sampler chose
-    truncated: bool = False
+    truncated: bool = False  # whether a limit cut off the answer
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
     def target_count(self) -> int:
-        """How many tokens carry loss."""
+        """The number of targets in the trajectory, which are the tokens that carry loss."""
         return int(np.count_nonzero(self.is_target))
 
     @property
     def sampler_logprobs(self) -> np.ndarray | None:
-        """None if it was not sampled."""
+        """The inference engine's log-prob for each target token, or None if the trajectory was not sampled."""
         return self.columns.get(SAMPLER_LOGPROBS)
 
     @property
     def known_routes(self) -> int:
-        """As a prompt: how many of its first places had their routes reported with its own sampled tokens."""
+        """The number of leading positions whose MoE expert choices an engine has already reported.
+
+        Those are the positions before the last sampled token. When the trajectory is the prompt of a later turn, the
+        engine need not report them again.
+        """
         sampled = np.flatnonzero(self.is_target)
         return int(sampled[-1]) if len(sampled) else 0
 
     def runs(self) -> list[tuple[int, int]]:
-        """The start and stop of each stretch of tokens that are all targets, or all not."""
+        """Returns the (start, stop) positions of each run of consecutive tokens that all carry loss, or all do not."""
         changes = np.flatnonzero(np.diff(self.is_target)) + 1
         return list(itertools.pairwise([0, *changes.tolist(), len(self)]))
 
     def extended(self, completion: Completion) -> Self:
-        """With tokens that were sampled, and so carry loss."""
+        """Returns a copy of the trajectory with sampled tokens appended, as targets that carry loss.
+
+        Their log-probs, weight version and MoE expert choices are appended too.
+        """
         count = len(completion.token_ids)
         columns = {
             SAMPLER_LOGPROBS: completion.logprobs,
@@ -171,7 +196,10 @@ class Trajectory:
         )
 
     def followed_by(self, context: "Trajectory") -> Self:
-        """With tokens that were given, not sampled."""
+        """Returns a copy of the trajectory with the tokens and images of `context`, such as an observation, appended.
+
+        The appended tokens keep their `is_target` mask. The columns and routes of `context` are not copied.
+        """
         moved = (ImageSpan(len(self) + span.start, span.image) for span in context.images)
         return replace(
             self,
@@ -181,27 +209,36 @@ class Trajectory:
         )
 
     def followed_by_ids(self, token_ids: np.ndarray) -> Self:
-        """With bare ids as context."""
+        """Returns a copy of the trajectory with token ids appended that carry no loss."""
         return self.followed_by(Trajectory(token_ids, np.zeros(len(token_ids), bool)))
 
 
 @dataclass
 class TrajectoryGroup:
-    """The answers to one prompt. Demonstrations are groups of one, without rewards."""
+    """The trajectories that answer one prompt, with their rewards and advantages.
 
-    sample_id: str
+    In SFT a group is one conversation, and in DPO it is a preference pair. Neither has rewards.
+    """
+
+    sample_id: str  # names the dataset row or the recorded group, for messages and saved files
     trajectories: list[Trajectory]
-    rewards: list[float] = field(default_factory=list)
-    # For each trajectory, one number or one for each target. None until they are assigned, unless they were recorded.
+    rewards: list[float] = field(default_factory=list)  # one for each trajectory
+    # For each trajectory, a scalar or a value for each target token. None until a step assigns them, unless they were
+    # recorded with the group.
     advantages: list[np.ndarray] | None = None
-    episodes: list[int] | None = None  # where one may have several trajectories: the episode that each belongs to
-    row: dict[str, Any] | None = None  # None for a recorded group
-    scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function
-    is_foreign: bool = False  # from another loop: episodes count equally, and its log-probs are the old policy's
+    episodes: list[int] | None = None  # each trajectory's episode index, if an episode may have several trajectories
+    row: dict[str, Any] | None = None  # the prompt's dataset row; None for a recorded group
+    scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function, for each trajectory
+    # Whether another program sampled the group. If so, every episode has the same weight in the loss,
+    # and the recorded log-probs serve as the old policy's.
+    is_foreign: bool = False
 
     def members(self) -> list[list[int]]:
-        """For each episode, the places of its trajectories."""
+        """Returns, for each episode in the group, the indices of its trajectories.
+
+        An episode has one trajectory, unless its conversation branched.
+        """
         members: dict[int, list[int]] = {}
-        for place, episode in enumerate(self.episodes or range(len(self.trajectories))):
-            members.setdefault(episode, []).append(place)
+        for index, episode in enumerate(self.episodes or range(len(self.trajectories))):
+            members.setdefault(episode, []).append(index)
         return list(members.values())
