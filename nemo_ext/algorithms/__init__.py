@@ -1,1 +1,1 @@
-"""Advantages, losses and schedules, as pure functions."""
+"""The mathematics of training: advantages, losses, the learning-rate schedule, and statistics for evaluation."""

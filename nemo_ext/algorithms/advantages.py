@@ -1,4 +1,4 @@
-"""How much better each answer was than the others to the same prompt."""
+"""Computes advantages from rewards: how much better each answer was than the other answers to the same prompt."""
 
 from collections.abc import Sequence
 
@@ -6,28 +6,35 @@ import numpy as np
 
 from nemo_ext.config.algorithm import AlgorithmSettings
 
-_DEVIATION_FLOOR = 1e-6
+_DEVIATION_FLOOR = 1e-6  # prevents division by a standard deviation close to zero
 
 
 def group_advantages(rewards: Sequence[float] | np.ndarray, settings: AlgorithmSettings) -> np.ndarray:
-    """One for each reward, and exactly zero where the rewards are all equal."""
+    """Returns the advantage of each reward in one group: the reward minus a baseline, normalised as `settings` say.
+
+    If the rewards are all equal, the advantages are exactly zero.
+    """
     values = np.asarray(rewards, np.float64)
     if np.ptp(values) == 0:
-        return np.zeros_like(values)  # exactly, so that the group can be skipped
+        return np.zeros_like(values)  # exactly zero, so that training can skip the group
     advantages = values - values.mean()
     if settings.baseline == "leave_one_out":
         advantages *= len(values) / (len(values) - 1)
     if settings.normalize_advantages == "mean":
-        # Measured from the lowest reward, so that negative rewards cannot flip the sign or leave nothing to divide by.
+        # The mean is measured from the lowest reward, so that negative rewards cannot make it negative or zero.
         advantages /= max(values.mean() - values.min(), _DEVIATION_FLOOR)
     elif settings.normalize_advantages:
-        # The whole group's deviation: that of the others alone is zero for a lone outlier.
+        # Use the whole group's deviation even with leave-one-out, since the others' is zero for a lone outlier.
         advantages /= max(values.std(ddof=1), _DEVIATION_FLOOR)
     return advantages
 
 
 def standardized(values: np.ndarray, settings: AlgorithmSettings) -> np.ndarray:
-    """Less their mean, over their population deviation: SPO's rule for a batch, and ART's for a group."""
+    """Returns the values minus their mean, divided by their population standard deviation if `settings` normalise.
+
+    SPO computes a batch's advantages this way, and ART (OpenPipe's Agent Reinforcement Trainer) a group's. Equal values
+    give exactly zero. With `normalize_advantages: mean`, the result is that of `group_advantages`.
+    """
     if np.ptp(values) == 0:
         return np.zeros_like(values)
     if settings.normalize_advantages == "mean":

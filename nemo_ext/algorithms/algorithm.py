@@ -1,4 +1,8 @@
-"""An algorithm says which columns it needs, annotates groups with its own, and turns columns into a loss."""
+"""The base class of training algorithms, and its subclasses for SFT and for policy-gradient RL.
+
+An algorithm turns groups of trajectories into mini-batches with per-token columns, such as advantages and loss weights.
+It names the further columns that the trainer must compute, and computes the loss from all of them.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -39,7 +43,10 @@ from nemo_ext.system.user_code import load_object
 
 
 class Algorithm(ABC):
-    """The driver calls `annotate` and `needs`, and each trainer rank calls `loss`."""
+    """A training algorithm: assigns advantages, splits a batch into mini-batches, and computes the loss.
+
+    The driver process calls `assign_advantages`, `annotate` and `needs`. Each trainer rank calls `loss`.
+    """
 
     def __init__(self, settings: AlgorithmSettings, max_new_tokens: int) -> None:
         self.settings, self._max_new_tokens = settings, max_new_tokens
@@ -49,39 +56,57 @@ class Algorithm(ABC):
 
     @abstractmethod
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """For each trajectory, one number or one for each target."""
+        """Returns the advantage of each trajectory in a group: a scalar, or one value for each target token."""
 
     @abstractmethod
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """The algorithm's own term."""
+        """Returns the algorithm's loss for each target token of a micro-batch, and per-token metrics.
+
+        The losses are not yet weighted, and lack the KL penalty and the entropy bonus. `loss` applies those.
+        """
 
     def needs(self, update: int) -> list[str]:
-        """The columns that the trainer must compute for a step's update of this number, counted from 0.
+        """Returns the names of the log-prob columns that the trainer must compute for one mini-batch before training.
 
-        The first sees the step's starting weights, so it needs no pass for the old log-probs.
+        `update` is the mini-batch's index in the step, from 0. The first update runs on the step's starting weights, so
+        it needs no extra forward pass for the old log-probs.
         """
         columns = [OLD_LOGPROBS] if update and self.settings.needs_old_logprobs else []
         return [*columns, REFERENCE_LOGPROBS] if self.settings.needs_reference else columns
 
     def assign_advantages(self, groups: Sequence[TrajectoryGroup]) -> None:
-        """Stores each group's advantages on it, so that the update, saved rollouts and snapshots all see the same."""
+        """Computes each group's advantages and stores them in `group.advantages`.
+
+        The update, the saved rollouts and the snapshots then all see the same values.
+        """
         for group in groups:
             group.advantages = self.advantages(group)
 
     def annotate(self, groups: Sequence[TrajectoryGroup]) -> list[MiniBatch]:
-        """One mini-batch for each update. Groups stay whole, so that their prompts stay shared."""
+        """Splits a step's groups into one mini-batch for each optimizer update, and adds advantages and loss weights.
+
+        A group is never split between mini-batches, so that its answers can share the computation of their prompt.
+        """
         shares = np.array_split(np.arange(len(groups)), min(self.settings.mini_batches, len(groups)))
         return [self._mini_batch({int(index): groups[index] for index in share}) for share in shares]
 
     def loss(
         self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the loss, and per-token values to average into metrics."""
+        """Returns one micro-batch's share of the mini-batch's loss, and per-token values to average into metrics.
+
+        The shares of all micro-batches add up to the mini-batch's loss.
+        """
         losses, metrics = self.token_losses(logprobs, entropy, targets, objective)
         losses, penalties = with_penalties(losses, logprobs, entropy, targets, self.settings)
         return (targets[LOSS_WEIGHTS] * losses).sum(), metrics | penalties
 
     def _mini_batch(self, groups: dict[int, TrajectoryGroup]) -> MiniBatch:
+        """Builds one mini-batch from groups, which are keyed by their index in the step.
+
+        Answers whose advantage is zero are left out, unless the loss needs them. They still count in the loss's
+        denominator.
+        """
         answers = sum(len(group.members()) for group in groups.values())
         tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
         items = []
@@ -93,18 +118,22 @@ class Algorithm(ABC):
                 items.append(TrainingItem(trajectory, index, columns))
         if self._trains_on_every_answer():
             return items
-        # One stays even when none has a gradient, so that every step measures the sampler-trainer gap.
+        # Keep one answer even if all advantages are zero, so that every step measures the sampler-trainer gap.
         return [item for item in items if item.columns[ADVANTAGES].any()] or items[:1]
 
     def _trains_on_every_answer(self) -> bool:
-        """Or else only on those with an advantage."""
+        """Returns whether answers with zero advantage must be trained on, because some loss term applies to them."""
         settings = self.settings
         return bool(
             settings.kl_coef or settings.entropy_coef or (settings.loss and not settings.loss_skips_zero_advantages)
         )
 
     def _denominators(self, group: TrajectoryGroup, answers: int, tokens: int) -> np.ndarray:
-        """What each trajectory's summed loss is divided by, in a mini-batch of so many answers and targets."""
+        """Returns the number that each trajectory's summed loss is divided by, according to `algorithm.loss_mean`.
+
+        `answers` and `tokens` count the episodes and the target tokens of the whole mini-batch. Groups from another
+        program always use the mean by sequence.
+        """
         lengths = np.array([trajectory.target_count for trajectory in group.trajectories])
         if group.episodes:
             lengths = np.bincount(group.episodes, lengths)[group.episodes]
@@ -116,20 +145,20 @@ class Algorithm(ABC):
 
 
 class Supervised(Algorithm):
-    """SFT: the likelihood of the data's own turns."""
+    """Supervised fine-tuning (SFT), which maximises the likelihood of the assistant turns in the dataset."""
 
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """Every demonstration counts in full."""
+        """Returns an advantage of 1 for every trajectory, since SFT trains on all conversations equally."""
         return [np.array(1.0)] * len(group.trajectories)
 
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """Cross-entropy, or the user's loss."""
+        """Returns each target token's cross-entropy, or the user's loss if the recipe names one, with any metrics."""
         loss = self.users_loss or LossFunction("cross_entropy", cross_entropy, {})
         return loss(loss_columns(logprobs, entropy, targets))
 
 
 class PolicyGradient(Algorithm):
-    """GRPO, GSPO, SPO, distillation and their kin, which differ only in their settings."""
+    """Policy-gradient RL: GRPO, GSPO, SPO, on-policy distillation and their variants, which differ only in settings."""
 
     def __init__(self, settings: AlgorithmSettings, max_new_tokens: int, teacher: Teacher) -> None:
         super().__init__(settings, max_new_tokens)
@@ -138,7 +167,10 @@ class PolicyGradient(Algorithm):
 
     @cached_property
     def advantage_function(self) -> AdvantageFunction:
-        """The user's, which only the driver imports, or else each reward against the others."""
+        """The function that computes a group's advantages: the user's if the recipe names one, or `group_advantages`.
+
+        It is loaded on first use, so that only the driver process imports the user's function.
+        """
         settings = self.settings
         if settings.advantage is None:
             return AdvantageFunction(settings.name, group_advantages, {"settings": settings})
@@ -146,36 +178,45 @@ class PolicyGradient(Algorithm):
         return AdvantageFunction(settings.advantage, function, settings.advantage_options, settings.averages_advantages)
 
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """Those that came with the group, unless the recipe has a function. That is called only once for a group."""
+        """Returns the advantages already stored on a group, or computes them with `advantage_function` if it has none.
+
+        A group has them already if they were recorded with it, or were set by SPO or by `assign_advantages`. Pure
+        distillation ignores rewards, so its advantages are always zero.
+        """
         if self.settings.name == "distill":
             return [np.array(0.0)] * len(group.trajectories)
         return self.advantage_function(group) if group.advantages is None else group.advantages
 
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """The clipped objective or the user's loss, with the teacher's term and the correction for the sampler."""
-        teacher, columns, taught = self._teacher, loss_columns(logprobs, entropy, targets), {}
-        if teacher.path:
-            taught["teacher_kl"] = sampled_kl(logprobs, targets)
-        if teacher.path and not teacher.top_k:
-            columns[ADVANTAGES] = columns[ADVANTAGES] - teacher.weight * taught["teacher_kl"]
+        """Returns each target token's policy-gradient loss, and per-token metrics.
 
-        region = self._hold_to_the_trust_region(columns, targets)
+        The loss is the clipped objective or the user's loss. Where the recipe asks for them, a trust region, importance
+        weights that correct for the sampler, and a teacher's distillation term are applied.
+        """
+        teacher, columns, teacher_metrics = self._teacher, loss_columns(logprobs, entropy, targets), {}
+        if teacher.path:
+            teacher_metrics["teacher_kl"] = sampled_kl(logprobs, targets)
+        if teacher.path and not teacher.top_k:
+            columns[ADVANTAGES] = columns[ADVANTAGES] - teacher.weight * teacher_metrics["teacher_kl"]
+
+        region_metrics = self._apply_trust_region(columns, targets)
         if objective and not self.users_loss:
             losses, is_clipped = objective(columns["logprobs"], columns[OLD_LOGPROBS], columns, self.settings)
             metrics = {"clip_fraction": is_clipped.float()}
         else:
             losses, metrics = self._loss(columns)
-        losses, gaps = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
+        losses, gap_metrics = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
 
         if teacher.path and teacher.top_k:
-            taught["teacher_top_k_kl"] = top_k_kl(targets)
-            losses = losses + teacher.weight * taught["teacher_top_k_kl"]
-        return losses, metrics | region | gaps | taught
+            teacher_metrics["teacher_top_k_kl"] = top_k_kl(targets)
+            losses = losses + teacher.weight * teacher_metrics["teacher_top_k_kl"]
+        return losses, metrics | region_metrics | gap_metrics | teacher_metrics
 
-    def _hold_to_the_trust_region(self, columns: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
-        """Takes the gradient from the log-probs that have left the trust region, and returns the metric.
+    def _apply_trust_region(self, columns: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
+        """Stops the gradient of tokens whose probability has moved too far from the sampler's, and returns that metric.
 
-        Masking their losses would not do: with GSPO, or a user's loss, one token's loss moves its whole answer.
+        Their log-probs are detached in `columns`. Masking their losses would not be enough: with GSPO, or a user's
+        loss, one token's loss has a gradient on its whole answer.
         """
         logprobs, width = columns["logprobs"], self.settings.trust_region
         if width is None or width == "auto" or SAMPLER_LOGPROBS not in targets:
@@ -192,6 +233,10 @@ class PolicyGradient(Algorithm):
 def _columns(
     trajectory: Trajectory, advantage: np.ndarray, weight: float, old_is_sampled: bool
 ) -> dict[str, np.ndarray]:
+    """Returns a trajectory's per-token columns with its advantages and loss weights added.
+
+    With `old_is_sampled`, the sampler's log-probs also serve as the old log-probs in the policy ratio.
+    """
     count = trajectory.target_count
     columns = dict(trajectory.columns)
     columns[ADVANTAGES] = np.broadcast_to(advantage, count)

@@ -1,4 +1,4 @@
-"""What an optimizer update is made of."""
+"""The types of a mini-batch, which is the training data for one optimizer update."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,10 @@ from nemo_ext.core.trajectory import Trajectory
 
 @dataclass
 class TrainingItem:
-    """A trajectory, with the per-token columns that its loss reads."""
+    """One trajectory in a mini-batch, with the per-token columns that its loss reads, such as its advantages."""
 
     trajectory: Trajectory
-    group: int  # items of one group share their prompt
+    group: int  # the index of its group in the step; the items of one group share their prompt
     columns: dict[str, np.ndarray]
 
 

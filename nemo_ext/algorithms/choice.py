@@ -1,4 +1,4 @@
-"""The algorithm that a recipe names."""
+"""Creates the training algorithm that a recipe names."""
 
 from nemo_ext.algorithms.algorithm import Algorithm, PolicyGradient, Supervised
 from nemo_ext.algorithms.preferences import Preferences
@@ -9,7 +9,10 @@ _NO_TEACHER = Teacher()
 
 
 def algorithm_for(settings: AlgorithmSettings, max_new_tokens: int, teacher: Teacher = _NO_TEACHER) -> Algorithm:
-    """It imports any function of the user's that the settings name."""
+    """Returns the training algorithm that the settings name: policy-gradient RL, DPO or SFT.
+
+    If the settings name a user's loss function, this imports it.
+    """
     if settings.is_rl:
         return PolicyGradient(settings, max_new_tokens, teacher)
     return (Preferences if settings.takes_pairs else Supervised)(settings, max_new_tokens)

@@ -1,4 +1,4 @@
-"""Calls a loss or an advantage with the arguments that it names, and holds it to its contract."""
+"""Wrappers that call a loss or advantage function with the arguments that it names, and check its results."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +14,7 @@ from nemo_ext.algorithms.losses import TokenLosses
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 
+# The arguments that a loss function may take. Each is a tensor with a value for each target token.
 LOSS_ARGUMENTS = (
     "logprobs",
     "old_logprobs",
@@ -24,8 +25,8 @@ LOSS_ARGUMENTS = (
     "entropy",
     "answer_index",
 )
-# Metrics that the trainer and the loop report under train/.
-_TAKEN = (
+# Metric names that a user's loss may not use, because the trainer and the loop report them under train/.
+_RESERVED_METRICS = (
     *("loss", "grad_norm", "lr", "reward", "tokens", "computed_tokens", "tflop", "skipped_updates", "staleness"),
     *("approx_entropy", "kl_penalty", "logprob_gap", "token_mult_prob_error", "importance_weight", "teacher_kl"),
     "outside_trust_region",
@@ -33,6 +34,7 @@ _TAKEN = (
 
 
 def _turns(trajectory: Trajectory) -> np.ndarray:
+    """Returns, for each target token of a trajectory, the index of the assistant turn that it is in, from 0."""
     begins = np.diff(trajectory.is_target.astype(int), prepend=0) > 0
     return begins.cumsum()[trajectory.is_target] - 1
 
@@ -49,6 +51,7 @@ def _scores(group: TrajectoryGroup) -> dict[str, np.ndarray]:
     return {name: np.array(values) for name, values in group.scores.items()}
 
 
+# The arguments that an advantage function may take, each with the function that computes it from a group.
 ADVANTAGE_ARGUMENTS: dict[str, Callable[[TrajectoryGroup], Any]] = {
     "rewards": lambda group: np.array(group.rewards, np.float64),
     "scores": _scores,
@@ -62,20 +65,25 @@ ADVANTAGE_ARGUMENTS: dict[str, Callable[[TrajectoryGroup], Any]] = {
 
 
 def _by_episode(group: TrajectoryGroup) -> TrajectoryGroup:
+    """Returns a copy of a group in which each episode's trajectories are concatenated into one trajectory."""
     trajectories = []
-    for places in group.members():
-        own = [group.trajectories[place] for place in places]
+    for indices in group.members():
+        own = [group.trajectories[index] for index in indices]
         columns = {name: np.concatenate([each.columns[name] for each in own]) for name in own[0].columns}
         joined = reduce(Trajectory.followed_by, own)
         trajectories.append(replace(joined, columns=columns, truncated=any(each.truncated for each in own)))
-    firsts = [places[0] for places in group.members()]
-    scores = {name: [values[place] for place in firsts] for name, values in group.scores.items()}
-    rewards = [group.rewards[place] for place in firsts]
+    firsts = [indices[0] for indices in group.members()]
+    scores = {name: [values[index] for index in firsts] for name, values in group.scores.items()}
+    rewards = [group.rewards[index] for index in firsts]
     return TrajectoryGroup(group.sample_id, trajectories, rewards, row=group.row, scores=scores)
 
 
 class _Function:
-    """Constructing it checks that the function can be called."""
+    """A loss or advantage function that is called with only those available arguments that its signature names.
+
+    `offered` names the available arguments, and `options` are further keyword arguments from the recipe. The
+    constructor raises `UserError` if the function cannot be called with them.
+    """
 
     def __init__(
         self, name: str, function: Callable[..., Any], options: Mapping[str, Any], offered: Collection[str]
@@ -93,6 +101,10 @@ class _Function:
             ) from None
 
     def _call(self, argument: Callable[[str], Any], where: str = "") -> Any:
+        """Calls the function, getting each argument that it names from `argument`.
+
+        Any exception but running out of GPU memory is raised as a `UserError`, with `where` in its message.
+        """
         try:
             return self._function(**{name: argument(name) for name in self.reads}, **self._options)
         except torch.OutOfMemoryError:
@@ -102,32 +114,38 @@ class _Function:
 
 
 class AdvantageFunction(_Function):
-    """It sees one group at a time."""
+    """Wraps a built-in or user's advantage function: calls it on one group at a time, and checks what it returns."""
 
     def __init__(
         self, path: str, function: Callable[..., Any], options: Mapping[str, Any], is_averaged: bool = False
     ) -> None:
-        """`is_averaged` says that the loss would take the mean of an answer's values."""
+        """Wraps `function`, which error messages call `path`.
+
+        `is_averaged` means that the loss averages the advantages over each answer, as GSPO's does. Advantages that
+        differ by token are then an error.
+        """
         super().__init__(f"the advantage {path}", function, options, ADVANTAGE_ARGUMENTS)
         self._is_averaged = is_averaged
 
     def __call__(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """For each trajectory, a number or a value for each target, just as the function returned it.
+        """Returns each trajectory's advantage, a scalar or a value for each target token, as the function computed it.
 
-        The function sees an episode with several trajectories as one answer, with their targets one after another.
+        The function sees an episode with several trajectories as one answer, with their targets concatenated. Raises
+        `UserError` if the function fails or returns something invalid.
         """
         members = group.members()
         if len(members) == len(group.trajectories):
-            return self._of_answers(group)
+            return self._call_and_check(group)
         advantages: dict[int, np.ndarray] = {}
-        for places, values in zip(members, self._of_answers(_by_episode(group)), strict=True):
-            ends = np.cumsum([group.trajectories[place].target_count for place in places])
+        for indices, values in zip(members, self._call_and_check(_by_episode(group)), strict=True):
+            ends = np.cumsum([group.trajectories[index].target_count for index in indices])
             advantages |= zip(
-                places, np.split(values, ends[:-1]) if values.ndim else [values] * len(places), strict=True
+                indices, np.split(values, ends[:-1]) if values.ndim else [values] * len(indices), strict=True
             )
-        return [advantages[place] for place in range(len(group.trajectories))]
+        return [advantages[index] for index in range(len(group.trajectories))]
 
-    def _of_answers(self, group: TrajectoryGroup) -> list[np.ndarray]:
+    def _call_and_check(self, group: TrajectoryGroup) -> list[np.ndarray]:
+        """Calls the function on a group with one trajectory for each answer, and checks the returned advantages."""
         where = f" on {group.sample_id}"
         returned = self._call(lambda name: ADVANTAGE_ARGUMENTS[name](group), where)
         try:
@@ -154,23 +172,29 @@ class AdvantageFunction(_Function):
 
 
 class LossFunction(_Function):
-    """It sees one micro-batch at a time, which holds whole answers."""
+    """Wraps a per-token loss function, and calls it on one micro-batch at a time with the columns that it names.
+
+    A micro-batch always holds whole answers.
+    """
 
     def __init__(self, path: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         super().__init__(f"the loss {path}", function, options, LOSS_ARGUMENTS)
 
     def __call__(self, columns: Mapping[str, Tensor]) -> TokenLosses:
-        """For one of our own, which needs no watching."""
+        """Returns each target token's loss, and any metrics. The result is not checked, since the loss is built in."""
         returned = self._call(columns.__getitem__)
         return returned if isinstance(returned, tuple) else (returned, {})
 
 
 class UsersLoss(LossFunction):
-    """Whatever is wrong with what it returns is an error that names it."""
+    """Wraps a user's loss function, and checks the shape, gradient and metrics of what it returns.
+
+    Any problem, including a loss or gradient that is not finite, raises a `UserError` that names the function.
+    """
 
     def __call__(self, columns: Mapping[str, Tensor]) -> TokenLosses:
         logprobs = columns["logprobs"]
-        if not len(logprobs):  # a rank with nothing but padding
+        if not len(logprobs):  # this rank's micro-batch is all padding
             return logprobs, {}
         given = {name: columns[name].clone() for name in self.reads}
         returned = self._call(given.__getitem__)
@@ -183,7 +207,7 @@ class UsersLoss(LossFunction):
             )
         if logprobs.requires_grad and not losses.requires_grad:
             raise UserError(f"{self.name} has no gradient: it must depend on logprobs or entropy, and not detach them")
-        if logprobs.isfinite().all():  # or the model has diverged, which the trainer deals with
+        if logprobs.isfinite().all():  # otherwise the model has diverged, which the trainer handles
             self._require_finite("is", losses)
             for tensor in given.values():
                 if tensor.requires_grad:
@@ -197,12 +221,13 @@ class UsersLoss(LossFunction):
             raise UserError(f"{self.name} {verb} NaN or infinite for {count} of {len(values)} targets")
 
     def _metric_name(self, name: object) -> str:
-        if name in _TAKEN:
+        """Returns the name of a metric that the loss reports. Raises `UserError` if the name is reserved."""
+        if name in _RESERVED_METRICS:
             raise UserError(f"{self.name} reports {name}, and train/{name} is a metric of ours; choose another name")
         return str(name)
 
     def _per_target(self, name: object, values: Any, losses: Tensor) -> Tensor:
-        """A single number stands for all the micro-batch's targets."""
+        """Returns a metric from the user's loss as a tensor with one value per target token. A scalar is repeated."""
         shapes: Sequence[tuple[int, ...]] = ((), losses.shape)
         if not isinstance(values, Tensor | int | float) or torch.as_tensor(values).shape not in shapes:
             raise UserError(f"{self.name} reports {name}, which must be a number or have a value for each target")

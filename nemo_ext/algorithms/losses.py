@@ -1,4 +1,7 @@
-"""The loss of one micro-batch. docs/algorithms.md gives the formulas."""
+"""The per-token loss terms of a micro-batch: the clipped objective, cross-entropy, penalties and importance weights.
+
+docs/algorithms.md gives the formulas.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -17,16 +20,19 @@ from nemo_ext.core.token_columns import (
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 
-type Targets = Mapping[str, Tensor]  # a micro-batch's columns by name, each [targets]
-type TokenLosses = tuple[Tensor, dict[str, Tensor]]  # each target's loss, and its values to average into metrics
-# A fused kernel for `clipped_loss`, if there is one: it gives each loss, and whether it was clipped.
+type Targets = Mapping[str, Tensor]  # a micro-batch's columns by name, each with a value for each target token
+type TokenLosses = tuple[Tensor, dict[str, Tensor]]  # each target token's loss, and per-token metrics to average
+# A fused kernel that replaces `clipped_loss`, or None. It returns each token's loss, and whether it was clipped.
 type Objective = Callable[[Tensor, Tensor, Targets, AlgorithmSettings], tuple[Tensor, Tensor]] | None
 
 
 def clipped_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, answer_index: Tensor, settings: AlgorithmSettings
 ) -> TokenLosses:
-    """The loss of GRPO, GSPO and their kin, written as a user's is."""
+    """Returns each token's clipped policy-gradient loss, as in GRPO and GSPO, and the metric `clip_fraction`.
+
+    It is called in the same way as a user's loss function.
+    """
     losses, is_clipped = _clipped(
         _ratio(logprobs - old_logprobs, answer_index, settings), logprobs, advantages, settings
     )
@@ -34,24 +40,30 @@ def clipped_loss(
 
 
 def cross_entropy(logprobs: Tensor) -> Tensor:
-    """SFT's loss, likewise."""
+    """Returns each target token's cross-entropy, the loss of SFT. It is called in the same way as a user's loss."""
     return -logprobs
 
 
 def answer_sum(values: Tensor, answer_index: Tensor) -> Tensor:
-    """For each token, the sum over its whole answer."""
+    """Returns, for each token, the sum of `values` over all the tokens of its answer.
+
+    `answer_index` says which answer each token is in. The result has the same shape as `values`.
+    """
     return torch.zeros_like(values).index_add(0, answer_index, values).index_select(0, answer_index)
 
 
 def answer_mean(values: Tensor, answer_index: Tensor) -> Tensor:
-    """For each token, the mean over its whole answer."""
+    """Returns, for each token, the mean of `values` over all the tokens of its answer.
+
+    `answer_index` says which answer each token is in. The result has the same shape as `values`.
+    """
     return answer_sum(values, answer_index) / answer_sum(torch.ones_like(values), answer_index)
 
 
 def with_penalties(
     losses: Tensor, logprobs: Tensor, entropy: Tensor, targets: Targets, settings: AlgorithmSettings
 ) -> TokenLosses:
-    """Adds the recipe's KL and entropy terms to each token's loss."""
+    """Returns each token's loss with the recipe's KL penalty and entropy bonus applied, and their per-token metrics."""
     metrics = {"approx_entropy": entropy}
     if REFERENCE_LOGPROBS in targets and settings.kl_coef:
         log_ratio = _bounded(targets[REFERENCE_LOGPROBS] - logprobs)
@@ -64,17 +76,21 @@ def with_penalties(
 
 
 def loss_columns(logprobs: Tensor, entropy: Tensor, targets: Targets) -> dict[str, Tensor]:
-    """All that a loss may name. Until the step's first update has been made, the old log-probs are the present ones."""
-    old = _or_else(targets.get(OLD_LOGPROBS), logprobs.detach())
+    """Returns all the per-token tensors that a loss function may take as arguments, by name.
+
+    Missing old log-probs, as in a step's first update, are replaced by the current ones, detached. Missing sampler
+    log-probs are replaced by the old ones.
+    """
+    old = _fill_missing(targets.get(OLD_LOGPROBS), logprobs.detach())
     columns = {**targets, "logprobs": logprobs, "entropy": entropy, OLD_LOGPROBS: old}
-    return columns | {SAMPLER_LOGPROBS: _or_else(targets.get(SAMPLER_LOGPROBS), old)}
+    return columns | {SAMPLER_LOGPROBS: _fill_missing(targets.get(SAMPLER_LOGPROBS), old)}
 
 
 def outside_trust_region(logprobs: Tensor, sampled: Tensor, direction: Tensor | None, width: float) -> Tensor:
-    """Whether each token's probability has moved more than `width` from the sampler's, in `direction`'s sign.
+    """Returns whether each token's probability has moved more than `width` from the sampler's. This is DPPO's mask.
 
-    This is DPPO's mask. A token that has moved the other way stays, since its gradient leads back to the sampler.
-    Without a direction, both ways count.
+    Only a move with the sign of `direction`, the advantage, counts: a token that has moved the other way has a gradient
+    that leads back to the sampler. Without a direction, moves both ways count.
     """
     moved = logprobs.detach().exp() - sampled.exp()
     return (moved.abs() if direction is None else moved * direction.sign()) > width
@@ -83,18 +99,22 @@ def outside_trust_region(logprobs: Tensor, sampled: Tensor, direction: Tensor | 
 def with_importance_weights(
     losses: Tensor, logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
 ) -> TokenLosses:
-    """Measures how far the sampler is from the trainer, and corrects for that if the recipe says so."""
+    """Returns the token losses with truncated importance weights applied, and metrics of the sampler-trainer gap.
+
+    A weight is the old policy's probability over the sampler's, for the token or for its whole answer. With
+    `algorithm.importance_sampling: none`, the losses are unchanged and the gap is only measured.
+    """
     metrics: dict[str, Tensor] = {}
     if (sampled := targets.get(SAMPLER_LOGPROBS)) is None:
         return losses, metrics
 
-    trainers = old
+    trainer_logprobs = old
     if OLD_IS_SAMPLED in targets:
-        trainers = torch.where(targets[OLD_IS_SAMPLED], logprobs.detach(), old)
-    distance = _bounded(trainers - _or_else(sampled, trainers)).abs()
+        trainer_logprobs = torch.where(targets[OLD_IS_SAMPLED], logprobs.detach(), old)
+    distance = _bounded(trainer_logprobs - _fill_missing(sampled, trainer_logprobs)).abs()
     metrics |= {"token_mult_prob_error": distance.exp(), "logprob_gap": distance}
     if settings.importance_sampling != "none":
-        gap = _bounded(old - _or_else(sampled, old))
+        gap = _bounded(old - _fill_missing(sampled, old))
         if settings.importance_sampling == "sequence":
             gap = _bounded(answer_sum(gap, targets[ANSWER_INDEX]))
         metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)
@@ -103,14 +123,16 @@ def with_importance_weights(
 
 
 def _ratio(log_ratio: Tensor, answer_index: Tensor, settings: AlgorithmSettings) -> Tensor:
+    """Returns each token's policy ratio, new over old: its own, or the geometric mean over its answer as in GSPO."""
     if settings.ratio != "token":
         mean = answer_mean(log_ratio, answer_index)
-        # GSPO-token has the answer's value and the token's gradient.
+        # GSPO-token's ratio has the value of the answer's ratio, but the gradient of the token's own.
         log_ratio = mean if settings.ratio == "sequence" else mean.detach() + log_ratio - log_ratio.detach()
     return _bounded(log_ratio).exp()
 
 
 def _clipped(ratio: Tensor, logprobs: Tensor, advantage: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    """Returns each token's loss under PPO's or CISPO's clipping, and whether the token was clipped."""
     bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     if settings.clip == "weight":
         return -advantage * bounded.detach() * logprobs, bounded != ratio
@@ -121,10 +143,11 @@ def _clipped(ratio: Tensor, logprobs: Tensor, advantage: Tensor, settings: Algor
     return losses, losses != plain
 
 
-def _or_else(known: Tensor | None, otherwise: Tensor) -> Tensor:
-    """NaN marks a token whose log-prob nobody recorded."""
+def _fill_missing(known: Tensor | None, otherwise: Tensor) -> Tensor:
+    """Returns the `known` log-probs, with `otherwise` in place of any that were not recorded (None or NaN)."""
     return otherwise if known is None else torch.where(known.isnan(), otherwise, known)
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:
+    """Clamps log-ratios so that their exponentials stay finite."""
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

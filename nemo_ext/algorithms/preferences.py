@@ -1,4 +1,4 @@
-"""DPO. A group is a pair: the chosen conversation, and then the rejected one."""
+"""Direct Preference Optimization (DPO), which trains on pairs of a chosen and a rejected conversation."""
 
 import numpy as np
 import torch
@@ -11,20 +11,28 @@ from nemo_ext.algorithms.losses import Objective, Targets, TokenLosses
 from nemo_ext.core.token_columns import ADVANTAGES, LOSS_WEIGHTS, REFERENCE_LOGPROBS
 from nemo_ext.core.trajectory import TrajectoryGroup
 
-_PAIR_INDEX = "pair_index"
-_SFT_WEIGHTS = "sft_weights"  # in proportion to the loss weights
-_METRIC_WEIGHTS = "metric_weights"  # turn a mean over targets into one over pairs
+# The names of the extra per-token columns that DPO's loss reads.
+_PAIR_INDEX = "pair_index"  # which pair the token is in
+_SFT_WEIGHTS = "sft_weights"  # times the loss weights, these average the SFT term over the chosen answers' tokens
+_METRIC_WEIGHTS = "metric_weights"  # these turn a metric's mean over tokens into a mean over pairs
 
 
 class Preferences(Algorithm):
-    """Both of a pair must be in one micro-batch, which the planner sees to."""
+    """The DPO algorithm. Each group is a pair: the chosen conversation, and then the rejected one.
+
+    The loss needs both conversations of a pair in the same micro-batch, which the packing planner ensures.
+    """
 
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """Each one's sign in the pair's margin."""
+        """Returns +1 for the chosen conversation and -1 for the rejected one, which are their signs in DPO's margin."""
         return [np.array(1.0), np.array(-1.0)]
 
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
-        """Every target of a pair carries the pair's whole loss, and their weights add up to one pair's share."""
+        """Returns each target token's DPO loss, with any SFT term, and the preference margin and accuracy as metrics.
+
+        Every target token of a pair is given the pair's whole loss. Their loss weights add up to one pair's share of
+        the mini-batch.
+        """
         pairs, pair_of = targets[_PAIR_INDEX].unique(return_inverse=True)
         gains = targets[ADVANTAGES] * (logprobs - targets[REFERENCE_LOGPROBS])
         margins = self.settings.dpo_beta * logprobs.new_zeros(len(pairs)).index_add(0, pair_of, gains)
@@ -34,7 +42,10 @@ class Preferences(Algorithm):
         return losses, {"preference_margin": weights * margins, "preference_accuracy": weights * (margins > 0)}
 
     def pair_losses(self, gains: np.ndarray) -> np.ndarray:
-        """For validation. A gain is the chosen's log-ratio to the reference, less the rejected's."""
+        """Returns the DPO loss of each validation pair.
+
+        `gains` has, for each pair, the chosen answer's log-ratio of policy to reference minus the rejected answer's.
+        """
         return -F.logsigmoid(self.settings.dpo_beta * torch.tensor(gains)).numpy()
 
     def _mini_batch(self, groups: dict[int, TrajectoryGroup]) -> MiniBatch:

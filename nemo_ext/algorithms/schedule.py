@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step."""
+"""The learning-rate schedule: a linear warm-up, and then constant, linear or cosine decay."""
 
 import math
 
@@ -6,7 +6,10 @@ from nemo_ext.config.train import Train
 
 
 def learning_rate(step: int, last_step: int, settings: Train) -> float:
-    """Steps count from 1. The rate peaks at the end of the warm-up, or on the first step if there is none."""
+    """Returns the learning rate for a training step. Steps count from 1.
+
+    The rate peaks at the end of the warm-up, or on the first step if there is none, and then decays until `last_step`.
+    """
     peak = max(settings.warmup_steps, 1)
     if step <= peak:
         return settings.lr * step / peak

@@ -1,33 +1,50 @@
-"""SPO's estimate of each prompt's value: a Beta distribution that forgets as fast as the policy drifts."""
+"""The value tracker of SPO (Single-stream Policy Optimization), which estimates each prompt's expected reward.
+
+Each prompt has a Beta distribution. The further the policy has drifted, the faster it forgets old rewards.
+"""
 
 import numpy as np
 
-_HALF_LIFE = 0.06  # the drift that halves the memory
-_MEMORY = (0.875, 0.96)
-_EXPLORATION = 0.05
+_HALF_LIFE = 0.06  # the policy drift at which the discount factor would be one half
+_DISCOUNT_RANGE = (0.875, 0.96)  # the smallest and the largest discount factor
+_EXPLORATION = 0.05  # added to every prompt's sampling weight, so that each can still be drawn
 
 
 class ValueTracker:
-    """Discounted counts of each prompt's successes and failures, for rewards between 0 and 1."""
+    """Estimates each prompt's expected reward for SPO, from discounted counts of its successes and failures.
+
+    Rewards must be from 0 to 1. A prompt is identified by its row index in the dataset.
+    """
 
     def __init__(self, prompts: int) -> None:
         self.counts = np.full((prompts, 2), 0.5)  # successes and failures
 
     def value(self, prompts: np.ndarray | slice) -> np.ndarray:
-        """The reward expected of each of these prompts."""
+        """Returns the expected reward of each of the given prompts."""
         return self.counts[prompts, 0] / self.counts[prompts].sum(1)
 
     def start(self, prompt: int, rewards: np.ndarray) -> None:
-        """From a prompt's first samples, weighted as the longest memory that the lower bound allows."""
+        """Initialises a prompt's success and failure counts from the rewards of its first sampled answers.
+
+        The counts are scaled to the total at which they would settle under the smallest discount factor, which is 8.
+        """
         successes, samples = rewards.sum(), len(rewards)
-        self.counts[prompt] = np.array([successes + 0.5, samples - successes + 0.5]) / (samples + 1) / (1 - _MEMORY[0])
+        self.counts[prompt] = (
+            np.array([successes + 0.5, samples - successes + 0.5]) / (samples + 1) / (1 - _DISCOUNT_RANGE[0])
+        )
 
     def update(self, prompts: np.ndarray, rewards: np.ndarray, drifts: np.ndarray) -> None:
-        """Adds one reward for each prompt, after fading its counts by how far the policy has drifted."""
-        memory = np.clip(2 ** (-drifts / _HALF_LIFE), *_MEMORY)
-        self.counts[prompts] = memory[:, None] * self.counts[prompts] + np.stack([rewards, 1 - rewards], axis=1)
+        """Discounts each given prompt's success and failure counts, and adds one new reward to them.
+
+        `drifts` says how far the policy has moved on each prompt. A larger drift discounts the old counts more.
+        """
+        discount = np.clip(2 ** (-drifts / _HALF_LIFE), *_DISCOUNT_RANGE)
+        self.counts[prompts] = discount[:, None] * self.counts[prompts] + np.stack([rewards, 1 - rewards], axis=1)
 
     def priority_order(self, random: np.random.Generator) -> np.ndarray:
-        """Every prompt, as drawn without replacement, favouring those whose outcome is least certain."""
+        """Returns all prompt indices in a weighted random order, which favours prompts whose outcome is least certain.
+
+        The order is that of drawing them without replacement.
+        """
         values = self.value(slice(None))
         return (random.exponential(size=len(values)) / (np.sqrt(values * (1 - values)) + _EXPLORATION)).argsort()

@@ -1,4 +1,4 @@
-"""Tries a user's loss and advantage on made-up answers, so that most mistakes show before a GPU is taken."""
+"""Tests a user's loss and advantage functions on synthetic data, to catch mistakes before GPUs are allocated."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +11,20 @@ from nemo_ext.algorithms.functions import AdvantageFunction, UsersLoss
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Completion, Trajectory, TrajectoryGroup
 
-_LENGTHS = (5, 1, 9, 4)
+_LENGTHS = (5, 1, 9, 4)  # the lengths of the synthetic answers, in tokens
 _ADVANTAGES = (1.2, -0.7, 0.0, -0.5)
 
 
 def try_loss(loss: UsersLoss) -> None:
-    """On a step's first update, where the old log-probs are the present ones, and on a later one."""
+    """Runs a user's loss function on synthetic answers, and raises `UserError` if it is unfit for training.
+
+    An answer's loss and gradient must not depend on the other answers in its micro-batch, and the gradient must not be
+    zero everywhere. The loss is tried as in a step's first update, where the old log-probs equal the current ones, and
+    as in a later update.
+    """
     gradients = []
     for drift in (0.0, 0.1):
-        columns = _made_up_columns(drift)
+        columns = _synthetic_columns(drift)
         together = _losses_and_gradient(loss, columns)
         answers = zip(*(values.split(_LENGTHS) for values in columns.values()), strict=True)
         alone = [_losses_and_gradient(loss, dict(zip(columns, answer, strict=True))) for answer in answers]
@@ -33,7 +38,8 @@ def try_loss(loss: UsersLoss) -> None:
         raise UserError(f"{loss.name} has a gradient of zero everywhere")
 
 
-def _made_up_columns(drift: float) -> dict[str, Tensor]:
+def _synthetic_columns(drift: float) -> dict[str, Tensor]:
+    """Returns synthetic loss arguments for a few answers. Old and current log-probs differ by at most `drift`."""
     generator, lengths = torch.Generator().manual_seed(0), torch.tensor(_LENGTHS)
 
     def noise() -> Tensor:
@@ -48,7 +54,7 @@ def _made_up_columns(drift: float) -> dict[str, Tensor]:
 
 
 def _losses_and_gradient(loss: UsersLoss, columns: dict[str, Tensor]) -> Tensor:
-    """[3, targets]: the losses, and the gradients of the log-probs and the entropy."""
+    """Returns a [3, targets] tensor: the losses, and their gradients with respect to the log-probs and the entropy."""
     leaves = {name: columns[name].clone().requires_grad_() for name in ("logprobs", "entropy")}
     losses, _ = loss(columns | leaves | {"answer_index": columns["answer_index"] - columns["answer_index"][0]})
     gradients = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
@@ -56,7 +62,10 @@ def _losses_and_gradient(loss: UsersLoss, columns: dict[str, Tensor]) -> Tensor:
 
 
 def try_advantage(advantage: AdvantageFunction, row: dict[str, Any], reward_names: Sequence[str], answers: int) -> None:
-    """On a group whose rewards vary, and on one where they are equal, as they often are."""
+    """Runs an advantage function on synthetic groups, and raises `UserError` if it fails or returns something invalid.
+
+    One group has rewards that vary. The other has equal rewards, as real groups often do.
+    """
     prompt = Trajectory(np.zeros(1, np.int64), np.zeros(1, bool))
     trajectories = []
     for length in np.resize(_LENGTHS, answers):
