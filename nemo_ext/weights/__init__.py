@@ -1,1 +1,1 @@
-"""Takes weights from the trainer to the replicas, and decides who holds the GPUs."""
+"""Sends weights to the inference replicas, and decides whether the trainer or the engines use the shared GPUs."""

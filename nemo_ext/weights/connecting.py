@@ -1,4 +1,4 @@
-"""Plans the refit from what the trainer's ranks hold and the engines' need, and has the two sides meet."""
+"""Sets up the connection over which the trainer's ranks send new weights to the inference engines."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,24 +16,31 @@ from nemo_ext.transfer.schedule import Schedule, plan_refit
 
 
 class Connector:
-    """The plan is made once, and serves replicas that are started again too."""
+    """Plans the weight transfer from the trainer's ranks to the inference engines, and connects the two sides.
+
+    The plan matches the weight slices that the ranks hold to those that an engine needs. It is made once, and is reused
+    when a replica has been restarted.
+    """
 
     def __init__(
         self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained, transport: str, host: str
     ) -> None:
-        """`host` is that of rank 0."""
+        """Takes the trainer's ranks and settings. `host` is the address of trainer rank 0, where the two sides meet."""
         self._ranks, self._settings, self._layout = ranks, settings, layout
         self._model, self._transport, self._host = model, transport, host
         self._schedule: Schedule | None = None
 
     def connect(self, engines: Sequence[Handle[Engine]]) -> None:
-        """Replaces any earlier connection."""
+        """Connects the trainer's ranks and the engines for weight transfers, replacing any earlier connection.
+
+        Blocks until every rank and engine has joined.
+        """
         self._schedule = self._schedule or self._plan(engines[0])
         connection = Connection(
             transport=self._transport,
             host=self._host,
             port=self._ranks.call(Rank.open_meeting, self._host)[0],
-            # Longer than the driver waits, so that it is the driver that reports a hang.
+            # This is longer than the driver's own timeout, so that the driver is the one to report a hang.
             timeout=timedelta(minutes=self._settings.faults.timeout_minutes + 10),
             schedule=self._schedule,
             trainer_ranks=self._layout.ranks,
@@ -47,6 +54,7 @@ class Connector:
         results(joining + self._ranks.submit(Rank.connect, shared))
 
     def _plan(self, engine: Handle[Engine]) -> Schedule:
+        """Returns the weight transfer's schedule. One engine is asked what it needs, since all replicas are alike."""
         (needed_blocks,) = results([engine.submit(Engine.needed_weights)])
         held, dtype = self._ranks.call(Rank.held_weights), getattr(torch, self._settings.model.dtype)
         stages, bucket_bytes = self._layout.pipeline, self._settings.train.bucket_bytes

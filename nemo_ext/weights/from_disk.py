@@ -1,4 +1,4 @@
-"""Has the replicas read their weights from files, for the commands that generate but do not train."""
+"""Loads weights from files into the inference replicas, for the commands that generate but do not train."""
 
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.router import Router
@@ -7,15 +7,18 @@ from nemo_ext.weights.publisher import Publisher
 
 
 class WeightsFromDisk(Publisher):
-    """A `Publisher` that needs no trainer: each engine rank reads its own shard of a model or a checkpoint."""
+    """Loads a stored model or checkpoint into the inference replicas, with no trainer.
+
+    Each engine rank reads its own shard from the files.
+    """
 
     def __init__(self, router: Router, reader: BlockReader, weight_version: int, restarts: int) -> None:
-        """`weight_version` is the number of steps that the stored weights were trained for."""
+        """Takes the reader of the stored weights, which had been trained for `weight_version` steps."""
         super().__init__(router, restarts)
         self._reader, self._weight_version = reader, weight_version
 
     async def publish(self) -> None:
-        """Loads the weights into the replicas. Nothing is generated before this call."""
+        """Loads the stored weights into the inference replicas. Nothing is generated before this call."""
         async with self._lock:
             await self._refit()
 

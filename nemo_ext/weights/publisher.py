@@ -1,4 +1,4 @@
-"""Gives the replicas new weights, and restarts the replicas that have failed."""
+"""The base class that loads new weights into the inference replicas, and restarts the replicas that have failed."""
 
 import asyncio
 import logging
@@ -17,16 +17,17 @@ log = logging.getLogger(__name__)
 
 
 class Publisher(ABC):
-    """The base of the classes that load weights into the replicas. It works within an `async with` block.
+    """The base of the classes that load weights into the inference replicas. Use it in an `async with` block.
 
-    Restarting belongs here because a new replica has no weights, and can do nothing until it is given some. A failed
-    replica is restarted with the next weights. Only when the last one has failed are all restarted at once.
+    It also restarts failed replicas, because a new replica can do nothing until it is given weights. A failed replica
+    is normally restarted at the next weight update. If every replica has failed, all are restarted without waiting for
+    one.
     """
 
     def __init__(self, router: Router, restarts: int) -> None:
-        """`restarts` is how many replicas may be restarted in all, from `faults.engine_restarts`."""
+        """Takes the replicas' router. `restarts` is the most replica restarts in the run: `faults.engine_restarts`."""
         self.router, self._restarts_left = router, restarts
-        self._lock = asyncio.Lock()  # held while weights are loaded, and while their source may not be read
+        self._lock = asyncio.Lock()  # held while weights are being loaded, and while the trainer is in use
 
     async def __aenter__(self) -> Self:
         self._watching = asyncio.create_task(self._restart_when_none_is_left())
@@ -47,6 +48,10 @@ class Publisher(ABC):
         self.router.resume(await in_thread(self._load_weights))
 
     async def _restart_when_none_is_left(self) -> None:
+        """Runs in the background, and restarts the replicas and reloads their weights whenever all of them have failed.
+
+        If that fails, the router raises the error to every caller that is waiting for tokens.
+        """
         try:
             while await self.router.has_no_replica.wait():
                 async with self._lock:
@@ -56,6 +61,7 @@ class Publisher(ABC):
             self.router.fail(error)
 
     async def _replace_failed_replicas(self) -> None:
+        """Restarts every failed replica. Raises `WorkerFailure` if that would exceed `faults.engine_restarts`."""
         await self._retire_dead_replicas()
         if failed := [client for client in self.router.clients if client.failure]:
             if len(failed) > self._restarts_left:
@@ -64,14 +70,15 @@ class Publisher(ABC):
             await in_thread(self._restart, failed)
 
     async def _retire_dead_replicas(self) -> None:
-        """Pings each replica, since one that dies while it is idle fails no call."""
+        """Pings each replica and marks the dead ones as failed, since one that dies while idle causes no error."""
         living = [client for client in self.router.clients if not client.failure]
-        answers = await in_thread(lambda: [client.replica.is_alive() for client in living])
-        for client, is_alive in zip(living, answers, strict=True):
+        alive = await in_thread(lambda: [client.replica.is_alive() for client in living])
+        for client, is_alive in zip(living, alive, strict=True):
             if not is_alive:
                 self.router.retire(client, f"{client.replica.name} died")
 
     def _restart(self, failed: Sequence[ReplicaClient]) -> None:
+        """Starts new processes for the failed replicas, and blocks until they are up. They have no weights yet."""
         for client in failed:
             log.warning("%s. Starting it again.", client.failure)
             client.replica.restart()

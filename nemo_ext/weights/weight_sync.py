@@ -19,21 +19,24 @@ type Timer = Callable[[str], AbstractContextManager[None]]  # adds the time of a
 
 
 class WeightSync(Protocol):
-    """A step's two dealings with the GPUs: taking them to train, and handing the new weights to the engines."""
+    """The interface through which a step gives the GPUs to the trainer, and then sends new weights to the engines."""
 
     def training(self) -> AbstractAsyncContextManager[Trainer]:
-        """Gives the trainer its GPUs, and yields the handle that can train, score and save within the block.
+        """Returns an async context manager that gives the trainer its GPUs, and yields the trainer.
 
-        Engines that share those GPUs stay paused after the block, until the next `publish`. So a second block before
-        that costs nothing.
+        The trainer can train, compute log-probs and save within the block. Engines that share its GPUs stay paused
+        after the block, until the next `publish`. So a second block before that costs nothing.
         """
 
     async def publish(self) -> None:
-        """Has the replicas generate with the trainer's current weights. Answers in flight continue with them."""
+        """Sends the trainer's current weights to the inference replicas. Unfinished answers continue with them."""
 
 
 class TrainerOnly:
-    """The `WeightSync` of a run that has no engines: SFT, DPO, or training on recorded groups."""
+    """The `WeightSync` of a run without inference engines, whose trainer always has the GPUs.
+
+    Such a run is SFT, DPO, or training on recorded groups.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._lock = trainer, asyncio.Lock()
@@ -45,11 +48,11 @@ class TrainerOnly:
             yield self._trainer
 
     async def publish(self) -> None:
-        """Does nothing, since there are no replicas."""
+        """Does nothing, since the run has no inference replicas to send weights to."""
 
 
 class GpuSharing(Enum):
-    """How the trainer and the engines share the GPUs. It is fixed for a run."""
+    """The ways in which the trainer and the inference engines can share GPUs. A run uses one throughout."""
 
     SEPARATE = auto()  # each side has its own GPUs, and the engines pause only for a refit
     COLOCATED = auto()  # one side computes at a time, and both stay in memory
@@ -57,7 +60,7 @@ class GpuSharing(Enum):
 
 
 class GpuHolder(Enum):
-    """Which side may compute at present."""
+    """Which side may currently compute on the GPUs: the trainer, the inference engines, or both."""
 
     TRAINER = auto()  # the engines are paused, and in sleep mode asleep; a run starts so
     ENGINES = auto()  # the trainer is idle, and in sleep mode offloaded to the host
@@ -65,7 +68,10 @@ class GpuHolder(Enum):
 
 
 class TrainerAndEngines(Publisher):
-    """The `WeightSync` of a run that generates. It refits the replicas from the trainer's ranks."""
+    """The `WeightSync` of a run with a trainer and inference engines.
+
+    It hands shared GPUs from one side to the other, and sends the trainer's weights to the replicas.
+    """
 
     def __init__(
         self,
@@ -76,28 +82,31 @@ class TrainerAndEngines(Publisher):
         restarts: int,
         timed: Timer,
     ) -> None:
-        """`connect` joins the trainer's ranks to the replicas. It is called again after a replica has restarted."""
+        """Takes the two sides, and `connect`, which connects the trainer's ranks to the replicas for weight transfers.
+
+        `connect` is called again after a replica has restarted.
+        """
         super().__init__(router, restarts)
         self._trainer, self._sharing, self._connect, self._timed = trainer, sharing, connect, timed
         self._holder = GpuHolder.TRAINER
-        self._replicas_have_frozen_weights = False  # then a refit sends only the tensors that training changes
+        self._replicas_have_frozen_weights = False  # if so, a refit sends only the tensors that training changes
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:
-        """Gives the trainer its GPUs for the block, as `WeightSync.training` describes."""
+        """Gives the trainer its GPUs and yields it. Engines that share them stay paused until the next `publish`."""
         async with self._lock:
             with self._timed("weight_sync"):
                 if self._holder is GpuHolder.ENGINES:
                     await self.router.pause()
                     if self._sharing is GpuSharing.SLEEP_MODE:
-                        # First, since a killed replica takes a while to free its memory.
+                        # Do this first, since a killed replica takes a while to free its GPU memory.
                         await self._replace_failed_replicas()
                     await in_thread(self._return_gpus_to_trainer)
             yield self._trainer
 
     async def publish(self) -> None:
-        """Refits the replicas, unless they are already generating with the trainer's current weights."""
-        with self._timed("generation"):  # a batch that must have one version of the weights is still being sampled
+        """Sends the trainer's weights to the replicas and resumes generation, unless they already run those weights."""
+        with self._timed("generation"):  # wait for any batch that must be sampled with one weight version
             await self.router.until_unheld()
         async with self._lock:
             if self._holder is GpuHolder.TRAINER or self.router.weight_version != self._trainer.weight_version:
@@ -121,14 +130,20 @@ class TrainerAndEngines(Publisher):
         return self._trainer.weight_version
 
     def _send_weights(self, only_changes: bool) -> None:
-        """Runs one transfer. Both sides are watched together, since either would wait for ever if the other failed."""
+        """Transfers the weights from the trainer's ranks to every replica. `only_changes` leaves out frozen tensors.
+
+        Both sides' calls are awaited together, since either side would wait for ever if the other failed.
+        """
         calls: list[Call[Any]] = []
         calls += [client.replica.engine.submit(Engine.receive_weights, only_changes) for client in self.router.clients]
         calls += self._trainer.ranks.submit(Rank.refit, only_changes)
         results(calls)
 
     def _return_gpus_to_trainer(self) -> None:
-        """Makes the trainer the holder of shared GPUs. The engines must be paused already."""
+        """Hands the shared GPUs to the trainer. The engines must be paused already.
+
+        In sleep mode, this puts the engines to sleep and moves the trainer's state back to the GPUs.
+        """
         if self._sharing is GpuSharing.SLEEP_MODE and self._holder is GpuHolder.ENGINES:
             self._on_engines(Engine.sleep)
             self._trainer.ranks.call(Rank.unpark)
@@ -136,7 +151,7 @@ class TrainerAndEngines(Publisher):
 
     def _restart(self, failed: Sequence[ReplicaClient]) -> None:
         if self._sharing is GpuSharing.SLEEP_MODE:
-            # A new replica sizes its KV cache by the free memory, so both sides make way for it.
+            # A new replica sizes its KV cache by the free memory, so both sides free theirs first.
             if self._holder is GpuHolder.ENGINES:
                 self._on_engines(Engine.sleep)
             else:
