@@ -1,1 +1,1 @@
-"""Episodes, the buffer that gathers them into batches, and the other sources of groups."""
+"""Supplies the batches that a run trains on: episodes sampled from the policy, dataset rows, or recorded groups."""

@@ -1,4 +1,4 @@
-"""Checks that the sampler and the trainer describe the same tokens with the same model."""
+"""Compares the inference engine with the trainer: checks log-probs, measures staleness, and unifies MoE routes."""
 
 import logging
 from collections.abc import Sequence
@@ -15,13 +15,18 @@ from nemo_ext.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_RECORDED_LIMIT = 6.0  # probabilities that are 400 times off are not those of a stale policy
+# The default limit for another program's answers. It is a factor of 400 in probability, more than staleness explains.
+_RECORDED_LIMIT = 6.0
 _GROUPS_CHECKED = 32
-_DEFAULT_LIMIT = {"bfloat16": 0.2, "float32": 0.02}
+_DEFAULT_LIMIT = {"bfloat16": 0.2, "float32": 0.02}  # for the run's own answers, by the model's dtype
 
 
 def unify_prompt_routes(group: TrajectoryGroup) -> int:
-    """A shared prompt can take only one route, so all get the first answer's. Returns how many choices differed."""
+    """Gives all of a group's trajectories the same MoE expert choices for their shared prompt, in place.
+
+    The trainer computes a shared prompt only once, so it can replay only one set of routes: the first trajectory's.
+    Returns the number of (token, layer) expert choices that differed.
+    """
     if group.episodes:
         return _unify_shared_routes(group)
     first = group.trajectories[0]
@@ -39,7 +44,11 @@ def unify_prompt_routes(group: TrajectoryGroup) -> int:
 
 
 def _unify_shared_routes(group: TrajectoryGroup) -> int:
-    """An agent's trajectories have no one prompt. Each takes the routes of what it shares with its neighbour."""
+    """Unifies the MoE expert choices of an agent's trajectories, which share prefixes of varying length, in place.
+
+    The trajectories are sorted as for packing, and each takes the previous one's routes for the prefix that they share.
+    Returns the number of (token, layer) expert choices that differed.
+    """
     disagreements, previous = 0, None
     for branch in sort_into_branches(dict(enumerate(group.trajectories)), share=True):
         routes, shared = branch.trajectory.routes, slice(branch.shared)
@@ -53,7 +62,10 @@ def _unify_shared_routes(group: TrajectoryGroup) -> int:
 
 
 def staleness_metrics(step: int, groups: Sequence[TrajectoryGroup]) -> Metrics:
-    """Returns the mean and the largest staleness of the tokens that were sampled for a step."""
+    """Returns the mean and the maximum staleness of the sampled tokens that a step trains on.
+
+    A token's staleness is how many steps older the weights that sampled it are than those that the step starts from.
+    """
     staleness = np.concatenate([_staleness(step, group) for group in groups])
     return {"train/staleness": float(staleness.mean()), "train/staleness_max": int(staleness.max())}
 
@@ -71,12 +83,15 @@ class GapCheck:
     """
 
     def __init__(self, limit: float | None, dtype: str) -> None:
-        """`limit` is `rollout.max_logprob_gap`. Without it, the limit follows from the model's `dtype`."""
+        """Takes the largest mean log-prob gap to allow, `rollout.max_logprob_gap`. Its default depends on `dtype`."""
         self._limit, self._dtype = limit, dtype
-        self.passed: set[Origin] = set()  # the kinds of batch that have been checked
+        self.passed: set[Origin] = set()  # the origins of the batches that have passed the check
 
     def check(self, step: int, batch: Batch, trainer: Trainer) -> None:
-        """Raises RunError if the gap is too large. Does nothing once a batch of the same origin has passed."""
+        """Raises `RunError` if the log-probs that came with a batch differ too much from the trainer's.
+
+        Does nothing once a batch of the same origin has passed, or for dataset rows, which have no log-probs.
+        """
         if batch.origin in self.passed:
             return
         if batch.origin is Origin.SAMPLED:
@@ -86,7 +101,7 @@ class GapCheck:
             self._check_recorded(batch.groups, trainer)
 
     def _check_sampled(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
-        """Checks answers that the engines sampled with the very weights that the trainer holds."""
+        """Checks the log-prob gap on answers that the engines sampled with the same weights that the trainer holds."""
         if not groups:
             return
         answers, gaps = _gaps(groups, trainer)
@@ -95,7 +110,10 @@ class GapCheck:
         self.passed.add(Origin.SAMPLED)
 
     def _check_recorded(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
-        """Checks another program's answers. The limit is looser, since its sampler may be some steps behind."""
+        """Checks the log-prob gap on answers that another program sampled.
+
+        The default limit is looser than for this run's own answers, since that sampler may have been some steps behind.
+        """
         _, gaps = _gaps([group for group in groups if group.is_foreign], trainer)
         if not gaps:
             return
@@ -112,7 +130,10 @@ class GapCheck:
 
 
 def _gaps(groups: Sequence[TrajectoryGroup], trainer: Trainer) -> tuple[list[Trajectory], list[np.ndarray]]:
-    """Some of the answers, each with how far the trainer is from the log-probs that were recorded."""
+    """Runs the trainer on a sample of the groups' answers, and returns those answers and their log-prob gaps.
+
+    An answer's gaps are the absolute differences between the trainer's and the recorded log-probs, token by token.
+    """
     answers = []
     for group in groups[:_GROUPS_CHECKED]:
         answers += list(filter(_has_logprobs, group.trajectories))[:2]
@@ -128,7 +149,11 @@ def _has_logprobs(trajectory: Trajectory) -> bool:
 
 
 def diagnose(answers: Sequence[Trajectory], gaps: Sequence[np.ndarray], limit: float) -> str | None:
-    """Where to look, if the gaps are above the limit."""
+    """Returns a message about the likely cause of a log-prob gap between sampler and trainer, or None if it is small.
+
+    `gaps` has each answer's per-token gaps. The gap is small if its mean is within `limit`, both for prompts with
+    images and for text-only prompts.
+    """
     parts = {
         "all tokens": list(gaps),
         "prompts with images": [gap for gap, answer in zip(gaps, answers, strict=True) if answer.images],

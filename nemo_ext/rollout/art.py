@@ -1,4 +1,8 @@
-"""Groups in ART's form: messages and OpenAI choices, with additional histories."""
+"""Converts groups in the format of ART (OpenPipe's Agent Reinforcement Trainer) into token trajectories.
+
+An ART trajectory is a list of chat messages and OpenAI choices, with a reward. It may have additional histories, which
+are further conversations from the same episode.
+"""
 
 import functools
 import logging
@@ -21,18 +25,19 @@ from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
 log = logging.getLogger(__name__)
 
-_HARMLESS = {*METADATA_COLUMNS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
+# The keys of an ART trajectory that are ignored without a warning.
+_IGNORED_KEYS = {*METADATA_COLUMNS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
 
 
 class History(BaseModel):
-    """One conversation."""
+    """One conversation in ART's format: chat messages mixed with the OpenAI choices that the policy sampled."""
 
     messages_and_choices: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
 
 
 class Episode(History, extra="allow"):
-    """What ART calls a trajectory."""
+    """One episode in ART's format, where it is called a trajectory: a conversation, a reward and extra histories."""
 
     reward: FiniteFloat
     advantage: FiniteFloat | None = None
@@ -56,18 +61,22 @@ def art_group(
     chat: ChatEncoder,
     image_of: Callable[[ImageRef | VideoRef], Image],
 ) -> TrajectoryGroup:
-    """Each history with something to train on becomes a trajectory."""
+    """Tokenises a list of ART trajectories, and returns them as one group with rewards and advantages.
+
+    Each conversation with something to train on becomes a `Trajectory`. `image_of` loads and resizes an image or a
+    video. Raises `UserError` if the group has nothing to train on.
+    """
     episodes = [Episode.model_validate(record) for record in records]
     advantages = _advantages(episodes, algorithm)
     for episode in episodes:
-        for key in Fields(episode.model_extra).unread(_HARMLESS):
+        for key in Fields(episode.model_extra).unread(_IGNORED_KEYS):
             _warn_once(f"the key {key:.60} of a trajectory is not read")
-    trains_on_plain = data.allow_training_without_logprobs
+    trains_without_logprobs = data.allow_training_without_logprobs
     rows = [
         (trajectory, episode.reward, np.array(float(advantages[number])), number)
         for number, episode in enumerate(episodes)
         for history in (episode, *episode.additional_histories)
-        if (trajectory := _tokenized(history, chat, image_of, trains_on_plain))
+        if (trajectory := _tokenized(history, chat, image_of, trains_without_logprobs))
     ]
     if not rows:
         raise UserError("no choice in the group has log-probs; see data.allow_training_without_logprobs")
@@ -76,7 +85,10 @@ def art_group(
 
 
 def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Sequence[float]:
-    """Those that are given are used as they are."""
+    """Returns each ART episode's advantage: the one recorded with it, unchanged, or else its standardised reward.
+
+    Raises `UserError` if only some of the episodes have a recorded advantage.
+    """
     given = [episode.advantage for episode in episodes if episode.advantage is not None]
     if not given:
         return standardized(np.array([episode.reward for episode in episodes]), algorithm).tolist()
@@ -87,17 +99,24 @@ def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Se
 
 @functools.lru_cache(200)
 def _warn_once(message: str) -> None:
-    """Groups arrive without end, so there is no total to count them against."""
+    """Logs a warning about the groups being read, unless the same warning was logged recently.
+
+    Groups may keep arriving, so there is no point at which to report a total instead.
+    """
     log.warning("In the groups, %s", message)
 
 
 def _tokenized(
-    history: History, chat: ChatEncoder, image_of: Callable[[ImageRef | VideoRef], Image], trains_on_plain: bool
+    history: History, chat: ChatEncoder, image_of: Callable[[ImageRef | VideoRef], Image], trains_without_logprobs: bool
 ) -> Trajectory | None:
-    """Sampled ids are kept as they are, and earlier turns are never rendered again."""
+    """Converts one ART conversation to a trajectory, or returns None if it has no turn to train on.
+
+    Sampled token ids are kept exactly, and earlier turns are never rendered through the chat template again. With
+    `trains_without_logprobs`, assistant messages without log-probs are trained on too.
+    """
     items = history.messages_and_choices
-    sampled = [_sampled(item) for item in items]
-    # What a choice says is in its ids, and its tool call need not be valid JSON.
+    sampled = [_completion_of(item) for item in items]
+    # A sampled choice becomes an empty message, since its token ids are used and its tool call may not be valid JSON.
     turns = [
         {"role": "assistant", "content": ""} if ids else item.get("message", item)
         for item, ids in zip(items, sampled, strict=True)
@@ -112,7 +131,7 @@ def _tokenized(
     trajectory: Trajectory | None = None
     given: list[Message] = []
     for message, completion in zip(sample.messages, sampled, strict=True):
-        is_trained = completion is not None or (trains_on_plain and not message.loss_excluded_by)
+        is_trained = completion is not None or (trains_without_logprobs and not message.loss_excluded_by)
         if message.role != "assistant" or (trajectory is None and not is_trained):
             given.append(message)
             continue
@@ -134,7 +153,8 @@ def _tokenized(
     return trajectory
 
 
-def _sampled(item: dict[str, Any]) -> Completion | None:
+def _completion_of(item: dict[str, Any]) -> Completion | None:
+    """Returns the token ids and log-probs of an OpenAI choice, or None for a message or choice without log-probs."""
     if not (tokens := _Logprobs.model_validate(item.get("logprobs") or {}).content):
         return None
     numbers = [each.token.removeprefix("token_id:") for each in tokens if each.token.startswith("token_id:")]

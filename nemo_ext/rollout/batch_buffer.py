@@ -1,4 +1,4 @@
-"""Admits a whole batch at a time, and samples it with one version of the weights. So a run can be repeated exactly."""
+"""A rollout buffer that samples a whole batch at a time with one version of the weights, so runs repeat exactly."""
 
 import asyncio
 import time
@@ -9,9 +9,12 @@ from nemo_ext.system.coroutines import all_of, cancel
 
 
 class BatchBuffer(Buffer):
-    """For staleness 0, and for `rollout.overlap`, which samples the next batch while this one is trained on."""
+    """The rollout buffer for `rollout.max_staleness: 0`, which samples each step's batch as a whole.
 
-    _ahead: asyncio.Task[Gathered] | None = None
+    With `rollout.overlap`, it samples the next batch in the background while the current one is trained on.
+    """
+
+    _ahead: asyncio.Task[Gathered] | None = None  # samples the next step's batch, with `rollout.overlap`
 
     async def __aexit__(self, *_: object) -> None:
         await cancel([self._ahead] if self._ahead else [])
@@ -25,6 +28,7 @@ class BatchBuffer(Buffer):
             self._ahead = asyncio.create_task(self._sample_ahead(step + 1))
 
     async def _sample_ahead(self, step: int) -> Gathered:
+        """Samples a later step's batch in the background. No new weights are published until it has finished."""
         start = time.perf_counter()
         async with self._router.holding_weights():
             gathered = await self._sample(step)
@@ -32,7 +36,10 @@ class BatchBuffer(Buffer):
         return gathered
 
     async def _sample(self, step: int) -> Gathered:
-        """Dynamic sampling adds whole batches until enough of their groups are useful."""
+        """Draws a step's prompts, and samples and scores their answers.
+
+        Dynamic sampling adds whole batches, up to its limit, until enough groups have rewards that vary.
+        """
         wanted, gathered = self._algorithm.prompts_per_step, Gathered([], [], {})
         for attempt in range(1 + self._algorithm.dynamic_sampling):
             examples = await self._draw(step, wanted)

@@ -1,4 +1,4 @@
-"""The source of RL on the policy's own answers: it admits prompts, and hands out their finished groups."""
+"""The base class of the rollout buffers, which draw prompts, sample and score answers, and supply batches for RL."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -25,12 +25,12 @@ from nemo_ext.rollout.version_1_batch import read_version_1_batch
 from nemo_ext.system.coroutines import all_of, in_thread
 from nemo_ext.trainer.trainer import Trainer
 
-_PROBES, _PROBE_TOKENS = 16, 64
+_MAX_PROBES, _PROBE_TOKENS = 16, 64  # the most answers to sample just for the log-prob gap check, and their length
 
 
 @dataclass(frozen=True)
 class BufferParts:
-    """What a buffer works with."""
+    """The components that a rollout buffer uses to draw prompts, run episodes, compute metrics and validate."""
 
     prompts: Prompts
     runner: EpisodeRunner
@@ -41,7 +41,10 @@ class BufferParts:
 
 @dataclass(frozen=True)
 class Gathered:
-    """All the groups that one step uses up, in the order of their prompts, with the seed of each."""
+    """All the scored groups that one step consumes, in the order of their prompts, with the seed of each.
+
+    It includes the groups that dynamic sampling then drops.
+    """
 
     answered: list[ScoredGroup]
     seeds: list[Seed]
@@ -49,16 +52,17 @@ class Gathered:
 
 
 class Buffer(Source):
-    """A step takes the oldest prompts, whichever finished first, so the order of training does not follow length.
+    """A source of batches for RL, which samples the policy's answers to prompts and scores them.
 
-    The two kinds differ in when they admit a prompt.
+    A step takes the oldest prompts, and not those that finished first, so the order of training does not depend on the
+    answers' lengths. The subclasses `BatchBuffer` and `RunningBuffer` differ in when they start sampling a prompt.
     """
 
     def __init__(self, parts: BufferParts, algorithm: AlgorithmSettings, rollout: Rollout, run: RunSettings) -> None:
         self._parts, self._prompts, self._router = parts, parts.prompts, parts.runner.router
         self._algorithm, self._rollout, self._run = algorithm, rollout, run
         self._journal = Journal(rollout.replay_routes)
-        self._stored_batch: Batch | None = None  # from a checkpoint of version 1
+        self._stored_batch: Batch | None = None  # a batch sampled ahead, restored from a version 1 checkpoint
 
     async def take(self, step: int) -> Batch:
         self._parts.runner.rewards.hangs.forget()
@@ -68,7 +72,7 @@ class Buffer(Source):
         else:
             gathered = await self._gather(step)
             batch = await in_thread(self._batch_of, gathered)
-            # Only now, since describing a batch may stop the run, which then goes on with these prompts.
+            # Mark the prompts as used only now. Building the batch may stop the run, which must then resume with them.
             self._prompts.use(len(gathered.answered))
             for seed in gathered.seeds:
                 self._journal.close(seed)
@@ -76,7 +80,7 @@ class Buffer(Source):
         self.rows_drawn = self._prompts.rows_used
         batch.probes = await self._probes(step, batch.scored)
         self._run_ahead(step)
-        # The reward is that of all that was sampled.
+        # The batch's own metrics take precedence, so the reward and the entropy cover the dropped groups too.
         batch.metrics = batch_metrics(batch.groups, self._prompts.dataset) | batch.metrics | self._router.take_metrics()
         return batch
 
@@ -98,40 +102,47 @@ class Buffer(Source):
 
     @abstractmethod
     async def _gather(self, step: int) -> Gathered:
-        """Waits for the step's groups."""
+        """Waits until a step's groups have been sampled and scored, and returns them."""
 
     def _release(self, gathered: Gathered) -> None:
-        """The step has them for good."""
+        """Lets a subclass forget the gathered groups. It is called once they have been made into a step's batch."""
 
     def _run_ahead(self, step: int) -> None:
-        """The step is about to train."""
+        """Lets a subclass start sampling for later steps. It is called when the batch for `step` is ready."""
 
     def _oldest_version_for(self, step: int) -> int:
-        """A step starts from the weights of the step before, whose tokens have a staleness of 0."""
+        """Returns the oldest weight version whose tokens a step may train on.
+
+        A step starts from version `step - 1`, so tokens sampled with that version have a staleness of 0.
+        """
         return step - 1 - self._rollout.steps_ahead
 
     def _is_useful(self, answered: ScoredGroup) -> bool:
-        """Whether it counts towards a full batch."""
+        """Returns whether a group counts towards a full batch. With dynamic sampling, its rewards must vary."""
         return answered.varies or not self._algorithm.dynamic_sampling
 
     async def _draw(self, step: int, count: int) -> list[Example]:
+        """Draws prompts for a step. With tools or an environment, their images are moved to the object store."""
         examples = await self._prompts.draw(step, count)
         if (environments := self._parts.runner.environments) is None:
             return examples
-        # Here already, so that the driver lets go of the pixels.
+        # Store the images this early, so that the driver does not hold the pixels of waiting prompts.
         return await in_thread(lambda: [with_stored_images(example, environments.pool.store) for example in examples])
 
     async def _answer(self, example: Example, seed: Seed, is_urgent: bool = False) -> ScoredGroup:
+        """Samples and scores one prompt's group of answers, and records its tokens in the journal for checkpoints."""
         journal = self._journal.open(seed)
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
     def _batch_of(self, gathered: Gathered) -> Batch:
-        """Makes a step's batch from the gathered groups, without those that dynamic sampling or a failed reward rules
-        out.
+        """Builds a step's batch and its metrics from the gathered groups.
+
+        Groups whose rewards all failed are dropped. With dynamic sampling, so are groups whose rewards do not vary,
+        unless that would drop every group.
         """
         answered, wanted = gathered.answered, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", answered)
-        metrics |= sampled_entropy([each.group() for each in answered])  # with the groups that are dropped below
+        metrics |= sampled_entropy([each.group() for each in answered])  # includes the groups that are dropped below
         if self._algorithm.name != "spo":
             metrics["train/varied_groups"] = sum(each.varies for each in answered) / len(answered)
         if self._algorithm.dynamic_sampling:
@@ -141,7 +152,11 @@ class Buffer(Source):
         return Batch([each.group() for each in chosen], metrics, Origin.SAMPLED, chosen)
 
     async def _probes(self, step: int, chosen: Sequence[ScoredGroup]) -> list[TrajectoryGroup]:
-        """After a resume every answer may be stale, and say nothing of whether engine and trainer agree."""
+        """Samples a few short answers with the current weights, if the log-prob gap check has no others to use.
+
+        After a resume, every answer in the batch may be stale. Stale answers cannot show whether the engine and the
+        trainer agree.
+        """
         if Origin.SAMPLED in self._parts.gap_check.passed or any(each.oldest_version == step - 1 for each in chosen):
             return []
         sampling = self._parts.runner.rules.sampling_for(min(_PROBE_TOKENS, self._rollout.max_new_tokens))
@@ -150,4 +165,4 @@ class Buffer(Source):
             turn = await self._router.open_group(is_urgent=True).sample(example.tokens, sampling, Seed.of("probe"))
             return TrajectoryGroup(example.sample.id, [reduce(Trajectory.extended, turn.parts, example.tokens)])
 
-        return await all_of(probe(each.example) for each in chosen[:_PROBES])
+        return await all_of(probe(each.example) for each in chosen[:_MAX_PROBES])

@@ -1,4 +1,4 @@
-"""DPO: the trajectories are the data's own pairs."""
+"""The source of batches for DPO, which reads preference pairs from the dataset."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class Comparisons(Demonstrations):
-    """Each row is a group of two."""
+    """Supplies DPO batches from a dataset. Each row becomes a group of two: a chosen and a rejected conversation."""
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         async with self._weights.training() as trainer:
@@ -23,8 +23,11 @@ class Comparisons(Demonstrations):
         return metrics | by_source("validation/preference_accuracy", examples, list((gains > 0)[:, None]))
 
     def _gains(self, examples: Sequence[Example], trainer: Trainer) -> np.ndarray:
+        """Returns, for each pair, the chosen answer's log-ratio of policy to reference minus the rejected answer's."""
         both = [trajectory for example in examples for trajectory in example.trajectories]
         pairs = np.arange(len(examples)).repeat(2).tolist()
-        now, at_first = (trainer.logprobs(both, trainer.distribution, pairs, reference) for reference in (False, True))
-        ratios = np.array([(one - other).sum() for one, other in zip(now, at_first, strict=True)])
+        policy_logprobs, reference_logprobs = (
+            trainer.logprobs(both, trainer.distribution, pairs, reference) for reference in (False, True)
+        )
+        ratios = np.array([(one - other).sum() for one, other in zip(policy_logprobs, reference_logprobs, strict=True)])
         return ratios[::2] - ratios[1::2]

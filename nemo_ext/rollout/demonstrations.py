@@ -1,4 +1,4 @@
-"""SFT: the trajectories are the data's own conversations."""
+"""The source of batches for SFT, which reads conversations from the dataset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from nemo_ext.weights.weight_sync import WeightSync
 
 
 class Demonstrations(Source):
-    """Each row is a group of one."""
+    """Supplies SFT batches from a dataset. Each row's conversation becomes a group of one trajectory."""
 
     def __init__(self, stream: Stream, rows_per_step: int, weights: WeightSync) -> None:
         self._stream, self._rows_per_step, self._weights = stream, rows_per_step, weights

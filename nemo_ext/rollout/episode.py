@@ -1,4 +1,7 @@
-"""One attempt at a prompt: the policy's turns, and the observations between them. Ids are only ever appended."""
+"""Runs and records an episode: one attempt at a prompt, made of the policy's turns and the observations between them.
+
+Token ids are only ever appended, so the trainer sees exactly the tokens that the engine saw.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,36 +20,45 @@ from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, Step
 from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
 
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 1000  # observations; characters
+# The limits of the cache of tokenised observations: its entries, and the characters in an entry's key.
+_MAX_CACHED_CONTEXTS, _MAX_CACHE_KEY_LENGTH = 1024, 1000
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What all episodes of training, or of validation, have in common."""
+    """The chat encoder, sampling settings and limits shared by all training episodes, or all validation episodes."""
 
     chat: ChatEncoder
-    sampling: Sampling  # its limit is the whole episode's, or for an agent one reply's
+    sampling: Sampling  # its token limit applies to the whole episode, or for an agent to one reply
     tools: Tools
-    max_images: int
+    max_images: int  # in one sequence, including the prompt's
     max_videos: int = 0
-    max_tokens: int = 0  # of an agent's request with its reply
-    max_replies: int = 0  # in an agent's episode
-    _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)  # with their images' places
+    max_tokens: int = 0  # the most tokens in an agent's request and its reply together
+    max_replies: int = 0  # the most replies in an agent's episode
+    # The cache of tokenised observations. Each has its tokens without the images, and the images' start positions.
+    _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)
 
     def sampling_for(self, room: int) -> Sampling:
-        """For one turn, with so many of the episode's tokens left."""
+        """Returns the sampling settings for one turn of an episode that has `room` tokens left.
+
+        The turn's token limit is `room`, or `tools.max_turn_tokens` if that is smaller.
+        """
         return replace(self.sampling, max_new_tokens=min(room, self.tools.max_turn_tokens or room))
 
     def context_for(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
-        """The ids of an observation. Most are a picture in the same few words, so those are remembered."""
-        if any(isinstance(image, Video) for image in images):  # their times are among the ids
+        """Tokenises an observation's messages and images, to follow one of the policy's turns.
+
+        Most observations are an image with the same few words, so the ids of short ones are cached by their text and
+        image sizes.
+        """
+        if any(isinstance(image, Video) for image in images):  # not cached, as the ids include the frames' times
             return self.chat.continuation(messages, images)
         shapes = [(image.grid, image.tokens) for image in images]
         key = repr(([(message.role, message.parts) for message in messages], shapes))
         if (known := self._contexts.get(key)) is None:
             context = self.chat.continuation(messages, images)
-            if len(key) < _LONGEST_REMEMBERED:
-                if len(self._contexts) >= _MOST_REMEMBERED:
+            if len(key) < _MAX_CACHE_KEY_LENGTH:
+                if len(self._contexts) >= _MAX_CACHED_CONTEXTS:
                     self._contexts.clear()
                 self._contexts[key] = replace(context, images=()), [span.start for span in context.images]
             return context
@@ -56,7 +68,10 @@ class Rules:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A conversation as the policy saw it. Its images and videos belong to the messages' places for them, in order."""
+    """An episode's conversation as the policy saw it: the messages, their images and videos, and the tools' schemas.
+
+    `images` has one entry for each image or video part of the messages, in order.
+    """
 
     messages: Sequence[Message]
     images: Sequence[Image]
@@ -64,87 +79,97 @@ class Transcript:
 
 
 class Played(Protocol):
-    """An episode that has ended, whoever has played it."""
+    """The interface of a finished episode, whether the built-in loop (`Episode`) or a user's agent ran it."""
 
     @property
     def turns(self) -> Sequence[Turn]:
-        """The policy's."""
+        """The turns that the policy sampled in the episode."""
 
     @property
     def parts(self) -> list[Completion]:
-        """All that was sampled."""
+        """The engine completions that make up all of the episode's turns. A turn has one for each weight version."""
 
     @property
     def sampled_tokens(self) -> int:
-        """Those that carry loss."""
+        """The number of tokens that the policy sampled in the episode and that carry loss."""
 
     @property
     def truncated(self) -> bool:
-        """Whether a limit ended it."""
+        """Whether the episode was cut off by a limit, such as that on its tokens or turns."""
 
     @property
     def calls(self) -> Sequence[CallRecord]:
-        """Of tools."""
+        """The tool calls that the policy made in the episode."""
 
     @property
     def outcome(self) -> Outcome:
-        """What its agent returned, or why that failed. With None, the recipe's rewards score it."""
+        """The reward that the user's agent returned, or its failure. None means that the recipe's rewards score it."""
 
     def trajectories(self) -> list[Trajectory]:
-        """What is trained on."""
+        """Returns the trajectories to train on: one for each branch of the episode's conversation."""
 
     def response(self) -> Response:
-        """As rewards see it."""
+        """Returns the episode as reward functions see it: its final answer, turns and tool calls."""
 
     def transcript(self, asked: Sample) -> Transcript:
-        """`asked` is its row, as the model was asked."""
+        """Returns the episode's whole conversation. `asked` is the dataset sample that the model was prompted with."""
 
 
 class Episode:
-    """Its record. The coroutines below play it."""
+    """One attempt at a prompt: the turns that the policy sampled, and the observations between them.
 
-    outcome = None
+    `answer_once` or `converse` runs the episode, by calling `take_turn` and `observe`.
+    """
+
+    outcome = None  # no agent is involved, so the recipe's rewards always score the episode
 
     def __init__(self, prompt: Trajectory, rules: Rules) -> None:
         self.prompt, self.rules = prompt, rules
         self.turns: list[Turn] = []
         self.calls: list[CallRecord] = []
-        self.answer = ""  # what the rewards judge
+        self.answer = ""  # the text that rewards score: the last turn, or the environment's final answer
         self.environment_reward = 0.0
         self.truncated = False
-        self._observations: list[Trajectory] = []  # each follows the turn of its number
-        self._messages: list[Message] = []
+        self._observations: list[Trajectory] = []  # observation i follows turn i
+        self._messages: list[Message] = []  # the turns and observations after the prompt, as chat messages
 
     @property
     def parts(self) -> list[Completion]:
-        """All that was sampled."""
+        """The engine completions that make up all of the episode's turns. A turn has one for each weight version."""
         return [part for turn in self.turns for part in turn.parts]
 
     @property
     def sampled_tokens(self) -> int:
-        """Those that carry loss."""
+        """The number of tokens that the policy has sampled in the episode. All of them carry loss."""
         return sum(len(part.token_ids) for part in self.parts)
 
     @property
     def room(self) -> int:
-        """The tokens that may still follow."""
+        """The number of tokens left in the episode's budget, which both sampled tokens and observations use up."""
         return self.rules.sampling.max_new_tokens - self.sampled_tokens - sum(map(len, self._observations))
 
     async def take_turn(self, inference: Inference, seed: Seed) -> Turn:
-        """Samples the policy's next turn. The seed is the episode's."""
+        """Samples the policy's next turn, records it in the episode, and returns it.
+
+        `seed` is the episode's seed. Each turn after the first derives its own from it.
+        """
         if self.turns:
             seed = Seed.of(seed.value, seed.index, len(self.turns))
         history = replace(self._without_routes(), columns={}) if self.turns else self.prompt
         turn = await inference.sample(history, self.rules.sampling_for(self.room), seed)
         self.turns.append(turn)
         self.truncated = bool(turn.truncated)
-        spoken, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
-        self.answer = chat.prefill + chat.tokenizer.decode(spoken.tolist())  # a template may have opened <think>
+        text_ids, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
+        self.answer = chat.prefill + chat.tokenizer.decode(text_ids.tolist())  # the prefill may be an opening <think>
         self._messages.append(Message("assistant", (self.answer,)))
         return turn
 
     def observe(self, role: str, observations: Sequence[Content]) -> bool:
-        """Tokens and images are added together or not at all, and only if the policy can still reply."""
+        """Appends observations, such as tool results, as messages from `role`. Returns whether they fitted.
+
+        Nothing is appended if they would exceed the limit on images or videos, or leave the policy no tokens to reply
+        with.
+        """
         parts = [part for content in observations for part in content]
         images = [part.image for part in parts if isinstance(part, ObservationMedia)]
         seen = [*(span.image for each in (self.prompt, *self._observations) for span in each.images), *images]
@@ -162,28 +187,33 @@ class Episode:
         return True
 
     def trajectory(self) -> Trajectory:
-        """Built only when it is needed, since it copies the routes, which siblings and the journal share."""
+        """Builds the episode's training trajectory: the prompt, the turns, the observations and any MoE expert choices.
+
+        It is built only on demand, because it copies the expert choices. Until then they are shared with the group's
+        other episodes and with the journal.
+        """
         routes = [each for part in self.parts for each in (part.shared_routes, part.routes) if each is not None]
         joined = np.concatenate(routes) if routes else None
         return replace(self._without_routes(), routes=joined, truncated=self.truncated)
 
     def trajectories(self) -> list[Trajectory]:
-        """It never branches."""
+        """Returns a list of the episode's one training trajectory. Only an agent's episode can have several."""
         return [self.trajectory()]
 
     def transcript(self, asked: Sample) -> Transcript:
-        """The prompt, and all that followed."""
+        """Returns the whole conversation: the messages of the sample `asked`, and then the turns and observations."""
         images = [span.image for each in (self.prompt, *self._observations) for span in each.images]
         return Transcript([*asked.messages, *self._messages], images, asked.tools)
 
     def response(self) -> Response:
-        """As rewards see it."""
+        """Returns the episode as reward functions see it: its final answer, turns and tool calls."""
         turns = [{"role": message.role, "content": message.text} for message in self._messages]
         token_ids = self._without_routes().token_ids[len(self.prompt) :]
         calls = [vars(call) for call in self.calls]
         return Response(self.answer, len(token_ids), self.truncated, turns, calls, self.environment_reward, token_ids)
 
     def _without_routes(self) -> Trajectory:
+        """Joins the prompt, turns and observations into a trajectory, without copying the MoE expert choices."""
         trajectory = self.prompt
         for number, turn in enumerate(self.turns):
             for part in turn.parts:
@@ -194,7 +224,7 @@ class Episode:
 
 
 async def answer_once(episode: Episode, inference: Inference, seed: Seed) -> Episode:
-    """An episode of one turn."""
+    """Runs a single-turn episode, in which the policy answers once, and returns the episode."""
     await episode.take_turn(inference, seed)
     return episode
 
@@ -202,7 +232,11 @@ async def answer_once(episode: Episode, inference: Inference, seed: Seed) -> Epi
 async def converse(
     episode: Episode, inference: Inference, seed: Seed, environment: Environment, pictures: Sequence[PictureSource]
 ) -> Episode:
-    """An episode with tools or an environment. `pictures` are the prompt's."""
+    """Runs a multi-turn episode, alternating the policy's turns with steps of an environment or tools, and returns it.
+
+    The episode ends when the environment says that it is done, or is truncated when it runs out of turns or tokens.
+    `pictures` are the prompt's images, for tools to work on.
+    """
     rules, pictures = episode.rules, list(pictures)
     while True:
         turn = await episode.take_turn(inference, seed)
@@ -213,15 +247,20 @@ async def converse(
         if result.is_done:
             episode.answer = episode.answer if result.answer is None else result.answer
             break
-        if is_last or not _show(episode, environment, result, pictures):
+        if is_last or not _add_observations(episode, environment, result, pictures):
             episode.truncated = True
             break
     environment.close()
     return episode
 
 
-def _show(episode: Episode, environment: Environment, result: StepResult, pictures: list[PictureSource]) -> bool:
-    """Adds the observations and their pictures, or else word that they do not fit. False if even that does not."""
+def _add_observations(
+    episode: Episode, environment: Environment, result: StepResult, pictures: list[PictureSource]
+) -> bool:
+    """Appends an environment step's observations to the episode, and their images to `pictures` for later tool calls.
+
+    If they do not fit, a short message that says so is appended instead. Returns False if even that does not fit.
+    """
     if episode.observe(environment.role, result.observations):
         shown = [part for content in result.observations for part in content if isinstance(part, ObservationMedia)]
         pictures += [part.picture for part in shown if part.picture]
@@ -232,6 +271,7 @@ def _show(episode: Episode, environment: Environment, result: StepResult, pictur
 
 
 def _message(role: str, content: Content) -> Message:
+    """Converts an observation to a chat message, with an empty reference in place of each image or video."""
     parts: list[Part] = []
     for part in content:
         if isinstance(part, str):

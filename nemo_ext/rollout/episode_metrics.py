@@ -1,4 +1,4 @@
-"""The metrics of a step's episodes, or of a validation's."""
+"""Computes metrics of rewards, lengths, tools and agents from the episodes of a training step or a validation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,18 +18,24 @@ from nemo_ext.rollout.source import Metrics
 
 
 class EpisodeMetrics:
-    """It sees every batch of a run, and so also watches the rewards' health."""
+    """Computes the metrics of each batch of scored episodes, and stops the run if too many rewards fail.
+
+    One instance sees every batch of a run, so it can track reward failures across steps.
+    """
 
     def __init__(self, reward_names: list[str], tool_names: Sequence[str], limits: Faults) -> None:
         self._reward_names, self._tool_names = reward_names, tool_names
         self._health = RewardHealth(reward_names, limits)
 
-    def describe(self, prefix: str, answered: Sequence[ScoredGroup]) -> Metrics:
-        """Raises if too many of the rewards failed."""
-        batch = [(each.example.sample.source, each.scores) for each in answered]
+    def describe(self, prefix: str, groups: Sequence[ScoredGroup]) -> Metrics:
+        """Returns the reward, length, tool and agent metrics of scored groups, each named `prefix`/NAME.
+
+        Raises an error if too many of the rewards failed.
+        """
+        batch = [(each.example.sample.source, each.scores) for each in groups]
         self._health.check(prefix, batch)
-        episodes = [episode for each in answered for episode in each.episodes]
-        rewards = np.concatenate([each.rewards for each in answered])
+        episodes = [episode for each in groups for episode in each.episodes]
+        rewards = np.concatenate([each.rewards for each in groups])
         metrics = {
             "reward": np.nanmean(rewards),
             "reward_failures": np.isnan(rewards).sum(),
@@ -38,15 +44,18 @@ class EpisodeMetrics:
             "answer_tokens": np.mean([episode.sampled_tokens for episode in episodes]),
         }
         metrics |= {f"reward_failure_rate/{source}": rate for source, rate in failure_rates(batch).items()}
-        metrics |= self._by_function([each.scores for each in answered])
+        metrics |= self._by_function([each.scores for each in groups])
         if self._tool_names:
             metrics |= tool_metrics(episodes, self._tool_names)
-        if of_agents := [episode for episode in episodes if isinstance(episode, AgentEpisode)]:
-            metrics |= agent_metrics(of_agents)
+        if agent_episodes := [episode for episode in episodes if isinstance(episode, AgentEpisode)]:
+            metrics |= agent_metrics(agent_episodes)
         return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
 
     def _by_function(self, groups: Sequence[Scores]) -> Metrics:
-        """The mean of each function, and of each further figure that it returned."""
+        """Returns the mean score of each reward function, and the mean of each extra metric that it reported.
+
+        `rewards_given_up` counts the answers on which a function reported that it gave up.
+        """
         columns = defaultdict(list)
         for scores in groups:
             named = dict(zip(self._reward_names, scores.values.T, strict=True))
@@ -63,7 +72,7 @@ class EpisodeMetrics:
 
 
 def tool_metrics(episodes: Sequence[Played], names: Sequence[str]) -> Metrics:
-    """Turns, and calls and failures by tool and by kind."""
+    """Returns the mean turns in an episode, each named tool's calls and failures, and the failures of each kind."""
     calls = [call for episode in episodes for call in episode.calls]
     made = Counter(call.name for call in calls)
     failed = Counter(call.name for call in calls if call.failure)
@@ -75,7 +84,7 @@ def tool_metrics(episodes: Sequence[Played], names: Sequence[str]) -> Metrics:
 
 
 def agent_metrics(episodes: Sequence[AgentEpisode]) -> Metrics:
-    """Replies and branches in an episode, and counts of what went wrong."""
+    """Returns the mean turns and branches in an agent's episodes, and counts of errors, hangs and refused requests."""
     failures = [episode.outcome for episode in episodes if isinstance(episode.outcome, AgentFailure)]
     hangs = sum(failure.is_a_hang for failure in failures)
     return {

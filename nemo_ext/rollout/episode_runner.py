@@ -1,4 +1,4 @@
-"""Plays a prompt's episodes, and has them rewarded as soon as they have all ended."""
+"""Runs the episodes of one prompt's group, and scores them as soon as they have all finished."""
 
 import sys
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ from nemo_ext.system.coroutines import all_of, wait_until_done
 
 @dataclass(frozen=True)
 class ScoredGroup:
-    """A prompt, its episodes and their scores."""
+    """One prompt, the finished episodes that answer it, and the scores that the reward functions gave them."""
 
     example: Example
     episodes: Sequence[Played]
@@ -37,22 +37,29 @@ class ScoredGroup:
 
     @cached_property
     def rewards(self) -> np.ndarray:
-        """NaN for an answer whose reward failed."""
+        """Each episode's total reward, or NaN where a reward function failed."""
         return self.scores.total
 
     @cached_property
     def varies(self) -> bool:
-        """By the first reward, as in DAPO: a length penalty alone does not make a group informative."""
+        """Whether the group's episodes got different scores from the first reward function.
+
+        Dynamic sampling keeps only such groups. As in DAPO, only the first function counts, since a length penalty
+        alone does not make a group informative.
+        """
         return len(np.unique(self.scores.first[~np.isnan(self.rewards)])) > 1
 
     @property
     def oldest_version(self) -> int:
-        """Of the weights that sampled any of its tokens."""
+        """The oldest version of the weights that sampled any of the group's tokens."""
         versions = (part.weight_version for episode in self.episodes for part in episode.parts)
-        return min(versions, default=sys.maxsize)  # an agent may have failed before it asked
+        return min(versions, default=sys.maxsize)  # an agent may have failed before its first request
 
     def group(self) -> TrajectoryGroup:
-        """An answer whose reward failed is left out: it is not known to be wrong."""
+        """Returns the episodes as a `TrajectoryGroup` to train on.
+
+        An episode whose reward failed is left out, because it is not known to be wrong.
+        """
         kept, sample = np.flatnonzero(~np.isnan(self.rewards)), self.example.sample
         scores = dict(zip(self.scores.names, self.scores.values[kept].T.tolist(), strict=False))
         return group_of(
@@ -63,7 +70,10 @@ class ScoredGroup:
 def group_of(
     name: str, episodes: Sequence[Played], rewards: Sequence[float], row: dict[str, Any], scores: dict[str, list[float]]
 ) -> TrajectoryGroup:
-    """Each of an episode's trajectories gets its reward."""
+    """Builds a `TrajectoryGroup` from finished episodes, their rewards, and their scores by reward function.
+
+    If an episode has several trajectories, each of them gets the episode's reward and scores.
+    """
     branches = [episode.trajectories() for episode in episodes]
     owners = [number for number, own in enumerate(branches) for _ in own]
     return TrajectoryGroup(
@@ -77,7 +87,11 @@ def group_of(
 
 
 def with_stored_images(example: Example, store: Store) -> Example:
-    """Every turn of an episode names all the images before it. From the store, an engine fetches each only once."""
+    """Returns the example with the pixels of its images moved into the object store.
+
+    Every turn's request includes all the earlier images of its episode. When they are in the store, an engine fetches
+    each only once.
+    """
     spans = tuple(ImageSpan(span.start, span.image.kept_in(store)) for span in example.tokens.images)
     return replace(example, tokens=replace(example.tokens, images=spans))
 
@@ -90,7 +104,10 @@ async def play_group(
     rules: Rules,
     environments: EnvironmentFactory | None,
 ) -> list[Episode]:
-    """Each episode goes at its own pace, so a slow tool holds up only its own."""
+    """Runs `count` episodes of one prompt concurrently, with tools or an environment if given, and returns them.
+
+    The episodes do not wait for each other between turns, so a slow tool call delays only its own episode.
+    """
     seeds = [replace(seed, index=index) for index in range(count)]
     if environments is None:
         return await all_of(answer_once(Episode(example.tokens, rules), inference, own) for own in seeds)
@@ -106,57 +123,70 @@ async def play_group(
 
 @dataclass(frozen=True)
 class EpisodeRunner:
-    """Turns prompts into scored episodes, under one set of rules."""
+    """Runs a group of episodes for a prompt on the inference replicas, and scores them with the reward functions.
+
+    Training and validation each have a runner, with their own sampling settings in `rules`.
+    """
 
     router: Router
     rewards: Rewards
     environments: EnvironmentFactory | None  # None without tools or an environment
     rules: Rules
-    agents: Agents | None = None
+    agents: Agents | None = None  # runs the user's agent; None if the recipe has none
 
     @property
     def reward_names(self) -> list[str]:
-        """Those of its scores."""
+        """The name of each column of this runner's scores: the agent, if any, and then each reward function."""
         return [AGENT, *self.rewards.names] if self.agents else self.rewards.names
 
     async def answer(
         self, example: Example, count: int, seed: Seed, journal: GroupJournal | None = None, is_urgent: bool = False
     ) -> ScoredGroup:
-        """A group of so many episodes, with their scores."""
+        """Runs `count` episodes of a prompt, scores them, and returns the scored group.
+
+        `journal` records the sampled turns, and supplies any that it already holds. An urgent group does not queue
+        behind other groups for the replicas or the reward workers.
+        """
         episodes = await self.play(example, count, seed, journal, is_urgent)
         return ScoredGroup(example, episodes, await self.score(example, episodes, is_urgent))
 
     async def play(
         self, example: Example, count: int, seed: Seed, journal: GroupJournal | None = None, is_urgent: bool = False
     ) -> Sequence[Played]:
-        """The first half of `answer`."""
+        """Runs `count` episodes of a prompt, through the user's agent if there is one, and returns them unscored."""
         inference = self.router.open_group(journal, is_urgent)
         if self.agents:
             return await self.agents.play_group(example, count, inference, seed, self.rules)
         try:
             return await play_group(example, count, inference, seed, self.rules, self.environments)
-        except WorkerFailure as failure:  # a tool worker's; the loop may not ask for this group for many steps
+        except WorkerFailure as failure:
+            # A tool worker failed. Fail all groups now, since the loop may not await this one for many steps.
             self.router.fail(failure)
             raise
 
     async def score(self, example: Example, episodes: Sequence[Played], is_urgent: bool = False) -> Scores:
-        """The second half. The recipe's rewards score the episodes for which no agent has returned one."""
+        """Returns the scores of a prompt's finished episodes.
+
+        A reward that the user's agent returned is used as it is. The recipe's reward functions score the episodes that
+        have neither such a reward nor an agent's failure.
+        """
         if not self.agents:
-            return await self._by_the_recipe(example, episodes, is_urgent)
+            return await self._score_with_rewards(example, episodes, is_urgent)
         others = self.rewards.empty_scores()
         if unscored := [episode for episode in episodes if episode.outcome is None]:
             try:
                 self.rewards.require_arguments(example.sample)
             except UserError as error:
                 raise UserError(f"the agent returned no reward on {example.sample.id}, and {error}") from None
-            others = await self._by_the_recipe(example, unscored, is_urgent)
+            others = await self._score_with_rewards(example, unscored, is_urgent)
         outcomes = [
             f"the agent failed on {example.sample.id}: {each.reason}" if isinstance(each, AgentFailure) else each
             for each in (episode.outcome for episode in episodes)
         ]
         return Scores.with_agent_rewards(outcomes, others)
 
-    async def _by_the_recipe(self, example: Example, episodes: Sequence[Played], is_urgent: bool) -> Scores:
+    async def _score_with_rewards(self, example: Example, episodes: Sequence[Played], is_urgent: bool) -> Scores:
+        """Scores episodes with the recipe's reward functions, which run in the reward worker processes."""
         pictures = partial(pictures_of, [span.image for span in example.tokens.images])
         problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens, pictures)
         scoring = self.rewards.submit(problem, [episode.response() for episode in episodes], is_urgent)

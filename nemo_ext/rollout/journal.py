@@ -1,7 +1,7 @@
-"""What has been sampled for the groups in flight.
+"""Records the tokens sampled for groups that no step has taken yet, so that a resumed run need not sample them again.
 
-A checkpoint holds this, and nothing else of their episodes. A resumed run plays them again from the start, and finds
-their turns here. So no tool's or environment's state has to be stored.
+A checkpoint stores these tokens, and nothing else about those groups' episodes. A resumed run reruns the episodes from
+the start, and finds their turns in the journal. So the state of tools and environments never has to be saved.
 """
 
 import logging
@@ -16,34 +16,46 @@ from nemo_ext.system.coroutines import in_thread
 
 log = logging.getLogger(__name__)
 
-type _Entry = tuple[int, str, Turn]  # with its group's seed and its fingerprint
+type _Entry = tuple[int, str, Turn]  # a group's seed, the fingerprint of a turn's request, and the turn
 
 
 class Journal:
-    """Groups are known by their seeds."""
+    """The turns sampled so far for each group that no step has taken yet, which a checkpoint saves and restores.
+
+    A group is identified by its seed. `has_routes` says whether the turns include MoE expert choices.
+    """
 
     def __init__(self, has_routes: bool) -> None:
         self._has_routes = has_routes
-        self._open: dict[int, GroupJournal] = {}
-        self._restored: dict[int, GroupJournal] = {}  # and not yet asked for
+        self._open: dict[int, GroupJournal] = {}  # by seed
+        self._restored: dict[int, GroupJournal] = {}  # groups from the checkpoint that are not yet opened
 
     def open(self, seed: Seed) -> GroupJournal:
-        """A group's own, with any turns that a checkpoint had for it."""
+        """Starts recording the group with this seed, and returns the dict in which its turns are to be recorded.
+
+        The dict already holds any turns that were restored for the group from a checkpoint.
+        """
         self._open[seed.value] = self._restored.pop(seed.value, {})
         return self._open[seed.value]
 
     def close(self, seed: Seed) -> None:
-        """The group has been taken for training."""
+        """Discards the recorded turns of the group with this seed, once a step has taken the group for training."""
         del self._open[seed.value]
 
     def forget_restored_before(self, weight_version: int) -> None:
-        """A changed recipe may never ask for a restored group, or may allow it less staleness."""
+        """Discards the restored groups, not yet opened, that have tokens from weights older than `weight_version`.
+
+        If the recipe changed at the resume, the run may never ask for a restored group, or may allow less staleness.
+        """
         for seed, turns in list(self._restored.items()):
             if any(part.weight_version < weight_version for turn in turns.values() for part in turn.parts):
                 del self._restored[seed]
 
     async def state_dict(self) -> dict[str, Any]:
-        """As it is at the call, though episodes go on meanwhile."""
+        """Returns all the recorded turns as JSON values and arrays, for a checkpoint.
+
+        The result is a snapshot from the moment of the call, although episodes keep running while it is packed.
+        """
         entries = [
             (seed, fingerprint, Turn(list(turn.parts), turn.is_finished))
             for seed, turns in (self._restored | self._open).items()
@@ -53,7 +65,10 @@ class Journal:
         return await in_thread(_packed, entries) if entries else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Other keys than its own are passed over."""
+        """Restores the turns from a checkpoint's state, ignoring the keys that are not the journal's.
+
+        If `rollout.replay_routes` has changed, the turns are dropped with a warning.
+        """
         if "journal.turns" not in state:
             return
         if ("journal.routes" in state) != self._has_routes:
@@ -64,7 +79,7 @@ class Journal:
 
 
 def _packed(entries: list[_Entry]) -> dict[str, Any]:
-    """A few long arrays, however many turns there are."""
+    """Packs journal entries into a checkpoint's state, as a few long arrays however many turns there are."""
     parts = [part for *_, turn in entries for part in turn.parts]
     routes = [[each for each in (part.shared_routes, part.routes) if each is not None] for part in parts]
     state = {
@@ -84,8 +99,10 @@ def _packed(entries: list[_Entry]) -> dict[str, Any]:
 
 
 def _unpacked(state: dict[str, Any]) -> list[_Entry]:
+    """Rebuilds the journal entries from the arrays that `_packed` put in a checkpoint's state."""
+
     def split(name: str, lengths: str) -> list[np.ndarray]:
-        # Copies, so that the last turn to be trained on does not keep the memory of all.
+        # Copy each slice, since a view would keep the whole array in memory until the last turn is trained on.
         return [each.copy() for each in np.split(state[f"journal.{name}"], state[f"journal.{lengths}"].cumsum()[:-1])]
 
     token_ids, logprobs = split("token_ids", "lengths"), split("logprobs", "lengths")

@@ -1,4 +1,7 @@
-"""Which prompts are asked. One counts as used only once a step has taken it, so a resumed run loses none."""
+"""Chooses the prompts for RL, and tracks those in flight: drawn for sampling, but not yet taken by a training step.
+
+A prompt counts as used only once a step has taken it, so a resumed run loses none.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,15 +16,23 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class Prompts(ABC):
-    """Steps take prompts in the order that they were drawn."""
+    """The base of the classes that draw prompts from a dataset for RL, and track which are not yet trained on.
+
+    Steps must take the prompts in the order in which they were drawn. After a resume, the prompts that were in flight
+    at the checkpoint are drawn first.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._in_flight: list[int] = []  # rows, oldest first
-        self._to_draw_again: list[int] = []  # those that were in flight at the checkpoint
+        self._in_flight: list[int] = []  # the rows drawn but not yet taken by a step, oldest first
+        self._to_draw_again: list[int] = []  # the rows that were in flight at the checkpoint
 
     async def draw(self, step: int, count: int) -> list[Example]:
-        """For about that step. Only one draw may be under way. If it raises, nothing has been drawn."""
+        """Returns the next `count` prompts, and records them as in flight.
+
+        `step` is the step that is expected to train on them. Only one draw may run at a time. If it raises, no prompt
+        counts as drawn.
+        """
         rows = self._to_draw_again[:count]
         examples = await in_thread(self._read, rows) if rows else []
         if len(examples) < count:
@@ -31,45 +42,50 @@ class Prompts(ABC):
         return examples
 
     def use(self, count: int) -> None:
-        """A step has taken the oldest."""
+        """Marks the `count` oldest prompts in flight as used, because a training step has taken them."""
         del self._in_flight[:count]
 
     @property
     @abstractmethod
     def rows_used(self) -> int:
-        """For `run.epochs`: how far the steps so far have come through the data, with the rows that were set aside."""
+        """The number of dataset rows that the steps so far have consumed, including unusable ones, for `run.epochs`."""
 
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
-        """Any sampling that must be done for these prompts before a step can take them."""
+        """Does any extra sampling that these prompts need before a step can train on them. By default there is none.
+
+        `occasion` is a label from which the seeds of that sampling are derived.
+        """
 
     def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
         """Updates what is known about the batch's prompts from their answers, and may set the groups' advantages."""
 
     def state_dict(self) -> dict[str, Any]:
-        """For the checkpoint."""
+        """Returns the state to save in a checkpoint, which includes the rows of the prompts in flight."""
         return {"in_flight": [*self._in_flight, *self._to_draw_again]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Before the first draw."""
+        """Restores the state of prompt drawing from a checkpoint. Call it before the first `draw`."""
         self._to_draw_again = list(state.get("in_flight", []))
 
     @abstractmethod
     async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
-        """`beside` are the other rows of the same draw."""
+        """Chooses and reads `count` new prompts. `beside` holds the restored rows that are part of the same draw."""
 
     def _read(self, rows: Sequence[int]) -> list[Example]:
+        """Reads and tokenises the given dataset rows, leaving out any that are unusable."""
         self.dataset.prepare(rows)
         return [example for row in rows if (example := self.dataset.example(row))]
 
 
 class PromptsInOrder(Prompts):
-    """Epoch after epoch, with the sources mixed by their weights."""
+    """Draws prompts in the data stream's order: epoch after epoch, with the data sources mixed by their weights."""
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream.dataset)
         self._stream = stream
-        self._position = stream.state_dict()  # the stream's own is mid-way while its thread reads
-        self._rows_passed: list[int] = []  # for each row in flight: 1, and the unusable rows that came with it
+        # The stream's state after the last finished draw. Its live state is inconsistent while a thread reads from it.
+        self._position = stream.state_dict()
+        self._rows_passed: list[int] = []  # for each row in flight: 1 plus the unusable rows skipped to reach it
 
     @property
     def rows_used(self) -> int:

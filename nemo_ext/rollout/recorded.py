@@ -1,4 +1,4 @@
-"""Training on groups that were collected before: by another agent loop, or by one of our runs."""
+"""Reads recorded groups of trajectories for training: another program's in ART's format, or a run's saved rollouts."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from nemo_ext.system.coroutines import in_thread
 
 
 class GroupReader:
-    """Reads a group in ART's form or in ours, and checks that it fits the model."""
+    """Converts a recorded group, in ART's format or that of saved rollouts, and checks that it fits the model."""
 
     def __init__(self, model: Pretrained, data: Data, algorithm: AlgorithmSettings) -> None:
         self._model, self.data, self._algorithm = model, data, algorithm
@@ -29,7 +29,11 @@ class GroupReader:
         self._readers = MediaReaders(self._chat, data)
 
     def read(self, record: Any, name: str, finder: MediaFinder) -> TrajectoryGroup:
-        """The record is a list of trajectories, or an object that has one under `trajectories`."""
+        """Converts one JSON record to a `TrajectoryGroup`. `finder` locates the image and video files that it names.
+
+        The record is a list of trajectories, or an object with such a list under `trajectories`. Raises `UserError` if
+        it is malformed, or has a token that this model could not have sampled.
+        """
         model = self._model
         records = record.get("trajectories") if isinstance(record, dict) else record
         if not isinstance(records, list) or not records:
@@ -55,7 +59,10 @@ class GroupReader:
 
 
 class RecordedGroups:
-    """The groups in some files. Constructing it checks the first."""
+    """The recorded groups in the files at a path, read by index on demand.
+
+    The constructor reads the first group, so that a wrong format is reported early.
+    """
 
     def __init__(self, path: str, reader: GroupReader) -> None:
         self._rows, self._reader = Rows(as_sources(path), reader.data, "messages_and_choices"), reader
@@ -67,13 +74,13 @@ class RecordedGroups:
         return len(self._rows)
 
     def group(self, index: int) -> TrajectoryGroup:
-        """It is read anew each time."""
+        """Reads and returns the recorded group at `index`. Nothing is cached, so each call returns a new object."""
         with self._rows.record(index) as (record, name, part):
             return self._reader.read(record, name, part.finder)
 
 
 class Replay(Source):
-    """Groups in the file's order, round and round."""
+    """Supplies training batches from recorded groups, in file order, starting again from the first after the last."""
 
     def __init__(self, groups: RecordedGroups, groups_per_step: int) -> None:
         self._groups, self._count = groups, min(groups_per_step, len(groups))

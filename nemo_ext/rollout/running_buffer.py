@@ -28,21 +28,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Admitted:
+    """A prompt in the buffer's queue, with the task that samples and scores its group of answers."""
+
     example: Example
     seed: Seed
-    answering: asyncio.Task[ScoredGroup]
-    is_useless: bool = False  # known only once it has finished
+    task: asyncio.Task[ScoredGroup]
+    is_useless: bool = False  # whether dynamic sampling drops the group; known only once it has finished
 
 
 class RunningBuffer(Buffer):
-    """Episodes keep running behind `take`, across changes of weights."""
+    """The rollout buffer for asynchronous RL, which keeps sampling prompts for later steps while the trainer trains.
+
+    Its episodes run in the background between calls to `take`, and continue across weight updates.
+    """
 
     def __init__(self, parts: BufferParts, algorithm: AlgorithmSettings, rollout: Rollout, run: RunSettings) -> None:
         super().__init__(parts, algorithm, rollout, run)
         self._queue: list[_Admitted] = []  # oldest first
-        self._next_step = 1  # that the head of the queue belongs to
-        self._groups_taken = 0  # in the whole run; it numbers the seeds
-        self._most_for_a_step = algorithm.prompts_per_step * (1 + algorithm.dynamic_sampling)
+        self._next_step = 1  # the step that the head of the queue belongs to
+        self._groups_taken = 0  # over the whole run; each group's seed is derived from its number
+        self._max_groups_per_step = algorithm.prompts_per_step * (1 + algorithm.dynamic_sampling)
         self._may_admit, self._has_admitted = asyncio.Event(), asyncio.Event()
         self._has_warned = self._has_gathered = False
         self._lead = rollout.max_staleness if rollout.lead == "full" else 1
@@ -54,7 +59,7 @@ class RunningBuffer(Buffer):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await cancel([self._admitting, *(admitted.answering for admitted in self._queue)])
+        await cancel([self._admitting, *(admitted.task for admitted in self._queue)])
 
     async def state_dict(self) -> dict[str, Any]:
         return {"groups_taken": self._groups_taken} | await super().state_dict()
@@ -66,8 +71,12 @@ class RunningBuffer(Buffer):
             self._next_step += 1
 
     async def _admit(self) -> None:
-        """A bad row ends this. The steps before it still train, and the one that lacks a prompt raises."""
-        await self._may_admit.wait()  # for the first weights, whose version says where the run is
+        """Runs in the background, and starts sampling new prompts whenever the replicas' weights are new enough.
+
+        A bad dataset row ends this task with an error. The earlier steps still train, and the first step that lacks a
+        prompt raises the error.
+        """
+        await self._may_admit.wait()  # wait for the first weights, whose version says which step the run is at
         self._next_step += self._router.weight_version
         while True:
             step, missing = self._first_incomplete_step()
@@ -80,19 +89,24 @@ class RunningBuffer(Buffer):
                 await self._may_admit.wait()
 
     def _first_incomplete_step(self) -> tuple[int, int]:
-        """With how many prompts it lacks, if all unfinished groups turn out useful."""
+        """Returns the first step for which the queue has too few prompts, and how many more to admit for it.
+
+        Unfinished groups are assumed to survive dynamic sampling.
+        """
         step, groups, useful = self._next_step, 0, 0
         for admitted in self._queue:
             groups += 1
             useful += not admitted.is_useless
             if self._is_complete(groups, useful):
                 step, groups, useful = step + 1, 0, 0
-        return step, min(self._algorithm.prompts_per_step - useful, self._most_for_a_step - groups)
+        return step, min(self._algorithm.prompts_per_step - useful, self._max_groups_per_step - groups)
 
     def _is_complete(self, groups: int, useful: int) -> bool:
-        return useful == self._algorithm.prompts_per_step or groups == self._most_for_a_step
+        """Returns whether a step has all its groups: enough useful ones, or as many as dynamic sampling may try."""
+        return useful == self._algorithm.prompts_per_step or groups == self._max_groups_per_step
 
     def _start(self, example: Example) -> None:
+        """Adds a prompt to the queue, and starts the task that samples and scores its group."""
         number = self._groups_taken + len(self._queue)
         seed = Seed.of(self._run.seed, "running", number)
 
@@ -100,61 +114,69 @@ class RunningBuffer(Buffer):
             work = [self._answer(example, seed), self._prompts.prepare([example], f"running.{number}")]
             answered, _ = await all_of(work)
             assert answered is not None
-            self._note(admitted, answered)
+            self._record_usefulness(admitted, answered)
             return answered
 
         admitted = _Admitted(example, seed, asyncio.create_task(answer()))
         self._queue.append(admitted)
 
-    def _note(self, admitted: _Admitted, answered: ScoredGroup) -> None:
+    def _record_usefulness(self, admitted: _Admitted, answered: ScoredGroup) -> None:
+        """Records whether dynamic sampling drops a finished group. If so, wakes `_admit` to draw a replacement."""
         admitted.is_useless = not self._is_useful(answered)
         if admitted.is_useless:
             self._may_admit.set()
 
     async def _gather(self, step: int) -> Gathered:
         if self._rollout.lead == "auto":
-            self._adjust_the_lead()
+            self._adjust_lead()
         gathered, useful = Gathered([], [], {"train/lead": self._lead}), 0
         while not self._is_complete(len(gathered.answered), useful):
             admitted = await self._admitted_at(len(gathered.answered))
-            answered = await admitted.answering
+            answered = await admitted.task
             if answered.oldest_version < self._oldest_version_for(step):
-                answered = await self._answer_anew(admitted)
+                answered = await self._resample(admitted)
             gathered.answered.append(answered)
             gathered.seeds.append(admitted.seed)
             useful += not admitted.is_useless
         return gathered
 
-    def _adjust_the_lead(self) -> None:
-        """For the moment at which the trainer asks for a batch."""
+    def _adjust_lead(self) -> None:
+        """Adjusts how many batches are sampled ahead of training. It is called when the trainer asks for a batch.
+
+        The lead grows by one if no batch is ready, and shrinks by one if several are.
+        """
         ready = groups = useful = 0
-        for admitted in takewhile(lambda each: each.answering.done(), self._queue):
+        for admitted in takewhile(lambda each: each.task.done(), self._queue):
             groups += 1
             useful += not admitted.is_useless
             if self._is_complete(groups, useful):
                 ready, groups, useful = ready + 1, 0, 0
         if ready > 1:
             self._lead = max(self._lead - 1, 1)
-        elif not ready and self._has_gathered:  # the first batch is waited for with any lead
+        elif not ready and self._has_gathered:  # the trainer waits for the first batch whatever the lead
             self._lead = min(self._lead + 1, self._rollout.max_staleness)
             self._may_admit.set()
         self._has_gathered = True
 
-    async def _admitted_at(self, place: int) -> _Admitted:
-        while len(self._queue) <= place:
+    async def _admitted_at(self, index: int) -> _Admitted:
+        """Waits until the queue has a prompt at this index, and returns it. If `_admit` fails, raises its error."""
+        while len(self._queue) <= index:
             if self._admitting.done():
                 self._admitting.result()
             self._has_admitted.clear()
             await self._has_admitted.wait()
-        return self._queue[place]
+        return self._queue[index]
 
-    async def _answer_anew(self, admitted: _Admitted) -> ScoredGroup:
-        """Only after a resume, when a changed recipe or reward has put a restored group in a later step."""
+    async def _resample(self, admitted: _Admitted) -> ScoredGroup:
+        """Samples and scores a prompt's group again, because its answers are too stale for the step that takes it.
+
+        This happens only after a resume, when a changed recipe or reward has moved a restored group to a later step.
+        """
         if not self._has_warned:
             log.warning("Some of the checkpoint's answers are too old for rollout.max_staleness, and are sampled anew")
             self._has_warned = True
         answered = await self._answer(admitted.example, admitted.seed, is_urgent=True)
-        self._note(admitted, answered)
+        self._record_usefulness(admitted, answered)
         return answered
 
     def _release(self, gathered: Gathered) -> None:

@@ -1,4 +1,7 @@
-"""Our own groups as JSONL, exactly as they were trained on. docs/migrating.md describes the format."""
+"""Writes a run's groups to JSONL files exactly as they were trained on, and reads them back.
+
+docs/migrating.md describes the format.
+"""
 
 import base64
 import io
@@ -27,24 +30,27 @@ _EPISODES: TypeAdapter[list[int] | None] = TypeAdapter(list[NonNegativeInt] | No
 
 
 class SavedTrajectory(BaseModel):
-    """The one stored form of a trajectory."""
+    """The JSON schema of one trajectory in a file of saved rollouts, with its reward and advantage."""
 
     reward: FiniteFloat
-    advantage: FiniteFloat  # the mean, where they differ by token
-    token_advantages: list[FiniteFloat] | None = None
+    advantage: FiniteFloat  # the mean over the targets, if the advantages differ by token
+    token_advantages: list[FiniteFloat] | None = None  # one for each target, if they were given by token
     token_ids: list[NonNegativeInt]
-    targets: list[NonNegativeInt]  # places in token_ids
-    logprobs: list[float]
-    images: list[tuple[NonNegativeInt, str]]  # the first place, and the file
-    videos: list[tuple[NonNegativeInt, str]] = []  # likewise
-    routes: str | None = None  # base64 of a .npy
+    targets: list[NonNegativeInt]  # the positions in token_ids that carry loss
+    logprobs: list[float]  # the sampler's log-prob for each target
+    images: list[tuple[NonNegativeInt, str]]  # each image's start position in token_ids, and its file
+    videos: list[tuple[NonNegativeInt, str]] = []  # each video's start position in token_ids, and its file
+    routes: str | None = None  # the MoE expert choices, as a base64-encoded .npy file
     truncated: bool = False
-    weights_version: int | None = None  # of the last target
-    weight_versions: list[int] | None = None  # of each
+    weights_version: int | None = None  # the version of the weights that sampled the last target
+    weight_versions: list[int] | None = None  # the version of the weights that sampled each target
 
 
 def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
-    """One line for each group. Images and videos go in a folder beside the file."""
+    """Writes groups to a JSONL file, one on each line. Their advantages must have been assigned.
+
+    Their images and videos go in the folder `images` beside the file.
+    """
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     lines = []
     for group in groups:
@@ -57,6 +63,7 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
 
 
 def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder: Path) -> SavedTrajectory:
+    """Converts a trajectory to its saved form, and writes its images and videos under `folder`."""
     assert trajectory.sampler_logprobs is not None
     routes, spans = io.BytesIO(), trajectory.images
     if trajectory.routes is not None:
@@ -68,8 +75,8 @@ def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder:
         token_ids=trajectory.token_ids.tolist(),
         targets=np.flatnonzero(trajectory.is_target).tolist(),
         logprobs=trajectory.sampler_logprobs.tolist(),
-        images=[(span.start, _stored(span.image, folder)) for span in spans if not isinstance(span.image, Video)],
-        videos=[(span.start, _stored_video(span.image, folder)) for span in spans if isinstance(span.image, Video)],
+        images=[(span.start, _write_image(span.image, folder)) for span in spans if not isinstance(span.image, Video)],
+        videos=[(span.start, _write_video(span.image, folder)) for span in spans if isinstance(span.image, Video)],
         routes=base64.b64encode(routes.getvalue()).decode() or None,
         truncated=trajectory.truncated,
         weights_version=int(trajectory.columns[WEIGHT_VERSIONS][-1]),
@@ -77,7 +84,8 @@ def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder:
     )
 
 
-def _stored(image: Image, folder: Path) -> str:
+def _write_image(image: Image, folder: Path) -> str:
+    """Writes an image as a PNG under `folder`, unless it is there already, and returns its relative path."""
     path = folder / "images" / f"{image.key.replace(':', '-')}.png"
     if not path.exists():
         PIL.Image.fromarray(image.pixels).save(path.with_suffix(".partial"), "PNG", compress_level=1)
@@ -85,7 +93,8 @@ def _stored(image: Image, folder: Path) -> str:
     return str(path.relative_to(folder))
 
 
-def _stored_video(video: Video, folder: Path) -> str:
+def _write_video(video: Video, folder: Path) -> str:
+    """Writes a video as an .npz file under `folder`, unless it is there already, and returns its relative path."""
     path = folder / "images" / f"{video.key.replace(':', '-')}.npz"
     if not path.exists():
         with path.with_suffix(".partial").open("wb") as file:
@@ -99,6 +108,7 @@ def _stored_video(video: Video, folder: Path) -> str:
 
 
 def _restored_frames(file: str, finder: MediaFinder) -> Frames:
+    """Reads a saved video's frames and times from its .npz file. Raises `UserError` if the file is unreadable."""
     source = finder.fetch(file, "video")
     try:
         with np.load(source if isinstance(source, Path) else io.BytesIO(source)) as stored:
@@ -108,7 +118,10 @@ def _restored_frames(file: str, finder: MediaFinder) -> Frames:
 
 
 def restore_group(record: dict[str, Any], name: str, finder: MediaFinder, readers: MediaReaders) -> TrajectoryGroup:
-    """From one line of such a file."""
+    """Rebuilds a `TrajectoryGroup`, with its images and advantages, from one parsed line of a file of saved rollouts.
+
+    Raises `UserError` if the format version is unknown, or if the record's fields do not match each other.
+    """
     if record["format_version"] not in (1, FORMAT_VERSION):
         raise UserError(f"it has format version {record['format_version']}, and this release reads 1 and 2")
     saved = [SavedTrajectory.model_validate(each) for each in record.get("trajectories") or []]
@@ -129,6 +142,7 @@ def restore_group(record: dict[str, Any], name: str, finder: MediaFinder, reader
 
 
 def _restored(saved: SavedTrajectory, images: dict[str, Image]) -> Trajectory:
+    """Rebuilds a trajectory from its saved form. `images` has the loaded images and videos, by file name."""
     is_target = np.isin(np.arange(len(saved.token_ids)), saved.targets)
     if not saved.logprobs or is_target[1:].sum() != len(saved.logprobs) or is_target[0]:
         raise UserError("a trajectory's targets, log-probs and token ids do not match")

@@ -1,4 +1,4 @@
-"""What the loop asks of a source of groups."""
+"""The interface through which the training loop gets its batches, and the metrics that all sources of batches share."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -34,13 +34,16 @@ class Batch:
     metrics: Metrics
     origin: Origin
     scored: Sequence[ScoredGroup] = ()  # for a buffer's batch: the prompt and the episodes behind each group
-    probes: Sequence[TrajectoryGroup] = ()  # fresh answers that only serve to measure the gap to the trainer
+    probes: Sequence[TrajectoryGroup] = ()  # fresh answers for the log-prob gap check, which are not trained on
 
 
 class Source(ABC):
-    """It works within an `async with` block. If `take` raises a UserError, no row of that step counts as used."""
+    """A supplier of training batches: a dataset for SFT or DPO, a rollout buffer for RL, or files of recorded groups.
 
-    rows_drawn = 0  # for the steps so far, with those set aside on the way; `run.epochs` counts them
+    Use it in an `async with` block, within which it may generate in the background.
+    """
+
+    rows_drawn = 0  # the dataset rows that the steps so far have consumed, including unusable ones, for `run.epochs`
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,29 +53,36 @@ class Source(ABC):
 
     @abstractmethod
     async def take(self, step: int) -> Batch:
-        """Waits for the step's groups."""
+        """Waits until the batch for a training step is ready, and returns it.
+
+        If this raises a `UserError`, none of that step's rows counts as used.
+        """
 
     def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
-        """Shows the source its own batch once more, before the update and with the trainer at hand.
+        """Lets the source update its own state from its batch, before the weights are updated. By default does nothing.
 
         A source that keeps a baseline for each prompt, as SPO's does, updates it here and sets the groups' advantages.
+        It may use the trainer to compute log-probs.
         """
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
-        """How the present weights do on held-out rows."""
+        """Evaluates the current weights on held-out examples, and returns the metrics. By default there are none."""
         return {}
 
     @abstractmethod
     async def state_dict(self) -> dict[str, Any] | None:
-        """For the checkpoint: JSON values and numpy arrays."""
+        """Returns the source's state for a checkpoint, such as its position in the data, as JSON values and arrays."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """It is called before the `async with` block."""
+        """Restores the source's state from a checkpoint. Call it before entering the source's `async with` block."""
 
 
 def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = None) -> Metrics:
-    """Those that every source reports."""
+    """Returns the metrics that every source reports for a batch: its tokens, and its mean reward and entropy if known.
+
+    With a `dataset`, the numbers of rows that were set aside or skipped are added.
+    """
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
     if rewards := [reward for group in groups for reward in _rewards_of(group)]:
         metrics["train/reward"] = float(np.mean(rewards))
@@ -83,10 +93,10 @@ def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = N
 
 
 def sampled_entropy(groups: Sequence[TrajectoryGroup]) -> Metrics:
-    """The sampler's entropy, estimated as the mean of -log p over all sampled tokens, if their log-probs are known.
+    """Returns the metric `train/approx_entropy`: minus the mean of the sampler's log-probs over all sampled tokens.
 
-    The trainer's own figure would not do. The trainer skips answers without an advantage, and those are just the ones
-    on which the policy has become sure.
+    The result is empty if no log-probs are known. The trainer's own entropy would be biased, because the trainer skips
+    answers with zero advantage, and those are the ones on which the policy has become certain.
     """
     recorded = [each.sampler_logprobs for group in groups for each in group.trajectories]
     logprobs = np.concatenate([np.empty(0), *(each for each in recorded if each is not None)])
@@ -94,14 +104,17 @@ def sampled_entropy(groups: Sequence[TrajectoryGroup]) -> Metrics:
 
 
 def _rewards_of(group: TrajectoryGroup) -> list[float]:
-    """An agent's episode counts once, however it has branched."""
+    """Returns a group's rewards, counting an episode of the run's own agent once however many branches it has."""
     if group.episodes and not group.is_foreign:
-        return [group.rewards[places[0]] for places in group.members()]
+        return [group.rewards[indices[0]] for indices in group.members()]
     return group.rewards
 
 
 def by_source(name: str, examples: Sequence[Example], values: Sequence[np.ndarray]) -> Metrics:
-    """The mean of all the values, and of each data source's."""
+    """Returns the mean of all the examples' values as the metric `name`, and each data source's mean as `name`/SOURCE.
+
+    `values` has one array for each example. The means are over all the arrays' elements.
+    """
     pooled = defaultdict(list)
     for example, row in zip(examples, values, strict=True):
         pooled[name].append(row)

@@ -1,4 +1,7 @@
-"""SPO: one answer to each prompt, against a running estimate of that prompt's value."""
+"""Prompt selection and advantages for SPO (Single-stream Policy Optimization).
+
+SPO samples one answer to each prompt. Its baseline is a running estimate of that prompt's expected reward, or value.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +25,10 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class SpoPrompts(Prompts):
-    """A prompt's identity is its row, so two rows that differ only in their pictures are tracked apart."""
+    """Draws prompts for SPO, favouring those with uncertain outcomes, and computes advantages from each prompt's value.
+
+    A prompt is identified by its dataset row, so two rows that differ only in their images are tracked separately.
+    """
 
     def __init__(self, dataset: Dataset, runner: EpisodeRunner, settings: AlgorithmSettings, seed: int) -> None:
         super().__init__(dataset)
@@ -31,11 +37,12 @@ class SpoPrompts(Prompts):
         self._runner, self._settings, self._seed = runner, settings, seed
         self._prompts_used = 0
         self.tracker = ValueTracker(len(dataset))
-        self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each prompt's last answer, and its log-probs
+        # By row: the token ids of the prompt's last answer, and the trainer's log-probs of them at the time.
+        self._previous: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     @property
     def rows_used(self) -> int:
-        """The prompts that were trained on, scaled up by the share of rows that have proved unusable."""
+        """The number of prompts trained on, scaled up to allow for the rows found to be unusable, for `run.epochs`."""
         usable = len(self.dataset) - len(self.dataset.set_aside | self.dataset.skipped)
         return self._prompts_used * len(self.dataset) // usable
 
@@ -44,7 +51,10 @@ class SpoPrompts(Prompts):
         self._prompts_used += count
 
     async def prepare(self, examples: Sequence[Example], occasion: str) -> None:
-        """Estimates the value of the prompts that have never been trained on."""
+        """Estimates the initial value of each prompt that has never been trained on, by sampling and scoring answers.
+
+        Each gets `algorithm.spo_first_samples` answers, which are not trained on.
+        """
         if not (count := self._settings.spo_first_samples):
             return
         new = [example for example in examples if example.index not in self._previous]
@@ -53,16 +63,19 @@ class SpoPrompts(Prompts):
             for index, example in enumerate(new)
         )
         for first in estimates:
-            # Running ahead, an earlier draw of the same prompt may have been trained on meanwhile.
+            # In asynchronous RL, an earlier draw of the same prompt may have been trained on meanwhile.
             if first.example.index not in self._previous and len(successes := self._successes(first)):
                 self.tracker.start(first.example.index, successes)
 
     def learn_from(self, batch: Batch, trainer: Trainer) -> None:
-        """Gives each answer its advantage over the prompt's value, and then updates that value."""
-        answered = batch.scored
-        prompts = np.array([each.example.index for each in answered])
-        rewards, values = np.concatenate([self._successes(each) for each in answered]), self.tracker.value(prompts)
-        drifts = self._drifts(answered, [group.trajectories[0] for group in batch.groups], trainer)
+        """Sets each answer's advantage from its reward minus its prompt's estimated value, and updates that estimate.
+
+        The advantages are standardised over the batch. SPO's metrics are added to the batch's.
+        """
+        scored = batch.scored
+        prompts = np.array([each.example.index for each in scored])
+        rewards, values = np.concatenate([self._successes(each) for each in scored]), self.tracker.value(prompts)
+        drifts = self._drifts(scored, [group.trajectories[0] for group in batch.groups], trainer)
         self.tracker.update(prompts, rewards, drifts)
         batch.metrics |= {
             "spo/value": values.mean(),
@@ -76,7 +89,10 @@ class SpoPrompts(Prompts):
         return await in_thread(self._most_uncertain, step, count, list(self._in_flight), beside)
 
     def _most_uncertain(self, step: int, count: int, in_flight: Sequence[int], beside: Sequence[int]) -> list[Example]:
-        """A prompt that is in flight is drawn again only when no other is left."""
+        """Draws `count` prompts at random, favouring those whose outcome is least certain.
+
+        The rows in `beside` are never drawn. A prompt that is in flight is drawn again only when no other is left.
+        """
         order = self.tracker.priority_order(np.random.default_rng([self._seed, step]))
         order = order[~np.isin(order, beside)]
         is_in_flight = np.isin(order, in_flight)
@@ -88,31 +104,39 @@ class SpoPrompts(Prompts):
                 examples.append(example)
         return examples
 
-    def _successes(self, answered: ScoredGroup) -> np.ndarray:
-        """Rewards as shares of the most that the weights allow, since the tracker counts successes."""
-        most = answered.scores.most
-        shares = answered.rewards / np.where(most > 0, most, 1)
+    def _successes(self, scored: ScoredGroup) -> np.ndarray:
+        """Returns a group's rewards scaled to the range 0 to 1, leaving out those that failed.
+
+        Each is divided by the highest possible reward and clipped, because the value tracker counts successes.
+        """
+        most = scored.scores.most
+        shares = scored.rewards / np.where(most > 0, most, 1)
         return shares[~np.isnan(shares)].clip(0, 1)
 
     def _drifts(
-        self, answered: Sequence[ScoredGroup], trajectories: Sequence[Trajectory], trainer: Trainer
+        self, scored: Sequence[ScoredGroup], trajectories: Sequence[Trajectory], trainer: Trainer
     ) -> np.ndarray:
-        """How far the policy has moved on each prompt's previous answer. Also remembers the new answers."""
-        again = [index for index, each in enumerate(answered) if each.example.index in self._previous]
-        earlier = [self._previous[answered[index].example.index] for index in again]
+        """Returns how far the policy has drifted on each prompt, and stores the new answers for the next measurement.
+
+        The drift is the mean absolute change in the trainer's log-probs of the prompt's previous answer. It is 0 for a
+        prompt that has no previous answer.
+        """
+        again = [index for index, each in enumerate(scored) if each.example.index in self._previous]
+        earlier = [self._previous[scored[index].example.index] for index in again]
         rescored: list[Trajectory] = [
-            answered[index].example.tokens.extended(Completion(ids, logprobs, False, -1))
+            scored[index].example.tokens.extended(Completion(ids, logprobs, False, -1))
             for index, (ids, logprobs) in zip(again, earlier, strict=True)
         ]
-        # The trainer scores both, or the sampler-trainer gap would pass for drift.
+        # The trainer scores the new answers too. With the sampler's log-probs, the gap would be mistaken for drift.
         latest = [replace(trajectory, routes=None) for trajectory in trajectories]
         groups = [*range(len(latest)), *again]
-        scored = trainer.logprobs([*latest, *rescored], trainer.distribution, groups)
-        drifts = np.zeros(len(answered))
-        for index, (_, before), now in zip(again, earlier, scored[len(latest) :], strict=True):
+        all_logprobs = trainer.logprobs([*latest, *rescored], trainer.distribution, groups)
+        drifts = np.zeros(len(scored))
+        for index, (_, before), now in zip(again, earlier, all_logprobs[len(latest) :], strict=True):
             drifts[index] = np.abs(now - before).mean()
-        for each, trajectory, logprobs in zip(answered, latest, scored, strict=False):
-            start, stop = trajectory.runs()[1]  # the first turn: later ones follow observations, which are not kept
+        for each, trajectory, logprobs in zip(scored, latest, all_logprobs, strict=False):
+            # Keep only the first turn, since later turns depend on observations, which are not kept.
+            start, stop = trajectory.runs()[1]
             ids = trajectory.token_ids[start:stop].astype(np.int32)
             self._previous[each.example.index] = ids, logprobs[: len(ids)].copy()
         return drifts

@@ -1,4 +1,4 @@
-"""Scores the policy on held-out rows."""
+"""Validation for RL: samples the policy's answers to held-out rows, and computes metrics from their scores."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,23 +16,29 @@ from nemo_ext.system.coroutines import all_of, in_thread
 log = logging.getLogger(__name__)
 
 
-def with_a_verdict(answered: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-    """Without the rows on which a judge has failed."""
-    if not (judged := [each for each in answered if not each.scores.has_judge_failure]):
-        raise UserError(f"the judge failed on every held-out row; for one, {answered[0].scores.failures[0]}")
+def with_a_verdict(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+    """Returns the scored groups without those on which an LLM judge failed. Raises `UserError` if none is left."""
+    if not (judged := [each for each in scored if not each.scores.has_judge_failure]):
+        raise UserError(f"the judge failed on every held-out row; for one, {scored[0].scores.failures[0]}")
     return judged
 
 
 class Validator:
-    """Its episodes run beside any that are for training, and ahead of those that wait."""
+    """Evaluates the policy on held-out rows, by sampling answers and scoring them with the reward functions.
+
+    Its episodes run alongside any training episodes in progress, and go ahead of those that are still queued.
+    """
 
     def __init__(self, runner: EpisodeRunner, episode_metrics: EpisodeMetrics, samples: int, seed: int) -> None:
         self._runner, self._episode_metrics, self._samples, self._seed = runner, episode_metrics, samples, seed
         self._scores_are_accuracies = True
-        self.listeners: list[Callable[[Sequence[ScoredGroup]], None]] = []  # they get each validation's answers
+        self.listeners: list[Callable[[Sequence[ScoredGroup]], None]] = []  # called with each validation's groups
 
     async def examine(self, examples: Sequence[Example]) -> list[ScoredGroup]:
-        """All on one version of the weights, since a checkpoint is judged by the result."""
+        """Samples and scores answers to each held-out example, and returns the scored groups.
+
+        No new weights are published meanwhile, because the result is used to judge one checkpoint.
+        """
         self._runner.rewards.hangs.forget()
         async with self._runner.router.holding_weights():
             return await all_of(
@@ -41,21 +47,25 @@ class Validator:
             )
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
-        """The metrics of the held-out rows."""
-        answered = await self.examine(examples)
+        """Samples and scores answers to held-out examples, passes them to the listeners, and returns the metrics."""
+        scored = await self.examine(examples)
         for listener in self.listeners:
-            await in_thread(listener, answered)
-        metrics = self._episode_metrics.describe("validation", answered)
-        answered = with_a_verdict(answered)
-        examples = [each.example for each in answered]
-        metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in answered])
-        if (accuracies := self.accuracies(answered)) is not None:
+            await in_thread(listener, scored)
+        metrics = self._episode_metrics.describe("validation", scored)
+        scored = with_a_verdict(scored)
+        examples = [each.example for each in scored]
+        metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in scored])
+        if (accuracies := self.accuracies(scored)) is not None:
             metrics |= by_source("validation/accuracy", examples, list(accuracies))
         return metrics
 
-    def accuracies(self, answered: Sequence[ScoredGroup]) -> np.ndarray | None:
-        """[rows, samples]. None once the first reward has scored outside 0 to 1 without saying what is right."""
-        accuracies = np.stack([each.scores.accuracy for each in answered])
+    def accuracies(self, scored: Sequence[ScoredGroup]) -> np.ndarray | None:
+        """Returns the accuracy of each answer, as [rows, samples], or None if the scores are not accuracies.
+
+        They are not if the first reward function scores outside 0 to 1 and reports no `acc`. Once that has happened,
+        every later call returns None too.
+        """
+        accuracies = np.stack([each.scores.accuracy for each in scored])
         if self._scores_are_accuracies and not 0 <= accuracies.min() <= accuracies.max() <= 1:
             self._scores_are_accuracies = False
             log.info("The first reward scores outside 0 to 1 and returns no acc, so no accuracy is reported")

@@ -1,4 +1,7 @@
-"""Reads the batch that a checkpoint of version 1 holds for `rollout.overlap`."""
+"""Reads the batch that `rollout.overlap` had sampled ahead, from a checkpoint in format version 1.
+
+Later formats store the journal of sampled turns instead.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from nemo_ext.rollout.source import Batch, Origin
 
 
 def read_version_1_batch(state: dict[str, Any]) -> Batch | None:
-    """None if the state has none."""
+    """Returns the batch that a version 1 checkpoint had sampled for the next step, or None if `state` holds none."""
     if "groups" not in state:
         return None
     groups = []
@@ -22,6 +25,7 @@ def read_version_1_batch(state: dict[str, Any]) -> Batch | None:
 
 
 def _trajectory(state: dict[str, Any], prefix: str, described: dict[str, Any]) -> Trajectory:
+    """Rebuilds one trajectory from its JSON description and the checkpoint's arrays whose keys start with `prefix`."""
     spans = tuple(
         ImageSpan(start, Image(key, state[key], tuple(grid), state.get(f"{key}.layout")))
         for start, key, grid in described["images"]
