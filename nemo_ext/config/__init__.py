@@ -1,1 +1,1 @@
-"""Recipes: their typed schema, and how YAML files and overrides become one."""
+"""The typed schema of a recipe, which holds all of a run's settings, and its loading from YAML files and overrides."""

@@ -1,4 +1,7 @@
-"""The algorithm's keys. A name is a set of defaults for parts that combine freely."""
+"""The recipe's `algorithm` section, which configures the advantage and the loss.
+
+An algorithm's name, such as `dapo`, selects a preset: defaults for other keys, which a recipe may combine freely.
+"""
 
 import inspect
 from typing import Annotated, Any, Literal, Self
@@ -8,8 +11,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from nemo_ext.config.section import Fraction, Section
 from nemo_ext.system.user_code import load_object
 
-STALE_TRUST_REGION = 0.2
+STALE_TRUST_REGION = 0.2  # what `trust_region: auto` becomes when answers can be stale
 _GSPO = {"clip_low": 3e-4, "clip_high": 4e-4, "loss_mean": "sequence"}
+# The defaults that each algorithm name changes from those of GRPO.
 PRESETS: dict[str, dict[str, Any]] = {
     "gspo": _GSPO | {"ratio": "sequence"},
     "gspo_token": _GSPO | {"ratio": "sequence_token"},
@@ -22,79 +26,98 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class AlgorithmSettings(Section):
-    """How rewards become advantages, and advantages a loss."""
+    """The recipe's `algorithm` section: the batch size, how rewards become advantages, and how the loss is computed."""
 
     name: Literal["grpo", "gspo", "gspo_token", "dapo", "dr_grpo", "cispo", "dppo", "spo", "distill", "sft", "dpo"] = (
         "grpo"
     )
-    """Each name changes some of the defaults below; see [algorithms](algorithms.md)."""
+    """The algorithm to train with. Each name changes the defaults of some other `algorithm` keys; see
+    [algorithms](algorithms.md)."""
     prompts_per_step: PositiveInt = 32
-    """Rows drawn each step."""
+    """The number of dataset rows, or prompts, in each step's batch."""
     group_size: PositiveInt = 8
-    """Answers sampled for each prompt. SFT and SPO ignore it."""
+    """The number of answers sampled for each prompt. SFT, DPO and SPO ignore this key."""
     mini_batches: PositiveInt = 1
-    """Optimizer updates each step, each on a share of the prompts."""
+    """The number of mini-batches that a step's prompts are split into. Each gets one optimizer update."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
-    """What is subtracted from a reward: the mean of its group, or of the others in it."""
+    """What is subtracted from an answer's reward to give its advantage: the mean reward of its whole group, or of the
+    other answers in the group."""
     normalize_advantages: bool | Literal["mean"] = True
-    """Divide by the standard deviation of the group's rewards, or by [their mean](algorithms.md#exploration)."""
+    """Whether to divide each advantage by the standard deviation of its group's rewards. With `mean`, the divisor is
+    the group's mean reward minus its lowest, which [favours hard prompts](algorithms.md#exploration)."""
     ratio: Literal["token", "sequence", "sequence_token"] = "token"
-    """The policy ratio: each token's, the answer's (GSPO), or the answer's with each token's gradient."""
+    """How the ratio of the new policy's probability to the old one's is taken: for each token, once for the whole
+    answer (GSPO), or with the whole answer's value but each token's own gradient (GSPO-token)."""
     clip: Literal["objective", "weight"] = "objective"
-    """Clip as PPO does, which drops a clipped token's gradient, or clip only its weight (CISPO)."""
+    """How the policy ratio is clipped. `objective` clips as PPO does, so a clipped token gets no gradient. `weight`
+    uses the clipped ratio as a constant weight, so the token keeps a gradient (CISPO)."""
     clip_low: Fraction = 0.2
-    """The ratio is clipped at 1 minus this."""
+    """The lower clipping range: the policy ratio is clipped from below at 1 minus this value."""
     clip_high: NonNegativeFloat = 0.2
-    """The ratio is clipped at 1 plus this."""
+    """The upper clipping range: the policy ratio is clipped from above at 1 plus this value."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
-    """Where the advantage is negative, the ratio counts for at most this. `clip: weight` has its own bound."""
+    """The upper bound on the policy ratio where the advantage is negative, as in dual-clip PPO. `null` turns it off.
+    `clip: weight` already bounds the ratio, and does not take this key."""
     loss_mean: Literal["token", "sequence", "constant"] = "token"
-    """Whether every token counts equally, or every answer, or the sum is divided by the length limit."""
+    """How the token losses of a mini-batch are averaged. `token` weighs every token equally, `sequence` weighs every
+    answer equally, and `constant` divides their sum by the number of answers times `rollout.max_new_tokens`."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL penalty towards the starting model. At 0 no reference model is built."""
+    """The weight of the KL penalty that keeps the policy near the starting model. At 0, no reference model is built for
+    the penalty."""
     kl_cap: PositiveFloat | None = 10.0
-    """A token's KL term is cut off here, and has no gradient beyond. `null` leaves it unbounded."""
+    """The upper limit on one token's KL penalty. A token above the limit gets no gradient from the penalty. `null`
+    means no limit."""
     entropy_coef: NonNegativeFloat = 0.0
-    """Weight of the entropy bonus."""
+    """The weight of the entropy bonus in the loss."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
-    """Whose log-probs the ratio is taken against: the trainer's as the step began, or the sampler's."""
+    """Where the old log-probs in the policy ratio come from. `trainer` computes them with the weights from the start of
+    the step. `sampler` reuses those that the generation engine reported."""
     trust_region: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"
-    """How far training may [move a token's probability](asynchrony.md#the-loss) from the sampler's. `null` is off."""
+    """How far training may [move a token's probability](asynchrony.md#the-loss) from the one it was sampled with,
+    before the token gets no more gradient. `auto` means 0.2 with `rollout.max_staleness` or `rollout.overlap`, and
+    otherwise off. `null` is always off."""
     importance_sampling: Literal["none", "token", "sequence"] = "none"
-    """Weigh each token or answer by the trainer's probability over the sampler's. With stale answers, `token`."""
+    """Whether to multiply the loss of each token, or of each answer, by the trainer's probability over the sampler's.
+    With `rollout.max_staleness` or `rollout.overlap`, the default is `token`."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    """Where that weight is truncated."""
+    """The upper limit at which the weight from `algorithm.importance_sampling` is truncated."""
     dynamic_sampling: NonNegativeInt = 0
-    """Most extra batches to generate in a step, to replace groups whose answers all score alike."""
+    """The most extra batches that a step may generate to replace groups whose answers all have the same score, as in
+    DAPO. 0 keeps such groups."""
     spo_first_samples: NonNegativeInt = 8
-    """Answers that estimate a prompt's value when SPO first draws it."""
+    """For SPO, the number of extra answers sampled to estimate a prompt's value when the prompt is first drawn."""
     advantage: str | None = None
-    """[Your own](algorithms.md#your-own-advantage), as `file.py:name` or `package.module:name`."""
+    """[Your own advantage function](algorithms.md#your-own-advantage), as `file.py:name` or `package.module:name`."""
     advantage_options: dict[str, Any] = {}
-    """Keyword arguments for it."""
+    """Keyword arguments for the function in `algorithm.advantage`."""
     loss: str | None = None
-    """[Your own](algorithms.md#your-own-loss), likewise. It takes the place of the ratio and the clip."""
+    """[Your own loss function](algorithms.md#your-own-loss), as `file.py:name` or `package.module:name`. It replaces
+    the built-in policy ratio and clipping."""
     loss_options: dict[str, Any] = {}
-    """Keyword arguments for it."""
+    """Keyword arguments for the function in `algorithm.loss`."""
     loss_skips_zero_advantages: bool = False
-    """Leave out the answers whose advantage is 0, as the built-in losses do, unless another term needs them."""
+    """Whether your own loss skips the answers whose advantage is 0, as the built-in losses do. They are still trained
+    on if another term, such as the KL penalty, needs them."""
     dpo_beta: PositiveFloat = 0.1
-    """For DPO, the scale of a pair's margin."""
+    """DPO's beta, which scales the difference between the chosen and the rejected answer's log-ratios."""
     dpo_sft_coef: NonNegativeFloat = 0.0
-    """For DPO, the weight of an SFT term on the chosen answers, as in MPO."""
+    """For DPO, the weight of an additional SFT loss on the chosen answers, as in MPO."""
 
     @property
     def is_rl(self) -> bool:
-        """Whether it learns from the policy's own answers, as all but SFT and DPO do."""
+        """Whether the algorithm learns from answers that the policy sampled, as all but SFT and DPO do."""
         return self.name not in ("sft", "dpo")
 
     @property
     def takes_pairs(self) -> bool:
-        """Whether a row is a chosen and a rejected answer."""
+        """Whether the algorithm trains on preference pairs, each with a chosen and a rejected answer, as DPO does."""
         return self.name == "dpo"
 
     def loss_reads(self, column: str) -> bool:
-        """Whether the user's loss names it. This imports the function."""
+        """Returns whether the user's own loss function has a parameter named `column`, such as `old_logprobs`.
+
+        This imports the function. Returns False if the recipe uses a built-in loss.
+        """
         if self.loss is None:
             return False
         function = load_object(self.loss, "loss", {})
@@ -102,48 +125,65 @@ class AlgorithmSettings(Section):
 
     @property
     def needs_reference(self) -> bool:
-        """Whether the starting model scores every batch."""
+        """Whether the loss needs log-probs from the reference model, which is a frozen copy of the starting model."""
         return bool(self.kl_coef) or self.takes_pairs or self.loss_reads("reference_logprobs")
 
     @property
     def needs_old_logprobs(self) -> bool:
-        """Whether a step's later updates do."""
+        """Whether the loss needs the old log-probs, which are those from before the step's first update.
+
+        If so, each later mini-batch costs one more forward pass, unless the sampler's log-probs are used for them.
+        """
         if self.loss is None:
             return self.is_rl
         return self.loss_reads("old_logprobs") or (self.is_rl and self.importance_sampling != "none")
 
     @property
     def answers(self) -> int:
-        """Trajectories for each prompt."""
+        """The number of answers trained on for each prompt: 1 for SFT and SPO, 2 for DPO, or else `group_size`."""
         return {"sft": 1, "spo": 1, "dpo": 2}.get(self.name, self.group_size)
 
     @property
     def old_passes(self) -> int:
-        """The mini-batches of a step whose old log-probs the trainer must compute. The first update's are its own."""
+        """The number of mini-batches in a step that need an extra forward pass to compute their old log-probs.
+
+        The first mini-batch never does. The weights have not changed yet, so its own log-probs are the old ones.
+        """
         return self.mini_batches - 1 if self.needs_old_logprobs and self.old_logprobs == "trainer" else 0
 
     @property
     def averages_advantages(self) -> bool:
-        """Whether an answer's tokens all get the same gradient, as with GSPO's one ratio for the answer."""
+        """Whether the loss in effect averages per-token advantages over each answer.
+
+        That happens with GSPO's single ratio for a whole answer, which gives all its tokens the same gradient.
+        """
         return self.loss is None and self.ratio == "sequence" and self.clip == "objective"
 
     @property
     def corrects_for_the_sampler(self) -> bool:
-        """Whether the loss allows for a sampler that differs from the trainer."""
+        """Whether the loss corrects for answers that were sampled from a different distribution than the trainer's.
+
+        The correction may be importance sampling, a policy ratio against the sampler's log-probs, or the user's own
+        loss reading those log-probs.
+        """
         if self.importance_sampling != "none" or self.loss_reads("sampler_logprobs"):
             return True
         return self.old_logprobs == "sampler" and self.needs_old_logprobs
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_names_defaults(cls, given: Any) -> Any:
+    def _apply_preset(cls, given: Any) -> Any:
+        """Fills in the keys that the recipe leaves out from the named algorithm's preset.
+
+        With `clip: weight`, `dual_clip` is also off by default, since the two cannot be combined.
+        """
         if not isinstance(given, dict):
             return given
         given = PRESETS.get(str(given.get("name")), {}) | given
         return {"dual_clip": None} | given if given.get("clip") == "weight" else given
 
     @model_validator(mode="after")
-    def _parts_fit_together(self) -> Self:
+    def _check_compatible_keys(self) -> Self:
         if self.mini_batches > self.prompts_per_step:
             raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
         if self.dynamic_sampling and (self.answers == 1 or not self.is_rl):
@@ -155,7 +195,8 @@ class AlgorithmSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _every_key_is_used(self) -> Self:
+    def _check_no_key_is_unused(self) -> Self:
+        """Refuses keys that would have no effect with the chosen algorithm or functions."""
         for key in ("advantage", "loss"):
             if getattr(self, f"{key}_options") and not getattr(self, key):
                 raise ValueError(f"{key}_options needs algorithm.{key}")

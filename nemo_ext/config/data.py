@@ -1,4 +1,4 @@
-"""The keys that name the data, and say how its rows are read."""
+"""The recipe's `data` section, which names the datasets and says how their rows are read."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -9,11 +9,12 @@ from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
 
-# A bare {} counts too, but not the one in \boxed{}.
+# Matches the question's placeholder in a prompt template: {question} or a bare {}, but not the {} in \boxed{}.
 QUESTION_SLOT = re.compile(r"\{question\}|(?<!\w)\{\}")
 
 
 def _known_encoding(name: str) -> str:
+    """Returns `name` unchanged, or raises ValueError if Python knows no text encoding by that name."""
     try:
         "".encode(name)
     except LookupError:
@@ -25,27 +26,40 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class Columns(Section):
-    """Where a row keeps its parts, for data whose names are not recognised."""
+    """The names of the dataset columns that hold a row's prompt, answer, images and videos.
+
+    They are needed only for a dataset whose column names are not recognised automatically.
+    """
 
     prompt: str | None = None
-    """The column with the question or the messages, where it is not found by itself. A dot reaches into an object."""
+    """The column that holds the question or the messages, if its name is not recognised automatically. A dotted name
+    selects a field of a nested object."""
     answer: str | None = None
-    """The column with the answer."""
+    """The column that holds the reference answer."""
     images: str | None = None
-    """The column with the image or images."""
+    """The column that holds the row's image or images."""
     videos: str | None = None
-    """The column with the video or videos."""
+    """The column that holds the row's video or videos."""
 
 
 class Source(Section):
-    """One file, glob, folder or hub dataset, with the settings that apply to it alone."""
+    """One data source in `data.train` or `data.validation`, with the settings that apply to it alone.
+
+    A recipe may give a source as a plain string, which is then its path.
+    """
 
     path: str = Field(min_length=1)
+    """A file, a glob, a folder, or a Hugging Face dataset as `name@split`."""
     weight: PositiveFloat | None = None
+    """This source's share of every batch, relative to the other sources' weights."""
     name: str | None = None
+    """The name under which this source's metrics are reported, and by which `rewards.sources` selects its rows."""
     image_dir: str | None = None
+    """The folder that this source's relative image and video paths start from, in place of `data.image_dir`."""
     columns: Columns | None = None
+    """The names of this source's columns, in place of `data.columns`."""
     encoding: Encoding | None = None
+    """The text encoding of this source's files, in place of `data.encoding`."""
 
     @check_section(mode="before")
     @classmethod
@@ -57,85 +71,99 @@ type Sources = str | list[Source]
 
 
 def as_sources(sources: Sources | None) -> list[Source]:
-    """A list, whether the recipe gave several, a bare path or nothing."""
+    """Returns the value of `data.train` or `data.validation` as a list of sources, which is empty for None."""
     return [Source(path=sources)] if isinstance(sources, str) else sources or []
 
 
 class VideoSettings(Section):
-    """Which frames of a video the model sees, and how large."""
+    """The recipe's `data.video` section: how frames are sampled from a video, and how large they may be."""
 
     fps: PositiveFloat | None = None
-    """Frames taken from each second. By default 2, and for SmolVLM2 1."""
+    """The number of frames sampled from each second of a video. The default is 2, or 1 for SmolVLM2."""
     max_frames: PositiveInt | None = None
-    """Longer videos are sampled more thinly. By default as many as `max_tokens` holds at a useful size."""
+    """The most frames taken from one video; a longer video is sampled at a lower rate. The default is as many as fit in
+    `data.video.max_tokens` at a useful resolution."""
     max_pixels: PositiveInt | None = None
-    """Larger frames are shrunk. By default `data.max_pixels`, or else 768 tokens' worth."""
+    """The most pixels in one video frame; larger frames are shrunk. The default is `data.max_pixels` or, if that is not
+    set, the pixels of 768 tokens."""
     max_tokens: PositiveInt | None = None
-    """Frames shrink until a row's videos fit in this. By default three quarters of `data.max_tokens`."""
+    """The most tokens for all of a row's videos together; frames are shrunk to fit. The default is three quarters of
+    `data.max_tokens`."""
     max_seconds: PositiveFloat = 3600
-    """Rows with a longer video, or a longer part of one, are set aside by name."""
+    """The longest video, or selected part of one, in seconds. A row with a longer one is skipped and named in the
+    log."""
 
     @property
     def is_set(self) -> bool:
-        """Whether the recipe says anything of video, which is how a plan without data knows of it."""
+        """Whether any video setting differs from its default.
+
+        The memory and time estimates take this to mean that the data has videos, since they do not read the data.
+        """
         return self.model_dump() != VideoSettings().model_dump()
 
 
 class Data(Section):
-    """What to train and validate on, and how its rows become prompts."""
+    """The recipe's `data` section: the datasets to train and validate on, and how their rows become prompts."""
 
     train: Sources | None = Field(default=None, min_length=1)
-    """A file, glob, folder or `hub/name@split`; or a list of `{path, weight, name, image_dir, columns, encoding}`."""
+    """The training data: a file, a glob, a folder, or a Hugging Face dataset as `name@split`. For several sources, give
+    a list of `{path, weight, name, image_dir, columns, encoding}`."""
     validation: Sources | None = Field(default=None, min_length=1)
-    """Held-out rows, named likewise. Without them, nothing is validated."""
+    """The held-out data for validation, in the same forms as `data.train`. Without it, the run does not validate."""
     trajectories: str | None = None
-    """JSONL groups that were collected elsewhere, to train on in place of generating."""
+    """JSONL data with groups of answers that were collected elsewhere. The run trains on these instead of
+    generating."""
     allow_training_without_logprobs: bool = False
-    """In those, also train on plain assistant messages."""
+    """Whether to also train on the plain assistant messages in `data.trajectories`, which have no log-probs."""
     columns: Columns = Columns()
     ignored_columns: list[str] = []
-    """Columns that are neither read nor warned about. A reward still finds them in `row`."""
+    """Columns that are not read, and that cause no warning about unused data. A reward function still finds them in its
+    `row` argument."""
     choice_answer: Literal["auto", "letter", "index", "index_from_1", "text"] = "auto"
-    """How the answer of a multiple-choice row names its option."""
+    """How the reference answer of a multiple-choice row identifies the right option."""
     encoding: Encoding | None = None
-    """Of CSV and JSON files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
+    """The text encoding of CSV and JSON files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     on_bad_row: Literal["stop", "skip"] = "stop"
-    """What a malformed row does. Skipped rows are named and counted."""
+    """Whether a malformed row stops the run or is skipped. Skipped rows are named in the log and counted."""
     allow_urls: bool = False
-    """Fetch images and videos that rows give as http or https addresses."""
+    """Whether to download images and videos that rows give as http or https URLs."""
     image_dir: str | None = None
-    """Where relative media paths start. By default the file's folder, else its parent, `png/` or `images/`."""
+    """The folder that relative image and video paths start from. By default the data file's folder is tried, and then
+    its parent and its subfolders `png/` and `images/`."""
     system_prompt: str | None = None
-    """Added to rows that have no system message."""
+    """A system message to add to every row that has none of its own."""
     prompt_template: str | None = None
-    """Wraps the first user message, which takes the place of `{question}`. It may place `{choices}`."""
+    """A template that wraps each row's first user message. The message replaces `{question}`, and the options of a
+    multiple-choice row replace `{choices}`, if the template has it."""
     template_options: dict[str, Any] = {}
     """Variables for the model's chat template, such as `enable_thinking`."""
     images_first: bool = False
-    """Put the first user message's images before all of its text and the template's, as NeMo-RL does."""
+    """Whether to move the first user message's images in front of all its text, including the text from
+    `data.prompt_template`, as NeMo-RL does."""
     min_pixels: PositiveInt | None = None
-    """Smaller images are enlarged. By default the checkpoint's limit."""
+    """The fewest pixels in an image; smaller images are enlarged. The default is the model's own limit."""
     max_pixels: PositiveInt | None = None
-    """Larger images are shrunk. By default the checkpoint's limit."""
+    """The most pixels in an image; larger images are shrunk. The default is the model's own limit."""
     video: VideoSettings = VideoSettings()
     max_tokens: PositiveInt = 4096
-    """Longest prompt (for SFT, conversation), image tokens included. Longer rows are set aside by name."""
+    """The most tokens in a prompt or, for SFT, a whole conversation, including image tokens. A longer row is skipped
+    and named in the log."""
     shuffle: bool = True
-    """Draw rows in a new order each epoch."""
+    """Whether to draw the training rows in a new random order each epoch."""
 
     @property
     def video_tokens(self) -> int:
-        """The most that a row's videos take."""
+        """The most tokens for all of a row's videos: `video.max_tokens`, or else three quarters of `max_tokens`."""
         return self.video.max_tokens or max(3 * self.max_tokens // 4, 1)
 
     @property
     def frame_pixels(self) -> int | None:
-        """The most that the recipe allows a frame."""
+        """The most pixels in one video frame: `video.max_pixels`, or else `max_pixels`, or None if neither is set."""
         return self.video.max_pixels or self.max_pixels
 
     @check_key("prompt_template")
     @classmethod
-    def _has_one_slot(cls, template: str | None) -> str | None:
+    def _check_question_placeholder(cls, template: str | None) -> str | None:
         if template is not None and len(QUESTION_SLOT.findall(template)) != 1:
             raise ValueError("must hold {question} exactly once")
         return template

@@ -1,4 +1,4 @@
-"""The keys of the server that agents talk to."""
+"""The recipe's `endpoint` section, which configures the HTTP server through which agents call the policy."""
 
 from typing import Annotated
 
@@ -8,11 +8,15 @@ from nemo_ext.config.section import Section
 
 
 class EndpointSettings(Section):
-    """Where the policy's chat completions are served, for `rollout.agent` and for `Learner`."""
+    """The recipe's `endpoint` section: the address and request limit of the policy's chat completions server.
+
+    Both `rollout.agent` and `Learner` use that server.
+    """
 
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address to listen on. Any other lets other machines in, over plain HTTP."""
+    """The address that the chat completions server listens on. Any address but loopback lets other machines connect,
+    over plain HTTP."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
-    """0 takes a free one."""
+    """The port that the chat completions server listens on. With 0, a free port is chosen."""
     max_request_mb: PositiveFloat = 64
-    """Largest request, in MiB, with its images in base64."""
+    """The largest request that the server accepts, in MiB, including its base64 images."""

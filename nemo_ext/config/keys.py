@@ -1,4 +1,4 @@
-"""The schema seen as dotted keys, for overrides and error messages."""
+"""Lists every recipe key under its dotted name, such as `train.lr`, for parsing overrides and for error messages."""
 
 import difflib
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from nemo_ext.config.section import Section
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted key and the pydantic field of everything in `section`, including nested sections."""
     for name, info in section.model_fields.items():
         yield prefix + name, info
         for inner in (info.annotation, *get_args(info.annotation)):
@@ -20,16 +21,19 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
                 yield from _walk(inner, f"{prefix}{name}.")
 
 
-KEYS = dict(_walk(Recipe, ""))
+KEYS = dict(_walk(Recipe, ""))  # the pydantic field of every key and section, by dotted name
 
 
 def is_a_section(key: str) -> bool:
-    """Whether the schema has keys below this one."""
+    """Returns whether the dotted `key` names a section of the recipe, such as `data.video`, and not a single value."""
     return any(each.startswith(f"{key}.") for each in KEYS)
 
 
 def takes_text(key: str, text: str) -> bool:
-    """Whether an override's value stands as it was typed, and is not read as YAML."""
+    """Returns whether the override `key=text` should keep its value as a plain string, instead of parsing it as YAML.
+
+    That is so for keys whose type is a string, and for data sources unless `text` is a list. `null` is always parsed.
+    """
     if key not in KEYS or text == "null":
         return False
     return KEYS[key].annotation in (str, str | None, Encoding | None) or (
@@ -38,20 +42,23 @@ def takes_text(key: str, text: str) -> bool:
 
 
 def nearest_key(key: str) -> str:
-    """The valid key most like this one, favouring the same name in another section."""
+    """Returns the valid recipe key that is most similar to `key`, to suggest in place of an unknown one.
 
-    def likeness(candidate: str) -> float:
+    A key with the same name in another section is favoured.
+    """
+
+    def similarity(candidate: str) -> float:
         names = (key.rpartition(".")[2], candidate.rpartition(".")[2])
         return difflib.SequenceMatcher(None, key, candidate).ratio() + difflib.SequenceMatcher(None, *names).ratio()
 
-    return max(KEYS, key=likeness)
+    return max(KEYS, key=similarity)
 
 
 def explain(error: ValidationError) -> str:
-    """A line for each problem, under its dotted key."""
+    """Formats a recipe's validation error for the user, with one line for each problem, naming its dotted key."""
     lines = []
     for problem in error.errors():
-        # pydantic also names the member of a union that it tried.
+        # An error's location also names the member of a union that pydantic tried, which is no part of the key.
         key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "str" and "[" not in part)
         if "str" in problem["loc"] and isinstance(problem["input"], list):
             continue

@@ -1,4 +1,7 @@
-"""Which ranks exist and what each holds, checked against the model before any worker starts."""
+"""Works out a run's parallel layout: the trainer's ranks, the layers on each pipeline stage, and the engine replicas.
+
+The layout is checked against the model's dimensions, so that an impossible one is refused before any worker starts.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,44 +10,50 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.config.shape import DecoderShape
 from nemo_ext.core.errors import UserError
 
-_WEIGHTS_SHARE = 0.6  # of vLLM's memory; the rest is for its cache
-_FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen tower
+_WEIGHTS_SHARE = 0.6  # the fraction of vLLM's memory that the weights may take; the rest is for the KV cache
+_FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen vision tower, in decoder layers
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How the trainer's ranks divide the model, and how many engines generate."""
+    """A run's parallel layout: how the trainer's ranks split the model, and how many engine replicas generate.
 
-    ranks: int
-    tensor: int
-    expert: int
-    stage_layers: tuple[int, ...]  # in each chunk, in the model's order; the stages hold the chunks in turn
-    replicas: int = 0  # of the engine
-    replica_ranks: int = 1
-    context: int = 1
-    virtual: int = 1  # chunks on each stage
+    A chunk is a consecutive range of layers. Each pipeline stage holds one chunk, or several with virtual stages.
+    """
+
+    ranks: int  # the total number of trainer ranks
+    tensor: int  # the tensor-parallel size
+    expert: int  # the expert-parallel size
+    stage_layers: tuple[int, ...]  # the layer count of each chunk, in model order; chunk i is on stage i % pipeline
+    replicas: int = 0  # the number of engine replicas
+    replica_ranks: int = 1  # the number of ranks in each engine replica
+    context: int = 1  # the context-parallel size
+    virtual: int = 1  # the number of chunks, or virtual stages, on each pipeline stage
 
     @property
     def pipeline(self) -> int:
-        """The number of stages."""
+        """The number of pipeline stages."""
         return len(self.stage_layers) // self.virtual
 
     def layers_on(self, stage: int) -> int:
-        """In all of its chunks."""
+        """Returns the number of decoder layers on a pipeline stage, summed over all its chunks."""
         return sum(self.stage_layers[stage :: self.pipeline])
 
     def layer_numbers(self, stage: int) -> list[int]:
-        """Which those are."""
+        """Returns the indices, within the whole model, of the decoder layers on a pipeline stage."""
         chunks = [chunk for chunk, layers in enumerate(self.stage_layers) for _ in range(layers)]
         return [layer for layer, chunk in enumerate(chunks) if chunk % self.pipeline == stage]
 
     @property
     def data(self) -> int:
-        """How many copies of the model train side by side."""
+        """The data-parallel size: the number of copies of the model that the trainer's ranks hold."""
         return self.ranks // (self.tensor * self.context * self.pipeline)
 
     def data_rank(self, rank: int) -> int:
-        """Megatron numbers ranks by tensor, then context, then data, then pipeline."""
+        """Returns the data-parallel rank of the trainer process whose global rank is `rank`.
+
+        In Megatron's numbering the tensor-parallel rank varies fastest, then the context, data and pipeline ranks.
+        """
         return rank // (self.tensor * self.context) % self.data
 
     def __str__(self) -> str:
@@ -57,7 +66,11 @@ class Layout:
 
 
 def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) -> Layout:
-    """Raises UserError, naming the keys at fault, if the model cannot be divided as the recipe asks."""
+    """Returns the parallel layout of the trainer and the engines for a recipe and a model's dimensions.
+
+    Raises UserError, naming the keys at fault, if the model cannot be split as the recipe asks. Without `with_engines`,
+    the layout has no replicas and their settings are not checked.
+    """
     parallel, cluster = recipe.parallel, recipe.cluster
     for mixer in dict.fromkeys((shape.attention, *shape.mixers)):
         require_divisor(*mixer.divided_heads(parallel.tensor, parallel.context))
@@ -71,7 +84,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
     if not shape.experts and (keys := [key for key, is_set in for_experts.items() if is_set]):
         raise UserError(f"the model has no experts, so it cannot use {' or '.join(keys)}")
     require_divisor("parallel.expert", parallel.expert, shape.experts, "experts")
-    # Attention and experts divide the same ranks of a stage in two different ways.
+    # Attention and the experts split the same ranks of a stage in different ways, so both sizes must divide them.
     fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
     if cluster.has_gpus:
         ranks, origin = cluster.nodes * cluster.gpus_per_node, "cluster.nodes x cluster.gpus_per_node"
@@ -96,7 +109,11 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:
-    """How many engines there are, and the ranks of each."""
+    """Returns the number of engine replicas and the number of ranks in each, or raises UserError if they cannot work.
+
+    If `rollout.tensor` is not set, vLLM's tensor-parallel size is doubled until the weights leave room for the KV
+    cache, as far as the numbers of GPUs and heads allow.
+    """
     rollout, cluster = recipe.rollout, recipe.cluster
     if recipe.engine is None:
         return 0, 1
@@ -130,29 +147,40 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
     if (rollout.replicas or 0) * size > gpus:
         raise UserError(f"rollout.replicas={rollout.replicas} x {key}={size} is over {gpus} GPUs")
     if recipe.uses_sleep_mode and rollout.replicas not in (None, gpus // size):
-        # A bucket shared through CUDA IPC is freed only once an engine has opened it.
+        # Every GPU needs an engine, because a bucket shared through CUDA IPC is freed only once an engine opens it.
         raise UserError(f"colocated vLLM must use every GPU: set rollout.replicas={gpus // size}, or leave it out")
     return rollout.replicas or gpus // size, size
 
 
 def require_divisor(key: str, value: int, total: int, things: str) -> None:
-    """Raises UserError, listing the values that would work, unless `value` divides `total`."""
+    """Raises UserError unless the recipe key's `value` divides `total`, the model's number of `things`, such as heads.
+
+    The message lists the values that would work.
+    """
     if total % value:
         choices = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
         raise UserError(f"{key}={value} does not divide the model's {total} {things}; use one of {choices}")
 
 
 def _virtual_stages(recipe: Recipe, shape: DecoderShape) -> int:
-    """`auto` is 2 where that costs next to no memory, and the recipe has not dealt the layers out itself."""
+    """Returns the number of virtual stages on each pipeline stage, resolving `auto` to 1 or 2.
+
+    `auto` gives 2 only if whole layers are recomputed, so that it costs almost no memory. There must also be several
+    stages, enough layers, and no explicit list in `parallel.stage_layers`.
+    """
     parallel = recipe.parallel
     if parallel.virtual_stages != "auto":
         return parallel.virtual_stages
-    is_free = recipe.train.recomputes_layers and not isinstance(parallel.stage_layers, list)
+    costs_no_memory = recipe.train.recomputes_layers and not isinstance(parallel.stage_layers, list)
     has_layers = shape.layers >= 2 * parallel.pipeline * max(shape.deepstack_levels, 1)
-    return 2 if parallel.pipeline > 1 and is_free and has_layers else 1
+    return 2 if parallel.pipeline > 1 and costs_no_memory and has_layers else 1
 
 
 def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[int, ...]:
+    """Returns the number of layers in each pipeline chunk, as `parallel.stage_layers` asks, or raises UserError.
+
+    The first chunk must hold all the layers that take DeepStack features.
+    """
     parallel, given = recipe.parallel, recipe.parallel.stage_layers
     stages, key = parallel.pipeline * virtual, "parallel.pipeline"
     if virtual > 1:
@@ -163,13 +191,13 @@ def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[in
         if shape.deepstack_levels > 1:
             problem += f", since the first must hold the {shape.deepstack_levels} that take DeepStack features"
         raise UserError(f"{problem}; use {key}={most_stages} or fewer")
-    even = _spread(shape.layers, stages)
+    even = _even_layer_counts(shape.layers, stages)
     if even[0] < shape.deepstack_levels:
-        even = [shape.deepstack_levels, *_spread(shape.layers - shape.deepstack_levels, stages - 1)]
+        even = [shape.deepstack_levels, *_even_layer_counts(shape.layers - shape.deepstack_levels, stages - 1)]
     if given is None:
         return tuple(even)
     if given == "balanced":
-        return _balanced(shape, parallel.pipeline, stages)
+        return _balanced_layer_counts(shape, parallel.pipeline, stages)
     if len(given) != stages or sum(given) != shape.layers:
         raise UserError(
             f"parallel.stage_layers={given} must have {key}={stages} entries that add up to "
@@ -183,24 +211,32 @@ def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[in
     return tuple(given)
 
 
-def _spread(layers: int, stages: int) -> list[int]:
-    """Spare layers go to the middle, because the ends also hold the vision tower and the head."""
+def _even_layer_counts(layers: int, stages: int) -> list[int]:
+    """Divides the layers as evenly as possible among the pipeline stages, and returns each stage's count.
+
+    Left-over layers go to the middle stages first, because the first stage also holds the vision tower and the last the
+    output head.
+    """
     counts = [layers // stages] * stages
     for stage in [*range(1, stages), 0][: layers % stages]:
         counts[stage] += 1
     return counts
 
 
-def _balanced(shape: DecoderShape, stages: int, chunks: int) -> tuple[int, ...]:
-    """Each layer in turn goes to the stage with the least work, and there to the chunk with the least."""
+def _balanced_layer_counts(shape: DecoderShape, stages: int, chunks: int) -> tuple[int, ...]:
+    """Returns a number of layers for each chunk that balances the work of the pipeline stages.
+
+    The work includes the embedding, the vision tower and the output head. Each layer in turn goes to the stage with the
+    least work so far, and within that stage to the chunk with the least.
+    """
     counts = [max(shape.deepstack_levels, 1)] + [1] * (chunks - 1)
-    besides = [0.0] * chunks
-    besides[0] += _FIRST_STAGE_IN_LAYERS
-    besides[-1] += shape.head_in_layers
+    other_work = [0.0] * chunks
+    other_work[0] += _FIRST_STAGE_IN_LAYERS
+    other_work[-1] += shape.head_in_layers
 
     def work(chunk: int) -> tuple[float, float]:
         own_stage = slice(chunk % stages, None, stages)
-        return sum(counts[own_stage]) + sum(besides[own_stage]), counts[chunk] + besides[chunk]
+        return sum(counts[own_stage]) + sum(other_work[own_stage]), counts[chunk] + other_work[chunk]
 
     while sum(counts) < shape.layers:
         counts[min(range(chunks), key=work)] += 1

@@ -1,4 +1,4 @@
-"""YAML files with `defaults:` inheritance, plus `key=value` overrides, become a Recipe."""
+"""Loads a `Recipe` from a YAML file, the files that it inherits from through `defaults:`, and `key=value` overrides."""
 
 import difflib
 import re
@@ -20,32 +20,38 @@ from nemo_ext.core.errors import UserError
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries recipes/ and configs/ inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
-# Prompts are full of things like ${x}$, which must not be read as references to keys.
+# Prompts often hold LaTeX such as ${x}$, so `${` in these keys is never read as a reference to another key.
 _PROMPT_KEYS = ("system_prompt", "prompt_template")
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """The recipe files that come with the package, by name."""
+    """Returns the path of each recipe file that comes with the package, by recipe name."""
     return {path.stem: path for path in sorted((SHIPPED / "recipes").glob("*.yaml"))}
 
 
 def describe_recipe(path: Path) -> str:
-    """Its description alone. Checking a whole recipe may import its loss, and torch with that."""
+    """Returns the `description` of the recipe file at `path`, without validating the recipe.
+
+    Validation may import the recipe's loss function, and torch with it.
+    """
     return _read_with_defaults(path, ()).get("description", "")
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Load a shipped recipe by name, or any by path."""
+    """Loads a recipe by its file path or its shipped name, applies the `key=value` overrides, and validates it.
+
+    Raises UserError if the recipe cannot be found or is not valid.
+    """
     path = _find_recipe(name)
     try:
         config = _read_with_defaults(path, ())
         if OmegaConf.select(config, "run.dir") is None:
-            OmegaConf.update(config, "run.dir", f"runs/{literal(path.stem)}")
+            OmegaConf.update(config, "run.dir", f"runs/{escape_interpolation(path.stem)}")
         for override in overrides:
             if override.startswith("algorithm.name="):
-                _make_way_for(config, override.partition("=")[2])
+                _reset_preset_keys(config, override.partition("=")[2])
         for override in overrides:
-            _apply(config, override)
+            _apply_override(config, override)
         return Recipe.model_validate({"model": {}} | cast(dict, OmegaConf.to_container(config, resolve=True)))
     except ValidationError as error:
         raise UserError(f"recipe {name}: {explain(error)}") from None
@@ -54,20 +60,23 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
-    """In a form that loads back to the same recipe."""
+    """Returns a recipe's settings as YAML text that loads back to the same recipe.
+
+    A `${` in a string is escaped, so that it is not then read as a reference to another key.
+    """
 
     def escaped(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: escaped(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [escaped(item) for item in value]
-        return literal(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
+        return escape_interpolation(value) if isinstance(value, str) and key not in _PROMPT_KEYS else value
 
     return yaml.safe_dump(escaped(settings), sort_keys=False, allow_unicode=True)
 
 
-def literal(text: str) -> str:
-    """Escapes `${`, so that OmegaConf does not read it as an interpolation."""
+def escape_interpolation(text: str) -> str:
+    """Returns `text` with every `${` escaped, so that OmegaConf does not read it as an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -83,6 +92,10 @@ def _find_recipe(name: str) -> Path:
 
 
 def _find_default(name: str, child: Path) -> Path:
+    """Returns the file for an entry in the `defaults:` list of the recipe file `child`.
+
+    The search starts beside `child`, and goes on to the shipped configs and recipes.
+    """
     for folder in (child.parent, SHIPPED / "configs", SHIPPED / "recipes"):
         for candidate in (folder / name, folder / f"{name}.yaml"):
             # A user's tiny-grpo.yaml may inherit from the shipped tiny-grpo.
@@ -92,17 +105,21 @@ def _find_default(name: str, child: Path) -> Path:
 
 
 def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
+    """Reads a recipe file and merges it over the files in its `defaults:` list, which are read recursively.
+
+    `children` holds the files that led to this one, so that circular inheritance is detected.
+    """
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through defaults")
     content = parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections of keys, such as model: and train:")
-    content = _without_dotted_keys(content, "", path)
+    content = _expand_dotted_keys(content, "", path)
     # A section whose keys are all commented out changes nothing.
     content = {key: value for key, value in content.items() if value is not None}
     data = content.get("data")
     if isinstance(data, dict):
-        data.update({key: literal(data[key]) for key in _PROMPT_KEYS if isinstance(data.get(key), str)})
+        data.update({key: escape_interpolation(data[key]) for key in _PROMPT_KEYS if isinstance(data.get(key), str)})
     if "policy" in content and ("grpo" in content or "defaults" in content or "sft" in content):
         raise UserError(f"{path} is a NeMo-RL recipe; convert it with `nemo-ext import`")
     names = content.pop("defaults", [])
@@ -113,38 +130,47 @@ def _read_with_defaults(path: Path, children: tuple[Path, ...]) -> DictConfig:
     try:
         merged = OmegaConf.create()
         for layer in (*parents, OmegaConf.create(content)):
-            _make_way_for(merged, OmegaConf.select(layer, "algorithm.name"))
+            _reset_preset_keys(merged, OmegaConf.select(layer, "algorithm.name"))
             merged = cast(DictConfig, OmegaConf.merge(merged, layer))
         return merged
     except TypeError:
         raise UserError(f"{path} has a list where its defaults have a section, or the reverse") from None
 
 
-def _without_dotted_keys(content: dict, prefix: str, path: Path) -> dict:
-    """`train.lr: 0.5` means in a file what it means as an override. Keys within options are the user's own."""
+def _expand_dotted_keys(content: dict, prefix: str, path: Path) -> dict:
+    """Returns a YAML mapping with its dotted keys, such as `train.lr: 0.5`, expanded into nested sections.
+
+    A dotted key thus means the same in a file as in an override. Keys inside free-form values, such as a reward's
+    `options`, belong to the user and are left as they are.
+    """
     nested: dict = {}
     for key, value in content.items():
         name, *inner = key.split(".", 1) if isinstance(key, str) else [key]
         value = {inner[0]: value} if inner else value
         if isinstance(value, dict) and is_a_section(f"{prefix}{name}"):
-            value = _without_dotted_keys(value, f"{prefix}{name}.", path)
-        _add(nested, name, value, f"{path}: the key {prefix}")
+            value = _expand_dotted_keys(value, f"{prefix}{name}.", path)
+        _merge_key(nested, name, value, f"{path}: the key {prefix}")
     return nested
 
 
-def _add(section: dict, name: Any, value: Any, where: str) -> None:
+def _merge_key(section: dict, name: Any, value: Any, where: str) -> None:
+    """Adds a key to `section`, merging mappings recursively. Raises UserError if a key would get two values."""
     if section.get(name) is None:
         section[name] = value
     elif isinstance(section[name], dict) and isinstance(value, dict):
-        section[name] = dict(section[name])  # an alias may share it
+        section[name] = dict(section[name])  # copied, because a YAML alias may share this mapping
         for inner, item in value.items():
-            _add(section[name], inner, item, f"{where}{name}.")
+            _merge_key(section[name], inner, item, f"{where}{name}.")
     elif value is not None:
         raise UserError(f"{where}{name} appears twice")
 
 
-def _make_way_for(config: DictConfig, name: Any) -> None:
-    """Naming another algorithm brings its defaults: GRPO's clip of 0.28 must not survive into GSPO."""
+def _reset_preset_keys(config: DictConfig, name: Any) -> None:
+    """Prepares `config` for a change of algorithm to `name`, by removing the keys that either algorithm's preset sets.
+
+    The new algorithm then gets its own defaults. For example, a `clip_high` of 0.28 that was inherited from a GRPO
+    recipe must not carry over to GSPO. Does nothing if the algorithm stays the same.
+    """
     if (
         isinstance(name, str)
         and isinstance(section := config.get("algorithm"), DictConfig)
@@ -154,11 +180,12 @@ def _make_way_for(config: DictConfig, name: Any) -> None:
             section.pop(key, None)
 
 
-def _apply(config: DictConfig, override: str) -> None:
+def _apply_override(config: DictConfig, override: str) -> None:
+    """Applies one `key=value` override to `config` in place."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"the override {override!r} must look like key=value")
-    value = literal(text) if takes_text(key, text) else parse_yaml(text, f"the override {override!r}")
+    value = escape_interpolation(text) if takes_text(key, text) else parse_yaml(text, f"the override {override!r}")
     try:
         OmegaConf.update(config, key, value)
     except (TypeError, ValueError, IndexError) as error:

@@ -1,4 +1,4 @@
-"""The keys that choose the model, and what of it trains."""
+"""The recipe's `model` section, which chooses the model and which of its parts train."""
 
 from typing import Literal, Self
 
@@ -9,47 +9,51 @@ from nemo_ext.config.section import Section
 
 
 class Lora(Section):
-    """Low-rank adapters, which train in place of the model's own weights."""
+    """The recipe's `model.lora` section: low-rank adapters, which train in place of the model's own weights."""
 
     rank: NonNegativeInt = 0
-    """Above 0, only adapters of this rank train."""
+    """The rank of the LoRA adapters. Above 0, only the adapters train; 0 turns LoRA off."""
     alpha: PositiveFloat = 32
-    """An adapter's product is scaled by this over the rank."""
+    """LoRA's alpha: each adapter's output is multiplied by `alpha / rank`."""
     targets: list[Literal["attention", "mlp"]] = Field(default=["attention", "mlp"], min_length=1)
-    """The decoder's matrices that get adapters. `mlp` includes each expert."""
+    """Which of the decoder's matrices get LoRA adapters. `mlp` includes every expert."""
 
 
 class Model(Section):
-    """The checkpoint to start from, how it is built, and which of its parts train."""
+    """The recipe's `model` section: the pretrained model to start from, how it is built, and which parts train."""
 
     path: str = Field(min_length=1)
-    """A Hugging Face folder or hub name."""
+    """The model to start from, as a local Hugging Face folder or a name on the hub."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """Weights and activations. Gradients and master weights are always fp32."""
+    """The data type of the weights and activations. Gradients and master weights are always fp32."""
     freeze: list[Literal["vision", "projector", "router"]] = []
-    """Parts that do not train."""
+    """The parts of the model whose weights are not trained."""
     lora: Lora = Lora()
     keep_tower_output: bool = False
-    """Keep a frozen tower's output for every image on the host, for the whole run. For small datasets."""
+    """Whether to cache a frozen vision tower's output for every image in host memory, for the whole run. Nothing is
+    evicted, so use it only with a small dataset."""
     expert_layout: Literal["released", "transformers"] | None = None
-    """How the checkpoint stores experts. Needed only when their matrices are square."""
+    """Whether the model's files store the expert matrices as Qwen released them, or transposed as transformers saves
+    them. Needed only if those matrices are square."""
     provider: Literal["direct", "bridge"] = "direct"
-    """Build the model directly on Megatron-Core, or through our Megatron-Bridge provider."""
+    """Whether the trainer builds the model directly on Megatron-Core, or through nemo-ext's Megatron-Bridge
+    provider."""
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
-    """Megatron's layer spec. `auto` takes Transformer Engine's on GPUs where it is installed."""
+    """Which implementation of Megatron's layers the trainer uses: Transformer Engine's, or Megatron's own (`local`).
+    `auto` chooses Transformer Engine on GPUs, if it is installed."""
 
     @check_section(mode="after")
-    def _only_a_frozen_tower_is_kept(self) -> Self:
+    def _check_cached_tower_is_frozen(self) -> Self:
         if self.keep_tower_output and "vision" not in self.frozen:
             raise ValueError("keep_tower_output needs vision in model.freeze, or LoRA")
         return self
 
     @property
     def frozen(self) -> set[str]:
-        """The parts whose own weights do not train: with LoRA, all of them."""
+        """The names of the model's parts whose own weights do not train. With LoRA, that is every part."""
         return {"vision", "projector", "router", "decoder"} if self.lora.rank else set(self.freeze)
 
     @property
     def dtype_bytes(self) -> int:
-        """The size of one weight or activation."""
+        """The size in bytes of one weight or activation value."""
         return 2 if self.dtype == "bfloat16" else 4

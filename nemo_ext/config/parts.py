@@ -1,4 +1,4 @@
-"""What the trainer and the engines are told of a recipe: a few sections, and single values from the others."""
+"""The subsets of a recipe that the trainer and the generation engines receive in place of the whole recipe."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,13 +18,16 @@ from nemo_ext.system.user_code import ImportContext
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """For the `Trainer` and its ranks. `Recipe`, `Rollout` and `Parallel` document the single values."""
+    """The recipe sections and individual values that the `Trainer` and its ranks need.
+
+    `Recipe`, `Rollout` and `Parallel` document the individual values, under the same names.
+    """
 
     run: RunSettings
     model: Model
     algorithm: AlgorithmSettings
     train: Train
-    data: Data  # an export keeps its limits on pixels
+    data: Data  # for the pixel limits, which are saved with an exported model
     cluster: Cluster
     faults: Faults
     temperature: float
@@ -33,11 +36,11 @@ class TrainerSettings:
     dispatcher: str
     remembers_images: bool
     teacher: Teacher
-    code: ImportContext  # for the user's loss
+    code: ImportContext  # lets a rank import the user's loss function as the driver does
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        """The recipe's share for the trainer."""
+        """Extracts the trainer's settings from a recipe."""
         return cls(
             run=recipe.run,
             model=recipe.model,
@@ -58,20 +61,23 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """For one replica. `Recipe` and `Layout` document the single values."""
+    """The recipe sections and individual values that one replica of the generation engine needs.
+
+    `Recipe` documents `engine`, `longest_sequence` and `uses_sleep_mode`.
+    """
 
     model: Model
     rollout: Rollout
-    data: Data  # for its limits on pixels
+    data: Data  # for the pixel limits
     cluster: Cluster
     engine: str | None
-    tensor_ranks: int
+    tensor_ranks: int  # the replica's tensor-parallel size
     longest_sequence: int
     uses_sleep_mode: bool
 
     @classmethod
     def of(cls, recipe: Recipe, layout: Layout) -> Self:
-        """The recipe's share for each of the layout's replicas."""
+        """Extracts an engine replica's settings from a recipe and its parallel layout. All replicas get the same."""
         return cls(
             model=recipe.model,
             rollout=recipe.rollout,

@@ -1,4 +1,4 @@
-"""The keys of a reward."""
+"""The schema of one entry in the recipe's `rewards` list."""
 
 from typing import Any, Literal
 
@@ -9,18 +9,23 @@ from nemo_ext.config.section import Section
 
 
 class Reward(Section):
-    """One term of an answer's total reward. A bare string names the function."""
+    """One entry in the recipe's `rewards` list: a reward function, with its weight and options.
+
+    A recipe may give an entry as a plain string, which is then the function's name.
+    """
 
     function: str
-    """A built-in reward, or your own as `package.module:name` or `file.py:name`."""
+    """The reward function: the name of a built-in one, or your own as `package.module:name` or `file.py:name`."""
     weight: float = 1.0
-    """Its share of the total reward."""
+    """The factor by which this function's score is multiplied in the total reward."""
     options: dict[str, Any] = {}
-    """Keyword arguments for the function."""
+    """Keyword arguments for the reward function."""
     sources: list[str] | None = Field(default=None, min_length=1)
-    """Score only the rows whose `data_source`, or else whose source's `name`, is among these."""
+    """The data sources whose rows this function scores; by default all. A row's source is its `data_source` column, or
+    else the `name` of its dataset."""
     completions: Literal["text", "messages"] | None = None
-    """For a function written for TRL. By default `messages`, if the row has messages or images."""
+    """Whether a reward function written for TRL gets its `completions` as strings or as lists of messages. The default
+    is `messages` if the row has messages or images, and otherwise `text`."""
 
     @check_section(mode="before")
     @classmethod

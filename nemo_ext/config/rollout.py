@@ -1,4 +1,4 @@
-"""The keys for sampling answers, in training and in validation."""
+"""The recipe's `rollout` and `validation` sections, which say how answers are sampled for training and validation."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,95 +9,111 @@ from nemo_ext.config.section import Section
 
 
 class Rollout(Section):
-    """Which engine generates the answers to train on, where it runs and how it samples."""
+    """The recipe's `rollout` section: which engine generates the training answers, where it runs and how it samples."""
 
     engine: Literal["vllm", "transformers"] | None = None
-    """What generates. By default `vllm` on GPUs and `transformers` on a CPU."""
+    """The inference engine that generates answers. The default is `vllm` on GPUs and `transformers` on a CPU."""
     max_new_tokens: PositiveInt = 1024
-    """Longest answer. With tools, all that follows the prompt: turns, observations and their images."""
+    """The most tokens in an answer. With tools, this counts everything after the prompt: the model's turns, the
+    observations and their images."""
     temperature: PositiveFloat = 1.0
-    """Applied by the sampler and the trainer alike."""
+    """The sampling temperature for training. The trainer computes its log-probs at the same temperature."""
     top_p: float = 1.0
-    """Must be 1: the trainer cannot reproduce a truncated distribution."""
+    """Nucleus sampling for training, which must stay off, at 1. The trainer cannot reproduce a truncated
+    distribution."""
     top_k: int = 0
-    """Must be 0, for the same reason."""
+    """Top-k sampling for training, which must stay off, at 0. The trainer cannot reproduce a truncated distribution."""
     replicas: PositiveInt | None = None
-    """Copies of the engine. By default one on a CPU, and as many as fit on GPUs."""
+    """The number of replicas, or running copies, of the engine. The default is 1 on a CPU, and as many as fit on
+    GPUs."""
     max_sequences: PositiveInt = 256
-    """Answers that one replica decodes at a time, or with `data_parallel` each of its copies."""
+    """The most answers that one replica decodes at a time. With `rollout.data_parallel`, the limit applies to each of a
+    replica's data-parallel copies."""
     max_images: PositiveInt = 8
-    """Most images in one sequence, those from tools included. Rows with more are set aside by name."""
+    """The most images in one sequence, including those that tools return. A row with more is skipped and named in the
+    log."""
     max_videos: NonNegativeInt = 4
-    """Likewise for videos."""
+    """The most videos in one sequence. A row with more is skipped and named in the log."""
     tensor: PositiveInt | None = None
-    """GPUs that one vLLM replica is split over, across nodes too. By default the fewest that leave room for a cache."""
+    """The tensor-parallel size of a vLLM replica: the number of GPUs, on one node or several, that it is split over.
+    The default is the fewest that leave room for the KV cache."""
     expert_parallel: bool = False
-    """Give each of a replica's GPUs whole experts, not a slice of every expert."""
+    """Whether each GPU of a vLLM replica holds some whole experts, instead of a slice of every expert."""
     data_parallel: PositiveInt = 1
-    """Copies of attention in a replica, each on `tensor` GPUs, which share its experts. Needs `expert_parallel`."""
+    """The number of copies of the attention layers in one vLLM replica. Each copy runs on `rollout.tensor` GPUs, and
+    all share one set of experts. Needs `rollout.expert_parallel`."""
     placement: Literal["colocated", "separate"] = "colocated"
-    """Take turns with the trainer on its GPUs, or generate on others."""
+    """Where the engines run: on the trainer's GPUs, alternating with training, or on GPUs of their own."""
     gpus: NonNegativeInt = 0
-    """With `separate`, how many of the cluster's GPUs generate. The rest train."""
+    """With `rollout.placement: separate`, how many of the cluster's GPUs generate. The others train."""
     max_staleness: NonNegativeInt = 0
-    """Most steps between a token's weights and the step that trains on it; see [asynchrony](asynchrony.md)."""
+    """The most steps by which the weights that sampled a token may be behind the weights that train on it. Above 0,
+    generation runs ahead of training; see [asynchrony](asynchrony.md)."""
     lead: Literal["auto", "full"] = "auto"
-    """Run only as far ahead as [keeps the trainer busy](asynchrony.md#the-lead), or always to that bound."""
+    """How far generation runs ahead of training, within `rollout.max_staleness`. `auto` goes only as far as
+    [keeps the trainer busy](asynchrony.md#the-lead), and `full` always goes to the limit."""
     overlap: bool = False
-    """With `separate`, generate just the next batch while training on this one. `max_staleness` goes further."""
+    """Whether to generate the next batch while the current one trains. Needs `rollout.placement: separate`. To run
+    further ahead, use `rollout.max_staleness`."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.7
-    """The share of each GPU that vLLM takes."""
+    """The fraction of each GPU's memory that vLLM uses."""
     fp8: bool = False
-    """Have vLLM quantise the decoder's matrices to FP8, by blocks, as they arrive in each refit."""
+    """Whether vLLM quantises the decoder's matrices to block-scaled FP8, each time it receives new weights."""
     replay_routes: bool = False
-    """Make the trainer use the experts that the sampler chose."""
+    """Whether the trainer routes each token to the experts that the engine chose for it while sampling."""
     max_logprob_gap: PositiveFloat | None = None
-    """Stop if sampler and trainer first differ by more, on average. By default 0.2; 0.02 in fp32; 6 for ART groups."""
+    """The largest mean difference allowed between the sampler's and the trainer's log-probs. It is checked once, before
+    the first update, and a larger one stops the run. The default is 0.2 in bf16, 0.02 in fp32, and 6 for recorded
+    groups in ART's format."""
     vllm_options: dict[str, Any] = {}
-    """More arguments for `vllm.LLM`."""
+    """Additional keyword arguments for `vllm.LLM`."""
     reward_workers: PositiveInt = 2
-    """Processes that run the rewards."""
+    """The number of worker processes that run the reward functions."""
     reward_timeout: PositiveFloat = 30
-    """Seconds that one reward may take over one answer, or over a group if it takes one."""
+    """The timeout in seconds for one call of a reward function, whether it scores one answer or a whole group."""
     agent: str | None = None
-    """A function that plays each episode through [the endpoint](agents.md), as `file.py:name`."""
+    """Your own agent function, as `file.py:name`. It runs each episode, and calls the model through
+    [a chat completions endpoint](agents.md)."""
     agent_options: dict[str, Any] = {}
-    """More keyword arguments for it."""
+    """Additional keyword arguments for the function in `rollout.agent`."""
     agent_workers: PositiveInt = 1
-    """Processes that run it, on the driver's node. Each has its own copy of the agent's state."""
+    """The number of worker processes that run the agent function, on the same node as the run's main process. Each has
+    its own copy of the agent's state."""
     agent_concurrency: PositiveInt = 2048
-    """Most episodes that it plays at a time."""
+    """The most episodes that the agent function runs at a time."""
     agent_timeout: PositiveFloat = 600
-    """Seconds that it may take from a reply to its next request, or to its end. Waiting for the policy is free."""
+    """The seconds that the agent may take, after a reply, to send its next request or return. Time spent waiting for
+    the model does not count."""
     agent_max_replies: PositiveInt = 256
-    """Most replies that one of its episodes gets."""
+    """The most replies that the model gives in one episode of an agent."""
     save: bool = False
-    """Write each step's groups to `rollouts/`, to replay through `data.trajectories`."""
+    """Whether to write each step's groups of answers to `rollouts/` in the run folder. `data.trajectories` can train on
+    them again."""
 
     @property
     def steps_ahead(self) -> int:
-        """How many batches may be in flight beyond the one that is trained on next."""
+        """The most batches that may be generated ahead of the next one to be trained on; 0 in a synchronous run."""
         return self.max_staleness or int(self.overlap)
 
     @property
     def slots(self) -> int:
-        """The answers that one replica decodes at a time."""
+        """The most answers that one engine replica decodes at a time, over all its data-parallel copies."""
         return self.max_sequences * self.data_parallel
 
     @check_section(mode="after")
-    def _copies_share_experts(self) -> Self:
+    def _check_data_parallel_has_expert_parallel(self) -> Self:
         if self.data_parallel > 1 and not self.expert_parallel:
             raise ValueError("data_parallel needs rollout.expert_parallel=true; otherwise use more replicas")
         return self
 
     @check_section(mode="after")
-    def _options_have_an_agent(self) -> Self:
+    def _check_agent_options_have_agent(self) -> Self:
         if self.agent_options and not self.agent:
             raise ValueError("agent_options needs rollout.agent")
         return self
 
     @check_section(mode="after")
-    def _samples_the_whole_distribution(self) -> Self:
+    def _check_no_top_p_or_top_k(self) -> Self:
         if self.top_p != 1 or self.top_k > 0:
             raise ValueError(
                 "top_p and top_k would bias the gradient, since the trainer normalises over the whole vocabulary; "
@@ -107,19 +123,20 @@ class Rollout(Section):
 
 
 class Validation(Section):
-    """How often the held-out rows are answered, and with what sampling."""
+    """The recipe's `validation` section: how often the model is evaluated on held-out rows, and how it samples."""
 
     every: PositiveInt = 10
-    """Steps between validations. Step 0 and the last step are always validated."""
+    """The number of steps between validations. Step 0 and the last step are always validated."""
     max_rows: PositiveInt | None = None
-    """Use only the first rows of the file."""
+    """The most validation rows to use, taken from the start of the data and divided equally among its sources. By
+    default all rows are used."""
     samples: PositiveInt = 1
-    """Answers for each row."""
+    """The number of answers sampled for each validation row."""
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
+    """The sampling temperature for validation. 0 means greedy decoding."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Nucleus sampling; 1 turns it off."""
+    """The probability mass kept by nucleus sampling in validation. 1 turns it off."""
     top_k: NonNegativeInt = 0
-    """Sample among this many likeliest tokens; 0 turns it off."""
+    """The number of likeliest tokens to sample among in validation. 0 turns this limit off."""
     max_new_tokens: PositiveInt | None = None
-    """By default `rollout.max_new_tokens`."""
+    """The most tokens in a validation answer. The default is `rollout.max_new_tokens`."""

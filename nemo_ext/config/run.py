@@ -1,4 +1,4 @@
-"""The keys for a run itself: its length, its checkpoints, its faults and its records."""
+"""The recipe's `run`, `checkpoint`, `faults` and `monitor` sections."""
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -6,66 +6,77 @@ from nemo_ext.config.section import Fraction, Section
 
 
 class RunSettings(Section):
-    """Where a run writes, how long it lasts, and its seed."""
+    """The recipe's `run` section: the run's output folder, length, seed and starting checkpoint."""
 
     dir: str = Field(min_length=1)
-    """The run folder. Recipes that leave it out use `runs/<recipe name>`."""
+    """The run folder, which gets the run's checkpoints, metrics and logs. The default is `runs/<recipe name>`."""
     steps: NonNegativeInt = 100
-    """Batches to train on."""
+    """The number of training steps. Each step trains on one batch."""
     epochs: PositiveFloat | None = None
-    """End sooner, after this many passes over the data. Rows that are set aside make a pass shorter."""
+    """The number of passes over the training data after which the run ends, if that comes before `run.steps`. Skipped
+    rows count towards a pass."""
     seed: NonNegativeInt = 0
-    """Decides the data order and every sampled token."""
+    """The random seed, which determines the order of the data and every sampled token."""
     start_from: str | None = None
-    """A checkpoint of another run, or that run for its newest. This run begins at step 0 with those weights."""
+    """A checkpoint of another run to take the starting weights from, or that run's folder for its newest checkpoint.
+    This run still begins at step 0."""
 
 
 class Checkpoint(Section):
-    """When a run saves, and which saves it keeps."""
+    """The recipe's `checkpoint` section: when a run saves checkpoints, and which of them it keeps."""
 
     every: NonNegativeInt = 20
-    """Steps between checkpoints. The last step is saved too. 0 saves only when the run is told to stop."""
+    """The number of steps between checkpoints. The last step is saved too. With 0, the run saves only when it is told
+    to stop."""
     keep_last: PositiveInt = 2
-    """How many of the newest to keep."""
+    """How many of the newest checkpoints to keep."""
     keep_best: bool = True
-    """Also keep the checkpoint that validated best."""
+    """Whether to also keep the checkpoint with the best validation result."""
     background: bool = True
-    """Write while the run goes on, from a copy on the host of what the GPUs hold. `false` saves that memory."""
+    """Whether to write checkpoints while training continues, from a copy of the GPUs' state in host memory. `false`
+    saves that memory, and makes training wait for each save."""
 
 
 class Faults(Section):
-    """How much may go wrong before a run restarts or stops."""
+    """The recipe's `faults` section: the timeouts and failure limits at which a run restarts or stops."""
 
     timeout_minutes: PositiveFloat = 30
-    """A worker that takes longer over one call counts as stuck. Saves and loads get the plan's time on top."""
+    """The timeout for one call to a worker process, after which the worker counts as stuck. Saving and loading are also
+    allowed the time that `nemo-ext plan` estimates for them."""
     restarts: NonNegativeInt = 2
-    """How often the run restarts from its checkpoint after a worker fails."""
+    """How many times the run may restart from its last checkpoint after a worker fails."""
     engine_restarts: NonNegativeInt = 3
-    """How often failed generation replicas are replaced before the whole run restarts."""
+    """How many times failed generation replicas may be restarted, in total, before the whole run restarts instead."""
     nonfinite_updates: PositiveInt = 5
-    """The run has diverged, and stops, after this many updates in a row whose gradient is not finite."""
+    """The number of updates in a row with a NaN or infinite gradient after which the run stops as diverged."""
     reward_failures: Fraction = 0.5
-    """The share of a batch's answers whose reward may fail. Above it, the run stops."""
+    """The largest fraction of a batch's answers on which the reward functions may fail. Above it, the run stops."""
     reward_failures_by_source: dict[str, Fraction] = {}
-    """That share for single sources, whose failures then do not count towards the batch's."""
+    """The fraction of failed rewards allowed for individual data sources, by source name. Failures in those sources do
+    not count towards `faults.reward_failures`."""
     reward_failure_steps: PositiveInt = 3
-    """One source stops the run when it is above its share in this many batches in a row."""
+    """The run stops if one data source exceeds its allowed fraction of failed rewards in this many batches in a row."""
 
 
 class Monitoring(Section):
-    """What a run records beside metrics.jsonl."""
+    """The recipe's `monitor` section: TensorBoard, Weights & Biases, and the snapshots for a run's report.
+
+    A run records these in addition to `metrics.jsonl`.
+    """
 
     tensorboard: bool = True
-    """Write the metrics to `tensorboard/`."""
+    """Whether to write the metrics for TensorBoard, to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
-    """Also send them to this Weights & Biases project."""
+    """The Weights & Biases project to send the metrics to. By default they are not sent."""
     wandb_entity: str | None = None
-    """The team that has that project. By default your own."""
+    """The Weights & Biases team that owns `monitor.wandb_project`. The default is your own."""
     wandb_name: str | None = None
-    """The run's name there. By default that of its folder."""
+    """The run's name in Weights & Biases. The default is the name of the run folder."""
     snapshot_every: NonNegativeInt = 10
-    """Steps between snapshots of sample groups and expert load, for the report. 0 takes none."""
+    """The number of steps between snapshots, which record example answers and the experts' load for the run's report. 0
+    turns them off."""
     snapshot_groups: NonNegativeInt = 2
-    """Groups in each snapshot."""
+    """The number of groups of answers that each snapshot records."""
     snapshot_validation_rows: NonNegativeInt = 8
-    """The first held-out rows whose answers are kept at each validation, for a report of several runs."""
+    """How many of the first validation rows have their answers saved at each validation, so that a report can compare
+    several runs."""

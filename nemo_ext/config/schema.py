@@ -1,4 +1,7 @@
-"""The recipe, and the checks between its sections. docs/recipe-keys.md is generated from this package."""
+"""Defines `Recipe`, which holds all the sections of a run's settings and checks that they are compatible.
+
+docs/recipe-keys.md is generated from the docstrings of the sections' fields.
+"""
 
 from typing import Any, Self
 
@@ -21,15 +24,19 @@ from nemo_ext.config.train import Train
 
 
 class Recipe(Section):
-    """Every setting of a run. It cannot be altered; `changed` makes a copy."""
+    """All the settings of a run, validated and grouped into sections.
+
+    A recipe is immutable. `changed` returns a modified copy.
+    """
 
     description: str = ""
-    """One line for `nemo-ext recipes`."""
+    """A one-line description of the recipe, which `nemo-ext recipes` shows."""
     run: RunSettings
     model: Model
     data: Data = Data()
     rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
-    """Summed by weight. The first that applies to a row gives its accuracy."""
+    """The list of reward functions. An answer's reward is the weighted sum of their scores. The first function that
+    applies to a row also gives the answer's accuracy."""
     algorithm: AlgorithmSettings = AlgorithmSettings()
     teacher: Teacher = Teacher()
     rollout: Rollout = Rollout()
@@ -46,46 +53,60 @@ class Recipe(Section):
 
     @property
     def engine(self) -> str | None:
-        """None when nothing is sampled."""
+        """The name of the engine that generates answers, `vllm` or `transformers`, or None if the run generates none.
+
+        Nothing is generated for SFT, for DPO, or when training on the recorded groups in `data.trajectories`.
+        """
         default = "vllm" if self.cluster.has_gpus else "transformers"
         return (self.rollout.engine or default) if self.algorithm.is_rl and not self.data.trajectories else None
 
     @property
     def kernels(self) -> str:
-        """`train.kernels`, or else Triton on GPUs and torch on a CPU."""
+        """The kernels for log-probs and the loss: `train.kernels`, or else `triton` on GPUs and `torch` on a CPU."""
         return self.train.kernels or ("triton" if self.cluster.has_gpus else "torch")
 
     @property
     def remembers_images(self) -> bool:
-        """Whether a frozen tower would see the same images again, so that its output is worth keeping."""
+        """Whether the trainer caches the vision tower's output for each image.
+
+        It does if the tower is frozen and would see the same images again: in a forward pass for old or reference
+        log-probs, or in later steps with `model.keep_tower_output`.
+        """
         algorithm = self.algorithm
         is_needed_again = algorithm.old_passes > 0 or algorithm.needs_reference or self.model.keep_tower_output
         return "vision" in self.model.frozen and is_needed_again
 
     @property
     def longest_sequence(self) -> int:
-        """In tokens: `data.max_tokens` and, for RL, the longest answer in training or validation."""
+        """The most tokens that one sequence can have.
+
+        That is `data.max_tokens` plus, for RL, the longest answer allowed in training or validation.
+        """
         answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
         return self.data.max_tokens + answer * self.algorithm.is_rl
 
     @property
     def longest_pack(self) -> int:
-        """In tokens. A sequence is never cut, and nor is a pair."""
+        """The most tokens that one packed micro-batch can have.
+
+        This may exceed `train.micro_batch_tokens`, because neither a sequence nor a DPO pair is ever split between
+        micro-batches.
+        """
         return max(self.train.micro_batch_tokens, self.longest_sequence * (2 if self.algorithm.takes_pairs else 1))
 
     @property
     def has_several_turns(self) -> bool:
-        """Whether an episode may hold more than one answer: through tools, an environment or an agent."""
+        """Whether episodes can be multi-turn, because the recipe has tools, an environment or an agent."""
         return self.tools.is_on or bool(self.rollout.agent)
 
     @property
     def uses_sleep_mode(self) -> bool:
-        """Whether engine and trainer must each give up their memory while the other works."""
+        """Whether vLLM and the trainer share the same GPUs, so that each must free its memory while the other runs."""
         return self.engine == "vllm" and self.rollout.placement == "colocated"
 
     @property
     def transformer_engine_keys(self) -> list[str]:
-        """The settings in use that only Transformer Engine's layers have."""
+        """The names of the settings that this recipe turns on and that work only with Transformer Engine's layers."""
         train = self.train
         is_on = {
             "train.fp8": train.fp8,
@@ -97,7 +118,11 @@ class Recipe(Section):
 
     @property
     def weight_transport(self) -> str:
-        """How a refit travels."""
+        """How a refit sends the trainer's weights to the engines: `host`, `ipc` or `nccl`.
+
+        vLLM on GPUs uses CUDA IPC if it shares the trainer's GPUs, and otherwise NCCL. In every other case the weights
+        go through host memory.
+        """
         if self.engine != "vllm" or not self.cluster.has_gpus:
             return "host"
         # NCCL cannot connect two processes on one GPU.
@@ -105,13 +130,15 @@ class Recipe(Section):
 
     @check_section(mode="before")
     @classmethod
-    def _an_environment_rewards_by_default(cls, given: Any) -> Any:
+    def _default_to_environment_reward(cls, given: Any) -> Any:
+        """Makes the environment's reward the default, in a recipe that has an environment and lists no `rewards`."""
         tools = given.get("tools") if isinstance(given, dict) else None
         return {"rewards": ["environment"]} | given if isinstance(tools, dict) and tools.get("environment") else given
 
     @check_section(mode="before")
     @classmethod
-    def _distillation_needs_no_reward(cls, given: Any) -> Any:
+    def _default_to_no_reward_for_distill(cls, given: Any) -> Any:
+        """Makes the constant reward `none` the default for `distill`, which learns from the teacher alone."""
         algorithm = given.get("algorithm") if isinstance(given, dict) else None
         if isinstance(algorithm, dict) and algorithm.get("name") == "distill" and not given.get("rewards"):
             return given | {"rewards": ["none"]}
@@ -119,8 +146,12 @@ class Recipe(Section):
 
     @check_section(mode="before")
     @classmethod
-    def _staleness_is_corrected_by_default(cls, given: Any) -> Any:
-        """Gives any loss on stale answers a trust region round the sampler, and a bounded weight for each token."""
+    def _default_staleness_corrections(cls, given: Any) -> Any:
+        """Turns on a trust region and per-token importance sampling by default when answers can be stale.
+
+        Answers can be stale with `rollout.max_staleness` or `rollout.overlap`. Values that the recipe sets itself are
+        kept.
+        """
         if not isinstance(given, dict):
             return given
         rollout, algorithm = given.get("rollout"), given.get("algorithm") or {}
@@ -131,15 +162,15 @@ class Recipe(Section):
         algorithm = PRESETS.get(str(algorithm.get("name")), {}) | algorithm
         if algorithm.get("trust_region", "auto") == "auto":
             algorithm["trust_region"] = STALE_TRUST_REGION
-        # A loss that compares with the sampler by itself would be weighted twice.
+        # A loss that already uses the sampler's log-probs gets no importance weight, or it would be corrected twice.
         loss = algorithm.get("loss")
-        names_the_sampler = isinstance(loss, str) and AlgorithmSettings(loss=loss).loss_reads("sampler_logprobs")
-        if algorithm.get("old_logprobs") != "sampler" and not names_the_sampler:
+        reads_sampler_logprobs = isinstance(loss, str) and AlgorithmSettings(loss=loss).loss_reads("sampler_logprobs")
+        if algorithm.get("old_logprobs") != "sampler" and not reads_sampler_logprobs:
             algorithm.setdefault("importance_sampling", "token")
         return given | {"algorithm": algorithm}
 
     @check_section(mode="after")
-    def _recorded_groups_have_a_loss(self) -> Self:
+    def _check_algorithm_for_trajectories(self) -> Self:
         if self.data.trajectories and (self.algorithm.name in ("sft", "dpo", "spo") or self.algorithm.dynamic_sampling):
             raise ValueError(
                 f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
@@ -147,7 +178,7 @@ class Recipe(Section):
         return self
 
     @check_section(mode="after")
-    def _the_agent_plays_alone(self) -> Self:
+    def _check_agent(self) -> Self:
         if self.rollout.agent and self.tools.is_on:
             raise ValueError("an agent brings its own tools, so rollout.agent cannot be combined with those of tools")
         if self.rollout.agent and self.algorithm.name == "spo":
@@ -155,19 +186,19 @@ class Recipe(Section):
         return self
 
     @check_section(mode="after")
-    def _pictures_are_not_numbered_anew(self) -> Self:
+    def _check_no_vision_ids_in_multi_turn(self) -> Self:
         if self.engine and self.has_several_turns and self.data.template_options.get("add_vision_id"):
             raise ValueError("data.template_options.add_vision_id would number the pictures from 1 again in each turn")
         return self
 
     @check_section(mode="after")
-    def _pairs_are_never_stale(self) -> Self:
+    def _check_dpo_is_synchronous(self) -> Self:
         if self.algorithm.takes_pairs and self.rollout.max_staleness:
             raise ValueError("dpo samples nothing, so rollout.max_staleness has nothing to run ahead")
         return self
 
     @check_section(mode="after")
-    def _the_teacher_has_a_pupil(self) -> Self:
+    def _check_teacher(self) -> Self:
         teacher, algorithm = self.teacher, self.algorithm
         if not teacher.path and (algorithm.name == "distill" or teacher != Teacher()):
             raise ValueError("algorithm.name=distill, and the other keys of teacher, need teacher.path")
@@ -183,7 +214,7 @@ class Recipe(Section):
         return self
 
     @check_section(mode="after")
-    def _overlap_can_work(self) -> Self:
+    def _check_overlap(self) -> Self:
         problems = {
             "needs rollout.placement=separate": self.rollout.placement != "separate",
             "needs algorithm.importance_sampling=token or sequence, to correct for the stale weights": (
@@ -210,7 +241,7 @@ class Recipe(Section):
         return self
 
     @check_section(mode="after")
-    def _fast_paths_can_work(self) -> Self:
+    def _check_fast_paths(self) -> Self:
         train, is_bf16 = self.train, self.model.dtype == "bfloat16"
         if self.transformer_engine_keys and self.model.layers == "local":
             raise ValueError(f"{self.transformer_engine_keys[0]} needs Transformer Engine, and model.layers is local")
@@ -227,11 +258,15 @@ class Recipe(Section):
         return self
 
     def without_a_teacher(self) -> Self:
-        """For a command that trains nothing."""
+        """Returns a copy of the recipe without a distillation teacher, for commands that do not train."""
         return self.model_copy(update={"teacher": Teacher()})
 
     def for_the_teacher(self) -> Self:
-        """The recipe as the teacher's ranks see it: its model and its layout, and nothing that trains."""
+        """Returns the recipe with which the distillation teacher's ranks are started.
+
+        The teacher's model and parallel layout replace the policy's. Settings that matter only for training, such as
+        the optimizer's and the algorithm's, are reset to their defaults.
+        """
         teacher, parallel = self.teacher, Parallel(**self.teacher.parallel.model_dump())
         own = {"path": teacher.path, "expert_layout": teacher.expert_layout}
         model = Model.model_validate(own | self.model.model_dump(include={"dtype", "provider", "layers"}))

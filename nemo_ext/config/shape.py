@@ -1,4 +1,8 @@
-"""A decoder's sizes, in the same terms for every family, with what each kind of layer costs."""
+"""Describes a language model's dimensions in the same terms for every model family.
+
+Each kind of layer also gives its sizes and FLOPs, from which the parallel layout is checked and memory and time are
+estimated.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,66 +10,84 @@ from dataclasses import dataclass
 
 
 class Mixer(ABC):
-    """The part of a layer through which a token learns of those before it. Counts are in elements."""
+    """The dimensions and costs of a decoder layer's token mixer, which is either attention or a recurrence.
+
+    The mixer is the part of a layer through which a token gets information from earlier tokens. All sizes are counted
+    in elements, not bytes.
+    """
 
     @property
     @abstractmethod
-    def projected(self) -> int:
-        """The widths of all that is projected from the hidden state or back to it, so its weights over that width."""
+    def projection_width(self) -> int:
+        """The summed widths of the mixer's input and output projections.
+
+        Multiplied by the hidden size, this gives the number of weights in those projections.
+        """
 
     @abstractmethod
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        """The keys whose ranks share out its heads, how many ranks those are, how many heads, and their name."""
+        """Describes how the trainer splits this mixer's heads over ranks, as the arguments for `require_divisor`.
+
+        Returns the recipe keys that set the number of ranks, that number, the number of heads, and the heads' name for
+        an error message.
+        """
 
     @property
     @abstractmethod
     def engine_heads(self) -> tuple[int, str]:
-        """Those that an engine's tensor-parallel ranks share out, and their name."""
+        """The number of heads that an engine splits over its tensor-parallel ranks, and their name for errors."""
 
     @abstractmethod
     def mixing_flops(self, tokens: float, pairs: float) -> float:
-        """Beside the projections. `pairs` counts, for each token, itself and those before it."""
+        """Returns the FLOPs of the attention or recurrence itself in a forward pass, without the projections.
+
+        `pairs` is the number of query-key pairs: each token is paired with itself and with every token before it.
+        """
 
     @abstractmethod
     def activations(self, key_repeats: float, is_recomputed: bool) -> float:
-        """What it keeps for each token's backward pass. `key_repeats` is how often a shared token is gathered."""
+        """Returns the number of activation elements that the mixer stores per token for the backward pass.
+
+        `key_repeats` is how many times the keys and values of a token in a shared prefix are gathered. `is_recomputed`
+        says that the attention or recurrence itself is recomputed in the backward pass.
+        """
 
     @abstractmethod
     def context_traffic(self, ranks: int) -> float:
-        """What a context-parallel rank receives for each of its own tokens."""
+        """Returns how many elements one of `ranks` context-parallel ranks receives for each token that it holds."""
 
     def cache(self, ranks: int) -> int:
-        """What one of an engine's tensor-parallel ranks keeps for each token."""
+        """Returns the KV cache elements per token on one of an engine's `ranks` tensor-parallel ranks."""
         return 0
 
     def state(self, ranks: int) -> int:
-        """What it keeps for each sequence, in fp32."""
+        """Returns the fp32 elements of recurrent state per sequence on one of `ranks` tensor-parallel ranks."""
         return 0
 
 
 @dataclass(frozen=True)
 class Attention(Mixer):
-    """Softmax attention with grouped keys and values."""
+    """The dimensions and costs of a softmax attention layer with grouped-query attention."""
 
     heads: int
     kv_heads: int
     head_size: int
     has_qk_norm: bool = False
     has_bias: bool = False
-    has_gate: bool = False  # on its output, projected beside the queries
+    has_gate: bool = False  # whether the output has a gate, which is projected together with the queries
 
     @property
     def queries(self) -> int:
-        """The width of all heads' together."""
+        """The width of a token's queries, over all heads."""
         return self.heads * self.head_size
 
     @property
     def keys(self) -> int:
-        """Likewise. The values are as wide."""
+        """The width of a token's keys, over all key-value heads. Its values have the same width."""
         return self.kv_heads * self.head_size
 
     @property
-    def projected(self) -> int:
+    def projection_width(self) -> int:
         return (3 if self.has_gate else 2) * self.queries + 2 * self.keys
 
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
@@ -73,7 +95,7 @@ class Attention(Mixer):
 
     @property
     def engine_heads(self) -> tuple[int, str]:
-        return self.heads, "attention heads"  # it repeats the keys and values where there are too few
+        return self.heads, "attention heads"  # an engine replicates the key-value heads if there are too few
 
     def mixing_flops(self, tokens: float, pairs: float) -> float:
         return 4 * self.queries * pairs
@@ -95,36 +117,39 @@ class Attention(Mixer):
 
 @dataclass(frozen=True)
 class DeltaNet(Mixer):
-    """Gated DeltaNet: a short convolution, and a recurrence over a matrix for each value head."""
+    """The dimensions and costs of a Gated DeltaNet layer, which is a kind of linear attention.
+
+    The layer applies a short convolution, and then a recurrence whose state is one matrix for each value head.
+    """
 
     key_heads: int
     value_heads: int
-    key_size: int
-    value_size: int
-    taps: int  # of the convolution
+    key_size: int  # the width of one key head
+    value_size: int  # the width of one value head
+    taps: int  # the convolution's kernel size
 
     @property
     def keys(self) -> int:
-        """The width of all heads' together. The queries are as wide."""
+        """The width of a token's keys, over all key heads. Its queries have the same width."""
         return self.key_heads * self.key_size
 
     @property
     def values(self) -> int:
-        """Likewise."""
+        """The width of a token's values, over all value heads."""
         return self.value_heads * self.value_size
 
     @property
     def convolved(self) -> tuple[int, ...]:
-        """The widths of queries, keys and values."""
+        """The widths of the three inputs that pass through the convolution: queries, keys and values."""
         return self.keys, self.keys, self.values
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """Those, and then the output's gate, the strength of each write, and the decay."""
+        """The widths of the input projection's parts: queries, keys, values, output gate, write strength and decay."""
         return *self.convolved, self.values, self.value_heads, self.value_heads
 
     @property
-    def projected(self) -> int:
+    def projection_width(self) -> int:
         return sum(self.inputs) + self.values
 
     def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
@@ -135,7 +160,7 @@ class DeltaNet(Mixer):
         return self.key_heads, "recurrent key heads"
 
     def mixing_flops(self, tokens: float, pairs: float) -> float:
-        return 3 * 2 * tokens * self.values * self.key_size  # the state is asked twice, and written once
+        return 3 * 2 * tokens * self.values * self.key_size  # the state is read twice and written once per token
 
     def activations(self, key_repeats: float, is_recomputed: bool) -> float:
         gating = 8 * self.values  # mostly in fp32
@@ -151,28 +176,28 @@ class DeltaNet(Mixer):
 
 @dataclass(frozen=True)
 class DecoderShape:
-    """The language model's sizes and features."""
+    """The dimensions and architectural features of a model's language decoder, independent of its family."""
 
-    mixers: tuple[Mixer, ...]  # one for each layer
-    hidden: int
-    mlp_width: int  # of each expert, where there are experts
+    mixers: tuple[Mixer, ...]  # the token mixer of each layer
+    hidden: int  # the hidden size
+    mlp_width: int  # the intermediate size of the MLP or, in a model with experts, of each expert
     vocab: int
     norm_eps: float
-    experts: int = 0
-    top_k: int = 0
-    shared_expert_width: int = 0  # of a gated one that every token takes as well
-    deepstack_levels: int = 0
-    has_centred_norms: bool = False  # which scale by one plus their weight
-    is_tied: bool = False  # the head is the embedding
+    experts: int = 0  # the number of routed experts in a layer; 0 for a dense model
+    top_k: int = 0  # the number of experts that each token is routed to
+    shared_expert_width: int = 0  # the intermediate size of a gated expert that every token also uses; 0 for none
+    deepstack_levels: int = 0  # how many of the first layers take DeepStack features from the vision tower
+    has_centred_norms: bool = False  # whether the norms scale by 1 + weight instead of by weight
+    is_tied: bool = False  # whether the output head shares the embedding's weights
 
     @property
     def layers(self) -> int:
-        """How many there are."""
+        """The number of decoder layers."""
         return len(self.mixers)
 
     @property
     def kinds(self) -> dict[Mixer, tuple[int, ...]]:
-        """Each different mixer, with the layers that have it."""
+        """A mapping from each distinct token mixer in the model to the indices of the layers that use it."""
         layers: dict[Mixer, tuple[int, ...]] = {}
         for layer, mixer in enumerate(self.mixers):
             layers[mixer] = (*layers.get(mixer, ()), layer)
@@ -180,34 +205,43 @@ class DecoderShape:
 
     @property
     def attention(self) -> Attention:
-        """That of the layers which attend. Every model has some."""
+        """The dimensions of the model's softmax attention layers. Every model has at least one such layer."""
         return next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
 
     def cache(self, ranks: int) -> int:
-        """`Mixer.cache`, over all layers."""
+        """Returns the KV cache elements per token, over all layers, on one of `ranks` tensor-parallel ranks."""
         return sum(mixer.cache(ranks) for mixer in self.mixers)
 
     def state(self, ranks: int = 1) -> int:
-        """`Mixer.state`, over all layers."""
+        """Returns the recurrent state's elements per sequence, over all layers, on one of `ranks` engine ranks.
+
+        The ranks are tensor parallel. The result is 0 for a model without recurrent layers.
+        """
         return sum(mixer.state(ranks) for mixer in self.mixers)
 
     def padded_vocab(self, tensor: int) -> int:
-        """Rounded up so that each of `tensor` ranks holds a multiple of 128 rows."""
+        """Returns the vocabulary size, rounded up so that each of `tensor` ranks holds a multiple of 128 rows."""
         return math.ceil(self.vocab / (128 * tensor)) * 128 * tensor
 
     @property
     def dense_weights(self) -> int:
-        """The matrices of all layers, less the routed experts and the MLPs that stand in their place."""
-        return self.hidden * sum(mixer.projected + 3 * self.shared_expert_width for mixer in self.mixers)
+        """The number of weights in the token mixers' projections and the shared experts, over all layers.
+
+        This leaves out the routed experts and, in a model without experts, the MLPs.
+        """
+        return self.hidden * sum(mixer.projection_width + 3 * self.shared_expert_width for mixer in self.mixers)
 
     @property
     def head_in_layers(self) -> float:
-        """Roughly, the head's time over a layer's, of which only about half goes to its matrix products."""
+        """The estimated compute time of the output head, as a multiple of one decoder layer's time.
+
+        The estimate compares their matrix products, and assumes that those take about half of a layer's time.
+        """
         layer = self.dense_weights / self.layers + 3 * max(self.top_k, 1) * self.mlp_width * self.hidden
         return self.vocab * self.hidden / layer / 2
 
     @property
     def parameters(self) -> int:
-        """Roughly: the matrices alone."""
+        """The decoder's approximate number of parameters, counting only its weight matrices and embeddings."""
         mlp = 3 * max(self.experts, 1) * self.mlp_width
         return self.dense_weights + self.hidden * ((2 - self.is_tied) * self.vocab + self.layers * mlp)

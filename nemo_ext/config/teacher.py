@@ -1,4 +1,4 @@
-"""The keys of on-policy distillation."""
+"""The recipe's `teacher` section, which configures on-policy distillation."""
 
 from typing import Literal
 
@@ -8,27 +8,30 @@ from nemo_ext.config.section import Section
 
 
 class TeacherParallel(Section):
-    """How the teacher is split over the trainer's GPUs."""
+    """The recipe's `teacher.parallel` section: how the teacher model is split over the trainer's GPUs."""
 
     tensor: PositiveInt = 1
-    """As `parallel.tensor`."""
+    """The teacher's tensor-parallel size, as `parallel.tensor` is the policy's."""
     pipeline: PositiveInt = 1
-    """As `parallel.pipeline`."""
+    """The teacher's number of pipeline stages, as `parallel.pipeline` is the policy's."""
     expert: PositiveInt = 1
-    """As `parallel.expert`."""
+    """The teacher's expert-parallel size, as `parallel.expert` is the policy's."""
     context: PositiveInt = 1
-    """As `parallel.context`."""
+    """The teacher's context-parallel size, as `parallel.context` is the policy's."""
 
 
 class Teacher(Section):
-    """A second model, which scores the policy's answers."""
+    """The recipe's `teacher` section: a second model, which scores the policy's answers for distillation."""
 
     path: str | None = None
-    """A Hugging Face folder or hub name. It must have the policy's vocabulary and image grid."""
+    """The teacher model for distillation, as a local Hugging Face folder or a name on the hub. It must have the same
+    vocabulary and image grid as the policy."""
     weight: NonNegativeFloat = 1.0
-    """Of its term, beside the task's advantage. At 0 it is only there for your own loss, and for the metric."""
+    """The weight of the distillation term, relative to the task's advantage. At 0, the teacher's log-probs serve only
+    your own loss and the metric `train/teacher_kl`."""
     top_k: NonNegativeInt = 32
-    """The term is the forward KL over this many likeliest tokens, or at 0 the reverse KL on the sampled one."""
+    """The number of the teacher's likeliest tokens over which the distillation term takes the forward KL. With 0, the
+    term is the reverse KL on the sampled token instead."""
     parallel: TeacherParallel = TeacherParallel()
     expert_layout: Literal["released", "transformers"] | None = None
-    """As `model.expert_layout`."""
+    """How the teacher's files store the expert matrices; see `model.expert_layout`."""

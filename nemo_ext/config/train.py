@@ -1,4 +1,4 @@
-"""The keys of the optimizer, and of how a batch goes through the model."""
+"""The recipe's `train` section, which configures the optimizer and the forward and backward passes."""
 
 from typing import Annotated, Literal, Self
 
@@ -11,65 +11,71 @@ Recomputed = Literal["attention", "mlp", "activation", "vision"]
 
 
 class Train(Section):
-    """The optimizer, its schedule, and how a batch goes through the model."""
+    """The recipe's `train` section: the optimizer, the learning-rate schedule, and options for memory and speed."""
 
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
-    """Steps of linear warm-up."""
+    """The number of steps over which the learning rate rises linearly to `train.lr`."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     final_lr_fraction: Fraction = 0.1
-    """The share of `lr` that the decay reaches on the last step."""
+    """The learning rate that the decay reaches on the last step, as a fraction of `train.lr`."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """AdamW's moment decays."""
+    """AdamW's decay rates for its first and second moments."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.01
-    """Not applied to norms and biases."""
+    """AdamW's weight decay. It is not applied to norm weights and biases."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Gradient clipping; 0 turns it off."""
+    """The norm to which the gradient is clipped. 0 turns clipping off."""
     share_prefix: bool = True
-    """Compute shared prompts and images once. `false` packs every sequence whole."""
+    """Whether the trainer computes a prompt and its images once for all the answers that share them. With `false`,
+    every sequence is computed in full."""
     micro_batch_tokens: PositiveInt = 8192
-    """Computed tokens in a micro-batch. A longer sequence gets one to itself."""
+    """The most tokens in a micro-batch, counting a shared prefix once. A longer sequence gets a micro-batch to
+    itself."""
     recompute: bool | list[Recomputed] = False
-    """`true` recomputes each layer in the backward pass, and a list only [some parts](speed.md#recompute)."""
+    """Which activations are recomputed in the backward pass, to save memory. `true` recomputes every whole layer, and a
+    list only [the parts that it names](speed.md#recompute)."""
     fuse_gradient_accumulation: bool = False
-    """Add weights' gradients to their fp32 sums within the matrix product. Needs Transformer Engine."""
+    """Whether to accumulate weight gradients in fp32 inside the matrix product that computes them. Needs Transformer
+    Engine."""
     fuse_router: bool = False
-    """Choose the experts with one kernel of Transformer Engine's. It cannot replay routes."""
+    """Whether to choose each token's experts in one fused kernel. Needs Transformer Engine, and cannot be combined with
+    `rollout.replay_routes`."""
     fp8: bool = False
-    """Compute the decoder's matrix products in FP8, scaled by blocks. Needs Transformer Engine."""
+    """Whether the trainer computes the decoder's matrix products in block-scaled FP8. Needs Transformer Engine."""
     kernels: Literal["triton", "torch"] | None = None
-    """What computes log-probs and the loss. By default `triton` on GPUs; a CPU can only interpret it, slowly."""
+    """Which kernels compute the log-probs and the loss. The default is `triton` on GPUs and `torch` on a CPU, where
+    Triton runs only in its slow interpreter."""
     bucket_mb: PositiveFloat = 512
-    """MiB of weights in transit at a time, for refit and export."""
+    """The most MiB of weights in transit at a time, when the weights are sent to the engines or exported."""
     optimizer_offload: Fraction = 0.0
-    """The share of AdamW's state and work that stays on the host. Needs GPUs."""
+    """The fraction of AdamW's state that is kept in host memory and updated on the CPU. Only for runs with GPUs."""
     overlap_grad_reduce: bool = False
-    """Reduce gradients during the backward pass."""
+    """Whether to reduce gradients across ranks while the backward pass is still running."""
     overlap_param_gather: bool = False
-    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+    """Whether to gather the updated weights during the next forward pass. Needs `train.overlap_grad_reduce`."""
     profile_step: PositiveInt | None = None
-    """Record this step's updates with PyTorch's profiler, into `profiles/`."""
+    """The step whose updates are recorded with PyTorch's profiler, into `profiles/` in the run folder."""
 
     @check_section(mode="after")
-    def _overlaps_go_together(self) -> Self:
+    def _check_overlap_options(self) -> Self:
         if self.overlap_param_gather and not self.overlap_grad_reduce:
             raise ValueError("overlap_param_gather needs overlap_grad_reduce")
         return self
 
     @property
     def recomputes_layers(self) -> bool:
-        """Whether a layer keeps only its input."""
+        """Whether whole layers are recomputed in the backward pass, so that only each layer's input is stored."""
         return self.recompute is True
 
     def recomputes(self, part: Recomputed) -> bool:
-        """Whether this part is recomputed, alone or with its whole layer."""
+        """Returns whether `part` is recomputed in the backward pass, either by itself or with its whole layer."""
         return self.recompute if isinstance(self.recompute, bool) else part in self.recompute
 
     @property
     def bucket_bytes(self) -> int:
-        """`bucket_mb`, taken as MiB."""
+        """The most bytes of weights in transit at a time during a refit or an export, from `bucket_mb`."""
         return int(self.bucket_mb * 2**20)
