@@ -1,6 +1,7 @@
-"""Actors, which are workers in processes of their own, and the runtime that starts them.
+"""Defines actors, which are workers in processes of their own, and the interface of the runtime that starts them.
 
-The two runtimes are `local.py` and `on_ray.py`. Deadlines, logs and the wording of failures are the same for both.
+The two runtimes are `local.py` and `on_ray.py`. This module holds what they share: timeouts, logs and the wording of
+failures.
 """
 
 import math
@@ -21,28 +22,32 @@ from nemo_ext.core.stored import Store
 from nemo_ext.runtime.handles import Call, results
 from nemo_ext.runtime.slots import Slot
 
-_FORWARDED = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
-_START_SECONDS = 600  # imports from a cold shared file system
-_LOG_CHECK_SECONDS = 1  # a shared file system is slow to tell a size
+# The driver's environment variables with these prefixes are passed on to every worker.
+_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
+_START_SECONDS = 600  # the least time allowed to start a worker, whose imports may come from a cold file system
+_LOG_CHECK_SECONDS = 1  # a log's size is read at most this often, since that is slow on a shared file system
 
 
 @dataclass(frozen=True)
 class Supervision:
-    """Where workers write their logs, and how long a call may take."""
+    """The log folder and the call timeouts that apply to a run's worker processes."""
 
-    logs: Path
-    timeout: float  # seconds for any one call
-    storage_seconds: float = 0  # more for one that reads or writes the model
+    logs: Path  # the folder with one log file for each worker
+    timeout: float  # the seconds allowed for any one call
+    storage_seconds: float = 0  # extra seconds for a call that reads or writes the model on disk
 
     def seconds_for(self, method: Callable[..., Any]) -> float:
-        """The time after which a call of this method counts as stuck."""
+        """Returns the timeout in seconds for a call of a worker's `method`, longer for one marked `uses_storage`."""
         if getattr(method, "uses_storage", False):
             return self.timeout + self.storage_seconds
         return self.timeout
 
 
 class Actor[W](ABC):
-    """A handle on a worker in a process of its own. The handle can be sent to other workers."""
+    """A handle for calling a worker object of type `W` that lives in a process of its own.
+
+    `create` must be called first, to construct the worker. The handle can be sent to other workers.
+    """
 
     def __init__(self, name: str, supervision: Supervision) -> None:
         self.name, self._supervision = name, supervision
@@ -50,37 +55,45 @@ class Actor[W](ABC):
         self._log_size, self._log_checked_at = 0, -math.inf
 
     def create(self, path: str, environment: dict[str, str], *args: Any) -> Call[None]:
-        """Makes the worker. Its class is named as `module:Class`, so that the driver need not import it."""
-        shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        """Starts constructing the worker object from `args` in the actor's process, and returns the call's future.
+
+        `path` names the worker's class as `module:Class`, so that the driver need not import it. The process gets the
+        variables in `environment`, and the driver's own for libraries such as NCCL.
+        """
+        shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
         seconds = max(self._supervision.timeout, _START_SECONDS)
-        return self._ask(seconds, "create", (path, shared | environment, cloudpickle.dumps(args), self.log), {})
+        return self._call_host(seconds, "create", (path, shared | environment, cloudpickle.dumps(args), self.log), {})
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-        """Starts a call, without waiting for it."""
+        """Starts a call of the worker's `method`, and returns its future without waiting."""
         seconds = self._supervision.seconds_for(method)
-        return self._ask(seconds, "call", (method.__name__, seconds, *args), kwargs)
+        return self._call_host(seconds, "call", (method.__name__, seconds, *args), kwargs)
 
     def ping(self) -> Call[None]:
-        """A call that fails if the process has died."""
-        return self._ask(self._supervision.timeout, "answer", (), {})
+        """Starts a call that does nothing, and returns its future, which fails if the worker's process has died."""
+        return self._call_host(self._supervision.timeout, "answer", (), {})
 
     def free_port(self, host: str) -> int:
-        """A port that is free on the actor's node."""
-        return results([self._ask(_START_SECONDS, "free_port", (host,), {})])[0]
+        """Returns a port that is free at the address `host` on the actor's node."""
+        return results([self._call_host(_START_SECONDS, "free_port", (host,), {})])[0]
 
     @abstractmethod
     def share[T](self, argument: T) -> T:
-        """As `Handle.share`."""
+        """Returns a stand-in for an argument that several workers will get, so that it is serialised only once."""
 
     @abstractmethod
     def kill(self) -> None:
-        """Ends the actor's process."""
+        """Kills the actor's process."""
 
     @abstractmethod
     def _send(self, call: Call[Any], method: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Starts a method of the actor's `Host`, and settles `call` when that ends."""
+        """Starts a method of the `Host` in the actor's process, and completes `call` when that method ends."""
 
-    def _ask(self, seconds: float, method: str, args: tuple, kwargs: dict[str, Any]) -> Call[Any]:
+    def _call_host(self, seconds: float, method: str, args: tuple, kwargs: dict[str, Any]) -> Call[Any]:
+        """Starts a method of the actor's `Host` with a timeout of `seconds`, and returns the call's future.
+
+        The future records the log's size, so that a report of a hang can skip what was logged before the call.
+        """
         if time.monotonic() - self._log_checked_at > _LOG_CHECK_SECONDS:
             self._log_size = self.log.stat().st_size if self.log.exists() else 0
             self._log_checked_at = time.monotonic()
@@ -89,39 +102,46 @@ class Actor[W](ABC):
         return call
 
     def _fail(self, call: Call[Any], reason: str, worker_died: bool = False) -> None:
+        """Fails `call` with a WorkerFailure that names the worker, the reason and the worker's log."""
         call.worker_died = worker_died
         call.set_exception(WorkerFailure(f"{self.name} failed: {reason}. Its log is {self.log}"))
 
 
 class Runtime(Protocol):
-    """What starts a run's actors. They all end with the `with` block that made the runtime."""
+    """The interface for placing and starting a run's worker processes, implemented locally and on Ray.
+
+    A runtime is opened in a `with` block, and all its actors end with that block.
+    """
 
     @property
     def store(self) -> Store:
-        """Keeps a large value that several workers will read."""
+        """A function that stores a large value for several workers to read, and returns a reference to it."""
 
     def slots(self, cluster: Cluster, cpu_ranks: int) -> list[Slot]:
-        """A slot for each of the cluster's GPUs, or without GPUs for each of so many ranks."""
+        """Returns the places where workers can run: a slot for each GPU or, without GPUs, `cpu_ranks` CPU slots."""
 
     def actor(self, name: str, slot: Slot, supervision: Supervision, concurrency: int = 1) -> Actor[Any]:
-        """A new actor on the slot's node, which takes so many calls at once."""
+        """Returns a new actor on the slot's node, which runs up to `concurrency` calls at a time."""
 
 
 class ActorTeam[W]:
-    """Actors that make every call together."""
+    """A group of actors, such as the trainer's ranks, on all of which each method is called together.
+
+    It implements `Team`. Results are in the order of the actors.
+    """
 
     def __init__(self, actors: Sequence[Actor[W]]) -> None:
         self._actors = actors
         self._in_order = threading.Lock()  # calls from two threads must reach every actor in the same order
 
     def call[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        """Each gets the same arguments."""
+        """Calls `method` on every actor with the same arguments, waits, and returns their results."""
         return results(self.submit(method, *args, **kwargs))
 
     def submit[**P, R](
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Call[R]]:
-        """As `call`, without waiting."""
+        """Starts `method` on every actor with the same arguments, and returns their futures without waiting."""
         with self._in_order:
             return [actor.submit(method, *args, **kwargs) for actor in self._actors]
 
@@ -133,12 +153,15 @@ class ActorTeam[W]:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[R]:
-        """Each gets its share as the first argument."""
+        """Calls `method` on every actor with its own first argument, waits, and returns their results.
+
+        Actor `i` gets `shares[share_of_worker[i]]`, followed by the arguments that all actors get.
+        """
         pairs = zip(self._actors, share_of_worker, strict=True)
         with self._in_order:
             calls = [actor.submit(method, shares[index], *args, **kwargs) for actor, index in pairs]
         return results(calls)
 
     def share[T](self, argument: T) -> T:
-        """As `Handle.share`."""
+        """Returns a stand-in for an argument that several actors will get, so that it is serialised only once."""
         return self._actors[0].share(argument)

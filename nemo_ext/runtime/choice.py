@@ -1,4 +1,4 @@
-"""Opens the runtime that `cluster.runtime` selects."""
+"""Opens the runtime that starts a run's workers: local processes or Ray, as `cluster.runtime` selects."""
 
 import sys
 from collections.abc import Iterator
@@ -11,9 +11,11 @@ from nemo_ext.runtime.local import local_runtime
 
 @contextmanager
 def open_runtime(cluster: Cluster, packages: list[str], supervision: Supervision, has_tools: bool) -> Iterator[Runtime]:
-    """The cluster's runtime, for the length of the block. Ray is imported only if something needs it.
+    """Opens the local or the Ray runtime, as the cluster's settings select, for the length of a `with` block.
 
-    Every node must have the `packages`. `has_tools` says that the run has tools or an environment.
+    Ray is imported only if something needs it. On a Ray cluster, every node is checked for the `packages`. `has_tools`
+    says that the run has tools or an environment. If those have imported Ray, a Ray session is opened for them even
+    beside the local runtime.
     """
     with ExitStack() as stack:
         if cluster.runs_on_ray:
@@ -21,7 +23,7 @@ def open_runtime(cluster: Cluster, packages: list[str], supervision: Supervision
 
             yield stack.enter_context(ray_runtime(cluster, packages, supervision))
             return
-        # Tools and environments may use the run's Ray. They have been imported by now, and Ray with them if they do.
+        # Tools and environments may use Ray. Their modules are imported by now, so Ray is too if they need it.
         ray = sys.modules.get("ray")
         if has_tools and ray is not None and not ray.is_initialized():
             from nemo_ext.runtime.ray_session import ray_session

@@ -1,8 +1,8 @@
-"""The fork server: the parent of the local runtime's workers.
+"""The fork server, a process that starts and kills the local runtime's worker processes.
 
-Importing torch, transformers and Megatron takes most of a small run's time. The server imports them once, and forks a
-worker in milliseconds. The driver could not do that itself: a fork is safe only before threads and CUDA have started.
-The server also kills the workers when the driver ends, however it ends.
+Importing torch, transformers and Megatron takes most of a small run's time. The server imports them once, and then
+forks a worker in milliseconds. The driver could not do that itself, because a fork is safe only before threads and CUDA
+have started. The server also kills the workers when the driver ends, however it ends.
 
 `multiprocessing` has a fork server too, but its children import the user's main script again.
 """
@@ -31,7 +31,7 @@ from nemo_ext.system.processes import ignore_stop_signals
 from nemo_ext.system.quiet import quiet_libraries
 from nemo_ext.system.threads import WorkerThread
 
-# What the driver, the ranks and the engines all import.
+# The modules that the driver, the trainer's ranks and the engines all import.
 _COMMON_MODULES = ("transformers.modeling_utils", "transformers.processing_utils")
 CPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
 _REAP_SECONDS = 0.2
@@ -39,10 +39,14 @@ _REAP_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Launch:
-    """A worker to start. The server may be older than the driver's present folder, path and environment."""
+    """A request to the fork server to start one worker process.
+
+    It carries the driver's current working directory, import path and environment, which may have changed since the
+    server started.
+    """
 
     environment: dict[str, str]
-    concurrency: int
+    concurrency: int  # the most calls that the worker runs at a time
     log: Path
     preload: tuple[str, ...] | None  # modules to import before the fork; None spawns a fresh interpreter
     folder: str = field(default_factory=os.getcwd)
@@ -50,24 +54,29 @@ class Launch:
 
 
 class ForkServer:
-    """The driver's handle on the server."""
+    """The driver's client for the fork server, through which it starts and kills local worker processes."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._thread = WorkerThread()  # a thread that Ctrl-C cannot interrupt between a request and its reply
+        self._thread = WorkerThread()  # in a thread, Ctrl-C cannot come between a request and its reply
 
     def start(self, launch: Launch, listener: socket.socket) -> int:
-        """Starts a worker that takes calls on the listener, and returns its process id."""
-        return self._ask("start", launch, listener)
+        """Starts a worker process that accepts calls on the `listener` socket, and returns its process id."""
+        return self._request("start", launch, listener)
 
     def kill(self, worker: int) -> int:
-        """Kills a worker's process group, and returns its exit code: negative for a signal, as in `subprocess`."""
-        return self._ask("kill", worker)
+        """Kills the process group of the worker with this process id, and returns the worker's exit code.
 
-    def _ask(self, command: str, argument: Any, listener: socket.socket | None = None) -> Any:
+        The code is negative for a signal, as in `subprocess`. For a worker that has already ended, it is the code that
+        it ended with.
+        """
+        return self._request("kill", worker)
+
+    def _request(self, command: str, argument: Any, listener: socket.socket | None = None) -> Any:
         return self._thread.submit(partial(self._exchange, command, argument, listener)).result()
 
     def _exchange(self, command: str, argument: Any, listener: socket.socket | None) -> Any:
+        """Sends one command to the server and returns the reply. Raises WorkerFailure if the server has died."""
         try:
             self._connection.send((command, argument))
             if listener:
@@ -77,14 +86,14 @@ class ForkServer:
             raise WorkerFailure("the process that starts local workers has died") from None
 
 
-_forked: list[ForkServer] = []  # the one that `fork_early` made, which serves all of this process's runs
+_forked: list[ForkServer] = []  # holds the server that `fork_early` started, which all this process's runs use
 
 
 def fork_early() -> None:
-    """Forks the server from this process, so that the two import torch and transformers only once between them.
+    """Starts the fork server as a fork of this process, so that the two share one import of torch and transformers.
 
-    For the start of a program, before it has computed anything or started a thread. Without this call each run spawns
-    a server, and so does a machine with GPUs, where a mere import may start CUDA.
+    Call this at the start of a program, before it has computed anything or started a thread. Without this call, each
+    run spawns its own server. On a machine with GPUs the call does nothing, because a mere import may start CUDA there.
     """
     if _forked or Path("/dev/nvidiactl").exists():
         return
@@ -103,7 +112,7 @@ def fork_early() -> None:
 
 @contextmanager
 def fork_server() -> Iterator[ForkServer]:
-    """The server that `fork_early` made, or else a new one for the length of the block."""
+    """Yields a client for the fork server that `fork_early` started, or else for a new one that ends with the block."""
     if _forked:
         yield _forked[0]
         return
@@ -115,9 +124,13 @@ def fork_server() -> Iterator[ForkServer]:
 
 
 def _serve(driver: Connection) -> None:
-    """The server's loop. No thread may run beside it."""
+    """Runs the fork server's main loop, which starts and kills workers on request until the driver ends.
+
+    All remaining workers are then killed. The process must have no other thread, or forking would be unsafe.
+    """
     ignore_stop_signals()
-    os.environ.update(CPU_ENVIRONMENT | compile_caches("fork-server"))  # some libraries make theirs on import
+    # Some libraries create their cache folders on import, so the server needs its own.
+    os.environ.update(CPU_ENVIRONMENT | compile_caches("fork-server"))
     quiet_libraries()
     parent, workers = os.getppid(), _Workers()
     try:
@@ -134,13 +147,17 @@ def _serve(driver: Connection) -> None:
 
 
 class _Workers:
-    """The server's children. Each leads a process group, which holds whatever it has started."""
+    """The worker processes that the fork server has started.
+
+    Each worker leads a process group, so that killing the group also kills any process that the worker started.
+    """
 
     def __init__(self) -> None:
         self.running: set[int] = set()
         self._exit_codes: dict[int, int] = {}
 
     def start(self, launch: Launch, driver: Connection) -> int:
+        """Receives a listening socket from the driver, forks a worker that serves it, and returns its process id."""
         with socket.socket(fileno=reduction.recv_handle(driver)) as listener:
             _preload(launch.preload or ())
 
@@ -153,6 +170,7 @@ class _Workers:
         return worker
 
     def kill(self, worker: int) -> int:
+        """Kills a worker's process group if it is still running, and returns the worker's exit code."""
         if worker in self.running:
             with suppress(ProcessLookupError):
                 os.killpg(worker, signal.SIGKILL)
@@ -161,7 +179,10 @@ class _Workers:
         return self._exit_codes[worker]
 
     def reap(self) -> None:
-        """Kills what dead workers have left. A forked child would keep the socket open, and so hide the death."""
+        """Finds the workers that have exited, and kills any processes that they left behind.
+
+        A dead worker's forked child would keep its socket open, so the driver would not notice the death.
+        """
         for worker in list(self.running):
             if os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self.kill(worker)
@@ -169,7 +190,10 @@ class _Workers:
 
 @cache
 def _preload(modules: tuple[str, ...]) -> None:
-    """Imports the modules. One that fails will fail again in the worker, whose error reaches the user."""
+    """Imports modules in the fork server, so that the workers forked from it have them already.
+
+    An import error is ignored here. The import fails again in the worker, whose error reaches the user.
+    """
     if not modules:
         return
     from nemo_ext.compat.megatron_importing import lean_imports
@@ -177,15 +201,18 @@ def _preload(modules: tuple[str, ...]) -> None:
     with suppress(Exception), lean_imports():
         for name in modules:
             importlib.import_module(name)
-    gc.freeze()  # or each worker's first collection would copy every page
+    gc.freeze()  # otherwise each worker's first garbage collection would copy every shared page
 
 
 def _fork(main: Callable[[], None]) -> int:
-    """Runs `main` in a child that leads a new process group, and never returns into the parent's code."""
+    """Forks a child that runs `main` in a new process group, and returns the child's process id.
+
+    The child exits when `main` ends, and never returns into the parent's code.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     if child := os.fork():
-        with suppress(OSError):  # the child may have done so first
+        with suppress(OSError):  # the child may have set its process group first
             os.setpgid(child, child)
         return child
     try:
@@ -199,6 +226,10 @@ def _fork(main: Callable[[], None]) -> int:
 
 
 def _become_a_worker(launch: Launch, listener: socket.socket) -> NoReturn:
+    """Turns a newly forked child into a worker process, with the log, folder and environment that `launch` gives.
+
+    If `launch.preload` is None, the child is replaced by a fresh interpreter. Otherwise it serves calls directly.
+    """
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with launch.log.open("a") as log:
         for stream in (1, 2):
@@ -212,7 +243,7 @@ def _become_a_worker(launch: Launch, listener: socket.socket) -> NoReturn:
 
     import torch
 
-    sys.stdout = sys.stderr = open(2, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115 - for life
+    sys.stdout = sys.stderr = open(2, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115 - stays open
     sys.path[:] = launch.path
     os.environ.clear()
     os.environ.update(launch.environment)

@@ -1,6 +1,7 @@
-"""Typed handles on workers. A worker is a plain object, in this process or in a Ray actor.
+"""Typed handles for calling workers and waiting for their results.
 
-A call names a method of the worker's interface, as in `handle.submit(Engine.pause)`, so mypy checks its arguments.
+A worker is a plain object, in this process or in another. A call names a method of the worker's interface, as in
+`handle.submit(Engine.pause)`, so mypy checks its arguments.
 """
 
 import re
@@ -16,20 +17,23 @@ from nemo_ext.runtime.hangs import describe_hang
 from nemo_ext.system.coroutines import wait_until_done
 from nemo_ext.system.threads import WorkerThread
 
-_GRACE_SECONDS = 2  # for the failure that caused the others to come in
+_GRACE_SECONDS = 2  # after a call fails, the time to wait for another failure that may have caused it
 
 
 def uses_storage[F: Callable[..., Any]](method: F) -> F:
-    """Marks a method that reads or writes the model, and so gets more time before it counts as stuck."""
+    """Marks a worker's method as reading or writing the model on disk, which gives its calls a longer timeout."""
     vars(method)["uses_storage"] = True
     return method
 
 
 class Call[R](Future[R]):
-    """A result on its way from a worker."""
+    """The future of one call to a worker, which also records the worker's name, its log and the call's deadline."""
 
     def __init__(self, worker: str = "", seconds: float | None = None, log: tuple[Path, int] = (Path(), 0)) -> None:
-        """`log` is the worker's, with its length before the call."""
+        """Creates a pending call to the named worker, with a timeout of `seconds` from now, or none.
+
+        `log` is the path of the worker's log, and that file's size in bytes before the call.
+        """
         super().__init__()
         self.worker, self.log = worker, log
         self.deadline = None if seconds is None else time.monotonic() + seconds
@@ -37,30 +41,39 @@ class Call[R](Future[R]):
 
     @property
     def seconds_left(self) -> float | None:
-        """None if it has no deadline."""
+        """The seconds until the call's deadline, 0 if that has passed, or None if the call has no deadline."""
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
 
 
 class Handle[W](Protocol):
-    """One worker. Unless it was made to take several at once, it runs calls in the order of their submission."""
+    """The interface for calling methods of one worker of type `W`, whichever process it lives in.
+
+    The worker runs calls in the order of their submission, unless it was created to run several at a time.
+    """
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-        """Starts a call, without waiting for it."""
+        """Starts a call of the worker's `method`, and returns its future without waiting."""
 
     def share[T](self, argument: T) -> T:
-        """Stands for an argument that several workers get, so that it is sent once."""
+        """Returns a stand-in for an argument that several workers will get, so that it is serialised only once.
+
+        A worker that is called with the stand-in receives the original value.
+        """
 
 
 class Team[W](Protocol):
-    """Workers that make every call together. Results are in their order."""
+    """The interface to a group of workers, such as the trainer's ranks, on all of which each method is called together.
+
+    Results are in the order of the workers.
+    """
 
     def call[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        """Each gets the same arguments."""
+        """Calls `method` on every worker with the same arguments, waits, and returns their results."""
 
     def submit[**P, R](
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Call[R]]:
-        """As `call`, without waiting."""
+        """Starts `method` on every worker with the same arguments, and returns their futures without waiting."""
 
     def scatter[S, **P, R](
         self,
@@ -70,38 +83,50 @@ class Team[W](Protocol):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[R]:
-        """Each gets its share as the first argument."""
+        """Calls `method` on every worker with its own first argument, waits, and returns their results.
+
+        Worker `i` gets `shares[share_of_worker[i]]`, followed by the arguments that all workers get.
+        """
 
     def share[T](self, argument: T) -> T:
-        """As `Handle.share`."""
+        """Returns a stand-in for an argument that several workers will get, so that it is serialised only once."""
 
 
 class InProcess[W]:
-    """A worker in this process. Its calls run in one thread, or if `at_once` in a thread each."""
+    """A `Handle` for a worker object that lives in the calling process.
+
+    Calls run one after another in a background thread or, with `at_once`, each in a thread of its own. They have no
+    timeout.
+    """
 
     def __init__(self, worker: W, at_once: bool = False) -> None:
         self._worker = worker
         self._thread = None if at_once else WorkerThread()
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-        """Starts a call, without waiting for it."""
+        """Starts a call of the worker's `method` in a background thread, and returns its future without waiting."""
         call: Call[R] = Call()
         bound = partial(getattr(self._worker, method.__name__), *args, **kwargs)
         (self._thread or WorkerThread()).submit(bound, call)
         return call
 
     def share[T](self, argument: T) -> T:
-        """Nothing is sent."""
+        """Returns the argument unchanged, since a worker in this process needs no serialised copy."""
         return argument
 
 
 def results[R](calls: Sequence[Call[R]]) -> list[R]:
-    """Raises as soon as one fails, since the others may be waiting for it in a collective."""
+    """Waits for calls to workers, and returns their results in order.
+
+    If a call fails, this raises without waiting for the rest to finish, since they may be blocked on the failed worker
+    in a collective. Of several failures, it raises the one most likely to be the cause. If the calls time out, it
+    raises a WorkerFailure that says where each worker is stuck.
+    """
     limits = [seconds for call in calls if (seconds := call.seconds_left) is not None]
     wait(calls, max(limits, default=None), FIRST_EXCEPTION)
     if any(_has_failed(call) for call in calls):
         wait(calls, _GRACE_SECONDS)
-        cause = min(filter(_has_failed, calls), key=_is_a_consequence)
+        cause = min(filter(_has_failed, calls), key=_root_cause_order)
         cause.result()
     if pending := [call for call in calls if not call.done()]:
         raise WorkerFailure(describe_hang({call.worker: call.log for call in pending}))
@@ -109,7 +134,10 @@ def results[R](calls: Sequence[Call[R]]) -> list[R]:
 
 
 async def result_of[R](call: Call[R]) -> R:
-    """As `results`, for a coroutine."""
+    """Awaits one call to a worker and returns its result, without blocking the event loop.
+
+    Raises the call's exception if it fails, and WorkerFailure if it times out.
+    """
     await wait_until_done(call, call.seconds_left)
     return call.result() if call.done() else results([call])[0]
 
@@ -118,6 +146,10 @@ def _has_failed(call: Call[Any]) -> bool:
     return call.done() and call.exception() is not None
 
 
-def _is_a_consequence(call: Call[Any]) -> tuple[bool, bool]:
+def _root_cause_order(call: Call[Any]) -> tuple[bool, bool]:
+    """Returns a sort key for failed calls, which is lowest for the one most likely to have caused the other failures.
+
+    A worker that died comes first, and one that only lost its connection to a peer comes last.
+    """
     lost_a_peer = re.search("Connection (closed|reset)|NCCL|Broken pipe", str(call.exception()))
     return not call.worker_died, bool(lost_a_peer)

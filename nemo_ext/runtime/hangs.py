@@ -1,4 +1,4 @@
-"""Reads the stacks that stuck workers wrote to their logs, and says who is waiting for whom."""
+"""Explains a timeout by reading the stack traces that the stuck workers wrote to their logs."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,10 @@ _WAITING = "waits for the others"
 
 
 def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
-    """`logs` has each unfinished worker's log, and how long that was when its call began."""
+    """Returns an error message that says where each stuck worker is, with the likely cause of the hang first.
+
+    `logs` maps each unfinished worker's name to the path of its log, and the log's size when the call began.
+    """
     places = defaultdict(list)
     for name, (log, start) in logs.items():
         threads = log.read_bytes()[start:].decode(errors="replace").split("Thread 0x")[1:]
@@ -21,7 +24,7 @@ def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
             places[_WAITING].append(name)
         else:
             places[f"is in {frame[3]} ({frame[1]}:{frame[2]})"].append(name)
-    # Fewest first: the one that differs is the likely cause.
+    # The smallest group comes first, and waiting workers last, since the worker that differs is the likely cause.
     ordered = sorted(places.items(), key=lambda item: (item[0] == _WAITING, len(item[1])))
     clauses = []
     for place, names in ordered:

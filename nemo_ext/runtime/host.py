@@ -1,4 +1,4 @@
-"""The inside of a worker's process: it makes the worker, runs its calls, and writes its log."""
+"""The code inside a worker process that constructs the worker object, runs calls on it, and writes its log."""
 
 import faulthandler
 import importlib
@@ -16,10 +16,11 @@ from nemo_ext.system.ports import free_port
 from nemo_ext.system.processes import keep_signals_blocked
 from nemo_ext.system.quiet import quiet_libraries
 
+# The environment variables that set the libraries' cache and lock folders.
 _CACHES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
-    "TILELANG_CACHE_DIR",  # flash-linear-attention imports it, and Megatron-Bridge imports that
+    "TILELANG_CACHE_DIR",  # Megatron-Bridge imports flash-linear-attention, which imports TileLang
     "VLLM_CACHE_ROOT",
     "FLASHINFER_WORKSPACE_BASE",
     "MEGATRON_CONFIG_LOCK_DIR",
@@ -27,10 +28,17 @@ _CACHES = (
 
 
 class Host:
-    """The object that holds one worker, under either runtime."""
+    """The object in a worker process that constructs the worker and runs the calls that arrive for it.
+
+    Both the local runtime and Ray use it.
+    """
 
     def create(self, path: str, environment: dict[str, str], arguments: bytes, log: Path) -> None:
-        """Makes the worker. Its module and arguments are loaded last, since torch reads the environment on import."""
+        """Redirects this process's output to `log`, sets the environment variables, and constructs the worker.
+
+        `path` names the worker's class as `module:Class`, and `arguments` are its pickled arguments. Both are loaded
+        last, since torch reads the environment on import.
+        """
         if not log.parent.is_dir():
             raise UserError(f"{socket.gethostname()} cannot see {log.parent}; put run.dir on a shared file system")
         self._log = log.open("a")
@@ -44,15 +52,19 @@ class Host:
         self._worker = getattr(importlib.import_module(module), name)(*pickle.loads(arguments))
 
     def free_port(self, host: str) -> int:
-        """A port that is free on this node."""
+        """Returns a port that is free at the address `host` on this node."""
         return free_port(host)
 
     def answer(self) -> None:
-        """Shows that the process lives."""
+        """Does nothing. `Actor.ping` calls this method to check that the process is alive."""
 
     def call(self, method: str, seconds: float, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a method of the worker. If that takes nearly `seconds`, every thread's stack goes to the log."""
-        # A watchdog thread in C, so it writes the stacks even while a collective holds the interpreter.
+        """Runs the worker's method of this name and returns its result. An exception is logged and raised again.
+
+        `seconds` is the caller's timeout. If the call takes 90% of it, every thread's stack is written to the log. An
+        error from a full disk is raised as a RunError.
+        """
+        # faulthandler's watchdog is a C thread, so it writes the stacks even while a collective holds the GIL.
         faulthandler.dump_traceback_later(0.9 * seconds, file=self._log)
         try:
             return getattr(self._worker, method)(*args, **kwargs)
@@ -67,9 +79,9 @@ class Host:
 
 
 def compile_caches(worker: str) -> dict[str, str]:
-    """Cache folders for this worker alone, on the node's own disk.
+    """Returns environment variables that give the named worker its own compilation cache folders on the node's disk.
 
-    Shared caches corrupt each other, and the home folder may be read-only.
+    Workers that share a cache can corrupt it, and the home folder may be read-only.
     """
     root = Path(tempfile.gettempdir()) / f"nemo-ext-{os.getuid()}" / worker
     return {name: str(root / name.lower()) for name in _CACHES}

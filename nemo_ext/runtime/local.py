@@ -1,4 +1,4 @@
-"""The runtime for one machine: workers are plain processes, reached over Unix sockets, and Ray is not needed."""
+"""The runtime for one machine, whose workers are plain processes that are called over Unix sockets, without Ray."""
 
 import itertools
 import os
@@ -30,7 +30,7 @@ from nemo_ext.system.stopping import uninterrupted
 from nemo_ext.system.threads import WorkerThread
 
 _NODE = "local"
-# The workers that may be forked, by their module, with what the fork server imports for each.
+# Maps the module of each worker that may be forked to the modules that the fork server imports for it.
 # vLLM is not among them: it reads its settings from the environment on import.
 _PRELOADED = {
     "nemo_ext.trainer.starting": ("nemo_ext.trainer.megatron_rank",),
@@ -40,7 +40,7 @@ _PRELOADED = {
 
 
 class _Pickled:
-    """A value that is pickled once, however many workers get it. It unpickles as the value itself."""
+    """A wrapper that pickles a value once, however many workers it is sent to. It unpickles as the value itself."""
 
     def __init__(self, value: object) -> None:
         self._data = cloudpickle.dumps(value)
@@ -50,7 +50,11 @@ class _Pickled:
 
 
 class LocalActor[W](Actor[W]):
-    """A worker that listens at `address`. Only the driver's handle has the `server`, and so can start and kill it."""
+    """A handle for a worker process on this machine, which listens on the Unix socket at `address`.
+
+    Only the driver's handle has the fork `server`, and so can start and kill the process. A copy that is sent to
+    another worker can only make calls.
+    """
 
     def __init__(
         self, name: str, supervision: Supervision, address: str, server: ForkServer | None = None, concurrency: int = 1
@@ -59,16 +63,16 @@ class LocalActor[W](Actor[W]):
         self._address, self._server, self._concurrency = address, server, concurrency
         self._process: int | None = None
         self._channel: Channel | None = None
-        self._sender = WorkerThread()  # sending blocks while the worker is stuck
+        self._sender = WorkerThread()  # a separate thread, because sending blocks while the worker is stuck
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._pending: dict[int, Call[Any]] = {}
-        self._death: str | None = None
+        self._cause_of_death: str | None = None  # how the process died, once it has
 
     def __reduce__(self) -> tuple:
         return LocalActor, (self.name, self._supervision, self._address)
 
     def create(self, path: str, environment: dict[str, str], *args: Any) -> Call[None]:
-        """Starts the process, and makes the worker in it."""
+        """Starts the worker's process through the fork server, and then starts constructing the worker object in it."""
         assert self._server
         launch = Launch(os.environ | environment, self._concurrency, self.log, _preloaded_for(path, environment))
         with socket.create_server(self._address, family=socket.AF_UNIX) as listener:
@@ -87,18 +91,20 @@ class LocalActor[W](Actor[W]):
             self._channel.end()
 
     def _send(self, call: Call[Any], method: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        request = cloudpickle.dumps((method, args, kwargs))  # now, since the caller may go on to change the arguments
+        # The request is pickled at once, because the caller may change the arguments after this returns.
+        request = cloudpickle.dumps((method, args, kwargs))
         with self._lock:
             if self._channel is None:
-                self._channel = self._connected()
-            if self._death is None:
+                self._channel = self._connect()
+            if self._cause_of_death is None:
                 number = next(self._numbers)
                 self._pending[number] = call
                 self._sender.submit(partial(self._channel.send, number, request))
                 return
-        self._fail(call, self._death, worker_died=True)
+        self._fail(call, self._cause_of_death, worker_died=True)
 
-    def _connected(self) -> Channel:
+    def _connect(self) -> Channel:
+        """Connects to the worker's socket, starts a thread that receives its replies, and returns the channel."""
         connection = socket.socket(socket.AF_UNIX)
         with suppress(OSError):  # the worker has died already, which the first `receive` finds
             connection.connect(self._address)
@@ -107,17 +113,19 @@ class LocalActor[W](Actor[W]):
         return channel
 
     def _receive(self, channel: Channel) -> None:
+        """Receives the worker's replies until the connection ends, and then fails every call that is still pending."""
         with suppress(EOFError, OSError):
             while True:
                 self._settle(*channel.receive())
         death = _describe_death(self._end_process())
         channel.close()
         with self._lock:
-            self._death, lost, self._pending = death, self._pending, {}
+            self._cause_of_death, lost, self._pending = death, self._pending, {}
         for call in lost.values():
             self._fail(call, death, worker_died=True)
 
     def _settle(self, number: int, message: bytes) -> None:
+        """Completes the pending call with this number from the worker's pickled reply."""
         call = self._pending.pop(number)
         try:
             reply = pickle.loads(message)
@@ -131,7 +139,7 @@ class LocalActor[W](Actor[W]):
             self._fail(call, reply.value)
 
     def _end_process(self) -> int | None:
-        """Kills the process with all that it has started, and returns its exit code if that can be known."""
+        """Kills the worker's process and all that it has started. Returns its exit code, or None if that is unknown."""
         if self._server is None or self._process is None:
             return None
         try:
@@ -143,12 +151,13 @@ class LocalActor[W](Actor[W]):
 
 
 def _preloaded_for(path: str, environment: dict[str, str]) -> tuple[str, ...] | None:
-    """The modules to import before forking this worker, or None if it must be spawned.
+    """Returns the modules for the fork server to import before it forks the worker whose class `path` names.
 
-    CUDA does not survive a fork, and Triton chooses its interpreter on import.
+    Returns None if the worker needs a fresh interpreter instead. That is so for a worker that uses a GPU or Triton's
+    interpreter, because CUDA does not survive a fork and Triton chooses its interpreter on import.
     """
-    is_plain = CPU_ENVIRONMENT.items() <= environment.items() and "TRITON_INTERPRET" not in environment
-    return _PRELOADED.get(path.partition(":")[0]) if is_plain else None
+    can_fork = CPU_ENVIRONMENT.items() <= environment.items() and "TRITON_INTERPRET" not in environment
+    return _PRELOADED.get(path.partition(":")[0]) if can_fork else None
 
 
 def _describe_death(exit_code: int | None) -> str:
@@ -162,7 +171,10 @@ def _describe_death(exit_code: int | None) -> str:
 
 
 class LocalRuntime:
-    """A `Runtime` on this machine. Large values travel inside the calls that need them."""
+    """A `Runtime` whose workers are processes on this machine.
+
+    It has no object store, so large values are sent inside the calls that need them.
+    """
 
     store = InMemory
 
@@ -186,24 +198,27 @@ class LocalRuntime:
         return self._actors[-1]
 
     def close(self) -> None:
-        """Kills every worker."""
+        """Kills every worker process that this runtime started."""
         with uninterrupted():
             for actor in self._actors:
                 actor.kill()
 
 
 def _visible_gpus() -> tuple[str, ...]:
-    """The ids of this machine's GPUs, as `$CUDA_VISIBLE_DEVICES` takes them."""
+    """Returns the ids of the GPUs that this process can see, in the form that `$CUDA_VISIBLE_DEVICES` takes."""
     import torch
 
-    count = torch.cuda.device_count()  # through NVML, so CUDA does not start in the driver
+    count = torch.cuda.device_count()  # this uses NVML, so CUDA does not start in the driver
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return tuple(listed.replace(" ", "").split(",")[:count] if listed else map(str, range(count)))
 
 
 @contextmanager
 def local_runtime() -> Iterator[LocalRuntime]:
-    """A local runtime, whose workers listen on loopback only and end with the block."""
+    """Opens a `LocalRuntime` for the length of a `with` block, and kills its workers when the block ends.
+
+    The workers listen on no network address but loopback.
+    """
     with ExitStack() as stack:
         sockets = socket_folder("nemo-ext-")
         stack.callback(shutil.rmtree, sockets, ignore_errors=True)

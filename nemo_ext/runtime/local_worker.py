@@ -1,4 +1,4 @@
-"""The program of a local worker: it takes calls on a Unix socket, and runs them on its `Host`."""
+"""The main program of a local worker process, which accepts calls on a Unix socket and runs them on its `Host`."""
 
 import os
 import pickle
@@ -22,14 +22,22 @@ from nemo_ext.system.processes import ignore_stop_signals
 
 
 class Reply(NamedTuple):
-    """How a call ended: with its result, with one of our own errors, or with the text of any other exception."""
+    """A local worker's reply to one call.
+
+    `kind` says what `value` is: the return value for `result`, a UserError or RunError to raise again for `error`, or
+    the text of any other exception for `failure`.
+    """
 
     kind: Literal["result", "error", "failure"]
     value: Any
 
 
 def serve(listener: socket.socket, concurrency: int) -> NoReturn:
-    """Answers calls until the process is killed. One at a time, they run in the main thread, in their order."""
+    """Accepts calls on the `listener` socket and runs them, until the process is killed.
+
+    With a `concurrency` of 1, calls run in the main thread, in the order of their arrival. Otherwise they run in a pool
+    of that many threads.
+    """
     ignore_stop_signals()
     listener.set_inheritable(False)
     waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -43,19 +51,24 @@ def serve(listener: socket.socket, concurrency: int) -> NoReturn:
 
 
 def _accept(listener: socket.socket, host: Host, waiting: queue.SimpleQueue) -> None:
-    """Takes a connection from each process that holds a handle: the driver, and perhaps another worker."""
+    """Accepts a connection from each process that has a handle for this worker, and starts a thread to read from it.
+
+    Those processes are the driver, and perhaps another worker.
+    """
     while True:
         channel = Channel(listener.accept()[0])
         threading.Thread(target=_receive, args=(channel, host, waiting), daemon=True).start()
 
 
 def _receive(channel: Channel, host: Host, waiting: queue.SimpleQueue) -> None:
+    """Queues each call that arrives on `channel`, until the connection ends."""
     with suppress(EOFError, OSError):
         while True:
-            waiting.put(partial(_answer, channel, host, *channel.receive()))
+            waiting.put(partial(_run_call, channel, host, *channel.receive()))
 
 
-def _answer(channel: Channel, host: Host, number: int, request: bytes) -> None:
+def _run_call(channel: Channel, host: Host, number: int, request: bytes) -> None:
+    """Runs one pickled request on the host, and sends a `Reply` back under the request's number."""
     try:
         method, args, kwargs = pickle.loads(request)
         reply = cloudpickle.dumps(Reply("result", getattr(host, method)(*args, **kwargs)))
@@ -73,7 +86,7 @@ def _answer(channel: Channel, host: Host, number: int, request: bytes) -> None:
 
 
 if __name__ == "__main__":
-    # Imported by its name, since the driver could not unpickle a `__main__.Reply`.
+    # This module imports itself by name, because the driver could not unpickle a `__main__.Reply`.
     from nemo_ext.runtime import local_worker
 
     local_worker.serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Keeps large values in Ray's object store, from which each node that needs one fetches it once."""
+"""Keeps large values in Ray's object store, so that each node which needs a value fetches it only once."""
 
 import ray
 
@@ -7,13 +7,19 @@ from nemo_ext.core.errors import LostWithWorker
 
 
 class InObjectStore[T]:
-    """It lasts while anyone holds it, and the process that made it lives."""
+    """A reference to a value that is put in Ray's object store. The reference is cheap to send to other workers.
+
+    The value lasts as long as some process holds the reference, and the process that stored it is alive.
+    """
 
     def __init__(self, value: T) -> None:
         self._reference = ray.put(value)
 
     def get(self) -> T:
-        """An array comes without a copy, and is read-only."""
+        """Fetches the value from Ray's object store. An array is returned without a copy, and is read-only.
+
+        Raises LostWithWorker if the process or the node that held the value has died.
+        """
         try:
             return get_borrowed(self._reference)
         except ray.exceptions.ObjectLostError as error:

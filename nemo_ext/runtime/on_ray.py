@@ -1,4 +1,4 @@
-"""The runtime for clusters: Ray starts the workers, on any number of nodes."""
+"""The runtime for clusters, whose workers are Ray actors on any number of nodes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from nemo_ext.runtime.slots import Slot
 
 
 class RayRuntime:
-    """A `Runtime` on these nodes of the Ray session that is open."""
+    """A `Runtime` that starts workers as Ray actors on the given nodes. A Ray session must already be open."""
 
     store = InObjectStore
 
@@ -35,7 +35,10 @@ class RayRuntime:
 
 @contextmanager
 def ray_runtime(cluster: Cluster, packages: list[str], supervision: Supervision) -> Iterator[RayRuntime]:
-    """Joins a running Ray cluster, or starts a private one, and checks its nodes."""
+    """Opens a `RayRuntime` for the length of a `with` block, on a running Ray cluster or a new private one.
+
+    The nodes are first checked for enough GPUs and for the `packages`. An error from Ray is raised as WorkerFailure.
+    """
     try:
         with ray_session(cluster, supervision.logs):
             yield RayRuntime(checked_nodes(cluster, packages, supervision))

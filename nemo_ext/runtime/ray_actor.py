@@ -1,4 +1,4 @@
-"""An actor that Ray runs."""
+"""The implementation of `Actor` for the Ray runtime, in which each worker process is a Ray actor."""
 
 from concurrent.futures import Future
 from functools import partial
@@ -14,7 +14,7 @@ from nemo_ext.runtime.host import Host
 
 
 class RayActor[W](Actor[W]):
-    """A Ray actor that holds a `Host`, on the node with this id or else on any."""
+    """A handle for a worker that runs in a Ray actor, on the node whose Ray id is `node`, or else on any node."""
 
     def __init__(self, name: str, supervision: Supervision, node: str | None = None, concurrency: int = 1) -> None:
         super().__init__(name, supervision)
@@ -23,7 +23,10 @@ class RayActor[W](Actor[W]):
         self._host = ray.remote(Host).options(**options).remote()
 
     def share[T](self, argument: T) -> T:
-        """A reference into the object store. Ray puts the value in its place before a worker sees it."""
+        """Puts an argument for several workers in Ray's object store, and returns the reference to pass in its place.
+
+        Ray replaces the reference with the value before a worker sees it.
+        """
         return ray.put(argument)
 
     def kill(self) -> None:
@@ -34,6 +37,10 @@ class RayActor[W](Actor[W]):
         reference.future().add_done_callback(partial(self._settle, call))
 
     def _settle(self, call: Call[Any], done: Future[Any]) -> None:
+        """Completes `call` from Ray's finished future.
+
+        A UserError or RunError from the worker is passed on as it is. Any other error becomes a WorkerFailure.
+        """
         if (error := done.exception()) is None:
             call.set_result(done.result())
         elif isinstance(cause := getattr(error, "cause", None), UserError | RunError):

@@ -1,4 +1,4 @@
-"""Finds a Ray cluster's nodes, and the slots on them that workers take."""
+"""Chooses the nodes of a Ray cluster that a run uses, and the GPU or CPU slots on them where its workers run."""
 
 from typing import Any
 
@@ -18,7 +18,11 @@ _RESERVATION_SECONDS = 120
 
 
 def checked_nodes(cluster: Cluster, packages: list[str], supervision: Supervision) -> list[dict[str, Any]]:
-    """The nodes with enough GPUs, this one first, after checking their packages."""
+    """Returns the Ray cluster's live nodes that have enough GPUs for the recipe, with the driver's node first.
+
+    Raises UserError if there are too few, or if a node of a joined cluster lacks a supported version of one of the
+    `packages`.
+    """
     here = ray.get_runtime_context().get_node_id()
     alive = sorted(
         (node for node in ray.nodes() if node["Alive"]),
@@ -38,13 +42,17 @@ def checked_nodes(cluster: Cluster, packages: list[str], supervision: Supervisio
 
 
 def cpu_slots(ranks: int, nodes: list[dict[str, Any]]) -> list[Slot]:
-    """One for each trainer rank, spread evenly."""
+    """Returns one CPU slot for each of `ranks` trainer ranks, spread evenly over the nodes."""
     hosts = (nodes[rank * len(nodes) // ranks] for rank in range(ranks))
     return [Slot(node["NodeID"], node["NodeManagerAddress"]) for node in hosts]
 
 
 def gpu_slots(cluster: Cluster, nodes: list[dict[str, Any]]) -> list[Slot]:
-    """Reserves whole nodes' worth of GPUs. Ranks fill a node before the next, so tensor parallelism stays on it."""
+    """Reserves `cluster.gpus_per_node` GPUs on each of the run's nodes, and returns one slot for each GPU.
+
+    The slots are ordered node by node, so that neighbouring ranks, and with them tensor parallelism, stay on one node.
+    Raises UserError if the GPUs do not become free in time.
+    """
     group = placement_group([{"GPU": cluster.gpus_per_node}] * cluster.nodes, strategy="STRICT_SPREAD")
     if not group.wait(_RESERVATION_SECONDS):
         raise UserError(
@@ -53,7 +61,8 @@ def gpu_slots(cluster: Cluster, nodes: list[dict[str, Any]]) -> list[Slot]:
 
     @ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_node)
     def locate() -> tuple[str, tuple[str, ...]]:
-        # Ray's order is random, and a rank's neighbours and its network card follow from its GPU's number.
+        """Returns the id of the node that this Ray task runs on, and the sorted ids of the GPUs reserved there."""
+        # Ray lists the GPUs in random order, but a GPU's number determines its neighbours and its network card.
         ids = sorted(map(str, ray.get_gpu_ids()), key=lambda id: (len(id), id))
         return ray.get_runtime_context().get_node_id(), tuple(ids)
 

@@ -1,4 +1,7 @@
-"""Joins a Ray cluster, or starts a private one that listens on loopback only and contacts nothing."""
+"""Connects this process to Ray, by joining a running cluster or by starting a private instance on this machine.
+
+A private instance listens only on the loopback address, and contacts no other host.
+"""
 
 import logging
 import os
@@ -21,27 +24,34 @@ from nemo_ext.system.processes import kill_all
 
 ray_patches.disable_auto_init()
 
-# Our actors ask for none of these, but those that a NeMo-RL environment starts do.
+# The number of CPUs declared to Ray. Our actors request none, but those that a NeMo-RL environment starts do.
 LOGICAL_CPUS = 64
-NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}  # or one for each
+# Without these variables, Ray would start an idle worker process for each of those CPUs.
+NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 PRIVATE_ENVIRONMENT = {
     **NO_IDLE_WORKERS,
     **LOOPBACK_ENVIRONMENT,
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray replaces 127.0.0.1 with the machine's own address
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}  # each worker has a log of its own
 
 
 def keep_ray_logs(session_root: str, to: Path) -> None:
-    """Ray's temporary folder is removed, and with it would go what its own processes said of a failure."""
-    with suppress(OSError):  # the failure itself matters more
+    """Copies Ray's own logs from its temporary folder `session_root` to the folder `to`.
+
+    The temporary folder is removed when Ray stops, which would lose what Ray's processes logged about a failure.
+    """
+    with suppress(OSError):  # an error here must not hide the failure itself
         shutil.copytree(Path(session_root) / "session_latest" / "logs", to, dirs_exist_ok=True)
 
 
 @contextmanager
 def ray_session(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
-    """A private Ray leaves its own logs in `logs` if a worker fails."""
+    """Connects to Ray for the length of a `with` block: to the cluster at `cluster.ray_address`, or else a private one.
+
+    If a worker fails, a private instance's own logs are copied under `logs`.
+    """
     address = cluster.ray_address
     with _joined_ray(address) if address else private_ray(cluster, logs):
         yield
@@ -49,6 +59,7 @@ def ray_session(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
 
 @contextmanager
 def _joined_ray(address: str) -> Iterator[None]:
+    """Connects to the running Ray cluster at `address` for the length of a `with` block."""
     own = os.environ.get("NEMO_EXT_NODE_ADDRESS")
     try:
         with ray_patches.known_address(own):
@@ -62,7 +73,10 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 def join_the_drivers_ray(address: str) -> None:
-    """For a process that the driver has started, and that ends with it."""
+    """Connects a child process of the driver to the driver's Ray cluster, at `address`.
+
+    The connection is never closed, since the process ends with the driver.
+    """
     own = os.environ.get("NEMO_EXT_NODE_ADDRESS") or ("127.0.0.1" if address.startswith("127.") else None)
     with ray_patches.known_address(own):
         _init(address, _node_ip_address=own)
@@ -70,7 +84,11 @@ def join_the_drivers_ray(address: str) -> None:
 
 @contextmanager
 def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
-    """Ray on this machine alone, for the length of the block. If it fails, its logs are kept in `logs`."""
+    """Starts a Ray instance on this machine alone, and stops all its processes when the `with` block ends.
+
+    If Ray or a worker fails, Ray's own logs are copied to `logs / "ray"`. Raises UserError if the recipe needs several
+    nodes.
+    """
     if cluster.nodes > 1:
         raise UserError(
             f"cluster.nodes={cluster.nodes} needs a running Ray cluster: use `nemo-ext submit`, or set cluster.address"
@@ -94,14 +112,20 @@ def private_ray(cluster: Cluster, logs: Path | None = None) -> Iterator[None]:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Ray's handler of SIGTERM exits on the spot, which suits every command but a run that can save."""
+    """Calls `ray.init`, without letting Ray replace the signal handlers of a run that can save a checkpoint.
+
+    Ray's SIGTERM handler exits at once. That suits every command except a run that should save first.
+    """
     without_its_handler = ray_patches.without_sigterm_handler() if stopping.is_listening() else nullcontext()
     with stopping.restoring_signal_handlers(), without_its_handler:
         ray.init(address, **options, **_QUIET)
 
 
 def _processes_of(session_root: str) -> list[psutil.Process]:
-    """Ray's daemons name their folder in their arguments. Any other child is the user's."""
+    """Returns the daemons of the private Ray instance in the folder `session_root`, and their descendants.
+
+    Ray's daemons have that folder in their command lines. Any other child of this process is the user's.
+    """
     processes = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
@@ -111,7 +135,10 @@ def _processes_of(session_root: str) -> list[psutil.Process]:
 
 
 def _shut_down(processes: list[psutil.Process]) -> None:
-    """Ray leaves behind workers that are blocked in a collective, and any process that a worker started."""
+    """Shuts Ray down, and then kills any of `processes` that are left.
+
+    Ray itself leaves behind workers that are blocked in a collective, and any process that a worker started.
+    """
     with stopping.uninterrupted(), ExitStack() as stack:
         stack.callback(kill_all, processes)
         ray.shutdown()

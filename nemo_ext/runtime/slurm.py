@@ -1,4 +1,4 @@
-"""A site's settings, and the sbatch script for one job."""
+"""Loads a cluster's Slurm settings from the site file, and writes the sbatch script for one job."""
 
 import logging
 import os
@@ -21,13 +21,25 @@ log = logging.getLogger(__name__)
 Name = Annotated[str, Field(pattern=r"^[\w.,@+-]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
-_STEP_SECONDS = 900  # allowed for the step that is under way when the warning comes
-_LONGEST_WARNING = 65535  # Slurm's limit
-_SCRIPTS_OWN = {"COMMAND", "CONTAINER", "CONTAINER_ENV", "MOUNTS", "GPUS_PER_NODE", "BASE_LOG_DIR", "NEMO_EXT_PYTHON"}
+_STEP_SECONDS = 900  # the time allowed to finish the current step after Slurm's signal to stop
+_LONGEST_WARNING = 65535  # the most seconds before the time limit at which Slurm can send a signal
+# The environment variables that the job script sets itself.
+_RESERVED_VARIABLES = {
+    "COMMAND",
+    "CONTAINER",
+    "CONTAINER_ENV",
+    "MOUNTS",
+    "GPUS_PER_NODE",
+    "BASE_LOG_DIR",
+    "NEMO_EXT_PYTHON",
+}
 
 
 class Site(BaseModel):
-    """What a cluster asks of every job. docs/cluster.md describes the keys."""
+    """The Slurm settings that apply to every job on one cluster, such as the account, partition and container.
+
+    The fields are the keys of the site file, which docs/cluster.md describes.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -44,14 +56,15 @@ class Site(BaseModel):
 
     @field_validator("env", "pass_env")
     @classmethod
-    def _are_not_the_scripts_own[T: (dict[str, str], list[str])](cls, names: T) -> T:
-        if taken := sorted(_SCRIPTS_OWN.intersection(names)):
+    def _check_not_reserved[T: (dict[str, str], list[str])](cls, names: T) -> T:
+        """Refuses the names of environment variables that the job script sets itself."""
+        if taken := sorted(_RESERVED_VARIABLES.intersection(names)):
             raise ValueError(f"{taken[0]} is set by the job's script")
         return names
 
     @property
     def time_seconds(self) -> int:
-        """The time limit, in any of Slurm's forms. 0 means none."""
+        """The job's time limit in seconds, parsed from any of Slurm's time formats. 0 means no limit."""
         days, _, clock = self.time.rpartition("-")
         parts = [int(part) for part in clock.split(":")]
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
@@ -59,11 +72,15 @@ class Site(BaseModel):
 
 
 def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
-    """Flags win over NeMo-RL's variables, and those over the site file."""
+    """Loads the Slurm settings from the site file at `path`, or else from the default site file if there is one.
+
+    NeMo-RL's variables `CONTAINER` and `MOUNTS` override the file, and the command-line `flags` override both. Raises
+    UserError if a setting is not valid.
+    """
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "nemo-ext" / "site.yaml"
     path = path or (default if default.exists() else None)
     try:
-        # Everything as text: plain YAML reads 4:00:00 as the number 14400, which Slurm would take for minutes.
+        # Every value is read as text. YAML would read 4:00:00 as the number 14400, which Slurm would take for minutes.
         stored = (yaml.load(path.read_bytes(), yaml.BaseLoader) if path else None) or {}
         given = {"container": os.environ.get("CONTAINER"), "mounts": os.environ.get("MOUNTS")}
         return Site(**stored | {key: value for layer in (given, flags) for key, value in layer.items() if value})
@@ -78,7 +95,11 @@ def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
 
 
 def with_warning_for(site: Site, save_seconds: float) -> Site:
-    """The site with a warning that covers a step and a save, unless it has chosen its own."""
+    """Returns the site's settings with `warning_seconds` filled in.
+
+    That is how long before its time limit a job is told to save and stop. Unless the site sets it, the time covers one
+    step and a save of `save_seconds`, but at most half the job. A warning is logged if it is too short for the save.
+    """
     seconds = site.warning_seconds
     if seconds is None:
         half_the_job = site.time_seconds // 2 or _LONGEST_WARNING
@@ -94,7 +115,10 @@ def with_warning_for(site: Site, save_seconds: float) -> Site:
 
 
 def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
-    """The user's mounts, checked, and one more for each folder that the job would not otherwise see."""
+    """Returns the comma-separated container `mounts`, with one added for each folder that they do not already cover.
+
+    Raises UserError if the source of a mount does not exist, or if a folder to add has a comma or a colon in its path.
+    """
     entries = [entry for entry in mounts.split(",") if entry]
     visible = []
     for entry in entries:
@@ -113,7 +137,11 @@ def with_mounts_for(mounts: str, folders: Sequence[Path]) -> str:
 
 
 def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: dict[str, str]) -> str:
-    """slurm/ray.sub, with its directives and variables filled in. It does not depend on any file but itself."""
+    """Returns the sbatch script for a training job: slurm/ray.sub, with its directives and variables filled in.
+
+    `run` is the run folder, and `recipe` is the recipe's YAML text. That text is embedded, so the script depends on no
+    other recipe or script file.
+    """
     if re.search(r'["\\\n]', str(run)):
         raise UserError(f"Slurm cannot write its log into {run}: the path has a quote, backslash or line break")
     directives = {
