@@ -1,1 +1,3 @@
-"""The training loop, its set-up, and the checkpoints and metrics in a run's folder."""
+"""A training run: its start-up checks and workers, the loop and its step, and the checkpoints and metrics in its
+folder.
+"""

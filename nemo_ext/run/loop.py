@@ -4,7 +4,11 @@ from nemo_ext.run.step import Steps
 
 
 async def train_to_the_end(steps: Steps) -> None:
-    """Takes steps from where the run stands until its last. Raises Suspended if the run is told to stop before."""
+    """Runs training steps from the run's current step to its last.
+
+    A new run begins with step 0, which trains nothing and validates the starting model. Raises Suspended if the run is
+    told to stop early.
+    """
     run = steps.run
     await steps.weights.publish()
     if run.resumed_step is None:

@@ -19,15 +19,15 @@ from nemo_ext.trainer.status import TrainerStatus
 
 @dataclass(frozen=True)
 class Run:
-    """The objects that last for a whole run, and that every step reads or writes."""
+    """The objects that last for a whole training run: its folder, checkpoints, metrics and the trainer's status."""
 
     folder: Path
-    rollout: Rollout  # the recipe's section
+    rollout: Rollout  # the recipe's `rollout` section
     trainer: TrainerStatus
     checkpoints: CheckpointManager
-    monitor: Monitor
-    snapshots: Snapshots
-    gap_check: GapCheck
+    monitor: Monitor  # collects and writes each step's metrics
+    snapshots: Snapshots  # stores sample answers for the report
+    gap_check: GapCheck  # compares the sampler's log-probs with the trainer's, once
     resumed_step: int | None  # the step of the checkpoint that was loaded, or None if the run starts afresh
     source_state: dict[str, Any] | None  # the source's state in that checkpoint; None if a Learner wrote it
 
@@ -45,10 +45,11 @@ def open_run(
     rows: int | None = None,
     listeners: Sequence[Listener] = (),
 ) -> Iterator[Run]:
-    """Opens the recipe's run folder for the block, and loads its newest checkpoint into the trainer if it has one.
+    """Opens the recipe's run folder for the `with` block, and loads its newest checkpoint, if any, into the trainer.
 
-    A checkpoint must have been written with the same `identity`: see `run_identity`. `rows` is the number of rows in
-    the training data, if the run reads any. Each of the `listeners` gets every step's metrics.
+    A checkpoint must have been written with the same `identity`: see `run_identity`. Metrics and snapshots of steps
+    after the checkpoint are deleted. `rows` is the number of rows in the training data, if the run reads any. Each of
+    the `listeners` gets every step's metrics.
     """
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
     checkpoints = CheckpointManager(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)

@@ -1,4 +1,6 @@
-"""The checks that every job makes before it starts a worker."""
+"""Opens and checks a recipe's model, data, algorithm, rewards and tools, so that mistakes show before any worker
+starts.
+"""
 
 import logging
 from collections.abc import Callable
@@ -33,7 +35,12 @@ log = logging.getLogger(__name__)
 
 
 def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pretrained, Layout]:
-    """The returned recipe names the model that the run starts with, by a local path that every worker can open."""
+    """Finds or downloads the recipe's model and teacher, checks them, and returns the recipe, the model and its layout.
+
+    In the returned recipe, `model.path` and `teacher.path` are local folders that every worker can open. With
+    `run.start_from`, the model is the one exported from that checkpoint. With `check_packages`, raises UserError if a
+    package that the recipe needs is missing.
+    """
     if check_packages:
         require(packages_for(recipe))
     recipe = with_its_start(recipe)
@@ -45,11 +52,12 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     for note in WeightFiles(model, recipe.model.expert_layout).notes:
         log.warning("%s", note)
     if recipe.teacher.path:
-        recipe = _with_the_teacher(recipe, recipe.teacher.path, model, check_packages)
+        recipe = _open_teacher(recipe, recipe.teacher.path, model, check_packages)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
 
 
-def _with_the_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages: bool) -> Recipe:
+def _open_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages: bool) -> Recipe:
+    """Checks the teacher against the policy, downloads it if necessary, and returns the recipe with its local path."""
     teacher = Pretrained(locate(path, weights=False))
     teacher_layout(recipe, teacher)
     require_the_same_tokens(recipe, policy, teacher)
@@ -61,7 +69,11 @@ def _with_the_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packa
 
 
 def checked_algorithm(recipe: Recipe) -> Algorithm:
-    """Imports the user's functions, and tries the loss. Raises for one that names what the run does not have."""
+    """Builds the recipe's algorithm, imports the user's own advantage and loss functions, and tries that loss once.
+
+    Raises UserError if the loss takes a column that this run does not have, or ignores advantages that the recipe sets
+    up.
+    """
     settings, teacher = recipe.algorithm, recipe.teacher
     algorithm = algorithm_for(settings, recipe.rollout.max_new_tokens, teacher)
     if isinstance(algorithm, PolicyGradient):
@@ -81,7 +93,10 @@ def checked_algorithm(recipe: Recipe) -> Algorithm:
 
 
 def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> None:
-    """On made-up answers to the first row."""
+    """Calls the user's own advantage function, if the recipe has one, on made-up answers to the dataset's first row.
+
+    A mistake in the function then shows before any worker starts.
+    """
     algorithm = algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens, recipe.teacher)
     if recipe.algorithm.advantage and isinstance(algorithm, PolicyGradient):
         (first,) = dataset.first_examples(1)
@@ -90,10 +105,13 @@ def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> Non
 
 
 def require_a_gradient(recipe: Recipe) -> None:
-    """Raises for a recipe that would run to its end and change nothing."""
+    """Raises UserError for an RL recipe whose gradient would always be zero, because each group has only one answer.
+
+    If a KL, entropy or teacher term would still be trained, this only logs a warning.
+    """
     algorithm = recipe.algorithm
-    is_its_own_baseline = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
-    if not is_its_own_baseline or algorithm.advantage or algorithm.loss or algorithm.name == "distill":
+    has_groups_of_one = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
+    if not has_groups_of_one or algorithm.advantage or algorithm.loss or algorithm.name == "distill":
         return
     cause = "with algorithm.group_size=1 an answer is its own baseline"
     advice = "sample more answers, or use algorithm.name=spo"
@@ -103,7 +121,11 @@ def require_a_gradient(recipe: Recipe) -> None:
 
 
 def warn_of_uncorrected_staleness(recipe: Recipe) -> None:
-    """A recipe may choose that, but one written out in full says `none` without having chosen."""
+    """Logs a warning if the recipe allows stale answers, but applies no importance sampling to correct for them.
+
+    That is not an error, since a user may choose it. But a recipe that was written out with every key says
+    `importance_sampling: none` without anyone having chosen it.
+    """
     if recipe.engine and recipe.rollout.max_staleness and not recipe.algorithm.corrects_for_the_sampler:
         log.warning(
             "With algorithm.importance_sampling=none, nothing corrects for rollout.max_staleness; "
@@ -112,9 +134,11 @@ def warn_of_uncorrected_staleness(recipe: Recipe) -> None:
 
 
 def think_tag_warnings(recipe: Recipe, model: Pretrained, path: str) -> list[str]:
-    """A warning if the recipe asks for `<think>` from a model that has the token, and was not trained to write it.
+    """Returns a warning if the recipe asks for `<think>` from a model that has the token but was not trained to write
+    it.
 
-    Qwen3-VL's Instruct models are such. Without the tokenizer's files, they are known by the name in `path`.
+    The list is empty otherwise. Qwen3-VL's Instruct models are such models. If the tokenizer's files are absent, they
+    are recognised by the name in `path`.
     """
     prompts = f"{recipe.data.system_prompt} {recipe.data.prompt_template}"
     rewards_it = any(
@@ -135,20 +159,23 @@ def think_tag_warnings(recipe: Recipe, model: Pretrained, path: str) -> list[str
 
 
 def checked_tools(settings: Tools) -> Toolbox:
-    """Raises for a tool or an environment that cannot be called."""
+    """Loads and returns the recipe's tools. Raises UserError if a tool or the environment class cannot be called."""
     if settings.environment:
         EnvironmentClass(settings)
     return Toolbox(settings)
 
 
 def check_the_agent(recipe: Recipe) -> None:
-    """Raises for one that cannot be called."""
+    """Loads the function in `rollout.agent`, if the run uses one, and raises UserError if it cannot be called."""
     if recipe.rollout.agent and recipe.engine:
         AgentFunction(recipe.rollout.agent, recipe.rollout.agent_options)
 
 
 def open_rewards(recipe: Recipe) -> Rewards:
-    """Raises for a reward that cannot be called."""
+    """Loads the recipe's reward functions, and raises UserError if one cannot be called.
+
+    Logs a warning if the recipe has an environment whose reward none of them reads.
+    """
     rewards = Rewards(recipe.rewards, recipe.rollout)
     if recipe.tools.environment and not rewards.reads_environment:
         log.warning("No reward reads what %s gives; add `environment` to rewards", recipe.tools.environment)
@@ -156,12 +183,16 @@ def open_rewards(recipe: Recipe) -> Rewards:
 
 
 def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:
-    """Rows as this recipe sees them: prompts for RL, whole conversations for SFT, and pairs of those for DPO."""
+    """Opens a dataset, encoded for the recipe's algorithm: prompts for RL, conversations for SFT, pairs for DPO."""
     return Dataset(sources, row_encoder(recipe, model, rewards))
 
 
 def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> RowEncoder:
-    """It refuses a row that the rewards cannot score, unless an agent may return its own."""
+    """Builds the encoder that turns rows into tokenised examples for the recipe's algorithm.
+
+    The encoder rejects a row that lacks a column that `rewards` need, unless the recipe has an agent, which may return
+    its own reward. It also rejects images and videos that the teacher cannot take.
+    """
     is_rl = recipe.algorithm.is_rl
     checks: list[Callable[[Sample], None]] = [rewards.require_arguments] if rewards and not recipe.rollout.agent else []
     if recipe.teacher.path:
@@ -184,7 +215,10 @@ def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = Non
 
 
 def run_identity(recipe: Recipe, model: Pretrained) -> dict[str, Any]:
-    """What must stay the same for a run to resume, under the name that an error would give it."""
+    """Returns the settings and the model fingerprint that must stay the same for a run to resume from its checkpoint.
+
+    Each key is the name by which an error message refers to that value.
+    """
     return {
         MODEL_IDENTITY: WeightFiles(model, recipe.model.expert_layout).fingerprint(),
         "model.dtype": recipe.model.dtype,

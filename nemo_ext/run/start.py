@@ -1,7 +1,8 @@
-"""`run.start_from`: another run's checkpoint becomes this run's starting model.
+"""Implements `run.start_from`, which makes another run's checkpoint this run's starting model.
 
-It is written to `start/` as a Hugging Face model. So it is also the reference of a KL term and the base of new
-adapters, any layout and algorithm can take it, and the other run is free to delete the checkpoint.
+The checkpoint is exported to `start/` in the run folder as a Hugging Face model. That model is then also the reference
+of a KL term and the base of new LoRA adapters. Any layout and algorithm can load it, and the other run is free to
+delete its checkpoint.
 """
 
 import logging
@@ -25,7 +26,11 @@ _ORIGIN = "origin.json"
 
 
 def check_the_start(recipe: Recipe, model: Pretrained) -> Path | None:
-    """Raises UserError unless the run can start as the recipe says. Returns the checkpoint, if it is still needed."""
+    """Checks `run.start_from` against the run folder and the model, and returns the checkpoint to export as `start/`.
+
+    Returns None if the key is not set, or if the checkpoint has been exported already. Raises UserError if the folder
+    holds a run that began differently, or if the checkpoint is damaged or has other tensor shapes than `model`.
+    """
     if not (given := recipe.run.start_from):
         return None
     run, start = Path(recipe.run.dir).expanduser(), _start_of(recipe)
@@ -46,7 +51,11 @@ def check_the_start(recipe: Recipe, model: Pretrained) -> Path | None:
 
 
 def with_its_start(recipe: Recipe) -> Recipe:
-    """The recipe with `start/` as its model. That is written the first time."""
+    """Returns the recipe with `model.path` pointing to the export of the checkpoint in `run.start_from`.
+
+    The first call writes that export to `start/` in the run folder. A recipe without `run.start_from` is returned
+    unchanged.
+    """
     if not recipe.run.start_from:
         return recipe
     start, path = _start_of(recipe), recipe.model.path
@@ -65,7 +74,7 @@ def with_its_start(recipe: Recipe) -> Recipe:
 
 
 def starting_model(run: Path) -> Path:
-    """Where a run that began from a checkpoint keeps that model."""
+    """Returns the folder in which a run with `run.start_from` keeps its starting model. The folder may not exist."""
     return run / "start" / MODEL_FOLDER
 
 

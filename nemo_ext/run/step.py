@@ -22,7 +22,7 @@ from nemo_ext.weights.weight_sync import WeightSync
 
 @dataclass(frozen=True)
 class Steps:
-    """Runs the steps of one run.
+    """Runs the training steps of one run, each from taking a batch to publishing the weights and saving a checkpoint.
 
     Episodes are coroutines on the event loop. Whatever blocks, such as a call to the trainer, runs in a thread, so that
     generation can continue beside it.
@@ -31,27 +31,32 @@ class Steps:
     run: Run
     source: Source
     weights: WeightSync
-    is_last: Callable[[int], bool]  # whether the run ends with this step; `run.epochs` knows only once it has its batch
-    held_out: Sequence[Example] = ()
-    validate_every: int = 1
+    # Whether the run ends with a given step. With `run.epochs`, that is known only once the step has its batch.
+    is_last: Callable[[int], bool]
+    held_out: Sequence[Example] = ()  # the validation examples; without any, nothing is validated
+    validate_every: int = 1  # in steps
 
     async def take_step(self, step: int) -> Metrics:
-        """Trains on one batch, publishes the weights, and validates and saves if those are due. Returns the metrics."""
+        """Runs one training step, and returns its metrics.
+
+        The step takes a batch from the source, trains on it and sends the new weights to the engines. It then validates
+        and saves a checkpoint, if those are due.
+        """
         monitor = self.run.monitor
         metrics = monitor.start_step()
 
-        async with self._phase_with_users_input("generation"):
+        async with self._phase_that_saves_on_user_error("generation"):
             batch = await self.source.take(step)
 
         async with self.weights.training() as trainer:
             with monitor.timed("preparation"):
-                await in_thread(self.source.learn_from, batch, trainer)  # SPO's baseline, for one
+                await in_thread(self.source.learn_from, batch, trainer)  # for example, SPO updates its baselines
                 await in_thread(trainer.algorithm.assign_advantages, batch.groups)
                 await in_thread(self._record_sampled_answers, step, batch)
                 await in_thread(self.run.gap_check.check, step, batch, trainer)
             with monitor.timed("policy_training"):
                 metrics |= await in_thread(_update_weights, step, batch, trainer)
-            metrics |= batch.metrics  # whose entropy covers all answers, and not only those that were trained on
+            metrics |= batch.metrics  # last, since the batch's entropy also covers the answers that were skipped
             await in_thread(self.run.snapshots.take, step, batch.groups, trainer.expert_load)
             if self.is_last(step):  # no later update would show that these weights are broken
                 await in_thread(trainer.try_the_weights)
@@ -61,11 +66,15 @@ class Steps:
         return metrics
 
     async def finish_step(self, step: int, metrics: Metrics) -> None:
-        """Runs the phases after the update. Step 0, which measures the starting model, has only these."""
+        """Runs the phases after a step's update: publishes the weights, validates, writes the metrics and saves.
+
+        Validation and saving happen only if they are due. Step 0, which measures the starting model, has only these
+        phases.
+        """
         async with self.saver.saving_if_due(step, metrics, self.is_last(step)):
             await self.weights.publish()
             if self.held_out and (step % self.validate_every == 0 or self.is_last(step)):
-                async with self._phase_with_users_input("validation"):
+                async with self._phase_that_saves_on_user_error("validation"):
                     metrics |= await self.source.validate(self.held_out)
             metrics |= await in_thread(self.run.trainer.peak_memory)
             self.run.monitor.finish_step(step)
@@ -76,7 +85,11 @@ class Steps:
         return Saver(self.run.checkpoints, self.weights, self.source, self.run.monitor.timed)
 
     def _record_sampled_answers(self, step: int, batch: Batch) -> None:
-        """Measures the staleness of the policy's own answers, and writes them to `rollouts/` if the recipe asks."""
+        """Adds staleness metrics to a batch that the engines sampled, and writes it to `rollouts/` if the recipe asks.
+
+        With `rollout.replay_routes`, the answers of a group are also given the same expert routes for the tokens that
+        they share. Any other kind of batch is left alone.
+        """
         if batch.origin is not Origin.SAMPLED:
             return
         batch.metrics |= staleness_metrics(step, batch.groups)
@@ -86,17 +99,19 @@ class Steps:
             save_rollouts(self.run.folder / "rollouts" / f"step-{step:06}.jsonl", batch.groups)
 
     @asynccontextmanager
-    async def _phase_with_users_input(self, phase: str) -> AsyncIterator[None]:
-        """Times a phase that reads rows or calls rewards. If it meets a user's mistake, the finished steps are
-        saved.
+    async def _phase_that_saves_on_user_error(self, phase: str) -> AsyncIterator[None]:
+        """Times a phase of the step, and saves a checkpoint of the finished steps if the phase raises UserError.
+
+        This is for phases that read rows or call rewards, where the user can correct a mistake and then resume. The
+        error is raised again after the save.
         """
         try:
             with self.run.monitor.timed(phase):
                 yield
-        except UserError as mistake:
+        except UserError as error:
             if phase == "validation" and self.run.step:  # this step has trained, so its metrics are kept too
                 self.run.monitor.finish_step(self.run.step)
-            await self.saver.save_before_failing(self.run.step, mistake)
+            await self.saver.save_before_failing(self.run.step, error)
             raise
 
 

@@ -1,4 +1,4 @@
-"""Checks that a teacher can read what the policy writes and sees."""
+"""Checks that a distillation teacher fits the policy: the same vocabulary, and the same image and video tokens."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,10 @@ from nemo_ext.models.pretrained import Pretrained
 
 
 def teacher_layout(recipe: Recipe, teacher: Pretrained) -> Layout:
-    """On the trainer's GPUs. Its errors name the teacher's keys."""
+    """Returns the teacher's parallel layout, which uses the same GPUs as the trainer.
+
+    Raises UserError, naming the keys in `teacher.parallel`, if the layout cannot work.
+    """
     try:
         return plan_layout(recipe.for_the_teacher(), teacher.shape, with_engines=False)
     except UserError as error:
@@ -23,7 +26,11 @@ def teacher_layout(recipe: Recipe, teacher: Pretrained) -> Layout:
 
 
 def require_the_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> None:
-    """Raises unless every id means the same to both, and so does every place of an image."""
+    """Raises UserError unless the teacher and the policy have the same vocabulary and turn an image into the same
+    tokens.
+
+    Also raises if `teacher.top_k` exceeds the number of tokens that can be sampled.
+    """
     ours, theirs = policy.chat.tokenizer.vocabulary(), teacher.chat.tokenizer.vocabulary()
     if differing := [token for token in ours | theirs if ours.get(token) != theirs.get(token)]:
         token = min(differing, key=lambda token: (ours.get(token, len(ours)), token))
@@ -42,6 +49,7 @@ def require_the_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrai
 
 
 def _image_grid(model: Pretrained, data: Data) -> str | None:
+    """Describes the placeholder tokens that a model gives a small test image. Returns None if it takes no images."""
     if (resizer := model.chat.resizer(data)) is None:
         return None
     image = resizer.from_resized(PIL.Image.new("RGB", (2 * resizer.multiple, resizer.multiple)))
@@ -50,7 +58,10 @@ def _image_grid(model: Pretrained, data: Data) -> str | None:
 
 
 def media_check(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> Callable[[Sample], None]:
-    """A check for each row, which raises if it holds what the teacher cannot see as the policy does."""
+    """Returns a function that raises UserError for a sample whose images or videos the teacher cannot take.
+
+    A video is accepted only if the teacher lays out its tokens exactly as the policy does.
+    """
     takes_images = teacher.chat.resizer(recipe.data) is not None
     takes_videos = takes_images and _video_ids(teacher, recipe.data) == _video_ids(policy, recipe.data)
 
@@ -64,6 +75,7 @@ def media_check(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> Call
 
 
 def _video_ids(model: Pretrained, data: Data) -> list[int] | None:
+    """Returns the token ids that a model gives a small test video, or None if it takes no videos."""
     if (reader := model.chat.video_reader(data)) is None:
         return None
     side = model.chat.require_resizer(data).multiple

@@ -1,4 +1,4 @@
-"""Builds the parts that sample, and hands each its own sections of the recipe."""
+"""Builds the objects that generate and score answers, and gives each the sections of the recipe that it needs."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -35,12 +35,12 @@ if TYPE_CHECKING:  # a run without an agent needs no web server
 
 @dataclass(frozen=True)
 class Generation:
-    """All that answers prompts."""
+    """The objects that sample, score and measure episodes, for training and for validation."""
 
-    runner: EpisodeRunner  # for training
-    validator: Validator
+    runner: EpisodeRunner  # plays and scores episodes with the sampling settings of training
+    validator: Validator  # does the same for held-out rows, with the settings in `validation`
     episode_metrics: EpisodeMetrics
-    endpoint: "Endpoint | None"
+    endpoint: "Endpoint | None"  # the HTTP server that agents call, if one was started
 
 
 def wire_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerAndEngines:
@@ -56,7 +56,7 @@ def wire_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerA
 async def open_generation(
     recipe: Recipe, workers: GenerationWorkers, router: Router, rewards: Rewards, serves: bool = False
 ) -> AsyncIterator[Generation]:
-    """Builds the objects that play and score episodes, for the block.
+    """Builds the objects that play and score episodes, and keeps them open for the `with` block.
 
     Nothing is sampled until weights have been published to the router's replicas. With `serves`, the HTTP endpoint is
     started even if the recipe names no agent.
@@ -82,7 +82,7 @@ async def open_generation(
 
 
 def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
-    """Those of the episodes that are trained on."""
+    """Returns the settings for training episodes: the chat template, sampling parameters, tools and length limits."""
     rollout = recipe.rollout
     return Rules(
         model.chat_for(recipe.data),
@@ -96,6 +96,7 @@ def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
 
 
 def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
+    """Returns the training episodes' settings, with the sampling parameters from the recipe's `validation` section."""
     held_out = recipe.validation
     sampling = replace(
         training.sampling,
@@ -108,7 +109,11 @@ def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
 
 
 def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, gap_check: GapCheck) -> Buffer:
-    """The kind that the recipe's staleness calls for."""
+    """Builds the buffer that supplies an RL run with batches of scored answers.
+
+    That is a `RunningBuffer` if `rollout.max_staleness` is set, and a `BatchBuffer` otherwise. SPO draws the prompts by
+    its own priorities, and other algorithms take them in the data's order.
+    """
     prompts: Prompts
     if recipe.algorithm.name == "spo":
         prompts = SpoPrompts(dataset, generation.runner, recipe.algorithm, recipe.run.seed)

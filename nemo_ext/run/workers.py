@@ -1,4 +1,4 @@
-"""Starts the trainer's ranks, the replicas and the tools' workers, each in its place."""
+"""Starts a run's worker processes on their nodes: trainer and teacher ranks, engine replicas and tool workers."""
 
 import logging
 import os
@@ -32,12 +32,12 @@ log = logging.getLogger(__name__)
 
 _RANK = "nemo_ext.trainer.starting:new_rank"
 _TOOL_RUNNER = "nemo_ext.envs.tools.runner:PooledToolRunner"
-_TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallelism relies on the launch order
+_TRAINER_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # sequence parallelism relies on kernel launch order
 _TOOL_WORKERS_ON_A_GPU_NODE = 4
 
 
 class GenerationWorkers:
-    """The processes that generate: the replicas, and the tools' workers."""
+    """Handles on the worker processes that generation needs: the engine replicas and the tool workers."""
 
     def __init__(self, layout: Layout, model: Pretrained) -> None:
         self.layout, self.model = layout, model
@@ -47,37 +47,43 @@ class GenerationWorkers:
 
 
 class Workers(GenerationWorkers):
-    """All the processes of a run: the trainer's ranks, and those that generate."""
+    """Handles on all the worker processes of a run: the trainer's ranks, the engine replicas and the tool workers."""
 
     def __init__(self, recipe: Recipe, layout: Layout, model: Pretrained, ranks: Team[Rank], host: str) -> None:
-        """`host` is the address of the node of rank 0."""
+        """Builds the `Trainer` for ranks that have been started. `host` is the address of rank 0's node."""
         super().__init__(layout, model)
         settings = TrainerSettings.of(recipe)
         self.trainer = Trainer(ranks, settings, layout, model)
-        self.bandwidth = 0.0  # between the ranks, in GB/s
+        self.bandwidth = 0.0  # measured between the trainer's ranks at start-up, in GB/s
         self._connector = Connector(ranks, settings, layout, model, recipe.weight_transport, host)
 
     def connect(self) -> None:
-        """Joins ranks and replicas for refits. It is needed again once a replica has been restarted."""
+        """Connects the trainer's ranks to the replicas for weight transfers. Call it again after a replica has
+        restarted.
+        """
         self._connector.connect([replica.engine for replica in self.replicas])
 
 
 @contextmanager
 def start_workers(recipe: Recipe, layout: Layout, logs: Path, *, trains: bool) -> Iterator[Workers]:
-    """Starts a run's workers, which end with the block. Without `trains`, the ranks build no optimizer."""
+    """Starts all of a run's worker processes, and ends them when the `with` block ends.
+
+    Their logs go to the folder `logs`. Without `trains`, the ranks build no optimizer.
+    """
     with _supervised_runtime(recipe, logs) as (runtime, supervision):
         yield workers_on(runtime, recipe, layout, supervision, trains)
 
 
 @contextmanager
 def start_generation_workers(recipe: Recipe, layout: Layout, logs: Path) -> Iterator[GenerationWorkers]:
-    """Starts the replicas and the tools' workers, which end with the block, and no trainer."""
+    """Starts the engine replicas and the tool workers, but no trainer, and ends them when the `with` block ends."""
     with _supervised_runtime(recipe, logs) as (runtime, supervision):
         yield generation_workers_on(runtime, recipe, layout, supervision)
 
 
 @contextmanager
 def _supervised_runtime(recipe: Recipe, logs: Path) -> Iterator[tuple[Runtime, Supervision]]:
+    """Opens the local or Ray runtime, and yields it with the log folder and the timeouts for its workers."""
     logs.mkdir(parents=True, exist_ok=True)
     storage = storage_seconds(recipe.model, recipe.cluster, Pretrained(recipe.model.path))
     supervision = Supervision(logs.absolute(), recipe.faults.timeout_minutes * 60, storage)
@@ -88,7 +94,9 @@ def _supervised_runtime(recipe: Recipe, logs: Path) -> Iterator[tuple[Runtime, S
 def generation_workers_on(
     runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Supervision
 ) -> GenerationWorkers:
-    """Starts the workers that generate on an open runtime, and waits until they are ready."""
+    """Starts the engine replicas and the tool workers on a runtime that is already open, and waits until they are
+    ready.
+    """
     workers = GenerationWorkers(layout, Pretrained(recipe.model.path))
     # With no trainer to lend their memory to, the engines never sleep.
     settings = replace(EngineSettings.of(recipe, layout), uses_sleep_mode=False)
@@ -99,34 +107,44 @@ def generation_workers_on(
 
 
 def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Supervision, trains: bool) -> Workers:
-    """Starts all of a run's workers at once on an open runtime, and waits until they are ready."""
+    """Starts all of a run's workers on a runtime that is already open, and waits until they are ready.
+
+    The processes start concurrently. On return the trainer has loaded the model, and is connected to the replicas,
+    which have no weights yet. Without `trains`, the ranks build no optimizer.
+    """
     cluster, model = recipe.cluster, Pretrained(recipe.model.path)
     slots = runtime.slots(cluster, layout.ranks)
     is_separate, host = recipe.rollout.placement == "separate", slots[0].host
     cores = _cores(recipe)
     if layout.replicas and is_separate and recipe.rollout.steps_ahead:
-        cores //= 2  # trainer and engines work at once
+        cores //= 2  # the trainer and the engines work at the same time, so each gets half
 
     ranks, starting = _start_ranks(runtime, "trainer", recipe, layout, slots, cores, supervision)
     if recipe.teacher.path:
         teacher = Pretrained(recipe.teacher.path)
-        teachers_recipe, teachers_layout = recipe.for_the_teacher(), teacher_layout(recipe, teacher)
-        places = slots if cluster.has_gpus else runtime.slots(cluster, teachers_layout.ranks)
-        reading = replace(supervision, storage_seconds=storage_seconds(teachers_recipe.model, cluster, teacher))
-        teachers, calls = _start_ranks(runtime, "teacher", teachers_recipe, teachers_layout, places, cores, reading)
+        teacher_recipe, teachers_layout = recipe.for_the_teacher(), teacher_layout(recipe, teacher)
+        teacher_slots = slots if cluster.has_gpus else runtime.slots(cluster, teachers_layout.ranks)
+        teacher_supervision = replace(
+            supervision, storage_seconds=storage_seconds(teacher_recipe.model, cluster, teacher)
+        )
+        teachers, calls = _start_ranks(
+            runtime, "teacher", teacher_recipe, teachers_layout, teacher_slots, cores, teacher_supervision
+        )
         starting += calls
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
     settings = EngineSettings.of(recipe, layout)
     starting += _start_generation(workers, runtime, recipe, settings, slots, cores, supervision)
-    # On shared GPUs vLLM must size its cache, and fall asleep, before the trainer allocates anything.
+    # On shared GPUs vLLM must size its KV cache, and enter sleep mode, before the trainer allocates anything.
     results(starting)
 
-    team = _joined(ranks, host)
-    workers.bandwidth = team.call(Rank.check_collectives)[0]  # before any weight is read
-    if recipe.teacher.path:  # first, so that it has left the GPUs when the trainer is built
-        teaching = _joined(teachers, host)
-        log.info("Teacher: %s, %s", teachers_layout, teaching.call(Rank.build, False)[0])
-        workers.trainer.teacher = TeacherRanks(teaching, TrainerSettings.of(teachers_recipe), teachers_layout, teacher)
+    team = _join_process_group(ranks, host)
+    workers.bandwidth = team.call(Rank.check_collectives)[0]  # finds a broken network before any weight is read
+    if recipe.teacher.path:  # built first, so that the teacher has left the GPUs when the trainer is built
+        teacher_team = _join_process_group(teachers, host)
+        log.info("Teacher: %s, %s", teachers_layout, teacher_team.call(Rank.build, False)[0])
+        workers.trainer.teacher = TeacherRanks(
+            teacher_team, TrainerSettings.of(teacher_recipe), teachers_layout, teacher
+        )
     log.info("Trainer: %s", team.call(Rank.build, trains)[0])
     if workers.replicas:
         log.info("Engine: %d x %s, refitted by %s transfer", layout.replicas, recipe.engine, recipe.weight_transport)
@@ -171,6 +189,7 @@ def _start_ranks(
     cores: int,
     supervision: Supervision,
 ) -> tuple[list[Actor[Rank]], list[Call[None]]]:
+    """Starts a process for each rank of the trainer or the teacher. Returns them, with the calls to wait for."""
     ranks: list[Actor[Rank]] = []
     starting: list[Call[None]] = []
     for rank, slot in enumerate(slots[: layout.ranks]):
@@ -182,7 +201,8 @@ def _start_ranks(
     return ranks, starting
 
 
-def _joined(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
+def _join_process_group(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
+    """Has the ranks form one torch process group, whose store is on rank 0, and returns them as a team."""
     team = ActorTeam(ranks)
     (port,) = results([ranks[0].submit(Rank.open_store, host)])
     team.call(Rank.join_at, host, port)
@@ -192,7 +212,10 @@ def _joined(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
 def start_tool_pool(
     runtime: Runtime, recipe: Recipe, model: Pretrained, slots: Sequence[Slot], supervision: Supervision
 ) -> tuple[ToolPool, list[Call[None]]]:
-    """The pool of tool workers, dealt round the slots' nodes. They are ready once the calls have returned."""
+    """Starts the tool worker processes, spread evenly over the slots' nodes, and returns their pool and start-up calls.
+
+    The workers are ready once those calls have ended. No process is started if the recipe's tools need none.
+    """
     settings = recipe.tools
     setup = RunnerSetup(
         settings,
@@ -205,7 +228,8 @@ def start_tool_pool(
     nodes = list(dict.fromkeys(Slot(slot.node, slot.host) for slot in slots))
     by_default = _TOOL_WORKERS_ON_A_GPU_NODE * len(nodes) if recipe.cluster.has_gpus else 1
     count = (settings.workers or by_default) if needs_workers(settings) else 0
-    # No call may wait in an actor's queue behind a slow tool's, or for longer than its worker counts as stuck.
+    # A worker has enough threads that no call queues behind a slow tool, and enough time that a slow tool does not
+    # make it count as stuck.
     threads = settings.concurrency * (len(settings.use) + 1) + 1
     supervision = replace(supervision, timeout=supervision.timeout + settings.timeout)
     actors: list[Actor[ToolRunner]] = []

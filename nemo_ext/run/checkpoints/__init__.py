@@ -1,1 +1,1 @@
-"""What a run stores so that it can go on: the folder, its checkpoints, and their export."""
+"""Saves, verifies, resumes from and exports a run's checkpoints, and manages the other files in the run folder."""

@@ -1,4 +1,4 @@
-"""The size and hash of every file in a checkpoint."""
+"""Writes and verifies a checkpoint's `checksums.json`, which records the size and hash of each of its files."""
 
 import hashlib
 import json
@@ -12,15 +12,18 @@ from nemo_ext.system.hashing import hash_file, hash_files
 FILE = "checksums.json"
 FORMAT_VERSION = 1
 
-type Hasher = Callable[[Sequence[Path]], list[str]]
+type Hasher = Callable[[Sequence[Path]], list[str]]  # returns the hash of each file, in order
 
 
 class Damaged(UserError):
-    """A checkpoint that must not be loaded."""
+    """The error for a checkpoint that must not be loaded, because a file is missing, corrupt or unsafe to unpickle."""
 
 
 def write_checksums(checkpoint: Path, known: dict[Path, str]) -> None:
-    """`known` has the hashes that the files' writers have worked out already."""
+    """Writes `checksums.json` with the size and hash of every file in a checkpoint folder.
+
+    `known` holds the hashes that were computed while the files were written. Those files are not read again.
+    """
     files = {
         path.relative_to(checkpoint).as_posix(): {
             "bytes": path.stat().st_size,
@@ -33,7 +36,11 @@ def write_checksums(checkpoint: Path, known: dict[Path, str]) -> None:
 
 
 def verify_checksums(checkpoint: Path, hasher: Hasher = hash_files, only: Callable[[str], bool] = bool) -> None:
-    """Compares every file's size, and the hashes of those that `only` picks. Passes a checkpoint without checksums."""
+    """Raises Damaged if a checkpoint's file is missing, or differs in size or hash from what `checksums.json` records.
+
+    Every size is compared, but only the files whose relative names `only` accepts are hashed. A checkpoint without
+    `checksums.json` passes.
+    """
     if not (checkpoint / FILE).exists():
         return
     files = _read(checkpoint / FILE)
@@ -49,13 +56,17 @@ def verify_checksums(checkpoint: Path, hasher: Hasher = hash_files, only: Callab
 
 
 def _as_stored(files: dict[str, Any]) -> bytes:
-    """The list has a checksum too, or damage to it would be blamed on a sound file."""
+    """Returns the bytes of `checksums.json` for these entries.
+
+    The file includes a hash of its own content. Otherwise damage to it would be blamed on an intact file.
+    """
     content = {"format_version": FORMAT_VERSION, "files": files}
     own = hashlib.sha256(json.dumps(content).encode()).hexdigest()
     return json.dumps(content | {"sha256": own}, indent=1).encode()
 
 
 def _read(path: Path) -> dict[str, Any]:
+    """Returns the entries of a `checksums.json`. Raises Damaged if the file does not match its own hash."""
     stored = path.read_bytes()
     try:
         files = json.loads(stored)["files"]

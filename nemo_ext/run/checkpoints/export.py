@@ -1,4 +1,4 @@
-"""Turns a checkpoint into a Hugging Face folder, in one process and a bucket at a time."""
+"""Exports a checkpoint as a Hugging Face model folder, in one process and with one bucket of tensors at a time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +30,11 @@ from nemo_ext.system.files import require_empty
 def export_checkpoint(
     path: Path, folder: Path, bucket_bytes: int = 2**29, *, adapter: bool = False, base: str | None = None
 ) -> int:
-    """Returns the step that was exported. A LoRA checkpoint is merged into its base, unless `adapter` is set."""
+    """Writes a checkpoint to a new or empty `folder` as a Hugging Face model, and returns the checkpoint's step.
+
+    `path` is a checkpoint, or a run folder for its newest one. A LoRA checkpoint is merged into its base model, unless
+    `adapter` asks for the adapters alone, in PEFT's format. `base` says where the base model is, if it has moved.
+    """
     checkpoint = find_checkpoint(path)
     require_empty(folder, "the export")
     state = whole_state(checkpoint)
@@ -43,7 +47,7 @@ def export_checkpoint(
         if adapter and isinstance(stored, AdapterTable):
             stored.write(partial, rows.whole, base or str(state.base))
         else:
-            read = _merging(rows, state, base) if state.lora.rank else rows.read
+            read = _merged_reader(rows, state, base) if state.lora.rank else rows.read
             copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
             buckets = fill_buckets(
                 plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes, model.fp32_tensors), read
@@ -59,11 +63,16 @@ def checkpoint_reader(checkpoint: Path, base: str) -> Callable[[Chunk], Tensor]:
     """
     state, model = State.read(checkpoint), Pretrained(checkpoint / MODEL_FOLDER)
     if state.lora.rank:
-        return _merging(_RowReader(checkpoint / TENSORS, AdapterTable(model, state.lora)), state, base)
+        return _merged_reader(_RowReader(checkpoint / TENSORS, AdapterTable(model, state.lora)), state, base)
     return _RowReader(checkpoint / TENSORS, model).read
 
 
-def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
+def _merged_reader(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
+    """Returns a function that reads rows of the base model's tensors, with the checkpoint's LoRA adapters merged in.
+
+    `path` is the base model, by default the one that the checkpoint records. Raises UserError if that model is gone, or
+    is not the one that the adapters were trained on.
+    """
     recorded = str(state.base)
     if path is None and not Path(recorded).is_dir() and (path := portable_name(recorded)) == recorded:
         raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
@@ -88,7 +97,7 @@ def _merging(adapters: "_RowReader", state: State, path: str | None) -> Callable
 
 
 class _RowReader(DefaultLoadPlanner):
-    """Reads only the stored rectangles that overlap a chunk."""
+    """Reads ranges of a tensor's rows from a torch distributed checkpoint, loading only the shards needed."""
 
     def __init__(self, folder: Path, model: Pretrained | AdapterTable) -> None:
         super().__init__()
@@ -99,9 +108,11 @@ class _RowReader(DefaultLoadPlanner):
         self.dtype = self._stored[f"weights/{next(iter(model.tensor_shapes))}"].properties.dtype
 
     def whole(self, name: str) -> Tensor:
+        """Reads a whole tensor, in the checkpoint's dtype."""
         return self.read(Chunk(name, self.shapes[name], 0, self.shapes[name][0], 0, self.dtype))
 
     def read(self, chunk: Chunk) -> Tensor:
+        """Reads a chunk's rows, shaped as in a Hugging Face model. The checkpoint stores every tensor as a matrix."""
         key, is_expert = f"weights/{chunk.name}", chunk.name in self._model.expert_tensors
         height, width = matrix_shape(chunk.shape, is_expert)
         scale = height // chunk.shape[0]
@@ -113,4 +124,5 @@ class _RowReader(DefaultLoadPlanner):
         return self._rows.view(-1, scale, width).mT if is_expert else self._rows.view(-1, *chunk.shape[1:])
 
     def lookup_tensor(self, index: object) -> Tensor:
+        """Returns the tensor into which torch's reader copies the data."""
         return self._rows

@@ -1,4 +1,4 @@
-"""Decides whether a checkpoint may be loaded, and points to the last one that may."""
+"""Verifies a checkpoint before it is loaded. If it is damaged, the error names the newest checkpoint that is intact."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +11,16 @@ from nemo_ext.system.hashing import hash_files
 
 
 def whole_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:
-    """Its state, once all of it is known to be sound. Without a hasher, the tensors' contents are left for later."""
+    """Verifies a checkpoint and returns its `State`. Raises Damaged if a file is missing, corrupt or unsafe to
+    unpickle.
+
+    `hasher` computes the files' hashes, perhaps on several workers. With None the check is quick: the tensor files are
+    compared only by size, and pickles are not inspected, so a full check must follow before they are loaded.
+    """
     try:
         return _verified(checkpoint, hasher)
     except Damaged as damage:
-        raise Damaged(f"{damage}. {_way_on(checkpoint, hasher or hash_files)}") from None
+        raise Damaged(f"{damage}. {_recovery_advice(checkpoint, hasher or hash_files)}") from None
 
 
 def _verified(checkpoint: Path, hasher: Hasher | None) -> State:
@@ -28,7 +33,8 @@ def _verified(checkpoint: Path, hasher: Hasher | None) -> State:
     return state
 
 
-def _way_on(damaged: Path, hasher: Hasher) -> str:
+def _recovery_advice(damaged: Path, hasher: Hasher) -> str:
+    """Returns a sentence for an error message, naming the newest intact checkpoint beside a damaged one."""
     for other in reversed(list_checkpoints(damaged.parent.parent)):
         if other.name != damaged.name:
             with suppress(UserError):

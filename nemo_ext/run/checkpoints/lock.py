@@ -1,4 +1,4 @@
-"""Keeps two runs out of one folder."""
+"""A file lock that keeps two runs from writing to the same run folder."""
 
 import fcntl
 import logging
@@ -15,7 +15,11 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """The kernel releases the lock however its holder ends, so none is ever left stale."""
+    """Holds an exclusive lock on a run folder for the `with` block. Raises UserError if another run holds it.
+
+    The folder is created if necessary. The kernel releases the lock however its holder ends, so a lock is never left
+    stale. On a file system that cannot lock, this only logs a warning.
+    """
     run.mkdir(parents=True, exist_ok=True)
     with (run / ".lock").open("a+") as file:
         try:

@@ -1,4 +1,4 @@
-"""Decides when a run saves, and puts it back where it was."""
+"""Decides when a run saves a checkpoint and deletes old ones, and resumes the run from its newest checkpoint."""
 
 import copy
 import json
@@ -37,16 +37,21 @@ from nemo_ext.trainer.trainer import Trainer
 log = logging.getLogger(__name__)
 
 SAVED_FILE_VARIABLE = "NEMO_EXT_SAVED_FILE"  # tells the Slurm script that a requeued job would get further
-DATA_IDENTITY = "the dataset at data."
+DATA_IDENTITY = "the dataset at data."  # the prefix of the dataset's key in a run's identity
 SOURCE_PART, _TRAINER_PART = "experience", "trainer"  # the keys of a checkpoint's `parts`
-_BAD_ROW_FILE = "bad-row.json"  # in checkpoints/; it lets the data change before the run goes on
+_BAD_ROW_FILE = "bad-row.json"  # in checkpoints/; records a stop at a bad row, so that the data may be corrected
 
 
 type SourceState = dict[str, Any]
 
 
 def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None) -> tuple[Path, State] | None:
-    """The newest checkpoint, unless it is visibly damaged or belongs to another model, dataset or algorithm."""
+    """Returns the path and `State` of the checkpoint that a run would resume from, or None if it has none.
+
+    Raises UserError if the newest checkpoint fails the quick check for damage, or was written with another `identity`,
+    such as another model, dataset or algorithm. After a stop at a bad row the data may have changed, as long as it
+    still has the same number of `rows`.
+    """
     if not (found := list_checkpoints(run)):
         return None
     state = whole_state(found[-1], hasher=None)
@@ -69,10 +74,11 @@ def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None
 
 
 class CheckpointManager:
-    """One run's checkpoints. `rows` is the size of its data, if it reads any.
+    """Saves, prunes and resumes from the checkpoints of one run. Its methods block.
 
-    A save has two parts: `begin` takes the trainer's tensors, and `save` adds what is known only when the step is over.
-    It is then written beside the next steps. Leaving the `with` block waits for that.
+    A save has two parts. `begin` takes the trainer's tensors, and `complete` adds what is known only when the step is
+    over. The checkpoint may then be written in the background, during the next steps. Leaving the `with` block waits
+    for that, or abandons the save after an unexpected error.
     """
 
     def __init__(
@@ -84,10 +90,13 @@ class CheckpointManager:
         trainer: TrainerStatus,
         rows: int | None = None,
     ) -> None:
+        """Sets up the manager for a run folder. `rows` is the number of rows in the training data, if the run reads
+        any.
+        """
         self._run, self._settings, self._model, self._identity = run.absolute(), settings, model, identity
         self._divergence, self._rows = trainer.divergence, rows
-        self.saved_step = 0
-        self._has_unpruned = False
+        self.saved_step = 0  # the step of the newest checkpoint that is known to be on disk
+        self._has_unpruned = False  # whether a checkpoint was saved or loaded since old ones were last deleted
         self._writing: PendingCheckpoint | None = None
         self._begun_at = 0.0
 
@@ -97,7 +106,7 @@ class CheckpointManager:
     def __exit__(self, kind: type | None, error: BaseException | None, *_: object) -> None:
         if self._writing is None:
             return
-        # After any other error the ranks may be stuck, and an interrupt is not kept waiting.
+        # After any other error the ranks may be stuck, and Ctrl-C should not have to wait for the save.
         can_finish = error is None or isinstance(error, UserError | Suspended)
         if self._writing.outcome and can_finish:
             self.wait()
@@ -105,7 +114,10 @@ class CheckpointManager:
             self._writing.discard()
 
     def resume(self, trainer: Trainer) -> tuple[int | None, SourceState | None]:
-        """Loads the trainer. Returns the checkpoint's step and its source's state, or None for what there is not."""
+        """Verifies the run's newest checkpoint, loads it into the trainer, and returns its step and its source's state.
+
+        Both are None if there is no checkpoint. The source's state alone is None if a `Learner` wrote the checkpoint.
+        """
         if not (found := resumable_state(self._run, self._identity, self._rows)):
             return None, None
         folder, state = found
@@ -123,23 +135,31 @@ class CheckpointManager:
         return state.step, parts.get(SOURCE_PART)
 
     def review(self, step: int, is_last: bool = False) -> None:
-        """After each step: raises if the run has diverged, and removes what a sound checkpoint has superseded."""
+        """Raises RunError if the run has diverged, and otherwise deletes the checkpoints that are no longer needed.
+
+        Call it after each step. It also raises the error of a background save that has failed.
+        """
         if self._divergence.has_diverged(is_last):
             self.wait()
             sound = [path for path in list_checkpoints(self._run) if step_of(path) <= self._divergence.sound_step]
-            way_on = "No checkpoint is from before that, so choose another run.dir"
+            advice = "No checkpoint is from before that, so choose another run.dir"
             if sound:
-                way_on = f"The last good checkpoint is {sound[-1]}; to go on from it, move any later one away"
+                advice = f"The last good checkpoint is {sound[-1]}; to go on from it, move any later one away"
             raise RunError(
                 f"the run has diverged by step {step}: {self._divergence.in_a_row} updates in a row had a gradient "
-                f"that is not finite (see faults.nonfinite_updates). A lower train.lr may help. {way_on}"
+                f"that is not finite (see faults.nonfinite_updates). A lower train.lr may help. {advice}"
             )
         if self._writing and self._writing.outcome and self._writing.outcome.done():
             self.wait()
         self._prune_if_safe()
 
     def is_due(self, step: int, is_last: bool = False) -> bool:
-        """Weights that give no finite gradient are not worth a regular save."""
+        """Returns whether a checkpoint should be saved at this step.
+
+        One is due whenever the run has been told to stop. Unless `checkpoint.every` is 0, one is also due at that
+        interval and at the last step. The save at an interval is skipped if the latest gradient was not finite, since
+        the weights may be broken.
+        """
         every = self._settings.every
         if stopping.is_requested():
             return True
@@ -148,11 +168,14 @@ class CheckpointManager:
         return is_last or (step % every == 0 and not self._divergence.in_a_row)
 
     def has_begun(self, step: int) -> bool:
-        """Whether this step's tensors have been taken."""
+        """Returns whether `begin` has started a save of this step that has not been waited for yet."""
         return self._writing is not None and self._writing.step == step
 
     def begin(self, trainer: Trainer, step: int) -> None:
-        """The trainer must have its GPUs. It first waits for an earlier save, if one is still being written."""
+        """Starts a checkpoint of this step by having the trainer's ranks save their tensors. `complete` must follow.
+
+        Waits first for an earlier save that is still being written. Does nothing if this step's save has begun already.
+        """
         if self.has_begun(step):
             return
         self.wait()
@@ -161,7 +184,10 @@ class CheckpointManager:
         self._writing = PendingCheckpoint(self._run, step, trainer, self._settings.background)
 
     def wait(self) -> None:
-        """Until a save that is being written is whole. Raises if it has failed."""
+        """Waits until the checkpoint that is being written is on disk, and raises its error if the save has failed.
+
+        Returns at once if there is none, or if `complete` has not been called for it yet.
+        """
         if self._writing and self._writing.outcome:
             writing, outcome = self._writing, self._writing.outcome
             self._writing = None
@@ -169,7 +195,11 @@ class CheckpointManager:
             self.saved_step, self._has_unpruned = writing.step, True
 
     def complete(self, step: int, metrics: dict[str, float], source: SourceState | None, is_last: bool = False) -> None:
-        """Begins it too, if need be. Raises Suspended, once it is whole, if the run was told to stop."""
+        """Completes the checkpoint that `begin` started, by adding the source's state and the step's validation score.
+
+        With `checkpoint.background`, this returns while the checkpoint is still being written, unless the run is
+        ending. If the run was told to stop before its last step, raises Suspended once the checkpoint is on disk.
+        """
         self._write(step, metrics, source)
         is_stopping = stopping.is_requested()
         if is_last or is_stopping or not self._settings.background:
@@ -180,12 +210,20 @@ class CheckpointManager:
             raise Suspended(f"Stopped as asked, after saving step {step}. The same command continues the run.")
 
     def finish(self) -> None:
-        """No later update will vouch for the newest checkpoint, so it is trusted unless the last one failed."""
+        """Deletes superseded checkpoints at the end of a run, unless the last update's gradient was not finite.
+
+        During a run, old checkpoints stay until a later update has had a finite gradient from the newest one's weights.
+        At the end no such update will come, so the newest checkpoint is trusted.
+        """
         if not self._divergence.in_a_row:
             prune(self._run, self._settings)
 
     def save_before_failing(self, trainer: Trainer, step: int, source: SourceState | None, error: UserError) -> None:
-        """Keeps the finished steps of a run that cannot go on until the user has mended something."""
+        """Saves a checkpoint of the finished steps, and waits for it, when a user's mistake is about to end the run.
+
+        If the mistake is a bad row, a marker file is written too, which lets the run resume after the data has been
+        corrected.
+        """
         self.wait()
         if step > self.saved_step:
             self.begin(trainer, step)
@@ -197,13 +235,21 @@ class CheckpointManager:
             log.info("Once the row is mended, the same command goes on from step %d", self.saved_step)
 
     def _prune_if_safe(self) -> None:
-        """Not while a checkpoint may appear at any moment, since it would stand in for one known to be sound."""
+        """Deletes superseded checkpoints, once a later finite gradient has shown that the newest one's weights are
+        good.
+
+        Nothing is deleted while a save is being completed. That checkpoint may appear at any moment, and would be kept
+        in place of the one that is known to be good.
+        """
         is_completing = self._writing is not None and self._writing.outcome is not None
         if self._has_unpruned and self._divergence.sound_step >= self.saved_step and not is_completing:
             prune(self._run, self._settings)
             self._has_unpruned = False
 
     def _write(self, step: int, metrics: dict[str, float], source: SourceState | None) -> None:
+        """Copies the run's state, with numpy arrays apart from JSON values, and starts completing the pending
+        checkpoint.
+        """
         given = {_TRAINER_PART: self._divergence.state_dict()}
         if source is not None:
             given[SOURCE_PART] = source
@@ -214,7 +260,7 @@ class CheckpointManager:
                 if isinstance(value, np.ndarray):
                     arrays[f"{name}/{key}"] = value
                 else:
-                    parts[name][key] = copy.deepcopy(value)  # the run goes on meanwhile
+                    parts[name][key] = copy.deepcopy(value)  # training continues while the state is written
         state = State(
             step=step,
             score=_score(metrics),
@@ -227,17 +273,22 @@ class CheckpointManager:
         self._writing.complete(state, save(arrays), partial(self._retire_exports, step), partial(self._announce, step))
 
     def _retire_exports(self, step: int) -> None:
-        if finished_at(self._run) is not None:  # any other export there is a Learner's, made for its user
+        """Renames the exports of a run that had finished, since it now has a later checkpoint."""
+        if finished_at(self._run) is not None:  # otherwise any export there was made by a Learner's user
             retire_exports(self._run, step)
 
     def _announce(self, step: int) -> None:
+        """Logs a finished save, and touches the file that tells the Slurm job script that the run has made progress."""
         log.info("Saved step %d in %.1f s", step, time.perf_counter() - self._begun_at)
         if step > 0 and (marker := os.environ.get(SAVED_FILE_VARIABLE)):
             Path(marker).touch()
 
 
 def _score(metrics: dict[str, float]) -> float | None:
-    """How well a step validated; higher is better."""
+    """Returns the validation score by which the best checkpoint is chosen, or None if the step has no finite one.
+
+    Higher is better. The score is the accuracy, or else the first reward's score, or else the negative loss.
+    """
     score = metrics.get(
         "validation/accuracy", metrics.get("validation/score", -metrics.get("validation/loss", math.nan))
     )

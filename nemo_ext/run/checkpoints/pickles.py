@@ -1,7 +1,7 @@
-"""Makes sure that loading a checkpoint's tensors runs no code from it.
+"""Makes sure that loading a checkpoint's tensors cannot run code from the checkpoint.
 
-torch unpickles the folder's `.metadata`, and every entry that is not a tensor, without restriction. Each is first read
-here with nothing allowed but plain data.
+torch unpickles the folder's `.metadata`, and every entry that is not a tensor, without restriction. So each is first
+read here, by an unpickler that allows only plain data.
 """
 
 import dataclasses
@@ -28,6 +28,8 @@ _ALSO_ALLOWED = {
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """An unpickler that allows only dtypes and the few classes that a torch checkpoint's metadata is made of."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module in ("torch", *_RECORD_MODULES):
             found = vars(importlib.import_module(module)).get(name)
@@ -40,7 +42,11 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def require_plain_data(tensors: Path) -> None:
-    """Raises Damaged, naming the file, unless the folder holds only what we write."""
+    """Raises Damaged, naming the file, unless a checkpoint's folder of tensors is safe for torch to load.
+
+    Its pickles may hold only plain data, its metadata may refer only to files in the folder, and no file may be cut
+    short.
+    """
     if (legacy := tensors / "common.pt").exists():
         raise Damaged(f"{legacy} is refused: no checkpoint of ours has such a pickle")
     file = tensors / ".metadata"
@@ -57,7 +63,7 @@ def require_plain_data(tensors: Path) -> None:
             file = tensors / place.relative_path
             ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
             if not isinstance(metadata.state_dict_metadata[index.fqn], TensorStorageMetadata):
-                _load_plainly(file, place.offset, place.length)
+                _require_plain_entry(file, place.offset, place.length)
         for name, end in ends.items():
             if (file := tensors / name).stat().st_size < end:
                 raise ValueError("it is cut short")
@@ -65,7 +71,8 @@ def require_plain_data(tensors: Path) -> None:
         raise Damaged(f"{file} is refused: {error!s:.200}") from None
 
 
-def _load_plainly(file: Path, offset: int, length: int) -> None:
+def _require_plain_entry(file: Path, offset: int, length: int) -> None:
+    """Raises ValueError unless the pickled entry at this place in a file loads with torch's `weights_only`."""
     with file.open("rb") as stream:
         stream.seek(offset)
         entry = io.BytesIO(stream.read(length))

@@ -1,4 +1,7 @@
-"""The files beside a run's checkpoints: telling them from the user's own, and keeping them true as the run goes on."""
+"""Manages the files beside a run's checkpoints: the recorded recipe, the exported model and the `finished` marker.
+
+Files that the user put in the run folder are told apart from the run's own, so that they are never overwritten.
+"""
 
 import itertools
 import logging
@@ -17,15 +20,15 @@ from nemo_ext.system.files import first_json_line
 
 log = logging.getLogger(__name__)
 
-_FINISHED = "finished"  # holds the step that hf/ was written at
-_RECIPE_COPY = ".recipe-as-written.yaml"  # any recipe.yaml that differs from it is the user's
+_FINISHED = "finished"  # a file that holds the step at which hf/ was written
+_RECIPE_COPY = ".recipe-as-written.yaml"  # a recipe.yaml that differs from this copy belongs to the user
 _EXPORTS = ("hf", "adapter")
 _IN_EVERY_METRICS_LINE = "timing/train/total_step_time"
 _IN_EVERY_FULL_RECIPE = {"run", "model", "data", "rewards", "algorithm", "rollout", "train", "faults", "monitor"}
 
 
 def require_no_foreign_files(run: Path) -> None:
-    """Raises if the folder has something of the user's that a run would replace."""
+    """Raises UserError if the run folder holds files that no run wrote there, and that a run would overwrite."""
     metrics = run / "metrics.jsonl"
     foreign = []
     if metrics.is_file() and metrics.stat().st_size and not list_checkpoints(run):
@@ -45,7 +48,11 @@ def require_no_foreign_files(run: Path) -> None:
 
 
 def record_recipe(run: Path, recipe: Recipe) -> None:
-    """Writes every key's value. What an earlier start wrote is kept, and the changes since then are logged."""
+    """Writes the recipe, with the value of every key, to `recipe.yaml` in the run folder.
+
+    If an earlier start wrote a different recipe, that one is kept in `earlier-recipes/` and the changes are logged. If
+    `recipe.yaml` is the user's own file, `recipe-in-full.yaml` is written instead.
+    """
     text, earlier = to_yaml(recipe.model_dump(mode="json")), as_last_written(run)
     if earlier is not None and earlier != text:
         _keep_earlier_recipe(run, earlier, text)
@@ -58,7 +65,7 @@ def record_recipe(run: Path, recipe: Recipe) -> None:
 
 
 def finished_at(run: Path) -> int | None:
-    """The step that `hf/` holds, if the run has finished."""
+    """Returns the step of the final model in the run folder's `hf/`, or None if the run has not finished."""
     if (run / _FINISHED).exists() and (run / "hf").exists():
         with suppress(ValueError):
             return int((run / _FINISHED).read_bytes())
@@ -66,12 +73,15 @@ def finished_at(run: Path) -> int | None:
 
 
 def mark_finished(run: Path, step: int) -> None:
-    """Once the exports are whole."""
+    """Records in the run folder that the run finished at this step. Call it only once the exports are complete."""
     write_atomically(run / _FINISHED, str(step))
 
 
 def retire_exports(run: Path, step: int) -> None:
-    """Before a later step is stored, so that an older model never passes for the run's result."""
+    """Renames the run's exports, `hf/` and `adapter/`, to `NAME-before-step-N`, and removes the `finished` marker.
+
+    Call it before a later step is stored, so that an older model is never mistaken for the run's result.
+    """
     for name in _EXPORTS:
         if (run / name).exists():
             places = (run / f"{name}-before-step-{step:06}{'-' * count}" for count in itertools.count())
@@ -81,11 +91,16 @@ def retire_exports(run: Path, step: int) -> None:
 
 
 def _has_run(run: Path) -> bool:
+    """Returns whether a run has ever started in this folder."""
     return (run / ".lock").exists() or bool(list_checkpoints(run))
 
 
 def as_last_written(run: Path) -> str | None:
-    """The recipe of the run's last start. Older runs have no copy, so theirs is known by having every section."""
+    """Returns the YAML text of the recipe that the run was last started with, or None if none was recorded.
+
+    Runs of earlier releases kept no hidden copy. Their `recipe.yaml` is taken to be the recorded one if it has every
+    section.
+    """
     if (run / _RECIPE_COPY).exists():
         return (run / _RECIPE_COPY).read_text(encoding="utf-8")
     if (run / "metrics.jsonl").exists() or list_checkpoints(run):
@@ -98,6 +113,7 @@ def as_last_written(run: Path) -> str | None:
 
 
 def _keep_earlier_recipe(run: Path, earlier: str, now: str) -> None:
+    """Stores the previous start's recipe in `earlier-recipes/`, and logs the keys that have changed since."""
     numbered = (run / "earlier-recipes" / f"{number}.yaml" for number in itertools.count(1))
     kept = next(each for each in numbered if not each.exists())
     kept.parent.mkdir(exist_ok=True)
@@ -107,7 +123,10 @@ def _keep_earlier_recipe(run: Path, earlier: str, now: str) -> None:
 
 
 def _changes(earlier: Any, now: Any, key: str) -> Iterator[str]:
-    """Keys that only one release knows are no change."""
+    """Yields `key: old -> new` for each value that differs between two parsed recipes.
+
+    A key that only one recipe has is skipped, since the two were then written by different releases.
+    """
     if isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
         earlier, now = dict(enumerate(earlier)), dict(enumerate(now))
     if isinstance(earlier, dict) and isinstance(now, dict) and not key.endswith("options"):

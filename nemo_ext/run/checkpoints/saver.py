@@ -1,4 +1,4 @@
-"""Saves a running job. Each method is one whole save, with the GPUs and the source's state that it needs."""
+"""Saves checkpoints from the event loop, first obtaining the trainer's GPUs and the state of the source of batches."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,7 +13,7 @@ from nemo_ext.weights.weight_sync import Timer, WeightSync
 
 @dataclass(frozen=True)
 class Saver:
-    """The event loop's interface to a `CheckpointManager`, whose own methods block."""
+    """Saves checkpoints from the event loop, by running a `CheckpointManager`'s blocking methods in threads."""
 
     checkpoints: CheckpointManager
     weights: WeightSync
@@ -41,12 +41,13 @@ class Saver:
         await in_thread(self.checkpoints.complete, step, metrics, await self.source.state_dict(), is_last)
 
     async def save_before_failing(self, step: int, mistake: UserError) -> None:
-        """Saves the steps that a run has finished, when it cannot go on until the user has mended something."""
+        """Saves a checkpoint of the finished steps, when a user's mistake is about to end the run."""
         async with self.weights.training() as trainer:
             state = await self.source.state_dict()
             await in_thread(self.checkpoints.save_before_failing, trainer, step, state, mistake)
 
     async def _copy_tensors(self, step: int) -> None:
+        """Gives the trainer its GPUs and begins this step's checkpoint, unless that has begun already."""
         if not self.checkpoints.has_begun(step):
             async with self.weights.training() as trainer:
                 with self.timed("checkpointing"):

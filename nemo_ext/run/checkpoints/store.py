@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk: finding them, committing one, and deciding which to keep."""
+"""The format of a run's checkpoints on disk, and functions that find, create and delete them."""
 
 import logging
 import re
@@ -21,33 +21,39 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # version 1 held the batch in flight as finished groups, not as rows and a journal
 STATE_FILE, ARRAYS_FILE, TENSORS, MODEL_FOLDER = "state.json", "state.safetensors", "tensors", "model"
-MODEL_IDENTITY, LORA_IDENTITY = "the model at model.path", "model.lora"
+MODEL_IDENTITY, LORA_IDENTITY = "the model at model.path", "model.lora"  # keys of `State.identity`
 
 
 class State(BaseModel):
-    """Everything but tensors. The learning rate and every random draw follow from the seed and the step."""
+    """The content of a checkpoint's `state.json`: all that is needed to resume, apart from tensors and arrays.
+
+    The learning rate and the random number generators are not stored, since they follow from the seed and the step.
+    """
 
     format_version: int = FORMAT_VERSION
     step: int
     score: float | None  # from this step's validation; higher is better
-    identity: dict[str, Any]  # what must not change on resuming
-    parts: dict[str, Any]  # the data stream's, the trainer's and the algorithm's own state
-    base: str | None = None  # the model that the run started from, which adapters need
-    expert_layout: str | None = None  # of that model
+    identity: dict[str, Any]  # the settings and fingerprints that must not change on resuming
+    parts: dict[str, Any]  # the JSON state of the source of batches and of the trainer, by name
+    base: str | None = None  # the path of the model that the run started from, which LoRA adapters need
+    expert_layout: str | None = None  # the `model.expert_layout` of the base model
 
     @property
     def lora(self) -> Lora:
-        """The adapters' settings when it was saved. The rank is 0 if there were none."""
+        """The LoRA settings that the checkpoint was trained with. The rank is 0 if it has no adapters."""
         return Lora(**self.identity.get(LORA_IDENTITY) or {})
 
     def require_base(self, weights: WeightFiles, path: Path) -> None:
-        """Raises UserError if it has adapters that were trained on other weights than these."""
+        """Raises UserError if the checkpoint has LoRA adapters that were trained on other `weights` than these."""
         if self.lora.rank and weights.fingerprint() != self.identity[MODEL_IDENTITY]:
             raise UserError(f"the checkpoint's adapters were trained on {self.base}, and {path} is another model")
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
-        """Without a look at the checksums."""
+        """Reads a checkpoint's `state.json`, without verifying any checksum.
+
+        Raises Damaged if the file cannot be parsed, and UserError if its format version is unknown.
+        """
         try:
             content = read_json(checkpoint / STATE_FILE)
         except UserError as error:
@@ -61,18 +67,24 @@ class State(BaseModel):
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first. Folders that were never committed have other names."""
+    """Returns the folders of a run's complete checkpoints, oldest first.
+
+    A checkpoint that is unfinished has a temporary name, and so is not listed.
+    """
     found = (path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(found, key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
-    """By its name."""
+    """Returns a checkpoint's step number, from the name of its folder."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
 def find_checkpoint(path: Path) -> Path:
-    """A checkpoint as it is, or a run folder's newest."""
+    """Returns `path` if it is a checkpoint, or the newest checkpoint if it is a run folder or a run's `checkpoints/`.
+
+    Raises UserError if there is no checkpoint.
+    """
     if (path / STATE_FILE).exists() or (path / TENSORS / ".metadata").exists():
         return path
     for run in (path, path.parent if path.name == "checkpoints" else path):
@@ -83,20 +95,29 @@ def find_checkpoint(path: Path) -> Path:
 
 @contextmanager
 def new_checkpoint(run: Path, step: int) -> Iterator[Path]:
-    """Yields the folder to fill and `seal`."""
+    """Yields a temporary folder for a step's checkpoint, which gets its final name when the `with` block succeeds.
+
+    The caller fills the folder and calls `seal` on it. What earlier, interrupted saves left behind is removed first.
+    """
     remove_leftovers(run / "checkpoints")
     with atomic_folder(run / "checkpoints" / f"step-{step:06}") as folder:
         yield folder
 
 
 def seal(folder: Path, state: State, hashes: dict[Path, str]) -> None:
-    """Adds the state, and the checksums of all the files. Those whose hashes are given are not read again."""
+    """Writes a checkpoint's last two files: `state.json`, and the checksums of all its files.
+
+    Files whose `hashes` are given are not read again.
+    """
     (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
     write_checksums(folder, hashes)
 
 
 def prune(run: Path, settings: Checkpoint) -> None:
-    """Keeps the newest and the best. One that is visibly damaged is left alone, and stands in for no sound one."""
+    """Deletes a run's checkpoints, except for the newest `keep_last` and, with `keep_best`, the best in validation.
+
+    A checkpoint whose file sizes or state show damage is not deleted, and does not count as one of those that are kept.
+    """
     states = {}
     for path in list_checkpoints(run):
         try:

@@ -1,4 +1,4 @@
-"""Lets engines read a model folder or a checkpoint themselves, with the values that a refit would have sent them."""
+"""Lets engines read their weights from a model folder or a checkpoint, without a trainer to send them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from nemo_ext.transfer.blocks import Block
 
 @dataclass(frozen=True)
 class StoredWeights:
-    """A `BlockReader` for the recipe's model or, if one is given, for a checkpoint that was trained from it."""
+    """Reads blocks of weights from disk for an engine: from the recipe's model, or from a checkpoint trained from it.
+
+    This is a `BlockReader`. The values are those that a refit from the trainer would have sent.
+    """
 
     model: Model
     checkpoint: Path | None

@@ -1,4 +1,4 @@
-"""One checkpoint on its way to the disk."""
+"""Writes one checkpoint, in the background, into a temporary folder that is renamed once it is complete."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -14,36 +14,48 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class PendingCheckpoint:
-    """The ranks start on their tensors at once. The folder gets its name only when all else is in it too."""
+    """A checkpoint that is being written.
+
+    The trainer's ranks start writing their tensors when it is constructed. `complete` adds the other files, and only
+    then does the folder get its final name.
+    """
 
     def __init__(self, run: Path, step: int, trainer: Trainer, in_background: bool) -> None:
-        """The trainer must have its GPUs. It may train on as soon as this returns."""
+        """Creates the temporary folder and starts saving the tensors. Training may continue as soon as this returns."""
         self.step = step
         self._trainer: TrainerStatus = trainer
-        self.outcome: Future[None] | None = None  # from `complete` on
+        self.outcome: Future[None] | None = None  # set by `complete`; done when the save has succeeded or failed
         with ExitStack() as stack:
             self._folder = stack.enter_context(new_checkpoint(run, step))
             (self._folder / TENSORS).mkdir()
             self._tensors = trainer.start_saving(self._folder / TENSORS, in_background)
             self._commit = stack.pop_all()
 
-    def complete(self, state: State, arrays: bytes, last_of_all: Callable[[], None], then: Callable[[], None]) -> None:
-        """Adds the rest and commits the folder, in a thread. The functions run just before that and just after."""
-        self.outcome = WorkerThread().submit(partial(self._complete, state, arrays, last_of_all, then))
+    def complete(
+        self, state: State, arrays: bytes, before_commit: Callable[[], None], after_commit: Callable[[], None]
+    ) -> None:
+        """Starts a thread that writes the remaining files, waits for the tensors, and gives the folder its final name.
+
+        The two callbacks run in that thread, just before and just after the rename. `outcome` becomes the thread's
+        future.
+        """
+        self.outcome = WorkerThread().submit(partial(self._complete, state, arrays, before_commit, after_commit))
 
     def discard(self) -> None:
-        """Removes it, unless it is whole already."""
+        """Abandons the save and removes its temporary folder. A checkpoint that is already complete is kept."""
         self._tensors.give_up()
         if self.outcome:
             wait([self.outcome])
         else:
             self._commit.__exit__(RunError, RunError("the checkpoint was given up"), None)
 
-    def _complete(self, state: State, arrays: bytes, last_of_all: Callable[[], None], then: Callable[[], None]) -> None:
+    def _complete(
+        self, state: State, arrays: bytes, before_commit: Callable[[], None], after_commit: Callable[[], None]
+    ) -> None:
         with self._commit:
             (self._folder / ARRAYS_FILE).write_bytes(arrays)
             (self._folder / MODEL_FOLDER).mkdir()
             self._trainer.write_side_files(self._folder / MODEL_FOLDER)
             seal(self._folder, state, self._tensors.hashes())
-            last_of_all()
-        then()
+            before_commit()
+        after_commit()

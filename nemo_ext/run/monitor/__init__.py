@@ -1,1 +1,1 @@
-"""What a run shows and records."""
+"""Records and displays a run's progress: metrics, the progress bar, dashboards, sample answers and the HTML report."""

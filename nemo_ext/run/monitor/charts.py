@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The template draws them."""
+"""Computes the points and axis ticks of the report's line charts, which the HTML template then draws."""
 
 import math
 from collections.abc import Sequence
@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT = 300, 130
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One series, with its points in the drawing's coordinates."""
+    """One line of a chart, with its points in the drawing's pixel coordinates."""
 
     name: str
     points: list[tuple[float, float]]
-    last: float
+    last: float  # the series' last value, in its own units
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Curves on shared axes. Each tick is a position and its label."""
+    """A line chart of several curves on shared axes. Each tick is a pixel position and its label."""
 
     title: str
     curves: list[Curve]
@@ -30,9 +30,9 @@ class Chart:
 
 
 def line_chart(title: str, series: dict[str, Sequence[tuple[float, float]]]) -> Chart:
-    """Each series is its steps and values."""
-    thinned = {name: _thinned(np.array(points, float)) for name, points in series.items()}
-    steps, values = np.concatenate(list(thinned.values())).T
+    """Lays out a line chart. `series` maps each curve's name to its (step, value) pairs."""
+    downsampled = {name: _downsampled(np.array(points, float)) for name, points in series.items()}
+    steps, values = np.concatenate(list(downsampled.values())).T
     x_ticks, y_ticks = _ticks(min(steps.min(), 0), steps.max(), least=1), _ticks(min(values.min(), 0), values.max())
 
     def x(step: float) -> float:
@@ -41,17 +41,19 @@ def line_chart(title: str, series: dict[str, Sequence[tuple[float, float]]]) -> 
     def y(value: float) -> float:
         return round(float(np.interp(value, [y_ticks[0], y_ticks[-1]], [HEIGHT, 0])), 1)
 
-    curves = [Curve(name, [(x(a), y(b)) for a, b in points], series[name][-1][1]) for name, points in thinned.items()]
+    curves = [
+        Curve(name, [(x(a), y(b)) for a, b in points], series[name][-1][1]) for name, points in downsampled.items()
+    ]
     return Chart(title, curves, [(x(at), f"{at:g}") for at in x_ticks], [(y(at), f"{at:.4g}") for at in y_ticks])
 
 
-def _thinned(points: np.ndarray) -> np.ndarray:
-    """A long run is drawn as the means of equal stretches."""
-    return np.stack([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))])
+def _downsampled(points: np.ndarray) -> np.ndarray:
+    """Reduces a long series to at most `_MAX_POINTS` points, by averaging equal runs of consecutive points."""
+    return np.stack([part.mean(0) for part in np.array_split(points, min(len(points), _MAX_POINTS))])
 
 
 def _ticks(low: float, high: float, least: float = 0) -> list[float]:
-    """A few round numbers that enclose the range."""
+    """Returns a few evenly spaced round numbers that enclose the range, at least `least` apart."""
     high = high if high > low else low + 1
     power = 10 ** math.floor(math.log10((high - low) / 5))
     gap = max(least, next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= (high - low) * 0.999))

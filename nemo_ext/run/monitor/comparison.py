@@ -1,4 +1,4 @@
-"""What a report of several runs shows: their curves together, the keys that differ, and their answers side by side."""
+"""Gathers the content of a report on several runs: their curves, the recipe keys that differ, and their answers."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from nemo_ext.run.monitor import charts
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.monitor.snapshot_format import VALIDATION, Group, ValidationSnapshot, read_snapshot, snapshot_files
 
+# Each chart's title, and the metric that it shows.
 _CHARTS = {
     "Reward": "train/reward",
     "Accuracy on held-out rows": "validation/accuracy",
@@ -36,20 +37,20 @@ _UNKNOWN = "(not recorded)"
 
 @dataclass(frozen=True)
 class Row:
-    """A held-out row, with what each run last said to it. None where a run did not keep it."""
+    """One held-out row in a comparison of runs, with each run's answer to it from its latest validation."""
 
     name: str
-    groups: list[Group | None]
+    groups: list[Group | None]  # one for each run; None if that run's snapshot lacks the row
 
     @property
     def has_one_prompt(self) -> bool:
-        """Whether it was put to all of them alike."""
+        """Whether all the runs that answered this row were given the same prompt."""
         prompts = [group.prompt for group in self.groups if group]
         return all(prompt == prompts[0] for prompt in prompts)
 
 
 def compare(runs: Sequence[Path]) -> dict[str, Any]:
-    """The variables of the page."""
+    """Reads several run folders, and returns the template variables for the HTML page that compares them."""
     names, metrics = _names(runs), [read_metrics(run) for run in runs]
     snapshots = [_last_validation(run) for run in runs]
     series = ((title, _series(names, metrics, key)) for title, key in _CHARTS.items())
@@ -65,7 +66,10 @@ def compare(runs: Sequence[Path]) -> dict[str, Any]:
 
 
 def differing_keys(runs: Sequence[Path]) -> dict[str, list[str]]:
-    """Each run's value, as it would be typed. Paths inside a run's own folder count as alike."""
+    """Returns the recipe keys whose values differ between the runs, each with every run's value as it would be typed.
+
+    Paths inside a run's own folder are compared relative to that folder.
+    """
     recipes = [_settings(run) for run in runs]
     differing = {}
     for key in dict.fromkeys(key for recipe in recipes for key in recipe):
@@ -76,6 +80,7 @@ def differing_keys(runs: Sequence[Path]) -> dict[str, list[str]]:
 
 
 def _settings(run: Path) -> dict[str, str]:
+    """Returns a run's recorded recipe as text by dotted key, with `RUN` in place of the run's own folder in paths."""
     if (text := as_last_written(run)) is None:
         return {}
     recipe = parse_yaml(text, str(run / "recipe.yaml"))
@@ -89,6 +94,7 @@ def _settings(run: Path) -> dict[str, str]:
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yields the dotted key and the text of each value in a nested recipe. A dict of options counts as one value."""
     if isinstance(value, dict) and value and not key.endswith("options"):
         for name, item in value.items():
             yield from _flat(item, f"{key}.{name}" if key else name)
@@ -101,12 +107,14 @@ def _as_typed(value: Any) -> str:
 
 
 def _default(key: str) -> str:
-    """A run of an earlier release, which lacked the key, did what the default does."""
+    """Returns a recipe key's default as text. A run of an earlier release that lacked the key behaved as the default
+    does.
+    """
     return _as_typed(KEYS[key].default) if key in KEYS else _UNKNOWN
 
 
 def _names(runs: Sequence[Path]) -> list[str]:
-    """The folders' own, with as much of their paths as tells them apart."""
+    """Returns a label for each run: its folder's name, or as much of its path as tells the runs apart."""
     paths = [run.resolve() for run in runs]
     if len({path.name for path in paths}) == len(paths):
         return [path.name for path in paths]
@@ -114,6 +122,7 @@ def _names(runs: Sequence[Path]) -> list[str]:
 
 
 def _series(names: list[str], metrics: list[list[dict[str, float]]], key: str) -> dict[str, Any]:
+    """Returns one metric's (step, value) pairs by run name, for the runs that recorded it."""
     points = ([(line["step"], line[key]) for line in lines if line.get(key) is not None] for lines in metrics)
     return {name: own for name, own in zip(names, points, strict=True) if own}
 
@@ -124,7 +133,7 @@ def _last_validation(run: Path) -> ValidationSnapshot | None:
 
 
 def _common_rows(snapshots: Sequence[ValidationSnapshot | None]) -> list[Row]:
-    """Those that at least two have. The rows on which their rewards differ come first."""
+    """Returns the held-out rows that at least two runs have answered. Rows on which the rewards differ come first."""
     by_run = [snapshot.rows if snapshot else {} for snapshot in snapshots]
     rows = []
     for key, count in Counter(key for own in by_run for key in own).items():

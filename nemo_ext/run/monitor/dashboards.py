@@ -1,4 +1,7 @@
-"""TensorBoard and Weights & Biases. Each has a thread of its own, so that neither can stop or slow training."""
+"""Sends a run's metrics to TensorBoard and Weights & Biases.
+
+Each dashboard is written by its own thread, so that neither can stop or slow training.
+"""
 
 import logging
 import queue
@@ -16,12 +19,13 @@ from nemo_ext.system.atomic import write_atomically
 log = logging.getLogger(__name__)
 
 _CLOSING_SECONDS = 30
-type Opener = Callable[[int], AbstractContextManager[Listener]]  # from the first step that will be written
+# Opens a dashboard, given the first step that will be written to it.
+type Opener = Callable[[int], AbstractContextManager[Listener]]
 
 
 @contextmanager
 def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
-    """A listener for each one that the recipe turns on."""
+    """Yields a metrics listener for each dashboard that the recipe turns on, and closes the dashboards afterwards."""
     openers: dict[str, Opener] = {}
     if recipe.monitor.tensorboard:
         openers["TensorBoard"] = partial(_tensorboard, run)
@@ -33,7 +37,11 @@ def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
 
 @contextmanager
 def in_the_background(name: str, opener: Opener) -> Iterator[Listener]:
-    """A listener that queues steps for a thread. If the dashboard fails, that is only a warning."""
+    """Yields a metrics listener that queues each step for a background thread, which writes it to a dashboard.
+
+    The thread calls `opener` when the first step arrives. If the dashboard fails, a warning is logged and the run
+    continues. Leaving the `with` block waits a limited time for the queue to be written.
+    """
     steps: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
 
     def work() -> None:
@@ -69,7 +77,7 @@ def _tensorboard(run: Path, first_step: int) -> Iterator[Listener]:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
-    # Steps that are run again after a restart replace their first versions.
+    # With `purge_step`, steps that are run again after a restart replace their earlier values.
     with SummaryWriter(str(run / "tensorboard"), purge_step=first_step, max_queue=1000, flush_secs=10) as writer:
         yield write
 
@@ -78,7 +86,7 @@ def _tensorboard(run: Path, first_step: int) -> Iterator[Listener]:
 def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
     import wandb
 
-    identity = run / "wandb-id"  # a requeued job continues the same curves
+    identity = run / "wandb-id"  # stored, so that a requeued job continues the same curves
     if not identity.exists():
         write_atomically(identity, uuid.uuid4().hex)
     with wandb.init(
@@ -91,5 +99,5 @@ def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
         config=recipe.model_dump(mode="json"),
         settings=wandb.Settings(console="off", silent=True),
     ) as session:
-        session.define_metric("*", step_metric="step")  # its own counter cannot go back
+        session.define_metric("*", step_metric="step")  # wandb's own step counter cannot go back after a restart
         yield lambda step, metrics: session.log(metrics | {"step": step})

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line for each step."""
+"""Writes and reads a run's `metrics.jsonl`, which has one line of JSON for each step."""
 
 import json
 import math
@@ -13,11 +13,14 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.system.atomic import write_atomically, writing_to
 
 METRICS_FILE = "metrics.jsonl"
-type Listener = Callable[[int, dict[str, float]], None]
+type Listener = Callable[[int, dict[str, float]], None]  # is called with each step's number and metrics
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
-    """Every complete line, so that a run in progress can be read."""
+    """Returns the metrics of each step from a run folder's `metrics.jsonl`.
+
+    An unfinished last line is ignored, so that a run in progress can be read.
+    """
     lines = (run / METRICS_FILE).read_text(encoding="utf-8").split("\n")[:-1]
     try:
         return [json.loads(line) for line in lines if line.strip()]
@@ -26,7 +29,7 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
 
 
 class Monitor:
-    """Gathers each step's metrics and timings, writes them, and passes them to the listeners."""
+    """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to the listeners."""
 
     def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = ()) -> None:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
@@ -34,14 +37,14 @@ class Monitor:
         self._started_at = 0.0
 
     def rewind(self, step: int | None) -> None:
-        """Forget the steps after this one, or all of them: they are about to be run again."""
+        """Deletes the metrics of the steps after `step`, or all if it is None, since those will be run again."""
         lines = read_metrics(self._path.parent) if self._path.exists() else []
         kept = [json.dumps(line) + "\n" for line in lines if step is not None and line["step"] <= step]
         write_atomically(self._path, "".join(kept))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Adds the block's seconds to this phase of the current step."""
+        """Adds the duration of the `with` block to the current step's metric `timing/train/PHASE`."""
         start = time.perf_counter()
         try:
             yield
@@ -56,7 +59,7 @@ class Monitor:
 
     def finish_step(self, step: int) -> None:
         """Writes the metrics of the step that `start_step` began, and passes them to the listeners."""
-        metrics, self._metrics = self._metrics, {}  # what is timed between steps belongs to none
+        metrics, self._metrics = self._metrics, {}  # time that is measured between steps is discarded
         metrics["timing/train/total_step_time"] = time.perf_counter() - self._started_at
         if "train/tokens" in metrics:
             seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)

@@ -1,4 +1,4 @@
-"""The step that `nemo-ext plan` expected, kept in the run folder for the report."""
+"""Stores `nemo-ext plan`'s estimate of a step's time in the run folder, for the report to show beside the real time."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -12,19 +12,19 @@ _FILE = ".planned-step.json"
 
 
 class PlannedStep(BaseModel):
-    """Seconds by phase, and what the estimate assumed."""
+    """The estimated duration of each phase of a training step, and the assumptions behind the estimate."""
 
     format_version: Literal[1] = 1
-    phases: dict[str, float]
-    assumptions: list[str]
+    phases: dict[str, float]  # seconds, by the phase's name
+    assumptions: list[str]  # as text for the user
 
     def write(self, run: Path) -> None:
-        """Replaces any earlier one."""
+        """Writes the estimate to the run folder, replacing any earlier one."""
         write_atomically(run / _FILE, self.model_dump_json())
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        """None for a run that has not finished, or that an earlier release made."""
+        """Reads a run folder's estimate. Returns None if the run has not finished, or is of an earlier release."""
         if not (run / _FILE).exists():
             return None
         try:

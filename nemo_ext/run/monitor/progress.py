@@ -1,4 +1,4 @@
-"""A progress bar with reward and time left; plain lines where the output is a file."""
+"""Shows a run's progress, reward and time left: as a bar on a terminal, and otherwise as one line for each step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ _SHOWN = {"train/reward": "reward", "train/loss": "loss", "validation/accuracy":
 
 @contextmanager
 def progress_bar(label: str, steps: int) -> Iterator[Listener]:
-    """A listener that shows each step. The time left comes from the last 20."""
+    """Yields a metrics listener that shows the progress of a run of `steps` steps.
+
+    The time left is estimated from the mean duration of the last 20 steps.
+    """
     console = get_console()
     columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
     latest: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""One offline HTML page about a run or several, finished or not."""
+"""Writes a self-contained HTML report on one run, or a comparison of several. The runs need not have finished."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.snapshot_format import Snapshot, read_snapshot, snapshot_files
 from nemo_ext.system.atomic import write_atomically
 
-# Each chart's title, and a pattern for its metrics whose group names the curve.
+# Each chart's title, and a regular expression for its metrics. The expression's first group names the curve.
 _CHARTS = {
     "Reward": r"train/(reward(?:/.*)?)",
     "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
@@ -39,13 +39,16 @@ _CHARTS = {
 }
 _PHASES = ("generation", "preparation", "policy_training", "weight_sync", "checkpointing", "validation")
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#475569")
-_MOST_SNAPSHOTS = 6
-_IN_EVERY_REPORT = b" - nemo-ext</title>"
+_MAX_SNAPSHOTS = 6
+_REPORT_MARKER = b" - nemo-ext</title>"
 
 
 def write_report(run: Path, out: Path | None = None) -> Path:
-    """Returns the page's path, by default in the run folder. It overwrites only another report."""
-    out = _checked([run], out or run / "report.html")
+    """Writes the HTML report on a run, by default to `report.html` in its folder, and returns the page's path.
+
+    Raises UserError rather than overwrite a file that is not a report.
+    """
+    out = _checked_output([run], out or run / "report.html")
     lines, snapshots = read_metrics(run), _snapshots(run)
     _write_page(
         "report.html.jinja",
@@ -63,21 +66,26 @@ def write_report(run: Path, out: Path | None = None) -> Path:
 
 
 def write_comparison(runs: Sequence[Path], out: Path | None = None) -> Path:
-    """Likewise for several runs, by default in the first one's folder."""
-    out = _checked(runs, out or runs[0] / "comparison.html")
+    """Writes an HTML page that compares several runs, and returns its path.
+
+    By default the page is `comparison.html` in the first run's folder. Raises UserError rather than overwrite a file
+    that is not a report.
+    """
+    out = _checked_output(runs, out or runs[0] / "comparison.html")
     if len({run.resolve() for run in runs}) < len(runs):
         raise UserError("a run is named twice")
     _write_page("comparison.html.jinja", out, **compare(runs))
     return out
 
 
-def _checked(runs: Sequence[Path], out: Path) -> Path:
+def _checked_output(runs: Sequence[Path], out: Path) -> Path:
+    """Returns `out`, after checking that each run has metrics, and that `out` is an HTML file that may be written."""
     for run in runs:
         if not (run / METRICS_FILE).is_file():
             raise UserError(f"{run} is not a run folder: it has no {METRICS_FILE}")
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file")
-    if out.exists() and _IN_EVERY_REPORT not in out.read_bytes():
+    if out.exists() and _REPORT_MARKER not in out.read_bytes():
         raise UserError(f"{out} already exists, and is not a report; choose another --out")
     return out
 
@@ -92,22 +100,24 @@ def _write_page(template: str, out: Path, **variables: Any) -> None:
 
 
 def _series(lines: list[dict[str, float]], pattern: str) -> dict:
+    """Returns the (step, value) pairs of each metric that matches a pattern of `_CHARTS`, by the name of its curve."""
     series: dict[str, list[tuple[float, float]]] = {}
     for line in lines:
         for key, value in line.items():
             if value is not None and (match := re.fullmatch(pattern, key)):
                 series.setdefault(match[1], []).append((line["step"], value))
-    # A total with one part would be drawn twice.
-    return dict(list(series.items())[:1]) if len(series) == 2 and _are_alike(series) else series
+    # A total that has only one part equals that part, so the same curve would be drawn twice.
+    return dict(list(series.items())[:1]) if len(series) == 2 and _is_total_and_only_part(series) else series
 
 
-def _are_alike(series: dict[str, list[tuple[float, float]]]) -> bool:
+def _is_total_and_only_part(series: dict[str, list[tuple[float, float]]]) -> bool:
+    """Returns whether the second of two series is a part of the first, such as one reward, with the same values."""
     (total, values), (part, others) = series.items()
     return part.startswith(f"{total}/") and values == others
 
 
 def _phases(steps: list[dict[str, float]]) -> dict[str, float]:
-    """Mean seconds in a step."""
+    """Returns the mean seconds that a step spends in each phase, leaving out phases that take almost none."""
     if not steps:
         return {}
     means = {phase: fmean(line.get(f"timing/train/{phase}", 0) for line in steps) for phase in _PHASES}
@@ -116,12 +126,13 @@ def _phases(steps: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _snapshots(run: Path) -> list[Snapshot]:
-    """The newest first, then some earlier ones back to the first."""
+    """Reads a few of the run's training snapshots, evenly spaced from the newest back to the first."""
     paths = list(snapshot_files(run).values())
-    chosen = np.linspace(len(paths) - 1, 0, min(len(paths), _MOST_SNAPSHOTS)).round().astype(int)
+    chosen = np.linspace(len(paths) - 1, 0, min(len(paths), _MAX_SNAPSHOTS)).round().astype(int)
     return [read_snapshot(paths[index], Snapshot) for index in chosen]
 
 
 def _relative_load(snapshot: Snapshot) -> list[list[float]]:
+    """Returns each expert's number of tokens divided by its layer's mean, by layer and then by expert."""
     load = np.array(snapshot.expert_load, float)
     return (load / load.mean(1, keepdims=True).clip(min=1e-9)).tolist() if load.size else []

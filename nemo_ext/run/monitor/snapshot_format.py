@@ -1,4 +1,4 @@
-"""What a snapshot file holds."""
+"""The format of the files in a run's `snapshots/`, which hold sample prompts and answers for the HTML report."""
 
 from pathlib import Path
 from typing import Literal
@@ -8,62 +8,65 @@ from pydantic import BaseModel, ValidationError
 from nemo_ext.core.errors import UserError
 
 FOLDER = "snapshots"
-TRAINING, VALIDATION = "step-", "validation-"  # how the names of the two kinds begin
+TRAINING, VALIDATION = "step-", "validation-"  # the file name prefixes of the two kinds of snapshot
 
 
 class Stretch(BaseModel):
-    """Tokens that all carry loss, or all do not. A picture stands between each two texts."""
+    """A decoded span of a trajectory, in which either every token carries loss or none does.
+
+    Texts and images alternate, so `texts` has one more entry than `pictures`.
+    """
 
     is_target: bool
     texts: list[str]
-    pictures: list[str]
+    pictures: list[str]  # keys of the snapshot's `pictures`
 
 
 class Answer(BaseModel):
-    """What followed a prompt, and how it scored."""
+    """One answer in a snapshot: the decoded text that followed the prompt, with its reward and advantage."""
 
     stretches: list[Stretch]
     reward: float | None
-    advantage: float | None
+    advantage: float | None  # the mean over its tokens
     truncated: bool
 
 
 class Group(BaseModel):
-    """One prompt, with the answers that are shown for it."""
+    """One prompt in a snapshot, with those of its answers that the report shows."""
 
-    name: str
-    size: int
-    prompt: list[Stretch]
+    name: str  # the sample's id
+    size: int  # how many answers the group had, including those that are not shown
+    prompt: list[Stretch]  # empty if the answers' prompts differ, in which case each answer includes its own
     answers: list[Answer]
 
 
 class Snapshot(BaseModel):
-    """One step's sample groups, their pictures and the experts' load."""
+    """A record of one training step for the report: a few decoded groups, their images and the experts' load."""
 
     format_version: Literal[1] = 1
     step: int
     groups: list[Group]
-    pictures: dict[str, str]  # WebP in base64
-    expert_load: list[list[int]]  # tokens by layer and expert
+    pictures: dict[str, str]  # thumbnails as WebP in base64, by image key
+    expert_load: list[list[int]]  # the number of tokens routed to each expert, by layer and then by expert
 
 
 class ValidationSnapshot(BaseModel):
-    """The answers to the first held-out rows at one step."""
+    """A record of one validation for the report: a decoded answer to each of the first held-out rows."""
 
     format_version: Literal[1] = 1
     step: int
-    rows: dict[str, Group]  # by a hash of the row and its pictures, which is the same in every run that has the row
-    pictures: dict[str, str]
+    rows: dict[str, Group]  # by a hash of the row and its images, which is the same in every run that has the row
+    pictures: dict[str, str]  # thumbnails as WebP in base64, by image key
 
 
 def snapshot_files(run: Path, prefix: str = TRAINING) -> dict[int, Path]:
-    """By step, earliest first."""
+    """Returns the paths of a run's snapshots of the kind that `prefix` names, by step and earliest first."""
     found = {path.stem.removeprefix(prefix): path for path in (run / FOLDER).glob(f"{prefix}*.json")}
     return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
 
 
 def read_snapshot[T: BaseModel](path: Path, kind: type[T]) -> T:
-    """Raises UserError for a file that is not of that kind."""
+    """Reads a snapshot file as the class `kind`. Raises UserError if the file is damaged or in another format."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:

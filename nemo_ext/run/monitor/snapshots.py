@@ -1,4 +1,7 @@
-"""Sample groups and expert load of a step, for the report. The text is decoded from the ids that were trained on."""
+"""Writes snapshots for the HTML report: a few of a step's prompts and answers, with thumbnails and the experts' load.
+
+The text is decoded from the token ids that were trained on.
+"""
 
 import base64
 import hashlib
@@ -33,26 +36,29 @@ from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
-_MOST_ANSWERS = 8
+_MAX_ANSWERS = 8
 _THUMBNAIL = (384, 384)
 _FRAME, _CAPTION, _SHEET_COLUMNS, _SHEET_ROWS = (94, 94), 16, 4, 3
 
 
 class Snapshots:
-    """Those of one run."""
+    """Writes one run's snapshots, which are sample prompts and answers for the report, to its `snapshots/`."""
 
     def __init__(self, run: Path, settings: Monitoring, last_step: int, tokenizer: Tokenizer) -> None:
         self._run, self._settings, self._last_step = run, settings, last_step
         self._tokenizer = tokenizer
 
     def rewind(self, step: int | None) -> None:
-        """Removes those after this step, or all."""
+        """Deletes the snapshots of the steps after `step`, or all if it is None, since those will run again."""
         for number, path in (*snapshot_files(self._run).items(), *snapshot_files(self._run, VALIDATION).items()):
             if step is None or number > step:
                 path.unlink()
 
     def take(self, step: int, groups: Sequence[TrajectoryGroup], expert_load: np.ndarray) -> None:
-        """If one is due."""
+        """Writes a snapshot of some of a training step's groups and of the experts' load, if one is due.
+
+        One is due at the first step, at the last, and every `monitor.snapshot_every` steps, unless that key is 0.
+        """
         settings = self._settings
         if not settings.snapshot_every or (step % settings.snapshot_every and step not in (1, self._last_step)):
             return
@@ -63,12 +69,12 @@ class Snapshots:
         snapshot = Snapshot(step=step, groups=shown, pictures=pictures, expert_load=expert_load.tolist())
         self._write(TRAINING, step, snapshot)
 
-    def take_validation(self, step: int, answered: Sequence[ScoredGroup]) -> None:
-        """With each row's first answer that has a reward."""
+    def take_validation(self, step: int, scored: Sequence[ScoredGroup]) -> None:
+        """Writes a snapshot of a validation: the first answer with a reward to each of the first held-out rows."""
         if not (self._settings.snapshot_every and self._settings.snapshot_validation_rows):
             return
         rows, pictures = {}, dict[str, str]()
-        for each in answered[: self._settings.snapshot_validation_rows]:
+        for each in scored[: self._settings.snapshot_validation_rows]:
             group = each.group()
             if not group.trajectories:
                 continue
@@ -89,11 +95,12 @@ class Snapshots:
             log.warning("No snapshot of step %d: %s", step, error)
 
     def _group(self, group: TrajectoryGroup, pictures: dict[str, str]) -> Group:
+        """Decodes a group's prompt and some of its answers, and adds the thumbnails of their images to `pictures`."""
         assert group.advantages is not None
         advantages = np.array([values.mean() for values in group.advantages])
         count = len(group.trajectories)
-        # From the best to the worst, evenly.
-        places = np.linspace(0, count - 1, min(count, _MOST_ANSWERS)).round().astype(int)
+        # Show answers that are evenly spaced in rank, from the highest advantage to the lowest.
+        places = np.linspace(0, count - 1, min(count, _MAX_ANSWERS)).round().astype(int)
         chosen = np.argsort(-advantages, kind="stable")[places]
         stretches = [self._stretches(group.trajectories[index], pictures) for index in chosen]
         has_one_prompt = all(each[0] == stretches[0][0] for each in stretches)
@@ -109,6 +116,7 @@ class Snapshots:
         return Group(name=group.sample_id, size=count, prompt=stretches[0][:has_one_prompt], answers=answers)
 
     def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[Stretch]:
+        """Decodes a trajectory into spans with and without loss, and adds its images' thumbnails to `pictures`."""
         stretches = []
         for start, stop in trajectory.runs():
             spans = [span for span in trajectory.images if start <= span.start < stop]
@@ -121,7 +129,10 @@ class Snapshots:
 
 
 def _row_key(example: Example) -> str:
-    """Whatever the file's name, and whatever the recipe adds to the prompt."""
+    """Returns a hash of a row's content and image files, which identifies the row across runs.
+
+    The hash does not depend on the data file's name, or on what the recipe adds to the prompt.
+    """
     digest = hashlib.sha256(repr(example.sample.row).encode())
     for location in example.sample.images:
         source = example.finder.find(location)
@@ -130,7 +141,7 @@ def _row_key(example: Example) -> str:
 
 
 def _contact_sheet(video: Video) -> PIL.Image.Image:
-    """A few frames from the first to the last, each above its number and its time."""
+    """Returns a grid of evenly spaced frames from a video, each captioned with its number and its time."""
     pixels, count = video.pixels, len(video.milliseconds)
     shown = np.linspace(0, count - 1, min(count, _SHEET_COLUMNS * _SHEET_ROWS)).round().astype(int)
     frames = [PIL.ImageOps.contain(PIL.Image.fromarray(pixels[number]), _FRAME) for number in shown]
@@ -146,6 +157,7 @@ def _contact_sheet(video: Video) -> PIL.Image.Image:
 
 
 def _thumbnail(image: Image) -> str:
+    """Returns a small picture of an image or a video, as WebP in base64."""
     file = io.BytesIO()
     if isinstance(image, Video):
         picture = _contact_sheet(image)
