@@ -1,4 +1,4 @@
-"""The Python API for a loop of the user's own."""
+"""`Learner`, the Python API with which users write their own training loop."""
 
 from nemo_ext.learner.learner import Learner
 

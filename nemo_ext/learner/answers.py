@@ -1,4 +1,4 @@
-"""The episodes that a `Learner` has sampled, as its user holds them."""
+"""The objects in which a `Learner` hands sampled episodes to its user, and their conversion to groups for training."""
 
 import math
 from collections.abc import Sequence
@@ -13,33 +13,36 @@ from nemo_ext.rollout.episode_runner import group_of
 
 
 class Answer:
-    """One episode. It is trained on once its `reward` is set: by you, by `Learner.score`, or by the recipe's agent."""
+    """One episode that a `Learner` has sampled: the model's answer to a prompt, with any tool calls.
+
+    The answer can be trained on once its `reward` is set: by you, by `Learner.score`, or by the recipe's agent.
+    """
 
     def __init__(self, played: Played, example: Example | None = None) -> None:
         self._played, self._example = played, example
         outcome = played.outcome
         self.reward: float | None = outcome if isinstance(outcome, float) else None
-        self.scores: dict[str, float | None] = {}  # by reward function, once `Learner.score` has seen it
-        self.failure = outcome.reason if isinstance(outcome, AgentFailure) else None  # why it has no reward
+        self.scores: dict[str, float | None] = {}  # each reward function's score; `Learner.score` sets them
+        self.failure = outcome.reason if isinstance(outcome, AgentFailure) else None  # why there is no reward
 
     @property
     def text(self) -> str:
-        """What rewards judge: the last turn, or what was given to the terminate tool."""
+        """The text that reward functions judge: the model's last turn, or what it passed to the terminate tool."""
         return self._played.response().text
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        """All that followed the prompt, as text."""
+        """The messages that followed the prompt, as text."""
         return self._played.response().turns
 
     @property
     def truncated(self) -> bool:
-        """Whether a limit ended it."""
+        """Whether the episode was cut off by a limit, such as that on its length."""
         return bool(self._played.truncated)
 
     @property
     def row(self) -> dict[str, Any] | None:
-        """The row that it answers. None for an outside program's episode."""
+        """The data row that was answered, or None for an episode that an outside program played."""
         return self._example.sample.row if self._example else None
 
     def __repr__(self) -> str:
@@ -47,7 +50,10 @@ class Answer:
 
 
 class OutsideEpisode(Answer):
-    """An episode that some other program plays through the endpoint. Its key works until its `with` block ends."""
+    """An episode that another program plays by calling the `Learner`'s HTTP endpoint.
+
+    Give that program `base_url`, `api_key` and `model`. The key works until the `with` block of `Learner.episode` ends.
+    """
 
     def __init__(self, played: Played, base_url: str, api_key: str, model: str) -> None:
         super().__init__(played)
@@ -56,7 +62,11 @@ class OutsideEpisode(Answer):
 
 
 def as_group(answers: Sequence[Answer], name: str) -> TrajectoryGroup | None:
-    """Those that failed are left out, as in a run. None if that leaves nothing."""
+    """Converts the answers to one prompt into a group to train on. Returns None if all of them have failed.
+
+    Answers that failed and have no reward are left out, as in `nemo-ext train`. Raises UserError if any other answer is
+    still open, has no turn, or lacks a finite reward.
+    """
     kept = [answer for answer in answers if answer.reward is not None or not answer.failure]
     rewards = []
     for answer in kept:

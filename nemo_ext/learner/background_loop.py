@@ -9,7 +9,7 @@ from nemo_ext.system.threads import LoopThread
 
 
 class BackgroundLoop:
-    """An event loop that blocking code can hand work to. It runs within a `with` block."""
+    """An asyncio event loop in its own thread, to which blocking code can hand work. Use it in a `with` block."""
 
     def __enter__(self) -> Self:
         self.thread, self._stack, self._lock = LoopThread(), AsyncExitStack(), asyncio.Lock()
@@ -22,7 +22,9 @@ class BackgroundLoop:
             self.thread.close()
 
     def enter[T](self, context: AbstractAsyncContextManager[T]) -> T:
-        """Enters an asynchronous context on the loop, and returns its value. It is left when the `with` block ends."""
+        """Enters an asynchronous context manager on the loop, and returns its value. It stays open until the loop
+        closes.
+        """
         return self.thread.submit(self._stack.enter_async_context(context)).result()
 
     def run_to_the_end[T](self, work: Callable[[], Awaitable[T]]) -> T:

@@ -1,4 +1,4 @@
-"""The part of a `Learner` that generates, with `generate=True`."""
+"""Sampling and scoring for a `Learner` that was created with `generate=True`."""
 
 import math
 from collections.abc import Coroutine, Iterator, Sequence
@@ -29,13 +29,13 @@ class Engines:
     def __init__(
         self, recipe: Recipe, workers: Workers, rewards: Rewards, generation: Generation, thread: LoopThread
     ) -> None:
-        """`thread` runs the event loop on which `generation` was opened."""
+        """Wraps objects that are already open. `thread` runs the event loop on which `generation` was opened."""
         self._recipe, self._workers, self._rewards = recipe, workers, rewards
         self._generation, self._thread = generation, thread
         self._draws: dict[int, int] = {}  # how many seeds have been drawn in the current step
 
     def sample(self, examples: Sequence[Example], count: int) -> list[list[Answer]]:
-        """A group for each."""
+        """Samples `count` episodes for each example, and returns a list of unscored answers for each."""
 
         async def group(example: Example) -> list[Answer]:
             episodes = await self._generation.runner.play(example, count, self._next_seed())
@@ -44,19 +44,26 @@ class Engines:
         return self._wait_for(all_of(map(group, examples)))
 
     def score(self, groups: Sequence[Sequence[Answer]]) -> None:
-        """Raises, as a run would, if the rewards mostly fail."""
+        """Scores each group with the recipe's rewards, and sets every answer's `reward`, `scores` and `failure`.
+
+        Raises an error, as `nemo-ext train` would, if the rewards fail on too many answers.
+        """
         self._rewards.hangs.forget()
-        answered = self._wait_for(all_of(map(self._score, groups)))
-        for answers, each in zip(groups, answered, strict=True):
+        scored = self._wait_for(all_of(map(self._score, groups)))
+        for answers, each in zip(groups, scored, strict=True):
             for place, (answer, reward) in enumerate(zip(answers, each.rewards.tolist(), strict=True)):
                 answer.scores = each.scores.by_name(place, list(each.scores.names))
                 answer.reward = None if math.isnan(reward) else reward
                 answer.failure = (answer.failure or each.scores.failures[0]) if answer.reward is None else None
-        self._generation.episode_metrics.describe("train", answered)
+        self._generation.episode_metrics.describe("train", scored)
 
     @contextmanager
     def episode(self) -> Iterator[OutsideEpisode]:
-        """Opens a key, and closes it at the end."""
+        """Yields a new episode, with an API key through which an outside program plays it on the HTTP endpoint.
+
+        The key is revoked when the `with` block ends. An error that the endpoint recorded for the episode is raised
+        then.
+        """
         access = self._wait_for(self._open_episode())
         episode = OutsideEpisode(access.episode, access.base_url, access.api_key, MODEL)
 
@@ -89,14 +96,19 @@ class Engines:
         return endpoint.open(AgentEpisode(runner.rules, self._next_seed(), shared))
 
     def _next_seed(self) -> Seed:
-        """Counted from each step, so that a resumed program samples what it would have."""
+        """Returns a new sampling seed.
+
+        The count restarts at each step, so that a resumed program samples what it would have sampled without the
+        interruption.
+        """
         step = self._workers.trainer.weight_version
         self._draws = {step: self._draws.get(step, 0) + 1}
         return Seed.of(self._recipe.run.seed, "learner", step, self._draws[step])
 
     def _wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the event loop and returns its result. Ctrl-C cancels the coroutine."""
         outcome = self._thread.submit(coroutine)
         try:
             return outcome.result()
         finally:
-            outcome.cancel()  # after an interruption
+            outcome.cancel()  # stops the coroutine if the wait was interrupted

@@ -6,7 +6,7 @@ from nemo_ext.rollout.source import Batch, Source
 
 
 class GivenBatch(Source):
-    """A source that hands out the batch that it was given, so that a `Learner` can run the same step as the loop."""
+    """A `Source` that returns the batch put in `batches`, so that a `Learner` can run the usual training step."""
 
     def __init__(self) -> None:
         self.batches: list[Batch] = []  # at most one

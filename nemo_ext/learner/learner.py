@@ -1,4 +1,4 @@
-"""Trains in a loop that the user writes."""
+"""`Learner`, which lets a user's own Python loop sample, score and train one step at a time."""
 
 import io
 import os
@@ -47,14 +47,20 @@ from nemo_ext.weights.weight_sync import TrainerOnly, WeightSync
 
 
 class Learner:
-    """Trains on groups of episodes: your own in ART's form or, with `generate=True`, those that it samples.
+    """Trains a model one step at a time, on groups of episodes that your own Python loop supplies.
 
-    Its workers live within a `with` block. It keeps a run folder as `nemo-ext train` does, resumes from it, and saves
-    when the block ends.
+    The groups are either your own trajectories, in the format of OpenPipe's ART, or answers that the `Learner` has
+    sampled. Its worker processes run for the duration of a `with` block. It keeps a run folder as `nemo-ext train`
+    does, resumes from it, and saves a checkpoint when the block ends.
     """
 
     def __init__(self, recipe: str, *overrides: str, generate: bool = False) -> None:
-        # Naming trajectories as the data is what turns generation off.
+        """Loads and checks a recipe, given by name or path with `KEY=VALUE` overrides. No worker starts until `with`.
+
+        With `generate`, inference engines are started too, which `sample`, `score` and `episode` need. The recipe's
+        `data.train` and `data.validation` are ignored.
+        """
+        # A recipe whose data is `data.trajectories` starts no engines, so a placeholder there turns generation off.
         trajectories = f"data.trajectories={'null' if generate else '(from Python)'}"
         given = load_recipe(recipe, [*overrides, trajectories, "data.train=null", "data.validation=null"])
         algorithm = given.algorithm
@@ -71,7 +77,7 @@ class Learner:
         self._encoder = row_encoder(self._recipe, self._model) if generate else None
         self._row_warnings = RowWarnings()
         self._engines: Engines | None = None
-        self.steps = 0
+        self.steps = 0  # the number of steps trained, including those before a resume
 
     def __enter__(self) -> Self:
         recipe, folder = self._recipe, self._folder
@@ -93,7 +99,8 @@ class Learner:
                 loop.run_to_the_end(weights.publish)
                 self._engines = Engines(recipe, workers, rewards, generation, loop.thread)
             self._source = GivenBatch()
-            self._steps = Steps(self._run, self._source, weights, is_last=lambda _: False)  # the user's loop decides
+            # No step counts as the last, since only the user's loop knows when it will end.
+            self._steps = Steps(self._run, self._source, weights, is_last=lambda _: False)
             self._stack = stack.pop_all()
         return self
 
@@ -105,11 +112,12 @@ class Learner:
         self._engines = None
 
     def sample(self, rows: Iterable[Mapping[str, Any]], count: int | None = None) -> list[list[Answer]]:
-        """A group of `count` episodes for each row, by default `algorithm.group_size`.
+        """Samples `count` answers to each row with the current weights, and returns a group of answers for each row.
 
-        A row is a dict in any shape that a data file may have. Its images may be Pillow's.
+        `count` is `algorithm.group_size` by default. A row is a dict in any shape that a data file may have, and its
+        images may be Pillow images.
         """
-        engines = self._generating()
+        engines = self._require_engines()
         if isinstance(rows, Mapping | str) or (count is not None and count < 1):
             raise UserError("sample takes a list of rows, and a count of at least 1")
         examples = [self._example(index, row) for index, row in enumerate(rows)]
@@ -117,24 +125,33 @@ class Learner:
         return engines.sample(examples, count or self._recipe.algorithm.group_size)
 
     def score(self, groups: Iterable[Sequence[Answer]]) -> None:
-        """Sets each answer's `reward` and `scores` by the recipe's rewards."""
+        """Scores sampled groups with the recipe's rewards, and sets each answer's `reward` and `scores`."""
         if groups := list(groups):
-            self._generating().score(groups)
+            self._require_engines().score(groups)
 
     def episode(self) -> AbstractContextManager[OutsideEpisode]:
-        """For a `with` block, within which any program can play one episode through the endpoint."""
-        return self._generating().episode()
+        """Returns a context manager, within which any program can play one episode through the HTTP endpoint.
+
+        Its value has the `base_url`, `api_key` and `model` to call. Afterwards, set its `reward` and pass it to `step`
+        like any other answer.
+        """
+        return self._require_engines().episode()
 
     def step(self, groups: Iterable[Any]) -> dict[str, float]:
-        """One training step. Each group is a list of answers, or of trajectories as dicts or as ART's own objects."""
+        """Runs one training step on the groups, and returns the step's metrics.
+
+        Each group is a list of answers that this `Learner` sampled, or of trajectories as dicts or as ART's own
+        objects. One step cannot mix the two kinds. The engines then get the new weights, and a checkpoint is saved if
+        one is due.
+        """
         sampled, recorded, failures = [], [], []
         for index, group in enumerate(groups):
             try:
                 if isinstance(group, list | tuple) and group and all(isinstance(each, Answer) for each in group):
-                    sampled += self._within_the_bound(as_group(group, f"group {index}"))
+                    sampled += self._require_fresh_enough(as_group(group, f"group {index}"))
                     failures += [answer.failure for answer in group if answer.failure]
                 else:
-                    recorded.append(self._reader.read(_plain(group), f"group {index}", self._finder))
+                    recorded.append(self._reader.read(_as_plain_data(group), f"group {index}", self._finder))
             except UserError as error:
                 raise UserError(f"group {index}: {error}") from None
         if not (sampled or recorded):
@@ -145,38 +162,40 @@ class Learner:
             raise UserError("a step takes either answers that this Learner sampled, or recorded groups, but not both")
         origin = Origin.SAMPLED if sampled else Origin.RECORDED
         batch = Batch(sampled or recorded, batch_metrics(sampled or recorded), origin)
-        return self._with_the_trainer(lambda: self._take_step(batch))
+        return self._run_then_publish(lambda: self._take_step(batch))
 
     def save(self) -> Path:
-        """Writes a checkpoint of this step, unless there is one. Returns its folder."""
+        """Writes a checkpoint of the current step, unless one exists already, and returns its folder."""
         if not self.steps:
             raise UserError("nothing has been trained yet; export writes the starting model")
         if self.steps > self._run.checkpoints.saved_step:
-            self._with_the_trainer(self._save)
+            self._run_then_publish(self._save)
         return self._folder / "checkpoints" / f"step-{self.steps:06}"
 
     def export(self, folder: str | Path) -> None:
-        """Write the current weights as a Hugging Face model, into a new or empty folder."""
+        """Writes the current weights as a Hugging Face model, into a new or empty folder."""
         require_empty(Path(folder), "the export")
 
         async def export() -> None:
             async with self._steps.weights.training() as trainer:
                 await in_thread(trainer.export, Path(folder))
 
-        self._with_the_trainer(export)
+        self._run_then_publish(export)
 
-    def _generating(self) -> Engines:
+    def _require_engines(self) -> Engines:
         if self._engines is None:
             raise UserError("this needs `with Learner(recipe, generate=True)`, which starts the engines")
         return self._engines
 
-    def _with_the_trainer[T](self, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs work that takes the GPUs for the trainer, and then leaves the engines ready to sample again."""
+    def _run_then_publish[T](self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs work that uses the trainer on the event loop, and then publishes the weights so that sampling can
+        resume.
+        """
 
         async def then_publish() -> T:
             try:
                 result = await work()
-            except UserError:  # the user may mend that, and go on
+            except UserError:  # the user may correct the mistake, and go on sampling
                 await self._steps.weights.publish()
                 raise
             await self._steps.weights.publish()
@@ -185,17 +204,21 @@ class Learner:
         return self._loop.run_to_the_end(then_publish)
 
     def _example(self, index: int, row: Mapping[str, Any]) -> Example:
+        """Tokenises one of the user's rows as a prompt. Raises UserError, naming the row, if it is unusable."""
         data, name = self._recipe.data, f"row {index}"
         row_format = RowFormat(data.columns, frozenset(map(column_key, data.ignored_columns)), data.choice_answer)
         assert self._encoder is not None
         try:
-            example = self._encoder.usable(index, to_sample(_plain(row), name, "data", row_format), self._finder)
+            example = self._encoder.usable(
+                index, to_sample(_as_plain_data(row), name, "data", row_format), self._finder
+            )
         except UserError as error:
             raise UserError(f"{name} {error}" if isinstance(error, Unusable) else f"{name}: {error}") from None
         self._row_warnings.add(name, example.sample.warnings)
         return example
 
-    def _within_the_bound(self, group: TrajectoryGroup | None) -> list[TrajectoryGroup]:
+    def _require_fresh_enough(self, group: TrajectoryGroup | None) -> list[TrajectoryGroup]:
+        """Returns the group, if any, in a list. Raises UserError if it is staler than the recipe allows."""
         if group is None:
             return []
         age = self.steps - min(int(each.columns[WEIGHT_VERSIONS].min()) for each in group.trajectories)
@@ -204,6 +227,7 @@ class Learner:
         return [group]
 
     async def _take_step(self, batch: Batch) -> dict[str, float]:
+        """Runs a training step on a batch, waits for any checkpoint, and also saves one at step `run.steps`."""
         self._source.batches.append(batch)
         try:
             metrics = await self._steps.take_step(self._run.step + 1)
@@ -219,9 +243,10 @@ class Learner:
         await in_thread(self._run.checkpoints.wait)
 
 
-def _plain(value: Any) -> Any:
+def _as_plain_data(value: Any) -> Any:
+    """Recursively converts pydantic models to dicts, Pillow images to PNG bytes, and paths to strings."""
     if hasattr(value, "model_dump"):
-        return _plain(value.model_dump())
+        return _as_plain_data(value.model_dump())
     if isinstance(value, PIL.Image.Image):
         file = io.BytesIO()
         as_rgb(PIL.ImageOps.exif_transpose(value)).save(file, "PNG", compress_level=1)
@@ -229,5 +254,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _as_plain_data(item) for key, item in value.items()}
+    return [_as_plain_data(item) for item in value] if isinstance(value, list | tuple) else value
