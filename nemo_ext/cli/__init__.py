@@ -1,4 +1,4 @@
-"""The `nemo-ext` command."""
+"""The entry point of the `nemo-ext` command, which sets up logging and turns errors into messages and exit statuses."""
 
 import atexit
 import gc
@@ -14,7 +14,10 @@ from nemo_ext.system.quiet import quiet_libraries
 
 
 class _Printer(logging.Handler):
-    """Looks up stderr for each message, since a progress bar swaps it while drawing."""
+    """A logging handler that prints messages to standard error.
+
+    `sys.stderr` is looked up for each message, since a progress bar replaces it while it is drawing.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
@@ -24,9 +27,9 @@ class _Printer(logging.Handler):
 
 
 def main() -> None:
-    """Runs the command, and ends the process whatever it has left running."""
-    inherited = psutil.Process().children()  # from a shell that ran `exec`, or that reads our output
-    atexit.register(kill_children, inherited)  # first, so that it runs after every library's own cleaning up
+    """Runs the `nemo-ext` command, and then ends the process, even if threads or child processes are still running."""
+    inherited = psutil.Process().children()  # children that a shell left us, such as a reader of our output
+    atexit.register(kill_children, inherited)  # registered first, so that it runs after the libraries' own clean-up
     atexit.register(gc.freeze)  # collecting the large libraries' objects would add seconds to every exit
     status = 1
     try:
@@ -39,6 +42,7 @@ def main() -> None:
 
 
 def _run() -> None:
+    """Runs the command. Expected errors are printed without a traceback, and a user's mistake exits with 2."""
     keep_signals_blocked()
     quiet_libraries()
     log = logging.getLogger("nemo_ext")

@@ -1,4 +1,4 @@
-"""The commands that have a model answer rows, and train nothing."""
+"""The `eval` and `generate` commands, which have a model answer rows without training it."""
 
 import itertools
 import json
@@ -33,7 +33,11 @@ def evaluate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Score models on held-out rows: accuracy with its interval, pass@k, paired differences, and the answers."""
+    """Score models on held-out rows.
+
+    Prints the accuracy with its confidence interval, pass@k, and the paired differences between models. The answers are
+    written to a file.
+    """
     settings = load(recipe, overrides).changed("data", train=None).without_a_teacher()
     if not (data or settings.data.validation):
         raise UserError("data.validation is required: it names the rows to score")
@@ -68,7 +72,10 @@ def evaluate(
 
 
 def _answer_files(out: Path | None, default: Path, models: int, files: int) -> list[list[Path]]:
-    """By model, and then by file."""
+    """Returns the file to which `eval` writes the answers of each model to each dataset, by model and then by dataset.
+
+    `out` is the file itself if only one is needed, and otherwise a folder in which unused numbered names are chosen.
+    """
     if out and models == files == 1:
         return [[out]]
     if out and out.is_file():
@@ -94,7 +101,11 @@ def generate(
     ] = None,
     max_accuracy: Annotated[float | None, typer.Option(help="Only rows with at most this share.")] = None,
 ) -> None:
-    """Write sampled and scored answers as rows that train reads. The same command goes on after an interruption."""
+    """Sample and score answers to a file of prompts.
+
+    The answers are written as rows that train can read. After an interruption, the same command continues where it
+    stopped.
+    """
     settings = load(recipe, overrides).changed("data", train=None, validation=None).without_a_teacher()
     from nemo_ext.commands.demo_assets import with_demo_assets, with_demo_data
     from nemo_ext.commands.generating.generate import generate

@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""The command-line arguments that several commands share, and the loading of a recipe from them."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +16,7 @@ Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
 
 
 def load(name: str, overrides: list[str] | None) -> "Recipe":
-    """The recipe with its overrides, once the installed packages are known to be usable."""
+    """Loads a recipe with its overrides, checks that the installed packages are usable, and returns the recipe."""
     from nemo_ext.config.loading import load_recipe
 
     recipe = load_recipe(name, overrides or [])

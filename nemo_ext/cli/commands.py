@@ -1,4 +1,7 @@
-"""Each command parses, calls and prints. Imports sit inside them, so that --help does not wait for torch."""
+"""Defines the `nemo-ext` subcommands. Each parses its arguments, calls the code that does the work, and prints.
+
+Most imports are inside the functions, so that --help does not wait for torch to load.
+"""
 
 import json
 import os
@@ -33,7 +36,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(help="Where to work. By default a new folder in runs/.")] = None,
     seed: Seed = 0,
 ) -> None:
-    """Teach a tiny model to name colours, on the CPU, in a few minutes."""
+    """Run a demo that teaches a tiny model to name colours, on the CPU, in a few minutes."""
     require()
     from nemo_ext.commands.demo import run_demo
     from nemo_ext.runtime.fork_server import fork_early
@@ -50,9 +53,9 @@ def demo(
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train a recipe, or resume it where run.dir has a checkpoint."""
+    """Train a model with a recipe, resuming from the checkpoint in run.dir if there is one."""
     with stopping.listening():
-        with stopping.deferring():  # an import does not survive an interruption
+        with stopping.deferring():  # an import that a stop signal interrupts is left broken
             settings = load(recipe, overrides)
             from nemo_ext.commands.demo_assets import with_demo_assets
             from nemo_ext.commands.train import train
@@ -71,7 +74,7 @@ def score(
     out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
     overrides: Overrides = None,
 ) -> None:
-    """Write the trainer's log-probs for each conversation's assistant turns."""
+    """Write the log-probs that the trainer's model gives the assistant turns of each conversation in a file."""
     settings = load(recipe, overrides).changed("data", train=None, validation=None)
     from nemo_ext.commands.demo_assets import with_demo_assets
     from nemo_ext.commands.score import score
@@ -88,7 +91,7 @@ def reward(
     out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
     overrides: Overrides = None,
 ) -> None:
-    """Score given answers with a recipe's rewards, without a model."""
+    """Score a file of existing answers with a recipe's reward functions, without loading a model."""
     settings = load(recipe, overrides)
     from nemo_ext.commands.score_answers import score_answers
 
@@ -110,7 +113,7 @@ def report(
     others: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...", help="Runs to compare it with.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default report.html, or comparison.html, in the first.")] = None,
 ) -> None:
-    """Write one offline HTML page: a run's curves, timing and samples, or several runs side by side."""
+    """Write an offline HTML report with a run's curves, timing and sample answers, or a comparison of runs."""
     from nemo_ext.run.monitor.report import write_comparison, write_report
 
     print(f"The report is in {write_comparison([run, *others], out) if others else write_report(run, out)}")
@@ -179,7 +182,8 @@ def submit(
 
     flags = {"account": account, "partition": partition, "qos": qos, "time": time}
     settings = load_site(site, flags | {"container": container, "mounts": mounts})
-    os.environ.update(settings.env)  # before the hub's libraries read theirs, so that they fetch to where the job looks
+    # Set before Hugging Face's libraries read the environment, so that they download to where the job will look.
+    os.environ.update(settings.env)
     sys.path += filter(None, settings.env.get("PYTHONPATH", "").split(os.pathsep))
     from nemo_ext.commands.submitting.submit import submit
 
@@ -191,7 +195,7 @@ def selftest(
     nodes: Annotated[int, typer.Option(min=1, help="Also check the network of this many nodes of a running Ray.")] = 1,
     only: Annotated[str, typer.Option(help="Check only the parts whose name contains this.")] = "",
 ) -> None:
-    """Check each part of the stack that this machine has against its reference."""
+    """Check the installed kernels, trainer and engines against reference implementations, where this machine can."""
     require()
     from nemo_ext.cli.tables import show_checks
     from nemo_ext.commands.selftest.run import run_checks
@@ -215,7 +219,7 @@ def import_recipe(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write our recipe here, and not to standard output.")] = None,
 ) -> None:
-    """Turn a NeMo-RL recipe or a verl script into our recipe, listing what could not be carried over."""
+    """Convert a NeMo-RL recipe or a verl script to a nemo-ext recipe, and list what could not be carried over."""
     from nemo_ext.importers.nemo_rl.importing import import_recipe
     from nemo_ext.importers.verl.importing import import_launch
     from nemo_ext.importers.verl.launch import is_from_verl
@@ -245,7 +249,7 @@ def tiny_model(
     family: Annotated[str | None, typer.Option(help="Without --like: a model type. By default qwen3_vl_moe.")] = None,
     seed: Seed = 0,
 ) -> None:
-    """Write a small random model."""
+    """Write a tiny model with random weights, for tests on the CPU."""
     require()
     from nemo_ext.demo.model import write_demo_model
     from nemo_ext.models.folders import locate

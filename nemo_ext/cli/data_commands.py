@@ -1,4 +1,4 @@
-"""The `data` commands."""
+"""The `nemo-ext data` subcommands, which inspect a dataset."""
 
 import json
 from typing import Annotated
@@ -18,7 +18,10 @@ def check(
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Print the first N rows as the model gets them.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Read every row as training would. Overrides such as data.max_pixels=... apply."""
+    """Read every row of a dataset as training would, and report its problems and statistics.
+
+    Recipe overrides such as data.max_pixels=... apply.
+    """
     from nemo_ext.cli.data_report import show_data_report
     from nemo_ext.commands.check_data import check_data
 

@@ -1,4 +1,4 @@
-"""Prints what `data check` found."""
+"""Prints the result of `nemo-ext data check` as text."""
 
 import re
 from typing import Any
@@ -7,11 +7,11 @@ from nemo_ext.data.row_warnings import RowWarning
 
 _PROBLEMS_SHOWN = 20
 _REPEATED_TOKEN = re.compile(r"(<[^<>\s]{1,40}>)\1{2,}")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on them
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # control characters, which a terminal would act on
 
 
 def show_data_report(report: dict[str, Any]) -> None:
-    """The rows that were asked for, the totals, the warnings and the problems."""
+    """Prints the report that `check_data` returned: any decoded rows, then the totals, warnings and problems."""
     for row in report.get("shown", []):
         _show_row(row)
         if "rejected" in row:
@@ -35,6 +35,7 @@ def show_data_report(report: dict[str, Any]) -> None:
 
 
 def _show_row(row: dict[str, Any]) -> None:
+    """Prints one decoded row, with its targets in brackets and runs of a repeated special token shortened."""
     text = "".join(f"⟦{run['text']}⟧" if run["is_target"] else run["text"] for run in row["runs"])
     text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
     print(f"--- {row['row']}" + (", with the tokens that carry loss in ⟦ ⟧" if row["targets"] else ""))

@@ -1,4 +1,4 @@
-"""Prints results as tables."""
+"""Prints the results of `nemo-ext plan`, `selftest` and `eval` as tables and text."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    """Prints the memory for each GPU and node, a step's time, and whether the recipe fits."""
+    """Prints a recipe's estimated memory for each GPU and node, its estimated step time, and whether it fits."""
     estimate = plan.estimate
     print(f"{estimate.parameters:,} parameters on {estimate.layout.ranks} trainer ranks ({estimate.layout})")
     print("All sizes are estimates, in GB.")
@@ -65,12 +65,12 @@ def _show_time(time: StepTime) -> None:
 
 
 def show_checks(checks: Sequence[Check]) -> None:
-    """Prints a row for each part that the self-test tried."""
+    """Prints the self-test's results as a table, with a row for each check."""
     _print_table(["part", "outcome", "detail"], [[check.part, check.outcome, check.detail] for check in checks])
 
 
 def show_evaluation(result: dict[str, Any]) -> None:
-    """Prints the accuracy, or else the score, with its interval and where the answers are."""
+    """Prints one model's evaluation: its accuracy or else its score, the confidence interval and pass@k."""
     low, high = result["interval"]
     print(f"{result['weights']}: {result['rows']} rows, {result['samples']} of each")
     measure = "score" if result["accuracy"] is None else "accuracy"
@@ -84,7 +84,7 @@ def show_evaluation(result: dict[str, Any]) -> None:
 
 
 def show_comparison(result: dict[str, Any]) -> None:
-    """Prints each model's result on each file, and then how far each is from the first."""
+    """Prints each model's evaluation on each dataset, and then each model's paired difference from the first model."""
     for each in result["results"]:
         print(f"{each['data']}, ", end="")
         show_evaluation(each)

@@ -1,1 +1,1 @@
-"""What each `nemo-ext` command does, a file or a folder each. `cli` parses the arguments and prints the results."""
+"""The work of each `nemo-ext` command, in a module or package each. `cli` parses the arguments and prints results."""

@@ -1,4 +1,4 @@
-"""Reads every row as training would, and reports what it finds."""
+"""`nemo-ext data check`: reads every row of a dataset as training would, and reports its problems and statistics."""
 
 import hashlib
 from collections import Counter
@@ -21,11 +21,15 @@ if TYPE_CHECKING:
     from nemo_ext.data.dataset import Dataset
     from nemo_ext.data.encoder import Example
 
-_CHECKED_FRAMES = 64  # of a video, where no model says how many it takes
+_CHECKED_FRAMES = 64  # the most frames that are read from a video when no model sets the number
 
 
 def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> dict[str, Any]:
-    """Without a model, rows and images are read but not tokenised. The first `show` usable rows are decoded."""
+    """Reads every row of `file`, and returns a report of counts, problems, warnings, token lengths and a content hash.
+
+    Without a `model`, rows and their media are read but not tokenised. With one, the report also holds the first `show`
+    usable rows, decoded from their tokens.
+    """
     if show and not model:
         raise UserError("--show needs --model, whose chat template and tokenizer make what the model gets")
     dataset = _open_with_model(recipe, file, model) if model else None
@@ -40,9 +44,9 @@ def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> d
                 sample, pixels = example.sample, [span.image.key for span in example.tokens.images]
                 lengths.append((len(example.tokens), sum(span.image.tokens for span in example.tokens.images)))
                 if len(shown) < show:
-                    shown.append(_as_the_model_gets_it(example, dataset))
+                    shown.append(_decoded_row(example, dataset))
             else:
-                sample, pixels = _without_a_model(rows, index, recipe)
+                sample, pixels = _read_without_model(rows, index, recipe)
         except RowError as error:
             problems.append({"file": error.file, "row": error.row, "message": error.reason})
             warnings.add(f"{error.file}, row {error.row}", error.warnings)
@@ -59,11 +63,14 @@ def check_data(recipe: Recipe, file: str, model: str | None, show: int = 0) -> d
         name: counts[name] for name in ("usable", "images", "videos", "answers")
     }
     report |= {"problems": problems, "warnings": list(map(asdict, warnings.all())), "digest": digest.hexdigest()[:16]}
-    return report | _describe(recipe, np.array(lengths)) | ({"shown": shown} if show else {})
+    return report | _length_statistics(recipe, np.array(lengths)) | ({"shown": shown} if show else {})
 
 
-def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, list[str]]:
-    """The row as it is stored, with its choices, and a hash of each image and video."""
+def _read_without_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, list[str]]:
+    """Reads one row without tokenising it, and returns its sample and a hash of each of its images and videos.
+
+    The sample is the row as it is stored, with its choices but without the recipe's system prompt or template.
+    """
     with rows.reading(index, recipe.algorithm.takes_pairs) as (sample, finder):
         asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
         if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
@@ -73,6 +80,7 @@ def _without_a_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample, li
 
 
 def _content_hash(finder: MediaFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
+    """Returns a hash of an image's decoded pixels, or of those of the frames that are sampled from a video."""
     if isinstance(ref, ImageRef):
         return hashlib.sha256(finder.open(ref.location or "").tobytes()).hexdigest()
     digest, fps = hashlib.sha256(), settings.fps or DEFAULT_FPS
@@ -82,7 +90,8 @@ def _content_hash(finder: MediaFinder, ref: ImageRef | VideoRef, settings: Video
     return digest.hexdigest()
 
 
-def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, Any]:
+def _decoded_row(example: "Example", dataset: "Dataset") -> dict[str, Any]:
+    """Returns an example's tokens decoded to text, both whole and split into spans with and without loss."""
     tokens, decode = example.tokens, dataset.encoder.chat.tokenizer.decode
     runs = [
         {"text": decode(tokens.token_ids[start:stop].tolist()), "is_target": bool(tokens.is_target[start])}
@@ -94,10 +103,11 @@ def _as_the_model_gets_it(example: "Example", dataset: "Dataset") -> dict[str, A
         "targets": [run["text"] for run in runs if run["is_target"]],
         "answer": example.sample.answer,
         "runs": runs,
-    } | ({"rejected": _as_the_model_gets_it(_the_other(example), dataset)} if example.rejected else {})
+    } | ({"rejected": _decoded_row(_rejected_example(example), dataset)} if example.rejected else {})
 
 
-def _the_other(example: "Example") -> "Example":
+def _rejected_example(example: "Example") -> "Example":
+    """Returns the rejected conversation of a preference pair as an example of its own."""
     return replace(example, tokens=example.trajectories[1], rejected=None)
 
 
@@ -109,7 +119,11 @@ def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":
     return open_data(file, recipe.without_a_teacher(), Pretrained(locate(model, weights=False)))
 
 
-def _describe(recipe: Recipe, lengths: np.ndarray) -> dict[str, Any]:
+def _length_statistics(recipe: Recipe, lengths: np.ndarray) -> dict[str, Any]:
+    """Returns percentiles of the rows' lengths and, for RL, the factor by which sharing a group's prompt saves tokens.
+
+    `lengths` has each row's number of tokens and its number of image tokens.
+    """
     if not len(lengths):
         return {}
     tokens, image_tokens = lengths.T

@@ -1,4 +1,4 @@
-"""The demo: SFT teaches a tiny model the answer's format, then GRPO teaches it to look."""
+"""`nemo-ext demo`: SFT teaches a tiny model the answer format, and GRPO then teaches it to name a shape's colour."""
 
 import itertools
 import logging
@@ -19,19 +19,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DemoResult:
-    """Accuracy before and after GRPO, on blank pictures and by chance, and where the run was written."""
+    """The demo's accuracies on held-out pictures, and the paths of its output."""
 
-    before: float
-    after: float
-    blanked: float
-    chance: float
-    pictures: int
-    run: Path
-    report: Path
+    before: float  # the accuracy before GRPO
+    after: float  # the accuracy after GRPO
+    blanked: float  # the accuracy after GRPO on blank pictures, which should be near chance
+    chance: float  # the accuracy of guessing
+    pictures: int  # the number of held-out pictures
+    run: Path  # the GRPO run's folder
+    report: Path  # the HTML report
 
 
 def run_demo(out: Path | None, seed: int) -> DemoResult:
-    """Without `out`, it writes to the first of runs/demo, runs/demo-2 and so on that does not exist."""
+    """Runs the demo's SFT and GRPO in the folder `out`, and returns the accuracies before and after GRPO.
+
+    Without `out`, the folder is the first of runs/demo, runs/demo-2 and so on that does not exist.
+    """
     if out is None:
         out = Path("runs/demo")
         if out.exists():
@@ -45,7 +48,8 @@ def run_demo(out: Path | None, seed: int) -> DemoResult:
     sft = train(with_demo_assets(load_recipe("tiny-sft", [*common, f"run.dir={out / 'sft'}"]), out))
 
     log.info("2 of 2: GRPO, rewarded for naming the shape's colour")
-    replay = "rollout.replay_routes=true"  # or rounding now and then sends a token to another expert, even in fp32
+    # Without replayed routes, rounding now and then sends a token to another expert in the trainer, even in fp32.
+    replay = "rollout.replay_routes=true"
     recipe = load_recipe("tiny-grpo", [*common, replay, f"run.dir={out / 'grpo'}", f"model.path={sft / 'hf'}"])
     grpo = Training(with_demo_assets(recipe, out))
     blanks = grpo.open_data(str(write_split(out / "data", "blank", seed)))

@@ -1,4 +1,4 @@
-"""Makes what a recipe names as `demo:...`: a model, or a split of the task."""
+"""Generates the tiny models and the datasets that a recipe names as `demo:NAME`, and puts their paths in the recipe."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +18,12 @@ PREFIX = "demo:"
 
 
 class DemoModel(NamedTuple):
-    """A random model, and perhaps the recipe that warms it up."""
+    """How to make one `demo:` model: a tiny random model, which an SFT recipe may then warm up."""
 
-    warm_up: str | None = None
-    tokens: Sequence[str] = ()  # beyond the usual vocabulary
+    warm_up: str | None = None  # the name of the SFT recipe that trains the random model first
+    tokens: Sequence[str] = ()  # tokens to add to the usual vocabulary
     family: str = "qwen3_vl_moe"
-    text_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] | None = None  # values that replace those of the tiny decoder's config
 
 
 _MODELS = {
@@ -41,13 +41,16 @@ _MODELS = {
 
 
 def write_stand_in(name: str, folder: Path, seed: int = 0) -> None:
-    """A random model like the one that `demo:...` names."""
+    """Writes an untrained tiny model of the same family as the `demo:` model `name`, without running its warm-up."""
     _require_known(name, list(_MODELS))
     write_demo_model(folder, seed, family=_MODELS[name.removeprefix(PREFIX)].family)
 
 
 def with_demo_data[S: Sources | None](sources: S, folder: Path, seed: int) -> S | str:
-    """The path of a split that is named as `demo:...`, and anything else as it is."""
+    """Generates the dataset under `folder` and returns its path, if `sources` is a `demo:` name.
+
+    Any other value is returned unchanged.
+    """
     if not isinstance(sources, str) or not sources.startswith(PREFIX):
         return sources
     _require_known(sources, list(SPLITS))
@@ -55,7 +58,11 @@ def with_demo_data[S: Sources | None](sources: S, folder: Path, seed: int) -> S 
 
 
 def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
-    """The recipe with real paths, all under `folder`."""
+    """Generates the `demo:` models and datasets that a recipe names, and returns the recipe with their paths.
+
+    Everything is written under `folder`, and a model that is there already is reused. A model with a warm-up is trained
+    here, by a short run.
+    """
     for key in ("train", "validation"):
         recipe = recipe.changed("data", **{key: with_demo_data(getattr(recipe.data, key), folder, recipe.run.seed)})
     if (teacher := recipe.teacher.path) and teacher.startswith(PREFIX):
@@ -70,6 +77,7 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def _model(recipe: Recipe, folder: Path) -> Path:
+    """Returns the folder of the recipe's `demo:` model, after writing it and running its warm-up if necessary."""
     random, warm_up = folder / "model", folder / "warm-up"
     warm_up_recipe, tokens, family, text_config = _MODELS[recipe.model.path.removeprefix(PREFIX)]
     if not random.exists():
@@ -79,7 +87,7 @@ def _model(recipe: Recipe, folder: Path) -> Path:
         return random
     if not (warm_up / "hf").exists():
         if recipe.data.train:
-            Training(recipe.changed("model", path=str(random)))  # shows a mistake before the warm-up, not after
+            Training(recipe.changed("model", path=str(random)))  # finds mistakes in the recipe before the warm-up
         sft = load_recipe(warm_up_recipe, [f"run.dir={warm_up}", f"run.seed={recipe.run.seed}", f"model.path={random}"])
         train(with_demo_assets(sft, folder))
     return warm_up / "hf"

@@ -1,4 +1,4 @@
-"""Scores models or checkpoints on held-out rows, and compares them row by row."""
+"""`nemo-ext eval`: scores models or checkpoints on held-out rows, and compares them row by row."""
 
 import itertools
 import json
@@ -21,35 +21,44 @@ from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.validation import with_a_verdict
 from nemo_ext.run.wiring import Generation
 
-type Weights = tuple[Recipe, Path | None]  # as `choose_weights` gives them
+type Weights = tuple[Recipe, Path | None]  # a recipe and an optional checkpoint, as `choose_weights` returns
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One model on one file."""
+    """The result of evaluating one model on one dataset."""
 
-    summary: dict[str, Any]
-    scores: dict[str, float]  # each row's mean, by its name
-    accuracies: dict[str, float] | None
+    summary: dict[str, Any]  # the totals, as `nemo-ext eval --json` prints them
+    scores: dict[str, float]  # each row's mean score from the first reward, by the row's id
+    accuracies: dict[str, float] | None  # each row's mean accuracy; None if the reward does not say what is right
 
 
 def evaluate(
     models: Sequence[Weights], files: Sequence[Sources], outs: Sequence[Sequence[Path]], tools: bool
 ) -> list[list[Evaluation]]:
-    """Every model on every file. The result, and `outs` for the answers, are by model and then by file."""
+    """Evaluates every model on every dataset in `files`, and writes the answers to the files in `outs`.
+
+    Both the result and `outs` are indexed by model and then by dataset. Without `tools`, the recipe's tools are not
+    offered. Raises UserError if an output file exists already.
+    """
     if taken := [out for own in outs for out in own if out.exists()]:
         raise UserError(f"{taken[0]} already exists; choose another --out")
-    samplers = [Sampler(_checked(recipe, tools), checkpoint) for recipe, checkpoint in models]
+    samplers = [Sampler(_checked_recipe(recipe, tools), checkpoint) for recipe, checkpoint in models]
     results = []
     for sampler, own in zip(samplers, outs, strict=True):
         rows = [sampler.open_data(each).first_examples(sampler.recipe.validation.max_rows) for each in files]
         logs = own[0].with_name(f"{own[0].name}.logs")
-        results.append(sampler.run(partial(_examine, sampler.weights, rows, own), logs))
+        results.append(sampler.run(partial(_evaluate_files, sampler.weights, rows, own), logs))
     return results
 
 
 def difference(first: Evaluation, second: Evaluation) -> dict[str, Any]:
-    """The second less the first, on the rows that both have answered. A hard row is hard for both, and cancels."""
+    """Returns the mean of the second evaluation minus the first, with a confidence interval, on the rows that both
+    have.
+
+    The comparison is paired by row, so that a row's difficulty cancels out. It is of accuracies if both evaluations
+    have them, and of scores otherwise.
+    """
     measure, before, after = "score", first.scores, second.scores
     if first.accuracies is not None and second.accuracies is not None:
         measure, before, after = "accuracy", first.accuracies, second.accuracies
@@ -69,7 +78,8 @@ def difference(first: Evaluation, second: Evaluation) -> dict[str, Any]:
     }
 
 
-def _checked(recipe: Recipe, tools: bool) -> Recipe:
+def _checked_recipe(recipe: Recipe, tools: bool) -> Recipe:
+    """Checks that the recipe can be evaluated as asked, and returns it, without its tools unless `tools` is set."""
     if recipe.validation.samples > 1 and not recipe.validation.temperature:
         raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
     if recipe.tools.environment and not tools:
@@ -79,31 +89,37 @@ def _checked(recipe: Recipe, tools: bool) -> Recipe:
     return recipe if tools else recipe.model_copy(update={"tools": Tools()})
 
 
-async def _examine(
+async def _evaluate_files(
     weights: Path, files: Sequence[list[Example]], outs: Sequence[Path], generation: Generation
 ) -> list[Evaluation]:
+    """Has the loaded model answer each dataset, writes the answers to `outs`, and returns the evaluations."""
     evaluations = []
     for examples, out in zip(files, outs, strict=True):
-        answered = await generation.validator.examine(examples)
+        scored = await generation.validator.examine(examples)
         with out.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(line) + "\n" for each in answered for line in _lines(each))
-        described = generation.episode_metrics.describe("eval", answered)
+            file.writelines(json.dumps(line) + "\n" for each in scored for line in _lines(each))
+        described = generation.episode_metrics.describe("eval", scored)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}
-        answered = with_a_verdict(answered)
-        scores = np.nan_to_num(np.stack([each.scores.first for each in answered]))
-        accuracies = generation.validator.accuracies(answered)
+        scored = with_a_verdict(scored)
+        scores = np.nan_to_num(np.stack([each.scores.first for each in scored]))
+        accuracies = generation.validator.accuracies(scored)
         summary = {"weights": str(weights)} | _summary(scores, accuracies) | {"details": details, "answers": str(out)}
-        by_row = None if accuracies is None else _by_row(answered, accuracies)
-        evaluations.append(Evaluation(summary, _by_row(answered, scores), by_row))
+        by_row = None if accuracies is None else _by_row(scored, accuracies)
+        evaluations.append(Evaluation(summary, _by_row(scored, scores), by_row))
     return evaluations
 
 
-def _by_row(answered: Sequence[ScoredGroup], values: np.ndarray) -> dict[str, float]:
-    return dict(zip((each.example.sample.id for each in answered), values.mean(1).tolist(), strict=True))
+def _by_row(scored: Sequence[ScoredGroup], values: np.ndarray) -> dict[str, float]:
+    """Returns each row's mean of `values`, which are [rows, samples], by the row's id."""
+    return dict(zip((each.example.sample.id for each in scored), values.mean(1).tolist(), strict=True))
 
 
 def _summary(scores: np.ndarray, accuracies: np.ndarray | None) -> dict[str, Any]:
-    """The interval is the accuracy's, or else the score's. pass@k needs answers that are either right or wrong."""
+    """Returns the mean score and accuracy, a 95% confidence interval and pass@k, from arrays of [rows, samples].
+
+    The interval is that of the accuracy, or of the score if there are no accuracies. pass@k is given only if every
+    answer counts as exactly 0 or 1.
+    """
     measured = scores if accuracies is None else accuracies
     rows, samples = scores.shape
     powers = itertools.takewhile(lambda k: k < samples, (2**power for power in itertools.count()))
@@ -120,16 +136,17 @@ def _summary(scores: np.ndarray, accuracies: np.ndarray | None) -> dict[str, Any
     }
 
 
-def _lines(answered: ScoredGroup) -> Iterator[dict[str, Any]]:
-    sample = answered.example.sample
-    for index, episode in enumerate(answered.episodes):
+def _lines(scored: ScoredGroup) -> Iterator[dict[str, Any]]:
+    """Yields a line for the answers file for each of a row's answers."""
+    sample = scored.example.sample
+    for index, episode in enumerate(scored.episodes):
         response = episode.response()
         yield {
             "row": sample.id,
             "sample": index,
             "answer": sample.answer,
             "response": response.text,
-            "scores": answered.scores.by_name(index, list(answered.scores.names)),
+            "scores": scored.scores.by_name(index, list(scored.scores.names)),
             "truncated": response.truncated,
             "messages": [*sample.as_text(), *response.messages],
             "tool_calls": response.tool_calls,

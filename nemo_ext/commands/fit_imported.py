@@ -1,4 +1,7 @@
-"""Makes an imported recipe fit its GPUs. Another trainer's settings for memory do not mean the same here."""
+"""Adjusts a recipe imported from NeMo-RL or verl so that it fits in its GPUs' memory.
+
+Another trainer's settings for parallelism and memory do not have the same effect here.
+"""
 
 import itertools
 import tempfile
@@ -17,9 +20,10 @@ from nemo_ext.run.teacher import teacher_layout
 
 
 def fit_to_its_gpus(imported: ImportedRecipe) -> None:
-    """Changes only how the work is done, and as little as it can. If that is not enough, the recipe needs attention.
+    """Changes an imported recipe's parallelism and memory settings in place, as little as possible, so that it fits.
 
-    A recipe that came without a layout gets the fastest.
+    Only how the work is done changes, and not what is learnt. If that is not enough, the problem is added to
+    `needs_attention`. A recipe that came without a parallel layout gets the fastest one.
     """
     if imported.has_unknown_model:
         return
@@ -37,12 +41,16 @@ def fit_to_its_gpus(imported: ImportedRecipe) -> None:
                 imported.needs_attention.append(f"teacher.path: {error}")
                 return
             recipe = recipe.changed("teacher", path=str(teacher.folder))
-            recipe = _with_a_teachers_layout(imported, recipe, teacher)
+            recipe = _fit_teacher_layout(imported, recipe, teacher)
         _fit(imported, recipe, model)
 
 
-def _with_a_teachers_layout(imported: ImportedRecipe, recipe: Recipe, teacher: Pretrained) -> Recipe:
-    """The source's sizes are an inference engine's, which can split a model further than Megatron does."""
+def _fit_teacher_layout(imported: ImportedRecipe, recipe: Recipe, teacher: Pretrained) -> Recipe:
+    """Returns the recipe with parallel sizes for the teacher that work here, and records any change in `imported`.
+
+    The imported sizes are those of an inference engine, which can split a model further than Megatron can. If no sizes
+    work, the recipe is returned unchanged.
+    """
     given = recipe.teacher.parallel
     sizes = [(given.tensor, given.expert)]
     sizes += itertools.product(_halves(given.tensor), (max(given.tensor, given.expert), 1))
@@ -59,17 +67,19 @@ def _with_a_teachers_layout(imported: ImportedRecipe, recipe: Recipe, teacher: P
 
 
 def _halves(size: int) -> list[int]:
+    """Returns the size, its half, its quarter and so on, down to 1."""
     return [size >> shift for shift in range(size.bit_length())]
 
 
 def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
+    """Applies the planner's best overrides to `imported`, or records that the recipe cannot fit its cluster."""
     try:
         problems = estimate_memory(recipe, model).problems
     except UserError as error:  # a layout that cannot work here
         problems = [str(error)]
     if not problems:
         if imported.needs_a_layout and (quicker := faster(recipe, model)):
-            _add(imported, quicker[0].overrides, "since `nemo-ext plan` expects that to be faster")
+            _apply_overrides(imported, quicker[0].overrides, "since `nemo-ext plan` expects that to be faster")
         return
     proposals = propose(recipe, model)
     if not imported.needs_a_layout:
@@ -79,20 +89,21 @@ def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
         imported.needs_attention.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
         _make_plannable(imported, recipe, model)
         return
-    _add(imported, overrides, f"since otherwise {problems[0]}")
+    _apply_overrides(imported, overrides, f"since otherwise {problems[0]}")
 
 
 def _make_plannable(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
-    """`plan` proposes nothing for a model that is split further than it can be."""
+    """Halves `parallel.tensor` until the model can be split so, or `nemo-ext plan` would propose nothing."""
     for tensor in _halves(recipe.parallel.tensor):
         with suppress(UserError):
             estimate_memory(recipe.changed("parallel", tensor=tensor), model)
             if tensor != recipe.parallel.tensor:
-                _add(imported, [f"parallel.tensor={tensor}"], "since the model cannot be split further")
+                _apply_overrides(imported, [f"parallel.tensor={tensor}"], "since the model cannot be split further")
             return
 
 
-def _add(imported: ImportedRecipe, overrides: list[str], reason: str) -> None:
+def _apply_overrides(imported: ImportedRecipe, overrides: list[str], reason: str) -> None:
+    """Applies `section.key=value` overrides to the imported recipe, and records the reason for its report."""
     for override in overrides:
         key, _, text = override.partition("=")
         section, _, name = key.partition(".")

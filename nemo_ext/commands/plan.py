@@ -1,4 +1,4 @@
-"""Checks all of a recipe that can be checked without weights, and estimates its memory and time."""
+"""`nemo-ext plan`: checks all of a recipe that can be checked without weights, and estimates its memory and time."""
 
 import shlex
 import tempfile
@@ -31,29 +31,32 @@ from nemo_ext.run.start import check_the_start
 from nemo_ext.system.files import write_json
 from nemo_ext.trainer.storage import storage_seconds
 
-_SHOWN = 3  # proposals
+_SHOWN = 3  # the most proposals of each kind in a plan
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A recipe's estimates, with overrides that would make it fit if it does not, or faster if it does."""
+    """A recipe's estimated memory and step time, with overrides that would make it fit or make it faster."""
 
     estimate: MemoryEstimate
     time: StepTime
-    proposals: list[Proposal]
-    faster: list[Proposal]
-    notes: list[str]
-    storage_seconds: float
+    proposals: list[Proposal]  # overrides that would make the recipe fit, if it does not
+    faster: list[Proposal]  # overrides that would make it faster, if it fits
+    notes: list[str]  # remarks for the user, such as packages that are missing
+    storage_seconds: float  # the time that is allowed for saving or loading
 
     def verdict(self) -> str:
-        """Why it does not fit, and what would. Only for a plan that does not."""
+        """Returns text that says why the recipe does not fit in memory, and which overrides would make it fit.
+
+        Call it only for a recipe that does not fit.
+        """
         lines = [f"It does not fit: {'; '.join(self.estimate.problems)}."]
         if self.proposals:
             lines += ["These overrides would:", *map(describe_proposal, self.proposals)]
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
-        """The same findings for programs to read, with sizes in bytes."""
+        """Returns the plan as the dict that `nemo-ext plan --json` prints, with sizes in bytes."""
         estimate = self.estimate
         return {
             "parameters": estimate.parameters,
@@ -79,12 +82,16 @@ class Plan:
 
 
 def describe_proposal(proposal: Proposal) -> str:
-    """A line that can be pasted into a command."""
+    """Formats a proposal as a line of overrides to paste into a command, with its estimated step time as a comment."""
     return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
 
 
 def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
-    """Raises UserError for a faulty recipe, but not for one that is merely too large. Seeking speed takes seconds."""
+    """Checks a recipe without loading weights, and returns estimates of its memory and step time.
+
+    Raises UserError for a faulty recipe, but not for one that is merely too large. With `seeks_speed`, a recipe that
+    fits also gets a search for faster settings, which takes some seconds.
+    """
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
     require_a_gradient(recipe)
     checked_algorithm(recipe)
@@ -120,7 +127,10 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
 
 
 def folder_with_config(path: str, scratch: Path) -> Path:
-    """A model's folder without its weights. That of a released or a demo model is made in `scratch`."""
+    """Returns a local folder with a model's `config.json`, without downloading its weights.
+
+    For a `demo:` model, or a released model whose config is built in, the files are written to `scratch`.
+    """
     if path.startswith(PREFIX):
         write_stand_in(path, scratch)
     elif path in RELEASED and not Path(path).is_dir():
@@ -131,6 +141,7 @@ def folder_with_config(path: str, scratch: Path) -> Path:
 
 
 def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
+    """Opens the recipe's local datasets, tokenises their first rows if the tokenizer is here, and returns notes."""
     notes = []
     if not (recipe.data.train or recipe.data.trajectories):
         notes.append("data.train is not set")

@@ -1,4 +1,4 @@
-"""Runs a few steps of a cluster recipe on the CPU, changing as little as it can."""
+"""`nemo-ext rehearse`: runs a few steps of a cluster recipe on the CPU, with a tiny model and few other changes."""
 
 import math
 import tempfile
@@ -28,15 +28,18 @@ _ARBITRARY_ADVANTAGES = "nemo_ext.demo.rewards:arbitrary_advantages"
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What had to change for the CPU, and what therefore went untried."""
+    """The outcome of a rehearsal: what was changed to run the recipe on a CPU, and what was therefore not tested."""
 
-    changes: list[str]
-    not_covered: list[str]
-    update: str  # what went through the loss
+    changes: list[str]  # each change that was made to the recipe
+    not_covered: list[str]  # each thing that the rehearsal did not test
+    update: str  # a sentence that says whether a gradient went through the loss
 
 
 def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
-    """Trains a tiny random model of the recipe's family. Without `out`, nothing is kept."""
+    """Trains a tiny random model of the recipe's family for up to two steps on the CPU, with its data and rewards.
+
+    Returns what was changed and what was not tested. The run is kept in `out` if that is given, and deleted otherwise.
+    """
     if out is not None:
         require_empty(out, "the rehearsal")
     plan = make_plan(recipe)
@@ -45,21 +48,21 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         not_covered[1] = f"memory. {plan.verdict()}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
-        stood_in = _write_stand_in(recipe.model.path, folder / "model")
-        not_covered += stood_in
-        if stood_in and recipe.data.template_options:  # they are for the template that could not be fetched
+        untested = _write_tiny_substitute(recipe.model.path, folder / "model")
+        not_covered += untested
+        if untested and recipe.data.template_options:  # they belong to the template that could not be fetched
             not_covered.append("data.template_options")
             recipe = recipe.changed("data", template_options={})
         gpu_packages = Pretrained(folder / "model").family.gpu_packages
         small, changes = shrink(recipe, plan.estimate.layout)
         small = small.changed("model", path=str(folder / "model")).changed("run", dir=str(folder / "run"))
         if recipe.teacher.path:
-            small, more = _with_a_tiny_teacher(small, folder, policy_stood_in=bool(stood_in))
+            small, more = _with_a_tiny_teacher(small, folder, uses_demo_tokenizer=bool(untested))
             changes += more
         if recipe.engine and recipe.algorithm.name != "distill":
             small = small.model_copy(update={"rewards": [*small.rewards, _ARBITRARY]})
             changes.append("rewards: an arbitrary one is added, since a random model's answers all score alike")
-            if recipe.rollout.agent and not recipe.algorithm.advantage:  # a reward that it returns would hide that
+            if recipe.rollout.agent and not recipe.algorithm.advantage:  # its own reward would hide that one
                 small = small.changed("algorithm", advantage=_ARBITRARY_ADVANTAGES)
                 changes.append("algorithm.advantage: arbitrary too, for the rewards that the agent returns")
         steps = read_metrics(train(with_demo_assets(small, folder)))[1:]
@@ -84,16 +87,20 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
     return Rehearsal(changes, not_covered, update)
 
 
-def _with_a_tiny_teacher(recipe: Recipe, folder: Path, policy_stood_in: bool) -> tuple[Recipe, list[str]]:
-    """It has its own tokenizer, so that one which differs is refused here too, unless the demo's had to stand in."""
+def _with_a_tiny_teacher(recipe: Recipe, folder: Path, uses_demo_tokenizer: bool) -> tuple[Recipe, list[str]]:
+    """Writes a tiny random teacher, and returns the recipe that uses it, with a description of the changes.
+
+    The tiny teacher keeps the real one's tokenizer, so that a mismatch with the policy's is refused in the rehearsal
+    too. If the policy had to use the demo's tokenizer, the teacher does as well.
+    """
     path = str(recipe.teacher.path)
-    if policy_stood_in:
+    if uses_demo_tokenizer:
         with tempfile.TemporaryDirectory() as scratch:
             family = Pretrained(folder_with_config(path, Path(scratch))).family.config.model_type
         write_demo_model(folder / "teacher", seed=1, family=family)
     else:
-        _write_stand_in(path, folder / "teacher", seed=1)
-    # Its ranks are further processes, and a rehearsal has few cores.
+        _write_tiny_substitute(path, folder / "teacher", seed=1)
+    # The teacher's ranks are extra processes, and a rehearsal has few cores.
     parallel = TeacherParallel(
         tensor=min(recipe.teacher.parallel.tensor, 2), expert=min(recipe.teacher.parallel.expert, 2)
     )
@@ -104,7 +111,11 @@ def _with_a_tiny_teacher(recipe: Recipe, folder: Path, policy_stood_in: bool) ->
 
 
 def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
-    """Each parallel dimension above 1 becomes 2."""
+    """Scales a recipe down to run on one machine's CPU, and returns it with a description of each change.
+
+    Each parallel dimension above 1 becomes 2. Batches and answers become small, and features that need a GPU are turned
+    off.
+    """
     tensor, context, pipeline, expert, data = (
         min(size, 2) for size in (layout.tensor, layout.context, layout.pipeline, layout.expert, layout.data)
     )
@@ -162,7 +173,12 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     return recipe, described
 
 
-def _write_stand_in(path: str, folder: Path, seed: int = 0) -> list[str]:
+def _write_tiny_substitute(path: str, folder: Path, seed: int = 0) -> list[str]:
+    """Writes a tiny random model with the family and tokenizer of the model at `path`, and returns what goes untested.
+
+    If a released model's files cannot be fetched, the demo's tokenizer is used, and the list says so. Otherwise it is
+    empty.
+    """
     if path.startswith(PREFIX):
         write_stand_in(path, folder, seed)
         return []

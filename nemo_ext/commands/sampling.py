@@ -1,4 +1,4 @@
-"""Has a model or a checkpoint answer prompts, with nothing trained: the common part of `eval` and `generate`."""
+"""Loads a model or a checkpoint into inference engines, without a trainer, for `nemo-ext eval` and `generate`."""
 
 import asyncio
 import logging
@@ -31,7 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | None]:
-    """A Hugging Face folder becomes the recipe's model. A checkpoint is returned, to be loaded over that."""
+    """Resolves a `--checkpoint` argument, and returns the recipe to sample with and the checkpoint to load, if any.
+
+    A Hugging Face model or adapter folder becomes the recipe's `model.path`, and no checkpoint is returned. For a
+    checkpoint, or a run folder that has one, the recipe gets that checkpoint's LoRA settings.
+    """
     if given is None:
         return recipe, None
     for folder in (given,) if list_checkpoints(given) else (given, given / "hf"):
@@ -39,23 +43,26 @@ def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | N
             return recipe.changed("model", path=str(folder)).changed("run", start_from=None), None
     checkpoint = find_checkpoint(given).absolute()
     lora = whole_state(checkpoint, hasher=None).lora
-    if lora.rank and (start := starting_model(checkpoint.parent.parent)).is_dir():  # the base of its adapters
+    if lora.rank and (start := starting_model(checkpoint.parent.parent)).is_dir():  # the adapters' base model
         recipe = recipe.changed("model", path=str(start), expert_layout=None).changed("run", start_from=None)
     return recipe.changed("model", lora=lora), checkpoint
 
 
 def mention_a_trained_model(recipe: Recipe) -> None:
-    """For a command that was given no checkpoint."""
+    """Logs a hint to pass `--checkpoint`, if the run folder holds a trained model that the command will not use."""
     run = Path(recipe.run.dir).expanduser()
     if (run / "hf").exists() and Path(recipe.model.path).expanduser().resolve() != (run / "hf").resolve():
         log.info("Scoring model.path. For what was trained from it, add --checkpoint %s", run)
 
 
 class Sampler:
-    """Constructing it checks the weights, the rewards and the tools. Nothing starts until `run`."""
+    """Starts inference engines with the weights of a model or a checkpoint, and runs a caller's sampling work on them.
+
+    The constructor checks the weights, the rewards and the tools. No worker starts until `run`.
+    """
 
     def __init__(self, recipe: Recipe, checkpoint: Path | None) -> None:
-        # An SFT recipe samples too.
+        # The algorithm is replaced, so that a recipe for SFT or DPO also gets engines.
         recipe = recipe.without_a_teacher().changed("algorithm", name="grpo", loss=None)
         self.recipe, self._model, self._layout = open_model(recipe.changed("data", trajectories=None))
         self._checkpoint, self.weights = checkpoint, checkpoint or self._model.folder
@@ -71,18 +78,18 @@ class Sampler:
 
     @property
     def slots(self) -> int:
-        """The answers that all replicas together decode at a time."""
+        """The number of answers that all the replicas together can decode at a time."""
         return self._layout.replicas * self.recipe.rollout.slots
 
     def fingerprint(self) -> str:
-        """It changes with the weights."""
+        """Returns a string that identifies the weights, and differs for another model or checkpoint."""
         if self._checkpoint is None:
             return self._files.fingerprint()
-        sums = self._checkpoint / checksums.FILE  # the earliest checkpoints have none
+        sums = self._checkpoint / checksums.FILE  # checkpoints of early releases have none
         return sums.read_text(encoding="utf-8") if sums.exists() else str(self._checkpoint)
 
     def open_data(self, sources: Sources) -> Dataset:
-        """As prompts."""
+        """Opens a dataset whose rows are encoded as prompts for this model."""
         return open_data(sources, self.recipe, self._model, self._rewards)
 
     def run[T](self, work: Callable[[Generation], Awaitable[T]], logs: Path) -> T:

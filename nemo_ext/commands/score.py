@@ -1,4 +1,4 @@
-"""Writes the trainer's log-probs for a file of conversations."""
+"""`nemo-ext score`: writes the log-probs that the trainer computes for a file of conversations."""
 
 import itertools
 import json
@@ -17,12 +17,14 @@ _ROWS_AT_ONCE = 512
 
 
 def score(recipe: Recipe, file: Path, out: Path) -> None:
-    """One line for every row, however long, so that the output lines up with the input."""
-    recipe, model, layout = open_model(
-        recipe.without_a_teacher().changed("algorithm", name="sft", loss=None)
-    )  # nothing is sampled
+    """Writes each conversation's token ids and log-probs to `out` as JSONL. Tokens that carry no loss get null.
+
+    Every row gets a line, however long it is, so that the output lines up with the input.
+    """
+    # As SFT, the recipe starts no engines, and its rows are read as whole conversations.
+    recipe, model, layout = open_model(recipe.without_a_teacher().changed("algorithm", name="sft", loss=None))
     dataset = open_data(str(file), recipe, model)
-    dataset.encode(0)
+    dataset.encode(0)  # finds a mistake in the file before the workers start
     logs = out.with_name(f"{out.name}.logs")  # kept only if something fails
     with (
         jsonl_output(out, ("token_ids", "logprobs"), but_not=file) as lines,

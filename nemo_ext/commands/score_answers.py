@@ -1,4 +1,4 @@
-"""Scores a file of given answers with a recipe's rewards. No model is needed."""
+"""`nemo-ext reward`: scores a file of existing answers with a recipe's rewards, without a model."""
 
 import itertools
 import json
@@ -32,21 +32,25 @@ from nemo_ext.system.files import jsonl_output
 log = logging.getLogger(__name__)
 
 _LINE_KEYS = ("reward", "scores", "details", "failures")
-_OF_THE_RESPONSE = frozenset({"response", "tokens", "truncated"})
+_RESPONSE_COLUMNS = frozenset({"response", "tokens", "truncated"})
 _ROWS_AT_ONCE = 4096
 _CHARACTERS_IN_A_TOKEN = 4
 
 
 @dataclass
 class Summary:
-    """What became of the lines."""
+    """The outcome of scoring a file of answers: the rewards, and why some lines got none."""
 
-    rewards: list[float] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)  # one for each line without a reward
+    rewards: list[float] = field(default_factory=list)  # of the lines that got one
+    failures: list[str] = field(default_factory=list)  # the reason, for each line without a reward
 
 
 def score_answers(recipe: Recipe, file: Path, out: Path) -> Summary:
-    """One line out for each line in, so that the two line up."""
+    """Scores the `response` of each row of `file` with the recipe's rewards, writes JSONL to `out`, and returns a
+    summary.
+
+    Every row gets a line, even one that cannot be scored, so that the output lines up with the input.
+    """
     rewards, summary = Rewards(recipe.rewards, recipe.rollout), Summary()
     rows = Rows(as_sources(str(file)), recipe.data.model_copy(update={"columns": Columns(prompt="response")}))
     reader = _Reader(rows, recipe, rewards)
@@ -71,13 +75,17 @@ type _Line = tuple[Problem, Response] | BadRow
 
 
 class _Reader:
-    """Reads a line's answer, choices and source as training reads a row's."""
+    """Turns each input row into the problem and the response that reward functions take.
+
+    The row's reference answer, choices and source are read as in training.
+    """
 
     def __init__(self, rows: Rows, recipe: Recipe, rewards: Rewards) -> None:
         self._rows, self._recipe, self._rewards = rows, recipe, rewards
-        self.estimated = 0
+        self.estimated = 0  # the number of lines whose length in tokens had to be estimated
 
     def read(self, index: int) -> _Line:
+        """Returns a row's problem and response, or the error if the row cannot be read."""
         try:
             with self._rows.record(index) as (record, name, part):
                 return self._problem(record, name, part), self._response(Fields(record))
@@ -90,7 +98,7 @@ class _Reader:
         row_format = replace(
             part.row_format,
             columns=named.model_copy(update=present),
-            ignored=part.row_format.ignored | _OF_THE_RESPONSE,
+            ignored=part.row_format.ignored | _RESPONSE_COLUMNS,
             needs_prompt=False,
         )
         sample = to_sample(record, name, part.name, row_format).as_prompt()
@@ -99,7 +107,10 @@ class _Reader:
         return Problem.of(sample, self._recipe.rollout.max_new_tokens, partial(self._pictures, sample, part.finder))
 
     def _pictures(self, sample: Sample, finder: MediaFinder) -> list[Picture]:
-        """For a judge. There is no model here to size them, so they are as stored."""
+        """Returns a sample's images and some frames of its videos, for a judge.
+
+        They keep their stored size, since there is no model here to resize them for.
+        """
         pictures: list[Picture] = []
         settings = self._recipe.data.video
         for ref in sample.media:
@@ -111,6 +122,7 @@ class _Reader:
         return pictures
 
     def _response(self, fields: Fields) -> Response:
+        """Reads a row's response. Without a `tokens` column, its length in tokens is estimated from its characters."""
         if fields.peek("response") is None:
             raise UserError("the row has no response")
         text, tokens = as_text(fields.peek("response"), "the response"), fields.peek("tokens")
@@ -124,7 +136,10 @@ class _Reader:
 
 
 def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
-    """Neighbours that differ only in their responses are one group."""
+    """Scores the lines, and yields an output line for each, in order.
+
+    Consecutive lines that differ only in their responses are scored as one group.
+    """
     pending: list[Future[Scores] | BadRow] = []
     for _, neighbours in itertools.groupby(lines, _group_of):
         group = list(neighbours)
@@ -148,6 +163,7 @@ def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
 
 
 def _group_of(line: _Line) -> Any:
+    """Returns a key that is equal for lines that differ only in their responses."""
     if isinstance(line, BadRow):
         return line
-    return {key: value for key, value in line[0].row.items() if key not in _OF_THE_RESPONSE}
+    return {key: value for key, value in line[0].row.items() if key not in _RESPONSE_COLUMNS}

@@ -1,4 +1,4 @@
-"""Trains a recipe, from its run folder's checkpoint if there is one, and leaves the final model there."""
+"""`nemo-ext train`: trains a recipe, resuming from the run folder's checkpoint if any, and exports the final model."""
 
 import asyncio
 import logging
@@ -60,10 +60,13 @@ type Afterwards = Callable[[Source], Awaitable[Any]]
 
 
 class Training:
-    """Constructing it checks the model, layout, data and rewards. Nothing starts until `run`."""
+    """One training run of a recipe, from its checks to the export of the final model.
+
+    The constructor checks the model, layout, data, rewards and run folder. No worker starts until `run`.
+    """
 
     def __init__(self, recipe: Recipe, check_packages: bool = True) -> None:
-        self._as_given, self.folder = recipe, Path(recipe.run.dir).expanduser()
+        self._given_recipe, self.folder = recipe, Path(recipe.run.dir).expanduser()
         if not (recipe.data.train or recipe.data.trajectories):
             raise UserError("data.train is required")
         require_a_gradient(recipe)
@@ -96,9 +99,9 @@ class Training:
             raise UserError(
                 f"with rollout.max_staleness, SPO needs algorithm.prompts_per_step of at most its {rows} rows"
             )
-        self._rows, self._most_rows = rows, (recipe.run.epochs or math.inf) * rows
+        self._rows, self._max_rows = rows, (recipe.run.epochs or math.inf) * rows
         if recipe.run.epochs:
-            steps = math.ceil(self._most_rows / recipe.algorithm.prompts_per_step)
+            steps = math.ceil(self._max_rows / recipe.algorithm.prompts_per_step)
             self.recipe = self.recipe.changed("run", steps=min(steps, recipe.run.steps))
         data_key = DATA_IDENTITY + ("trajectories" if recipe.data.trajectories else "train")
         self._identity = run_identity(self.recipe, self.model) | {data_key: fingerprint}
@@ -107,11 +110,16 @@ class Training:
             raise UserError(f"{self.folder} holds a model, but no checkpoint to go on from; choose another run.dir")
 
     def open_data(self, sources: Sources) -> Dataset:
-        """Rows as this run sees them."""
+        """Opens a dataset whose rows are encoded in the same way as this run's training data."""
         return open_data(sources, self.recipe, self.model, self._rewards)
 
     def run(self, then: Afterwards | None = None) -> Any:
-        """`then` gets the source, with the trained weights, before the workers end, and its result is returned."""
+        """Starts the workers, trains to the last step, and exports the model to `hf/` in the run folder.
+
+        A run that has finished already is left alone. If `then` is given, it is called with the source of batches after
+        the export, while the workers still hold the trained weights, and its result is returned. Raises Suspended if
+        the run is told to stop.
+        """
         recipe = self.recipe
         with stopping.listening(), locked(self.folder):
             if self._has_finished():
@@ -119,7 +127,7 @@ class Training:
             if self._rewards:
                 self._rewards.check()
                 self._toolbox.check()
-            record_recipe(self.folder, self._as_given)
+            record_recipe(self.folder, self._given_recipe)
             log.info(
                 "Starting %s on %d trainer ranks (%s)", recipe.algorithm.name.upper(), self.layout.ranks, self.layout
             )
@@ -135,15 +143,18 @@ class Training:
                 ) from None
 
     def _is_last(self, step: int, rows_drawn: int) -> bool:
-        return step >= self.recipe.run.steps or rows_drawn >= self._most_rows
+        return step >= self.recipe.run.steps or rows_drawn >= self._max_rows
 
     def _has_finished(self) -> bool:
-        """Raises for a run that is past its end without having finished."""
+        """Returns whether the run folder already holds this recipe's final model.
+
+        Raises UserError if the folder's checkpoint is beyond the recipe's last step, and the run has not finished.
+        """
         found = resumable_state(self.folder, self._identity, self._rows)
         step, exported, steps = found[1].step if found else 0, finished_at(self.folder), self.recipe.run.steps
         rows_drawn = found[1].parts.get(SOURCE_PART, {}).get("rows_drawn", 0) if found else 0
         if exported is not None and exported >= step and self._is_last(exported, rows_drawn):
-            key = "run.steps" if exported >= self._as_given.run.steps else "run.epochs"
+            key = "run.steps" if exported >= self._given_recipe.run.steps else "run.epochs"
             log.info(
                 "%s has finished, at step %d; raise %s to go on. The model is in %s",
                 self.folder,
@@ -160,6 +171,10 @@ class Training:
         return False
 
     def _with_restarts(self, then: Afterwards | None) -> Any:
+        """Starts the workers and trains. After a worker failure, starts again from the last checkpoint.
+
+        That is done at most `faults.restarts` times.
+        """
         for restarts_left in range(self.recipe.faults.restarts, -1, -1):
             # A failure to start is not retried: it would only happen again.
             with (
@@ -176,12 +191,13 @@ class Training:
                     log.warning("%s. Restarting from the last checkpoint.", failure)
 
     async def _attempt(self, workers: Workers, then: Afterwards | None) -> Any:
+        """Resumes, trains and exports with one set of workers."""
         recipe = self.recipe
         with (
             progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
             open_run(recipe, workers, self._identity, self._rows, [progress, *self.listeners]) as run,
         ):
-            async with self._wired(run, workers) as (source, weights):
+            async with self._open_source_and_weights(run, workers) as (source, weights):
                 if run.source_state is not None:
                     source.load_state_dict(run.source_state)
                 elif run.resumed_step is not None:
@@ -200,7 +216,8 @@ class Training:
         return None
 
     @asynccontextmanager
-    async def _wired(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
+    async def _open_source_and_weights(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
+        """Yields the source of batches and the `WeightSync`: for recorded groups, for SFT or DPO, or for RL."""
         recipe, per_step = self.recipe, self.recipe.algorithm.prompts_per_step
         if recipe.data.trajectories:
             yield Replay(self._recorded, per_step), TrainerOnly(workers.trainer)
@@ -214,12 +231,11 @@ class Training:
                 wire_weight_sync(recipe, workers, run.monitor.timed) as weights,
                 open_generation(recipe, workers, weights.router, self._rewards) as generation,
             ):
-                generation.validator.listeners.append(
-                    lambda answered: run.snapshots.take_validation(run.step, answered)
-                )
+                generation.validator.listeners.append(lambda scored: run.snapshots.take_validation(run.step, scored))
                 yield wire_buffer(recipe, self._dataset, generation, run.gap_check), weights
 
     def _export(self, trainer: Trainer) -> None:
+        """Writes the final model and any LoRA adapters, marks the run as finished, and stores the planned step time."""
         retire_exports(self.folder, trainer.weight_version)
         trainer.export(self.folder / "hf")
         if self.recipe.model.lora.rank:
@@ -231,7 +247,7 @@ class Training:
 
 
 def train(recipe: Recipe) -> Path:
-    """Returns the run folder."""
+    """Trains a recipe to its end, resuming from a checkpoint if there is one, and returns the run folder."""
     training = Training(recipe)
     training.run()
     return training.folder

@@ -1,1 +1,1 @@
-"""`nemo-ext generate`: sampled and scored answers, as rows to train on."""
+"""`nemo-ext generate`, which samples and scores answers to a file of prompts, and writes them as rows to train on."""

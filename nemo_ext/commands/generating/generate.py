@@ -1,4 +1,7 @@
-"""Answers every row of a file, in its order, with the engines kept full."""
+"""Samples and scores answers to every row of a file, and writes them in the file's order.
+
+Many rows are in flight at once, so that the engines stay full.
+"""
 
 import asyncio
 import hashlib
@@ -23,13 +26,15 @@ from nemo_ext.system.coroutines import cancel, in_thread
 
 log = logging.getLogger(__name__)
 
-_WAVES_IN_FLIGHT = 2  # of as many answers as the engines have slots
-_WAVES_UNWRITTEN = 6  # rows are written in order, so those that have ended wait for the longest before them
-_REPORTS = 20
-_DECIDING_IN_ROLLOUT = set(
+# A wave is as many rows as it takes for their answers to fill all the engines' slots.
+_WAVES_IN_FLIGHT = 2
+_WAVES_UNWRITTEN = 6  # rows are written in order, so finished rows wait in memory for slower ones before them
+_PROGRESS_MESSAGES = 20
+# The keys of `rollout` and `tools` that affect the output, and so may not change when the command is resumed.
+_ROLLOUT_IDENTITY_KEYS = set(
     "temperature max_new_tokens max_images max_videos agent agent_options agent_max_replies".split()
 )
-_DECIDING_IN_TOOLS = set(
+_TOOLS_IDENTITY_KEYS = set(
     "use dialect describe max_turns max_turn_tokens server_tools environment environment_options".split()
 )
 
@@ -37,7 +42,10 @@ _DECIDING_IN_TOOLS = set(
 def generate(
     recipe: Recipe, checkpoint: Path | None, file: str, out: Path, samples: int, selection: Selection
 ) -> Progress:
-    """Goes on where an earlier call with the same arguments stopped."""
+    """Samples and scores `samples` answers to each row of `file`, and writes those that `selection` keeps to `out`.
+
+    Returns the totals. If an earlier call with the same arguments was interrupted, this one continues where it stopped.
+    """
     if out.suffix != ".jsonl":
         raise UserError(f"--out {out} must name a .jsonl file")
     if None not in (selection.min_accuracy, selection.max_accuracy) and not selection.takes(
@@ -54,17 +62,22 @@ def generate(
 
 
 class _Job:
+    """One run of `nemo-ext generate` over a file of prompts."""
+
     def __init__(self, sampler: Sampler, file: str, samples: int, selection: Selection, out: Path) -> None:
         self._sampler, self._samples, self._selection, self._out = sampler, samples, selection, out
         self._dataset, self._writer = sampler.open_data(file), RowWriter(out, selection)
         self._dataset.check_first_rows()
-        self._wave = -(-sampler.slots // samples)  # rows
-        self._room, self._reading = asyncio.Semaphore(_WAVES_IN_FLIGHT * self._wave), asyncio.Lock()
+        self._rows_per_wave = -(-sampler.slots // samples)  # rounded up
+        self._in_flight, self._reading = asyncio.Semaphore(_WAVES_IN_FLIGHT * self._rows_per_wave), asyncio.Lock()
 
     def identity(self) -> dict[str, str]:
-        """The layout and the engine are free to change, as when a run resumes."""
+        """Returns a hash of each input that determines the output, and so must not change when the command is resumed.
+
+        The parallel layout and the engine are free to change, as when a training run resumes.
+        """
         recipe = self._sampler.recipe
-        deciding = {
+        inputs = {
             "the weights": self._sampler.fingerprint(),
             "the file": self._dataset.rows.fingerprint(),
             "--samples": self._samples,
@@ -72,12 +85,13 @@ class _Job:
             "run.seed": recipe.run.seed,
             "rewards": recipe.rewards,
             "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row"}),
-            "a key of rollout": recipe.rollout.model_dump(include=_DECIDING_IN_ROLLOUT),
-            "a key of tools": recipe.tools.model_dump(include=_DECIDING_IN_TOOLS),
+            "a key of rollout": recipe.rollout.model_dump(include=_ROLLOUT_IDENTITY_KEYS),
+            "a key of tools": recipe.tools.model_dump(include=_TOOLS_IDENTITY_KEYS),
         }
-        return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in deciding.items()}
+        return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in inputs.items()}
 
     def run(self, output: Output) -> None:
+        """Starts the engines, answers the rows that `output` does not have yet, and marks it as finished."""
         if output.progress.rows:
             log.info("Going on after row %d of %d", output.progress.rows, len(self._dataset))
         logs = self._out.with_name(f"{self._out.name}.logs")
@@ -86,8 +100,9 @@ class _Job:
         output.append([])
 
     async def _answer_all(self, generation: Generation, output: Output) -> None:
+        """Answers the remaining rows concurrently, and writes them in order, a batch at a time."""
         batch_rows = self._sampler.recipe.algorithm.prompts_per_step
-        ahead = max(_WAVES_UNWRITTEN * self._wave, batch_rows)
+        ahead = max(_WAVES_UNWRITTEN * self._rows_per_wave, batch_rows)
         indices = iter(range(output.progress.rows, len(self._dataset)))
         tasks: deque[asyncio.Task[ScoredGroup | None]] = deque()
         before: list[ScoredGroup] = []
@@ -96,16 +111,17 @@ class _Job:
                 for index in itertools.islice(indices, ahead - len(tasks)):
                     tasks.append(asyncio.create_task(self._answer(generation, index)))
                 batch = [await tasks.popleft() for _ in range(min(batch_rows, len(tasks)))]
-                if answered := [each for each in batch if each]:
-                    self._require_working_rewards([*before, *answered])
-                    before = answered
+                if scored := [each for each in batch if each]:
+                    self._require_working_rewards([*before, *scored])
+                    before = scored
                     generation.runner.rewards.hangs.forget()
-                await in_thread(self._write, output, answered, len(batch))
+                await in_thread(self._write, output, scored, len(batch))
         finally:
             await cancel(tasks)
 
     async def _answer(self, generation: Generation, index: int) -> ScoredGroup | None:
-        async with self._room:
+        """Samples and scores the answers to one row. Returns None if the row cannot be used."""
+        async with self._in_flight:
             async with self._reading:
                 example = await in_thread(self._dataset.example, index)
             if example is None:
@@ -113,11 +129,14 @@ class _Job:
             seed = Seed.of(self._sampler.recipe.run.seed, "generate", index)
             return await generation.runner.answer(example, self._samples, seed)
 
-    def _require_working_rewards(self, answered: Sequence[ScoredGroup]) -> None:
-        """Over two batches, so that a short last one is not judged alone."""
+    def _require_working_rewards(self, scored: Sequence[ScoredGroup]) -> None:
+        """Raises UserError if the rewards have failed on a larger share of these answers than the recipe allows.
+
+        The caller passes the last two batches, so that a short final batch is not judged alone.
+        """
         faults = self._sampler.recipe.faults
         by_limit: dict[float, list[Scores]] = {}
-        for each in answered:
+        for each in scored:
             limit = faults.reward_failures_by_source.get(each.example.sample.source, faults.reward_failures)
             by_limit.setdefault(limit, []).append(each.scores)
         for limit, groups in by_limit.items():
@@ -129,15 +148,16 @@ class _Job:
                     "command goes on from there, and with faults.reward_failures=1 writes such answers without a reward"
                 )
 
-    def _write(self, output: Output, answered: Sequence[ScoredGroup], rows: int) -> None:
-        lines = [line for each in answered for line in self._writer.lines(each)]
+    def _write(self, output: Output, scored: Sequence[ScoredGroup], rows: int) -> None:
+        """Appends a batch's lines to the output and updates the totals. `rows` includes the batch's unusable rows."""
+        lines = [line for each in scored for line in self._writer.lines(each)]
         progress, total = output.progress, len(self._dataset)
-        for each in answered:
+        for each in scored:
             progress.answers += len(each.rewards)
             progress.failed += int(np.isnan(each.rewards).sum())
             progress.reward_sum += float(np.nansum(each.rewards))
         progress.rows += rows
-        progress.unusable += rows - len(answered)
+        progress.unusable += rows - len(scored)
         output.append(lines)
-        if progress.rows * _REPORTS // total > (progress.rows - rows) * _REPORTS // total:
+        if progress.rows * _PROGRESS_MESSAGES // total > (progress.rows - rows) * _PROGRESS_MESSAGES // total:
             log.info("Answered %d of %d rows", progress.rows, total)

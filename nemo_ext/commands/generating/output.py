@@ -1,4 +1,8 @@
-"""A file of lines that grows by whole batches of rows, so that a killed command goes on and repeats nothing."""
+"""The resumable JSONL file that `nemo-ext generate` writes.
+
+Lines are appended a whole batch of rows at a time, and a hidden file beside the output records the progress. A command
+that was killed can therefore continue without repeating a row.
+"""
 
 import fcntl
 import json
@@ -14,22 +18,29 @@ from nemo_ext.system.atomic import write_atomically, writing_to
 
 
 class Progress(BaseModel):
-    """It is stored after the lines that it counts."""
+    """How far `nemo-ext generate` has got with an output file, and the totals so far.
+
+    The record is stored only after the lines that it counts are on disk.
+    """
 
     format_version: Literal[1] = 1
-    identity: dict[str, str]  # hashes of what decides the output, by the name that an error would give it
-    size: int = 0  # bytes of the file that are whole
-    rows: int = 0  # of the input, that have been dealt with
-    unusable: int = 0  # among those
+    identity: dict[str, str]  # hashes of the inputs that determine the output, by their names in error messages
+    size: int = 0  # the number of bytes of the output file that are complete
+    rows: int = 0  # the number of input rows that have been dealt with
+    unusable: int = 0  # how many of those rows could not be used
     answers: int = 0
     failed: int = 0  # answers without a reward
     reward_sum: float = 0.0
-    lines: int = 0
+    lines: int = 0  # in the output file
     is_finished: bool = False
 
 
 class Output:
-    """Within a `with` block it holds a lock on the file, whose unfinished end has been cut off."""
+    """A JSONL output file that can be continued after an interruption. Use it in a `with` block.
+
+    Entering the block locks the file, loads `progress`, and cuts off whatever was written after the progress was last
+    stored. That raises UserError if the file was begun with another `identity`.
+    """
 
     def __init__(self, path: Path, identity: dict[str, str]) -> None:
         self._path, self._identity = path, identity
@@ -54,7 +65,10 @@ class Output:
         self._file.close()
 
     def append(self, lines: Sequence[dict[str, Any]]) -> None:
-        """Writes them, and then `progress`, which the caller has brought up to date with their rows."""
+        """Appends lines to the file, and then stores `progress`.
+
+        The caller must first have added these lines' rows and answers to the counts in `progress`.
+        """
         content = "".join(json.dumps(line, default=str) + "\n" for line in lines).encode()
         with writing_to(self._path):
             self._file.write(content)
@@ -71,6 +85,7 @@ class Output:
             raise UserError(f"another command is writing to {self._path}") from None
 
     def _stored_progress(self) -> Progress:
+        """Reads the progress of an existing output file. Raises UserError if the file cannot be continued."""
         path, size = self._path, self._path.stat().st_size
         if not self._progress_file.exists():
             if size:
@@ -80,7 +95,7 @@ class Output:
             progress = Progress.model_validate_json(self._progress_file.read_bytes())
         except ValidationError:
             raise UserError(f"{self._progress_file} is damaged, or from a later release") from None
-        if not (size or progress.rows):  # so mending a mistake that showed at once needs no new file
+        if not (size or progress.rows):  # nothing was written yet, so the user may change the settings
             return Progress(identity=self._identity)
         if changed := [key for key, value in self._identity.items() if progress.identity.get(key) != value]:
             raise UserError(f"{' and '.join(changed)} changed since {path} was begun; choose another --out")

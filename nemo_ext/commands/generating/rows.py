@@ -1,4 +1,4 @@
-"""What is written for one answered row: its conversations, or the row itself."""
+"""Turns a row's scored answers into the lines that `nemo-ext generate` writes: conversations, or the row itself."""
 
 import hashlib
 import io
@@ -24,50 +24,60 @@ from nemo_ext.rollout.episode_runner import ScoredGroup
 type Keep = Literal["all", "right", "best", "prompts"]
 type Line = dict[str, Any]
 
-_IN_THE_CONVERSATION = {*PROMPT, *IMAGES, *VIDEOS, *REPLY, "system", "history", "tools", "answer"}
+_CONVERSATION_COLUMNS = {*PROMPT, *IMAGES, *VIDEOS, *REPLY, "system", "history", "tools", "answer"}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of the rows and answers are written."""
+    """The filter that decides which rows and answers `nemo-ext generate` writes."""
 
     keep: Keep = "all"
-    min_accuracy: float | None = None  # of a row's answers, on average
+    min_accuracy: float | None = None  # bounds on the mean accuracy of a row's answers
     max_accuracy: float | None = None
 
     @property
     def reads_accuracy(self) -> bool:
-        """Or else only rewards."""
+        """Whether the filter needs to know which answers are right, and not only their rewards."""
         return self.keep == "right" or (self.min_accuracy, self.max_accuracy) != (None, None)
 
     def takes(self, accuracy: float) -> bool:
-        """Whether a row of this difficulty is wanted."""
+        """Returns whether a row's mean accuracy is within `min_accuracy` and `max_accuracy`."""
         least = -math.inf if self.min_accuracy is None else self.min_accuracy
         return least <= accuracy <= (math.inf if self.max_accuracy is None else self.max_accuracy)
 
-    def answers_of(self, answered: ScoredGroup) -> list[int]:
-        """An answer that was cut off is never right, since SFT would learn to stop there."""
-        played = [place for place, episode in enumerate(answered.episodes) if episode.turns]
+    def answers_of(self, group: ScoredGroup) -> list[int]:
+        """Returns the indices of the group's answers that `keep` selects.
+
+        An answer that was cut off never counts as right or best, since SFT on it would teach the model to stop there.
+        """
+        played = [place for place, episode in enumerate(group.episodes) if episode.turns]
         if self.keep == "all":
             return played
-        whole = [
-            place for place in played if not (answered.episodes[place].truncated or np.isnan(answered.rewards[place]))
-        ]
+        whole = [place for place in played if not (group.episodes[place].truncated or np.isnan(group.rewards[place]))]
         if self.keep == "best":
-            return sorted(whole, key=lambda place: -answered.rewards[place])[:1]
-        return [place for place in whole if answered.scores.accuracy[place] >= 1]
+            return sorted(whole, key=lambda place: -group.rewards[place])[:1]
+        return [place for place in whole if group.scores.accuracy[place] >= 1]
 
 
 class RowWriter:
-    """Files that a row named keep their place. Other images and videos go in a folder beside the output."""
+    """Converts scored groups to the output lines of `nemo-ext generate`.
+
+    An image or video file that a row named stays where it is, and the lines refer to it. Other media are written to a
+    folder beside the output.
+    """
 
     def __init__(self, out: Path, selection: Selection) -> None:
         self._media, self._selection = out.with_name(f"{out.name}.media"), selection
 
-    def lines(self, answered: ScoredGroup) -> Iterator[Line]:
-        """A row's accuracy is that of its answers with a reward: a failure is not known to be wrong."""
-        example, has_a_reward = answered.example, ~np.isnan(answered.rewards)
-        accuracies = answered.scores.accuracy[has_a_reward]
+    def lines(self, group: ScoredGroup) -> Iterator[Line]:
+        """Yields the output lines for one row: a conversation for each selected answer, or the row itself for
+        `prompts`.
+
+        Nothing is yielded for a row outside the accuracy bounds. The row's accuracy is the mean over its answers that
+        have a reward, since an answer whose reward failed is not known to be wrong.
+        """
+        example, has_a_reward = group.example, ~np.isnan(group.rewards)
+        accuracies = group.scores.accuracy[has_a_reward]
         if self._selection.reads_accuracy and ((accuracies < 0) | (accuracies > 1)).any():
             raise UserError(
                 f"the first reward scores outside 0 to 1 on {example.sample.id}, so it does not say what is right; "
@@ -82,32 +92,34 @@ class RowWriter:
             yield self._portable(example.sample.row, example) | {GENERATED_COLUMN: own | mark}
             return
         row = {
-            name: value for name, value in example.sample.row.items() if column_key(name) not in _IN_THE_CONVERSATION
+            name: value for name, value in example.sample.row.items() if column_key(name) not in _CONVERSATION_COLUMNS
         }
         columns = self._portable(row, example)
-        for place in self._selection.answers_of(answered):
-            yield columns | self._conversation(answered, place, mark)
+        for place in self._selection.answers_of(group):
+            yield columns | self._conversation(group, place, mark)
 
-    def _conversation(self, answered: ScoredGroup, place: int, mark: Line) -> Line:
-        sample, episode, reward = answered.example.sample, answered.episodes[place], answered.rewards[place]
-        # Only what was sampled is to be learnt, and not a worked example in the prompt.
+    def _conversation(self, group: ScoredGroup, place: int, mark: Line) -> Line:
+        """Returns the output columns for the answer at index `place`: its messages, reward, scores and origin."""
+        sample, episode, reward = group.example.sample, group.episodes[place], group.rewards[place]
+        # Assistant turns in the prompt, such as worked examples, carry no loss. Only sampled turns are to be learnt.
         given = tuple(
             replace(each, loss_excluded_by="loss") if each.role == "assistant" else each for each in sample.messages
         )
         transcript = episode.transcript(replace(sample, messages=given))
         return {
-            "messages": self._turns(transcript, answered.example),
+            "messages": self._turns(transcript, group.example),
             "tools": transcript.tools,
             "answer": sample.answer,
             "data_source": sample.source,
             "response": episode.response().text,
             "reward": None if np.isnan(reward) else float(reward),
-            "scores": answered.scores.by_name(place, list(answered.scores.names)),
+            "scores": group.scores.by_name(place, list(group.scores.names)),
             "truncated": bool(episode.truncated),
             GENERATED_COLUMN: mark | {"sample": place, "accepted": list(sample.accepted)},
         }
 
     def _turns(self, transcript: Transcript, example: Example) -> list[Line]:
+        """Returns a transcript's messages as JSON, with file paths in place of their images and videos."""
         keys = (span.image.key for span in example.tokens.images)
         from_the_row, images = dict(zip(keys, example.sample.media, strict=True)), iter(transcript.images)
 
@@ -120,12 +132,13 @@ class RowWriter:
                     parts.append({"type": "text", "text": part})
                 else:
                     image = next(images)
-                    parts.append(self._part(from_the_row.get(image.key) or self._as_seen(image), example.finder))
+                    parts.append(self._part(from_the_row.get(image.key) or self._as_png(image), example.finder))
             return parts
 
         return [as_turn(message, content_of(message)) for message in transcript.messages]
 
-    def _as_seen(self, image: Image) -> ImageRef:
+    def _as_png(self, image: Image) -> ImageRef:
+        """Encodes as PNG an image that a tool or an agent showed the model. Raises UserError for a video."""
         if isinstance(image, Video):
             raise UserError("a video that a tool or an agent showed cannot be written as a row; use --keep prompts")
         file = io.BytesIO()
@@ -133,6 +146,7 @@ class RowWriter:
         return ImageRef(file.getvalue())
 
     def _part(self, ref: ImageRef | VideoRef, finder: MediaFinder) -> Line:
+        """Returns the JSON content part for an image or a video, with its file and any options that the row gave it."""
         if isinstance(ref, ImageRef):
             part: Line = {"type": "image", "image": self._file(ref.location or "", finder, "image")}
             own = vars(ref.size) if ref.size else {}
@@ -143,7 +157,10 @@ class RowWriter:
         return part | {key: value for key, value in own.items() if value is not None}
 
     def _portable(self, row: Line, example: Example) -> Line:
-        """As JSON can hold it, with media that can be found from the output's folder."""
+        """Returns a copy of a row that JSON can hold, and whose media can be found from the output's folder.
+
+        Relative paths become absolute, bytes are written to files, and NaN becomes None.
+        """
         kinds = dict.fromkeys(example.sample.images, "image")
         for video in example.sample.videos:
             kinds |= dict.fromkeys(video.files, "image" if isinstance(video.location, tuple) else "video")
@@ -157,7 +174,7 @@ class RowWriter:
                 return self._file(value, example.finder, kinds.get(value, "file"))
             if isinstance(value, str):
                 for name in (name for name in kinds if isinstance(name, str)):
-                    # In Qwen-VL's tags, and in a list that a CSV cell holds as text.
+                    # A path may also stand inside Qwen-VL's <img> tags, or in a list that a CSV cell holds as text.
                     for left, right in (("<img>", "</img>"), '""', "''"):
                         if f"{left}{name}{right}" in value and (left == "<img>" or value.lstrip().startswith("[")):
                             value = value.replace(f"{left}{name}{right}", f"{left}{moved(name)}{right}")
@@ -166,6 +183,9 @@ class RowWriter:
         return moved(row)
 
     def _file(self, location: str | bytes, finder: MediaFinder, kind: str) -> str:
+        """Returns the absolute path or URL of a media file. Bytes are first written to the media folder, named by their
+        hash.
+        """
         source = finder.find(location, kind)
         if not isinstance(source, bytes):
             return source if isinstance(source, str) else str(source.absolute())

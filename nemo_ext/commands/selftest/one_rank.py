@@ -1,4 +1,4 @@
-"""A one-rank trainer without Ray, for the selftest and for benchmarks."""
+"""Builds a trainer with a single rank inside the calling process, for the self-test and for benchmarks."""
 
 from collections.abc import Callable, Sequence
 from typing import Concatenate
@@ -15,19 +15,19 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class OneRank:
-    """A team of one, in the caller's thread."""
+    """A `Team` of one trainer rank, whose methods are called directly in the caller's thread."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
 
     def call[**P, R](self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        """As `Team.call`."""
+        """Calls a method on the rank, and returns its result in a list of one."""
         return [getattr(self._rank, method.__name__)(*args, **kwargs)]
 
     def submit[**P, R](
         self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Call[R]]:
-        """As `Team.submit`, but the call has ended when this returns."""
+        """Calls a method on the rank, and returns a list with one `Call`, which has already finished."""
         call: Call[R] = Call()
         call.set_result(*self.call(method, *args, **kwargs))
         return [call]
@@ -40,16 +40,19 @@ class OneRank:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[R]:
-        """As `Team.scatter`."""
+        """Calls a method on the rank with the first of the `shares`, and returns its result in a list of one."""
         return self.call(method, shares[0], *args, **kwargs)
 
     def share[T](self, argument: T) -> T:
-        """Nothing is sent."""
+        """Returns the argument unchanged, since it need not be sent to another process."""
         return argument
 
 
 def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = True) -> Trainer:
-    """Builds the model. Without `trains` there is no optimizer."""
+    """Loads the model on a single rank in this process, and returns a `Trainer` for it.
+
+    Without `trains`, no optimizer is built.
+    """
     from nemo_ext.trainer.megatron_rank import MegatronRank
 
     settings, layout = TrainerSettings.of(recipe), plan_layout(recipe, model.shape)

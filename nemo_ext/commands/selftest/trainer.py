@@ -1,4 +1,7 @@
-"""One trainer rank against plain transformers, and the collectives between ranks. Neither needs Ray."""
+"""Self-test checks that compare one trainer rank with plain transformers, and try the collectives between ranks.
+
+Neither check needs Ray.
+"""
 
 import os
 import tempfile
@@ -24,14 +27,14 @@ from nemo_ext.trainer.collectives import check_collectives
 
 
 def check_trainer(part: str, recipe: Recipe) -> Check:
-    """Compares log-probs and the gradient's norm with transformers', on a few rows."""
+    """Checks that a one-rank trainer's log-probs and gradient norm on a few rows match those of plain transformers."""
     model = Pretrained(recipe.model.path)
     assert recipe.data.train
     rows = [
         each.tokens
         for each in Dataset(recipe.data.train, RowEncoder(recipe.data, model.chat, as_prompts=False)).first_examples(12)
     ]
-    expected, expected_norm = _with_transformers(model, rows)  # first, before Megatron is adapted
+    expected, expected_norm = _with_transformers(model, rows)  # first, before any patch for Megatron is applied
     trainer = trainer_in_this_process(recipe, model)
     logprobs = np.concatenate(trainer.logprobs(rows, trainer.distribution))
     norm = trainer.train(trainer.algorithm.annotate([TrajectoryGroup("", rows)]), lr=0)["train/grad_norm"]
@@ -43,6 +46,7 @@ def check_trainer(part: str, recipe: Recipe) -> Check:
 
 
 def _with_transformers(model: Pretrained, rows: list[Trajectory]) -> tuple[np.ndarray, float]:
+    """Returns the reference log-probs of the rows' targets and the gradient norm, from transformers in fp32."""
     plain = transformers.AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
     with with_torch_delta_rule(plain):
         return _logprobs_and_norm(plain, model, rows)
@@ -65,7 +69,10 @@ def _logprobs_and_norm(plain: Any, model: Pretrained, rows: list[Trajectory]) ->
 
 
 def check_local_collectives(part: str, gpus: int) -> Check:
-    """Runs them over this machine's GPUs, or over two CPU ranks if it has none."""
+    """Checks collective communication between this machine's GPUs, or between two CPU ranks if it has none.
+
+    The result names the backend and the measured bandwidth.
+    """
     ranks = gpus or 2
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_collectives_rank, (ranks, bool(gpus), Path(folder)), ranks)
@@ -77,6 +84,7 @@ def check_local_collectives(part: str, gpus: int) -> Check:
 
 
 def _collectives_rank(rank: int, ranks: int, on_gpu: bool, folder: Path) -> None:
+    """Runs one rank of the collectives check. Rank 0 writes the bandwidth to a file in `folder`."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if on_gpu:
         torch.cuda.set_device(rank)

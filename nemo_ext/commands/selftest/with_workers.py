@@ -1,4 +1,4 @@
-"""The checks that start a run's workers: vLLM through two real steps, and the network between nodes."""
+"""Self-test checks that start a run's worker processes: two training steps with vLLM, and the network between nodes."""
 
 import os
 import re
@@ -13,7 +13,11 @@ from nemo_ext.run.workers import start_workers
 
 
 def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
-    """The first step shows that the two agree. The second follows an update large enough to expose a stale refit."""
+    """Trains for two steps with vLLM, and returns a check of the sampler-trainer log-prob gap for each step.
+
+    The first step shows that vLLM and the trainer agree. The second follows a large update, so it fails if the refit
+    left vLLM with old weights.
+    """
     _, first, second = read_metrics(train(recipe))
     limit = 1e-3 if recipe.model.dtype == "float32" else 3e-2
     if recipe.rollout.fp8:
