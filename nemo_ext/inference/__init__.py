@@ -1,1 +1,1 @@
-"""vLLM and transformers behind one interface; replicas, and the routing of requests to them."""
+"""Text generation: the vLLM and transformers engines, their replicas, and the router that sends them requests."""

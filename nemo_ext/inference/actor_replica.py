@@ -1,4 +1,8 @@
-"""A replica as actors: one for the engine, and for vLLM across nodes a follower on each further node or copy."""
+"""Starts, checks and restarts the worker processes (actors) that make up one replica of the inference engine.
+
+Usually a replica is a single actor. A vLLM replica that spans nodes has a follower actor on each further node. With
+data-parallel attention, it has an actor for each data-parallel rank, and one more that distributes the requests.
+"""
 
 import itertools
 from typing import Any
@@ -18,7 +22,10 @@ _VLLM_FOLLOWER = "nemo_ext.inference.vllm_engine:VllmFollower"
 
 
 class ActorReplica:
-    """A `Replica` whose engine runs in a runtime's actors. `Replica` documents the methods."""
+    """One running copy of the inference engine, hosted in the worker processes (actors) of the local or Ray runtime.
+
+    It implements `Replica`, which documents the methods.
+    """
 
     def __init__(
         self,
@@ -31,7 +38,7 @@ class ActorReplica:
     ) -> None:
         self._runtime = runtime
         self.name, self._settings, self._threads, self._supervision = name, settings, threads, supervision
-        self._slots_by_node = [list(own) for _, own in itertools.groupby(slots, lambda slot: slot.node)]
+        self._slots_by_node = [list(node_slots) for _, node_slots in itertools.groupby(slots, lambda slot: slot.node)]
         self._actors: list[Actor[Any]] = []
 
     @property
@@ -39,40 +46,47 @@ class ActorReplica:
         return self._actors[0]
 
     def start(self) -> list[Call[None]]:
-        """Does not wait, so that all workers can start at once."""
+        """Launches the replica's actors, and returns the pending calls that create its engine in them.
+
+        It does not wait for those calls, so that all of a run's workers can start at once.
+        """
         if self._settings.rollout.data_parallel > 1:
-            return self._start_copies()
+            return self._start_data_parallel()
         self._actors = []
-        for rank, own in enumerate(self._slots_by_node):
+        for rank, node_slots in enumerate(self._slots_by_node):
             name = f"{self.name} node {rank}" if rank else self.name
-            self._actors.append(self._runtime.actor(name, own[0], self._supervision))
+            self._actors.append(self._runtime.actor(name, node_slots[0], self._supervision))
         first = self._slots_by_node[0][0]
         if self._settings.engine == "transformers":
             return [self.engine.create(_TRANSFORMERS, first.environment(self._threads), self._settings, first.device)]
 
         port = self.engine.free_port(first.host) if len(self._actors) > 1 else 0
         starting = []
-        for rank, (actor, own) in enumerate(zip(self._actors, self._slots_by_node, strict=True)):
-            environment = self._vllm_environment(own)
+        for rank, (actor, node_slots) in enumerate(zip(self._actors, self._slots_by_node, strict=True)):
+            environment = self._vllm_environment(node_slots)
             nodes = Nodes(len(self._actors), rank, first.host, port)
             starting.append(actor.create(_VLLM_FOLLOWER if rank else _VLLM, environment, self._settings, nodes))
         return starting
 
-    def _start_copies(self) -> list[Call[None]]:
-        """An engine for each copy of attention, behind an actor that deals the requests out."""
+    def _start_data_parallel(self) -> list[Call[None]]:
+        """Launches a vLLM engine for each data-parallel rank, and a `DataParallelEngine` in front of them."""
         settings, first = self._settings, self._slots_by_node[0][0]
         self._actors = [self._runtime.actor(self.name, first, self._supervision)]
         port, starting = self.engine.free_port(first.host), []
-        for own in self._slots_by_node:
-            for on_its_node in range(len(own) // settings.tensor_ranks):
-                copy = len(self._actors) - 1
-                self._actors.append(self._runtime.actor(f"{self.name} copy {copy}", own[0], self._supervision))
-                place = data_parallel_environment(settings.rollout.data_parallel, copy, on_its_node, first.host, port)
-                starting.append(self._actors[-1].create(_VLLM, self._vllm_environment(own) | place, settings))
+        for node_slots in self._slots_by_node:
+            for local_dp_rank in range(len(node_slots) // settings.tensor_ranks):
+                dp_rank = len(self._actors) - 1
+                self._actors.append(
+                    self._runtime.actor(f"{self.name} copy {dp_rank}", node_slots[0], self._supervision)
+                )
+                place = data_parallel_environment(
+                    settings.rollout.data_parallel, dp_rank, local_dp_rank, first.host, port
+                )
+                starting.append(self._actors[-1].create(_VLLM, self._vllm_environment(node_slots) | place, settings))
         return [*starting, self.engine.create(_DATA_PARALLEL, first.environment(threads=1), self._actors[1:])]
 
     def _vllm_environment(self, slots: list[Slot]) -> dict[str, str]:
-        """For a process that drives these slots of one node."""
+        """Returns the environment variables for a vLLM process that uses these GPU slots, all on one node."""
         environment = slots[0].environment(self._threads) | vllm_environment(self._settings, slots[0].host)
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus[slot.index] for slot in slots if slot.gpus)}
 

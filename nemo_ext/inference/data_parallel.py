@@ -1,4 +1,7 @@
-"""A replica of several vLLM engines, each with its own attention and cache, which share the experts between them."""
+"""Data-parallel attention: presents several vLLM engines as one inference engine.
+
+Each engine has its own attention weights and KV cache. The experts are split between the engines.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -11,67 +14,79 @@ from nemo_ext.transfer.reading import BlockReader
 
 
 class DataParallelEngine(Engine):
-    """An engine that passes each call on to all of its vLLM engines, since they exchange tokens in every layer."""
+    """An inference engine that forwards each call to several data-parallel vLLM engines, and merges their replies.
 
-    def __init__(self, parts: Sequence[Handle[Engine]]) -> None:
-        self._parts = parts
-        self._part_of_group: dict[int, int] = {}  # by a hash of the prompt
-        self._open: dict[int, int] = {}  # each request's part
+    Every engine gets every call, even if it has no requests, since the engines exchange tokens in every layer.
+    """
+
+    def __init__(self, engines: Sequence[Handle[Engine]]) -> None:
+        self._engines = engines
+        self._engine_of_prompt: dict[int, int] = {}  # engine index, by a hash of the prompt
+        self._open: dict[int, int] = {}  # the engine index of each unfinished request, by request id
 
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
-        """A new prompt goes to the part with the fewest answers, and its later turns return there."""
-        shares: list[list[Request]] = [[] for _ in self._parts]
+        """Distributes the requests between the engines, decodes on all of them, and returns their merged report.
+
+        A new prompt goes to the engine with the fewest open requests. Its other answers and later turns go to the same
+        engine, which has the prompt cached.
+        """
+        shares: list[list[Request]] = [[] for _ in self._engines]
         for request in requests:
-            self._open[request.id] = part = self._part_for(request)
-            shares[part].append(request)
-        pairs = zip(self._parts, shares, strict=True)
-        return self._joined([part.submit(Engine.advance, share, seconds) for part, share in pairs])
+            self._open[request.id] = index = self._engine_for(request)
+            shares[index].append(request)
+        pairs = zip(self._engines, shares, strict=True)
+        return self._merge_reports([engine.submit(Engine.advance, share, seconds) for engine, share in pairs])
 
     def pause(self) -> Progress:
-        return self._joined([part.submit(Engine.pause) for part in self._parts])
+        return self._merge_reports([engine.submit(Engine.pause) for engine in self._engines])
 
     def commit(self, weight_version: int) -> None:
-        """Commits on every engine, and forgets which engine each group was on, since their caches are now empty."""
-        self._part_of_group.clear()
-        results([part.submit(Engine.commit, weight_version) for part in self._parts])
+        """Records the new weight version on every engine, and forgets which engine served each prompt.
+
+        New weights empty the engines' caches, so a prompt may then go to any engine.
+        """
+        self._engine_of_prompt.clear()
+        results([engine.submit(Engine.commit, weight_version) for engine in self._engines])
 
     def needed_weights(self) -> list[list[NeededBlock]]:
-        """Those of each part's ranks in turn."""
-        by_part = results([part.submit(Engine.needed_weights) for part in self._parts])
-        return [needed_blocks for ranks in by_part for needed_blocks in ranks]
+        """Returns the slices of the weight tensors that each rank needs, listing the ranks engine by engine."""
+        by_engine = results([engine.submit(Engine.needed_weights) for engine in self._engines])
+        return [needed_blocks for ranks in by_engine for needed_blocks in ranks]
 
     def connect(self, connection: Connection, first_rank: int) -> None:
-        shared, ranks = self._parts[0].share(connection), connection.shards // len(self._parts)
+        shared, ranks = self._engines[0].share(connection), connection.shards // len(self._engines)
         calls = []
-        for number, part in enumerate(self._parts):
-            calls.append(part.submit(Engine.connect, shared, first_rank + number * ranks))
+        for number, engine in enumerate(self._engines):
+            calls.append(engine.submit(Engine.connect, shared, first_rank + number * ranks))
         results(calls)
 
     def receive_weights(self, only_changes: bool) -> list[int]:
-        by_part = results([part.submit(Engine.receive_weights, only_changes) for part in self._parts])
-        return [size for ranks in by_part for size in ranks]
+        by_engine = results([engine.submit(Engine.receive_weights, only_changes) for engine in self._engines])
+        return [size for ranks in by_engine for size in ranks]
 
     def read_weights(self, reader: BlockReader) -> None:
-        results([part.submit(Engine.read_weights, reader) for part in self._parts])
+        results([engine.submit(Engine.read_weights, reader) for engine in self._engines])
 
     def sleep(self) -> None:
-        results([part.submit(Engine.sleep) for part in self._parts])
+        results([engine.submit(Engine.sleep) for engine in self._engines])
 
     def wake_up(self, part: str) -> None:
-        results([engine.submit(Engine.wake_up, part) for engine in self._parts])
+        results([engine.submit(Engine.wake_up, part) for engine in self._engines])
 
-    def _part_for(self, request: Request) -> int:
+    def _engine_for(self, request: Request) -> int:
+        """Returns the index of the engine for a request: the one that has its prompt, or else the least loaded."""
         group = _hash_of_first_prompt(request)
-        if group not in self._part_of_group:
-            self._part_of_group[group] = min(range(len(self._parts)), key=list(self._open.values()).count)
-        return self._part_of_group[group]
+        if group not in self._engine_of_prompt:
+            self._engine_of_prompt[group] = min(range(len(self._engines)), key=list(self._open.values()).count)
+        return self._engine_of_prompt[group]
 
-    def _joined(self, calls: Sequence[Call[Progress]]) -> Progress:
+    def _merge_reports(self, calls: Sequence[Call[Progress]]) -> Progress:
+        """Waits for every engine's report, merges the reports into one, and forgets the finished requests."""
         outputs, usage, reports = [], Usage(), results(calls)
         for progress in reports:
             outputs += progress.outputs
             usage.add(progress.usage)
-        usage.iterations = reports[0].usage.iterations  # they take each one together
+        usage.iterations = reports[0].usage.iterations  # the engines run every iteration together
         for output in outputs:
             if output.is_finished:
                 del self._open[output.request]
@@ -79,7 +94,10 @@ class DataParallelEngine(Engine):
 
 
 def _hash_of_first_prompt(request: Request) -> int:
-    """The same for every turn of a group's episodes."""
+    """Hashes the tokens and images of a request's prompt up to its first sampled token.
+
+    The hash is therefore the same for every turn of every episode that began with the same prompt.
+    """
     prompt = request.prompt
     length = int(prompt.is_target.argmax()) or len(prompt)
     pictures = "".join(span.image.key for span in prompt.images if span.start < length)

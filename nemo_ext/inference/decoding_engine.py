@@ -1,4 +1,4 @@
-"""The bookkeeping of requests that the vLLM engine and the transformers engine share."""
+"""The base class of the vLLM and transformers engines, which tracks their requests across pauses and weight updates."""
 
 import time
 from abc import abstractmethod
@@ -14,20 +14,27 @@ from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Output, Progress, 
 
 @dataclass
 class _PromptRoutes:
-    """The routes of a prompt, as the first of its siblings to report had them."""
+    """The expert routing of a prompt's tokens, kept from the first of the prompt's requests to return an output.
 
-    request: int = -1
-    routes: np.ndarray | None = None
+    The prompt's other requests then return only the routing that differs from this.
+    """
+
+    request: int = -1  # the id of the request that reported them
+    routes: np.ndarray | None = None  # [prompt tokens, layers, top_k], or None until a request has reported
 
 
 class DecodingEngine(Engine):
-    """The base of the engines that run a model themselves. It tracks open requests across pauses and refits."""
+    """The base class of the inference engines that run a model themselves.
+
+    It tracks the unfinished requests, so that they continue after a pause or a weight update. A subclass does the
+    decoding, in the four abstract methods.
+    """
 
     def __init__(self) -> None:
         self.weight_version = -1
-        self._open: dict[int, Request] = {}
+        self._open: dict[int, Request] = {}  # the unfinished requests, by id
         self._is_paused = False
-        self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request, until its first output
+        self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request id, until the request's first output
 
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
         if self._is_paused:
@@ -63,23 +70,33 @@ class DecodingEngine(Engine):
 
     @abstractmethod
     def _start(self, requests: Sequence[Request]) -> None:
-        """Queues them."""
+        """Adds the requests to the engine's queue, for `_decode` to work on."""
 
     @abstractmethod
     def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
-        """Works until about then, or until nothing is left. Returns what has finished, by request."""
+        """Decodes until about `deadline`, a `time.monotonic` time, or until no request is left.
+
+        Returns the completions that have finished, by request id, and adds the work done to `usage`.
+        """
 
     @abstractmethod
     def _interrupt(self) -> dict[int, Completion]:
-        """Drops every request, and returns the tokens of those that had any."""
+        """Aborts every queued or running request, and returns the tokens sampled so far, by request id.
+
+        A request that has no tokens yet is left out.
+        """
 
     @abstractmethod
     def _forget(self) -> None:
-        """The engine's own part of `commit`."""
+        """Clears the caches that were computed with the previous weights. `commit` calls it after a weight update."""
 
     def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
-        """A prompt's routes are sent once. A sibling's start where they first differ."""
-        if not np.isfinite(completion.logprobs).all():  # further on, NaN would pass for "not recorded"
+        """Wraps a request's completion as an output for the driver, leaving out expert routing that was already sent.
+
+        Of the requests with the same prompt, only the first to report sends all of the prompt's routing. Each other one
+        sends its routing from the first position that differs. Raises RunError if a log-prob is not finite.
+        """
+        if not np.isfinite(completion.logprobs).all():  # later code would read NaN as "not recorded"
             raise RunError(
                 f"a sampled token's log-prob is not finite, with the weights of step {self.weight_version}. "
                 "The engine's weights or cache are broken: by a run that has diverged, or by a faulty refit or wake-up"

@@ -1,4 +1,4 @@
-"""What the driver may ask of a generation engine, and the types of its requests and replies."""
+"""The interface through which the driver controls an inference engine, and the types of its requests and replies."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -16,21 +16,28 @@ from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.reading import BlockReader
 
-REPORT_SECONDS = 0.25  # of decoding between two reports to the driver, at least
+REPORT_SECONDS = 0.25  # the shortest interval between a busy engine's reports to the driver
 
 
 @dataclass(frozen=True)
 class Request:
-    """One turn to sample. Siblings come next to each other, and have the very same prompt object."""
+    """A request to an inference engine to sample one completion of a prompt.
+
+    Requests for several answers to one prompt are called siblings. They are sent consecutively and hold the same
+    `prompt` object, which is how an engine knows to prefill it once.
+    """
 
     id: int
     prompt: Trajectory
     sampling: Sampling
     seed: Seed
-    known_routes: int = 0  # places whose routes the driver has, and does not want again
+    known_routes: int = 0  # the number of leading positions whose expert routing the driver already has
 
     def after(self, part: Completion) -> Self:
-        """The request for the rest of a turn that was interrupted."""
+        """Returns the request that continues this one after an interruption, given the tokens sampled so far.
+
+        Those tokens are appended to the prompt and count against `max_new_tokens`. The new request has a new seed.
+        """
         prompt = self.prompt.followed_by_ids(part.token_ids)
         room = self.sampling.max_new_tokens - len(part.token_ids)
         return replace(
@@ -44,24 +51,26 @@ class Request:
 
 @dataclass(frozen=True)
 class Output:
-    """A request's new tokens."""
+    """The tokens that an inference engine has sampled for one request, reported when it finishes or is paused."""
 
-    request: int
+    request: int  # the request's id
     completion: Completion
-    is_finished: bool
-    routes_like: tuple[int, int] | None = None  # an earlier output's request, and how many first routes it shares
+    is_finished: bool  # False if the request was paused, and will continue
+    # Set if the completion leaves out expert routing that an earlier output for the same prompt has: the id of that
+    # output's request, and the number of leading positions left out.
+    routes_like: tuple[int, int] | None = None
 
 
 @dataclass
 class Usage:
-    """How much an engine has decoded."""
+    """Counters of the decoding work that an inference engine has done, for the performance metrics."""
 
-    iterations: int = 0
-    tokens: int = 0
-    slot_seconds: float = 0.0  # the time that each turn spent in a running batch, summed
+    iterations: int = 0  # decoding steps, each one forward pass over the running batch
+    tokens: int = 0  # the number of running requests, summed over the iterations
+    slot_seconds: float = 0.0  # the time spent in a running batch, summed over the requests
 
     def add(self, other: "Usage") -> None:
-        """Counts the other's work too."""
+        """Adds another set of counters to these, in place."""
         self.iterations += other.iterations
         self.tokens += other.tokens
         self.slot_seconds += other.slot_seconds
@@ -69,33 +78,40 @@ class Usage:
 
 @dataclass(frozen=True)
 class Progress:
-    """What has happened since the engine last reported."""
+    """An inference engine's report to the driver: its new outputs, and the work done since its last report."""
 
     outputs: list[Output]
     usage: Usage = field(default_factory=Usage)
 
 
 def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
-    """Runs of siblings, whose prompt is worth preparing and prefilling once."""
+    """Groups consecutive requests that have the same prompt object and equal sampling settings.
+
+    An engine prepares and prefills the prompt once for each such group.
+    """
     runs = itertools.groupby(requests, lambda request: (id(request.prompt), request.sampling))
     return [list(siblings) for _, siblings in runs]
 
 
 class Engine(ABC):
-    """The interface of a generation engine. An engine starts without weights, and gets them from a refit or from
-    files.
+    """The interface of an inference engine, such as vLLM, that the driver calls to generate text and update weights.
+
+    An engine starts without weights. It gets them from the trainer, in a refit, or from files.
     """
 
     @abstractmethod
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
-        """Queues the requests, decodes for about `seconds`, and reports the requests that have finished."""
+        """Queues new requests, decodes for about `seconds`, and returns the outputs of those that have finished.
+
+        Unfinished requests stay in the engine, and continue in the next call.
+        """
 
     @abstractmethod
     def pause(self) -> Progress:
-        """Stops decoding, and reports the tokens of every unfinished request.
+        """Stops decoding before a weight update, and returns the tokens sampled so far for each unfinished request.
 
-        The next `advance` continues each from those tokens, as a new prompt. So nothing that was computed with the
-        present weights is used with the next.
+        The next `advance` continues each request with those tokens appended to its prompt, and prefills it again. So
+        nothing that was computed with the present weights is used with the next.
         """
 
     @abstractmethod
@@ -104,13 +120,14 @@ class Engine(ABC):
 
     @abstractmethod
     def needed_weights(self) -> list[list[NeededBlock]]:
-        """Returns, for each of the engine's ranks, the blocks of the model's tensors that it needs."""
+        """Returns, for each of the engine's ranks, the slices of the model's weight tensors that the rank needs."""
 
     @abstractmethod
     def connect(self, connection: Connection, first_rank: int) -> None:
-        """Joins the engine's ranks to the trainer's for refits. All ranks of both sides must connect at once.
+        """Connects the engine's ranks to the trainer's, so that they can receive weights.
 
-        `first_rank` is the number of this engine's first rank among the ranks of all engines.
+        All ranks of both sides must connect at the same time. `first_rank` is the number of this engine's first rank
+        among the ranks of all engines.
         """
 
     @abstractmethod
@@ -132,5 +149,5 @@ class Engine(ABC):
         raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")
 
     def wake_up(self, part: str) -> None:
-        """Allocates again the GPU memory of one part, which is `weights` or `kv_cache`, after `sleep`."""
+        """Allocates part of the engine's GPU memory again after `sleep`. `part` is `weights` or `kv_cache`."""
         raise RunError(f"{type(self).__name__} cannot lend its memory to the trainer")

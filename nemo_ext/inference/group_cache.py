@@ -1,4 +1,4 @@
-"""A key-value cache that holds each prompt once for all of its answers, as a transformers attention function."""
+"""The KV cache and attention function of the transformers engine, which store each prompt once for all its answers."""
 
 from typing import Any
 
@@ -14,17 +14,26 @@ from nemo_ext.packing.tree import Pack
 def group_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any
 ) -> tuple[Tensor, None]:
-    """Hands transformers' call to the `group_cache` among its arguments. Any mask is ignored."""
-    # Prompts and decoding steps alike come as one row: [1, heads, tokens, size].
+    """Computes one layer's attention with the `group_cache` keyword argument, ignoring any attention mask.
+
+    The engine registers this function with transformers as an attention implementation.
+    """
+    # Both the prefill and a decoding step pass a single packed sequence: [1, heads, tokens, head size].
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return arguments["group_cache"].attend(module.layer_idx, query, key, value)[None], None
 
 
 class GroupCache:
-    """Answer `a` to prompt `p` has slot `p * group_size + a`."""
+    """The KV cache of a batch of prompts with `group_size` answers each. An answer shares its prompt's keys and values.
+
+    Each answer has an index in the batch, called its slot: answer `a` to prompt `p` has slot `p * group_size + a`.
+    """
 
     def __init__(self, segments: Segments, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
-        """`paths` are each prompt's places in the row of the prefill's pack."""
+        """Creates an empty cache for the prompts that `pack` holds as one packed sequence.
+
+        `paths` has, for each prompt, the indices of its tokens in that sequence.
+        """
         self.states = GroupStates(pack, paths, group_size)
         self._segments, self.paths, self._group_size = segments, paths, group_size
         device, lengths = segments.key_offsets.device, np.array([len(path) for path in paths])
@@ -34,25 +43,30 @@ class GroupCache:
         self._padding = torch.tensor(is_padding, device=device)[:, None, None] if is_padding.any() else None
         self._prompts: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, longest, size]
         self._answers: dict[int, Tensor] = {}  # by layer: [2, prompts, kv heads, group, capacity, size]
-        self._step = -1
+        self._step = -1  # the index of the current decoding step, or -1 during the prefill
 
     def begin_step(self, slots: Tensor) -> None:
-        """The next forward pass has one token for each of these slots."""
+        """Prepares for a decoding step whose forward pass has one token for each answer whose index is in `slots`."""
         self._step += 1
         self.states.begin_step(slots)
         self._prompt_of, self._answer_of = slots // self._group_size, slots % self._group_size
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Stores a layer's keys and values and attends, for the prompts at first and then for each new token."""
+        """Adds one layer's keys and values to the cache, and returns the attention output for the queries.
+
+        Before the first `begin_step`, the tokens are those of the packed prompts. After it, there is one token for each
+        unfinished answer.
+        """
         if self._step >= 0:
             return self._decode(layer, query, torch.stack([key, value], dim=1))
         self._prompts[layer] = torch.stack([key, value])[:, self._prompt_rows].transpose(2, 3).contiguous()
         return tree_attention(query, key, value, self._segments, torch_backend(query.is_cuda, query.dtype))
 
     def _decode(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        """Computes attention for one new token of each unfinished answer, over its prompt and its own tokens."""
         prompt_keys, prompt_values = self._prompts[layer]
         prompts, kv_heads, longest, size = prompt_keys.shape
-        answers = self._room_for_step(layer)
+        answers = self._answer_buffer(layer)
         answers[:, self._prompt_of, :, self._answer_of, self._step] = key_value
         answer_keys, answer_values = answers[..., : self._step + 1, :]
 
@@ -68,8 +82,11 @@ class GroupCache:
         output += weights[..., longest:].unflatten(2, (self._group_size, -1)) @ answer_values
         return output[self._prompt_of, :, self._answer_of].flatten(1, 2)
 
-    def _room_for_step(self, layer: int) -> Tensor:
-        """Doubles when full, since most answers end long before the limit."""
+    def _answer_buffer(self, layer: int) -> Tensor:
+        """Returns a layer's buffer for the answers' keys and values, doubling its capacity if it is full.
+
+        The buffer starts small, since most answers end long before the token limit.
+        """
         if layer not in self._answers:
             _, prompts, kv_heads, _, size = self._prompts[layer].shape
             self._answers[layer] = self._prompts[layer].new_zeros(2, prompts, kv_heads, self._group_size, 16, size)

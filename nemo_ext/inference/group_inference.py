@@ -1,4 +1,8 @@
-"""One group's view of inference. Its turns go to one replica, which has their history cached, and into a journal."""
+"""Samples the turns of one group of episodes, which are the answers to one prompt.
+
+All of a group's turns go to the same engine replica, which has their history cached. The sampled tokens are also
+recorded in a journal, from which a resumed run continues.
+"""
 
 import asyncio
 import itertools
@@ -12,22 +16,23 @@ from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.inference.engine import Output, Request
 from nemo_ext.inference.interface import Sampling, Seed, Turn
 
-type GroupJournal = dict[str, Turn]  # a group's turns, finished or not, by the fingerprint of what was asked
+# A group's turns, finished or not, by a hash of each turn's prompt, sampling settings and seed.
+type GroupJournal = dict[str, Turn]
 
 _request_ids = itertools.count()
 
 
 @dataclass(eq=False)
 class PendingTurn:
-    """A turn that an episode is waiting for."""
+    """A sampling request that an episode is waiting for, with the tokens that have arrived for it so far."""
 
-    asked: Request
-    turn: Turn
+    asked: Request  # the original request, before any tokens were sampled
+    turn: Turn  # collects the sampled tokens, and is also in the group's journal
     group: "GroupInference"
-    ended: asyncio.Future[None]
+    ended: asyncio.Future[None]  # resolved when the turn finishes
 
     def request(self) -> Request:
-        """For the tokens that are still missing."""
+        """Returns the engine request for the rest of the turn, with the tokens so far appended to its prompt."""
         request = self.asked
         for part in self.turn.parts:
             request = request.after(part)
@@ -35,22 +40,29 @@ class PendingTurn:
 
 
 class GroupInference:
-    """An `Inference`. What the journal already holds is not sampled again, which is how a resumed run goes on."""
+    """The `Inference` through which the episodes of one prompt sample their turns. `Router.open_group` creates it.
+
+    Each turn is recorded in the group's journal. Tokens that the journal already holds are not sampled again, which is
+    how a resumed run continues its unfinished episodes.
+    """
 
     def __init__(self, send: Callable[[PendingTurn], None], journal: GroupJournal, is_urgent: bool) -> None:
         self._send, self._journal, self.is_urgent = send, journal, is_urgent
-        self.replica_index: int | None = None
-        self._prompt_routes: dict[int, np.ndarray] = {}  # by request, for its siblings to share
+        self.replica_index: int | None = None  # the replica that the router has assigned the group to
+        self._prompt_routes: dict[int, np.ndarray] = {}  # by request id, shared by requests with the same prompt
         self._pending: dict[Turn, PendingTurn] = {}
 
     async def sample(self, prompt: Trajectory, sampling: Sampling, seed: Seed) -> Turn:
-        """As `Inference.sample`."""
+        """Returns the policy's next turn after `prompt`, from the journal or else by sampling it on a replica.
+
+        If the journal holds part of the turn, only the rest is sampled. See also `Inference.sample`.
+        """
         turn = self._journal.setdefault(_fingerprint(prompt, sampling, seed), Turn())
         if turn.is_finished:
             return turn
         ended = asyncio.get_running_loop().create_future()
-        if abandoned := self._pending.get(turn):  # by an episode that is now played again
-            abandoned.ended = ended
+        if earlier := self._pending.get(turn):  # an earlier attempt at this episode has already requested it
+            earlier.ended = ended
         else:
             request = Request(next(_request_ids), prompt, sampling, seed, prompt.known_routes)
             pending = PendingTurn(request, turn, self, ended)
@@ -60,8 +72,8 @@ class GroupInference:
         return turn
 
     def record(self, pending: PendingTurn, output: Output) -> None:
-        """Adds an engine's new tokens to their turn."""
-        # Ray's arrays are views of one buffer, all of which would stay for as long as any of them.
+        """Appends an engine's output to a pending turn, and wakes the waiting episode if the turn has finished."""
+        # Arrays from Ray are views of one buffer. They are copied, since any view would keep the whole buffer alive.
         sent = output.completion
         part = replace(sent, token_ids=sent.token_ids.copy(), logprobs=sent.logprobs.copy())
         if sent.routes is not None:
@@ -81,6 +93,7 @@ class GroupInference:
 
 
 def _fingerprint(prompt: Trajectory, sampling: Sampling, seed: Seed) -> str:
+    """Hashes a prompt, its sampling settings and its seed into the key under which the journal stores the turn."""
     fingerprint = xxhash.xxh3_128(prompt.token_ids.tobytes())
     fingerprint.update(repr([span.image.key for span in prompt.images]).encode())
     settings = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.stop_ids

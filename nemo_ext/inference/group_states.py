@@ -1,4 +1,7 @@
-"""The recurrent layers of the transformers engine. A prompt is gone through once, and its answers copy its state."""
+"""The state cache of the transformers engine's recurrent (Gated DeltaNet) layers.
+
+Each prompt is prefilled once, and each of its answers starts from a copy of the prompt's final state.
+"""
 
 from functools import partial
 from typing import Any
@@ -14,13 +17,17 @@ from nemo_ext.packing.tree import Pack
 
 
 def use_group_states(decoder: Any, shape: DecoderShape) -> None:
-    """Makes the recurrent layers of a transformers decoder use the `group_cache` among their arguments."""
+    """Patches the Gated DeltaNet layers of a transformers decoder to keep their state in the engine's cache.
+
+    The patched layers take that cache as the keyword argument `group_cache`.
+    """
     for layer, mixer in zip(decoder.layers, shape.mixers, strict=True):
         if isinstance(mixer, DeltaNet):
             layer.linear_attn.forward = partial(_delta_net, layer.linear_attn, mixer)
 
 
 def _delta_net(module: Any, shape: DeltaNet, hidden_states: Tensor, **arguments: Any) -> Tensor:
+    """Runs the forward pass of a transformers Gated DeltaNet module, with its state in the `group_cache` argument."""
     hidden = hidden_states[0]
     heads = DeltaNetHeads(shape, module.conv1d.weight[:, 0], module.A_log, module.dt_bias)
     gates = torch.cat([module.in_proj_b(hidden), module.in_proj_a(hidden)], dim=1)
@@ -29,18 +36,28 @@ def _delta_net(module: Any, shape: DeltaNet, hidden_states: Tensor, **arguments:
 
 
 class GroupStates:
-    """It holds those of the live answers alone, in the order of their slots."""
+    """The recurrent states and convolution inputs of the Gated DeltaNet layers, for a batch that is being decoded.
+
+    After the prefill it holds one state for each prompt. During decoding it holds one for each unfinished answer, in
+    the order of the answers' indices in the batch (their slots).
+    """
 
     def __init__(self, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
-        """`paths` are each prompt's places in the prefill's row."""
+        """Creates an empty state cache for the prompts that `pack` holds as one packed sequence.
+
+        `paths` has, for each prompt, the indices of its tokens in that sequence.
+        """
         self._pack, self._paths, self._group_size = pack, paths, group_size
         self._tree: TreeRecurrence | None = None
-        self._states: dict[int, Tensor] = {}  # by layer
+        self._states: dict[int, Tensor] = {}  # by layer: each sequence's recurrent state
         self._recent: dict[int, Tensor] = {}  # by layer: [sequences, taps - 1, channels], the convolution's inputs
-        self._slots: Tensor | None = None  # None while the states are the prompts'
+        self._slots: Tensor | None = None  # the unfinished answers' slots, or None before decoding starts
 
     def begin_step(self, slots: Tensor) -> None:
-        """The next forward pass has one token for each of these slots, which ascend."""
+        """Prepares for a decoding step with one token for each answer in `slots`, which must be in ascending order.
+
+        The first call copies each prompt's state to its answers. Later calls drop the states of finished answers.
+        """
         if self._slots is None:
             self._keep(slots // self._group_size)
         elif len(slots) < len(self._slots):
@@ -48,7 +65,12 @@ class GroupStates:
         self._slots = slots
 
     def recur(self, layer: int, heads: DeltaNetHeads, mixed: Tensor, gates: Tensor) -> Tensor:
-        """[tokens, value heads, value size], for the prompts at first and then for each new token."""
+        """Runs one layer's convolution and delta rule on the tokens, and updates the layer's state.
+
+        `mixed` holds the projected queries, keys and values. Before the first `begin_step`, the tokens are those of the
+        packed prompts. After it, there is one token for each unfinished answer. Returns the output as [tokens, value
+        heads, value size].
+        """
         if self._slots is None:
             return self._prefill(layer, heads, mixed, gates)
         window = torch.cat([self._recent[layer], mixed[:, None]], dim=1)
@@ -56,6 +78,7 @@ class GroupStates:
         return step(heads.tokens(window.unbind(1), gates), self._states[layer])
 
     def _prefill(self, layer: int, heads: DeltaNetHeads, mixed: Tensor, gates: Tensor) -> Tensor:
+        """Runs one layer over the packed prompts, and stores each prompt's final state and last convolution inputs."""
         taps = heads.shape.taps
         if self._tree is None:
             self._tree = TreeRecurrence(self._pack, taps, mixed.device, ends=[int(path[-1]) for path in self._paths])
@@ -67,6 +90,7 @@ class GroupStates:
         return output
 
     def _keep(self, rows: Tensor) -> None:
+        """Replaces every layer's stored states and convolution inputs with the given rows of them, which may repeat."""
         for by_layer in (self._states, self._recent):
             for layer, values in by_layer.items():
                 by_layer[layer] = values.index_select(0, rows)

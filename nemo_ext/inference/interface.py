@@ -1,4 +1,4 @@
-"""All that an episode knows of generation. Token ids go in and come out."""
+"""The interface through which an episode samples from the policy. It takes and returns token ids, not text."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -11,54 +11,65 @@ from nemo_ext.core.trajectory import Completion, Trajectory
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are chosen, and when they end."""
+    """The sampling settings of a request: how each token is chosen, and when generation stops."""
 
     max_new_tokens: int
-    stop_ids: tuple[int, ...]  # the token that stops an answer is part of it
-    banned_ids: tuple[int, ...]
+    stop_ids: tuple[int, ...]  # tokens that end an answer; the answer includes the stop token
+    banned_ids: tuple[int, ...]  # tokens that are never sampled
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
-    top_k: int = 0
-    stop_strings: tuple[str, ...] = ()  # it may end with the token that completes one; the caller looks for them too
+    top_k: int = 0  # 0 is no limit
+    # An engine may end the answer at the token that completes one of these. The caller must search for them too.
+    stop_strings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Seed:
-    """Decides a turn's tokens, whichever replica or batch it lands in. Siblings differ only in `index`."""
+    """The random seed of one sampled turn. It gives the same random numbers on any replica and in any batch.
+
+    The seeds of several answers to one prompt differ only in `index`.
+    """
 
     value: int
-    index: int = 0
+    index: int = 0  # the answer's number within its group
 
     @classmethod
     def of(cls, *coordinates: int | str) -> "Seed":
-        """Different coordinates give unrelated seeds."""
+        """Derives a seed by hashing the arguments. Different arguments give unrelated seeds."""
         digest = hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest()
         return cls(int.from_bytes(digest) >> 1)
 
 
 @dataclass(eq=False)
 class Turn:
-    """What the policy said after a prompt. Each change of weights meanwhile began a new part."""
+    """The policy's sampled reply to a prompt, as a list of completions.
+
+    A weight update during the reply starts a new completion, so each was sampled with one version of the weights.
+    """
 
     parts: list[Completion] = field(default_factory=list)
     is_finished: bool = False
 
     @property
     def token_ids(self) -> np.ndarray:
-        """Those of all its parts."""
+        """All of the turn's sampled token ids, concatenated in order."""
         return np.concatenate([part.token_ids for part in self.parts])
 
     @property
     def truncated(self) -> bool:
-        """Whether it ended at its limit, without a stop token."""
+        """Whether the turn ended without a stop token, as when it reaches the token limit."""
         return self.parts[-1].truncated
 
 
 class Inference(Protocol):
-    """Routing, changes of weights and the deaths of replicas are all behind this."""
+    """The interface through which an episode samples the policy's turns.
+
+    It hides the choice of an engine replica, weight updates, and the failure of replicas from the caller.
+    """
 
     async def sample(self, prompt: Trajectory, sampling: Sampling, seed: Seed) -> Turn:
-        """The policy's next turn. Its log-probs are those of the distribution sampled: after temperature and bans.
+        """Samples the policy's next turn after `prompt`, and returns it once it has finished.
 
-        Its routes go on where those of the prompt's earlier turns end.
+        The turn's log-probs are those of the distribution that was sampled from, after temperature and banned tokens.
+        Its expert routing, if recorded, starts where that of the prompt's earlier turns ends.
         """

@@ -1,4 +1,4 @@
-"""One batch of the transformers engine: each prompt is prefilled once, and all answers decode a token at a time."""
+"""Decodes one batch in the transformers engine: each prompt is prefilled once, then all answers advance together."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,24 +21,31 @@ from nemo_ext.packing.tree import build_pack, sort_into_branches
 
 
 class ForwardPasses:
-    """Runs a transformers model over a `GroupCache`."""
+    """Runs the prefill and decoding forward passes of a transformers model, with a `GroupCache` as its KV cache.
+
+    With `records_routes`, it also records the experts that each token was routed to.
+    """
 
     def __init__(self, model: Any, pretrained: Pretrained, memory: TowerCache | None, records_routes: bool) -> None:
-        self._model, self._pretrained, self._tower_memory = model, pretrained, memory
+        self._model, self._pretrained, self._tower_cache = model, pretrained, memory
         family, self.decoder = pretrained.family, model.get_decoder()
         self._vision: Any = family.vision_of(model) if isinstance(family, VisionFamily) else None
         use_group_states(self.decoder, pretrained.shape)
         self.device, self.records_routes = model.device, records_routes
-        self._chosen: list[Tensor] = []  # the last pass's experts, by layer
+        self._chosen_experts: list[Tensor] = []  # for each layer, the experts chosen in the latest forward pass
         if records_routes:
             for layer in self.decoder.layers:
-                layer.mlp.gate.register_forward_hook(lambda _, __, output: self._chosen.append(output[2]))
+                layer.mlp.gate.register_forward_hook(lambda _, __, output: self._chosen_experts.append(output[2]))
 
     def prefill(self, prompts: list[Trajectory], group_size: int) -> tuple[GroupCache, Tensor, Tensor]:
-        """The cache, each prompt's next logits, and the position of its answer's first token."""
+        """Runs the model over the prompts, computing shared prefixes once, to start `group_size` answers to each.
+
+        Returns the filled KV cache, each prompt's next-token logits, and the position ids of each prompt's first answer
+        token.
+        """
         branches = sort_into_branches(dict(enumerate(replace(each, routes=None) for each in prompts)), True, len)
         pack = build_pack(branches, self._pretrained.family.positions, share=True)
-        inputs = ModelInputs.of(pack, self._pretrained, self.device, memory=self._tower_memory)
+        inputs = ModelInputs.of(pack, self._pretrained, self.device, memory=self._tower_cache)
         paths = [pack.path(index) for index in np.argsort(pack.members)]
         cache = GroupCache(inputs.segments, pack, paths, group_size)
 
@@ -50,24 +57,28 @@ class ForwardPasses:
         return cache, self._model.lm_head(hidden[ends]), torch.tensor(pack.positions[:, ends] + 1, device=self.device)
 
     def decode(self, token_ids: Tensor, positions: Tensor, cache: GroupCache) -> Tensor:
-        """The logits after one more token of each answer."""
+        """Runs one decoding step on the latest token of each unfinished answer, and returns the next-token logits."""
         angles = self._pretrained.family.rotary_angles(positions)
         return self._model.lm_head(self._run_layers(self.decoder.embed_tokens(token_ids), angles, cache))
 
     def text_of(self, token_ids: list[int]) -> str:
-        """For stop strings."""
+        """Decodes token ids to text, so that the caller can look for stop strings."""
         return self._pretrained.chat.tokenizer.decode(token_ids)
 
     def last_routes(self) -> np.ndarray:
-        """[tokens, layers, top_k] of the last pass."""
-        return torch.stack(self._chosen, dim=1).to(torch.int16).cpu().numpy()
+        """Returns the ids of the experts that the latest forward pass chose, as [tokens, layers, top_k]."""
+        return torch.stack(self._chosen_experts, dim=1).to(torch.int16).cpu().numpy()
 
     def _run_layers(
         self, hidden: Tensor, angles: Tensor, cache: GroupCache, deepstack: Sequence[tuple[Tensor, Tensor]] = ()
     ) -> Tensor:
+        """Runs the decoder's layers and final norm on embedded tokens, and returns the hidden states.
+
+        `deepstack` has, for each of the first layers, the image tokens' rows and the features to add to them after it.
+        """
         rotation = angles.cos()[None].to(hidden.dtype), angles.sin()[None].to(hidden.dtype)
         hidden = hidden[None]
-        self._chosen.clear()
+        self._chosen_experts.clear()
         for index, layer in enumerate(self.decoder.layers):
             hidden = layer(hidden, position_embeddings=rotation, group_cache=cache)
             if index < len(deepstack):
@@ -76,7 +87,11 @@ class ForwardPasses:
 
 
 class LockstepBatch:
-    """Groups of siblings, all of one size and sampled alike. Each request has a slot, in their order."""
+    """A fixed batch of sampling requests that are decoded together, one token for each unfinished answer at a time.
+
+    `groups` has the requests of each prompt. All groups must have the same size and sampling settings, apart from token
+    limits and stop strings. A request's slot is its index in the flattened groups.
+    """
 
     def __init__(self, groups: Sequence[Sequence[Request]], passes: ForwardPasses, weight_version: int) -> None:
         self._groups, self._passes, self._weight_version = groups, passes, weight_version
@@ -92,34 +107,40 @@ class LockstepBatch:
         self._limits = torch.tensor(limits, device=passes.device)
         self._stop_ids = torch.tensor(self._sampling.stop_ids, dtype=torch.long, device=passes.device)
         self._routes: list[list[np.ndarray]] = [[] for _ in self._requests]
-        self._live = torch.arange(len(self._requests), device=passes.device)
+        self._live = torch.arange(len(self._requests), device=passes.device)  # the unfinished answers' slots
         self._has_stop_strings = any(request.sampling.stop_strings for request in self._requests)
-        self._length = 0  # of every live answer
+        self._length = 0  # the number of tokens that every unfinished answer has
 
     @property
     def running(self) -> int:
-        """How many answers have not ended."""
+        """The number of answers in the batch that have not finished."""
         return len(self._live)
 
     def step(self) -> dict[int, Completion]:
-        """Samples one token of each live answer. Returns those that end with it, by request."""
+        """Samples one token for each unfinished answer, and returns the answers that finish with it, by request id.
+
+        The first call also prefills the prompts.
+        """
         logits = self._decode() if self._length else self._prefill()
-        live, place = self._live, self._length
-        token_ids, logprobs = sample(logits, self._uniforms[live, place], self._sampling)
-        self._token_ids[live, place], self._logprobs[live, place] = token_ids, logprobs
+        live, position = self._live, self._length
+        token_ids, logprobs = sample(logits, self._uniforms[live, position], self._sampling)
+        self._token_ids[live, position], self._logprobs[live, position] = token_ids, logprobs
         self._length += 1
         has_ended = torch.isin(token_ids, self._stop_ids) | (self._limits[live] == self._length)
         if self._has_stop_strings:
-            has_ended |= self._have_said_a_stop_string(live)
+            has_ended |= self._find_stop_strings(live)
         self._live = live[~has_ended]
         return self._completions(live[has_ended], have_ended=True)
 
     def unfinished(self) -> dict[int, Completion]:
-        """The live answers so far, by request."""
+        """Returns the tokens sampled so far for each unfinished answer, by request id."""
         return self._completions(self._live, have_ended=False)
 
-    def _have_said_a_stop_string(self, slots: Tensor) -> Tensor:
-        """A token holds at least a byte, so only so many of the last need to be read."""
+    def _find_stop_strings(self, slots: Tensor) -> Tensor:
+        """Returns, for each answer in `slots`, whether its latest tokens contain one of its stop strings.
+
+        A token holds at least one byte, so a stop string's length in bytes bounds the number of tokens to decode.
+        """
         found = []
         for slot, ids in zip(slots.tolist(), self._token_ids[slots, : self._length].tolist(), strict=True):
             stops = self._requests[slot].sampling.stop_strings
@@ -127,6 +148,7 @@ class LockstepBatch:
         return torch.tensor(found, device=slots.device)
 
     def _prefill(self) -> Tensor:
+        """Prefills the prompts, and returns the logits for the first token of every answer."""
         size = len(self._groups[0])
         self._cache, logits, positions = self._passes.prefill([siblings[0].prompt for siblings in self._groups], size)
         self._positions = positions.repeat_interleave(size, dim=1)
@@ -137,15 +159,17 @@ class LockstepBatch:
         return logits.repeat_interleave(size, dim=0)
 
     def _decode(self) -> Tensor:
-        live, place = self._live, self._length - 1
+        """Runs the model on the latest token of each unfinished answer, and returns the next-token logits."""
+        live, position = self._live, self._length - 1
         self._cache.begin_step(live)
-        logits = self._passes.decode(self._token_ids[live, place], self._positions[:, live] + place, self._cache)
+        logits = self._passes.decode(self._token_ids[live, position], self._positions[:, live] + position, self._cache)
         if self._passes.records_routes:
             for slot, routes in zip(live.tolist(), self._passes.last_routes(), strict=True):
                 self._routes[slot].append(routes[None])
         return logits
 
     def _completions(self, slots: Tensor, have_ended: bool) -> dict[int, Completion]:
+        """Returns the tokens, log-probs and expert routing of the answers in `slots`, by request id."""
         token_ids = self._token_ids[slots, : self._length].cpu().numpy()
         logprobs = self._logprobs[slots, : self._length].cpu().numpy()
         completions = {}

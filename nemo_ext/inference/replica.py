@@ -1,4 +1,4 @@
-"""A replica is one running copy of the engine."""
+"""The interface of a replica, which is one running copy of the inference engine."""
 
 from typing import Protocol
 
@@ -7,19 +7,19 @@ from nemo_ext.runtime.handles import Handle
 
 
 class Replica(Protocol):
-    """Its processes, which can be replaced."""
+    """One running copy of the inference engine, whose processes can be pinged, killed and restarted."""
 
     name: str
 
     @property
     def engine(self) -> Handle[Engine]:
-        """A restart makes a new one."""
+        """The handle through which to call the replica's engine. A restart replaces it, so do not keep it."""
 
     def is_alive(self) -> bool:
-        """Blocks until all of its processes have answered."""
+        """Pings all of the replica's processes, and returns whether every one answered. It blocks meanwhile."""
 
     def kill(self) -> None:
-        """Frees its GPUs, even if it is stuck."""
+        """Kills the replica's processes, which frees its GPUs even if it is stuck."""
 
     def restart(self) -> None:
-        """Blocks until it can take weights."""
+        """Replaces the replica's processes with new ones, and blocks until the engine is ready to receive weights."""

@@ -1,4 +1,8 @@
-"""Deals groups to replicas, holds them still while weights change, and moves the work of one that fails."""
+"""Balances sampling requests across the replicas of the inference engine.
+
+The router also pauses generation while the weights are updated, and moves the requests of a failed replica to the
+others.
+"""
 
 import asyncio
 import time
@@ -13,36 +17,48 @@ from nemo_ext.inference.replica import Replica
 from nemo_ext.inference.replica_client import ReplicaClient
 from nemo_ext.system.coroutines import cancel
 
-_MOST_REPORTS_A_SECOND = 128  # from all replicas; each costs the driver about a millisecond
-_QUEUE_SHARE = 0.25  # of its slots may wait at a replica, to take the place of turns that end
+_MAX_REPORTS_PER_SECOND = 128  # from all replicas together; each costs the driver about a millisecond
+# The turns that may queue at a full replica, as a fraction of its batch size. They replace turns that finish.
+_QUEUE_SHARE = 0.25
 
 
 class Router:
-    """It starts paused. `WeightSync` pauses and resumes it; all other code only opens groups."""
+    """Assigns each group of episodes to the least loaded engine replica, and sends the group's sampling requests there.
+
+    A group is the answers to one prompt. The router starts paused. The `Publisher` of the weights pauses and resumes
+    it, and code that samples gets an `Inference` from `open_group`.
+    """
 
     def __init__(self, replicas: Sequence[Replica], settings: Rollout) -> None:
         self._settings, self._usage = settings, Usage()
-        report_seconds = max(REPORT_SECONDS, len(replicas) / _MOST_REPORTS_A_SECOND)
+        report_seconds = max(REPORT_SECONDS, len(replicas) / _MAX_REPORTS_PER_SECOND)
         self.clients = [ReplicaClient(replica, self._usage, report_seconds) for replica in replicas]
         self.weight_version = -1
         self.on_resume: list[Callable[[], None]] = []
-        self.has_no_replica = asyncio.Event()
-        self._unplaced: dict[GroupInference, list[PendingTurn]] = {}  # oldest first
+        self.has_no_replica = asyncio.Event()  # set when every replica has failed
+        self._unassigned: dict[GroupInference, list[PendingTurn]] = {}  # groups without a replica, oldest first
         self._exchanges: dict[ReplicaClient, asyncio.Task[None]] = {}
-        self._is_paused, self._is_dealing_soon = True, False
+        self._is_paused, self._is_dispatch_scheduled = True, False
         self._error: Exception | None = None
         self._holders, self._is_unheld = 0, asyncio.Event()
         self._is_unheld.set()
-        self._seconds = 0.0  # that the engines have had their GPUs for
+        self._seconds = 0.0  # how long the engines have had their GPUs since the last `take_metrics`
         self._counting_since: float | None = None
 
     def open_group(self, journal: GroupJournal | None = None, is_urgent: bool = False) -> GroupInference:
-        """An urgent group does not wait behind others for room."""
+        """Returns a new `GroupInference`, through which the episodes of one prompt sample their turns.
+
+        Turns are recorded in `journal`, and those that it already holds are not sampled again. An urgent group is
+        assigned to a replica ahead of the others, even if every replica is full.
+        """
         return GroupInference(self._send, {} if journal is None else journal, is_urgent)
 
     @asynccontextmanager
     async def holding_weights(self) -> AsyncIterator[None]:
-        """No new version is published within this."""
+        """Keeps new weights from being published to the replicas until the `async with` block ends.
+
+        All that is sampled within the block therefore has one weight version. Several blocks may be open at once.
+        """
         self._holders += 1
         self._is_unheld.clear()
         try:
@@ -53,61 +69,75 @@ class Router:
                 self._is_unheld.set()
 
     async def until_unheld(self) -> None:
-        """Waits for every `holding_weights` to end."""
+        """Waits until no `holding_weights` block is open, so that new weights may be published."""
         await self._is_unheld.wait()
 
     async def pause(self) -> None:
-        """Returns once no replica decodes, and the journals hold every token that has been sampled."""
+        """Pauses generation on every replica, so that the weights can be updated.
+
+        Returns once no replica is decoding, and the groups' journals hold every token that has been sampled. Raises the
+        error given to `fail`, if there was one.
+        """
         if self._is_paused:
             return
         self._is_paused = True
         await asyncio.gather(*self._exchanges.values())
         await asyncio.gather(*(self._pause(client) for client in self.clients))
-        if self._settings.placement == "colocated":  # the trainer's turn is not the engines' to fill
-            self._count_time(goes_on=False)
+        if self._settings.placement == "colocated":  # the trainer's time on the GPUs is not idle engine time
+            self._count_time(keep_running=False)
         if self._error:
             raise self._error
 
     def resume(self, weight_version: int) -> None:
-        """Every replica that has not failed now holds this version."""
+        """Resumes generation after a weight update, and calls the `on_resume` callbacks.
+
+        Every replica that has not failed must already hold `weight_version`.
+        """
         self.weight_version, self._is_paused = weight_version, False
         self.has_no_replica.clear()
-        self._count_time(goes_on=True)
-        self._deal()
+        self._count_time(keep_running=True)
+        self._dispatch()
         for listener in self.on_resume:
             listener()
 
     def retire(self, client: ReplicaClient, failure: str) -> None:
-        """Its turns go on elsewhere, from the tokens that they had at the last change of weights."""
+        """Marks a replica as failed, kills it, and reassigns its unfinished turns to the other replicas.
+
+        Those turns continue from the tokens that they had at the last weight update. `failure` is the reason to report.
+        """
         client.failure = failure
         client.replica.kill()
         moved: dict[GroupInference, list[PendingTurn]] = {}
         for pending in client.take_back():
             moved.setdefault(pending.group, []).append(pending)
-        for group, turns in self._unplaced.items():
+        for group, turns in self._unassigned.items():
             moved.setdefault(group, []).extend(turns)
-        self._unplaced = moved
+        self._unassigned = moved
         if all(each.failure for each in self.clients):
             self.has_no_replica.set()
-        self._deal()
+        self._dispatch()
 
     def fail(self, error: Exception) -> None:
-        """Every turn, now or later, raises this."""
+        """Makes every pending and future sampling request raise `error`. Only the first error given is kept."""
         self._error = self._error or error
-        waiting = [pending for turns in self._unplaced.values() for pending in turns]
-        self._unplaced = {}
+        waiting = [pending for turns in self._unassigned.values() for pending in turns]
+        self._unassigned = {}
         for pending in [*waiting, *(pending for client in self.clients for pending in client.take_back())]:
             with suppress(asyncio.InvalidStateError):  # its episode was cancelled
                 pending.ended.set_exception(self._error)
 
     async def close(self) -> None:
-        """Stops talking to the replicas."""
+        """Shuts the router down by cancelling its tasks that call the replicas. The replicas keep running."""
         self._is_paused = True
         await cancel(self._exchanges.values())
 
     def take_metrics(self) -> dict[str, float]:
-        """The engines' work since the last call."""
-        self._count_time(goes_on=self._counting_since is not None)
+        """Returns the engines' performance metrics since the last call, and resets the counters.
+
+        They are the share of the engines' batch capacity that was in use, the decoding iterations, and the decoded
+        tokens.
+        """
+        self._count_time(keep_running=self._counting_since is not None)
         offered = len(self.clients) * self._settings.slots * self._seconds
         metrics = {
             "performance/engine_fill": min(self._usage.slot_seconds / offered, 1) if offered else 0.0,
@@ -118,52 +148,60 @@ class Router:
         self._seconds = 0.0
         return metrics
 
-    def _count_time(self, goes_on: bool) -> None:
+    def _count_time(self, keep_running: bool) -> None:
+        """Adds the elapsed time to the engines' total if the clock was running, then keeps it running or stops it."""
         now = time.monotonic()
         if self._counting_since is not None:
             self._seconds += now - self._counting_since
-        self._counting_since = now if goes_on else None
+        self._counting_since = now if keep_running else None
 
     def _send(self, pending: PendingTurn) -> None:
+        """Queues a turn on its group's replica, or leaves it to be assigned if the group has no working replica."""
         if self._error:
             raise self._error
         group = pending.group
         if group.replica_index is not None and not self.clients[group.replica_index].failure:
             self.clients[group.replica_index].add(pending)
         else:
-            self._unplaced.setdefault(group, []).append(pending)
-        # Not at once, so that all the episodes which start together have asked, and travel in one call.
-        if not self._is_dealing_soon:
-            self._is_dealing_soon = True
-            asyncio.get_running_loop().call_soon(self._deal)
+            self._unassigned.setdefault(group, []).append(pending)
+        # Dispatch on the event loop's next iteration, so that episodes which start together are sent in one call.
+        if not self._is_dispatch_scheduled:
+            self._is_dispatch_scheduled = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
 
-    def _deal(self) -> None:
-        self._is_dealing_soon = False
+    def _dispatch(self) -> None:
+        """Assigns waiting groups to replicas, and starts a task to call each replica that has work and no such task."""
+        self._is_dispatch_scheduled = False
         living = [client for client in self.clients if not client.failure]
         if self._is_paused or not living:
             return
-        self._place(living, [group for group in self._unplaced if group.is_urgent], room=None)
-        # Running ahead, most groups wait here, for whichever replica has room first.
-        room = self._settings.slots * (1 + _QUEUE_SHARE) if self._settings.max_staleness else None
-        self._place(living, list(self._unplaced), room)
+        self._assign(living, [group for group in self._unassigned if group.is_urgent], max_load=None)
+        # When generation runs ahead of training, most groups wait in the router for the first replica with room.
+        max_load = self._settings.slots * (1 + _QUEUE_SHARE) if self._settings.max_staleness else None
+        self._assign(living, list(self._unassigned), max_load)
         for client in living:
             if client.load and client not in self._exchanges:
                 self._exchanges[client] = asyncio.create_task(self._exchange(client))
 
-    def _place(self, living: list[ReplicaClient], groups: list[GroupInference], room: float | None) -> None:
+    def _assign(self, living: list[ReplicaClient], groups: list[GroupInference], max_load: float | None) -> None:
+        """Assigns each group in order to the least loaded replica, until every replica has at least `max_load` turns.
+
+        If `max_load` is None, there is no limit.
+        """
         for group in groups:
             client = min(living, key=lambda each: each.load)
-            if room is not None and client.load >= room:
+            if max_load is not None and client.load >= max_load:
                 return
             group.replica_index = self.clients.index(client)
-            for pending in self._unplaced.pop(group):
+            for pending in self._unassigned.pop(group):
                 client.add(pending)
 
     async def _exchange(self, client: ReplicaClient) -> None:
+        """Keeps one replica decoding and collects its outputs, until it has no work or the router is paused."""
         try:
             while await client.exchange(may_decode=not self._is_paused):
-                if self._unplaced:
-                    self._deal()
+                if self._unassigned:
+                    self._dispatch()
         except Exception as error:
             self._on_error(client, error)
         finally:
@@ -176,6 +214,7 @@ class Router:
             self._on_error(client, error)
 
     def _on_error(self, client: ReplicaClient, error: Exception) -> None:
+        """Handles an error from a call to a replica: retires the replica if it failed, or else fails all requests."""
         if isinstance(error, WorkerFailure) and not isinstance(error, LostWithWorker):
             self.retire(client, str(error))
         else:

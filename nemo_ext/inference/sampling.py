@@ -1,4 +1,4 @@
-"""Chooses next tokens from logits, for the transformers engine."""
+"""Samples next tokens from logits, for the transformers engine."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,11 @@ from nemo_ext.inference.engine import Sampling
 
 
 def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Each row's token and its log-prob. A row's own uniform number decides, whatever else is in the batch."""
+    """Samples a token from each row of logits, and returns the tokens and their log-probs.
+
+    Banned tokens, temperature, top-k and top-p are applied first, and the log-probs include them. `uniforms` has one
+    random number in [0, 1) for each row, so a row's token does not depend on the rest of the batch.
+    """
     logits = logits.float()
     logits.index_fill_(1, torch.tensor(sampling.banned_ids, dtype=torch.long, device=logits.device), -torch.inf)
     if sampling.temperature == 0:
@@ -21,8 +25,9 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
         beyond = probabilities.cumsum(1) - probabilities >= sampling.top_p
         logits.masked_fill_(beyond.scatter(1, order, beyond), -torch.inf)
     logprobs = logits.log_softmax(1)
-    # In fp32 a running sum near 1 would swallow the rare tokens of a large vocabulary.
+    # The sum is in fp64. In fp32, a running sum near 1 would round away the rare tokens of a large vocabulary.
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logits.shape[1] - 1)  # only a row of NaN is beyond, and the engine reports its log-prob
+    # Only a row of NaN gives an index past the vocabulary. The engine then raises on that row's NaN log-prob.
+    tokens.clamp_(max=logits.shape[1] - 1)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -1,4 +1,4 @@
-"""Generation with transformers' own model, one batch after another."""
+"""An inference engine that generates with the Hugging Face transformers model, one static batch after another."""
 
 import time
 from collections.abc import Sequence
@@ -29,33 +29,41 @@ _ATTENTION = "nemo_ext_group"
 
 
 class _Parameters:
-    """A `WeightDestination` that takes every tensor whole, straight into its parameter."""
+    """The parameters of a transformers model, as the `WeightDestination` that new weights are written into.
+
+    Each tensor is needed whole, and is written straight into its parameter. Raises RunError if the model has a
+    parameter that no tensor would fill.
+    """
 
     def __init__(self, model: nn.Module, pretrained: Pretrained) -> None:
         unset = dict(model.named_parameters())
         self.needed_blocks: list[NeededBlock] = []
-        self._places: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         for name in pretrained.tensor_shapes:
-            self._places.append(unset.pop(pretrained.family.name_in_memory(name)))
-            self.needed_blocks.append(NeededBlock(Block.whole(name, self._places[-1].shape), module=name))
+            self._tensors.append(unset.pop(pretrained.family.name_in_memory(name)))
+            self.needed_blocks.append(NeededBlock(Block.whole(name, self._tensors[-1].shape), module=name))
         if unset:
             raise RunError(f"a refit would leave {len(unset)} of the engine's parameters unset, such as {min(unset)}")
 
     def place(self, needed_index: int) -> Tensor:
-        return self._places[needed_index]
+        return self._tensors[needed_index]
 
     def finish(self, module: str) -> None:
-        """The values are used as they are."""
+        """Does nothing, since transformers uses the weights as they were written, without quantising or repacking."""
 
 
 class TransformersEngine(DecodingEngine):
-    """A batch runs to its end before the next begins, so slots that fall empty stay so."""
+    """An inference engine that runs the Hugging Face transformers model in a single process.
+
+    It has no continuous batching. A batch runs to its end before the next begins, so the slot of a finished answer
+    stays empty until then.
+    """
 
     def __init__(self, settings: EngineSettings, device: str = "cpu") -> None:
         super().__init__()
         self._pretrained, self._device = Pretrained(settings.model.path), torch.device(device)
         self._slots = settings.rollout.max_sequences
-        self._waiting: list[list[Request]] = []  # siblings
+        self._waiting: list[list[Request]] = []  # the queued requests, grouped by prompt
         self._batch: LockstepBatch | None = None
         configure_cudnn()
         if self._device.type == "cpu":
@@ -72,8 +80,8 @@ class TransformersEngine(DecodingEngine):
             parameter.data = parameter.data.float()
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._parameters = _Parameters(self._model, self._pretrained)
-        tower_memory: TowerCache | None = {} if settings.model.keep_tower_output else None
-        self._passes = ForwardPasses(self._model, self._pretrained, tower_memory, settings.rollout.replay_routes)
+        tower_cache: TowerCache | None = {} if settings.model.keep_tower_output else None
+        self._passes = ForwardPasses(self._model, self._pretrained, tower_cache, settings.rollout.replay_routes)
 
     def needed_weights(self) -> list[list[NeededBlock]]:
         return [self._parameters.needed_blocks]
@@ -88,7 +96,10 @@ class TransformersEngine(DecodingEngine):
         read_into(self._parameters, reader)
 
     def _forget(self) -> None:
-        """A batch's cache goes with it, and only a frozen tower's output is kept."""
+        """Does nothing, since this engine keeps no cache that a weight update makes stale.
+
+        A KV cache is dropped with its batch, and the vision tower's outputs are cached only if the tower is frozen.
+        """
 
     def _start(self, requests: Sequence[Request]) -> None:
         self._waiting += by_prompt(requests)
@@ -114,7 +125,7 @@ class TransformersEngine(DecodingEngine):
         return unfinished
 
     def _next_groups(self) -> list[list[Request]]:
-        """The first that waits, and as many like it as fit."""
+        """Takes the next batch from the queue: the oldest prompt's requests, and as many compatible groups as fit."""
         first, *others = self._waiting
         chosen, self._waiting = [first], []
         for siblings in others:
@@ -127,5 +138,9 @@ class TransformersEngine(DecodingEngine):
 
 
 def _can_share_a_batch(one: list[Request], other: list[Request]) -> bool:
+    """Returns whether two groups of requests have the same size and sampling settings, so can be decoded together.
+
+    Their token limits and stop strings may differ.
+    """
     first, second = (replace(each[0].sampling, max_new_tokens=0, stop_strings=()) for each in (one, other))
     return first == second and len(one) == len(other)

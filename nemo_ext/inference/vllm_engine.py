@@ -1,4 +1,4 @@
-"""Generation with vLLM."""
+"""An inference engine that generates with vLLM."""
 
 import time
 from collections import deque
@@ -24,7 +24,10 @@ from nemo_ext.transfer.reading import BlockReader
 
 
 class VllmEngine(DecodingEngine):
-    """vLLM's in-process engine. A second thread fetches and prepares images while this one decodes."""
+    """An inference engine that runs vLLM in this process, and calls its scheduler step by step.
+
+    A background thread fetches and preprocesses the prompts' images while the calling thread decodes.
+    """
 
     def __init__(self, settings: EngineSettings, nodes: Nodes | None = None) -> None:
         super().__init__()
@@ -43,13 +46,13 @@ class VllmEngine(DecodingEngine):
         vllm_patches.patch_video_preprocessing(self._model.family.config.model_type)
         self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
         shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
-        self._wants = self._on_workers(self._extension.find_own_shard, shapes, experts)
-        self._preparer = ThreadPoolExecutor(1)  # vLLM's processor is not safe for more
+        self._needed_blocks = self._on_workers(self._extension.find_own_shard, shapes, experts)
+        self._preparer = ThreadPoolExecutor(1)  # one thread, since vLLM's processor is not thread-safe
         self._preparing: deque[tuple[list[Request], Future[Any]]] = deque()
         self._decoding: dict[str, Request] = {}
         # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
         self._starts_together = not settings.rollout.max_staleness
-        # vLLM's features have passed through the projector too.
+        # vLLM caches image features after the projector, so they stay valid only if the projector is frozen too.
         self._keeps_image_features = settings.model.keep_tower_output and "projector" in settings.model.frozen
         if settings.rollout.data_parallel > 1:
             vllm_patches.run_dummy_batches_when_idle(self._llm.llm_engine)
@@ -59,13 +62,13 @@ class VllmEngine(DecodingEngine):
             self.sleep()
 
     def sleep(self) -> None:
-        self._llm.sleep(level=2)  # drops the weights too: a refit always follows
+        self._llm.sleep(level=2)  # level 2 discards the weights too, since a refit always follows
 
     def wake_up(self, part: str) -> None:
         self._llm.wake_up(tags=[part])
 
     def needed_weights(self) -> list[list[NeededBlock]]:
-        return self._wants
+        return self._needed_blocks
 
     def connect(self, connection: Connection, first_rank: int) -> None:
         self._on_workers(self._extension.connect_to_trainer, connection, first_rank)
@@ -77,15 +80,19 @@ class VllmEngine(DecodingEngine):
         self._on_workers(self._extension.read_from_files, reader)
 
     def _forget(self) -> None:
-        if not self._llm.reset_prefix_cache():  # the stored routes go with it
+        if not self._llm.reset_prefix_cache():  # this also clears the stored expert routing
             raise RunError("vLLM could not reset its prefix cache after a refit")
         if not self._keeps_image_features:
-            self._llm.llm_engine.reset_encoder_cache()  # or images keep the old tower's features
+            self._llm.llm_engine.reset_encoder_cache()  # otherwise images keep the old vision tower's features
         self._llm.reset_mm_cache()
         if not self._has_gpus:
-            release_freed_memory()  # those caches' pixels, and the activations of a whole validation set
+            release_freed_memory()  # returns to the system the cached pixels and a validation set's activations
 
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """Calls a `WorkerExtension` method on every vLLM worker, and returns their results.
+
+        If a worker returns a RunError, it is raised here.
+        """
         outcomes = self._llm.collective_rpc(method.__name__, args=args)
         for outcome in outcomes:
             if isinstance(outcome, RunError):
@@ -94,14 +101,14 @@ class VllmEngine(DecodingEngine):
 
     def _start(self, requests: Sequence[Request]) -> None:
         for siblings in by_prompt(requests):
-            self._preparing.append((siblings, self._preparer.submit(self._prepared, siblings[0].prompt)))
+            self._preparing.append((siblings, self._preparer.submit(self._preprocess, siblings[0].prompt)))
 
     def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
         llm_engine = self._llm.llm_engine
         if llm_engine.is_sleeping():
-            raise RunError("vLLM was asked to generate while asleep")  # it would wait for ever
+            raise RunError("vLLM was asked to generate while asleep")  # vLLM itself would hang
         finished: dict[int, Completion] = {}
-        while self._on_any_copy(bool(self._decoding or self._preparing)):
+        while self._on_any_dp_rank(bool(self._decoding or self._preparing)):
             if self._preparing:
                 self._add_prepared_requests()
             start = time.monotonic()
@@ -111,18 +118,21 @@ class VllmEngine(DecodingEngine):
             for output in outputs:
                 request = self._decoding.pop(output.request_id)
                 finished[request.id] = self._completion(request, output, ("stop", "length"))
-            if self._on_any_copy(time.monotonic() >= deadline):
+            if self._on_any_dp_rank(time.monotonic() >= deadline):
                 break
         if not self._decoding:
             vllm_patches.finish_batches_in_flight(llm_engine)
         return finished
 
-    def _on_any_copy(self, holds: bool) -> bool:
-        """The copies of a data-parallel replica must start and stop together."""
+    def _on_any_dp_rank(self, condition: bool) -> bool:
+        """Returns whether `condition` is true on any data-parallel rank of the replica, or on this one if it is alone.
+
+        The ranks use it to agree on when to start and stop decoding, and must all call it together.
+        """
         llm_engine = self._llm.llm_engine
         if llm_engine.dp_group is None:
-            return holds
-        return llm_engine.vllm_config.parallel_config.has_unfinished_dp(llm_engine.dp_group, holds)
+            return condition
+        return llm_engine.vllm_config.parallel_config.has_unfinished_dp(llm_engine.dp_group, condition)
 
     def _interrupt(self) -> dict[int, Completion]:
         for _, prepared in self._preparing:
@@ -137,7 +147,11 @@ class VllmEngine(DecodingEngine):
         return unfinished
 
     def _add_prepared_requests(self) -> None:
-        """In the order they came. It waits for one only if there is nothing to decode."""
+        """Passes vLLM the requests whose prompts have been preprocessed, in the order in which they arrived.
+
+        It blocks only if there is nothing to decode. It then waits for the first prompt, or for all of them if the run
+        must be repeatable.
+        """
         if not self._decoding:
             _, awaited = self._preparing[-1 if self._starts_together else 0]
             wait([awaited])
@@ -147,12 +161,18 @@ class VllmEngine(DecodingEngine):
                 self._decoding[str(request.id)] = request
                 self._llm.llm_engine.add_request(str(request.id), prepared.result(), sampling_params(request))
 
-    def _prepared(self, prompt: Trajectory) -> Any:
-        # This picks the processor's own cache, which outlives a refit. The other mirrors the engine's, and goes
-        # wrong if a prepared prompt is never added.
+    def _preprocess(self, prompt: Trajectory) -> Any:
+        """Runs vLLM's preprocessing on a prompt and its images, and returns the input for `add_request`."""
+        # `skip_mm_cache` selects the processor's own cache, which survives a refit. The default cache mirrors the
+        # engine's, and gets out of step with it if a preprocessed prompt is never added to the engine.
         return self._llm.llm_engine.renderer.render_cmpl([self._prompts.of(prompt)], skip_mm_cache=True)[0]
 
     def _completion(self, request: Request, output: Any, expected_ends: tuple[str, ...]) -> Completion:
+        """Converts vLLM's output for a request into a `Completion`.
+
+        Raises RunError if vLLM's prompt tokens differ from the request's, or if its finish reason is not in
+        `expected_ends`.
+        """
         if not np.array_equal(output.prompt_token_ids, request.prompt.token_ids):
             raise RunError(
                 f"vLLM made a different prompt ({len(output.prompt_token_ids)} tokens) from the trainer's "
@@ -168,7 +188,10 @@ class VllmEngine(DecodingEngine):
 
 
 class VllmFollower:
-    """A replica's workers on its second and later nodes. They take their orders from the first."""
+    """Hosts the vLLM workers on one further node of a replica that spans several nodes.
+
+    It has no methods, since the `VllmEngine` on the replica's first node controls those workers.
+    """
 
     def __init__(self, settings: EngineSettings, nodes: Nodes) -> None:
         from vllm import EngineArgs
@@ -179,7 +202,7 @@ class VllmFollower:
 
 
 def sampling_params(request: Request) -> Any:
-    """The request's settings in vLLM's terms."""
+    """Returns vLLM's `SamplingParams` for a request's sampling settings and seed."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     sampling = request.sampling
@@ -190,7 +213,7 @@ def sampling_params(request: Request) -> Any:
         top_p=sampling.top_p,
         top_k=sampling.top_k,
         stop_token_ids=list(sampling.stop_ids),
-        ignore_eos=True,  # our stop ids alone decide
+        ignore_eos=True,  # only the request's own stop ids end an answer
         logit_bias=dict.fromkeys(sampling.banned_ids, -np.inf),
         logprobs=0,
         flat_logprobs=True,

@@ -1,4 +1,7 @@
-"""How a recipe configures vLLM. Nothing here imports it, since it reads its environment on import."""
+"""Translates a recipe's settings into vLLM's engine arguments and environment variables.
+
+This module does not import vLLM, because vLLM reads its environment variables on import.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +13,14 @@ from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.system.allocator import variables_without_expandable_segments
 
-_CPU_CACHE_BYTES = 2**29
-_ROUTE_STORE_CACHES = 4
+_CPU_CACHE_BYTES = 2**29  # the size of the KV cache on a CPU
+_ROUTE_STORE_CACHES = 4  # the store of expert routing holds this many times the KV cache's tokens
+# Patterns for the modules that FP8 quantisation skips.
 _UNQUANTISED = (
     *("*visual*", "*vision_model*", "*connector*", "*.mlp.gate", "*.shared_expert_gate"),
-    *("*.conv1d", "*.in_proj_ba", "*.in_proj_b", "*.in_proj_a"),  # far narrower than a block
+    *("*.conv1d", "*.in_proj_ba", "*.in_proj_b", "*.in_proj_a"),  # far narrower than an FP8 block
 )
+# Arguments that are set here, but that `rollout.vllm_options` may override.
 _TUNABLE = (
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -27,48 +32,55 @@ _TUNABLE = (
 
 @dataclass(frozen=True)
 class Nodes:
-    """Which of a replica's nodes this is, and where they meet."""
+    """One node's place in a vLLM replica that may span several nodes, and the address at which the nodes connect."""
 
-    count: int = 1
-    rank: int = 0
-    address: str = "127.0.0.1"
+    count: int = 1  # the number of nodes in the replica
+    rank: int = 0  # this node's index among them
+    address: str = "127.0.0.1"  # the first node's address
     port: int = 0
 
 
 def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
-    """The variables to set before vLLM is imported."""
+    """Returns the environment variables that an engine's process must have before it imports vLLM."""
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": host,
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor is the engine's own process
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor already gives the engine a process of its own
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_LEVEL": "WARNING" if settings.cluster.has_gpus else "ERROR",
     }
     if settings.rollout.replay_routes:
-        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this one records routes
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this model runner records expert routing
         if not settings.cluster.has_gpus:
-            variables["TRITON_INTERPRET"] = "1"  # it is written in Triton, which a CPU can only interpret, slowly
+            variables["TRITON_INTERPRET"] = "1"  # that runner uses Triton, which a CPU can only interpret, slowly
     if not settings.cluster.has_gpus:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
     return variables | variables_without_expandable_segments()
 
 
-def data_parallel_environment(copies: int, copy: int, on_its_node: int, address: str, port: int) -> dict[str, str]:
-    """For one copy of a replica's attention. `on_its_node` counts the copies before it there."""
+def data_parallel_environment(
+    dp_size: int, dp_rank: int, local_dp_rank: int, address: str, port: int
+) -> dict[str, str]:
+    """Returns the environment variables that make a vLLM process one data-parallel rank of a replica.
+
+    `dp_size` is the number of such ranks, `dp_rank` is this one's index, and `local_dp_rank` is its index on its own
+    node. The ranks connect at `address` and `port`.
+    """
     return {
-        "VLLM_DP_SIZE": str(copies),
-        "VLLM_DP_RANK": str(copy),
-        "VLLM_DP_RANK_LOCAL": str(on_its_node),
+        "VLLM_DP_SIZE": str(dp_size),
+        "VLLM_DP_RANK": str(dp_rank),
+        "VLLM_DP_RANK_LOCAL": str(local_dp_rank),
         "VLLM_DP_MASTER_IP": address,
         "VLLM_DP_MASTER_PORT": str(port),
     }
 
 
 def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
-    """Host memory for one replica's routes: those of several times the tokens that its cache could hold.
+    """Returns the bytes of host memory to give one vLLM replica for storing the experts that its tokens were routed to.
 
-    vLLM evicts routes apart from its prefix cache, and raises on a cache hit whose routes are gone. By default the two
-    hold equally many tokens, so any difference in their order of eviction is enough.
+    The store holds several times as many tokens as the KV cache. vLLM evicts from it independently of its prefix cache,
+    and raises on a cache hit whose routing is gone. By default the two hold equally many tokens, so any difference in
+    their order of eviction would cause that. Returns 0 unless the recipe replays vLLM's routing.
     """
     if settings.engine != "vllm" or not settings.rollout.replay_routes:
         return 0
@@ -81,15 +93,18 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
 
 
 def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
-    """Raises UserError if `rollout.vllm_options` sets one that the recipe's other keys decide."""
+    """Returns the keyword arguments of `vllm.LLM` for a recipe, with the user's `rollout.vllm_options` applied.
+
+    Raises UserError if `rollout.vllm_options` sets an argument that the recipe's other keys decide.
+    """
     rollout, longest = settings.rollout, settings.longest_sequence
     ranks = settings.tensor_ranks
     arguments = {
         "model": str(model.config_folder),
         "dtype": settings.model.dtype,
         "load_format": "dummy",  # the first refit brings the weights
-        "generation_config": "vllm",  # not the checkpoint's top-p and top-k
-        "logprobs_mode": "processed_logprobs",  # after temperature and bans
+        "generation_config": "vllm",  # ignore the checkpoint's default top-p and top-k
+        "logprobs_mode": "processed_logprobs",  # log-probs after temperature and banned tokens
         "max_model_len": longest,
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(longest, 8192),
@@ -99,14 +114,17 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         "enable_expert_parallel": rollout.expert_parallel,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "worker_extension_cls": "nemo_ext.inference.vllm_receiver.WorkerExtension",
-        "weight_transfer_config": {"backend": "nccl"},  # never used, but vLLM then refuses kernels that cannot reload
+        # This back end is never used, but setting it makes vLLM refuse kernels that cannot reload their weights.
+        "weight_transfer_config": {"backend": "nccl"},
     }
     if rollout.replay_routes:
         arguments["aux_output_config"] = {"max_bytes": route_store_bytes(settings, model)}
     if rollout.data_parallel > 1:
-        arguments["async_scheduling"] = False  # each of our steps must be one pass through the model, on every copy
+        # Each engine step must be exactly one forward pass on every data-parallel rank.
+        arguments["async_scheduling"] = False
     if rollout.fp8:
-        # The tower's widths are not multiples of a block, and the routers must stay close to the trainer's.
+        # The vision tower is skipped because its widths are not multiples of an FP8 block, and the MoE routers
+        # because they must stay close to the trainer's.
         arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(_UNQUANTISED)}}
     if nodes.count > 1:
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
@@ -117,7 +135,8 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
         # A seeded request in a chunked prefill crashes the CPU runner.
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if model.shape.state():
-            # States are cached only between the chunks of a prefill, which the runner that records routes can do.
+            # vLLM caches recurrent states only between the chunks of a prefill, so prefix caching needs chunked
+            # prefill. The model runner that records expert routing supports that on a CPU.
             arguments |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), rollout.replay_routes)
     if isinstance(model.family, VisionFamily):
         arguments |= _vision_arguments(settings, model)
@@ -129,14 +148,16 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) ->
 
 
 def _vision_arguments(settings: EngineSettings, model: Pretrained) -> dict[str, Any]:
+    """Returns vLLM's engine arguments for the images and videos of a vision-language model."""
     rollout, image_options = settings.rollout, model.chat.require_resizer(settings.data).vllm_options()
     arguments: dict[str, Any] = {
-        "mm_device_do_normalize": False,  # dummy loading randomises its mean and deviation, which no refit sends
+        # Dummy loading randomises the mean and deviation of on-device normalisation, and no refit sends those.
+        "mm_device_do_normalize": False,
         "limit_mm_per_prompt": {"image": rollout.max_images, "video": 0},
         "mm_processor_kwargs": image_options,
     }
     if videos := model.chat.video_reader(settings.data):
         arguments |= videos.vllm_arguments(image_options, rollout.max_images, rollout.max_videos)
     if settings.cluster.has_gpus:
-        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths do not split far
+        arguments["mm_encoder_tp_mode"] = "data"  # the tower's 16 heads and odd widths limit tensor parallelism
     return arguments

@@ -1,4 +1,4 @@
-"""What we run within each of vLLM's workers: above all, the refit."""
+"""The code that runs inside each vLLM worker, mainly to receive new weights from the trainer or to read them."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ from nemo_ext.transfer.receiving import Receiver
 
 
 class WorkerExtension:
-    """Mixed into vLLM's workers. Its methods return a RunError, since vLLM would keep only the text of one raised."""
+    """Methods that vLLM mixes into each of its workers, so that the engine can load new weights into them.
+
+    A method returns a RunError instead of raising it, since vLLM would keep only the text of a raised exception.
+    """
 
     rank: int
     device: Any
@@ -23,12 +26,16 @@ class WorkerExtension:
     model_runner: Any
 
     def allow_expert_parallelism_on_a_cpu(self) -> None:
-        """Before the first request."""
+        """Patches this vLLM worker so that expert parallelism works on a CPU. Call it before the first request."""
         vllm_patches.apply_expert_map_on_cpu()
         vllm_patches.add_uneven_cpu_collectives()
 
     def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock] | RunError:
-        """What this worker needs of the model's tensors."""
+        """Works out which slices of the model's weight tensors this worker holds, and returns them.
+
+        `shapes` has the shape of every tensor, and `experts` names those that stack a layer's experts. It must be
+        called before any weights are received or read.
+        """
         model, dtype = self.model_runner.get_model(), self.vllm_config.model_config.dtype
         try:
             with set_current_vllm_config(self.vllm_config):
@@ -38,7 +45,10 @@ class WorkerExtension:
         return self._shard.needed_blocks
 
     def connect_to_trainer(self, connection: Connection, first_rank: int) -> RunError | None:
-        """`first_rank` is the number, among all engine ranks, of this engine's first worker."""
+        """Connects this worker to the trainer's ranks, so that it can receive weights.
+
+        `first_rank` is the number of this engine's first worker among the ranks of all engines.
+        """
         try:
             self._receiver = Receiver(connection, first_rank + self.rank, self.device, self._shard)
         except RunError as error:
@@ -46,7 +56,10 @@ class WorkerExtension:
         return None
 
     def receive_from_trainer(self, only_changes: bool) -> int | RunError:
-        """Returns the bytes that came."""
+        """Receives this worker's shard of the weights from the trainer, and returns the number of bytes received.
+
+        With `only_changes`, only the weights that training changes are transferred.
+        """
         vllm_patches.clear_deepstack_scratch(self.model_runner.get_model())
         try:
             with set_current_vllm_config(self.vllm_config):

@@ -1,4 +1,8 @@
-"""Which blocks of the model's tensors a vLLM rank holds, and where, learnt by watching its own loaders once."""
+"""Finds which slices of the model's weight tensors a vLLM rank holds, and where they lie in its parameters.
+
+vLLM's own weight loaders are run once on meta tensors, and their copies are recorded. A weight update can then write
+each slice straight into place.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,24 +24,29 @@ _ATEN = torch.ops.aten
 
 @dataclass(frozen=True)
 class _Placement:
-    """A block, as a strided view of a parameter in its checkpoint format."""
+    """Where one slice of a weight tensor lies in a vLLM parameter, as an offset and strides into its storage.
+
+    The parameter is in its checkpoint format, before vLLM quantises or repacks it.
+    """
 
     block: Block
-    module: str
-    parameter: str
-    offset: int
-    strides: tuple[int, ...]
+    module: str  # the name of the vLLM module
+    parameter: str  # the parameter's name within that module
+    offset: int  # in elements
+    strides: tuple[int, ...]  # one for each dimension of the block
 
 
 class VllmShard:
-    """A `WeightDestination`. Raises RunError if loading the model's tensors would leave any element of a parameter
-    unset.
+    """One vLLM rank's shard of the model's parameters, as the `WeightDestination` that new weights are written into.
+
+    The constructor traces vLLM's weight loaders to learn which tensor slices the rank needs. It raises RunError if they
+    would leave any element of a parameter unset.
     """
 
     def __init__(self, model: Any, shapes: dict[str, Shape], experts: frozenset[str], dtype: torch.dtype) -> None:
         self._model = model
         self._modules = {name: module for name, module in model.named_modules() if module._parameters}
-        in_use = {name for name, _ in model.named_parameters()}  # a tied head is not among them
+        in_use = {name for name, _ in model.named_parameters()}  # leaves out a tied LM head
         tensors = {}
         for name, shape in shapes.items():
             tensors[name] = torch.empty(
@@ -49,24 +58,27 @@ class VllmShard:
                 for module_name, module in self._modules.items()
                 for name, parameter in module.named_parameters(recurse=False)
             }
-            with _Watcher(tensors, parameters) as watcher:
+            with _CopyRecorder(tensors, parameters) as recorder:
                 model.load_weights(_by_expert(tensors, experts))
 
-        self._padded: dict[str, list[str]] = defaultdict(list)
+        self._padded: dict[str, list[str]] = defaultdict(list)  # by module, parameters that are only partly loaded
         for (module, name), parameter in parameters.items():
-            copied, zeroed = watcher.copied[module, name], watcher.zeroed[module, name]
+            copied, zeroed = recorder.copied[module, name], recorder.zeroed[module, name]
             if f"{module}.{name}" in in_use and copied + zeroed < vllm_patches.loadable_elements(parameter):
                 raise RunError(
                     f"a refit would set only {copied} of the {parameter.numel()} elements of {module}.{name}"
                 )
             if 0 < copied < parameter.numel():
                 self._padded[module].append(name)
-        self._placements = _with_experts_joined(watcher.placements)
+        self._placements = _with_experts_joined(recorder.placements)
         self.needed_blocks = [NeededBlock(placement.block, placement.module) for placement in self._placements]
-        self._open: set[str] = set()
+        self._open: set[str] = set()  # the modules that are being reloaded
 
     def place(self, needed_index: int) -> Tensor:
-        """The first call for a module gives it fresh parameters in the checkpoint's format."""
+        """Returns the view of a vLLM parameter into which the needed slice with this index is to be written.
+
+        The first call for a module gives that module fresh parameters in the checkpoint's format.
+        """
         placement = self._placements[needed_index]
         module = self._modules[placement.module]
         if placement.module not in self._open:
@@ -78,13 +90,16 @@ class VllmShard:
         return parameter.as_strided(placement.block.shape, placement.strides, placement.offset)
 
     def finish(self, module: str) -> None:
-        """vLLM then quantises or repacks them, into the storage that its kernels and graphs use."""
+        """Has vLLM quantise or repack a module's new weights, into the storage that its kernels and CUDA graphs use."""
         self._open.remove(module)
         vllm_patches.finish_reload(self._modules[module], self._model)
 
 
 def _by_expert(tensors: dict[str, Tensor], experts: frozenset[str]) -> Iterator[tuple[str, Tensor]]:
-    """A single expert's layout is never in doubt, as that of square ones side by side is."""
+    """Yields the named tensors for vLLM's loader, with each stacked expert tensor split into single experts' matrices.
+
+    The orientation of a single expert's matrix is unambiguous. That of stacked square matrices is not.
+    """
     for name, tensor in tensors.items():
         if name not in experts:
             yield name, tensor
@@ -93,8 +108,12 @@ def _by_expert(tensors: dict[str, Tensor], experts: frozenset[str]) -> Iterator[
             yield from zip(parts, matrix.chunk(len(parts)), strict=True)
 
 
-class _Watcher(TorchDispatchMode):
-    """Notes every write to a parameter, in place of making it."""
+class _CopyRecorder(TorchDispatchMode):
+    """A torch dispatch mode that records which tensor slices vLLM's loaders copy into which parameters.
+
+    The writes are recorded instead of run. It raises RunError on any in-place operation other than zeroing a parameter
+    or copying from a checkpoint tensor, since a weight update could not repeat that.
+    """
 
     def __init__(self, tensors: dict[str, Tensor], parameters: dict[tuple[str, str], nn.Parameter]) -> None:
         super().__init__()
@@ -121,6 +140,10 @@ class _Watcher(TorchDispatchMode):
 
 
 def _placement(name: str, whole: Tensor, source: Tensor, module: str, parameter: str, target: Tensor) -> _Placement:
+    """Describes one recorded copy: which slice of the tensor `whole` is `source`, and where `target` lies.
+
+    Raises RunError if `source` is not a rectangular slice of the tensor.
+    """
     offset = int(target.storage_offset())
     if source.numel() == whole.numel() and source.is_contiguous() and target.is_contiguous():
         return _Placement(Block.whole(name, whole.shape), module, parameter, offset, whole.stride())
@@ -137,9 +160,9 @@ def _placement(name: str, whole: Tensor, source: Tensor, module: str, parameter:
 
 
 def _with_experts_joined(placements: Sequence[_Placement]) -> list[_Placement]:
-    """Consecutive experts that lie at even steps in one parameter become a single block."""
+    """Merges the slices of consecutive experts into a single slice, where they are evenly spaced in one parameter."""
     joined: list[_Placement] = []
-    latest: dict[tuple[Any, ...], int] = {}  # of each kind, its place among those
+    latest: dict[tuple[Any, ...], int] = {}  # for each kind of slice, the index in `joined` of the latest one
     for new in placements:
         block = new.block
         kind = (block.tensor, block.starts[1:], block.shape[1:], new.module, new.parameter, new.strides[1:])
