@@ -1,4 +1,7 @@
-"""A vision-language model on Megatron's GPTModel: image features in, log-probs of the targets out."""
+"""The model that the trainer runs: Megatron's GPTModel, with a vision tower if the model's family has one.
+
+It takes a packed micro-batch of tokens and images, and returns the log-probs of the tokens that carry loss.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
@@ -24,7 +27,7 @@ from nemo_ext.models.table import ParameterSlice, RankOffsets, WeightMapping, is
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
-    """The TransformerConfig arguments that the model itself decides."""
+    """Returns the arguments of Megatron's `TransformerConfig` that follow from the model's architecture and dtype."""
     settings = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,
@@ -39,11 +42,11 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
         "ffn_hidden_size": shape.mlp_width,
         "moe_ffn_hidden_size": shape.mlp_width if shape.experts else None,
         "num_moe_experts": shape.experts or None,
-        "moe_router_topk": shape.top_k or 2,  # without experts it is only validated, and 1 is refused
+        "moe_router_topk": shape.top_k or 2,  # Megatron validates this even without experts, and refuses 1
         "moe_shared_expert_intermediate_size": shape.shared_expert_width or None,
         "moe_shared_expert_gate": bool(shape.shared_expert_width),
         "moe_router_dtype": "fp32",
-        "moe_enable_routing_replay": True,  # used for the packs that carry routes
+        "moe_enable_routing_replay": True,  # applies only to packs that carry the sampler's expert routing
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",
         "expert_tensor_parallel_size": 1,
@@ -58,12 +61,15 @@ def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, 
 
 
 class VisionLanguageModel(GPTModel):
-    """One rank's chunk of layers. Only the model's first chunk has the vision tower."""
+    """One pipeline chunk of the model on one trainer rank: a Megatron GPTModel with a run of the decoder's layers.
+
+    The model's first chunk also has the embedding and any vision tower, and its last chunk has the LM head.
+    """
 
     def __init__(
         self, config: TransformerConfig, family: Family, groups: ProcessGroupCollection, chunk: int | None = None
     ) -> None:
-        """`chunk` says which of the rank's it is, and is None without virtual stages."""
+        """Builds the chunk's layers. `chunk` is its virtual pipeline stage, or None without virtual stages."""
         last_chunk = (config.virtual_pipeline_model_parallel_size or 1) - 1
         pre_process = groups.pp.rank() == 0 and not chunk
         post_process = groups.pp.rank() == groups.pp.size() - 1 and (chunk or 0) == last_chunk
@@ -71,7 +77,7 @@ class VisionLanguageModel(GPTModel):
             config,
             block_spec(config, family.shape, chunk),
             vocab_size=family.shape.padded_vocab(config.tensor_model_parallel_size),
-            max_sequence_length=0,  # positions come as explicit angles
+            max_sequence_length=0,  # unused, since the inputs carry their own rotary angles
             position_embedding_type="none",
             share_embeddings_and_output_weights=family.shape.is_tied,
             pre_process=pre_process,
@@ -83,19 +89,23 @@ class VisionLanguageModel(GPTModel):
         for name, parameter in self.named_parameters():
             if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
                 first = self.place.tensor_rank * len(parameter)
-                parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the padding
+                parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the vocabulary's padding
         self._tower_constants: list[tuple[torch.nn.Module, str]] = []
         if pre_process and isinstance(family, VisionFamily):
             self._add_vision(family)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda` and `bfloat16` call. The tower's constants follow its device, but not its dtype."""
+        """Applies `fn` to the model's tensors, and moves the vision tower's constants to the tower's device.
+
+        `to`, `cuda` and `bfloat16` all call this method. The constants keep their dtype.
+        """
         super()._apply(fn, recurse)
         for module, name in self._tower_constants:
             vars(module)[name] = vars(module)[name].to(next(self.vision.parameters()).device)
         return self
 
     def _add_vision(self, family: VisionFamily) -> None:
+        """Builds the vision tower and projector as `self.vision`, and prepares them for training under Megatron."""
         self.vision: Any
         if self.config.perform_initialization:
             self.vision = family.build_vision()
@@ -116,34 +126,38 @@ class VisionLanguageModel(GPTModel):
             self.recompute_the_tower()
 
     def recompute_the_tower(self) -> None:
-        """Makes each of its layers keep only its input for the backward pass."""
+        """Turns on activation checkpointing in the vision tower, so each layer keeps only its input for backward."""
         tower = next(module for module in self.vision.modules() if hasattr(module, "gradient_checkpointing_enable"))
         enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})  # transformers renamed it after 5.19
+        enable({"use_reentrant": False})  # transformers renamed this method after 5.19
 
     @property
     def place(self) -> RankOffsets:
-        """Where this rank's parameters lie in the whole model."""
+        """The offsets of this chunk's parameters in the whole model: tensor-parallel rank, first layer and expert."""
         groups = self.pg_collection
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
         return RankOffsets(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
 
     @property
     def cut(self) -> PackShard:
-        """Which part of each pack's row this rank works on."""
+        """The part of each packed micro-batch that this rank works on, under context and sequence parallelism."""
         context, tensor = self.pg_collection.cp, self.pg_collection.tp
         return PackShard(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
     def pieces(
         self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
     ) -> list[ParameterSlice]:
-        """Where this rank's parameters lie in the tensors of the model's table, or of its adapters'."""
+        """Returns this chunk's parameters as slices, each with the region of a Hugging Face tensor that it matches.
+
+        `table` is the weight table of either the model or its LoRA adapters, and decides which of the two are returned.
+        `value_of` can replace each parameter with a tensor of the same shape, such as its gradient.
+        """
         of_adapters = is_adapter(table[0].megatron[0])
         tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}
         return list(local_pieces(tensors, table, self.family.shape, self.place))
 
     def freeze(self, parts: Collection[str]) -> None:
-        """Stops these parts from training, and lets every other part train."""
+        """Freezes the parameters in the named parts of the model, such as the projector, and unfreezes all others."""
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(self.family.part_of(name) not in parts)
 
@@ -156,14 +170,17 @@ class VisionLanguageModel(GPTModel):
         top_k: int = 0,
         other_ids: Tensor | None = None,
     ) -> Tensor | ModelOutputs:
-        """Runs this chunk's layers on a pack. Returns hidden states for the next stage, or on the last, the outputs.
+        """Runs this chunk's layers on a packed micro-batch.
 
-        The softmax divides the logits by `temperature` and leaves out `banned_ids`, as the sampler did. A teacher is
-        asked for its `top_k` likeliest tokens. Its student is asked about those, as `other_ids` of shape [targets, k].
+        The last chunk returns the log-probs and entropy at the targets. Any other returns hidden states for the next.
+
+        The softmax divides the logits by `temperature` and leaves out `banned_ids`, as the sampler did. In
+        distillation, the teacher returns its `top_k` likeliest tokens. The student is given those as `other_ids`, of
+        shape [targets, k], and returns its own log-probs of them.
         """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
         if hidden is not None and self.training and not hidden.requires_grad:
-            hidden.requires_grad_()  # or a recomputed layer above a frozen embedding would get no backward pass
+            hidden.requires_grad_()  # otherwise a recomputed layer above a frozen embedding gets no backward pass
         hidden = self.decoder(
             hidden,
             attention_mask=None,
@@ -176,7 +193,8 @@ class VisionLanguageModel(GPTModel):
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.pg_collection.tp)
         weight = self.shared_embedding_or_output_weight() if self.family.shape.is_tied else self.output_layer.weight
-        ensure_params_ready((weight,))  # the layer is never called, so its own hook does not wait for the gather
+        # The output layer is never called, so its own hook does not wait for the all-gather of its weight.
+        ensure_params_ready((weight,))
         softmax = self._softmax(weight, temperature, banned_ids)
         hidden = hidden[:, 0].index_select(0, inputs.target_rows)
         logprobs, entropy = target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels)
@@ -198,6 +216,10 @@ class VisionLanguageModel(GPTModel):
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
 
     def _embed(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:
+        """Embeds the tokens, and puts the vision tower's features at the image tokens.
+
+        Returns the embeddings, and the DeepStack features to add after the first layers, or None without images.
+        """
         hidden = self.embedding(inputs.token_ids[None], position_ids=None)
         if inputs.images is None:
             return hidden, None
@@ -208,6 +230,7 @@ class VisionLanguageModel(GPTModel):
         return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
 
     def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> SoftmaxSettings:
+        """Returns the softmax settings for this rank's shard of the vocabulary, excluding banned ids and padding."""
         first = self.place.tensor_rank * len(weight)
         excluded = [*banned_ids, *range(self.family.shape.vocab, self.vocab_size)]
         local = [index - first for index in excluded if first <= index < first + len(weight)]

@@ -1,1 +1,1 @@
-"""The trainer: its Megatron ranks, and the driver's handle on them."""
+"""The trainer: the Megatron processes (ranks) that train the model, and the driver's handle on those processes."""

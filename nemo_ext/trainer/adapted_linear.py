@@ -1,7 +1,8 @@
 """Adds LoRA's low-rank term to a linear layer's output, through a forward hook.
 
-The term is computed apart from the layer's own product, so no weight is copied, and added with a rounding that keeps
-even a small one. Megatron's and Transformer Engine's modules run unchanged, and autograd finds the gradients.
+The term is computed separately from the layer's own product, so no weight is copied. It is added with stochastic
+rounding, so that even a small term survives in bf16. Megatron's and Transformer Engine's modules run unchanged, and
+autograd computes the gradients.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,10 @@ _GROUPED_WIDTH = 8  # a grouped matrix product needs rows of a multiple of 16 by
 
 
 class Adapter(nn.Module):
-    """The two factors of one matrix's change, B A. They are whole on every tensor-parallel rank."""
+    """The LoRA factors A and B of one weight matrix, whose update is B @ A.
+
+    Every tensor-parallel rank holds both factors whole.
+    """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         super().__init__()
@@ -32,9 +36,11 @@ class Adapter(nn.Module):
 
 
 class AdaptedLinear:
-    """The hook on one module. The module has one weight, or in Transformer Engine's grouped kind one for each expert.
+    """A forward hook that adds the LoRA term to the output of one linear module. Constructing it registers the hook.
 
-    `adapters` has the adapter of each piece. The pieces are in the order of the module's rows, or of its experts.
+    The module has one weight, or one for each expert if it is Transformer Engine's grouped linear. `pieces` are the
+    slices of its weights, in the order of its rows or experts, and `adapters` has the adapter of each slice. The hook
+    does nothing while `is_on` returns False.
     """
 
     def __init__(
@@ -46,27 +52,28 @@ class AdaptedLinear:
         tensor_group: Any,
         is_on: Callable[[], bool],
     ) -> None:
-        self._pieces, self._scale, self._group, self._is_on = pieces, scale, tensor_group, is_on
+        self._param_slices, self._scale, self._group, self._is_on = pieces, scale, tensor_group, is_on
         self._adapters = list(dict.fromkeys(adapters))
         self._factors = [factor for adapter in self._adapters for factor in (adapter.A, adapter.B)]
         if pieces[0].split is not Split.EXPERT:
-            self._rows = self._rows_of_the_module(adapters)
-        module.register_forward_hook(self._add_the_term)
+            self._rows = self._row_indices(adapters)
+        module.register_forward_hook(self._add_lora_term)
 
-    def _rows_of_the_module(self, adapters: Sequence[Adapter]) -> Tensor:
-        """For each of the module's rows, its place among the rows of all the adapters' B, one after another."""
+    def _row_indices(self, adapters: Sequence[Adapter]) -> Tensor:
+        """Returns, for each output row of the module, its index among the stacked rows of all the adapters' B."""
         rows: list[int] = []
-        for piece, adapter in zip(self._pieces, adapters, strict=True):
+        for param_slice, adapter in zip(self._param_slices, adapters, strict=True):
             first = sum(len(earlier.B) for earlier in self._adapters[: self._adapters.index(adapter)])
-            rows += range(first + piece.region[0].start, first + piece.region[0].stop)
+            rows += range(first + param_slice.region[0].start, first + param_slice.region[0].stop)
         return torch.tensor(rows, device=adapters[0].B.device)
 
-    def _add_the_term(self, module: Any, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> Any:
+    def _add_lora_term(self, module: Any, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> Any:
+        """Returns the module's outputs with the scaled LoRA term added, or None to leave them if LoRA is off."""
         if not self._is_on():
             return None
         ensure_params_ready(self._factors)
         (inputs, *tokens_by_expert), (product, *rest) = arguments, outputs
-        if self._pieces[0].split is not Split.EXPERT:
+        if self._param_slices[0].split is not Split.EXPERT:
             term = self._dense_term(module, inputs)
         elif len(self._adapters) == 1:
             term = F.linear(F.linear(inputs, self._adapters[0].A), self._adapters[0].B)
@@ -75,23 +82,30 @@ class AdaptedLinear:
         return dithered_sum(product, term, self._scale), *rest
 
     def _dense_term(self, module: Any, inputs: Tensor) -> Tensor:
-        """The term of a fused module, such as q, k and v, in two products for all of its adapters."""
-        if (norm := getattr(module, "layer_norm_weight", None)) is not None:  # fused by Transformer Engine
+        """Computes the unscaled LoRA term of a module that is not an expert.
+
+        A fused module, such as q, k and v, has several adapters. Two matrix products cover all of them.
+        """
+        if (norm := getattr(module, "layer_norm_weight", None)) is not None:  # Transformer Engine fused the norm in
             inputs = rms_norm(inputs, norm, module.eps, module.zero_centered_gamma)
-        a = torch.cat([adapter.A for adapter in self._adapters])[:, self._pieces[0].region[1]]
+        a = torch.cat([adapter.A for adapter in self._adapters])[:, self._param_slices[0].region[1]]
         b = torch.block_diag(*(adapter.B for adapter in self._adapters)).index_select(0, self._rows)
-        # Under sequence parallelism the ranks exchange the narrow product, as the module does its input or output.
-        narrow = F.linear(inputs, a)
-        if self._pieces[0].split is Split.INPUTS:
-            narrow = reduce_scatter_to_sequence_parallel_region(narrow, group=self._group)
+        # Under sequence parallelism the module gathers its input or scatters its output. The ranks do the same here
+        # with the low-rank product.
+        low_rank = F.linear(inputs, a)
+        if self._param_slices[0].split is Split.INPUTS:
+            low_rank = reduce_scatter_to_sequence_parallel_region(low_rank, group=self._group)
         else:
-            narrow = gather_from_sequence_parallel_region(narrow, group=self._group)
-        return F.linear(narrow, b)
+            low_rank = gather_from_sequence_parallel_region(low_rank, group=self._group)
+        return F.linear(low_rank, b)
 
     def _grouped_term(self, inputs: Tensor, tokens_by_expert: Sequence[int] | Tensor) -> Tensor:
-        """The term of all the rank's experts in two grouped products. The inputs are sorted by expert."""
+        """Computes the unscaled LoRA term of all the rank's experts, in two grouped matrix products.
+
+        The inputs must be sorted by expert.
+        """
         a, b = torch.stack([each.A for each in self._adapters]), torch.stack([each.B for each in self._adapters])
-        if not len(inputs):  # the kernel takes no empty batch, and each factor still needs its gradient of zero
+        if not len(inputs):  # the grouped kernel refuses an empty batch, but each factor still needs a zero gradient
             return F.linear(F.linear(inputs, a[0]), b[0])
         if padding := -a.shape[1] % _GROUPED_WIDTH:
             a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))

@@ -1,4 +1,4 @@
-"""LoRA on a rank's layers: it adds the adapters, and merges them into the weights for a refit or an export."""
+"""Adds LoRA adapters to a trainer rank's layers, and merges them into the weights for the engines or an export."""
 
 import zlib
 from collections import defaultdict
@@ -15,23 +15,31 @@ from nemo_ext.models.table import ParameterSlice, Split, WeightMapping
 from nemo_ext.trainer.adapted_linear import AdaptedLinear, Adapter
 from nemo_ext.trainer.stage import Stage
 
+# Megatron's marks of how a parameter is sharded and reduced. An expert's adapter copies them from the expert's weight.
 _EXPERT_ATTRIBUTES = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride")
 
 
 def _new_adapter(outputs: int, inputs: int, rank: int, like: Tensor, seed: str) -> Adapter:
-    """An adapter that changes nothing yet, and is the same in every layout."""
+    """Initialises a LoRA adapter with a random A and a zero B, so that it does not change the model yet.
+
+    A depends only on `seed` and its shape, so it is the same in every parallel layout. `like` gives the dtype and
+    device.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
     a = (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5
     return Adapter(a.to(like), like.new_zeros(outputs, rank))
 
 
-def _matrix_of(piece: ParameterSlice) -> tuple[str, int]:
-    """The name of a piece's tensor, and the number of its expert or else 0."""
-    return piece.name, piece.region[0].start if piece.split is Split.EXPERT else 0
+def _matrix_of(param_slice: ParameterSlice) -> tuple[str, int]:
+    """Returns the key of the weight matrix that a parameter slice is in: its tensor's name, and its expert or 0."""
+    return param_slice.name, param_slice.region[0].start if param_slice.split is Split.EXPERT else 0
 
 
 class Adapters:
-    """Constructing it freezes the model, and adds the adapters to its layers."""
+    """All of one trainer rank's LoRA adapters.
+
+    Constructing it freezes the model's own parameters, and adds the adapters and their forward hooks to its layers.
+    """
 
     def __init__(self, stage: Stage, base: list[WeightMapping], table: AdapterTable, seed: int) -> None:
         self.table, self._seed, self.is_on = table, seed, True
@@ -40,57 +48,78 @@ class Adapters:
         for chunk in stage.chunks:
             chunk.requires_grad_(False)
             by_module: dict[str, list[ParameterSlice]] = defaultdict(list)
-            for piece in filter(self.adapts, chunk.pieces(base)):
-                by_module[piece.parameter.rpartition(".")[0]].append(piece)
-                if _matrix_of(piece) not in self._adapters:
-                    self._add(chunk, piece)
+            for param_slice in filter(self.adapts, chunk.pieces(base)):
+                by_module[param_slice.parameter.rpartition(".")[0]].append(param_slice)
+                if _matrix_of(param_slice) not in self._adapters:
+                    self._add(chunk, param_slice)
             for name, pieces in by_module.items():
-                module, adapters = chunk.get_submodule(name), [self._adapters[_matrix_of(piece)] for piece in pieces]
+                module, adapters = (
+                    chunk.get_submodule(name),
+                    [self._adapters[_matrix_of(param_slice)] for param_slice in pieces],
+                )
                 AdaptedLinear(module, pieces, adapters, self._scale, chunk.pg_collection.tp, lambda: self.is_on)
 
-    def adapts(self, piece: ParameterSlice) -> bool:
-        """Whether the piece has an adapter."""
-        return adapter_tensor(piece.name, "A") in self.table.tensor_shapes
+    def adapts(self, param_slice: ParameterSlice) -> bool:
+        """Returns whether a parameter slice belongs to a weight matrix that has a LoRA adapter."""
+        return adapter_tensor(param_slice.name, "A") in self.table.tensor_shapes
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        """The model is then the one that training started from. For forward passes only."""
+        """Disables the LoRA adapters within the `with` block, so that the model is the one that training started from.
+
+        Use it for forward passes only.
+        """
         self.is_on = False
         try:
             yield
         finally:
             self.is_on = True
 
-    def merged(self, piece: ParameterSlice) -> Tensor:
-        """The piece's `matrix` with its adapter added, if it has one."""
-        return self.merged_view(piece)[0].T if piece.split is Split.EXPERT else self.merged_view(piece)
+    def merged(self, param_slice: ParameterSlice) -> Tensor:
+        """Returns a parameter slice's values with its LoRA update merged in, if it has an adapter.
+
+        The result has the layout of the slice's `matrix`, in which an expert is [outputs, inputs].
+        """
+        return (
+            self.merged_view(param_slice)[0].T if param_slice.split is Split.EXPERT else self.merged_view(param_slice)
+        )
 
     @torch.no_grad()
-    def merged_view(self, piece: ParameterSlice) -> Tensor:
-        """The piece's `view` with its adapter added, if it has one."""
-        if not self.adapts(piece):
-            return piece.view
-        adapter, is_expert = self._adapters[_matrix_of(piece)], piece.split is Split.EXPERT
-        rows, columns = (slice(None), slice(None)) if is_expert else piece.region
-        merged = piece.matrix.float().addmm(adapter.B[rows].float(), adapter.A[:, columns].float(), alpha=self._scale)
-        return dithered(merged.T[None] if is_expert else merged, piece.view.dtype, piece.name, piece.region)
+    def merged_view(self, param_slice: ParameterSlice) -> Tensor:
+        """Returns a parameter slice's values with its LoRA update merged in, if it has an adapter.
 
-    def _add(self, chunk: VisionLanguageModel, piece: ParameterSlice) -> None:
-        layer = chunk.decoder.layers[int(piece.parameter.split(".")[2])]
+        The result has the layout of the slice's `view`, in which an expert is [1, inputs, outputs]. The model's own
+        weights do not change.
+        """
+        if not self.adapts(param_slice):
+            return param_slice.view
+        adapter, is_expert = self._adapters[_matrix_of(param_slice)], param_slice.split is Split.EXPERT
+        rows, columns = (slice(None), slice(None)) if is_expert else param_slice.region
+        merged = param_slice.matrix.float().addmm(
+            adapter.B[rows].float(), adapter.A[:, columns].float(), alpha=self._scale
+        )
+        return dithered(
+            merged.T[None] if is_expert else merged, param_slice.view.dtype, param_slice.name, param_slice.region
+        )
+
+    def _add(self, chunk: VisionLanguageModel, param_slice: ParameterSlice) -> None:
+        """Creates the adapter for a parameter slice's weight matrix, and registers it as a submodule of its layer."""
+        layer = chunk.decoder.layers[int(param_slice.parameter.split(".")[2])]
         if not hasattr(layer, "adapters"):
             layer.adapters = nn.ModuleDict()
-        key, settings, weight = matrix_key(piece.name), self.table.settings, piece.whole
+        key, settings, weight = matrix_key(param_slice.name), self.table.settings, param_slice.whole
         outputs, inputs, is_expert = self.table.matrices[key]
-        seed = f"{self._seed} {piece.name} {_matrix_of(piece)[1]}"
+        seed = f"{self._seed} {param_slice.name} {_matrix_of(param_slice)[1]}"
         adapter = _new_adapter(outputs, inputs, settings.rank, weight, seed)
-        self._adapters[_matrix_of(piece)] = adapter
+        self._adapters[_matrix_of(param_slice)] = adapter
         if is_expert:
             attributes = {name: getattr(weight, name) for name in _EXPERT_ATTRIBUTES if hasattr(weight, name)}
             if key not in layer.adapters:
                 layer.adapters[key] = nn.ModuleList()
             layer.adapters[key].append(adapter)
         else:
-            attributes = {"sequence_parallel": chunk.config.sequence_parallel}  # each rank uses a part of it
+            # Each tensor-parallel rank uses only a part of the adapter. This mark makes Megatron sum their gradients.
+            attributes = {"sequence_parallel": chunk.config.sequence_parallel}
             layer.adapters[key] = adapter
         for parameter in adapter.parameters():
             vars(parameter).update(attributes)

@@ -1,4 +1,4 @@
-"""Builds this rank's part of the model that a recipe asks for, and loads its weights."""
+"""Builds one trainer rank's part of the Megatron model from a recipe's settings, and loads the pretrained weights."""
 
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,16 @@ from nemo_ext.trainer.stage import Stage
 
 
 def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretrained, device: torch.device) -> Stage:
-    """The process groups must already exist."""
+    """Builds this rank's pipeline stage of the model, and loads the pretrained weights into it.
+
+    Megatron's process groups must already exist.
+    """
     config = megatron_settings(settings, layout, pretrained.shape)
     with skip_apex_check():
         if settings.model.provider == "bridge":
-            stage = _through_bridge(settings.model, config)
+            stage = _build_with_bridge(settings.model, config)
         else:
-            stage = _directly(TransformerConfig(**config), pretrained).to(device)
+            stage = _build_directly(TransformerConfig(**config), pretrained).to(device)
             files = WeightFiles(pretrained, settings.model.expert_layout)
             files.load(stage.pieces(pretrained.table), settings.train.bucket_bytes)
     if hasattr(stage.chunks[0], "vision") and settings.train.recomputes("vision"):
@@ -40,14 +43,14 @@ def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretraine
 
 
 def megatron_settings(settings: TrainerSettings, layout: Layout, shape: DecoderShape) -> dict[str, Any]:
-    """The arguments of its TransformerConfig."""
+    """Returns the arguments of Megatron's `TransformerConfig` for a recipe, a parallel layout and an architecture."""
     config = architecture_settings(shape, getattr(torch, settings.model.dtype))
     config |= layer_settings(uses_transformer_engine(settings.model, settings.cluster))
-    return config | _layout_settings(layout) | _recompute_settings(settings.train, shape) | _fast_paths(settings)
+    return config | _layout_settings(layout) | _recompute_settings(settings.train, shape) | _speedup_settings(settings)
 
 
 def describe_backends(settings: TrainerSettings, stage: Stage) -> str:
-    """One line for the log, naming the implementations that the model was built with."""
+    """Returns one line for the log, naming the layer and kernel implementations that the model was built with."""
     model = stage.chunks[0]
     layers = model.decoder.layers
     mlp, mixers = getattr(layers[0].mlp, "experts", layers[0].mlp), dict.fromkeys(map(describe_mixer, layers))
@@ -57,14 +60,19 @@ def describe_backends(settings: TrainerSettings, stage: Stage) -> str:
     )
 
 
-def _directly(config: TransformerConfig, pretrained: Pretrained) -> Stage:
+def _build_directly(config: TransformerConfig, pretrained: Pretrained) -> Stage:
+    """Builds this rank's model chunks with Megatron-Core alone. Their weights are not loaded yet."""
     groups, virtual = ProcessGroupCollection.use_mpu_process_groups(), config.virtual_pipeline_model_parallel_size
     numbers = range(virtual) if virtual else [None]
     with cuda_tensor_methods():
         return Stage([VisionLanguageModel(config, pretrained.family, groups, number) for number in numbers])
 
 
-def _through_bridge(settings: Model, config: dict[str, Any]) -> Stage:
+def _build_with_bridge(settings: Model, config: dict[str, Any]) -> Stage:
+    """Builds this rank's model chunks through Megatron-Bridge, which also loads their weights.
+
+    Raises UserError if Megatron-Bridge cannot be imported.
+    """
     try:
         from megatron.bridge import AutoBridge
 
@@ -86,6 +94,7 @@ def _through_bridge(settings: Model, config: dict[str, Any]) -> Stage:
 
 
 def _layout_settings(layout: Layout) -> dict[str, Any]:
+    """Returns the `TransformerConfig` arguments for a parallel layout."""
     config: dict[str, Any] = {
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.tensor > 1,
@@ -93,7 +102,7 @@ def _layout_settings(layout: Layout) -> dict[str, Any]:
         "expert_model_parallel_size": layout.expert,
         "pipeline_model_parallel_size": layout.pipeline,
         "perform_initialization": False,
-        # Our token weights already hold the denominator, so Megatron must add gradients up and not average them.
+        # The per-token loss weights already include the denominator, so Megatron must sum gradients, not average them.
         "calculate_per_token_loss": True,
     }
     if layout.pipeline > 1:
@@ -107,6 +116,7 @@ def _layout_settings(layout: Layout) -> dict[str, Any]:
 
 
 def _recompute_settings(train: Train, shape: DecoderShape) -> dict[str, Any]:
+    """Returns the `TransformerConfig` arguments for the activation recomputation that the recipe asks for."""
     if train.recomputes_layers:
         return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     modules = []
@@ -119,7 +129,8 @@ def _recompute_settings(train: Train, shape: DecoderShape) -> dict[str, Any]:
     return {"recompute_granularity": "selective", "recompute_modules": modules} if modules else {}
 
 
-def _fast_paths(settings: TrainerSettings) -> dict[str, Any]:
+def _speedup_settings(settings: TrainerSettings) -> dict[str, Any]:
+    """Returns the `TransformerConfig` arguments for the optional speed-ups: fused kernels, DeepEP and FP8."""
     config: dict[str, Any] = {
         "gradient_accumulation_fusion": settings.train.fuse_gradient_accumulation,
         "moe_router_fusion": settings.train.fuse_router,
@@ -128,7 +139,6 @@ def _fast_paths(settings: TrainerSettings) -> dict[str, Any]:
         config |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
     if settings.train.fp8:
         config |= {"fp8": "e4m3", "fp8_recipe": "blockwise"}
-        config["disable_parameter_transpose_cache"] = (
-            True  # or quantised copies would stay on the GPU when it is parked
-        )
+        # Otherwise quantised copies of the weights would stay on the GPU while the trainer is offloaded.
+        config["disable_parameter_transpose_cache"] = True
     return config

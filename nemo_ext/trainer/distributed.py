@@ -1,4 +1,4 @@
-"""Joins the trainer's ranks into Megatron's process groups."""
+"""Initialises torch.distributed and Megatron's process groups on a trainer rank."""
 
 from datetime import timedelta
 
@@ -11,7 +11,10 @@ from nemo_ext.config.layout import Layout
 
 
 def join(store: dist.Store, rank: int, layout: Layout, device: torch.device, minutes: int, seed: int) -> None:
-    """Makes this process one of the trainer's ranks. A collective fails after so many minutes."""
+    """Initialises torch.distributed, Megatron's parallel groups and the random seeds for this trainer rank.
+
+    All ranks must call it together, with the same rendezvous `store`. `minutes` is the timeout of a collective.
+    """
     adapt_megatron()
     on_gpu = device.type == "cuda"
     if on_gpu:

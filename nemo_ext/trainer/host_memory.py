@@ -1,4 +1,4 @@
-"""Memory on the host for copies of a rank's tensors."""
+"""Allocates CPU buffers for copies of a trainer rank's GPU tensors, and waits for such copies to finish."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,11 @@ from nemo_ext.system.allocator import pin_exact_sizes
 
 
 def host_bytes(size: int, device: torch.device) -> Tensor:
-    """Pinned if the device is a GPU, so that copies run at the bus's speed. Making it is slow, so keep it."""
+    """Allocates an uninitialised CPU buffer of `size` bytes, to hold copies of tensors that are on `device`.
+
+    The buffer is pinned if the device is a GPU, so that copies run at the bus's speed. Allocating pinned memory is
+    slow, so callers should reuse it.
+    """
     if device.type != "cuda":
         return torch.empty(size, dtype=torch.uint8)
     pin_exact_sizes()
@@ -15,6 +19,6 @@ def host_bytes(size: int, device: torch.device) -> Tensor:
 
 
 def finish_copies(device: torch.device) -> None:
-    """Waits for those that were started with `non_blocking`."""
+    """Waits for all `non_blocking` copies to or from the device to finish. On a CPU it does nothing."""
     if device.type == "cuda":
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""A rank's peak memory in each phase, and the profiler."""
+"""Measures a trainer rank's peak memory in each phase of a step, and records profiler traces."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ import torch
 
 
 class MemoryPeaks:
-    """In bytes: of the GPU where there is one, and otherwise of the process."""
+    """Records the peak memory use, in bytes, of each named phase of a trainer rank's work.
+
+    It measures allocated GPU memory if the device is a GPU, and otherwise the process's resident memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -17,21 +20,25 @@ class MemoryPeaks:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Records the block's peak, keeping the highest under each name. Blocks must not nest."""
+        """Records the peak memory of the `with` block under `name`, keeping the highest if the name is used again.
+
+        Blocks must not nest.
+        """
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
-            with suppress(OSError):  # some sandboxes refuse, and then the peak is the process's
+            with suppress(OSError):  # some sandboxes refuse this reset, and the peak then covers the process's life
                 Path("/proc/self/clear_refs").write_text("5")
         yield
         self._peaks[name] = max(self._peaks.get(name, 0), self._peak())
 
     def take(self) -> dict[str, int]:
-        """The peaks since the last call, which are then forgotten."""
+        """Returns each phase's peak memory in bytes since the last call, and clears the record."""
         peaks, self._peaks = self._peaks, {}
         return peaks
 
     def _peak(self) -> int:
+        """Returns the peak memory in bytes since the counter was last reset."""
         if self._on_gpu:
             return torch.cuda.max_memory_allocated()
         return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())))
@@ -39,7 +46,7 @@ class MemoryPeaks:
 
 @contextmanager
 def profiled(trace: Path | None) -> Iterator[None]:
-    """Writes a Chrome trace of the block, or does nothing if `trace` is None."""
+    """Profiles the `with` block and writes a Chrome trace to the file `trace`. Does nothing if `trace` is None."""
     if trace is None:
         yield
         return

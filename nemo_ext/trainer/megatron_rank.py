@@ -1,4 +1,7 @@
-"""One trainer rank. A plain class: an actor hosts it, and tests and benchmarks use it directly."""
+"""One process (rank) of the trainer, implemented with Megatron-Core.
+
+`MegatronRank` is a plain class. In a run a worker process hosts it, and tests and benchmarks call it directly.
+"""
 
 import math
 from collections import defaultdict
@@ -56,7 +59,10 @@ from nemo_ext.transfer.sending import Sender
 
 
 class MegatronRank(Rank):
-    """Its share of the model and of the optimizer. `Rank` documents the calls."""
+    """One process of the trainer, which holds its shard of the Megatron model and of the optimizer's state.
+
+    It implements `Rank`, which documents the methods.
+    """
 
     def __init__(self, settings: TrainerSettings, layout: Layout, rank: int, device: str = "cpu") -> None:
         self.settings, self.layout, self.rank = settings, layout, rank
@@ -66,10 +72,10 @@ class MegatronRank(Rank):
         if settings.algorithm.loss:
             settings.code.enter()
         self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens, settings.teacher)
-        self._parking = Parking(self.device)
+        self._offloader = Parking(self.device)
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(settings.kernels)
-        self._tower_memory: TowerCache | None = None
+        self._tower_cache: TowerCache | None = None
         configure_cudnn()
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -82,10 +88,10 @@ class MegatronRank(Rank):
         self.join(self._store if self.rank == 0 else dist.TCPStore(host, port))
 
     def join(self, store: dist.Store) -> None:
-        """Forms the process groups through a store that is already open."""
+        """Creates the trainer's process groups through a rendezvous store that is already open."""
         settings = self.settings
         storage_minutes = storage_seconds(settings.model, settings.cluster, self.pretrained) / 60
-        # Longer than the driver waits, so that it is the driver that reports a hang, with every rank's stack.
+        # The collectives' timeout is longer than the driver's, so that the driver reports a hang, with every stack.
         self._minutes = math.ceil(settings.faults.timeout_minutes + storage_minutes) + 10
         distributed.join(store, self.rank, self.layout, self.device, self._minutes, settings.run.seed)
 
@@ -106,12 +112,14 @@ class MegatronRank(Rank):
         if settings.model.lora.rank:
             table = AdapterTable(self.pretrained, settings.model.lora)
             self.adapters = Adapters(self.stage, self.pretrained.table, table, settings.run.seed)
-        self._stored = self.adapters.table.rows if self.adapters else self.pretrained.table  # in a checkpoint
-        self._trains = trainable
+        # With LoRA, a checkpoint holds only the adapters.
+        self._checkpoint_table = self.adapters.table.rows if self.adapters else self.pretrained.table
+        self._is_trainable = trainable
         if trainable:
             self.optimizer = Optimizer(self.stage, self.settings.train)
         last = self.stage.chunks[-1]
-        self._reports = last.post_process and last.cut.tensor_rank == last.cut.context_rank == 0
+        # One rank of each data-parallel replica returns the log-probs and the loss to the driver.
+        self._is_reporting_rank = last.post_process and last.cut.tensor_rank == last.cut.context_rank == 0
         return describe_backends(self.settings, self.stage)
 
     @torch.no_grad()
@@ -123,13 +131,22 @@ class MegatronRank(Rank):
         def keep(index: int, outputs: ModelOutputs, non_loss_data: bool) -> list[Tensor]:
             return [each for each in (outputs.logprobs, outputs.top_logprobs, outputs.top_ids) if each is not None]
 
-        chosen = self._starting_model() if reference else nullcontext(self.stage)
+        chosen = self._reference_model() if reference else nullcontext(self.stage)
         with self._peaks.phase("reference" if reference else "logprobs"), chosen as stage:
             outputs, _ = self._run(stage.chunks, packs, distribution, keep, forward_only=True)
-        return [TargetScores(*(each.cpu().numpy() for each in kept)) for kept in outputs] if self._reports else []
+        return (
+            [TargetScores(*(each.cpu().numpy() for each in kept)) for kept in outputs]
+            if self._is_reporting_rank
+            else []
+        )
 
     @contextmanager
-    def _starting_model(self) -> Iterator[Stage]:
+    def _reference_model(self) -> Iterator[Stage]:
+        """Yields the reference model, which has the weights that training started from.
+
+        With LoRA, it is the policy with its adapters off. Otherwise it is a frozen copy, which is on the rank's device
+        only within the block.
+        """
         if self.adapters:
             with self.adapters.off():
                 yield self.stage
@@ -151,14 +168,16 @@ class MegatronRank(Rank):
         return self.optimizer.gradient_norm()
 
     def remember_images(self, is_on: bool) -> None:
-        self._tower_memory = (self._tower_memory or {}) if is_on else None
+        self._tower_cache = (self._tower_cache or {}) if is_on else None
 
     def peak_memory(self) -> dict[str, int]:
         return self._peaks.take()
 
     def start_saving(self, folder: Path, in_background: bool) -> None:
         with self._peaks.phase("save"):
-            self._written = self._writer.start(self.stage, self.optimizer, self._stored, folder, copies=in_background)
+            self._written = self._writer.start(
+                self.stage, self.optimizer, self._checkpoint_table, folder, copies=in_background
+            )
             if not in_background:
                 self._written.result()
 
@@ -171,23 +190,28 @@ class MegatronRank(Rank):
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):
-            load_tensors(self.stage, self.optimizer if self._trains else None, self._stored, folder)
+            load_tensors(self.stage, self.optimizer if self._is_trainable else None, self._checkpoint_table, folder)
 
     def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
+        """Runs the forward and backward passes over the micro-batches, and returns the loss and the metrics' sums.
+
+        Earlier gradients are cleared first. The new ones are left for the optimizer, and no weight changes.
+        """
+
         def loss_of(index: int, outputs: ModelOutputs) -> tuple[Tensor, int, dict[str, Tensor]]:
             targets = dict(batches[index].targets(self.device))
             if outputs.other_logprobs is not None:
                 targets[TOP_LOGPROBS] = outputs.other_logprobs
             loss, metrics = self.algorithm.loss(outputs.logprobs, outputs.entropy, targets, self._kernels.objective)
             sums = {name: values.detach().sum() for name, values in metrics.items()}
-            return loss, 0, sums | {"loss": loss.detach()}  # a count of 0 tells Megatron to divide by nothing
+            return loss, 0, sums | {"loss": loss.detach()}  # a token count of 0 keeps Megatron from dividing
 
         self.optimizer.zero_grad()
-        packs = [self._exercising_the_tower(batch.pack) for batch in batches]
+        packs = [self._with_blank_image(batch.pack) for batch in batches]
         other_ids = [batch.columns.get(TEACHER_TOP_IDS) for batch in batches]
         outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, False, other_ids)
         report = UpdateReport(expert_load=load.cpu().numpy())
-        if self._reports:
+        if self._is_reporting_rank:
             report.targets = sum(len(pack.target_ids) for pack in packs)
             for sums in outputs:
                 report.loss += float(sums.pop("loss"))
@@ -224,8 +248,8 @@ class MegatronRank(Rank):
     def open_meeting(self, host: str) -> int:
         if self.rank:
             return 0
-        self._meeting = open_store(host)
-        return self._meeting.port
+        self._refit_store = open_store(host)
+        return self._refit_store.port
 
     def connect(self, connection: Connection) -> None:
         self._sender = Sender(connection, self.rank, self.device, self._supply)
@@ -237,18 +261,19 @@ class MegatronRank(Rank):
 
     def park_optimizer(self) -> None:
         self._finish_gathering()
-        if self._trains:
-            self._parking.drop(self.optimizer.gradient_buffers())
-            self._parking.store(self.optimizer.state_tensors(), but_not=list(self.stage.parameters()))
+        if self._is_trainable:
+            self._offloader.drop(self.optimizer.gradient_buffers())
+            self._offloader.store(self.optimizer.state_tensors(), but_not=list(self.stage.parameters()))
 
     def park_weights(self) -> None:
-        self._parking.store(list(self.stage.parameters()))
+        self._offloader.store(list(self.stage.parameters()))
 
     def unpark(self) -> None:
-        self._parking.restore()
+        self._offloader.restore()
 
     def _finish_gathering(self) -> None:
-        if self._trains:
+        """Completes any deferred all-gather of updated parameters, so that the model's weights are current."""
+        if self._is_trainable:
             self.optimizer.finish_gathering()
 
     @cached_property
@@ -257,13 +282,19 @@ class MegatronRank(Rank):
 
     @cached_property
     def _supply(self) -> RankSupply:
-        pieces = [piece for piece in self.stage.pieces(self.pretrained.table) if not is_repeated(piece)]
+        """The source from which a refit reads this rank's weights, with any LoRA adapters merged in."""
+        pieces = [
+            param_slice for param_slice in self.stage.pieces(self.pretrained.table) if not is_repeated(param_slice)
+        ]
         if self.adapters:
             return RankSupply(pieces, self.adapters.adapts, self.adapters.merged)
         return RankSupply(pieces, attrgetter("whole.requires_grad"), attrgetter("matrix"))
 
-    def _exercising_the_tower(self, pack: Pack) -> Pack:
-        """An overlapped reduction waits for every parameter's gradient, so a pack without images borrows a blank."""
+    def _with_blank_image(self, pack: Pack) -> Pack:
+        """Returns the pack, with a blank image added if it has none and gradient reduction overlaps the backward pass.
+
+        An overlapped reduction waits for every parameter's gradient, so the vision tower must run in every micro-batch.
+        """
         family = self.pretrained.family
         if pack.images or not self.settings.train.overlap_grad_reduce or not isinstance(family, VisionFamily):
             return pack
@@ -278,14 +309,18 @@ class MegatronRank(Rank):
         forward_only: bool,
         other_ids: Sequence[np.ndarray | None] = (),
     ) -> tuple[list[Any], Tensor]:
-        """Megatron's schedule over the packs. Returns what `finish` makes of each output, and the expert load."""
+        """Runs Megatron's pipeline schedule over the packed micro-batches, with backward passes unless `forward_only`.
+
+        On the last stage, `finish` is called with each pack's index and model outputs. Returns what Megatron collects
+        from those calls, and the number of tokens routed to each expert, as [layers, experts].
+        """
         load = torch.zeros(
             self.pretrained.shape.layers, self.pretrained.shape.experts, dtype=torch.long, device=self.device
         )
 
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
-            inputs = ModelInputs.of(pack, self.pretrained, self.device, unwrap_model(model).cut, self._tower_memory)
+            inputs = ModelInputs.of(pack, self.pretrained, self.device, unwrap_model(model).cut, self._tower_cache)
             ids = other_ids[index] if other_ids else None
             others = None if ids is None else torch.tensor(ids, dtype=torch.long, device=self.device)
             temperature, banned_ids, top_k = distribution.temperature, distribution.banned_ids, distribution.top_k
@@ -301,7 +336,7 @@ class MegatronRank(Rank):
             data_iterator=[enumerate(packs) for _ in chunks],
             model=[chunk.train(not forward_only) for chunk in chunks],
             num_microbatches=len(packs),
-            seq_length=1,  # stages tell each other their shapes
+            seq_length=1,  # unused, since pipeline stages exchange their tensors' shapes
             micro_batch_size=1,
             forward_only=forward_only,
             collect_non_loss_data=forward_only,

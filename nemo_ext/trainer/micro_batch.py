@@ -1,4 +1,4 @@
-"""What the driver sends a rank for an update, and what comes back."""
+"""The types that the driver and the trainer's ranks exchange for an optimizer update or a scoring pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,23 +15,30 @@ from nemo_ext.packing.tree import Pack
 
 @dataclass(frozen=True)
 class Distribution:
-    """How logits become probabilities. RL trains exactly the distribution that was sampled from."""
+    """The softmax settings with which the trainer turns logits into log-probs.
+
+    RL uses the sampler's temperature and banned tokens, so that it trains the distribution that was sampled from.
+    """
 
     temperature: float = 1.0
-    banned_ids: tuple[int, ...] = ()
-    top_k: int = 0  # likeliest tokens to report beside each target, for a teacher
+    banned_ids: tuple[int, ...] = ()  # tokens that the softmax leaves out
+    top_k: int = 0  # how many of the likeliest tokens to return at each target; used by a distillation teacher
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """A pack, with its targets' columns in the pack's order."""
+    """The input of one forward and backward pass: packed sequences, and the per-token values that the loss needs."""
 
     pack: Pack
-    columns: dict[str, np.ndarray]
+    columns: dict[str, np.ndarray]  # by name, each with a row for each target token, in the pack's order
 
     @classmethod
     def of(cls, pack: Pack, all_items: Sequence[TrainingItem]) -> Self:
-        """Carries every column that an item has, whatever it means."""
+        """Builds the micro-batch for a pack, by concatenating the per-token columns of the items that the pack holds.
+
+        `all_items` is the list that `pack.members` indexes. Every column that any of the pack's items has is included,
+        whatever its meaning.
+        """
         items = [all_items[member] for member in pack.members]
         columns = {ANSWER_INDEX: np.arange(len(items)).repeat(pack.target_counts)}
         # A pack that is all padding needs the columns too.
@@ -42,12 +49,15 @@ class MicroBatch:
         return cls(pack, columns)
 
     def targets(self, device: torch.device) -> Targets:
-        """The columns as tensors."""
+        """Returns the per-token columns, such as the advantages, as tensors on `device` for the loss function."""
         return {name: torch.tensor(column, device=device) for name, column in self.columns.items()}
 
 
 def _joined(name: str, like: np.ndarray, items: Sequence[TrainingItem]) -> np.ndarray:
-    """Floats become fp32. An item without the column gets NaN for those, and 0 or false for other kinds."""
+    """Concatenates one per-token column over the items. `like` gives its dtype and the shape of a row.
+
+    Floats become fp32. An item without the column gets NaN in a float column, and 0 or False in any other.
+    """
     dtype, each = like.dtype, like.shape[1:]
     is_float = dtype.kind == "f"
     parts = [np.empty((0, *each), dtype)]
@@ -61,18 +71,25 @@ def _joined(name: str, like: np.ndarray, items: Sequence[TrainingItem]) -> np.nd
 
 @dataclass
 class UpdateReport:
-    """Sums over one rank's micro-batches. One rank of each data-parallel replica reports the loss."""
+    """One trainer rank's results from an optimizer update, summed over its micro-batches.
 
-    expert_load: np.ndarray  # [layers, experts]: tokens that this rank routed
-    grad_norm: float = 0.0
+    Only one rank of each data-parallel replica fills in `loss`, `targets` and `token_sums`, so that the driver can add
+    up all ranks' reports.
+    """
+
+    expert_load: np.ndarray  # [layers, experts]: the number of tokens that this rank routed to each expert
+    grad_norm: float = 0.0  # the whole model's, before clipping
     loss: float = 0.0
-    targets: int = 0
-    token_sums: dict[str, float] = field(default_factory=dict)
+    targets: int = 0  # the number of tokens that carry loss
+    token_sums: dict[str, float] = field(default_factory=dict)  # each metric of the loss, summed over those tokens
 
 
 @dataclass(frozen=True)
 class TargetScores:
-    """What a forward pass without a gradient returns, with a row for each target of a pack or of one trajectory."""
+    """The log-probs from a forward pass without gradients, for a packed micro-batch or for one trajectory.
+
+    Each array has a row for each target, which is a token that carries loss.
+    """
 
     logprobs: np.ndarray  # [targets]
     top_logprobs: np.ndarray | None = None  # [targets, top_k], if the `Distribution` has a `top_k`

@@ -1,4 +1,4 @@
-"""Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
+"""Sets up Megatron's data-parallel wrapper and distributed AdamW, with fp32 gradients and master weights."""
 
 import gc
 import math
@@ -19,7 +19,11 @@ from nemo_ext.trainer.stage import Stage
 
 
 class Optimizer:
-    """Wraps a stage's chunks for training, with the optimizer's state split between its data-parallel ranks."""
+    """One trainer rank's AdamW optimizer, whose state is sharded across the data-parallel ranks.
+
+    It also wraps the rank's model chunks in Megatron's `DistributedDataParallel`. Training passes must run on those
+    wrappers, which are in `wrapped`.
+    """
 
     def __init__(self, stage: Stage, settings: Train) -> None:
         self._settings = settings
@@ -31,7 +35,7 @@ class Optimizer:
             overlap_grad_reduce=settings.overlap_grad_reduce,
             overlap_param_gather=settings.overlap_param_gather,
         )
-        model_config = stage.chunks[0].config  # which all chunks share
+        model_config = stage.chunks[0].config  # all chunks share one config
         self.wrapped = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in stage.chunks]
         model_config.finalize_model_grads_func = finalize_model_grads
         if settings.overlap_grad_reduce:
@@ -56,7 +60,7 @@ class Optimizer:
         with cuda_tensor_methods():
             self.megatron = get_megatron_optimizer(config, self.wrapped)
         if settings.optimizer_offload:
-            gc.collect()  # Megatron built it twice, and a cycle holds the first one's copy of the weights
+            gc.collect()  # Megatron builds the optimizer twice, and a reference cycle keeps the first's weights alive
         for part in self._parts():
             _index_fp32_parameters_first(part)
             if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron's choice without Transformer Engine
@@ -64,18 +68,21 @@ class Optimizer:
                     group["fused"] = True
 
     def zero_grad(self) -> None:
-        """Clears the wrapper's buffers as well as the optimizer's own gradients."""
+        """Clears the gradients, both in the data-parallel wrappers' buffers and in the optimizer."""
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
         self.megatron.zero_grad()
 
     def gradient_norm(self) -> float:
-        """The norm of the gradient that the last backward passes have left."""
+        """Returns the global norm of the gradient that the backward passes have accumulated, before clipping."""
         self.megatron.prepare_grads()
         return float(self.megatron.get_grad_norm())
 
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        """Clips the gradient and applies one AdamW update at `lr`. Returns the gradient's norm before clipping.
+
+        If the norm is not finite, the update is skipped and nothing changes.
+        """
         norm = self.gradient_norm()
         if not math.isfinite(norm):
             return norm
@@ -89,6 +96,7 @@ class Optimizer:
         return norm
 
     def _apply(self, lr: float) -> None:
+        """Applies one AdamW update at `lr`, with gradients that have already been prepared and clipped."""
         self._has_state = True
         for group in self.megatron.param_groups:
             group["lr"], group["weight_decay"] = lr, self._settings.weight_decay * group["wd_mult"]
@@ -96,9 +104,13 @@ class Optimizer:
         self._is_gathered = not self._settings.overlap_param_gather
 
     def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
-        """This rank's part of each parameter's state: the parameter, the part's first element, its flat tensors."""
+        """Yields this rank's shard of each parameter's optimizer state, for saving or loading a checkpoint.
+
+        Each item is the parameter, the shard's offset in the flattened parameter, and the shard's master weights and
+        moments, as flat tensors by name. The state is created first if there has been no update yet.
+        """
         if not self._has_state:
-            # Every kind of AdamW creates its state on its first step, and this one changes nothing.
+            # Every AdamW implementation creates its state on its first step, so take a step that changes nothing.
             self.zero_grad()
             self.megatron.prepare_grads()
             self._apply(lr=0.0)
@@ -111,7 +123,10 @@ class Optimizer:
                 yield parameter, part._get_model_param_range_map(parameter)["param"].start, tensors
 
     def set_updates(self, updates: int) -> None:
-        """torch counts steps for each parameter, Transformer Engine for each group."""
+        """Sets the number of updates done so far, including the step counters of AdamW's bias correction.
+
+        torch keeps a counter for each parameter, and Transformer Engine one for each parameter group.
+        """
         self.updates = updates
         for optimizer in self._adams():
             for holder in (*optimizer.state.values(), *optimizer.param_groups):
@@ -121,28 +136,35 @@ class Optimizer:
                     holder["step"] = updates
 
     def _parts(self) -> list[Any]:
-        """Experts have an optimizer of their own, and a rank may have nothing to train in either."""
+        """Returns Megatron's distributed optimizers that have parameters to train on this rank.
+
+        Experts have an optimizer of their own, and a rank may have nothing to train in either that or the main one.
+        """
         return [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
 
     def _adams(self) -> list[Any]:
+        """Returns the AdamW optimizers inside Megatron's, including the CPU and GPU ones that offloading creates."""
         outer = [part.optimizer for part in self._parts()]
-        return outer + [half for optimizer in outer for half in getattr(optimizer, "sub_optimizers", ())]  # offloading
+        return outer + [half for optimizer in outer for half in getattr(optimizer, "sub_optimizers", ())]
 
     @torch.no_grad()
     def finish_gathering(self) -> None:
-        """With overlap, updated weights would otherwise arrive only during the next training pass."""
+        """All-gathers the updated parameters across the data-parallel ranks now, if that is still outstanding.
+
+        With `train.overlap_param_gather`, they would otherwise arrive only during the next training forward pass.
+        """
         if not self._is_gathered:
             for chunk in self.wrapped:
                 chunk.start_param_sync(force_sync=True)
             self._is_gathered = True
 
     def gradient_buffers(self) -> list[Tensor]:
-        """The flat fp32 tensors that gradients accumulate in, the experts' included."""
+        """Returns the flat fp32 buffers in which gradients accumulate, including those of the experts."""
         buffers = [buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         return [buffer.grad_data for buffer in buffers]
 
     def state_tensors(self) -> list[Tensor]:
-        """Master weights and moments."""
+        """Returns the tensors of this rank's optimizer state: the master weights and AdamW's moments."""
         inner = self._adams()
         masters = [
             parameter for optimizer in inner for group in optimizer.param_groups for parameter in group["params"]
@@ -152,9 +174,9 @@ class Optimizer:
 
 
 def _index_fp32_parameters_first(optimizer: Any) -> None:
-    """Corrects a distributed optimizer's map from parameters to their state, for a model with both dtypes.
+    """Corrects a distributed optimizer's map from parameters to their state, for a model with fp32 and bf16 weights.
 
-    Megatron makes the map, and then moves each group's fp32 parameters to its front.
+    Megatron builds the map, and only then moves each group's fp32 parameters to the front of the group.
     """
     groups = zip(optimizer.model_fp32_groups, optimizer.model_float16_groups, strict=True)
     for group, (in_fp32, in_bf16) in enumerate(groups):
@@ -163,12 +185,12 @@ def _index_fp32_parameters_first(optimizer: Any) -> None:
 
 
 def offload_settings(fraction: float) -> dict[str, Any]:
-    """Megatron's options for keeping this share of the optimizer on the host."""
+    """Returns the `OptimizerConfig` arguments that keep this fraction of the optimizer's state on the CPU."""
     if not fraction:
         return {}
     return {
         "optimizer_cpu_offload": True,
         "optimizer_offload_fraction": fraction,
         "overlap_cpu_optimizer_d2h_h2d": True,
-        "use_precision_aware_optimizer": True,  # or a second fp32 copy of the weights stays on the GPU
+        "use_precision_aware_optimizer": True,  # otherwise a second fp32 copy of the weights stays on the GPU
     }

@@ -1,6 +1,6 @@
-"""Frees the trainer's GPU memory while an engine uses it.
+"""Offloads the trainer's GPU memory to the CPU, so that an inference engine or another model can use the GPUs.
 
-Storages are shrunk and regrown in place, so every view that Megatron holds into its buffers stays valid.
+Storages are resized to zero and back in place, so every view that Megatron holds into its buffers stays valid.
 """
 
 from collections.abc import Sequence
@@ -13,36 +13,43 @@ from nemo_ext.trainer.host_memory import finish_copies, host_bytes
 
 
 class Parking:
-    """Each storage has one place on the host, which is made the first time that it is parked."""
+    """Frees the GPU memory of tensors, optionally keeping a copy in CPU memory, and restores it later.
+
+    A storage's CPU buffer is allocated the first time that it is offloaded, and is then reused.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._places: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
-        self._parked: list[tuple[UntypedStorage, int, Tensor | None]] = []
+        self._host_buffers: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
+        # Each freed storage, with its size in bytes and its CPU copy, if it has one.
+        self._freed: list[tuple[UntypedStorage, int, Tensor | None]] = []
 
     def store(self, tensors: Sequence[Tensor], but_not: Sequence[Tensor] = ()) -> None:
-        """Move to the host. Memory shared with any of `but_not` stays."""
+        """Copies the tensors' storages to CPU memory, and frees their GPU memory until `restore`.
+
+        A storage that is shared with any tensor in `but_not` stays on the GPU.
+        """
         staying = set(self._storages(but_not))
         leaving = [storage for storage in self._storages(tensors) if storage not in staying]
         for storage in leaving:
-            if storage not in self._places:
-                self._places[storage] = host_bytes(storage.nbytes(), self._device)
-            self._places[storage].copy_(self._bytes(storage), non_blocking=True)
+            if storage not in self._host_buffers:
+                self._host_buffers[storage] = host_bytes(storage.nbytes(), self._device)
+            self._host_buffers[storage].copy_(self._bytes(storage), non_blocking=True)
         finish_copies(self._device)
         for storage in leaving:
-            self._free(storage, self._places[storage])
+            self._free(storage, self._host_buffers[storage])
         self._release()
 
     def drop(self, tensors: Sequence[Tensor]) -> None:
-        """Free without a copy. They come back as zeros."""
+        """Frees the tensors' GPU memory without keeping a copy. `restore` brings them back filled with zeros."""
         for storage in self._storages(tensors):
             self._free(storage, None)
         self._release()
 
     def restore(self) -> None:
-        """Brings all the memory back: as it was if it was stored, and otherwise as zeros."""
-        while self._parked:
-            storage, size, copy = self._parked.pop()
+        """Allocates all freed GPU memory again. Offloaded tensors get their values back, and dropped ones get zeros."""
+        while self._freed:
+            storage, size, copy = self._freed.pop()
             storage.resize_(size)
             if copy is None:
                 self._bytes(storage).zero_()
@@ -54,15 +61,17 @@ class Parking:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
 
     def _storages(self, tensors: Sequence[Tensor]) -> list[UntypedStorage]:
+        """Returns the tensors' distinct storages that are on the device and have not been freed."""
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == self._device.type)
         return [storage for storage in dict.fromkeys(storages) if storage.nbytes()]
 
     def _free(self, storage: UntypedStorage, copy: Tensor | None) -> None:
-        self._parked.append((storage, storage.nbytes(), copy))
+        self._freed.append((storage, storage.nbytes(), copy))
         storage.resize_(0)
 
     def _release(self) -> None:
+        """Returns the freed memory from torch's caching allocator to the GPU, so that another process can use it."""
         if self._device.type == "cuda":
             torch.cuda.synchronize()
-            torch.cuda.ipc_collect()  # a refit's buffers, which the engine has let go of by now
+            torch.cuda.ipc_collect()  # frees a refit's shared buffers, which the engine has released by now
             torch.cuda.empty_cache()

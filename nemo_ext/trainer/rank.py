@@ -1,4 +1,4 @@
-"""What the driver may ask of a trainer rank. It can be imported without Megatron."""
+"""The interface through which the driver calls one process (rank) of the trainer. It does not import Megatron."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,106 +12,146 @@ from nemo_ext.transfer.connection import Connection
 
 
 class Rank(ABC):
-    """One process of the trainer. All ranks get each call together, but for `open_store`."""
+    """The interface of one trainer process, which holds a shard of the model and of the optimizer's state.
+
+    The driver makes each call on all ranks at the same time, except for `open_store`.
+    """
 
     @abstractmethod
     def open_store(self, host: str) -> int:
-        """Called on rank 0 alone. Returns the port that the others join."""
+        """Opens the TCP store at which the trainer's ranks rendezvous, and returns its port. Only rank 0 is called."""
 
     @abstractmethod
     def join_at(self, host: str, port: int) -> None:
-        """Forms the process groups."""
+        """Creates the trainer's process groups, through the rendezvous store that rank 0 opened at this address."""
 
     @abstractmethod
     def check_collectives(self) -> float:
-        """Returns the bandwidth, in GB/s."""
+        """Tests collective communication between the ranks, and returns the all-reduce's bus bandwidth in GB/s."""
 
     @uses_storage
     @abstractmethod
     def build(self, trainable: bool = True) -> str:
-        """Reads the model. Returns the back ends in use."""
+        """Builds this rank's part of the model and loads its weights. Returns a log line naming the back ends in use.
+
+        If `trainable`, it also builds the optimizer, and the reference model if the algorithm needs one.
+        """
 
     @abstractmethod
     def logprobs(
         self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False
     ) -> list[TargetScores]:
-        """Scores the targets of each pack. Only one rank of each data-parallel copy reports; the others return []."""
+        """Computes the log-probs of each packed micro-batch's target tokens, in a forward pass without gradients.
+
+        With `reference`, it uses the weights that training started from. Only one rank of each data-parallel replica
+        returns the scores. The others return an empty list.
+        """
 
     @abstractmethod
     def update(
         self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
     ) -> UpdateReport:
-        """One optimizer update. With `trace`, it is profiled into a file of about that name."""
+        """Runs the forward and backward passes over the micro-batches, and applies one optimizer update at `lr`.
+
+        With `trace`, the update is profiled into a file at that path, with the rank's number and `.json` appended.
+        """
 
     @abstractmethod
     def gradient_norm(self, batches: Sequence[MicroBatch], distribution: Distribution) -> float:
-        """The norm of these micro-batches' gradient. No weight changes."""
+        """Runs the forward and backward passes over the micro-batches, and returns the gradient's norm.
+
+        No weight changes.
+        """
 
     @abstractmethod
     def remember_images(self, is_on: bool) -> None:
-        """While on, a frozen tower encodes each image once."""
+        """Turns the cache of the frozen vision tower's outputs on or off. Turning it off empties it.
+
+        While the cache is on, each image is encoded only once.
+        """
 
     @abstractmethod
     def peak_memory(self) -> dict[str, int]:
-        """Bytes, by phase, since the last call."""
+        """Returns this rank's peak memory in bytes since the last call, by the name of the phase, such as `update`."""
 
     @uses_storage
     @abstractmethod
     def start_saving(self, folder: Path, in_background: bool) -> None:
-        """Writes its share of the weights and the optimizer's state; in the background, from a copy.
+        """Writes this rank's shard of the weights and the optimizer's state to a checkpoint folder.
 
-        Offloaded state is not copied, so there must then be no update until `written_files` has an answer.
+        With `in_background`, it copies the tensors to CPU memory and returns while a thread writes them. State that
+        `train.optimizer_offload` keeps on the CPU is not copied. With that setting, there must be no update until
+        `written_files` returns the hashes.
         """
 
     @uses_storage
     @abstractmethod
     def load(self, folder: Path) -> None:
-        """Reads its share of what ranks in any layout have saved."""
+        """Loads this rank's shard of the weights and any optimizer state from a checkpoint of any parallel layout."""
 
     @uses_storage
     @abstractmethod
     def written_files(self) -> dict[Path, str] | None:
-        """The hashes of this rank's files in the latest save, or None while it is writing them."""
+        """Returns the hashes of this rank's files in the latest checkpoint, or None if it is still writing them."""
 
     @uses_storage
     @abstractmethod
     def hash_share(self, paths: Sequence[Path]) -> dict[Path, str]:
-        """The hashes of this rank's share of the files."""
+        """Hashes this rank's share of the files, and returns the hashes by path. The ranks together cover all files."""
 
     @uses_storage
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Writes the weights in Hugging Face's layout."""
+        """Gathers the weights from all ranks, and has rank 0 write them to `folder` in Hugging Face's format.
+
+        Any LoRA adapters are merged into the exported weights.
+        """
 
     @uses_storage
     @abstractmethod
     def export_adapter(self, folder: Path) -> None:
-        """Writes LoRA's adapters in PEFT's layout."""
+        """Gathers the LoRA adapters from all ranks, and has rank 0 write them to `folder` in PEFT's format."""
 
     @abstractmethod
     def held_weights(self) -> HeldBlocks:
-        """The blocks that it can supply in a refit."""
+        """Returns the slices of the weight tensors that this rank can send to the inference engines.
+
+        Each slice maps to whether training changes it.
+        """
 
     @abstractmethod
     def open_meeting(self, host: str) -> int:
-        """Rank 0 returns the port of a new store, where both sides meet to `connect`."""
+        """Opens a new TCP store on rank 0, at which the trainer's and the engines' ranks rendezvous in `connect`.
+
+        Rank 0 returns the store's port, and the other ranks return 0.
+        """
 
     @abstractmethod
     def connect(self, connection: Connection) -> None:
-        """The engines must do so at the same time."""
+        """Connects this rank to the inference engines' ranks, so that it can send them weights.
+
+        The engines must call their own `connect` at the same time.
+        """
 
     @abstractmethod
     def refit(self, only_changes: bool) -> None:
-        """Sends the engines the weights, or only those that training changes. They must receive at the same time."""
+        """Sends this rank's weights to the inference engines, or with `only_changes` just those that training changes.
+
+        The engines must call `receive_weights` at the same time.
+        """
 
     @abstractmethod
     def park_optimizer(self) -> None:
-        """Makes room for an engine's weights. Ours stay until they have been sent."""
+        """Offloads the optimizer's state to CPU memory, and frees the gradient buffers.
+
+        This makes room on the GPU for an inference engine's weights. The trainer's weights stay, since they have yet to
+        be sent to the engine.
+        """
 
     @abstractmethod
     def park_weights(self) -> None:
-        """Makes room for an engine's cache."""
+        """Offloads the model's weights to CPU memory, to make room on the GPU, such as for an engine's KV cache."""
 
     @abstractmethod
     def unpark(self) -> None:
-        """Brings back all that was parked."""
+        """Moves the offloaded weights and optimizer state back to the GPU, and allocates the gradient buffers again."""

@@ -1,4 +1,4 @@
-"""The driver's view of a checkpoint's tensors while the ranks write them."""
+"""Lets the driver wait for a checkpoint that the trainer's ranks are writing in the background."""
 
 import threading
 import time
@@ -9,34 +9,41 @@ from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.runtime.handles import Team, results
 from nemo_ext.trainer.rank import Rank
 
-_PAUSES = (0.02, 5.0)  # the fewest and most seconds between two questions to the ranks
+_POLL_SECONDS = (0.02, 5.0)  # the shortest and the longest interval between two polls of the ranks
 
 
 class PendingSave:
-    """Any thread may wait for it. The ranks answer between their other calls."""
+    """The driver's handle on a checkpoint that the trainer's ranks are still writing.
+
+    Any thread may wait for it, by calling `hashes`. That polls the ranks, which answer between their other calls.
+    """
 
     def __init__(self, ranks: Team[Rank], seconds: float) -> None:
-        """It counts as stuck after so many seconds."""
+        """Starts the clock for a save that has just begun. `seconds` is the timeout for writing the checkpoint."""
         self._ranks, self._seconds, self._start = ranks, seconds, time.monotonic()
-        self._asking, self._is_given_up = threading.Lock(), threading.Event()
+        self._polling, self._is_given_up = threading.Lock(), threading.Event()
         self._hashes: dict[Path, str] | None = None
 
     def hashes(self) -> dict[Path, str]:
-        """Those of the ranks' files, once all are written."""
-        with self._asking:
+        """Blocks until every rank has written its checkpoint files, and returns the hash of each file.
+
+        Raises WorkerFailure after the timeout, or after `give_up`.
+        """
+        with self._polling:
             while self._hashes is None:
-                self._ask()
+                self._poll()
             return self._hashes
 
     def give_up(self) -> None:
-        """Makes `hashes` raise, for when the ranks may never answer."""
+        """Abandons the wait for the checkpoint, so that `hashes` raises. Use it when the ranks may never answer."""
         self._is_given_up.set()
 
-    def _ask(self) -> None:
+    def _poll(self) -> None:
+        """Polls the ranks once. Stores the files' hashes if all ranks have finished writing, and otherwise sleeps."""
         spent = time.monotonic() - self._start
         calls = self._ranks.submit(Rank.written_files)
         while not self._is_given_up.is_set():
-            done, pending = wait(calls, _PAUSES[0], FIRST_EXCEPTION)
+            done, pending = wait(calls, _POLL_SECONDS[0], FIRST_EXCEPTION)
             is_overdue = any(call.seconds_left == 0 for call in calls)
             if not pending or is_overdue or any(call.exception() for call in done):
                 break
@@ -52,4 +59,4 @@ class PendingSave:
                 "see cluster.storage_gb_per_second"
             )
         else:
-            self._is_given_up.wait(min(max(spent / 20, _PAUSES[0]), _PAUSES[1]))
+            self._is_given_up.wait(min(max(spent / 20, _POLL_SECONDS[0]), _POLL_SECONDS[1]))

@@ -1,4 +1,4 @@
-"""Passes without a gradient."""
+"""Computes the log-probs of trajectories on the trainer's or the teacher's ranks, without gradients."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,16 @@ from nemo_ext.runtime.handles import Team
 from nemo_ext.trainer.micro_batch import Distribution, TargetScores
 from nemo_ext.trainer.rank import Rank
 
-type Plan = list[list[Pack]]  # for each data-parallel rank
+type Plan = list[list[Pack]]  # the packed micro-batches of each data-parallel rank
 
 
 def score_packs(
     ranks: Team[Rank], layout: Layout, plan: Plan, distribution: Distribution, reference: bool = False
 ) -> list[TargetScores]:
-    """What `Rank.logprobs` gives, for each trajectory in the order in which they were planned."""
+    """Runs `Rank.logprobs` on each data-parallel rank's packed micro-batches, and returns each trajectory's log-probs.
+
+    The results are in the order in which the trajectories were given to the planner.
+    """
     data_ranks: Sequence[int] = [layout.data_rank(rank) for rank in range(layout.ranks)]
     results = ranks.scatter(Rank.logprobs, [ranks.share(packs) for packs in plan], data_ranks, distribution, reference)
     found: dict[int, TargetScores] = {}

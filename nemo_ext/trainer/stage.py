@@ -1,4 +1,4 @@
-"""All of the model that one rank holds."""
+"""A pipeline stage: the part of the model that one trainer rank holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,23 +13,29 @@ from nemo_ext.models.table import ParameterSlice, WeightMapping
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of layers, or with virtual stages several, in the model's order."""
+    """The part of the model that one trainer rank holds, as a list of chunks of consecutive layers.
+
+    There is one chunk, or with virtual pipeline stages several, in the model's order.
+    """
 
     chunks: list[VisionLanguageModel]
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """Those of all its chunks."""
+        """Yields the parameters of all of the stage's model chunks."""
         for chunk in self.chunks:
             yield from chunk.parameters()
 
     def pieces(
         self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
     ) -> list[ParameterSlice]:
-        """As `VisionLanguageModel.pieces`."""
+        """Returns the stage's parameters as slices, each with the region of a Hugging Face tensor that it matches.
+
+        `VisionLanguageModel.pieces` describes the arguments.
+        """
         return [piece for chunk in self.chunks for piece in chunk.pieces(table, value_of)]
 
     def to(self, device: torch.device | str) -> Self:
-        """Moves it in place."""
+        """Moves all of the stage's model chunks to a device in place, and returns the stage."""
         for chunk in self.chunks:
             chunk.to(device)
         return self

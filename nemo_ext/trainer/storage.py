@@ -1,4 +1,4 @@
-"""How large a checkpoint is, and how long the file system may take over it."""
+"""Estimates the size of a checkpoint, and the time that the file system needs to read or write it."""
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.model import Model
@@ -6,11 +6,11 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import WeightMapping
 
-_OPTIMIZER_BYTES = 12  # a master weight and two moments
+_OPTIMIZER_BYTES = 12  # for each trained element: an fp32 master weight and two fp32 moments
 
 
 def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
-    """The weights, or with LoRA the adapters, and the optimizer's state."""
+    """Returns a checkpoint's size in bytes: the weights, or with LoRA only the adapters, and the optimizer's state."""
     if settings.lora.rank:
         stored = trained = AdapterTable(model, settings.lora).rows
     else:
@@ -20,10 +20,11 @@ def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
 
 
 def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> float:
-    """An estimate for the largest read or write of a run: a checkpoint, or the whole model."""
+    """Estimates the duration in seconds of a run's largest read or write: a checkpoint, or the whole model."""
     weights = settings.dtype_bytes * _elements(model.table)
     return max(checkpoint_bytes(settings, model), weights) / (cluster.storage_gb_per_second * 1e9)
 
 
 def _elements(rows: list[WeightMapping]) -> int:
+    """Returns the number of parameter elements that these entries of the weight table cover, over all layers."""
     return sum((len(row.layers) or 1) * row.elements for row in rows)

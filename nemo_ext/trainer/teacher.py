@@ -1,4 +1,4 @@
-"""The driver's handle on the teacher's ranks, which share the trainer's GPUs."""
+"""The driver's handle on the ranks that run the teacher model in distillation. They share the trainer's GPUs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,20 +18,30 @@ from nemo_ext.trainer.scoring import score_packs
 
 
 class TeacherRanks:
-    """Their weights are on the host, except within `annotate`."""
+    """Scores the policy's trajectories with a distillation teacher, whose ranks share the trainer's GPUs.
+
+    The teacher's weights are offloaded to CPU memory, except during `annotate`.
+    """
 
     def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained) -> None:
-        """The ranks must have been built, and `settings` are the teacher's own."""
+        """Takes the teacher's ranks, which must have built their model, and offloads their weights.
+
+        `settings` are the teacher's own, not the policy's.
+        """
         self._ranks, self._layout = ranks, layout
         self._planner = Planner.for_trainer(model.family.positions, settings.train, layout)
-        # Not its placeholders, which a text-only policy may sample.
+        # Only the vocabulary's padding is banned. A text-only policy may sample the teacher's image placeholders.
         padding = tuple(set(model.banned_ids) - set(model.family.placeholder_ids))
         self._distribution = Distribution(settings.temperature, padding, settings.teacher.top_k)
         ranks.call(Rank.park_weights)
 
     def annotate(self, items: Sequence[TrainingItem], banned_ids: Sequence[int]) -> None:
-        """Adds the teacher's columns. Its softmax leaves out what the policy's does."""
-        trajectories = [replace(item.trajectory, routes=None) for item in items]  # those are the policy's experts
+        """Adds the teacher's log-probs of the target tokens, and any top-k tokens, to each item's columns in place.
+
+        `banned_ids` are the tokens that the policy's softmax leaves out. The teacher's softmax leaves them out too.
+        """
+        # The recorded routing is the policy's, and does not apply to the teacher's experts.
+        trajectories = [replace(item.trajectory, routes=None) for item in items]
         plan = self._planner.plan(trajectories, [item.group for item in items])
         distribution = replace(self._distribution, banned_ids=tuple({*self._distribution.banned_ids, *banned_ids}))
         self._ranks.call(Rank.unpark)

@@ -1,4 +1,7 @@
-"""Saves and loads weights and optimizer state in Megatron's distributed format. Nothing is gathered."""
+"""Saves and loads the weights and the optimizer's state in Megatron's distributed checkpoint format.
+
+Each rank writes and reads its own shards, so nothing is gathered.
+"""
 
 import math
 from collections import defaultdict
@@ -32,10 +35,13 @@ _ALIGNMENT = 16  # bytes
 
 
 class TensorWriter:
-    """Writes a rank's share of checkpoints, one at a time, in a thread with a process group of its own."""
+    """Writes one trainer rank's shards of each checkpoint in a background thread, one checkpoint at a time.
+
+    The thread has a process group of its own.
+    """
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        """Every rank must make it at the same time."""
+        """Creates the writer's thread and process group. Every rank must construct its writer at the same time."""
         self._device, self._thread = device, WorkerThread()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._snapshot: Tensor | None = None
@@ -43,9 +49,11 @@ class TensorWriter:
     def start(
         self, stage: Stage, optimizer: Optimizer, table: Sequence[WeightMapping], folder: Path, copies: bool
     ) -> Future[dict[Path, str]]:
-        """The future gives the hashes of this rank's files, or a RunError.
+        """Starts writing this rank's weights and optimizer state to `folder`, in the background.
 
-        With `copies`, all that is on the device is free to change at once. Offloaded state is written from where it is.
+        The returned future gives the hash of each of this rank's files, or raises RunError. With `copies`, the tensors
+        on the device are first copied to CPU memory, so they may change as soon as this returns. Optimizer state that
+        is offloaded to the CPU is never copied.
         """
         tensors = [each for each in _sharded_state(stage, optimizer, table).values() if not each.replica_id]
         if copies:
@@ -53,28 +61,34 @@ class TensorWriter:
         return self._thread.submit(partial(self._write, tensors, optimizer.updates, folder))
 
     def _copied(self, tensors: Sequence[ShardedTensor]) -> list[ShardedTensor]:
+        """Returns the tensors, with those on the device replaced by copies in a CPU buffer that every save reuses."""
         on_the_device = [each for each in tensors if each.data.device.type == self._device.type]
         sizes = [math.ceil(each.data.nbytes / _ALIGNMENT) * _ALIGNMENT for each in on_the_device]
         if self._snapshot is None:
             self._snapshot = host_bytes(sum(sizes), self._device)
         copies = []
-        for tensor, room in zip(on_the_device, self._snapshot.split(sizes), strict=True):
-            copy = room[: tensor.data.nbytes].view(tensor.dtype).view(tensor.local_shape)
+        for tensor, buffer in zip(on_the_device, self._snapshot.split(sizes), strict=True):
+            copy = buffer[: tensor.data.nbytes].view(tensor.dtype).view(tensor.local_shape)
             copies.append(replace(tensor, data=copy.copy_(tensor.data, non_blocking=True)))
         finish_copies(self._device)
         return copies + [each for each in tensors if each.data.device.type != self._device.type]
 
     def _write(self, tensors: Sequence[ShardedTensor], updates: int, folder: Path) -> dict[Path, str]:
+        """Writes the tensors and the count of updates, and returns the hash of each file that this rank wrote."""
         try:
             save_with_group(tensors, {"updates": updates}, folder, self._group)
         except CheckpointException as error:
             raise RunError(f"cannot write the checkpoint {folder.parent}: {_cause(error)}") from None
-        paths = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))  # while they are still in this node's memory
+        # The files are hashed now, while they are still in this node's page cache.
+        paths = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
         return dict(zip(paths, hash_files(paths), strict=True))
 
 
 def load_tensors(stage: Stage, optimizer: Optimizer | None, table: Sequence[WeightMapping], folder: Path) -> None:
-    """Without an optimizer, the weights alone."""
+    """Loads this rank's shards of a checkpoint into the model and the optimizer, in place.
+
+    If `optimizer` is None, only the weights are loaded. Raises RunError if the checkpoint cannot be read.
+    """
     try:
         # Megatron's own check expects a regular grid of shards; torch's, which still runs, does not.
         state = dist_checkpointing.load(
@@ -87,23 +101,31 @@ def load_tensors(stage: Stage, optimizer: Optimizer | None, table: Sequence[Weig
 
 
 def _cause(error: CheckpointException) -> str:
+    """Returns the message of the underlying error in the first failure that a `CheckpointException` lists."""
     cause, _ = next(iter(error.failures.values()))
     return str(cause.__context__ or cause)
 
 
 def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[WeightMapping]) -> dict[str, Any]:
-    """Views into the live tensors, so loading fills them in place."""
+    """Returns Megatron's sharded state dict for this rank's weights and any optimizer state.
+
+    Its entries are views into the live tensors, so loading fills those in place.
+    """
     shapes = tensor_shapes(table)
     pieces: dict[Tensor, list[ParameterSlice]] = defaultdict(list)
-    for piece in stage.pieces(table):
-        pieces[piece.whole].append(piece)
+    for param_slice in stage.pieces(table):
+        pieces[param_slice.whole].append(param_slice)
     state: dict[str, Any] = {}
 
-    def add(kind: str, piece: ParameterSlice, flat: Tensor, start: int, is_copy: bool) -> None:
-        shape = matrix_shape(shapes[piece.name], piece.split is Split.EXPERT)
-        for part in rectangles(piece, flat.detach(), start):
-            state[f"{kind}/{piece.name}/{part.row}/{part.column}"] = ShardedTensor(
-                key=f"{kind}/{piece.name}",
+    def add(kind: str, param_slice: ParameterSlice, flat: Tensor, start: int, is_copy: bool) -> None:
+        """Adds to `state` the part of a parameter slice that `flat` holds.
+
+        `flat` covers the flattened parameter from element `start`. `is_copy` marks values that another rank saves.
+        """
+        shape = matrix_shape(shapes[param_slice.name], param_slice.split is Split.EXPERT)
+        for part in rectangles(param_slice, flat.detach(), start):
+            state[f"{kind}/{param_slice.name}/{part.row}/{part.column}"] = ShardedTensor(
+                key=f"{kind}/{param_slice.name}",
                 data=part.data,
                 dtype=part.data.dtype,
                 local_shape=tuple(part.data.shape),
@@ -114,10 +136,10 @@ def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[We
             )
 
     for parameter, start, tensors in optimizer.shards() if optimizer else ():
-        for piece in pieces[parameter]:
+        for param_slice in pieces[parameter]:
             for kind, flat in tensors.items():
-                add(kind, piece, flat, start, is_copy=is_repeated(piece))
+                add(kind, param_slice, flat, start, is_copy=is_repeated(param_slice))
     for parameter, own in pieces.items():
-        for piece in own:
-            add("weights", piece, parameter.view(-1), 0, is_copy=not is_first_copy(piece))
+        for param_slice in own:
+            add("weights", param_slice, parameter.view(-1), 0, is_copy=not is_first_copy(param_slice))
     return state

@@ -1,4 +1,4 @@
-"""The driver's handle on the trainer ranks. It plans their work and holds no weights."""
+"""The driver's handle on the trainer's processes (ranks). It plans their work, and holds no weights itself."""
 
 import math
 import time
@@ -35,18 +35,22 @@ from nemo_ext.trainer.scoring import Plan, score_packs
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
 
-_TRIED_ANSWERS = 8
+_WEIGHT_CHECK_ANSWERS = 8  # the number of answers on which `try_the_weights` computes a gradient
 
 
 class Trainer:
-    """Its methods block until every rank has answered."""
+    """The driver's interface for training, scoring, saving and exporting the model that the trainer's ranks hold.
+
+    It packs trajectories into micro-batches, sends them to the ranks, and combines the results. Its methods block until
+    every rank has answered.
+    """
 
     def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, pretrained: Pretrained) -> None:
         self.ranks, self._settings, self._pretrained = ranks, settings, pretrained
         self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens, settings.teacher)
         self.teacher: TeacherRanks | None = None
         self._layout = layout
-        self.weight_version = 0  # the steps that the weights have been trained for
+        self.weight_version = 0  # the number of steps that the weights have been trained for
         self.planner = Planner.for_trainer(pretrained.family.positions, settings.train, layout)
         self.planner = replace(self.planner, keeps_groups=settings.algorithm.takes_pairs)
         self.flops = FlopCounter(pretrained, settings.model.frozen, settings.remembers_images)
@@ -55,7 +59,7 @@ class Trainer:
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
         self.divergence = Divergence(settings.faults.nonfinite_updates)
         self._saving: PendingSave | None = None
-        self._trial: MiniBatch = []  # a few answers of the last update, until they have tried its weights
+        self._recent_answers: MiniBatch = []  # a few recently trained answers, kept for `try_the_weights`
 
     def logprobs(
         self,
@@ -64,13 +68,20 @@ class Trainer:
         groups: Sequence[int] | None = None,
         reference: bool = False,
     ) -> list[np.ndarray]:
-        """The log-probs of each trajectory's targets."""
+        """Returns the log-probs of each trajectory's target tokens, from a forward pass without gradients.
+
+        `groups` gives each trajectory's group, so that answers to one prompt can be packed together. With `reference`,
+        the weights that training started from are used.
+        """
         if not trajectories:
             return []
         return self._score(self.planner.plan(trajectories, groups or range(len(trajectories))), distribution, reference)
 
     def step(self, step: int, mini_batches: Sequence[MiniBatch]) -> dict[str, float]:
-        """Trains at this step's learning rate. Afterwards the weights' version is the step."""
+        """Runs one training step at its scheduled learning rate, and returns the step's metrics.
+
+        Each mini-batch gets one optimizer update. Afterwards `weight_version` equals `step`.
+        """
         run, train = self._settings.run, self._settings.train
         trace = Path(run.dir).expanduser().absolute() / "profiles" if step == train.profile_step else None
         metrics = self.train(mini_batches, learning_rate(step, run.steps, train), trace, step)
@@ -80,20 +91,25 @@ class Trainer:
     def train(
         self, mini_batches: Sequence[MiniBatch], lr: float, trace: Path | None = None, step: int = 1
     ) -> dict[str, float]:
-        """One optimizer update on each mini-batch."""
+        """Applies one optimizer update for each mini-batch at the learning rate `lr`, and returns the metrics.
+
+        Before the first update, it computes the teacher's log-probs, and the old-policy and reference log-probs that
+        the loss needs and the items lack. With `trace`, each update is profiled into that folder.
+        """
         remembers = self._settings.remembers_images
         if remembers:
             self.ranks.call(Rank.remember_images, True)
 
-        @cache  # every pass runs the same packs, so an image comes back to the rank that has encoded it
+        @cache  # every pass uses the same packs, so each image returns to the rank that has cached its features
         def plan_of(index: int) -> Plan:
             return self._plan(mini_batches[index])
 
         def shares_of(index: int) -> list[list[MicroBatch]]:
+            """Builds a mini-batch's micro-batches for each data-parallel rank, ready to be sent to the ranks."""
             return [self.ranks.share(own) for own in self.micro_batches(mini_batches[index], plan_of(index))]
 
         indices, passes = range(len(mini_batches)), self._passes_before_the_updates(mini_batches)
-        # This thread prepares the ranks' next work while they do the present.
+        # A background thread prepares the ranks' next inputs while they work on the current ones.
         with ThreadPoolExecutor(1) as ahead:
             plans = [ahead.submit(plan_of, index) for index, _ in passes]
             ahead.submit(plan_of, 0)
@@ -103,7 +119,7 @@ class Trainer:
                 self._fill(column, mini_batches[index], plan.result())
             prepared = [ahead.submit(shares_of, index) for index in indices]
             if self._saving and self._settings.train.optimizer_offload:
-                self._saving.hashes()  # that state is being written from where it is
+                self._saving.hashes()  # wait for the save, which reads offloaded optimizer state without a copy
             updates, seconds = [], 0.0
             for index in indices:
                 shares, file = prepared.pop(0).result(), trace and trace / f"update-{index + 1}"
@@ -114,51 +130,70 @@ class Trainer:
             self.ranks.call(Rank.remember_images, False)
         packs = [pack for index in indices for share in plan_of(index) for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
-        # Answers that once gave a finite gradient tell broken weights from a bad batch, so a skip keeps the last such.
-        if not (self.divergence.in_a_row and self._trial):
-            self._trial = mini_batches[-1][:_TRIED_ANSWERS]
-        return self._summarize(updates) | self._work(packs, seconds) | {"train/lr": lr}
+        # After a skipped update, keep the earlier answers. They once gave a finite gradient, so they can distinguish
+        # broken weights from a bad batch.
+        if not (self.divergence.in_a_row and self._recent_answers):
+            self._recent_answers = mini_batches[-1][:_WEIGHT_CHECK_ANSWERS]
+        return self._summarize(updates) | self._compute_metrics(packs, seconds) | {"train/lr": lr}
 
     def try_the_weights(self) -> None:
-        """Raises RunError if the weights give no finite gradient. For where no later update would show that."""
-        if not self._trial:
+        """Checks that the current weights give a finite gradient, and raises RunError if they do not.
+
+        It runs a backward pass on a few recently trained answers. Call it after a run's last step or before an export,
+        where no later update would reveal broken weights. It does nothing if there has been no update since the last
+        check.
+        """
+        if not self._recent_answers:
             return
-        shares = self.micro_batches(self._trial)
+        shares = self.micro_batches(self._recent_answers)
         if not math.isfinite(self.ranks.scatter(Rank.gradient_norm, shares, self._data_ranks, self.distribution)[0]):
             raise RunError(
                 f"the run has diverged by step {self.weight_version}: its weights give a gradient that is not finite, "
                 "so they were neither saved nor exported. A lower train.lr may help; earlier checkpoints are kept"
             )
-        self._trial = []
+        self._recent_answers = []
 
     def peak_memory(self) -> dict[str, float]:
-        """The fullest rank's peak in each phase since the last call: on its GPU, or else the process's."""
+        """Returns the highest peak memory of any rank in each phase since the last call, as metrics in GB.
+
+        It is GPU memory, or the process's resident memory if there is no GPU.
+        """
         peaks = self.ranks.call(Rank.peak_memory)
         return {f"memory/{phase}_gb": max(each[phase] for each in peaks) / 1e9 for phase in peaks[0]}
 
     def micro_batches(self, items: Sequence[TrainingItem], plan: Plan | None = None) -> list[list[MicroBatch]]:
-        """Those of each data-parallel rank."""
+        """Packs the items into micro-batches, and returns the list of them for each data-parallel rank.
+
+        `plan` is the items' packing, if that has already been computed.
+        """
         return [[MicroBatch.of(pack, items) for pack in packs] for packs in plan or self._plan(items)]
 
     def export(self, folder: Path) -> None:
-        """Writes a Hugging Face model. The folder appears only once it is whole."""
+        """Writes the current weights as a Hugging Face model folder, which appears only once it is complete.
+
+        Raises RunError instead if the weights give a gradient that is not finite.
+        """
         self.try_the_weights()
         with atomic_folder(folder) as partial:
             self.write_side_files(partial)
             self.ranks.call(Rank.export, partial)
 
     def export_adapter(self, folder: Path) -> None:
-        """Writes a PEFT adapter, likewise."""
+        """Writes the LoRA adapters as a PEFT adapter folder, which appears only once it is complete."""
         with atomic_folder(folder) as partial:
             self.ranks.call(Rank.export_adapter, partial)
 
     def write_side_files(self, folder: Path) -> None:
-        """All of a model's folder but its weights."""
+        """Writes all of a Hugging Face model folder except its weights: the config, tokenizer and processor."""
         resizer = self._pretrained.chat.resizer(self._settings.data)
         copy_side_files(self._pretrained.folders, folder, self._settings.model.dtype, resizer)
 
     def start_saving(self, folder: Path, in_background: bool) -> PendingSave:
-        """Returns once the weights are free to change. The save before must have ended."""
+        """Starts writing the weights and the optimizer's state to a checkpoint, and returns a handle to wait on.
+
+        It returns once training may continue. With `in_background`, that is before the files are written. The previous
+        save must have finished.
+        """
         settings = self._settings
         self.ranks.call(Rank.start_saving, folder, in_background)
         allowed = storage_seconds(settings.model, settings.cluster, self._pretrained)
@@ -166,17 +201,23 @@ class Trainer:
         return self._saving
 
     def load(self, folder: Path, weight_version: int) -> None:
-        """Reads what `start_saving` wrote."""
+        """Loads the weights and the optimizer's state from a checkpoint, and sets `weight_version`."""
         self.ranks.call(Rank.load, folder)
         self.weight_version = weight_version
 
     def hash_files(self, paths: Sequence[Path]) -> list[str]:
-        """The ranks share the reading, which for a large checkpoint would take one machine an hour."""
+        """Returns the checksum of each file, in order.
+
+        The ranks divide the files between them, since reading a large checkpoint would take one machine an hour.
+        """
         found = {path: value for hashes in self.ranks.call(Rank.hash_share, paths) for path, value in hashes.items()}
         return [found[path] for path in paths]
 
     def _passes_before_the_updates(self, mini_batches: Sequence[MiniBatch]) -> list[tuple[int, str]]:
-        """Each mini-batch's number with each column that the algorithm needs, and that its items lack."""
+        """Lists the extra forward passes that a step needs before its first update, as (mini-batch index, column).
+
+        There is one for each column of log-probs that the algorithm needs and some item of the mini-batch lacks.
+        """
         passes = []
         for index, items in enumerate(mini_batches):
             for column in self.algorithm.needs(index):
@@ -185,20 +226,24 @@ class Trainer:
         return passes
 
     def _fill(self, column: str, items: MiniBatch, plan: Plan) -> None:
-        """Computes a column for the items that did not come with it."""
+        """Computes a mini-batch's old-policy or reference log-probs, and stores them in the items that lack them."""
         is_reference = {OLD_LOGPROBS: False, REFERENCE_LOGPROBS: True}[column]
         for item, logprobs in zip(items, self._score(plan, self.distribution, is_reference), strict=True):
             item.columns.setdefault(column, logprobs)
 
     def _plan(self, items: Sequence[TrainingItem]) -> Plan:
+        """Packs the items' trajectories into micro-batches, and divides those between the data-parallel ranks."""
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        if reference:  # it has routers of its own, and the policy's routes would hide how far those have moved
+        """Returns the target log-probs of each trajectory in a plan, under the policy or the reference model."""
+        if reference:
+            # The reference model uses its own routers. Replaying the policy's routing would hide how far it has moved.
             plan = [[replace(pack, routes=None) for pack in packs] for packs in plan]
         return [each.logprobs for each in score_packs(self.ranks, self._layout, plan, distribution, reference)]
 
-    def _work(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
+    def _compute_metrics(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
+        """Returns the metrics of the compute spent on these packs in `seconds`: tokens, TFLOP and, on GPUs, MFU."""
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
         metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
         if self._settings.cluster.has_gpus:
@@ -206,6 +251,7 @@ class Trainer:
         return metrics
 
     def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:
+        """Combines every rank's report of every update into the step's metrics, and stores `expert_load`."""
         reports = [report for update in updates for report in update]
         norms = [update[0].grad_norm for update in updates]
         sums: Counter[str] = Counter()
