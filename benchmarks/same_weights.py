@@ -1,6 +1,6 @@
 """Whether another checkout trains to the very same weights: python -m benchmarks.same_weights CHECKOUT [CASE...]
 
-Run it after a change that should not alter the numbers. Each case trains in both, through Ray, with this environment.
+Run it after a change that should not alter the numbers. Each case trains in both checkouts, with this Python environment.
 """
 
 import argparse
@@ -29,7 +29,12 @@ CASES = {
     "overlap": "tiny-overlap rollout.replay_routes=true",
     "vllm": "tiny-grpo rollout.engine=vllm algorithm.importance_sampling=token",
     "environment": "tiny-grpo tools.environment=rare.py:Echo tools.max_turns=2 rollout.max_new_tokens=200",
+    "tools": "tiny-grpo tools.use=[zoom] tools.max_turns=2 data.max_tokens=2000",
+    "lora": "tiny-lora algorithm.kl_coef=0.01",
+    "parallel": "tiny-grpo parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
     "sft": "tiny-sft algorithm.mini_batches=2",
+    "dpo": "tiny-dpo data.train=pairs.jsonl data.validation=pairs.jsonl",
+    "distill": "tiny-distill teacher.path=teacher",
 }
 USER_CODE = """
 import zlib
@@ -48,6 +53,9 @@ class Echo:
 
 def write_inputs(folder):
     write_demo_model(folder / "model")
+    write_demo_model(folder / "teacher", seed=1)
+    pairs = (f'{{"prompt": "What is {index}?", "chosen": "This.", "rejected": "That one."}}\n' for index in range(10))
+    (folder / "pairs.jsonl").write_text("".join(pairs))
     (folder / "rare.py").write_text(USER_CODE)
     random = np.random.default_rng(0)
     with (folder / "rows.jsonl").open("w") as rows:

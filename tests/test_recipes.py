@@ -156,3 +156,10 @@ def test_yaml_that_would_be_misread_or_never_load_is_refused(text, message, tmp_
 def test_line_breaks_tabs_and_aliases_still_work(tmp_path):
     recipe = recipe_from('data: {system_prompt: &text "Be brief.\\n\\tthanks"}\ndescription: *text', tmp_path)
     assert recipe.data.system_prompt == recipe.description == "Be brief.\n\tthanks"
+
+
+def test_a_misspelt_key_cannot_be_changed_in_code_either():
+    recipe = load_recipe("tiny-grpo", [])
+    assert recipe.changed("run", steps=7).run.steps == 7
+    with pytest.raises(KeyError, match=r"run\.stepz"):
+        recipe.changed("run", stepz=7)

@@ -1,5 +1,6 @@
 """Real vLLM: its log-probs, its refit, and its routes replayed in the trainer."""
 
+from nemo_ext.run.checkpoints.stored_weights import StoredWeights
 import json
 import shutil
 from dataclasses import replace
@@ -58,6 +59,15 @@ def test_the_same_image_gets_new_log_probs_after_a_refit(part, engine, model, tm
     reference = Reference(tmp_path / "changed")
     assert worst_gap(reference, stale, model.banned_ids) > 1e-2
     assert worst_gap(reference, answers_to(engine, requests), model.banned_ids) < 1e-4
+
+
+def test_it_reads_a_models_files_with_no_trainer(engine, model, tmp_path):
+    refit(engine, engine.recipe, weights_in(model.folder))
+    with_changed("", model, tmp_path / "changed")
+    engine.read_weights(StoredWeights(recipe_for(tmp_path / "changed").model, checkpoint=None))
+    engine.commit(1)
+    answers = answers_to(engine, requests_for(model, mixed_prompts(model)[3:5]))
+    assert worst_gap(Reference(tmp_path / "changed"), answers, model.banned_ids) < 1e-4
 
 
 def test_greedy_groups_are_whole(engine, model):

@@ -29,7 +29,8 @@ LOSS_ARGUMENTS = (
 _RESERVED_METRICS = (
     *("loss", "grad_norm", "lr", "reward", "tokens", "computed_tokens", "tflop", "skipped_updates", "staleness"),
     *("approx_entropy", "kl_penalty", "logprob_gap", "token_mult_prob_error", "importance_weight", "teacher_kl"),
-    "outside_trust_region",
+    *("outside_trust_region", "teacher_top_k_kl", "staleness_max", "lead", "varied_groups", "generated_batches"),
+    *("truncation_rate", "answer_tokens", "turns", "reward_failures", "reward_failure_rate", "rewards_given_up"),
 )
 
 

@@ -3,6 +3,7 @@
 Changes to PyTorch's allocator options keep the other options that the user has set.
 """
 
+import time
 import ctypes
 import os
 import re
@@ -15,6 +16,8 @@ _FIXED = "expandable_segments:False"
 # A pinned allocation larger than this is neither rounded up to a power of two nor kept once it is freed.
 EXACT_PINNING_MB = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_RELEASE_SECONDS = 30
+_released_at = time.monotonic()
 
 
 def variables_without_expandable_segments() -> dict[str, str]:
@@ -61,11 +64,16 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Returns the freed memory that malloc still holds to the operating system.
+    """Returns malloc's free pages to the operating system, unless that was done in the last half minute.
 
-    After `keep_freed_memory`, a process stays at its peak size. Call this after rare work that needs much memory.
+    After `keep_freed_memory`, a process must call this regularly. Its tensors have new sizes in every step, so the
+    heap fragments, and would grow by gigabytes that are free but still resident. The pause between two releases keeps
+    short steps from paying for the page faults each time.
     """
-    ctypes.CDLL(None).malloc_trim(0)
+    global _released_at
+    if time.monotonic() - _released_at >= _RELEASE_SECONDS:
+        ctypes.CDLL(None).malloc_trim(0)
+        _released_at = time.monotonic()
 
 
 def _settings() -> str:
