@@ -108,7 +108,7 @@ def run_once(setting, out, seed):
     start = time.monotonic()
     train(recipe)
     metrics = read_metrics(folder)
-    measure = "validation/preference_accuracy" if recipe.algorithm.takes_pairs else "validation/accuracy"
+    measure = "validation/preference_accuracy" if recipe.algorithm.uses_preference_pairs else "validation/accuracy"
     curve = {each["step"]: each[measure] for each in metrics if measure in each}
     result = {
         "accuracy": curve[max(curve)],

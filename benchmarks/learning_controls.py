@@ -26,7 +26,7 @@ def with_shuffled_labels(recipe, folder):
     chance = random.Random(recipe.run.seed)
 
     def shuffle(rows):
-        if recipe.algorithm.takes_pairs:
+        if recipe.algorithm.uses_preference_pairs:
             for row in chance.sample(rows, len(rows) // 2):
                 row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
             return

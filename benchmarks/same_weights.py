@@ -1,6 +1,7 @@
 """Whether another checkout trains to the very same weights: python -m benchmarks.same_weights CHECKOUT [CASE...]
 
-Run it after a change that should not alter the numbers. Each case trains in both checkouts, with this Python environment.
+Run it after a change that should not alter the numbers. Each case trains in both checkouts, with this Python
+environment.
 """
 
 import argparse

@@ -12,9 +12,9 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints import store
-from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.manager import CheckpointManager
-from nemo_ext.trainer import parking, tensor_store
+from nemo_ext.trainer import offloading, tensor_store
 from nemo_ext.trainer.rank import Rank
 
 ROUNDS = 6
@@ -45,7 +45,7 @@ def save(folder, recipe, trainer):
             timed(manager.wait, writes)()
             manager.finish()
     (checkpoint,), verifying = store.list_checkpoints(folder), [0.0]
-    timed(whole_state, verifying)(checkpoint)
+    timed(verified_state, verifying)(checkpoint)
     size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
     shares = [100 * stall / write for stall, write in zip(stalls, writes, strict=True)]
     print(f"{size / 1e9:.2f} GB: writing takes {spread(writes)} s, {spread(hashing)} s of it hashing")
@@ -54,16 +54,16 @@ def save(folder, recipe, trainer):
 
 
 def park(trainer):
-    with mock.patch.object(parking, "host_bytes", wraps=parking.host_bytes) as allocating:
+    with mock.patch.object(offloading, "host_bytes", wraps=offloading.host_bytes) as allocating:
         for number in range(1, 4):
             allocating.reset_mock()
             faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.perf_counter()
-            trainer.ranks.call(Rank.park_optimizer)
-            trainer.ranks.call(Rank.park_weights)
+            trainer.ranks.call(Rank.offload_optimizer)
+            trainer.ranks.call(Rank.offload_weights)
             seconds, faults = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
             size = sum(call.args[0] for call in allocating.call_args_list)
             print(f"Parking {number}: {seconds:.2f} s, {size / 1e9:.2f} GB allocated, {faults:,} page faults")
-            trainer.ranks.call(Rank.unpark)
+            trainer.ranks.call(Rank.restore_to_gpu)
 
 
 if __name__ == "__main__":

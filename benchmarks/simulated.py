@@ -104,10 +104,10 @@ class SimulatedEngine(DecodingEngine):
         ids = self._random.integers(40, 200, tokens)
         return Completion(ids, np.zeros(tokens, np.float32), truncated, self.weight_version)
 
-    def _forget(self, *_):
+    def _clear_caches(self, *_):
         """The simulated ranks spend the refit's time."""
 
-    needed_weights = connect = receive_weights = _forget
+    needed_weights = connect = receive_weights = _clear_caches
 
 
 def tokens_per_second_when_full(hardware):

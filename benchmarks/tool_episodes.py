@@ -73,7 +73,7 @@ class ScriptedEngine(DecodingEngine):
     def _interrupt(self, *_):
         raise NotImplementedError("its weights never change")
 
-    _forget = needed_weights = connect = receive_weights = _interrupt
+    _clear_caches = needed_weights = connect = receive_weights = _interrupt
 
 
 class OneActor:

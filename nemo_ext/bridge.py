@@ -96,7 +96,7 @@ class Bridge(MegatronModelBridge):
         pretrained = Pretrained(locate(self.adapter or str(hf_pretrained.model_name_or_path)))
         models = megatron_model if isinstance(megatron_model, list) else [megatron_model]
         for model in unwrap_model(models):
-            WeightFiles(pretrained, self.expert_layout).load(model.pieces(pretrained.table), Train().bucket_bytes)
+            WeightFiles(pretrained, self.expert_layout).load(model.param_slices(pretrained.table), Train().bucket_bytes)
         return models
 
 

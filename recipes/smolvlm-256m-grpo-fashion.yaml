@@ -16,6 +16,7 @@ algorithm:
   normalize_advantages: mean  # or those classes lose to the ones that it knows, and are never sampled again
 rollout:
   engine: vllm
+  placement: separate  # on a CPU, sleep mode would only copy the trainer's state within the same memory
   max_new_tokens: 4
   temperature: 1.3  # it starts out sure of its wrong answers
   reward_workers: 1

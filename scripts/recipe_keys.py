@@ -27,7 +27,8 @@ def main():
             default = "" if field.is_required() else f"`{json.dumps(field.default)}`"
             options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
             label = "Values:" if "," in options else "Also takes"  # a lone word stands beside a number or a flag
-            meaning = f"{field.description} {label} {options}." if options else field.description
+            description = " ".join((field.description or "").split())  # a table's row must be one line
+            meaning = f"{description} {label} {options}." if options else description
             print(f"| `{key}` | {default} | {meaning} |")
 
 

@@ -92,7 +92,7 @@ def test_a_turn_that_is_asked_for_again_while_in_flight_is_sampled_once():
         again = asyncio.create_task(inference.sample(*arguments))
         await asyncio.sleep(0)
         (pending,) = sent
-        inference.record(pending, Output(pending.asked.id, Completion(np.array([7]), np.zeros(1), False, 0), True))
+        inference.record(pending, Output(pending.original.id, Completion(np.array([7]), np.zeros(1), False, 0), True))
         return await again
 
     assert asyncio.run(ask_twice()).token_ids.tolist() == [7]
@@ -160,7 +160,7 @@ def test_a_run_trains_every_branch_on_the_samplers_ids_and_routes_and_resumes_ex
     assert all(step["train/token_mult_prob_error"] < 1.0001 and step["train/turns"] == 6 for step in steps)
     assert steps[0]["train/agent/branches"] > 4 and steps[0]["train/computed_tokens"] < steps[0]["train/tokens"] / 2
     group, _ = saved_groups(tmp_path / "run", model)
-    assert len(group.members()) == 3 < len(group.trajectories)
+    assert len(group.indices_by_episode()) == 3 < len(group.trajectories)
     trajectories = [replace(each, routes=None) for each in group.trajectories]
     assert worst_gap(Reference(model.folder), trajectories, model.banned_ids, temperature=1) < 1e-4
 

@@ -51,7 +51,7 @@ def trains_on_before_a_byte_is_written(manager, train, disk, run):
         manager.save(1, {"validation/accuracy": 0.5}, source)
         source["order"].append(3)
         assert not all(tensor.equal(saved[name]) for name, tensor in train().items())
-        manager.review(2)
+        manager.check_after_step(2)
         assert not list_checkpoints(run)
         disk.set()
     (checkpoint,) = list_checkpoints(run)
@@ -70,11 +70,11 @@ def keeps_the_old_one_until_the_new_is_whole(manager, train, disk, run):
             manager.wait()
             disk.clear()
     train()
-    manager.review(3)
+    manager.check_after_step(3)
     assert list(map(step_of, list_checkpoints(run))) == [1]
     disk.set()
     manager.wait()
-    manager.review(3)
+    manager.check_after_step(3)
     assert list(map(step_of, list_checkpoints(run))) == [2]
 
 
@@ -95,7 +95,7 @@ def reports_a_failed_write_at_a_later_step(manager, train, disk, run):
     with pytest.raises(RunError, match="cannot write"):
         for step in range(2, 100):
             train()
-            manager.review(step)
+            manager.check_after_step(step)
     assert not list((run / "checkpoints").iterdir())
 
 
@@ -143,16 +143,16 @@ def test_a_save_costs_no_second_refit(background, model_dir, tmp_path):
 
 
 def bytes_allocated_by_each_parking(trainer, worker, groups):
-    from nemo_ext.trainer import parking
+    from nemo_ext.trainer import offloading
 
     sizes = []
-    with mock.patch.object(parking, "host_bytes", wraps=parking.host_bytes) as allocating:
+    with mock.patch.object(offloading, "host_bytes", wraps=offloading.host_bytes) as allocating:
         for _ in range(3):
             trainer.train(worker.algorithm.annotate(groups), 1e-3)
             allocating.reset_mock()
-            worker.park_optimizer()
-            worker.park_weights()
-            worker.unpark()
+            worker.offload_optimizer()
+            worker.offload_weights()
+            worker.restore_to_gpu()
             sizes.append(sum(call.args[0] for call in allocating.call_args_list))
     return sizes
 

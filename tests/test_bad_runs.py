@@ -21,10 +21,10 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.checkpoints.export import export_checkpoint
-from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
 from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.trainer.divergence import Divergence
+from nemo_ext.trainer.divergence import DivergenceTracker
 from tests.released.runs import COMMON
 from tests.support.batches import write_rows
 from tests.support.models import assert_same_weights, weights_in
@@ -121,7 +121,7 @@ def test_one_flipped_bit_in_any_file_is_refused_by_name_with_the_last_whole_chec
             ):
                 export_checkpoint(finished / "run", finished / "out")
             flip_a_bit(path, place)
-    assert whole_state(checkpoint).step == 4 and not (finished / "out").exists()
+    assert verified_state(checkpoint).step == 4 and not (finished / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_broken_weights_are_not_exported_when_the_last_update_was_skipped_nor_af
 
 
 def test_two_bad_updates_at_the_end_stop_a_run_even_with_a_resume_between_them():
-    before, after = Divergence(limit=5), Divergence(limit=5)
+    before, after = DivergenceTracker(limit=5), DivergenceTracker(limit=5)
     before.record(4, [float("nan")])
     after.load_state_dict(before.state_dict())
     assert not after.has_diverged(is_last_step=True)

@@ -12,10 +12,10 @@ from safetensors.numpy import load
 
 from nemo_ext.core.errors import RunError, WorkerFailure
 from nemo_ext.data.stream import Stream
-from nemo_ext.run.loop import train_to_the_end
+from nemo_ext.run.loop import train_loop
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.step import Steps
-from nemo_ext.run.wiring import open_generation, wire_buffer, wire_weight_sync
+from nemo_ext.run.wiring import build_buffer, build_weight_sync, open_generation
 from tests.support.batches import write_rows
 from tests.support.models import recipe_for
 from tests.support.pretend import FIRST_ID, LONGEST, Crash, PretendRewards, PretendRun, World
@@ -40,16 +40,16 @@ def train(recipe, model, world, last_step=STEPS, watch=lambda generation: None):
         run, dataset = PretendRun(world, recipe), open_data(recipe.data.train, recipe, model)
         workers = run.workers(recipe, model)
         async with (
-            wire_weight_sync(recipe, workers, run.timed) as weights,
+            build_weight_sync(recipe, workers, run.timed) as weights,
             open_generation(recipe, workers, weights.router, PretendRewards()) as generation,
         ):
-            source = wire_buffer(recipe, dataset, generation, run.gap_check)
+            source = build_buffer(recipe, dataset, generation, run.gap_check)
             watch(generation)
             if run.source_state:
                 source.load_state_dict(run.source_state)
             async with source:
                 held_out = dataset.first_examples(2)
-                await train_to_the_end(Steps(run, source, weights, lambda step: step >= last_step, held_out, 3))
+                await train_loop(Steps(run, source, weights, lambda step: step >= last_step, held_out, 3))
 
     while True:
         with suppress(Crash):
@@ -171,15 +171,15 @@ def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base,
     world, seen = with_a_slow_fifth_batch(base, model, death_rate=0.001), []
 
     def watch(generation):
-        examine = generation.validator.examine
+        score_examples = generation.validator.score_examples
 
         async def recording(examples):
-            answered = await examine(examples)
+            answered = await score_examples(examples)
             seen.append({token for each in answered for part in each.episodes[0].parts for token in part.token_ids})
             loads.append(sum(line.load for line in generation.runner.router.clients))
             return answered
 
-        generation.validator.examine = recording
+        generation.validator.score_examples = recording
 
     loads = []
     train(running_ahead(base, placement="separate"), model, world, watch=watch)

@@ -19,7 +19,7 @@ from nemo_ext.run.checkpoints.store import (
     list_checkpoints,
     new_checkpoint,
     prune,
-    seal,
+    write_state_and_checksums,
 )
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
@@ -158,7 +158,7 @@ def save_to_a_full_disk(trainer, worker, run):
 def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, tmp_path):
     with new_checkpoint(tmp_path, 1) as folder:
         (folder / "content").write_text("kept")
-        seal(folder, state(1), {})
+        write_state_and_checksums(folder, state(1), {})
     on_ranks(recipe_for(model_dir), save_to_a_full_disk, tmp_path)
     (only,) = (tmp_path / "checkpoints").iterdir()
     assert (only / "content").read_text() == "kept" and State.read(only).step == 1
@@ -167,7 +167,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, t
 def test_the_last_and_the_best_are_kept_and_partial_folders_ignored(tmp_path):
     for step, score in enumerate([0.2, 0.9, None, 0.5, 0.1], start=1):
         with new_checkpoint(tmp_path, step) as folder:
-            seal(folder, state(step, score), {})
+            write_state_and_checksums(folder, state(step, score), {})
         prune(tmp_path, Checkpoint(keep_last=2))
     (tmp_path / "checkpoints" / "step-000006.partial").mkdir()
     assert [State.read(path).step for path in list_checkpoints(tmp_path)] == [2, 4, 5]

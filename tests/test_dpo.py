@@ -32,7 +32,7 @@ def with_other_weights(trainer, worker, groups, folder):
     """The reference stays the model that the rank was built from."""
     from nemo_ext.models.pretrained import Pretrained
 
-    WeightFiles(Pretrained(folder)).load(worker.stage.pieces(worker.pretrained.table), 2**20)
+    WeightFiles(Pretrained(folder)).load(worker.stage.param_slices(worker.pretrained.table), 2**20)
     (items,) = trainer.algorithm.annotate(groups)
     trainer._fill("reference_logprobs", items, plan := trainer._plan(items))
     assert all(len(pack.members) % 2 == 0 and len(pack.images) <= 2 for packs in plan for pack in packs)

@@ -11,7 +11,7 @@ from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.inference.router import Router
-from nemo_ext.models.table import RankOffsets, local_pieces
+from nemo_ext.models.table import RankOffsets, local_param_slices
 from nemo_ext.runtime.handles import Call
 from nemo_ext.runtime.slots import Slot, replica_slots
 from nemo_ext.weights.weight_sync import GpuSharing, TrainerAndEngines
@@ -21,8 +21,8 @@ from tests.support.vllm_calls import fp8_choices, gpu_arguments, in_a_fresh_proc
 
 def test_transformer_engines_parameter_names_land_where_the_local_ones_do(model):
     def places(tensors):
-        pieces = local_pieces(tensors, model.table, model.shape, RankOffsets(0, 2, 2))
-        return [(piece.name, piece.region) for piece in pieces]
+        param_slices = local_param_slices(tensors, model.table, model.shape, RankOffsets(0, 2, 2))
+        return [(param_slice.name, param_slice.region) for param_slice in param_slices]
 
     norm, expert = torch.empty(128), torch.empty(192, 128)
     local = {"input_layernorm.weight": norm, "mlp.experts.local_experts.1.linear_fc1.weight": expert}
@@ -82,15 +82,15 @@ def test_colocated_sides_never_hold_memory_together(dies):
 
     asyncio.run(take_turns())
     assert calls[:10] == [
-        ("park_optimizer",),
+        ("offload_optimizer",),
         ("wake_up", "weights"),
         ("receive_weights", False),
         ("refit", False),
-        ("park_weights",),
+        ("offload_weights",),
         ("wake_up", "kv_cache"),
         ("commit", 1),
         "restart" if dies else ("sleep",),
-        ("unpark",),
+        ("restore_to_gpu",),
         "train",
     ]
 

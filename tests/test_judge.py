@@ -23,7 +23,7 @@ from nemo_ext.envs.rewards.judge_prompt import MalformedJudgeReply, parse_judge_
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.rollout.validation import with_a_verdict
+from nemo_ext.rollout.validation import without_judge_failures
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.system.ports import free_port
 from tests.support.batches import noise, write_rows
@@ -203,6 +203,6 @@ def test_a_held_out_row_on_which_the_judge_failed_is_left_out_and_not_counted_as
         )
 
     failed, *kept = rows = [answered("judge", np.nan), answered("judge", 0.5), answered("mine", np.nan)]
-    assert list(map(id, with_a_verdict(rows))) == list(map(id, kept))
+    assert list(map(id, without_judge_failures(rows))) == list(map(id, kept))
     with pytest.raises(UserError, match="every held-out row; for one, down"):
-        with_a_verdict([failed])
+        without_judge_failures([failed])

@@ -98,7 +98,7 @@ def trained_gently(trainer, worker, groups, folder):
         export(folder / name)
     sent = {block: torch.empty(block.shape, dtype=torch.bfloat16) for block in worker.held_weights()}
     for block, values in sent.items():
-        worker._supply.write(block, block, values)
+        worker._weight_source.write(block, block, values)
     return np.concatenate(trainer.logprobs(trajectories, trainer.distribution)) - before, sent
 
 

@@ -56,7 +56,7 @@ def test_a_dashboard_that_hangs_holds_up_nothing(monkeypatch, caplog):
         yield lambda step, metrics: release.wait()
 
     monkeypatch.setattr(dashboards, "_CLOSING_SECONDS", 0.1)
-    with dashboards.in_the_background("Stuck", stuck) as listen:
+    with dashboards.background_listener("Stuck", stuck) as listen:
         listen(1, {})
         listen(2, {})
     release.set()

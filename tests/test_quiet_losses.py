@@ -16,7 +16,7 @@ from nemo_ext.data.records import to_sample
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.envs.rewards.builtin import answer_format, exact_match
 from nemo_ext.inference.transformers_engine import TransformersEngine
-from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
+from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from tests.support.batches import answers_to, mixed_groups, mixed_prompts, requests_for
@@ -189,7 +189,7 @@ def test_a_checkpoint_that_holds_those_tensors_in_bf16_exports_and_resumes(hybri
 def test_vllm_is_asked_for_logits_in_fp32_beside_the_users_own_overrides(model):
     def overrides(*settings):
         recipe = recipe_for(model.folder, "rollout.engine=vllm", "model.dtype=bfloat16", *settings)
-        return vllm_arguments(engine_settings(recipe), model, Nodes())["hf_overrides"]
+        return vllm_arguments(engine_settings(recipe), model, ReplicaNodes())["hf_overrides"]
 
     assert overrides("rollout.vllm_options.hf_overrides.mine=1") == {"head_dtype": "float32", "mine": 1}
     assert overrides("rollout.vllm_options.hf_overrides.head_dtype=model") == {"head_dtype": "model"}

@@ -13,7 +13,7 @@ from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.requirements import packages_for, require
 from nemo_ext.core.errors import RunError, UserError, WorkerFailure
-from nemo_ext.inference.vllm_options import Nodes, vllm_arguments, vllm_environment
+from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.actors import Supervision
 from nemo_ext.runtime.handles import results
@@ -127,7 +127,9 @@ def test_exact_pinning_keeps_the_users_allocator_settings(allocator_settings):
 def test_vllms_route_store_holds_four_times_what_its_cache_can(qwen_dir):
     def store(*overrides):
         recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k", [f"model.path={qwen_dir}", "rollout.tensor=2", *overrides])
-        return vllm_arguments(engine_settings(recipe), Pretrained(qwen_dir), Nodes())["aux_output_config"]["max_bytes"]
+        return vllm_arguments(engine_settings(recipe), Pretrained(qwen_dir), ReplicaNodes())["aux_output_config"][
+            "max_bytes"
+        ]
 
     tokens = 0.7 * 80e9 / (48 * 2 * 2 * 128 * 2)  # layers, keys and values, a rank's heads, their size, bf16
     assert store() == pytest.approx(4 * tokens * 48 * 8)

@@ -161,7 +161,7 @@ def six_gentle_steps(trainer, worker, conversations, folder):
     sent = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in worker.pretrained.tensor_shapes.items()}
     for block in worker.held_weights():
         whole = block.whole(block.tensor, sent[block.tensor].shape)
-        worker._supply.write(block, block, sent[block.tensor][block.within(whole)])
+        worker._weight_source.write(block, block, sent[block.tensor][block.within(whole)])
     torch.save(sent, folder / "sent.pt")
     return losses
 

@@ -16,7 +16,7 @@ from nemo_ext.commands.submitting.job_folders import folders_holding, named_path
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError
-from nemo_ext.runtime.slurm import Site, job_script, load_site, with_warning_for
+from nemo_ext.runtime.slurm import Site, job_script, load_site, with_warning_seconds
 from tests.support.batches import write_rows
 from tests.support.command import nemo_ext
 
@@ -171,7 +171,7 @@ def test_slurms_forms_of_time(time, seconds):
 def test_the_warning_covers_the_235bs_save(caplog):
     plan = make_plan(load_recipe("qwen3-vl-235b-a22b-grpo-geo3k"))
     assert plan.storage_seconds == pytest.approx(3294, abs=1)  # 14 bytes for each of 235 billion, at 1 GB/s
-    assert with_warning_for(Site(), plan.storage_seconds).warning_seconds == 900 + 3294 and not caplog.text
-    assert with_warning_for(Site(warning_seconds=900), plan.storage_seconds).warning_seconds == 900
+    assert with_warning_seconds(Site(), plan.storage_seconds).warning_seconds == 900 + 3294 and not caplog.text
+    assert with_warning_seconds(Site(warning_seconds=900), plan.storage_seconds).warning_seconds == 900
     assert "a save may take 3294 s" in caplog.text
-    assert with_warning_for(Site(time="10"), 0).warning_seconds == 300  # or it would be warned as it starts
+    assert with_warning_seconds(Site(time="10"), 0).warning_seconds == 300  # or it would be warned as it starts

@@ -163,9 +163,9 @@ def three_steps(trainer, worker, groups, park):
     for batch in (groups[:2], groups[2:3], groups[3:4]):
         trainer.train(worker.algorithm.annotate(batch), LR)
         if park:
-            worker.park_optimizer()
+            worker.offload_optimizer()
             whole_tensors(worker)  # a refit still reads the weights
-            worker.park_weights()
+            worker.offload_weights()
             tensors = [
                 *worker.stage.parameters(),
                 *worker.optimizer.gradient_buffers(),
@@ -174,7 +174,7 @@ def three_steps(trainer, worker, groups, park):
             held.append(
                 sum(each.untyped_storage().nbytes() for each in tensors if each.device.type == worker.device.type)
             )
-            worker.unpark()
+            worker.restore_to_gpu()
     return whole_tensors(worker), held
 
 
@@ -200,10 +200,10 @@ def bytes_on_the_device(worker):
 
 def park_after_an_update(trainer, worker, groups):
     _, before = train_once(trainer, worker, groups)
-    worker.park_optimizer()
-    worker.park_weights()
+    worker.offload_optimizer()
+    worker.offload_weights()
     held = bytes_on_the_device(worker)
-    worker.unpark()
+    worker.restore_to_gpu()
     return held, before, whole_tensors(worker), train_once(trainer, worker, groups)[0]["train/grad_norm"]
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nemo_ext.commands.fit_imported import fit_to_its_gpus
+from nemo_ext.commands.fit_imported import fit_to_gpus
 from nemo_ext.commands.plan import make_plan
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.schema import Recipe
@@ -63,7 +63,7 @@ def write_data(path="train.parquet", rows=20):
 
 
 def planned(result, *overrides):
-    fit_to_its_gpus(result)
+    fit_to_gpus(result)
     return make_plan(load_recipe(str(written(result.as_yaml(), "ours.yaml")), list(overrides)))
 
 

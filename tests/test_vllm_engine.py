@@ -1,6 +1,5 @@
 """Real vLLM: its log-probs, its refit, and its routes replayed in the trainer."""
 
-from nemo_ext.run.checkpoints.stored_weights import StoredWeights
 import json
 import shutil
 from dataclasses import replace
@@ -14,6 +13,7 @@ from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.agreement import unify_prompt_routes
+from nemo_ext.run.checkpoints.stored_weights import StoredWeights
 from tests.support.batches import answers_to, mixed_prompts, requests_for
 from tests.support.models import recipe_for, roughen, weights_in
 from tests.support.ranks import on_ranks

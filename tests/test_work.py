@@ -43,7 +43,7 @@ def test_context_shards_cover_the_tree_and_are_balanced(ranks, answers, model):
 
 def train_and_count_images(trainer, worker, groups, remembers):
     family = type(worker.pretrained.family)
-    settings = worker.settings if remembers else replace(worker.settings, remembers_images=False)
+    settings = worker.settings if remembers else replace(worker.settings, caches_tower_output=False)
     trainer = Trainer(trainer.ranks, settings, worker.layout, worker.pretrained)
     with mock.patch.object(family, "vision_inputs", autospec=True, side_effect=family.vision_inputs) as spy:
         trainer.train(worker.algorithm.annotate(groups), lr=1e-3)
@@ -57,7 +57,7 @@ def test_ranks_split_the_images_and_a_frozen_tower_sees_each_once_a_step(model):
     groups = [TrajectoryGroup("", [answered(each, [40]), answered(each, [50, 60])], [0, 1]) for each in prompts]
     settings = ("parallel.tensor=2", "model.freeze=[vision]", "algorithm.kl_coef=0.1", "algorithm.mini_batches=2")
     recipe = recipe_for(model.folder, *settings)
-    assert recipe.remembers_images
+    assert recipe.caches_tower_output
     (first, second), weights = on_ranks(recipe, train_and_count_images, groups, True)
     assert len(first) == len(second) == 4 and len({*first, *second}) == 8
     every_pass, expected = on_ranks(recipe, train_and_count_images, groups, False)
@@ -94,5 +94,5 @@ def test_counted_operations_equal_torchs_count_for_transformers(model):
     # transformers also runs the head on the prompt, and the masked half of attention. Pixels need no gradient.
     wasted = 6 * (tokens - 100) * shape.vocab * shape.hidden + 6 * shape.layers * shape.hidden * tokens**2
     pixels = 2 * 48 * 4 * reference.model.model.visual.patch_embed.proj.weight.numel()
-    counted = FlopCounter(model, frozen=(), remembers_images=False).update(pack)
+    counted = FlopCounter(model, frozen=(), caches_tower_output=False).update(pack)
     assert counted == pytest.approx(counter.get_total_flops() - wasted + pixels, rel=0.01)

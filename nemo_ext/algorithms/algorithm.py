@@ -107,11 +107,11 @@ class Algorithm(ABC):
         Answers whose advantage is zero are left out, unless the loss needs them. They still count in the loss's
         denominator.
         """
-        answers = sum(len(group.members()) for group in groups.values())
+        answers = sum(len(group.indices_by_episode()) for group in groups.values())
         tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
         items = []
         for index, group in groups.items():
-            old_is_sampled = group.is_foreign or self.settings.old_logprobs == "sampler"
+            old_is_sampled = group.is_external or self.settings.old_logprobs == "sampler"
             weights = 1 / self._denominators(group, answers, tokens)
             for trajectory, advantage, weight in zip(group.trajectories, self.advantages(group), weights, strict=True):
                 columns = _columns(trajectory, advantage, weight, old_is_sampled)
@@ -137,7 +137,7 @@ class Algorithm(ABC):
         lengths = np.array([trajectory.target_count for trajectory in group.trajectories])
         if group.episodes:
             lengths = np.bincount(group.episodes, lengths)[group.episodes]
-        if group.is_foreign or self.settings.loss_mean == "sequence":
+        if group.is_external or self.settings.loss_mean == "sequence":
             return answers * lengths
         if self.settings.loss_mean == "constant":
             return np.full(len(lengths), answers * self._max_new_tokens)

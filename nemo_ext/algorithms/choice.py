@@ -15,4 +15,4 @@ def algorithm_for(settings: AlgorithmSettings, max_new_tokens: int, teacher: Tea
     """
     if settings.is_rl:
         return PolicyGradient(settings, max_new_tokens, teacher)
-    return (Preferences if settings.takes_pairs else Supervised)(settings, max_new_tokens)
+    return (Preferences if settings.uses_preference_pairs else Supervised)(settings, max_new_tokens)

@@ -68,12 +68,12 @@ ADVANTAGE_ARGUMENTS: dict[str, Callable[[TrajectoryGroup], Any]] = {
 def _by_episode(group: TrajectoryGroup) -> TrajectoryGroup:
     """Returns a copy of a group in which each episode's trajectories are concatenated into one trajectory."""
     trajectories = []
-    for indices in group.members():
+    for indices in group.indices_by_episode():
         own = [group.trajectories[index] for index in indices]
         columns = {name: np.concatenate([each.columns[name] for each in own]) for name in own[0].columns}
         joined = reduce(Trajectory.followed_by, own)
         trajectories.append(replace(joined, columns=columns, truncated=any(each.truncated for each in own)))
-    firsts = [indices[0] for indices in group.members()]
+    firsts = [indices[0] for indices in group.indices_by_episode()]
     scores = {name: [values[index] for index in firsts] for name, values in group.scores.items()}
     rewards = [group.rewards[index] for index in firsts]
     return TrajectoryGroup(group.sample_id, trajectories, rewards, row=group.row, scores=scores)
@@ -134,11 +134,11 @@ class AdvantageFunction(_Function):
         The function sees an episode with several trajectories as one answer, with their targets concatenated. Raises
         `UserError` if the function fails or returns something invalid.
         """
-        members = group.members()
-        if len(members) == len(group.trajectories):
+        indices_by_episode = group.indices_by_episode()
+        if len(indices_by_episode) == len(group.trajectories):
             return self._call_and_check(group)
         advantages: dict[int, np.ndarray] = {}
-        for indices, values in zip(members, self._call_and_check(_by_episode(group)), strict=True):
+        for indices, values in zip(indices_by_episode, self._call_and_check(_by_episode(group)), strict=True):
             ends = np.cumsum([group.trajectories[index].target_count for index in indices])
             advantages |= zip(
                 indices, np.split(values, ends[:-1]) if values.ndim else [values] * len(indices), strict=True

@@ -44,11 +44,11 @@ def evaluate(
     from nemo_ext.cli.tables import show_comparison, show_evaluation
     from nemo_ext.commands.demo_assets import with_demo_assets, with_demo_data
     from nemo_ext.commands.evaluate import difference, evaluate
-    from nemo_ext.commands.sampling import choose_weights, mention_a_trained_model
+    from nemo_ext.commands.sampling import choose_weights, hint_at_trained_model
 
     run = Path(settings.run.dir).expanduser()
     if not checkpoint:
-        mention_a_trained_model(settings)
+        hint_at_trained_model(settings)
     given = [None, *(checkpoint or ())] if baseline or not checkpoint else [*checkpoint]
     chosen = [choose_weights(settings, each) for each in given]
     named: list[Sources] = [*data] if data else [settings.data.validation or ""]
@@ -110,11 +110,11 @@ def generate(
     from nemo_ext.commands.demo_assets import with_demo_assets, with_demo_data
     from nemo_ext.commands.generating.generate import generate
     from nemo_ext.commands.generating.rows import Selection
-    from nemo_ext.commands.sampling import choose_weights, mention_a_trained_model
+    from nemo_ext.commands.sampling import choose_weights, hint_at_trained_model
 
     assets = Path(settings.run.dir).expanduser() / "assets"
     if checkpoint is None:
-        mention_a_trained_model(settings)
+        hint_at_trained_model(settings)
     settings, checkpoint = choose_weights(settings, checkpoint)
     file, samples = with_demo_data(file, assets, settings.run.seed), samples or settings.algorithm.group_size
     selection = Selection(keep, min_accuracy, max_accuracy)

@@ -141,7 +141,7 @@ def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False)
     from nemo_ext.cli.tables import show_plan
     from nemo_ext.commands.plan import make_plan
 
-    result = make_plan(settings, seeks_speed=True)
+    result = make_plan(settings, search_faster=True)
     if as_json:
         print(json.dumps(result.as_json(), indent=2))
     else:
@@ -232,9 +232,9 @@ def import_recipe(
         raise UserError(f"further arguments and --env are for verl, and {file} is not a script or a list of overrides")
     else:
         imported = import_recipe(file)
-    from nemo_ext.commands.fit_imported import fit_to_its_gpus
+    from nemo_ext.commands.fit_imported import fit_to_gpus
 
-    fit_to_its_gpus(imported)
+    fit_to_gpus(imported)
     print(imported.report(), file=sys.stderr)
     if out is None:
         print(imported.as_yaml(), end="")

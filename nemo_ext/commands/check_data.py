@@ -71,7 +71,7 @@ def _read_without_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample,
 
     The sample is the row as it is stored, with its choices but without the recipe's system prompt or template.
     """
-    with rows.reading(index, recipe.algorithm.takes_pairs) as (sample, finder):
+    with rows.reading(index, recipe.algorithm.uses_preference_pairs) as (sample, finder):
         asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
         if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
             raise SetAside(*rows.place(index), reason, asked.warnings)

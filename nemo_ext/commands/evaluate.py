@@ -18,7 +18,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.rollout.validation import with_a_verdict
+from nemo_ext.rollout.validation import without_judge_failures
 from nemo_ext.run.wiring import Generation
 
 type Weights = tuple[Recipe, Path | None]  # a recipe and an optional checkpoint, as `choose_weights` returns
@@ -95,12 +95,12 @@ async def _evaluate_files(
     """Has the loaded model answer each dataset, writes the answers to `outs`, and returns the evaluations."""
     evaluations = []
     for examples, out in zip(files, outs, strict=True):
-        scored = await generation.validator.examine(examples)
+        scored = await generation.validator.score_examples(examples)
         with out.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for each in scored for line in _lines(each))
         described = generation.episode_metrics.describe("eval", scored)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}
-        scored = with_a_verdict(scored)
+        scored = without_judge_failures(scored)
         scores = np.nan_to_num(np.stack([each.scores.first for each in scored]))
         accuracies = generation.validator.accuracies(scored)
         summary = {"weights": str(weights)} | _summary(scores, accuracies) | {"details": details, "answers": str(out)}

@@ -19,7 +19,7 @@ from nemo_ext.plan.search import faster, propose
 from nemo_ext.run.teacher import teacher_layout
 
 
-def fit_to_its_gpus(imported: ImportedRecipe) -> None:
+def fit_to_gpus(imported: ImportedRecipe) -> None:
     """Changes an imported recipe's parallelism and memory settings in place, as little as possible, so that it fits.
 
     Only how the work is done changes, and not what is learnt. If that is not enough, the problem is added to

@@ -19,15 +19,15 @@ from nemo_ext.plan.memory import MemoryEstimate, estimate_memory, teacher_is_too
 from nemo_ext.plan.search import Proposal, faster, propose
 from nemo_ext.plan.step_time import StepTime, estimate_step
 from nemo_ext.run.setup import (
-    check_the_agent,
+    check_agent,
     checked_algorithm,
     checked_tools,
     open_data,
     open_rewards,
-    require_a_gradient,
+    require_gradient,
     think_tag_warnings,
 )
-from nemo_ext.run.start import check_the_start
+from nemo_ext.run.start import check_start_from
 from nemo_ext.system.files import write_json
 from nemo_ext.trainer.storage import storage_seconds
 
@@ -86,22 +86,22 @@ def describe_proposal(proposal: Proposal) -> str:
     return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
 
 
-def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
+def make_plan(recipe: Recipe, search_faster: bool = False) -> Plan:
     """Checks a recipe without loading weights, and returns estimates of its memory and step time.
 
-    Raises UserError for a faulty recipe, but not for one that is merely too large. With `seeks_speed`, a recipe that
+    Raises UserError for a faulty recipe, but not for one that is merely too large. With `search_faster`, a recipe that
     fits also gets a search for faster settings, which takes some seconds.
     """
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
-    require_a_gradient(recipe)
+    require_gradient(recipe)
     checked_algorithm(recipe)
     checked_tools(recipe.tools)
-    check_the_agent(recipe)
+    check_agent(recipe)
     if recipe.engine:
         open_rewards(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
-        check_the_start(recipe, model)
+        check_start_from(recipe, model)
         if recipe.teacher.path:
             (Path(scratch) / "teacher").mkdir()
             recipe = recipe.changed(
@@ -121,7 +121,7 @@ def make_plan(recipe: Recipe, seeks_speed: bool = False) -> Plan:
             estimate.problems.append(
                 "the teacher alone is too large for a GPU, so split it further in teacher.parallel"
             )
-        quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and seeks_speed else []
+        quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and search_faster else []
         storage = storage_seconds(recipe.model, recipe.cluster, model)
         return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)
 

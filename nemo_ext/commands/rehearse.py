@@ -80,7 +80,7 @@ def rehearse(recipe: Recipe, out: Path | None) -> Rehearsal:
         "Transformer Engine": recipe.cluster.has_gpus and recipe.model.layers != "local",
     }
     not_covered += [f"{part} (see `nemo-ext selftest`)" for part, is_used in absent.items() if is_used]
-    if recipe.has_several_turns and recipe.engine:
+    if recipe.is_multi_turn and recipe.engine:
         not_covered.append("calls to the tools, which a random model does not write")
     not_covered.append("rows beyond the first few (see `nemo-ext data check`)")
     changes.insert(0, f"model.path: {recipe.model.path} -> a tiny random model of its family")

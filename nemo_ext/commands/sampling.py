@@ -17,10 +17,10 @@ from nemo_ext.models.folders import ADAPTER_CONFIG
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints import checksums
-from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, State, find_checkpoint, list_checkpoints
 from nemo_ext.run.checkpoints.stored_weights import StoredWeights
-from nemo_ext.run.setup import check_the_agent, checked_tools, open_data, open_model, open_rewards
+from nemo_ext.run.setup import check_agent, checked_tools, open_data, open_model, open_rewards
 from nemo_ext.run.start import starting_model
 from nemo_ext.run.wiring import Generation, open_generation
 from nemo_ext.run.workers import GenerationWorkers, start_generation_workers
@@ -42,13 +42,13 @@ def choose_weights(recipe: Recipe, given: Path | None) -> tuple[Recipe, Path | N
         if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
             return recipe.changed("model", path=str(folder)).changed("run", start_from=None), None
     checkpoint = find_checkpoint(given).absolute()
-    lora = whole_state(checkpoint, hasher=None).lora
+    lora = verified_state(checkpoint, hasher=None).lora
     if lora.rank and (start := starting_model(checkpoint.parent.parent)).is_dir():  # the adapters' base model
         recipe = recipe.changed("model", path=str(start), expert_layout=None).changed("run", start_from=None)
     return recipe.changed("model", lora=lora), checkpoint
 
 
-def mention_a_trained_model(recipe: Recipe) -> None:
+def hint_at_trained_model(recipe: Recipe) -> None:
     """Logs a hint to pass `--checkpoint`, if the run folder holds a trained model that the command will not use."""
     run = Path(recipe.run.dir).expanduser()
     if (run / "hf").exists() and Path(recipe.model.path).expanduser().resolve() != (run / "hf").resolve():
@@ -74,7 +74,7 @@ class Sampler:
         self._rewards = open_rewards(self.recipe)
         self._rewards.check()
         checked_tools(self.recipe.tools).check()
-        check_the_agent(self.recipe)
+        check_agent(self.recipe)
 
     @property
     def slots(self) -> int:
@@ -98,7 +98,7 @@ class Sampler:
         The workers' logs go to `logs`, and are kept only if something fails.
         """
         with start_generation_workers(self.recipe, self._layout, logs) as workers, self._rewards:
-            step = whole_state(self._checkpoint, partial(_hash_on_engines, workers)).step if self._checkpoint else 0
+            step = verified_state(self._checkpoint, partial(_hash_on_engines, workers)).step if self._checkpoint else 0
             result = asyncio.run(self._with_generation(workers, step, work))
         shutil.rmtree(logs)
         return result

@@ -15,7 +15,7 @@ from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.plan.step_time import estimate_step
-from nemo_ext.rollout.comparisons import Comparisons
+from nemo_ext.rollout.comparisons import PreferencePairs
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
 from nemo_ext.rollout.source import Source
@@ -25,29 +25,29 @@ from nemo_ext.run.checkpoints.run_folder import (
     finished_at,
     mark_finished,
     record_recipe,
+    rename_old_exports,
     require_no_foreign_files,
-    retire_exports,
 )
-from nemo_ext.run.loop import train_to_the_end
+from nemo_ext.run.loop import train_loop
 from nemo_ext.run.monitor.metrics import Listener
 from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
 from nemo_ext.run.run import Run, open_run
 from nemo_ext.run.setup import (
-    check_the_agent,
+    check_agent,
     checked_algorithm,
     checked_tools,
     open_data,
     open_model,
     open_rewards,
-    require_a_gradient,
+    require_gradient,
     run_identity,
     think_tag_warnings,
-    try_the_advantage,
+    try_user_advantage,
     warn_of_uncorrected_staleness,
 )
 from nemo_ext.run.step import Steps
-from nemo_ext.run.wiring import open_generation, wire_buffer, wire_weight_sync
+from nemo_ext.run.wiring import build_buffer, build_weight_sync, open_generation
 from nemo_ext.run.workers import Workers, start_workers
 from nemo_ext.system import stopping
 from nemo_ext.system.coroutines import in_thread
@@ -69,7 +69,7 @@ class Training:
         self._given_recipe, self.folder = recipe, Path(recipe.run.dir).expanduser()
         if not (recipe.data.train or recipe.data.trajectories):
             raise UserError("data.train is required")
-        require_a_gradient(recipe)
+        require_gradient(recipe)
         checked_algorithm(recipe)
         warn_of_uncorrected_staleness(recipe)
         self.recipe, self.model, self.layout = open_model(recipe, check_packages)
@@ -77,7 +77,7 @@ class Training:
             log.warning("%s", warning)
         self._rewards = open_rewards(recipe) if recipe.engine else None
         self._toolbox = checked_tools(recipe.tools)
-        check_the_agent(recipe)
+        check_agent(recipe)
         self.listeners: list[Listener] = []
         self.held_out: list[Example] = []
         if recipe.data.trajectories:
@@ -90,7 +90,7 @@ class Training:
             self.inputs = [*self._dataset.rows.files(), *self._dataset.check_first_rows()]
             rows, fingerprint = len(self._dataset), self._dataset.rows.fingerprint()
             if self._rewards:
-                try_the_advantage(recipe, self._dataset, self._rewards)
+                try_user_advantage(recipe, self._dataset, self._rewards)
             if recipe.data.validation:
                 validation = self.open_data(recipe.data.validation)
                 self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
@@ -207,7 +207,7 @@ class Training:
                     return self._is_last(step, source.rows_drawn)
 
                 async with source:
-                    await train_to_the_end(Steps(run, source, weights, is_last, self.held_out, recipe.validation.every))
+                    await train_loop(Steps(run, source, weights, is_last, self.held_out, recipe.validation.every))
                 async with weights.training() as trainer:
                     await in_thread(self._export, trainer)
                 if then:
@@ -223,20 +223,20 @@ class Training:
             yield Replay(self._recorded, per_step), TrainerOnly(workers.trainer)
         elif self._rewards is None:
             stream = Stream(self._dataset, recipe.run.seed, recipe.data.shuffle)
-            kind = Comparisons if recipe.algorithm.takes_pairs else Demonstrations
+            kind = PreferencePairs if recipe.algorithm.uses_preference_pairs else Demonstrations
             trainer_only = TrainerOnly(workers.trainer)
             yield kind(stream, per_step, trainer_only), trainer_only
         else:
             async with (
-                wire_weight_sync(recipe, workers, run.monitor.timed) as weights,
+                build_weight_sync(recipe, workers, run.monitor.timed) as weights,
                 open_generation(recipe, workers, weights.router, self._rewards) as generation,
             ):
                 generation.validator.listeners.append(lambda scored: run.snapshots.take_validation(run.step, scored))
-                yield wire_buffer(recipe, self._dataset, generation, run.gap_check), weights
+                yield build_buffer(recipe, self._dataset, generation, run.gap_check), weights
 
     def _export(self, trainer: Trainer) -> None:
         """Writes the final model and any LoRA adapters, marks the run as finished, and stores the planned step time."""
-        retire_exports(self.folder, trainer.weight_version)
+        rename_old_exports(self.folder, trainer.weight_version)
         trainer.export(self.folder / "hf")
         if self.recipe.model.lora.rank:
             trainer.export_adapter(self.folder / "adapter")

@@ -109,11 +109,11 @@ class AlgorithmSettings(Section):
         return self.name not in ("sft", "dpo")
 
     @property
-    def takes_pairs(self) -> bool:
+    def uses_preference_pairs(self) -> bool:
         """Whether the algorithm trains on preference pairs, each with a chosen and a rejected answer, as DPO does."""
         return self.name == "dpo"
 
-    def loss_reads(self, column: str) -> bool:
+    def loss_takes_argument(self, column: str) -> bool:
         """Returns whether the user's own loss function has a parameter named `column`, such as `old_logprobs`.
 
         This imports the function. Returns False if the recipe uses a built-in loss.
@@ -126,7 +126,7 @@ class AlgorithmSettings(Section):
     @property
     def needs_reference(self) -> bool:
         """Whether the loss needs log-probs from the reference model, which is a frozen copy of the starting model."""
-        return bool(self.kl_coef) or self.takes_pairs or self.loss_reads("reference_logprobs")
+        return bool(self.kl_coef) or self.uses_preference_pairs or self.loss_takes_argument("reference_logprobs")
 
     @property
     def needs_old_logprobs(self) -> bool:
@@ -136,7 +136,7 @@ class AlgorithmSettings(Section):
         """
         if self.loss is None:
             return self.is_rl
-        return self.loss_reads("old_logprobs") or (self.is_rl and self.importance_sampling != "none")
+        return self.loss_takes_argument("old_logprobs") or (self.is_rl and self.importance_sampling != "none")
 
     @property
     def answers(self) -> int:
@@ -144,7 +144,7 @@ class AlgorithmSettings(Section):
         return {"sft": 1, "spo": 1, "dpo": 2}.get(self.name, self.group_size)
 
     @property
-    def old_passes(self) -> int:
+    def old_logprob_passes(self) -> int:
         """The number of mini-batches in a step that need an extra forward pass to compute their old log-probs.
 
         The first mini-batch never does. The weights have not changed yet, so its own log-probs are the old ones.
@@ -166,7 +166,7 @@ class AlgorithmSettings(Section):
         The correction may be importance sampling, a policy ratio against the sampler's log-probs, or the user's own
         loss reading those log-probs.
         """
-        if self.importance_sampling != "none" or self.loss_reads("sampler_logprobs"):
+        if self.importance_sampling != "none" or self.loss_takes_argument("sampler_logprobs"):
             return True
         return self.old_logprobs == "sampler" and self.needs_old_logprobs
 
@@ -202,8 +202,8 @@ class AlgorithmSettings(Section):
                 raise ValueError(f"{key}_options needs algorithm.{key}")
         if self.advantage and self.name in ("sft", "dpo", "spo", "distill"):
             raise ValueError(f"advantage needs groups with rewards, which {self.name} does not learn from")
-        if self.takes_pairs and (self.loss or self.kl_coef or self.entropy_coef):
+        if self.uses_preference_pairs and (self.loss or self.kl_coef or self.entropy_coef):
             raise ValueError("dpo has a loss of its own for each pair, and takes no loss, kl_coef or entropy_coef")
-        if self.dpo_sft_coef and not self.takes_pairs:
+        if self.dpo_sft_coef and not self.uses_preference_pairs:
             raise ValueError("dpo_sft_coef needs name=dpo")
         return self

@@ -29,7 +29,7 @@ def is_a_section(key: str) -> bool:
     return any(each.startswith(f"{key}.") for each in KEYS)
 
 
-def takes_text(key: str, text: str) -> bool:
+def is_string_override(key: str, text: str) -> bool:
     """Returns whether the override `key=text` should keep its value as a plain string, instead of parsing it as YAML.
 
     That is so for keys whose type is a string, and for data sources unless `text` is a list. `null` is always parsed.
@@ -54,7 +54,7 @@ def nearest_key(key: str) -> str:
     return max(KEYS, key=similarity)
 
 
-def explain(error: ValidationError) -> str:
+def format_validation_error(error: ValidationError) -> str:
     """Formats a recipe's validation error for the user, with one line for each problem, naming its dotted key."""
     lines = []
     for problem in error.errors():

@@ -73,7 +73,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
     """
     parallel, cluster = recipe.parallel, recipe.cluster
     for mixer in dict.fromkeys((shape.attention, *shape.mixers)):
-        require_divisor(*mixer.divided_heads(parallel.tensor, parallel.context))
+        require_divisor(*mixer.trainer_head_split(parallel.tensor, parallel.context))
     for_experts = {
         "parallel.expert": parallel.expert > 1,
         "rollout.expert_parallel": recipe.rollout.expert_parallel and with_engines,
@@ -232,7 +232,7 @@ def _balanced_layer_counts(shape: DecoderShape, stages: int, chunks: int) -> tup
     counts = [max(shape.deepstack_levels, 1)] + [1] * (chunks - 1)
     other_work = [0.0] * chunks
     other_work[0] += _FIRST_STAGE_IN_LAYERS
-    other_work[-1] += shape.head_in_layers
+    other_work[-1] += shape.head_cost_in_layers
 
     def work(chunk: int) -> tuple[float, float]:
         own_stage = slice(chunk % stages, None, stages)

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from nemo_ext.config.algorithm import PRESETS
-from nemo_ext.config.keys import explain, is_a_section, takes_text
+from nemo_ext.config.keys import format_validation_error, is_a_section, is_string_override
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.core.errors import UserError
@@ -54,7 +54,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             _apply_override(config, override)
         return Recipe.model_validate({"model": {}} | cast(dict, OmegaConf.to_container(config, resolve=True)))
     except ValidationError as error:
-        raise UserError(f"recipe {name}: {explain(error)}") from None
+        raise UserError(f"recipe {name}: {format_validation_error(error)}") from None
     except OmegaConfBaseException as error:
         raise UserError(f"recipe {name}: {error.full_key}: {str(error).splitlines()[0]}") from None
 
@@ -185,7 +185,9 @@ def _apply_override(config: DictConfig, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"the override {override!r} must look like key=value")
-    value = escape_interpolation(text) if takes_text(key, text) else parse_yaml(text, f"the override {override!r}")
+    value = (
+        escape_interpolation(text) if is_string_override(key, text) else parse_yaml(text, f"the override {override!r}")
+    )
     try:
         OmegaConf.update(config, key, value)
     except (TypeError, ValueError, IndexError) as error:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from nemo_ext.config.section import Section
 
 
-class Assumptions(Section):
+class PlanSettings(Section):
     """The recipe's `plan` section: the prompt and answer lengths that the estimate of a step's time assumes.
 
     These keys do not change how the run trains.

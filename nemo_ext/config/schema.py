@@ -13,7 +13,7 @@ from nemo_ext.config.cluster import Cluster, Parallel
 from nemo_ext.config.data import Data
 from nemo_ext.config.endpoint import EndpointSettings
 from nemo_ext.config.model import Model
-from nemo_ext.config.plan import Assumptions
+from nemo_ext.config.plan import PlanSettings
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout, Validation
 from nemo_ext.config.run import Checkpoint, Faults, Monitoring, RunSettings
@@ -49,7 +49,7 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     faults: Faults = Faults()
     monitor: Monitoring = Monitoring()
-    plan: Assumptions = Assumptions()
+    plan: PlanSettings = PlanSettings()
 
     @property
     def engine(self) -> str | None:
@@ -66,14 +66,14 @@ class Recipe(Section):
         return self.train.kernels or ("triton" if self.cluster.has_gpus else "torch")
 
     @property
-    def remembers_images(self) -> bool:
+    def caches_tower_output(self) -> bool:
         """Whether the trainer caches the vision tower's output for each image.
 
         It does if the tower is frozen and would see the same images again: in a forward pass for old or reference
         log-probs, or in later steps with `model.keep_tower_output`.
         """
         algorithm = self.algorithm
-        is_needed_again = algorithm.old_passes > 0 or algorithm.needs_reference or self.model.keep_tower_output
+        is_needed_again = algorithm.old_logprob_passes > 0 or algorithm.needs_reference or self.model.keep_tower_output
         return "vision" in self.model.frozen and is_needed_again
 
     @property
@@ -92,10 +92,12 @@ class Recipe(Section):
         This may exceed `train.micro_batch_tokens`, because neither a sequence nor a DPO pair is ever split between
         micro-batches.
         """
-        return max(self.train.micro_batch_tokens, self.longest_sequence * (2 if self.algorithm.takes_pairs else 1))
+        return max(
+            self.train.micro_batch_tokens, self.longest_sequence * (2 if self.algorithm.uses_preference_pairs else 1)
+        )
 
     @property
-    def has_several_turns(self) -> bool:
+    def is_multi_turn(self) -> bool:
         """Whether episodes can be multi-turn, because the recipe has tools, an environment or an agent."""
         return self.tools.is_on or bool(self.rollout.agent)
 
@@ -164,7 +166,9 @@ class Recipe(Section):
             algorithm["trust_region"] = STALE_TRUST_REGION
         # A loss that already uses the sampler's log-probs gets no importance weight, or it would be corrected twice.
         loss = algorithm.get("loss")
-        reads_sampler_logprobs = isinstance(loss, str) and AlgorithmSettings(loss=loss).loss_reads("sampler_logprobs")
+        reads_sampler_logprobs = isinstance(loss, str) and AlgorithmSettings(loss=loss).loss_takes_argument(
+            "sampler_logprobs"
+        )
         if algorithm.get("old_logprobs") != "sampler" and not reads_sampler_logprobs:
             algorithm.setdefault("importance_sampling", "token")
         return given | {"algorithm": algorithm}
@@ -187,13 +191,13 @@ class Recipe(Section):
 
     @check_section(mode="after")
     def _check_no_vision_ids_in_multi_turn(self) -> Self:
-        if self.engine and self.has_several_turns and self.data.template_options.get("add_vision_id"):
+        if self.engine and self.is_multi_turn and self.data.template_options.get("add_vision_id"):
             raise ValueError("data.template_options.add_vision_id would number the pictures from 1 again in each turn")
         return self
 
     @check_section(mode="after")
     def _check_dpo_is_synchronous(self) -> Self:
-        if self.algorithm.takes_pairs and self.rollout.max_staleness:
+        if self.algorithm.uses_preference_pairs and self.rollout.max_staleness:
             raise ValueError("dpo samples nothing, so rollout.max_staleness has nothing to run ahead")
         return self
 

@@ -25,7 +25,7 @@ class Mixer(ABC):
         """
 
     @abstractmethod
-    def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
+    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
         """Describes how the trainer splits this mixer's heads over ranks, as the arguments for `require_divisor`.
 
         Returns the recipe keys that set the number of ranks, that number, the number of heads, and the heads' name for
@@ -90,7 +90,7 @@ class Attention(Mixer):
     def projection_width(self) -> int:
         return (3 if self.has_gate else 2) * self.queries + 2 * self.keys
 
-    def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
+    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
         return "parallel.tensor", tensor, self.kv_heads, "key-value heads"
 
     @property
@@ -152,7 +152,7 @@ class DeltaNet(Mixer):
     def projection_width(self) -> int:
         return sum(self.inputs) + self.values
 
-    def divided_heads(self, tensor: int, context: int) -> tuple[str, int, int, str]:
+    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
         return "parallel.tensor x parallel.context", tensor * context, *self.engine_heads
 
     @property
@@ -232,7 +232,7 @@ class DecoderShape:
         return self.hidden * sum(mixer.projection_width + 3 * self.shared_expert_width for mixer in self.mixers)
 
     @property
-    def head_in_layers(self) -> float:
+    def head_cost_in_layers(self) -> float:
         """The estimated compute time of the output head, as a multiple of one decoder layer's time.
 
         The estimate compares their matrix products, and assumes that those take about half of a layer's time.

@@ -13,7 +13,7 @@ class WorkerFailure(RunError):
     """Raised when a worker process crashes, dies or hangs. Restarting the worker may help."""
 
 
-class LostWithWorker(WorkerFailure):
+class StoredValueLost(WorkerFailure):
     """Raised when a value in the object store, such as an image, was lost with the worker or node that held it.
 
     The worker that tried to fetch the value is healthy, so it should not be restarted.

@@ -37,14 +37,14 @@ class Image:
         return self.grid[0] * self.grid[1] if self.layout is None else len(self.layout)
 
     @property
-    def feature_places(self) -> np.ndarray:
+    def feature_positions(self) -> np.ndarray:
         """The positions, among the image's own tokens, whose embeddings come from the vision tower."""
         return np.arange(self.tokens) if self.layout is None else np.flatnonzero(self.layout == FEATURE)
 
     @property
     def features(self) -> int:
         """The number of the image's tokens whose embeddings come from the vision tower."""
-        return len(self.feature_places)
+        return len(self.feature_positions)
 
     def token_ids(self, placeholder: int) -> list[int]:
         """Returns the image's token ids: `placeholder` for each vision feature, and the ids of any markers."""
@@ -64,7 +64,7 @@ class Image:
         """Returns the parts that the vision tower encodes separately. A still image is its own only part."""
         return [self]
 
-    def kept_in(self, store: Store) -> Self:
+    def stored_in(self, store: Store) -> Self:
         """Returns the image with its pixels moved to an object store, so that it is cheap to send to a worker."""
         return replace(self, content=store(self.content)) if isinstance(self.content, np.ndarray) else self
 
@@ -231,14 +231,14 @@ class TrajectoryGroup:
     scores: dict[str, list[float]] = field(default_factory=dict)  # by reward function, for each trajectory
     # Whether another program sampled the group. If so, every episode has the same weight in the loss,
     # and the recorded log-probs serve as the old policy's.
-    is_foreign: bool = False
+    is_external: bool = False
 
-    def members(self) -> list[list[int]]:
+    def indices_by_episode(self) -> list[list[int]]:
         """Returns, for each episode in the group, the indices of its trajectories.
 
         An episode has one trajectory, unless its conversation branched.
         """
-        members: dict[int, list[int]] = {}
+        indices_by_episode: dict[int, list[int]] = {}
         for index, episode in enumerate(self.episodes or range(len(self.trajectories))):
-            members.setdefault(episode, []).append(index)
-        return list(members.values())
+            indices_by_episode.setdefault(episode, []).append(index)
+        return list(indices_by_episode.values())

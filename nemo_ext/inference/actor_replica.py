@@ -7,10 +7,10 @@ data-parallel attention, it has an actor for each data-parallel rank, and one mo
 import itertools
 from typing import Any
 
-from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
-from nemo_ext.inference.vllm_options import Nodes, data_parallel_environment, vllm_environment
+from nemo_ext.inference.vllm_options import ReplicaNodes, data_parallel_environment, vllm_environment
 from nemo_ext.runtime.actors import Actor, Runtime, Supervision
 from nemo_ext.runtime.handles import Call, results
 from nemo_ext.runtime.slots import Slot
@@ -64,7 +64,7 @@ class ActorReplica:
         starting = []
         for rank, (actor, node_slots) in enumerate(zip(self._actors, self._slots_by_node, strict=True)):
             environment = self._vllm_environment(node_slots)
-            nodes = Nodes(len(self._actors), rank, first.host, port)
+            nodes = ReplicaNodes(len(self._actors), rank, first.host, port)
             starting.append(actor.create(_VLLM_FOLLOWER if rank else _VLLM, environment, self._settings, nodes))
         return starting
 

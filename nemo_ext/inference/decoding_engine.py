@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion
-from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Output, Progress, Request, Usage, by_prompt
+from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Output, Progress, Request, Usage, group_by_prompt
 
 
 @dataclass
@@ -40,7 +40,7 @@ class DecodingEngine(Engine):
         if self._is_paused:
             self._is_paused = False
             self._start(list(self._open.values()))
-        for siblings in by_prompt(requests):
+        for siblings in group_by_prompt(requests):
             if len(siblings) > 1 and not siblings[0].known_routes:
                 self._prompt_routes |= dict.fromkeys((request.id for request in siblings), _PromptRoutes())
         self._open |= {request.id: request for request in requests}
@@ -65,7 +65,7 @@ class DecodingEngine(Engine):
     def commit(self, weight_version: int) -> None:
         if self._open and not self._is_paused:
             raise RunError("an engine's weights were changed while it was decoding")
-        self._forget()
+        self._clear_caches()
         self.weight_version = weight_version
 
     @abstractmethod
@@ -87,7 +87,7 @@ class DecodingEngine(Engine):
         """
 
     @abstractmethod
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         """Clears the caches that were computed with the previous weights. `commit` calls it after a weight update."""
 
     def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
@@ -111,4 +111,4 @@ class DecodingEngine(Engine):
         differences = np.flatnonzero((own != first.routes).any(axis=(1, 2)))
         shared = int(differences[0]) if len(differences) else len(own)
         rest = replace(completion, routes=completion.routes[shared:])
-        return Output(request.id, rest, is_finished, routes_like=(first.request, shared))
+        return Output(request.id, rest, is_finished, shares_routes_with=(first.request, shared))

@@ -58,7 +58,7 @@ class Output:
     is_finished: bool  # False if the request was paused, and will continue
     # Set if the completion leaves out expert routing that an earlier output for the same prompt has: the id of that
     # output's request, and the number of leading positions left out.
-    routes_like: tuple[int, int] | None = None
+    shares_routes_with: tuple[int, int] | None = None
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Progress:
     usage: Usage = field(default_factory=Usage)
 
 
-def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
+def group_by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
     """Groups consecutive requests that have the same prompt object and equal sampling settings.
 
     An engine prepares and prefills the prompt once for each such group.

@@ -26,14 +26,14 @@ _request_ids = itertools.count()
 class PendingTurn:
     """A sampling request that an episode is waiting for, with the tokens that have arrived for it so far."""
 
-    asked: Request  # the original request, before any tokens were sampled
+    original: Request  # the original request, before any tokens were sampled
     turn: Turn  # collects the sampled tokens, and is also in the group's journal
     group: "GroupInference"
     ended: asyncio.Future[None]  # resolved when the turn finishes
 
     def request(self) -> Request:
         """Returns the engine request for the rest of the turn, with the tokens so far appended to its prompt."""
-        request = self.asked
+        request = self.original
         for part in self.turn.parts:
             request = request.after(part)
         return request
@@ -78,8 +78,8 @@ class GroupInference:
         part = replace(sent, token_ids=sent.token_ids.copy(), logprobs=sent.logprobs.copy())
         if sent.routes is not None:
             routes, shared = sent.routes.copy(), None
-            if output.routes_like:
-                sibling, places = output.routes_like
+            if output.shares_routes_with:
+                sibling, places = output.shares_routes_with
                 shared = self._prompt_routes[sibling][:places]
             else:
                 self._prompt_routes.setdefault(output.request, routes)

@@ -20,7 +20,7 @@ from nemo_ext.models.vision import TowerCache
 from nemo_ext.packing.tree import build_pack, sort_into_branches
 
 
-class ForwardPasses:
+class ModelRunner:
     """Runs the prefill and decoding forward passes of a transformers model, with a `GroupCache` as its KV cache.
 
     With `records_routes`, it also records the experts that each token was routed to.
@@ -93,7 +93,7 @@ class LockstepBatch:
     limits and stop strings. A request's slot is its index in the flattened groups.
     """
 
-    def __init__(self, groups: Sequence[Sequence[Request]], passes: ForwardPasses, weight_version: int) -> None:
+    def __init__(self, groups: Sequence[Sequence[Request]], passes: ModelRunner, weight_version: int) -> None:
         self._groups, self._passes, self._weight_version = groups, passes, weight_version
         self._requests = [request for siblings in groups for request in siblings]
         self._sampling = self._requests[0].sampling

@@ -31,7 +31,7 @@ class ReplicaClient:
 
     def add(self, pending: PendingTurn) -> None:
         """Assigns a turn to this replica. Its request is sent with the next call to the engine."""
-        self._pending[pending.asked.id] = pending
+        self._pending[pending.original.id] = pending
         self._unsent.append(pending)
 
     async def exchange(self, may_decode: bool) -> bool:
@@ -57,7 +57,7 @@ class ReplicaClient:
         if self._pending:
             self._receive(await result_of(self.replica.engine.submit(Engine.pause)))
 
-    def take_back(self) -> list[PendingTurn]:
+    def take_pending(self) -> list[PendingTurn]:
         """Removes and returns all of the replica's unfinished turns, after a failure. Calls in flight are abandoned."""
         pending = list(self._pending.values())
         self._pending, self._unsent = {}, []

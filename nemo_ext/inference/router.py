@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.core.errors import LostWithWorker, WorkerFailure
+from nemo_ext.core.errors import StoredValueLost, WorkerFailure
 from nemo_ext.inference.engine import REPORT_SECONDS, Usage
 from nemo_ext.inference.group_inference import GroupInference, GroupJournal, PendingTurn
 from nemo_ext.inference.replica import Replica
@@ -68,7 +68,7 @@ class Router:
             if not self._holders:
                 self._is_unheld.set()
 
-    async def until_unheld(self) -> None:
+    async def until_weights_released(self) -> None:
         """Waits until no `holding_weights` block is open, so that new weights may be published."""
         await self._is_unheld.wait()
 
@@ -108,7 +108,7 @@ class Router:
         client.failure = failure
         client.replica.kill()
         moved: dict[GroupInference, list[PendingTurn]] = {}
-        for pending in client.take_back():
+        for pending in client.take_pending():
             moved.setdefault(pending.group, []).append(pending)
         for group, turns in self._unassigned.items():
             moved.setdefault(group, []).extend(turns)
@@ -122,7 +122,7 @@ class Router:
         self._error = self._error or error
         waiting = [pending for turns in self._unassigned.values() for pending in turns]
         self._unassigned = {}
-        for pending in [*waiting, *(pending for client in self.clients for pending in client.take_back())]:
+        for pending in [*waiting, *(pending for client in self.clients for pending in client.take_pending())]:
             with suppress(asyncio.InvalidStateError):  # its episode was cancelled
                 pending.ended.set_exception(self._error)
 
@@ -215,7 +215,7 @@ class Router:
 
     def _on_error(self, client: ReplicaClient, error: Exception) -> None:
         """Handles an error from a call to a replica: retires the replica if it failed, or else fails all requests."""
-        if isinstance(error, WorkerFailure) and not isinstance(error, LostWithWorker):
+        if isinstance(error, WorkerFailure) and not isinstance(error, StoredValueLost):
             self.retire(client, str(error))
         else:
             self.fail(error)

@@ -9,17 +9,17 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.decoding_engine import DecodingEngine
-from nemo_ext.inference.engine import Request, Usage, by_prompt
+from nemo_ext.inference.engine import Request, Usage, group_by_prompt
 from nemo_ext.inference.group_cache import group_attention
-from nemo_ext.inference.lockstep import ForwardPasses, LockstepBatch
+from nemo_ext.inference.lockstep import LockstepBatch, ModelRunner
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerCache
-from nemo_ext.system.allocator import keep_freed_memory
+from nemo_ext.system.allocator import keep_freed_memory, release_freed_memory
 from nemo_ext.transfer.blocks import Block, NeededBlock
 from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.reading import BlockReader, read_into
@@ -81,7 +81,7 @@ class TransformersEngine(DecodingEngine):
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._parameters = _Parameters(self._model, self._pretrained)
         tower_cache: TowerCache | None = {} if settings.model.keep_tower_output else None
-        self._passes = ForwardPasses(self._model, self._pretrained, tower_cache, settings.rollout.replay_routes)
+        self._passes = ModelRunner(self._model, self._pretrained, tower_cache, settings.rollout.replay_routes)
 
     def needed_weights(self) -> list[list[NeededBlock]]:
         return [self._parameters.needed_blocks]
@@ -95,14 +95,16 @@ class TransformersEngine(DecodingEngine):
     def read_weights(self, reader: BlockReader) -> None:
         read_into(self._parameters, reader)
 
-    def _forget(self) -> None:
-        """Does nothing, since this engine keeps no cache that a weight update makes stale.
+    def _clear_caches(self) -> None:
+        """Only trims the heap, since this engine keeps no cache that a weight update makes stale.
 
         A KV cache is dropped with its batch, and the vision tower's outputs are cached only if the tower is frozen.
         """
+        if self._device.type == "cpu":
+            release_freed_memory()
 
     def _start(self, requests: Sequence[Request]) -> None:
-        self._waiting += by_prompt(requests)
+        self._waiting += group_by_prompt(requests)
 
     @torch.inference_mode()
     def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.compat import vllm_patches
-from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.decoding_engine import DecodingEngine
-from nemo_ext.inference.engine import Request, Usage, by_prompt
-from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
+from nemo_ext.inference.engine import Request, Usage, group_by_prompt
+from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments
 from nemo_ext.inference.vllm_prompts import VllmPrompts
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.system.allocator import keep_freed_memory, release_freed_memory
@@ -29,7 +29,7 @@ class VllmEngine(DecodingEngine):
     A background thread fetches and preprocesses the prompts' images while the calling thread decodes.
     """
 
-    def __init__(self, settings: EngineSettings, nodes: Nodes | None = None) -> None:
+    def __init__(self, settings: EngineSettings, nodes: ReplicaNodes | None = None) -> None:
         super().__init__()
         if settings.rollout.replay_routes and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
@@ -44,7 +44,7 @@ class VllmEngine(DecodingEngine):
         self._model = Pretrained(settings.model.path)
         self._prompts = VllmPrompts(self._model, settings.data)
         vllm_patches.patch_video_preprocessing(self._model.family.config.model_type)
-        self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or Nodes()))
+        self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or ReplicaNodes()))
         shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
         self._needed_blocks = self._on_workers(self._extension.find_own_shard, shapes, experts)
         self._preparer = ThreadPoolExecutor(1)  # one thread, since vLLM's processor is not thread-safe
@@ -79,14 +79,14 @@ class VllmEngine(DecodingEngine):
     def read_weights(self, reader: BlockReader) -> None:
         self._on_workers(self._extension.read_from_files, reader)
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         if not self._llm.reset_prefix_cache():  # this also clears the stored expert routing
             raise RunError("vLLM could not reset its prefix cache after a refit")
         if not self._keeps_image_features:
             self._llm.llm_engine.reset_encoder_cache()  # otherwise images keep the old vision tower's features
         self._llm.reset_mm_cache()
         if not self._has_gpus:
-            release_freed_memory()  # returns to the system the cached pixels and a validation set's activations
+            release_freed_memory()
 
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
         """Calls a `WorkerExtension` method on every vLLM worker, and returns their results.
@@ -100,7 +100,7 @@ class VllmEngine(DecodingEngine):
         return outcomes
 
     def _start(self, requests: Sequence[Request]) -> None:
-        for siblings in by_prompt(requests):
+        for siblings in group_by_prompt(requests):
             self._preparing.append((siblings, self._preparer.submit(self._preprocess, siblings[0].prompt)))
 
     def _decode(self, deadline: float, usage: Usage) -> dict[int, Completion]:
@@ -193,7 +193,7 @@ class VllmFollower:
     It has no methods, since the `VllmEngine` on the replica's first node controls those workers.
     """
 
-    def __init__(self, settings: EngineSettings, nodes: Nodes) -> None:
+    def __init__(self, settings: EngineSettings, nodes: ReplicaNodes) -> None:
         from vllm import EngineArgs
         from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 

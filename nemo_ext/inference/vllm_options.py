@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.pretrained import Pretrained
@@ -31,7 +31,7 @@ _TUNABLE = (
 
 
 @dataclass(frozen=True)
-class Nodes:
+class ReplicaNodes:
     """One node's place in a vLLM replica that may span several nodes, and the address at which the nodes connect."""
 
     count: int = 1  # the number of nodes in the replica
@@ -92,7 +92,7 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
 
 
-def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: Nodes) -> dict[str, Any]:
+def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNodes) -> dict[str, Any]:
     """Returns the keyword arguments of `vllm.LLM` for a recipe, with the user's `rollout.vllm_options` applied.
 
     Raises UserError if `rollout.vllm_options` sets an argument that the recipe's other keys decide.

@@ -8,7 +8,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.envs.agents.function import AgentFailure
-from nemo_ext.rollout.episode import Played
+from nemo_ext.rollout.episode import FinishedEpisode
 from nemo_ext.rollout.episode_runner import group_of
 
 
@@ -18,7 +18,7 @@ class Answer:
     The answer can be trained on once its `reward` is set: by you, by `Learner.score`, or by the recipe's agent.
     """
 
-    def __init__(self, played: Played, example: Example | None = None) -> None:
+    def __init__(self, played: FinishedEpisode, example: Example | None = None) -> None:
         self._played, self._example = played, example
         outcome = played.outcome
         self.reward: float | None = outcome if isinstance(outcome, float) else None
@@ -55,7 +55,7 @@ class OutsideEpisode(Answer):
     Give that program `base_url`, `api_key` and `model`. The key works until the `with` block of `Learner.episode` ends.
     """
 
-    def __init__(self, played: Played, base_url: str, api_key: str, model: str) -> None:
+    def __init__(self, played: FinishedEpisode, base_url: str, api_key: str, model: str) -> None:
         super().__init__(played)
         self.base_url, self.api_key, self.model = base_url, api_key, model
         self.is_open = True

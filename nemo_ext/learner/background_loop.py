@@ -27,7 +27,7 @@ class BackgroundLoop:
         """
         return self.thread.submit(self._stack.enter_async_context(context)).result()
 
-    def run_to_the_end[T](self, work: Callable[[], Awaitable[T]]) -> T:
+    def run_uninterrupted[T](self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs `work` on the loop, after any work that was given before, and returns its result.
 
         Ctrl-C ends only the wait and not the work, so that an interrupted cell never leaves the trainer's ranks
@@ -39,3 +39,7 @@ class BackgroundLoop:
                 return await work()
 
         return self.thread.submit(in_turn()).result()
+
+    def wait(self) -> None:
+        """Waits for any work that is still running because its caller was interrupted."""
+        self.run_uninterrupted(lambda: asyncio.sleep(0))

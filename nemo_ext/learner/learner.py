@@ -30,7 +30,7 @@ from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
 from nemo_ext.run.run import open_run
 from nemo_ext.run.setup import (
-    check_the_agent,
+    check_agent,
     checked_algorithm,
     checked_tools,
     open_model,
@@ -39,7 +39,7 @@ from nemo_ext.run.setup import (
     run_identity,
 )
 from nemo_ext.run.step import Steps
-from nemo_ext.run.wiring import open_generation, wire_weight_sync
+from nemo_ext.run.wiring import build_weight_sync, open_generation
 from nemo_ext.run.workers import start_workers
 from nemo_ext.system.coroutines import in_thread
 from nemo_ext.system.files import require_empty
@@ -69,7 +69,7 @@ class Learner:
         self._folder = Path(given.run.dir).expanduser()
         require_no_foreign_files(self._folder)
         checked_algorithm(given)
-        check_the_agent(given)
+        check_agent(given)
         self._rewards = open_rewards(given) if generate else None
         self._recipe, self._model, self._layout = open_model(with_demo_assets(given, self._folder / "assets"))
         self._finder = MediaFinder([Path(given.data.image_dir or ".").absolute()], given.data.allow_urls)
@@ -94,9 +94,9 @@ class Learner:
             self._loop = loop = stack.enter_context(BackgroundLoop())
             weights: WeightSync = TrainerOnly(workers.trainer)
             if rewards:
-                weights = both = loop.enter(wire_weight_sync(recipe, workers, self._run.monitor.timed))
+                weights = both = loop.enter(build_weight_sync(recipe, workers, self._run.monitor.timed))
                 generation = loop.enter(open_generation(recipe, workers, both.router, rewards, serves=True))
-                loop.run_to_the_end(weights.publish)
+                loop.run_uninterrupted(weights.publish)
                 self._engines = Engines(recipe, workers, rewards, generation, loop.thread)
             self._source = GivenBatch()
             # No step counts as the last, since only the user's loop knows when it will end.
@@ -106,6 +106,8 @@ class Learner:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         with self._stack:
+            if kind is None:
+                self._loop.wait()
             if kind is None and self._recipe.checkpoint.every and self.steps > (self._run.resumed_step or 0):
                 self.save()
                 self._run.checkpoints.finish()
@@ -144,6 +146,7 @@ class Learner:
         objects. One step cannot mix the two kinds. The engines then get the new weights, and a checkpoint is saved if
         one is due.
         """
+        self._loop.wait()  # or the staleness below would be judged against an outdated step
         sampled, recorded, failures = [], [], []
         for index, group in enumerate(groups):
             try:
@@ -166,6 +169,7 @@ class Learner:
 
     def save(self) -> Path:
         """Writes a checkpoint of the current step, unless one exists already, and returns its folder."""
+        self._loop.wait()  # an interrupted step may still be about to change `steps`
         if not self.steps:
             raise UserError("nothing has been trained yet; export writes the starting model")
         if self.steps > self._run.checkpoints.saved_step:
@@ -201,7 +205,7 @@ class Learner:
             await self._steps.weights.publish()
             return result
 
-        return self._loop.run_to_the_end(then_publish)
+        return self._loop.run_uninterrupted(then_publish)
 
     def _example(self, index: int, row: Mapping[str, Any]) -> Example:
         """Tokenises one of the user's rows as a prompt. Raises UserError, naming the row, if it is unusable."""

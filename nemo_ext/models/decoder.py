@@ -23,7 +23,7 @@ from nemo_ext.models.kernels.logprobs import HeadKernels, SoftmaxSettings, targe
 from nemo_ext.models.kernels.top_tokens import picked_logprobs, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
 from nemo_ext.models.outputs import ModelOutputs
-from nemo_ext.models.table import ParameterSlice, RankOffsets, WeightMapping, is_adapter, local_pieces
+from nemo_ext.models.table import ParameterSlice, RankOffsets, WeightMapping, is_adapter, local_param_slices
 
 
 def architecture_settings(shape: DecoderShape, dtype: torch.dtype) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class VisionLanguageModel(GPTModel):
         self.family = family
         for name, parameter in self.named_parameters():
             if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
-                first = self.place.tensor_rank * len(parameter)
+                first = self.rank_offsets.tensor_rank * len(parameter)
                 parameter.data[max(family.shape.vocab - first, 0) :] = 0  # no checkpoint fills the vocabulary's padding
         self._tower_constants: list[tuple[torch.nn.Module, str]] = []
         if pre_process and isinstance(family, VisionFamily):
@@ -123,28 +123,28 @@ class VisionLanguageModel(GPTModel):
             # Each tensor-parallel rank encodes its own share of the images, so their gradients add up.
             parameter.sequence_parallel = self.config.sequence_parallel
         if self.config.recompute_granularity == "full":
-            self.recompute_the_tower()
+            self.enable_tower_recompute()
 
-    def recompute_the_tower(self) -> None:
+    def enable_tower_recompute(self) -> None:
         """Turns on activation checkpointing in the vision tower, so each layer keeps only its input for backward."""
         tower = next(module for module in self.vision.modules() if hasattr(module, "gradient_checkpointing_enable"))
         enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
         enable({"use_reentrant": False})  # transformers renamed this method after 5.19
 
     @property
-    def place(self) -> RankOffsets:
+    def rank_offsets(self) -> RankOffsets:
         """The offsets of this chunk's parameters in the whole model: tensor-parallel rank, first layer and expert."""
         groups = self.pg_collection
         first_expert = groups.ep.rank() * self.family.shape.experts // groups.ep.size()
         return RankOffsets(groups.tp.rank(), self.decoder.layers[0].layer_number - 1, first_expert)
 
     @property
-    def cut(self) -> PackShard:
+    def pack_shard(self) -> PackShard:
         """The part of each packed micro-batch that this rank works on, under context and sequence parallelism."""
         context, tensor = self.pg_collection.cp, self.pg_collection.tp
         return PackShard(context.rank(), context.size(), tensor.rank(), tensor.size(), self.pre_process)
 
-    def pieces(
+    def param_slices(
         self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
     ) -> list[ParameterSlice]:
         """Returns this chunk's parameters as slices, each with the region of a Hugging Face tensor that it matches.
@@ -154,7 +154,7 @@ class VisionLanguageModel(GPTModel):
         """
         of_adapters = is_adapter(table[0].megatron[0])
         tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}
-        return list(local_pieces(tensors, table, self.family.shape, self.place))
+        return list(local_param_slices(tensors, table, self.family.shape, self.rank_offsets))
 
     def freeze(self, parts: Collection[str]) -> None:
         """Freezes the parameters in the named parts of the model, such as the projector, and unfreezes all others."""
@@ -231,7 +231,7 @@ class VisionLanguageModel(GPTModel):
 
     def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> SoftmaxSettings:
         """Returns the softmax settings for this rank's shard of the vocabulary, excluding banned ids and padding."""
-        first = self.place.tensor_rank * len(weight)
+        first = self.rank_offsets.tensor_rank * len(weight)
         excluded = [*banned_ids, *range(self.family.shape.vocab, self.vocab_size)]
         local = [index - first for index in excluded if first <= index < first + len(weight)]
         return SoftmaxSettings(

@@ -37,13 +37,13 @@ class FlopCounter:
     """Counts a model's FLOPs for packed micro-batches.
 
     Recomputation, padding and masked attention scores are left out, as is usual for model FLOPs utilisation. `frozen`
-    names the parts that do not train. `remembers_images` says that a frozen vision tower's output is cached, so the
+    names the parts that do not train. `caches_tower_output` says that a frozen vision tower's output is cached, so the
     tower costs nothing in an update.
     """
 
-    def __init__(self, model: Pretrained, frozen: Collection[str], remembers_images: bool) -> None:
+    def __init__(self, model: Pretrained, frozen: Collection[str], caches_tower_output: bool) -> None:
         self._shape, self._vision, self._frozen = model.shape, model.family.vision_shape, frozen
-        self._caches_tower_output = remembers_images
+        self._caches_tower_output = caches_tower_output
         # For each part of the model, how many weights one token (in the vision tower, one patch) is multiplied by.
         self._weights: Counter[str] = Counter()
         for row in model.table:

@@ -32,19 +32,19 @@ def matrix_shape(shape: Shape, is_expert: bool) -> tuple[int, int]:
     return (shape[0] * shape[2], shape[1]) if is_expert else (shape[0], math.prod(shape[1:]))
 
 
-def rectangles(piece: ParameterSlice, flat: Tensor, start: int) -> Iterator[Rectangle]:
-    """Yields the blocks of a checkpoint's matrix where a flat range of a parameter overlaps `piece`.
+def rectangles(param_slice: ParameterSlice, flat: Tensor, start: int) -> Iterator[Rectangle]:
+    """Yields the blocks of a checkpoint's matrix where a flat range of a parameter overlaps `param_slice`.
 
     `flat` has one value, such as an optimizer moment, for each element of the flattened parameter from index `start`
     on. The blocks are views of `flat`. There are at most three: a partial row, whole rows, and another partial row.
     """
-    first = int(piece.view.storage_offset()) - int(piece.whole.storage_offset())
-    if piece.split is Split.EXPERT:
-        width, top, left = piece.view.shape[1], piece.region[0].start * piece.view.shape[2], 0
+    first = int(param_slice.view.storage_offset()) - int(param_slice.whole.storage_offset())
+    if param_slice.split is Split.EXPERT:
+        width, top, left = param_slice.view.shape[1], param_slice.region[0].start * param_slice.view.shape[2], 0
     else:
-        width, top = piece.view[0].numel(), piece.region[0].start
-        left = piece.region[1].start if piece.split is Split.INPUTS else 0
-    position, end = max(start, first), min(start + len(flat), first + piece.view.numel())
+        width, top = param_slice.view[0].numel(), param_slice.region[0].start
+        left = param_slice.region[1].start if param_slice.split is Split.INPUTS else 0
+    position, end = max(start, first), min(start + len(flat), first + param_slice.view.numel())
     while position < end:
         row, column = divmod(position - first, width)
         whole_rows = 0 if column else (end - position) // width

@@ -146,14 +146,14 @@ class WeightFiles:
         return digest.hexdigest()
 
     @torch.no_grad()
-    def load(self, pieces: Iterable[ParameterSlice], bucket_bytes: int) -> None:
+    def load(self, param_slices: Iterable[ParameterSlice], bucket_bytes: int) -> None:
         """Copies the checkpoint's weights into these views of a rank's parameters, about `bucket_bytes` at a time."""
-        for whole in pieces:
+        for whole in param_slices:
             step = max(1, bucket_bytes // whole.view[0].nbytes)
             for start in range(whole.region[0].start, whole.region[0].stop, step):
-                piece = whole.rows(start, start + step)
-                assert piece is not None
-                piece.view.copy_(self.read(piece.name, piece.region, piece.view.dtype))
+                param_slice = whole.rows(start, start + step)
+                assert param_slice is not None
+                param_slice.view.copy_(self.read(param_slice.name, param_slice.region, param_slice.view.dtype))
 
     def read(self, name: str, region: tuple[slice, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Reads a region of the named tensor, in the weight table's layout and with any adapters merged in.

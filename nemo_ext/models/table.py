@@ -151,7 +151,7 @@ def per_expert_tensors(name: str, shape: Shape) -> list[dict[str, Shape]]:
     return [{f"{module}.{expert}.{part}.weight": size for part in parts} for expert in range(experts)]
 
 
-def local_pieces(
+def local_param_slices(
     tensors: dict[str, Tensor], table: Sequence[WeightMapping], shape: DecoderShape, place: RankOffsets
 ) -> Iterator[ParameterSlice]:
     """Splits a rank's parameters into views that each match one region of a Hugging Face tensor.
@@ -169,8 +169,8 @@ def local_pieces(
         for hf_name, corner, view in _views(tensor.detach(), row, full, indices, shape, place):
             corner += (0,) * (view.ndim - len(corner))
             region = tuple(slice(start, start + size) for start, size in zip(corner, view.shape, strict=True))
-            if piece := ParameterSlice(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
-                yield piece
+            if param_slice := ParameterSlice(hf_name, region, view, row.split, name, tensor).rows(0, full[hf_name][0]):
+                yield param_slice
 
 
 # The name of a Hugging Face tensor, the index in that tensor at which a view starts, and the view.

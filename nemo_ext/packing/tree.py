@@ -120,7 +120,7 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
         member_segments.append(len(paths) - 1)
         for span in trajectory.images:
             if branch.shared <= span.start < branch.length:
-                images.add(span.image, path[span.start + span.image.feature_places])
+                images.add(span.image, path[span.start + span.image.feature_positions])
         targets = np.flatnonzero(trajectory.is_target)
         target_rows.append(path[targets - 1])
         target_ids.append(trajectory.token_ids[targets])

@@ -58,7 +58,7 @@ class ReplicaCostModel:
         self._link = rates.node_bytes if is_on_one_node else rates.network_bytes
 
         [[prompt]] = Planner(plain_positions, workload.prompt_tokens + 1).plan([workload.one_prompt()], [0])
-        work = FlopCounter(model, frozen=(), remembers_images=False).forward(prompt)
+        work = FlopCounter(model, frozen=(), caches_tower_output=False).forward(prompt)
         self._token_flops = (work.projections + work.mlp) / work.tokens
         self._mixing_flops = [sum(mixer.mixing_flops(*unit) for mixer in shape.mixers) for unit in ((1, 0), (0, 1))]
         self._dense_weights, self._activations = shape.dense_weights, layer_activations(shape, size, 1)

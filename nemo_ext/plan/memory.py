@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.model import Lora
-from nemo_ext.config.parts import EngineSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.inference.vllm_options import route_store_bytes
 from nemo_ext.models.lora import AdapterTable
@@ -327,9 +327,9 @@ def _tower_cache_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> flo
     prompts that are all image tokens, and tools that return as many images as they may.
     """
     algorithm, vision = recipe.algorithm, model.family.vision_shape
-    if not (recipe.remembers_images and vision.layers):
+    if not (recipe.caches_tower_output and vision.layers):
         return 0
     token = vision.patches_per_token * vision.hidden * (1 + model.shape.deepstack_levels) * recipe.model.dtype_bytes
     in_images = recipe.rollout.max_images * vision.tokens_of(recipe.data.max_pixels)
-    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.has_several_turns
+    from_tools = algorithm.answers * min(recipe.rollout.max_new_tokens, in_images) * recipe.is_multi_turn
     return token * algorithm.prompts_per_step * (recipe.data.max_tokens + from_tools) * layout.pipeline / layout.ranks

@@ -110,7 +110,7 @@ def _assumptions(recipe: Recipe, workload: Workload, rates: Rates) -> list[str]:
     assumptions = [rates.describe(), workload.describe()]
     if recipe.engine:
         assumptions.append("that every group's rewards vary, so all are trained on and none is sampled twice")
-    if recipe.engine and recipe.has_several_turns:
+    if recipe.engine and recipe.is_multi_turn:
         assumptions.append("that an episode decodes like one answer of its whole length, and its tools take no time")
     assumptions.append("that starting, rewards, validation and saving take no time")
     return assumptions

@@ -63,7 +63,7 @@ def estimate_training(
     tokens = sum(pack.tokens for packs in work for pack in packs)
     parts = {
         "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # later mini-batches are packed during training
-        "old log-probs": algorithm.old_passes * scoring * bool(recipe.engine),
+        "old log-probs": algorithm.old_logprob_passes * scoring * bool(recipe.engine),
         "reference": updates * scoring * algorithm.needs_reference,
         "updates": updates * update,
         "gradient traffic": updates * costs.gradient_traffic(overlap=backward[-1].sum() / layout.pipeline),
@@ -91,7 +91,7 @@ def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
 @lru_cache(maxsize=256)
 def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> list[list[ForwardFlops]]:
     """Packs one synthetic mini-batch, and returns the FLOPs of each micro-batch on each data-parallel rank."""
-    flops = FlopCounter(model, frozen=(), remembers_images=False)
+    flops = FlopCounter(model, frozen=(), caches_tower_output=False)
     return [[flops.forward(pack) for pack in packs] for packs in planner.plan(*_mini_batch(workload))]
 
 

@@ -114,7 +114,7 @@ class GapCheck:
 
         The default limit is looser than for this run's own answers, since that sampler may have been some steps behind.
         """
-        _, gaps = _gaps([group for group in groups if group.is_foreign], trainer)
+        _, gaps = _gaps([group for group in groups if group.is_external], trainer)
         if not gaps:
             return
         mean, limit = float(np.concatenate(gaps).mean()), self._limit or _RECORDED_LIMIT

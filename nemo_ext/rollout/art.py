@@ -81,7 +81,7 @@ def art_group(
     if not rows:
         raise UserError("no choice in the group has log-probs; see data.allow_training_without_logprobs")
     trajectories, rewards, own_advantages, numbers = map(list, zip(*rows, strict=True))
-    return TrajectoryGroup(name, trajectories, rewards, own_advantages, numbers, is_foreign=True)
+    return TrajectoryGroup(name, trajectories, rewards, own_advantages, numbers, is_external=True)
 
 
 def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Sequence[float]:

@@ -40,13 +40,13 @@ class BufferParts:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class StepGroups:
     """All the scored groups that one step consumes, in the order of their prompts, with the seed of each.
 
     It includes the groups that dynamic sampling then drops.
     """
 
-    answered: list[ScoredGroup]
+    scored: list[ScoredGroup]
     seeds: list[Seed]
     metrics: Metrics
 
@@ -73,7 +73,7 @@ class Buffer(Source):
             gathered = await self._gather(step)
             batch = await in_thread(self._batch_of, gathered)
             # Mark the prompts as used only now. Building the batch may stop the run, which must then resume with them.
-            self._prompts.use(len(gathered.answered))
+            self._prompts.use(len(gathered.scored))
             for seed in gathered.seeds:
                 self._journal.close(seed)
             self._release(gathered)
@@ -101,10 +101,10 @@ class Buffer(Source):
         self._stored_batch = read_version_1_batch(state)
 
     @abstractmethod
-    async def _gather(self, step: int) -> Gathered:
+    async def _gather(self, step: int) -> StepGroups:
         """Waits until a step's groups have been sampled and scored, and returns them."""
 
-    def _release(self, gathered: Gathered) -> None:
+    def _release(self, gathered: StepGroups) -> None:
         """Lets a subclass forget the gathered groups. It is called once they have been made into a step's batch."""
 
     def _run_ahead(self, step: int) -> None:
@@ -117,9 +117,9 @@ class Buffer(Source):
         """
         return step - 1 - self._rollout.steps_ahead
 
-    def _is_useful(self, answered: ScoredGroup) -> bool:
+    def _is_useful(self, scored: ScoredGroup) -> bool:
         """Returns whether a group counts towards a full batch. With dynamic sampling, its rewards must vary."""
-        return answered.varies or not self._algorithm.dynamic_sampling
+        return scored.rewards_vary or not self._algorithm.dynamic_sampling
 
     async def _draw(self, step: int, count: int) -> list[Example]:
         """Draws prompts for a step. With tools or an environment, their images are moved to the object store."""
@@ -134,20 +134,20 @@ class Buffer(Source):
         journal = self._journal.open(seed)
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
-    def _batch_of(self, gathered: Gathered) -> Batch:
+    def _batch_of(self, gathered: StepGroups) -> Batch:
         """Builds a step's batch and its metrics from the gathered groups.
 
         Groups whose rewards all failed are dropped. With dynamic sampling, so are groups whose rewards do not vary,
         unless that would drop every group.
         """
-        answered, wanted = gathered.answered, self._algorithm.prompts_per_step
-        metrics = gathered.metrics | self._parts.episode_metrics.describe("train", answered)
-        metrics |= sampled_entropy([each.group() for each in answered])  # includes the groups that are dropped below
+        scored, wanted = gathered.scored, self._algorithm.prompts_per_step
+        metrics = gathered.metrics | self._parts.episode_metrics.describe("train", scored)
+        metrics |= sampled_entropy([each.group() for each in scored])  # includes the groups that are dropped below
         if self._algorithm.name != "spo":
-            metrics["train/varied_groups"] = sum(each.varies for each in answered) / len(answered)
+            metrics["train/varied_groups"] = sum(each.rewards_vary for each in scored) / len(scored)
         if self._algorithm.dynamic_sampling:
-            metrics["train/generated_batches"] = len(answered) / wanted
-        useful = [each for each in answered if self._is_useful(each)] or answered
+            metrics["train/generated_batches"] = len(scored) / wanted
+        useful = [each for each in scored if self._is_useful(each)] or scored
         chosen = [each for each in useful if not np.isnan(each.rewards).all()][:wanted]
         return Batch([each.group() for each in chosen], metrics, Origin.SAMPLED, chosen)
 

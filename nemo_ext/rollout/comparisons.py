@@ -12,7 +12,7 @@ from nemo_ext.system.coroutines import in_thread
 from nemo_ext.trainer.trainer import Trainer
 
 
-class Comparisons(Demonstrations):
+class PreferencePairs(Demonstrations):
     """Supplies DPO batches from a dataset. Each row becomes a group of two: a chosen and a rejected conversation."""
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:

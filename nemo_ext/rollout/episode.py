@@ -25,7 +25,7 @@ _MAX_CACHED_CONTEXTS, _MAX_CACHE_KEY_LENGTH = 1024, 1000
 
 
 @dataclass(frozen=True)
-class Rules:
+class EpisodeSettings:
     """The chat encoder, sampling settings and limits shared by all training episodes, or all validation episodes."""
 
     chat: ChatEncoder
@@ -38,12 +38,12 @@ class Rules:
     # The cache of tokenised observations. Each has its tokens without the images, and the images' start positions.
     _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)
 
-    def sampling_for(self, room: int) -> Sampling:
-        """Returns the sampling settings for one turn of an episode that has `room` tokens left.
+    def sampling_for(self, tokens_left: int) -> Sampling:
+        """Returns the sampling settings for one turn of an episode that has `tokens_left` tokens left.
 
-        The turn's token limit is `room`, or `tools.max_turn_tokens` if that is smaller.
+        The turn's token limit is `tokens_left`, or `tools.max_turn_tokens` if that is smaller.
         """
-        return replace(self.sampling, max_new_tokens=min(room, self.tools.max_turn_tokens or room))
+        return replace(self.sampling, max_new_tokens=min(tokens_left, self.tools.max_turn_tokens or tokens_left))
 
     def context_for(self, messages: Sequence[Message], images: Sequence[Image]) -> Trajectory:
         """Tokenises an observation's messages and images, to follow one of the policy's turns.
@@ -78,7 +78,7 @@ class Transcript:
     tools: list[Any] | None
 
 
-class Played(Protocol):
+class FinishedEpisode(Protocol):
     """The interface of a finished episode, whether the built-in loop (`Episode`) or a user's agent ran it."""
 
     @property
@@ -118,12 +118,12 @@ class Played(Protocol):
 class Episode:
     """One attempt at a prompt: the turns that the policy sampled, and the observations between them.
 
-    `answer_once` or `converse` runs the episode, by calling `take_turn` and `observe`.
+    `run_single_turn` or `run_multi_turn` runs the episode, by calling `take_turn` and `observe`.
     """
 
     outcome = None  # no agent is involved, so the recipe's rewards always score the episode
 
-    def __init__(self, prompt: Trajectory, rules: Rules) -> None:
+    def __init__(self, prompt: Trajectory, rules: EpisodeSettings) -> None:
         self.prompt, self.rules = prompt, rules
         self.turns: list[Turn] = []
         self.calls: list[CallRecord] = []
@@ -144,7 +144,7 @@ class Episode:
         return sum(len(part.token_ids) for part in self.parts)
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         """The number of tokens left in the episode's budget, which both sampled tokens and observations use up."""
         return self.rules.sampling.max_new_tokens - self.sampled_tokens - sum(map(len, self._observations))
 
@@ -156,7 +156,7 @@ class Episode:
         if self.turns:
             seed = Seed.of(seed.value, seed.index, len(self.turns))
         history = replace(self._without_routes(), columns={}) if self.turns else self.prompt
-        turn = await inference.sample(history, self.rules.sampling_for(self.room), seed)
+        turn = await inference.sample(history, self.rules.sampling_for(self.tokens_left), seed)
         self.turns.append(turn)
         self.truncated = bool(turn.truncated)
         text_ids, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
@@ -176,11 +176,11 @@ class Episode:
         videos = sum(isinstance(image, Video) for image in seen)
         if len(seen) - videos > self.rules.max_images or videos > self.rules.max_videos:
             return False
-        if sum(len(part) for part in parts if isinstance(part, str)) > self.room * MAX_CHARACTERS_PER_TOKEN:
+        if sum(len(part) for part in parts if isinstance(part, str)) > self.tokens_left * MAX_CHARACTERS_PER_TOKEN:
             return False
         messages = [_message(role, content) for content in observations]
         context = self.rules.context_for(messages, images)
-        if len(context) >= self.room:
+        if len(context) >= self.tokens_left:
             return False
         self._observations.append(context)
         self._messages += messages
@@ -223,13 +223,13 @@ class Episode:
         return trajectory
 
 
-async def answer_once(episode: Episode, inference: Inference, seed: Seed) -> Episode:
+async def run_single_turn(episode: Episode, inference: Inference, seed: Seed) -> Episode:
     """Runs a single-turn episode, in which the policy answers once, and returns the episode."""
     await episode.take_turn(inference, seed)
     return episode
 
 
-async def converse(
+async def run_multi_turn(
     episode: Episode, inference: Inference, seed: Seed, environment: Environment, pictures: Sequence[PictureSource]
 ) -> Episode:
     """Runs a multi-turn episode, alternating the policy's turns with steps of an environment or tools, and returns it.

@@ -12,7 +12,7 @@ from nemo_ext.envs.rewards.score import GAVE_UP_KEY
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.interface import FAILURE_KINDS
 from nemo_ext.rollout.endpoint.episode import AgentEpisode
-from nemo_ext.rollout.episode import Played
+from nemo_ext.rollout.episode import FinishedEpisode
 from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.source import Metrics
 
@@ -71,7 +71,7 @@ class EpisodeMetrics:
         return metrics
 
 
-def tool_metrics(episodes: Sequence[Played], names: Sequence[str]) -> Metrics:
+def tool_metrics(episodes: Sequence[FinishedEpisode], names: Sequence[str]) -> Metrics:
     """Returns the mean turns in an episode, each named tool's calls and failures, and the failures of each kind."""
     calls = [call for episode in episodes for call in episode.calls]
     made = Counter(call.name for call in calls)

@@ -23,7 +23,7 @@ from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.rollout.endpoint.agents import Agents
-from nemo_ext.rollout.episode import Episode, Played, Rules, answer_once, converse
+from nemo_ext.rollout.episode import Episode, EpisodeSettings, FinishedEpisode, run_multi_turn, run_single_turn
 from nemo_ext.system.coroutines import all_of, wait_until_done
 
 
@@ -32,7 +32,7 @@ class ScoredGroup:
     """One prompt, the finished episodes that answer it, and the scores that the reward functions gave them."""
 
     example: Example
-    episodes: Sequence[Played]
+    episodes: Sequence[FinishedEpisode]
     scores: Scores
 
     @cached_property
@@ -41,7 +41,7 @@ class ScoredGroup:
         return self.scores.total
 
     @cached_property
-    def varies(self) -> bool:
+    def rewards_vary(self) -> bool:
         """Whether the group's episodes got different scores from the first reward function.
 
         Dynamic sampling keeps only such groups. As in DAPO, only the first function counts, since a length penalty
@@ -68,7 +68,11 @@ class ScoredGroup:
 
 
 def group_of(
-    name: str, episodes: Sequence[Played], rewards: Sequence[float], row: dict[str, Any], scores: dict[str, list[float]]
+    name: str,
+    episodes: Sequence[FinishedEpisode],
+    rewards: Sequence[float],
+    row: dict[str, Any],
+    scores: dict[str, list[float]],
 ) -> TrajectoryGroup:
     """Builds a `TrajectoryGroup` from finished episodes, their rewards, and their scores by reward function.
 
@@ -92,7 +96,7 @@ def with_stored_images(example: Example, store: Store) -> Example:
     Every turn's request includes all the earlier images of its episode. When they are in the store, an engine fetches
     each only once.
     """
-    spans = tuple(ImageSpan(span.start, span.image.kept_in(store)) for span in example.tokens.images)
+    spans = tuple(ImageSpan(span.start, span.image.stored_in(store)) for span in example.tokens.images)
     return replace(example, tokens=replace(example.tokens, images=spans))
 
 
@@ -101,7 +105,7 @@ async def play_group(
     count: int,
     inference: Inference,
     seed: Seed,
-    rules: Rules,
+    rules: EpisodeSettings,
     environments: EnvironmentFactory | None,
 ) -> list[Episode]:
     """Runs `count` episodes of one prompt concurrently, with tools or an environment if given, and returns them.
@@ -110,13 +114,15 @@ async def play_group(
     """
     seeds = [replace(seed, index=index) for index in range(count)]
     if environments is None:
-        return await all_of(answer_once(Episode(example.tokens, rules), inference, own) for own in seeds)
+        return await all_of(run_single_turn(Episode(example.tokens, rules), inference, own) for own in seeds)
     store = environments.pool.store
     prompt = with_stored_images(example, store).tokens
     pictures = [PromptPicture(example.finder, location, store) for location in example.sample.images]
     videos = [StoredVideo(store(Footage(example.finder, video))) for video in example.sample.videos]
     return await all_of(
-        converse(Episode(prompt, rules), inference, own, environments.for_episode(example.sample, videos), pictures)
+        run_multi_turn(
+            Episode(prompt, rules), inference, own, environments.for_episode(example.sample, videos), pictures
+        )
         for own in seeds
     )
 
@@ -131,7 +137,7 @@ class EpisodeRunner:
     router: Router
     rewards: Rewards
     environments: EnvironmentFactory | None  # None without tools or an environment
-    rules: Rules
+    rules: EpisodeSettings
     agents: Agents | None = None  # runs the user's agent; None if the recipe has none
 
     @property
@@ -152,7 +158,7 @@ class EpisodeRunner:
 
     async def play(
         self, example: Example, count: int, seed: Seed, journal: GroupJournal | None = None, is_urgent: bool = False
-    ) -> Sequence[Played]:
+    ) -> Sequence[FinishedEpisode]:
         """Runs `count` episodes of a prompt, through the user's agent if there is one, and returns them unscored."""
         inference = self.router.open_group(journal, is_urgent)
         if self.agents:
@@ -164,7 +170,7 @@ class EpisodeRunner:
             self.router.fail(failure)
             raise
 
-    async def score(self, example: Example, episodes: Sequence[Played], is_urgent: bool = False) -> Scores:
+    async def score(self, example: Example, episodes: Sequence[FinishedEpisode], is_urgent: bool = False) -> Scores:
         """Returns the scores of a prompt's finished episodes.
 
         A reward that the user's agent returned is used as it is. The recipe's reward functions score the episodes that
@@ -185,7 +191,9 @@ class EpisodeRunner:
         ]
         return Scores.with_agent_rewards(outcomes, others)
 
-    async def _score_with_rewards(self, example: Example, episodes: Sequence[Played], is_urgent: bool) -> Scores:
+    async def _score_with_rewards(
+        self, example: Example, episodes: Sequence[FinishedEpisode], is_urgent: bool
+    ) -> Scores:
         """Scores episodes with the recipe's reward functions, which run in the reward worker processes."""
         pictures = partial(pictures_of, [span.image for span in example.tokens.images])
         problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens, pictures)

@@ -36,7 +36,7 @@ class Prompts(ABC):
         rows = self._to_draw_again[:count]
         examples = await in_thread(self._read, rows) if rows else []
         if len(examples) < count:
-            examples += await self._draw_new(step, count - len(examples), beside=rows)
+            examples += await self._draw_new(step, count - len(examples), restored_rows=rows)
         del self._to_draw_again[: len(rows)]
         self._in_flight += [example.index for example in examples]
         return examples
@@ -50,10 +50,10 @@ class Prompts(ABC):
     def rows_used(self) -> int:
         """The number of dataset rows that the steps so far have consumed, including unusable ones, for `run.epochs`."""
 
-    async def prepare(self, examples: Sequence[Example], occasion: str) -> None:  # noqa: B027
+    async def prepare(self, examples: Sequence[Example], seed_label: str) -> None:  # noqa: B027
         """Does any extra sampling that these prompts need before a step can train on them. By default there is none.
 
-        `occasion` is a label from which the seeds of that sampling are derived.
+        `seed_label` is a label from which the seeds of that sampling are derived.
         """
 
     def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
@@ -68,8 +68,10 @@ class Prompts(ABC):
         self._to_draw_again = list(state.get("in_flight", []))
 
     @abstractmethod
-    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
-        """Chooses and reads `count` new prompts. `beside` holds the restored rows that are part of the same draw."""
+    async def _draw_new(self, step: int, count: int, restored_rows: Sequence[int]) -> list[Example]:
+        """Chooses and reads `count` new prompts. `restored_rows` holds the restored rows that are part of the same
+        draw.
+        """
 
     def _read(self, rows: Sequence[int]) -> list[Example]:
         """Reads and tokenises the given dataset rows, leaving out any that are unusable."""
@@ -104,7 +106,7 @@ class PromptsInOrder(Prompts):
         self._position = self._stream.state_dict()
         self._rows_passed = list(state.get("rows_passed", [1] * len(self._to_draw_again)))
 
-    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
+    async def _draw_new(self, step: int, count: int, restored_rows: Sequence[int]) -> list[Example]:
         taken = await in_thread(self._stream.take_with_row_counts, count)
         self._position = self._stream.state_dict()
         self._rows_passed += [passed for _, passed in taken]

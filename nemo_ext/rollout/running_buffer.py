@@ -19,7 +19,7 @@ from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.run import RunSettings
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.buffer import Buffer, BufferParts, Gathered
+from nemo_ext.rollout.buffer import Buffer, BufferParts, StepGroups
 from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.system.coroutines import all_of, cancel
 
@@ -112,30 +112,30 @@ class RunningBuffer(Buffer):
 
         async def answer() -> ScoredGroup:
             work = [self._answer(example, seed), self._prompts.prepare([example], f"running.{number}")]
-            answered, _ = await all_of(work)
-            assert answered is not None
-            self._record_usefulness(admitted, answered)
-            return answered
+            scored, _ = await all_of(work)
+            assert scored is not None
+            self._record_usefulness(admitted, scored)
+            return scored
 
         admitted = _Admitted(example, seed, asyncio.create_task(answer()))
         self._queue.append(admitted)
 
-    def _record_usefulness(self, admitted: _Admitted, answered: ScoredGroup) -> None:
+    def _record_usefulness(self, admitted: _Admitted, scored: ScoredGroup) -> None:
         """Records whether dynamic sampling drops a finished group. If so, wakes `_admit` to draw a replacement."""
-        admitted.is_useless = not self._is_useful(answered)
+        admitted.is_useless = not self._is_useful(scored)
         if admitted.is_useless:
             self._may_admit.set()
 
-    async def _gather(self, step: int) -> Gathered:
+    async def _gather(self, step: int) -> StepGroups:
         if self._rollout.lead == "auto":
             self._adjust_lead()
-        gathered, useful = Gathered([], [], {"train/lead": self._lead}), 0
-        while not self._is_complete(len(gathered.answered), useful):
-            admitted = await self._admitted_at(len(gathered.answered))
-            answered = await admitted.task
-            if answered.oldest_version < self._oldest_version_for(step):
-                answered = await self._resample(admitted)
-            gathered.answered.append(answered)
+        gathered, useful = StepGroups([], [], {"train/lead": self._lead}), 0
+        while not self._is_complete(len(gathered.scored), useful):
+            admitted = await self._admitted_at(len(gathered.scored))
+            scored = await admitted.task
+            if scored.oldest_version < self._oldest_version_for(step):
+                scored = await self._resample(admitted)
+            gathered.scored.append(scored)
             gathered.seeds.append(admitted.seed)
             useful += not admitted.is_useless
         return gathered
@@ -175,11 +175,11 @@ class RunningBuffer(Buffer):
         if not self._has_warned:
             log.warning("Some of the checkpoint's answers are too old for rollout.max_staleness, and are sampled anew")
             self._has_warned = True
-        answered = await self._answer(admitted.example, admitted.seed, is_urgent=True)
-        self._record_usefulness(admitted, answered)
-        return answered
+        scored = await self._answer(admitted.example, admitted.seed, is_urgent=True)
+        self._record_usefulness(admitted, scored)
+        return scored
 
-    def _release(self, gathered: Gathered) -> None:
-        del self._queue[: len(gathered.answered)]
-        self._groups_taken += len(gathered.answered)
+    def _release(self, gathered: StepGroups) -> None:
+        del self._queue[: len(gathered.scored)]
+        self._groups_taken += len(gathered.scored)
         self._next_step += 1

@@ -50,7 +50,7 @@ class SpoPrompts(Prompts):
         super().use(count)
         self._prompts_used += count
 
-    async def prepare(self, examples: Sequence[Example], occasion: str) -> None:
+    async def prepare(self, examples: Sequence[Example], seed_label: str) -> None:
         """Estimates the initial value of each prompt that has never been trained on, by sampling and scoring answers.
 
         Each gets `algorithm.spo_first_samples` answers, which are not trained on.
@@ -59,7 +59,7 @@ class SpoPrompts(Prompts):
             return
         new = [example for example in examples if example.index not in self._previous]
         estimates = await all_of(
-            self._runner.answer(example, count, Seed.of(self._seed, f"{occasion}.first", index))
+            self._runner.answer(example, count, Seed.of(self._seed, f"{seed_label}.first", index))
             for index, example in enumerate(new)
         )
         for first in estimates:
@@ -85,16 +85,19 @@ class SpoPrompts(Prompts):
         for group, advantage in zip(batch.groups, standardized(rewards - values, self._settings).tolist(), strict=True):
             group.advantages = [np.array(advantage)]
 
-    async def _draw_new(self, step: int, count: int, beside: Sequence[int]) -> list[Example]:
-        return await in_thread(self._most_uncertain, step, count, list(self._in_flight), beside)
+    async def _draw_new(self, step: int, count: int, restored_rows: Sequence[int]) -> list[Example]:
+        return await in_thread(self._most_uncertain, step, count, list(self._in_flight), restored_rows)
 
-    def _most_uncertain(self, step: int, count: int, in_flight: Sequence[int], beside: Sequence[int]) -> list[Example]:
+    def _most_uncertain(
+        self, step: int, count: int, in_flight: Sequence[int], restored_rows: Sequence[int]
+    ) -> list[Example]:
         """Draws `count` prompts at random, favouring those whose outcome is least certain.
 
-        The rows in `beside` are never drawn. A prompt that is in flight is drawn again only when no other is left.
+        The rows in `restored_rows` are never drawn. A prompt that is in flight is drawn again only when no other is
+        left.
         """
         order = self.tracker.priority_order(np.random.default_rng([self._seed, step]))
-        order = order[~np.isin(order, beside)]
+        order = order[~np.isin(order, restored_rows)]
         is_in_flight = np.isin(order, in_flight)
         examples: list[Example] = []
         for row in np.concatenate([order[~is_in_flight], order[is_in_flight]]):

@@ -16,7 +16,7 @@ from nemo_ext.system.coroutines import all_of, in_thread
 log = logging.getLogger(__name__)
 
 
-def with_a_verdict(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+def without_judge_failures(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     """Returns the scored groups without those on which an LLM judge failed. Raises `UserError` if none is left."""
     if not (judged := [each for each in scored if not each.scores.has_judge_failure]):
         raise UserError(f"the judge failed on every held-out row; for one, {scored[0].scores.failures[0]}")
@@ -34,7 +34,7 @@ class Validator:
         self._scores_are_accuracies = True
         self.listeners: list[Callable[[Sequence[ScoredGroup]], None]] = []  # called with each validation's groups
 
-    async def examine(self, examples: Sequence[Example]) -> list[ScoredGroup]:
+    async def score_examples(self, examples: Sequence[Example]) -> list[ScoredGroup]:
         """Samples and scores answers to each held-out example, and returns the scored groups.
 
         No new weights are published meanwhile, because the result is used to judge one checkpoint.
@@ -48,11 +48,11 @@ class Validator:
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         """Samples and scores answers to held-out examples, passes them to the listeners, and returns the metrics."""
-        scored = await self.examine(examples)
+        scored = await self.score_examples(examples)
         for listener in self.listeners:
             await in_thread(listener, scored)
         metrics = self._episode_metrics.describe("validation", scored)
-        scored = with_a_verdict(scored)
+        scored = without_judge_failures(scored)
         examples = [each.example for each in scored]
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in scored])
         if (accuracies := self.accuracies(scored)) is not None:

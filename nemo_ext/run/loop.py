@@ -3,7 +3,7 @@
 from nemo_ext.run.step import Steps
 
 
-async def train_to_the_end(steps: Steps) -> None:
+async def train_loop(steps: Steps) -> None:
     """Runs training steps from the run's current step to its last.
 
     A new run begins with step 0, which trains nothing and validates the starting model. Raises Suspended if the run is

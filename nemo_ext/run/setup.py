@@ -28,8 +28,8 @@ from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
-from nemo_ext.run.start import with_its_start
-from nemo_ext.run.teacher import media_check, require_the_same_tokens, teacher_layout
+from nemo_ext.run.start import with_starting_model
+from nemo_ext.run.teacher import media_check, require_same_tokens, teacher_layout
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     """
     if check_packages:
         require(packages_for(recipe))
-    recipe = with_its_start(recipe)
+    recipe = with_starting_model(recipe)
     family = Pretrained(locate(recipe.model.path, weights=False)).family  # checked before any long download
     plan_layout(recipe, family.shape)
     if check_packages and recipe.cluster.has_gpus:
@@ -60,7 +60,7 @@ def _open_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages:
     """Checks the teacher against the policy, downloads it if necessary, and returns the recipe with its local path."""
     teacher = Pretrained(locate(path, weights=False))
     teacher_layout(recipe, teacher)
-    require_the_same_tokens(recipe, policy, teacher)
+    require_same_tokens(recipe, policy, teacher)
     if check_packages and recipe.cluster.has_gpus:
         require(teacher.family.gpu_packages)
     teacher = Pretrained(locate(path))
@@ -92,7 +92,7 @@ def checked_algorithm(recipe: Recipe) -> Algorithm:
     return algorithm
 
 
-def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> None:
+def try_user_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> None:
     """Calls the user's own advantage function, if the recipe has one, on made-up answers to the dataset's first row.
 
     A mistake in the function then shows before any worker starts.
@@ -104,7 +104,7 @@ def try_the_advantage(recipe: Recipe, dataset: Dataset, rewards: Rewards) -> Non
         try_advantage(algorithm.advantage_function, first.sample.row, names, recipe.algorithm.answers)
 
 
-def require_a_gradient(recipe: Recipe) -> None:
+def require_gradient(recipe: Recipe) -> None:
     """Raises UserError for an RL recipe whose gradient would always be zero, because each group has only one answer.
 
     If a KL, entropy or teacher term would still be trained, this only logs a warning.
@@ -165,7 +165,7 @@ def checked_tools(settings: Tools) -> Toolbox:
     return Toolbox(settings)
 
 
-def check_the_agent(recipe: Recipe) -> None:
+def check_agent(recipe: Recipe) -> None:
     """Loads the function in `rollout.agent`, if the run uses one, and raises UserError if it cannot be called."""
     if recipe.rollout.agent and recipe.engine:
         AgentFunction(recipe.rollout.agent, recipe.rollout.agent_options)
@@ -206,7 +206,7 @@ def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = Non
         recipe.data,
         model.chat_for(recipe.data),
         as_prompts=is_rl,
-        as_pairs=recipe.algorithm.takes_pairs,
+        as_pairs=recipe.algorithm.uses_preference_pairs,
         max_images=recipe.rollout.max_images if is_rl else None,
         max_videos=recipe.rollout.max_videos if is_rl else None,
         require=require_all,

@@ -15,7 +15,7 @@ from nemo_ext.models.folders import has_weights, locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.run.checkpoints.export import export_checkpoint
-from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, find_checkpoint, list_checkpoints
 from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.system.files import read_json, write_json
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _ORIGIN = "origin.json"
 
 
-def check_the_start(recipe: Recipe, model: Pretrained) -> Path | None:
+def check_start_from(recipe: Recipe, model: Pretrained) -> Path | None:
     """Checks `run.start_from` against the run folder and the model, and returns the checkpoint to export as `start/`.
 
     Returns None if the key is not set, or if the checkpoint has been exported already. Raises UserError if the folder
@@ -44,13 +44,13 @@ def check_the_start(recipe: Recipe, model: Pretrained) -> Path | None:
     if has_weights(Path(given).expanduser()):
         raise UserError(f"run.start_from takes a checkpoint, and {given} is a model; give it as model.path")
     checkpoint = find_checkpoint(Path(given).expanduser())
-    whole_state(checkpoint, hasher=None)
+    verified_state(checkpoint, hasher=None)
     if Pretrained(checkpoint / MODEL_FOLDER).tensor_shapes != model.tensor_shapes:
         raise UserError(f"run.start_from: {checkpoint} is not a checkpoint of a model like that at model.path")
     return checkpoint
 
 
-def with_its_start(recipe: Recipe) -> Recipe:
+def with_starting_model(recipe: Recipe) -> Recipe:
     """Returns the recipe with `model.path` pointing to the export of the checkpoint in `run.start_from`.
 
     The first call writes that export to `start/` in the run folder. A recipe without `run.start_from` is returned
@@ -63,7 +63,7 @@ def with_its_start(recipe: Recipe) -> Recipe:
         is_built_in = path in RELEASED and not Path(path).is_dir()
         if is_built_in:
             write_json(Path(scratch) / "config.json", RELEASED[path])
-        checkpoint = check_the_start(recipe, Pretrained(Path(scratch) if is_built_in else locate(path, weights=False)))
+        checkpoint = check_start_from(recipe, Pretrained(Path(scratch) if is_built_in else locate(path, weights=False)))
     if checkpoint:
         log.info("Writing the weights of %s to %s", checkpoint, start)
         with atomic_folder(start) as partial:

@@ -59,7 +59,7 @@ class Steps:
             metrics |= batch.metrics  # last, since the batch's entropy also covers the answers that were skipped
             await in_thread(self.run.snapshots.take, step, batch.groups, trainer.expert_load)
             if self.is_last(step):  # no later update would show that these weights are broken
-                await in_thread(trainer.try_the_weights)
+                await in_thread(trainer.check_weights)
         del batch  # its images may take gigabytes
 
         await self.finish_step(step, metrics)

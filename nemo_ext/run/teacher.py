@@ -25,7 +25,7 @@ def teacher_layout(recipe: Recipe, teacher: Pretrained) -> Layout:
         raise UserError(f"for the teacher, {str(error).replace('parallel.', 'teacher.parallel.')}") from None
 
 
-def require_the_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> None:
+def require_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> None:
     """Raises UserError unless the teacher and the policy have the same vocabulary and turn an image into the same
     tokens.
 

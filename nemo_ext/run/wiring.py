@@ -19,7 +19,7 @@ from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.rollout.batch_buffer import BatchBuffer
 from nemo_ext.rollout.buffer import Buffer, BufferParts
 from nemo_ext.rollout.endpoint.agents import Agents
-from nemo_ext.rollout.episode import Rules
+from nemo_ext.rollout.episode import EpisodeSettings
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
 from nemo_ext.rollout.episode_runner import EpisodeRunner
 from nemo_ext.rollout.prompts import Prompts, PromptsInOrder
@@ -43,7 +43,7 @@ class Generation:
     endpoint: "Endpoint | None"  # the HTTP server that agents call, if one was started
 
 
-def wire_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerAndEngines:
+def build_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerAndEngines:
     """Builds the `WeightSync` of a run that generates, with the router that it pauses and resumes."""
     sharing = GpuSharing.SEPARATE if recipe.rollout.placement == "separate" else GpuSharing.COLOCATED
     if recipe.uses_sleep_mode:
@@ -81,10 +81,10 @@ async def open_generation(
         yield Generation(runner, validator, episode_metrics, endpoint)
 
 
-def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
+def training_rules(recipe: Recipe, model: Pretrained) -> EpisodeSettings:
     """Returns the settings for training episodes: the chat template, sampling parameters, tools and length limits."""
     rollout = recipe.rollout
-    return Rules(
+    return EpisodeSettings(
         model.chat_for(recipe.data),
         Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature),
         recipe.tools,
@@ -95,7 +95,7 @@ def training_rules(recipe: Recipe, model: Pretrained) -> Rules:
     )
 
 
-def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
+def _validation_rules(recipe: Recipe, training: EpisodeSettings) -> EpisodeSettings:
     """Returns the training episodes' settings, with the sampling parameters from the recipe's `validation` section."""
     held_out = recipe.validation
     sampling = replace(
@@ -108,7 +108,7 @@ def _validation_rules(recipe: Recipe, training: Rules) -> Rules:
     return replace(training, sampling=sampling)
 
 
-def wire_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, gap_check: GapCheck) -> Buffer:
+def build_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, gap_check: GapCheck) -> Buffer:
     """Builds the buffer that supplies an RL run with batches of scored answers.
 
     That is a `RunningBuffer` if `rollout.max_staleness` is set, and a `BatchBuffer` otherwise. SPO draws the prompts by

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from nemo_ext.config.component_settings import EngineSettings, TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import EngineSettings, TrainerSettings
 from nemo_ext.config.requirements import packages_for
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.stored import InMemory, Store

@@ -3,7 +3,7 @@
 import ray
 
 from nemo_ext.compat.ray_patches import get_borrowed
-from nemo_ext.core.errors import LostWithWorker
+from nemo_ext.core.errors import StoredValueLost
 
 
 class InObjectStore[T]:
@@ -18,10 +18,12 @@ class InObjectStore[T]:
     def get(self) -> T:
         """Fetches the value from Ray's object store. An array is returned without a copy, and is read-only.
 
-        Raises LostWithWorker if the process or the node that held the value has died.
+        Raises StoredValueLost if the process or the node that held the value has died.
         """
         try:
             return get_borrowed(self._reference)
         except ray.exceptions.ObjectLostError as error:
             cause = type(error).__name__
-            raise LostWithWorker(f"an image was lost with the tool worker or the node that held it ({cause})") from None
+            raise StoredValueLost(
+                f"an image was lost with the tool worker or the node that held it ({cause})"
+            ) from None

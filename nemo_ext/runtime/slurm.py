@@ -94,7 +94,7 @@ def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
         raise UserError(message) from None
 
 
-def with_warning_for(site: Site, save_seconds: float) -> Site:
+def with_warning_seconds(site: Site, save_seconds: float) -> Site:
     """Returns the site's settings with `warning_seconds` filled in.
 
     That is how long before its time limit a job is told to save and stop. Unless the site sets it, the time covers one

@@ -3,10 +3,10 @@
 Changes to PyTorch's allocator options keep the other options that the user has set.
 """
 
-import time
 import ctypes
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 

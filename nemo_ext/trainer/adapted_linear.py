@@ -38,24 +38,24 @@ class Adapter(nn.Module):
 class AdaptedLinear:
     """A forward hook that adds the LoRA term to the output of one linear module. Constructing it registers the hook.
 
-    The module has one weight, or one for each expert if it is Transformer Engine's grouped linear. `pieces` are the
-    slices of its weights, in the order of its rows or experts, and `adapters` has the adapter of each slice. The hook
-    does nothing while `is_on` returns False.
+    The module has one weight, or one for each expert if it is Transformer Engine's grouped linear. `param_slices` are
+    the slices of its weights, in the order of its rows or experts, and `adapters` has the adapter of each slice. The
+    hook does nothing while `is_on` returns False.
     """
 
     def __init__(
         self,
         module: Any,
-        pieces: Sequence[ParameterSlice],
+        param_slices: Sequence[ParameterSlice],
         adapters: Sequence[Adapter],
         scale: float,
         tensor_group: Any,
         is_on: Callable[[], bool],
     ) -> None:
-        self._param_slices, self._scale, self._group, self._is_on = pieces, scale, tensor_group, is_on
+        self._param_slices, self._scale, self._group, self._is_on = param_slices, scale, tensor_group, is_on
         self._adapters = list(dict.fromkeys(adapters))
         self._factors = [factor for adapter in self._adapters for factor in (adapter.A, adapter.B)]
-        if pieces[0].split is not Split.EXPERT:
+        if param_slices[0].split is not Split.EXPERT:
             self._rows = self._row_indices(adapters)
         module.register_forward_hook(self._add_lora_term)
 

@@ -48,16 +48,16 @@ class Adapters:
         for chunk in stage.chunks:
             chunk.requires_grad_(False)
             by_module: dict[str, list[ParameterSlice]] = defaultdict(list)
-            for param_slice in filter(self.adapts, chunk.pieces(base)):
+            for param_slice in filter(self.adapts, chunk.param_slices(base)):
                 by_module[param_slice.parameter.rpartition(".")[0]].append(param_slice)
                 if _matrix_of(param_slice) not in self._adapters:
                     self._add(chunk, param_slice)
-            for name, pieces in by_module.items():
+            for name, param_slices in by_module.items():
                 module, adapters = (
                     chunk.get_submodule(name),
-                    [self._adapters[_matrix_of(param_slice)] for param_slice in pieces],
+                    [self._adapters[_matrix_of(param_slice)] for param_slice in param_slices],
                 )
-                AdaptedLinear(module, pieces, adapters, self._scale, chunk.pg_collection.tp, lambda: self.is_on)
+                AdaptedLinear(module, param_slices, adapters, self._scale, chunk.pg_collection.tp, lambda: self.is_on)
 
     def adapts(self, param_slice: ParameterSlice) -> bool:
         """Returns whether a parameter slice belongs to a weight matrix that has a LoRA adapter."""

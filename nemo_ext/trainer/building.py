@@ -9,9 +9,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from nemo_ext.compat.megatron_fusions import skip_apex_check
 from nemo_ext.compat.megatron_on_cpu import adapt_megatron, cuda_tensor_methods
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.model import Model
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.requirements import uses_transformer_engine
 from nemo_ext.config.shape import DecoderShape
 from nemo_ext.config.train import Train
@@ -36,9 +36,9 @@ def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretraine
         else:
             stage = _build_directly(TransformerConfig(**config), pretrained).to(device)
             files = WeightFiles(pretrained, settings.model.expert_layout)
-            files.load(stage.pieces(pretrained.table), settings.train.bucket_bytes)
+            files.load(stage.param_slices(pretrained.table), settings.train.bucket_bytes)
     if hasattr(stage.chunks[0], "vision") and settings.train.recomputes("vision"):
-        stage.chunks[0].recompute_the_tower()
+        stage.chunks[0].enable_tower_recompute()
     return stage
 
 

@@ -22,8 +22,8 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.token_columns import TEACHER_TOP_IDS, TOP_LOGPROBS
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.family import VisionFamily
@@ -36,8 +36,8 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.vision import TowerCache
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
-from nemo_ext.runtime.stores import open_store
-from nemo_ext.system.allocator import keep_freed_memory
+from nemo_ext.runtime.tcp_store import open_store
+from nemo_ext.system.allocator import keep_freed_memory, release_freed_memory
 from nemo_ext.system.hashing import hash_files
 from nemo_ext.trainer import distributed
 from nemo_ext.trainer.adapters import Adapters
@@ -45,14 +45,14 @@ from nemo_ext.trainer.building import build_stage, describe_backends
 from nemo_ext.trainer.collectives import check_collectives
 from nemo_ext.trainer.measuring import MemoryPeaks, profiled
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, TargetScores, UpdateReport
+from nemo_ext.trainer.offloading import Offloader
 from nemo_ext.trainer.optimizer import Optimizer
-from nemo_ext.trainer.parking import Parking
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.shards import gather_buckets, is_repeated
 from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
-from nemo_ext.trainer.supply import RankSupply
 from nemo_ext.trainer.tensor_store import TensorWriter, load_tensors
+from nemo_ext.trainer.weight_source import RankWeightSource
 from nemo_ext.transfer.blocks import HeldBlocks
 from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.sending import Sender
@@ -72,7 +72,7 @@ class MegatronRank(Rank):
         if settings.algorithm.loss:
             settings.code.enter()
         self.algorithm = algorithm_for(settings.algorithm, settings.max_new_tokens, settings.teacher)
-        self._offloader = Parking(self.device)
+        self._offloader = Offloader(self.device)
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(settings.kernels)
         self._tower_cache: TowerCache | None = None
@@ -119,7 +119,7 @@ class MegatronRank(Rank):
             self.optimizer = Optimizer(self.stage, self.settings.train)
         last = self.stage.chunks[-1]
         # One rank of each data-parallel replica returns the log-probs and the loss to the driver.
-        self._is_reporting_rank = last.post_process and last.cut.tensor_rank == last.cut.context_rank == 0
+        self._is_reporting_rank = last.post_process and last.pack_shard.tensor_rank == last.pack_shard.context_rank == 0
         return describe_backends(self.settings, self.stage)
 
     @torch.no_grad()
@@ -160,6 +160,8 @@ class MegatronRank(Rank):
         with self._peaks.phase("update"), profiled(trace and trace.with_name(f"{trace.name}-rank-{self.rank}.json")):
             report = self.backward(batches, distribution)
             report.grad_norm = self.optimizer.step(lr)
+        if self.device.type == "cpu":
+            release_freed_memory()
         return report
 
     def gradient_norm(self, batches: Sequence[MicroBatch], distribution: Distribution) -> float:
@@ -167,7 +169,7 @@ class MegatronRank(Rank):
         self.backward(batches, distribution)
         return self.optimizer.gradient_norm()
 
-    def remember_images(self, is_on: bool) -> None:
+    def set_tower_cache(self, is_on: bool) -> None:
         self._tower_cache = (self._tower_cache or {}) if is_on else None
 
     def peak_memory(self) -> dict[str, int]:
@@ -224,7 +226,7 @@ class MegatronRank(Rank):
         model = self.pretrained
         plan = plan_buckets(model.tensor_shapes, self.dtype, self.settings.train.bucket_bytes, model.fp32_tensors)
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
-        buckets = gather_buckets(self.stage.pieces(self.pretrained.table), plan, self.device, value_of=value_of)
+        buckets = gather_buckets(self.stage.param_slices(self.pretrained.table), plan, self.device, value_of=value_of)
         if self.rank == 0:
             write_weights(folder, self.pretrained, self.dtype, buckets)
         for _ in buckets:  # the other ranks take part in each gather
@@ -236,39 +238,39 @@ class MegatronRank(Rank):
         table = self.adapters.table
         buckets = plan_buckets(table.tensor_shapes, self.dtype, self.settings.train.bucket_bytes)
         parts = defaultdict(list)
-        for bucket, data in gather_buckets(self.stage.pieces(table.rows), buckets, self.device):
+        for bucket, data in gather_buckets(self.stage.param_slices(table.rows), buckets, self.device):
             for chunk, rows in bucket.views(data) if self.rank == 0 else ():
                 parts[chunk.name].append(rows.to("cpu", copy=True))
         if self.rank == 0:
             table.write(folder, lambda name: torch.cat(parts.pop(name)), self.settings.model.path)
 
     def held_weights(self) -> HeldBlocks:
-        return self._supply.held
+        return self._weight_source.held
 
-    def open_meeting(self, host: str) -> int:
+    def open_refit_store(self, host: str) -> int:
         if self.rank:
             return 0
         self._refit_store = open_store(host)
         return self._refit_store.port
 
     def connect(self, connection: Connection) -> None:
-        self._sender = Sender(connection, self.rank, self.device, self._supply)
+        self._sender = Sender(connection, self.rank, self.device, self._weight_source)
 
     def refit(self, only_changes: bool) -> None:
         self._finish_gathering()
         with self._peaks.phase("refit"):
             self._sender.send(only_changes)
 
-    def park_optimizer(self) -> None:
+    def offload_optimizer(self) -> None:
         self._finish_gathering()
         if self._is_trainable:
             self._offloader.drop(self.optimizer.gradient_buffers())
             self._offloader.store(self.optimizer.state_tensors(), but_not=list(self.stage.parameters()))
 
-    def park_weights(self) -> None:
+    def offload_weights(self) -> None:
         self._offloader.store(list(self.stage.parameters()))
 
-    def unpark(self) -> None:
+    def restore_to_gpu(self) -> None:
         self._offloader.restore()
 
     def _finish_gathering(self) -> None:
@@ -281,14 +283,16 @@ class MegatronRank(Rank):
         return TensorWriter(self.device, timedelta(minutes=self._minutes))
 
     @cached_property
-    def _supply(self) -> RankSupply:
+    def _weight_source(self) -> RankWeightSource:
         """The source from which a refit reads this rank's weights, with any LoRA adapters merged in."""
-        pieces = [
-            param_slice for param_slice in self.stage.pieces(self.pretrained.table) if not is_repeated(param_slice)
+        param_slices = [
+            param_slice
+            for param_slice in self.stage.param_slices(self.pretrained.table)
+            if not is_repeated(param_slice)
         ]
         if self.adapters:
-            return RankSupply(pieces, self.adapters.adapts, self.adapters.merged)
-        return RankSupply(pieces, attrgetter("whole.requires_grad"), attrgetter("matrix"))
+            return RankWeightSource(param_slices, self.adapters.adapts, self.adapters.merged)
+        return RankWeightSource(param_slices, attrgetter("whole.requires_grad"), attrgetter("matrix"))
 
     def _with_blank_image(self, pack: Pack) -> Pack:
         """Returns the pack, with a blank image added if it has none and gradient reduction overlaps the backward pass.
@@ -320,7 +324,9 @@ class MegatronRank(Rank):
 
         def forward(numbered_packs: Iterator[tuple[int, Pack]], model: Any) -> tuple[Tensor, Callable]:
             index, pack = next(numbered_packs)
-            inputs = ModelInputs.of(pack, self.pretrained, self.device, unwrap_model(model).cut, self._tower_cache)
+            inputs = ModelInputs.of(
+                pack, self.pretrained, self.device, unwrap_model(model).pack_shard, self._tower_cache
+            )
             ids = other_ids[index] if other_ids else None
             others = None if ids is None else torch.tensor(ids, dtype=torch.long, device=self.device)
             temperature, banned_ids, top_k = distribution.temperature, distribution.banned_ids, distribution.top_k

@@ -64,7 +64,7 @@ class Rank(ABC):
         """
 
     @abstractmethod
-    def remember_images(self, is_on: bool) -> None:
+    def set_tower_cache(self, is_on: bool) -> None:
         """Turns the cache of the frozen vision tower's outputs on or off. Turning it off empties it.
 
         While the cache is on, each image is encoded only once.
@@ -120,7 +120,7 @@ class Rank(ABC):
         """
 
     @abstractmethod
-    def open_meeting(self, host: str) -> int:
+    def open_refit_store(self, host: str) -> int:
         """Opens a new TCP store on rank 0, at which the trainer's and the engines' ranks rendezvous in `connect`.
 
         Rank 0 returns the store's port, and the other ranks return 0.
@@ -141,7 +141,7 @@ class Rank(ABC):
         """
 
     @abstractmethod
-    def park_optimizer(self) -> None:
+    def offload_optimizer(self) -> None:
         """Offloads the optimizer's state to CPU memory, and frees the gradient buffers.
 
         This makes room on the GPU for an inference engine's weights. The trainer's weights stay, since they have yet to
@@ -149,9 +149,9 @@ class Rank(ABC):
         """
 
     @abstractmethod
-    def park_weights(self) -> None:
+    def offload_weights(self) -> None:
         """Offloads the model's weights to CPU memory, to make room on the GPU, such as for an engine's KV cache."""
 
     @abstractmethod
-    def unpark(self) -> None:
+    def restore_to_gpu(self) -> None:
         """Moves the offloaded weights and optimizer state back to the GPU, and allocates the gradient buffers again."""

@@ -18,7 +18,7 @@ from nemo_ext.models.table import ParameterSlice, Split
 
 
 def gather_buckets(
-    pieces: Sequence[ParameterSlice],
+    param_slices: Sequence[ParameterSlice],
     buckets: Sequence[Bucket],
     device: torch.device,
     *,
@@ -27,12 +27,12 @@ def gather_buckets(
     """Gathers the weights from all ranks to rank 0, and yields each bucket of tensors with a buffer of its bytes.
 
     Every rank must iterate to the end. The bytes are valid only on rank 0, and only until the next bucket is requested.
-    `pieces` are this rank's parameter slices, and `value_of` gives the values to gather for each.
+    `param_slices` are this rank's parameter slices, and `value_of` gives the values to gather for each.
 
     Exactly one rank writes each element into its zeroed buffer. The buffers are then added as integers, which is exact.
     """
     owned = defaultdict(list)
-    for whole in filter(is_first_copy, pieces):
+    for whole in filter(is_first_copy, param_slices):
         owned[whole.name].append(whole)
     _require_full_cover(owned, buckets, device)
     buffer = torch.empty(max(bucket.size for bucket in buckets), dtype=torch.uint8, device=device)

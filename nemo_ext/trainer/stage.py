@@ -25,14 +25,14 @@ class Stage:
         for chunk in self.chunks:
             yield from chunk.parameters()
 
-    def pieces(
+    def param_slices(
         self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
     ) -> list[ParameterSlice]:
         """Returns the stage's parameters as slices, each with the region of a Hugging Face tensor that it matches.
 
-        `VisionLanguageModel.pieces` describes the arguments.
+        `VisionLanguageModel.param_slices` describes the arguments.
         """
-        return [piece for chunk in self.chunks for piece in chunk.pieces(table, value_of)]
+        return [param_slice for chunk in self.chunks for param_slice in chunk.param_slices(table, value_of)]
 
     def to(self, device: torch.device | str) -> Self:
         """Moves all of the stage's model chunks to a device in place, and returns the stage."""

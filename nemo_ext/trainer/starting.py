@@ -1,8 +1,8 @@
 """The entry point that creates a trainer rank in a worker process that has not imported Megatron yet."""
 
 from nemo_ext.compat.megatron_importing import lean_imports
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.trainer.rank import Rank
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from nemo_ext.algorithms.algorithm import Algorithm
-from nemo_ext.trainer.divergence import Divergence
+from nemo_ext.trainer.divergence import DivergenceTracker
 
 
 class TrainerStatus(Protocol):
@@ -16,7 +16,7 @@ class TrainerStatus(Protocol):
     """
 
     algorithm: Algorithm
-    divergence: Divergence
+    divergence: DivergenceTracker
     weight_version: int  # the number of steps that the weights have been trained for
 
     def peak_memory(self) -> dict[str, float]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from nemo_ext.algorithms.batch import TrainingItem
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.token_columns import TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
@@ -33,7 +33,7 @@ class TeacherRanks:
         # Only the vocabulary's padding is banned. A text-only policy may sample the teacher's image placeholders.
         padding = tuple(set(model.banned_ids) - set(model.family.placeholder_ids))
         self._distribution = Distribution(settings.temperature, padding, settings.teacher.top_k)
-        ranks.call(Rank.park_weights)
+        ranks.call(Rank.offload_weights)
 
     def annotate(self, items: Sequence[TrainingItem], banned_ids: Sequence[int]) -> None:
         """Adds the teacher's log-probs of the target tokens, and any top-k tokens, to each item's columns in place.
@@ -44,9 +44,9 @@ class TeacherRanks:
         trajectories = [replace(item.trajectory, routes=None) for item in items]
         plan = self._planner.plan(trajectories, [item.group for item in items])
         distribution = replace(self._distribution, banned_ids=tuple({*self._distribution.banned_ids, *banned_ids}))
-        self._ranks.call(Rank.unpark)
+        self._ranks.call(Rank.restore_to_gpu)
         scored = score_packs(self._ranks, self._layout, plan, distribution)
-        self._ranks.call(Rank.park_weights)
+        self._ranks.call(Rank.offload_weights)
         for item, scores in zip(items, scored, strict=True):
             item.columns[TEACHER_LOGPROBS] = scores.logprobs
             if scores.top_logprobs is not None and scores.top_ids is not None:

@@ -112,9 +112,9 @@ def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[We
     Its entries are views into the live tensors, so loading fills those in place.
     """
     shapes = tensor_shapes(table)
-    pieces: dict[Tensor, list[ParameterSlice]] = defaultdict(list)
-    for param_slice in stage.pieces(table):
-        pieces[param_slice.whole].append(param_slice)
+    param_slices: dict[Tensor, list[ParameterSlice]] = defaultdict(list)
+    for param_slice in stage.param_slices(table):
+        param_slices[param_slice.whole].append(param_slice)
     state: dict[str, Any] = {}
 
     def add(kind: str, param_slice: ParameterSlice, flat: Tensor, start: int, is_copy: bool) -> None:
@@ -136,10 +136,10 @@ def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[We
             )
 
     for parameter, start, tensors in optimizer.shards() if optimizer else ():
-        for param_slice in pieces[parameter]:
+        for param_slice in param_slices[parameter]:
             for kind, flat in tensors.items():
                 add(kind, param_slice, flat, start, is_copy=is_repeated(param_slice))
-    for parameter, own in pieces.items():
+    for parameter, own in param_slices.items():
         for param_slice in own:
             add("weights", param_slice, parameter.view(-1), 0, is_copy=not is_first_copy(param_slice))
     return state

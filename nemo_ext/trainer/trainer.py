@@ -15,8 +15,8 @@ import numpy as np
 from nemo_ext.algorithms.batch import MiniBatch, TrainingItem
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
 from nemo_ext.core.trajectory import Trajectory
@@ -27,7 +27,7 @@ from nemo_ext.packing.planner import Planner
 from nemo_ext.packing.tree import Pack
 from nemo_ext.runtime.handles import Team
 from nemo_ext.system.atomic import atomic_folder
-from nemo_ext.trainer.divergence import Divergence
+from nemo_ext.trainer.divergence import DivergenceTracker
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.saving import PendingSave
@@ -35,7 +35,7 @@ from nemo_ext.trainer.scoring import Plan, score_packs
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
 
-_WEIGHT_CHECK_ANSWERS = 8  # the number of answers on which `try_the_weights` computes a gradient
+_WEIGHT_CHECK_ANSWERS = 8  # the number of answers on which `check_weights` computes a gradient
 
 
 class Trainer:
@@ -52,14 +52,14 @@ class Trainer:
         self._layout = layout
         self.weight_version = 0  # the number of steps that the weights have been trained for
         self.planner = Planner.for_trainer(pretrained.family.positions, settings.train, layout)
-        self.planner = replace(self.planner, keeps_groups=settings.algorithm.takes_pairs)
-        self.flops = FlopCounter(pretrained, settings.model.frozen, settings.remembers_images)
+        self.planner = replace(self.planner, keeps_groups=settings.algorithm.uses_preference_pairs)
+        self.flops = FlopCounter(pretrained, settings.model.frozen, settings.caches_tower_output)
         is_rl = settings.algorithm.is_rl
         self.distribution = Distribution(settings.temperature, pretrained.banned_ids) if is_rl else Distribution()
         self._data_ranks = [layout.data_rank(rank) for rank in range(layout.ranks)]
-        self.divergence = Divergence(settings.faults.nonfinite_updates)
+        self.divergence = DivergenceTracker(settings.faults.nonfinite_updates)
         self._saving: PendingSave | None = None
-        self._recent_answers: MiniBatch = []  # a few recently trained answers, kept for `try_the_weights`
+        self._recent_answers: MiniBatch = []  # a few recently trained answers, kept for `check_weights`
 
     def logprobs(
         self,
@@ -96,9 +96,9 @@ class Trainer:
         Before the first update, it computes the teacher's log-probs, and the old-policy and reference log-probs that
         the loss needs and the items lack. With `trace`, each update is profiled into that folder.
         """
-        remembers = self._settings.remembers_images
+        remembers = self._settings.caches_tower_output
         if remembers:
-            self.ranks.call(Rank.remember_images, True)
+            self.ranks.call(Rank.set_tower_cache, True)
 
         @cache  # every pass uses the same packs, so each image returns to the rank that has cached its features
         def plan_of(index: int) -> Plan:
@@ -127,16 +127,16 @@ class Trainer:
                 updates.append(self.ranks.scatter(Rank.update, shares, self._data_ranks, self.distribution, lr, file))
                 seconds += time.perf_counter() - start
         if remembers and not self._settings.model.keep_tower_output:
-            self.ranks.call(Rank.remember_images, False)
+            self.ranks.call(Rank.set_tower_cache, False)
         packs = [pack for index in indices for share in plan_of(index) for pack in share]
         self.divergence.record(step, [update[0].grad_norm for update in updates])
         # After a skipped update, keep the earlier answers. They once gave a finite gradient, so they can distinguish
         # broken weights from a bad batch.
-        if not (self.divergence.in_a_row and self._recent_answers):
+        if not (self.divergence.consecutive_skips and self._recent_answers):
             self._recent_answers = mini_batches[-1][:_WEIGHT_CHECK_ANSWERS]
         return self._summarize(updates) | self._compute_metrics(packs, seconds) | {"train/lr": lr}
 
-    def try_the_weights(self) -> None:
+    def check_weights(self) -> None:
         """Checks that the current weights give a finite gradient, and raises RunError if they do not.
 
         It runs a backward pass on a few recently trained answers. Call it after a run's last step or before an export,
@@ -173,7 +173,7 @@ class Trainer:
 
         Raises RunError instead if the weights give a gradient that is not finite.
         """
-        self.try_the_weights()
+        self.check_weights()
         with atomic_folder(folder) as partial:
             self.write_side_files(partial)
             self.ranks.call(Rank.export, partial)

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import torch
 
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.inference.engine import Engine
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.handles import Handle, Team, results
@@ -39,7 +39,7 @@ class Connector:
         connection = Connection(
             transport=self._transport,
             host=self._host,
-            port=self._ranks.call(Rank.open_meeting, self._host)[0],
+            port=self._ranks.call(Rank.open_refit_store, self._host)[0],
             # This is longer than the driver's own timeout, so that the driver is the one to report a hang.
             timeout=timedelta(minutes=self._settings.faults.timeout_minutes + 10),
             schedule=self._schedule,

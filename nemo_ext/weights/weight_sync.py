@@ -107,7 +107,7 @@ class TrainerAndEngines(Publisher):
     async def publish(self) -> None:
         """Sends the trainer's weights to the replicas and resumes generation, unless they already run those weights."""
         with self._timed("generation"):  # wait for any batch that must be sampled with one weight version
-            await self.router.until_unheld()
+            await self.router.until_weights_released()
         async with self._lock:
             if self._holder is GpuHolder.TRAINER or self.router.weight_version != self._trainer.weight_version:
                 with self._timed("weight_sync"):
@@ -117,10 +117,10 @@ class TrainerAndEngines(Publisher):
         if self._sharing is GpuSharing.SLEEP_MODE:
             # Both sides' weights are on the GPUs only during the transfer, and the KV cache only after it.
             self._return_gpus_to_trainer()
-            self._trainer.ranks.call(Rank.park_optimizer)
+            self._trainer.ranks.call(Rank.offload_optimizer)
             self._on_engines(Engine.wake_up, "weights")
             self._send_weights(only_changes=False)  # a sleeping engine has dropped its frozen weights too
-            self._trainer.ranks.call(Rank.park_weights)
+            self._trainer.ranks.call(Rank.offload_weights)
             self._on_engines(Engine.wake_up, "kv_cache")
         else:
             self._send_weights(only_changes=self._replicas_have_frozen_weights)
@@ -146,7 +146,7 @@ class TrainerAndEngines(Publisher):
         """
         if self._sharing is GpuSharing.SLEEP_MODE and self._holder is GpuHolder.ENGINES:
             self._on_engines(Engine.sleep)
-            self._trainer.ranks.call(Rank.unpark)
+            self._trainer.ranks.call(Rank.restore_to_gpu)
         self._holder = GpuHolder.TRAINER
 
     def _restart(self, failed: Sequence[ReplicaClient]) -> None:
@@ -155,10 +155,10 @@ class TrainerAndEngines(Publisher):
             if self._holder is GpuHolder.ENGINES:
                 self._on_engines(Engine.sleep)
             else:
-                self._trainer.ranks.call(Rank.park_optimizer)
-                self._trainer.ranks.call(Rank.park_weights)
+                self._trainer.ranks.call(Rank.offload_optimizer)
+                self._trainer.ranks.call(Rank.offload_weights)
             super()._restart(failed)
-            self._trainer.ranks.call(Rank.unpark)
+            self._trainer.ranks.call(Rank.restore_to_gpu)
             self._holder = GpuHolder.TRAINER
         else:
             super()._restart(failed)

@@ -219,10 +219,10 @@ def train_park_save_and_load(trainer, worker, groups, folder):
         for master, (_, _, gradient) in zip(expected, master_weights(worker), strict=True):
             master.grad = gradient
         adam.step()
-        worker.park_optimizer()
-        worker.park_weights()
+        worker.offload_optimizer()
+        worker.offload_weights()
         assert not any(each.untyped_storage().nbytes() for each in worker.stage.parameters())
-        worker.unpark()
+        worker.restore_to_gpu()
     for master, (_, ours, _) in zip(expected, master_weights(worker), strict=True):
         torch.testing.assert_close(ours, master, rtol=1e-6, atol=1e-3 * LR)
     norm = torch.cat([master.grad for master in expected]).norm()

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, TrajectoryGroup
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import length_multiple
@@ -82,7 +82,7 @@ def pack_a_refit(worker):
     schedule = plan_refit([held], [needed_blocks], 1, worker.dtype, worker.settings.train.bucket_bytes)
     wire = mock.Mock(send=lambda messages: lambda: None)
     with mock.patch("nemo_ext.transfer.sending.open_transport", return_value=wire):
-        sender = Sender(Connection("nccl", "", 0, None, schedule, 1, 1, 1), 0, worker.device, worker._supply)
+        sender = Sender(Connection("nccl", "", 0, None, schedule, 1, 1, 1), 0, worker.device, worker._weight_source)
     sender.send(only_changes=False)
 
 
@@ -113,18 +113,18 @@ def main():
         backends = worker.build()
         peaks["build"] = meter.take_peaks()
         list(worker.optimizer.shards())  # AdamW's state, which every update but the first finds in place
-        worker.remember_images(recipe.remembers_images)
+        worker.set_tower_cache(recipe.caches_tower_output)
         worker.logprobs([batches[0].pack] * (layout.pipeline if layout.virtual > 1 else 1), Distribution())
         worker.update(batches, Distribution(), lr=1e-6)
         peaks["train"] = meter.take_peaks()
-        worker.remember_images(False)
+        worker.set_tower_cache(False)
 
-        worker.park_optimizer()
+        worker.offload_optimizer()
         meter.take_peaks()
         pack_a_refit(worker)
         peaks["refit"] = meter.take_peaks()
-        worker.park_weights()
+        worker.offload_weights()
         meter.take_peaks()
         peaks["generate"] = meter.take_peaks()
-        worker.unpark()
+        worker.restore_to_gpu()
     Path(out).write_text(json.dumps({"backends": backends, "peaks": peaks}))

@@ -96,7 +96,7 @@ class Sampled:
         """Each answer as a whole trajectory."""
         while not all(pending.turn.is_finished for pending in self._pending.values()):
             self.add(engine.advance([]))
-        return [reduce(Trajectory.extended, each.turn.parts, each.asked.prompt) for each in self._pending.values()]
+        return [reduce(Trajectory.extended, each.turn.parts, each.original.prompt) for each in self._pending.values()]
 
 
 def answers_to(engine, requests):

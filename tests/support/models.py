@@ -4,9 +4,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.config.parts import EngineSettings
 from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles

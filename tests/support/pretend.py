@@ -63,10 +63,10 @@ class PretendEngine(DecodingEngine):
     def receive_weights(self, only_changes):
         self._weights = self._world.trainer.weight_version
 
-    def _forget(self, *_):
+    def _clear_caches(self, *_):
         """It keeps nothing, and needs no connection."""
 
-    needed_weights = connect = _forget
+    needed_weights = connect = _clear_caches
 
 
 class PretendRewards:
@@ -132,7 +132,7 @@ class PretendTrainer:
     def logprobs(self, trajectories, *_):
         return [np.full(trajectory.target_count, self._world.trainers_logprob) for trajectory in trajectories]
 
-    def try_the_weights(self):
+    def check_weights(self):
         """Nothing diverges."""
 
     def peak_memory(self):
@@ -183,7 +183,7 @@ class PretendRun:
     def finish_step(self, step):
         self._world.metrics[step] = self._metrics
 
-    def review(self, step, is_last):
+    def check_after_step(self, step, is_last):
         """Nothing diverges."""
 
     def is_due(self, step, is_last):

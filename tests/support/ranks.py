@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.trainer.trainer import Trainer
@@ -80,9 +80,9 @@ def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32, ada
     worker.optimizer.finish_gathering()
     from nemo_ext.trainer.shards import gather_buckets
 
-    pieces = worker.stage.pieces(adapters.rows if adapters else worker.pretrained.table, value_of)
+    param_slices = worker.stage.param_slices(adapters.rows if adapters else worker.pretrained.table, value_of)
     buckets = plan_buckets((adapters or worker.pretrained).tensor_shapes, dtype, 2**40)
-    ((bucket, data),) = gather_buckets(pieces, buckets, worker.device)
+    ((bucket, data),) = gather_buckets(param_slices, buckets, worker.device)
     dist.broadcast(data, src=0)
     return {chunk.name: rows.cpu().clone() for chunk, rows in bucket.views(data)}
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.runtime.stores import open_store
+from nemo_ext.runtime.tcp_store import open_store
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.transfer.blocks import Block
 from nemo_ext.transfer.connection import Connection

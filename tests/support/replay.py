@@ -18,7 +18,7 @@ def replayed(trainer, worker, groups):
     agrees = True
     for layer, choices in seen.items():
         parts = (
-            torch.tensor(pack.routes).chunk(worker.layout.tensor)[worker.stage.chunks[0].place.tensor_rank]
+            torch.tensor(pack.routes).chunk(worker.layout.tensor)[worker.stage.chunks[0].rank_offsets.tensor_rank]
             for pack in packs
         )
         recorded = [part[:, layer.layer_number - 1].sort().values.flatten().tolist() for part in parts]

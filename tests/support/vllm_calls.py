@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
-from nemo_ext.inference.vllm_options import Nodes, vllm_arguments
+from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments
 from nemo_ext.models.pretrained import Pretrained
 from tests.support.models import engine_settings
 
@@ -26,7 +26,9 @@ def gpu_arguments(recipe):
     from vllm import EngineArgs
 
     parsed = dataclasses.asdict(
-        EngineArgs(**vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), Nodes(2, 1, "host", 1)))
+        EngineArgs(
+            **vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), ReplicaNodes(2, 1, "host", 1))
+        )
     )
     return {key: parsed[key] for key in ("enable_sleep_mode", "nnodes")}
 
@@ -53,7 +55,7 @@ def fp8_choices(recipe, layers):
     from vllm import EngineArgs
     from vllm.model_executor.layers.quantization.online.base import should_ignore_layer
 
-    arguments = EngineArgs(**vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), Nodes()))
+    arguments = EngineArgs(**vllm_arguments(engine_settings(recipe), Pretrained(recipe.model.path), ReplicaNodes()))
     config = arguments.quantization_config
     blocks = {tuple(spec.weight.scale.group_shape) for spec in (config.linear, config.moe)}
     return blocks, [name for name in layers if should_ignore_layer(name, config.ignore, use_fnmatch=True)]

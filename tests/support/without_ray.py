@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import tests.support.ranks  # noqa: F401 - it sets up the fork server
-from nemo_ext.config.parts import EngineSettings
+from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.stored import InMemory
 from nemo_ext.envs.tools.pool import ToolPool
 from nemo_ext.envs.tools.runner import RunnerSetup

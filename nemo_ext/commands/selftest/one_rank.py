@@ -5,8 +5,8 @@ from typing import Concatenate
 
 import torch.distributed as dist
 
+from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
-from nemo_ext.config.parts import TrainerSettings
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.handles import Call

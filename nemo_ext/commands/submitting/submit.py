@@ -15,7 +15,7 @@ from nemo_ext.commands.train import Training
 from nemo_ext.config.loading import load_recipe, to_yaml
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import folder_and_bases
-from nemo_ext.runtime.slurm import Site, job_script, with_mounts_for, with_warning_for
+from nemo_ext.runtime.slurm import Site, job_script, with_mounts_for, with_warning_seconds
 from nemo_ext.system import code_copy
 from nemo_ext.system.user_code import loaded_modules
 
@@ -34,7 +34,7 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
         raise UserError(plan.verdict())
     run, caches = Path(recipe.run.dir).expanduser().absolute(), hub_caches()
     passed = passed_variables(recipe, site, dry_run)
-    site = with_warning_for(site, plan.storage_seconds).model_copy(update={"pass_env": list(passed)})
+    site = with_warning_seconds(site, plan.storage_seconds).model_copy(update={"pass_env": list(passed)})
     if site.container:
         # pyxis may make the user root, and a ~ in the recipe would then mean /root.
         with_home = {"HOME": str(Path.home())} | site.env

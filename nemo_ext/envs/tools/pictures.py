@@ -91,4 +91,4 @@ class ObservationMedia:
         factor = max(picture.size) // (2 * max(image.pixels.shape))
         if factor > 1:
             picture = picture.reduce(factor)
-        return cls(image.kept_in(store), StoredPicture(store(picture)))
+        return cls(image.stored_in(store), StoredPicture(store(picture)))

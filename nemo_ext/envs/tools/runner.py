@@ -133,7 +133,7 @@ class ToolRunner:
             except UnusableVideo:  # the original message would reveal the file's name to the policy
                 raise ToolFailure("bad_arguments", "that span is empty, outside the video or unreadable") from None
 
-        return ObservationMedia(run_with_timeout(setup.settings.timeout, read_or_refuse).kept_in(setup.store), None)
+        return ObservationMedia(run_with_timeout(setup.settings.timeout, read_or_refuse).stored_in(setup.store), None)
 
     def _preprocess_picture(self, picture: Picture) -> ObservationMedia:
         """Resizes an image that a tool returned for the model, and puts it in the object store."""

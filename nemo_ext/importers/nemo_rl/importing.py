@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nemo_ext.config.data import QUESTION_SLOT
-from nemo_ext.config.keys import explain
+from nemo_ext.config.keys import format_validation_error
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.importers.imported import ImportedRecipe
@@ -91,7 +91,7 @@ def import_recipe(path: Path) -> ImportedRecipe:
         ]
         Recipe.model_validate(ours.recipe)
     except ValidationError as error:
-        raise UserError(f"{path} cannot be imported: {explain(error)}") from None
+        raise UserError(f"{path} cannot be imported: {format_validation_error(error)}") from None
     except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{path} has a missing or ill-typed setting: {error!r}") from None
     return ours

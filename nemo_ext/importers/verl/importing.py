@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from nemo_ext.config.keys import explain
+from nemo_ext.config.keys import format_validation_error
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.importers.imported import ImportedRecipe
@@ -50,7 +50,7 @@ def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence
         _translate(launch, ours)
         Recipe.model_validate(ours.recipe)
     except ValidationError as error:
-        raise UserError(f"{path} cannot be imported: {explain(error)}") from None
+        raise UserError(f"{path} cannot be imported: {format_validation_error(error)}") from None
     except UserError as error:
         # A part of the script that could not be interpreted is often the cause, so those warnings are appended.
         warnings = [f"\n  {item}" for item in script_warnings]

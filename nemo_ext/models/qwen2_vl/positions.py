@@ -16,7 +16,7 @@ def image_position_blocks(image: Image) -> list[PositionBlock]:
     A video gives one such block for each pair of frames, as if each pair were a separate image.
     """
     spread = np.indices((1, *image.grid)).reshape(3, -1)
-    starts = image.feature_places[:: spread.shape[1]] if isinstance(image, Video) else [0]
+    starts = image.feature_positions[:: spread.shape[1]] if isinstance(image, Video) else [0]
     return [(int(start), spread) for start in starts]
 
 

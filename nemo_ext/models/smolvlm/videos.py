@@ -78,7 +78,7 @@ class SmolVLMVideoReader(VideoReader):
     def for_vllm(self, video: Video) -> VllmVideoInput:
         """Converts a video into one image for each frame, because vLLM accepts only images for this model."""
         ids, tile = video.token_ids(self._placeholder), self._tile
-        for start in reversed(video.feature_places[:: tile.features] - tile.feature_places[0]):
+        for start in reversed(video.feature_positions[:: tile.features] - tile.feature_positions[0]):
             ids[start : start + tile.tokens] = [self._placeholder]
         return VllmVideoInput(ids, "image", [PIL.Image.fromarray(frame) for frame in video.pixels])
 

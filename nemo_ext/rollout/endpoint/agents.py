@@ -14,7 +14,7 @@ from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
 from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.responses import MODEL
-from nemo_ext.rollout.episode import Rules
+from nemo_ext.rollout.episode import EpisodeSettings
 from nemo_ext.system.coroutines import all_of, in_thread
 
 if TYPE_CHECKING:  # so that a run without an agent does not import the web server
@@ -54,7 +54,7 @@ class Agents:
         self._pool.close()
 
     async def play_group(
-        self, example: Example, count: int, inference: Inference, seed: Seed, rules: Rules
+        self, example: Example, count: int, inference: Inference, seed: Seed, rules: EpisodeSettings
     ) -> list[AgentEpisode]:
         """Runs the agent `count` times concurrently on one example, and returns the episodes.
 
@@ -69,7 +69,9 @@ class Agents:
         given = {name: value for name, value in given.items() if name in self._function.reads}
         return await all_of(self._play(rules, replace(seed, index=index), shared, given) for index in range(count))
 
-    async def _play(self, rules: Rules, seed: Seed, shared: GroupContext, given: dict[str, Any]) -> AgentEpisode:
+    async def _play(
+        self, rules: EpisodeSettings, seed: Seed, shared: GroupContext, given: dict[str, Any]
+    ) -> AgentEpisode:
         """Runs the agent for one episode. If its process is lost, the retry gets a new episode and API key."""
         opened: list[EpisodeAccess] = []
 

@@ -28,7 +28,7 @@ from nemo_ext.inference.interface import Inference, Seed, Turn
 from nemo_ext.rollout.endpoint.media import MediaCache, media_key
 from nemo_ext.rollout.endpoint.replies import DecodedReply, as_message, decoded
 from nemo_ext.rollout.endpoint.requests import ChatRequest, RequestRefused
-from nemo_ext.rollout.episode import Rules, Transcript
+from nemo_ext.rollout.episode import EpisodeSettings, Transcript
 from nemo_ext.system.coroutines import all_of
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code, which makes agent frameworks shorten their history
@@ -109,7 +109,7 @@ class AgentEpisode:
     earlier reply. `trajectories` returns the training data.
     """
 
-    def __init__(self, rules: Rules, seed: Seed, shared: GroupContext) -> None:
+    def __init__(self, rules: EpisodeSettings, seed: Seed, shared: GroupContext) -> None:
         self.rules, self._seed = rules, seed
         self._shared: GroupContext | None = shared  # None once the episode has ended
         self.outcome: Outcome = None  # the agent's own reward, its failure, or None for the recipe's rewards to score

@@ -49,7 +49,7 @@ class MediaCache:
         uris = {}
         for ref, span in zip(example.sample.media, example.tokens.images, strict=True):
             uris[ref] = _data_uri(ref, example.finder)
-            self._known[media_key(type(ref)(uris[ref]))] = span.image.kept_in(self._store)
+            self._known[media_key(type(ref)(uris[ref]))] = span.image.stored_in(self._store)
         return [_in_openais_form(message, uris) for message in example.sample.messages]
 
     async def resized(self, refs: Sequence[ImageRef | VideoRef]) -> list[Image]:
@@ -78,9 +78,9 @@ class MediaCache:
         except ValueError as error:
             raise UserError(f"a data URI is not valid base64: {error}") from None
         if isinstance(ref, ImageRef):
-            return self._readers.images(decode_image(files[0])).kept_in(self._store)
+            return self._readers.images(decode_image(files[0])).stored_in(self._store)
         video = VideoRef(tuple(files) if uri.startswith(_FRAMES_PREFIX) else files[0])
-        return self._readers.videos.read(MediaFinder([Path()]), video).kept_in(self._store)
+        return self._readers.videos.read(MediaFinder([Path()]), video).stored_in(self._store)
 
 
 def _in_openais_form(message: Message, uris: dict[ImageRef | VideoRef, str]) -> dict[str, Any]:

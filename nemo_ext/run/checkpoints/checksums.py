@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 type Hasher = Callable[[Sequence[Path]], list[str]]  # returns the hash of each file, in order
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """The error for a checkpoint that must not be loaded, because a file is missing, corrupt or unsafe to unpickle."""
 
 
@@ -46,13 +46,17 @@ def verify_checksums(checkpoint: Path, hasher: Hasher = hash_files, only: Callab
     files = _read(checkpoint / FILE)
     for name, recorded in files.items():
         if not (path := checkpoint / name).is_file():
-            raise Damaged(f"{path} is missing")
+            raise DamagedCheckpoint(f"{path} is missing")
         if (size := path.stat().st_size) != recorded["bytes"]:
-            raise Damaged(f"{path} is damaged: it has {size:,} bytes, and was saved with {recorded['bytes']:,}")
+            raise DamagedCheckpoint(
+                f"{path} is damaged: it has {size:,} bytes, and was saved with {recorded['bytes']:,}"
+            )
     names = list(filter(only, files))
     for name, found in zip(names, hasher([checkpoint.absolute() / name for name in names]), strict=True):
         if found != files[name]["xxh3"]:
-            raise Damaged(f"{checkpoint / name} is damaged: its checksum is not the one that it was saved with")
+            raise DamagedCheckpoint(
+                f"{checkpoint / name} is damaged: its checksum is not the one that it was saved with"
+            )
 
 
 def _as_stored(files: dict[str, Any]) -> bytes:
@@ -73,5 +77,5 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, LookupError, TypeError):
         files = {}
     if stored != _as_stored(files):
-        raise Damaged(f"{path} is damaged, or from a later release")
+        raise DamagedCheckpoint(f"{path} is damaged, or from a later release")
     return files

@@ -21,7 +21,7 @@ from nemo_ext.models.matrices import matrix_shape
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.writing import copy_side_files, write_weights
-from nemo_ext.run.checkpoints.integrity import whole_state
+from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
 from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.system.files import require_empty
@@ -37,7 +37,7 @@ def export_checkpoint(
     """
     checkpoint = find_checkpoint(path)
     require_empty(folder, "the export")
-    state = whole_state(checkpoint)
+    state = verified_state(checkpoint)
     if (adapter or base) and not state.lora.rank:
         raise UserError(f"{checkpoint} was not trained with LoRA, so --adapter and --base do not apply")
     model = Pretrained(checkpoint / MODEL_FOLDER)

@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.run.checkpoints.checksums import Damaged, Hasher, verify_checksums
+from nemo_ext.run.checkpoints.checksums import DamagedCheckpoint, Hasher, verify_checksums
 from nemo_ext.run.checkpoints.pickles import require_plain_data
 from nemo_ext.run.checkpoints.store import TENSORS, State, list_checkpoints
 from nemo_ext.system.hashing import hash_files
 
 
-def whole_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:
+def verified_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:
     """Verifies a checkpoint and returns its `State`. Raises Damaged if a file is missing, corrupt or unsafe to
     unpickle.
 
@@ -19,8 +19,8 @@ def whole_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:
     """
     try:
         return _verified(checkpoint, hasher)
-    except Damaged as damage:
-        raise Damaged(f"{damage}. {_recovery_advice(checkpoint, hasher or hash_files)}") from None
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(f"{damage}. {_recovery_advice(checkpoint, hasher or hash_files)}") from None
 
 
 def _verified(checkpoint: Path, hasher: Hasher | None) -> State:

@@ -17,8 +17,8 @@ from nemo_ext.config.model import Model
 from nemo_ext.config.run import Checkpoint
 from nemo_ext.core.errors import RunError, Suspended, UserError
 from nemo_ext.data.rows import BadRow
-from nemo_ext.run.checkpoints.integrity import whole_state
-from nemo_ext.run.checkpoints.run_folder import finished_at, retire_exports
+from nemo_ext.run.checkpoints.integrity import verified_state
+from nemo_ext.run.checkpoints.run_folder import finished_at, rename_old_exports
 from nemo_ext.run.checkpoints.store import (
     ARRAYS_FILE,
     TENSORS,
@@ -54,7 +54,7 @@ def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None
     """
     if not (found := list_checkpoints(run)):
         return None
-    state = whole_state(found[-1], hasher=None)
+    state = verified_state(found[-1], hasher=None)
     changed = [key for key, value in state.identity.items() if identity.get(key) != value]
     marker = run / "checkpoints" / _BAD_ROW_FILE
     stop = first_json_line(marker) if marker.exists() else {}
@@ -121,7 +121,7 @@ class CheckpointManager:
         if not (found := resumable_state(self._run, self._identity, self._rows)):
             return None, None
         folder, state = found
-        whole_state(folder, trainer.hash_files)
+        verified_state(folder, trainer.hash_files)
         log.info("Resuming from %s", folder)
         if any(self._identity.get(key) != value for key, value in state.identity.items()):
             log.warning("The data has changed since the run stopped at a bad row, and is taken to be mended")
@@ -134,7 +134,7 @@ class CheckpointManager:
         self._divergence.load_state_dict(parts[_TRAINER_PART])
         return state.step, parts.get(SOURCE_PART)
 
-    def review(self, step: int, is_last: bool = False) -> None:
+    def check_after_step(self, step: int, is_last: bool = False) -> None:
         """Raises RunError if the run has diverged, and otherwise deletes the checkpoints that are no longer needed.
 
         Call it after each step. It also raises the error of a background save that has failed.
@@ -146,8 +146,9 @@ class CheckpointManager:
             if sound:
                 advice = f"The last good checkpoint is {sound[-1]}; to go on from it, move any later one away"
             raise RunError(
-                f"the run has diverged by step {step}: {self._divergence.in_a_row} updates in a row had a gradient "
-                f"that is not finite (see faults.nonfinite_updates). A lower train.lr may help. {advice}"
+                f"the run has diverged by step {step}: {self._divergence.consecutive_skips} updates in a row "
+                "had a gradient that is not finite (see faults.nonfinite_updates). "
+                f"A lower train.lr may help. {advice}"
             )
         if self._writing and self._writing.outcome and self._writing.outcome.done():
             self.wait()
@@ -165,7 +166,7 @@ class CheckpointManager:
             return True
         if not (step and every):
             return False
-        return is_last or (step % every == 0 and not self._divergence.in_a_row)
+        return is_last or (step % every == 0 and not self._divergence.consecutive_skips)
 
     def has_begun(self, step: int) -> bool:
         """Returns whether `begin` has started a save of this step that has not been waited for yet."""
@@ -215,7 +216,7 @@ class CheckpointManager:
         During a run, old checkpoints stay until a later update has had a finite gradient from the newest one's weights.
         At the end no such update will come, so the newest checkpoint is trusted.
         """
-        if not self._divergence.in_a_row:
+        if not self._divergence.consecutive_skips:
             prune(self._run, self._settings)
 
     def save_before_failing(self, trainer: Trainer, step: int, source: SourceState | None, error: UserError) -> None:
@@ -270,12 +271,14 @@ class CheckpointManager:
             expert_layout=self._model.expert_layout,
         )
         assert self._writing
-        self._writing.complete(state, save(arrays), partial(self._retire_exports, step), partial(self._announce, step))
+        self._writing.complete(
+            state, save(arrays), partial(self._rename_old_exports, step), partial(self._announce, step)
+        )
 
-    def _retire_exports(self, step: int) -> None:
+    def _rename_old_exports(self, step: int) -> None:
         """Renames the exports of a run that had finished, since it now has a later checkpoint."""
         if finished_at(self._run) is not None:  # otherwise any export there was made by a Learner's user
-            retire_exports(self._run, step)
+            rename_old_exports(self._run, step)
 
     def _announce(self, step: int) -> None:
         """Logs a finished save, and touches the file that tells the Slurm job script that the run has made progress."""

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from nemo_ext.run.checkpoints.checksums import Damaged
+from nemo_ext.run.checkpoints.checksums import DamagedCheckpoint
 
 _RECORD_MODULES = tuple(f"torch.distributed.checkpoint.{name}" for name in ("metadata", "planner"))
 _ALSO_ALLOWED = {
@@ -48,7 +48,7 @@ def require_plain_data(tensors: Path) -> None:
     short.
     """
     if (legacy := tensors / "common.pt").exists():
-        raise Damaged(f"{legacy} is refused: no checkpoint of ours has such a pickle")
+        raise DamagedCheckpoint(f"{legacy} is refused: no checkpoint of ours has such a pickle")
     file = tensors / ".metadata"
     try:
         with file.open("rb") as stream:
@@ -68,7 +68,7 @@ def require_plain_data(tensors: Path) -> None:
             if (file := tensors / name).stat().st_size < end:
                 raise ValueError("it is cut short")
     except Exception as error:  # a damaged pickle can raise anything
-        raise Damaged(f"{file} is refused: {error!s:.200}") from None
+        raise DamagedCheckpoint(f"{file} is refused: {error!s:.200}") from None
 
 
 def _require_plain_entry(file: Path, offset: int, length: int) -> None:

@@ -53,7 +53,7 @@ def record_recipe(run: Path, recipe: Recipe) -> None:
     If an earlier start wrote a different recipe, that one is kept in `earlier-recipes/` and the changes are logged. If
     `recipe.yaml` is the user's own file, `recipe-in-full.yaml` is written instead.
     """
-    text, earlier = to_yaml(recipe.model_dump(mode="json")), as_last_written(run)
+    text, earlier = to_yaml(recipe.model_dump(mode="json")), recorded_recipe(run)
     if earlier is not None and earlier != text:
         _keep_earlier_recipe(run, earlier, text)
     names = itertools.chain(["recipe.yaml"], (f"recipe-in-full{'-' * count}.yaml" for count in itertools.count()))
@@ -77,7 +77,7 @@ def mark_finished(run: Path, step: int) -> None:
     write_atomically(run / _FINISHED, str(step))
 
 
-def retire_exports(run: Path, step: int) -> None:
+def rename_old_exports(run: Path, step: int) -> None:
     """Renames the run's exports, `hf/` and `adapter/`, to `NAME-before-step-N`, and removes the `finished` marker.
 
     Call it before a later step is stored, so that an older model is never mistaken for the run's result.
@@ -95,7 +95,7 @@ def _has_run(run: Path) -> bool:
     return (run / ".lock").exists() or bool(list_checkpoints(run))
 
 
-def as_last_written(run: Path) -> str | None:
+def recorded_recipe(run: Path) -> str | None:
     """Returns the YAML text of the recipe that the run was last started with, or None if none was recorded.
 
     Runs of earlier releases kept no hidden copy. Their `recipe.yaml` is taken to be the recorded one if it has every

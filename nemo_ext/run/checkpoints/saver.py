@@ -31,7 +31,7 @@ class Saver:
         if self.checkpoints.is_due(step, is_last):
             await self._copy_tensors(step)
         yield
-        await in_thread(self.checkpoints.review, step, is_last)
+        await in_thread(self.checkpoints.check_after_step, step, is_last)
         if self.checkpoints.is_due(step, is_last):  # a request to stop may have come during the block
             await self.save(step, metrics, is_last)
 

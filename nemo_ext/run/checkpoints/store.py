@@ -13,7 +13,7 @@ from nemo_ext.config.model import Lora
 from nemo_ext.config.run import Checkpoint
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.reading import WeightFiles
-from nemo_ext.run.checkpoints.checksums import Damaged, verify_checksums, write_checksums
+from nemo_ext.run.checkpoints.checksums import DamagedCheckpoint, verify_checksums, write_checksums
 from nemo_ext.system.atomic import atomic_folder, remove, remove_leftovers
 from nemo_ext.system.files import read_json
 
@@ -57,13 +57,13 @@ class State(BaseModel):
         try:
             content = read_json(checkpoint / STATE_FILE)
         except UserError as error:
-            raise Damaged(str(error)) from None
+            raise DamagedCheckpoint(str(error)) from None
         if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
             raise UserError(f"{checkpoint} has format version {version}, and this release reads 1 and {FORMAT_VERSION}")
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise Damaged(f"{checkpoint / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
+            raise DamagedCheckpoint(f"{checkpoint / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -97,14 +97,15 @@ def find_checkpoint(path: Path) -> Path:
 def new_checkpoint(run: Path, step: int) -> Iterator[Path]:
     """Yields a temporary folder for a step's checkpoint, which gets its final name when the `with` block succeeds.
 
-    The caller fills the folder and calls `seal` on it. What earlier, interrupted saves left behind is removed first.
+    The caller fills the folder and calls `write_state_and_checksums` on it. What earlier, interrupted saves left behind
+    is removed first.
     """
     remove_leftovers(run / "checkpoints")
     with atomic_folder(run / "checkpoints" / f"step-{step:06}") as folder:
         yield folder
 
 
-def seal(folder: Path, state: State, hashes: dict[Path, str]) -> None:
+def write_state_and_checksums(folder: Path, state: State, hashes: dict[Path, str]) -> None:
     """Writes a checkpoint's last two files: `state.json`, and the checksums of all its files.
 
     Files whose `hashes` are given are not read again.

@@ -7,7 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from nemo_ext.core.errors import RunError
-from nemo_ext.run.checkpoints.store import ARRAYS_FILE, MODEL_FOLDER, TENSORS, State, new_checkpoint, seal
+from nemo_ext.run.checkpoints.store import (
+    ARRAYS_FILE,
+    MODEL_FOLDER,
+    TENSORS,
+    State,
+    new_checkpoint,
+    write_state_and_checksums,
+)
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.trainer.status import TrainerStatus
 from nemo_ext.trainer.trainer import Trainer
@@ -56,6 +63,6 @@ class PendingCheckpoint:
             (self._folder / ARRAYS_FILE).write_bytes(arrays)
             (self._folder / MODEL_FOLDER).mkdir()
             self._trainer.write_side_files(self._folder / MODEL_FOLDER)
-            seal(self._folder, state, self._tensors.hashes())
+            write_state_and_checksums(self._folder, state, self._tensors.hashes())
             before_commit()
         after_commit()

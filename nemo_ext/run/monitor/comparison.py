@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_ext.config.keys import KEYS
 from nemo_ext.config.yaml_text import parse_yaml
-from nemo_ext.run.checkpoints.run_folder import as_last_written
+from nemo_ext.run.checkpoints.run_folder import recorded_recipe
 from nemo_ext.run.monitor import charts
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.run.monitor.snapshot_format import VALIDATION, Group, ValidationSnapshot, read_snapshot, snapshot_files
@@ -81,7 +81,7 @@ def differing_keys(runs: Sequence[Path]) -> dict[str, list[str]]:
 
 def _settings(run: Path) -> dict[str, str]:
     """Returns a run's recorded recipe as text by dotted key, with `RUN` in place of the run's own folder in paths."""
-    if (text := as_last_written(run)) is None:
+    if (text := recorded_recipe(run)) is None:
         return {}
     recipe = parse_yaml(text, str(run / "recipe.yaml"))
     own = recipe["run"].pop("dir")

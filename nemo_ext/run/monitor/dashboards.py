@@ -32,11 +32,11 @@ def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
     if recipe.monitor.wandb_project:
         openers["Weights & Biases"] = partial(_wandb, run, recipe)
     with ExitStack() as stack:
-        yield [stack.enter_context(in_the_background(name, opener)) for name, opener in openers.items()]
+        yield [stack.enter_context(background_listener(name, opener)) for name, opener in openers.items()]
 
 
 @contextmanager
-def in_the_background(name: str, opener: Opener) -> Iterator[Listener]:
+def background_listener(name: str, opener: Opener) -> Iterator[Listener]:
     """Yields a metrics listener that queues each step for a background thread, which writes it to a dashboard.
 
     The thread calls `opener` when the first step arrives. If the dashboard fails, a warning is logged and the run

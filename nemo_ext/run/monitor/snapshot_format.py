@@ -11,7 +11,7 @@ FOLDER = "snapshots"
 TRAINING, VALIDATION = "step-", "validation-"  # the file name prefixes of the two kinds of snapshot
 
 
-class Stretch(BaseModel):
+class TextSpan(BaseModel):
     """A decoded span of a trajectory, in which either every token carries loss or none does.
 
     Texts and images alternate, so `texts` has one more entry than `pictures`.
@@ -25,7 +25,7 @@ class Stretch(BaseModel):
 class Answer(BaseModel):
     """One answer in a snapshot: the decoded text that followed the prompt, with its reward and advantage."""
 
-    stretches: list[Stretch]
+    stretches: list[TextSpan]
     reward: float | None
     advantage: float | None  # the mean over its tokens
     truncated: bool
@@ -36,7 +36,7 @@ class Group(BaseModel):
 
     name: str  # the sample's id
     size: int  # how many answers the group had, including those that are not shown
-    prompt: list[Stretch]  # empty if the answers' prompts differ, in which case each answer includes its own
+    prompt: list[TextSpan]  # empty if the answers' prompts differ, in which case each answer includes its own
     answers: list[Answer]
 
 

@@ -28,7 +28,7 @@ from nemo_ext.run.monitor.snapshot_format import (
     Answer,
     Group,
     Snapshot,
-    Stretch,
+    TextSpan,
     ValidationSnapshot,
     snapshot_files,
 )
@@ -115,7 +115,7 @@ class Snapshots:
         ]
         return Group(name=group.sample_id, size=count, prompt=stretches[0][:has_one_prompt], answers=answers)
 
-    def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[Stretch]:
+    def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[TextSpan]:
         """Decodes a trajectory into spans with and without loss, and adds its images' thumbnails to `pictures`."""
         stretches = []
         for start, stop in trajectory.runs():
@@ -124,7 +124,7 @@ class Snapshots:
             texts = [self._tokenizer.decode(trajectory.token_ids[left:right].tolist()) for left, right in edges]
             pictures |= {span.image.key: _thumbnail(span.image) for span in spans if span.image.key not in pictures}
             keys = [span.image.key for span in spans]
-            stretches.append(Stretch(is_target=bool(trajectory.is_target[start]), texts=texts, pictures=keys))
+            stretches.append(TextSpan(is_target=bool(trajectory.is_target[start]), texts=texts, pictures=keys))
         return stretches
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from nemo_ext.trainer.host_memory import finish_copies, host_bytes
 
 
-class Parking:
+class Offloader:
     """Frees the GPU memory of tensors, optionally keeping a copy in CPU memory, and restores it later.
 
     A storage's CPU buffer is allocated the first time that it is offloaded, and is then reused.

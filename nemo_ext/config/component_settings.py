@@ -34,7 +34,7 @@ class TrainerSettings:
     max_new_tokens: int
     kernels: str
     dispatcher: str
-    remembers_images: bool
+    caches_tower_output: bool
     teacher: Teacher
     code: ImportContext  # lets a rank import the user's loss function as the driver does
 
@@ -53,7 +53,7 @@ class TrainerSettings:
             max_new_tokens=recipe.rollout.max_new_tokens,
             kernels=recipe.kernels,
             dispatcher=recipe.parallel.dispatcher,
-            remembers_images=recipe.remembers_images,
+            caches_tower_output=recipe.caches_tower_output,
             teacher=recipe.teacher,
             code=ImportContext(),
         )

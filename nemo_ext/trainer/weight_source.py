@@ -10,7 +10,7 @@ from nemo_ext.models.table import ParameterSlice, Split
 from nemo_ext.transfer.blocks import Block, HeldBlocks
 
 
-class RankSupply:
+class RankWeightSource:
     """One trainer rank's weights, as the `WeightSource` from which they are sent to the inference engines.
 
     `held` lists the rank's slices of the weight tensors, called blocks. All of the rank's experts in one tensor of a
@@ -19,7 +19,7 @@ class RankSupply:
 
     def __init__(
         self,
-        pieces: Sequence[ParameterSlice],
+        param_slices: Sequence[ParameterSlice],
         changes: Callable[[ParameterSlice], bool],
         matrix_of: Callable[[ParameterSlice], Tensor],
     ) -> None:
@@ -31,7 +31,7 @@ class RankSupply:
         self._matrix_of = matrix_of
         self._param_slices: dict[Block, list[ParameterSlice]] = {}
         experts = defaultdict(list)
-        for param_slice in pieces:
+        for param_slice in param_slices:
             if param_slice.split is Split.EXPERT:
                 experts[param_slice.name].append(param_slice)
             else:
@@ -45,8 +45,8 @@ class RankSupply:
 
     def write(self, block: Block, held: Block, out: Tensor) -> None:
         """Fills `out` with the current values of the tensor slice `block`, a part of this rank's slice `held`."""
-        pieces, index = self._param_slices[held], block.within(held)
-        if pieces[0].split is Split.EXPERT:
-            torch.stack([self._matrix_of(param_slice)[index[1:]] for param_slice in pieces[index[0]]], out=out)
+        param_slices, index = self._param_slices[held], block.within(held)
+        if param_slices[0].split is Split.EXPERT:
+            torch.stack([self._matrix_of(param_slice)[index[1:]] for param_slice in param_slices[index[0]]], out=out)
         else:
-            out.copy_(self._matrix_of(pieces[0])[index])
+            out.copy_(self._matrix_of(param_slices[0])[index])
