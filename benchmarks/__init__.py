@@ -1,1 +1,1 @@
-"""Speed measurements. docs/performance.md has the commands and the figures."""
+"""Scripts that measure nemo-ext's speed, memory and learning. docs/performance.md has the commands and results."""

@@ -1,4 +1,4 @@
-"""The model, the shapes and the timing method that the benchmarks share."""
+"""The random model, the batch shapes and the timing helpers that the benchmarks share."""
 
 import json
 import statistics
@@ -24,10 +24,12 @@ _TEMPLATE_TOKENS = 10
 
 @dataclass(frozen=True)
 class Shape:
-    image_side: int  # pixels; a token covers 32 x 32
-    text_tokens: int
+    """The size of a benchmark's workload: its images, its questions, its answers and its number of prompts."""
+
+    image_side: int  # of the square image, in pixels; one image token covers 32 x 32
+    text_tokens: int  # the length of the question
     answer_tokens: int
-    prompts: int  # in a step
+    prompts: int  # the number of prompts in one step
 
 
 SHAPES = {
@@ -38,7 +40,11 @@ SHAPES = {
 
 
 def write_model(folder, is_hybrid=False):
-    """4 layers of width 512 with 16 experts, and a 4-layer vision tower of width 256."""
+    """Writes a small random vision-language model to `folder`, and returns it as a `Pretrained`.
+
+    The decoder has 4 layers of width 512 with 16 experts, and the vision tower has 4 layers of width 256. The family is
+    Qwen3-VL-MoE or, with `is_hybrid`, Qwen3.5-MoE, which mixes attention with Gated DeltaNet layers.
+    """
     write_demo_model(folder, family="qwen3_5_moe" if is_hybrid else "qwen3_vl_moe")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([f"<{index}>" for index in range(VOCABULARY - len(tokenizer))])
@@ -63,12 +69,13 @@ def write_model(folder, is_hybrid=False):
 
 
 def random_problem(shape, random):
-    """A picture, and a question of exactly the shape's number of tokens."""
+    """Returns an image of random noise and a question of exactly `shape.text_tokens` random tokens."""
     picture = PIL.Image.fromarray(random.integers(0, 256, (shape.image_side, shape.image_side, 3), np.uint8))
     return picture, "".join(f"<{index}>" for index in random.integers(0, 7000, shape.text_tokens))
 
 
 def write_problems(folder, shape, count):
+    """Writes a dataset of `count` random images and questions to `folder`, and returns the path of its JSONL file."""
     random = np.random.default_rng(0)
     with (folder / "rows.jsonl").open("w") as rows:
         for index in range(count):
@@ -79,7 +86,10 @@ def write_problems(folder, shape, count):
 
 
 def rl_overrides(folder, shape, prompts, steps):
-    """For the model and the problems in this folder. The reward is a hash, so it varies within every group."""
+    """Returns the KEY=VALUE overrides that make a recipe run RL on the model and the dataset in `folder`.
+
+    Validation and periodic checkpoints are off. The reward is a hash of the answer, so it varies within every group.
+    """
     return (
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={steps} "
         f"run.dir={folder / 'run'} algorithm.prompts_per_step={prompts} algorithm.group_size={GROUP_SIZE} "
@@ -89,7 +99,11 @@ def rl_overrides(folder, shape, prompts, steps):
 
 
 def step_recipe(folder, name):
-    """For whole steps of one of the shapes. A random model's answers nearly all run to the limit."""
+    """Returns the GRPO recipe for timing whole steps of the workload `SHAPES[name]`, on the model and data in `folder`.
+
+    The recipe's `plan` section gives the token limit as the answers' length, since a random model nearly always reaches
+    it.
+    """
     shape = SHAPES[name]
     image_tokens = (shape.image_side // 32) ** 2
     more = (
@@ -101,6 +115,7 @@ def step_recipe(folder, name):
 
 
 def random_groups(model, shape, prompts):
+    """Returns `prompts` trajectory groups of the given shape, with random images, questions, answers and rewards."""
     random, groups = np.random.default_rng(0), []
     for index in range(prompts):
         picture, question = random_problem(shape, random)
@@ -113,7 +128,11 @@ def random_groups(model, shape, prompts):
 
 
 def alternate(contenders, rounds):
-    """Seconds for each contender, taking turns after one round of warm-up."""
+    """Times several functions, and returns each one's durations in seconds, by name.
+
+    `contenders` maps a name to a function without arguments. Every round calls each function once, so that a drift in
+    the machine's speed affects them all alike. One extra round comes first as a warm-up, and is left out.
+    """
     seconds = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
@@ -126,4 +145,5 @@ def alternate(contenders, rounds):
 
 
 def spread(values):
+    """Formats measurements as "median (minimum-maximum)"."""
     return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"

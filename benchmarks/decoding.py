@@ -1,6 +1,9 @@
-"""vLLM's decode iterations for each trained token, with and without staleness: python -m benchmarks.decoding
+"""Counts vLLM's decode iterations per trained token, in synchronous RL and with a staleness bound of 4.
 
-A tiny random model with many stop tokens gives answers whose lengths have a long tail. Engine and trainer take turns.
+A tiny random model with several stop tokens gives answers whose lengths have a long tail. The engine and the trainer
+alternate on the same machine.
+
+Usage: python -m benchmarks.decoding
 """
 
 import json
@@ -18,6 +21,7 @@ ANSWERS, STEPS = 32, 12
 
 
 def iterations_per_token(folder, staleness):
+    """Trains with the given staleness bound, prints a summary, and returns the decode iterations per trained token."""
     overrides = (
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={STEPS} "
         f"run.dir={folder / str(staleness)} algorithm.prompts_per_step=8 algorithm.group_size={ANSWERS // 8} "
@@ -36,6 +40,7 @@ def iterations_per_token(folder, staleness):
 
 
 def main():
+    """Trains a tiny model at staleness bounds 0 and 4, and prints the ratio of their decode iterations."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_demo_model(folder / "model")

@@ -1,4 +1,7 @@
-"""A DPO step on image-heavy pairs, beside TRL's: python -m benchmarks.dpo"""
+"""Times a DPO step of nemo-ext and of TRL on the CPU, on preference pairs whose prompts are mostly image tokens.
+
+Usage: python -m benchmarks.dpo
+"""
 
 import argparse
 import os
@@ -22,7 +25,10 @@ PAIRS = 16
 
 
 def trl_trainer(model, reference, rows, scratch, **settings):
-    """`rows` are in TRL's own conversational form, with pictures."""
+    """Returns a TRL `DPOTrainer` that runs on the CPU in fp32, for the policy and the reference model in two folders.
+
+    `rows` are preference pairs with images, in TRL's conversational format. `settings` are passed to `DPOConfig`.
+    """
     import trl
 
     load = transformers.AutoModelForImageTextToText.from_pretrained
@@ -32,7 +38,7 @@ def trl_trainer(model, reference, rows, scratch, **settings):
         bf16=False,
         gradient_checkpointing=False,
         max_length=None,
-        router_aux_loss_coef=0.0,  # it would add a load-balancing loss, which is no part of DPO
+        router_aux_loss_coef=0.0,  # otherwise TRL adds a load-balancing loss, which is not part of DPO
         **settings,
     )
     return trl.DPOTrainer(
@@ -45,6 +51,8 @@ def trl_trainer(model, reference, rows, scratch, **settings):
 
 
 def pair(question, chosen, rejected, pictures):
+    """Returns one preference pair with its images, as a dataset row in TRL's conversational format."""
+
     def turn(role, text, images=0):
         return [{"role": role, "content": [{"type": "image"}] * images + [{"type": "text", "text": text}]}]
 
@@ -53,6 +61,7 @@ def pair(question, chosen, rejected, pictures):
 
 
 def main(folder, sizes):
+    """Times nemo-ext's DPO step, and TRL's at each micro-batch size in `sizes`, and prints the speed-up."""
     model, shape, random = write_model(folder / "model"), SHAPES["image-heavy"], np.random.default_rng(0)
     rows = []
     for _ in range(PAIRS):

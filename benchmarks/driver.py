@@ -1,6 +1,9 @@
-"""A batch of the 30B recipe's full size, routes included, through the driver and Ray: python -m benchmarks.driver
+"""Measures the time and memory that the driver process needs to pass a full batch of the 30B recipe through Ray.
 
-Stand-ins take the place of the engines and ranks: they make, or read, arrays of the real sizes.
+The batch includes the expert routes of every token. Stand-in actors replace the inference engines and the trainer's
+ranks: they only make, or read, arrays of the real sizes.
+
+Usage: python -m benchmarks.driver
 """
 
 import os
@@ -28,7 +31,11 @@ LAYERS, TOP_K, DATA_RANKS = 48, 8, 4
 
 
 class StandIn:
+    """A worker that replaces an inference engine or a trainer rank, and only makes or reads full-size arrays."""
+
     def answer(self, prompts, answers, tokens):
+        """Returns `answers` completions for each prompt, each of `tokens` random tokens with dummy expert routes."""
+
         def completion(prompt):
             routes = np.ones((len(prompt) + tokens - 1, LAYERS, TOP_K), np.uint8)
             return Completion(np.random.randint(0, 150_000, tokens), np.zeros(tokens, np.float32), True, 0, routes)
@@ -36,15 +43,18 @@ class StandIn:
         return [[completion(prompt) for _ in range(answers)] for prompt in prompts]
 
     def read(self, batches):
+        """Reads the micro-batches' dummy expert routes, which are all ones, and returns the number of tokens."""
         return sum(int(batch.pack.routes[:, 0, 0].sum()) for batch in batches)
 
 
 def random_prompt(index, length):
+    """Returns a prompt of `length` random tokens with one 896 x 896 image, whose key is `index`."""
     image = Image(str(index), np.ones((896, 896, 3), np.uint8), (28, 28))
     return Trajectory(np.random.randint(0, 150_000, length), np.zeros(length, bool), (ImageSpan(4, image),))
 
 
 def main():
+    """Passes a batch from a stand-in engine to stand-in ranks, and prints the driver's times and peak memory."""
     recipe = load_recipe("qwen3-vl-30b-a3b-grpo-geo3k")
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as logs, private_ray(Cluster()):

@@ -1,6 +1,8 @@
-"""What the endpoint adds to a turn, and how many episodes it holds. The engine is replaced by one that takes no time.
+"""Measures the OpenAI-compatible endpoint for agents: its latency per turn, and its cost with many episodes at once.
 
-python -m benchmarks.endpoint [--model DIR] [--episodes 2000]
+The inference engine is replaced by one that takes no time, so only the endpoint's own work is measured.
+
+Usage: python -m benchmarks.endpoint [--model DIR] [--episodes 2000]
 """
 
 import argparse
@@ -47,7 +49,10 @@ async def agent(base_url, api_key, model, messages):
 
 
 class Instant:
-    """An `Inference` that replies as soon as so many turns are waiting."""
+    """A fake `Inference` that gives a fixed reply to every request, as soon as `together` requests are waiting.
+
+    If `together` is above 1, `most_memory` is the process's resident bytes when that many were last waiting.
+    """
 
     def __init__(self, chat, together=1):
         words = chat.tokenizer.encode("The quick brown fox looks at the chart and counts its bars. " * REPLY_TOKENS)
@@ -55,13 +60,17 @@ class Instant:
         self.most_memory = 0
 
     async def sample(self, prompt, sampling, seed):
+        """Waits until enough requests have arrived, and returns the fixed reply as a finished turn."""
         if await self._barrier.wait() == 0 and self._barrier.parties > 1:
             self.most_memory = psutil.Process().memory_info().rss
         return Turn([Completion(self._ids, np.zeros(len(self._ids), np.float32), False, 0)], True)
 
 
 def converse(access, chance):
-    """Seconds from sending each request to having its reply, on one kept connection."""
+    """Holds one conversation of `TURNS` turns with the endpoint, over a single HTTP connection.
+
+    Returns the seconds from each request to its reply, and the conversation's final length in tokens.
+    """
     address = urlsplit(access.base_url)
     connection, messages, seconds = http.client.HTTPConnection(address.hostname, address.port), [], []
     for _ in range(TURNS):
@@ -77,6 +86,7 @@ def converse(access, chance):
 
 
 async def measure(recipe, model, episodes):
+    """Prints the endpoint's latency per turn, then the driver's time and memory with `episodes` episodes at once."""
     rules, chance = training_rules(recipe, model), np.random.default_rng(0)
     readers = MediaReaders(rules.chat, recipe.data)
     async with Endpoint(recipe.endpoint, {}) as endpoint:
@@ -107,6 +117,7 @@ async def measure(recipe, model, episodes):
 
 
 def main(folder, episodes):
+    """Writes an agent and a one-row dataset, and measures the endpoint with the model in `folder` or a demo model."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if folder is None:

@@ -1,6 +1,7 @@
-"""All that one bare GPU can check, in under ten minutes and without Ray, Transformer Engine or vLLM.
+"""Runs the tests and benchmarks that need only one GPU, without Ray, Transformer Engine or vLLM, in under ten minutes.
 
-It writes one report. With --rehearse the same tests and benchmarks run on the CPU at toy sizes, and measure nothing.
+The results go into one Markdown report. With --rehearse, the same tests and benchmarks run on the CPU at toy sizes,
+which checks the scripts and measures nothing.
 """
 
 import argparse
@@ -37,18 +38,22 @@ REHEARSAL_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Result:
-    """How one part ended, and all that it printed."""
+    """The outcome, duration and printed output of one part of the GPU check, which is a test file or a benchmark."""
 
     part: str
-    outcome: str
+    outcome: str  # "passed", "FAILED" or "OUT OF TIME"
     seconds: float
     output: str
 
 
 def run(part, arguments, deadline):
-    """Runs Python in a process group of its own, which ends with the part."""
+    """Runs one part of the GPU check as a Python subprocess with the given arguments, and returns its `Result`.
+
+    `deadline` is a `time.monotonic` value. The subprocess has its own process group, which is killed when the part ends
+    or runs out of time.
+    """
     start = time.monotonic()
-    # Under CI, a test that skips fails.
+    # With CI set, a test that would be skipped fails instead.
     variables = os.environ | {"CI": "true", "PYTHONUNBUFFERED": "1", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         options = {"stdout": output, "stderr": output, "env": variables, "cwd": ROOT, "process_group": 0}
@@ -67,7 +72,10 @@ def run(part, arguments, deadline):
 
 
 def run_parts(parts, rehearse):
-    """The tests run side by side. Then each benchmark has the GPU to itself."""
+    """Runs the named tests and benchmarks, and returns their results.
+
+    The tests run first, in parallel. The benchmarks then run one at a time, so that each has the GPU to itself.
+    """
     start = time.monotonic()
     end_of_tests = start + (REHEARSAL_SECONDS if rehearse else TEST_SECONDS)
     end = start + (REHEARSAL_SECONDS if rehearse else ALL_SECONDS)
@@ -84,7 +92,7 @@ def run_parts(parts, rehearse):
 
 
 def report(results, machine, seconds):
-    """As Markdown."""
+    """Returns the GPU check's report as Markdown: package versions, a table of outcomes, and each part's output."""
     versions = ", ".join(f"{package} {installed_version(package) or 'missing'}" for package in PACKAGES)
     lines = ["# GPU check", "", f"{machine}; {versions}. It took {seconds:.0f} s.", ""]
     lines += ["| Part | Outcome | Seconds |", "|---|---|---|"]
@@ -95,7 +103,7 @@ def report(results, machine, seconds):
 
 
 def main():
-    """Exits with 1 unless every part passed."""
+    """Runs the GPU check from the command line and writes its report. Exits with status 1 unless every part passed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU")
     parser.add_argument("--only", action="append", choices=[*TESTS, *BENCHMARKS], help="run this part; repeatable")

@@ -1,6 +1,8 @@
-"""The loss, attention and an update on one H100, without Ray, Transformer Engine or vLLM: python -m benchmarks.h100
+"""Times the loss kernels, attention and a training update on one H100, without Ray, Transformer Engine or vLLM.
 
 With --rehearse it runs at toy sizes on a CPU, which checks this script and measures nothing.
+
+Usage: python -m benchmarks.h100
 """
 
 import argparse
@@ -35,18 +37,22 @@ from nemo_ext.trainer.micro_batch import Distribution
 
 @dataclass(frozen=True)
 class Sizes:
+    """The device, tensor sizes and number of timed rounds for the H100 benchmarks. The defaults are for a real GPU."""
+
     device: str = "cuda"
-    tokens: int = 16_384
-    width: int = 2048
+    tokens: int = 16_384  # in the loss benchmark
+    width: int = 2048  # the hidden size in the loss benchmark
     vocabulary: int = 151_936
-    prompts_and_answers: tuple = ((300, 32), (2000, 128), (128, 256), (8000, 1024))
+    prompts_and_answers: tuple = ((300, 32), (2000, 128), (128, 256), (8000, 1024))  # lengths, for attention
     rounds: int = 7
 
     def random(self, *shape, scale=1.0):
+        """Returns a normally distributed bf16 tensor on the device, which requires a gradient."""
         return (scale * torch.randn(shape, device=self.device)).bfloat16().requires_grad_()
 
 
 def show(title, contenders, sizes):
+    """Times each function in `contenders`, and prints its milliseconds and, on a GPU, its peak memory under a title."""
     print(title)
     for name, seconds in alternate(contenders, sizes.rounds).items():
         memory = ""
@@ -59,6 +65,10 @@ def show(title, contenders, sizes):
 
 
 def loss(sizes):
+    """Times the output head and the GRPO loss, forward and backward, with token-level and sequence-level ratios.
+
+    nemo-ext's Triton and PyTorch kernels are compared with Liger's fused loss and with unfused PyTorch.
+    """
     from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 
     tokens, device, length = sizes.tokens, sizes.device, sizes.tokens // GROUP_SIZE
@@ -99,6 +109,7 @@ def loss(sizes):
 
 
 def attention(sizes):
+    """Times attention over one group of answers, forward and backward, with and without sharing their prompt."""
     backend, device = torch_backend(sizes.device == "cuda", torch.bfloat16), torch.device(sizes.device)
 
     def both_ways(heads, segments):
@@ -115,7 +126,10 @@ def attention(sizes):
 
 
 def write_four_layers(folder):
-    """The 30B's widths, experts, vocabulary and vision tower, with random weights."""
+    """Writes a Qwen3-VL-30B-A3B with random weights and only four decoder layers to `folder`. Needs a GPU.
+
+    The widths, experts, vocabulary size and vision tower are those of the released model.
+    """
     config, released = write_model(folder).family.config, RELEASED["Qwen/Qwen3-VL-30B-A3B-Instruct"]
     config.text_config.update(released["text_config"] | {"num_hidden_layers": 4})
     config.text_config.rope_parameters["mrope_section"] = [24, 20, 20]
@@ -125,16 +139,17 @@ def write_four_layers(folder):
 
 
 def update(sizes):
+    """Times a training update on each batch shape, with prefix sharing on and off, and prints its time and MFU."""
     on_gpu = sizes.device == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         (write_four_layers if on_gpu else write_model)(Path(folder))
         torch.cuda.empty_cache()
-        # With AdamW's state the four layers take 58 GB, which leaves room for this and no more.
+        # With AdamW's state the four layers take 58 GB, which leaves only enough memory for these settings.
         settings = "model.dtype=bfloat16 model.layers=local model.freeze=[vision] train.recompute=true"
         settings += f" train.micro_batch_tokens=8192 cluster.gpus_per_node={int(on_gpu)}"
         recipe, model = load_recipe("tiny-grpo", [f"model.path={folder}", *settings.split()]), Pretrained(folder)
         trainer, reports = trainer_in_this_process(recipe, model), {}
-        trainer.distribution = Distribution()  # the small tokenizer would have most of the vocabulary banned
+        trainer.distribution = Distribution()  # ban no tokens: the small tokenizer lacks most of the vocabulary
 
         def run(groups, share):
             trainer.planner = replace(trainer.planner, share=share)
@@ -159,7 +174,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     quiet_libraries()
     chosen = Sizes("cpu", 64, 32, 500, ((20, 4),), 1) if given.rehearse else Sizes()
-    if chosen.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":  # these are read on import
+    if chosen.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":  # read on import, so restart Python
         variables = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
         os.execve(sys.executable, sys.orig_argv, os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"})
     if chosen.device == "cuda" and not torch.cuda.is_available():

@@ -1,4 +1,9 @@
-"""The memory of all of a run's processes over 300 steps with fresh images: python -m benchmarks.host_memory"""
+"""Checks a training run for memory leaks, by comparing all its processes' host memory at step 50 and at step 300.
+
+Each step trains on new images, of different sizes.
+
+Usage: python -m benchmarks.host_memory
+"""
 
 import json
 import statistics
@@ -14,7 +19,10 @@ import psutil
 
 
 def memory(root):
-    """Proportional set size, so that Ray's shared object store counts once."""
+    """Returns the memory in GB of the process `root` and all its descendants.
+
+    It sums their proportional set sizes, so that shared memory, such as Ray's object store, counts only once.
+    """
     total = 0
     for process in (root, *root.children(recursive=True)):
         with suppress(psutil.Error):
@@ -23,6 +31,7 @@ def memory(root):
 
 
 def main():
+    """Trains for 305 steps on generated images, and prints the run's memory around steps 50 and 300."""
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -1,10 +1,13 @@
-"""Trains settings over seeds, and prints each one's held-out accuracy and its steps to an accuracy of 0.9.
+"""Trains each setting with several seeds, and prints its held-out accuracy and the steps it takes to reach 0.9.
 
     python -m benchmarks.learning grpo grpo+bf16 grpo+stale grpo+blank --seeds 0 1 2 3 4
 
-A setting is a task and any number of changes, joined by `+`. A change is one of those below, or any KEY=VALUE.
-Warm-ups and each run's metrics stay in --out, so the same command goes on after an interruption, and prints the table
-again once all is trained. Several commands may share that folder at once, and then divide the runs between them.
+A setting is a task and any number of changes, joined by `+`. A change is a recipe override, KEY=VALUE, or one of the
+named changes that --help lists after the tasks.
+
+The warmed-up starting models and each run's metrics are kept in --out. So the same command resumes after an
+interruption, and only prints the table once everything is trained. Several commands may use that folder at once, and
+then divide the runs between them.
 """
 
 import argparse
@@ -51,16 +54,16 @@ CONTROLS = {"blank": learning_controls.with_blank_images, "shuffled": learning_c
 
 @dataclass(frozen=True)
 class Setting:
-    """A recipe with its overrides and controls."""
+    """One row of the learning benchmark: a recipe, its overrides, and any controls that corrupt its training data."""
 
-    name: str
-    recipe: str
-    overrides: list[str]
-    controls: list[str]
+    name: str  # as given on the command line, such as `grpo+stale`
+    recipe: str  # the recipe's name
+    overrides: list[str]  # each is KEY=VALUE
+    controls: list[str]  # keys of `CONTROLS`
 
     @classmethod
     def named(cls, name):
-        """The setting that a name such as `grpo+stale+train.lr=1e-4` stands for."""
+        """Parses a name such as `grpo+stale+train.lr=1e-4`. Raises `UserError` for an unknown task or change."""
         task, *changes = name.split("+")
         if task not in TASKS:
             raise UserError(f"{task} is not a task; use one of {', '.join(TASKS)}")
@@ -75,18 +78,21 @@ class Setting:
         return cls(name, recipe, overrides, [change for change in changes if change in CONTROLS])
 
     def folder(self, out, seed):
-        """The run folder."""
+        """Returns the run folder of this setting and seed, under `out`."""
         return out / "runs" / self.name.replace("/", "_") / f"seed-{seed}"
 
     def load(self, out, seed):
-        """The recipe of one run."""
+        """Returns the recipe that trains this setting with the given seed, in its run folder under `out`."""
         own = [f"run.seed={seed}", f"run.dir={self.folder(out, seed)}"]
         return load_recipe(self.recipe, [*self.overrides, *own])
 
 
 @contextmanager
 def claimed(folder, wait):
-    """Locks a folder against other commands. Gives False if one holds it and `wait` is not set."""
+    """Locks a folder against other processes for the `with` block, and yields whether it got the lock.
+
+    If another process holds the lock, it waits when `wait` is set, and otherwise yields False at once.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         try:
@@ -98,7 +104,7 @@ def claimed(folder, wait):
 
 
 def run_once(setting, out, seed):
-    """Trains one run to its end, and writes its result beside its metrics."""
+    """Trains one setting with one seed, writes `result.json` in its run folder, and deletes its checkpoints."""
     recipe, folder = setting.load(out, seed), setting.folder(out, seed)
     assets = out / "assets" / recipe.model.path.replace("/", "_") / f"seed-{seed}"
     with claimed(assets, wait=True):
@@ -123,7 +129,10 @@ def run_once(setting, out, seed):
 
 
 def table(settings, out, seeds):
-    """The finished runs, as Markdown. Steps to the goal are the median of the seeds that reached it."""
+    """Returns a Markdown table of the finished runs, with a row for each setting.
+
+    The steps to reach `GOAL` are the median over the seeds that reached it.
+    """
     lines = [f"| Setting | Accuracy | By seed | Seeds above {GOAL} | Steps to {GOAL} | Staleness |", "|---" * 6 + "|"]
     for setting in settings:
         files = [setting.folder(out, seed) / "result.json" for seed in seeds]
@@ -146,7 +155,7 @@ def table(settings, out, seeds):
 
 
 def main():
-    """Trains what is missing, a seed at a time, and prints the table."""
+    """Parses the command line, trains the runs that have no result yet, and prints the table."""
     listing = [f"  {name}: {meaning}" for name, meaning in (TASKS | CHANGES).items()]
     listing += [f"  {name}: {control.__doc__.splitlines()[0]}" for name, control in CONTROLS.items()]
     parser = argparse.ArgumentParser(
@@ -164,7 +173,7 @@ def main():
     try:
         settings = [Setting.named(name) for name in given.settings]
         for setting in settings:
-            setting.load(out, 0)  # a mistake shows now, and not after hours
+            setting.load(out, 0)  # report an invalid override now, and not after hours of training
         if not given.table_only:
             fork_early()
             train_all(settings, out, given.seeds)
@@ -176,7 +185,7 @@ def main():
 
 
 def train_all(settings, out, seeds):
-    """Trains each run that has no result, and that no other command is training."""
+    """Trains each run that has no result and that no other process is training, one seed at a time."""
     for seed in seeds:
         for setting in settings:
             folder = setting.folder(out, seed)

@@ -1,6 +1,7 @@
-"""The controls of `benchmarks.learning`: changes to the training data that leave nothing to learn.
+"""The negative controls of `benchmarks.learning`: changes to the training data that leave nothing to learn.
 
-Validation is left as it is. A control that rises above chance shows a leak, or a measure that rewards the format.
+The validation data is unchanged. If accuracy still rises above chance, the answers leak, or the metric rewards the
+format alone. The first line of each control's docstring is shown in that benchmark's --help.
 """
 
 import json
@@ -11,7 +12,11 @@ import PIL.Image
 
 
 def with_blank_images(recipe, folder):
-    """Trains on grey pictures, of the true ones' size."""
+    """Replaces every training image with a plain grey one.
+
+    The grey image has the size of the first row's. The changed data is written to `folder`, and a recipe that trains on
+    it is returned.
+    """
 
     def blank(rows):
         PIL.Image.new("RGB", PIL.Image.open(rows[0]["images"][0]).size, "grey").save(folder / "blank.png")
@@ -22,7 +27,10 @@ def with_blank_images(recipe, folder):
 
 
 def with_shuffled_labels(recipe, folder):
-    """Rewards each row for another row's answer; for DPO, swaps a random half of the pairs."""
+    """Shuffles the correct answers among the training rows; for DPO, swaps chosen and rejected in half of the pairs.
+
+    The changed data is written to `folder`, and a recipe that trains on it is returned.
+    """
     chance = random.Random(recipe.run.seed)
 
     def shuffle(rows):
@@ -37,6 +45,7 @@ def with_shuffled_labels(recipe, folder):
 
 
 def _with_changed_rows(recipe, folder, change):
+    """Lets `change` edit the training rows in place, writes them to `folder`, and returns a recipe that uses them."""
     source = Path(recipe.data.train)
     rows = [json.loads(line) for line in source.read_text(encoding="utf-8").splitlines()]
     for row in rows:

@@ -1,4 +1,7 @@
-"""An update with LoRA against a full one, both with a frozen tower: python -m benchmarks.lora [SHAPE...]"""
+"""Times a LoRA update against a full fine-tuning update on the CPU, both with a frozen vision tower.
+
+Usage: python -m benchmarks.lora [SHAPE...]
+"""
 
 import os
 import sys
@@ -19,10 +22,12 @@ KINDS = {"full": "model.freeze=[vision,projector]", "LoRA": "model.lora.rank=16"
 
 
 def update(trainer, groups):
+    """Computes the groups' advantages and trains on them once."""
     trainer.train(trainer.algorithm.annotate(groups), lr=1e-6)
 
 
 def main(names):
+    """Times full and LoRA updates on each named batch shape, and prints the speed-up."""
     with tempfile.TemporaryDirectory() as folder:
         model, seconds = write_model(Path(folder)), {}
         for kind, setting in KINDS.items():

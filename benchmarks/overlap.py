@@ -1,4 +1,9 @@
-"""An overlapped step beside its two phases, with a core each for trainer and engine: python -m benchmarks.overlap"""
+"""Times an RL step in which generation overlaps training, and compares it with the slower of those two phases.
+
+The trainer and the inference engine each have one core.
+
+Usage: python -m benchmarks.overlap
+"""
 
 import tempfile
 from dataclasses import replace
@@ -15,6 +20,7 @@ SHAPE, STEPS = replace(SHAPES["long-answer"], image_side=64, text_tokens=8, answ
 
 
 def main():
+    """Runs `tiny-overlap`, and prints the time of each phase and of the whole step, leaving out the first two steps."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_model(folder / "model")

@@ -1,4 +1,7 @@
-"""An update with GRPO and GSPO written as a user's files, against the built-in ones: python -m benchmarks.own_loss"""
+"""Times an update with GRPO and GSPO written as user-defined functions, against the built-in versions.
+
+Usage: python -m benchmarks.own_loss
+"""
 
 import os
 import tempfile
@@ -18,12 +21,13 @@ ROUNDS = 25
 
 
 def main(folder):
+    """Writes a model to `folder`, times user-defined and built-in GRPO and GSPO on it, and prints the ratios."""
     model = write_model(folder)
     recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=1200"])
     trainer = trainer_in_this_process(recipe, model)
 
     def update(settings):
-        # One process can hold only one model, so its rank is handed each algorithm in turn.
+        # One process can hold only one model, so the same trainer is reused and its algorithm is replaced.
         trainer.algorithm = trainer.ranks._rank.algorithm = algorithm_for(settings, 32)
         trainer.train(trainer.algorithm.annotate(random_groups(model, SHAPES["image-heavy"], 2)), lr=0)
 
@@ -31,7 +35,7 @@ def main(folder):
         own = AlgorithmSettings(name=name, loss=f"{FILE}:{name}", advantage=f"{FILE}:standardised")
         contenders = {"built in": partial(update, AlgorithmSettings(name=name)), "own": partial(update, own)}
         seconds = alternate(contenders, ROUNDS)
-        # A machine's speed drifts by more than the two differ, so each is compared with its neighbour in time.
+        # The machine's speed drifts by more than the two versions differ, so times are compared within each round.
         ratios = [ours / built_in for ours, built_in in zip(seconds["own"], seconds["built in"], strict=True)]
         lower, middle, upper = quantiles(ratios, n=4)
         print(f"{name}: built in {spread(seconds['built in'])} s, own {spread(seconds['own'])} s")

@@ -1,4 +1,7 @@
-"""Time and memory to pack 10,000 and 100,000 trajectories: python -m benchmarks.packing"""
+"""Measures the time and memory needed to pack 10,000 and 100,000 trajectories into micro-batches.
+
+Usage: python -m benchmarks.packing
+"""
 
 import tracemalloc
 from functools import partial
@@ -12,7 +15,10 @@ from nemo_ext.packing.planner import Planner
 
 
 def batch(count):
-    """Prompts of 300 tokens, 256 of them an image, and answers of 32 to 512."""
+    """Returns `count` random trajectories, and the index of each one's group.
+
+    A prompt has 300 tokens, of which 256 are an image. An answer has 32 to 512 tokens.
+    """
     random, trajectories = np.random.default_rng(0), []
     for group in range(count // GROUP_SIZE):
         span = ImageSpan(4, Image(str(group), np.empty((0, 0, 3), np.uint8), (16, 16)))
@@ -24,6 +30,7 @@ def batch(count):
 
 
 def main():
+    """Packs a batch of each size, and prints the time and the peak memory."""
     planner = Planner(mrope_positions, 16384, ranks=8, multiple=2)
     plans = {count: partial(planner.plan, *batch(count)) for count in (10_000, 100_000)}
     for count, seconds in alternate(plans, rounds=3).items():

@@ -1,6 +1,9 @@
-"""A SmolVLM run's held-out accuracy, by plain transformers: python -m benchmarks.plain_accuracy MODEL ROWS
+"""Measures the held-out accuracy of a trained SmolVLM with plain transformers, as a check on a run's own figure.
 
-MODEL is the run's `hf/`, and ROWS the JSONL file of its counting or fashion validation split, under `assets/data/`.
+Usage: python -m benchmarks.plain_accuracy MODEL ROWS
+
+MODEL is the run's `hf/` folder. ROWS is the JSONL file of its counting or fashion validation split, under
+`assets/data/`.
 """
 
 import json
@@ -13,13 +16,14 @@ import transformers
 from nemo_ext.demo.fashion import names_the_class
 from nemo_ext.envs.rewards.builtin import first_number
 
-# By the name of the split: the task's reward, and its recipe's limit on an answer.
+# For each validation split: the task's reward function, and its recipe's limit on an answer's tokens.
 TASKS = {"counting-validation": (first_number, 8), "fashion-validation": (names_the_class, 4)}
 
 
 def main(folder, rows):
+    """Answers each row of the JSONL file `rows` greedily with the model in `folder`, and prints the accuracy."""
     reward, most_tokens = TASKS[rows.stem]
-    processor = transformers.AutoProcessor.from_pretrained(folder)  # at the training resolution
+    processor = transformers.AutoProcessor.from_pretrained(folder)  # the export keeps the training resolution
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     scores = []
     for row in map(json.loads, rows.read_text().splitlines()):

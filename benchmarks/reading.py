@@ -1,4 +1,7 @@
-"""Time to the first batch, and the driver's memory, as a dataset grows: python -m benchmarks.reading"""
+"""Measures the time to read the first batch, and the peak memory, for large JSONL, JSON, CSV and Parquet datasets.
+
+Usage: python -m benchmarks.reading
+"""
 
 import base64
 import csv
@@ -26,7 +29,10 @@ _BLOCK = 10_000
 
 
 def write(path, count):
-    """Every row holds a PNG of about 1 KB of its own."""
+    """Writes a dataset of `count` rows, in the format that the path's suffix names.
+
+    Every row holds its own PNG of about 1 KB.
+    """
     PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (18, 18, 3), np.uint8)).save(
         png := io.BytesIO(), "PNG"
     )
@@ -53,6 +59,7 @@ def write(path, count):
 
 
 def measure(path, model):
+    """Opens the dataset at `path`, takes a shuffled batch of 512 rows, and prints the time and peak memory."""
     chat = Pretrained(model).chat
     start = time.perf_counter()
     dataset = Dataset(str(path), RowEncoder(Data(), chat, as_prompts=True))
@@ -65,6 +72,7 @@ def measure(path, model):
 
 
 def main():
+    """Measures each file format at two sizes, each in a new process so that the peak memory is its own."""
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model"
         write_demo_model(model)

@@ -1,7 +1,9 @@
-"""A refit of real vLLM from real ranks, with 128 experts a layer: python -m benchmarks.refit [key=value...]
+"""Times a refit, the transfer of weights from the trainer's ranks to vLLM, for a model with 128 experts per layer.
 
-The difference between two depths is the cost of a layer. Two widths of expert show what of that goes to its bytes, and
-what remains is Python's.
+The difference between two model depths gives the time per layer. Two expert widths then show how much of that time
+depends on the number of bytes. The rest is Python's overhead.
+
+Usage: python -m benchmarks.refit [KEY=VALUE...]
 """
 
 import sys
@@ -23,7 +25,11 @@ DEPTHS, WIDTHS, ROUNDS = (4, 12), (32, 96), 9
 
 
 def measure(layers, width, overrides, folder):
-    """The median seconds of a refit, and the most that an engine rank got over what it holds."""
+    """Times refits of a model with the given number of layers and expert width.
+
+    Returns the median seconds of a refit, the largest ratio of the bytes that an engine rank received to the bytes that
+    it holds, and the most bytes that an engine rank holds.
+    """
     sizes = {"num_experts": 128, "moe_intermediate_size": width, "num_hidden_layers": layers}
     write_demo_model(folder / "model", text_config=sizes)
     settings = f"model.path={folder / 'model'} rollout.engine=vllm rollout.placement=separate model.dtype=bfloat16"
@@ -41,6 +47,7 @@ def measure(layers, width, overrides, folder):
 
 
 def milliseconds_for_a_layer(width, overrides):
+    """Returns the milliseconds that one more layer adds to a refit, for experts of the given width."""
     times = []
     for layers in DEPTHS:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,9 @@
-"""CPU seconds of three tiny steps on each runtime, for the whole command: python -m benchmarks.runtimes
+"""Compares the CPU time of a three-step training command on the local runtime and on Ray.
 
-It counts every process that the command starts, those that it kills included, and compares the weights.
+Every process that the command starts is counted, including those that it kills. The script also checks that both
+runtimes train to the same weights.
+
+Usage: python -m benchmarks.runtimes
 """
 
 import argparse
@@ -23,7 +26,11 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 def cpu_seconds(arguments):
-    """Runs the command. A process that nobody waits for is not in its parent's account, so each is also sampled."""
+    """Runs `nemo-ext` with the given arguments, and returns the CPU seconds that all its processes used.
+
+    The system adds a child's time to its parent's only if the parent waits for it. So each process is also sampled
+    while it runs, and the larger of the two totals is returned.
+    """
     before, seen = resource.getrusage(resource.RUSAGE_CHILDREN), {}
     process = subprocess.Popen([sys.executable, "-m", "nemo_ext", *arguments], stdout=subprocess.DEVNULL)
     while True:
@@ -42,10 +49,12 @@ def cpu_seconds(arguments):
 
 
 def main():
+    """Trains several times on each runtime, and prints the CPU seconds and whether the weights are identical."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or any other work on the machine starves its workers
+    # At Ray's default low priority, any other work on the machine would starve its workers.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children
     seconds, weights = {"local": [], "ray": []}, set()
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,7 +1,9 @@
-"""Whether another checkout trains to the very same weights: python -m benchmarks.same_weights CHECKOUT [CASE...]
+"""Checks that this checkout and another one train to exactly the same weights, bit for bit.
 
-Run it after a change that should not alter the numbers. Each case trains in both checkouts, with this Python
-environment.
+Run it after a change that should not alter the numbers. Each case is trained in both checkouts, with this Python
+environment. The exit status is 1 if any case differs.
+
+Usage: python -m benchmarks.same_weights CHECKOUT [CASE...]
 """
 
 import argparse
@@ -53,6 +55,7 @@ class Echo:
 
 
 def write_inputs(folder):
+    """Writes the models, datasets, images and user code that the training cases need to `folder`."""
     write_demo_model(folder / "model")
     write_demo_model(folder / "teacher", seed=1)
     pairs = (f'{{"prompt": "What is {index}?", "chosen": "This.", "rejected": "That one."}}\n' for index in range(10))
@@ -66,6 +69,10 @@ def write_inputs(folder):
 
 
 def trained_weights(checkout, folder, case, run):
+    """Trains one of `CASES` with the code in `checkout`, and returns the bytes of each exported safetensors file.
+
+    The run folder is `folder / run`. If training fails, the script exits with its output.
+    """
     recipe, *overrides = CASES[case].split()
     command = [sys.executable, "-m", "nemo_ext", "train", recipe, *COMMON.split(), *overrides, f"run.dir={run}"]
     environment = os.environ | {"PYTHONPATH": str(checkout.absolute())}

@@ -1,4 +1,7 @@
-"""A save of about 2 GB, and parking as much: python -m benchmarks.saving"""
+"""Times saving a checkpoint of about 2 GB, and offloading the trainer's weights and optimizer state to host memory.
+
+Usage: python -m benchmarks.saving
+"""
 
 import resource
 import tempfile
@@ -21,7 +24,7 @@ ROUNDS = 6
 
 
 def timed(function, seconds):
-    """The function, adding the time of each call to the last of `seconds`."""
+    """Wraps `function` so that the duration of each call is added to the last element of the list `seconds`."""
 
     def wrapper(*args):
         start = time.perf_counter()
@@ -33,7 +36,10 @@ def timed(function, seconds):
 
 
 def save(folder, recipe, trainer):
-    """The time inside the hashing is taken directly, since two saves differ by more than that."""
+    """Saves several checkpoints, and prints how long training stalls and how long writing, hashing and verifying take.
+
+    Hashing is timed directly, since it takes less time than the variation between two saves.
+    """
     manager = CheckpointManager(folder, recipe.checkpoint, recipe.model, {}, trainer)
     stalls, writes, hashing = [], [], []
     with mock.patch.object(tensor_store, "hash_files", timed(tensor_store.hash_files, hashing)):
@@ -54,6 +60,7 @@ def save(folder, recipe, trainer):
 
 
 def park(trainer):
+    """Offloads the optimizer state and weights three times, and prints each time, allocation and page fault count."""
     with mock.patch.object(offloading, "host_bytes", wraps=offloading.host_bytes) as allocating:
         for number in range(1, 4):
             allocating.reset_mock()

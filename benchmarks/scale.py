@@ -1,7 +1,10 @@
-"""SIMULATED steps of the 30B at scale: python -m benchmarks.scale REPLICAS STALENESS [--speed N]
+"""SIMULATES RL steps of Qwen3-VL-30B-A3B on many GPUs, to estimate the step time at a given staleness bound.
 
-The driver, the buffer, the rewards, packing and Ray are real. Engines and ranks only sleep; see simulated.py.
-The trainer has 1.5 times the replicas' GPUs. At staleness 0, all of those GPUs take turns at both.
+The driver, the rollout buffer, the rewards, packing and Ray are real. The inference engines and the trainer's ranks
+only sleep; see simulated.py. The trainer has 1.5 times as many GPUs as the replicas. At staleness 0, all of those GPUs
+alternate between generating and training.
+
+Usage: python -m benchmarks.scale REPLICAS STALENESS [--speed N]
 """
 
 import argparse
@@ -37,10 +40,14 @@ ANSWERS, HOSTS, RANKS = 4096, 2, 2
 
 
 class Enough(Exception):
-    """Ends the run while it is still admitting prompts as usual."""
+    """Raised to stop the run after the last measured step, while it is still admitting prompts as in mid-run."""
 
 
 def simulated_workers(hardware, trainer_gpus, runtime, recipe, layout, supervision, trains):
+    """Starts simulated trainer ranks and inference engines as Ray actors, and returns them as the run's `Workers`.
+
+    With its first two arguments bound, it replaces `nemo_ext.run.workers.workers_on`.
+    """
     supervision, each = Supervision(supervision.logs, 3600), layout.replicas // HOSTS
     ranks = [RayActor(f"rank {index}", supervision) for index in range(RANKS)]
     hosts = [RayActor(f"host {index}", supervision, concurrency=3 * each) for index in range(HOSTS)]
@@ -52,6 +59,7 @@ def simulated_workers(hardware, trainer_gpus, runtime, recipe, layout, supervisi
 
 
 def write_recipe(folder, replicas, staleness):
+    """Writes a tiny model and a dataset to `folder`, and returns the recipe of the simulated run."""
     write_demo_model(folder / "model")
     with (folder / "rows.jsonl").open("w") as rows:
         for index in range(ANSWERS):
@@ -69,10 +77,12 @@ def write_recipe(folder, replicas, staleness):
 
 
 def simulate(replicas, staleness, hardware):
+    """Runs the simulation, and prints the modelled step time, the engines' utilisation and the answers' staleness."""
     gpus, trainer_gpus = 5 * replicas, 3 * replicas
     if not staleness:
         replicas, trainer_gpus = gpus // 2, gpus
-    # The first batches all start together, which repeats as a wave. So whole waves are measured, after the first.
+    # The first staleness + 1 batches all start together, so step times repeat in waves of that many steps. Only whole
+    # waves are measured, and the first is left out.
     wave = staleness + 1
     last = wave + wave * -(-3 // wave)
     ends, lines = {}, {}

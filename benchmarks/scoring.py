@@ -1,4 +1,7 @@
-"""Microseconds to score an ordinary answer in one reward process: python -m benchmarks.scoring"""
+"""Measures the microseconds that built-in rewards take to score a typical answer, through one reward process.
+
+Usage: python -m benchmarks.scoring
+"""
 
 import random
 import statistics
@@ -22,7 +25,11 @@ _FORMS = {
 
 
 def seconds_for_each(rewards, form, chance):
-    """Half of the answers are right. New numbers in each round keep math-verify's cache out of it."""
+    """Scores a batch of generated answers, about half of them right, and returns the mean seconds per answer.
+
+    `form` is a format string that turns a number into an answer, or None for multiple choice. Each call draws new
+    numbers, so that math-verify's cache does not affect the time.
+    """
 
     def draw():
         return form.format(chance.randrange(900)) if form else chance.choice("ABCD")
@@ -38,6 +45,7 @@ def seconds_for_each(rewards, form, chance):
 
 
 def main():
+    """Prints the median microseconds per answer for each reward and kind of answer."""
     chance = random.Random(0)
     for title, (name, form) in _FORMS.items():
         recipe = load_recipe("tiny-grpo", [f"rewards=[{name}]", "rollout.reward_workers=1"])

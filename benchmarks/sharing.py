@@ -1,4 +1,7 @@
-"""One GRPO update with prefix sharing against one without: python -m benchmarks.sharing [--hybrid] [SHAPE...]"""
+"""Times a GRPO update on the CPU with and without prefix sharing, which computes a group's common prompt only once.
+
+Usage: python -m benchmarks.sharing [--hybrid] [SHAPE...]
+"""
 
 import os
 import sys
@@ -15,6 +18,7 @@ from nemo_ext.system.quiet import quiet_libraries
 
 
 def main(names, is_hybrid):
+    """Prints the speed-up from prefix sharing on each named batch shape, beside the reduction in counted FLOPs."""
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder), is_hybrid)
         recipe = load_recipe("tiny-grpo", [f"model.path={folder}", "train.micro_batch_tokens=4096"])

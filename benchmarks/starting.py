@@ -1,6 +1,8 @@
-"""Seconds from the command to the end of its first step: python -m benchmarks.starting [CHECKOUT...]
+"""Measures start-up time: the seconds from launching `nemo-ext train` to the end of its first step.
 
-Several checkouts take turns.
+Given several checkouts of the repository, it times them alternately.
+
+Usage: python -m benchmarks.starting [CHECKOUT...]
 """
 
 import os
@@ -18,6 +20,7 @@ ROUNDS = 2
 
 
 def seconds_to_the_first_step(checkout, settings):
+    """Runs `nemo-ext train` with the code in `checkout`, and returns the seconds until it prints its first step."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "nemo_ext", "train", "tiny-grpo", *settings.split()]
         start, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(Path(checkout).absolute())}

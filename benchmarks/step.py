@@ -1,6 +1,8 @@
-"""A whole GRPO step beside TRL's: python -m benchmarks.step [SHAPE...]
+"""Times a whole GRPO step of nemo-ext and of TRL, on the same model and data.
 
-Both run in processes of their own and take turns, a step each, after one step of warm-up.
+Each trainer runs in its own process. They alternate, one step at a time, after one step of warm-up.
+
+Usage: python -m benchmarks.step [SHAPE...]
 """
 
 import argparse
@@ -16,12 +18,17 @@ from benchmarks.common import SHAPES, spread, step_recipe, write_model, write_pr
 from nemo_ext.system.quiet import quiet_libraries
 
 MARK = "STEP "
-# Sequences in TRL's micro-batch, its experts' implementation, and whether it gets our options for malloc.
+# For each shape: the sequences in TRL's micro-batch, its experts' implementation, and whether it uses our malloc
+# options.
 TRL_SETTINGS = {"image-heavy": "2,eager,malloc", "document": "1,eager,malloc", "long-answer": "2,eager,malloc"}
 
 
 def hand_in(total, generation, update, peak_gb):
-    """Called by a contender after each step. Returns when it is its turn again."""
+    """Reports one step's seconds and peak memory to the parent process, and blocks until told to run the next step.
+
+    Each trainer under comparison calls this after every step. The report goes to stdout, and a line on stdin is the
+    signal to go on. The process exits when stdin is closed.
+    """
     rest = total - generation - update
     print(MARK + json.dumps({"step": total, "generation": generation, "update": update, "rest": rest, "GB": peak_gb}))
     sys.stdout.flush()
@@ -30,6 +37,7 @@ def hand_in(total, generation, update, peak_gb):
 
 
 def run_ours(folder, name):
+    """Trains with nemo-ext on the workload `SHAPES[name]`, and reports each step's timings through `hand_in`."""
     from nemo_ext.commands.train import Training
 
     def after_step(step, metrics):
@@ -43,6 +51,10 @@ def run_ours(folder, name):
 
 
 def compare(name, rounds, trl_settings):
+    """Times `rounds` steps of nemo-ext and of TRL on the workload `SHAPES[name]`, and prints each trainer's results.
+
+    TRL runs once for each string in `trl_settings`, or by default with the workload's entry in `TRL_SETTINGS`.
+    """
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         write_model(Path(folder) / "model")
         write_problems(Path(folder), SHAPES[name], SHAPES[name].prompts * (rounds + 2))

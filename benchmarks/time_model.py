@@ -1,7 +1,10 @@
-"""The plan's step time beside known ones: python -m benchmarks.time_model [--here]
+"""Compares the step time that `nemo-ext plan` estimates with known step times.
 
-By default, with an H100's assumed rates, beside the steps that NeMo-RL publishes for v0.6 in its
-docs/about/performance-summary.md. With --here, with this machine's measured rates, beside real steps.
+By default, the estimates use an H100's assumed rates, and are compared with the times that NeMo-RL publishes for v0.6
+in its docs/about/performance-summary.md. With --here, they use this machine's measured rates, and are compared with
+real steps on this machine.
+
+Usage: python -m benchmarks.time_model [--here]
 """
 
 import argparse
@@ -18,7 +21,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.plan.step_time import estimate_step
 from nemo_ext.system.quiet import quiet_libraries
 
-# Their recipes in our keys. The text-only models have the same decoders as ours.
+# NeMo-RL's recipes, written as overrides of ours. Its text-only models have the same decoders as our Qwen3-VL ones.
 THEIRS = (
     "plan.prompt_tokens=100 plan.image_tokens=0 data.max_tokens=128 algorithm.group_size=32 algorithm.mini_batches=1 "
     "algorithm.kl_coef=0.01 train.share_prefix=false train.recompute=false train.optimizer_offload=0 "
@@ -35,6 +38,7 @@ LARGE = (
     "rollout.tensor=16"
 )
 ONE_OFF = "rollout.placement=separate rollout.overlap=true"
+# For each published run: its seconds per step, and our recipe and overrides that match it.
 PUBLISHED = {
     "30B on 32 GPUs": (192, f"{SMALL} cluster.nodes=4"),
     "30B on 32, one step stale": (
@@ -57,6 +61,7 @@ PUBLISHED = {
 
 
 def planned_like_nemo_rl(case):
+    """Returns the estimated step time for one of NeMo-RL's published runs. `case` is a key of `PUBLISHED`."""
     name, *overrides = PUBLISHED[case][1].split()
     recipe = load_recipe(name, [*THEIRS.split(), *overrides])
     with tempfile.TemporaryDirectory() as scratch:
@@ -64,10 +69,14 @@ def planned_like_nemo_rl(case):
 
 
 class Enough(Exception):
-    """Ends the run."""
+    """Raised to stop the training run once enough steps have been measured."""
 
 
 def planned_and_measured(name, rounds=3):
+    """Returns the estimated step time for the workload `SHAPES[name]`, and the measured median seconds of each phase.
+
+    The measurements are of `rounds` real steps on this machine, after one step of warm-up.
+    """
     steps = []
 
     def listen(step, metrics):
@@ -89,6 +98,7 @@ def planned_and_measured(name, rounds=3):
 
 
 def by_phase(seconds):
+    """Formats a mapping from phase names to seconds as one line of text."""
     return ", ".join(f"{phase} {value:.3g}" for phase, value in seconds.items())
 
 

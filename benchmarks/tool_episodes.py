@@ -1,7 +1,9 @@
-"""What the driver spends on episodes of three zooms: python -m benchmarks.tool_episodes EPISODES [--model DIR]
+"""Measures the driver's CPU time and memory with many tool-using episodes at once, each of which zooms three times.
 
-Episodes, the router, the tools' pool and Ray are real. The engine says a script, with routes of the 30B's size, and
-holds back the last turns until all episodes are waiting for theirs.
+The episodes, the router, the tool pool and Ray are real. The inference engine returns scripted turns, with expert
+routes of the 30B model's size. It holds back the final turns until every episode is waiting for its own.
+
+Usage: python -m benchmarks.tool_episodes EPISODES [--model DIR]
 """
 
 import argparse
@@ -44,6 +46,12 @@ ZOOMS, LAYERS, TOP_K = 3, 48, 8
 
 
 class ScriptedEngine(DecodingEngine):
+    """A fake inference engine whose episodes each call the zoom tool `ZOOMS` times and then answer.
+
+    It holds back the final answers until all `episodes` episodes are waiting for theirs, so that all are in flight at
+    once.
+    """
+
     def __init__(self, folder, episodes):
         super().__init__()
         self._chat, self._waiting, self._last_turns, self._episodes = Pretrained(folder).chat, [], [], episodes
@@ -61,6 +69,7 @@ class ScriptedEngine(DecodingEngine):
         return finished
 
     def _turn(self, request):
+        """Returns a request's scripted completion: a zoom on a random box or, after the last zoom, the final answer."""
         left, top = np.random.default_rng([request.seed.value, request.seed.index]).integers(0, 500, 2).tolist()
         call = {"name": "image_zoom_in_tool", "arguments": {"bbox_2d": [left, top, left + 498, top + 498]}}
         text = f"The label is too small to read, so I look closer.\n<tool_call>\n{json.dumps(call)}\n</tool_call>"
@@ -77,24 +86,30 @@ class ScriptedEngine(DecodingEngine):
 
 
 class OneActor:
+    """A minimal replica for the router, whose engine is a single actor."""
+
     def __init__(self, actor):
         self.name, self.engine = actor.name, actor
 
 
 def resident_bytes():
-    """The driver's own, and those with the pages of the object store that it has touched."""
+    """Returns this process's resident bytes as an array of two: without shared pages, and with them.
+
+    The shared pages include those of Ray's object store that the process has touched.
+    """
     gc.collect()
     memory = psutil.Process().memory_info()
     return np.array([memory.rss - memory.shared, memory.rss])
 
 
 async def measure(recipe, model, engine, pool, groups):
+    """Plays `groups` episode groups at once, and prints the driver's CPU time per call and memory per episode."""
     router, environments = Router([OneActor(engine)], recipe.rollout), EnvironmentFactory(Toolbox(recipe.tools), pool)
     router.resume(0)
     dataset, rules = open_data(recipe.data.train, recipe, model), training_rules(recipe, model)
     dataset.example(0)
     memory = resident_bytes()
-    examples = [with_stored_images(dataset.example(0), pool.store) for _ in range(groups)]  # as the buffer does
+    examples = [with_stored_images(dataset.example(0), pool.store) for _ in range(groups)]  # as in a real run
     seconds = time.process_time()
     played = await all_of(
         play_group(example, GROUP_SIZE, router.open_group(), Seed.of(index), rules, environments)
@@ -114,6 +129,10 @@ async def measure(recipe, model, engine, pool, groups):
 
 
 def main(episodes, model_folder, size, waves):
+    """Starts Ray, a scripted engine and the tool pool, and measures `episodes` concurrent episodes `waves` times.
+
+    `size` is the width and height of the prompt's image. If `model_folder` is None, a demo model is used.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if model_folder is None:

@@ -1,4 +1,7 @@
-"""TRL's side of benchmarks.step: no reference model, no recompute, and one generation batch for each step."""
+"""Runs TRL's `GRPOTrainer` for the comparison in `benchmarks.step`.
+
+TRL is set up with no reference model, no activation recomputation, and one generation batch for each step.
+"""
 
 import resource
 import time
@@ -18,12 +21,16 @@ from nemo_ext.system.allocator import keep_freed_memory
 
 
 class Stopwatch(transformers.TrainerCallback):
+    """A TRL callback that times each step, its generation and its update, and reports them through `hand_in`."""
+
     def __init__(self, trainer):
         self._seconds, self._start = Counter(), time.perf_counter()
         for method in ("_generate", "_prepare_inputs"):
             setattr(trainer, method, self._timed(method, getattr(trainer, method)))
 
     def _timed(self, name, function):
+        """Wraps `function` so that the duration of each call is added to this step's total for `name`."""
+
         def timed(*args, **kwargs):
             start = time.perf_counter()
             result = function(*args, **kwargs)
@@ -44,10 +51,16 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def rewards(completions, **_):
+    """Scores each of TRL's completions with a hash of its text, which is the reward that nemo-ext also uses."""
     return [arbitrary(completion[0]["content"]) for completion in completions]
 
 
 def run(folder, name, settings):
+    """Trains with TRL on the workload `SHAPES[name]`, whose files are in `folder`, and reports each step's times.
+
+    `settings` is a string such as "2,eager,malloc": the sequences in a micro-batch, the experts' implementation, and
+    optionally `malloc` to use nemo-ext's malloc options.
+    """
     folder, shape, (sequences, experts, *more) = Path(folder), SHAPES[name], settings.split(",")
     if "malloc" in more:
         keep_freed_memory()

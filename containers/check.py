@@ -1,4 +1,7 @@
-"""The last step of install.sh: fails unless the libraries of a job load together. Needs no GPU."""
+"""Checks that the libraries which a training job needs can be loaded in one process, and exits with an error if not.
+
+install.sh runs this as its last step. No GPU is needed.
+"""
 
 import importlib
 import re
@@ -23,7 +26,7 @@ CUDA_LIBRARY = re.compile(r"/\S*/(lib(?:cublas|cudart|cudnn|curand|nccl|nvrtc)\w
 
 
 def loaded_twice() -> dict[str, set[str]]:
-    """The CUDA libraries that this process has loaded from more than one file."""
+    """Returns the CUDA libraries that this process has loaded from more than one file, each with those files' paths."""
     files = defaultdict(set)
     for match in CUDA_LIBRARY.finditer(Path("/proc/self/maps").read_text()):
         files[match[1]].add(match[0])
@@ -31,7 +34,7 @@ def loaded_twice() -> dict[str, set[str]]:
 
 
 def main() -> None:
-    """Checks versions, imports and libraries, and prints the versions."""
+    """Checks package versions and imports, and that no CUDA library is loaded twice. Then prints the versions."""
     try:
         require(IN_THE_IMAGE)
     except UserError as error:
@@ -41,7 +44,7 @@ def main() -> None:
 
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
-    if not HAVE_TE:  # Megatron hides an ImportError
+    if not HAVE_TE:  # Megatron catches the ImportError, so importing it proves nothing
         sys.exit("error: Megatron-Core did not find Transformer Engine")
     for library, paths in loaded_twice().items():
         sys.exit(f"error: {library} is loaded twice, from {' and '.join(sorted(paths))}")
