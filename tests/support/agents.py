@@ -1,4 +1,7 @@
-"""Agents for tests. They run in the agents' process, so this module imports little."""
+"""Agent functions that tests name in `rollout.agent`.
+
+They run in the agents' worker process, which has to import this module, so it imports little.
+"""
 
 import asyncio
 import os
@@ -15,7 +18,11 @@ CONNECTIONS = openai.DefaultHttpxClient()
 
 
 def wandering(base_url, api_key, model, messages):
-    """Whatever a model says, it makes every kind of branch: choices, a stop string, an edit and a sub-agent."""
+    """An agent that makes every kind of conversation branch, whatever the model says, and returns a hash as its reward.
+
+    It asks for several choices, uses stop strings, edits a reply, and starts a separate conversation as a sub-agent
+    would.
+    """
     client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=CONNECTIONS)
 
     def ask(history, **settings):

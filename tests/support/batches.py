@@ -1,4 +1,4 @@
-"""Trajectories for tests."""
+"""Helpers that build images, prompts, trajectories and engine requests for tests, and collect an engine's answers."""
 
 import json
 from concurrent.futures import Future
@@ -25,7 +25,7 @@ def write_rows(path, rows):
 
 
 def prompt(model, text, *pictures):
-    """A text-only model gets a few words in place of each picture."""
+    """Returns the tokenised prompt for a text and its images. A text-only model gets words in place of each image."""
     if not model.family.vision_shape.layers:
         for picture in pictures:
             text = text.replace("<image>", f"A picture like {np.asarray(picture)[0, :2].tolist()}.", 1)
@@ -52,7 +52,11 @@ def mixed_prompts(model):
 
 
 def mixed_groups(model, longer_by=0):
-    """Text-only and multi-image prompts, whose answers repeat, contain one another, and part late."""
+    """Returns trajectory groups with random rewards, for a mix of text-only, one-image and multi-image prompts.
+
+    To exercise prefix sharing, a group's answers include duplicates, one that is a prefix of another, and two that
+    differ only near the end. `longer_by` appends that many random tokens to each answer.
+    """
     random = np.random.default_rng(0)
     groups = []
     for index, each in enumerate(mixed_prompts(model)):
@@ -65,7 +69,10 @@ def mixed_groups(model, longer_by=0):
 
 
 def plain(context, targets, images=()):
-    """A trajectory of bare ids. Each image is (start, key, tokens)."""
+    """Returns a trajectory made of the token ids `context` and then `targets`, which needs no model or tokenizer.
+
+    Each of `images` is a tuple of its start position, its key and its number of tokens.
+    """
     spans = tuple(ImageSpan(start, Image(key, np.zeros((1, 1, 3), np.uint8), (1, size))) for start, key, size in images)
     return Trajectory(np.array([*context, *targets]), np.arange(len(context) + len(targets)) >= len(context), spans)
 
@@ -81,7 +88,7 @@ def requests_for(model, prompts, answers=3, max_new_tokens=40):
 
 
 class Sampled:
-    """Gathers an engine's outputs as the driver does."""
+    """Collects an inference engine's partial outputs into whole answers, as the driver does."""
 
     def __init__(self, requests):
         group = GroupInference(None, {}, False)
@@ -93,7 +100,7 @@ class Sampled:
             pending.group.record(pending, output)
 
     def finish(self, engine):
-        """Each answer as a whole trajectory."""
+        """Runs the engine until every request has finished, and returns each prompt with its answer as a trajectory."""
         while not all(pending.turn.is_finished for pending in self._pending.values()):
             self.add(engine.advance([]))
         return [reduce(Trajectory.extended, each.turn.parts, each.original.prompt) for each in self._pending.values()]

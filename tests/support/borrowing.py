@@ -1,4 +1,8 @@
-"""Sends one stored value to an actor's threads, each call about as the last ends, until Ray has lost it."""
+"""A script that provokes the race in Ray that `ray_patches.get_borrowed` works round, and fails if it never occurs.
+
+It sends one object reference to a multi-threaded actor again and again, each call at about the time that the previous
+one ends, until Ray loses its record of the object.
+"""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""Opens a page in a real browser, which is kept from the network."""
+"""Loads an HTML file in headless Chromium, with host name lookups blocked, so that tests can inspect its DOM."""
 
 import os
 import shutil

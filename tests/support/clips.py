@@ -1,4 +1,4 @@
-"""Video files for tests."""
+"""Helpers that generate video frames and write video files for tests."""
 
 from fractions import Fraction
 
@@ -9,7 +9,7 @@ CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".mpg": "mpeg2video"}
 
 
 def numbered(number, width=96, height=64):
-    """A frame whose number survives compression, as eight stripes."""
+    """Returns a video frame that encodes `number` in binary as eight stripes, which stay readable after compression."""
     stripes = 40 + 170 * (number >> np.arange(8) & 1)
     return np.broadcast_to(stripes.repeat(width // 8)[None, :, None], (height, width, 3)).astype(np.uint8)
 
@@ -31,7 +31,11 @@ def write_clip(
     sound=False,
     **container_options,
 ):
-    """`frames` may be a count. `times`, in seconds, make the rate uneven."""
+    """Writes a video file, and returns its path.
+
+    `frames` is a list of RGB arrays, or a count of numbered frames to generate. `times` gives each frame's timestamp in
+    seconds, for a variable frame rate.
+    """
     frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options=container_options) as container:
         stream = container.add_stream(codec or CODECS.get(path.suffix, "libx264"), rate=fps, options=options)
@@ -56,6 +60,6 @@ def write_clip(
 
 
 def moving(count, width=96, height=64, seed=0):
-    """Coarse noise that drifts sideways."""
+    """Returns `count` video frames of coarse random noise that drifts sideways."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 8, width // 8, 3), np.uint8)
     return [np.roll(coarse.repeat(8, 0).repeat(8, 1), 3 * number, axis=1) for number in range(count)]

@@ -1,4 +1,4 @@
-"""Runs the real command, and watches the processes that it starts."""
+"""Runs the real `nemo-ext` command as a subprocess for tests, and tracks every process that it starts."""
 
 import os
 import signal
@@ -48,7 +48,7 @@ class Command:
         return self._log.read_text()
 
     def processes(self):
-        """Every live process that descends from this command, orphans included."""
+        """Returns every live process of this command: its own, its descendants and any that they have orphaned."""
         found = psutil.process_iter(["environ"])
         return [each for each in found if (each.info["environ"] or {}).get("NEMO_EXT_TEST_MARK") == self._mark]
 

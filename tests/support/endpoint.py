@@ -1,4 +1,4 @@
-"""The real endpoint in a thread of the test, over a policy that says what it is told to."""
+"""Runs the real OpenAI-compatible endpoint in a thread of the test, backed by a fake policy with scripted replies."""
 
 import asyncio
 from contextlib import AsyncExitStack, contextmanager
@@ -20,12 +20,15 @@ CONNECTIONS = openai.DefaultHttpxClient()
 
 
 def routes_of(token_ids):
-    """Like a real model's, those of a place depend on every token up to it."""
+    """Returns fake expert routes for token ids. As in a real model, each depends on all the tokens up to it."""
     return (np.cumsum(token_ids * np.arange(1, len(token_ids) + 1)) % 30011).astype(np.int16)[:, None, None]
 
 
 class Parrot:
-    """An `Inference` that says `lines` in turn, as text or ids, and then "ok". It records what it was asked."""
+    """A fake `Inference` that replies with each of `lines` in order, and with "ok" once they run out.
+
+    A line is text or token ids. Each request is recorded in `asked`.
+    """
 
     def __init__(self, chat):
         self._chat, self.lines, self.asked, self.seconds = chat, [], [], 0
@@ -55,7 +58,7 @@ class Served:
         return AgentEpisode(self.rules, Seed(0), shared)
 
     def open(self):
-        """An episode's access, and a client for it."""
+        """Opens a new episode on the endpoint, and returns its access (URL and API key) and an OpenAI client for it."""
         access = self.endpoint.open(self.new_episode())
         client = openai.OpenAI(base_url=access.base_url, api_key=access.api_key, max_retries=0, http_client=CONNECTIONS)
         return access, client

@@ -1,4 +1,4 @@
-"""Real enroot and pyxis, built from their sources, and an image to run in them."""
+"""Builds real enroot and pyxis from source, and a small container image, for tests of Slurm jobs in containers."""
 
 import shlex
 import shutil
@@ -18,7 +18,10 @@ def can_build():
 
 
 class Enroot:
-    """An installation under `folder` with enroot's own defaults, such as a read-only root."""
+    """An installation of enroot and pyxis, built under `folder` from the archives in `sources`.
+
+    It keeps enroot's default settings, such as a read-only root file system.
+    """
 
     def __init__(self, sources, folder):
         self.bin, self._stores = folder / "bin", folder / "stores"
@@ -40,12 +43,15 @@ class Enroot:
             (folder / "etc" / "enroot" / "hooks.d" / "98-nvidia.sh").unlink()
 
     def containers(self):
-        """Those that exist on any node."""
+        """Returns the relative paths of the enroot containers that exist on any node."""
         return sorted(str(path.relative_to(self._stores)) for path in self._stores.glob("*/data/*"))
 
 
 def write_thin_image(path):
-    """An image of a few kilobytes, which borrows this machine's programs and Python, and nothing else."""
+    """Writes a squashfs container image of a few kilobytes, and returns its path.
+
+    The image bind-mounts this machine's programs, its Python and nemo-ext's own folders, and nothing else.
+    """
     root = path.with_suffix(".root")
     for folder in ("etc", "root", "usr", "var"):
         (root / folder).mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Plays episodes without Ray: from a script, or on one engine."""
+"""Helpers that play episodes for tests without Ray, with turns that come from a script or from one inference engine."""
 
 import asyncio
 from dataclasses import replace
@@ -28,7 +28,7 @@ from tests.support.without_ray import LocalReplica, local_tool_pool
 
 
 class Scripted:
-    """An `Inference` whose episodes say the turns of a script, as text or as ids."""
+    """A fake `Inference` whose nth turn in an episode is the nth entry of a script, given as text or token ids."""
 
     def __init__(self, chat, script):
         self._chat, self._script = chat, script
@@ -41,7 +41,10 @@ class Scripted:
 
 
 def play(recipe, model, speaker, pictures, folder, answers=1, banned=None, text="Look.", finished=None):
-    """A group of episodes for each picture. The speaker is an engine, or a script for each group."""
+    """Plays a group of `answers` episodes for each image in `pictures`, and returns the groups.
+
+    `speaker` produces the policy's turns. It is an inference engine, or a list with a script for each group.
+    """
     for index, picture in enumerate(pictures):
         picture.save(folder / f"{index}.png")
     rows = [{"problem": f"<image>{text}", "images": [f"{i}.png"], "answer": "7"} for i in range(len(pictures))]
@@ -69,14 +72,17 @@ def play(recipe, model, speaker, pictures, folder, answers=1, banned=None, text=
 
 
 class Unresized:
-    """A resizer that changes nothing."""
+    """An image resizer for tests that keeps every image at its original size."""
 
     def __call__(self, picture):
         return Image("", np.array(picture), (1, 1))
 
 
 class Turns:
-    """A recipe's tools, for one turn at a time. Pictures go in and come out as Pillow's."""
+    """Runs the tool calls in one turn of text at a time, with the given `tools` settings and without a model.
+
+    Images are passed in and returned as Pillow images.
+    """
 
     def __init__(self, **settings):
         settings = Tools(**settings)
@@ -95,7 +101,11 @@ class Turns:
 
 
 class AlwaysLooking:
-    """Runs a tool whatever is said, since a random model writes no calls. Each gives a picture of another size."""
+    """An environment that zooms and rotates its image after every turn, whatever the policy said.
+
+    A random model writes no tool calls, so tests need this to get images in observations. The image's size changes from
+    turn to turn.
+    """
 
     def reset(self, row, images):
         self._picture = images[0]
@@ -107,7 +117,11 @@ class AlwaysLooking:
 
 
 def make_it_say(model, follows):
-    """Changes a model so that after each of these ids it says one of the ids listed, with equal chance."""
+    """Edits a model's weights on disk so that it generates chosen token sequences.
+
+    `follows` maps a token id to a list of ids. After that token, the model samples one of those ids, with equal
+    probability.
+    """
     weights = weights_in(model.folder)
     embedding, head = weights[f"{model.family.decoder_prefix}embed_tokens.weight"], weights["lm_head.weight"]
     for axis, (previous, choices) in enumerate(follows.items()):

@@ -1,4 +1,4 @@
-"""A server on loopback that speaks OpenAI's chat completions, and misbehaves on request."""
+"""A fake LLM judge for tests: a loopback server with OpenAI's chat completions API, which can be told to misbehave."""
 
 import json
 import threading
@@ -59,7 +59,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class JudgeServer(ThreadingHTTPServer):
-    """`fault` gets each request with its number, and gives a status, a kind of misbehaviour, or None."""
+    """A fake LLM judge that serves on loopback in a `with` block, scores answers by a hash and records requests.
+
+    `fault` is called with each request's number and body. It returns None for a normal reply, an HTTP error status, or
+    the name of a misbehaviour: "slow", "garbled", "declined", "cut", "dropped" or "page".
+    """
 
     request_queue_size = 128
 
@@ -70,7 +74,7 @@ class JudgeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     def handle_error(self, *_):
-        """A client that has timed out has hung up."""
+        """Ignores errors in handling a request, which arise when a client has timed out and closed its connection."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

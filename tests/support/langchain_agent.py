@@ -1,4 +1,4 @@
-"""The zoom task's agent as a user of LangChain would write it."""
+"""An agent for the demo's image-zoom task, written with LangChain as a user would write it."""
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelCallLimitMiddleware

@@ -1,4 +1,4 @@
-"""Parameters for the tests that `make gpu-check` runs."""
+"""Pytest marks and parameters for the tests that `make gpu-check` runs."""
 
 import pytest
 
@@ -6,7 +6,10 @@ ON_A_GPU = [pytest.mark.gpu_check, pytest.mark.gpu]
 
 
 def on_one_gpu(*values):
-    """A case for one bare GPU, and the same on the CPU to rehearse it. The last value holds the recipe's overrides."""
+    """Returns two pytest parameter sets for `make gpu-check`: one that runs on the CPU, and the same case on one GPU.
+
+    The last of `values` is a string of recipe overrides, to which the GPU case adds `cluster.gpus_per_node=1`.
+    """
     *others, overrides = values
     return [
         pytest.param(*others, overrides, marks=pytest.mark.gpu_check),

@@ -1,4 +1,4 @@
-"""Models and recipes for tests."""
+"""Helpers for tests that load recipes, and that read, perturb and compare a model's weights."""
 
 import torch
 from safetensors import safe_open
@@ -25,14 +25,18 @@ def weights_in(folder):
 
 
 def table_weights(folder):
-    """As the weight table has them, however the files store them."""
+    """Returns a model's tensors by name, in the layout of its weight table, whatever layout its files store them in."""
     model = Pretrained(folder)
     files = WeightFiles(model)
     return {name: files.read(name, (slice(None),) * len(shape)) for name, shape in model.tensor_shapes.items()}
 
 
 def roughen(folder, seed=1):
-    """Fresh norms are all ones and biases all zeros, which would hide a tensor loaded into the wrong place."""
+    """Adds random noise to every weight of the model in `folder`, and rewrites its file.
+
+    A newly initialised model's norms are all ones and its biases all zeros, which would hide a tensor that is loaded
+    into the wrong place.
+    """
     path = folder / "model.safetensors"
     generator = torch.Generator().manual_seed(seed)
     with safe_open(path, "pt") as file:

@@ -1,4 +1,4 @@
-"""GRPO and GSPO, as a user would write them."""
+"""The GRPO and GSPO losses and their advantage as user-defined functions, to compare with the built-in ones."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What the trainer computes, and the bound on its error in bf16."""
+"""Helpers that collect the trainer's log-probs and gradients, and compare their bf16 error with transformers'."""
 
 from dataclasses import replace
 
@@ -9,7 +9,10 @@ from tests.support.ranks import gradients
 
 
 def measure(trainer, worker, groups, export_to=None):
-    """Log-probs and gradients, with sharing on and off."""
+    """Returns the trainer's (log-probs, gradients) for the groups twice: with prefix sharing on, and then off.
+
+    If `export_to` is given, the model is also exported to that folder.
+    """
     (items,) = worker.algorithm.annotate(groups)
     outcomes = []
     for share in (True, False):
@@ -25,7 +28,11 @@ def measure(trainer, worker, groups, export_to=None):
 
 
 def assert_within_the_bf16_bound(ours, theirs, exact):
-    """Ours errs at most twice as much as transformers' bf16. Each is (log-probs, gradients by name)."""
+    """Asserts that the trainer's bf16 log-probs and gradients have less than twice the error of transformers' in bf16.
+
+    Each argument is a pair of log-probs and gradients by name. `ours` is the trainer's, `theirs` is transformers', and
+    errors are measured from `exact`.
+    """
     our_error, their_error = ((logprobs - exact[0]).abs().mean() for logprobs, _ in (ours, theirs))
     print(f"log-probs err by {our_error:.1e}, {our_error / their_error:.2f} times as much as transformers' bf16")
     assert our_error < 2 * their_error

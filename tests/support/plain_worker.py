@@ -1,4 +1,4 @@
-"""A worker that imports no large library, for tests of the runtimes."""
+"""A simple worker class for tests of the local and Ray runtimes, which imports no large library."""
 
 import os
 import threading

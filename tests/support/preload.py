@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that each rank starts in a moment."""
+"""Imports the slow libraries once in the tests' fork server, so that each rank forked from it starts quickly."""
 
 import importlib.util
 import os

@@ -1,4 +1,7 @@
-"""An engine and a trainer that only pretend, for trying the real loop, buffer and router a great many times."""
+"""A fake inference engine, trainer and run that compute nothing, and fail at random or on request.
+
+They are fast enough for tests to run the real training loop, rollout buffer and router a great many times.
+"""
 
 import json
 import random
@@ -64,13 +67,13 @@ class PretendEngine(DecodingEngine):
         self._weights = self._world.trainer.weight_version
 
     def _clear_caches(self, *_):
-        """It keeps nothing, and needs no connection."""
+        """Does nothing, since the fake engine has no caches and needs no connection to the trainer."""
 
     needed_weights = connect = _clear_caches
 
 
 class PretendRewards:
-    """A group's answers all score alike if its row says so."""
+    """A fake reward pool that scores a group's answers 0, 1, 2 and so on, or all 0 if the row's `is_flat` is set."""
 
     names = ("pretend",)
 
@@ -85,11 +88,14 @@ class PretendRewards:
 
 
 class Crash(Exception):
-    """The whole job is gone."""
+    """Raised by the fake trainer to simulate the death of the whole training job."""
 
 
 class World:
-    """What outlasts a job: the checkpoint, and a record of what was trained on."""
+    """The state of a simulated run that survives a crash: its checkpoint, and a record of what each step trained on.
+
+    It also holds the random generator and the settings that decide when engines die and jobs crash.
+    """
 
     def __init__(self, seed, death_rate=0.0, crash_rate=0.0, slots=4, save_every=2):
         self.chance, self.death_rate, self.crash_rate = random.Random(seed), death_rate, crash_rate
@@ -109,14 +115,17 @@ class World:
         return is_due or self.chance.random() < self.death_rate
 
     def length_for(self, prompt_ids):
-        """Mostly short, now and then the longest, and the same after a change of weights, a death or a resume."""
+        """Returns the length in tokens of the fake answer to a prompt: usually short, and occasionally `LONGEST`.
+
+        The length depends only on the prompt, so it is the same after a weight update, an engine's death or a resume.
+        """
         if prompt_ids.tobytes() in self.slow_until:
             return LONGEST
         return min(int(random.Random(prompt_ids.tobytes()).paretovariate(0.8)), LONGEST)
 
 
 class PretendTrainer:
-    """Records the groups of each step in the world, and now and then takes the whole job down."""
+    """A fake trainer that records each step's groups in the `World`, and raises `Crash` at random or chosen steps."""
 
     distribution = expert_load = None
     algorithm = SimpleNamespace(assign_advantages=lambda groups: None, annotate=lambda groups: groups)
@@ -133,7 +142,7 @@ class PretendTrainer:
         return [np.full(trajectory.target_count, self._world.trainers_logprob) for trajectory in trajectories]
 
     def check_weights(self):
-        """Nothing diverges."""
+        """Does nothing, since the fake trainer has no weights that could diverge."""
 
     def peak_memory(self):
         return {}
@@ -151,7 +160,7 @@ class PretendTrainer:
 
 
 class PretendRun:
-    """Stands for a `Run`, with its checkpoints and its monitor."""
+    """A fake `Run`, which is also its own checkpoint manager and monitor, and keeps their output in the `World`."""
 
     snapshots = SimpleNamespace(take=lambda *_: None)
     timed = nullcontext
@@ -184,7 +193,7 @@ class PretendRun:
         self._world.metrics[step] = self._metrics
 
     def check_after_step(self, step, is_last):
-        """Nothing diverges."""
+        """Does nothing, since a fake run cannot diverge."""
 
     def is_due(self, step, is_last):
         return step > 0 and step % self._world.save_every == 0

@@ -1,4 +1,7 @@
-"""Runs a function on real trainer ranks without Ray. Megatron is imported once, and the ranks are forked from that."""
+"""Runs a test's function on real trainer ranks, each in its own process, without Ray.
+
+On the CPU, a fork server imports Megatron once, and the ranks are forked from it.
+"""
 
 import multiprocessing
 import os
@@ -22,7 +25,10 @@ _DEADLINE_SECONDS = 300
 
 
 class EveryRankDrives:
-    """Each rank plans the same work and runs its own share of it."""
+    """Replaces the driver's handle on the trainer's ranks, for tests in which every rank runs its own `Trainer`.
+
+    Each rank plans the same work, runs only its own share, and gathers the other ranks' results.
+    """
 
     def __init__(self, worker):
         self.worker = worker
@@ -60,7 +66,10 @@ def _rank_main(rank, recipe, layout, folder, function, args, prepare):
 
 
 def on_ranks(recipe, function, *args, prepare=None):
-    """Calls function(trainer, worker, *args) on every rank, and returns rank 0's result. `prepare` runs first."""
+    """Starts the recipe's trainer ranks, calls `function(trainer, worker, *args)` on each, and returns rank 0's result.
+
+    `prepare`, if given, is called in each rank's process before the model is built.
+    """
     layout = plan_layout(recipe, Pretrained(recipe.model.path).shape)
     with tempfile.TemporaryDirectory() as folder:
         arguments = (recipe, layout, Path(folder), function, args, prepare)
@@ -88,7 +97,10 @@ def whole_tensors(worker, value_of=torch.Tensor.detach, dtype=torch.float32, ada
 
 
 def gradients(trainer, worker, items, adapters=None):
-    """The gradient that the optimizer would see, as whole tensors."""
+    """Runs the forward and backward passes on `items`, and returns the gradients that the optimizer would see.
+
+    The gradients are whole, unsharded tensors, by name.
+    """
     shares = trainer.micro_batches(items)
     worker.backward(shares[worker.layout.data_rank(worker.rank)], trainer.distribution)
     return summed_gradients(worker, adapters)

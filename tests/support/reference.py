@@ -1,4 +1,8 @@
-"""Unmodified transformers, one whole sequence at a time. Megatron is never adapted in the process that runs this."""
+"""Computes reference log-probs, expert routes and gradients with plain transformers, one whole sequence at a time.
+
+Tests compare the trainer and the inference engines with these. The process that uses this module must not have applied
+the patches that make Megatron run on a CPU.
+"""
 
 import statistics
 from contextlib import ExitStack
@@ -62,7 +66,11 @@ class Reference:
         return inputs
 
     def _positions_by_vllms_rule(self, ids, inputs, videos):
-        """transformers' own, but text resumes past a video's last time as well as past its longer side."""
+        """Returns Qwen2.5-VL's rotary positions for a sequence with videos, as vLLM computes them.
+
+        They are transformers' positions, except that the text after a video starts past the video's last temporal
+        position as well as past its longer side.
+        """
         seconds = [2 * np.diff(each.milliseconds).mean() / 1000 if each.milliseconds[1:] else 1 for each in videos]
         grids = {name: inputs.get(name) for name in ("mm_token_type_ids", "image_grid_thw", "video_grid_thw")}
         rounded = torch.tensor(seconds).bfloat16().float()
@@ -78,7 +86,7 @@ class Reference:
         return logits.log_softmax(1).gather(1, torch.tensor(trajectory.token_ids)[targets, None])[:, 0]
 
     def routes(self, trajectory):
-        """[tokens - 1, layers, top_k]"""
+        """Returns the experts chosen for every token but the last, as an array of shape [tokens - 1, layers, top_k]."""
         chosen = []
         with ExitStack() as hooks:
             for layer in self.model.get_decoder().layers:
@@ -87,7 +95,10 @@ class Reference:
         return torch.stack(chosen, dim=1)[:-1].numpy()
 
     def grpo(self, groups, temperature, banned):
-        """Log-probs, and the on-policy gradient under the names and layout of the released checkpoints."""
+        """Returns the log-probs of the groups' target tokens, and the gradients of the on-policy GRPO loss.
+
+        The gradients have the names and the layout of the tensors in released Hugging Face checkpoints.
+        """
         self.model.zero_grad()
         tokens = sum(each.target_count for group in groups for each in group.trajectories)
         logprobs = []
@@ -123,7 +134,7 @@ def relative_errors(actual, expected):
 
 
 def worst_gap(reference, answers, banned, temperature=0.6):
-    """The largest difference between the sampler's log-probs and the reference's."""
+    """Returns the largest absolute difference between the sampler's and the reference's log-probs of the answers."""
     with torch.no_grad():
         scores = [reference.logprobs(answer, temperature, banned).numpy() for answer in answers]
     return max(abs(values - answer.sampler_logprobs).max() for values, answer in zip(scores, answers, strict=True))

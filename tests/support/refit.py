@@ -1,4 +1,4 @@
-"""The trainer's side of a refit, from whole tensors in this process."""
+"""Helpers that send weights to an inference engine from whole tensors in this process, in place of a trainer."""
 
 import os
 from datetime import timedelta
@@ -19,8 +19,9 @@ SECONDS = 120
 
 
 class WholeTensors:
-    """A `WeightSource`. `weights` are in the released layout, and those whose names contain `changing` count as
-    trained.
+    """A `WeightSource` that reads from a dictionary of whole tensors, laid out as in Hugging Face checkpoints.
+
+    The tensors whose names contain `changing` count as trained, and the others as frozen.
     """
 
     def __init__(self, model, weights, changing=""):
@@ -35,12 +36,15 @@ class WholeTensors:
 
 
 def together(*functions):
-    """Calls each in a thread, and returns their results."""
+    """Calls the functions concurrently, each in its own thread, and returns their results in order."""
     return [outcome.result(SECONDS) for outcome in [WorkerThread().submit(function) for function in functions]]
 
 
 def connection_for(held, needed_blocks, dtype, bucket_bytes, transport="host", stages=1, replicas=1, fp32_tensors=()):
-    """With the store that it names, which must be kept."""
+    """Plans a weight transfer on loopback, and returns its `Connection` and the TCP store at which the ranks meet.
+
+    The caller must keep a reference to the store for as long as the connection is used.
+    """
     store, schedule = (
         open_store("127.0.0.1"),
         plan_refit(held, needed_blocks, stages, dtype, bucket_bytes, fp32_tensors),
@@ -50,7 +54,7 @@ def connection_for(held, needed_blocks, dtype, bucket_bytes, transport="host", s
 
 
 class Refitter:
-    """A trainer of one rank, connected to an engine."""
+    """Sends weights to an inference engine over a real connection, acting as a trainer with one rank."""
 
     def __init__(self, engine, recipe, weights, changing=""):
         model = Pretrained(recipe.model.path)
@@ -70,7 +74,7 @@ class Refitter:
             )
 
     def refit(self, version=0, only_changes=False):
-        """Returns the bytes that each of the engine's ranks got."""
+        """Sends the weights, commits them as `version`, and returns the bytes that each engine rank received."""
         received, _ = together(
             partial(self._engine.receive_weights, only_changes), partial(self.sender.send, only_changes)
         )

@@ -1,4 +1,4 @@
-"""Watches which experts the trainer's routers choose."""
+"""Checks that, with route replay, the trainer's MoE routers choose the experts recorded in the trajectories."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,4 @@
-"""Runs a recipe to its end, and again from a checkpoint half-way."""
+"""Checks that a run which resumes from a checkpoint half-way ends with the same weights as an uninterrupted run."""
 
 import shutil
 
@@ -11,7 +11,10 @@ SMALL = "algorithm.prompts_per_step=4 algorithm.group_size=3 faults.restarts=0"
 
 
 def assert_resumes_exactly(*settings, cwd, command=quick_nemo_ext):
-    """Returns the steps' metrics."""
+    """Trains for four steps, then again from the checkpoint of step 2, and asserts that the final weights match.
+
+    `settings` are a recipe's name and then its overrides. Returns the metrics of each step of the first run.
+    """
     arguments = ["train", settings[0], *SHORT.split(), *SMALL.split(), *settings[1:]]
     command(*arguments, cwd=cwd)
     expected, steps = weights_in(cwd / "run/hf"), read_metrics(cwd / "run")[1:]

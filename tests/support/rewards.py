@@ -1,4 +1,4 @@
-"""Rewards that recipes in tests name by import path."""
+"""Reward functions that the tests' recipes name by import path."""
 
 import asyncio
 import os
@@ -19,7 +19,10 @@ def unruly(response):
 
 
 async def patient(response, folder):
-    """Finishes only if the answers are awaited together."""
+    """An async reward that returns the response's length, but only once three calls have started.
+
+    So it finishes only if a group's answers are scored concurrently. For the response "hang" it never returns.
+    """
     (Path(folder) / response).touch()
     while response == "hang" or len(os.listdir(folder)) < 3:
         await asyncio.sleep(0.01)

@@ -1,4 +1,4 @@
-"""A real two-node Slurm on this machine: a controller and two nodes, each in a network namespace of its own."""
+"""Runs a real Slurm cluster on this machine: a controller and two nodes, each in its own network namespace."""
 
 import os
 import re
@@ -66,7 +66,7 @@ class Slurm:
         return [int(pid) for pid in subprocess.check_output(["ip", "netns", "pids", f"{self._prefix}-{place}"]).split()]
 
     def lookups_without_a_route(self, place):
-        """How often a process there has named an IPv4 address outside the cluster's network."""
+        """Returns how often processes on the host `place` have tried to reach an IPv4 address outside the cluster."""
         names, values = self.run("cat", "/proc/self/net/snmp", place=place).splitlines()[:2]
         return int(values.split()[names.split().index("OutNoRoutes")])
 
@@ -85,7 +85,10 @@ class Slurm:
         return self.job(job)
 
     def restart_now(self, job):
-        """Slurm holds a requeued job for two minutes. A node refuses it only in the second in which it ended there."""
+        """Makes a requeued job start now, instead of after the two minutes for which Slurm would hold it.
+
+        It first waits two seconds, since a node refuses a job during the second in which that job ended there.
+        """
         time.sleep(2)
         self.run("scontrol", "update", f"job={job}", "StartTime=now")
 
@@ -142,7 +145,10 @@ class Slurm:
 
 @contextmanager
 def running_slurm(enroot=None):
-    """With pyxis, if it is given an enroot."""
+    """Starts a two-node Slurm cluster for the `with` block, and yields it. Skips the test if Slurm cannot run here.
+
+    Given an `Enroot` installation, the cluster also loads the pyxis plugin, so that jobs can run in containers.
+    """
     require_slurm()
     slurm = Slurm(Path(tempfile.mkdtemp(prefix="", dir="/var/tmp")), enroot)
     try:

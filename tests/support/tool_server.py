@@ -1,4 +1,4 @@
-"""A controller and a worker on loopback that speak OpenThinkIMG's protocol."""
+"""A fake OpenThinkIMG tool server for tests, which acts as both the controller and a worker, on loopback."""
 
 import base64
 import io
@@ -39,7 +39,7 @@ REPLIES = {
 
 class FakeToolServer:
     def __init__(self, address_file, reply):
-        """`reply` makes the worker's next reply."""
+        """Takes the file to write the server's address to, and a function that returns the worker's next reply."""
         self.address_file, self.reply, self.bodies, self.has_worker = address_file, reply, [], True
 
     def __enter__(self):

@@ -1,4 +1,8 @@
-"""Tools that recipes in tests name by import path. Their process imports this, so it imports little."""
+"""Tool functions that the tests' recipes name by import path.
+
+The tools' worker process has to import this module, so it imports little. A tool's docstring is the description that
+the model is shown.
+"""
 
 import asyncio
 import ctypes

@@ -1,4 +1,7 @@
-"""Drives vLLM's GPU-only code on a CPU. Everything here runs in a process of its own."""
+"""Checks, on a CPU, the arguments and calls that nemo-ext gives to vLLM's GPU-only features.
+
+Call these functions through `in_a_fresh_process`, so that vLLM is not imported into the test's own process.
+"""
 
 import dataclasses
 import inspect
@@ -51,7 +54,7 @@ def sleep_calls():
 
 
 def fp8_choices(recipe, layers):
-    """The sizes of the blocks of weights that vLLM would quantise, and which of these layers it would leave alone."""
+    """Returns the block shapes in which vLLM would quantise weights to FP8, and which `layers` it would skip."""
     from vllm import EngineArgs
     from vllm.model_executor.layers.quantization.online.base import should_ignore_layer
 

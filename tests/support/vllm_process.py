@@ -1,4 +1,4 @@
-"""A real VllmEngine in a process of its own, because vLLM patches torch."""
+"""Runs a real `VllmEngine` for tests in a separate process, because vLLM patches torch."""
 
 import multiprocessing
 import os
@@ -24,7 +24,10 @@ def _call(method, *args):
 
 
 def given_logprobs(trajectories):
-    """For `VllmProcess.run`: the engine's log-probs of targets that it did not sample."""
+    """Returns vLLM's log-probs for the target tokens of given trajectories, which it need not have sampled.
+
+    Call it through `VllmProcess.run`, since it uses the engine of that process.
+    """
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": each.token_ids.tolist()} for each in trajectories]

@@ -1,6 +1,7 @@
-"""Runs the real command or program with one rank and one engine inside its own process, which starts in a moment.
+"""Runs the real `nemo-ext` command, or a Python function, with one trainer rank and its engines in a single process.
 
-For what the driver decides. Whatever depends on a runtime, or on several processes, needs `tests.support.command`.
+That process starts quickly, and suits tests of the driver's logic. A test that depends on a runtime, or on several
+processes, needs `tests.support.command` instead.
 """
 
 import multiprocessing
@@ -25,7 +26,7 @@ _DEADLINE_SECONDS = 300
 
 
 class LocalReplica:
-    """An engine in a thread of this process."""
+    """An inference replica for tests, whose engine runs in a thread of this process."""
 
     def __init__(self, name, make_engine):
         self.name, self._make_engine = name, make_engine
@@ -35,7 +36,7 @@ class LocalReplica:
         return True
 
     def kill(self):
-        """A thread holds no GPU."""
+        """Does nothing, since an engine in a thread holds no GPU that would have to be freed."""
 
     def restart(self):
         self.engine = InProcess(self._make_engine())
@@ -73,7 +74,10 @@ def _add_engines(workers, recipe):
 
 @contextmanager
 def _session(*_):
-    """A command may start its workers several times."""
+    """Replaces `open_runtime` with a context that starts nothing, and destroys the process groups when it ends.
+
+    They must be destroyed because one command may start its workers several times.
+    """
     from megatron.core import parallel_state
 
     yield
@@ -97,7 +101,10 @@ def _main(function, args, cwd, log):
 
 
 def run_program(function, *args, cwd, status=0):
-    """Calls the function in a new process, and returns all that it printed."""
+    """Calls `function(*args)` in a new process, asserts that it exits with `status`, and returns all that it printed.
+
+    In that process, nemo-ext's trainer and engines run in-process instead of as separate workers.
+    """
     log = Path(cwd) / f"{uuid.uuid4().hex}.log"
     process = multiprocessing.get_context("forkserver").Process(target=_main, args=(function, args, cwd, log))
     process.start()

@@ -1,6 +1,7 @@
-"""With this folder on PYTHONPATH, the real Megatron-Bridge imports without Transformer Engine, in any process.
+"""Lets the real Megatron-Bridge be imported without Transformer Engine, in any process with this folder on PYTHONPATH.
 
-Bridge's packages import every model, and those need Transformer Engine. The parts that we use do not.
+Bridge's `__init__` files import every model, and the models need Transformer Engine. The parts that nemo-ext uses do
+not, so those files are skipped.
 """
 
 import importlib
@@ -13,7 +14,10 @@ BARE = {f"megatron.bridge{part}" for part in ("", ".models", ".models.qwen", ".m
 
 
 class Anything:
-    """Offers every name that Bridge inherits from or annotates with, and does nothing."""
+    """A stub for `transformer_engine.pytorch`, in which every capitalised attribute is an empty class.
+
+    That is enough for Megatron-Bridge to inherit from those names and to use them in annotations.
+    """
 
     def __getattr__(self, name):
         if name.startswith("__"):
