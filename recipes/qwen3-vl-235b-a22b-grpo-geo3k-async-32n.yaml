@@ -1,8 +1,5 @@
 description: Asynchronous GRPO of Qwen3-VL-235B-A22B on geometry3k, on 256 H100s, half of which generate
 defaults: [qwen3-vl-235b-a22b-grpo-geo3k, cluster/async]
-algorithm:
-  old_logprobs: sampler  # saves a forward pass for each later mini-batch
-  importance_sampling: none
 cluster:
   nodes: 32
 train:

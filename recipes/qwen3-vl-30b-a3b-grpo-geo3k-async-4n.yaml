@@ -1,8 +1,5 @@
 description: Asynchronous GRPO of Qwen3-VL-30B-A3B on geometry3k, on 32 H100s, half of which generate
 defaults: [qwen3-vl-30b-a3b-grpo-geo3k-2n, cluster/async]
-algorithm:
-  old_logprobs: sampler  # saves a forward pass for each later mini-batch
-  importance_sampling: none
 cluster:
   nodes: 4
 parallel:

@@ -4,4 +4,3 @@ run:
   steps: 200
 algorithm:
   prompts_per_step: 128
-  kl_coef: 0.1  # or a colour that it stops naming is never rewarded again

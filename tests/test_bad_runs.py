@@ -375,8 +375,10 @@ def test_an_epoch_is_one_pass_over_the_rows_that_are_not_set_aside(recipe, epoch
     settings = (
         "data.train=half.jsonl data.validation=null data.max_tokens=100 algorithm.prompts_per_step=2 run.steps=99"
     )
+    settings += " train.lr=1e-3 train.warmup_steps=0 train.decay=linear train.final_lr_fraction=0.1"
     train(folder, *settings.split(), f"run.epochs={epochs}", recipe=recipe)
-    assert read_metrics(folder / "run")[-1]["step"] == 3 * epochs
+    last = read_metrics(folder / "run")[-1]
+    assert (last["step"], last["train/lr"]) == (3 * epochs, pytest.approx(1e-4))
     assert "raise run.epochs" in train(folder, *settings.split(), f"run.epochs={epochs}", recipe=recipe)
 
 

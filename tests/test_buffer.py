@@ -3,6 +3,8 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from safetensors.numpy import load
 
 from nemo_ext.core.errors import RunError, WorkerFailure
 from nemo_ext.data.stream import Stream
+from nemo_ext.rollout.running_buffer import RunningBuffer
 from nemo_ext.run.loop import train_loop
 from nemo_ext.run.setup import open_data
 from nemo_ext.run.step import Steps
@@ -229,18 +232,19 @@ def test_staleness_turns_on_the_correction_unless_the_recipe_chose(overrides, co
     assert f"{algorithm.old_logprobs} {algorithm.importance_sampling}" == correction
 
 
+def until_the_engines_are_idle(world):
+    quiet_since, sampled = time.monotonic(), None
+    while time.monotonic() - quiet_since < 0.15:
+        if sampled != world.sampled:
+            quiet_since, sampled = time.monotonic(), world.sampled
+        time.sleep(0.01)
+
+
 @pytest.mark.parametrize(("lead", "staleness"), [("auto", 1), ("full", 4)])
 def test_behind_a_slow_trainer_generation_leads_by_one_batch_unless_told_otherwise(lead, staleness, base, model):
     world = World(0, slots=99)
 
-    def until_the_engines_are_idle():
-        quiet_since, sampled = time.monotonic(), None
-        while time.monotonic() - quiet_since < 0.15:
-            if sampled != world.sampled:
-                quiet_since, sampled = time.monotonic(), world.sampled
-            time.sleep(0.01)
-
-    world.while_training = until_the_engines_are_idle
+    world.while_training = partial(until_the_engines_are_idle, world)
     train(running_ahead(base, placement="separate").changed("rollout", lead=lead), model, world)
     assert [world.metrics[step]["train/staleness_max"] for step in range(6, STEPS + 1)] == [staleness] * 3
 
@@ -253,3 +257,18 @@ def test_the_lead_grows_to_the_bound_while_the_trainer_has_to_wait(base, model):
     train(running_ahead(base, bound=3).changed("rollout", lead="auto", replicas=1), model, world)
     leads = [world.metrics[step]["train/lead"] for step in range(1, STEPS + 1)]
     assert leads[0] == 1 and max(leads) == 3
+
+
+def test_a_lead_that_has_grown_shrinks_again_behind_a_slow_trainer(base, model):
+    world, recipe = World(0, slots=99), running_ahead(base, placement="separate").changed("rollout", lead="auto")
+    world.while_training = partial(until_the_engines_are_idle, world)
+    start = RunningBuffer.__init__
+
+    def with_a_grown_lead(buffer, *args):
+        start(buffer, *args)
+        buffer._lead = 4
+
+    with mock.patch.object(RunningBuffer, "__init__", with_a_grown_lead):
+        train(recipe, model, world)
+    leads = [world.metrics[step]["train/lead"] for step in range(1, STEPS + 1)]
+    assert leads == sorted(leads, reverse=True) and leads[-1] == 1

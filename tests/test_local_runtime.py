@@ -159,7 +159,8 @@ def test_a_local_run_does_not_import_ray():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_an_environment_that_imports_ray_gets_a_session_beside_local_workers(model_dir, tmp_path):
+@pytest.mark.parametrize("spread", [False, True])
+def test_an_environment_that_imports_ray_gets_a_session_beside_local_workers(spread, model_dir, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import ray\n"
         "class Remote:\n"
@@ -169,5 +170,5 @@ def test_an_environment_that_imports_ray_gets_a_session_beside_local_workers(mod
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "?"}])
     settings = f"model.path={model_dir} data.train={rows} data.validation=null run.dir=run run.steps=1 "
     settings += "tools.environment=mine.py:Remote rewards=[environment] algorithm.prompts_per_step=1 "
-    settings += "algorithm.group_size=2 cluster.runtime=local"
+    settings += f"algorithm.group_size=2 cluster.runtime=local tools.spread={spread}"
     assert "reward 0.250" in nemo_ext("train", "tiny-grpo", *settings.split(), cwd=tmp_path)

@@ -27,6 +27,7 @@ def gradients(*overrides, tokens=TOKENS, answers=None):
     logprobs = now.log().requires_grad_()
     targets = {"advantages": advantages, "sampler_logprobs": sampled.log(), "loss_weights": torch.ones(len(now))}
     targets["answer_index"] = torch.tensor(answers or range(len(now)))
+    targets["reference_logprobs"] = now.log()  # so that a KL penalty has no gradient
     if recipe.algorithm.old_logprobs == "sampler":
         targets["old_logprobs"] = sampled.log()
     algorithm = algorithm_for(recipe.algorithm, 8, recipe.teacher)
@@ -77,12 +78,17 @@ def test_a_loss_without_advantages_is_held_on_both_sides(tmp_path):
     assert found == pytest.approx([-1, -0.55 / 0.4, 0, 0, 0, 0])
 
 
+@pytest.mark.parametrize(("column", "old"), [("sampler_logprobs", "trainer"), ("old_logprobs", "sampler")])
+def test_a_users_own_ratio_to_the_sampler_is_bounded_too(column, old, tmp_path):
+    source = f"def ratio(logprobs, {column}, advantages): return -(logprobs - {column}).exp() * advantages"
+    (tmp_path / f"by_{column}.py").write_text(source)
+    settings = (STALE, f"algorithm.loss={tmp_path}/by_{column}.py:ratio", f"algorithm.old_logprobs={old}")
+    assert gradients(*settings)[0] == pytest.approx([-1, -0.55 / 0.4, 0, 0, -0.5, 3])
+    assert gradients(*settings, "algorithm.dual_clip=null")[0][-1] == pytest.approx(math.exp(8))
+
+
 def test_every_shipped_recipe_that_samples_has_both_once_it_runs_ahead():
     for name in shipped_recipes():
         if load_recipe(name).engine:
             algorithm = load_recipe(name, ["rollout.max_staleness=2"]).algorithm
-            assert algorithm.trust_region == 0.2, name
-            assert algorithm.importance_sampling == "token" or (algorithm.old_logprobs, algorithm.dual_clip) == (
-                "sampler",
-                3,
-            )
+            assert (algorithm.trust_region, algorithm.importance_sampling) == (0.2, "token"), name

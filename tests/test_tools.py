@@ -182,6 +182,7 @@ def test_any_arguments_get_one_reply(name, arguments):
     [
         ("qwen", "It is 7.", None),
         ("qwen", f"<think>{qwen('rotate', degrees=1)}</think>It is 7.", None),
+        ("qwen", f"<thinking>{qwen('rotate', degrees=1)}</thinking>It is 7.", None),
         ("qwen", qwen("terminate", ans="7"), "7"),
         ("openthinkimg", action("terminate", ans=7), "7"),
         ("openthinkimg", '{"thought": "7", "actions": []}', None),

@@ -197,6 +197,7 @@ def test_the_asynchronous_trainer_generates_apart():
     recipe = recipe_of(f"{sizes} data.train_batch_size=0 rollout.total_rollout_steps=200", start=start)
     assert (recipe.cluster.nodes, recipe.cluster.gpus_per_node, recipe.rollout.gpus) == (1, 8, 2)
     assert (recipe.algorithm.prompts_per_step, recipe.run.steps, recipe.rollout.max_staleness) == (20, 10, 1)
+    assert recipe.algorithm.trust_region is None  # as in verl
 
 
 def test_distillation_gets_its_teacher():

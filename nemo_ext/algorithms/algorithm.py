@@ -4,6 +4,7 @@ An algorithm turns groups of trajectories into mini-batches with per-token colum
 It names the further columns that the trainer must compute, and computes the loss from all of them.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -204,7 +205,7 @@ class PolicyGradient(Algorithm):
             losses, is_clipped = objective(columns["logprobs"], columns[OLD_LOGPROBS], columns, self.settings)
             metrics = {"clip_fraction": is_clipped.float()}
         else:
-            losses, metrics = self._loss(columns)
+            losses, metrics = self._loss(columns | self._bounded_sampler_columns(columns))
         losses, gap_metrics = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
 
         if teacher.path and teacher.top_k:
@@ -225,6 +226,19 @@ class PolicyGradient(Algorithm):
         outside = outside_trust_region(logprobs, targets[SAMPLER_LOGPROBS], direction, width)
         columns["logprobs"] = torch.where(outside, logprobs.detach(), logprobs)
         return {"outside_trust_region": outside.float()}
+
+    def _bounded_sampler_columns(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the sampler's log-probs as a user's loss gets them on stale answers, or nothing in any other case.
+
+        They are raised so that no token's ratio to them exceeds `algorithm.dual_clip`. A user's loss may have no such
+        bound of its own, and the trust region lets through a once rare token that is being pushed back down.
+        """
+        settings = self.settings
+        if not self.users_loss or settings.dual_clip is None or settings.trust_region in (None, "auto"):
+            return {}
+        names = [SAMPLER_LOGPROBS, OLD_LOGPROBS] if settings.old_logprobs == "sampler" else [SAMPLER_LOGPROBS]
+        lowest = columns["logprobs"].detach() - math.log(settings.dual_clip)
+        return {name: torch.maximum(columns[name], lowest) for name in names}
 
     def _trains_on_every_answer(self) -> bool:
         return super()._trains_on_every_answer() or bool(self._teacher.path and self._teacher.weight)

@@ -145,6 +145,20 @@ class Training:
     def _is_last(self, step: int, rows_drawn: int) -> bool:
         return step >= self.recipe.run.steps or rows_drawn >= self._max_rows
 
+    def _steps(self, run: Run, source: Source, weights: WeightSync) -> Steps:
+        """Builds the run's `Steps`, which end at `run.steps` or once the source has drawn `run.epochs` of rows."""
+
+        def is_last(step: int) -> bool:
+            return self._is_last(step, source.rows_drawn)
+
+        def expected_last_step(step: int) -> int | None:
+            # Rows that are set aside or dropped bring the last epoch's end forward, and the rate must decay by then.
+            if not (self.recipe.run.epochs and source.rows_drawn):
+                return None
+            return min(math.ceil(step * self._most_rows / source.rows_drawn), self.recipe.run.steps)
+
+        return Steps(run, source, weights, is_last, self.held_out, self.recipe.validation.every, expected_last_step)
+
     def _has_finished(self) -> bool:
         """Returns whether the run folder already holds this recipe's final model.
 
@@ -202,12 +216,8 @@ class Training:
                     source.load_state_dict(run.source_state)
                 elif run.resumed_step is not None:
                     log.warning("That checkpoint is a Learner's, so the data is read from its start")
-
-                def is_last(step: int) -> bool:
-                    return self._is_last(step, source.rows_drawn)
-
                 async with source:
-                    await train_loop(Steps(run, source, weights, is_last, self.held_out, recipe.validation.every))
+                    await train_loop(self._steps(run, source, weights))
                 async with weights.training() as trainer:
                     await in_thread(self._export, trainer)
                 if then:

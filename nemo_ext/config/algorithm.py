@@ -21,7 +21,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"normalize_advantages": False, "loss_mean": "constant"},
     "cispo": {"clip": "weight", "clip_low": 1.0, "clip_high": 4.0},
     "dppo": {"clip": "weight", "clip_low": 1.0, "clip_high": 4.0, "old_logprobs": "sampler", "trust_region": 0.2},
-    "spo": {"clip_high": 0.28, "dual_clip": 10.0},
+    # Without a KL penalty, an answer that SPO stops sampling is never rewarded again.
+    "spo": {"clip_high": 0.28, "dual_clip": 10.0, "kl_coef": 0.1},
 }
 
 

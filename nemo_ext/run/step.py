@@ -35,6 +35,8 @@ class Steps:
     is_last: Callable[[int], bool]
     held_out: Sequence[Example] = ()  # the validation examples; without any, nothing is validated
     validate_every: int = 1  # in steps
+    # The step at which the run is expected to end, as seen from a given step. None stands for `run.steps`.
+    expected_last_step: Callable[[int], int | None] = lambda _: None
 
     async def take_step(self, step: int) -> Metrics:
         """Runs one training step, and returns its metrics.
@@ -55,7 +57,7 @@ class Steps:
                 await in_thread(self._record_sampled_answers, step, batch)
                 await in_thread(self.run.gap_check.check, step, batch, trainer)
             with monitor.timed("policy_training"):
-                metrics |= await in_thread(_update_weights, step, batch, trainer)
+                metrics |= await in_thread(self._update_weights, step, batch, trainer)
             metrics |= batch.metrics  # last, since the batch's entropy also covers the answers that were skipped
             await in_thread(self.run.snapshots.take, step, batch.groups, trainer.expert_load)
             if self.is_last(step):  # no later update would show that these weights are broken
@@ -83,6 +85,10 @@ class Steps:
     def saver(self) -> Saver:
         """The object that saves this run's checkpoints."""
         return Saver(self.run.checkpoints, self.weights, self.source, self.run.monitor.timed)
+
+    def _update_weights(self, step: int, batch: Batch, trainer: Trainer) -> Metrics:
+        """Splits the batch into mini-batches, makes an optimizer update on each, and returns the trainer's metrics."""
+        return trainer.step(step, trainer.algorithm.annotate(batch.groups), self.expected_last_step(step))
 
     def _record_sampled_answers(self, step: int, batch: Batch) -> None:
         """Adds staleness metrics to a batch that the engines sampled, and writes it to `rollouts/` if the recipe asks.
@@ -113,8 +119,3 @@ class Steps:
                 self.run.monitor.finish_step(self.run.step)
             await self.saver.save_before_failing(self.run.step, error)
             raise
-
-
-def _update_weights(step: int, batch: Batch, trainer: Trainer) -> Metrics:
-    """Splits the batch into mini-batches, makes an optimizer update on each, and returns the trainer's metrics."""
-    return trainer.step(step, trainer.algorithm.annotate(batch.groups))

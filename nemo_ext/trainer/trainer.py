@@ -77,14 +77,15 @@ class Trainer:
             return []
         return self._score(self.planner.plan(trajectories, groups or range(len(trajectories))), distribution, reference)
 
-    def step(self, step: int, mini_batches: Sequence[MiniBatch]) -> dict[str, float]:
+    def step(self, step: int, mini_batches: Sequence[MiniBatch], last_step: int | None = None) -> dict[str, float]:
         """Runs one training step at its scheduled learning rate, and returns the step's metrics.
 
-        Each mini-batch gets one optimizer update. Afterwards `weight_version` equals `step`.
+        Each mini-batch gets one optimizer update. Afterwards `weight_version` equals `step`. The rate decays towards
+        `last_step`, which is `run.steps` unless the run is expected to end earlier.
         """
         run, train = self._settings.run, self._settings.train
         trace = Path(run.dir).expanduser().absolute() / "profiles" if step == train.profile_step else None
-        metrics = self.train(mini_batches, learning_rate(step, run.steps, train), trace, step)
+        metrics = self.train(mini_batches, learning_rate(step, last_step or run.steps, train), trace, step)
         self.weight_version = step
         return metrics
 

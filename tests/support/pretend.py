@@ -147,7 +147,7 @@ class PretendTrainer:
     def peak_memory(self):
         return {}
 
-    def step(self, step, groups):
+    def step(self, step, groups, last_step):
         world = self._world
         time.sleep(world.chance.choice([0, 0.002, 0.01]))
         world.while_training()

@@ -61,8 +61,9 @@ class ToolEnvironment:
         return other
 
     async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
-        is_thinking = text.rfind("<think>") > text.rfind("</think>")
-        calls = [] if is_thinking else self._dialect.calls(text.rpartition("</think>")[2])
+        # A call that is only drafted inside the reasoning is not run.
+        reply = text.rpartition("</think>")[2].rpartition("</thinking>")[2]
+        calls = [] if "<think>" in reply or "<thinking>" in reply else self._dialect.calls(reply)
         result, shown = StepResult(is_done=not calls), len(pictures)
         for call in calls:
             record = CallRecord(None)

@@ -98,7 +98,7 @@ class _ToolConnection:
 
     def __init__(self, setup: tuple) -> None:
         self._child = ChildProcess("nemo_ext.envs.tools.process")
-        self._child.connection.send((*setup, _ray_address()))
+        self._child.connection.send((*setup, ray_address_of_this_process()))
         if not self._child.has_started():
             self._child.kill()
             raise RunError("the tools' process did not start; its error is above")
@@ -148,7 +148,7 @@ class _ToolConnection:
             self._pending.popitem()[1].set_exception(_process_died())
 
 
-def _ray_address() -> str | None:
+def ray_address_of_this_process() -> str | None:
     """Returns the address of the Ray cluster that this process is connected to, or None if there is none."""
     ray = sys.modules.get("ray")
     return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None

@@ -20,7 +20,7 @@ from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.interface import Content, RawContent, ToolFailure, as_content
 from nemo_ext.envs.tools.pictures import ObservationMedia, StoredMedia, StoredPicture
-from nemo_ext.envs.tools.process import ToolProcess
+from nemo_ext.envs.tools.process import ToolProcess, ray_address_of_this_process
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.envs.tools.user_environment import EnvironmentClass, EnvironmentSession
 from nemo_ext.system.user_code import ImportContext
@@ -37,6 +37,7 @@ class RunnerSetup:
     videos: VideoReader | None = None  # None for a model that takes no videos
     video_tokens: int | None = None  # the token budget of a video that a tool returns
     code: ImportContext = field(default_factory=ImportContext)  # where the driver finds the user's code
+    ray_address: str | None = field(default_factory=ray_address_of_this_process)  # of the driver's Ray, if it has one
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,10 @@ class PooledToolRunner(ToolRunner):
     def __init__(self, setup: RunnerSetup) -> None:
         if setup.settings.spread:
             setup.code.enter()
+            if setup.ray_address and not ray_address_of_this_process():  # a local worker, whose tools use Ray
+                from nemo_ext.runtime.ray_session import join_the_drivers_ray
+
+                join_the_drivers_ray(setup.ray_address)
         else:  # the user's code does not run in this process, so do not import it
             built_in = [path for path in setup.settings.use if path in BUILT_IN]
             setup = replace(setup, settings=setup.settings.model_copy(update={"use": built_in, "environment": None}))

@@ -150,7 +150,11 @@ def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
     These are importance sampling, taking the old log-probs from the sampler, FP8 generation and router replay.
     """
     if ours.recipe.get("rollout", {}).get("max_staleness"):
-        ours.recipe.setdefault("algorithm", {})["trust_region"] = None  # verl's losses have no trust region
+        ours.recipe.setdefault("algorithm", {})["trust_region"] = None
+        ours.translated.append(
+            "verl's loss on stale answers has no trust region, so algorithm.trust_region is null; "
+            "delete that key to get our safer default"
+        )
     if theirs.take(f"{_CORRECTION}.bypass_mode", bool):
         ours.set(algorithm={"old_logprobs": "sampler"})
         theirs.irrelevant(f"{_CORRECTION}.rollout_is*", "the ratio is already taken against the sampler")
