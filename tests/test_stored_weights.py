@@ -50,6 +50,7 @@ def test_a_shard_of_an_expert_tensor_is_that_part_of_the_whole(trained, model):
     assert read(Block(name, (1, 4, 8), (2, 6, 10))).equal(whole[1:3, 4:10, 8:18])
 
 
+@pytest.mark.parametrize("trained", ["model.lora.rank=0"], indirect=True)
 def test_eval_starts_engines_and_no_trainer(trained, model_dir):
     folder, settings = trained
     program = (

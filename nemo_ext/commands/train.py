@@ -155,7 +155,7 @@ class Training:
             # Rows that are set aside or dropped bring the last epoch's end forward, and the rate must decay by then.
             if not (self.recipe.run.epochs and source.rows_drawn):
                 return None
-            return min(math.ceil(step * self._most_rows / source.rows_drawn), self.recipe.run.steps)
+            return min(math.ceil(step * self._max_rows / source.rows_drawn), self.recipe.run.steps)
 
         return Steps(run, source, weights, is_last, self.held_out, self.recipe.validation.every, expected_last_step)
 
