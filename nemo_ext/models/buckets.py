@@ -1,7 +1,7 @@
 """Packs a model's tensors into buckets: flat byte buffers of bounded size.
 
-Buckets let a whole model be copied or written without holding all of it in memory. The tensors have the names and
-layout of the weight table (`table.py`).
+Buckets let a whole model be copied or written without holding all of it in memory. The tensors have their Hugging Face
+names and shapes, with each layer's experts stacked as [experts, inputs, outputs].
 """
 
 import math
@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # in bytes, so that any chunk or bucket can be viewed as a wide
 
 @dataclass(frozen=True)
 class Chunk:
-    """A range of consecutive rows of one tensor, and its offset in a bucket.
+    """A range of consecutive rows of one weight tensor, and its offset in a bucket (a flat byte buffer).
 
     In a tensor that stacks a layer's experts, one row is one expert.
     """
@@ -39,7 +39,7 @@ class Bucket:
     size: int  # in bytes
 
     def views(self, data: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
-        """Yields each chunk with a view of its rows in `data`, which is the bucket's uint8 buffer."""
+        """Yields each range of tensor rows in this bucket, with a view of it in the flat uint8 buffer `data`."""
         for chunk in self.chunks:
             shape = (chunk.stop - chunk.start, *chunk.shape[1:])
             end = chunk.offset + math.prod(shape) * chunk.dtype.itemsize
@@ -49,7 +49,7 @@ class Bucket:
 def plan_buckets(
     shapes: dict[str, Shape], dtype: torch.dtype, limit: int, fp32_tensors: Collection[str] = ()
 ) -> list[Bucket]:
-    """Divides the tensors, in order, into buckets of at most `limit` bytes.
+    """Divides a model's tensors, in order, into buckets: layouts of flat byte buffers of at most `limit` bytes.
 
     Tensors are stored in `dtype`, except those named in `fp32_tensors`. A tensor may be split by rows over several
     buckets. A bucket exceeds the limit only if a single row does.
@@ -74,9 +74,10 @@ def plan_buckets(
 
 
 def fill_buckets(buckets: Iterable[Bucket], rows_of: Callable[[Chunk], Tensor]) -> Iterator[tuple[Bucket, Tensor]]:
-    """Yields each bucket with a new CPU buffer that is filled by calling `rows_of` for each of its chunks.
+    """Yields each bucket (the layout of a flat byte buffer) with a new CPU buffer that holds its weights.
 
-    Use this when a single process can read all the weights.
+    `rows_of` returns the values of one range of a tensor's rows. Use this when a single process can read all the
+    weights.
     """
     for bucket in buckets:
         data = torch.zeros(bucket.size, dtype=torch.uint8)

@@ -147,10 +147,11 @@ class VisionLanguageModel(GPTModel):
     def param_slices(
         self, table: Sequence[WeightMapping], value_of: Callable[[Tensor], Tensor] = lambda same: same
     ) -> list[ParameterSlice]:
-        """Returns this chunk's parameters as slices, each with the region of a Hugging Face tensor that it matches.
+        """Returns this rank's parameters as slices, each with the region of a Hugging Face tensor that it matches.
 
-        `table` is the weight table of either the model or its LoRA adapters, and decides which of the two are returned.
-        `value_of` can replace each parameter with a tensor of the same shape, such as its gradient.
+        `table` maps Hugging Face tensors to Megatron parameters for either the model or its LoRA adapters, and decides
+        which of the two are returned. `value_of` can replace each parameter with a tensor of the same shape, such as
+        its gradient.
         """
         of_adapters = is_adapter(table[0].megatron[0])
         tensors = {name: value_of(each) for name, each in self.named_parameters() if is_adapter(name) == of_adapters}
@@ -170,12 +171,13 @@ class VisionLanguageModel(GPTModel):
         top_k: int = 0,
         other_ids: Tensor | None = None,
     ) -> Tensor | ModelOutputs:
-        """Runs this chunk's layers on a packed micro-batch.
+        """Runs this pipeline chunk's layers on a packed micro-batch.
 
-        The last chunk returns the log-probs and entropy at the targets. Any other returns hidden states for the next.
+        The last chunk returns the log-probs and entropy at the targets, the tokens that carry loss. Any other returns
+        hidden states for the next. The softmax divides the logits by `temperature` and leaves out `banned_ids`, as the
+        sampler did.
 
-        The softmax divides the logits by `temperature` and leaves out `banned_ids`, as the sampler did. In
-        distillation, the teacher returns its `top_k` likeliest tokens. The student is given those as `other_ids`, of
+        In distillation, the teacher returns its `top_k` likeliest tokens. The student is given those as `other_ids`, of
         shape [targets, k], and returns its own log-probs of them.
         """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
@@ -206,7 +208,7 @@ class VisionLanguageModel(GPTModel):
         return ModelOutputs(**{name: self._with_all_targets(values, inputs) for name, values in own.items()})
 
     def _with_all_targets(self, own: Tensor, inputs: ModelInputs) -> Tensor:
-        """Adds the rows of the other context-parallel ranks' targets to this rank's own.
+        """Gathers `own`, which has a row for each local target (a token with loss), from all context-parallel ranks.
 
         GSPO's ratio needs all of an answer's targets on one rank. Gradients flow back only to this rank's rows.
         """

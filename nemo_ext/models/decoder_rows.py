@@ -9,7 +9,10 @@ from nemo_ext.models.table import HEAD, HEAD_TENSOR, Shape, Split, WeightMapping
 
 @dataclass(frozen=True)
 class _Layers:
-    """Builds weight table entries for a set of decoder layers, from names that are relative to one layer."""
+    """Builds the mappings from Hugging Face tensors to Megatron parameters for a set of decoder layers.
+
+    Its methods take names that are relative to one layer.
+    """
 
     prefix: str  # how the decoder's Hugging Face names begin
     hidden: int  # the hidden size
@@ -24,15 +27,15 @@ class _Layers:
         return WeightMapping(split, names, shapes, self.numbers, sections)
 
     def norm(self, name: str, size: int, *megatron: str) -> WeightMapping:
-        """Returns the entry for a norm's weight. `name` is the norm's Hugging Face module."""
+        """Returns the Hugging Face-to-Megatron mapping of a norm's weight. `name` is its Hugging Face module."""
         return self.row(Split.NONE, megatron, {f"{name}.weight": (size,)})
 
 
 def decoder_rows(shape: DecoderShape, prefix: str) -> list[WeightMapping]:
-    """Returns the weight table's entries for the embedding, the decoder layers, the final norm and the LM head.
+    """Returns the Hugging Face-to-Megatron weight mappings of the embedding, decoder layers, final norm and LM head.
 
-    `prefix` begins every Hugging Face name except the LM head's. A model's fingerprint depends on the order of the
-    entries.
+    `prefix` begins every Hugging Face name except the LM head's. The hash that identifies a model's weights (its
+    fingerprint) depends on the order of the mappings.
     """
     hidden, every = shape.hidden, _Layers(prefix, shape.hidden, tuple(range(shape.layers)))
     embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
@@ -103,7 +106,7 @@ def _dense_rows(shape: DecoderShape, layers: _Layers) -> list[WeightMapping]:
 
 
 def _mlp_rows(layers: _Layers, megatron: str, name: str, width: int) -> list[WeightMapping]:
-    """Returns the entries for one gated MLP, whose module is `megatron` in Megatron and `name` in Hugging Face."""
+    """Returns the weight mappings of a gated MLP, whose module is `megatron` in Megatron and `name` in Hugging Face."""
     halves: dict[str, Shape] = {f"{name}.{half}_proj.weight": (width, layers.hidden) for half in ("gate", "up")}
     down: dict[str, Shape] = {f"{name}.down_proj.weight": (layers.hidden, width)}
     return [

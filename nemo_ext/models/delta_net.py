@@ -122,7 +122,7 @@ class TreeDeltaNet(MegatronModule):
 
 
 def _divided(shape: DeltaNet, ranks: int) -> DeltaNet:
-    """Returns the sizes of one rank's part of the layer, when `ranks` ranks split the heads."""
+    """Returns the sizes of one rank's part of a Gated DeltaNet layer, when `ranks` ranks split the heads."""
     return replace(shape, key_heads=shape.key_heads // ranks, value_heads=shape.value_heads // ranks)
 
 

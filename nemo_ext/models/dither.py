@@ -22,8 +22,9 @@ _HASH_MULTIPLIER = 40503  # 2**16 divided by the golden ratio, so its multiples 
 def dithered(values: Tensor, dtype: torch.dtype, name: str, region: tuple[slice, ...]) -> Tensor:
     """Converts fp32 `values` to `dtype`, using deterministic stochastic rounding if `dtype` is bf16.
 
-    `values` is the given region of the tensor `name`, in the weight table's layout. An element's rounding noise depends
-    only on that name and its index, so the result does not depend on how the tensor is sliced.
+    `values` is the given region of the Hugging Face tensor `name`, with experts stacked as [experts, inputs, outputs].
+    An element's rounding noise depends only on that name and its index, so the result does not depend on how the tensor
+    is sliced.
     """
     if dtype != torch.bfloat16:
         return values.to(dtype)

@@ -103,7 +103,11 @@ class ModelInputs:
 
 
 def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> TreeRecurrence:
-    """Builds Gated DeltaNet's indices for the pack, for tokens in the order in which `context` ranks gather them."""
+    """Builds the indices with which Gated DeltaNet runs over a packed micro-batch's prefix tree.
+
+    The tokens are in the order in which `context` context-parallel ranks gather them. `taps` is the convolution's
+    kernel size.
+    """
     return TreeRecurrence(
         pack, taps, device, order=assign_tokens_to_ranks(pack, context).ravel() if context > 1 else None
     )

@@ -26,7 +26,7 @@ def adapter_tensor(tensor: str, half: str) -> str:
 
 
 class AdapterTable:
-    """The weight table for LoRA: the names and shapes of the adapter matrices that the settings add to a model.
+    """The names and shapes of the LoRA matrices that the settings add to a model, in Hugging Face and in Megatron.
 
     Each adapted weight W has two matrices, A and B, and acts as W + (alpha / rank) B A. Each expert has its own pair.
     """
@@ -46,7 +46,7 @@ class AdapterTable:
         self.expert_tensors = expert_tensors(self.rows)
 
     def _add(self, name: str, shape: Shape, layers: tuple[int, ...]) -> None:
-        """Adds the entries for the A and B matrices of the weight `name`."""
+        """Records the names and shapes of the LoRA matrices A and B that adapt the Hugging Face weight `name`."""
         key, rank, is_expert = matrix_key(name), self.settings.rank, len(shape) == 3
         outputs, inputs = (shape[2], shape[1]) if is_expert else shape
         self.matrices[key] = outputs, inputs, is_expert

@@ -1,4 +1,4 @@
-"""What the model's last pipeline stage returns for a pack."""
+"""What the model's last pipeline stage returns for a packed micro-batch."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """The model's predictions at the targets of one pack. Each tensor has a row for each target, in the pack's
-    order.
+    """The model's predictions at the targets (the tokens that carry loss) of one packed micro-batch.
+
+    Each tensor has a row for each target, in the micro-batch's order.
     """
 
     logprobs: Tensor  # [targets]: of each target's own token

@@ -67,7 +67,7 @@ class Pretrained:
 
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:
-        """The shape of each of the model's tensors in the weight table's layout, by Hugging Face name."""
+        """The shape of each weight tensor by Hugging Face name, with experts stacked as [experts, inputs, outputs]."""
         return tensor_shapes(self.table)
 
     @cached_property
@@ -81,9 +81,10 @@ class Pretrained:
         return frozenset(tensor_shapes([row for row in self.table if row.is_fp32]))
 
     def as_in_table(self, name: str, tensor: Tensor) -> Tensor:
-        """Converts a tensor from transformers' layout to the weight table's, or back, as a view.
+        """Converts a weight tensor from transformers' layout to the one that nemo-ext uses, or back, as a view.
 
-        Only stacked experts differ: their last two dimensions are swapped.
+        Only stacked experts differ: transformers has [experts, outputs, inputs], and nemo-ext swaps the last two
+        dimensions.
         """
         return tensor.transpose(1, 2) if name in self.expert_tensors else tensor
 
@@ -104,7 +105,10 @@ class Pretrained:
 
     @property
     def vision_family(self) -> VisionFamily:
-        """The model's family, for code that handles images or video. Raises UserError if the model is text-only."""
+        """The object that describes the model's architecture, for code that handles images or video.
+
+        Raises UserError if the model is text-only.
+        """
         if not isinstance(self.family, VisionFamily):
             raise UserError(f"{self.folder} is a text-only model, and takes no images or video")
         return self.family

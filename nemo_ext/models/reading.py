@@ -1,7 +1,7 @@
 """Reads slices of a model's weights from its safetensors files.
 
 The files may store experts in any supported layout, and PEFT adapters are merged in as the weights are read. Callers
-always get the names and layout of the weight table (`table.py`).
+always get Hugging Face's names, with each layer's experts stacked as [experts, inputs, outputs].
 """
 
 import hashlib
@@ -77,7 +77,10 @@ class WeightFiles:
         self._adapters = [PeftAdapter(folder, model) for folder in reversed(folders) if self._has_an_adapter(folder)]
 
     def _claim(self, name: str, unclaimed: dict[str, _Stored]) -> bool:
-        """Finds the stored tensors that make up `name` and removes them from `unclaimed`. Returns False if absent."""
+        """Finds the tensors in the safetensors files that make up the model's weight `name`. Returns False if absent.
+
+        They are removed from `unclaimed`, which holds the files' tensors that no weight has been matched to yet.
+        """
         # Some checkpoints use the names that transformers gives the tensors in memory, not the released names.
         for key in (name, self._model.family.name_in_memory(name)):
             if key in unclaimed:
@@ -156,9 +159,10 @@ class WeightFiles:
                 param_slice.view.copy_(self.read(param_slice.name, param_slice.region, param_slice.view.dtype))
 
     def read(self, name: str, region: tuple[slice, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Reads a region of the named tensor, in the weight table's layout and with any adapters merged in.
+        """Reads a region of the named Hugging Face tensor from the safetensors files, with any adapters merged in.
 
-        If `dtype` is given, the result is rounded to it in the same way as when a training run exports merged weights.
+        Experts are indexed and returned as [experts, inputs, outputs], however the files store them. If `dtype` is
+        given, the result is rounded to it in the same way as when a training run exports merged weights.
         """
         if name in self._by_expert:
             experts = self._by_expert[name][region[0]]

@@ -43,9 +43,10 @@ class ExpertFiles(Enum):
 
 @dataclass(frozen=True)
 class WeightMapping:
-    """One entry of the weight table: a Megatron parameter and the Hugging Face tensors that it is made of.
+    """Maps a Megatron parameter to the Hugging Face tensors that it is made of.
 
-    A `*` in a name stands for a layer's or an expert's number, so one entry covers many layers.
+    A `*` in a name stands for a layer's or an expert's number, so one mapping covers many layers. The list of a model's
+    mappings is called its weight table.
     """
 
     split: Split
@@ -59,7 +60,7 @@ class WeightMapping:
 
     @property
     def elements(self) -> int:
-        """The total number of elements in this entry's tensors, for one layer."""
+        """The total number of elements in the Hugging Face tensors that make up this parameter, for one layer."""
         return sum(map(math.prod, self.tensors.values()))
 
 
@@ -76,16 +77,16 @@ class ParameterSlice:
 
     @cached_property
     def matrix(self) -> Tensor:
-        """The view in the Megatron parameter's own orientation. This differs only for an expert: [outputs, inputs]."""
+        """This slice of a parameter in Megatron's own orientation: `view`, or for an expert [outputs, inputs]."""
         return self.view[0].T if self.split is Split.EXPERT else self.view
 
     @property
     def is_tied_copy(self) -> bool:
-        """Whether this view belongs to a tied LM head, which is only a copy of the embedding."""
+        """Whether this slice of a parameter belongs to a tied LM head, which is only a copy of the embedding."""
         return self.parameter == HEAD and self.name != HEAD_TENSOR
 
     def rows(self, start: int, stop: int) -> "ParameterSlice | None":
-        """Returns the part of this view in rows `start:stop` of the Hugging Face tensor, or None if there is none."""
+        """Returns the part of this parameter slice in rows `start:stop` of its Hugging Face tensor, or None."""
         first = self.region[0].start
         start, stop = max(start, first), min(stop, self.region[0].stop)
         if start >= stop:
@@ -104,7 +105,7 @@ class RankOffsets:
 
 
 def vision_rows(module: nn.Module, prefix: str) -> list[WeightMapping]:
-    """Returns the weight table's entries for the vision tower and projector.
+    """Returns the mappings from Hugging Face tensors to the trainer's parameters for the vision tower and projector.
 
     The trainer uses transformers' own vision module, so the names differ only in their prefix, and no parameter is
     split across ranks.
@@ -116,7 +117,7 @@ def vision_rows(module: nn.Module, prefix: str) -> list[WeightMapping]:
 
 
 def tensor_shapes(table: Sequence[WeightMapping]) -> dict[str, Shape]:
-    """Returns the shape of every Hugging Face tensor in the table, by its full name.
+    """Returns the shape of every Hugging Face tensor in a list of Hugging Face-to-Megatron mappings, by its full name.
 
     Tensors outside the decoder's layers come first, and then the rest, layer by layer.
     """
@@ -187,7 +188,7 @@ def _views(
     shape: DecoderShape,
     place: RankOffsets,
 ) -> Iterator[_View]:
-    """Splits one local parameter into views of its Hugging Face tensors, according to `row.split`.
+    """Splits one of a rank's Megatron parameters into views of the Hugging Face tensors that `row` maps it to.
 
     `full` holds those tensors' names and shapes. `indices` holds the local layer and expert numbers in the parameter's
     name.
@@ -212,7 +213,10 @@ def _views(
 
 
 def _section_views(tensor: Tensor, sections: Sequence[int], full: dict[str, Shape], rank: int) -> Iterator[_View]:
-    """Yields a view for each section of a parameter that concatenates this rank's part of several sections."""
+    """Splits a Megatron parameter that concatenates several ranges of Hugging Face rows into a view for each range.
+
+    `sections` holds the ranges' full sizes. The parameter has only this tensor-parallel rank's part of each.
+    """
     ranks = sum(sections) // len(tensor)
     names, start = list(full), 0
     for section, view in zip(sections, tensor.split([section // ranks for section in sections]), strict=True):

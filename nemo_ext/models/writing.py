@@ -69,7 +69,11 @@ def write_weights(
 
 
 def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
-    """Returns the names and shapes under which a tensor of the weight table is stored, in the order of its bytes."""
+    """Returns the names and shapes that the weight `name` has in the model's released safetensors files.
+
+    A tensor that stacks a layer's experts may be transposed there, or split into matrices for each expert. Those are
+    listed in the order of their bytes.
+    """
     shape, files = model.tensor_shapes[name], model.family.expert_files
     if name not in model.expert_tensors or files is ExpertFiles.INPUTS_FIRST:
         return {name: shape}

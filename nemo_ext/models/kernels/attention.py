@@ -67,7 +67,10 @@ def torch_backend(on_gpu: bool, dtype: torch.dtype) -> Backend:
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """Computes causal attention for all segments in one call of torch's variable-length flash kernel. Needs a GPU."""
+    """Computes causal attention for all `segments` in one call of torch's variable-length flash kernel. Needs a GPU.
+
+    A segment is a run of queries in a packed micro-batch. Its keys are its prefix and its own tokens.
+    """
     # Older releases of torch have no `enable_gqa` argument and always accept grouped-query heads.
     grouped: dict = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     return varlen_attn(  # type: ignore[return-value]
@@ -84,7 +87,10 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tens
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """Computes causal attention one segment at a time with `scaled_dot_product_attention`. Works on any device."""
+    """Computes causal attention one segment at a time with `scaled_dot_product_attention`. Works on any device.
+
+    A segment is a run of queries in a packed micro-batch. Its keys are its prefix and its own tokens.
+    """
 
     def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
         return tensor.transpose(0, 1)[None].split(lengths, dim=2)

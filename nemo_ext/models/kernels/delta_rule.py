@@ -65,7 +65,7 @@ class SequenceLengths:
 
     @cached_property
     def chunks(self) -> _Chunks:
-        """The indices that arrange the tokens into chunks of equal size, for the `chunked` implementation."""
+        """The indices that arrange the tokens into chunks of equal size, for the PyTorch gated delta rule `chunked`."""
         lengths, total = np.array(self.lengths), sum(self.lengths)
         size, order = min(_CHUNK, lengths.max()), np.argsort(-lengths, kind="stable")
         ends = lengths.cumsum()[order, None]

@@ -37,10 +37,10 @@ class TreeRecurrence:
     def __init__(
         self, pack: Pack, taps: int, device: torch.device, order: np.ndarray | None = None, ends: Sequence[int] = ()
     ) -> None:
-        """Builds the indices for `pack`, and for a convolution whose kernel size is `taps`.
+        """Builds the indices for running a recurrent layer over the prefix tree of the micro-batch `pack`.
 
-        `order` is the order of the tokens in the inputs and outputs, by default the pack's own. `ends` lists the tokens
-        after which `run` should return the recurrent state.
+        `taps` is the kernel size of the layer's convolution. `order` is the order of the tokens in the inputs and
+        outputs, by default the pack's own. `ends` lists the tokens after which `run` should return the recurrent state.
         """
 
         def tensor(values: np.ndarray | list[int]) -> Tensor:
@@ -68,19 +68,18 @@ class TreeRecurrence:
         self._places, self._ends = tensor(places[order]), tensor([ending_at[end] for end in ends])
 
     def with_histories(self, values: Tensor) -> Tensor:
-        """Rearranges [tokens, ...] so that each segment of the tree follows the earlier tokens that its convolution
-        needs.
+        """Rearranges a prefix tree's [tokens, ...] so that a causal convolution can run over it as one flat sequence.
 
-        Zeros are used where a segment has too few earlier tokens. `packing.recurrence.with_histories` defines the
-        layout.
+        Each branch's own tokens are preceded by the earlier tokens that its convolution needs, or by zeros where there
+        are too few. `packing.recurrence.with_histories` defines the layout.
         """
         return torch.cat([values, torch.zeros_like(values[:1])]).index_select(0, self._history)
 
     def run(self, windows: DeltaRuleInputs, rule: DeltaRuleKernel) -> tuple[Tensor, Tensor | None]:
-        """Runs the delta rule over the prefix tree, one round of sequences at a time.
+        """Runs the gated delta rule over a prefix tree, with one kernel call for the sequences at each depth.
 
         `windows` has an entry for each convolution window in the layout that `with_histories` gives. Returns each
-        token's output, and the states after the tokens in `ends`, or None if there are none.
+        token's output, and the states after the tokens in the constructor's `ends`, or None if there are none.
         """
         outputs: list[Tensor] = []
         states: list[Tensor] = []

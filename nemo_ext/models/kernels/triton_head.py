@@ -20,7 +20,10 @@ _BAND = tl.constexpr(16)
 
 @triton.jit
 def _tile_of_program(tokens: tl.tensor, columns: tl.tensor, TOKENS: tl.constexpr) -> tuple:
-    """Returns this program's token indices, and which of the `columns` ranges of the vocabulary it handles."""
+    """Returns which tile of logits this Triton program computes: its token indices, and its range of the vocabulary.
+
+    The range is given by its index, out of `columns` ranges.
+    """
     band, place = tl.program_id(0) // (_BAND * columns), tl.program_id(0) % (_BAND * columns)
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
     return (band * _BAND + place % height) * TOKENS + tl.arange(0, TOKENS), place // height
@@ -81,9 +84,9 @@ def statistics_kernel(
     WIDEN: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """Computes the softmax statistics that `HeadKernels.statistics` describes, and writes them to `out`.
+    """Computes the LM head's softmax statistics, such as the largest logit and the sum of exponentials, into `out`.
 
-    Each program reduces one part of the vocabulary for one block of tokens.
+    `HeadKernels.statistics` describes them. Each program reduces one part of the vocabulary for one block of tokens.
     """
     parts = tl.cdiv(rows, PART)
     token, part = _tile_of_program(tokens, parts, TOKENS)

@@ -99,7 +99,7 @@ def triton_objective(
 
 
 class _Objective(torch.autograd.Function):
-    """The autograd function behind `triton_objective`."""
+    """The autograd function that computes the clipped policy loss with Triton kernels, for `triton_objective`."""
 
     @staticmethod
     def forward(

@@ -56,7 +56,7 @@ class Qwen2VL(VisionFamily):
         return replace(super()._attention(), has_bias=True)
 
     def _vision_sizes(self, vision: Any) -> dict[str, int]:
-        """Returns the `VisionShape` arguments that each Qwen family reads differently from its vision config."""
+        """Returns the vision tower's sizes that each Qwen family's config gives differently, for `VisionShape`."""
         return {"hidden": vision.embed_dim, "mlp_width": int(vision.embed_dim * vision.mlp_ratio)}
 
     def name_in_memory(self, tensor: str) -> str:

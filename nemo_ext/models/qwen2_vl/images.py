@@ -60,9 +60,9 @@ class PatchResizer(ImageResizer):
         return TorchvisionBackend.resize(self._processor, images, final, resample=self._processor.resample)
 
     def _final_size(self, height: int, width: int, own: ImageSize) -> tuple[int, int]:
-        """Returns the height and width to resize an image to, given the size that its data row asks for in `own`.
+        """Returns the height and width to resize an image to, given the size `own` that its dataset row asks for.
 
-        The request is capped at the run's pixel limit, which the memory plan and the inference engine rely on.
+        The request is capped at the run's pixel limit, which the memory estimate and the inference engine rely on.
         """
         one_token = self.multiple**2
         most = max(min(own.max_pixels or self._most, self._most), one_token)

@@ -11,9 +11,10 @@ type PositionBlock = tuple[int, np.ndarray]
 
 
 def image_position_blocks(image: Image) -> list[PositionBlock]:
-    """Returns the relative row and column positions of an image's tokens, as one block with a time of 0.
+    """Returns the relative multimodal RoPE positions of an image's tokens, as a list of (token offset, positions).
 
-    A video gives one such block for each pair of frames, as if each pair were a separate image.
+    An image gives one such block, with each token's row and column and a time of 0. A video gives one for each pair of
+    frames, as if each pair were a separate image.
     """
     spread = np.indices((1, *image.grid)).reshape(3, -1)
     starts = image.feature_positions[:: spread.shape[1]] if isinstance(image, Video) else [0]

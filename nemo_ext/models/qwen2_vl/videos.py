@@ -75,7 +75,10 @@ class QwenVideoReader(VideoReader):
 
     @abstractmethod
     def _pair_layout(self, features: list[int], seconds: float) -> list[int]:
-        """Returns the token ids for one pair of frames at time `seconds`: `features`, with any text around them."""
+        """Returns the prompt's token ids for one pair of video frames at time `seconds`.
+
+        They are `features`, the placeholders for the pair's image tokens, with any text around them.
+        """
 
     @abstractmethod
     def _timing(self, video: Video) -> dict[str, Any]:
