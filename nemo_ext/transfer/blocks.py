@@ -20,16 +20,16 @@ class Block:
 
     @classmethod
     def whole(cls, tensor: str, shape: Shape) -> "Block":
-        """Returns the block that covers a whole tensor."""
+        """Returns the block (a rectangular slice of a weight tensor) that covers the whole tensor."""
         return cls(tensor, (0,) * len(shape), tuple(shape))
 
     @property
     def elements(self) -> int:
-        """The number of elements in the block."""
+        """The number of elements in this slice of a weight tensor."""
         return math.prod(self.shape)
 
     def overlap(self, other: "Block") -> "Block | None":
-        """Returns the intersection with another block of the same tensor, or None if they do not overlap."""
+        """Returns the intersection of this slice of a tensor with another, or None if they do not overlap."""
         starts, shape = [], []
         for start, size, other_start, other_size in zip(
             self.starts, self.shape, other.starts, other.shape, strict=True
@@ -42,9 +42,9 @@ class Block:
         return Block(self.tensor, tuple(starts), tuple(shape))
 
     def split(self, most_elements: int) -> list["Block"]:
-        """Splits the block along its first dimension into blocks of at most `most_elements` elements.
+        """Splits this slice of a tensor along its first dimension into slices of at most `most_elements` elements.
 
-        A row is never split, so a single row that exceeds the limit becomes a block by itself.
+        A row is never split, so a single row that exceeds the limit becomes a slice by itself.
         """
         rows = self.shape[0]
         step = max(1, most_elements // (self.elements // rows))
@@ -55,7 +55,7 @@ class Block:
         return parts
 
     def within(self, outer: "Block") -> tuple[slice, ...]:
-        """Returns the slices that select this block from a tensor holding the values of the enclosing block `outer`."""
+        """Returns the index that selects this slice of a weight from a tensor holding the enclosing slice `outer`."""
         corners = zip(self.starts, outer.starts, self.shape, strict=True)
         return tuple(slice(start - first, start - first + size) for start, first, size in corners)
 
@@ -64,7 +64,7 @@ class Block:
 class NeededBlock:
     """A slice of a weight tensor that one rank of an inference engine needs, and the module that it belongs to.
 
-    A refit sends either all of a module's blocks or none of them.
+    A weight transfer from the trainer sends either all of a module's slices or none of them.
     """
 
     block: Block

@@ -1,4 +1,4 @@
-"""The addresses, rank counts and schedule that every trainer and engine rank needs to take part in weight refits."""
+"""The addresses, rank counts and schedule with which the trainer's ranks send new weights to the inference engines."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,7 +29,7 @@ class Connection:
 
     @property
     def shards(self) -> int:
-        """The number of ranks in one replica, each of which holds one shard of the model."""
+        """The number of ranks in one replica of the inference engine, each of which holds one shard of the model."""
         return len(self.schedule.needed_blocks)
 
     @property
@@ -42,7 +42,7 @@ class Connection:
         return dist.TCPStore(self.host, self.port, timeout=self.timeout)
 
     def source_for(self, message: Message, engine_rank: int) -> int:
-        """Returns the trainer rank that sends `message` to `engine_rank`.
+        """Returns the trainer rank that sends the weights in `message` to the inference engine rank `engine_rank`.
 
         When several trainer ranks hold the same values, they share the engine ranks between them, and each engine rank
         is served by the nearest.
@@ -51,7 +51,7 @@ class Connection:
         return message.sources[engine_rank % span * len(message.sources) // span]
 
     def destinations(self, message: Message, trainer_rank: int) -> list[int]:
-        """Returns the engine ranks to which `trainer_rank` sends `message`. The list may be empty."""
+        """Returns the inference engine ranks, if any, to which `trainer_rank` sends the weights in `message`."""
         if trainer_rank not in message.sources:
             return []
         of_its_shard = range(message.shard, self.engine_ranks, self.shards)

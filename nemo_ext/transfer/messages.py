@@ -1,4 +1,7 @@
-"""The format of a weight refit's messages: tensor slices packed into one byte buffer, followed by a checksum."""
+"""The format of the messages that carry new weights from the trainer to the inference engines, in a refit.
+
+A message is a byte buffer of tensor slices, followed by a checksum.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +20,7 @@ _TRAILER_BYTES = _ALIGNMENT  # the end of a message, which holds its checksum
 
 @dataclass(frozen=True, slots=True)
 class BlockCopy:
-    """One slice of a weight tensor to send in a refit, with its source in the trainer and its place in the engine."""
+    """One slice of a weight tensor to send from the trainer to an inference engine, with its place on each side."""
 
     block: Block  # the slice to send
     held: Block  # the trainer rank's block that contains the slice
@@ -27,10 +30,10 @@ class BlockCopy:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """Describes one message of a refit: the tensor slices that a trainer rank packs together for one engine shard.
+    """Describes one message of weights: the tensor slices that a trainer rank sends together to an inference engine.
 
-    The same message goes to that shard in every replica. This object gives only the layout. The bytes are in a separate
-    buffer.
+    The message is for one shard of the engine, and goes to that shard in every replica. This object gives only the
+    layout. The bytes are in a separate buffer.
     """
 
     number: int  # unique within a refit; also the tag of the point-to-point send
@@ -43,12 +46,19 @@ class Message:
     def of(
         cls, number: int, sources: tuple[int, ...], shard: int, copies: Sequence[BlockCopy], dtype: torch.dtype
     ) -> "Message":
-        """Creates a message from its tensor slices, and computes its size in bytes."""
+        """Describes a message that carries weights from the trainer to an inference engine, and computes its size.
+
+        `copies` are the tensor slices to send. Any of the trainer ranks `sources` can send them to the engine's rank
+        `shard`.
+        """
         size = _rounded_up(sum(_aligned_bytes(copy, dtype) for copy in copies), _ROW_BYTES) + _TRAILER_BYTES
         return cls(number, sources, shard, tuple(copies), size)
 
     def views(self, data: Tensor, dtype: torch.dtype) -> Iterator[tuple[BlockCopy, Tensor]]:
-        """Yields each of the message's tensor slices with a typed, shaped view of its values in the bytes `data`."""
+        """Yields each weight slice that this message carries to an engine, with a typed view of it in `data`.
+
+        `data` holds the message's bytes. Each view has its slice's shape.
+        """
         start = 0
         for copy in self.copies:
             size = _aligned_bytes(copy, dtype)
@@ -58,26 +68,27 @@ class Message:
 
 
 def split_buffer(messages: Sequence[Message], buffer: Tensor) -> list[tuple[Message, Tensor]]:
-    """Lays the messages end to end in a byte buffer, and returns each with the view that holds its bytes."""
+    """Lays messages of weights end to end in a byte buffer, and returns each with the view of its bytes."""
     sizes = [message.size for message in messages]
     return list(zip(messages, buffer[: sum(sizes)].split(sizes) if sizes else (), strict=True))
 
 
 def double_buffer(rounds: Sequence[Sequence[Message]], device: torch.device) -> Tensor:
-    """Allocates two byte buffers, as a [2, bytes] tensor, each large enough for any one round's messages.
+    """Allocates two byte buffers for sending or receiving weights, as a [2, bytes] tensor.
 
-    The rounds alternate between them, so that one buffer is in transit while the other is being packed or unpacked.
+    Each is large enough for any one round, which is a set of messages that travel at the same time. The rounds
+    alternate between them, so that one buffer is in transit while the other is being packed or unpacked.
     """
     size = max((sum(message.size for message in messages) for messages in rounds), default=0)
     return torch.empty(2, max(size, _ALIGNMENT), dtype=torch.uint8, device=device)
 
 
 class Checksummer:
-    """Writes and verifies the checksum at the end of each refit message.
+    """Writes and verifies the checksum that ends each message of weights from the trainer to an inference engine.
 
     Checksums are computed on the data's own device, so neither side has to wait for its GPU. A checksum changes when
-    any single 64-bit word changes, and when words move. It also depends on the numbers of the message and of the refit,
-    so a stale or misdirected message fails.
+    any single 64-bit word changes, and when words move. It also depends on the numbers of the message and of the weight
+    transfer, so a stale or misdirected message fails.
     """
 
     def __init__(self, largest_message: int, device: torch.device) -> None:
@@ -90,15 +101,15 @@ class Checksummer:
         self._refit = 0
 
     def next_refit(self) -> None:
-        """Advances the refit counter that is part of every checksum. Sender and receiver call it before each refit."""
+        """Advances the count of weight transfers that is part of every checksum. Both sides call it before each one."""
         self._refit += 1
 
     def close(self, message: Message, data: Tensor) -> None:
-        """Computes the checksum of a packed message, and writes it at the end of the message's bytes `data`."""
+        """Computes the checksum of an outgoing message of weights, and writes it at the end of its bytes `data`."""
         self._trailer(data).copy_(self._checksum(message, data))
 
     def is_intact(self, message: Message, data: Tensor) -> Tensor:
-        """Returns whether a received message matches its checksum, as a boolean tensor on the data's device."""
+        """Returns whether a received message of weights matches its checksum, as a boolean tensor on its device."""
         return self._trailer(data) == self._checksum(message, data)
 
     def _trailer(self, data: Tensor) -> Tensor:
@@ -116,7 +127,7 @@ def _dtype_of(copy: BlockCopy, dtype: torch.dtype) -> torch.dtype:
 
 
 def _aligned_bytes(copy: BlockCopy, dtype: torch.dtype) -> int:
-    """Returns the bytes that a tensor slice takes up in a message, including the padding for alignment."""
+    """Returns the bytes that a weight slice takes up in the buffer that is sent, including padding for alignment."""
     return _rounded_up(copy.block.elements * _dtype_of(copy, dtype).itemsize, _ALIGNMENT)
 
 

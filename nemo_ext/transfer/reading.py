@@ -14,17 +14,21 @@ _MOST_ELEMENTS = 2**27  # in one read, which bounds the host memory that loading
 
 
 class BlockReader(Protocol):
-    """Weights on disk. It is pickled and sent to every engine rank, so it holds paths and no open file."""
+    """The interface through which an inference engine's ranks read slices of a model's weights from disk.
+
+    A reader is pickled and sent to every engine rank, so it holds paths and no open file.
+    """
 
     def open(self) -> Callable[[Block], Tensor]:
-        """Opens the files, and returns a function that reads the values of one block."""
+        """Opens the weight files, and returns a function that reads the values of one slice of a tensor."""
 
 
 @torch.no_grad()
 def read_into(destination: WeightDestination, reader: BlockReader) -> None:
-    """Reads every block that a rank needs into its parameters.
+    """Reads from disk every weight slice that one inference engine rank needs, into the rank's parameters.
 
-    It goes a module at a time, as a refit does, since vLLM keeps an unquantised copy of each unfinished module.
+    It goes a module at a time, as a transfer from the trainer does, since vLLM keeps an unquantised copy of each
+    unfinished module.
     """
     read, by_module = reader.open(), defaultdict(list)
     for number, needed in enumerate(destination.needed_blocks):

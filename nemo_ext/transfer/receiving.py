@@ -1,4 +1,4 @@
-"""The inference engine's side of a weight refit: receives messages and writes them into one rank's parameters."""
+"""The inference engine's side of a refit: receives the trainer's new weights into one rank's parameters."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -17,29 +17,29 @@ type _Arrival = list[tuple[Message, Tensor]]  # one round's messages, each with 
 
 
 class WeightDestination(Protocol):
-    """The interface through which a refit writes new weights into the parameters of one engine rank."""
+    """The interface through which new weights are written into the parameters of one inference engine rank."""
 
     needed_blocks: list[
         NeededBlock
     ]  # the blocks that this rank needs, which must cover every element of its parameters
 
     def place(self, needed_index: int) -> Tensor:
-        """Returns the tensor into which the values of the needed block with this index are to be written."""
+        """Returns the engine's tensor into which to write new values for the slice `needed_blocks[needed_index]`."""
 
     def finish(self, module: str) -> None:
-        """Tells the engine that all of a module's blocks have been written, so that it can quantise or repack them."""
+        """Tells the inference engine that a module has all its new weights, so that it can quantise or repack them."""
 
 
 class Receiver:
     """Receives new weights from the trainer on one engine rank, and writes them into the rank's parameters.
 
-    It loads one round's messages while the next round's are in transit.
+    The weights arrive in rounds of bounded size. It loads one round while the next is in transit.
     """
 
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device, into: WeightDestination) -> None:
-        """Connects to the trainer's ranks, and blocks until they have connected too.
+        """Connects an inference engine rank to the trainer's ranks to receive weights, and blocks until they join.
 
-        Raises RunError if this rank needs different blocks from those that the schedule was planned for.
+        Raises RunError if this rank needs different weight slices from those that the transfer was planned for.
         """
         self._schedule, self._shard, self._into = connection.schedule, engine_rank % connection.shards, into
         if list(self._schedule.needed_blocks[self._shard]) != into.needed_blocks:
@@ -50,10 +50,10 @@ class Receiver:
 
     @torch.no_grad()
     def receive(self, only_changes: bool) -> int:
-        """Receives and loads one refit's weights, and returns the number of bytes received.
+        """Receives the trainer's current weights into this engine rank, and returns the number of bytes received.
 
         With `only_changes`, modules that training does not change are skipped; the trainer must pass the same value.
-        Raises RunError after the last round if any message failed its checksum.
+        Raises RunError at the end if any of the data failed its checksum.
         """
         self._checksummer.next_refit()
         rounds = self._schedule.rounds(only_changes)
@@ -76,14 +76,14 @@ class Receiver:
         return sum(message.size for message in messages)
 
     def _load(self, message: Message, data: Tensor) -> None:
-        """Copies each tensor slice of a received message into the engine's parameters."""
+        """Copies each weight slice in a message from the trainer into the inference engine's parameters."""
         for copy, values in message.views(data, self._schedule.dtype):
             needed = self._into.needed_blocks[copy.needed_index].block
             self._into.place(copy.needed_index)[copy.block.within(needed)].copy_(values)
 
 
 class _DirectReceiver:
-    """Receives an engine rank's messages directly from the trainer's ranks, over gloo or NCCL."""
+    """Receives an inference engine rank's new weights directly from the trainer's ranks, over gloo or NCCL."""
 
     def __init__(self, connection: Connection, engine_rank: int, device: torch.device) -> None:
         self._connection, self._rank = connection, engine_rank
@@ -91,7 +91,10 @@ class _DirectReceiver:
         self.device = self._transport.device
 
     def arrivals(self, rounds: Sequence[Sequence[Message]]) -> Iterator[_Arrival]:
-        """Yields each round's messages with their bytes, which stay valid only until the next round is requested."""
+        """Receives weights from the trainer, and yields each round (messages sent together) with the messages' bytes.
+
+        The bytes stay valid only until the next round is requested.
+        """
         buffers = double_buffer(rounds, self.device)
         return overlap_transfers(
             self._start_receiving(split_buffer(each, buffers[number % 2])) for number, each in enumerate(rounds)

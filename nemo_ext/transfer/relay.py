@@ -26,9 +26,9 @@ _DEVICE_ARGUMENT = 6
 
 
 class RelaySender:
-    """The trainer rank's end of a refit on shared GPUs, which passes messages to the engine rank on the same GPU.
+    """Passes new weights from a trainer rank to the inference engine rank on the same GPU, through CUDA IPC.
 
-    A message for an engine rank on another GPU goes first to the trainer rank there, through the trainer's own process
+    Weights for an engine rank on another GPU go first to the trainer rank there, through the trainer's own process
     group.
     """
 
@@ -40,10 +40,10 @@ class RelaySender:
         self._engine.send(_gpu_identity(device))
 
     def send_rounds(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
-        """Sends this rank's messages for each round, and hands those addressed to this GPU to its engine rank.
+        """Sends this trainer rank's weights, and hands those addressed to this GPU to its inference engine rank.
 
-        `outgoing` yields each round's messages, with engine ranks as their peers. Returns once the engine rank has read
-        the last round.
+        A round is a set of messages that travel at the same time. `outgoing` yields each round's messages, with engine
+        ranks as their peers. Returns once the engine rank has read the last round.
         """
         incoming = [each.to_shard(self._rank % self._connection.shards) for each in rounds]
         with without_expandable_segments():
@@ -63,7 +63,10 @@ class RelaySender:
             self._engine.recv()
 
     def _exchange(self, sends: Sequence[PeerMessage], receives: Sequence[tuple[Message, Tensor]]) -> Wait:
-        """Starts one round's sends and receives between trainer ranks, and returns a function that waits for them."""
+        """Starts sending and receiving weights between trainer ranks, and returns a function that waits for them.
+
+        This moves each message to the GPU of the inference engine rank that it is for.
+        """
         to_itself = {number: data for peer, number, data in sends if peer == self._rank}
         operations = []
         for peer, number, data in sends:
@@ -78,7 +81,7 @@ class RelaySender:
 
 
 class RelayReceiver:
-    """The engine rank's end of a refit on shared GPUs, which reads messages from the trainer rank's CUDA IPC buffers.
+    """Reads an inference engine rank's new weights from the CUDA IPC buffers of the trainer rank on the same GPU.
 
     Raises RunError on creation unless the trainer rank with the same number is on the same GPU.
     """
@@ -90,7 +93,10 @@ class RelayReceiver:
             raise RunError(f"engine rank {engine_rank} is not on the GPU of trainer rank {engine_rank}")
 
     def arrivals(self, rounds: Sequence[Sequence[Message]]) -> Iterator[list[tuple[Message, Tensor]]]:
-        """Yields each round's messages with their bytes, which stay valid only until the next round is requested."""
+        """Yields each round of weights (messages sent together) as the trainer rank on this GPU puts it in a buffer.
+
+        Each message comes with its bytes, which stay valid only until the next round is requested.
+        """
         buffers = _open_ipc_handle(self._trainer.recv(), self.device)
         for number, messages in enumerate(rounds):
             self._trainer.recv()

@@ -19,13 +19,13 @@ from nemo_ext.transfer.messages import BlockCopy, Message
 
 @dataclass(frozen=True)
 class Round:
-    """One round of a refit: a set of messages that are in transit at the same time."""
+    """One round of a weight transfer from the trainer to the engines: the messages in transit at the same time."""
 
     messages: tuple[Message, ...]
     finishes: tuple[str, ...]  # the engine's modules that are complete on every shard after this round
 
     def to_shard(self, shard: int) -> list[Message]:
-        """Returns the round's messages for one engine shard, in the order in which they are sent."""
+        """Returns this round's messages of weights for one shard of the inference engine, in the order of sending."""
         return [message for message in self.messages if message.shard == shard]
 
 
@@ -43,12 +43,12 @@ class Schedule:
     changes: list[Round]  # the rounds that send only the modules which training changes
 
     def rounds(self, only_changes: bool) -> list[Round]:
-        """Returns the rounds that send only the trained modules if `only_changes`, or else those that send all."""
+        """Returns the rounds of messages that send the engines all weights, or with `only_changes` the trained ones."""
         return self.changes if only_changes else self.whole
 
     @property
     def largest_message(self) -> int:
-        """The size in bytes of the largest message in any round."""
+        """The size in bytes of the largest message of weights that a trainer rank sends to an inference engine."""
         return max(message.size for each in (*self.whole, *self.changes) for message in each.messages)
 
 
@@ -57,7 +57,7 @@ type _ByShard = dict[int, list[BlockCopy]]  # tensor slices, by the shard that r
 
 @dataclass
 class _Bucket:
-    """Tensor slices that one pipeline stage sends in the same round, with upper bounds on the traffic per rank."""
+    """Weight slices that one pipeline stage sends to the engines at once, with upper bounds on the traffic per rank."""
 
     copies: _ByShard = field(default_factory=lambda: defaultdict(list))
     sent: int = 0  # an upper bound on the elements that any one trainer rank sends
@@ -80,9 +80,9 @@ def plan_refit(
 ) -> Schedule:
     """Plans the messages that carry the trainer's weights to the shards of an inference engine.
 
-    `held` gives the blocks that each trainer rank holds, and `needed_blocks` the blocks that each engine shard needs.
-    `bucket_bytes` is the budget for what one rank has in transit at a time. Weights are sent in `dtype`, except those
-    named in `fp32_tensors`. Raises RunError unless the held blocks cover every needed block exactly.
+    `held` gives the tensor slices (blocks) that each trainer rank holds, and `needed_blocks` those that each engine
+    shard needs. `bucket_bytes` is the budget for what one rank has in transit at a time. Weights are sent in `dtype`,
+    except those named in `fp32_tensors`. Raises RunError unless the held blocks cover every needed block exactly.
     """
     planner = _Planner(held, needed_blocks, stages, dtype, bucket_bytes, fp32_tensors)
     modules = {needed.module for own in needed_blocks for needed in own}
@@ -93,7 +93,10 @@ def plan_refit(
 
 
 class _Planner:
-    """Matches the blocks that engine shards need with those that trainer ranks hold, and groups them into rounds."""
+    """Matches the weight slices that an inference engine's shards need with those that the trainer's ranks hold.
+
+    It groups the slices into rounds of bounded size, which are sent one after another.
+    """
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class _Planner:
             self._blocks[block.tensor].append(block)
 
     def rounds(self, modules: set[str]) -> list[Round]:
-        """Returns the rounds that send all the weights of the given engine modules."""
+        """Plans the transfer of the given inference engine modules' weights, as rounds of messages sent together."""
         by_stage: dict[int, list[_Bucket]] = defaultdict(lambda: [_Bucket()])
         for tensor, copies in self._copies(modules).items():
             buckets = by_stage[self._sources[self._blocks[tensor][0]][0] // self._stage_ranks]
@@ -142,7 +145,7 @@ class _Planner:
         return [Round(tuple(messages), tuple(finishes[number])) for number, messages in enumerate(rounds)]
 
     def _copies(self, modules: set[str]) -> dict[str, _ByShard]:
-        """Returns the slices to send for the given engine modules, by tensor name and then by receiving shard."""
+        """Returns the weight slices to send for these engine modules, by tensor name and then by receiving shard."""
         found: dict[str, _ByShard] = defaultdict(lambda: defaultdict(list))
         for shard, needed_blocks in enumerate(self._needed_blocks):
             for number, needed in enumerate(needed_blocks):
@@ -151,7 +154,10 @@ class _Planner:
         return found
 
     def _cover(self, needed: Block, number: int) -> list[BlockCopy]:
-        """Returns the slices of the trainer's blocks that make up one needed block, whose index is `number`."""
+        """Returns the parts of the trainer ranks' weight slices that make up the slice `needed` of an engine shard.
+
+        `number` is the index of `needed` among the slices that the shard needs.
+        """
         copies = []
         for held in self._blocks[needed.tensor]:
             if block := needed.overlap(held):
@@ -164,7 +170,7 @@ class _Planner:
         return copies
 
     def _parts(self, tensor: _ByShard) -> list[_Bucket]:
-        """Divides one tensor's slices into buckets that each fit in a round."""
+        """Divides the slices of one weight tensor into groups that are each small enough to send to engines at once."""
         senders = {self._sources[copy.held] for copies in tensor.values() for copy in copies}
         limit = min(self._most_received, self._most_sent // math.ceil(len(tensor) / len(senders)))
         parts: dict[int, _Bucket] = defaultdict(_Bucket)
@@ -188,7 +194,10 @@ class _Planner:
         return list(parts.values())
 
     def _messages(self, buckets: Sequence[_Bucket | None], numbers: "itertools.count[int]") -> list[Message]:
-        """Groups one round's slices into messages, one for each pair of a set of source ranks and a receiving shard."""
+        """Groups weight slices that are sent at the same time into messages from the trainer to the engines.
+
+        There is one message for each pair of a set of source ranks and a receiving shard.
+        """
         by_pair: dict[tuple[tuple[int, ...], int], list[BlockCopy]] = defaultdict(list)
         for bucket in filter(None, buckets):
             for shard, copies in bucket.copies.items():

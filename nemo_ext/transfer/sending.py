@@ -17,20 +17,20 @@ type _Sends = list[tuple[Message, list[int]]]  # one round's messages, each with
 
 
 class WeightSource(Protocol):
-    """The interface through which a refit reads the current weights of one trainer rank."""
+    """The interface through which one trainer rank's current weights are read, to be sent to the inference engines."""
 
     def write(self, block: Block, held: Block, out: Tensor) -> None:
-        """Fills `out` with the current values of `block`, which lies within the block `held` that this rank holds."""
+        """Fills `out` with the current values of the weight slice `block`, a part of this rank's slice `held`."""
 
 
 class Sender:
     """Sends one trainer rank's weights to the ranks of the inference engines.
 
-    It packs one round's messages while the previous round's are in transit.
+    The weights go in rounds of bounded size. It packs one round while the previous one is in transit.
     """
 
     def __init__(self, connection: Connection, rank: int, device: torch.device, supply: WeightSource) -> None:
-        """Connects to the engines' ranks, and blocks until they have connected too."""
+        """Connects a trainer rank to the inference engines' ranks to send them weights, and blocks until they join."""
         self._schedule, self._device, self._supply = connection.schedule, device, supply
         self._checksummer = Checksummer(self._schedule.largest_message, device)
         self._sends: dict[bool, list[_Sends]] = {}
@@ -41,15 +41,19 @@ class Sender:
 
     @torch.no_grad()
     def send(self, only_changes: bool) -> None:
-        """Sends this rank's part of one refit. With `only_changes`, modules that training does not change are skipped.
+        """Sends this trainer rank's share of the current weights to the inference engines.
 
-        Every trainer rank and engine rank must take part, with the same value of `only_changes`.
+        With `only_changes`, modules that training does not change are skipped. Every trainer rank and engine rank must
+        take part, with the same value of `only_changes`.
         """
         self._checksummer.next_refit()
         self._outgoing.send_rounds(self._schedule.rounds(only_changes), self._packed(self._sends[only_changes]))
 
     def _packed(self, rounds: Sequence[_Sends]) -> Iterator[list[PeerMessage]]:
-        """Packs and checksums one round at a time, and yields its messages addressed to the engine ranks."""
+        """Copies this rank's weights into checksummed messages, and yields them addressed to the engine ranks.
+
+        Each item is one round: the messages that travel at the same time.
+        """
         messages = [[message for message, _ in sends] for sends in rounds]
         buffers = double_buffer(messages, self._device)
         for number, sends in enumerate(rounds):
@@ -64,18 +68,18 @@ class Sender:
 
 
 def _sends(connection: Connection, rank: int, one_round: Round) -> _Sends:
-    """Returns the messages that a trainer rank sends in a round, each with the engine ranks that it goes to."""
+    """Returns the messages of weights that a trainer rank sends in one round of a transfer, with their engine ranks."""
     return [(message, ranks) for message in one_round.messages if (ranks := connection.destinations(message, rank))]
 
 
 class _DirectSender:
-    """Sends a trainer rank's messages directly to the engines' ranks, over gloo or NCCL."""
+    """Sends a trainer rank's weights directly to the inference engines' ranks, over gloo or NCCL."""
 
     def __init__(self, connection: Connection, rank: int, device: torch.device) -> None:
         self._transport, self._first_engine_rank = open_transport(connection, rank, device), connection.trainer_ranks
 
     def send_rounds(self, rounds: Sequence[Round], outgoing: Iterable[list[PeerMessage]]) -> None:
-        """Sends each round's messages from `outgoing`, whose peers are engine ranks, and waits for the transfers."""
+        """Sends each list of weight messages in `outgoing` to its inference engine ranks, and waits for them all."""
         # Each transfer keeps a reference to its messages, or their buffer could be reused while NCCL still reads it.
         for _ in overlap_transfers(
             (self._transport.send(self._addressed(peer_messages)), peer_messages) for peer_messages in outgoing
@@ -83,5 +87,8 @@ class _DirectSender:
             pass
 
     def _addressed(self, peer_messages: list[PeerMessage]) -> list[PeerMessage]:
-        """Converts each peer from an engine rank to its rank in the transport, where the trainer's ranks come first."""
+        """Converts each message's destination from an engine rank to its rank in the gloo or NCCL group.
+
+        In that group, the trainer's ranks come first.
+        """
         return [each._replace(peer=self._first_engine_rank + each.peer) for each in peer_messages]

@@ -15,7 +15,7 @@ type Wait = Callable[[], None]  # waits for transfers that have been started
 
 
 class PeerMessage(NamedTuple):
-    """The bytes of one message to send or receive, with the rank at the other end."""
+    """The bytes of one message of weights to send or receive, with the trainer or engine rank at the other end."""
 
     peer: int  # the rank to send to or to receive from
     number: int  # the message's number, used as the tag
