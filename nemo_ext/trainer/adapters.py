@@ -31,7 +31,7 @@ def _new_adapter(outputs: int, inputs: int, rank: int, like: Tensor, seed: str) 
 
 
 def _matrix_of(param_slice: ParameterSlice) -> tuple[str, int]:
-    """Returns the key of the weight matrix that a parameter slice is in: its tensor's name, and its expert or 0."""
+    """Returns a key for the weight matrix that a slice of a parameter is in: the Hugging Face name, and expert or 0."""
     return param_slice.name, param_slice.region[0].start if param_slice.split is Split.EXPERT else 0
 
 

@@ -284,7 +284,7 @@ class MegatronRank(Rank):
 
     @cached_property
     def _weight_source(self) -> RankWeightSource:
-        """The source from which a refit reads this rank's weights, with any LoRA adapters merged in."""
+        """The object that reads this rank's weights for sending to the inference engines, with any LoRA merged in."""
         param_slices = [
             param_slice
             for param_slice in self.stage.param_slices(self.pretrained.table)
@@ -295,7 +295,7 @@ class MegatronRank(Rank):
         return RankWeightSource(param_slices, attrgetter("whole.requires_grad"), attrgetter("matrix"))
 
     def _with_blank_image(self, pack: Pack) -> Pack:
-        """Returns the pack, with a blank image added if it has none and gradient reduction overlaps the backward pass.
+        """Returns the micro-batch, with a blank image if it has none and gradient reduction overlaps backward.
 
         An overlapped reduction waits for every parameter's gradient, so the vision tower must run in every micro-batch.
         """

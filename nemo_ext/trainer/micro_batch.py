@@ -34,10 +34,10 @@ class MicroBatch:
 
     @classmethod
     def of(cls, pack: Pack, all_items: Sequence[TrainingItem]) -> Self:
-        """Builds the micro-batch for a pack, by concatenating the per-token columns of the items that the pack holds.
+        """Joins the packed sequences `pack` with their per-token values for the loss (columns), such as advantages.
 
-        `all_items` is the list that `pack.members` indexes. Every column that any of the pack's items has is included,
-        whatever its meaning.
+        An item is a trajectory with its columns, and `all_items` is the list that `pack.members` indexes. Every column
+        that any of the pack's items has is included, whatever its meaning.
         """
         items = [all_items[member] for member in pack.members]
         columns = {ANSWER_INDEX: np.arange(len(items)).repeat(pack.target_counts)}
@@ -49,14 +49,15 @@ class MicroBatch:
         return cls(pack, columns)
 
     def targets(self, device: torch.device) -> Targets:
-        """Returns the per-token columns, such as the advantages, as tensors on `device` for the loss function."""
+        """Returns the loss function's per-token inputs, such as the advantages, as tensors on `device`, by name."""
         return {name: torch.tensor(column, device=device) for name, column in self.columns.items()}
 
 
 def _joined(name: str, like: np.ndarray, items: Sequence[TrainingItem]) -> np.ndarray:
-    """Concatenates one per-token column over the items. `like` gives its dtype and the shape of a row.
+    """Concatenates the per-token array `name`, such as the advantages, over the trajectories in `items`.
 
-    Floats become fp32. An item without the column gets NaN in a float column, and 0 or False in any other.
+    `like` gives its dtype and the shape of a row. Floats become fp32. An item without the array gets NaN if it is of
+    floats, and otherwise 0 or False.
     """
     dtype, each = like.dtype, like.shape[1:]
     is_float = dtype.kind == "f"
@@ -96,7 +97,7 @@ class TargetScores:
     top_ids: np.ndarray | None = None  # [targets, top_k]
 
     def split(self, counts: np.ndarray) -> list["TargetScores"]:
-        """Splits a pack's scores into those of its trajectories, which have these numbers of targets."""
+        """Splits a packed micro-batch's log-probs by trajectory. `counts` gives each one's number of scored tokens."""
         fields = [each for each in (self.logprobs, self.top_logprobs, self.top_ids) if each is not None]
         parts = (np.split(each.copy(), counts.cumsum())[:-1] for each in fields)  # a received array is read-only
         return [TargetScores(*own) for own in zip(*parts, strict=True)]

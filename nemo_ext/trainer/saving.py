@@ -19,7 +19,7 @@ class PendingSave:
     """
 
     def __init__(self, ranks: Team[Rank], seconds: float) -> None:
-        """Starts the clock for a save that has just begun. `seconds` is the timeout for writing the checkpoint."""
+        """Starts timing a checkpoint that the trainer's `ranks` have just begun to write. `seconds` is the timeout."""
         self._ranks, self._seconds, self._start = ranks, seconds, time.monotonic()
         self._polling, self._is_given_up = threading.Lock(), threading.Event()
         self._hashes: dict[Path, str] | None = None
@@ -39,7 +39,7 @@ class PendingSave:
         self._is_given_up.set()
 
     def _poll(self) -> None:
-        """Polls the ranks once. Stores the files' hashes if all ranks have finished writing, and otherwise sleeps."""
+        """Asks the trainer's ranks once whether the checkpoint is written. Stores its hashes if so, and else sleeps."""
         spent = time.monotonic() - self._start
         calls = self._ranks.submit(Rank.written_files)
         while not self._is_given_up.is_set():

@@ -14,9 +14,10 @@ type Plan = list[list[Pack]]  # the packed micro-batches of each data-parallel r
 def score_packs(
     ranks: Team[Rank], layout: Layout, plan: Plan, distribution: Distribution, reference: bool = False
 ) -> list[TargetScores]:
-    """Runs `Rank.logprobs` on each data-parallel rank's packed micro-batches, and returns each trajectory's log-probs.
+    """Computes each trajectory's log-probs on the trainer's or the teacher's ranks, without gradients.
 
-    The results are in the order in which the trajectories were given to the planner.
+    `plan` holds each data-parallel rank's packed micro-batches. The results are in the order that the trajectories had
+    before they were packed.
     """
     data_ranks: Sequence[int] = [layout.data_rank(rank) for rank in range(layout.ranks)]
     results = ranks.scatter(Rank.logprobs, [ranks.share(packs) for packs in plan], data_ranks, distribution, reference)

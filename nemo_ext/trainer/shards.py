@@ -24,7 +24,7 @@ def gather_buckets(
     *,
     value_of: Callable[[ParameterSlice], Tensor] = lambda param_slice: param_slice.view,
 ) -> Iterator[tuple[Bucket, Tensor]]:
-    """Gathers the weights from all ranks to rank 0, and yields each bucket of tensors with a buffer of its bytes.
+    """Gathers the weights from all ranks to rank 0, and yields each bucket (a group of tensor rows) with its bytes.
 
     Every rank must iterate to the end. The bytes are valid only on rank 0, and only until the next bucket is requested.
     `param_slices` are this rank's parameter slices, and `value_of` gives the values to gather for each.

@@ -26,5 +26,5 @@ def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> flo
 
 
 def _elements(rows: list[WeightMapping]) -> int:
-    """Returns the number of parameter elements that these entries of the weight table cover, over all layers."""
+    """Returns the number of weights that these Hugging Face-to-Megatron parameter mappings cover, over all layers."""
     return sum((len(row.layers) or 1) * row.elements for row in rows)

@@ -24,9 +24,9 @@ class TeacherRanks:
     """
 
     def __init__(self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained) -> None:
-        """Takes the teacher's ranks, which must have built their model, and offloads their weights.
+        """Takes the processes that run the distillation teacher, and offloads their weights to CPU memory.
 
-        `settings` are the teacher's own, not the policy's.
+        They must have built their model. `settings` are the teacher's own, not the policy's.
         """
         self._ranks, self._layout = ranks, layout
         self._planner = Planner.for_trainer(model.family.positions, settings.train, layout)
@@ -36,9 +36,10 @@ class TeacherRanks:
         ranks.call(Rank.offload_weights)
 
     def annotate(self, items: Sequence[TrainingItem], banned_ids: Sequence[int]) -> None:
-        """Adds the teacher's log-probs of the target tokens, and any top-k tokens, to each item's columns in place.
+        """Scores trajectories with the distillation teacher, and stores the results in each item's `columns`.
 
-        `banned_ids` are the tokens that the policy's softmax leaves out. The teacher's softmax leaves them out too.
+        The results are the log-probs of the tokens that carry loss, and any top-k tokens. `banned_ids` are the tokens
+        that the policy's softmax leaves out. The teacher's softmax leaves them out too.
         """
         # The recorded routing is the policy's, and does not apply to the teacher's experts.
         trajectories = [replace(item.trajectory, routes=None) for item in items]

@@ -41,7 +41,10 @@ class TensorWriter:
     """
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        """Creates the writer's thread and process group. Every rank must construct its writer at the same time."""
+        """Creates the thread and process group with which a trainer rank writes checkpoints in the background.
+
+        Every rank must construct its writer at the same time.
+        """
         self._device, self._thread = device, WorkerThread()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._snapshot: Tensor | None = None
@@ -74,7 +77,7 @@ class TensorWriter:
         return copies + [each for each in tensors if each.data.device.type != self._device.type]
 
     def _write(self, tensors: Sequence[ShardedTensor], updates: int, folder: Path) -> dict[Path, str]:
-        """Writes the tensors and the count of updates, and returns the hash of each file that this rank wrote."""
+        """Writes this rank's checkpoint tensors and the count of optimizer updates, and returns each file's hash."""
         try:
             save_with_group(tensors, {"updates": updates}, folder, self._group)
         except CheckpointException as error:
@@ -118,9 +121,10 @@ def _sharded_state(stage: Stage, optimizer: Optimizer | None, table: Sequence[We
     state: dict[str, Any] = {}
 
     def add(kind: str, param_slice: ParameterSlice, flat: Tensor, start: int, is_copy: bool) -> None:
-        """Adds to `state` the part of a parameter slice that `flat` holds.
+        """Adds to the checkpoint's sharded state dict the part of a parameter slice that `flat` holds.
 
-        `flat` covers the flattened parameter from element `start`. `is_copy` marks values that another rank saves.
+        `flat` has the weights or the optimizer state that `kind` names, for the flattened parameter from element
+        `start`. `is_copy` marks values that another rank saves.
         """
         shape = matrix_shape(shapes[param_slice.name], param_slice.split is Split.EXPERT)
         for part in rectangles(param_slice, flat.detach(), start):

@@ -163,7 +163,7 @@ class Trainer:
         return {f"memory/{phase}_gb": max(each[phase] for each in peaks) / 1e9 for phase in peaks[0]}
 
     def micro_batches(self, items: Sequence[TrainingItem], plan: Plan | None = None) -> list[list[MicroBatch]]:
-        """Packs the items into micro-batches, and returns the list of them for each data-parallel rank.
+        """Packs trajectories and their per-token loss inputs into a list of micro-batches for each data-parallel rank.
 
         `plan` is the items' packing, if that has already been computed.
         """
@@ -217,7 +217,8 @@ class Trainer:
     def _passes_before_the_updates(self, mini_batches: Sequence[MiniBatch]) -> list[tuple[int, str]]:
         """Lists the extra forward passes that a step needs before its first update, as (mini-batch index, column).
 
-        There is one for each column of log-probs that the algorithm needs and some item of the mini-batch lacks.
+        A column names a kind of per-token log-probs: the old policy's or the reference model's. There is a pass for
+        each that the algorithm needs and some trajectory of the mini-batch lacks.
         """
         passes = []
         for index, items in enumerate(mini_batches):
@@ -237,14 +238,17 @@ class Trainer:
         return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
-        """Returns the target log-probs of each trajectory in a plan, under the policy or the reference model."""
+        """Returns the log-probs of each trajectory's tokens that carry loss, under the policy or the reference model.
+
+        `plan` holds the trajectories, packed into micro-batches for each data-parallel rank.
+        """
         if reference:
             # The reference model uses its own routers. Replaying the policy's routing would hide how far it has moved.
             plan = [[replace(pack, routes=None) for pack in packs] for packs in plan]
         return [each.logprobs for each in score_packs(self.ranks, self._layout, plan, distribution, reference)]
 
     def _compute_metrics(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
-        """Returns the metrics of the compute spent on these packs in `seconds`: tokens, TFLOP and, on GPUs, MFU."""
+        """Returns metrics of the compute spent on these micro-batches in `seconds`: tokens, TFLOP and GPU MFU."""
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
         metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
         if self._settings.cluster.has_gpus:
@@ -252,7 +256,10 @@ class Trainer:
         return metrics
 
     def _summarize(self, updates: list[list[UpdateReport]]) -> dict[str, float]:
-        """Combines every rank's report of every update into the step's metrics, and stores `expert_load`."""
+        """Combines every rank's results from each optimizer update into the step's metrics.
+
+        It also stores the number of tokens routed to each expert, as `expert_load`.
+        """
         reports = [report for update in updates for report in update]
         norms = [update[0].grad_norm for update in updates]
         sums: Counter[str] = Counter()

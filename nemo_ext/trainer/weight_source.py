@@ -23,7 +23,7 @@ class RankWeightSource:
         changes: Callable[[ParameterSlice], bool],
         matrix_of: Callable[[ParameterSlice], Tensor],
     ) -> None:
-        """Groups the rank's parameter slices into blocks.
+        """Groups a trainer rank's parameter slices into the tensor slices (blocks) that it can send to the engines.
 
         `changes` says whether training changes a slice. `matrix_of` returns a slice's current values, with an expert's
         as [outputs, inputs].
