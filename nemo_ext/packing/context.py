@@ -27,13 +27,13 @@ def length_multiple(tensor: int, context: int, fp8: bool = False) -> int:
 
 
 def keys_per_token(pack: Pack) -> np.ndarray:
-    """Returns the number of keys that each token of a pack attends to, itself included, as an array [tokens]."""
+    """Returns how many keys each token of a packed micro-batch attends to, itself included, as an array [tokens]."""
     ends = pack.query_lengths.cumsum()
     return np.arange(1, ends[-1] + 1) + (pack.key_lengths - ends).repeat(pack.query_lengths)
 
 
 def assign_tokens_to_ranks(pack: Pack, ranks: int) -> np.ndarray:
-    """Assigns a pack's tokens to the context-parallel ranks. Returns their indices as an array [ranks, tokens / ranks].
+    """Assigns a packed micro-batch's tokens to the context-parallel ranks. Returns indices as [ranks, tokens / ranks].
 
     Each rank gets the same number of tokens, in a few contiguous blocks, chosen so that the ranks' attention costs are
     about equal.
@@ -54,10 +54,11 @@ def assign_tokens_to_ranks(pack: Pack, ranks: int) -> np.ndarray:
 
 
 def context_shard(pack: Pack, rank: int, ranks: int) -> tuple[Pack, np.ndarray]:
-    """Returns one context-parallel rank's share of a pack, and the indices of the pack's targets in that share.
+    """Returns one context-parallel rank's share of a packed micro-batch, and which of its targets are in that share.
 
-    The share's `key_rows` index the all-gathered keys, that is, the tokens of all ranks concatenated in rank order. The
-    fields with an entry for each trajectory still describe the whole pack.
+    A target is a token that carries loss, and is given by its index among the pack's targets. The share's `key_rows`
+    index the all-gathered keys, that is, the tokens of all ranks concatenated in rank order. The fields with an entry
+    for each trajectory still describe the whole pack.
     """
     if ranks == 1:
         return pack, np.arange(len(pack.target_ids))

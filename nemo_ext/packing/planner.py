@@ -44,7 +44,7 @@ class Planner:
 
     @classmethod
     def for_trainer(cls, positions_of: PositionFunction, train: Train, layout: Layout) -> Self:
-        """Creates the planner for a trainer with these training settings and this parallel layout."""
+        """Creates the planner that packs trajectories into micro-batches, for these settings and parallel layout."""
         return cls(
             positions_of,
             train.micro_batch_tokens,
@@ -93,7 +93,7 @@ class Planner:
         return self._bin_multiple * (2 if self.virtual > 1 else 1)
 
     def _quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
-        """Divides the branches into micro-batches, at the token budget that gives the shortest estimated time.
+        """Divides sorted trajectories into micro-batches, at the token budget that gives the shortest estimated time.
 
         Budgets below `token_budget` are tried only with pipeline parallelism. Smaller micro-batches shrink the pipeline
         bubble, but repeat more prompts, and each has a fixed overhead.
@@ -108,17 +108,17 @@ class Planner:
         return best_bins
 
     def _bins(self, branches: list[Branch], groups: Sequence[int]) -> tuple[list[list[Branch]], float]:
-        """Divides the branches into micro-batches at `token_budget`. Also returns their estimated time, in tokens."""
+        """Divides sorted trajectories into micro-batches at `token_budget`, and estimates their time in tokens."""
         bins, sizes = self._fill_bins(self._split_into_trees(branches, groups))
         sizes.sort(reverse=True)
         rounds = [size + self.overhead for size in sizes[:: self.ranks]]  # ranks wait for the largest pack
         return bins, sum(rounds) + rounds[0] * (self.stages - 1) / self.virtual
 
     def _split_into_trees(self, branches: list[Branch], groups: Sequence[int]) -> list[Tree]:
-        """Splits the sorted branches into trees: lists of branches that share a prefix and go into one micro-batch.
+        """Splits sorted trajectories into trees: lists of those that share a prefix and go into one micro-batch.
 
         A tree that would exceed the token budget is split, and the new tree repeats the prompt. With `keeps_groups`,
-        each group is one tree whatever its size.
+        the answers to one prompt are one tree whatever its size.
         """
         if self.keeps_groups:
             members: dict[int, dict[int, Trajectory]] = defaultdict(dict)
@@ -142,10 +142,10 @@ class Planner:
         return trees
 
     def _fill_bins(self, trees: list[Tree]) -> tuple[list[list[Branch]], list[int]]:
-        """Bin-packs the trees into micro-batches. Returns the branches and the token count of each micro-batch.
+        """Bin-packs trees (lists of trajectories that share a prefix) into micro-batches.
 
-        The largest tree goes first, each into the emptiest bin. If one does not fit, packing starts again with more
-        bins.
+        Returns the trajectories and the token count of each micro-batch. The largest tree goes first, each into the
+        emptiest bin. If one does not fit, packing starts again with more bins.
         """
         sized = sorted(((_size(tree), tree) for tree in trees), key=lambda pair: pair[0], reverse=True)
         needed = sum(min(size, self.token_budget) for size, _ in sized)
@@ -164,14 +164,17 @@ class Planner:
             rounds += 1 + rounds // 50
 
     def _pack(self, branches: list[Branch]) -> Pack:
-        """Builds the micro-batch for one bin's branches."""
+        """Packs the trajectories that were assigned to one micro-batch into its flat token sequence."""
         # Sorting again lets different trees in the same micro-batch share a prefix too, such as the system prompt.
         branches = sort_into_branches({branch.member: branch.trajectory for branch in branches}, self.share)
         return build_pack(branches, self.positions_of, self.share, self.multiple)
 
 
 def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bool:
-    """Whether a branch should join the tree of the previous one: it shares a prefix, and an image or the same group."""
+    """Whether a trajectory should go into the same micro-batch as the one before it in sorted order.
+
+    It should if they share a prefix, and either that prefix has an image or they answer the same prompt.
+    """
     if not branch.shared:
         return False
     images = branch.trajectory.images
@@ -180,5 +183,5 @@ def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bo
 
 
 def _size(tree: Tree) -> int:
-    """Returns the number of tokens in a tree, counting each shared prefix once."""
+    """Returns the number of tokens in a list of sorted trajectories, counting each shared prefix once."""
     return tree[0].length + sum(branch.length - branch.shared for branch in tree[1:])

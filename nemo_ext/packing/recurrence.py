@@ -21,7 +21,7 @@ LEAST_SAVING = 128  # tokens that a cut must save, since each further round is a
 
 @dataclass(frozen=True)
 class Run:
-    """One sequence for the recurrent kernel: consecutive tokens of one path through a pack's prefix tree."""
+    """One sequence for a recurrent kernel: consecutive tokens of one path through a micro-batch's prefix tree."""
 
     rows: np.ndarray  # the tokens' indices in the pack
     repeated: int  # how many leading tokens belong to another run, and are only recomputed here
@@ -29,16 +29,17 @@ class Run:
 
 
 def segment_paths(pack: Pack) -> list[tuple[np.ndarray, int]]:
-    """Returns, for each segment of a pack, its path from the root of the prefix tree and its shared prefix's length.
+    """Returns the path from the prefix tree's root, and the shared prefix's length, of each segment of a micro-batch.
 
-    A path holds the pack indices of the shared prefix's tokens, followed by those of the segment's own tokens.
+    A segment is the tokens that one trajectory adds to the tree. A path holds the indices in `pack` of the shared
+    prefix's tokens, followed by those of the segment's own tokens.
     """
     paths = np.split(pack.key_rows, pack.key_lengths.cumsum()[:-1])
     return list(zip(paths, (pack.key_lengths - pack.query_lengths).tolist(), strict=True))
 
 
 def split_into_rounds(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]:
-    """Splits a pack's prefix tree into runs of tokens for a recurrent layer, and returns them grouped by kernel call.
+    """Splits a micro-batch's prefix tree into runs of tokens for a recurrent layer, grouped by kernel call.
 
     Each run continues from the final state of a run in the previous group. Every token is in exactly one run outside
     that run's `repeated` prefix. A run also stops at each token index in `ends`, so that the state there is available.
@@ -58,10 +59,10 @@ def split_into_rounds(pack: Pack, ends: Collection[int] = ()) -> list[list[Run]]
 
 
 def with_histories(pack: Pack, reach: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the gather indices that let a causal convolution run over a pack's prefix tree as over one flat sequence.
+    """Returns gather indices that let a causal convolution run over a micro-batch's prefix tree as one flat sequence.
 
-    The first array lists each segment's tokens, preceded by the `reach` tokens before them on their path, with -1 where
-    the path is too short. The second gives, for each token of the pack, where its convolution window starts in the
+    The first array lists each branch's own tokens, preceded by the `reach` tokens before them on their path, with -1
+    where the path is too short. The second gives, for each token of `pack`, where its convolution window starts in the
     first.
     """
     parts = []
@@ -72,9 +73,10 @@ def with_histories(pack: Pack, reach: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cuts(pack: Pack, paths: list[tuple[np.ndarray, int]], ends: Collection[int]) -> np.ndarray:
-    """Chooses where to cut the prefix tree into runs. Returns a bool array [tokens], true where a run ends.
+    """Chooses where to cut a prefix tree into the sequences that a recurrent layer's kernel processes.
 
-    The tree is cut at each of `ends`, and at each fork where that saves recomputing at least `LEAST_SAVING` tokens.
+    Returns a bool array [tokens], true where a sequence ends. The tree is cut at each of `ends`, and at each fork where
+    that saves recomputing at least `LEAST_SAVING` tokens.
     """
     is_cut = np.zeros(len(pack.token_ids), bool)
     is_cut[list(ends)] = True

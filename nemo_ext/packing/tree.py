@@ -54,7 +54,7 @@ class Pack:
     routes: np.ndarray | None  # [tokens, layers, top_k]: the experts chosen during sampling, for routing replay
 
     def path(self, index: int) -> np.ndarray:
-        """Returns the indices in the packed sequence of all tokens of the pack's `index`-th trajectory, in order."""
+        """Returns the indices in this packed micro-batch of all tokens of its `index`-th trajectory, in order."""
         start = self.key_lengths[: self.member_segments[index]].sum()
         return self.key_rows[start : start + self.member_lengths[index]]
 
@@ -98,10 +98,10 @@ def sort_into_branches(
 
 
 def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share: bool, multiple: int = 1) -> Pack:
-    """Builds one micro-batch from the output of `sort_into_branches`, padded to a multiple of `multiple` tokens.
+    """Packs sorted trajectories into one micro-batch's flat token sequence, padded to a multiple of `multiple` tokens.
 
-    `positions_of` gives a trajectory's position ids. With `share`, identical images are encoded once. With no branches
-    the pack is all padding, for a rank that has no work.
+    `branches` comes from `sort_into_branches`, and `positions_of` gives a trajectory's position ids. With `share`,
+    identical images are encoded once. With no branches the pack is all padding, for a rank that has no work.
     """
     ids, positions, paths, routes, target_rows, target_ids = [], [], [], [], [], []
     member_segments = []
@@ -154,7 +154,7 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
 
 
 class _ImagePlaces:
-    """Collects a pack's images, and maps each image token in the pack to its feature in the vision tower's output.
+    """Collects a packed micro-batch's images, and maps each image token to its feature in the vision tower's output.
 
     With `share`, an image is encoded once, even where it follows different text.
     """
