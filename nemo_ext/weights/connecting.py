@@ -25,7 +25,10 @@ class Connector:
     def __init__(
         self, ranks: Team[Rank], settings: TrainerSettings, layout: Layout, model: Pretrained, transport: str, host: str
     ) -> None:
-        """Takes the trainer's ranks and settings. `host` is the address of trainer rank 0, where the two sides meet."""
+        """Prepares to connect the trainer's `ranks` to the inference engines, so that they can send them weights.
+
+        `host` is the address of trainer rank 0, where the two sides meet.
+        """
         self._ranks, self._settings, self._layout = ranks, settings, layout
         self._model, self._transport, self._host = model, transport, host
         self._schedule: Schedule | None = None
@@ -54,7 +57,10 @@ class Connector:
         results(joining + self._ranks.submit(Rank.connect, shared))
 
     def _plan(self, engine: Handle[Engine]) -> Schedule:
-        """Returns the weight transfer's schedule. One engine is asked what it needs, since all replicas are alike."""
+        """Returns the schedule of which trainer rank sends which weight slices to which inference engine rank.
+
+        One engine is asked what it needs, since all replicas are alike.
+        """
         (needed_blocks,) = results([engine.submit(Engine.needed_weights)])
         held, dtype = self._ranks.call(Rank.held_weights), getattr(torch, self._settings.model.dtype)
         stages, bucket_bytes = self._layout.pipeline, self._settings.train.bucket_bytes

@@ -13,7 +13,10 @@ class WeightsFromDisk(Publisher):
     """
 
     def __init__(self, router: Router, reader: BlockReader, weight_version: int, restarts: int) -> None:
-        """Takes the reader of the stored weights, which had been trained for `weight_version` steps."""
+        """Prepares to load weights from disk, through `reader`, into the inference replicas behind `router`.
+
+        `weight_version` is the number of steps that the weights had been trained for.
+        """
         super().__init__(router, restarts)
         self._reader, self._weight_version = reader, weight_version
 

@@ -25,7 +25,10 @@ class Publisher(ABC):
     """
 
     def __init__(self, router: Router, restarts: int) -> None:
-        """Takes the replicas' router. `restarts` is the most replica restarts in the run: `faults.engine_restarts`."""
+        """Prepares to load weights into the inference replicas behind `router`, and to restart those that fail.
+
+        `restarts` is the most replica restarts in the run: `faults.engine_restarts`.
+        """
         self.router, self._restarts_left = router, restarts
         self._lock = asyncio.Lock()  # held while weights are being loaded, and while the trainer is in use
 
@@ -39,7 +42,7 @@ class Publisher(ABC):
 
     @abstractmethod
     def _load_weights(self) -> int:
-        """Loads the weights into every replica, while all are paused, and returns the weights' version."""
+        """Loads the weights into every paused inference replica, and returns how many steps they were trained for."""
 
     async def _refit(self) -> None:
         """Pauses generation, restarts failed replicas, loads the weights and resumes. The caller holds the lock."""

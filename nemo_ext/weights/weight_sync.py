@@ -33,9 +33,9 @@ class WeightSync(Protocol):
 
 
 class TrainerOnly:
-    """The `WeightSync` of a run without inference engines, whose trainer always has the GPUs.
+    """Gives access to the trainer in a run without inference engines, where there are no GPUs to share.
 
-    Such a run is SFT, DPO, or training on recorded groups.
+    It implements `WeightSync` for SFT, DPO, and training on recorded rollouts.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -68,9 +68,9 @@ class GpuHolder(Enum):
 
 
 class TrainerAndEngines(Publisher):
-    """The `WeightSync` of a run with a trainer and inference engines.
+    """Hands shared GPUs between the trainer and the inference engines, and sends the engines the trainer's weights.
 
-    It hands shared GPUs from one side to the other, and sends the trainer's weights to the replicas.
+    It implements `WeightSync` for a run that has both.
     """
 
     def __init__(
@@ -82,9 +82,10 @@ class TrainerAndEngines(Publisher):
         restarts: int,
         timed: Timer,
     ) -> None:
-        """Takes the two sides, and `connect`, which connects the trainer's ranks to the replicas for weight transfers.
+        """Prepares to share GPUs and weights between `trainer` and the inference replicas behind `router`.
 
-        `connect` is called again after a replica has restarted.
+        `connect` connects the trainer's ranks to the replicas for weight transfers. It is called again after a replica
+        has restarted.
         """
         super().__init__(router, restarts)
         self._trainer, self._sharing, self._connect, self._timed = trainer, sharing, connect, timed
