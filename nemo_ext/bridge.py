@@ -101,7 +101,7 @@ class Bridge(MegatronModelBridge):
 
 
 def mappings(table: Sequence[WeightMapping], expert_files: ExpertFiles = ExpertFiles.INPUTS_FIRST) -> Iterator[Any]:
-    """Converts the weight table into Megatron-Bridge parameter mappings.
+    """Converts nemo-ext's own mappings between Hugging Face tensors and Megatron parameters into Megatron-Bridge's.
 
     A parameter can have different names with and without Transformer Engine, and each name gets a mapping.
     """
