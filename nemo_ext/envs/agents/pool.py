@@ -66,7 +66,10 @@ class _Process:
         threading.Thread(target=self._receive, daemon=True).start()
 
     async def play(self, attempt: Attempt) -> Outcome:
-        """Runs one episode in this process and returns its outcome. Raises `_ProcessLost` if the process ends first."""
+        """Runs one episode of the user's agent in this worker process, and returns its reward, its failure or None.
+
+        Raises `_ProcessLost` if the process ends first.
+        """
         self.load += 1
         try:
             await wait_until_done(self._has_started)
@@ -105,7 +108,8 @@ class _Process:
             process.close()
 
     async def _play(self, attempt: Attempt) -> Outcome:
-        """Sends an episode to the worker and waits for its outcome, cancelling the episode if the agent times out.
+        """Sends an agent's episode to the worker process and waits for its result, cancelling it if the agent times
+        out.
 
         If the worker does not confirm the cancellation in time, it counts as stuck and is killed.
         """
@@ -150,7 +154,7 @@ class _Process:
         self._sender.submit(partial(self._child.connection.send, message))  # sending blocks if the worker is stuck
 
     def _receive(self) -> None:
-        """Reads the worker's messages, in a background thread, until the process ends."""
+        """Reads the agent worker's replies, in a background thread, until the process ends."""
         self._has_started.set_result(self._child.has_started())
         try:
             with suppress(EOFError, OSError):

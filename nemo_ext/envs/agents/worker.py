@@ -45,7 +45,10 @@ class _Worker:
         self._sending = threading.Lock()
 
     def run(self) -> None:
-        """Starts the listener and watchdog threads, tells the parent that it is ready, and runs the event loop."""
+        """Tells the parent process that this agent worker is ready, and runs the event loop for the agent's episodes.
+
+        Two threads are started first. One reads the parent's requests, and the other watches for a blocked loop.
+        """
         signal.signal(_INTERRUPT, self._interrupt)
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._watch_the_loop, daemon=True).start()
@@ -77,7 +80,9 @@ class _Worker:
             task.cancel()
 
     async def _play(self, number: int, call: Callable[[], Any]) -> None:
-        """Runs the agent for one episode and sends the outcome to the parent, unless the episode was cancelled."""
+        """Runs the agent for one episode and sends its reward or failure to the parent process, unless it was
+        cancelled.
+        """
         outcome: Outcome
         try:
             returned = call() if self._agent.is_async else await in_thread(call)

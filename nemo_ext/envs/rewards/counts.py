@@ -45,7 +45,7 @@ def first_count(text: str) -> Decimal | None:
 
 
 def _value(found: re.Match) -> Decimal:
-    """Returns the number that a match of `_COUNT` stands for."""
+    """Returns the number that a match of `_COUNT`, the pattern for a number in digits or in words, stands for."""
     if found["digits"]:
         value = Decimal(found["digits"].replace(",", ""))
     elif found["words"]:

@@ -55,7 +55,9 @@ class RewardFunction:
         self._read_signature(inspect.signature(self._function))
 
     def _read_signature(self, signature: inspect.Signature) -> None:
-        """Works out the function's calling convention, and the arguments to pass, from its parameter names."""
+        """Works out from a reward function's parameter names which arguments to pass, and whose calling convention it
+        follows: ours, verl's, EasyR1's or TRL's.
+        """
         parameters = [each for each in signature.parameters.values() if each.name not in self._options]
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
@@ -100,7 +102,8 @@ class RewardFunction:
     def without_unused_fields(
         self, problem: Problem, responses: Sequence[Response]
     ) -> tuple[Problem, Sequence[Response]]:
-        """Returns copies of the problem and the responses without the large fields that this function does not read.
+        """Returns copies of a prompt's data and its responses without the large fields that this reward function does
+        not read.
 
         This keeps the message to the worker process small, since a dataset row can contain its images.
         """

@@ -49,7 +49,8 @@ class TimeoutTracker:
             self._streaks.clear()
 
     def _key(self, function: int, source: str) -> _Key:
-        """Returns the key under which timeouts are counted: the function, and also the source once it has replied.
+        """Returns the key for counting a reward function's timeouts: the function and, once it has replied, the data
+        source.
 
         A function that has replied before can work, so perhaps only the server that it uses for one source is down.
         """

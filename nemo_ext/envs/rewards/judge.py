@@ -136,7 +136,7 @@ class Judge:
         return [outcomes[order.index(index)] for index in range(len(responses))]
 
     async def _ask(self, problem: Problem, responses: Sequence[Response], pictures: list[Any]) -> Sequence[Outcome]:
-        """Grades the responses in one request, and returns their scores or the reason for the failure.
+        """Has the LLM judge grade the responses in one request, and returns their scores or why it failed.
 
         A malformed reply is retried at once. A timeout, or a busy or failing server, is retried with exponential
         backoff.
@@ -174,8 +174,9 @@ class Judge:
         return [f"the judge at {options.base_url} gave no score in {attempt + 1} attempts: {reason}"] * len(responses)
 
     async def _reply(self, messages: list[Any], answers: int) -> str:
-        """Sends one chat completion request and returns the reply's text. Raises `MalformedJudgeReply` if it is
-        unusable.
+        """Sends one chat completion request to the LLM judge, and returns the reply's text.
+
+        Raises `MalformedJudgeReply` if the reply is unusable.
         """
         options = self._options
         settings: dict[str, Any] = {"max_completion_tokens": options.max_tokens, "extra_body": options.extra_body}
@@ -199,7 +200,8 @@ class Judge:
         return text
 
     def _record_failure(self, is_unanswered: bool, reason: str) -> None:
-        """Counts a request that failed in every attempt, and marks the server as down after too many in a row.
+        """Counts a request to the LLM judge that failed every attempt, and marks its server down after too many in a
+        row.
 
         While it is down, requests fail at once. Otherwise thousands of responses would each wait through their retries.
         """

@@ -50,9 +50,10 @@ class _Worker:
         self._connection.send((self._rewards, self._timeout))
 
     def run(self, function: int, problem: Problem, responses: Sequence[Response]) -> Iterator[list[Outcome]]:
-        """Scores the responses with the reward function at index `function`, and yields the outcomes of each call.
+        """Scores the responses with the reward function at index `function`, and yields each call's results.
 
-        If a call hangs or kills the process, this restarts the process and raises `_Interrupted`.
+        A result is a score, the reason for a failure, or None if the function does not apply. If a call hangs or kills
+        the process, this restarts the process and raises `_Interrupted`.
         """
         self._wait_until_ready()
         remaining = len(responses)
@@ -145,7 +146,7 @@ class Rewards:
             worker.kill()
 
     def empty_scores(self, answers: int = 0) -> Scores:
-        """Returns an empty `Scores` for `answers` responses: every value is NaN, and no function applies yet."""
+        """Returns a blank table of scores for `answers` responses: all NaN, with no reward function applying yet."""
         shape = (answers, len(self._functions))
         return Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
 
@@ -227,7 +228,7 @@ class Rewards:
         return outcomes
 
     def _record(self, scores: Scores, row: int, column: int, outcome: Outcome, problem: Problem) -> None:
-        """Writes one function's outcome for one response into `scores`: a value and its details, or a failure."""
+        """Writes one reward function's result for one response into `scores`: a score with metrics, or a failure."""
         scores.applies[row, column] = outcome is not None
         if isinstance(outcome, str):
             reason = outcome.replace(TIMED_OUT, f"{TIMED_OUT}={self._settings.reward_timeout:g} seconds")

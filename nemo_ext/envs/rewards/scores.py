@@ -76,7 +76,8 @@ class Scores:
     def accuracy(self) -> np.ndarray:
         """Each response's accuracy, according to the first reward function that applies to it.
 
-        That is the function's `acc` or `accuracy` detail if it reports one, and else its score. A failure counts as 0.
+        That is the function's extra metric `acc` or `accuracy` if it reports one, and else its score. A failure counts
+        as 0.
         """
         accuracy, first = self.first, self.applies.argmax(1)
         for (function, key), values in self.details.items():

@@ -22,8 +22,9 @@ TIMED_OUT = "it took longer than rollout.reward_timeout"
 def serve(parent: Connection) -> None:
     """Runs the reward worker process: loads the functions, and then scores each group that the parent sends.
 
-    Each reply is a list of outcomes. A synchronous function that takes one response gets a reply for each response. An
-    async function, or one that takes a whole group, gets one reply for the group.
+    Each reply is a list with, for each response, a score, an error text, or None if the function does not apply. A
+    synchronous function that takes one response gets a reply for each response. An async function, or one that takes a
+    whole group, gets one reply for the group.
     """
     settings, timeout = parent.recv()
     functions = {index: RewardFunction(reward) for index, reward in settings.items()}

@@ -1,4 +1,7 @@
-"""The two implementations of `Environment`: one runs the recipe's tools, and the other steps a user's environment."""
+"""The two kinds of `Environment`, which replies to each of the policy's turns in a multi-turn episode.
+
+One runs the recipe's tools, and the other steps a user's environment.
+"""
 
 import asyncio
 import copy
@@ -115,7 +118,7 @@ class ToolEnvironment:
         raise ToolFailure("bad_arguments", f"there is no video with {VIDEO_INDEX_ARGUMENT} {which!s:.20}")
 
     async def _call(self, tool: Tool, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
-        """Sends a call to the driver's runner or to a worker, depending on the tool. Fast tools are batched."""
+        """Runs a tool call in the driver or in a tool worker process, depending on the tool. Fast tools are batched."""
         settings = self._toolbox.settings
         if tool.name in self._toolbox.user_tool_paths:
             return await self._pool.call(call, picture, may_spread=settings.spread)
@@ -140,7 +143,8 @@ class ToolEnvironment:
 class UserEnvironment:
     """The driver's proxy for one episode of a user's environment.
 
-    The first step picks a `ToolRunner`. That runner holds the environment's instance, so every later step goes to it.
+    The first step picks a `ToolRunner`, which executes the steps in the driver or in a worker process. That runner
+    holds the environment's instance, so every later step goes to it.
     """
 
     role = "user"
@@ -174,7 +178,11 @@ class UserEnvironment:
             self._runner.handle.submit(ToolRunner.close_session, self._session)
 
     async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
-        """Opens the episode on a runner and returns the runner. Waits while `tools.max_environments` are open."""
+        """Picks the process that will host this episode of the user's environment, opens it there, and returns a
+        handle.
+
+        Waits while `tools.max_environments` episodes are open.
+        """
         async with self._guard.slots:
             kept = [await _store_picture(picture, self._guard) for picture in pictures]
         await self._sessions.acquire()

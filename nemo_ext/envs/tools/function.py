@@ -29,8 +29,8 @@ class _WithoutTitles(GenerateJsonSchema):
 class Tool:
     """A Python function that the policy can call, with a description from its docstring and a schema from its types.
 
-    A parameter that is typed as a PIL image, a `Footage` or a `Frame` is filled in for the policy, and is left out of
-    the schema. The constructor raises UserError if it cannot derive the schema.
+    A parameter that is typed as a PIL image, a `Footage` (a video) or a `Frame` (the scale of coordinates) is filled in
+    for the policy, and is left out of the schema. The constructor raises UserError if it cannot derive the schema.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], frame: int) -> None:

@@ -29,7 +29,10 @@ class StoredPicture:
         return _decoded(content) if isinstance(content, bytes) else content
 
     async def kept(self) -> Self:
-        """Returns this object, which is already in the store, so that it can serve as a `PictureSource`."""
+        """Returns this image reference unchanged, since the image is in the object store already.
+
+        The method lets it serve as a `PictureSource`, which is an image that is stored when first needed.
+        """
         return self
 
 

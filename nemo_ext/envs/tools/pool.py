@@ -30,16 +30,16 @@ def needs_workers(settings: Tools) -> bool:
 
 @dataclass(eq=False)
 class Runner:
-    """A handle on one `ToolRunner`, with a count of its current work for load balancing."""
+    """A handle on one executor of tool calls (a `ToolRunner`), with a count of its current work for load balancing."""
 
     handle: Handle[ToolRunner]
     load: int = 0  # calls in flight, plus open episodes of the environment
 
 
 class ToolPool:
-    """Sends each tool call to the least loaded tool worker, or to a `ToolRunner` in the driver.
+    """Sends each tool call to the least loaded tool worker process, or runs it in the driver.
 
-    The driver's runner takes the calls that must stay in one process, and all calls if there are no workers.
+    The driver runs the calls that must stay in one process, and all calls if there are no workers.
     """
 
     def __init__(self, setup: RunnerSetup, workers: Sequence[Handle[ToolRunner]] = ()) -> None:
@@ -55,11 +55,11 @@ class ToolPool:
 
     @property
     def workers(self) -> int:
-        """The number of runners that share the calls of built-in tools: the tool workers, or 1 if there are none."""
+        """The number of processes that share the calls of built-in tools: the tool workers, or 1 if there are none."""
         return len(self._workers)
 
     def runner(self, may_spread: bool) -> Runner:
-        """Returns the least loaded tool worker if `may_spread` is true, and else the runner in the driver."""
+        """Returns where to run a tool call: the least loaded tool worker if `may_spread` is true, else the driver."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
 
     async def call(self, call: Call, picture: StoredMedia | None, may_spread: bool) -> Outcome | ToolFailure:
@@ -77,7 +77,7 @@ class ToolPool:
         return (await asyncio.shield(sending))[place]
 
     async def _send_soon(self, bundle: _Bundle) -> list[Outcome | ToolFailure]:
-        """Waits briefly for more calls to join the batch, and then sends the batch to a worker."""
+        """Waits briefly for more tool calls to join the batch, and then sends the batch to a worker."""
         await asyncio.sleep(_BUNDLE_SECONDS)
         if self._bundle is bundle:
             self._bundle = None
@@ -103,15 +103,16 @@ class CallLimiter:
         self._reported: set[str] = set()
 
     def checked(self, outcome: Outcome | ToolFailure) -> Outcome:
-        """Returns a successful outcome unchanged. A `ToolFailure` is logged, if it is the first of its kind, and
-        raised.
+        """Returns a tool call's result unchanged if the call succeeded.
+
+        A `ToolFailure` is logged, if it is the first of its kind, and raised.
         """
         if isinstance(outcome, ToolFailure):
             raise self.reported(outcome)
         return outcome
 
     def reported(self, failure: ToolFailure) -> ToolFailure:
-        """Logs the failure if it is the first of its kind, and returns it.
+        """Logs a tool's or an environment's failure if it is the first of its kind, and returns it.
 
         Bad arguments are the policy's own mistake, and are never logged.
         """

@@ -71,7 +71,10 @@ class ToolProcess:
                 raise lost.failure from None
 
     def _wait_for_reply(self, reply: Future[RawContent], connection: "_ToolConnection") -> RawContent:
-        """Waits for a call's reply. If the process is stuck past the timeout, kills it and raises `_ProcessLost`."""
+        """Waits for the child process's reply to a tool call.
+
+        If the process is stuck past the timeout, kills it and raises `_ProcessLost`.
+        """
         if not wait([reply], self._seconds + _GRACE_SECONDS).done:
             log.warning("The tools' process is stuck, and starts again without its state")
             connection.close()
@@ -79,7 +82,7 @@ class ToolProcess:
         return reply.result()
 
     def _running(self) -> "_ToolConnection":
-        """Returns the live child process, after starting a new one if necessary."""
+        """Returns the live child process that runs the user's tools, after starting a new one if necessary."""
         if self._connection is None or self._connection.is_closed:
             self._connection = _ToolConnection(self._setup)
             weakref.finalize(self, self._connection.close)
@@ -109,7 +112,7 @@ class _ToolConnection:
         threading.Thread(target=self._receive, daemon=True).start()
 
     def submit(self, request: tuple) -> Future[RawContent]:
-        """Sends a call to the process, and returns a future that fails with `_ProcessLost` if the process ends."""
+        """Sends a tool call to the child process, and returns a future that fails with `_ProcessLost` if that ends."""
         reply: Future[RawContent] = Future()
         with self._closing:
             if self.is_closed:
@@ -122,11 +125,14 @@ class _ToolConnection:
         return reply
 
     def drain(self) -> None:
-        """Waits for all the calls in flight. This cannot hang, since each call's caller kills a stuck process."""
+        """Waits for all the tool calls in flight in the child process.
+
+        This cannot hang, since each call's caller kills a stuck process.
+        """
         wait(list(self._pending.values()))
 
     def close(self) -> None:
-        """Kills the process, and records how many calls were in flight."""
+        """Kills the child process that runs the user's tools, and records how many calls were in flight."""
         with self._closing:
             if not self.is_closed:
                 self.lost_calls = len(self._pending)
@@ -134,7 +140,7 @@ class _ToolConnection:
             self._child.kill()
 
     def _receive(self) -> None:
-        """Completes each call's future as its reply arrives, and fails the remaining calls when the process ends."""
+        """Completes each tool call's future as the child process replies, and fails the rest when that process ends."""
         with suppress(EOFError, OSError):
             while True:
                 number, outcome = self._child.connection.recv()

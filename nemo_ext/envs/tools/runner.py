@@ -28,7 +28,7 @@ from nemo_ext.system.user_code import ImportContext
 
 @dataclass(frozen=True)
 class RunnerSetup:
-    """The arguments for constructing a `ToolRunner`, whether in the driver or in a worker process."""
+    """The arguments for constructing a `ToolRunner`, which executes tool calls in the driver or in a worker process."""
 
     settings: Tools
     resizer: ImageResizer | None  # None for a model that takes no images
@@ -68,7 +68,8 @@ class ToolRunner:
     def call(self, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
         """Runs one tool call under the timeout, on the given image or video, and returns its result or its failure.
 
-        The call's arguments must already be converted from the dialect's form to those of the tool's function.
+        The call's arguments must already be converted from the form in which the policy wrote them to those of the
+        tool's function.
         """
         tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
         try:
@@ -144,7 +145,7 @@ class ToolRunner:
 
 
 class PooledToolRunner(ToolRunner):
-    """The `ToolRunner` of a tool worker process.
+    """The `ToolRunner` that executes tool calls and environment steps in a tool worker process.
 
     With `tools.spread`, it takes the driver's working directory and import paths, so that it finds the user's tools and
     environment. Otherwise it does not load the user's code.

@@ -72,7 +72,8 @@ class ToolServer:
         return call
 
     def _generate(self, name: str, body: dict[str, str]) -> dict[str, Any]:
-        """Sends a request to the worker of the named tool, with retries, and returns the worker's JSON reply.
+        """Sends a request to the OpenThinkIMG server's worker for the named tool, with retries, and returns its JSON
+        reply.
 
         The worker's address is looked up for each attempt, because it may change when the worker restarts.
         """
@@ -92,7 +93,8 @@ class ToolServer:
         raise ToolFailure("timeout" if isinstance(last.__cause__, httpx.TimeoutException) else "exception", str(last))
 
     def _controller(self) -> str:
-        """Returns the controller's URL, from `tools.server` itself or from the JSON file that it names.
+        """Returns the URL of the tool server's controller, from `tools.server` itself or from the JSON file that it
+        names.
 
         The file is read each time, because a controller that restarts writes its new address there.
         """
@@ -105,7 +107,7 @@ class ToolServer:
             raise _Unavailable("its address is neither an http URL nor a JSON file with controller_addr") from error
 
     def _post(self, address: str, path: str, body: dict[str, str], seconds: float) -> dict[str, Any]:
-        """Posts JSON to the server and returns the JSON object in its reply.
+        """Posts JSON to the tool server and returns the JSON object in its reply.
 
         Raises `_Unavailable` if a retry may help, and `ToolFailure` for a reply that is too large or is not an object.
         """
@@ -129,7 +131,10 @@ class ToolServer:
 
 
 def _content(reply: dict[str, Any]) -> RawContent | str:
-    """Extracts the text and images from a tool worker's reply. Raises `ToolFailure` if it is an error or unusable."""
+    """Extracts the text and images from the reply of an OpenThinkIMG tool server.
+
+    Raises `ToolFailure` if the reply is an error or unusable.
+    """
     text, images = reply.get("text") or "", reply.get("edited_image") or []
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
     if reply.get("error_code") not in (0, "0", None) or _FAILED.match(text):
