@@ -83,14 +83,18 @@ class GapCheck:
     """
 
     def __init__(self, limit: float | None, dtype: str) -> None:
-        """Takes the largest mean log-prob gap to allow, `rollout.max_logprob_gap`. Its default depends on `dtype`."""
+        """Takes the largest mean difference to allow between the sampler's and the trainer's log-probs.
+
+        That is `rollout.max_logprob_gap`. Its default depends on `dtype`.
+        """
         self._limit, self._dtype = limit, dtype
         self.passed: set[Origin] = set()  # the origins of the batches that have passed the check
 
     def check(self, step: int, batch: Batch, trainer: Trainer) -> None:
         """Raises `RunError` if the log-probs that came with a batch differ too much from the trainer's.
 
-        Does nothing once a batch of the same origin has passed, or for dataset rows, which have no log-probs.
+        Does nothing once a batch of the same origin, sampled by this run or recorded elsewhere, has passed, or for
+        dataset rows, which have no log-probs.
         """
         if batch.origin in self.passed:
             return
@@ -101,7 +105,7 @@ class GapCheck:
             self._check_recorded(batch.groups, trainer)
 
     def _check_sampled(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
-        """Checks the log-prob gap on answers that the engines sampled with the same weights that the trainer holds."""
+        """Checks that the engines' log-probs are close to the trainer's, on answers sampled with the same weights."""
         if not groups:
             return
         answers, gaps = _gaps(groups, trainer)
@@ -110,7 +114,7 @@ class GapCheck:
         self.passed.add(Origin.SAMPLED)
 
     def _check_recorded(self, groups: Sequence[TrajectoryGroup], trainer: Trainer) -> None:
-        """Checks the log-prob gap on answers that another program sampled.
+        """Checks that the log-probs of answers that another program sampled are close to the trainer's.
 
         The default limit is looser than for this run's own answers, since that sampler may have been some steps behind.
         """

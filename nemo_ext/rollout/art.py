@@ -99,7 +99,7 @@ def _advantages(episodes: Sequence[Episode], algorithm: AlgorithmSettings) -> Se
 
 @functools.lru_cache(200)
 def _warn_once(message: str) -> None:
-    """Logs a warning about the groups being read, unless the same warning was logged recently.
+    """Logs a warning about the recorded groups of trajectories being read, unless the same warning was logged recently.
 
     Groups may keep arriving, so there is no point at which to report a total instead.
     """

@@ -28,7 +28,7 @@ class BatchBuffer(Buffer):
             self._ahead = asyncio.create_task(self._sample_ahead(step + 1))
 
     async def _sample_ahead(self, step: int) -> StepGroups:
-        """Samples a later step's batch in the background. No new weights are published until it has finished."""
+        """Samples a later step's batch in the background. The engines get no new weights until it has finished."""
         start = time.perf_counter()
         async with self._router.holding_weights():
             gathered = await self._sample(step)

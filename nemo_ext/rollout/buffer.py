@@ -105,7 +105,7 @@ class Buffer(Source):
         """Waits until a step's groups have been sampled and scored, and returns them."""
 
     def _release(self, gathered: StepGroups) -> None:
-        """Lets a subclass forget the gathered groups. It is called once they have been made into a step's batch."""
+        """Lets a subclass forget the scored groups of answers that have just been made into a training step's batch."""
 
     def _run_ahead(self, step: int) -> None:
         """Lets a subclass start sampling for later steps. It is called when the batch for `step` is ready."""
@@ -130,12 +130,12 @@ class Buffer(Source):
         return await in_thread(lambda: [with_stored_images(example, environments.pool.store) for example in examples])
 
     async def _answer(self, example: Example, seed: Seed, is_urgent: bool = False) -> ScoredGroup:
-        """Samples and scores one prompt's group of answers, and records its tokens in the journal for checkpoints."""
+        """Samples and scores one prompt's group of answers, and records the sampled tokens for checkpoints to save."""
         journal = self._journal.open(seed)
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
     def _batch_of(self, gathered: StepGroups) -> Batch:
-        """Builds a step's batch and its metrics from the gathered groups.
+        """Builds a step's batch and its metrics from the groups of answers that were sampled and scored for it.
 
         Groups whose rewards all failed are dropped. With dynamic sampling, so are groups whose rewards do not vary,
         unless that would drop every group.
@@ -152,7 +152,8 @@ class Buffer(Source):
         return Batch([each.group() for each in chosen], metrics, Origin.SAMPLED, chosen)
 
     async def _probes(self, step: int, chosen: Sequence[ScoredGroup]) -> list[TrajectoryGroup]:
-        """Samples a few short answers with the current weights, if the log-prob gap check has no others to use.
+        """Samples a few short answers with the current weights, if none in the batch can serve to compare the engine's
+        log-probs with the trainer's.
 
         After a resume, every answer in the batch may be stale. Stale answers cannot show whether the engine and the
         trainer agree.

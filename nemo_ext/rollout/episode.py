@@ -190,7 +190,7 @@ class Episode:
         """Builds the episode's training trajectory: the prompt, the turns, the observations and any MoE expert choices.
 
         It is built only on demand, because it copies the expert choices. Until then they are shared with the group's
-        other episodes and with the journal.
+        other episodes and with the record of sampled turns that checkpoints save.
         """
         routes = [each for part in self.parts for each in (part.shared_routes, part.routes) if each is not None]
         joined = np.concatenate(routes) if routes else None

@@ -54,7 +54,8 @@ class EpisodeMetrics:
     def _by_function(self, groups: Sequence[Scores]) -> Metrics:
         """Returns the mean score of each reward function, and the mean of each extra metric that it reported.
 
-        `rewards_given_up` counts the answers on which a function reported that it gave up.
+        `rewards_given_up` counts the answers on which a function reported that it gave up, as when one is too costly to
+        check.
         """
         columns = defaultdict(list)
         for scores in groups:
@@ -84,7 +85,7 @@ def tool_metrics(episodes: Sequence[FinishedEpisode], names: Sequence[str]) -> M
 
 
 def agent_metrics(episodes: Sequence[AgentEpisode]) -> Metrics:
-    """Returns the mean turns and branches in an agent's episodes, and counts of errors, hangs and refused requests."""
+    """Returns an agent's mean turns and conversation branches per episode, and counts of errors, hangs and refusals."""
     failures = [episode.outcome for episode in episodes if isinstance(episode.outcome, AgentFailure)]
     hangs = sum(failure.is_a_hang for failure in failures)
     return {

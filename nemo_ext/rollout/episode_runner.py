@@ -142,7 +142,7 @@ class EpisodeRunner:
 
     @property
     def reward_names(self) -> list[str]:
-        """The name of each column of this runner's scores: the agent, if any, and then each reward function."""
+        """The names of the scores that each answer gets: the user's agent, if any, and then each reward function."""
         return [AGENT, *self.rewards.names] if self.agents else self.rewards.names
 
     async def answer(
@@ -150,8 +150,8 @@ class EpisodeRunner:
     ) -> ScoredGroup:
         """Runs `count` episodes of a prompt, scores them, and returns the scored group.
 
-        `journal` records the sampled turns, and supplies any that it already holds. An urgent group does not queue
-        behind other groups for the replicas or the reward workers.
+        `journal` records the sampled turns for checkpoints to save, and supplies any that it already holds. An urgent
+        group does not queue behind other groups for the replicas or the reward workers.
         """
         episodes = await self.play(example, count, seed, journal, is_urgent)
         return ScoredGroup(example, episodes, await self.score(example, episodes, is_urgent))

@@ -31,7 +31,8 @@ class Journal:
         self._restored: dict[int, GroupJournal] = {}  # groups from the checkpoint that are not yet opened
 
     def open(self, seed: Seed) -> GroupJournal:
-        """Starts recording the group with this seed, and returns the dict in which its turns are to be recorded.
+        """Starts recording the turns sampled for the group of answers with this seed, and returns the dict to put them
+        in.
 
         The dict already holds any turns that were restored for the group from a checkpoint.
         """
@@ -43,16 +44,17 @@ class Journal:
         del self._open[seed.value]
 
     def forget_restored_before(self, weight_version: int) -> None:
-        """Discards the restored groups, not yet opened, that have tokens from weights older than `weight_version`.
+        """Discards the groups of sampled turns, restored from a checkpoint, that are older than `weight_version`.
 
-        If the recipe changed at the resume, the run may never ask for a restored group, or may allow less staleness.
+        A group is too old if any of its tokens is. One that the run has continued already is kept. If the recipe
+        changed at the resume, the run may never ask for a restored group, or may allow less staleness.
         """
         for seed, turns in list(self._restored.items()):
             if any(part.weight_version < weight_version for turn in turns.values() for part in turn.parts):
                 del self._restored[seed]
 
     async def state_dict(self) -> dict[str, Any]:
-        """Returns all the recorded turns as JSON values and arrays, for a checkpoint.
+        """Returns the turns sampled for groups not yet trained on, as JSON values and arrays for a checkpoint.
 
         The result is a snapshot from the moment of the call, although episodes keep running while it is packed.
         """
@@ -65,7 +67,7 @@ class Journal:
         return await in_thread(_packed, entries) if entries else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores the turns from a checkpoint's state, ignoring the keys that are not the journal's.
+        """Restores the turns that were sampled but not yet trained on from a checkpoint's state, ignoring other keys.
 
         If `rollout.replay_routes` has changed, the turns are dropped with a warning.
         """
@@ -79,7 +81,7 @@ class Journal:
 
 
 def _packed(entries: list[_Entry]) -> dict[str, Any]:
-    """Packs journal entries into a checkpoint's state, as a few long arrays however many turns there are."""
+    """Converts sampled turns, not yet trained on, to a checkpoint's state: a few long arrays however many there are."""
     parts = [part for *_, turn in entries for part in turn.parts]
     routes = [[each for each in (part.shared_routes, part.routes) if each is not None] for part in parts]
     state = {
@@ -99,7 +101,7 @@ def _packed(entries: list[_Entry]) -> dict[str, Any]:
 
 
 def _unpacked(state: dict[str, Any]) -> list[_Entry]:
-    """Rebuilds the journal entries from the arrays that `_packed` put in a checkpoint's state."""
+    """Rebuilds the sampled turns, not yet trained on, from the arrays that `_packed` put in a checkpoint's state."""
 
     def split(name: str, lengths: str) -> list[np.ndarray]:
         # Copy each slice, since a view would keep the whole array in memory until the last turn is trained on.

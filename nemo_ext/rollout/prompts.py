@@ -28,7 +28,7 @@ class Prompts(ABC):
         self._to_draw_again: list[int] = []  # the rows that were in flight at the checkpoint
 
     async def draw(self, step: int, count: int) -> list[Example]:
-        """Returns the next `count` prompts, and records them as in flight.
+        """Returns the next `count` prompts, and records them as in flight: drawn for sampling, but not yet trained on.
 
         `step` is the step that is expected to train on them. Only one draw may run at a time. If it raises, no prompt
         counts as drawn.
@@ -42,7 +42,9 @@ class Prompts(ABC):
         return examples
 
     def use(self, count: int) -> None:
-        """Marks the `count` oldest prompts in flight as used, because a training step has taken them."""
+        """Marks the `count` oldest prompts that were drawn for sampling as used, because a training step has taken
+        them.
+        """
         del self._in_flight[:count]
 
     @property
@@ -60,7 +62,9 @@ class Prompts(ABC):
         """Updates what is known about the batch's prompts from their answers, and may set the groups' advantages."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the state to save in a checkpoint, which includes the rows of the prompts in flight."""
+        """Returns the state to save in a checkpoint, which includes the rows of the prompts drawn but not yet trained
+        on.
+        """
         return {"in_flight": [*self._in_flight, *self._to_draw_again]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -69,8 +73,9 @@ class Prompts(ABC):
 
     @abstractmethod
     async def _draw_new(self, step: int, count: int, restored_rows: Sequence[int]) -> list[Example]:
-        """Chooses and reads `count` new prompts. `restored_rows` holds the restored rows that are part of the same
-        draw.
+        """Chooses and reads `count` new prompts from the dataset.
+
+        `restored_rows` holds the other rows of the same draw, which a checkpoint had as drawn but not yet trained on.
         """
 
     def _read(self, rows: Sequence[int]) -> list[Example]:

@@ -89,7 +89,7 @@ class RunningBuffer(Buffer):
                 await self._may_admit.wait()
 
     def _first_incomplete_step(self) -> tuple[int, int]:
-        """Returns the first step for which the queue has too few prompts, and how many more to admit for it.
+        """Returns the first training step for which too few prompts are being sampled, and how many more to start.
 
         Unfinished groups are assumed to survive dynamic sampling.
         """
@@ -102,11 +102,11 @@ class RunningBuffer(Buffer):
         return step, min(self._algorithm.prompts_per_step - useful, self._max_groups_per_step - groups)
 
     def _is_complete(self, groups: int, useful: int) -> bool:
-        """Returns whether a step has all its groups: enough useful ones, or as many as dynamic sampling may try."""
+        """Returns whether a step has all its groups: enough that dynamic sampling keeps, or as many as it may try."""
         return useful == self._algorithm.prompts_per_step or groups == self._max_groups_per_step
 
     def _start(self, example: Example) -> None:
-        """Adds a prompt to the queue, and starts the task that samples and scores its group."""
+        """Adds a prompt to the queue of those awaiting training, and starts a task to sample and score its answers."""
         number = self._groups_taken + len(self._queue)
         seed = Seed.of(self._run.seed, "running", number)
 
@@ -121,7 +121,10 @@ class RunningBuffer(Buffer):
         self._queue.append(admitted)
 
     def _record_usefulness(self, admitted: _Admitted, scored: ScoredGroup) -> None:
-        """Records whether dynamic sampling drops a finished group. If so, wakes `_admit` to draw a replacement."""
+        """Records whether dynamic sampling drops a finished group.
+
+        If so, wakes `_admit`, the background task that starts new prompts, to draw a replacement.
+        """
         admitted.is_useless = not self._is_useful(scored)
         if admitted.is_useless:
             self._may_admit.set()
@@ -143,7 +146,7 @@ class RunningBuffer(Buffer):
     def _adjust_lead(self) -> None:
         """Adjusts how many batches are sampled ahead of training. It is called when the trainer asks for a batch.
 
-        The lead grows by one if no batch is ready, and shrinks by one if several are.
+        That number grows by one if no batch is ready, and shrinks by one if several are.
         """
         ready = groups = useful = 0
         for admitted in takewhile(lambda each: each.task.done(), self._queue):
@@ -159,7 +162,10 @@ class RunningBuffer(Buffer):
         self._has_gathered = True
 
     async def _admitted_at(self, index: int) -> _Admitted:
-        """Waits until the queue has a prompt at this index, and returns it. If `_admit` fails, raises its error."""
+        """Waits until the queue of prompts awaiting training has one at this index, and returns it.
+
+        If `_admit`, the background task that fills the queue, fails, this raises its error.
+        """
         while len(self._queue) <= index:
             if self._admitting.done():
                 self._admitting.result()

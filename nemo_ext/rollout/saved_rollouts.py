@@ -63,7 +63,9 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
 
 
 def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder: Path) -> SavedTrajectory:
-    """Converts a trajectory to its saved form, and writes its images and videos under `folder`."""
+    """Converts a trajectory to its JSON form in a file of saved rollouts, and writes its images and videos under
+    `folder`.
+    """
     assert trajectory.sampler_logprobs is not None
     routes, spans = io.BytesIO(), trajectory.images
     if trajectory.routes is not None:
@@ -142,7 +144,10 @@ def restore_group(record: dict[str, Any], name: str, finder: MediaFinder, reader
 
 
 def _restored(saved: SavedTrajectory, images: dict[str, Image]) -> Trajectory:
-    """Rebuilds a trajectory from its saved form. `images` has the loaded images and videos, by file name."""
+    """Rebuilds a trajectory from its JSON form in a file of saved rollouts.
+
+    `images` has the loaded images and videos, by file name.
+    """
     is_target = np.isin(np.arange(len(saved.token_ids)), saved.targets)
     if not saved.logprobs or is_target[1:].sum() != len(saved.logprobs) or is_target[0]:
         raise UserError("a trajectory's targets, log-probs and token ids do not match")

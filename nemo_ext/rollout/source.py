@@ -59,7 +59,7 @@ class Source(ABC):
         """
 
     def learn_from(self, batch: Batch, trainer: Trainer) -> None:  # noqa: B027
-        """Lets the source update its own state from its batch, before the weights are updated. By default does nothing.
+        """Lets a supplier of batches update its state from a batch, before it is trained on. By default does nothing.
 
         A source that keeps a baseline for each prompt, as SPO's does, updates it here and sets the groups' advantages.
         It may use the trainer to compute log-probs.
@@ -71,17 +71,19 @@ class Source(ABC):
 
     @abstractmethod
     async def state_dict(self) -> dict[str, Any] | None:
-        """Returns the source's state for a checkpoint, such as its position in the data, as JSON values and arrays."""
+        """Returns this batch supplier's state for a checkpoint, such as its place in the data, as JSON values and
+        arrays.
+        """
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores the source's state from a checkpoint. Call it before entering the source's `async with` block."""
+        """Restores this batch supplier's state from a checkpoint. Call it before entering its `async with` block."""
 
 
 def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = None) -> Metrics:
-    """Returns the metrics that every source reports for a batch: its tokens, and its mean reward and entropy if known.
+    """Returns the metrics reported for every training batch: its tokens, and its mean reward and entropy if known.
 
-    With a `dataset`, the numbers of rows that were set aside or skipped are added.
+    With a `dataset`, the numbers of rows that were left out, as unfit for training or as faulty, are added.
     """
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
     if rewards := [reward for group in groups for reward in _rewards_of(group)]:

@@ -51,7 +51,7 @@ class SpoPrompts(Prompts):
         self._prompts_used += count
 
     async def prepare(self, examples: Sequence[Example], seed_label: str) -> None:
-        """Estimates the initial value of each prompt that has never been trained on, by sampling and scoring answers.
+        """Estimates the expected reward of each prompt that has never been trained on, by sampling and scoring answers.
 
         Each gets `algorithm.spo_first_samples` answers, which are not trained on.
         """
@@ -93,8 +93,8 @@ class SpoPrompts(Prompts):
     ) -> list[Example]:
         """Draws `count` prompts at random, favouring those whose outcome is least certain.
 
-        The rows in `restored_rows` are never drawn. A prompt that is in flight is drawn again only when no other is
-        left.
+        The rows in `restored_rows` are never drawn. A prompt that is in flight (drawn, but not yet trained on) is drawn
+        again only when no other is left.
         """
         order = self.tracker.priority_order(np.random.default_rng([self._seed, step]))
         order = order[~np.isin(order, restored_rows)]
@@ -110,7 +110,8 @@ class SpoPrompts(Prompts):
     def _successes(self, scored: ScoredGroup) -> np.ndarray:
         """Returns a group's rewards scaled to the range 0 to 1, leaving out those that failed.
 
-        Each is divided by the highest possible reward and clipped, because the value tracker counts successes.
+        Each is divided by the highest possible reward and clipped, because SPO estimates a prompt's expected reward by
+        counting successes.
         """
         most = scored.scores.most
         shares = scored.rewards / np.where(most > 0, most, 1)

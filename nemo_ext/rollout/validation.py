@@ -37,7 +37,7 @@ class Validator:
     async def score_examples(self, examples: Sequence[Example]) -> list[ScoredGroup]:
         """Samples and scores answers to each held-out example, and returns the scored groups.
 
-        No new weights are published meanwhile, because the result is used to judge one checkpoint.
+        No new weights are sent to the engines meanwhile, because the result is used to judge one checkpoint.
         """
         self._runner.rewards.hangs.forget()
         async with self._runner.router.holding_weights():
@@ -47,7 +47,10 @@ class Validator:
             )
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
-        """Samples and scores answers to held-out examples, passes them to the listeners, and returns the metrics."""
+        """Samples and scores answers to held-out examples, and returns the metrics.
+
+        The scored answers are also passed to each callback in `listeners`.
+        """
         scored = await self.score_examples(examples)
         for listener in self.listeners:
             await in_thread(listener, scored)

@@ -1,6 +1,6 @@
 """Reads the batch that `rollout.overlap` had sampled ahead, from a checkpoint in format version 1.
 
-Later formats store the journal of sampled turns instead.
+Later formats store the turns that were sampled but not yet trained on instead.
 """
 
 from typing import Any

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Attempt:
-    """One run of the agent's function, with its own API key. It implements the agent pool's `Attempt`."""
+    """One call of the user's agent function, with its own API key for the chat endpoint. It implements `Attempt`."""
 
     access: "EpisodeAccess"
     arguments: dict[str, Any]  # for the agent's function
@@ -36,7 +36,7 @@ class _Attempt:
 
 
 class Agents:
-    """Runs the user's agent function in worker processes, and returns the episodes that the endpoint recorded.
+    """Runs the user's agent function in worker processes, and returns the episodes that the chat endpoint recorded.
 
     The worker processes exist only inside a `with` block. The endpoint must be listening before the block is entered.
     """

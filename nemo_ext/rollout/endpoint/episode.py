@@ -90,12 +90,14 @@ class Reply:
         return self.decoded.kept == self.decoded.trained
 
     def history(self) -> Trajectory:
-        """Returns the tokens of the conversation up to the end of this reply, as they appear in a later prompt."""
+        """Returns the tokens of the conversation up to the end of this assistant turn, as they appear in a later
+        prompt.
+        """
         kept = Trajectory(self.token_ids[: self.decoded.kept], np.ones(self.decoded.kept, bool))
         return self.prompt.tokens.followed_by(kept).followed_by_ids(np.array(self.decoded.closing, np.int64))
 
     def path(self) -> list["Reply"]:
-        """Returns the chain of replies that this one continues, from the first of its conversation to itself."""
+        """Returns the assistant turns that were sampled in this one's conversation, from the first to this one."""
         path = [self]
         while parent := path[-1].prompt.parent:
             path.append(parent)
@@ -119,7 +121,8 @@ class AgentEpisode:
         self._times_asked: Counter[str] = Counter()  # the replies requested so far, by conversation hash
 
     async def prepare(self, request: ChatRequest) -> Prompt:
-        """Tokenises a request, reusing the token ids up to the latest sampled reply that it contains unchanged.
+        """Tokenises an agent's chat request, reusing the token ids up to the latest sampled reply that it contains
+        unchanged.
 
         Raises `RequestRefused` if the request is invalid or exceeds one of the recipe's limits, or if the episode has
         ended.
@@ -137,7 +140,7 @@ class AgentEpisode:
         return Prompt(replace(request, messages=tuple(map(_without_uris, request.messages))), keys[-1], tokens, parent)
 
     async def answer(self, prompt: Prompt) -> list[Reply]:
-        """Samples one reply for each choice that the prompt's request asks for, and records them in the episode.
+        """Samples one reply for each choice that an agent's chat request asks for, and records them in the episode.
 
         Each seed depends on the episode, the conversation, and how often that conversation has been asked. So the order
         in which different requests arrive does not affect the replies.
@@ -161,12 +164,12 @@ class AgentEpisode:
 
     @property
     def turns(self) -> list[Turn]:
-        """Every turn that was sampled in the episode, on any branch."""
+        """Every turn that was sampled in the episode, on any branch of the agent's conversation."""
         return [reply.turn for reply in self.replies]
 
     @property
     def parts(self) -> list[Completion]:
-        """The engine completions that make up all of the episode's turns."""
+        """The engine completions that make up all of the episode's turns. A turn has one for each weight version."""
         return [part for turn in self.turns for part in turn.parts]
 
     @property
@@ -186,7 +189,8 @@ class AgentEpisode:
         return [CallRecord(call["name"], call["arguments"]) for call in calls]
 
     def branches(self) -> list[Reply]:
-        """Returns the last reply of each branch: every reply that no later prompt contains in full.
+        """Returns the last reply of each branch of the agent's conversation: every reply that no later prompt contains
+        in full.
 
         The replies are sorted by seed, so that their order does not depend on timing.
         """
@@ -195,9 +199,10 @@ class AgentEpisode:
         return sorted(ends, key=lambda reply: reply.seed.value)
 
     def trajectories(self) -> list[Trajectory]:
-        """Returns one training trajectory for each branch of the episode.
+        """Returns one training trajectory for each branch of the agent's conversation.
 
-        A reply that several branches share carries loss only in the first of them.
+        An edited history, a retry or a sub-agent starts a branch. A reply that several branches share carries loss only
+        in the first of them.
         """
         trained: set[Reply] = set()
         trajectories = []
@@ -267,13 +272,20 @@ class AgentEpisode:
         return f"the request has {length}, and the maximum context length is {limit}"
 
     def _shared_while_open(self) -> GroupContext:
-        """Returns the group's shared state. Raises `RequestRefused` if the episode has ended."""
+        """Returns the inference client, chat encoder and caches that the episodes of one prompt share.
+
+        Raises `RequestRefused` if the episode has ended.
+        """
         if self._shared is None:
             raise RequestRefused("the episode has ended", "invalid_api_key", 401)
         return self._shared
 
     async def _tokens(self, request: ChatRequest, key: str, parent: Reply | None, new: Sequence[Message]) -> Trajectory:
-        """Returns a request's tokens: the history of `parent`, if there is one, followed by the `new` messages."""
+        """Returns the prompt tokens for an agent's chat request.
+
+        They are the conversation up to the end of `parent`, the earlier reply that the request continues, if there is
+        one, followed by the `new` messages.
+        """
         shared = self._shared_while_open()
         has_later_system_message = any(message.role == "system" for message in request.messages[1:])
         if has_later_system_message and not self.rules.chat.shows_later_system_messages:
@@ -286,7 +298,7 @@ class AgentEpisode:
         return shared.openings[key]
 
     async def _sample(self, prompt: Prompt, seed: Seed) -> Reply:
-        """Samples one reply, within the token limits of the request and of the recipe."""
+        """Samples one reply to an agent's chat request, within the token limits of the request and of the recipe."""
         request, rules = prompt.request, self.rules
         room = min(rules.max_tokens - len(prompt.tokens), rules.sampling.max_new_tokens)
         room = min(room, request.max_tokens or room)
@@ -298,7 +310,7 @@ class AgentEpisode:
 
 
 def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
-    """Builds the trajectory of the branch that ends with `last`, with loss only on the replies in `trained`."""
+    """Builds the trajectory of an agent's conversation up to the reply `last`, with loss only on those in `trained`."""
     tokens = last.prompt.tokens.followed_by_ids(last.token_ids)
     is_target = np.zeros(len(tokens), bool)
     for reply in trained:
@@ -312,7 +324,8 @@ def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
 
 
 def _routes(last: Reply, places: int) -> np.ndarray | None:
-    """Returns the MoE expert choices for a branch's first `places` tokens, or None if the engine reported none.
+    """Returns the MoE expert choices for the first `places` tokens of the conversation that ends with the reply `last`,
+    or None if the engine reported none.
 
     Each turn reports routes starting from the last sampled token in its prompt. A stop string may have moved that point
     back, so each turn's routes are cut where the next turn's begin.

@@ -31,7 +31,8 @@ class DecodedReply:
 
 
 def decoded(ids: list[int], has_stop_token: bool, stop_strings: Sequence[str], chat: ChatEncoder) -> DecodedReply:
-    """Decodes a sampled reply up to its first stop string, and works out which tokens are trained and which are kept.
+    """Decodes a sampled reply up to its first stop string, and works out which of its tokens are trained on and which
+    are kept in later prompts.
 
     The stop strings are searched for again here, because an engine that was paused in the middle of one samples on past
     it.

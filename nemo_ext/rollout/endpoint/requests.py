@@ -156,8 +156,9 @@ def read_request(content: bytes, sampling: Sampling, template_options: dict[str,
 
 
 def _overridden(body: _Body, sampling: Sampling) -> tuple[str, ...]:
-    """Returns the names of the request's fields that the recipe overrides. Raises `RequestRefused` for unsupported
-    ones.
+    """Returns the names of a chat completion request's fields that the recipe's settings override.
+
+    Raises `RequestRefused` for unsupported fields.
     """
     neutral = _OVERRIDDEN | {
         "temperature": (sampling.temperature,),

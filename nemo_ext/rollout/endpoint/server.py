@@ -40,7 +40,7 @@ _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 class EpisodeAccess:
-    """An agent's access to the endpoint for one episode: its URL and API key, and the replies being sampled for it."""
+    """An agent's access to the chat endpoint for one episode: its URL and API key, and the replies being sampled."""
 
     def __init__(self, episode: AgentEpisode, base_url: str, on_close: Callable[[str], object]) -> None:
         self.episode, self.base_url, self.api_key = episode, base_url, f"sk-{secrets.token_urlsafe(32)}"
@@ -148,8 +148,9 @@ class Endpoint:
         return access
 
     def _access_of(self, request: Request) -> EpisodeAccess:
-        """Returns the open episode access that a request's API key belongs to. Raises `RequestRefused` if there is
-        none.
+        """Returns the record of the running episode whose API key an agent's HTTP request carries.
+
+        Raises `RequestRefused` if there is none.
         """
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or key not in self._open:
@@ -205,14 +206,19 @@ class Endpoint:
 
 
 def _result(answering: asyncio.Task[dict[str, Any]]) -> dict[str, Any]:
-    """Returns a finished task's chat completion. Raises `RequestRefused` if the task failed or was cancelled."""
+    """Returns the chat completion from a finished sampling task.
+
+    Raises `RequestRefused` if the task failed or was cancelled.
+    """
     if answering.cancelled() or answering.exception():
         raise RequestRefused("the episode has ended", "invalid_api_key", 401)
     return answering.result()
 
 
 async def _heartbeats(answering: asyncio.Task[Any], beat: str) -> AsyncIterator[str]:
-    """Yields the filler text `beat` at intervals until the task is done, so that the client does not time out."""
+    """Yields the filler text `beat` at intervals until a reply has been sampled, so that the HTTP client does not time
+    out.
+    """
     while not answering.done():
         yield beat
         await asyncio.wait([answering], timeout=HEARTBEAT_SECONDS)
