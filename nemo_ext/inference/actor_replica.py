@@ -86,7 +86,7 @@ class ActorReplica:
         return [*starting, self.engine.create(_DATA_PARALLEL, first.environment(threads=1), self._actors[1:])]
 
     def _vllm_environment(self, slots: list[Slot]) -> dict[str, str]:
-        """Returns the environment variables for a vLLM process that uses these GPU slots, all on one node."""
+        """Returns the environment variables for a vLLM process that uses the GPUs in `slots`, all on one node."""
         environment = slots[0].environment(self._threads) | vllm_environment(self._settings, slots[0].host)
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus[slot.index] for slot in slots if slot.gpus)}
 

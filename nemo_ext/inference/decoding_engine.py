@@ -91,7 +91,8 @@ class DecodingEngine(Engine):
         """Clears the caches that were computed with the previous weights. `commit` calls it after a weight update."""
 
     def _output(self, request: Request, completion: Completion, is_finished: bool) -> Output:
-        """Wraps a request's completion as an output for the driver, leaving out expert routing that was already sent.
+        """Wraps a request's completion as the engine's reply to the driver, leaving out expert routing that was already
+        sent.
 
         Of the requests with the same prompt, only the first to report sends all of the prompt's routing. Each other one
         sends its routing from the first position that differs. Raises RunError if a log-prob is not finite.

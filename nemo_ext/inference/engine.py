@@ -96,7 +96,7 @@ def group_by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
 class Engine(ABC):
     """The interface of an inference engine, such as vLLM, that the driver calls to generate text and update weights.
 
-    An engine starts without weights. It gets them from the trainer, in a refit, or from files.
+    An engine starts without weights. It gets them from the trainer or from files.
     """
 
     @abstractmethod
@@ -132,7 +132,7 @@ class Engine(ABC):
 
     @abstractmethod
     def receive_weights(self, only_changes: bool) -> list[int]:
-        """Receives the weights that the trainer's `refit` sends. Returns the bytes that each rank received."""
+        """Receives the new weights that the trainer's `refit` sends, and returns the bytes that each rank got."""
 
     @uses_storage
     def read_weights(self, reader: BlockReader) -> None:

@@ -14,7 +14,8 @@ from nemo_ext.packing.tree import Pack
 def group_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **arguments: Any
 ) -> tuple[Tensor, None]:
-    """Computes one layer's attention with the `group_cache` keyword argument, ignoring any attention mask.
+    """Computes one layer's attention with the KV cache in the keyword argument `group_cache`, ignoring any attention
+    mask.
 
     The engine registers this function with transformers as an attention implementation.
     """
@@ -30,7 +31,7 @@ class GroupCache:
     """
 
     def __init__(self, segments: Segments, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
-        """Creates an empty cache for the prompts that `pack` holds as one packed sequence.
+        """Creates an empty KV cache for the prompts that `pack` holds as one packed sequence.
 
         `paths` has, for each prompt, the indices of its tokens in that sequence.
         """

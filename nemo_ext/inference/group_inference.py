@@ -1,7 +1,7 @@
 """Samples the turns of one group of episodes, which are the answers to one prompt.
 
 All of a group's turns go to the same engine replica, which has their history cached. The sampled tokens are also
-recorded in a journal, from which a resumed run continues.
+recorded in a journal, which checkpoints save and from which a resumed run continues.
 """
 
 import asyncio
@@ -40,10 +40,10 @@ class PendingTurn:
 
 
 class GroupInference:
-    """The `Inference` through which the episodes of one prompt sample their turns. `Router.open_group` creates it.
+    """The client through which the episodes of one prompt sample the policy's turns. `Router.open_group` creates it.
 
-    Each turn is recorded in the group's journal. Tokens that the journal already holds are not sampled again, which is
-    how a resumed run continues its unfinished episodes.
+    Each turn is recorded in the group's journal, a dict that checkpoints save. Tokens that the journal already holds
+    are not sampled again, which is how a resumed run continues its unfinished episodes.
     """
 
     def __init__(self, send: Callable[[PendingTurn], None], journal: GroupJournal, is_urgent: bool) -> None:
@@ -53,9 +53,10 @@ class GroupInference:
         self._pending: dict[Turn, PendingTurn] = {}
 
     async def sample(self, prompt: Trajectory, sampling: Sampling, seed: Seed) -> Turn:
-        """Returns the policy's next turn after `prompt`, from the journal or else by sampling it on a replica.
+        """Returns the policy's next turn after `prompt`, by sampling it on an engine replica unless it is recorded.
 
-        If the journal holds part of the turn, only the rest is sampled. See also `Inference.sample`.
+        The record is the journal of sampled turns, which a resumed run restores from its checkpoint. If the journal
+        holds part of the turn, only the rest is sampled. See also `Inference.sample`.
         """
         turn = self._journal.setdefault(_fingerprint(prompt, sampling, seed), Turn())
         if turn.is_finished:
@@ -72,7 +73,7 @@ class GroupInference:
         return turn
 
     def record(self, pending: PendingTurn, output: Output) -> None:
-        """Appends an engine's output to a pending turn, and wakes the waiting episode if the turn has finished."""
+        """Appends an engine's new tokens to a turn being sampled, and wakes the waiting episode if the turn is over."""
         # Arrays from Ray are views of one buffer. They are copied, since any view would keep the whole buffer alive.
         sent = output.completion
         part = replace(sent, token_ids=sent.token_ids.copy(), logprobs=sent.logprobs.copy())
@@ -93,7 +94,7 @@ class GroupInference:
 
 
 def _fingerprint(prompt: Trajectory, sampling: Sampling, seed: Seed) -> str:
-    """Hashes a prompt, its sampling settings and its seed into the key under which the journal stores the turn."""
+    """Hashes a prompt, its sampling settings and its seed into the key under which checkpoints store the turn."""
     fingerprint = xxhash.xxh3_128(prompt.token_ids.tobytes())
     fingerprint.update(repr([span.image.key for span in prompt.images]).encode())
     settings = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.stop_ids

@@ -43,7 +43,7 @@ class GroupStates:
     """
 
     def __init__(self, pack: Pack, paths: list[np.ndarray], group_size: int) -> None:
-        """Creates an empty state cache for the prompts that `pack` holds as one packed sequence.
+        """Creates an empty cache of recurrent states for the prompts that `pack` holds as one packed sequence.
 
         `paths` has, for each prompt, the indices of its tokens in that sequence.
         """
@@ -54,9 +54,10 @@ class GroupStates:
         self._slots: Tensor | None = None  # the unfinished answers' slots, or None before decoding starts
 
     def begin_step(self, slots: Tensor) -> None:
-        """Prepares for a decoding step with one token for each answer in `slots`, which must be in ascending order.
+        """Prepares for a decoding step with one token for each answer whose index in the batch is in `slots`.
 
-        The first call copies each prompt's state to its answers. Later calls drop the states of finished answers.
+        The indices must be in ascending order. The first call copies each prompt's state to its answers. Later calls
+        drop the states of finished answers.
         """
         if self._slots is None:
             self._keep(slots // self._group_size)
@@ -78,7 +79,10 @@ class GroupStates:
         return step(heads.tokens(window.unbind(1), gates), self._states[layer])
 
     def _prefill(self, layer: int, heads: DeltaNetHeads, mixed: Tensor, gates: Tensor) -> Tensor:
-        """Runs one layer over the packed prompts, and stores each prompt's final state and last convolution inputs."""
+        """Prefills one Gated DeltaNet layer on the packed prompts.
+
+        Each prompt's final recurrent state and last convolution inputs are stored.
+        """
         taps = heads.shape.taps
         if self._tree is None:
             self._tree = TreeRecurrence(self._pack, taps, mixed.device, ends=[int(path[-1]) for path in self._paths])
@@ -90,7 +94,7 @@ class GroupStates:
         return output
 
     def _keep(self, rows: Tensor) -> None:
-        """Replaces every layer's stored states and convolution inputs with the given rows of them, which may repeat."""
+        """Replaces every layer's recurrent states and convolution inputs with the given rows, which may repeat."""
         for by_layer in (self._states, self._recent):
             for layer, values in by_layer.items():
                 by_layer[layer] = values.index_select(0, rows)

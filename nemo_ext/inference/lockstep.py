@@ -137,7 +137,8 @@ class LockstepBatch:
         return self._completions(self._live, have_ended=False)
 
     def _find_stop_strings(self, slots: Tensor) -> Tensor:
-        """Returns, for each answer in `slots`, whether its latest tokens contain one of its stop strings.
+        """Returns, for the answers at the batch indices `slots`, whether each one's latest tokens contain a stop
+        string.
 
         A token holds at least one byte, so a stop string's length in bytes bounds the number of tokens to decode.
         """
@@ -169,7 +170,7 @@ class LockstepBatch:
         return logits
 
     def _completions(self, slots: Tensor, have_ended: bool) -> dict[int, Completion]:
-        """Returns the tokens, log-probs and expert routing of the answers in `slots`, by request id."""
+        """Returns the tokens, log-probs and expert routing of the answers with indices `slots`, by request id."""
         token_ids = self._token_ids[slots, : self._length].cpu().numpy()
         logprobs = self._logprobs[slots, : self._length].cpu().numpy()
         completions = {}

@@ -26,11 +26,11 @@ class ReplicaClient:
 
     @property
     def load(self) -> int:
-        """The number of unfinished turns assigned to the replica, including those not yet sent."""
+        """The number of unfinished sampling requests assigned to the engine replica, including those not yet sent."""
         return len(self._pending)
 
     def add(self, pending: PendingTurn) -> None:
-        """Assigns a turn to this replica. Its request is sent with the next call to the engine."""
+        """Assigns an episode's sampling request to this engine replica. It is sent with the next call to the engine."""
         self._pending[pending.original.id] = pending
         self._unsent.append(pending)
 
@@ -58,14 +58,17 @@ class ReplicaClient:
             self._receive(await result_of(self.replica.engine.submit(Engine.pause)))
 
     def take_pending(self) -> list[PendingTurn]:
-        """Removes and returns all of the replica's unfinished turns, after a failure. Calls in flight are abandoned."""
+        """Removes and returns all of an engine replica's unfinished sampling requests, after the replica has failed.
+
+        Calls in flight are abandoned.
+        """
         pending = list(self._pending.values())
         self._pending, self._unsent = {}, []
         self._calls.clear()
         return pending
 
     def _receive(self, progress: Progress) -> None:
-        """Records an engine's report: adds its usage to the totals, and appends each output to its turn."""
+        """Records an engine's report: adds its counts of work to the totals, and gives each request its new tokens."""
         self._usage.add(progress.usage)
         for output in progress.outputs:
             pending = self._pending[output.request]

@@ -25,8 +25,8 @@ _QUEUE_SHARE = 0.25
 class Router:
     """Assigns each group of episodes to the least loaded engine replica, and sends the group's sampling requests there.
 
-    A group is the answers to one prompt. The router starts paused. The `Publisher` of the weights pauses and resumes
-    it, and code that samples gets an `Inference` from `open_group`.
+    A group is the answers to one prompt. The router starts paused. The `Publisher`, which loads new weights into the
+    replicas, pauses and resumes it, and code that samples gets an `Inference` from `open_group`.
     """
 
     def __init__(self, replicas: Sequence[Replica], settings: Rollout) -> None:
@@ -48,14 +48,14 @@ class Router:
     def open_group(self, journal: GroupJournal | None = None, is_urgent: bool = False) -> GroupInference:
         """Returns a new `GroupInference`, through which the episodes of one prompt sample their turns.
 
-        Turns are recorded in `journal`, and those that it already holds are not sampled again. An urgent group is
-        assigned to a replica ahead of the others, even if every replica is full.
+        Turns are recorded in `journal` for checkpoints to save, and those that it already holds are not sampled again.
+        An urgent group is assigned to a replica ahead of the others, even if every replica is full.
         """
         return GroupInference(self._send, {} if journal is None else journal, is_urgent)
 
     @asynccontextmanager
     async def holding_weights(self) -> AsyncIterator[None]:
-        """Keeps new weights from being published to the replicas until the `async with` block ends.
+        """Keeps new weights from being loaded into the engine replicas until the `async with` block ends.
 
         All that is sampled within the block therefore has one weight version. Several blocks may be open at once.
         """
@@ -69,14 +69,14 @@ class Router:
                 self._is_unheld.set()
 
     async def until_weights_released(self) -> None:
-        """Waits until no `holding_weights` block is open, so that new weights may be published."""
+        """Waits until new weights may be loaded into the engine replicas: until no `holding_weights` block is open."""
         await self._is_unheld.wait()
 
     async def pause(self) -> None:
         """Pauses generation on every replica, so that the weights can be updated.
 
-        Returns once no replica is decoding, and the groups' journals hold every token that has been sampled. Raises the
-        error given to `fail`, if there was one.
+        Returns once no replica is decoding, and every token that has been sampled is recorded for checkpoints to save.
+        Raises the error given to `fail`, if there was one.
         """
         if self._is_paused:
             return
@@ -101,9 +101,11 @@ class Router:
             listener()
 
     def retire(self, client: ReplicaClient, failure: str) -> None:
-        """Marks a replica as failed, kills it, and reassigns its unfinished turns to the other replicas.
+        """Marks an engine replica as failed, kills it, and reassigns its unfinished sampling requests to the other
+        replicas.
 
-        Those turns continue from the tokens that they had at the last weight update. `failure` is the reason to report.
+        Those requests continue from the tokens that they had at the last weight update. `failure` is the reason to
+        report.
         """
         client.failure = failure
         client.replica.kill()
@@ -149,14 +151,20 @@ class Router:
         return metrics
 
     def _count_time(self, keep_running: bool) -> None:
-        """Adds the elapsed time to the engines' total if the clock was running, then keeps it running or stops it."""
+        """Updates the clock that measures the engines' time for the performance metrics.
+
+        The elapsed time is added to the total if the clock was running. The clock then keeps running or stops.
+        """
         now = time.monotonic()
         if self._counting_since is not None:
             self._seconds += now - self._counting_since
         self._counting_since = now if keep_running else None
 
     def _send(self, pending: PendingTurn) -> None:
-        """Queues a turn on its group's replica, or leaves it to be assigned if the group has no working replica."""
+        """Queues a sampling request on the engine replica that serves its group, which is the answers to one prompt.
+
+        If the group has no working replica, the request waits until one is assigned.
+        """
         if self._error:
             raise self._error
         group = pending.group
@@ -170,7 +178,10 @@ class Router:
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        """Assigns waiting groups to replicas, and starts a task to call each replica that has work and no such task."""
+        """Assigns the waiting groups of sampling requests to engine replicas.
+
+        It also starts a task to call each replica that has work and no such task.
+        """
         self._is_dispatch_scheduled = False
         living = [client for client in self.clients if not client.failure]
         if self._is_paused or not living:
@@ -184,9 +195,9 @@ class Router:
                 self._exchanges[client] = asyncio.create_task(self._exchange(client))
 
     def _assign(self, living: list[ReplicaClient], groups: list[GroupInference], max_load: float | None) -> None:
-        """Assigns each group in order to the least loaded replica, until every replica has at least `max_load` turns.
+        """Assigns each prompt's group of sampling requests, in order, to the least loaded engine replica.
 
-        If `max_load` is None, there is no limit.
+        It stops once every replica has at least `max_load` requests. If `max_load` is None, there is no limit.
         """
         for group in groups:
             client = min(living, key=lambda each: each.load)
@@ -214,7 +225,11 @@ class Router:
             self._on_error(client, error)
 
     def _on_error(self, client: ReplicaClient, error: Exception) -> None:
-        """Handles an error from a call to a replica: retires the replica if it failed, or else fails all requests."""
+        """Handles an error from a call to an engine replica.
+
+        If the replica itself failed, it is killed and its requests move to the others. Any other error fails all
+        requests.
+        """
         if isinstance(error, WorkerFailure) and not isinstance(error, StoredValueLost):
             self.retire(client, str(error))
         else:

@@ -127,7 +127,9 @@ class TransformersEngine(DecodingEngine):
         return unfinished
 
     def _next_groups(self) -> list[list[Request]]:
-        """Takes the next batch from the queue: the oldest prompt's requests, and as many compatible groups as fit."""
+        """Takes the next batch from the queue: the oldest prompt's requests, and those of as many compatible prompts as
+        fit.
+        """
         first, *others = self._waiting
         chosen, self._waiting = [first], []
         for siblings in others:

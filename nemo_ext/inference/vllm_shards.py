@@ -75,9 +75,10 @@ class VllmShard:
         self._open: set[str] = set()  # the modules that are being reloaded
 
     def place(self, needed_index: int) -> Tensor:
-        """Returns the view of a vLLM parameter into which the needed slice with this index is to be written.
+        """Returns the view of a vLLM parameter into which one slice of the new weights is to be written.
 
-        The first call for a module gives that module fresh parameters in the checkpoint's format.
+        `needed_index` is the slice's index among those that this rank needs. The first call for a module gives that
+        module fresh parameters in the checkpoint's format.
         """
         placement = self._placements[needed_index]
         module = self._modules[placement.module]
@@ -140,9 +141,10 @@ class _CopyRecorder(TorchDispatchMode):
 
 
 def _placement(name: str, whole: Tensor, source: Tensor, module: str, parameter: str, target: Tensor) -> _Placement:
-    """Describes one recorded copy: which slice of the tensor `whole` is `source`, and where `target` lies.
+    """Describes one copy that vLLM's weight loader made from a checkpoint tensor into a parameter.
 
-    Raises RunError if `source` is not a rectangular slice of the tensor.
+    The result says which slice of the tensor `whole` is `source`, and where in the parameter `target` lies. Raises
+    RunError if `source` is not a rectangular slice of the tensor.
     """
     offset = int(target.storage_offset())
     if source.numel() == whole.numel() and source.is_contiguous() and target.is_contiguous():
@@ -160,7 +162,7 @@ def _placement(name: str, whole: Tensor, source: Tensor, module: str, parameter:
 
 
 def _with_experts_joined(placements: Sequence[_Placement]) -> list[_Placement]:
-    """Merges the slices of consecutive experts into a single slice, where they are evenly spaced in one parameter."""
+    """Merges the weight slices of consecutive MoE experts into one, if they are evenly spaced in a vLLM parameter."""
     joined: list[_Placement] = []
     latest: dict[tuple[Any, ...], int] = {}  # for each kind of slice, the index in `joined` of the latest one
     for new in placements:
