@@ -67,7 +67,7 @@ class Algorithm(ABC):
         """
 
     def needs(self, update: int) -> list[str]:
-        """Returns the names of the log-prob columns that the trainer must compute for one mini-batch before training.
+        """Returns which log-probs (old, reference) the trainer must compute for one mini-batch before training on it.
 
         `update` is the mini-batch's index in the step, from 0. The first update runs on the step's starting weights, so
         it needs no extra forward pass for the old log-probs.
@@ -78,7 +78,7 @@ class Algorithm(ABC):
     def assign_advantages(self, groups: Sequence[TrajectoryGroup]) -> None:
         """Computes each group's advantages and stores them in `group.advantages`.
 
-        The update, the saved rollouts and the snapshots then all see the same values.
+        The update, the saved rollouts and the report's sample answers then all see the same values.
         """
         for group in groups:
             group.advantages = self.advantages(group)
@@ -228,10 +228,11 @@ class PolicyGradient(Algorithm):
         return {"outside_trust_region": outside.float()}
 
     def _bounded_sampler_columns(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the sampler's log-probs as a user's loss gets them on stale answers, or nothing in any other case.
+        """Returns the sampler's log-probs with a lower bound, for a user's loss function to use on stale answers.
 
-        They are raised so that no token's ratio to them exceeds `algorithm.dual_clip`. A user's loss may have no such
-        bound of its own, and the trust region lets through a once rare token that is being pushed back down.
+        The result is empty in any other case. The log-probs are raised so that no token's ratio to them exceeds
+        `algorithm.dual_clip`. A user's loss may have no such bound of its own, and the trust region lets through a once
+        rare token that is being pushed back down.
         """
         settings = self.settings
         if not self.users_loss or settings.dual_clip is None or settings.trust_region in (None, "auto"):
@@ -247,7 +248,7 @@ class PolicyGradient(Algorithm):
 def _columns(
     trajectory: Trajectory, advantage: np.ndarray, weight: float, old_is_sampled: bool
 ) -> dict[str, np.ndarray]:
-    """Returns a trajectory's per-token columns with its advantages and loss weights added.
+    """Returns a trajectory's per-token arrays by name, with its advantages and loss weights added.
 
     With `old_is_sampled`, the sampler's log-probs also serve as the old log-probs in the policy ratio.
     """

@@ -102,7 +102,7 @@ class _Function:
             ) from None
 
     def _call(self, argument: Callable[[str], Any], where: str = "") -> Any:
-        """Calls the function, getting each argument that it names from `argument`.
+        """Calls the loss or advantage function, getting each argument that its signature names from `argument`.
 
         Any exception but running out of GPU memory is raised as a `UserError`, with `where` in its message.
         """
@@ -120,7 +120,7 @@ class AdvantageFunction(_Function):
     def __init__(
         self, path: str, function: Callable[..., Any], options: Mapping[str, Any], is_averaged: bool = False
     ) -> None:
-        """Wraps `function`, which error messages call `path`.
+        """Wraps the advantage function `function`, which error messages call `path`.
 
         `is_averaged` means that the loss averages the advantages over each answer, as GSPO's does. Advantages that
         differ by token are then an error.
@@ -146,7 +146,7 @@ class AdvantageFunction(_Function):
         return [advantages[index] for index in range(len(group.trajectories))]
 
     def _call_and_check(self, group: TrajectoryGroup) -> list[np.ndarray]:
-        """Calls the function on a group with one trajectory for each answer, and checks the returned advantages."""
+        """Calls the advantage function on a group with one trajectory for each answer, and checks what it returns."""
         where = f" on {group.sample_id}"
         returned = self._call(lambda name: ADVANTAGE_ARGUMENTS[name](group), where)
         try:
@@ -173,7 +173,8 @@ class AdvantageFunction(_Function):
 
 
 class LossFunction(_Function):
-    """Wraps a per-token loss function, and calls it on one micro-batch at a time with the columns that it names.
+    """Wraps a per-token loss function, and calls it on one micro-batch at a time with the per-token tensors that it
+    names.
 
     A micro-batch always holds whole answers.
     """
