@@ -47,9 +47,9 @@ def open_run(
 ) -> Iterator[Run]:
     """Opens the recipe's run folder for the `with` block, and loads its newest checkpoint, if any, into the trainer.
 
-    A checkpoint must have been written with the same `identity`: see `run_identity`. Metrics and snapshots of steps
-    after the checkpoint are deleted. `rows` is the number of rows in the training data, if the run reads any. Each of
-    the `listeners` gets every step's metrics.
+    A checkpoint must have been written with the same `identity`, the settings that may not change at a resume: see
+    `run_identity`. Metrics and sample answers of steps after the checkpoint are deleted. `rows` is the number of rows
+    in the training data, if the run reads any. Each of the `listeners` is called with every step's metrics.
     """
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
     checkpoints = CheckpointManager(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)

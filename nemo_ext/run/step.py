@@ -1,7 +1,7 @@
 """One training step, with its phases in order. `nemo-ext train` and `Learner` both run this step.
 
 SFT, DPO, RL and replay, synchronous or not, on shared or separate GPUs, differ only in the `Source` of their batches
-and in their `WeightSync`.
+and in their `WeightSync`, which gives the trainer its GPUs and the engines new weights.
 """
 
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -22,7 +22,7 @@ from nemo_ext.weights.weight_sync import WeightSync
 
 @dataclass(frozen=True)
 class Steps:
-    """Runs the training steps of one run, each from taking a batch to publishing the weights and saving a checkpoint.
+    """Runs the training steps of one run, each from taking a batch to updating the engines and saving a checkpoint.
 
     Episodes are coroutines on the event loop. Whatever blocks, such as a call to the trainer, runs in a thread, so that
     generation can continue beside it.
@@ -41,8 +41,8 @@ class Steps:
     async def take_step(self, step: int) -> Metrics:
         """Runs one training step, and returns its metrics.
 
-        The step takes a batch from the source, trains on it and sends the new weights to the engines. It then validates
-        and saves a checkpoint, if those are due.
+        The step takes the next batch, trains on it and sends the new weights to the engines. It then validates and
+        saves a checkpoint, if those are due.
         """
         monitor = self.run.monitor
         metrics = monitor.start_step()
@@ -68,7 +68,7 @@ class Steps:
         return metrics
 
     async def finish_step(self, step: int, metrics: Metrics) -> None:
-        """Runs the phases after a step's update: publishes the weights, validates, writes the metrics and saves.
+        """Runs the end of a step: sends the weights to the engines, validates, writes metrics and saves a checkpoint.
 
         Validation and saving happen only if they are due. Step 0, which measures the starting model, has only these
         phases.

@@ -44,7 +44,10 @@ class Generation:
 
 
 def build_weight_sync(recipe: Recipe, workers: Workers, timed: Timer) -> TrainerAndEngines:
-    """Builds the `WeightSync` of a run that generates, with the router that it pauses and resumes."""
+    """Builds the object that gives the trainer its GPUs and sends new weights to the inference engines.
+
+    It comes with the router of sampling requests, which it pauses and resumes.
+    """
     sharing = GpuSharing.SEPARATE if recipe.rollout.placement == "separate" else GpuSharing.COLOCATED
     if recipe.uses_sleep_mode:
         sharing = GpuSharing.SLEEP_MODE
@@ -58,8 +61,8 @@ async def open_generation(
 ) -> AsyncIterator[Generation]:
     """Builds the objects that play and score episodes, and keeps them open for the `with` block.
 
-    Nothing is sampled until weights have been published to the router's replicas. With `serves`, the HTTP endpoint is
-    started even if the recipe names no agent.
+    Nothing is sampled until weights have been sent to the engine replicas. With `serves`, the chat completions endpoint
+    for agents is started even if the recipe names no agent.
     """
     rules = training_rules(recipe, workers.model)
     environments = EnvironmentFactory(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None

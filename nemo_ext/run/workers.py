@@ -166,7 +166,10 @@ def _start_generation(
     cores: int,
     supervision: Supervision,
 ) -> list[Call[None]]:
-    """Adds the replicas and the tool pool to `workers`. They are ready once the returned calls have ended."""
+    """Starts the engine replicas and the tool workers, and adds them to `workers`.
+
+    They are ready once the returned futures have finished.
+    """
     layout, starting = workers.layout, []
     workers.store = runtime.store
     threads = cores // max(layout.replicas * layout.replica_ranks, 1)
@@ -202,7 +205,7 @@ def _start_ranks(
 
 
 def _join_process_group(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
-    """Has the ranks form one torch process group, whose store is on rank 0, and returns them as a team."""
+    """Has the ranks form one torch process group, whose store is on rank 0, and returns a handle on them all."""
     team = ActorTeam(ranks)
     (port,) = results([ranks[0].submit(Rank.open_store, host)])
     team.call(Rank.join_at, host, port)
@@ -212,9 +215,10 @@ def _join_process_group(ranks: Sequence[Actor[Rank]], host: str) -> Team[Rank]:
 def start_tool_pool(
     runtime: Runtime, recipe: Recipe, model: Pretrained, slots: Sequence[Slot], supervision: Supervision
 ) -> tuple[ToolPool, list[Call[None]]]:
-    """Starts the tool worker processes, spread evenly over the slots' nodes, and returns their pool and start-up calls.
+    """Starts the tool worker processes, spread evenly over the run's nodes, and returns their pool and start-up
+    futures.
 
-    The workers are ready once those calls have ended. No process is started if the recipe's tools need none.
+    The workers are ready once those futures have finished. No process is started if the recipe's tools need none.
     """
     settings = recipe.tools
     setup = RunnerSetup(

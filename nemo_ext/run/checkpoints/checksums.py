@@ -36,7 +36,7 @@ def write_checksums(checkpoint: Path, known: dict[Path, str]) -> None:
 
 
 def verify_checksums(checkpoint: Path, hasher: Hasher = hash_files, only: Callable[[str], bool] = bool) -> None:
-    """Raises Damaged if a checkpoint's file is missing, or differs in size or hash from what `checksums.json` records.
+    """Raises DamagedCheckpoint if a checkpoint's file is missing, or differs in size or hash from `checksums.json`.
 
     Every size is compared, but only the files whose relative names `only` accepts are hashed. A checkpoint without
     `checksums.json` passes.
@@ -60,7 +60,7 @@ def verify_checksums(checkpoint: Path, hasher: Hasher = hash_files, only: Callab
 
 
 def _as_stored(files: dict[str, Any]) -> bytes:
-    """Returns the bytes of `checksums.json` for these entries.
+    """Returns the bytes of `checksums.json` for a checkpoint whose files have these sizes and hashes.
 
     The file includes a hash of its own content. Otherwise damage to it would be blamed on an intact file.
     """
@@ -70,7 +70,10 @@ def _as_stored(files: dict[str, Any]) -> bytes:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Returns the entries of a `checksums.json`. Raises Damaged if the file does not match its own hash."""
+    """Returns the size and hash of each file of a checkpoint, from its `checksums.json`.
+
+    Raises DamagedCheckpoint if that file does not match its own hash.
+    """
     stored = path.read_bytes()
     try:
         files = json.loads(stored)["files"]

@@ -112,7 +112,10 @@ class _RowReader(DefaultLoadPlanner):
         return self.read(Chunk(name, self.shapes[name], 0, self.shapes[name][0], 0, self.dtype))
 
     def read(self, chunk: Chunk) -> Tensor:
-        """Reads a chunk's rows, shaped as in a Hugging Face model. The checkpoint stores every tensor as a matrix."""
+        """Reads the range of a tensor's rows that `chunk` names, shaped as in a Hugging Face model.
+
+        The checkpoint stores every tensor as a matrix.
+        """
         key, is_expert = f"weights/{chunk.name}", chunk.name in self._model.expert_tensors
         height, width = matrix_shape(chunk.shape, is_expert)
         scale = height // chunk.shape[0]
@@ -124,5 +127,5 @@ class _RowReader(DefaultLoadPlanner):
         return self._rows.view(-1, scale, width).mT if is_expert else self._rows.view(-1, *chunk.shape[1:])
 
     def lookup_tensor(self, index: object) -> Tensor:
-        """Returns the tensor into which torch's reader copies the data."""
+        """Returns the tensor into which torch's distributed checkpoint reader copies the rows being read."""
         return self._rows

@@ -11,11 +11,11 @@ from nemo_ext.system.hashing import hash_files
 
 
 def verified_state(checkpoint: Path, hasher: Hasher | None = hash_files) -> State:
-    """Verifies a checkpoint and returns its `State`. Raises Damaged if a file is missing, corrupt or unsafe to
-    unpickle.
+    """Verifies a checkpoint and returns the content of its `state.json`.
 
-    `hasher` computes the files' hashes, perhaps on several workers. With None the check is quick: the tensor files are
-    compared only by size, and pickles are not inspected, so a full check must follow before they are loaded.
+    Raises DamagedCheckpoint if a file is missing, corrupt or unsafe to unpickle. `hasher` computes the files' hashes,
+    perhaps on several workers. With None the check is quick: the tensor files are compared only by size, and pickles
+    are not inspected, so a full check must follow before they are loaded.
     """
     try:
         return _verified(checkpoint, hasher)

@@ -90,8 +90,9 @@ class CheckpointManager:
         trainer: TrainerStatus,
         rows: int | None = None,
     ) -> None:
-        """Sets up the manager for a run folder. `rows` is the number of rows in the training data, if the run reads
-        any.
+        """Sets up the saving and resuming of checkpoints in the run folder `run`.
+
+        `rows` is the number of rows in the training data, if the run reads any.
         """
         self._run, self._settings, self._model, self._identity = run.absolute(), settings, model, identity
         self._divergence, self._rows = trainer.divergence, rows
@@ -114,9 +115,10 @@ class CheckpointManager:
             self._writing.discard()
 
     def resume(self, trainer: Trainer) -> tuple[int | None, SourceState | None]:
-        """Verifies the run's newest checkpoint, loads it into the trainer, and returns its step and its source's state.
+        """Verifies the run's newest checkpoint, loads it into the trainer, and returns its step and data state.
 
-        Both are None if there is no checkpoint. The source's state alone is None if a `Learner` wrote the checkpoint.
+        The data state is that of the source of batches, such as its place in the data. Both are None if there is no
+        checkpoint. The data state alone is None if a `Learner` (the Python API) wrote the checkpoint.
         """
         if not (found := resumable_state(self._run, self._identity, self._rows)):
             return None, None
@@ -169,7 +171,7 @@ class CheckpointManager:
         return is_last or (step % every == 0 and not self._divergence.consecutive_skips)
 
     def has_begun(self, step: int) -> bool:
-        """Returns whether `begin` has started a save of this step that has not been waited for yet."""
+        """Returns whether `begin` has started a checkpoint of this step that has not been waited for yet."""
         return self._writing is not None and self._writing.step == step
 
     def begin(self, trainer: Trainer, step: int) -> None:
@@ -196,10 +198,11 @@ class CheckpointManager:
             self.saved_step, self._has_unpruned = writing.step, True
 
     def complete(self, step: int, metrics: dict[str, float], source: SourceState | None, is_last: bool = False) -> None:
-        """Completes the checkpoint that `begin` started, by adding the source's state and the step's validation score.
+        """Completes the checkpoint that `begin` started, by adding the data state and the step's validation score.
 
-        With `checkpoint.background`, this returns while the checkpoint is still being written, unless the run is
-        ending. If the run was told to stop before its last step, raises Suspended once the checkpoint is on disk.
+        `source` is the state of the source of batches, such as its place in the data. With `checkpoint.background`,
+        this returns while the checkpoint is still being written, unless the run is ending. If the run was told to stop
+        before its last step, raises Suspended once the checkpoint is on disk.
         """
         self._write(step, metrics, source)
         is_stopping = stopping.is_requested()
@@ -276,7 +279,7 @@ class CheckpointManager:
         )
 
     def _rename_old_exports(self, step: int) -> None:
-        """Renames the exports of a run that had finished, since it now has a later checkpoint."""
+        """Renames the exported models of a run that had finished, since it now has a later checkpoint."""
         if finished_at(self._run) is not None:  # otherwise any export there was made by a Learner's user
             rename_old_exports(self._run, step)
 

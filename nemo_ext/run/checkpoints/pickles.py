@@ -42,7 +42,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def require_plain_data(tensors: Path) -> None:
-    """Raises Damaged, naming the file, unless a checkpoint's folder of tensors is safe for torch to load.
+    """Raises DamagedCheckpoint, naming the file, unless a checkpoint's folder of tensors is safe for torch to load.
 
     Its pickles may hold only plain data, its metadata may refer only to files in the folder, and no file may be cut
     short.

@@ -73,12 +73,13 @@ def finished_at(run: Path) -> int | None:
 
 
 def mark_finished(run: Path, step: int) -> None:
-    """Records in the run folder that the run finished at this step. Call it only once the exports are complete."""
+    """Records in the run folder that the run finished at this step. Call it only once the model has been exported."""
     write_atomically(run / _FINISHED, str(step))
 
 
 def rename_old_exports(run: Path, step: int) -> None:
-    """Renames the run's exports, `hf/` and `adapter/`, to `NAME-before-step-N`, and removes the `finished` marker.
+    """Renames a run's exported models, `hf/` and `adapter/`, to `NAME-before-step-N`, and removes its `finished`
+    marker.
 
     Call it before a later step is stored, so that an older model is never mistaken for the run's result.
     """
@@ -113,7 +114,7 @@ def recorded_recipe(run: Path) -> str | None:
 
 
 def _keep_earlier_recipe(run: Path, earlier: str, now: str) -> None:
-    """Stores the previous start's recipe in `earlier-recipes/`, and logs the keys that have changed since."""
+    """Stores the recipe that a run was last started with in `earlier-recipes/`, and logs the keys that have changed."""
     numbered = (run / "earlier-recipes" / f"{number}.yaml" for number in itertools.count(1))
     kept = next(each for each in numbered if not each.exists())
     kept.parent.mkdir(exist_ok=True)

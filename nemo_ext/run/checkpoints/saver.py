@@ -22,11 +22,12 @@ class Saver:
 
     @asynccontextmanager
     async def saving_if_due(self, step: int, metrics: Metrics, is_last: bool) -> AsyncIterator[None]:
-        """Saves a checkpoint of this step, if one is due, around the block that publishes and validates its weights.
+        """Saves a checkpoint of this step, if one is due, around an `async with` block.
 
-        The tensors are copied before the block, while the trainer still holds its GPUs. The rest is added after it,
-        when `metrics` has the validation score that decides which checkpoint is the best. Raises RunError if the run
-        has diverged, and Suspended, once the checkpoint is on disk, if the run has been told to stop.
+        The block sends the step's weights to the engines and validates them. The tensors are copied before the block,
+        while the trainer still holds its GPUs. The rest is added after it, when `metrics` has the validation score that
+        decides which checkpoint is the best. Raises RunError if the run has diverged, and Suspended, once the
+        checkpoint is on disk, if the run has been told to stop.
         """
         if self.checkpoints.is_due(step, is_last):
             await self._copy_tensors(step)

@@ -52,7 +52,7 @@ class State(BaseModel):
     def read(cls, checkpoint: Path) -> Self:
         """Reads a checkpoint's `state.json`, without verifying any checksum.
 
-        Raises Damaged if the file cannot be parsed, and UserError if its format version is unknown.
+        Raises DamagedCheckpoint if the file cannot be parsed, and UserError if its format version is unknown.
         """
         try:
             content = read_json(checkpoint / STATE_FILE)

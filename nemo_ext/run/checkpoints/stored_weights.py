@@ -17,16 +17,19 @@ from nemo_ext.transfer.blocks import Block
 
 @dataclass(frozen=True)
 class StoredWeights:
-    """Reads blocks of weights from disk for an engine: from the recipe's model, or from a checkpoint trained from it.
+    """Reads slices of weight tensors from disk for an inference engine: from the recipe's model, or a checkpoint of it.
 
-    This is a `BlockReader`. The values are those that a refit from the trainer would have sent.
+    This is a `BlockReader`. The values are those that the trainer would have sent.
     """
 
     model: Model
     checkpoint: Path | None
 
     def open(self) -> Callable[[Block], Tensor]:
-        """Opens the files, and returns a function that reads one block. LoRA's adapters are merged as in an export."""
+        """Opens the model's or the checkpoint's files, and returns a function that reads one slice of a weight tensor.
+
+        LoRA's adapters are merged as in an export.
+        """
         model = Pretrained(self.model.path)
         read_region = self._open_checkpoint(self.checkpoint, model) if self.checkpoint else self._open_folder(model)
 

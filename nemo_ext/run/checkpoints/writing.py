@@ -28,7 +28,10 @@ class PendingCheckpoint:
     """
 
     def __init__(self, run: Path, step: int, trainer: Trainer, in_background: bool) -> None:
-        """Creates the temporary folder and starts saving the tensors. Training may continue as soon as this returns."""
+        """Creates a checkpoint's temporary folder, and starts saving the trainer's tensors in it.
+
+        Training may continue as soon as this returns.
+        """
         self.step = step
         self._trainer: TrainerStatus = trainer
         self.outcome: Future[None] | None = None  # set by `complete`; done when the save has succeeded or failed
@@ -41,7 +44,7 @@ class PendingCheckpoint:
     def complete(
         self, state: State, arrays: bytes, before_commit: Callable[[], None], after_commit: Callable[[], None]
     ) -> None:
-        """Starts a thread that writes the remaining files, waits for the tensors, and gives the folder its final name.
+        """Starts a thread that writes a checkpoint's other files, waits for its tensors, and gives it its final name.
 
         The two callbacks run in that thread, just before and just after the rename. `outcome` becomes the thread's
         future.
@@ -49,7 +52,9 @@ class PendingCheckpoint:
         self.outcome = WorkerThread().submit(partial(self._complete, state, arrays, before_commit, after_commit))
 
     def discard(self) -> None:
-        """Abandons the save and removes its temporary folder. A checkpoint that is already complete is kept."""
+        """Abandons the checkpoint being written, and removes its temporary folder. One that is already complete is
+        kept.
+        """
         self._tensors.give_up()
         if self.outcome:
             wait([self.outcome])

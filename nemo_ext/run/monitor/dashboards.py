@@ -25,7 +25,10 @@ type Opener = Callable[[int], AbstractContextManager[Listener]]
 
 @contextmanager
 def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
-    """Yields a metrics listener for each dashboard that the recipe turns on, and closes the dashboards afterwards."""
+    """Yields a callback for each step's metrics for each dashboard (TensorBoard, W&B) that the recipe turns on.
+
+    The dashboards are closed afterwards.
+    """
     openers: dict[str, Opener] = {}
     if recipe.monitor.tensorboard:
         openers["TensorBoard"] = partial(_tensorboard, run)
@@ -37,7 +40,7 @@ def dashboards(run: Path, recipe: Recipe) -> Iterator[list[Listener]]:
 
 @contextmanager
 def background_listener(name: str, opener: Opener) -> Iterator[Listener]:
-    """Yields a metrics listener that queues each step for a background thread, which writes it to a dashboard.
+    """Yields a callback that queues each step's metrics for a background thread, which writes them to a dashboard.
 
     The thread calls `opener` when the first step arrives. If the dashboard fails, a warning is logged and the run
     continues. Leaving the `with` block waits a limited time for the queue to be written.

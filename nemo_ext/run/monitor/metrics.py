@@ -29,7 +29,7 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
 
 
 class Monitor:
-    """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to the listeners."""
+    """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to callbacks."""
 
     def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = ()) -> None:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
@@ -58,7 +58,10 @@ class Monitor:
         return self._metrics
 
     def finish_step(self, step: int) -> None:
-        """Writes the metrics of the step that `start_step` began, and passes them to the listeners."""
+        """Appends the current step's metrics to `metrics.jsonl`, and passes them to the callbacks, such as dashboards.
+
+        The current step is the one that `start_step` began.
+        """
         metrics, self._metrics = self._metrics, {}  # time that is measured between steps is discarded
         metrics["timing/train/total_step_time"] = time.perf_counter() - self._started_at
         if "train/tokens" in metrics:

@@ -19,12 +19,15 @@ class PlannedStep(BaseModel):
     assumptions: list[str]  # as text for the user
 
     def write(self, run: Path) -> None:
-        """Writes the estimate to the run folder, replacing any earlier one."""
+        """Writes the estimate of a training step's duration to the run folder, replacing any earlier one."""
         write_atomically(run / _FILE, self.model_dump_json())
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        """Reads a run folder's estimate. Returns None if the run has not finished, or is of an earlier release."""
+        """Reads the estimate of a training step's duration from a run folder.
+
+        Returns None if the run has not finished, or is of an earlier release.
+        """
         if not (run / _FILE).exists():
             return None
         try:

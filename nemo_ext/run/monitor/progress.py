@@ -14,7 +14,7 @@ _SHOWN = {"train/reward": "reward", "train/loss": "loss", "validation/accuracy":
 
 @contextmanager
 def progress_bar(label: str, steps: int) -> Iterator[Listener]:
-    """Yields a metrics listener that shows the progress of a run of `steps` steps.
+    """Yields a callback that takes each step's metrics, and shows the progress of a run of `steps` steps.
 
     The time left is estimated from the mean duration of the last 20 steps.
     """

@@ -100,7 +100,7 @@ def _write_page(template: str, out: Path, **variables: Any) -> None:
 
 
 def _series(lines: list[dict[str, float]], pattern: str) -> dict:
-    """Returns the (step, value) pairs of each metric that matches a pattern of `_CHARTS`, by the name of its curve."""
+    """Returns the (step, value) pairs of each metric whose name matches a chart's regular expression, by curve name."""
     series: dict[str, list[tuple[float, float]]] = {}
     for line in lines:
         for key, value in line.items():
@@ -111,7 +111,7 @@ def _series(lines: list[dict[str, float]], pattern: str) -> dict:
 
 
 def _is_total_and_only_part(series: dict[str, list[tuple[float, float]]]) -> bool:
-    """Returns whether the second of two series is a part of the first, such as one reward, with the same values."""
+    """Returns whether two metric series are a total and its only component, such as one reward, with equal values."""
     (total, values), (part, others) = series.items()
     return part.startswith(f"{total}/") and values == others
 
@@ -126,7 +126,7 @@ def _phases(steps: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _snapshots(run: Path) -> list[Snapshot]:
-    """Reads a few of the run's training snapshots, evenly spaced from the newest back to the first."""
+    """Reads the sample prompts and answers of a few training steps, evenly spaced from the newest back to the first."""
     paths = list(snapshot_files(run).values())
     chosen = np.linspace(len(paths) - 1, 0, min(len(paths), _MAX_SNAPSHOTS)).round().astype(int)
     return [read_snapshot(paths[index], Snapshot) for index in chosen]

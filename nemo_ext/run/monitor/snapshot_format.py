@@ -23,7 +23,7 @@ class TextSpan(BaseModel):
 
 
 class Answer(BaseModel):
-    """One answer in a snapshot: the decoded text that followed the prompt, with its reward and advantage."""
+    """A sample answer in the HTML report: the decoded text that followed the prompt, with its reward and advantage."""
 
     stretches: list[TextSpan]
     reward: float | None
@@ -32,7 +32,7 @@ class Answer(BaseModel):
 
 
 class Group(BaseModel):
-    """One prompt in a snapshot, with those of its answers that the report shows."""
+    """One sample prompt for the HTML report, with those of its answers that the report shows."""
 
     name: str  # the sample's id
     size: int  # how many answers the group had, including those that are not shown
@@ -60,13 +60,19 @@ class ValidationSnapshot(BaseModel):
 
 
 def snapshot_files(run: Path, prefix: str = TRAINING) -> dict[int, Path]:
-    """Returns the paths of a run's snapshots of the kind that `prefix` names, by step and earliest first."""
+    """Returns the paths of a run's snapshots (sample answers for the HTML report), by step and earliest first.
+
+    `prefix` names the kind of snapshot.
+    """
     found = {path.stem.removeprefix(prefix): path for path in (run / FOLDER).glob(f"{prefix}*.json")}
     return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
 
 
 def read_snapshot[T: BaseModel](path: Path, kind: type[T]) -> T:
-    """Reads a snapshot file as the class `kind`. Raises UserError if the file is damaged or in another format."""
+    """Reads a snapshot, which is a file of sample answers for the HTML report, as the class `kind`.
+
+    Raises UserError if the file is damaged or in another format.
+    """
     try:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:

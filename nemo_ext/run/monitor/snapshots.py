@@ -49,13 +49,14 @@ class Snapshots:
         self._tokenizer = tokenizer
 
     def rewind(self, step: int | None) -> None:
-        """Deletes the snapshots of the steps after `step`, or all if it is None, since those will run again."""
+        """Deletes the report's sample answers after `step`, or all if it is None, since those steps will run again."""
         for number, path in (*snapshot_files(self._run).items(), *snapshot_files(self._run, VALIDATION).items()):
             if step is None or number > step:
                 path.unlink()
 
     def take(self, step: int, groups: Sequence[TrajectoryGroup], expert_load: np.ndarray) -> None:
-        """Writes a snapshot of some of a training step's groups and of the experts' load, if one is due.
+        """Writes some of a step's prompts and answers, and the experts' load, for the HTML report, if a snapshot is
+        due.
 
         One is due at the first step, at the last, and every `monitor.snapshot_every` steps, unless that key is 0.
         """
@@ -70,7 +71,7 @@ class Snapshots:
         self._write(TRAINING, step, snapshot)
 
     def take_validation(self, step: int, scored: Sequence[ScoredGroup]) -> None:
-        """Writes a snapshot of a validation: the first answer with a reward to each of the first held-out rows."""
+        """Writes validation samples for the HTML report: the first scored answer to each of the first held-out rows."""
         if not (self._settings.snapshot_every and self._settings.snapshot_validation_rows):
             return
         rows, pictures = {}, dict[str, str]()
