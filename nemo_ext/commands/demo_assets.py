@@ -41,7 +41,7 @@ _MODELS = {
 
 
 def write_stand_in(name: str, folder: Path, seed: int = 0) -> None:
-    """Writes an untrained tiny model of the same family as the `demo:` model `name`, without running its warm-up."""
+    """Writes an untrained tiny model of the same family as the `demo:` model `name`, without its SFT warm-up."""
     _require_known(name, list(_MODELS))
     write_demo_model(folder, seed, family=_MODELS[name.removeprefix(PREFIX)].family)
 
@@ -60,8 +60,8 @@ def with_demo_data[S: Sources | None](sources: S, folder: Path, seed: int) -> S 
 def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
     """Generates the `demo:` models and datasets that a recipe names, and returns the recipe with their paths.
 
-    Everything is written under `folder`, and a model that is there already is reused. A model with a warm-up is trained
-    here, by a short run.
+    Everything is written under `folder`, and a model that is there already is reused. A model with an SFT warm-up is
+    trained here, by a short run.
     """
     for key in ("train", "validation"):
         recipe = recipe.changed("data", **{key: with_demo_data(getattr(recipe.data, key), folder, recipe.run.seed)})
@@ -77,7 +77,7 @@ def with_demo_assets(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def _model(recipe: Recipe, folder: Path) -> Path:
-    """Returns the folder of the recipe's `demo:` model, after writing it and running its warm-up if necessary."""
+    """Returns the folder of the recipe's tiny `demo:` model, first generating it and warming it up by SFT if needed."""
     random, warm_up = folder / "model", folder / "warm-up"
     warm_up_recipe, tokens, family, text_config = _MODELS[recipe.model.path.removeprefix(PREFIX)]
     if not random.exists():

@@ -20,10 +20,11 @@ from nemo_ext.run.teacher import teacher_layout
 
 
 def fit_to_gpus(imported: ImportedRecipe) -> None:
-    """Changes an imported recipe's parallelism and memory settings in place, as little as possible, so that it fits.
+    """Changes the parallelism and memory settings of a recipe from NeMo-RL or verl, so that it fits in GPU memory.
 
-    Only how the work is done changes, and not what is learnt. If that is not enough, the problem is added to
-    `needs_attention`. A recipe that came without a parallel layout gets the fastest one.
+    They are changed in place, and as little as possible. Only how the work is done changes, and not what is learnt. If
+    that is not enough, the problem is added to `needs_attention`. A recipe that came without a parallel layout gets the
+    fastest one.
     """
     if imported.has_unknown_model:
         return
@@ -46,10 +47,10 @@ def fit_to_gpus(imported: ImportedRecipe) -> None:
 
 
 def _fit_teacher_layout(imported: ImportedRecipe, recipe: Recipe, teacher: Pretrained) -> Recipe:
-    """Returns the recipe with parallel sizes for the teacher that work here, and records any change in `imported`.
+    """Returns the recipe with parallel sizes for the distillation teacher that work here, and records any change.
 
-    The imported sizes are those of an inference engine, which can split a model further than Megatron can. If no sizes
-    work, the recipe is returned unchanged.
+    The sizes in `imported`, a recipe converted from NeMo-RL or verl, are those of an inference engine, which can split
+    a model further than Megatron can. If no sizes work, the recipe is returned unchanged.
     """
     given = recipe.teacher.parallel
     sizes = [(given.tensor, given.expert)]
@@ -72,7 +73,7 @@ def _halves(size: int) -> list[int]:
 
 
 def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
-    """Applies the planner's best overrides to `imported`, or records that the recipe cannot fit its cluster."""
+    """Applies the settings that best fit a recipe from NeMo-RL or verl in GPU memory, or records that it cannot fit."""
     try:
         problems = estimate_memory(recipe, model).problems
     except UserError as error:  # a layout that cannot work here
@@ -93,7 +94,10 @@ def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
 
 
 def _make_plannable(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
-    """Halves `parallel.tensor` until the model can be split so, or `nemo-ext plan` would propose nothing."""
+    """Halves an imported recipe's tensor-parallel size until the model can be split that many ways.
+
+    Otherwise `nemo-ext plan` would propose no settings with which the recipe fits in memory.
+    """
     for tensor in _halves(recipe.parallel.tensor):
         with suppress(UserError):
             estimate_memory(recipe.changed("parallel", tensor=tensor), model)
@@ -103,7 +107,7 @@ def _make_plannable(imported: ImportedRecipe, recipe: Recipe, model: Pretrained)
 
 
 def _apply_overrides(imported: ImportedRecipe, overrides: list[str], reason: str) -> None:
-    """Applies `section.key=value` overrides to the imported recipe, and records the reason for its report."""
+    """Applies `section.key=value` overrides to a recipe from NeMo-RL or verl, and records why for the user."""
     for override in overrides:
         key, _, text = override.partition("=")
         section, _, name = key.partition(".")

@@ -56,7 +56,7 @@ class Plan:
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the plan as the dict that `nemo-ext plan --json` prints, with sizes in bytes."""
+        """Returns the memory and time estimates as the dict that `nemo-ext plan --json` prints, with sizes in bytes."""
         estimate = self.estimate
         return {
             "parameters": estimate.parameters,
@@ -82,7 +82,7 @@ class Plan:
 
 
 def describe_proposal(proposal: Proposal) -> str:
-    """Formats a proposal as a line of overrides to paste into a command, with its estimated step time as a comment."""
+    """Formats suggested recipe overrides as a line to paste into a command, with their step time as a comment."""
     return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
 
 
@@ -141,7 +141,10 @@ def folder_with_config(path: str, scratch: Path) -> Path:
 
 
 def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
-    """Opens the recipe's local datasets, tokenises their first rows if the tokenizer is here, and returns notes."""
+    """Opens the recipe's local datasets, and tokenises their first rows if the tokenizer is here.
+
+    Returns remarks for the user, such as which datasets could not be checked.
+    """
     notes = []
     if not (recipe.data.train or recipe.data.trajectories):
         notes.append("data.train is not set")

@@ -89,7 +89,7 @@ class Sampler:
         return sums.read_text(encoding="utf-8") if sums.exists() else str(self._checkpoint)
 
     def open_data(self, sources: Sources) -> Dataset:
-        """Opens a dataset whose rows are encoded as prompts for this model."""
+        """Opens a dataset whose rows are encoded as prompts for the model that is sampled from."""
         return open_data(sources, self.recipe, self._model, self._rewards)
 
     def run[T](self, work: Callable[[Generation], Awaitable[T]], logs: Path) -> T:
@@ -117,7 +117,10 @@ class Sampler:
 
 
 def _hash_on_engines(workers: GenerationWorkers, paths: Sequence[Path]) -> list[str]:
-    """Returns the checksum of each file. The replicas divide them, since a large checkpoint takes one node an hour."""
+    """Returns the checksum of each file.
+
+    The inference engine's replicas divide the files, since a large checkpoint takes one node an hour.
+    """
     engines = [replica.engine for replica in workers.replicas]
     shares = [paths[index :: len(engines)] for index in range(len(engines))]
     hashes = results([engine.submit(Engine.hash_files, own) for engine, own in zip(engines, shares, strict=True)])

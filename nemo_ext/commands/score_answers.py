@@ -75,7 +75,7 @@ type _Line = tuple[Problem, Response] | BadRow
 
 
 class _Reader:
-    """Turns each input row into the problem and the response that reward functions take.
+    """Turns each input row of `nemo-ext reward` into what reward functions take: the prompt's data and the response.
 
     The row's reference answer, choices and source are read as in training.
     """
@@ -85,7 +85,9 @@ class _Reader:
         self.estimated = 0  # the number of lines whose length in tokens had to be estimated
 
     def read(self, index: int) -> _Line:
-        """Returns a row's problem and response, or the error if the row cannot be read."""
+        """Returns a row's prompt data and response, as reward functions take them, or the error if the row cannot be
+        read.
+        """
         try:
             with self._rows.record(index) as (record, name, part):
                 return self._problem(record, name, part), self._response(Fields(record))
@@ -107,7 +109,7 @@ class _Reader:
         return Problem.of(sample, self._recipe.rollout.max_new_tokens, partial(self._pictures, sample, part.finder))
 
     def _pictures(self, sample: Sample, finder: MediaFinder) -> list[Picture]:
-        """Returns a sample's images and some frames of its videos, for a judge.
+        """Returns a sample's images and some frames of its videos, for an LLM judge.
 
         They keep their stored size, since there is no model here to resize them for.
         """
@@ -136,7 +138,7 @@ class _Reader:
 
 
 def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
-    """Scores the lines, and yields an output line for each, in order.
+    """Scores the lines of a file of answers with the reward functions, and yields an output line for each, in order.
 
     Consecutive lines that differ only in their responses are scored as one group.
     """
@@ -163,7 +165,7 @@ def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
 
 
 def _group_of(line: _Line) -> Any:
-    """Returns a key that is equal for lines that differ only in their responses."""
+    """Returns a key that is equal for those lines of a file of answers that differ only in their responses."""
     if isinstance(line, BadRow):
         return line
     return {key: value for key, value in line[0].row.items() if key not in _RESPONSE_COLUMNS}

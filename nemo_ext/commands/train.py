@@ -146,7 +146,7 @@ class Training:
         return step >= self.recipe.run.steps or rows_drawn >= self._max_rows
 
     def _steps(self, run: Run, source: Source, weights: WeightSync) -> Steps:
-        """Builds the run's `Steps`, which end at `run.steps` or once the source has drawn `run.epochs` of rows."""
+        """Builds the runner of the training steps, which end at `run.steps` or after `run.epochs` of the data."""
 
         def is_last(step: int) -> bool:
             return self._is_last(step, source.rows_drawn)
@@ -205,7 +205,7 @@ class Training:
                     log.warning("%s. Restarting from the last checkpoint.", failure)
 
     async def _attempt(self, workers: Workers, then: Afterwards | None) -> Any:
-        """Resumes, trains and exports with one set of workers."""
+        """Resumes from any checkpoint, trains to the last step and exports the model, with one set of workers."""
         recipe = self.recipe
         with (
             progress_bar(recipe.algorithm.name, recipe.run.steps) as progress,
@@ -227,7 +227,11 @@ class Training:
 
     @asynccontextmanager
     async def _open_source_and_weights(self, run: Run, workers: Workers) -> AsyncIterator[tuple[Source, WeightSync]]:
-        """Yields the source of batches and the `WeightSync`: for recorded groups, for SFT or DPO, or for RL."""
+        """Yields the run's source of batches, and the object that gives the trainer its GPUs and any engines new
+        weights.
+
+        Both depend on the kind of run: training on recorded groups, SFT or DPO, or RL.
+        """
         recipe, per_step = self.recipe, self.recipe.algorithm.prompts_per_step
         if recipe.data.trajectories:
             yield Replay(self._recorded, per_step), TrainerOnly(workers.trainer)
@@ -245,7 +249,7 @@ class Training:
                 yield build_buffer(recipe, self._dataset, generation, run.gap_check), weights
 
     def _export(self, trainer: Trainer) -> None:
-        """Writes the final model and any LoRA adapters, marks the run as finished, and stores the planned step time."""
+        """Writes the final model and any LoRA adapters, marks the run finished, and stores the estimated step time."""
         rename_old_exports(self.folder, trainer.weight_version)
         trainer.export(self.folder / "hf")
         if self.recipe.model.lora.rank:

@@ -149,7 +149,10 @@ class _Job:
                 )
 
     def _write(self, output: Output, scored: Sequence[ScoredGroup], rows: int) -> None:
-        """Appends a batch's lines to the output and updates the totals. `rows` includes the batch's unusable rows."""
+        """Appends a batch of scored answers to the output file of `nemo-ext generate`, and updates the totals.
+
+        `rows` is the batch's number of input rows, including the unusable ones.
+        """
         lines = [line for each in scored for line in self._writer.lines(each)]
         progress, total = output.progress, len(self._dataset)
         for each in scored:

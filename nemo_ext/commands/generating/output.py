@@ -39,7 +39,8 @@ class Output:
     """A JSONL output file that can be continued after an interruption. Use it in a `with` block.
 
     Entering the block locks the file, loads `progress`, and cuts off whatever was written after the progress was last
-    stored. That raises UserError if the file was begun with another `identity`.
+    stored. That raises UserError if the file was begun with another `identity`, which holds hashes of the inputs that
+    determine the output.
     """
 
     def __init__(self, path: Path, identity: dict[str, str]) -> None:
@@ -65,7 +66,8 @@ class Output:
         self._file.close()
 
     def append(self, lines: Sequence[dict[str, Any]]) -> None:
-        """Appends lines to the file, and then stores `progress`.
+        """Appends lines to the output file, and then stores `progress`, the counts from which an interrupted job
+        resumes.
 
         The caller must first have added these lines' rows and answers to the counts in `progress`.
         """
@@ -85,7 +87,10 @@ class Output:
             raise UserError(f"another command is writing to {self._path}") from None
 
     def _stored_progress(self) -> Progress:
-        """Reads the progress of an existing output file. Raises UserError if the file cannot be continued."""
+        """Reads how far an earlier `nemo-ext generate` got with this output file.
+
+        Raises UserError if the file cannot be continued.
+        """
         path, size = self._path, self._path.stat().st_size
         if not self._progress_file.exists():
             if size:

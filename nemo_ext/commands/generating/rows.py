@@ -37,7 +37,7 @@ class Selection:
 
     @property
     def reads_accuracy(self) -> bool:
-        """Whether the filter needs to know which answers are right, and not only their rewards."""
+        """Whether the filter on generated answers needs to know which answers are right, and not only their rewards."""
         return self.keep == "right" or (self.min_accuracy, self.max_accuracy) != (None, None)
 
     def takes(self, accuracy: float) -> bool:
@@ -46,7 +46,7 @@ class Selection:
         return least <= accuracy <= (math.inf if self.max_accuracy is None else self.max_accuracy)
 
     def answers_of(self, group: ScoredGroup) -> list[int]:
-        """Returns the indices of the group's answers that `keep` selects.
+        """Returns the indices of those answers to one prompt that `nemo-ext generate` writes, according to `--keep`.
 
         An answer that was cut off never counts as right or best, since SFT on it would teach the model to stop there.
         """
@@ -70,8 +70,8 @@ class RowWriter:
         self._media, self._selection = out.with_name(f"{out.name}.media"), selection
 
     def lines(self, group: ScoredGroup) -> Iterator[Line]:
-        """Yields the output lines for one row: a conversation for each selected answer, or the row itself for
-        `prompts`.
+        """Yields the output lines for one row: a conversation for each selected answer, or with `--keep prompts` the
+        row.
 
         Nothing is yielded for a row outside the accuracy bounds. The row's accuracy is the mean over its answers that
         have a reward, since an answer whose reward failed is not known to be wrong.

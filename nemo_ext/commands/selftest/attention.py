@@ -26,14 +26,17 @@ def example_pack() -> Pack:
 
 
 def random_heads(pack: Pack) -> list[Tensor]:
-    """Returns random float64 queries, keys and values for a pack's tokens, from a fixed seed."""
+    """Returns random float64 queries, keys and values for the tokens of a packed micro-batch, from a fixed seed."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(len(pack.token_ids), heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     return [torch.randn(shape, dtype=torch.float64, generator=generator, requires_grad=True) for shape in shapes]
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
-    """Computes reference attention from the full score matrix. Each token sees itself and its ancestors in the tree."""
+    """Computes reference attention from the full score matrix.
+
+    Each token sees itself and its ancestors in `pack`, a micro-batch that is packed as a prefix tree.
+    """
     sees = torch.zeros(len(query), len(query), dtype=torch.bool)
     for path in map(pack.path, range(len(pack.members))):
         for depth, row in enumerate(path):

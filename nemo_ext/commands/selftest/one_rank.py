@@ -15,7 +15,9 @@ from nemo_ext.trainer.trainer import Trainer
 
 
 class OneRank:
-    """A `Team` of one trainer rank, whose methods are called directly in the caller's thread."""
+    """A group of workers (a `Team`) with only one trainer rank, whose methods are called directly in the caller's
+    thread.
+    """
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
@@ -27,7 +29,7 @@ class OneRank:
     def submit[**P, R](
         self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Call[R]]:
-        """Calls a method on the rank, and returns a list with one `Call`, which has already finished."""
+        """Calls a method on the only trainer rank, and returns a list with one future, which has already finished."""
         call: Call[R] = Call()
         call.set_result(*self.call(method, *args, **kwargs))
         return [call]
@@ -40,7 +42,10 @@ class OneRank:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[R]:
-        """Calls a method on the rank with the first of the `shares`, and returns its result in a list of one."""
+        """Calls a method on the only trainer rank, and returns its result in a list of one.
+
+        `shares` holds the arguments to divide between ranks, of which this rank gets the first.
+        """
         return self.call(method, shares[0], *args, **kwargs)
 
     def share[T](self, argument: T) -> T:

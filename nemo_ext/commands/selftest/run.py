@@ -163,7 +163,7 @@ def run_checks(nodes: int = 1, only: str = "") -> list[Check]:
 
 
 def _call(function: str, *args: Any) -> Any:
-    """Prepares a check's process, and calls the check function given as `module:name` within this package."""
+    """Prepares the process of one self-test check, and calls its function, given as `module:name` in this package."""
     os.dup2(2, 1)  # keep standard output for the table of results
     if not torch.cuda.is_available():
         os.environ.update(TORCHDYNAMO_DISABLE="1", GLOO_SOCKET_IFNAME="lo")

@@ -15,8 +15,8 @@ from nemo_ext.run.workers import start_workers
 def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
     """Trains for two steps with vLLM, and returns a check of the sampler-trainer log-prob gap for each step.
 
-    The first step shows that vLLM and the trainer agree. The second follows a large update, so it fails if the refit
-    left vLLM with old weights.
+    The first step shows that vLLM and the trainer agree. The second follows a large update, so it fails if the weight
+    transfer left vLLM with old weights.
     """
     _, first, second = read_metrics(train(recipe))
     limit = 1e-3 if recipe.model.dtype == "float32" else 3e-2

@@ -34,11 +34,11 @@ def hub_caches() -> dict[str, Path]:
 
 
 def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[str, str]:
-    """Returns the environment variables to pass to the job through sbatch's environment, never through a file.
+    """Returns the environment variables to pass to a Slurm job through sbatch's environment, never through a file.
 
-    They may be secrets: the site's `pass_env`, the API keys of judge rewards, and W&B's settings and key. Variables
-    that the site's `env` sets are left out. Raises UserError if a needed one is missing, except that a dry run does
-    without the keys.
+    `site` holds the cluster's Slurm settings. The variables may be secrets: those in the site's `pass_env`, the API
+    keys of judge rewards, and W&B's settings and key. Variables that the site's `env` sets are left out. Raises
+    UserError if a needed one is missing, except that a dry run does without the keys.
     """
     if missing := [name for name in site.pass_env if name not in os.environ]:
         raise UserError(f"the site's pass_env names {', '.join(missing)}, which this shell does not export")
@@ -63,8 +63,8 @@ def passed_variables(recipe: Recipe, site: Site, dry_run: bool = False) -> dict[
 def export_option(site: Site, names: Sequence[str]) -> list[str]:
     """Returns the `--export` argument that sbatch needs to pass on the variables `names`, or an empty list.
 
-    One is needed only where the site's sbatch options or `SBATCH_EXPORT` restrict what is exported. The names are then
-    added to the restricted list.
+    One is needed only where the cluster's sbatch options in `site` or `SBATCH_EXPORT` restrict what is exported. The
+    names are then added to the restricted list.
     """
     chosen = [option.removeprefix("--export=") for option in site.sbatch_options if option.startswith("--export=")]
     exported = os.environ.get("SBATCH_EXPORT") or (chosen[-1] if chosen else "ALL")
