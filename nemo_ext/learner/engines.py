@@ -24,12 +24,18 @@ from nemo_ext.system.threads import LoopThread
 
 
 class Engines:
-    """Samples and scores episodes for a `Learner`. Its methods block, and any thread may call them."""
+    """Samples and scores episodes for a `Learner`, the API for a user's own training loop.
+
+    Its methods block, and any thread may call them.
+    """
 
     def __init__(
         self, recipe: Recipe, workers: Workers, rewards: Rewards, generation: Generation, thread: LoopThread
     ) -> None:
-        """Wraps objects that are already open. `thread` runs the event loop on which `generation` was opened."""
+        """Sets up sampling and scoring for a user's training loop, on workers and rewards that are already running.
+
+        `thread` runs the event loop on which `generation`, the objects that play and score episodes, was opened.
+        """
         self._recipe, self._workers, self._rewards = recipe, workers, rewards
         self._generation, self._thread = generation, thread
         self._draws: dict[int, int] = {}  # how many seeds have been drawn in the current step

@@ -192,8 +192,9 @@ class Learner:
         return self._engines
 
     def _run_then_publish[T](self, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs work that uses the trainer on the event loop, and then publishes the weights so that sampling can
-        resume.
+        """Runs work that uses the trainer on the event loop, and then sends the weights to the engines.
+
+        Sampling can then resume.
         """
 
         async def then_publish() -> T:
@@ -222,7 +223,10 @@ class Learner:
         return example
 
     def _require_fresh_enough(self, group: TrajectoryGroup | None) -> list[TrajectoryGroup]:
-        """Returns the group, if any, in a list. Raises UserError if it is staler than the recipe allows."""
+        """Raises UserError if a group of answers was sampled with older weights than `rollout.max_staleness` allows.
+
+        Otherwise returns the group in a list, which is empty for None.
+        """
         if group is None:
             return []
         age = self.steps - min(int(each.columns[WEIGHT_VERSIONS].min()) for each in group.trajectories)
