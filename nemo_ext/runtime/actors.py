@@ -87,12 +87,16 @@ class Actor[W](ABC):
 
     @abstractmethod
     def _send(self, call: Call[Any], method: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Starts a method of the `Host` in the actor's process, and completes `call` when that method ends."""
+        """Starts a remote call in the actor's process, and completes the future `call` when it ends.
+
+        `method` is a method of `Host`, the object in that process that holds the worker.
+        """
 
     def _call_host(self, seconds: float, method: str, args: tuple, kwargs: dict[str, Any]) -> Call[Any]:
-        """Starts a method of the actor's `Host` with a timeout of `seconds`, and returns the call's future.
+        """Starts a remote call in the actor's process with a timeout of `seconds`, and returns the call's future.
 
-        The future records the log's size, so that a report of a hang can skip what was logged before the call.
+        `method` is a method of `Host`, the object in that process that holds the worker. The future records the log's
+        size, so that a report of a hang can skip what was logged before the call.
         """
         if time.monotonic() - self._log_checked_at > _LOG_CHECK_SECONDS:
             self._log_size = self.log.stat().st_size if self.log.exists() else 0
@@ -121,7 +125,9 @@ class Runtime(Protocol):
         """Returns the places where workers can run: a slot for each GPU or, without GPUs, `cpu_ranks` CPU slots."""
 
     def actor(self, name: str, slot: Slot, supervision: Supervision, concurrency: int = 1) -> Actor[Any]:
-        """Returns a new actor on the slot's node, which runs up to `concurrency` calls at a time."""
+        """Returns a handle for a new worker process on the node of `slot`, which runs up to `concurrency` calls at a
+        time.
+        """
 
 
 class ActorTeam[W]:

@@ -39,7 +39,7 @@ _REAP_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Launch:
-    """A request to the fork server to start one worker process.
+    """A request to start one worker process, sent to the fork server, from which local workers are forked.
 
     It carries the driver's current working directory, import path and environment, which may have changed since the
     server started.
@@ -54,7 +54,7 @@ class Launch:
 
 
 class ForkServer:
-    """The driver's client for the fork server, through which it starts and kills local worker processes."""
+    """The driver's client for the fork server, a helper process that starts and kills local worker processes."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -76,7 +76,7 @@ class ForkServer:
         return self._thread.submit(partial(self._exchange, command, argument, listener)).result()
 
     def _exchange(self, command: str, argument: Any, listener: socket.socket | None) -> Any:
-        """Sends one command to the server and returns the reply. Raises WorkerFailure if the server has died."""
+        """Sends one command to the fork server and returns the reply. Raises WorkerFailure if the server has died."""
         try:
             self._connection.send((command, argument))
             if listener:
@@ -112,7 +112,10 @@ def fork_early() -> None:
 
 @contextmanager
 def fork_server() -> Iterator[ForkServer]:
-    """Yields a client for the fork server that `fork_early` started, or else for a new one that ends with the block."""
+    """Yields a client for the fork server, the helper process that starts and kills local worker processes.
+
+    That is the server that `fork_early` started, or else a new one that ends with the `with` block.
+    """
     if _forked:
         yield _forked[0]
         return
@@ -226,7 +229,7 @@ def _fork(main: Callable[[], None]) -> int:
 
 
 def _become_a_worker(launch: Launch, listener: socket.socket) -> NoReturn:
-    """Turns a newly forked child into a worker process, with the log, folder and environment that `launch` gives.
+    """Turns a newly forked child into a worker process, with the log, folder and environment that the driver asked for.
 
     If `launch.preload` is None, the child is replaced by a fresh interpreter. Otherwise it serves calls directly.
     """

@@ -59,7 +59,8 @@ class Host:
         """Does nothing. `Actor.ping` calls this method to check that the process is alive."""
 
     def call(self, method: str, seconds: float, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the worker's method of this name and returns its result. An exception is logged and raised again.
+        """Runs the named method of the worker object that this process holds, and returns its result. An exception is
+        logged and raised again.
 
         `seconds` is the caller's timeout. If the call takes 90% of it, every thread's stack is written to the log. An
         error from a full disk is raised as a RunError.

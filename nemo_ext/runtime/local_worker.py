@@ -1,4 +1,4 @@
-"""The main program of a local worker process, which accepts calls on a Unix socket and runs them on its `Host`."""
+"""The main program of a local worker process, which accepts calls on a Unix socket and runs them on its worker."""
 
 import os
 import pickle
@@ -61,14 +61,14 @@ def _accept(listener: socket.socket, host: Host, waiting: queue.SimpleQueue) -> 
 
 
 def _receive(channel: Channel, host: Host, waiting: queue.SimpleQueue) -> None:
-    """Queues each call that arrives on `channel`, until the connection ends."""
+    """Queues each remote call to this worker process that arrives on `channel`, until the connection ends."""
     with suppress(EOFError, OSError):
         while True:
             waiting.put(partial(_run_call, channel, host, *channel.receive()))
 
 
 def _run_call(channel: Channel, host: Host, number: int, request: bytes) -> None:
-    """Runs one pickled request on the host, and sends a `Reply` back under the request's number."""
+    """Runs one pickled remote call in this worker process, and sends its result or error back under `number`."""
     try:
         method, args, kwargs = pickle.loads(request)
         reply = cloudpickle.dumps(Reply("result", getattr(host, method)(*args, **kwargs)))

@@ -42,13 +42,13 @@ def checked_nodes(cluster: Cluster, packages: list[str], supervision: Supervisio
 
 
 def cpu_slots(ranks: int, nodes: list[dict[str, Any]]) -> list[Slot]:
-    """Returns one CPU slot for each of `ranks` trainer ranks, spread evenly over the nodes."""
+    """Places `ranks` trainer ranks evenly on the nodes' CPUs, and returns each one's slot (its node and device)."""
     hosts = (nodes[rank * len(nodes) // ranks] for rank in range(ranks))
     return [Slot(node["NodeID"], node["NodeManagerAddress"]) for node in hosts]
 
 
 def gpu_slots(cluster: Cluster, nodes: list[dict[str, Any]]) -> list[Slot]:
-    """Reserves `cluster.gpus_per_node` GPUs on each of the run's nodes, and returns one slot for each GPU.
+    """Reserves `cluster.gpus_per_node` GPUs on each of the run's nodes, and returns each one's slot (node and GPU).
 
     The slots are ordered node by node, so that neighbouring ranks, and with them tensor parallelism, stay on one node.
     Raises UserError if the GPUs do not become free in time.

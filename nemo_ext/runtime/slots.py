@@ -16,11 +16,11 @@ class Slot:
 
     @property
     def device(self) -> str:
-        """The slot's torch device name, such as `cuda:3` or `cpu`."""
+        """The name of the torch device on which the worker runs, such as `cuda:3` or `cpu`."""
         return f"cuda:{self.index}" if self.gpus else "cpu"
 
     def environment(self, threads: int) -> dict[str, str]:
-        """Returns the environment variables for a worker in this slot: its visible GPUs and its number of CPU threads.
+        """Returns the environment variables for a worker on this node and device: its visible GPUs and CPU threads.
 
         On a CPU, they also turn off `torch.compile`.
         """
@@ -30,7 +30,7 @@ class Slot:
 
 
 def replica_slots(layout: Layout, slots: list[Slot], is_separate: bool) -> list[list[Slot]]:
-    """Returns the slots of each engine replica, one for each of the replica's ranks.
+    """Returns where each engine replica runs: a slot (a node and a device) for each of the replica's ranks.
 
     Each replica gets consecutive GPUs. Those are the trainer's own or, if `is_separate`, the ones after the trainer's.
     Without GPUs, the replicas' ranks are spread evenly over the given slots.

@@ -1,4 +1,4 @@
-"""Loads a cluster's Slurm settings from the site file, and writes the sbatch script for one job."""
+"""Loads a cluster's Slurm settings from its settings file (the site file), and writes the sbatch script for one job."""
 
 import logging
 import os
@@ -95,7 +95,7 @@ def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
 
 
 def with_warning_seconds(site: Site, save_seconds: float) -> Site:
-    """Returns the site's settings with `warning_seconds` filled in.
+    """Returns a cluster's Slurm settings with `warning_seconds` filled in.
 
     That is how long before its time limit a job is told to save and stop. Unless the site sets it, the time covers one
     step and a save of `save_seconds`, but at most half the job. A warning is logged if it is too short for the save.
