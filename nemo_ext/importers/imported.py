@@ -25,7 +25,10 @@ class ImportedRecipe:
     needs_a_layout: bool = False  # whether parallel sizes must be chosen, since the source has none like Megatron's
 
     def report(self) -> str:
-        """Returns the notes on the import as text, grouped under headings, with the most urgent group first."""
+        """Returns a text for the user that says what became of each setting of the imported NeMo-RL or verl config.
+
+        The lines are grouped under headings, with the most urgent group first.
+        """
         sections = {
             "Needs your attention": self.needs_attention,
             "The mathematics differ": self.mathematics,
@@ -40,7 +43,7 @@ class ImportedRecipe:
         )
 
     def as_yaml(self) -> str:
-        """Returns the recipe as the text of a YAML file, with the import's report above it as comments."""
+        """Returns the converted recipe as YAML text, below comments that say what became of the original settings."""
         notes = f"Imported from {self.origin}'s {self.source.name}.\n{self.report()}"
         return "".join(f"# {line}\n" for line in notes.splitlines()) + to_yaml(self.recipe)
 

@@ -103,7 +103,7 @@ def _is_on(value: Any) -> bool:
 
 
 def _run_and_model(theirs: Settings, ours: ImportedRecipe, kind: str) -> None:
-    """Translates the run's length, the model, the cluster, the parallel sizes and LoRA.
+    """Translates NeMo-RL's run length, model, cluster, parallel sizes and LoRA settings into the nemo-ext recipe.
 
     `kind` is the name of the NeMo-RL recipe's main section: "grpo" or "sft".
     """
@@ -159,7 +159,7 @@ def _run_and_model(theirs: Settings, ours: ImportedRecipe, kind: str) -> None:
 
 
 def _optimizer(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the optimizer and the learning-rate schedule.
+    """Translates NeMo-RL's optimizer and learning-rate schedule into the nemo-ext recipe.
 
     A NeMo-RL recipe has optimizer settings for both its Megatron and its DTensor back end. Only those of the enabled
     back end are translated.
@@ -205,14 +205,17 @@ def _optimizer(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _logging(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the settings for TensorBoard and Weights & Biases."""
+    """Translates NeMo-RL's settings for TensorBoard and Weights & Biases into the nemo-ext recipe."""
     ours.set(monitor={"tensorboard": theirs.take("logger.tensorboard_enabled")})
     if theirs.take("logger.wandb_enabled"):
         ours.set(monitor={f"wandb_{key}": theirs.take(f"logger.wandb.{key}") for key in ("project", "name", "entity")})
 
 
 def _data(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the datasets, and copies the text of the prompt template and system prompt files into the recipe."""
+    """Translates NeMo-RL's datasets into the nemo-ext recipe, and copies in the text of its prompt files.
+
+    Those files hold the prompt template and the system prompt.
+    """
     ours.set(data={"shuffle": theirs.take("data.shuffle"), "max_tokens": theirs.take("data.max_input_seq_length")})
     for key in ("train", "validation"):
         if isinstance(theirs.peek(f"data.{key}"), list):
@@ -255,13 +258,13 @@ def _data(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _sft(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Selects SFT as the algorithm, and translates its batch size and maximum sequence length."""
+    """Selects SFT in the nemo-ext recipe, and translates NeMo-RL's batch size and maximum sequence length into it."""
     ours.set(algorithm={"name": "sft", "prompts_per_step": theirs.take("policy.train_global_batch_size")})
     ours.set(data={"max_tokens": theirs.take("policy.max_total_sequence_length")})
 
 
 def _grpo(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the settings of an RL recipe: the batch, the advantage, the loss, generation and the rewards."""
+    """Translates NeMo-RL's batch, advantage, loss, generation and reward settings into the nemo-ext recipe."""
     prompts, group = theirs.take("grpo.num_prompts_per_step"), theirs.take("grpo.num_generations_per_prompt")
     batch = theirs.take("policy.train_global_batch_size", prompts * group)
     if prompts * group % batch or batch % group:
@@ -329,7 +332,7 @@ def _grpo(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _generation(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the sampling settings of training and validation, and the GPUs that vLLM uses."""
+    """Translates NeMo-RL's sampling settings for training and validation, and vLLM's GPUs, into the nemo-ext recipe."""
 
     def take(key: str) -> Any:
         return theirs.take(f"{_GENERATION}.{key}")

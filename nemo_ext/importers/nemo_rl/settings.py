@@ -34,27 +34,33 @@ class Settings:
         self._remaining = dict(_leaves(self._tree, ""))
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """Returns the value of a dotted key without marking it as handled, or `default` if it is missing or null."""
+        """Returns the value of a dotted key of the NeMo-RL recipe, or `default` if it is missing or null.
+
+        The key is not marked as handled, so the importer may still report it to the user as not carried over.
+        """
         value: Any = self._tree
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
     def take(self, key: str, default: Any = None) -> Any:
-        """Returns the value of a dotted key, and marks that key and all keys nested under it as handled.
+        """Returns the value of a dotted key of the NeMo-RL recipe, or `default` if it is missing or null.
 
-        Returns `default` if the value is missing or null.
+        The key and all keys nested under it are marked as handled, so they are not reported to the user as left over.
         """
         self.drop(key, f"{key}.*")
         return self.peek(key, default)
 
     def drop(self, *patterns: str) -> dict[str, Any]:
-        """Marks the unhandled keys that match any glob pattern as handled, and returns them with their values."""
+        """Returns the NeMo-RL settings that match any glob pattern and that the importer has not yet dealt with.
+
+        The keys are returned with their values, and are marked as handled, so that no later call returns them.
+        """
         matching = [key for key in self._remaining if any(fnmatch.fnmatchcase(key, each) for each in patterns)]
         return {key: self._remaining.pop(key) for key in matching}
 
     def drop_disabled_sections(self) -> None:
-        """Marks as handled every key in a section whose `enabled` is false, since NeMo-RL ignores those too."""
+        """Makes the importer ignore every key in a section whose `enabled` is false, as NeMo-RL itself does."""
         for key, value in list(self._remaining.items()):
             if key.endswith(".enabled") and not value:
                 self.drop(key.removesuffix("enabled") + "*")

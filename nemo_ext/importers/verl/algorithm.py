@@ -26,7 +26,7 @@ def translate_algorithm(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _batch(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the prompts per step, the group size, the mini-batches, the staleness bound and dynamic sampling."""
+    """Translates verl's prompts per step, group size, mini-batches, staleness bound and dynamic sampling."""
     mini_batch = theirs.take("actor.ppo_mini_batch_size", int, 0)
     if mini_batch < 1:
         raise UserError("actor_rollout_ref.actor.ppo_mini_batch_size must be at least 1")
@@ -133,7 +133,7 @@ def _loss_aggregation(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _regularisers(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the entropy bonus and the KL loss."""
+    """Translates verl's entropy bonus and KL loss into the nemo-ext recipe."""
     ours.set(algorithm={"entropy_coef": theirs.take("actor.entropy_coeff", float)})
     if not theirs.take("actor.use_kl_loss", bool):
         return
@@ -145,7 +145,7 @@ def _regularisers(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the settings that concern the mismatch between the sampler and the trainer.
+    """Translates verl's settings for the mismatch between the inference engine's log-probs and the trainer's.
 
     These are importance sampling, taking the old log-probs from the sampler, FP8 generation and router replay.
     """
@@ -180,7 +180,7 @@ def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _sampling(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the limits on prompt and answer length, and the sampling settings of training and validation."""
+    """Translates verl's limits on prompt and answer length, and the sampling settings of training and validation."""
     longest = theirs.take("data.max_response_length", int)
     ours.set(
         data={"max_tokens": theirs.take("rollout.prompt_length", int)},

@@ -73,7 +73,10 @@ def translate_length(theirs: Settings, ours: ImportedRecipe) -> int | None:
 
 
 def _files(theirs: Settings, name: str) -> str | list[str] | None:
-    """Returns the path or paths of the verl setting `name`, and reports any that are unknown or missing."""
+    """Returns the path or paths of the verl setting `name`, and warns the user of any that cannot be found.
+
+    A path may be missing on this machine, or depend on a value that only running verl's shell script would reveal.
+    """
     value = theirs.peek(name)
     paths = [str(path) for path in (value if isinstance(value, list) else [value]) if path is not None]
     if not all(map(is_known, paths)):

@@ -1,6 +1,6 @@
 """verl's default values for the settings that the importer translates, with one table for each of verl's trainers.
 
-The keys are the short (normalised) names that `settings.py` defines.
+The keys are verl's keys as `settings.py` shortens them, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`.
 """
 
 from typing import Any

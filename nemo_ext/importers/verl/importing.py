@@ -61,7 +61,10 @@ def import_launch(path: Path, arguments: Sequence[str] = (), variables: Sequence
 
 
 def _translate(launch: Launch, ours: ImportedRecipe) -> None:
-    """Fills in the recipe and the report from a verl launch. Later translations read what the earlier ones set."""
+    """Translates verl's training command into a nemo-ext recipe, with a report on what became of each setting.
+
+    Both are written to `ours`. Later translations read what the earlier ones set.
+    """
     _check_the_trainer(launch, ours)
     theirs = Settings(launch, ours)
     _run(theirs, ours)
@@ -81,9 +84,9 @@ def _translate(launch: Launch, ours: ImportedRecipe) -> None:
 
 
 def _check_the_trainer(launch: Launch, ours: ImportedRecipe) -> None:
-    """Reports a trainer module or Hydra config that the importer does not know.
+    """Warns the user if verl's command names an entry point or a Hydra config that the importer does not know.
 
-    Raises UserError if the launch starts verl's generation or evaluation rather than training.
+    Raises UserError if the command starts verl's generation or evaluation rather than training.
     """
     if re.search("main_(generation|eval)", launch.module):
         raise UserError(f"it starts {launch.module}, which does not train; see `nemo-ext --help` for ours")
@@ -99,7 +102,7 @@ def _check_the_trainer(launch: Launch, ours: ImportedRecipe) -> None:
 
 
 def _run(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the run's folder, seed and loggers, and reports a request to resume from a verl checkpoint."""
+    """Translates verl's output folder, seed and loggers, and warns the user of a request to resume its checkpoint."""
     folder = str(theirs.peek("trainer.default_local_dir", ""))
     if folder and is_known(folder):
         folder = f"{folder.rstrip('/')}-nemo-ext"  # keeps the run out of verl's checkpoint folder
@@ -132,7 +135,7 @@ def _run(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _intervals(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates how often to save a checkpoint and to validate, and how many checkpoints to keep."""
+    """Translates verl's checkpoint and validation intervals, and the number of checkpoints to keep, into the recipe."""
     for name in ("trainer.save_freq", "trainer.test_freq"):
         if theirs.peek(name) == "after_each_epoch":
             theirs.needs_attention(name, "intervals are in steps here; set checkpoint.every and validation.every")

@@ -30,7 +30,7 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # what else was left out, such as exported variables
 
     def launcher_option(self, name: str) -> str | None:
-        """Returns the value of a launcher's option, such as torchrun's `nproc_per_node`, or None if it is absent.
+        """Returns the value of an option of the program that starts verl, such as torchrun's `nproc_per_node`, or None.
 
         The option may be spelt with hyphens or underscores, and its value may follow `=` or a space.
         """
@@ -54,7 +54,7 @@ def read_launch(path: Path, arguments: list[str], environment: dict[str, str]) -
     """Parses a shell script, a YAML list of overrides or a plain list of overrides into verl's training command.
 
     `arguments` are passed to a script, or appended to a list. `environment` holds the only environment variables that
-    the file sees. Raises UserError if the file cannot be read, or if a script starts no trainer.
+    the file sees. Raises UserError if the file cannot be read, or if a script starts no verl training run.
     """
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -108,9 +108,9 @@ def _overrides_from_lines(lines: list[str], environment: dict[str, str]) -> list
 
 
 def _from_script(text: str, arguments: list[str], environment: dict[str, str]) -> Launch:
-    """Interprets a shell script without running it, and returns the first training command that it would start.
+    """Interprets a shell script without running it, and returns the first verl training command that it would start.
 
-    The result also has warnings and notes about the rest of the script. Raises UserError if no trainer is started.
+    The result also has warnings and notes about the rest of the script. Raises UserError if there is no such command.
     """
     reading = read_script(text, arguments, environment)
     commands = [_unwrapped(command) for command in reading.commands]
@@ -150,7 +150,7 @@ def _starts_training(words: list[str]) -> bool:
 
 
 def _unwrapped(command: Command) -> Command:
-    """Returns the training command nested in a wrapper such as `srun … bash -c "…"`, or else `command` unchanged."""
+    """Returns the verl command nested in a wrapper such as `srun … bash -c "…"`, or else `command` unchanged."""
     for shell, flag, script in zip(command.words, command.words[1:], command.words[2:], strict=False):
         if shell.endswith("sh") and re.fullmatch(r"-\w*c", flag) and _has_a_trainer(script.split()):
             for inner in read_script(script, [], {}).commands:
@@ -160,7 +160,11 @@ def _unwrapped(command: Command) -> Command:
 
 
 def _from_arguments(launch: Launch, arguments: list[str]) -> Launch:
-    """Adds the trainer's command-line arguments to `launch` as its config name, overrides, notes or warnings."""
+    """Parses the Hydra arguments of a verl training command into `launch`, the record of that command, and returns it.
+
+    The config name and the `key=value` overrides are kept. Any other argument becomes a message that tells the user it
+    was left out.
+    """
     remaining = iter(arguments)
     for argument in remaining:
         flag, has_value, value = argument.partition("=")

@@ -27,8 +27,8 @@ _SIZES = {
 def translate_layout(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> None:
     """Translates verl's cluster size, parallel sizes, activation recomputation and micro-batch size into the recipe.
 
-    verl's FSDP and VeOmni back ends have no parallel layout like Megatron's. For them this sets `needs_a_layout`, and a
-    layout is chosen later, when the recipe is fitted to its GPUs.
+    verl's FSDP and VeOmni back ends have no parallel layout like Megatron's. For them this sets `ours.needs_a_layout`,
+    and the parallel sizes are chosen later, when the recipe is fitted to its GPUs.
     """
     _cluster(theirs, ours, launch)
     sizes = {key: theirs.take(f"engine.{name}", int) for key, name in _SIZES[theirs.engine].items()}
@@ -53,7 +53,7 @@ def translate_layout(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> 
 
 
 def _cluster(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> None:
-    """Translates the numbers of nodes and GPUs, including any separate GPUs that verl uses for generation."""
+    """Translates verl's numbers of nodes and GPUs into the recipe, including any separate GPUs for generation."""
     nodes, gpus = theirs.take("trainer.nnodes", int, 1), theirs.take("trainer.n_gpus_per_node", int, _GPUS_PER_NODE)
     nodes = _torchrun_count(launch, "nnodes", nodes, ours)
     gpus = _torchrun_count(launch, "nproc_per_node", gpus, ours)
@@ -78,7 +78,7 @@ def _cluster(theirs: Settings, ours: ImportedRecipe, launch: Launch) -> None:
 
 
 def _torchrun_count(launch: Launch, option: str, default: int, ours: ImportedRecipe) -> int:
-    """Returns torchrun's `--nnodes` or `--nproc_per_node`, or `default` if that option is absent or not a number.
+    """Returns torchrun's `--nnodes` or `--nproc_per_node` from verl's command, or `default` if absent or not a number.
 
     torchrun decides how many ranks start, so its options take precedence over verl's settings.
     """
@@ -89,7 +89,7 @@ def _torchrun_count(launch: Launch, option: str, default: int, ours: ImportedRec
 
 
 def _engine(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates the inference engine's parallel sizes, share of GPU memory and limit on concurrent sequences."""
+    """Translates verl's inference engine settings: parallel sizes, share of GPU memory and limit on sequences."""
     ours.set(
         rollout={
             "tensor": theirs.take("rollout.tensor_model_parallel_size", int),

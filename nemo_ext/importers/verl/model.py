@@ -17,7 +17,7 @@ _LOSS = "distillation.distillation_loss"
 def translate_model(theirs: Settings, ours: ImportedRecipe) -> None:
     """Translates verl's model path, dtype, frozen vision tower and LoRA settings into the recipe.
 
-    Raises UserError if the launch names no model.
+    Raises UserError if verl's command names no model.
     """
     if theirs.peek("model.path") is None:
         raise UserError(f"it names no model; add {'' if theirs.is_sft else 'actor_rollout_ref.'}model.path=…")

@@ -49,7 +49,7 @@ def _warmup(theirs: Settings, ours: ImportedRecipe, steps: int | None) -> None:
 
 
 def _decay(theirs: Settings, ours: ImportedRecipe, lr: float) -> None:
-    """Translates the learning-rate decay and its minimum, whose keys depend on verl's back end."""
+    """Translates verl's learning-rate decay and its minimum, whose keys depend on the back end, such as FSDP."""
     is_megatron = theirs.engine in ("megatron", "mlite")
     name = "optim.lr_decay_style" if is_megatron else "optim.lr_scheduler_type"
     style = theirs.peek(name, "cosine" if theirs.engine == "veomni" else "constant")

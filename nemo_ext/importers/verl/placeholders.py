@@ -23,23 +23,33 @@ def unset(name: str) -> str:
 
 
 def is_known(text: str) -> bool:
-    """Whether `text` is fully known: it contains no placeholder for an unknown value or an unset variable."""
+    """Whether all of a string from a shell script could be worked out without running the script.
+
+    If not, `text` holds a placeholder, which stands for an unset variable or for a value such as a command's output.
+    """
     return _PLACEHOLDER.search(text) is None
 
 
 def without_unset(text: str) -> str:
-    """Removes the placeholders of unset variables, which gives the text that the shell sees in an empty environment.
+    """Returns a string from a shell script as it would expand in an empty environment.
 
-    Placeholders for other unknown values stay.
+    The placeholders that stand for unset variables are removed. Those for other unknown values, such as a command's
+    output, stay.
     """
     return _UNSET.sub("", text)
 
 
 def without_placeholders(text: str) -> str:
-    """Removes every placeholder for an unknown value or unset variable from `text`, leaving the known parts."""
+    """Returns a string from a shell script without the parts that only running the script would reveal.
+
+    `text` holds a placeholder for each such part: an unset variable, or a value such as a command's output.
+    """
     return _PLACEHOLDER.sub("", text)
 
 
 def for_display(text: str) -> str:
-    """Returns `text` for display, with each placeholder replaced by its shell source, such as `$DIR`."""
+    """Returns a string from a shell script for display, with its unknown parts as the script wrote them, like `$DIR`.
+
+    `text` holds a placeholder for each part that only running the script would reveal.
+    """
     return _PLACEHOLDER.sub(lambda found: bytes.fromhex(found[2]).decode(), text)

@@ -1,4 +1,4 @@
-"""Classifies the verl keys that no translation used, and adds them to the import's report.
+"""Classifies the verl keys that no translation used, and adds them to the report that the user gets with the recipe.
 
 Tables of glob patterns say which keys have no effect on learning, which make training differ, and which need the user's
 attention. A key that is in no table needs attention.
@@ -129,7 +129,7 @@ _ADVICE = {
 
 
 def report_remaining_keys(theirs: Settings) -> None:
-    """Adds every given verl key that is not yet in the import's report to it, with the reason that it was left out.
+    """Reports to the user each key that verl's command sets and that no translation used, with why it was left out.
 
     Call this after all the translations.
     """
@@ -152,7 +152,7 @@ def report_remaining_keys(theirs: Settings) -> None:
 
 
 def _report_disabled_features(theirs: Settings) -> None:
-    """Reports the keys of verl features that are switched off as having no effect."""
+    """Reports to the user that the keys of switched-off verl features were left out, since they have no effect."""
     for section in ("rollout.multi_turn", "model.mtp", "reward_model", "overlong", "algorithm.filter_groups"):
         if not theirs.peek(f"{section}.enable"):
             theirs.irrelevant(f"{section}.*", "it is switched off")
@@ -170,9 +170,10 @@ def _report_disabled_features(theirs: Settings) -> None:
 
 
 def _report_special_cases(theirs: Settings) -> None:
-    """Reports the keys that name other starting or reference weights, and verl's generation batch size.
+    """Reports to the user the untranslated verl keys for starting or reference weights and the generation batch size.
 
-    The keys for weights match patterns in `_MECHANICS`, but they do change what is learnt, so they are reported first.
+    The keys for weights match `_MECHANICS`, the patterns of keys with no effect on learning, but they do change what is
+    learnt, so they are reported first.
     """
     if theirs.peek("engine.use_dist_checkpointing") and theirs.peek("engine.dist_checkpointing_path"):
         advice = "the run starts from model.path here; if those are other weights, convert them to Hugging Face's form"

@@ -1,4 +1,4 @@
-"""Looks up the settings of a verl launch, and records in the import's report what became of each given key.
+"""Looks up the settings of a verl training command, and records for the user what became of each key that it sets.
 
 verl spells some settings differently in RL and SFT, or from one release to the next. So each key is normalised to a
 short name, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`, and all lookups use the short names. verl's
@@ -45,10 +45,11 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", list:
 
 
 class Settings:
-    """The settings of a verl launch, looked up by short (normalised) name, with verl's defaults for those not given.
+    """The settings of a verl training command that is being imported, with verl's defaults for those not given.
 
-    Each given key is added to the import's report once, by the first call of `take`, `translated`, `needs_attention`,
-    `differs` or `irrelevant` that matches it. Later calls do not report it again.
+    A key is looked up by a short name, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`. The import's report
+    tells the user what became of each given key. A key is added to it once, by the first call of `take`, `translated`,
+    `needs_attention`, `differs` or `irrelevant` that matches it. Later calls do not report it again.
     """
 
     def __init__(self, launch: Launch, report: ImportedRecipe) -> None:
@@ -69,21 +70,21 @@ class Settings:
         self._remaining = list(given)
 
     def peek(self, name: str, default: Any = None) -> Any:
-        """Returns a setting's value without adding its key to the report.
+        """Returns a verl setting's value, without yet reporting to the user what became of it in the import.
 
-        The value is the given one, or else verl's default, with interpolations resolved. If that is missing, null or
-        empty, `default` is returned. A string may contain placeholders for parts that only running the script would
-        reveal.
+        The value is the one in verl's command, or else verl's default, with interpolations resolved. If that is
+        missing, null or empty, `default` is returned. A string may contain placeholders for parts that only running
+        verl's shell script would reveal.
         """
         value = self._values[name] if name in self._values else self.defaults.get(name)
         value = self._resolved(value, (name,))
         return default if value is None or value == "" else value
 
     def take(self, name: str, kind: type, default: Any = None) -> Any:
-        """Returns a setting's value as type `kind`, and reports its key as translated.
+        """Returns a verl setting's value as type `kind`, and reports it to the user as carried over into the recipe.
 
-        The value is looked up as by `peek`. If only running the script would reveal it, the key is reported as needing
-        attention, and the default is returned instead. Raises UserError if the value has the wrong type.
+        The value is looked up as by `peek`. If only running verl's shell script would reveal it, the key is reported as
+        needing attention, and the default is returned instead. Raises UserError if the value has the wrong type.
         """
         value = self.peek(name, default)
         if not _is_all_known(value):
@@ -102,7 +103,10 @@ class Settings:
         return str(value) if kind is str and value is not None else value
 
     def take_section(self, name: str) -> dict[str, Any]:
-        """Returns all the settings given under the key `name` as a nested dict, and reports them as translated."""
+        """Returns as a nested dict all the settings that verl's command gives under the key `name`.
+
+        They are reported to the user as carried over into the recipe.
+        """
         tree: dict[str, Any] = {}
         for leaf in self.given(f"{name}.*"):
             *parents, last = leaf.removeprefix(f"{name}.").split(".")
@@ -115,55 +119,68 @@ class Settings:
         return tree
 
     def given(self, pattern: str) -> list[str]:
-        """Returns the short names of the given keys that match a glob pattern, whether or not they were reported."""
+        """Returns the keys that verl's command sets and that match a glob pattern, even those already translated.
+
+        Keys are matched and returned in their short form, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`.
+        """
         return [name for name in self._values if fnmatch.fnmatchcase(name, pattern)]
 
     def remaining(self) -> list[str]:
-        """Returns the short names of the given keys that are not in the import's report yet."""
+        """Returns the keys in verl's command that the importer has not yet translated or reported to the user.
+
+        The keys are in their short form, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`.
+        """
         return [self._names[key] for key in self._remaining]
 
     def translated(self, pattern: str) -> None:
-        """Reports the given keys that match a glob pattern as carried over into the recipe."""
+        """Reports to the user that the keys in verl's command that match a glob were carried over into the recipe."""
         self._report.translated += self._consume(pattern)
 
     def irrelevant(self, pattern: str, reason: str) -> None:
-        """Reports the given keys that match a glob pattern as left out, with no effect on what the model learns."""
+        """Reports to the user that the keys in verl's command that match a glob were left out of the recipe.
+
+        `reason` says why that has no effect on what the model learns.
+        """
         self._report.mechanics += [f"{entry} ({reason})" for entry in self._consume(pattern)]
 
     def differs(self, pattern: str, text: str) -> None:
-        """Reports the given keys that match a glob pattern as ones for which training here differs from verl's.
+        """Reports to the user that nemo-ext trains differently from verl for the command's keys that match a glob.
 
-        `text` says how it differs. If no such key was given but verl has a default for it, the note is about that
-        default.
+        `text` says how it differs. If no such key was given but verl has a default for it, the report's line is about
+        that default.
         """
         self._report.mathematics += self._notes(pattern, text)
 
     def needs_attention(self, pattern: str, text: str) -> None:
-        """Reports the given keys that match a glob pattern as needing the user's attention.
+        """Reports the keys in verl's command that match a glob as needing the user's attention after the import.
 
-        `text` says what the user should know or do. If no such key was given but verl has a default for it, the note is
-        about that default.
+        `text` says what the user should know or do. If no such key was given but verl has a default for it, the
+        report's line is about that default.
         """
         self._report.needs_attention += self._notes(pattern, text)
 
     def _notes(self, pattern: str, text: str) -> list[str]:
-        """Returns a report line ending in `text` for each unreported key that matches, or one for verl's default."""
+        """Returns a line for the user, ending in `text`, for each key in verl's command that matches a glob.
+
+        Keys that were reported before are skipped. If the command does not set the key but verl has a default for it,
+        the one line is about that default.
+        """
         entries = self._consume(pattern)
         if not entries and pattern in self.defaults and pattern not in self._values:
             entries = [f"verl's default {pattern}, {_format_value(self.peek(pattern))}"]
         return [f"{entry}: {text}" for entry in entries]
 
     def _consume(self, pattern: str) -> list[str]:
-        """Marks the unreported keys that match a glob pattern as reported, and returns them as `key=value` strings.
+        """Returns as `key=value` the keys in verl's command that match a glob and are not yet reported to the user.
 
-        Values that may be secrets are hidden.
+        The keys are marked as reported. Values that may be secrets are hidden.
         """
         keys = [key for key in self._remaining if fnmatch.fnmatchcase(self._names[key], pattern)]
         self._remaining = [key for key in self._remaining if key not in keys]
         return [f"{key}={'…' if _SECRET.search(key) else _format_value(self._given[key])}" for key in keys]
 
     def _short_name(self, key: str) -> str:
-        """Returns the normalised name under which a verl key is looked up."""
+        """Returns a verl key's short name for lookups, such as `optim.lr` for `actor_rollout_ref.actor.optim.lr`."""
         for pattern, replacement in (*_SHORT_NAMES, (rf"actor\.{_ENGINE_SECTIONS[self.engine]}\.", "engine.")):
             key = re.sub(f"^{pattern}", replacement, key)
         return key.replace(".override_transformer_config.", ".transformer.")
@@ -204,12 +221,12 @@ def _leaves(key: str, value: Any) -> dict[str, Any]:
 
 
 def _is_all_known(value: Any) -> bool:
-    """Whether a value, or every item of a list, is free of placeholders for unknown text."""
+    """Whether a verl setting's value, or every item of a list, is known without running verl's shell script."""
     return all(map(_is_all_known, value)) if isinstance(value, list) else is_known(str(value))
 
 
 def _format_value(value: Any) -> str:
-    """Formats a setting's value on one line for the import's report."""
+    """Formats a verl setting's value on one line, for the report that tells the user what was imported."""
     if isinstance(value, list):
         return f"[{','.join(map(_format_value, value))}]"
     return "null" if value is None else " ".join(for_display(str(value)).split())
@@ -220,7 +237,7 @@ def _is_only_for_sft(key: str) -> bool:
 
 
 def _engine(launch: Launch, given: dict[str, Any]) -> str:
-    """Returns the training back end that a verl launch selects: "mlite", "megatron", "veomni" or "fsdp"."""
+    """Returns the training back end that verl's command selects: "mlite", "megatron", "veomni" or "fsdp"."""
     choosers = ("model_engine", "engine", "actor_rollout_ref.actor.strategy", "actor@actor_rollout_ref.actor")
     named = without_unset(" ".join([launch.config_name, *(str(given.get(key, "")) for key in choosers)]))
     for engine in ("mlite", "megatron", "veomni", "fsdp"):
@@ -232,7 +249,7 @@ def _engine(launch: Launch, given: dict[str, Any]) -> str:
 
 
 def _defaults(launch: Launch, given: dict[str, Any], is_sft: bool) -> dict[str, Any]:
-    """Returns the table of verl's default values for the trainer that the launch starts."""
+    """Returns verl's default settings for the kind of run that its command starts, such as SFT or asynchronous RL."""
     if is_sft:
         return defaults.FSDP_SFT if "fsdp_sft" in launch.module or "model.partial_pretrain" in given else defaults.SFT
     if "fully_async" in launch.module or any(key.startswith("async_training.") for key in given):

@@ -138,7 +138,7 @@ class _Interpreter:
         return succeeded
 
     def _skip(self, node: Node) -> bool:
-        """Skips an unsupported statement with a warning, and marks the variables that it assigns as unknown."""
+        """Skips an unsupported bash statement with a warning, and marks the variables that it assigns as unknown."""
         text = self._syntax.text(node)
         self._warn(f"`{text.splitlines()[0][:60]}` was not followed")
         names = re.findall(r"([A-Za-z_]\w*) ?(?:[-+*/]?=(?!=)|\+\+|--)", text) if text.startswith("((") else []
@@ -198,10 +198,11 @@ class _Interpreter:
         return True
 
     def _condition(self, nodes: list[Node], decides: Node) -> bool:
-        """Interprets the statements of a condition, and returns whether it holds.
+        """Interprets the statements of a bash condition, and returns whether it holds.
 
-        `decides` is the code that depends on the condition. Guesses made in the condition become warnings only if that
-        code assigns a variable, or runs something other than `echo`, `exit`, `mkdir` or `true`.
+        `decides` is the code that depends on the condition. An outcome that depends on the machine, such as a command's
+        success, is guessed. Such guesses become warnings only if that code assigns a variable, or runs something other
+        than `echo`, `exit`, `mkdir` or `true`.
         """
         count, line = len(self.guesses), self._line
         succeeded = self._sequence(nodes)
@@ -242,7 +243,10 @@ class _Interpreter:
         return True
 
     def _test(self, sources: list[str], text: str) -> bool:
-        """Evaluates `test`, `[ … ]` or `[[ … ]]` from its unexpanded words, and records a guess if it is uncertain."""
+        """Evaluates `test`, `[ … ]` or `[[ … ]]` from its unexpanded words, and returns whether it holds.
+
+        A result that depends on the machine, such as whether a file exists, is a guess, and is recorded as one.
+        """
         words = [without_unset(self.words.string(source)) for source in sources]
         result, is_certain = evaluate_test(words, has_patterns=text.startswith("[["))
         return result if is_certain else self._guess(text, result)
@@ -362,12 +366,12 @@ class _Interpreter:
         return output
 
     def _guess(self, source: str, result: bool) -> bool:
-        """Records the assumption that a command or test succeeds or fails, and returns `result`."""
+        """Records the guess that a shell command or test, which is never run, succeeds or fails. Returns `result`."""
         self.guesses.append(f"`{for_display(source)[:60]}` was taken to {'succeed' if result else 'fail'}")
         return result
 
     def _warn(self, text: str, line: int | None = None) -> None:
-        """Adds a warning about `line`, by default the current line, unless the same warning is there already."""
+        """Warns the user about a line of the shell script, by default the current one, unless it is a repeat."""
         note = f"line {line or self._line}: {text}"
         if note not in self.reading.warnings:
             self.reading.warnings.append(note)

@@ -104,7 +104,7 @@ class WordExpander:
         return [_Piece(value, not in_quotes, starts_a_word=place > 0) for place, value in enumerate(values)]
 
     def _values(self, name: str, index: str | None, is_list: bool) -> list[str]:
-        """Returns a variable's values: all of them if `is_list`, otherwise one. The list is empty if it is unset."""
+        """Returns a shell variable's values: all if `is_list`, otherwise one. The list is empty if it is unset."""
         if name == "#":
             return [str(len(self.variables["@"]))]
         if name.isdigit() and name != "0":
@@ -135,7 +135,7 @@ class WordExpander:
         return pieces
 
     def _edited(self, value: str, operation: str, source: str) -> str:
-        """Applies a parameter expansion's operation to `value`: a change of case, trim, replacement or substring.
+        """Applies a bash parameter expansion's operation to `value`: a change of case, trim, replacement or substring.
 
         Returns a placeholder for `source` if the value is unknown or the operation is not supported.
         """
@@ -154,7 +154,7 @@ class WordExpander:
 
 
 def _sliced(items: list[str], bounds: re.Match[str]) -> list[str]:
-    """Returns the items that the `:offset:length` of a parameter expansion selects."""
+    """Returns the items that the `:offset:length` of a bash parameter expansion selects."""
     rest = items[int(bounds[1]) :]
     return rest[: int(bounds[2])] if bounds[2] else rest
 
@@ -171,7 +171,7 @@ def _trimmed(value: str, sign: str, pattern: str) -> str:
 
 
 def _fields(pieces: list[_Piece]) -> list[str]:
-    """Performs word splitting: joins fragments into arguments, and splits the unquoted expansions at white space."""
+    """Performs bash's word splitting: joins fragments into arguments, and splits unquoted expansions at white space."""
     fields: list[str] = []
     is_open = False
     for piece in pieces:
