@@ -24,8 +24,8 @@ def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomp
     """Returns the bytes of activations that an average decoder layer keeps per token for its backward pass.
 
     The result is the sum over all tensor-parallel ranks. `size` is the bytes per element. `key_repeats` is how many
-    times attention gathers each token's keys and values. `recomputed` names the parts of the layer that are recomputed
-    rather than kept.
+    times attention gathers each token's keys and values, which is more than once for a prompt that several answers
+    share. `recomputed` names the parts of the layer that are recomputed rather than kept.
     """
     norms = 2 * 3 * shape.hidden  # two norms, each with its input, normalised input and output
     mixing = fmean(mixer.activations(key_repeats, "attention" in recomputed) for mixer in shape.mixers)
@@ -69,7 +69,7 @@ def _own_tokens(layout: Layout, tokens: int) -> float:
 
 
 def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, stage: int, tokens: int) -> int:
-    """Returns the bytes of decoder activations that one rank of a stage keeps for all its micro-batches in flight.
+    """Returns the bytes of decoder activations that one rank of a pipeline stage keeps for its micro-batches in flight.
 
     `tokens` is the size of a micro-batch.
     """
@@ -80,7 +80,7 @@ def decoder_activations(recipe: Recipe, shape: DecoderShape, layout: Layout, sta
 
 
 def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int, tokens: int) -> int:
-    """Returns the peak bytes of temporary memory that one rank of a stage needs, on top of the kept activations.
+    """Returns the peak bytes of temporary memory that one rank of a pipeline stage needs, beyond the kept activations.
 
     The vision tower, a recomputed layer and the output head never run at the same time, so only the largest counts.
     """

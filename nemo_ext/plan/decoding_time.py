@@ -106,15 +106,18 @@ class ReplicaCostModel:
         return reading + computing + shape.layers * fixed
 
     def max_concurrent_answers(self, length: float) -> float:
-        """Returns how many answers of `length` tokens the replica can decode at once, given its slots and KV cache."""
+        """Returns how many answers of `length` tokens an inference replica can decode at once.
+
+        The limits are the size of its KV cache and the recipe's cap on concurrent sequences.
+        """
         each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
         return max(min(self.slots, self._cache_tokens / each), 1)
 
     def whole_batch(self) -> DecodingTime:
         """Estimates the generation time of a step whose answers are all requested at once.
 
-        Decoding is simulated on the replica that has the longest answer. Answers wait while its slots or KV cache are
-        full.
+        Decoding is simulated on the inference replica that has the longest answer. Answers wait while its KV cache is
+        full, or while it runs as many sequences as it may.
         """
         workload = self._workload
         replicas = min(self._replicas, workload.prompts)

@@ -1,7 +1,7 @@
 """Estimates a recipe's memory use: per GPU for each pipeline stage and phase, per node, and on disk.
 
-The phases are building the model, training, the reference and teacher passes, the refit and generation. All sizes are
-in bytes.
+The phases are building the model, training, the forward passes of the reference model and the distillation teacher, the
+refit (sending new weights to the inference engines) and generation. All sizes are in bytes.
 """
 
 import math
@@ -179,7 +179,8 @@ def _phases(
 ) -> dict[str, Parts]:
     """Returns the memory on one GPU of a pipeline stage in each phase of the run, as bytes by component.
 
-    `engine` is the memory of one inference engine rank.
+    The phases are building the model, training, generating and so on. `engine` is the memory of one inference engine
+    rank.
     """
     tokens = recipe.longest_pack
     weights = holding.weights * recipe.model.dtype_bytes
@@ -229,9 +230,9 @@ def _phases(
 
 @cached_per_teacher
 def _teacher_memory(recipe: Recipe) -> Parts:
-    """Returns the bytes of the teacher's weights and working memory on one GPU.
+    """Returns the bytes of the distillation teacher's weights and working memory on one GPU.
 
-    The teacher's stages need not line up with the trainer's, so the largest over its stages is used.
+    The teacher's pipeline stages need not line up with the trainer's, so the largest over its stages is used.
     """
     own, model, layout = teacher_of(recipe)
     weights = fullest_rank_parameters(own, model, layout).weights * own.model.dtype_bytes

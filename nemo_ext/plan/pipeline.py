@@ -16,8 +16,9 @@ class _Pass(NamedTuple):
 def pipeline_seconds(forward: np.ndarray, backward: np.ndarray | None, stages: int) -> float:
     """Simulates the one-forward-one-backward pipeline schedule, and returns the seconds until its last pass ends.
 
-    `forward` and `backward` give each pass's seconds, with shape [micro-batches, chunks]. With virtual stages there are
-    more chunks than `stages`. If `backward` is None, only forward passes run. Communication is assumed to take no time.
+    `forward` and `backward` give each pass's seconds, with shape [micro-batches, chunks]. A chunk is a consecutive
+    range of layers. With virtual stages there are more chunks than `stages`. If `backward` is None, only forward passes
+    run. Communication is assumed to take no time.
     """
     packs, chunks = forward.shape
     if stages == 1:
@@ -38,17 +39,20 @@ def pipeline_seconds(forward: np.ndarray, backward: np.ndarray | None, stages: i
 
 
 def _dependency_of(now: _Pass, chunks: int) -> _Pass | None:
-    """Returns the pass that must finish before `now` can start, or None for a forward pass in the first chunk."""
+    """Returns the forward or backward pass that must finish before the pass `now` can start in a pipeline schedule.
+
+    Returns None for a forward pass through the model's first chunk of layers.
+    """
     if not now.is_backward:
         return now._replace(chunk=now.chunk - 1) if now.chunk else None
     return now._replace(chunk=now.chunk + 1) if now.chunk + 1 < chunks else now._replace(is_backward=False)
 
 
 def _order(stage: int, stages: int, packs: int, virtual: int, trains: bool) -> list[_Pass]:
-    """Returns the passes of one pipeline stage in the order in which the 1F1B schedule runs them.
+    """Returns the forward and backward passes of one pipeline stage in the order of the 1F1B schedule.
 
-    Micro-batches are taken `stages` at a time. They go forward through each of the stage's chunks in turn, and backward
-    through those chunks in reverse.
+    Micro-batches are taken `stages` at a time. They go forward through each of the stage's chunks of layers in turn,
+    and backward through those chunks in reverse.
     """
     forwards, backwards = [], []
     for first in range(0, packs, stages):

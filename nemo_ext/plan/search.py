@@ -27,7 +27,7 @@ type _Changes = dict[str, dict[str, Any]]  # new values for a recipe, by section
 
 @dataclass(frozen=True)
 class Proposal:
-    """A set of overrides with which a recipe fits in memory, and the estimated step time and peak memory with them."""
+    """Suggested `key=value` overrides with which a recipe fits in memory, and the estimated step time and memory."""
 
     overrides: list[str]
     step_seconds: float
@@ -36,7 +36,7 @@ class Proposal:
 
     @property
     def cost(self) -> float:
-        """The score by which proposals are ranked, lowest first: the step time plus a small penalty for each override.
+        """The score that ranks suggested recipe changes, lowest first: the step time plus a small penalty per override.
 
         Of proposals that are about equally fast, the one with the fewest changes therefore wins.
         """
@@ -47,7 +47,7 @@ def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
     """Returns sets of overrides that make a recipe fit in memory, fastest first, for a recipe that does not fit.
 
     The number of nodes is doubled until something fits, and all the proposals use that number. The list is empty if
-    nothing fits, if the cluster has no GPUs, or if the teacher alone is too large for a GPU.
+    nothing fits, if the cluster has no GPUs, or if the distillation teacher alone is too large for a GPU.
     """
     if not recipe.cluster.has_gpus or teacher_is_too_large(recipe):
         return []
@@ -73,8 +73,8 @@ def faster(recipe: Recipe, model: Pretrained) -> list[Proposal]:
 class _Search:
     """A coordinate-descent search for the fastest settings that fit in memory.
 
-    The search varies the trainer's settings, the replicas' size, and the split of GPUs between training and generation,
-    one after another. Each round starts from the best recipe so far.
+    The search varies the trainer's settings, the inference replicas' tensor-parallel size, and the split of GPUs
+    between training and generation, one after another. Each round starts from the best recipe so far.
     """
 
     def __init__(self, recipe: Recipe, model: Pretrained) -> None:
@@ -82,7 +82,7 @@ class _Search:
         self._found: dict[tuple[str, ...], Proposal | None] = {}
 
     def best_from(self, start: Recipe) -> list[Proposal]:
-        """Searches from the recipe `start`, and returns every candidate that fits in memory, best first."""
+        """Varies the recipe `start` in search of a faster step. Returns the variants that fit in memory, best first."""
         self._try(start)
         rounds: list[Callable[[Recipe], Iterator[_Changes]]] = [
             _trainer_candidates,
@@ -103,7 +103,7 @@ class _Search:
         return sorted(filter(None, self._found.values()), key=lambda each: each.cost)
 
     def _try(self, candidate: Recipe) -> None:
-        """Estimates a candidate recipe unless it was tried before, and records a proposal if it is valid and fits."""
+        """Estimates a new candidate recipe's memory and step time, and keeps it as a result if it is valid and fits."""
         overrides = tuple(_overrides(self._original, candidate))
         if overrides in self._found:
             return

@@ -59,7 +59,7 @@ def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None)
 
 
 def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[Rates, Rates]:
-    """Returns the hardware speeds of one trainer rank and of one engine rank.
+    """Returns the hardware speeds of one trainer rank and of one inference engine rank.
 
     Each rank has a whole GPU. Without GPUs, the ranks that run at the same time share the CPU.
     """
@@ -72,7 +72,7 @@ def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> t
 
 
 def _generation(recipe: Recipe, replica: ReplicaCostModel, training: float) -> tuple[DecodingTime, float]:
-    """Returns a replica's generation time for one step, and the seconds of it for which the trainer waits.
+    """Returns an inference replica's generation time for one step, and the seconds of it for which the trainer waits.
 
     `training` is the trainer's seconds per step, which overlap with generation if that runs ahead on separate GPUs.
     """

@@ -22,7 +22,7 @@ def teacher_of(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
 
 
 def cached_per_teacher[T](estimate: Callable[..., T]) -> Callable[..., T]:
-    """Decorator that caches an estimate for the distillation teacher, across recipes that have the same teacher.
+    """Decorator that caches a memory or time estimate for the distillation teacher, across recipes with that teacher.
 
     The search for faster settings tries many recipes, but hardly varies the teacher. The cache key is the teacher's
     view of the recipe, the largest micro-batch size and the other arguments, so `estimate` must depend on nothing else.

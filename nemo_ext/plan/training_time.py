@@ -76,7 +76,7 @@ def estimate_training(
 
 @cached_per_teacher
 def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
-    """Estimates the time of the teacher's forward pass over one step's answers.
+    """Estimates the time of the distillation teacher's forward pass over one step's answers.
 
     The time includes copying the teacher's weights from host memory and back.
     """
@@ -99,7 +99,7 @@ _mini_batch = lru_cache(maxsize=1)(Workload.mini_batch)
 
 
 class _RankCosts:
-    """Estimates how many seconds each part of an update takes on one trainer rank."""
+    """Estimates how many seconds each part of training on a mini-batch takes on one trainer rank."""
 
     def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> None:
         self._recipe, self._model, self._layout, self._rates = recipe, model, layout, rates
@@ -109,7 +109,7 @@ class _RankCosts:
         self._holding = fullest_rank_parameters(recipe, model, layout)
 
     def passes(self, work: ForwardFlops) -> np.ndarray:
-        """Returns one micro-batch's forward and backward seconds in each pipeline chunk, with shape [2, chunks]."""
+        """Returns one micro-batch's forward and backward seconds in each pipeline chunk of layers, as [2, chunks]."""
         seconds = np.outer(self._layer(work), self._layout.stage_layers)
         seconds[:, 0] += self._tower(work)
         seconds[:, -1] += self._head(work)
@@ -167,7 +167,7 @@ class _RankCosts:
         return product, (2 if self._recipe.model.lora.rank else 3) * product
 
     def gradient_traffic(self, overlap: float) -> float:
-        """Returns the seconds that one update spends reducing fp32 gradients and all-gathering the new weights.
+        """Returns the seconds that one optimizer step spends reducing fp32 gradients and all-gathering the new weights.
 
         With `train.overlap_grad_reduce`, up to `overlap` seconds run during a micro-batch's backward pass, and are not
         counted.

@@ -38,9 +38,10 @@ class Workload:
 
     @classmethod
     def of(cls, recipe: Recipe, model: Pretrained) -> Self:
-        """Builds a recipe's assumed workload from its `plan` section.
+        """Returns the prompt and answer counts and lengths that the estimate of a recipe's step time assumes.
 
-        A length that the section does not give is taken as a fixed fraction of the recipe's limit for it.
+        The lengths come from the recipe's `plan` section. One that the section does not give is taken as a fixed
+        fraction of the recipe's limit for it.
         """
         given, data, algorithm = recipe.plan, recipe.data, recipe.algorithm
         share = _PROMPT_SHARE if algorithm.is_rl else _SFT_PROMPT_SHARE
@@ -73,11 +74,11 @@ class Workload:
         )
 
     def answer_lengths(self, count: int) -> np.ndarray:
-        """Returns `count` answer lengths, longest first, at evenly spaced quantiles of the assumed distribution."""
+        """Returns `count` answer lengths, longest first, at evenly spaced quantiles of a log-normal distribution."""
         return _quantiles(count, self.answer_tokens, self.answer_spread, self.answer_limit)
 
     def mini_batch(self) -> tuple[list[Trajectory], list[int]]:
-        """Returns synthetic trajectories for one mini-batch, and the index of each trajectory's group."""
+        """Returns a mini-batch of synthetic prompt-and-answer sequences, and the index of each one's prompt."""
         prompts = math.ceil(self.prompts / self.mini_batches)
         lengths = np.random.default_rng(0).permutation(self.answer_lengths(prompts * self.answers))
         trajectories, groups = [], []
@@ -92,7 +93,7 @@ class Workload:
         return self._trajectory(0, 0, 1)
 
     def _trajectory(self, group: int, answer: int, length: int) -> Trajectory:
-        """Returns a synthetic trajectory with the shared prompt of `group`, and an answer of `length` tokens."""
+        """Returns a synthetic token sequence for time estimates: prompt number `group`, and `length` answer tokens."""
         ids = np.repeat([group, self.prompts + answer], [self.prompt_tokens, length])
         size = self.image_tokens // self.image_parts
         pictures = [Image(f"{group} {part}", np.empty(0), grid=(1, size)) for part in range(self.image_parts)]
