@@ -110,7 +110,7 @@ class ChatEncoder:
         return self._make_video_reader(self.tokenizer, settings)
 
     def prompt(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
-        """Tokenises a sample as a prompt for generation, ending with the opening of an assistant turn.
+        """Tokenises a dataset row's conversation as a prompt for generation, up to the opening of an assistant turn.
 
         No token carries loss. `images` are the sample's resized images and videos, in order.
         """
@@ -119,9 +119,9 @@ class ChatEncoder:
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
         """Tokenises a whole conversation for supervised training, with the loss on its assistant turns.
 
-        Each assistant turn is trained together with its end-of-turn token, unless its `loss_excluded_by` excludes it.
-        If a trained turn has a weight other than 1, the result has a `TURN_WEIGHTS` column. `images` are the sample's
-        resized images and videos, in order.
+        Each assistant turn is trained together with its end-of-turn token, unless the dataset row excludes it from the
+        loss. If a trained turn has a weight other than 1, the result has each trained token's weight under
+        `TURN_WEIGHTS`. `images` are the sample's resized images and videos, in order.
         """
         text = self._render(sample, open_turn=False, images=images)
         targets = [turn.span(1) for turn in self._assistant_turn.finditer(text)]
@@ -141,9 +141,7 @@ class ChatEncoder:
         return replace(tokens, columns={TURN_WEIGHTS: np.repeat(np.array([*trained.values()], np.float32), lengths)})
 
     def dropped_text_warnings(self, sample: Sample) -> list[str]:
-        """Returns a warning for each text in the sample that the chat template drops, such as earlier
-        reasoning.
-        """
+        """Returns a warning for each text in a conversation that the chat template drops, such as earlier reasoning."""
         if [message.role for message in sample.messages] in (["user"], ["system", "user"]):
             return []
         text, position, warnings = self._render(sample, open_turn=False).replace(_ESCAPE, ""), 0, []
@@ -185,7 +183,7 @@ class ChatEncoder:
         return tokens.token_ids[tokens.is_target]
 
     def _shows(self, messages: Sequence[Message]) -> bool:
-        """Whether the chat template accepts `messages` and renders the `_ESCAPE` character that one of them holds."""
+        """Whether the chat template accepts `messages` and renders the probe character (`_ESCAPE`) in one of them."""
         try:
             return _ESCAPE in self.tokenizer.render([self._for_template(message) for message in messages])
         except UserError:
@@ -222,7 +220,7 @@ class ChatEncoder:
         self._assistant_turn = re.compile(pattern, re.DOTALL)
 
     def _render(self, sample: Sample, open_turn: bool, images: Sequence[Image] = ()) -> str:
-        """Applies the chat template to a sample, with any special tokens in the sample's own text escaped.
+        """Applies the chat template to a dataset row's conversation, with any special tokens in its own text escaped.
 
         Raises `UserError` if the template would drop the sample's tools or tool calls.
         """
@@ -322,7 +320,10 @@ class ChatEncoder:
 
 
 def _escaped(token: re.Match) -> str:
-    """Escapes a matched special token by inserting `_ESCAPE` into it. Grounding tokens are left as they are."""
+    """Inserts a reserved character into a special token found in a message, so that it is tokenised as ordinary text.
+
+    Grounding tokens, which mark object names and boxes, are left as they are.
+    """
     return token[0] if token[0] in GROUNDING_TOKENS else token[0][0] + _ESCAPE + token[0][1:]
 
 
@@ -343,7 +344,7 @@ def _pieces_to_show(message: Message, is_first: bool) -> Iterator[tuple[str, str
 
 
 def printable(text: str) -> str:
-    """Replaces the code points that `ChatEncoder` rejects, surrogates and U+FDD0, with U+FFFD.
+    """Replaces the code points that the chat tokeniser (`ChatEncoder`) rejects, surrogates and U+FDD0, with U+FFFD.
 
     Use this for text that must be tokenised whatever it holds, such as a tool's output.
     """

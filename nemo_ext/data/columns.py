@@ -86,7 +86,10 @@ class Fields:
             self._values[key], self._spellings[key] = value, str(name)
 
     def peek(self, key: str) -> Any:
-        """Returns the value of `key`, or None, without marking it as read. The key `a.b` looks inside an object."""
+        """Returns a dataset row's value for `key`, or None, without counting the column as used.
+
+        The key `a.b` looks inside an object.
+        """
         key = column_key(key)
         outer, _, inner = key.partition(".")
         if key not in self._values and inner and isinstance(self._values.get(outer), dict):
@@ -94,36 +97,42 @@ class Fields:
         return self._values.get(key)
 
     def take(self, key: str) -> Any:
-        """Returns the value of `key`, or None, and marks the key as read."""
+        """Returns a dataset row's value for `key`, or None.
+
+        The key is marked as read, so that no warning calls it unused.
+        """
         key = column_key(key)
         self._read.update((key, key.partition(".")[0]))
         return self.peek(key)
 
     def first_key(self, *keys: str) -> str | None:
-        """Returns the first of `keys` whose value is not empty, or None. Nothing is marked as read."""
+        """Returns the first of `keys` whose value in a dataset row is not empty, or None. Marks none as used."""
         return next((key for key in keys if has_content(self.peek(key))), None)
 
     def first(self, *keys: str) -> Any:
-        """Returns the value of the first of `keys` that is not empty, and marks it as read. Returns None if all are."""
+        """Returns a dataset row's value for the first of `keys` that is not empty, or None if all are.
+
+        The key is marked as read, so that no warning calls it unused.
+        """
         key = self.first_key(*keys)
         return None if key is None else self.take(key)
 
     def first_even_if_blank(self, *keys: str) -> Any:
-        """Returns the value of the first of `keys` that is not empty, or else of the first that is present at all.
+        """Returns a dataset row's value for the first of `keys` that is not empty, or else the first that is present.
 
-        The key is marked as read. Returns None if none of the keys is present.
+        The key is marked as read, so that no warning calls it unused. Returns None if none of the keys is present.
         """
         present = [key for key in keys if self.peek(key) is not None]
         return self.take(self.first_key(*present) or present[0]) if present else None
 
     def spelling(self, key: str) -> str:
-        """Returns `key` as the record spells it, with its original case and spacing."""
+        """Returns `key` as the dataset row spells it, with its original case and spacing."""
         return self._spellings.get(column_key(key), key)
 
     def unread(self, harmless: Collection[str] = ()) -> dict[str, Any]:
-        """Returns the entries that are not empty and have not been read, except those whose keys are in `harmless`.
+        """Returns a dataset row's entries that are not empty and that no parser has read, for a warning about them.
 
-        The keys are spelt as in the record.
+        Keys in `harmless` are left out. The keys are spelt as in the row.
         """
         return {
             self._spellings[key]: value
@@ -132,7 +141,7 @@ class Fields:
         }
 
     def require(self, key: str, setting: str) -> None:
-        """Raises `UserError` unless the record has the column `key`, which may be empty.
+        """Raises `UserError` unless the dataset row has the column `key`, which may be empty.
 
         `setting` is the recipe key that named the column, for the error message.
         """
@@ -144,7 +153,7 @@ class Fields:
 
 
 def _paths(record: dict, depth: int) -> list[str]:
-    """Lists a record's normalised keys, with those of nested objects as dotted paths, down to `depth` levels."""
+    """Lists a dataset row's normalised keys, with those of nested objects as dotted paths, down to `depth` levels."""
     paths = []
     for name, value in record.items():
         key = column_key(str(name))

@@ -153,7 +153,7 @@ class Dataset:
 
     @contextmanager
     def _catching_row_errors(self, index: int) -> Iterator[None]:
-        """Catches a row's `SetAside` or `BadRow` error, and records the row as left out.
+        """Catches the error of an untrainable (`SetAside`) or malformed (`BadRow`) row, and leaves the row out.
 
         `BadRow` is raised again if `data.on_bad_row` is `stop`.
         """

@@ -62,7 +62,7 @@ class RowEncoder:
         require: Callable[[Sample], None] = lambda sample: None,
         introduce_tools: Callable[[Sample], Sample] = lambda sample: sample,
     ) -> None:
-        """Creates an encoder for prompts if `as_prompts`, and otherwise for whole conversations.
+        """Creates an encoder that tokenises dataset rows: as RL prompts if `as_prompts`, or else as conversations.
 
         With `as_pairs`, each row is a preference pair. A row with more than `max_images` images or `max_videos` videos
         is unusable. `require` is called on each sample, and raises `UserError` if the sample lacks something that the
@@ -75,20 +75,20 @@ class RowEncoder:
         chat.resizer(settings)  # invalid pixel limits raise here, so that they are not blamed on a row
 
     def formatted_sample(self, sample: Sample, finder: MediaFinder) -> Sample:
-        """Returns the sample as the model will see it, with the recipe's prompts and tools added, but not tokenised.
+        """Returns a parsed row as the model will see it, with the recipe's prompts and tools added, but not tokenised.
 
         An image is decoded only if its size is needed to scale a bounding box.
         """
         return self._formatted(sample, RowMedia(finder, self.readers, len(sample.videos)))
 
     def whole(self, index: int, sample: Sample, finder: MediaFinder) -> Example:
-        """Tokenises a sample, even if it is too long or has no assistant turn to train on."""
+        """Tokenises a parsed dataset row, even if it is too long or has no assistant turn to train on."""
         images = RowMedia(finder, self.readers, len(sample.videos))
         sample = self._formatted(sample, images)
         return Example(index, sample, self._tokens(sample, images), finder)
 
     def usable(self, index: int, sample: Sample, finder: MediaFinder) -> Example:
-        """Tokenises a sample for training. Raises `Unusable` if it is too large or has nothing to learn from.
+        """Tokenises a parsed dataset row. Raises `Unusable` if it is too large or has nothing to learn from.
 
         The cheap checks come first, so a row that is far too large is refused before it is tokenised. Both
         conversations of a preference pair are tokenised.
@@ -120,7 +120,7 @@ class RowEncoder:
         return sample, tokens
 
     def _formatted(self, sample: Sample, images: RowMedia) -> Sample:
-        """Formats a sample for the model: fills in bounding boxes, and adds the recipe's prompts and tools.
+        """Formats a parsed row for the model: fills in bounding boxes, and adds the recipe's prompts and tools.
 
         The final assistant turn is removed for RL, or made from the reference answer for SFT.
         """
@@ -137,7 +137,7 @@ class RowEncoder:
         return sample.warned(*self.readers.warnings(sample), *self.chat.dropped_text_warnings(sample))
 
     def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
-        """Returns why a sample cannot be trained on, if that is clear without tokenising it, or else None."""
+        """Returns why a dataset row cannot be trained on, if that is clear without tokenising it, or else None."""
         if not self._as_prompts and (reason := why_nothing_to_learn(sample)):
             return reason
         refs, room = sample.media, self.settings.max_tokens

@@ -54,7 +54,7 @@ def generated_sample(record: dict[str, Any], sample_id: str, default_source: str
 
 
 def unused_prompts(sample: Sample, settings: Data) -> list[str]:
-    """Returns a warning for the recipe's system prompt, and for its prompt template, if a generated row lacks it.
+    """Returns a warning for the recipe's system prompt, and for its prompt template, if a dataset row lacks it.
 
     A row written by `nemo-ext generate` keeps the prompt that it was answered with, so these settings are not applied.
     """
@@ -71,9 +71,10 @@ def unused_prompts(sample: Sample, settings: Data) -> list[str]:
 
 
 def as_turn(message: Message, content: str | list[dict[str, Any]]) -> dict[str, Any]:
-    """Serialises a message, with the given `content`, as one turn of a generated row, which `TurnReader` can read back.
+    """Serialises a message, with the given `content`, as one turn of a dataset row that `nemo-ext generate` writes.
 
-    Tool call arguments are written as JSON text, so that a table need not give all calls the same schema.
+    `TurnReader` can read the turn back. Tool call arguments are written as JSON text, so that an Arrow table need not
+    give all calls the same schema.
     """
     turn = {"role": message.role, "content": content} | message.extras
     turn.pop("name", None)  # no chat template renders it

@@ -50,10 +50,11 @@ class _Objects(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 
 def with_objects(sample: Sample, form: BoxFormat | None, sizes_of: Callable[[int], tuple[Size, Size]]) -> Sample:
-    """Returns the sample with its `<ref-object>` and `<bbox>` placeholders filled from its `objects`.
+    """Returns a visual grounding row with its `<ref-object>` and `<bbox>` tags filled from its `objects` column.
 
-    `sizes_of` takes the index of one of the row's images, and returns its size before and after resizing. Raises
-    `UserError` if the objects are invalid or do not match the placeholders, or if `form` is None.
+    `form` is the model's notation for names and boxes. `sizes_of` takes the index of one of the row's images, and
+    returns its size before and after resizing. Raises `UserError` if the objects are invalid or do not match the tags,
+    or if `form` is None.
     """
     if sample.objects is None:
         return sample

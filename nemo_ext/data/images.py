@@ -36,7 +36,8 @@ class ImageResizer(ABC):
     def from_resized(self, picture: PIL.Image.Image | np.ndarray) -> Image:
         """Wraps pixels that already have their final size in an `Image`, with its hash, token grid and token layout.
 
-        Raises `UserError` if the height or the width is not a multiple of `multiple`.
+        Raises `UserError` if the height or the width is not a multiple of `self.multiple`, and so is not a whole number
+        of tokens.
         """
         pixels = np.asarray(picture)
         height, width, _ = pixels.shape

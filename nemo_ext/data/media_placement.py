@@ -42,9 +42,9 @@ def place_media(messages: list[Message], images: list[ImageRef], videos: list[Vi
 
 
 def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | VideoRef, tag: str) -> list[Message]:
-    """Inserts the entries of one media column, images or videos, into the messages. See `place_media` for the rules.
+    """Inserts a dataset row's images, or its videos, into its messages, at the places that `tag` or a `slot` marks.
 
-    `slot` is an empty reference of the column's type.
+    `slot` is an image or video reference without a location. See `place_media` for the rules.
     """
 
     def is_slot(part: Part) -> bool:
@@ -74,7 +74,7 @@ def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | Vid
 
 
 def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
-    """Splits `text` into message parts, with the placeholder `slot` in place of each `tag`."""
+    """Splits `text` at each `tag`, such as `<image>`, and puts `slot`, an empty media reference, in the tag's place."""
     first, *others = text.split(tag)
     parts: list[Part] = [first]
     for other in others:
@@ -83,7 +83,7 @@ def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
 
 
 def _split_texts(messages: list[Message], split: Callable[[str], list[Part]]) -> list[Message]:
-    """Returns the messages with each text part replaced by the parts that `split` makes of it.
+    """Returns the messages with each text replaced by the texts and media references that `split` makes of it.
 
     Only user and tool turns are changed, since no other role can show an image.
     """

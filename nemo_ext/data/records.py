@@ -76,7 +76,10 @@ class _RowParser:
         self._warnings = self._turns.warnings
 
     def sample(self, sample_id: str, default_source: str) -> Sample:
-        """Builds the row's `Sample`. Raises `UserError` if the row is malformed."""
+        """Returns the dataset row as a `Sample`: its conversation, media and reference answer.
+
+        Raises `UserError` if the row is malformed.
+        """
         fields, columns = self._fields, self._columns
         if key := fields.first_key("audio", "audios"):
             raise UserError(f"the row has {key}, and audio is not supported")
@@ -299,7 +302,7 @@ class _RowParser:
         return without_nulls(objects)
 
     def _warn_unread(self, sample: Sample, stored_answer: Any) -> None:
-        """Adds a warning for each column that was not read, unless it is metadata or repeats what the sample has."""
+        """Adds a warning for each column of a dataset row that was not read, unless it is metadata or a duplicate."""
         for name, value in self._fields.unread(METADATA_COLUMNS).items():
             if _only_repeats(column_key(name), value, sample, stored_answer):
                 continue
@@ -348,7 +351,7 @@ def _are_turns(value: Any) -> bool:
 
 
 def _only_repeats(key: str, value: Any, sample: Sample, stored_answer: Any) -> bool:
-    """Whether an unread column only duplicates the sample's prompt, images or answer, and so needs no warning."""
+    """Whether an unread dataset column only duplicates the row's prompt, images or answer, and so needs no warning."""
     if key in PROMPT and isinstance(value, str):
         return any(value.replace(IMAGE_TAG, "").strip() in message.text for message in sample.messages)
     if key in IMAGES:
@@ -362,7 +365,7 @@ def _looks_like_an_image(value: Any) -> bool:
 
 
 def _unread_images(column: str) -> str:
-    """Returns the message that says a column seems to hold images but is not read."""
+    """Returns the warning that a dataset column seems to hold images but is not read."""
     return f"the column {column:.60} seems to hold images, but is not read; set data.columns.images={column:.60}"
 
 
@@ -372,5 +375,5 @@ def _looks_like_a_video(value: Any) -> bool:
 
 
 def _unread_videos(column: str) -> str:
-    """Returns the message that says a column seems to hold videos but is not read."""
+    """Returns the warning that a dataset column seems to hold videos but is not read."""
     return f"the column {column:.60} seems to hold videos, but is not read; set data.columns.videos={column:.60}"

@@ -31,14 +31,14 @@ class RowWarnings:
         self._logged = 0
 
     def add(self, row: str, messages: Iterable[str]) -> None:
-        """Records the warning `messages` of the row named `row`. A message that is repeated counts once."""
+        """Records the warning `messages` of the dataset row named `row`. A message that is repeated counts once."""
         for message in dict.fromkeys(messages):
             if message not in self._found and len(self._found) >= _MOST_KINDS:
                 message = _THE_REST
             self._found.setdefault(message, RowWarning(message, 0, row)).rows += 1
 
     def all(self) -> list[RowWarning]:
-        """Returns the distinct warnings, in the order first seen."""
+        """Returns the distinct warnings about a dataset's rows, in the order first seen."""
         return list(self._found.values())
 
     def log_new(self, among: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads the rows of one or more data sources by index, and parses them into `Sample`s.
+"""Reads the rows of one or more data sources by index, and parses them into conversations (`Sample`s).
 
 Nothing here needs a model or a tokenizer.
 """
@@ -60,7 +60,7 @@ class SourceTable:
 
 
 class Rows:
-    """The rows of one or more data sources, concatenated and readable by index, as raw records or as `Sample`s.
+    """The rows of one or more data sources, concatenated and readable by index, raw or parsed as conversations.
 
     Pass `item_key` for JSON files in which each row is itself a list of objects with that key. Raises `UserError` if a
     source cannot be opened or has no rows.
@@ -116,10 +116,10 @@ class Rows:
 
     @contextmanager
     def record(self, index: int) -> Iterator[tuple[Any, str, SourceTable]]:
-        """Reads the raw row at `index` for a `with` block, and gives its record, its name and the file it came from.
+        """Reads the raw row at `index` for a `with` block, and gives its contents, its name and its data file.
 
         A `UserError` raised while reading or inside the block is raised again as `BadRow`, which names the file and the
-        row. `UnusableVideo` becomes `SetAside` in the same way.
+        row. A damaged video's `UnusableVideo` likewise becomes `SetAside`, on which the run leaves the row out.
         """
         part, own_index = self._find(index)
         file, number = self.place(index)
@@ -136,7 +136,7 @@ class Rows:
 
     @contextmanager
     def reading(self, index: int, as_pair: bool = False) -> Iterator[tuple[Sample, MediaFinder]]:
-        """Parses the row at `index` for a `with` block, and gives its `Sample` and the finder for its media files.
+        """Parses the row at `index` for a `with` block, and gives its conversation and an object that finds its media.
 
         With `as_pair`, the row is read as a preference pair. Errors are raised again with the row's file and number, as
         in `record`.
@@ -152,9 +152,9 @@ class Rows:
 
 
 def _named_columns(part: SourceTable) -> dict[str, Any]:
-    """Returns a file's configured column names, as they go into the data's fingerprint.
+    """Returns a data file's configured column names, for the hash by which a resumed run detects changed data.
 
-    `videos` is omitted when it is not set, so that the fingerprint matches checkpoints saved before that key existed.
+    `videos` is omitted when it is not set, so that the hash matches checkpoints saved before that key existed.
     """
     columns = part.row_format.columns
     return columns.model_dump(exclude=None if columns.videos else {"videos"})

@@ -112,12 +112,12 @@ class Message:
 
     @property
     def image_refs(self) -> list[ImageRef]:
-        """The references to the message's images, in order. Unfilled placeholders are left out."""
+        """The references to the message's images, in order. Any that has no file or data yet is left out."""
         return [part for part in self.parts if isinstance(part, ImageRef) and part.location]
 
     @property
     def media(self) -> list[ImageRef | VideoRef]:
-        """The references to the message's images and videos, in order. Unfilled placeholders are left out."""
+        """The references to the message's images and videos, in order. Any with no file or data yet is left out."""
         return [part for part in self.parts if not isinstance(part, str) and part.location]
 
     @property
@@ -170,11 +170,11 @@ class Sample:
         return [{"role": message.role, "content": message.text} for message in self.messages]
 
     def warned(self, *warnings: str) -> "Sample":
-        """Returns the sample with `warnings` appended to those that it already has. The original is not changed."""
+        """Returns a copy of the parsed row with more `warnings`, which tell the user what was ignored or changed."""
         return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self
 
     def as_prompt(self) -> "Sample":
-        """Returns the sample as a prompt for RL, by removing its final assistant turn if it has one.
+        """Returns the dataset row as a prompt for RL, by removing its final assistant turn if it has one.
 
         The removed turn becomes the reference answer if the row has no other. A row written by `nemo-ext generate`
         loses everything from its first sampled turn on.
@@ -200,7 +200,7 @@ class Sample:
         return replace(prompt, answer=letters[0] if letters and reply not in self.choices else reply)
 
     def as_demonstration(self) -> "Sample":
-        """Returns the sample as a conversation for SFT, by appending its reference answer as a final assistant turn.
+        """Returns the dataset row as a conversation for SFT, with its reference answer as a final assistant turn.
 
         Nothing is appended if there is no answer, if the conversation already ends with an assistant turn, or if
         `nemo-ext generate` wrote the row. Of several accepted answers, the first is used.
@@ -217,7 +217,7 @@ class Sample:
         return replace(self, messages=(*self.messages, Message("assistant", (self.answer,))))
 
     def with_prompts(self, system_prompt: str | None, template: str | None, images_first: bool = False) -> "Sample":
-        """Returns the sample with the system prompt, the prompt template and its multiple-choice options added.
+        """Returns the dataset row with the system prompt, the prompt template and its multiple-choice options added.
 
         The template wraps the first user turn. The options follow the last user turn, unless the template has slots for
         them. The row's own system turn takes precedence over `system_prompt`. `images_first` moves the first user
@@ -241,7 +241,7 @@ class Sample:
         return replace(self, messages=tuple(messages))
 
     def _filled(self, template: str) -> str:
-        """Fills the `{choices}`, `{options}` and `{A}` to `{Z}` slots of a prompt template with the options."""
+        """Fills a prompt template's `{choices}`, `{options}` and `{A}` to `{Z}` slots with multiple-choice options."""
 
         def filling(slot: re.Match) -> str:
             if len(slot[1]) > 1:
@@ -260,7 +260,7 @@ def first_user_turn(messages: Sequence[Message]) -> int:
 
 
 def why_nothing_to_learn(sample: Sample) -> str | None:
-    """Returns the reason why SFT or DPO would have nothing to train on in this sample, or None if it has something.
+    """Returns why SFT or DPO would have nothing to train on in a parsed dataset row, or None if it has something.
 
     The reason is worded to follow the row's name in a message, as in "has no assistant turn to learn from".
     """
@@ -275,7 +275,7 @@ def why_nothing_to_learn(sample: Sample) -> str | None:
 
 
 def count_characters(sample: Sample) -> int:
-    """Estimates the length of a sample in characters, counting its text, tool calls, reasoning and tool schemas."""
+    """Estimates a dataset row's length in characters, counting its text, tool calls, reasoning and tool schemas."""
     in_turns = sum(len(message.text) + len(str(message.extras)) for message in sample.messages)
     return in_turns + len(str(sample.tools))
 

@@ -18,10 +18,11 @@ _WINDOW_BYTES = 2**31  # Parquet data is shuffled in windows of about this size
 
 
 class _RowOrder:
-    """The order of one shuffle group's rows, over an endless series of epochs.
+    """The order in which training draws a set of dataset rows that are shuffled together, over endless epochs.
 
-    A shuffle group is one data source if the sources have weights, and otherwise all of them. Each of `blocks` is a
-    range of rows, given as its first row, its row count and its size in bytes. A `seed` of None turns shuffling off.
+    That set, a shuffle group, is one data source if the sources have weights, and otherwise all of them. Each of
+    `blocks` is a range of rows, given as its first row, its row count and its size in bytes. A `seed` of None turns
+    shuffling off.
     """
 
     def __init__(self, blocks: list[tuple[int, int, int]], seed: list[int] | None) -> None:
@@ -30,12 +31,12 @@ class _RowOrder:
         self._order = lru_cache(2)(self._shuffled)  # two epochs, since prefetching reaches into the next
 
     def row(self, position: int) -> int:
-        """Returns the dataset index of the row at `position` in this order. Positions count on through all epochs."""
+        """Returns the dataset index of the row that is drawn at `position`, which counts on through all epochs."""
         epoch, offset = divmod(position, self.size)
         return int(self._order(epoch)[offset])
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        """Returns the dataset indices of all the group's rows, in their order for one epoch."""
+        """Returns the dataset indices of all the rows that are shuffled together, in their order for one epoch."""
         ranges = [np.arange(start, start + rows) for start, rows, _ in self._blocks]
         if self._seed is None:
             return np.concatenate(ranges)
@@ -74,7 +75,7 @@ class Stream:
         self._positions, self._drawn = [0] * len(blocks), [0] * len(blocks)
 
     def take(self, count: int) -> list[Example]:
-        """Returns the next `count` usable rows, tokenised, and starts to prefetch the rows after them."""
+        """Returns the next `count` usable training rows, tokenised, and starts to prefetch the rows after them."""
         return [example for example, _ in self.take_with_row_counts(count)]
 
     def take_with_row_counts(self, count: int) -> list[tuple[Example, int]]:
@@ -98,7 +99,7 @@ class Stream:
 
     @contextmanager
     def _rewinding_on_errors(self) -> Iterator[None]:
-        """Restores the stream's position if the block raises `UserError`, so that the rows it took are drawn again."""
+        """Rewinds the position in the training data if the `with` block raises `UserError`, so its rows are redrawn."""
         before = self.state_dict()
         try:
             yield
@@ -107,9 +108,9 @@ class Stream:
             raise
 
     def _furthest_behind(self, drawn: list[int]) -> int:
-        """Returns the index of the shuffle group that is furthest below its weighted share of the rows drawn.
+        """Returns the index of the data source that is furthest below its weighted share of the rows drawn.
 
-        Always drawing from that group gives every batch the configured mix of sources.
+        Always drawing from that source gives every batch the configured mix. Sources without weights count as one.
         """
         return int(((np.array(drawn) + 0.5) / self._weights).argmin())
 
@@ -124,7 +125,10 @@ class Stream:
             drawn[shuffle_group] += 1
 
     def _next(self, shuffle_group: int) -> Example:
-        """Draws the next usable row of one shuffle group. Raises `UserError` if the group has none."""
+        """Draws the next usable training row of one data source. Raises `UserError` if it has none.
+
+        `shuffle_group` is the source's index. Sources without weights count as one.
+        """
         for _ in range(2 * self._orders[shuffle_group].size):
             self._positions[shuffle_group] += 1
             if example := self.dataset.example(self._orders[shuffle_group].row(self._positions[shuffle_group] - 1)):
@@ -135,15 +139,18 @@ class Stream:
         raise UserError(f"no row of {path} is usable")
 
     def _pass_unusable_rows(self, shuffle_group: int) -> None:
-        """Advances a shuffle group to its next usable row, so that an epoch ends with its last usable row."""
+        """Advances a data source to its next usable row, so that an epoch ends with its last usable row.
+
+        `shuffle_group` is the source's index. Sources without weights count as one.
+        """
         while self.dataset.will_set_aside(row := self._orders[shuffle_group].row(self._positions[shuffle_group])):
             self.dataset.example(row)  # logs and counts the unusable row
             self._positions[shuffle_group] += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the stream's position, which a checkpoint saves so that a resumed run draws the same rows next."""
+        """Returns the position in the training data, which a checkpoint saves so that a resumed run continues there."""
         return {"positions": list(self._positions), "drawn": list(self._drawn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores the stream's position from `state_dict`. The data and the seed must not have changed."""
+        """Restores the position in the training data from `state_dict`. The data and the seed must be unchanged."""
         self._positions, self._drawn = list(state["positions"]), list(state["drawn"])

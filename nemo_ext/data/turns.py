@@ -179,7 +179,7 @@ class TurnReader:
         return parse_if_json(without_nulls(value) if self._has_filled_nulls else value)
 
     def _warn_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
-        """Adds a warning for each key of `fields` that has not been read and is not in `harmless`."""
+        """Adds a warning for each key of an object in a dataset row that has not been read and is not in `harmless`."""
         self.warnings += [f"the key {name:.60} of {what} is not read" for name in fields.unread(harmless)]
 
 

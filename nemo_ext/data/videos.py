@@ -122,7 +122,7 @@ class VideoReader(ABC):
 def list_fps(own: VideoOptions, default: float) -> float:
     """Returns the frame rate to assume for a video that is given as a list of images.
 
-    That is the video's own `sample_fps`, or else its `fps`, or else `default`.
+    That is the `sample_fps` that the dataset row gives for the video, or else its `fps`, or else `default`.
     """
     return own.sample_fps or own.fps or default
 
@@ -131,8 +131,9 @@ def chosen_frames(clip: Clip, video: VideoRef, settings: VideoSettings, fps: flo
     """Chooses which frames of a video the model sees, and returns their indices in ascending order.
 
     The frames are those on screen at evenly spaced times, from the first frame to the last of the requested time range.
-    There are about `fps` for each second and no more than `most`. The video's own options can change the rate and the
-    count, but not exceed `most`. Raises `UnusableVideo` if the range is empty or longer than `data.video.max_seconds`.
+    There are about `fps` for each second and no more than `most`. The dataset row's options for the video can change
+    the rate and the count, but not exceed `most`. Raises `UnusableVideo` if the range is empty or longer than
+    `data.video.max_seconds`.
     """
     own, times = video.options, clip.times
     start, end = own.video_start or 0.0, min(math.inf if own.video_end is None else own.video_end, clip.duration)

@@ -1,4 +1,4 @@
 """Readers that give random access to the rows of JSON, CSV and Parquet files and of Hugging Face datasets.
 
-Opening a table only indexes where each row is. A row is parsed when it is asked for.
+Opening a file only indexes where each row is. A row is parsed when it is asked for.
 """

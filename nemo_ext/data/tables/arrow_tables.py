@@ -56,7 +56,10 @@ class ParquetTable(FileTable):
             raise UserError(f"the parquet data cannot be read: {error}") from None
 
     def _copy(self, group: int) -> tuple[list[int], list[int]]:
-        """Copies a row group to the temporary file. Returns the row and byte boundaries of its batches there."""
+        """Copies a Parquet row group to a temporary file, as small Arrow batches that can be read one at a time.
+
+        Returns the row and byte boundaries of the batches.
+        """
         spool = self._storage.spool
         rows, offsets = [self._starts[group]], [spool.seek(0, os.SEEK_END)]
         with writing_to(SPOOL_NAME), pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:

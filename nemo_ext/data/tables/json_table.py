@@ -59,7 +59,7 @@ class JsonTable(TextTable):
         return first, last
 
     def _starts_with_an_item(self, key: str) -> bool:
-        """Whether the first row is an object that has `key`."""
+        """Whether the JSON file's first row is an object that has `key`."""
         first = self.record(0)
         return isinstance(first, dict) and key in first
 

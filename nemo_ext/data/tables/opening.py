@@ -35,7 +35,7 @@ def is_on_the_hub(name: str) -> bool:
 
 
 def open_tables(name: str, options: TableOptions) -> list[Table]:
-    """Opens a data path. Returns one table for each file that it matches, or a single table for a Hub dataset.
+    """Opens a data path. Returns a reader of rows for each file that it matches, or one for a Hub dataset.
 
     `name` is a file, a folder, a glob or the name of a Hugging Face dataset. Raises `UserError` if it matches nothing.
     """

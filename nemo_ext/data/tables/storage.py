@@ -13,7 +13,7 @@ _MOST_OPEN = 64
 
 
 class Storage:
-    """The open files that a dataset's tables share: the most recently used data files, and one temporary file.
+    """The open files that a dataset's file readers share: the most recently used data files, and one temporary file.
 
     The class is not thread-safe.
     """
@@ -40,8 +40,9 @@ class Storage:
 
     @cached_property
     def spool(self) -> IO[bytes]:
-        """The temporary file to which all tables append converted copies of their data.
+        """The temporary file to which a dataset's file readers append converted copies of their data.
 
-        The file has no name, so nothing is left on disk if the process is killed.
+        The copies are text re-encoded as UTF-8, and Parquet row groups split into small batches. The file has no name,
+        so nothing is left on disk if the process is killed.
         """
         return tempfile.TemporaryFile()

@@ -36,7 +36,7 @@ class Table(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Returns a hash of the table's contents, so that a resumed run can tell whether its data has changed."""
+        """Returns a hash of the data file or dataset, so that a resumed run can tell whether it has changed."""
 
     def format_warnings(self, record: Any) -> list[str]:
         """Returns warnings about values in a parsed row that the file format may have corrupted.
@@ -55,14 +55,14 @@ class Table(ABC):
     def blocks(self) -> list[tuple[int, int]]:
         """Returns the row count and byte size of each block of rows that must be read together, in order.
 
-        A Parquet row group is such a block. A table that can read any row cheaply returns one block with a size of 0.
+        A Parquet row group is such a block. A reader that can read any row cheaply returns one block with a size of 0.
         Shuffling uses the blocks to limit how much is read at once.
         """
         return [(len(self), 0)]
 
 
 class FileTable(Table):
-    """The base class for a table that is one local file. Relative image paths are resolved from the file's folder."""
+    """The base class for a reader of one local data file. Relative image paths are resolved from the file's folder."""
 
     def __init__(self, path: Path, storage: Storage) -> None:
         self.path, self.name, self.folder = path.absolute(), str(path), path.absolute().parent
@@ -90,10 +90,10 @@ class TextTable(FileTable):
     spans: np.ndarray  # [rows, 3]: first byte, last byte + 1, row number
 
     def __init__(self, path: Path, storage: Storage, encoding: str | None) -> None:
-        """Opens the file, converting it to UTF-8 if necessary, and positions `file` after any byte order mark.
+        """Opens a JSON or CSV file, converting it to UTF-8 if necessary, and seeks past any byte order mark.
 
-        A subclass must index its rows straight away. A converted text runs to the end of the shared temporary file only
-        until the next table is opened.
+        A subclass must index its rows straight away. Converted text is appended to a temporary file that all the
+        dataset's readers share, so it runs to that file's end only until the next data file is opened.
         """
         super().__init__(path, storage)
         with path.open("rb") as file:
@@ -107,7 +107,7 @@ class TextTable(FileTable):
 
     @property
     def file(self) -> IO[bytes]:
-        """The open file that `spans` refers to: the data file, or the temporary file if it was converted to UTF-8."""
+        """The open file from which rows are read: the data file, or a temporary file if it was converted to UTF-8."""
         return self._storage.spool if self._is_copied else self._storage.open(self.path)
 
     def __len__(self) -> int:
@@ -127,7 +127,7 @@ class TextTable(FileTable):
             raise UserError(f"the row is not UTF-8 text; {_ENCODING_ADVICE}") from None
 
     def _copy_as_utf8(self, encoding: str) -> int:
-        """Appends a UTF-8 copy of the file to the shared temporary file. Returns the byte offset of the copy."""
+        """Appends a UTF-8 copy of the data file to the dataset's temporary file. Returns the copy's byte offset."""
         spool = self._storage.spool
         start = spool.seek(0, os.SEEK_END)
         try:
