@@ -26,7 +26,7 @@ _SIDE = 64
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields the dataset rows of one split of the colour task, and saves their pictures in `folder`."""
+    """Yields the dataset rows of one split of the name-the-colour task, and saves their pictures in `folder`."""
     names = list(COLOURS)
     for index in range(SPLITS[split]):
         colour, image = names[index % len(names)], f"{index}.png"

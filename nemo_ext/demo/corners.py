@@ -34,17 +34,17 @@ TOKENS += ['<tool_call>{"name": "', '", "arguments": {"bbox_2d": [', "]}}</tool_
 
 
 def _anywhere(_asked: str, chance: random.Random) -> str:
-    """Picks a random corner for an SFT trace to zoom into, whichever corner the question asks about.
+    """Picks a random corner for an SFT example's zoom tool call, whichever corner of the picture is asked about.
 
-    A model learns from such traces to ignore the question. RL undoes that slowly, and not with every seed.
+    A model learns from such examples to ignore the question. RL undoes that slowly, and not with every seed.
     """
     return chance.choice(list(CORNERS))
 
 
 def _mostly_top_left(asked: str, chance: random.Random) -> str:
-    """Picks the corner for an SFT trace to zoom into: usually the top left, and otherwise the one asked about.
+    """Picks a picture's corner for an SFT example's zoom tool call: usually the top left, or else the one asked about.
 
-    A model learns from such traces to read the question, but its likeliest zoom is still the same for every question.
+    A model learns from such examples to read the question, but its likeliest zoom is still the same for every question.
     """
     return "top left" if chance.random() < _HABIT else asked
 
@@ -57,8 +57,8 @@ _TRACES = {"corners-traces": _anywhere, "corners-habit-traces": _mostly_top_left
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
     """Yields the dataset rows of one split of the corners task, and saves their pictures in `folder`.
 
-    A `-traces` split holds worked examples for SFT, most of them with a zoom call. The other splits hold questions and
-    their answers.
+    The task is to name the pattern in one corner of a picture. A `-traces` split holds worked examples for SFT, most of
+    them with a zoom call. The other splits hold questions and their answers.
     """
     for index in range(SPLITS[split]):
         patterns, corner = {name: chance.choice(list(PATTERNS)) for name in CORNERS}, chance.choice(list(CORNERS))
@@ -82,7 +82,10 @@ def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, 
 
 
 def _draw(patterns: list[str], chance: random.Random) -> PIL.Image.Image:
-    """Draws a picture with the four named patterns in its top left, top right, bottom left and bottom right corners."""
+    """Draws a picture with a fine pattern, such as stripes or checks, in each corner.
+
+    `patterns` names those of the top left, top right, bottom left and bottom right.
+    """
     # Halving the resolution averages the patterns away. They fade towards their edges, which would otherwise stay
     # visible in the smaller picture.
     fading = np.outer(*[np.hanning(_SIDE)] * 2)

@@ -17,7 +17,7 @@ _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
 def rows(split: str, folder: Path, chance: random.Random) -> Iterator[dict[str, Any]]:
-    """Yields the dataset rows of one split of the counting task, and saves their pictures in `folder`.
+    """Yields the dataset rows of one split of the circle-counting task, and saves their pictures in `folder`.
 
     The rows cycle through the counts, so that all are equally common.
     """

@@ -45,7 +45,7 @@ def write_demo_model(
 
 
 def _write_side_files(folder: Path, family: str, tokens: Sequence[str]) -> None:
-    """Writes all of a model's files except its weights: the tokenizer, the chat template and the JSON configs."""
+    """Writes all of a tiny demo model's files except its weights: its tokenizer, chat template and JSON configs."""
     is_tiled = family in ("idefics3", "smolvlm")
     template = (Path(__file__).parent / "chat_template.jinja").read_text("utf-8")
     if is_tiled:
