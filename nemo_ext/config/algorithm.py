@@ -174,7 +174,7 @@ class AlgorithmSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
-        """Fills in the keys that the recipe leaves out from the named algorithm's preset.
+        """Fills in the keys that the recipe leaves out with the defaults of the named algorithm, such as `dapo`.
 
         With `clip: weight`, `dual_clip` is also off by default, since the two cannot be combined.
         """

@@ -77,7 +77,10 @@ class EngineSettings:
 
     @classmethod
     def of(cls, recipe: Recipe, layout: Layout) -> Self:
-        """Extracts an engine replica's settings from a recipe and its parallel layout. All replicas get the same."""
+        """Extracts the settings of one copy of the inference engine from a recipe and its parallel layout.
+
+        All copies get the same.
+        """
         return cls(
             model=recipe.model,
             rollout=recipe.rollout,

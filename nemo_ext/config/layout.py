@@ -16,7 +16,7 @@ _FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen vision to
 
 @dataclass(frozen=True)
 class Layout:
-    """A run's parallel layout: how the trainer's ranks split the model, and how many engine replicas generate.
+    """A run's parallel layout: how the trainer's ranks split the model, and how many inference engine replicas run.
 
     A chunk is a consecutive range of layers. Each pipeline stage holds one chunk, or several with virtual stages.
     """
@@ -36,7 +36,7 @@ class Layout:
         return len(self.stage_layers) // self.virtual
 
     def layers_on(self, stage: int) -> int:
-        """Returns the number of decoder layers on a pipeline stage, summed over all its chunks."""
+        """Returns the number of decoder layers on a pipeline stage, summed over all its virtual stages."""
         return sum(self.stage_layers[stage :: self.pipeline])
 
     def layer_numbers(self, stage: int) -> list[int]:
@@ -66,7 +66,7 @@ class Layout:
 
 
 def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) -> Layout:
-    """Returns the parallel layout of the trainer and the engines for a recipe and a model's dimensions.
+    """Returns the parallel layout of the trainer and the inference engines for a recipe and a model's dimensions.
 
     Raises UserError, naming the keys at fault, if the model cannot be split as the recipe asks. Without `with_engines`,
     the layout has no replicas and their settings are not checked.
@@ -109,7 +109,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:
-    """Returns the number of engine replicas and the number of ranks in each, or raises UserError if they cannot work.
+    """Returns the number of inference engine replicas and the ranks in each, or raises UserError if impossible.
 
     If `rollout.tensor` is not set, vLLM's tensor-parallel size is doubled until the weights leave room for the KV
     cache, as far as the numbers of GPUs and heads allow.
@@ -179,7 +179,8 @@ def _virtual_stages(recipe: Recipe, shape: DecoderShape) -> int:
 def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[int, ...]:
     """Returns the number of layers in each pipeline chunk, as `parallel.stage_layers` asks, or raises UserError.
 
-    The first chunk must hold all the layers that take DeepStack features.
+    A chunk is the consecutive layers of one pipeline stage, or of one virtual stage. The first must hold all the layers
+    that take DeepStack features from the vision tower.
     """
     parallel, given = recipe.parallel, recipe.parallel.stage_layers
     stages, key = parallel.pipeline * virtual, "parallel.pipeline"
@@ -224,7 +225,7 @@ def _even_layer_counts(layers: int, stages: int) -> list[int]:
 
 
 def _balanced_layer_counts(shape: DecoderShape, stages: int, chunks: int) -> tuple[int, ...]:
-    """Returns a number of layers for each chunk that balances the work of the pipeline stages.
+    """Returns a number of layers for each chunk (virtual pipeline stage) that balances the work of the stages.
 
     The work includes the embedding, the vision tower and the output head. Each layer in turn goes to the stage with the
     least work so far, and within that stage to the chunk with the least.

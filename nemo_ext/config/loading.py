@@ -166,10 +166,11 @@ def _merge_key(section: dict, name: Any, value: Any, where: str) -> None:
 
 
 def _reset_preset_keys(config: DictConfig, name: Any) -> None:
-    """Prepares `config` for a change of algorithm to `name`, by removing the keys that either algorithm's preset sets.
+    """Prepares a recipe for a change of algorithm to `name`, by removing the keys that either algorithm presets.
 
-    The new algorithm then gets its own defaults. For example, a `clip_high` of 0.28 that was inherited from a GRPO
-    recipe must not carry over to GSPO. Does nothing if the algorithm stays the same.
+    An algorithm's name stands for default values of other keys. The new algorithm then gets its own defaults. For
+    example, a `clip_high` of 0.28 that was inherited from a GRPO recipe must not carry over to GSPO. Does nothing if
+    the algorithm stays the same.
     """
     if (
         isinstance(name, str)

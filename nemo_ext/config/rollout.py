@@ -97,7 +97,7 @@ class Rollout(Section):
 
     @property
     def slots(self) -> int:
-        """The most answers that one engine replica decodes at a time, over all its data-parallel copies."""
+        """The most answers that one inference engine replica decodes at a time, over all its data-parallel copies."""
         return self.max_sequences * self.data_parallel
 
     @check_section(mode="after")

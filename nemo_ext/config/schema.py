@@ -55,7 +55,8 @@ class Recipe(Section):
     def engine(self) -> str | None:
         """The name of the engine that generates answers, `vllm` or `transformers`, or None if the run generates none.
 
-        Nothing is generated for SFT, for DPO, or when training on the recorded groups in `data.trajectories`.
+        Nothing is generated for SFT, for DPO, or when training on the previously sampled answers in
+        `data.trajectories`.
         """
         default = "vllm" if self.cluster.has_gpus else "transformers"
         return (self.rollout.engine or default) if self.algorithm.is_rl and not self.data.trajectories else None
@@ -120,7 +121,7 @@ class Recipe(Section):
 
     @property
     def weight_transport(self) -> str:
-        """How a refit sends the trainer's weights to the engines: `host`, `ipc` or `nccl`.
+        """How the trainer's new weights are sent to the inference engines: `host`, `ipc` or `nccl`.
 
         vLLM on GPUs uses CUDA IPC if it shares the trainer's GPUs, and otherwise NCCL. In every other case the weights
         go through host memory.
@@ -151,8 +152,8 @@ class Recipe(Section):
     def _default_staleness_corrections(cls, given: Any) -> Any:
         """Turns on a trust region and per-token importance sampling by default when answers can be stale.
 
-        Answers can be stale with `rollout.max_staleness` or `rollout.overlap`. Values that the recipe sets itself are
-        kept.
+        A stale answer was sampled with older weights than the trainer's, which can happen with `rollout.max_staleness`
+        or `rollout.overlap`. Values that the recipe sets itself are kept.
         """
         if not isinstance(given, dict):
             return given
@@ -282,7 +283,8 @@ class Recipe(Section):
     def changed(self, section: str, **values: Any) -> Self:
         """Returns a copy of the recipe with new values for some keys of one section.
 
-        The values are not validated, since the plan and the rehearsal try settings that a user's recipe may not have.
+        The values are not validated, since `nemo-ext plan` and `nemo-ext rehearse` try settings that a user's recipe
+        may not have.
         """
         if unknown := values.keys() - type(getattr(self, section)).model_fields.keys():
             raise KeyError(f"the recipe has no key {section}.{min(unknown)}")

@@ -19,14 +19,14 @@ class Mixer(ABC):
     @property
     @abstractmethod
     def projection_width(self) -> int:
-        """The summed widths of the mixer's input and output projections.
+        """The summed widths of the input and output projections of an attention or recurrent layer.
 
         Multiplied by the hidden size, this gives the number of weights in those projections.
         """
 
     @abstractmethod
     def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        """Describes how the trainer splits this mixer's heads over ranks, as the arguments for `require_divisor`.
+        """Describes how the trainer splits an attention or recurrent layer's heads over ranks, for `require_divisor`.
 
         Returns the recipe keys that set the number of ranks, that number, the number of heads, and the heads' name for
         an error message.
@@ -35,7 +35,7 @@ class Mixer(ABC):
     @property
     @abstractmethod
     def engine_heads(self) -> tuple[int, str]:
-        """The number of heads that an engine splits over its tensor-parallel ranks, and their name for errors."""
+        """The number of heads that an inference engine splits over tensor-parallel ranks, and their name in errors."""
 
     @abstractmethod
     def mixing_flops(self, tokens: float, pairs: float) -> float:
@@ -46,7 +46,7 @@ class Mixer(ABC):
 
     @abstractmethod
     def activations(self, key_repeats: float, is_recomputed: bool) -> float:
-        """Returns the number of activation elements that the mixer stores per token for the backward pass.
+        """Returns the activation elements that an attention or recurrent layer stores per token for the backward pass.
 
         `key_repeats` is how many times the keys and values of a token in a shared prefix are gathered. `is_recomputed`
         says that the attention or recurrence itself is recomputed in the backward pass.
@@ -57,7 +57,7 @@ class Mixer(ABC):
         """Returns how many elements one of `ranks` context-parallel ranks receives for each token that it holds."""
 
     def cache(self, ranks: int) -> int:
-        """Returns the KV cache elements per token on one of an engine's `ranks` tensor-parallel ranks."""
+        """Returns one layer's KV cache elements per token on one of an engine's `ranks` tensor-parallel ranks."""
         return 0
 
     def state(self, ranks: int) -> int:
@@ -197,7 +197,7 @@ class DecoderShape:
 
     @property
     def kinds(self) -> dict[Mixer, tuple[int, ...]]:
-        """A mapping from each distinct token mixer in the model to the indices of the layers that use it."""
+        """A mapping from each kind of attention or recurrence in the model to the indices of the layers that use it."""
         layers: dict[Mixer, tuple[int, ...]] = {}
         for layer, mixer in enumerate(self.mixers):
             layers[mixer] = (*layers.get(mixer, ()), layer)
@@ -225,7 +225,7 @@ class DecoderShape:
 
     @property
     def dense_weights(self) -> int:
-        """The number of weights in the token mixers' projections and the shared experts, over all layers.
+        """The number of weights in all layers' attention or recurrence projections and shared experts.
 
         This leaves out the routed experts and, in a model without experts, the MLPs.
         """

@@ -72,10 +72,13 @@ class Train(Section):
         return self.recompute is True
 
     def recomputes(self, part: Recomputed) -> bool:
-        """Returns whether `part` is recomputed in the backward pass, either by itself or with its whole layer."""
+        """Returns whether a model part, such as "mlp", is recomputed in the backward pass, alone or with its layer."""
         return self.recompute if isinstance(self.recompute, bool) else part in self.recompute
 
     @property
     def bucket_bytes(self) -> int:
-        """The most bytes of weights in transit at a time during a refit or an export, from `bucket_mb`."""
+        """The most bytes of weights in transit at a time, to the inference engines or to an exported model.
+
+        This is `bucket_mb` in bytes.
+        """
         return int(self.bucket_mb * 2**20)
