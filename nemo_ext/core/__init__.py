@@ -1,1 +1,1 @@
-"""The types that every other package shares: trajectories, their token columns, and errors."""
+"""The types that every other package shares: token sequences (trajectories), their per-token data, and errors."""

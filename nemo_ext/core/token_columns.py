@@ -1,7 +1,7 @@
 """The names of per-token columns: arrays, such as log-probs, with a value for each of a trajectory's target tokens.
 
-A target is a token that carries loss. Packing passes on any column without knowing its meaning, so a new column needs
-only code that produces it and a loss that reads it.
+A target is a token that carries loss. The code that packs micro-batches passes on any column without knowing its
+meaning, so a new column needs only code that produces it and a loss that reads it.
 """
 
 # From the data.

@@ -1,4 +1,7 @@
-"""Images, trajectories and groups: the plain types that pass from the data, through inference, to the trainer."""
+"""The plain types that pass from the data, through inference, to the trainer.
+
+They are images, trajectories (token sequences with a loss mask), and groups of the answers to one prompt.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -33,7 +36,7 @@ class Image:
 
     @property
     def tokens(self) -> int:
-        """The number of tokens that the image takes in a sequence, including any marker tokens."""
+        """The number of tokens that the image takes in a sequence, including any markers, such as tile separators."""
         return self.grid[0] * self.grid[1] if self.layout is None else len(self.layout)
 
     @property
@@ -47,7 +50,10 @@ class Image:
         return len(self.feature_positions)
 
     def token_ids(self, placeholder: int) -> list[int]:
-        """Returns the image's token ids: `placeholder` for each vision feature, and the ids of any markers."""
+        """Returns the image's token ids: `placeholder` for each vision feature, and the ids of any markers.
+
+        Markers are ordinary tokens that some models put among an image's features, such as separators of tiles.
+        """
         if self.layout is None:
             return [placeholder] * self.tokens
         return np.where(self.layout == FEATURE, placeholder, self.layout).tolist()
@@ -56,12 +62,12 @@ class Image:
     def part_count(self) -> int:
         """The number of parts that the vision tower encodes separately: 1 for an image, and more for a video.
 
-        Every part has the same number of features.
+        A video's part is one or more consecutive frames. Every part gives the same number of embeddings.
         """
         return 1
 
     def parts(self) -> list["Image"]:
-        """Returns the parts that the vision tower encodes separately. A still image is its own only part."""
+        """Returns what the vision tower encodes separately: a still image itself, or a video's runs of frames."""
         return [self]
 
     def stored_in(self, store: Store) -> Self:
@@ -73,7 +79,8 @@ class Image:
 class Video(Image):
     """A video that is ready for the vision tower, which encodes it in parts of one or more consecutive frames.
 
-    Its `pixels` are [frames, height, width, 3], its `grid` is that of one part, and it always has a `layout`.
+    Its `pixels` are [frames, height, width, 3], and its `grid` is the rows and columns of one part's tokens. It always
+    has a `layout`, which says which of its tokens the vision tower fills.
     """
 
     placeholder: int  # the token id that stands for the video in a chat template, and for each of its features
@@ -155,7 +162,7 @@ class Trajectory:
 
     @property
     def sampler_logprobs(self) -> np.ndarray | None:
-        """The inference engine's log-prob for each target token, or None if the trajectory was not sampled."""
+        """The inference engine's log-prob for each token that carries loss, or None if the tokens were not sampled."""
         return self.columns.get(SAMPLER_LOGPROBS)
 
     @property
@@ -198,7 +205,8 @@ class Trajectory:
     def followed_by(self, context: "Trajectory") -> Self:
         """Returns a copy of the trajectory with the tokens and images of `context`, such as an observation, appended.
 
-        The appended tokens keep their `is_target` mask. The columns and routes of `context` are not copied.
+        The appended tokens keep their loss mask. The per-token data (`columns`) and MoE expert choices (`routes`) of
+        `context` are not copied.
         """
         moved = (ImageSpan(len(self) + span.start, span.image) for span in context.images)
         return replace(
@@ -234,9 +242,9 @@ class TrajectoryGroup:
     is_external: bool = False
 
     def indices_by_episode(self) -> list[list[int]]:
-        """Returns, for each episode in the group, the indices of its trajectories.
+        """Returns, for each episode (one attempt at the group's prompt), the indices of its token sequences.
 
-        An episode has one trajectory, unless its conversation branched.
+        An episode has one sequence, unless its conversation branched.
         """
         indices_by_episode: dict[int, list[int]] = {}
         for index, episode in enumerate(self.episodes or range(len(self.trajectories))):
