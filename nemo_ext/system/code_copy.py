@@ -43,7 +43,10 @@ def write_copy(parent: Path, modules: Mapping[str, Path]) -> Path:
 
 
 class CodeCopy:
-    """An import finder, for `sys.meta_path`, that loads modules from a folder written by `write_copy`."""
+    """An import finder, for `sys.meta_path`, that loads the user's modules as they were when the job was submitted.
+
+    `write_copy` wrote the folder that holds those copies.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -56,7 +59,10 @@ class CodeCopy:
         self._modules = {name: Path(path) for name, path in index["modules"].items()}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Returns a spec that loads the named module from the copy, or None if the copy does not have it."""
+        """Returns a spec that loads the named module from the copy of the user's code made at job submission.
+
+        Returns None if the copy does not have the module.
+        """
         if (original := self._modules.get(name)) is None:
             return None
         if original.suffix != ".py":
@@ -68,7 +74,7 @@ class CodeCopy:
 
 
 class _CopyLoader(SourceFileLoader):
-    """A module loader that runs the copied source but reports the original file's path."""
+    """A module loader that runs the copy of a user's file made at job submission, but reports the original's path."""
 
     def __init__(self, name: str, original: Path, copy: Path) -> None:
         super().__init__(name, os.fspath(original))
@@ -83,5 +89,5 @@ class _CopyLoader(SourceFileLoader):
 
 
 def _path_in_copy(folder: Path, original: Path) -> Path:
-    """Returns where the copy of the file `original` is stored within the copy's folder."""
+    """Returns where the file `original` is stored in `folder`, the copy of the user's code made at job submission."""
     return folder / "files" / original.relative_to(original.anchor)

@@ -20,7 +20,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 @dataclass
 class _State:
-    """How stop signals are being handled at the moment, and whether one has arrived."""
+    """How the signals that stop a run (SIGTERM and SIGUSR1) are being handled, and whether one has arrived."""
 
     is_listening: bool = False  # the signal handlers are installed
     is_deferring: bool = False  # a signal is only recorded, and raises nothing
@@ -37,10 +37,10 @@ def is_requested() -> bool:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """Makes SIGTERM and SIGUSR1 raise `Suspended` in the `with` block, except where `deferring` applies.
+    """Makes SIGTERM and SIGUSR1 stop the run at once in the `with` block, by raising `Suspended`.
 
-    Stopping at once suits a run that is still starting and has nothing to save. The previous handlers are restored
-    afterwards. This does nothing when nested, or outside the main thread.
+    That suits a run that is still starting and has nothing to save. Within a nested `deferring` block, a signal is only
+    recorded. The previous handlers are restored afterwards. This does nothing when nested, or outside the main thread.
     """
     if _state.is_listening or threading.current_thread() is not threading.main_thread():
         yield
@@ -55,7 +55,10 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Makes a stop signal in the `with` block raise nothing. The signal is only recorded, for `is_requested`."""
+    """Keeps SIGTERM and SIGUSR1 from stopping the run in the `with` block.
+
+    They are only recorded, for `is_requested`.
+    """
     was_deferring, _state.is_deferring = _state.is_deferring, True
     try:
         yield
@@ -65,7 +68,7 @@ def deferring() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ignores Ctrl-C and defers stop signals in the `with` block.
+    """Ignores Ctrl-C in the `with` block, and only records SIGTERM and SIGUSR1 there instead of stopping the run.
 
     Use it for short work that would leave processes behind if it were interrupted.
     """
@@ -78,7 +81,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def restoring_signal_handlers() -> Iterator[None]:
-    """Defers stop signals in the `with` block, and reinstalls the run's own signal handlers afterwards.
+    """Only records SIGTERM and SIGUSR1 in the `with` block, and reinstalls the run's own handlers for them afterwards.
 
     Use it to start a library, such as Ray, that installs its own handlers and cannot be interrupted while it starts. A
     signal that was recorded raises `Suspended` when the block ends. Outside `listening`, no handlers are installed.
@@ -92,12 +95,15 @@ def restoring_signal_handlers() -> Iterator[None]:
 
 
 def is_listening() -> bool:
-    """Returns whether this is the main thread and `listening` has installed the handlers for stop signals."""
+    """Returns whether this is the main thread and the run's handlers for SIGTERM and SIGUSR1 are installed."""
     return _state.is_listening and threading.current_thread() is threading.main_thread()
 
 
 def stop_if_signalled() -> None:
-    """Raises `Suspended` if a stop signal has arrived. Call it only where the run has nothing new to save."""
+    """Stops the run, by raising `Suspended`, if SIGTERM or SIGUSR1 has arrived.
+
+    Call it only where the run has nothing new to save.
+    """
     if _state.was_signalled:
         raise Suspended("Stopped as asked, with nothing new to save. The same command continues the run.")
 

@@ -58,7 +58,10 @@ class ImportContext:
 
 
 def loaded_modules() -> list[str]:
-    """Returns the names of the modules that `load_object` has imported in this process."""
+    """Returns the names of the modules that this process has imported for a recipe's rewards, tools and the like.
+
+    These are the modules that `load_object` was asked for.
+    """
     return sorted(_loaded)
 
 
@@ -76,7 +79,11 @@ def _submitted_code() -> code_copy.CodeCopy | None:
 
 
 def _load_file(place: str, submitted: code_copy.CodeCopy | None) -> ModuleType:
-    """Imports a Python file by its path, once per process, from the submitted job's copy if that has the file."""
+    """Imports a user's Python file by its path, once per process.
+
+    `submitted` finds the copy of the user's code that was made when the job was submitted. It is used if it has the
+    file.
+    """
     path = Path(place).expanduser().absolute()
     # The name must be the same in every process, even if a symlink changes meanwhile, so the path is not resolved.
     name = f"nemo_ext_user_{hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:16]}"
