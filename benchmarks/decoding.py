@@ -26,6 +26,7 @@ def iterations_per_token(folder, staleness):
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={STEPS} "
         f"run.dir={folder / str(staleness)} algorithm.prompts_per_step=8 algorithm.group_size={ANSWERS // 8} "
         f"rollout.engine=vllm rollout.max_sequences={ANSWERS} rollout.max_new_tokens=512 data.max_tokens=64 "
+        f"rollout.lead={'full' if staleness else 'auto'} "
         f"rollout.max_staleness={staleness} rewards=[nemo_ext.demo.rewards:arbitrary] checkpoint.every=0 train.lr=1e-5"
     )
     lines = read_metrics(train(load_recipe("tiny-grpo", overrides.split())))[1:]

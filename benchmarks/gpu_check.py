@@ -26,7 +26,7 @@ TESTS = {
     "loss kernels": "tests/test_triton.py",
     "an update": "tests/test_parity.py",
     "LoRA": "tests/test_lora.py",
-    "parking": "tests/test_training_step.py",
+    "offloading": "tests/test_training_step.py",
     "saving and loading": "tests/test_checkpoints.py",
     "the demo": "tests/test_learning.py",
 }

@@ -59,7 +59,7 @@ def save(folder, recipe, trainer):
     print(f"The first save makes its buffer, and stalls for {stalls[0]:.2f} s; verifying takes {verifying[0]:.2f} s")
 
 
-def park(trainer):
+def offload(trainer):
     """Offloads the optimizer state and weights three times, and prints each time, allocation and page fault count."""
     with mock.patch.object(offloading, "host_bytes", wraps=offloading.host_bytes) as allocating:
         for number in range(1, 4):
@@ -69,7 +69,7 @@ def park(trainer):
             trainer.ranks.call(Rank.offload_weights)
             seconds, faults = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
             size = sum(call.args[0] for call in allocating.call_args_list)
-            print(f"Parking {number}: {seconds:.2f} s, {size / 1e9:.2f} GB allocated, {faults:,} page faults")
+            print(f"Offload {number}: {seconds:.2f} s, {size / 1e9:.2f} GB allocated, {faults:,} page faults")
             trainer.ranks.call(Rank.restore_to_gpu)
 
 
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         recipe = load_recipe("tiny-sft", [f"model.path={folder / 'model'}", "checkpoint.keep_last=1"])
         trainer = trainer_in_this_process(recipe, Pretrained(folder / "model"))
         save(folder, recipe, trainer)
-        park(trainer)
+        offload(trainer)

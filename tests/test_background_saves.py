@@ -1,4 +1,4 @@
-"""Checkpoints that are written while the run goes on, and parking that keeps its buffers."""
+"""Checkpoints that are written while the run goes on, and offloading that keeps its buffers."""
 
 import threading
 from unittest import mock
@@ -142,7 +142,7 @@ def test_a_save_costs_no_second_refit(background, model_dir, tmp_path):
     assert all(line["timing/train/checkpointing"] > 0 for line in read_metrics(tmp_path / "run")[1:])
 
 
-def bytes_allocated_by_each_parking(trainer, worker, groups):
+def bytes_allocated_by_each_offloading(trainer, worker, groups):
     from nemo_ext.trainer import offloading
 
     sizes = []
@@ -157,7 +157,7 @@ def bytes_allocated_by_each_parking(trainer, worker, groups):
     return sizes
 
 
-def test_parking_allocates_nothing_after_the_first_step(model):
+def test_offloading_allocates_nothing_after_the_first_step(model):
     recipe = recipe_for(model.folder, "model.dtype=bfloat16")
-    first, *later = on_ranks(recipe, bytes_allocated_by_each_parking, mixed_groups(model)[:1])
+    first, *later = on_ranks(recipe, bytes_allocated_by_each_offloading, mixed_groups(model)[:1])
     assert first > 0 and later == [0, 0]

@@ -179,7 +179,7 @@ def three_steps(trainer, worker, groups, park):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_parking_and_overlapped_communication_change_nothing(dtype, model):
+def test_offloading_and_overlapped_communication_change_nothing(dtype, model):
     layout, groups = (f"model.dtype={dtype}", "parallel.expert=2", "train.micro_batch_tokens=60"), mixed_groups(model)
     overlapped = recipe_for(model.folder, *layout, "train.overlap_grad_reduce=true", "train.overlap_param_gather=true")
     weights, held = on_ranks(overlapped, three_steps, groups, True)
@@ -214,7 +214,7 @@ def park_after_an_update(trainer, worker, groups):
         pytest.param("cluster.gpus_per_node=1 train.optimizer_offload=1", marks=pytest.mark.gpu),
     ],
 )
-def test_parking_frees_gpu_memory(settings, model):
+def test_offloading_frees_gpu_memory(settings, model):
     recipe = recipe_for(model.folder, *settings.split())
     held, before, after, next_norm = on_ranks(recipe, park_after_an_update, mixed_groups(model)[:2])
     assert held < sum(tensor.nbytes for tensor in before.values()) / 4

@@ -79,7 +79,10 @@ def difference(first: Evaluation, second: Evaluation) -> dict[str, Any]:
 
 
 def _checked_recipe(recipe: Recipe, tools: bool) -> Recipe:
-    """Checks that the recipe can be evaluated as asked, and returns it, without its tools unless `tools` is set."""
+    """Returns the recipe to evaluate with, which has no tools if `tools` is False (`--no-tools`).
+
+    Raises UserError for several greedy samples of each row, and for `--no-tools` with an environment or an agent.
+    """
     if recipe.validation.samples > 1 and not recipe.validation.temperature:
         raise UserError("validation.samples above 1 needs validation.temperature above 0, or all answers are the same")
     if recipe.tools.environment and not tools:

@@ -24,8 +24,9 @@ def teacher_of(recipe: Recipe) -> tuple[Recipe, Pretrained, Layout]:
 def cached_per_teacher[T](estimate: Callable[..., T]) -> Callable[..., T]:
     """Decorator that caches a memory or time estimate for the distillation teacher, across recipes with that teacher.
 
-    The search for faster settings tries many recipes, but hardly varies the teacher. The cache key is the teacher's
-    view of the recipe, the largest micro-batch size and the other arguments, so `estimate` must depend on nothing else.
+    The search for faster settings tries many recipes, but hardly varies the teacher. So `estimate` may read only
+    `recipe.for_the_teacher()`, which holds the settings that the teacher's ranks run with, `recipe.longest_pack`, and
+    its other arguments. Those three are the cache's key.
     """
     cache: dict[tuple[Hashable, ...], T] = {}
 

@@ -254,7 +254,7 @@ def all_weights(worker):
         ("CP2", 1.0, "train.overlap_grad_reduce=true train.overlap_param_gather=true"),
     ],
 )
-def test_updates_are_adamws_through_offload_and_parking_and_resume_exactly(layout, offload, more, model, tmp_path):
+def test_updates_are_adamws_through_both_kinds_of_offloading_and_resume_exactly(layout, offload, more, model, tmp_path):
     settings = f"{LAYOUTS[layout]} {more} train.recompute=true "
     settings += f"train.eps={EPS} train.weight_decay={DECAY} train.max_grad_norm={CLIP}"
     arguments = (mixed_groups(model), tmp_path)
@@ -280,6 +280,6 @@ def test_so_are_those_of_a_hybrid_whose_fp32_tensors_share_the_offloaded_optimiz
     write_demo_model(tmp_path / "model", family="qwen3_5_moe")
     roughen(tmp_path / "model")
     (tmp_path / "saved").mkdir()
-    test_updates_are_adamws_through_offload_and_parking_and_resume_exactly(
+    test_updates_are_adamws_through_both_kinds_of_offloading_and_resume_exactly(
         "one rank", 1.0, "", Pretrained(tmp_path / "model"), tmp_path / "saved"
     )
