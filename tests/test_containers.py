@@ -166,6 +166,7 @@ def test_ordinary_variations_read_like_a_clean_file(name, text, encoding, folder
     ("name", "content", "message"),
     [
         ("a.csv", CLEAN_CSV.encode("cp1252"), "row 2: the row is not UTF-8"),
+        ("a.csv", b"\xef\xbb\xbf" + CLEAN_CSV.encode("cp1252"), "row 2: the row is not UTF-8"),
         ("a.csv", b"question,answer\nOne, two,3", "row 2: the row has 3 cells"),
         ("a.csv", b'question,answer\n"open,3\nnext,4', "line 2: .*quotes"),
         ("a.csv", b"riddle,answer\na,b", "data.columns.prompt"),
@@ -177,7 +178,7 @@ def test_ordinary_variations_read_like_a_clean_file(name, text, encoding, folder
         ("a.xlsx", b"", "must end in one of"),
         ("a.jsonl", b"\n", "has no rows"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_read_gets_its_cause(name, content, message, folder, read):
     (folder / name).write_bytes(content)

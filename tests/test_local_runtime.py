@@ -15,7 +15,7 @@ from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError, WorkerFailure
 from nemo_ext.runtime.actors import Supervision
-from nemo_ext.runtime.handles import results
+from nemo_ext.runtime.handles import Cause, results
 from nemo_ext.runtime.local import _preloaded_for, local_runtime
 from nemo_ext.runtime.slots import Slot
 from tests.support.batches import write_rows
@@ -78,6 +78,17 @@ def test_our_errors_come_back_as_they_are_and_others_name_the_worker_and_its_log
         actor.submit(PlainWorker.keep, threading.Lock())
 
 
+def test_the_worker_that_raised_is_blamed_and_not_the_one_that_lost_its_connection_to_it(start):
+    calls = [
+        start("peer").submit(PlainWorker.fail, BrokenPipeError()),
+        start("culprit").submit(PlainWorker.fail, KeyError("Connection closed")),  # the text must not matter
+    ]
+    with pytest.raises(WorkerFailure, match="culprit failed: KeyError"):
+        results(calls)
+    with pytest.raises(WorkerFailure, match=r"peer failed: BrokenPipeError\(\)"):
+        results(calls[:1])
+
+
 def test_a_death_is_seen_though_a_child_holds_the_socket_and_the_child_is_killed(start):
     actor = start()
     worker, child = ask(actor, PlainWorker.pid), ask(actor, PlainWorker.fork)
@@ -87,7 +98,7 @@ def test_a_death_is_seen_though_a_child_holds_the_socket_and_the_child_is_killed
         results([waiting])
     with pytest.raises(WorkerFailure, match="its process died"):
         results([actor.ping()])
-    assert waiting.worker_died and has_ended(child)
+    assert waiting.cause is Cause.DIED and has_ended(child)
 
 
 def test_a_stuck_call_is_named_with_its_line_and_a_stop_signal_does_not_end_a_worker(start):

@@ -15,6 +15,7 @@ from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.stream import Stream
 from nemo_ext.plan.step_time import estimate_step
+from nemo_ext.rollout.buffer import Buffer
 from nemo_ext.rollout.comparisons import PreferencePairs
 from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
@@ -28,6 +29,7 @@ from nemo_ext.run.checkpoints.run_folder import (
     rename_old_exports,
     require_no_foreign_files,
 )
+from nemo_ext.run.checkpoints.version_1 import read_version_1_batch
 from nemo_ext.run.loop import train_loop
 from nemo_ext.run.monitor.metrics import Listener
 from nemo_ext.run.monitor.planned import PlannedStep
@@ -95,7 +97,11 @@ class Training:
                 validation = self.open_data(recipe.data.validation)
                 self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
                 self.held_out = validation.first_examples(recipe.validation.max_rows)
-        if recipe.algorithm.name == "spo" and recipe.rollout.max_staleness and rows < recipe.algorithm.prompts_per_step:
+        if (
+            recipe.algorithm.tracks_prompt_values
+            and recipe.rollout.max_staleness
+            and rows < recipe.algorithm.prompts_per_step
+        ):
             raise UserError(
                 f"with rollout.max_staleness, SPO needs algorithm.prompts_per_step of at most its {rows} rows"
             )
@@ -214,6 +220,8 @@ class Training:
             async with self._open_source_and_weights(run, workers) as (source, weights):
                 if run.source_state is not None:
                     source.load_state_dict(run.source_state)
+                    if isinstance(source, Buffer) and (batch := read_version_1_batch(run.source_state)):
+                        source.start_with(batch)
                 elif run.resumed_step is not None:
                     log.warning("That checkpoint is a Learner's, so the data is read from its start")
                 async with source:

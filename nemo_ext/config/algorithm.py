@@ -145,6 +145,15 @@ class AlgorithmSettings(Section):
         return {"sft": 1, "spo": 1, "dpo": 2}.get(self.name, self.group_size)
 
     @property
+    def tracks_prompt_values(self) -> bool:
+        """Whether an answer's baseline is a running estimate of its prompt's reward, as in SPO.
+
+        Otherwise the baseline comes from the other answers of its group. A tracked value also decides how often the
+        prompt is drawn, and needs only one answer at a time.
+        """
+        return self.name == "spo"
+
+    @property
     def old_logprob_passes(self) -> int:
         """The number of mini-batches in a step that need an extra forward pass to compute their old log-probs.
 

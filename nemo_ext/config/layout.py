@@ -65,17 +65,20 @@ class Layout:
         return text
 
 
-def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) -> Layout:
+def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True, section: str = "parallel") -> Layout:
     """Returns the parallel layout of the trainer and the inference engines for a recipe and a model's dimensions.
 
     Raises UserError, naming the keys at fault, if the model cannot be split as the recipe asks. Without `with_engines`,
-    the layout has no replicas and their settings are not checked.
+    the layout has no replicas and their settings are not checked. `section` is the name under which the user wrote
+    the `parallel` keys, for error messages.
     """
     parallel, cluster = recipe.parallel, recipe.cluster
     for mixer in dict.fromkeys((shape.attention, *shape.mixers)):
-        require_divisor(*mixer.trainer_head_split(parallel.tensor, parallel.context))
+        sizes, heads, name = mixer.trainer_head_split()
+        key = " x ".join(f"{section}.{size}" for size in sizes)
+        require_divisor(key, math.prod(getattr(parallel, size) for size in sizes), heads, name)
     for_experts = {
-        "parallel.expert": parallel.expert > 1,
+        f"{section}.expert": parallel.expert > 1,
         "rollout.expert_parallel": recipe.rollout.expert_parallel and with_engines,
         "rollout.replay_routes": recipe.rollout.replay_routes and with_engines,
         "train.fuse_router": recipe.train.fuse_router,
@@ -83,7 +86,7 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
     }
     if not shape.experts and (keys := [key for key, is_set in for_experts.items() if is_set]):
         raise UserError(f"the model has no experts, so it cannot use {' or '.join(keys)}")
-    require_divisor("parallel.expert", parallel.expert, shape.experts, "experts")
+    require_divisor(f"{section}.expert", parallel.expert, shape.experts, "experts")
     # Attention and the experts split the same ranks of a stage in different ways, so both sizes must divide them.
     fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
     if cluster.has_gpus:
@@ -96,13 +99,13 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True) 
         ranks, origin = cluster.cpu_ranks or fewest, "cluster.cpu_ranks"
     if ranks % fewest:
         raise UserError(
-            f"parallel.tensor={parallel.tensor}, parallel.context={parallel.context}, "
-            f"parallel.pipeline={parallel.pipeline} and parallel.expert={parallel.expert} "
+            f"{section}.tensor={parallel.tensor}, {section}.context={parallel.context}, "
+            f"{section}.pipeline={parallel.pipeline} and {section}.expert={parallel.expert} "
             f"need a multiple of {fewest} trainer ranks, but {origin} gives {ranks}"
         )
     virtual = _virtual_stages(recipe, shape)
     stages, replicas = (
-        _stage_layers(recipe, shape, virtual),
+        _stage_layers(recipe, shape, virtual, section),
         _replicas(recipe, shape, ranks) if with_engines else (0, 1),
     )
     return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, virtual)
@@ -176,16 +179,16 @@ def _virtual_stages(recipe: Recipe, shape: DecoderShape) -> int:
     return 2 if parallel.pipeline > 1 and costs_no_memory and has_layers else 1
 
 
-def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[int, ...]:
+def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int, section: str) -> tuple[int, ...]:
     """Returns the number of layers in each pipeline chunk, as `parallel.stage_layers` asks, or raises UserError.
 
     A chunk is the consecutive layers of one pipeline stage, or of one virtual stage. The first must hold all the layers
     that take DeepStack features from the vision tower.
     """
     parallel, given = recipe.parallel, recipe.parallel.stage_layers
-    stages, key = parallel.pipeline * virtual, "parallel.pipeline"
+    stages, key = parallel.pipeline * virtual, f"{section}.pipeline"
     if virtual > 1:
-        key += " x parallel.virtual_stages"
+        key += f" x {section}.virtual_stages"
     most_stages = shape.layers - max(shape.deepstack_levels, 1) + 1
     if stages > most_stages:
         problem = f"{key}={stages} is too many stages for {shape.layers} layers"
@@ -201,12 +204,12 @@ def _stage_layers(recipe: Recipe, shape: DecoderShape, virtual: int) -> tuple[in
         return _balanced_layer_counts(shape, parallel.pipeline, stages)
     if len(given) != stages or sum(given) != shape.layers:
         raise UserError(
-            f"parallel.stage_layers={given} must have {key}={stages} entries that add up to "
+            f"{section}.stage_layers={given} must have {key}={stages} entries that add up to "
             f"{shape.layers} layers, such as {even}"
         )
     if given[0] < shape.deepstack_levels:
         raise UserError(
-            f"parallel.stage_layers={given} gives the first stage fewer layers than the {shape.deepstack_levels} "
+            f"{section}.stage_layers={given} gives the first stage fewer layers than the {shape.deepstack_levels} "
             f"that take DeepStack features; {even} works"
         )
     return tuple(given)

@@ -186,7 +186,7 @@ class Recipe(Section):
     def _check_agent(self) -> Self:
         if self.rollout.agent and self.tools.is_on:
             raise ValueError("an agent brings its own tools, so rollout.agent cannot be combined with those of tools")
-        if self.rollout.agent and self.algorithm.name == "spo":
+        if self.rollout.agent and self.algorithm.tracks_prompt_values:
             raise ValueError("SPO scores each prompt's last answer again, and with rollout.agent the prompt may vary")
         return self
 
@@ -225,7 +225,7 @@ class Recipe(Section):
             "needs algorithm.importance_sampling=token or sequence, to correct for the stale weights": (
                 not self.algorithm.corrects_for_the_sampler
             ),
-            "cannot be used with SPO, which takes rollout.max_staleness instead": self.algorithm.name == "spo",
+            "cannot be used with SPO, which takes rollout.max_staleness instead": self.algorithm.tracks_prompt_values,
         }
         if self.rollout.overlap and not self.rollout.max_staleness and self.engine and any(problems.values()):
             raise ValueError(f"rollout.overlap {', and '.join(text for text, holds in problems.items() if holds)}")

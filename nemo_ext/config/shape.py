@@ -25,11 +25,11 @@ class Mixer(ABC):
         """
 
     @abstractmethod
-    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        """Describes how the trainer splits an attention or recurrent layer's heads over ranks, for `require_divisor`.
+    def trainer_head_split(self) -> tuple[tuple[str, ...], int, str]:
+        """Describes how the trainer splits an attention or recurrent layer's heads over ranks.
 
-        Returns the recipe keys that set the number of ranks, that number, the number of heads, and the heads' name for
-        an error message.
+        Returns the keys in `parallel` whose product is the number of ranks, the number of heads, and the heads' name
+        for an error message.
         """
 
     @property
@@ -90,8 +90,8 @@ class Attention(Mixer):
     def projection_width(self) -> int:
         return (3 if self.has_gate else 2) * self.queries + 2 * self.keys
 
-    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        return "parallel.tensor", tensor, self.kv_heads, "key-value heads"
+    def trainer_head_split(self) -> tuple[tuple[str, ...], int, str]:
+        return ("tensor",), self.kv_heads, "key-value heads"
 
     @property
     def engine_heads(self) -> tuple[int, str]:
@@ -152,8 +152,8 @@ class DeltaNet(Mixer):
     def projection_width(self) -> int:
         return sum(self.inputs) + self.values
 
-    def trainer_head_split(self, tensor: int, context: int) -> tuple[str, int, int, str]:
-        return "parallel.tensor x parallel.context", tensor * context, *self.engine_heads
+    def trainer_head_split(self) -> tuple[tuple[str, ...], int, str]:
+        return ("tensor", "context"), *self.engine_heads
 
     @property
     def engine_heads(self) -> tuple[int, str]:

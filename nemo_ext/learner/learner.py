@@ -64,7 +64,7 @@ class Learner:
         trajectories = f"data.trajectories={'null' if generate else '(from Python)'}"
         given = load_recipe(recipe, [*overrides, trajectories, "data.train=null", "data.validation=null"])
         algorithm = given.algorithm
-        if generate and (not algorithm.is_rl or algorithm.name == "spo" or algorithm.dynamic_sampling):
+        if generate and (not algorithm.is_rl or algorithm.tracks_prompt_values or algorithm.dynamic_sampling):
             raise UserError(f"a Learner cannot train with {algorithm.name}, or with dynamic sampling")
         self._folder = Path(given.run.dir).expanduser()
         require_no_foreign_files(self._folder)

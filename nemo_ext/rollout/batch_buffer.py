@@ -44,7 +44,7 @@ class BatchBuffer(Buffer):
         for attempt in range(1 + self._algorithm.dynamic_sampling):
             examples = await self._draw(step, wanted)
             await self._prompts.prepare(examples, str(step))
-            seed_label = str(step) if self._algorithm.name == "spo" else f"{step}.{attempt}"
+            seed_label = str(step) if self._algorithm.tracks_prompt_values else f"{step}.{attempt}"
             seeds = [Seed.of(self._run.seed, seed_label, index) for index in range(len(examples))]
             gathered.seeds.extend(seeds)
             gathered.scored.extend(await all_of(map(self._answer, examples, seeds)))

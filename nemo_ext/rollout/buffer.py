@@ -21,7 +21,6 @@ from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
 from nemo_ext.rollout.source import Batch, Metrics, Origin, Source, batch_metrics, sampled_entropy
 from nemo_ext.rollout.validation import Validator
-from nemo_ext.rollout.version_1_batch import read_version_1_batch
 from nemo_ext.system.coroutines import all_of, in_thread
 from nemo_ext.trainer.trainer import Trainer
 
@@ -62,13 +61,13 @@ class Buffer(Source):
         self._parts, self._prompts, self._router = parts, parts.prompts, parts.runner.router
         self._algorithm, self._rollout, self._run = algorithm, rollout, run
         self._journal = Journal(rollout.replay_routes)
-        self._stored_batch: Batch | None = None  # a batch sampled ahead, restored from a version 1 checkpoint
+        self._first_batch: Batch | None = None  # see `start_with`
 
     async def take(self, step: int) -> Batch:
         self._parts.runner.rewards.hangs.forget()
         self._journal.forget_restored_before(self._oldest_version_for(step))
-        if self._stored_batch:
-            batch, self._stored_batch = self._stored_batch, None
+        if self._first_batch:
+            batch, self._first_batch = self._first_batch, None
         else:
             gathered = await self._gather(step)
             batch = await in_thread(self._batch_of, gathered)
@@ -98,7 +97,10 @@ class Buffer(Source):
         self._prompts.load_state_dict(state)
         self._journal.load_state_dict(state)
         self.rows_drawn = state.get("rows_drawn", 0)
-        self._stored_batch = read_version_1_batch(state)
+
+    def start_with(self, batch: Batch) -> None:
+        """Makes the next step take a batch that has already been sampled and scored, instead of drawing prompts."""
+        self._first_batch = batch
 
     @abstractmethod
     async def _gather(self, step: int) -> StepGroups:
@@ -143,7 +145,7 @@ class Buffer(Source):
         scored, wanted = gathered.scored, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", scored)
         metrics |= sampled_entropy([each.group() for each in scored])  # includes the groups that are dropped below
-        if self._algorithm.name != "spo":
+        if not self._algorithm.tracks_prompt_values:
             metrics["train/varied_groups"] = sum(each.rewards_vary for each in scored) / len(scored)
         if self._algorithm.dynamic_sampling:
             metrics["train/generated_batches"] = len(scored) / wanted

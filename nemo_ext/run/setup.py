@@ -110,7 +110,7 @@ def require_gradient(recipe: Recipe) -> None:
     If a KL, entropy or teacher term would still be trained, this only logs a warning.
     """
     algorithm = recipe.algorithm
-    has_groups_of_one = recipe.engine and algorithm.name != "spo" and algorithm.group_size == 1
+    has_groups_of_one = recipe.engine and not algorithm.tracks_prompt_values and algorithm.group_size == 1
     if not has_groups_of_one or algorithm.advantage or algorithm.loss or algorithm.name == "distill":
         return
     cause = "with algorithm.group_size=1 an answer is its own baseline"

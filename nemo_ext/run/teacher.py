@@ -20,9 +20,9 @@ def teacher_layout(recipe: Recipe, teacher: Pretrained) -> Layout:
     Raises UserError, naming the keys in `teacher.parallel`, if the layout cannot work.
     """
     try:
-        return plan_layout(recipe.for_the_teacher(), teacher.shape, with_engines=False)
+        return plan_layout(recipe.for_the_teacher(), teacher.shape, with_engines=False, section="teacher.parallel")
     except UserError as error:
-        raise UserError(f"for the teacher, {str(error).replace('parallel.', 'teacher.parallel.')}") from None
+        raise UserError(f"for the teacher, {error}") from None
 
 
 def require_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> None:

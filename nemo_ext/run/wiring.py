@@ -118,7 +118,7 @@ def build_buffer(recipe: Recipe, dataset: Dataset, generation: Generation, gap_c
     its own priorities, and other algorithms take them in the data's order.
     """
     prompts: Prompts
-    if recipe.algorithm.name == "spo":
+    if recipe.algorithm.tracks_prompt_values:
         prompts = SpoPrompts(dataset, generation.runner, recipe.algorithm, recipe.run.seed)
     else:
         prompts = PromptsInOrder(Stream(dataset, recipe.run.seed, recipe.data.shuffle))

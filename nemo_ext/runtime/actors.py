@@ -19,7 +19,7 @@ import cloudpickle
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.core.stored import Store
-from nemo_ext.runtime.handles import Call, results
+from nemo_ext.runtime.handles import Call, Cause, results
 from nemo_ext.runtime.slots import Slot
 
 # The driver's environment variables with these prefixes are passed on to every worker.
@@ -105,9 +105,9 @@ class Actor[W](ABC):
         self._send(call, method, args, kwargs)
         return call
 
-    def _fail(self, call: Call[Any], reason: str, worker_died: bool = False) -> None:
+    def _fail(self, call: Call[Any], reason: str, cause: Cause = Cause.RAISED) -> None:
         """Fails `call` with a WorkerFailure that names the worker, the reason and the worker's log."""
-        call.worker_died = worker_died
+        call.cause = cause
         call.set_exception(WorkerFailure(f"{self.name} failed: {reason}. Its log is {self.log}"))
 
 

@@ -4,10 +4,10 @@ A worker is a plain object, in this process or in another. A call names a method
 `handle.submit(Engine.pause)`, so mypy checks its arguments.
 """
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from enum import IntEnum, auto
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Protocol
@@ -26,6 +26,18 @@ def uses_storage[F: Callable[..., Any]](method: F) -> F:
     return method
 
 
+class Cause(IntEnum):
+    """The reason why a call to a worker failed.
+
+    When one worker of a collective fails, the others fail too. The lower a reason is in number, the likelier that its
+    worker failed first.
+    """
+
+    DIED = auto()  # the worker's process ended
+    RAISED = auto()  # the worker's method raised an exception
+    LOST_A_PEER = auto()  # the method raised while it communicated with another worker
+
+
 class Call[R](Future[R]):
     """The future of one call to a worker, which also records the worker's name, its log and the call's deadline."""
 
@@ -37,7 +49,7 @@ class Call[R](Future[R]):
         super().__init__()
         self.worker, self.log = worker, log
         self.deadline = None if seconds is None else time.monotonic() + seconds
-        self.worker_died = False
+        self.cause = Cause.RAISED  # why the call failed, if it has
 
     @property
     def seconds_left(self) -> float | None:
@@ -126,8 +138,7 @@ def results[R](calls: Sequence[Call[R]]) -> list[R]:
     wait(calls, max(limits, default=None), FIRST_EXCEPTION)
     if any(_has_failed(call) for call in calls):
         wait(calls, _GRACE_SECONDS)
-        cause = min(filter(_has_failed, calls), key=_root_cause_order)
-        cause.result()
+        min(filter(_has_failed, calls), key=lambda call: call.cause).result()
     if pending := [call for call in calls if not call.done()]:
         raise WorkerFailure(describe_hang({call.worker: call.log for call in pending}))
     return [call.result() for call in calls]
@@ -144,12 +155,3 @@ async def result_of[R](call: Call[R]) -> R:
 
 def _has_failed(call: Call[Any]) -> bool:
     return call.done() and call.exception() is not None
-
-
-def _root_cause_order(call: Call[Any]) -> tuple[bool, bool]:
-    """Returns a sort key for failed calls, which is lowest for the one most likely to have caused the other failures.
-
-    A worker that died comes first, and one that only lost its connection to a peer comes last.
-    """
-    lost_a_peer = re.search("Connection (closed|reset)|NCCL|Broken pipe", str(call.exception()))
-    return not call.worker_died, bool(lost_a_peer)

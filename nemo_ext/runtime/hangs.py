@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from nemo_ext.runtime.host import is_communication_code
+
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
-_COMMUNICATION = re.compile(r"torch/distributed/|p2p_communication|torch/cuda/")
 _WAITING = "waits for the others"
 
 
@@ -20,7 +21,7 @@ def describe_hang(logs: dict[str, tuple[Path, int]]) -> str:
         frame = next((_FRAME.search(thread) for thread in threads if "runtime/host.py" in thread), None)
         if frame is None:
             places["does not respond"].append(name)
-        elif _COMMUNICATION.search(frame[1]):
+        elif is_communication_code(frame[1]) or "torch/cuda/" in frame[1]:  # a GPU waits for its collectives
             places[_WAITING].append(name)
         else:
             places[f"is in {frame[3]} ({frame[1]}:{frame[2]})"].append(name)

@@ -27,6 +27,10 @@ _CACHES = (
 )
 
 
+class PeerLost(Exception):
+    """Raised in place of an exception that a worker got while communicating with another, which has probably failed."""
+
+
 class Host:
     """The object in a worker process that constructs the worker and runs the calls that arrive for it.
 
@@ -63,7 +67,7 @@ class Host:
         logged and raised again.
 
         `seconds` is the caller's timeout. If the call takes 90% of it, every thread's stack is written to the log. An
-        error from a full disk is raised as a RunError.
+        error from a full disk is raised as a RunError, and one from communicating with another worker as `PeerLost`.
         """
         # faulthandler's watchdog is a C thread, so it writes the stacks even while a collective holds the GIL.
         faulthandler.dump_traceback_later(0.9 * seconds, file=self._log)
@@ -74,9 +78,25 @@ class Host:
                 raise RunError(f"a worker cannot {method}: {error}") from None
             traceback.print_exc(file=self._log)
             self._log.flush()
+            if _comes_from_a_peer(error):
+                raise PeerLost(repr(error)) from None
             raise
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+
+def is_communication_code(path: str) -> bool:
+    """Whether a source file is one in which torch, Megatron or a refit sends to other ranks, or waits for them."""
+    return any(part in path for part in ("torch/distributed/", "p2p_communication", "transfer/transports.py"))
+
+
+def _comes_from_a_peer(error: Exception) -> bool:
+    """Whether an exception was raised by a connection or a collective, and not by the worker's own computation.
+
+    gloo raises a plain RuntimeError, so the place where it was raised is all that tells it apart.
+    """
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    return isinstance(error, ConnectionError) or (isinstance(error, RuntimeError) and is_communication_code(raised_in))
 
 
 def compile_caches(worker: str) -> dict[str, str]:

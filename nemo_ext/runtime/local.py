@@ -22,7 +22,7 @@ from nemo_ext.core.stored import InMemory
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.channel import Channel
 from nemo_ext.runtime.fork_server import CPU_ENVIRONMENT, ForkServer, Launch, fork_server
-from nemo_ext.runtime.handles import Call
+from nemo_ext.runtime.handles import Call, Cause
 from nemo_ext.runtime.local_worker import Reply
 from nemo_ext.runtime.slots import Slot
 from nemo_ext.system.ports import LOOPBACK, LOOPBACK_ENVIRONMENT, free_port, socket_folder
@@ -101,7 +101,7 @@ class LocalActor[W](Actor[W]):
                 self._pending[number] = call
                 self._sender.submit(partial(self._channel.send, number, request))
                 return
-        self._fail(call, self._cause_of_death, worker_died=True)
+        self._fail(call, self._cause_of_death, Cause.DIED)
 
     def _connect(self) -> Channel:
         """Connects to the worker's socket, starts a thread that receives its replies, and returns the channel."""
@@ -122,7 +122,7 @@ class LocalActor[W](Actor[W]):
         with self._lock:
             self._cause_of_death, lost, self._pending = death, self._pending, {}
         for call in lost.values():
-            self._fail(call, death, worker_died=True)
+            self._fail(call, death, Cause.DIED)
 
     def _settle(self, number: int, message: bytes) -> None:
         """Completes the pending call with this number from the worker's pickled reply."""
@@ -136,7 +136,7 @@ class LocalActor[W](Actor[W]):
         elif reply.kind == "error":
             call.set_exception(reply.value)
         else:
-            self._fail(call, reply.value)
+            self._fail(call, reply.value, Cause.LOST_A_PEER if reply.kind == "lost a peer" else Cause.RAISED)
 
     def _end_process(self) -> int | None:
         """Kills the worker's process and all that it has started. Returns its exit code, or None if that is unknown."""

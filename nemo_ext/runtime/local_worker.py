@@ -17,18 +17,18 @@ import cloudpickle
 
 from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.channel import Channel
-from nemo_ext.runtime.host import Host
+from nemo_ext.runtime.host import Host, PeerLost
 from nemo_ext.system.processes import ignore_stop_signals
 
 
 class Reply(NamedTuple):
     """A local worker's reply to one call.
 
-    `kind` says what `value` is: the return value for `result`, a UserError or RunError to raise again for `error`, or
-    the text of any other exception for `failure`.
+    `kind` says what `value` is: the return value for `result`, a UserError or RunError to raise again for `error`, and
+    otherwise the text of an exception. `lost a peer` means that it came from communicating with another worker.
     """
 
-    kind: Literal["result", "error", "failure"]
+    kind: Literal["result", "error", "lost a peer", "failure"]
     value: Any
 
 
@@ -74,6 +74,8 @@ def _run_call(channel: Channel, host: Host, number: int, request: bytes) -> None
         reply = cloudpickle.dumps(Reply("result", getattr(host, method)(*args, **kwargs)))
     except (UserError, RunError) as error:
         reply = cloudpickle.dumps(Reply("error", error))
+    except PeerLost as error:
+        reply = cloudpickle.dumps(Reply("lost a peer", str(error)))
     except Exception as error:
         with suppress(OSError):  # the log's disk may be full
             traceback.print_exc()

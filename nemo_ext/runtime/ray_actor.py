@@ -9,8 +9,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.actors import Actor, Supervision
-from nemo_ext.runtime.handles import Call
-from nemo_ext.runtime.host import Host
+from nemo_ext.runtime.handles import Call, Cause
+from nemo_ext.runtime.host import Host, PeerLost
 
 
 class RayActor[W](Actor[W]):
@@ -48,6 +48,8 @@ class RayActor[W](Actor[W]):
         elif isinstance(error, ray.exceptions.RayActorError):
             # Ray's message names the actor line by line, and gives its reason last.
             reason = str(error).strip().splitlines()[-1]
-            self._fail(call, f"its process died, perhaps for lack of memory (Ray says: {reason})", worker_died=True)
+            self._fail(call, f"its process died, perhaps for lack of memory (Ray says: {reason})", Cause.DIED)
+        elif isinstance(cause, PeerLost):
+            self._fail(call, str(cause), Cause.LOST_A_PEER)
         else:
             self._fail(call, repr(cause or error))

@@ -64,7 +64,7 @@ class JsonTable(TextTable):
         return isinstance(first, dict) and key in first
 
     def record(self, index: int) -> Any:
-        return parse_json(self.text(index).lstrip("\ufeff"))  # concatenated files keep their byte order marks
+        return parse_json(self.text(index))
 
     def _lines(self) -> array:
         """Indexes a JSON Lines file. Returns each row's start byte, end byte and line number, in one flat array."""

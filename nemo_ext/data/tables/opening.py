@@ -21,7 +21,7 @@ class TableOptions:
 
     storage: Storage  # the open files that all tables of the dataset share
     columns: Columns  # the recipe's column names, by which a CSV header is recognised
-    encoding: str | None  # of a text file; None detects UTF-8, UTF-16 or UTF-32
+    encoding: str | None  # of a text file without a byte order mark; None stands for UTF-8
     item_key: str | None  # set if each JSON row is a list of objects with this key; see `JsonTable`
 
 

@@ -84,25 +84,26 @@ class FileTable(Table):
 class TextTable(FileTable):
     """The base class for a text data file, JSON or CSV, in which each row is a range of bytes.
 
-    A file that is not UTF-8 is first converted into a temporary file, and its rows are read from there.
+    A file that is not plain UTF-8 is first converted into a temporary file, and its rows are read from there.
     """
 
     spans: np.ndarray  # [rows, 3]: first byte, last byte + 1, row number
 
     def __init__(self, path: Path, storage: Storage, encoding: str | None) -> None:
-        """Opens a JSON or CSV file, converting it to UTF-8 if necessary, and seeks past any byte order mark.
+        """Opens a JSON or CSV file, converting it to UTF-8 if necessary.
+
+        `encoding` is that of a file whose first bytes do not show its encoding, as a byte order mark does. None stands
+        for UTF-8.
 
         A subclass must index its rows straight away. Converted text is appended to a temporary file that all the
         dataset's readers share, so it runs to that file's end only until the next data file is opened.
         """
         super().__init__(path, storage)
         with path.open("rb") as file:
-            detected = json.detect_encoding(file.read(4))
-        self._is_copied = encoding is not None or not detected.startswith("utf-8")
-        self.start = self._copy_as_utf8(encoding or detected) if self._is_copied else 0
-        self.file.seek(self.start)
-        if self.file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
-            self.start += len(codecs.BOM_UTF8)
+            shown = json.detect_encoding(file.read(4))
+        encoding = encoding if encoding and shown == "utf-8" else shown
+        self._is_copied = encoding != "utf-8"
+        self.start = self._copy_as_utf8(encoding) if self._is_copied else 0
         self.file.seek(self.start)
 
     @property
@@ -122,7 +123,7 @@ class TextTable(FileTable):
         if stop - start > MAX_ROW_BYTES:
             raise UserError(f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
         try:
-            return os.pread(self.file.fileno(), stop - start, start).decode()
+            return os.pread(self.file.fileno(), stop - start, start).decode("utf-8-sig")  # a row may have a BOM
         except UnicodeDecodeError:
             raise UserError(f"the row is not UTF-8 text; {_ENCODING_ADVICE}") from None
 
@@ -130,9 +131,10 @@ class TextTable(FileTable):
         """Appends a UTF-8 copy of the data file to the dataset's temporary file. Returns the copy's byte offset."""
         spool = self._storage.spool
         start = spool.seek(0, os.SEEK_END)
+        errors = "surrogateescape"  # invalid bytes are copied as they are, so that only their rows are refused
         try:
-            with writing_to(SPOOL_NAME), self.path.open(encoding=encoding, newline="") as source:
-                shutil.copyfileobj(source, codecs.getwriter("utf-8")(spool))
+            with writing_to(SPOOL_NAME), self.path.open(encoding=encoding, errors=errors, newline="") as source:
+                shutil.copyfileobj(source, codecs.getwriter("utf-8")(spool, errors))
                 spool.flush()
         except UnicodeError:
             raise UserError(f"{self.name} is not {encoding} text; {_ENCODING_ADVICE}") from None

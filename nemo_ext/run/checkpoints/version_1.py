@@ -1,6 +1,7 @@
-"""Reads the batch that `rollout.overlap` had sampled ahead, from a checkpoint in format version 1.
+"""Converts the part of a checkpoint in format version 1 that later versions store differently.
 
-Later formats store the turns that were sampled but not yet trained on instead.
+That part is the batch that `rollout.overlap` had sampled ahead. Version 1 holds it as finished, scored groups. Later
+versions hold only its prompts' rows and the tokens sampled so far.
 """
 
 from typing import Any
