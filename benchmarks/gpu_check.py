@@ -22,13 +22,13 @@ from nemo_ext.config.requirements import installed_version
 
 ROOT = Path(__file__).parents[1]
 TESTS = {
-    "attention": "tests/test_kernels.py",
-    "loss kernels": "tests/test_triton.py",
-    "an update": "tests/test_parity.py",
-    "LoRA": "tests/test_lora.py",
-    "offloading": "tests/test_training_step.py",
-    "saving and loading": "tests/test_checkpoints.py",
-    "the demo": "tests/test_learning.py",
+    "attention": "tests/unit/models/test_kernels.py",
+    "loss kernels": "tests/gpu/test_triton.py",
+    "an update": "tests/parity/test_layouts.py",
+    "LoRA": "tests/parity/test_lora.py",
+    "offloading": "tests/parity/test_training_step.py",
+    "saving and loading": "tests/parity/test_checkpoints.py",
+    "the demo": "tests/learning/test_demo.py",
 }
 BENCHMARKS = {"loss beside Liger": "loss", "attention's speed": "attention", "an update's speed": "update"}
 PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel")

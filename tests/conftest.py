@@ -1,3 +1,4 @@
+import fcntl
 import importlib.util
 import os
 from pathlib import Path
@@ -5,10 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.requirements import installed_version
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.tiny import write_tiny_model
+from tests.support.command import nemo_ext
+from tests.support.families import OTHERS
 from tests.support.models import roughen
 
 # Tests run many processes on few cores, where threads that spin while they wait starve the rest.
@@ -22,14 +26,17 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
     settings.load_profile("seeded")
 
 
-_LONGEST = "faults learning slurm pyxis commands docs distillation parity vllm_runs families vllm_engine".split()
-_LONGEST += "checkpoints lora losses layers".split()
+_LONGEST_FIRST = "learning gpu cluster engines commands parity released smoke unit".split()
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that the two workers end together."""
-    order = {f"test_{name}.py": place for place, name in enumerate(_LONGEST)}
-    items.sort(key=lambda item: order.get(item.path.name, len(order)))
+    """Puts the kinds of test whose files take longest first, so that the two pytest workers end together."""
+
+    def place(item):
+        kind = item.path.relative_to(Path(__file__).parent).parts[0]
+        return _LONGEST_FIRST.index(kind) if kind in _LONGEST_FIRST else 0
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -56,6 +63,26 @@ def model(model_dir):
 
 
 @pytest.fixture(scope="session")
+def warmed_up(tmp_path_factory):
+    """A function that takes a tiny recipe's name, and returns the override that gives it its warmed-up `demo:` model.
+
+    Each model is trained only once, by whichever pytest worker first asks for it.
+    """
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
+
+    def override(recipe):
+        folder = root / load_recipe(recipe).model.path.replace(":", "-")
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "assets/warm-up/hf").exists():
+                nemo_ext("train", recipe, f"run.dir={folder}", "run.steps=1", "data.validation=null", cwd=root)
+        return f"model.path={folder}/assets/warm-up/hf"
+
+    return override
+
+
+@pytest.fixture(scope="session")
 def real_files():
     """Third-party files that the repository does not carry; docs/development.md lists them."""
     folder = Path(os.environ.get("NEMO_EXT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -74,3 +101,35 @@ def tiny_qwen_dir(qwen_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-qwen")
     write_tiny_model(folder, like=qwen_dir)
     return folder
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """A tiny teacher for `model`, of another family and with a larger table of embeddings."""
+    folder = tmp_path_factory.mktemp("teacher")
+    write_demo_model(folder, seed=3, family="qwen3_vl", text_config={"num_hidden_layers": 5, "vocab_size": 640})
+    roughen(folder, seed=4)
+    return Pretrained(folder)
+
+
+@pytest.fixture(scope="module", params=OTHERS)
+def other(request, tmp_path_factory):
+    """A tiny model of each family in turn, other than that of `model`."""
+    folder = tmp_path_factory.mktemp(request.param)
+    write_demo_model(folder, family=request.param)
+    roughen(folder)
+    return Pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """A tiny Qwen3.5 model, which mixes recurrent layers with attention."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    write_demo_model(folder, family="qwen3_5_moe")
+    roughen(folder)
+    return Pretrained(folder)
+
+
+@pytest.fixture
+def nemo_rl_configs(real_files):
+    return real_files / "nemo_rl" / "examples" / "configs"

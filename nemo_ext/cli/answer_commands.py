@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from nemo_ext.cli.arguments import Json, Overrides, RecipeName, load
+from nemo_ext.cli.arguments import Json, Overrides, RecipeName, load, share_imports_with_workers
 from nemo_ext.config.data import Sources
 from nemo_ext.core.errors import UserError
 
@@ -46,6 +46,7 @@ def evaluate(
     from nemo_ext.commands.evaluate import difference, evaluate
     from nemo_ext.commands.sampling import choose_weights, hint_at_trained_model
 
+    share_imports_with_workers(settings)
     run = Path(settings.run.dir).expanduser()
     if not checkpoint:
         hint_at_trained_model(settings)
@@ -112,6 +113,7 @@ def generate(
     from nemo_ext.commands.generating.rows import Selection
     from nemo_ext.commands.sampling import choose_weights, hint_at_trained_model
 
+    share_imports_with_workers(settings)
     assets = Path(settings.run.dir).expanduser() / "assets"
     if checkpoint is None:
         hint_at_trained_model(settings)

@@ -22,3 +22,14 @@ def load(name: str, overrides: list[str] | None) -> "Recipe":
     recipe = load_recipe(name, overrides or [])
     require()
     return recipe
+
+
+def share_imports_with_workers(recipe: "Recipe") -> None:
+    """Forks the server of the local runtime's workers now, so that it need not import torch and transformers again.
+
+    A command calls this before it computes anything or starts a thread. It does nothing if the recipe runs on Ray.
+    """
+    from nemo_ext.runtime.fork_server import fork_early
+
+    if not recipe.cluster.runs_on_ray:
+        fork_early()

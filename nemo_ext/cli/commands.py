@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from nemo_ext.cli import answer_commands
-from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load
+from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load, share_imports_with_workers
 from nemo_ext.cli.data_commands import data
 from nemo_ext.config.requirements import require
 from nemo_ext.core.errors import UserError
@@ -59,10 +59,8 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
             settings = load(recipe, overrides)
             from nemo_ext.commands.demo_assets import with_demo_assets
             from nemo_ext.commands.train import train
-            from nemo_ext.runtime.fork_server import fork_early
 
-            if not settings.cluster.runs_on_ray:
-                fork_early()
+            share_imports_with_workers(settings)
         stopping.stop_if_signalled()
         train(with_demo_assets(settings, Path(settings.run.dir).expanduser() / "assets"))
 
@@ -79,6 +77,7 @@ def score(
     from nemo_ext.commands.demo_assets import with_demo_assets
     from nemo_ext.commands.score import score
 
+    share_imports_with_workers(settings)
     with tempfile.TemporaryDirectory() as scratch:
         score(with_demo_assets(settings, Path(scratch)), file, out)
     print(f"The log-probs are in {out}")
@@ -157,7 +156,9 @@ def rehearse(
     """Run a few steps of a cluster recipe on the CPU, with a tiny model and your own data and rewards."""
     settings = load(recipe, overrides)
     from nemo_ext.commands.rehearse import rehearse
+    from nemo_ext.runtime.fork_server import fork_early
 
+    fork_early()  # a rehearsal runs on this machine, whatever the recipe's cluster
     result = rehearse(settings, out)
     print(f"\nThe rehearsal passed. {result.update} It changed:", *result.changes, sep="\n  ")
     print("It did not cover:", *result.not_covered, sep="\n  ")

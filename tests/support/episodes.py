@@ -1,6 +1,7 @@
 """Helpers that play episodes for tests without Ray, with turns that come from a script or from one inference engine."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -128,3 +129,13 @@ def make_it_say(model, follows):
         embedding[previous] = 10 * torch.eye(embedding.shape[1])[axis]
         head[choices, axis] = 2
     save_file(weights, model.folder / "model.safetensors")
+
+
+def qwen(name, **arguments):
+    """Returns the text of a tool call in Qwen's format."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def action(name, **arguments):
+    """Returns the text of a tool call in OpenThinkIMG's format."""
+    return json.dumps({"thought": "Hm {}.", "actions": [{"name": name, "arguments": arguments}, {"name": "ignored"}]})

@@ -1,5 +1,8 @@
 """Helpers for tests that load recipes, and that read, perturb and compare a model's weights."""
 
+import json
+import shutil
+
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -67,3 +70,11 @@ def rows_from(weights):
 def stored_buckets(model, limit):
     weights = weights_in(model.folder)
     return fill_buckets(plan_buckets(model.tensor_shapes, torch.float32, limit), rows_from(weights))
+
+
+def edited_copy(source, folder, **text_config):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= text_config
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

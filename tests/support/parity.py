@@ -6,6 +6,10 @@ import numpy as np
 import torch
 
 from tests.support.ranks import gradients
+from tests.support.reference import relative_errors
+
+TEMPERATURE = 0.7
+COMMON = (f"rollout.temperature={TEMPERATURE}", "train.micro_batch_tokens=80", "train.bucket_mb=0.05")
 
 
 def measure(trainer, worker, groups, export_to=None):
@@ -46,3 +50,13 @@ def assert_gradients_within_the_bf16_bound(ours, theirs, exact):
     our_error, their_error = ((flat(each) - flat(exact)).norm() / flat(exact).norm() for each in (ours, theirs))
     print(f"gradients err by {our_error:.1e}, {our_error / their_error:.2f} times as much as transformers' bf16")
     assert our_error < 2 * their_error
+
+
+def assert_parity(outcomes, expected):
+    """Asserts that each pair of log-probs and gradients from `measure` equals the `expected` pair, to 1e-4."""
+    for logprobs, grads in outcomes:
+        assert (logprobs - expected[0]).abs().max() < 1e-4
+        assert grads.keys() == expected[1].keys()
+        errors = relative_errors(grads, expected[1])
+        assert all(error < 1e-4 for error in errors.values()), max(errors.items(), key=lambda pair: pair[1])
+        print(f"log-probs {(logprobs - expected[0]).abs().max():.1e}, gradients {max(errors.values()):.1e}")

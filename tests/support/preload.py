@@ -1,4 +1,4 @@
-"""Imports the slow libraries once in the tests' fork server, so that each rank forked from it starts quickly."""
+"""Imports the slow libraries once in the tests' fork server, so that each process forked from it starts quickly."""
 
 import importlib.util
 import os
@@ -12,6 +12,8 @@ for name in (
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe",
     "nemo_ext.trainer.megatron_rank",
+    "nemo_ext.commands.rehearse",
+    "nemo_ext.inference.transformers_engine",
     "tests.support.ranks",
     "pytest",
 ):

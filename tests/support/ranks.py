@@ -3,7 +3,6 @@
 On the CPU, a fork server imports Megatron once, and the ranks are forked from it.
 """
 
-import multiprocessing
 import os
 import pickle
 import tempfile
@@ -14,13 +13,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+import tests.support.forking  # noqa: F401 - it sets up the fork server
 from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.trainer.trainer import Trainer
 
-multiprocessing.set_forkserver_preload(["tests.support.preload"])
 _DEADLINE_SECONDS = 300
 
 

@@ -10,10 +10,12 @@ import torch
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.tcp_store import open_store
 from nemo_ext.system.threads import WorkerThread
-from nemo_ext.transfer.blocks import Block
+from nemo_ext.transfer.blocks import Block, NeededBlock
 from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.schedule import plan_refit
 from nemo_ext.transfer.sending import Sender
+
+CPU = torch.device("cpu")
 
 SECONDS = 120
 
@@ -84,3 +86,43 @@ class Refitter:
 
 def refit(engine, recipe, weights, version=0):
     return Refitter(engine, recipe, weights).refit(version)
+
+
+def whole(tensor):
+    return tuple(slice(0, size) for size in tensor.shape)
+
+
+def cut(block, axis, parts):
+    """Equal parts, or the whole for each if the axis does not divide."""
+    if axis >= len(block.shape) or block.shape[axis] % parts:
+        return [block] * parts
+    size = block.shape[axis] // parts
+    shape = (*block.shape[:axis], size, *block.shape[axis + 1 :])
+    starts = [tuple(part * size * (each == axis) for each in range(len(shape))) for part in range(parts)]
+    return [Block(block.tensor, own, shape) for own in starts]
+
+
+class Shard:
+    """A `WeightDestination` that notes when its modules are finished."""
+
+    def __init__(self, blocks):
+        self.needed_blocks = [NeededBlock(block, block.tensor) for block in blocks]
+        self.values = [torch.full(block.shape, torch.nan) for block in blocks]
+        self.finished = []
+
+    def place(self, want):
+        assert self.needed_blocks[want].module not in self.finished
+        return self.values[want]
+
+    def finish(self, module):
+        self.finished.append(module)
+
+    def assert_holds(self, tensors):
+        for want, values in zip(self.needed_blocks, self.values, strict=True):
+            whole = tensors[want.block.tensor]
+            assert torch.equal(values, whole[want.block.within(Block.whole("", whole.shape))]), want
+
+
+def shards_of(tensors, count, axis):
+    parts = [cut(Block.whole(name, tensor.shape), axis, count) for name, tensor in tensors.items()]
+    return [Shard(blocks) for blocks in zip(*parts, strict=True)]

@@ -2,6 +2,7 @@
 
 import shutil
 
+from nemo_ext.run.checkpoints.store import State
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.models import assert_same_weights, weights_in
 from tests.support.without_ray import quick_nemo_ext
@@ -24,3 +25,7 @@ def assert_resumes_exactly(*settings, cwd, command=quick_nemo_ext):
     assert_same_weights(weights_in(cwd / "run/hf"), expected)
     assert any(step["train/grad_norm"] > 0 for step in steps[2:])
     return steps
+
+
+def state(step, score=None):
+    return State(step=step, score=score, identity={}, parts={})

@@ -4,7 +4,6 @@ That process starts quickly, and suits tests of the driver's logic. A test that 
 processes, needs `tests.support.command` instead.
 """
 
-import multiprocessing
 import os
 import sys
 import uuid
@@ -14,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-import tests.support.ranks  # noqa: F401 - it sets up the fork server
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.stored import InMemory
 from nemo_ext.envs.tools.pool import ToolPool
 from nemo_ext.envs.tools.runner import RunnerSetup
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.handles import InProcess
+from tests.support.forking import CONTEXT
 
 _DEADLINE_SECONDS = 300
 
@@ -106,7 +105,7 @@ def run_program(function, *args, cwd, status=0):
     In that process, nemo-ext's trainer and engines run in-process instead of as separate workers.
     """
     log = Path(cwd) / f"{uuid.uuid4().hex}.log"
-    process = multiprocessing.get_context("forkserver").Process(target=_main, args=(function, args, cwd, log))
+    process = CONTEXT.Process(target=_main, args=(function, args, cwd, log))
     process.start()
     try:
         process.join(_DEADLINE_SECONDS)

@@ -1,0 +1,97 @@
+"""A `Learner` that generates, as a notebook would use it."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nemo_ext import Learner, UserError
+from nemo_ext.run.monitor.metrics import read_metrics
+from tests.support.batches import noise
+from tests.support.command import Command
+from tests.support.models import assert_same_weights, weights_in
+from tests.support.without_ray import run_program
+
+SETTINGS = "run.dir=run algorithm.group_size=3 rollout.max_new_tokens=5 train.lr=1e-3 train.warmup_steps=0".split()
+ARBITRARY = "rewards=[nemo_ext.demo.rewards:arbitrary]"
+OUTSIDER = """
+import openai
+reply = openai.OpenAI().chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}], n=2)
+print(ascii(reply.choices[0].message.content))
+"""
+
+
+def rows():
+    return [{"problem": "<image>What?", "images": [noise(64, 96, seed)]} for seed in range(2)]
+
+
+def own_loop(model_dir, last_step):
+    with Learner("tiny-grpo", f"model.path={model_dir}", *SETTINGS, ARBITRARY, generate=True) as learner:
+        while learner.steps < last_step:
+            groups = learner.sample(rows())
+            learner.score(groups)
+            assert all(each.reward == each.scores["arbitrary"] for group in groups for each in group)
+            groups[0][0].reward += len(groups[0][0].text)
+            learner.step(groups)
+        assert (learner.save() / "state.json").exists()
+        learner.export(f"export-{last_step}")
+
+
+def test_a_loop_of_the_users_own_samples_scores_steps_saves_and_resumes_exactly(model_dir, tmp_path):
+    for folder, stops in (("straight", [3]), ("resumed", [2, 3])):
+        (tmp_path / folder).mkdir()
+        for last_step in stops:
+            run_program(own_loop, model_dir, last_step, cwd=tmp_path / folder)
+    assert_same_weights(weights_in(tmp_path / "resumed/export-3"), weights_in(tmp_path / "straight/export-3"))
+    steps = read_metrics(tmp_path / "resumed/run")
+    assert len(steps) == 3
+    assert all(step["train/grad_norm"] > 0 and step["train/token_mult_prob_error"] < 1.0001 for step in steps)
+
+
+def outside_program(model_dir, *settings):
+    def play(episode):
+        variables = {"OPENAI_BASE_URL": episode.base_url, "OPENAI_API_KEY": episode.api_key}
+        return subprocess.run([sys.executable, "-c", OUTSIDER], env=variables, capture_output=True, text=True)
+
+    async def in_a_notebook():  # which has an event loop running
+        with Learner("tiny-grpo", f"model.path={model_dir}", *SETTINGS, *settings, generate=True) as learner:
+            with learner.episode() as first, learner.episode() as second:
+                assert play(first).stdout.strip() == ascii(first.text)
+                first.reward = 1
+                with pytest.raises(UserError, match="still open"):
+                    learner.step([[first]])
+                assert play(second).returncode == 0
+            assert "401" in play(first).stderr
+            with pytest.raises(UserError, match="group 0: an answer's reward is None"):
+                learner.step([[first, second]])
+            second.reward = 0
+            metrics = learner.step([[first, second]])
+            assert metrics["train/grad_norm"] > 0 and metrics["train/token_mult_prob_error"] < 1.0001
+            with pytest.raises(UserError, match=r"staleness is 1, so rollout\.max_staleness"):
+                learner.step([[first, second]])
+            with pytest.raises(UserError, match="needs an answer"):
+                learner.score(learner.sample(rows(), count=1))
+            with pytest.raises(UserError, match=r"row 1 has .* data\.max_tokens"):
+                learner.sample([{"problem": "a"}, {"problem": "zq" * 9000}])
+            learner.save()
+            assert learner.sample(rows(), count=1)[0][0].row["problem"] == "<image>What?"
+
+    asyncio.run(in_a_notebook())
+
+
+def test_an_outside_program_plays_episodes_and_each_mistake_is_named(model_dir, tmp_path):
+    run_program(outside_program, model_dir, cwd=tmp_path)
+
+
+def test_the_same_with_workers_of_its_own_and_vllm_taking_turns(model_dir, tmp_path):
+    code = f"from {__name__} import *; outside_program({str(model_dir)!r}, 'rollout.engine=vllm')"
+    with Command(cwd=tmp_path, python=("-c", code)) as command:
+        command.finish()
+    assert Path(tmp_path / "run/checkpoints/step-000001").exists()
+
+
+def test_without_generate_nothing_is_sampled(model_dir, tmp_path):
+    with pytest.raises(UserError, match="generate=True"):
+        Learner("tiny-grpo", f"model.path={model_dir}", f"run.dir={tmp_path}").sample(rows())

@@ -1,0 +1,64 @@
+"""`nemo-ext rehearse`, on every shipped recipe and on those imported from NeMo-RL."""
+
+import re
+
+import pytest
+
+from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.rehearse import shrink
+from nemo_ext.config.loading import load_recipe, shipped_recipes
+from tests.support.batches import write_rows
+from tests.support.clips import write_clip
+from tests.support.command import nemo_ext
+from tests.support.judge_server import JudgeServer
+from tests.support.recipes import CLUSTER_RECIPES, NEMO_RL_GEO3K, NEMO_RL_OTHERS
+
+REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
+
+
+@pytest.mark.parametrize("name", [NEMO_RL_GEO3K, *NEMO_RL_OTHERS])
+def test_each_recipe_rehearses(name, nemo_rl_configs, qwen_dir, real_files, tmp_path):
+    assert "The mathematics differ" in nemo_ext(
+        "import", nemo_rl_configs / f"{name}.yaml", "--out", "ours.yaml", cwd=tmp_path
+    )
+    problems = real_files / "geometry3k" / "problems.jsonl"
+    model = qwen_dir if name == NEMO_RL_GEO3K else "Qwen/Qwen3-VL-30B-A3B-Instruct"
+    local = (f"model.path={model}", f"data.train={problems}", f"data.validation={problems}")
+    assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith(("-2n", "-16n"))])
+def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
+    """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""
+    problems = real_files / "geometry3k" / "problems.jsonl"
+    if "refcoco" in name:
+        image = str(problems.parent / "images" / "11.png")
+        problems = write_rows(tmp_path / "boxes.jsonl", [{"problem": "circle", "image": image, "answer": [0, 0, 9, 9]}])
+    if name.endswith("-video"):
+        write_clip(tmp_path / "a.mp4", 50)
+        problems = write_rows(tmp_path / "clips.jsonl", [{"problem": "Which?", "video": "a.mp4", "answer": "A"}])
+    if name.endswith("-math"):
+        problems = write_rows(tmp_path / "sums.jsonl", [{"problem": "2 + 2?", "expected_answer": "4"}])
+    if name == "qwen3-vl-30b-a3b-dpo":
+        problems = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}])
+    local = [f"data.train={problems}", f"data.validation={problems}"] * (name in CLUSTER_RECIPES)
+    local += [f"model.path={qwen_dir}"] * (name == REFERENCE)
+    with JudgeServer() as judge:
+        local += [f"rewards.0.options.base_url={judge.url}"] * (name == "tiny-judge")
+        output = nemo_ext("rehearse", name, *local, "--out", "out", cwd=tmp_path)
+    assert "The rehearsal passed. A gradient of norm" in output and (tmp_path / "out/run/hf/config.json").exists()
+    if re.search(r"-a\d+b", name):
+        not_covered = output.partition("did not cover")[2]
+        tensor = 1 if name.endswith(("-4n", "-math")) else 2
+        assert f"TP{tensor} PP{1 if '-a3b' in name else 2} EP2 DP2" in output
+        assert re.search(r"parallel.expert: \d+ -> 2", output) and "Transformer Engine" in not_covered
+        assert ("could not be fetched" in not_covered) == (name != REFERENCE)
+
+
+@pytest.mark.parametrize("name", [name for name in CLUSTER_RECIPES if name.endswith("-2n")])
+def test_a_two_node_recipe_rehearses_as_its_one_node_form_does_but_for_the_overlap(name):
+    def rehearsed(name):
+        recipe = load_recipe(name, ["run.dir=x", "description=x", "train.overlap_grad_reduce=true"])
+        return shrink(recipe, make_plan(recipe).estimate.layout)[0]
+
+    assert rehearsed(name) == rehearsed(name.removesuffix("-2n"))

@@ -1,0 +1,24 @@
+"""Training again on a run's saved rollouts."""
+
+import json
+
+from nemo_ext.run.monitor.metrics import read_metrics
+from tests.support.models import assert_same_weights, weights_in
+from tests.support.without_ray import quick_nemo_ext
+
+
+def test_replaying_saved_rollouts_repeats_the_steps_bit_for_bit(model_dir, tmp_path):
+    settings = (
+        f"train tiny-gspo model.path={model_dir} data.validation=null run.steps=2 "
+        "rewards=[nemo_ext.demo.rewards:arbitrary] "
+        "algorithm.prompts_per_step=4 algorithm.group_size=3 rollout.replay_routes=true checkpoint.every=0"
+    ).split()
+    quick_nemo_ext(*settings, "run.dir=live", "rollout.save=true", cwd=tmp_path)
+    assert json.loads((tmp_path / "live/rollouts/step-000001.jsonl").read_text().splitlines()[0])["format_version"] == 2
+    assert "Engine" not in quick_nemo_ext(*settings, "run.dir=again", "data.trajectories=live/rollouts", cwd=tmp_path)
+    assert_same_weights(weights_in(tmp_path / "again/hf"), weights_in(tmp_path / "live/hf"))
+    assert (
+        read_metrics(tmp_path / "again")[2]["train/grad_norm"]
+        == read_metrics(tmp_path / "live")[2]["train/grad_norm"]
+        > 0
+    )

@@ -1,0 +1,85 @@
+"""Runs that must learn the demo's task, with one seed. `benchmarks.learning` repeats them over many."""
+
+import json
+import os
+import re
+
+import pytest
+
+from nemo_ext.run.monitor.metrics import read_metrics
+from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.marks import ON_A_GPU
+
+DEMO = """
+import pathlib, sys
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.commands.demo_assets import with_demo_assets
+from nemo_ext.commands.train import train
+
+common = "rollout.engine=transformers model.layers=local monitor.tensorboard=false".split() + sys.argv[1:]
+for name, own in (("tiny-sft", ["run.dir=sft"]), ("tiny-grpo", ["run.dir=grpo", "model.path=sft/hf"])):
+    train(with_demo_assets(load_recipe(name, common + own), pathlib.Path.cwd()))
+sys.exit(sys.modules.get("ray") is not None)
+"""
+
+
+def test_the_demo_learns_from_the_pictures(tmp_path):
+    output = nemo_ext("demo", "--out", "my demo", cwd=tmp_path, fresh=True)
+    before, after, blanked = map(float, re.findall(r"(?:GRPO|blanked) +(\d\.\d+)", output))
+    assert before <= 0.4 and after >= 0.85 and blanked < 0.25
+    assert "my demo/grpo/hf" in output and "EP2" in output
+    assert "Expert load" in (tmp_path / "my demo" / "grpo" / "report.html").read_text()
+    metrics = read_metrics(tmp_path / "my demo" / "grpo")
+    assert [line["step"] for line in metrics] == list(range(len(metrics)))
+    assert max(line["train/token_mult_prob_error"] for line in metrics[1:]) < 1.0001
+    assert metrics[-1].keys() >= {
+        *(f"train/{name}" for name in ("loss", "reward", "grad_norm", "approx_entropy", "truncation_rate")),
+        *(f"timing/train/{name}" for name in ("total_step_time", "generation", "policy_training", "weight_sync")),
+        "performance/tokens_per_sec_per_gpu",
+    }
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "tiny-gspo",
+        "tiny-spo",
+        "tiny-overlap",
+        "tiny-async",
+        "tiny-lora",
+        "tiny-hybrid",
+        "tiny-grpo rollout.engine=vllm",
+    ],
+)
+def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, warmed_up, tmp_path):
+    name, *overrides = recipe.split()
+    nemo_ext("train", name, *overrides, warmed_up(name), "run.dir=run", cwd=tmp_path)
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] > 0.9
+
+
+def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):
+    start = warmed_up("tiny-grpo")
+    nemo_ext("train", "tiny-distill", start, "run.dir=run", "rewards=[]", "data.validation=null", cwd=tmp_path)
+    accuracies = []
+    for model in (start, "model.path=run/hf"):
+        output = nemo_ext("eval", "tiny-grpo", model, "run.dir=eval", "--json", cwd=tmp_path)
+        accuracies.append(json.JSONDecoder().raw_decode(output, output.index("{"))[0]["accuracy"])
+    print(accuracies)
+    assert accuracies[0] < 0.3 and accuracies[1] > 0.9
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        pytest.param("", marks=pytest.mark.gpu_check),  # in fp32, since many CPUs have no instructions for bf16
+        pytest.param("model.dtype=bfloat16 cluster.gpus_per_node=1", marks=ON_A_GPU),
+    ],
+)
+def test_the_demo_learns_as_one_rank_without_ray(overrides, tmp_path):
+    # The path is passed on, since a rehearsal hides the libraries that a bare GPU lacks through it.
+    path = {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{REPOSITORY}"}
+    nemo_ext(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO))
+    first, *_, last = read_metrics(tmp_path / "grpo")
+    print(f"accuracy from {first['validation/accuracy']:.2f} to {last['validation/accuracy']:.2f}")
+    assert first["validation/accuracy"] < 0.4 and last["validation/accuracy"] > 0.9

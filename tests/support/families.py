@@ -1,0 +1,43 @@
+"""The model families by kind, and helpers that test any of them on real ranks."""
+
+from functools import lru_cache
+
+from nemo_ext.models.pretrained import FAMILIES
+from tests.support.batches import mixed_groups
+from tests.support.models import assert_same_weights, recipe_for, weights_in
+from tests.support.parity import COMMON, TEMPERATURE, assert_parity, measure
+from tests.support.ranks import on_ranks, whole_tensors
+from tests.support.reference import Reference
+
+OTHERS = [name for name in FAMILIES if name != "qwen3_vl_moe"]
+HYBRIDS, TEXT_ONLY = ["qwen3_5_moe", "qwen3_5"], ["qwen3_moe", "qwen3"]
+WITH_A_TOWER = [name for name in OTHERS if name not in TEXT_ONLY]
+TP2_PP2 = "parallel.tensor=2 parallel.pipeline=2"
+
+
+@lru_cache(1)
+def _transformers_outcome(model):
+    logprobs, gradients = Reference(model.folder).grpo(mixed_groups(model), TEMPERATURE, model.banned_ids)
+    return logprobs, {name: gradients[model.family.name_in_memory(name)] for name in model.tensor_shapes}
+
+
+def assert_matches_transformers(model, layout, export_to):
+    """Asserts that the trainer's log-probs and gradients are transformers', and that it exports the weights it read.
+
+    `layout` is a string of recipe overrides, and `export_to` an empty folder.
+    """
+    recipe = recipe_for(model.folder, *COMMON, "train.micro_batch_tokens=170", *layout.split())
+    assert_parity(on_ranks(recipe, measure, mixed_groups(model), export_to), _transformers_outcome(model))
+    assert_same_weights(weights_in(export_to), weights_in(model.folder))
+
+
+def train_around_a_checkpoint(trainer, worker, groups, folder, saves):
+    """Trains and saves a checkpoint, or else loads it, then trains again. Returns the gradient norm and the weights."""
+    if saves:
+        trainer.train(worker.algorithm.annotate(groups), 1e-3)
+    if saves:
+        worker.start_saving(folder, in_background=False)
+    else:
+        worker.load(folder)
+    norm = trainer.train(worker.algorithm.annotate(groups), 1e-3)["train/grad_norm"]
+    return norm, whole_tensors(worker)

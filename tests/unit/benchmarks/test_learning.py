@@ -1,0 +1,36 @@
+"""The table and the controls of `benchmarks.learning`."""
+
+import json
+
+import pytest
+
+from benchmarks import learning, learning_controls
+from nemo_ext.config.loading import load_recipe
+from nemo_ext.core.errors import UserError
+from nemo_ext.demo.splits import write_split
+
+
+def test_the_table_gives_the_standard_error_and_leaves_out_what_is_unfinished(tmp_path):
+    setting = learning.Setting.named("grpo+stale")
+    for seed, (accuracy, steps) in enumerate([(1.0, 30), (0.95, 50), (0.75, None)]):
+        setting.folder(tmp_path, seed).mkdir(parents=True)
+        result = {"accuracy": accuracy, "steps_to_goal": steps, "staleness": 3.5}
+        (setting.folder(tmp_path, seed) / "result.json").write_text(json.dumps(result))
+    *_, line = learning.table([setting, learning.Setting.named("spo")], tmp_path, range(4)).splitlines()
+    assert line == "| `grpo+stale` | 0.900 ± 0.076 | 1.00 0.95 0.75 - | 2 of 3 | 40 | 3.5 |"
+    with pytest.raises(UserError, match="fast is not a change"):
+        learning.Setting.named("grpo+fast")
+
+
+def test_the_controls_take_the_signal_out_of_the_training_rows_alone(tmp_path):
+    recipe = load_recipe("tiny-grpo").changed("data", train=str(write_split(tmp_path, "validation", 0)))
+
+    def rows(recipe):
+        with open(recipe.data.train) as file:
+            return [json.loads(line) for line in file]
+
+    blank = learning_controls.with_blank_images(recipe, tmp_path / "blank")
+    shuffled = learning_controls.with_shuffled_labels(recipe, tmp_path / "shuffled")
+    assert len({row["images"][0] for row in rows(blank)}) == 1 and blank.data.validation == recipe.data.validation
+    kept = [one["answer"] == other["answer"] for one, other in zip(rows(recipe), rows(shuffled), strict=True)]
+    assert sum(kept) / len(kept) == pytest.approx(1 / 6, abs=0.08)

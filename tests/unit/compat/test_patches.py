@@ -1,0 +1,126 @@
+"""Each patch of a dependency is still needed by the installed version."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from nemo_ext.compat import (
+    megatron_fusions,
+    megatron_importing,
+    megatron_on_cpu,
+    megatron_saving,
+    ray_patches,
+    transformers_patches,
+    vllm_patches,
+)
+from nemo_ext.config.requirements import installed_version
+
+PATCHES = [
+    megatron_fusions,
+    megatron_importing,
+    megatron_on_cpu,
+    megatron_saving,
+    ray_patches,
+    transformers_patches,
+    vllm_patches,
+]
+
+
+def source_of(package, path):
+    return (Path(importlib.util.find_spec(package).submodule_search_locations[0]) / path).read_text()
+
+
+@pytest.mark.parametrize("patches", PATCHES)
+def test_the_patches_name_the_versions_that_are_installed(patches):
+    """After an upgrade, see which of them it still needs, and then name the new version."""
+    for package, versions in patches.NEEDED_BY.items():
+        assert installed_version(package) in SpecifierSet(versions)
+
+
+@pytest.mark.parametrize(
+    ("patch", "package", "path", "cause"),
+    [
+        (
+            transformers_patches.with_torch_delta_rule,
+            "transformers",
+            "models/qwen3_5/modeling_qwen3_5.py",
+            'fallback("chunk_gated_delta_rule", "fla")',
+        ),
+        (vllm_patches.patch_video_preprocessing, "vllm", "model_executor/models/qwen3_vl.py", "non_video_mm_kwargs"),
+        (
+            vllm_patches.patch_video_preprocessing,
+            "vllm",
+            "model_executor/models/idefics3.py",
+            "get_number_of_image_patches(",
+        ),
+        (ray_patches.disable_auto_init, "ray", "_private/auto_init_hook.py", "if enable_auto_connect and"),
+        (ray_patches.known_address, "ray", "_private/services.py", "node_ip_address_from_perspective(address)"),
+        (ray_patches.without_api_server, "ray", "_private/node.py", "self.start_api_server("),
+        (ray_patches.on_loopback, "ray", "_private/services.py", "ray_constants.ENABLE_RAY_CLUSTER"),
+        (ray_patches.without_sigterm_handler, "ray", "_private/worker.py", "utils.set_sigterm_handler("),
+        (vllm_patches.accept_interpreted_triton, "vllm", "triton_utils/importing.py", '"cpu" in backends'),
+        (
+            vllm_patches.abort_with_outputs,
+            "vllm",
+            "v1/engine/output_processor.py",
+            "if req_state.queue is not None and",
+        ),
+        (
+            vllm_patches.begin_reload,
+            "vllm",
+            "model_executor/model_loader/reload/layerwise.py",
+            "def _layerwise_process",
+        ),
+        (megatron_importing.lean_imports, "megatron", "core/timers.py", "import wandb"),
+        (megatron_importing.lean_imports, "megatron", "core/jit.py", "jit_fuser = torch.compile"),
+        (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),
+        (
+            megatron_fusions.skip_apex_check,
+            "megatron",
+            "core/tensor_parallel/layers.py",
+            "gradient_accumulation_fusion and not _grad_accum_fusion_available",
+        ),
+        (
+            vllm_patches.run_dummy_batches_when_idle,
+            "vllm",
+            "v1/engine/core_client.py",
+            "model_executed = self.engine_core.step_fn()",
+        ),
+        (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
+        (
+            vllm_patches.clear_deepstack_scratch,
+            "vllm",
+            "model_executor/models/qwen3_vl.py",
+            "self.deepstack_input_embeds = [",
+        ),
+        (
+            megatron_on_cpu.adapt_megatron,
+            "megatron",
+            "core/distributed/param_and_grad_buffer.py",
+            "torch.cuda.current_device()",
+        ),
+        (
+            megatron_on_cpu.avoid_transformer_engine,
+            "megatron",
+            "core/optimizer/__init__.py",
+            "import FusedAdam as Adam",
+        ),
+        (
+            megatron_on_cpu.cuda_tensor_methods,
+            "megatron",
+            "core/optimizer/distrib_optimizer.py",
+            "'torch.cuda.FloatTensor'",
+        ),
+    ],
+    ids=lambda value: value.__name__ if inspect.isfunction(value) else "",
+)
+def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, cause):
+    assert cause in source_of(package, path), f"{patch.__name__} may no longer be needed"
+
+
+def test_vllm_still_lacks_what_expert_parallelism_needs_on_a_cpu():
+    assert "expert_map[" not in source_of("vllm", "model_executor/layers/fused_moe/experts/cpu_moe.py")
+    assert "all_gatherv" not in source_of("vllm", "distributed/device_communicators/cpu_communicator.py")
