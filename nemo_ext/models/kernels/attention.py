@@ -90,14 +90,16 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tenso
     """Computes causal attention one segment at a time with `scaled_dot_product_attention`. Works on any device.
 
     A segment is a run of queries in a packed micro-batch. Its keys are its prefix and its own tokens.
+
+    It computes in fp32, because on a CPU the backward pass of short segments takes three times as long in bf16.
     """
 
     def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-        return tensor.transpose(0, 1)[None].split(lengths, dim=2)
+        return tensor.float().transpose(0, 1)[None].split(lengths, dim=2)
 
     queries = split(query, segments.query_lengths)
     outputs = map(_sdpa_segment, queries, split(key, segments.key_lengths), split(value, segments.key_lengths))
-    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+    return torch.cat([output[0].transpose(0, 1) for output in outputs]).to(query.dtype)
 
 
 def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
