@@ -21,6 +21,7 @@ from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.buffer import Buffer, BufferParts, StepGroups
 from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.source import Batch
 from nemo_ext.system.coroutines import all_of, cancel
 
 log = logging.getLogger(__name__)
@@ -67,8 +68,10 @@ class RunningBuffer(Buffer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._groups_taken = state.get("groups_taken", 0)
-        if self._stored_batch:
-            self._next_step += 1
+
+    def start_with(self, batch: Batch) -> None:
+        super().start_with(batch)
+        self._next_step += 1  # that step needs no prompts
 
     async def _admit(self) -> None:
         """Runs in the background, and starts sampling new prompts whenever the replicas' weights are new enough.
