@@ -118,7 +118,7 @@ def test_site_variables_stay_text_and_passed_ones_are_only_named(tmp_path):
     [
         ("env: {'A;B': c}", "A;B"),
         ("env: {COMMAND: c}", "COMMAND is set by the job's script"),
-        ("pass_env: [A=b]", "A=b"),
+        ("pass_env: [A=b]", "pass_env='A=b': String should match"),
         ("pass_env: [NOT_EXPORTED]", "NOT_EXPORTED, which this shell does not export"),
     ],
 )

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
+from hypothesis import example as with_example
 from hypothesis import strategies as st
 
 from nemo_ext.config.data import Data, Source
@@ -124,7 +125,10 @@ def write(path, rows):
 
 
 @pytest.mark.parametrize("suffix", [".json", ".jsonl", ".parquet", ".csv", ".tsv"])
-def test_every_shape_in_every_container_gives_the_same_tokens_and_pixels(suffix, folder, read, expected):
+def test_every_shape_in_every_container_gives_the_same_tokens_and_pixels(suffix, folder, read, expected, model):
+    for (ids, keys, answer), (question, truth, image) in zip(expected(), EXAMPLES, strict=True):
+        assert question in model.chat.tokenizer.decode(ids) and answer == truth
+        assert keys == [model.chat.resizer(Data())(PIL.Image.open(folder / image)).key]
     for shape in shapes(*EXAMPLES[0], folder):
         path = write(folder / f"rows{suffix}", [shapes(*example, folder)[shape] for example in EXAMPLES])
         assert read(path) == expected(), shape
@@ -208,9 +212,13 @@ REUSING_THE_FOLDER = settings(max_examples=300, suppress_health_check=[HealthChe
     st.sampled_from([{}, {"problem": "q"}, {"messages": [{"role": "user", "content": "q"}]}]),
     st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=4),
 )
+@with_example({"problem": "q"}, {"system": "\ud800"})
 def test_any_record_gives_tokens_or_a_clean_error(folder, read, base, changes):
-    with suppress(UserError):
-        assert all(ids for ids, *_ in read(write_rows(folder / "any.jsonl", [base | changes]), as_prompts=False))
+    path = write_rows(folder / "any.jsonl", [base | changes])
+    for as_prompts in (False, True):  # most of these rows have no answer, and SFT sets those aside untokenised
+        with suppress(UserError):
+            ((ids, *_),) = read(path, as_prompts=as_prompts)
+            assert ids
 
 
 @REUSING_THE_FOLDER
@@ -295,8 +303,9 @@ def test_urls_are_fetched_only_when_allowed(folder, read, expected):
 
 def test_a_huge_image_is_refused_from_its_header(folder, read):
     PIL.Image.new("1", (13_000, 13_000)).save(image := io.BytesIO(), "PNG")
-    with pytest.raises(UserError, match="160,000,000 pixels"):
-        read(write(folder / "huge.jsonl", [{"problem": "?", "image": image.getvalue()}]))
+    for content in (image.getvalue(), image.getvalue()[:100]):  # decoding the second would give another error
+        with pytest.raises(UserError, match="160,000,000 pixels"):
+            read(write(folder / "huge.jsonl", [{"problem": "?", "image": content}]))
 
 
 def numbered(folder, name, count):
@@ -324,6 +333,8 @@ def test_large_parquet_is_shuffled_a_window_of_row_groups_at_a_time(folder, mode
     monkeypatch.setattr(stream, "_WINDOW_BYTES", 5 * dataset.rows.parts[0].table.blocks()[0][1])
     order = [example.index for example in Stream(dataset, 0, True).take(400)]
     assert sorted(order) == list(range(400)) and 1 < len({index // 10 for index in order[:30]}) <= 6
+    groups = [index // 10 for index in order[:30]]
+    assert len(set(groups[:10])) > 1 and max(groups) - min(groups) > 6  # rows are mixed, from groups that lie apart
 
 
 def test_bad_rows_are_skipped_and_counted_on_request_and_data_check_lists_them(folder, model, caplog):

@@ -68,8 +68,9 @@ def test_a_pair_that_another_reply_hides_is_refused(read):
 
 def test_the_turns_that_both_have_are_context(read, model):
     earlier = [*ASKED, said("assistant", "Which what?"), said("user", "Colour.")]
-    for each in read({"chosen": earlier + GOOD, "rejected": earlier + BAD}).trajectories:
-        assert "what" not in model.chat.tokenizer.decode(each.token_ids[each.is_target])
+    pair, decode = read({"chosen": earlier + GOOD, "rejected": earlier + BAD}).trajectories, model.chat.tokenizer.decode
+    assert [decode(each.token_ids[each.is_target]) for each in pair] == ["Good<|im_end|>\n", "Bad<|im_end|>\n"]
+    assert all("Which what?" in decode(each.token_ids) for each in pair)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A row keeps its meaning, or a warning says what was left out."""
+"""Reading dataset rows: each keeps its meaning, or a warning says what was left out."""
 
 import csv
 import json
@@ -43,7 +43,7 @@ def qwen(qwen_dir):
 
 @pytest.fixture
 def check(model, tmp_path, monkeypatch):
-    """What `data check --show` finds in some rows, or in a file."""
+    """A function that runs `data check --show` on a list of rows or on a file, and returns its report."""
     shutil.copy(CASES / "a.png", tmp_path)
 
     def check(rows, *overrides, model=model):
@@ -255,6 +255,7 @@ def test_an_images_own_limit_holds_within_the_recipes(check):
 
     assert (tokens({}), tokens({"max_pixels": 8192}), tokens({"resized_width": 640})) == (50, 8, 200)
     assert tokens({"resized_width": 640}, "data.max_pixels=8192") == 8
+    assert tokens({"max_pixels": 10**6}, "data.max_pixels=8192") == 8
 
 
 def test_an_img_tag_that_names_no_image_is_text(check):

@@ -149,7 +149,9 @@ def test_a_list_of_frames_is_kept_whole_at_its_stated_rate_and_the_first_frames_
     for number, name in enumerate(names):
         PIL.Image.fromarray(numbered(number, width=96 + 32 * number)).save(tmp_path / name)
     for row in (asking(names), {"problem": "<video>What?", "video": names}):
-        assert shown(read(row)) == ([0, 1, 2, 3, 4], [0, 500, 1000, 1500, 2000])
+        example = read(row)
+        assert shown(example) == ([0, 1, 2, 3, 4], [0, 500, 1000, 1500, 2000])
+        assert example.tokens.images[0].image.pixels.shape == (5, 64, 96, 3)
     assert shown(read({"video": names, "sample_fps": 10}))[1] == [0, 100, 200, 300, 400]
 
 
@@ -260,7 +262,7 @@ def test_data_check_and_plan_know_of_video(model, tmp_path):
 
 
 def test_a_process_can_be_forked_while_a_thread_that_has_read_a_video_lives(read, tmp_path):
-    """Ray forks to start its daemons, as after a restart."""
+    """The driver may fork after it has read videos, since Ray starts its daemons by forking, as after a restart."""
     with ThreadPoolExecutor(1) as thread:
         thread.submit(write_clip, tmp_path / "a.mp4", 10).result()
         thread.submit(read, "a.mp4").result()

@@ -35,4 +35,4 @@ def test_the_fashion_splits_are_balanced_and_a_missing_dataset_is_named(tmp_path
     rows = [json.loads(line) for line in write_split(tmp_path, "fashion-validation", 0).read_text().splitlines()]
     assert [row["answer"] for row in rows] == [*fashion.CLASSES] * 20
     assert rows[9]["images"] == ["0.png"]  # the test set is known to begin with an ankle boot
-    assert all(name in fashion.QUESTION for name in fashion.CLASSES)
+    assert all(f" {name}" in fashion.QUESTION for name in fashion.CLASSES)  # the space tells shirt from T-shirt

@@ -1,4 +1,4 @@
-"""Users' agents in their own processes: what goes wrong with them, and runs that train them."""
+"""Users' agents in their own processes: their failures, and how their episodes are scored and weighed."""
 
 import asyncio
 
@@ -29,7 +29,7 @@ from tests.support.models import recipe_for
 
 
 def play(model, folder, agent, rows, *settings, lines=(), seconds=0):
-    """One episode for each row, all at once."""
+    """Plays one episode of the agent for each row, all at the same time, and returns the episodes."""
     recipe = recipe_for(model.folder, f"rollout.agent={agent}", "rollout.max_new_tokens=200", *settings)
     examples = open_data(str(write_rows(folder / "rows.jsonl", rows)), recipe, model).first_examples()
     with serving(recipe, model) as served, Agents(recipe.rollout, served.endpoint, served.readers, InMemory) as agents:

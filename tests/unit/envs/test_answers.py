@@ -212,6 +212,6 @@ def test_an_answer_that_is_too_costly_to_check_scores_0_and_is_marked(monkeypatc
     ("name", "answer"), [("multiple_choice", "B"), ("box_iou", "[5, 5, 9, 9]"), ("math", "3"), ("first_number", "3")]
 )
 def test_repetitive_answers_are_read_in_one_pass(name, answer):
-    """In quadratic time these would take hours."""
+    """A reward that read these long responses in quadratic time would take hours, so this test would not end."""
     for unit in (" ", "1", "1, ", "\\text{", "\\boxed{", "<answer>", "answer is A, ", "(", "so it is ", ".\n"):
         assert BUILT_IN[name]("The answer is " + unit * (400_000 // len(unit)) + "x</answer>", answer) == 0

@@ -40,7 +40,8 @@ def test_each_kind_of_reply(name, tmp_path):
         result = call(server.url)
     assert result.calls[0].failure == failure and result.observations[0][0] == "OBSERVATION:"
     assert sum(isinstance(part, Image.Image) for part in result.observations[0]) == pictures
-    assert 1 <= len(server.bodies) <= 3 and server.bodies[0]["param"] == "the peak"
+    attempts = 3 if name in ("status 503", "dropped") else 1
+    assert len(server.bodies) == attempts and server.bodies[0]["param"] == "the peak"
     assert np.array_equal(decode_image(base64.b64decode(server.bodies[0]["image"])), noise(40, 30))
 
 

@@ -191,10 +191,11 @@ def test_a_typed_function_gives_its_schema_and_gets_checked_arguments():
     assert schema["parameters"]["required"] == ["radius"]
     assert list(schema["parameters"]["properties"]) == ["radius", "how", "img_idx"]
     assert schema["parameters"]["properties"]["radius"] == {"description": "Pixels", "minimum": 1, "type": "integer"}
-    calls = qwen("blur", radius="2") + qwen("look_up", word="é") + qwen("look_up", word="again") + qwen("state")
+    calls = qwen("blur", radius="02") + qwen("look_up", word="é") + qwen("look_up", word="again") + qwen("state")
     (text, picture), found, _, (state,) = step(calls, use=use).observations
     assert (text, picture.mode, found) == ("2a", "RGB", ['{"word": "é"}'])
     assert json.loads(state)["loops"] == 1
+    assert step(qwen("blur", radius=0), use=use).calls[0].failure == "bad_arguments"
 
 
 @pytest.mark.parametrize(

@@ -64,20 +64,22 @@ def test_only_the_enabled_back_ends_optimizer_counts(nemo_rl_configs, tmp_path):
 def test_overrides_resolvers_gspo_and_unknown_switches(nemo_rl_configs, tmp_path):
     (tmp_path / "theirs.yaml").write_text(f"""
 defaults: [{nemo_rl_configs / "vlm_grpo_3B.yaml"}]
-grpo: {{num_prompts_per_step: "${{mul:4, 8}}", overlong_filtering: true, batch_multiplier: 3}}
+grpo: {{num_prompts_per_step: "${{mul:4, 12}}", overlong_filtering: true, batch_multiplier: 3}}
 policy: {{generation: {{vllm_cfg: {{precision: fp8}}}}}}
 loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level_loss: false,
-  ratio_clip_min: 3e-4, new_trick: 0.5}}
+  ratio_clip_min: 5e-4, new_trick: 0.5,
+  use_importance_sampling_correction: true, truncated_importance_sampling_ratio: 5}}
 """)
     recipe, result = imported(tmp_path / "theirs.yaml", tmp_path)
     algorithm = recipe.algorithm
     assert (algorithm.ratio, algorithm.loss_mean, algorithm.clip_low, algorithm.kl_coef, algorithm.mini_batches) == (
         "sequence",
         "sequence",
-        3e-4,
+        5e-4,
         0,
-        4,
+        6,
     )
+    assert (algorithm.prompts_per_step, algorithm.importance_sampling, algorithm.importance_cap) == (48, "sequence", 5)
     assert all(key in str(result.mathematics) for key in ("new_trick", "overlong_filtering", "batch_multiplier", "fp8"))
 
 
@@ -96,6 +98,8 @@ def test_its_rewards_score_as_its_own_do():
         rewards.exact_alnum("<answer>Yes!</answer>", "<answer> yes </answer>") == 1 > rewards.exact_alnum("yes", "yes")
     )
     assert rewards.math_expr("<answer>1/2</answer>", "0.5") == 1 and rewards.geo3k("\\boxed{2}", "2") == 0.9
+    assert rewards.exact_alnum("<answer>No</answer>", "yes") == rewards.math_expr("<answer>1/3</answer>", "0.5") == 0
+    assert rewards.geo3k("<think>a</think> \\boxed{3}", "2") == 0.1
     assert rewards.bbox_giou("<answer>[0, 0, 0.1, 0.1]</answer>", "[0.2, 0, 0.3, 0.1]", 0.5) == pytest.approx(-1 / 3)
 
 
@@ -105,10 +109,10 @@ def test_each_recipe_imports(name, nemo_rl_configs, tmp_path):
 
 
 def test_lora_is_carried_over(nemo_rl_configs, tmp_path):
-    change = "policy: {dtensor_cfg: {lora_cfg: {enabled: true, dropout: 0.1}}}"
+    change = "policy: {dtensor_cfg: {lora_cfg: {enabled: true, alpha: 48, dropout: 0.1}}}"
     (tmp_path / "lora.yaml").write_text(f"defaults: {nemo_rl_configs / 'sft.yaml'}\n{change}\n")
     recipe, result = imported(tmp_path / "lora.yaml", tmp_path)
-    assert (recipe.model.lora.rank, recipe.model.lora.alpha) == (8, 32)
+    assert (recipe.model.lora.rank, recipe.model.lora.alpha) == (8, 48)
     assert any("lora_cfg.dropout" in line for line in result.mathematics)
 
 
@@ -140,6 +144,6 @@ def test_wandb_and_the_kl_cap_are_carried_over_and_the_kl_gradient_is_stated(nem
 def test_its_box_parser_reads_any_float_and_exactly_four():
     scores = [
         rewards.bbox_giou(f"<answer>{box}</answer>", "[0.1, 0.1, 0.5, 0.5]")
-        for box in ("[.1,.1,.5,.5]", "0,.1,.1,.5,.5")
+        for box in ("[.1,.1,.5,.5]", "0,.1,.1,.5,.5", ".1,.1,.5,.5,0")
     ]
-    assert scores == pytest.approx([1, 0])
+    assert scores == pytest.approx([1, 0, 0])

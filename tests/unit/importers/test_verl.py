@@ -187,6 +187,8 @@ def test_what_is_left_out_has_verls_default():
         (f"{A}.actor.loss_agg_mode=seq-mean-token-sum-norm", {"loss_mean": "constant"}),
         ("algorithm.filter_groups={enable:true,max_num_gen_batches:5}", {"dynamic_sampling": 4}),
         ("algorithm.rollout_correction.rollout_is=token", {"importance_sampling": "token", "importance_cap": 2}),
+        ("algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:5}", {"importance_cap": 5}),
+        (f"{A}.actor.policy_loss.loss_mode=cispo {A}.actor.clip_ratio_low=0.5", {"clip_low": 0.5, "clip_high": 0.2}),
     ],
 )
 def test_algorithms(overrides, expected):
@@ -266,9 +268,9 @@ def test_a_list_of_overrides_is_like_a_script(name, form):
     overrides = [*LEAST.split(), "data.train_files=['a b', 'c']", "data.max_prompt_length=${data.train_batch_size}"]
     path = written("# mine\n" + "".join(map(form.format, overrides)), name)
     assert is_from_verl(path)
-    assert (
-        import_launch(path).recipe == imported(" ".join(f'"{each}"'.replace("$", "\\$") for each in overrides)).recipe
-    )
+    recipe = import_launch(path).recipe
+    assert (recipe["data"]["train"], recipe["data"]["max_tokens"]) == (["a b", "c"], 1024)
+    assert recipe == imported(" ".join(f'"{each}"'.replace("$", "\\$") for each in overrides)).recipe
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from nemo_ext.models.writing import copy_side_files
 from nemo_ext.system.files import read_json, write_json
 from tests.support.batches import noise
 from tests.support.families import OTHERS, WITH_A_TOWER
-from tests.support.models import recipe_for, weights_in
+from tests.support.models import assert_same_weights, recipe_for, table_weights, weights_in
 from tests.support.reference import Reference
 
 
@@ -44,6 +44,7 @@ def test_the_files_that_transformers_saves_load(other, tmp_path):
     for original in (True, False):
         Reference(other.folder).model.save_pretrained(saved, save_original_format=original)
         assert WeightFiles(Pretrained(saved)).fingerprint() == WeightFiles(other).fingerprint()
+        assert_same_weights(table_weights(saved), table_weights(other.folder))
     write_tiny_model(tmp_path / "like", like=saved)
     assert Pretrained(tmp_path / "like").tensor_shapes == other.tensor_shapes
 

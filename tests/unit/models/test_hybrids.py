@@ -90,7 +90,7 @@ def test_the_templates_options_decide_the_prompt_and_what_sft_trains(template, h
 
 
 def search(words: str, count: int, exact: bool, box: list[float], note: str | None = "", code: str = "") -> dict:
-    """Gives back what it got."""
+    """A tool that returns its arguments as a dict."""
     return {"words": words, "count": count, "exact": exact, "box": box, "note": note, "code": code}
 
 

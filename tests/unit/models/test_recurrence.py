@@ -31,7 +31,8 @@ def pack_of(rows, multiple=1):
 def test_any_tree_cut_anywhere_equals_the_definition(stem, tails, least_saving):
     pack = pack_of([[3] * stem + tail for tail in tails], multiple=4)
     with mock.patch.object(recurrence, "LEAST_SAVING", least_saving):
-        assert max(recurrence_errors(chunked, SMALL, pack, torch.device("cpu"), torch.float32)) < 1e-4
+        forward, backward = recurrence_errors(chunked, SMALL, pack, torch.device("cpu"), torch.float32)
+    assert forward < 1e-4 and backward < 1e-4  # each on its own, since max() would pass over a NaN
 
 
 def test_answers_that_start_alike_take_no_further_round_but_prompts_under_one_system_prompt_do():

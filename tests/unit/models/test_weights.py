@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import locate
@@ -36,7 +36,8 @@ def test_streamed_shards_are_bounded_and_load_in_transformers(model, tmp_path):
     buckets = list(stored_buckets(model, 100_000))
     assert max(bucket.size for bucket, _ in buckets) <= 100_000
     write_weights(folder, model, torch.float32, buckets, shard_bytes=10**6)
-    assert len(list(folder.glob("*.safetensors"))) > 3
+    sizes = [sum(tensor.nbytes for tensor in load_file(path).values()) for path in folder.glob("*.safetensors")]
+    assert len(sizes) > 3 and max(sizes) <= 10**6
     state = transformers.AutoModelForImageTextToText.from_pretrained(folder).state_dict()
     assert_same_weights({name: model.as_in_table(name, tensor) for name, tensor in state.items()}, weights)
 
