@@ -69,13 +69,13 @@ def test_skipped_answers_stay_in_the_denominator_and_kl_keeps_them():
     flat = TrajectoryGroup("b", [plain([6], [2, 2]), plain([6], [3, 3])], [1, 1])
 
     def weights(**settings):
-        (items,) = algorithm_for(AlgorithmSettings(**settings), 8).annotate([varied, flat])
+        (items,) = algorithm_for(AlgorithmSettings(**settings), 10).annotate([varied, flat])
         return [item.columns["loss_weights"][0] for item in items]
 
     assert weights() == [1 / 8, 1 / 8]
     assert weights(name="gspo") == weights(loss_mean="sequence") == [1 / 4, 1 / 12]
     assert weights(kl_coef=0.1) == weights(entropy_coef=0.1) == [1 / 8] * 4
-    assert weights(name="dr_grpo") == [1 / 32] * 2  # four answers of at most eight tokens
+    assert weights(name="dr_grpo") == [1 / 40] * 2  # four answers of at most ten tokens
 
 
 def loss_and_gradient(settings, log_ratios, **columns):
@@ -101,7 +101,7 @@ def test_grpo_clips_each_side_at_its_own_bound():
 
 
 def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
-    """Two answers of two tokens: a mean over the wrong axis would have the right shape."""
+    """The pack has two answers of two tokens, so a mean over the wrong axis would still have the right shape."""
     loss, gradient = loss_and_gradient(
         AlgorithmSettings(name="gspo"),
         [0.5, -0.4998, -0.3, 0.1],
@@ -117,13 +117,13 @@ def test_gspo_takes_one_mean_log_ratio_for_each_answer_in_a_pack():
 def test_importance_weights_are_truncated_and_carry_no_gradient(level, weights):
     _, gradient = loss_and_gradient(
         AlgorithmSettings(importance_sampling=level, importance_cap=2),
-        [0.0] * 4,
+        np.log([1.1] * 4),  # the policy has moved, and the weight must still come from the old log-probs
         answer_index=[0, 0, 1, 1],
         loss_weights=[1.0] * 4,
         advantages=[-1.0] * 4,
         sampler_logprobs=-np.log([5, 0.5, 1.2, 1.25]),
     )
-    assert gradient == pytest.approx(weights)
+    assert gradient == pytest.approx([1.1 * weight for weight in weights])
 
 
 @pytest.mark.parametrize(

@@ -130,11 +130,18 @@ def test_the_examples_have_their_papers_gradients():
     opening = 1 / (1 + np.exp(-1.05 * (ratio - 1)))
     sapo = gradient(examples.sapo, old_logprobs=[-1.0, -2.5], advantages=[2.0, -1.0])
     assert sapo == pytest.approx([-2, 4 * opening * (1 - opening) * ratio])
+    opening = 1 / (1 + np.exp(1 - ratio))  # a positive advantage has a tau of 1
+    sapo = gradient(examples.sapo, old_logprobs=[-1.0, -2.5], advantages=[-2.0, 1.0])
+    assert sapo == pytest.approx([2, -4 * opening * (1 - opening) * ratio])
     gmpo = gradient(examples.gmpo, old_logprobs=[-1.2, -3.0], advantages=[1.0, 1.0], **one_answer)
     assert gmpo == pytest.approx([-np.exp((0.2 + 0.4) / 2), 0])
+    gmpo = gradient(examples.gmpo, old_logprobs=[-1.6, -1.0], advantages=[-1.0, -1.0], **one_answer)
+    assert gmpo == pytest.approx([np.exp((0.6 - 0.4) / 2), 0])
     for advantage, weight in ((1.0, 1), (-1.0, np.exp(-0.7))):
         topr = gradient(examples.topr, sampler_logprobs=[-0.5, -1.8], advantages=[advantage] * 2, **one_answer)
         assert topr == pytest.approx([-advantage * weight] * 2)
+    topr = gradient(examples.topr, sampler_logprobs=[-1.5, -2.5], advantages=[-1.0, -1.0], **one_answer)
+    assert topr == pytest.approx([1, 1])  # the weight is at most 1
     for name in ("sapo", "gmpo", "topr"):
         checked_algorithm(load_recipe("tiny-grpo", [f"algorithm.loss=nemo_ext.examples:{name}"]))
 

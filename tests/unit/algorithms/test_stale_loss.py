@@ -9,7 +9,7 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.loading import load_recipe, shipped_recipes
 
 STALE = "rollout.max_staleness=4"
-# Each is an answer of one token: its probability for the sampler, its probability now, and its advantage.
+# Answers of one token, each as its probability for the sampler, its probability now, and its advantage.
 TOKENS = {
     "unmoved": (0.5, 0.5, 1.0),
     "a little up": (0.4, 0.55, 1.0),
@@ -21,7 +21,7 @@ TOKENS = {
 
 
 def gradients(*overrides, tokens=TOKENS, answers=None):
-    """Of the loss by each log-prob."""
+    """Returns the gradient of the loss with respect to each token's log-prob, and the loss's metrics."""
     recipe = load_recipe("tiny-grpo", list(overrides))
     sampled, now, advantages = torch.tensor(list(tokens.values()), dtype=torch.float64).T
     logprobs = now.log().requires_grad_()
@@ -87,8 +87,9 @@ def test_a_users_own_ratio_to_the_sampler_is_bounded_too(column, old, tmp_path):
     assert gradients(*settings, "algorithm.dual_clip=null")[0][-1] == pytest.approx(math.exp(8))
 
 
-def test_every_shipped_recipe_that_samples_has_both_once_it_runs_ahead():
-    for name in shipped_recipes():
-        if load_recipe(name).engine:
-            algorithm = load_recipe(name, ["rollout.max_staleness=2"]).algorithm
-            assert (algorithm.trust_region, algorithm.importance_sampling) == (0.2, "token"), name
+def test_every_shipped_recipe_that_samples_has_a_trust_region_and_importance_weights_once_it_runs_ahead():
+    names = [name for name in shipped_recipes() if load_recipe(name).engine]
+    assert {"tiny-grpo", "qwen3-vl-30b-a3b-grpo-geo3k"} <= set(names)
+    for name in names:
+        algorithm = load_recipe(name, ["rollout.max_staleness=2"]).algorithm
+        assert (algorithm.trust_region, algorithm.importance_sampling) == (0.2, "token"), name

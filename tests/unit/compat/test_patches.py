@@ -2,11 +2,13 @@
 
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from nemo_ext import compat
 from nemo_ext.compat import (
     megatron_fusions,
     megatron_importing,
@@ -18,15 +20,7 @@ from nemo_ext.compat import (
 )
 from nemo_ext.config.requirements import installed_version
 
-PATCHES = [
-    megatron_fusions,
-    megatron_importing,
-    megatron_on_cpu,
-    megatron_saving,
-    ray_patches,
-    transformers_patches,
-    vllm_patches,
-]
+PATCHES = [importlib.import_module(f"{compat.__name__}.{each.name}") for each in pkgutil.iter_modules(compat.__path__)]
 
 
 def source_of(package, path):
@@ -35,7 +29,8 @@ def source_of(package, path):
 
 @pytest.mark.parametrize("patches", PATCHES)
 def test_the_patches_name_the_versions_that_are_installed(patches):
-    """After an upgrade, see which of them it still needs, and then name the new version."""
+    """This test fails after a dependency's upgrade: see which patches it still needs, and then update `NEEDED_BY`."""
+    assert patches.NEEDED_BY
     for package, versions in patches.NEEDED_BY.items():
         assert installed_version(package) in SpecifierSet(versions)
 

@@ -42,6 +42,7 @@ def test_the_seed_alone_decides_an_answer(engine, model):
     requests = requests_for(model, [prompts[0], prompts[2], prompts[0]])
     together = [each.token_ids.tolist() for each in answers_to(engine, requests)]
     assert [each.token_ids.tolist() for each in answers_to(engine, requests[7:])] == together[7:] != together[1:3]
+    assert len(set(map(tuple, together))) == len(requests)  # the seeds of a group differ only in their index
 
 
 def test_a_prompt_is_prefilled_once_for_its_group(engine, model):

@@ -13,7 +13,7 @@ IMAGE = 9
 
 @st.composite
 def trajectories(draw):
-    """Few ids and few images, so that prefixes collide often."""
+    """Draws a trajectory from only a few ids and images, so that trajectories often share a prefix."""
     context, images = [1], []
     for piece in draw(st.lists(st.sampled_from([1, 2, "a", "b"]), max_size=5)):
         if isinstance(piece, str):
@@ -39,7 +39,7 @@ def row_contents(pack):
 
 
 def visible_rows(pack):
-    """For each token, the rows that a bottom-right causal mask lets it see."""
+    """Yields, for each token of a pack, the rows that a bottom-right causal mask lets it see."""
     for keys, queries in zip(np.split(pack.key_rows, pack.key_lengths.cumsum()), pack.query_lengths, strict=False):
         yield from (keys[: len(keys) - queries + index + 1] for index in range(queries))
 

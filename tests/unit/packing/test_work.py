@@ -1,4 +1,4 @@
-"""Work that must be done once, evenly or ahead of time, and its count."""
+"""The balance of context-parallel shards, the prefetching of rows, and the count of floating-point operations."""
 
 import threading
 from unittest import mock

@@ -37,9 +37,11 @@ def test_the_built_in_dimensions_are_the_released_configs(real_files, tmp_path):
     configs = {"30B-A3B": "30B-A3B-Instruct/config.json", "235B-A22B": "other_configs/235B-A22B-Instruct.config.json"}
     for size, path in configs.items():
         shutil.copyfile(real_files / "qwen3_vl" / path, tmp_path / "config.json")
-        expected = Pretrained(tmp_path).tensor_shapes
+        expected = Pretrained(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(RELEASED[f"Qwen/Qwen3-VL-{size}-Instruct"]))
-        assert Pretrained(tmp_path).tensor_shapes == expected
+        built_in = Pretrained(tmp_path)
+        assert built_in.tensor_shapes == expected.tensor_shapes
+        assert built_in.shape == expected.shape  # some dimensions, such as the experts per token, size no tensor
 
 
 def test_a_plan_says_when_its_dimensions_were_never_checked():

@@ -38,7 +38,8 @@ def test_a_slow_stage_holds_up_the_others():
 
 @pytest.mark.parametrize("virtual", [1, 2])
 def test_a_pipeline_gets_smaller_packs_and_with_virtual_stages_whole_runs_of_them(virtual):
-    batch = [plain([group] * 100, [answer + 50] * 200) for group in range(20) for answer in range(4)]
+    """The batch has 19 groups, so that one pack for each group would not be a multiple of the four stages."""
+    batch = [plain([group] * 100, [answer + 50] * 200) for group in range(19) for answer in range(4)]
     groups = [index // 4 for index in range(len(batch))]
     [alone] = Planner(mrope_positions, 9000, overhead=50).plan(batch, groups)
     [packs] = Planner(mrope_positions, 9000, stages=4, virtual=virtual, overhead=50).plan(batch, groups)
@@ -59,6 +60,7 @@ def test_the_estimate_is_within_one_and_a_half_times_of_a_published_step(case):
 
 def test_each_setting_moves_the_part_that_it_should():
     base = time_of(SMALL)
+    assert base.training.parts["old log-probs"] > 0
     assert time_of(SMALL, "algorithm.old_logprobs=sampler").training.parts["old log-probs"] == 0
     assert time_of(SMALL, "train.recompute=false").training.parts["updates"] < 0.8 * base.training.parts["updates"]
     assert time_of(SMALL, "plan.answer_tokens=1600").phases["generation"] > 1.5 * base.phases["generation"]
@@ -73,7 +75,7 @@ def small(tmp_path_factory):
 
 
 @given(mean=st.integers(1, 2048), spread=st.floats(0, 3))
-def test_the_imagined_answers_have_the_mean_that_was_asked_for(mean, spread, small):
+def test_the_synthetic_answers_have_the_mean_that_was_asked_for(mean, spread, small):
     recipe = load_recipe(SMALL).changed("plan", answer_tokens=mean, answer_spread=spread)
     lengths = Workload.of(recipe, small).answer_lengths(200)
     assert abs(lengths.mean() - mean) < 1 and 1 <= lengths.min() <= lengths.max() <= 2048
@@ -90,7 +92,7 @@ def test_the_imagined_answers_have_the_mean_that_was_asked_for(mean, spread, sma
         ("parallel.virtual_stages=auto parallel.stage_layers=balanced", (48,)),
     ],
 )
-def test_how_layers_are_dealt_to_the_stages(overrides, expected, small):
+def test_how_layers_are_divided_among_the_stages(overrides, expected, small):
     recipe = load_recipe(SMALL, ["cluster.nodes=2", *overrides.split()])
     assert plan_layout(recipe, small.shape).stage_layers == expected
 
@@ -102,7 +104,10 @@ def test_how_layers_are_dealt_to_the_stages(overrides, expected, small):
         ("train.fuse_router=true", "would ignore the routes"),
         ("train.fp8=true model.layers=local", "train.fp8 needs Transformer Engine"),
         ("train.fp8=true model.lora.rank=4", "do not work with LoRA"),
-        ("train.recompute=[activation] cluster.gpus_per_node=0 train.optimizer_offload=0 model.layers=auto", "GPUs"),
+        (
+            "train.recompute=[activation] cluster.gpus_per_node=0 train.optimizer_offload=0 model.layers=auto",
+            r"train\.recompute=\[activation\] needs GPUs",
+        ),
         ("train.recompute=[norms]", "'attention', 'mlp', 'activation' or 'vision'"),
         ("rollout.fp8=true algorithm.importance_sampling=none", "needs algorithm.importance_sampling"),
         ("rollout.fp8=true rollout.engine=transformers", "needs rollout.engine=vllm"),

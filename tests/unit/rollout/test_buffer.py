@@ -60,7 +60,7 @@ def train(recipe, model, world, last_step=STEPS, watch=lambda generation: None):
 
 
 def steps_in_order(recipe, model):
-    """The rows that each step should train on: the data's order, less the flat groups that dynamic sampling drops."""
+    """Yields each step's expected rows: the data's order, less the flat groups that dynamic sampling drops."""
     stream = Stream(open_data(recipe.data.train, recipe, model), recipe.run.seed, True)
     extra, at_once = recipe.algorithm.dynamic_sampling, 1 if recipe.rollout.max_staleness else PROMPTS
     for _ in range(STEPS):
@@ -72,6 +72,8 @@ def steps_in_order(recipe, model):
 
 
 def assert_whole_and_within(bound, world):
+    """Asserts that the run reached its last step, and trained on whole answers of at most `bound` staleness."""
+    assert STEPS in world.trained
     for step, groups in world.trained.items():
         ages = []
         for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
@@ -114,7 +116,7 @@ def running_ahead(base, bound=4, placement="colocated"):
 
 
 def with_a_slow_fifth_batch(base, model, **options):
-    """Its answers begin with the first weights, and cannot end before those of step 4."""
+    """Returns a `World` whose fifth batch's answers cannot end before the engines have the weights of step 4."""
     world = World(0, slots=99, **options)
     examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(5 * PROMPTS)
     world.slow_until = {example.tokens.token_ids.tobytes(): 4 for example in examples[-PROMPTS:]}
@@ -179,7 +181,7 @@ def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base,
         async def recording(examples):
             answered = await score_examples(examples)
             seen.append({token for each in answered for part in each.episodes[0].parts for token in part.token_ids})
-            loads.append(sum(line.load for line in generation.runner.router.clients))
+            loads.append(sum(client.load for client in generation.runner.router.clients))
             return answered
 
         generation.validator.score_examples = recording
@@ -190,8 +192,11 @@ def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base,
 
 
 @pytest.mark.parametrize("bound", [0, 3])
-def test_spo_trains_whole_batches_of_different_prompts_across_resumes(bound, base, model):
+def test_spo_trains_whole_batches_of_different_prompts_across_resumes(bound, base, model, tmp_path):
+    # With so few rows, drawing with replacement would put one of them into a batch twice.
+    rows = write_rows(tmp_path / "rows.jsonl", [{"problem": f"Row {index}", "is_flat": False} for index in range(5)])
     recipe = running_ahead(base, bound).changed("algorithm", name="spo", spo_first_samples=2)
+    recipe = recipe.changed("data", train=str(rows))
     world = World(1)
     world.crash_at, world.deadly_versions = {3, 6}, {1, 4}
     train(recipe, model, world)
@@ -250,7 +255,7 @@ def test_behind_a_slow_trainer_generation_leads_by_one_batch_unless_told_otherwi
 
 
 def test_the_lead_grows_to_the_bound_while_the_trainer_has_to_wait(base, model):
-    """On shared GPUs the engines stand still while the trainer works, and one slot finishes no batch early."""
+    """The trainer always has to wait, since the engine has one slot and stands still while the trainer works."""
     world = World(0, slots=1)
     examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(STEPS * PROMPTS)
     world.slow_until = {example.tokens.token_ids.tobytes(): 0 for example in examples}  # all are of the longest
@@ -271,4 +276,4 @@ def test_a_lead_that_has_grown_shrinks_again_behind_a_slow_trainer(base, model):
     with mock.patch.object(RunningBuffer, "__init__", with_a_grown_lead):
         train(recipe, model, world)
     leads = [world.metrics[step]["train/lead"] for step in range(1, STEPS + 1)]
-    assert leads == sorted(leads, reverse=True) and leads[-1] == 1
+    assert leads == sorted(leads, reverse=True) and leads[0] >= 3 and leads[-1] == 1

@@ -41,7 +41,7 @@ CALL = '<tool_call>{"arguments":{"bbox_2d":[0,0,500,500],"b":1},   "name":"image
 
 @pytest.fixture(scope="module")
 def model(model_dir, tmp_path_factory):
-    """Like Qwen's, its template has a place for reasoning, and drops a system message that is not the first."""
+    """A tiny model whose chat template, like Qwen's, shows reasoning and drops any system message but the first."""
     folder = shutil.copytree(model_dir, tmp_path_factory.mktemp("thinker") / "model")
     template = (folder / "chat_template.jinja").read_text()
     template = template.replace(
@@ -208,7 +208,7 @@ def test_settings_that_would_bias_the_gradient_are_overridden_with_one_warning_o
         "n": 0,
         "messages": [{"role": "user", "content": [{"type": "input_audio"}]}],
     }.items():
-        with pytest.raises(openai.BadRequestError, match=name):
+        with pytest.raises(openai.BadRequestError, match=rf"\b{name}\b"):
             ask(client, extra_body={name: value})
     assert access.episode.refusals == 6 and len(access.episode.replies) == 2
 
@@ -242,7 +242,8 @@ def test_no_file_is_read_and_no_address_is_fetched(served, tmp_path):
         playlist = base64.b64encode(f"#EXTM3U\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n".encode()).decode()
         for kind in ("image_url", "video_url"):
             for url in (str(file), file.as_uri(), address, f"data:,{file}", f"data:video/mp4;base64,{playlist}"):
-                with pytest.raises(openai.BadRequestError):
+                cause = None if url.startswith("data:") else f"{kind} must be a data URI"
+                with pytest.raises(openai.BadRequestError, match=cause):
                     ask(client, [{"role": "user", "content": [{"type": kind, kind: {"url": url}}]}])
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -383,6 +384,7 @@ def test_a_conversation_that_only_grows_is_one_trajectory_and_only_its_new_text_
     for turn in range(4):
         messages += [ask(client, messages).choices[0].message.model_dump(), {"role": "user", "content": f"Turn {turn}"}]
     assert len(access.episode.trajectories()) == 1 and not any("Yes." in text for text in encoded)
+    assert sum("Turn 0" in text for text in encoded) == 1
     for message in messages:
         message.pop("reasoning_content", None)
     ask(client, messages)

@@ -186,7 +186,7 @@ class Crowded:
 def test_no_more_environments_live_at_once_than_the_recipe_allows(model, tmp_path):
     overrides = ("tools.use=[]", f"tools.environment={__name__}:Crowded", "tools.max_environments=2")
     episodes = scripted(model, [["1", "2", "7"]] * 8, tmp_path, *overrides)
-    assert [len(episode.turns) for episode in episodes] == [3] * 8 and Crowded.most <= 2
+    assert [len(episode.turns) for episode in episodes] == [3] * 8 and Crowded.most == 2
 
 
 def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path, monkeypatch):

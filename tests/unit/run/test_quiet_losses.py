@@ -1,4 +1,4 @@
-"""Settings and faults with which a run could lose learning without a word."""
+"""Checks against settings and faults that would harm learning without raising an error."""
 
 import json
 import shutil
@@ -40,6 +40,7 @@ def test_without_a_generation_config_answers_still_stop_at_the_end_of_text(tmp_p
 
 
 def test_no_shipped_recipe_asks_an_instruct_model_for_think_and_the_plan_warns_of_one_that_does():
+    tags = set()
     for name in shipped_recipes():
         recipe = load_recipe(name)
         asked = [each.options["think"] for each in recipe.rewards if each.options.get("think")]
@@ -47,6 +48,8 @@ def test_no_shipped_recipe_asks_an_instruct_model_for_think_and_the_plan_warns_o
             assert "<think>" not in f"{recipe.data.prompt_template} {recipe.data.system_prompt}" and True not in asked
         for tag in asked:
             assert f"<{'think' if tag is True else tag}>" in recipe.data.prompt_template, name
+            tags.add(tag)
+    assert tags >= {True, "thinking"}
 
     def warns(*arguments):
         return any("<thinking> instead" in note for note in make_plan(load_recipe(*arguments)).notes)

@@ -1,4 +1,4 @@
-"""The local runtime: its actors, its choice, and what it leaves behind."""
+"""The local runtime: calls to its workers, their failures and clean-up, and when a run chooses it over Ray."""
 
 import os
 import signal
@@ -109,8 +109,9 @@ def test_a_stuck_call_is_named_with_its_line_and_a_stop_signal_does_not_end_a_wo
 
 def test_workers_end_when_the_driver_is_killed_even_if_they_are_stopped(tmp_path):
     program = f"""
-import pathlib, time
+import pathlib, signal, time
 from nemo_ext.runtime import actors, handles, local
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # or the kernel's SIGHUP to a stopped orphan would end the worker
 with local.local_runtime() as runtime:
     actor = runtime.actor("worker", None, actors.Supervision(pathlib.Path.cwd(), 60))
     handles.results([actor.create("{WORKER}", {{}})])
@@ -163,7 +164,12 @@ def test_the_default_is_local_unless_there_are_several_nodes_or_a_ray_to_join(mo
 
 
 def test_a_local_run_does_not_import_ray():
-    program = (
-        "import sys, nemo_ext.cli, nemo_ext.commands.train, nemo_ext.learner.learner; sys.exit('ray' in sys.modules)"
-    )
+    program = """
+import pathlib, sys, nemo_ext.cli, nemo_ext.commands.train, nemo_ext.learner.learner
+from nemo_ext.config.cluster import Cluster
+from nemo_ext.runtime import actors, choice
+with choice.open_runtime(Cluster(runtime="local"), [], actors.Supervision(pathlib.Path.cwd(), 60), has_tools=False):
+    pass
+sys.exit("ray" in sys.modules)
+"""
     subprocess.run([sys.executable, "-c", program], check=True)

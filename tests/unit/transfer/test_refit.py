@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nemo_ext.core.errors import RunError
@@ -25,7 +25,11 @@ from tests.support.vllm_calls import in_a_fresh_process
 
 
 def held_by_ranks(tensors, stages, split, copies, axis):
-    """Tensors are dealt to the stages, and cut between `split` ranks, of which there are so many copies."""
+    """Returns the blocks that each trainer rank holds.
+
+    The stages take the tensors in turn. A stage cuts each along `axis` into `split` parts, and `copies` ranks hold each
+    part.
+    """
     held = [{} for _ in range(stages * split * copies)]
     for number, (name, tensor) in enumerate(tensors.items()):
         parts = cut(Block.whole(name, tensor.shape), axis, split)
@@ -47,7 +51,7 @@ class Reading:
 
 
 def refit_in_threads(tensors, held, replicas, stages, bucket_bytes, transport="host"):
-    """Twice, with other values the second time. Returns the bytes that each engine rank got."""
+    """Refits the shards twice with different values, checks them, and returns the bytes that each engine rank got."""
     shards = [shard for replica in replicas for shard in replica]
     needed_blocks = [shard.needed_blocks for shard in replicas[0]]
     connection, _store = connection_for(
@@ -97,6 +101,8 @@ def test_the_235bs_rounds_are_bounded_and_keep_every_stage_and_sender_busy():
     needed_blocks = [shard.needed_blocks for shard in shards_of_meta(tensors, 16)]
     schedule = plan_refit(held, needed_blocks, 8, torch.bfloat16, 2**29)
     connection, _ = connection_for(held, needed_blocks, torch.bfloat16, 2**29, "ipc", stages=8, replicas=16)
+    copies = [copy for one_round in schedule.whole for message in one_round.messages for copy in message.copies]
+    assert sum(copy.block.elements for copy in copies) == sum(tensor.numel() for tensor in tensors.values())
     for one_round in schedule.whole:
         sent = defaultdict(int)
         for message in one_round.messages:
@@ -120,33 +126,43 @@ def test_a_block_that_no_rank_holds_is_named():
 
 
 @given(st.integers(0, 511), st.integers(0, 511), st.integers(0, 63))
-def test_the_seal_shows_a_flipped_bit_moved_words_and_stale_bytes(first, second, bit):
+@example(1, 2, 0)  # two words in one row of the checksum's table
+@example(1, 129, 0)  # two words in one column
+def test_the_checksum_shows_a_flipped_bit_moved_words_and_stale_bytes(first, second, bit):
     block = Block.whole("a", (1024,))
     message, other = (Message.of(number, (0,), 0, [BlockCopy(block, block, 0)], torch.float32) for number in (1, 2))
-    seal, generator = Checksummer(message.size, CPU), torch.Generator().manual_seed(first)
+    checksummer, generator = Checksummer(message.size, CPU), torch.Generator().manual_seed(first)
     data = torch.randint(256, (message.size,), generator=generator, dtype=torch.uint8)
-    seal.close(message, data)
-    assert seal.is_intact(message, data) and not seal.is_intact(other, data)
+    checksummer.close(message, data)
+    assert checksummer.is_intact(message, data) and not checksummer.is_intact(other, data)
     flipped, moved = data.clone(), data.clone()
     flipped[8 * first + bit // 8] ^= 1 << bit % 8
     moved.view(torch.int64)[[first, second]] = data.view(torch.int64)[[second, first]]
-    assert not seal.is_intact(message, flipped) and seal.is_intact(message, moved) == (first == second)
-    seal.next_refit()
-    assert not seal.is_intact(message, data)
+    assert not checksummer.is_intact(message, flipped) and checksummer.is_intact(message, moved) == (first == second)
+    checksummer.next_refit()
+    assert not checksummer.is_intact(message, data)
 
 
 def over_a_pretend_nccl():
-    """The communicator has the real one's signatures. As in NCCL, a pair's messages are matched only by their order."""
+    """Refits over a fake of vLLM's NCCL communicator, and returns the bytes received by each rank and sent in all.
+
+    The fake has the real one's signatures. As in NCCL, a pair's messages are matched only by their order.
+    """
     from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
     from vllm.distributed.weight_transfer import nccl_common
 
     lines = {(source, target): queue.Queue() for source in range(8) for target in range(8)}
+    sent = []
 
     def communicator(master_address, master_port, rank, world_size, device):
+        def send(tensor, peer, stream):
+            sent.append(tensor.nbytes)
+            lines[rank, peer].put(tensor.clone())
+
         assert world_size == 8
         pretend = mock.create_autospec(PyNcclCommunicator, instance=True)
         pretend.disabled = False
-        pretend.send.side_effect = lambda tensor, peer, stream: lines[rank, peer].put(tensor.clone())
+        pretend.send.side_effect = send
         pretend.recv.side_effect = lambda tensor, peer, stream: tensor.copy_(lines[peer, rank].get(timeout=20))
         return pretend
 
@@ -159,12 +175,13 @@ def over_a_pretend_nccl():
         mock.patch("torch.cuda.current_stream"),
     ):
         replicas = [shards_of(tensors, 2, 1) for _ in range(2)]
-        return refit_in_threads(tensors, held_by_ranks(tensors, 2, 2, 1, 0), replicas, 2, 3000, "nccl")
+        return refit_in_threads(tensors, held_by_ranks(tensors, 2, 2, 1, 0), replicas, 2, 3000, "nccl"), sum(sent)
 
 
 def test_the_nccl_transport_fits_vllms_communicator():
     with in_a_fresh_process() as run:
-        assert len(run(over_a_pretend_nccl)) == 4
+        received, sent = run(over_a_pretend_nccl)
+    assert len(received) == 4 and sent == 2 * sum(received) > 0  # there are two refits
 
 
 def test_the_relays_arguments_fit_torchs():
@@ -172,7 +189,7 @@ def test_the_relays_arguments_fit_torchs():
 
 
 def problem_with(load):
-    """What VllmShard says of a model that loads its one tensor in this way."""
+    """Returns the blocks that `VllmShard` needs, or its error, for a model whose loader is `_LOADERS[load]`."""
     from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
     model = torch.nn.Sequential(torch.nn.Linear(4, 6, bias=False))
