@@ -28,7 +28,7 @@ CASES = {
     "grpo": "tiny-grpo algorithm.importance_sampling=token algorithm.mini_batches=2 algorithm.kl_coef=0.01 "
     "rollout.replay_routes=true rollout.replicas=2 rollout.max_sequences=4",
     "dapo": "tiny-gspo algorithm.dynamic_sampling=2 algorithm.importance_sampling=sequence rewards=[rare.py:rare]",
-    "spo": "tiny-spo algorithm.spo_first_samples=2 algorithm.importance_sampling=token",
+    "spo": "tiny-spo algorithm.spo_first_samples=2 algorithm.kl_coef=0.1 algorithm.importance_sampling=token",
     "overlap": "tiny-overlap rollout.replay_routes=true",
     "vllm": "tiny-grpo rollout.engine=vllm algorithm.importance_sampling=token",
     "environment": "tiny-grpo tools.environment=rare.py:Echo tools.max_turns=2 rollout.max_new_tokens=200",

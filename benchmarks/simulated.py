@@ -156,7 +156,7 @@ class EngineHost:
         """Waits for the earlier calls to engine `index`, then calls `method` on it and returns the result."""
         with self._turns[index]:
             self._turns[index].wait_for(lambda: self._served[index] == ticket)
-            outcome = method(self._engines[index], *args)
+            outcome = getattr(self._engines[index], method.__name__)(*args)
             self._served[index] += 1
             self._turns[index].notify_all()
         return outcome

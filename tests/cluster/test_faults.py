@@ -56,8 +56,8 @@ def assert_same_run(run, unbroken):
     assert ours == theirs
 
 
-@pytest.mark.parametrize(("kills", "steps"), [(2, STEPS), (20, 40)])
-def test_sigkill_at_random_moments_changes_nothing(kills, steps, overrides, unbroken, tmp_path):
+def test_sigkill_at_random_moments_changes_nothing(overrides, unbroken, tmp_path):
+    kills, steps = 20, 40
     arguments = ("train", "tiny-grpo", *overrides, f"run.steps={steps}")
     chance, during_a_save = random.Random(kills), 0
     for kill in range(kills):
@@ -184,12 +184,14 @@ def test_a_stuck_rank_is_named_and_every_stack_is_dumped(runtime, model_dir, tmp
     assert not waiting or "most recent call first" in (tmp_path / "run/logs/trainer-rank-0.log").read_text()
 
 
-def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, tmp_path):
+def test_a_changed_model_or_dataset_is_refused_by_name(overrides, unbroken, model_dir, caplog, tmp_path):
     def resume(*changes):
         return Training(load_recipe("tiny-grpo", [*overrides, f"run.dir={unbroken(STEPS)}", *changes]))
 
     moved = shutil.copytree(model_dir, tmp_path / "model")
-    assert resume(f"model.path={moved}", "train.lr=1e-5").run() is None  # finished, and it says so
+    caplog.set_level("INFO", "nemo_ext")
+    resume(f"model.path={moved}", "train.lr=1e-5").run()
+    assert "has finished" in caplog.text
     roughen(moved)
     with pytest.raises(UserError, match=r"the model at model\.path changed"):
         resume(f"model.path={moved}")

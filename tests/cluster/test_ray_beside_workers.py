@@ -37,7 +37,7 @@ class Env:
 
 
 def test_a_tool_can_use_the_runs_ray(tmp_path):
-    (tmp_path / "mine.py").write_text("import ray\ndef ask(): return ray.get(ray.remote(lambda: 'from Ray').remote())")
+    (tmp_path / "mine.py").write_text("import ray\ndef ask(): return ray.get(ray.remote(lambda: 'ab' * 2).remote())")
     (tmp_path / "program.py").write_text("""
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.runtime.ray_session import private_ray
@@ -45,6 +45,6 @@ from tests.support.episodes import Turns
 
 with private_ray(Cluster()):
     toolbox = Turns(use=["mine.py:ask"])
-    print(toolbox.react('<tool_call>{"name": "ask", "arguments": {}}</tool_call>'))
+    print(toolbox.step('<tool_call>{"name": "ask", "arguments": {}}</tool_call>'))
 """)
-    assert "from Ray" in nemo_ext(cwd=tmp_path, python=["program.py"])
+    assert "abab" in nemo_ext(cwd=tmp_path, python=["program.py"])

@@ -95,10 +95,12 @@ def test_score_equals_transformers_in_input_order(model_dir, tmp_path):
         )
 
 
-def test_a_local_run_stays_on_loopback_and_ctrl_c_leaves_no_process(model_dir, tmp_path):
+@pytest.mark.parametrize("runtime", ["local", "ray"])
+def test_a_run_on_one_machine_stays_on_loopback_and_ctrl_c_leaves_no_process(runtime, model_dir, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "?", "answer": "1"}] * 2)
     overrides = [f"model.path={model_dir}", f"data.train={rows}", "parallel.expert=2", "data.validation=null"]
     overrides += ["algorithm.prompts_per_step=2", "rewards=[nemo_ext.demo.rewards:arbitrary]"]
+    overrides += [f"cluster.runtime={runtime}"]
     with Command("train", "tiny-grpo", *overrides, cwd=tmp_path, fresh=True) as run:
         run.wait_for("grpo 1/")
         sockets = [each for process in run.processes() for each in process.net_connections()]

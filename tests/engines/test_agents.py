@@ -31,6 +31,6 @@ def test_with_vllm_and_replayed_routes_the_gap_is_that_of_built_in_episodes(stal
         gaps[name] = max(step["train/logprob_gap"] for step in steps)
         assert bool(max(step["train/staleness_max"] for step in steps)) == bool(staleness)
     print(json.dumps(gaps))
-    assert gaps["agent"] < max(2 * gaps["built-in"], 1e-5)
+    assert max(gaps.values()) < 1e-4 and gaps["agent"] < max(2 * gaps["built-in"], 1e-5)
     trajectories = [replace(each, routes=None) for each in saved_groups(tmp_path / "agent", model, 4)[0].trajectories]
     assert worst_gap(Reference(model.folder), trajectories, model.banned_ids, temperature=1) < 1e-4

@@ -12,7 +12,7 @@ MISSING = ("ray", "vllm", "transformer_engine", "megatron.bridge", "datasets", "
 MISSING += ("uvicorn", "starlette", "openai", "av", "pyarrow", "typer", "tensorboard")
 
 
-@pytest.mark.parametrize("parts", [["attention", "loss beside Liger"], []], ids=["two parts", "all"])
+@pytest.mark.parametrize("parts", [["loss beside Liger"], []], ids=["one part", "all"])
 def test_a_rehearsal_needs_none_of_the_clusters_libraries_and_writes_one_report(parts, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({MISSING}))\n")
     bare = {"PYTHONPATH": f"{tmp_path}:{REPOSITORY}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -31,7 +31,8 @@ def test_the_check_sees_a_library_that_is_loaded_twice(tmp_path):
 
 def test_a_cpu_recipe_trains_through_bridge_with_a_home_that_cannot_be_written(model_dir, tmp_path):
     settings = f"model.path={model_dir} model.provider=bridge model.dtype=bfloat16 run.dir=run run.steps=2 "
-    settings += "algorithm.prompts_per_step=4 algorithm.group_size=4 rewards=[nemo_ext.demo.rewards:arbitrary]"
+    settings += "algorithm.prompts_per_step=4 algorithm.group_size=4 rewards=[nemo_ext.demo.rewards:arbitrary] "
+    settings += "cluster.runtime=ray"  # as every Slurm job has it
     read_only = {"HOME": "/proc/nowhere", "RAY_AUTH_TOKEN": secrets.token_hex()}  # under Slurm, a job has its own token
     output = nemo_ext("train", "tiny-grpo", *settings.split(), cwd=tmp_path, env=read_only)
     assert "bridge provider, local layers" in output

@@ -74,6 +74,8 @@ def case(model, groups):
 
 
 def measure_and_list_kernels(trainer, worker, groups, folder):
+    config, settings = worker.stage.chunks[0].config, worker.settings.train
+    assert config.gradient_accumulation_fusion == settings.fuse_gradient_accumulation
     return measure(trainer, worker, groups, folder), set(calls)
 
 

@@ -54,8 +54,9 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, warmed_up, tmp_path):
     name, *overrides = recipe.split()
     nemo_ext("train", name, *overrides, warmed_up(name), "run.dir=run", cwd=tmp_path)
-    first, *_, last = read_metrics(tmp_path / "run")
+    first, *steps, last = read_metrics(tmp_path / "run")
     assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] > 0.9
+    assert any(step["train/staleness"] for step in steps) == (name in ("tiny-overlap", "tiny-async"))
 
 
 def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):

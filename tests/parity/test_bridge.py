@@ -1,4 +1,4 @@
-"""Our provider and bridge in the real Megatron-Bridge. test_parity.py holds its numbers to transformers'."""
+"""Our provider and bridge in the real Megatron-Bridge. test_layouts.py holds its numbers to transformers'."""
 
 import sys
 from unittest import mock

@@ -44,6 +44,17 @@ def expected(model, groups):
     return Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
 
 
+@pytest.fixture(scope="module")
+def longer(model):
+    """Groups with longer answers, and transformers' log-probs and gradients for them in fp32 and in bf16.
+
+    Most of bf16's error comes from the few tokens whose experts flip, so it takes many tokens to measure.
+    """
+    groups = mixed_groups(model, longer_by=40)
+    references = (Reference(model.folder), Reference(model.folder, torch.bfloat16))
+    return groups, *(each.grpo(groups, TEMPERATURE, model.banned_ids) for each in references)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, groups, expected, tmp_path):
     recipe = recipe_for(model_dir, *COMMON, *LAYOUTS[layout].split())
@@ -67,11 +78,8 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
         ),
     ],
 )
-def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, tmp_path):
-    # Most of the error comes from the few tokens whose experts flip, so it takes many tokens to measure.
-    groups = mixed_groups(model, longer_by=40)
-    expected = Reference(model.folder).grpo(groups, TEMPERATURE, model.banned_ids)
-    theirs = Reference(model.folder, torch.bfloat16).grpo(groups, TEMPERATURE, model.banned_ids)
+def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, longer, tmp_path):
+    groups, expected, theirs = longer
     recipe = recipe_for(model.folder, *COMMON, "model.dtype=bfloat16", "train.micro_batch_tokens=600", *layout.split())
     for outcome in on_ranks(recipe, measure, groups, tmp_path):
         assert_within_the_bf16_bound(outcome, theirs, expected)
@@ -126,6 +134,7 @@ def test_virtual_stages_do_not_hang_with_few_packs_or_many(stages, virtual, tmp_
 
 
 def gradients_only(trainer, worker, groups):
+    assert (type(worker._kernels.head).__name__ == "TritonHead") == (worker.settings.kernels == "triton")
     (items,) = worker.algorithm.annotate(groups)
     images_by_rank = [sum(len(batch.pack.images) for batch in share) for share in trainer.micro_batches(items)]
     return images_by_rank, gradients(trainer, worker, items)

@@ -36,8 +36,9 @@ FAMILIES = ["qwen3_vl_moe", "qwen3_5_moe", "qwen2_5_vl", "smolvlm"]
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
-    write_clip(folder / "steady.mp4", moving(50))
-    write_clip(folder / "slower.mp4", moving(50), fps=3)  # the same pictures at other times
+    lossless = {"qp": "0"}
+    write_clip(folder / "steady.mp4", moving(50), options=lossless)
+    write_clip(folder / "slower.mp4", moving(50), fps=3, options=lossless)  # the same pictures at other times
     write_clip(folder / "uneven.mp4", moving(8, 64, 128, seed=1), times=[0, 0.1, 0.2, 2.5, 2.6, 7, 65.2, 70])
     noise(150, 64).save(folder / "picture.png")
 
@@ -130,6 +131,7 @@ def test_the_trainer_matches_transformers(family, layout, rows):
 
 def test_a_group_shares_its_video_but_not_with_the_same_frames_at_other_times(family, rows):
     first, second = groups_of(family, rows)[:2]
+    assert np.array_equal(*(group.trajectories[0].images[0].image.pixels for group in (first, second)))
     [[pack]] = Planner(family.family.positions, 10_000).plan(
         first.trajectories + second.trajectories, [0] * 3 + [1] * 3
     )

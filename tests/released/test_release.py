@@ -98,5 +98,6 @@ def test_exit_statuses(files):
         "def stop(response): os.kill(os.getppid(), signal.SIGUSR1); return 0\n"
     )
     quick_nemo_ext("train", *RUNS["lora"], "run.dir=a", "rewards=[mine.py:broken]", cwd=files, status=2)
-    quick_nemo_ext("train", *RUNS["lora"], "run.dir=c", "rollout.max_logprob_gap=1e-30", cwd=files, status=1)
+    output = quick_nemo_ext("train", *RUNS["lora"], "run.dir=c", "rollout.max_logprob_gap=1e-30", cwd=files, status=1)
+    assert "error: the sampler and the trainer" in output  # a crash would exit with 1 too
     quick_nemo_ext("train", *RUNS["lora"], "run.dir=b", "rewards=[mine.py:stop]", cwd=files, status=75)
