@@ -71,7 +71,7 @@ def stopping(response):
 
 
 def prepare(folder):
-    unpack_released_files(folder)  # for their very small model
+    unpack_released_files(folder, "92c99d8")  # for their very small model
     (folder / "mine.py").write_text(REWARDS)
     return folder
 

@@ -104,7 +104,7 @@ def test_a_bad_row_that_is_read_ahead_stops_the_run_only_at_its_own_step(overrid
 
 
 def test_a_released_checkpoint_with_a_batch_in_flight_goes_on_with_staleness(tmp_path):
-    run = unpack_released_files(tmp_path) / "in-flight"
+    run = unpack_released_files(tmp_path, "92c99d8") / "in-flight"
     released = read_metrics(run)
     shutil.rmtree(run / "hf")
     quick_nemo_ext("train", *RUNS["in-flight"], "rollout.max_staleness=2", "run.steps=7", cwd=tmp_path)

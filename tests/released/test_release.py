@@ -1,4 +1,4 @@
-"""What worked with the released commit, 92c99d8, and what it stored, still works."""
+"""What worked with each released commit, and what it stored, still works."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.released.runs import RUNS
 from tests.released.surface import surface
 from tests.support.models import assert_same_weights, weights_in
-from tests.support.released import RELEASED, unpack_released_files
+from tests.support.released import RELEASED, RELEASES, unpack_released_files
 from tests.support.without_ray import quick_nemo_ext
 
 CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
@@ -25,9 +25,9 @@ IMPORT_PATHS = [
 ]
 
 
-@pytest.fixture
-def files(tmp_path):
-    return unpack_released_files(tmp_path)
+@pytest.fixture(params=RELEASES)
+def files(request, tmp_path):
+    return unpack_released_files(tmp_path, request.param)
 
 
 def assert_close_weights(folder, expected):
@@ -35,9 +35,10 @@ def assert_close_weights(folder, expected):
     torch.testing.assert_close(weights_in(folder), weights_in(expected), atol=1e-5, rtol=0)
 
 
-def test_every_command_flag_key_default_and_name_is_still_there():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_command_flag_key_default_and_name_is_still_there(release):
     now = surface()
-    for kind, names in json.loads((RELEASED / "surface.json").read_text()).items():
+    for kind, names in json.loads((RELEASED / release / "surface.json").read_text()).items():
         assert names and set(names) - set(now[kind]) - CORRECTED == set(), kind
 
 
@@ -90,7 +91,8 @@ def test_a_run_folder_reports_and_is_known_to_be_finished(files):
     assert "has finished" in quick_nemo_ext("train", "lora/recipe.yaml", cwd=files)
 
 
-def test_exit_statuses(files):
+def test_exit_statuses(tmp_path):
+    files = unpack_released_files(tmp_path, RELEASES[-1])
     assert "did you mean" in quick_nemo_ext("train", "tiny-grop", cwd=files, status=2)
     (files / "mine.py").write_text(
         "import os, signal\n"

@@ -1,6 +1,9 @@
-"""Wrote surface.json and files.tar.xz. They are evidence of a release, so they are never written again.
+"""Records a release for the tests: the names that it offers, in surface.json, and files that it wrote, in files.tar.xz.
 
-It ran in an empty folder, with a checkout of 92c99d8 and then this folder on PYTHONPATH.
+Usage: python write.py COMMIT
+
+Run it in an empty folder, with a checkout of that commit first on PYTHONPATH. The two files go to a folder named COMMIT
+beside this script. They are evidence of the release, so they are written only once.
 """
 
 import json
@@ -18,8 +21,6 @@ from surface import surface
 
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.qwen3_vl import Qwen3VLMoe
-
-HERE = Path(__file__).parent
 
 
 def shrink_further(config, shrink=Qwen3VLMoe.shrink):
@@ -39,8 +40,9 @@ def write_inputs():
             print(json.dumps({"problem": "What is this?", "images": [f"{index}.png"]}), file=rows)
 
 
-def main():
-    (HERE / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
+def main(out):
+    out.mkdir()
+    (out / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
     write_inputs()
     for name, arguments in RUNS.items():
         subprocess.run([sys.executable, "-m", "nemo_ext", "train", *arguments], check=True)
@@ -48,9 +50,9 @@ def main():
         Path(name, ".lock").write_text("")
         if name != "lora":  # one whole run folder is enough
             shutil.rmtree(f"{name}/checkpoints/step-000004")
-    with tarfile.open(HERE / "files.tar.xz", "w:xz") as archive:
+    with tarfile.open(out / "files.tar.xz", "w:xz") as archive:
         archive.add(".")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(__file__).parent / sys.argv[1])

@@ -110,17 +110,17 @@ class Shard:
         self.values = [torch.full(block.shape, torch.nan) for block in blocks]
         self.finished = []
 
-    def place(self, want):
-        assert self.needed_blocks[want].module not in self.finished
-        return self.values[want]
+    def place(self, index):
+        assert self.needed_blocks[index].module not in self.finished
+        return self.values[index]
 
     def finish(self, module):
         self.finished.append(module)
 
     def assert_holds(self, tensors):
-        for want, values in zip(self.needed_blocks, self.values, strict=True):
-            whole = tensors[want.block.tensor]
-            assert torch.equal(values, whole[want.block.within(Block.whole("", whole.shape))]), want
+        for needed, values in zip(self.needed_blocks, self.values, strict=True):
+            whole = tensors[needed.block.tensor]
+            assert torch.equal(values, whole[needed.block.within(Block.whole("", whole.shape))]), needed
 
 
 def shards_of(tensors, count, axis):
