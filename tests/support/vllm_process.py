@@ -2,7 +2,11 @@
 
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+from multiprocessing import forkserver
 from unittest import mock
 
 import psutil
@@ -11,12 +15,24 @@ from nemo_ext.inference.vllm_options import vllm_environment
 from tests.support.models import engine_settings
 
 _held = {}
+_SLOW_IMPORTS = ["nemo_ext.inference.vllm_engine", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"]
+
+
+@cache
+def _fork_server():
+    """Returns a fork server that imports vLLM once. It is apart from the trainer ranks' one, which has Megatron."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(_SLOW_IMPORTS)
+    return server
 
 
 def _create(settings):
     from nemo_ext.inference.vllm_engine import VllmEngine
 
-    _held["engine"] = VllmEngine(settings)
+    # vLLM inspects each new architecture in another interpreter, so as not to start CUDA. That takes ten seconds.
+    in_process = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
+    with in_process if "vllm" in sys.modules else nullcontext():
+        _held["engine"] = VllmEngine(settings)
 
 
 def _call(method, *args):
@@ -41,9 +57,14 @@ def given_logprobs(trajectories):
 class VllmProcess:
     def __init__(self, recipe):
         self.recipe, settings = recipe, engine_settings(recipe)
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         environment = vllm_environment(settings, "127.0.0.1") | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        with mock.patch.dict(os.environ, environment):
+        # Replaying routes takes other environment variables, which vLLM must find when it is first imported.
+        method = "spawn" if recipe.cluster.has_gpus or recipe.rollout.replay_routes else "forkserver"
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context(method))
+        with (
+            mock.patch.dict(os.environ, environment),
+            mock.patch.object(forkserver, "connect_to_new_process", _fork_server().connect_to_new_process),
+        ):
             self.run(_create, settings)
 
     def run(self, function, *args):
