@@ -1,8 +1,11 @@
 """Imports the slow libraries once in the tests' fork server, so that each process forked from it starts quickly."""
 
-import importlib.util
+import gc
+import importlib
 import os
+import sys
 
+from nemo_ext.config.requirements import installed_version
 from nemo_ext.system.quiet import quiet_libraries
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
@@ -18,5 +21,6 @@ for name in (
     "pytest",
 ):
     importlib.import_module(name)
-if importlib.util.find_spec("transformer_engine"):
+if installed_version("megatron-bridge") and "megatron.bridge" not in sys.modules:  # a bare GPU's rehearsal blocks it
     importlib.import_module("nemo_ext.bridge")
+gc.freeze()  # otherwise each forked process would walk and copy all these modules' objects
