@@ -205,7 +205,8 @@ class Recipe(Section):
     @check_section(mode="after")
     def _check_teacher(self) -> Self:
         teacher, algorithm = self.teacher, self.algorithm
-        if not teacher.path and (algorithm.name == "distill" or teacher != Teacher()):
+        asks_for_nothing = teacher in (Teacher(), Teacher(top_k=0))  # a run's stored recipe may hold either
+        if not teacher.path and (algorithm.name == "distill" or not asks_for_nothing):
             raise ValueError("algorithm.name=distill, and the other keys of teacher, need teacher.path")
         if teacher.path and not algorithm.is_rl:
             raise ValueError(f"a teacher scores the policy's own answers, and {algorithm.name} samples none")

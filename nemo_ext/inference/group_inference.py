@@ -94,10 +94,13 @@ class GroupInference:
 
 
 def _fingerprint(prompt: Trajectory, sampling: Sampling, seed: Seed) -> str:
-    """Hashes a prompt, its sampling settings and its seed into the key under which checkpoints store the turn."""
+    """Hashes a prompt, its sampling settings and its seed into the key under which checkpoints store the turn.
+
+    This is part of the checkpoint format. If it changed, a resumed run would not find the turns that it had stored.
+    """
     fingerprint = xxhash.xxh3_128(prompt.token_ids.tobytes())
     fingerprint.update(repr([span.image.key for span in prompt.images]).encode())
-    settings = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.stop_ids
+    settings = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.declared_stop_ids
     fingerprint.update(repr((settings, seed.value, seed.index)).encode())
     fingerprint.update("\0".join(sampling.stop_strings).encode())
     return fingerprint.hexdigest()

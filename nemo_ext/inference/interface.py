@@ -21,6 +21,8 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     # An engine may end the answer at the token that completes one of these. The caller must search for them too.
     stop_strings: tuple[str, ...] = ()
+    # The part of `stop_ids` that goes into the key under which checkpoints store a turn. See `Pretrained`.
+    declared_stop_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

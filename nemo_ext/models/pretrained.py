@@ -131,13 +131,24 @@ class Pretrained:
     def stop_ids(self) -> tuple[int, ...]:
         """The ids of all the tokens that end an answer.
 
-        They are collected from the chat template, the tokenizer, config.json and generation_config.json, which some
-        models lack. Nothing else is read from generation_config.json, because the recipe decides how to sample.
+        Some models lack a generation_config.json, so the end tokens of the tokenizer and of config.json count too.
+        """
+        config = read_json(self.config_folder / "config.json")
+        ids = {*self.declared_stop_ids, *self.chat.tokenizer.end_ids}
+        ids.update(_end_ids_in(config), _end_ids_in(config.get("text_config") or {}))
+        return tuple(sorted(each for each in ids if each < self.chat.tokenizer.size))
+
+    @property
+    def declared_stop_ids(self) -> tuple[int, ...]:
+        """The ids of the tokens that the chat template and generation_config.json name as ending an answer.
+
+        Nothing else is read from generation_config.json, because the recipe decides how to sample.
         """
         path = first_folder_with(self.folders, "generation_config.json") / "generation_config.json"
-        config = read_json(self.config_folder / "config.json")
-        ids = {self.chat.end_of_turn_id, *self.chat.tokenizer.end_ids}
-        for source in (read_json(path) if path.exists() else {}, config, config.get("text_config") or {}):
-            listed = source.get("eos_token_id")
-            ids.update(listed if isinstance(listed, list) else [listed])
-        return tuple(sorted(each for each in ids if each is not None and each < self.chat.tokenizer.size))
+        return tuple(sorted({self.chat.end_of_turn_id, *_end_ids_in(read_json(path) if path.exists() else {})}))
+
+
+def _end_ids_in(config: dict[str, Any]) -> list[int]:
+    """Returns the token ids in a config's `eos_token_id`, which may be missing, one id or a list."""
+    listed = config.get("eos_token_id")
+    return [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]

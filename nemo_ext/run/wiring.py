@@ -89,7 +89,13 @@ def training_rules(recipe: Recipe, model: Pretrained) -> EpisodeSettings:
     rollout = recipe.rollout
     return EpisodeSettings(
         model.chat_for(recipe.data),
-        Sampling(rollout.max_new_tokens, model.stop_ids, model.banned_ids, rollout.temperature),
+        Sampling(
+            rollout.max_new_tokens,
+            model.stop_ids,
+            model.banned_ids,
+            rollout.temperature,
+            declared_stop_ids=model.declared_stop_ids,
+        ),
         recipe.tools,
         rollout.max_images,
         rollout.max_videos,

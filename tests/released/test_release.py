@@ -15,7 +15,10 @@ from tests.support.models import assert_same_weights, weights_in
 from tests.support.released import RELEASED, RELEASES, unpack_released_files
 from tests.support.without_ray import quick_nemo_ext
 
-CORRECTED = {"warning_seconds is 900 by default"}  # too short to save a large model; the plan now adds that time
+CORRECTED = {
+    "warning_seconds is 900 by default",  # too short to save a large model; the plan now adds that time
+    "teacher.top_k is 0 by default",  # with which a student did not learn
+}
 REDEFINED = ("train/approx_entropy",)  # it now covers all sampled tokens
 AS_RELEASED = {"spo": ["algorithm.kl_coef=0"]}  # the changelog's keys for the old behaviour
 IMPORT_PATHS = [
@@ -62,7 +65,8 @@ def test_a_checkpoint_resumes_to_the_releases_weights_and_metrics(name, files):
     assert "step-000002" in quick_nemo_ext("train", *RUNS[name], *AS_RELEASED.get(name, []), cwd=files)
     assert_close_weights(run / "hf", files / "expected")
     for ours, theirs in zip(read_metrics(run)[3:], expected[3:], strict=True):
-        assert ours.keys() >= theirs.keys() - {"memory/save_gb"}  # the save of step 2 is not repeated
+        # The save of step 2 is not repeated, and neither is the generation that ran beside that step.
+        assert ours.keys() >= theirs.keys() - {"memory/save_gb", "timing/train/overlapped_generation"}
         for key in (key for key in theirs if not key.startswith(("timing/", "memory/", "performance/", *REDEFINED))):
             assert ours[key] == pytest.approx(theirs[key], abs=1e-4), key
 
