@@ -16,6 +16,7 @@ from tests.support.recipes import CLUSTER_RECIPES, NEMO_RL_GEO3K, NEMO_RL_OTHERS
 REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [NEMO_RL_GEO3K, *NEMO_RL_OTHERS])
 def test_each_recipe_rehearses(name, nemo_rl_configs, qwen_dir, real_files, tmp_path):
     assert "The mathematics differ" in nemo_ext(
@@ -27,6 +28,7 @@ def test_each_recipe_rehearses(name, nemo_rl_configs, qwen_dir, real_files, tmp_
     assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith(("-2n", "-16n"))])
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""

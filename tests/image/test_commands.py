@@ -6,6 +6,8 @@ import secrets
 import subprocess
 import sys
 
+import pytest
+
 from nemo_ext.config.requirements import require
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
@@ -39,17 +41,20 @@ def test_a_cpu_recipe_trains_through_bridge_with_a_home_that_cannot_be_written(m
     assert all(line["train/grad_norm"] > 0 for line in read_metrics(tmp_path / "run")[1:])
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     before, after, _ = map(float, re.findall(r"(?:GRPO|blanked) +(\d\.\d+)", nemo_ext("demo", cwd=tmp_path)))
     assert before <= 0.4 and after >= 0.85
 
 
+@pytest.mark.slow
 def test_the_30b_recipe_rehearses(qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     local = [f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}"]
     assert "The rehearsal passed" in nemo_ext("rehearse", "qwen3-vl-30b-a3b-grpo-geo3k", *local, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_qwen3_5_rehearses_beside_flash_linear_attention(real_files, tmp_path):
     require(["fla-core"])
     problems = real_files / "geometry3k" / "problems.jsonl"

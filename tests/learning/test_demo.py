@@ -39,6 +39,7 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -59,6 +60,7 @@ def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, warmed_up,
     assert any(step["train/staleness"] for step in steps) == (name in ("tiny-overlap", "tiny-async"))
 
 
+@pytest.mark.slow
 def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):
     start = warmed_up("tiny-grpo")
     nemo_ext("train", "tiny-distill", start, "run.dir=run", "rewards=[]", "data.validation=null", cwd=tmp_path)

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 from nemo_ext.demo.splits import write_split
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import nemo_ext
 
 
+@pytest.mark.slow
 def test_the_tiny_task_is_learnt_from_the_order_of_the_frames(tmp_path):
     nemo_ext("train", "tiny-video", "run.dir=run", cwd=tmp_path)
     first, *_, last = (

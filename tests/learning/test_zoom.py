@@ -9,6 +9,7 @@ from tests.support.agent_runs import LANGCHAIN
 from tests.support.command import nemo_ext
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["nemo_ext.demo.agent:zooming", LANGCHAIN], ids=["openai", "langchain"])
 def test_an_unchanged_agent_learns_the_zoom_task(agent, warmed_up, tmp_path):
     overrides = (warmed_up("tiny-agent"), f"rollout.agent={agent}", "run.dir=run")
@@ -20,6 +21,7 @@ def test_an_unchanged_agent_learns_the_zoom_task(agent, warmed_up, tmp_path):
     assert accuracies[0] < 0.6 and accuracies[-1] > 0.9
 
 
+@pytest.mark.slow
 def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
     nemo_ext("train", "tiny-tools", cwd=tmp_path, seconds=2400)
     first, *_, last = read_metrics(tmp_path / "runs" / "tiny-tools")

@@ -95,6 +95,16 @@ def test_a_run_folder_reports_and_is_known_to_be_finished(files):
     assert "has finished" in quick_nemo_ext("train", "lora/recipe.yaml", cwd=files)
 
 
+def test_generate_knows_the_releases_output_as_its_own(tmp_path):
+    """The progress file holds hashes of the settings, which renaming a class or adding a key would change."""
+    files, stored = unpack_released_files(tmp_path, "c6a73b4"), RELEASED / "c6a73b4"
+    shutil.copy(stored / "generated.jsonl", files)
+    shutil.copy(stored / "generated.progress", files / ".generated.jsonl.progress")
+    command = "generate tiny-grpo rows.jsonl --out generated.jsonl --samples 2 model.path=model "
+    command += "rewards=[nemo_ext.demo.rewards:arbitrary] rollout.max_new_tokens=4"
+    assert "is already complete" in quick_nemo_ext(*command.split(), cwd=files)
+
+
 def test_exit_statuses(tmp_path):
     files = unpack_released_files(tmp_path, RELEASES[-1])
     assert "did you mean" in quick_nemo_ext("train", "tiny-grop", cwd=files, status=2)
