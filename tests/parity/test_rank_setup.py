@@ -25,7 +25,7 @@ def test_the_towers_constants_move_with_it_in_fp32_and_cudnn_is_restrained(model
 
 def runs_of_the_towers_first_block(trainer, worker, group):
     runs = []
-    worker.stage.chunks[0].vision.blocks[0].register_forward_pre_hook(lambda *_: runs.append(1))
+    worker.stage.chunks[0].vision.blocks[0].norm1.register_forward_pre_hook(lambda *_: runs.append(1))
     trainer.train(worker.algorithm.annotate([group]), 0)
     return len(runs)
 
