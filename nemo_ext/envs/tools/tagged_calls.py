@@ -13,6 +13,7 @@ from nemo_ext.data.limits import is_shallow
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*)", re.DOTALL)
 _MAX_SCHEMA_DEPTH = 6  # how many levels of nested references and unions in a schema are followed
+_EMPTY_TEXT = "empty text"  # listed among a field's types if "" is one of its values
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -33,11 +34,17 @@ def tagged_call(body: str) -> tuple[str, dict[str, str]] | None:
 def convert_argument_types(arguments: dict[str, str], schema: Any) -> dict[str, Any]:
     """Converts a tool call's arguments from text to the types that the tool's JSON schema declares.
 
-    A value that cannot be converted stays text, so that the tool's own validation rejects it.
+    A value that cannot be converted stays text, so that the tool's own validation rejects it. An empty tag
+    stands for an optional parameter's default, or else for null, unless empty text is a value of that parameter.
     """
     values = {}
     for name, text in arguments.items():
-        types = _types(_at(schema, "properties", name), schema, _MAX_SCHEMA_DEPTH)
+        field = _at(schema, "properties", name)
+        types = _types(field, schema, _MAX_SCHEMA_DEPTH)
+        if field is not None and not text.strip() and _EMPTY_TEXT not in types:
+            if name not in _listed(_at(schema, "required")):
+                continue
+            text = "null" if "null" in types else text
         is_null = "null" in types and text.strip() in ("null", "None")
         values[name] = text if "string" in types and not is_null else _literal(text.strip())
     return values
@@ -51,7 +58,10 @@ def _types(field: Any, schema: Any, depth: int) -> set[str]:
     if not isinstance(field, dict) or not depth:
         return set()
     types = set(map(str, _listed(field.get("type"))))
-    for value in _listed(field.get("enum")) + ([field["const"]] if "const" in field else []):
+    values = _listed(field.get("enum")) + ([field["const"]] if "const" in field else [])
+    if "" in values or ("string" in types and not (values or field.get("minLength") or field.get("format"))):
+        types.add(_EMPTY_TEXT)
+    for value in values:
         types.add("string" if isinstance(value, str) else "null" if value is None else "other")
     inner = [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(field.get(key))]
     if "$ref" in field:
