@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from nemo_ext.cli.arguments import Json, Overrides, RecipeName, load, share_imports_with_workers
-from nemo_ext.config.data import Sources
+from nemo_ext.cli.arguments import Json, Overrides, RecipeName, SourceName, load, share_imports_with_workers
+from nemo_ext.config.data import Source, Sources, as_sources
 from nemo_ext.core.errors import UserError
 
 _WEIGHTS = "A checkpoint, a run or a Hugging Face folder. By default model.path."
@@ -25,6 +25,10 @@ def evaluate(
     baseline: Annotated[bool, typer.Option("--baseline", help="Score model.path too, as the first.")] = False,
     data: Annotated[
         list[str] | None, typer.Option(help="Rows in place of data.validation. It may be repeated.")
+    ] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(help="The source of the rows that have no data_source: once for all files, or once for each."),
     ] = None,
     tools: Annotated[bool, typer.Option(help="Whether the recipe's tools are offered.")] = True,
     out: Annotated[
@@ -53,7 +57,7 @@ def evaluate(
     given = [None, *(checkpoint or ())] if baseline or not checkpoint else [*checkpoint]
     chosen = [choose_weights(settings, each) for each in given]
     named: list[Sources] = [*data] if data else [settings.data.validation or ""]
-    files = [with_demo_data(each, run / "assets", settings.run.seed) for each in named]
+    files = _with_sources([with_demo_data(each, run / "assets", settings.run.seed) for each in named], source or [])
     outs = _answer_files(out, run / "eval", len(chosen), len(files))
     with redirect_stdout(sys.stderr):  # a warm-up's progress is not part of the result
         models = [(with_demo_assets(own, run / "assets"), weights) for own, weights in chosen]
@@ -70,6 +74,18 @@ def evaluate(
         print(json.dumps(result, indent=2))
     else:
         (show_comparison if is_a_comparison else show_evaluation)(result)
+
+
+def _with_sources(files: list[Sources], names: list[str]) -> list[Sources]:
+    """Returns the datasets of `eval` under the names from `--source`, of which there is one for all or one for each."""
+    if not names:
+        return files
+    if len(names) not in (1, len(files)):
+        raise UserError(f"--source is given {len(names)} times for {len(files)} files; give it once, or once for each")
+    return [
+        [each.model_copy(update={"name": name}) for each in as_sources(file)]
+        for file, name in zip(files, itertools.cycle(names), strict=False)
+    ]
 
 
 def _answer_files(out: Path | None, default: Path, models: int, files: int) -> list[list[Path]]:
@@ -101,6 +117,7 @@ def generate(
         float | None, typer.Option(help="Only rows with at least this share of right answers.")
     ] = None,
     max_accuracy: Annotated[float | None, typer.Option(help="Only rows with at most this share.")] = None,
+    source: SourceName = None,
 ) -> None:
     """Sample and score answers to a file of prompts.
 
@@ -120,7 +137,9 @@ def generate(
     settings, checkpoint = choose_weights(settings, checkpoint)
     file, samples = with_demo_data(file, assets, settings.run.seed), samples or settings.algorithm.group_size
     selection = Selection(keep, min_accuracy, max_accuracy)
-    done = generate(with_demo_assets(settings, assets), checkpoint, file, out, samples, selection)
+    done = generate(
+        with_demo_assets(settings, assets), checkpoint, Source(path=file, name=source), out, samples, selection
+    )
 
     mean = done.reward_sum / max(done.answers - done.failed, 1)
     print(f"{done.rows - done.unusable} rows got {done.answers} answers, with a mean reward of {mean:.3f}")

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SourceName = Annotated[
+    str | None, typer.Option(help="The source of the rows that have no data_source. By default the file's stem.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for everything random.")]
 
 

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from nemo_ext.cli import answer_commands
-from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, load, share_imports_with_workers
+from nemo_ext.cli.arguments import Json, Overrides, RecipeName, Seed, SourceName, load, share_imports_with_workers
 from nemo_ext.cli.data_commands import data
 from nemo_ext.config.requirements import require
 from nemo_ext.core.errors import UserError
@@ -89,12 +89,13 @@ def reward(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows with response, answer and any other columns.")],
     out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
     overrides: Overrides = None,
+    source: SourceName = None,
 ) -> None:
     """Score a file of existing answers with a recipe's reward functions, without loading a model."""
     settings = load(recipe, overrides)
     from nemo_ext.commands.score_answers import score_answers
 
-    summary = score_answers(settings, file, out)
+    summary = score_answers(settings, file, out, source)
     if summary.rewards:
         print(f"{len(summary.rewards)} answers have a reward, with a mean of {fmean(summary.rewards):.3f}")
     if summary.failures:
@@ -140,7 +141,7 @@ def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False)
     from nemo_ext.cli.tables import show_plan
     from nemo_ext.commands.plan import make_plan
 
-    result = make_plan(settings, search_faster=True)
+    result = make_plan(settings, search_faster=True, try_rewards=True)
     if as_json:
         print(json.dumps(result.as_json(), indent=2))
     else:

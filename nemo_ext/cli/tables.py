@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nemo_ext.commands.plan import Plan, describe_proposal
+from nemo_ext.commands.reward_survey import SourceRewards
 from nemo_ext.commands.selftest.check import Check
 from nemo_ext.plan.step_time import StepTime
 
@@ -43,9 +44,25 @@ def show_plan(plan: Plan) -> None:
     _show_time(plan.time)
     if plan.faster:
         print("These overrides are estimated to be faster:", *map(describe_proposal, plan.faster), sep="\n")
+    if plan.sources:
+        _show_rewards(plan.sources)
     for note in plan.notes:
         print(f"Note: {note}")
     print("It fits." if estimate.fits else plan.verdict())
+
+
+def _show_rewards(sources: Sequence[SourceRewards]) -> None:
+    rows = [
+        [
+            each.source,
+            f"{each.rows:,}",
+            ", ".join(each.task_rewards) or "none, so no accuracy",
+            ", ".join(each.other_rewards),
+            "; ".join(f"{name}: {each.trials.get(name, 'not tried')}" for name in each.task_rewards),
+        ]
+        for each in sources
+    ]
+    _print_table(["source", "rows", "task rewards", "other rewards", "its true answers score"], rows)
 
 
 def _show_time(time: StepTime) -> None:

@@ -18,7 +18,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.rollout.validation import without_judge_failures
+from nemo_ext.rollout.validation import with_accuracy, without_judge_failures
 from nemo_ext.run.wiring import Generation
 
 type Weights = tuple[Recipe, Path | None]  # a recipe and an optional checkpoint, as `choose_weights` returns
@@ -29,7 +29,7 @@ class Evaluation:
     """The result of evaluating one model on one dataset."""
 
     summary: dict[str, Any]  # the totals, as `nemo-ext eval --json` prints them
-    scores: dict[str, float]  # each row's mean score from the first reward, by the row's id
+    scores: dict[str, float]  # each row's mean score from the first task reward, by the row's id
     accuracies: dict[str, float] | None  # each row's mean accuracy; None if the reward does not say what is right
 
 
@@ -104,6 +104,7 @@ async def _evaluate_files(
         described = generation.episode_metrics.describe("eval", scored)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}
         scored = without_judge_failures(scored)
+        scored = with_accuracy(scored) or scored
         scores = np.nan_to_num(np.stack([each.scores.first for each in scored]))
         accuracies = generation.validator.accuracies(scored)
         summary = {"weights": str(weights)} | _summary(scores, accuracies) | {"details": details, "answers": str(out)}
@@ -121,14 +122,14 @@ def _summary(scores: np.ndarray, accuracies: np.ndarray | None) -> dict[str, Any
     """Returns the mean score and accuracy, a 95% confidence interval and pass@k, from arrays of [rows, samples].
 
     The interval is that of the accuracy, or of the score if there are no accuracies. pass@k is given only if every
-    answer counts as exactly 0 or 1.
+    answer has an accuracy of exactly 0 or 1.
     """
     measured = scores if accuracies is None else accuracies
     rows, samples = scores.shape
     powers = itertools.takewhile(lambda k: k < samples, (2**power for power in itertools.count()))
     low, high = min(measured.min(), 0), max(measured.max(), 1)
     interval = wilson_interval((measured.mean() - low) / (high - low), rows)
-    is_right_or_wrong = np.isin(measured, (0, 1)).all()
+    is_right_or_wrong = accuracies is not None and np.isin(accuracies, (0, 1)).all()
     return {
         "rows": rows,
         "samples": samples,

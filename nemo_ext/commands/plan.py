@@ -2,14 +2,17 @@
 
 import shlex
 import tempfile
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.commands.demo_assets import PREFIX, write_stand_in
+from nemo_ext.commands.demo_assets import PREFIX, with_demo_data, write_stand_in
+from nemo_ext.commands.reward_survey import SourceRewards, survey_rewards
 from nemo_ext.config.data import as_sources
 from nemo_ext.config.requirements import installed_version, packages_for
 from nemo_ext.config.schema import Recipe
+from nemo_ext.core.errors import UserError
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.models.folders import locate
@@ -18,6 +21,7 @@ from nemo_ext.models.released import RELEASED, UNVERIFIED
 from nemo_ext.plan.memory import MemoryEstimate, estimate_memory, teacher_is_too_large
 from nemo_ext.plan.search import Proposal, faster, propose
 from nemo_ext.plan.step_time import StepTime, estimate_step
+from nemo_ext.run.reward_sources import check_run_sources
 from nemo_ext.run.setup import (
     check_agent,
     checked_algorithm,
@@ -44,6 +48,7 @@ class Plan:
     faster: list[Proposal]  # overrides that would make it faster, if it fits
     notes: list[str]  # remarks for the user, such as packages that are missing
     storage_seconds: float  # the time that is allowed for saving or loading
+    sources: list[SourceRewards]  # the rewards of each source of the data that could be read
 
     def verdict(self) -> str:
         """Returns text that says why the recipe does not fit in memory, and which overrides would make it fit.
@@ -77,6 +82,7 @@ class Plan:
             "host_bytes": estimate.host,
             "checkpoint_bytes": estimate.checkpoint_bytes,
             "storage_seconds": self.storage_seconds,
+            "sources": [asdict(each) for each in self.sources],
             "notes": self.notes,
         }
 
@@ -86,19 +92,20 @@ def describe_proposal(proposal: Proposal) -> str:
     return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
 
 
-def make_plan(recipe: Recipe, search_faster: bool = False) -> Plan:
+def make_plan(recipe: Recipe, search_faster: bool = False, try_rewards: bool = False) -> Plan:
     """Checks a recipe without loading weights, and returns estimates of its memory and step time.
 
     Raises UserError for a faulty recipe, but not for one that is merely too large. With `search_faster`, a recipe that
-    fits also gets a search for faster settings, which takes some seconds.
+    fits also gets a search for faster settings, which takes some seconds. With `try_rewards`, the rewards of each
+    source are listed, and tried on its true answers.
     """
     notes = [f"{name} is not installed here" for name in packages_for(recipe) if not installed_version(name)]
     require_gradient(recipe)
     checked_algorithm(recipe)
     checked_tools(recipe.tools)
     check_agent(recipe)
-    if recipe.engine:
-        open_rewards(recipe)
+    sources = _check_rewards(recipe, try_rewards) if recipe.engine else []
+    notes += [warning for source in sources for warning in source.warnings()]
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         check_start_from(recipe, model)
@@ -123,7 +130,7 @@ def make_plan(recipe: Recipe, search_faster: bool = False) -> Plan:
             )
         quicker = faster(recipe, model)[:_SHOWN] if estimate.fits and search_faster else []
         storage = storage_seconds(recipe.model, recipe.cluster, model)
-        return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage)
+        return Plan(estimate, estimate_step(recipe, model), proposals, quicker, notes, storage, sources)
 
 
 def folder_with_config(path: str, scratch: Path) -> Path:
@@ -140,6 +147,26 @@ def folder_with_config(path: str, scratch: Path) -> Path:
     return scratch
 
 
+def _check_rewards(recipe: Recipe, try_rewards: bool) -> list[SourceRewards]:
+    """Loads the rewards and checks them against the sources of the local data. Raises UserError if they do not fit.
+
+    With `try_rewards`, returns each source's rewards and their scores for its true answers.
+    """
+    rewards, data = open_rewards(recipe), recipe.data
+    if not (try_rewards or any(reward.sources for reward in recipe.rewards)):
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        listed, local = [*as_sources(data.train), *as_sources(data.validation)], []
+        for source in listed:
+            if source.path.startswith(PREFIX):
+                with suppress(UserError):  # a demo's photographs may be installed only where the run will be
+                    local.append(Rows(as_sources(with_demo_data(source.path, Path(scratch), recipe.run.seed)), data))
+            elif not is_on_the_hub(source.path):
+                local.append(Rows([source], data))
+        check_run_sources(recipe, rewards, local, are_all=bool(data.train) and len(local) == len(listed))
+        return survey_rewards(recipe, local) if try_rewards else []
+
+
 def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
     """Opens the recipe's local datasets, and tokenises their first rows if the tokenizer is here.
 
@@ -150,7 +177,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
         notes.append("data.train is not set")
     for source in (*as_sources(recipe.data.train), *as_sources(recipe.data.validation)):
         if is_on_the_hub(source.path):
-            notes.append(f"{source.path} is on the hub, and was not read")
+            notes.append(f"{source.path} is on the hub, and was not read; `nemo-ext submit` checks it")
         elif source.path.startswith(PREFIX):
             continue
         elif any(any(folder.glob("tokenizer*")) for folder in model.folders):

@@ -22,7 +22,7 @@ from nemo_ext.models.tiny import write_tiny_model
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.system.files import require_empty
 
-_ARBITRARY = Reward(function="nemo_ext.demo.rewards:arbitrary")
+_ARBITRARY = Reward(function="nemo_ext.demo.rewards:arbitrary", task=False)
 _ARBITRARY_ADVANTAGES = "nemo_ext.demo.rewards:arbitrary_advantages"
 
 

@@ -20,6 +20,7 @@ from nemo_ext.run.checkpoints import checksums
 from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, State, find_checkpoint, list_checkpoints
 from nemo_ext.run.checkpoints.stored_weights import StoredWeights
+from nemo_ext.run.reward_sources import check_file_sources
 from nemo_ext.run.setup import check_agent, checked_tools, open_data, open_model, open_rewards
 from nemo_ext.run.start import starting_model
 from nemo_ext.run.wiring import Generation, open_generation
@@ -81,6 +82,11 @@ class Sampler:
         """The number of answers that all the replicas together can decode at a time."""
         return self._layout.replicas * self.recipe.rollout.slots
 
+    @property
+    def has_task_reward(self) -> bool:
+        """Whether anything says if an answer is right: one of the recipe's rewards, or its agent."""
+        return bool(self.recipe.rollout.agent) or any(self._rewards.is_task)
+
     def fingerprint(self) -> str:
         """Returns a string that identifies the weights, and differs for another model or checkpoint."""
         if self._checkpoint is None:
@@ -89,8 +95,14 @@ class Sampler:
         return sums.read_text(encoding="utf-8") if sums.exists() else str(self._checkpoint)
 
     def open_data(self, sources: Sources) -> Dataset:
-        """Opens a dataset whose rows are encoded as prompts for the model that is sampled from."""
-        return open_data(sources, self.recipe, self._model, self._rewards)
+        """Opens a dataset whose rows are encoded as prompts for the model that is sampled from.
+
+        Raises UserError if every task reward passes over one of its sources, unless an agent may return the reward.
+        """
+        dataset = open_data(sources, self.recipe, self._model, self._rewards)
+        if not self.recipe.rollout.agent:
+            check_file_sources(self.recipe, self._rewards, dataset.rows)
+        return dataset
 
     def run[T](self, work: Callable[[Generation], Awaitable[T]], logs: Path) -> T:
         """Starts the engines, has them read the weights, and returns the result of `work`.

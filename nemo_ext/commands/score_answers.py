@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image as Picture
 
-from nemo_ext.config.data import Columns, as_sources
+from nemo_ext.config.data import Columns, Source
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
@@ -27,6 +27,7 @@ from nemo_ext.data.videos import DEFAULT_FPS, chosen_frames, list_fps
 from nemo_ext.envs.rewards.arguments import JUDGED_FRAMES, Problem, Response
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.run.reward_sources import check_file_sources
 from nemo_ext.system.files import jsonl_output
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,17 @@ class Summary:
     failures: list[str] = field(default_factory=list)  # the reason, for each line without a reward
 
 
-def score_answers(recipe: Recipe, file: Path, out: Path) -> Summary:
+def score_answers(recipe: Recipe, file: Path, out: Path, source: str | None = None) -> Summary:
     """Scores the `response` of each row of `file` with the recipe's rewards, writes JSONL to `out`, and returns a
     summary.
 
-    Every row gets a line, even one that cannot be scored, so that the output lines up with the input.
+    Every row gets a line, even one that cannot be scored, so that the output lines up with the input. `source` is the
+    source of the rows that have no `data_source`. Raises UserError for a source that every task reward passes over.
     """
     rewards, summary = Rewards(recipe.rewards, recipe.rollout), Summary()
-    rows = Rows(as_sources(str(file)), recipe.data.model_copy(update={"columns": Columns(prompt="response")}))
+    settings = recipe.data.model_copy(update={"columns": Columns(prompt="response")})
+    rows = Rows([Source(path=str(file), name=source)], settings)
+    check_file_sources(recipe, rewards, rows)
     reader = _Reader(rows, recipe, rewards)
     with jsonl_output(out, _LINE_KEYS, but_not=file) as lines, rewards:
         for indices in itertools.batched(range(len(rows)), _ROWS_AT_ONCE):

@@ -34,6 +34,7 @@ from nemo_ext.run.loop import train_loop
 from nemo_ext.run.monitor.metrics import Listener
 from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
+from nemo_ext.run.reward_sources import check_run_sources
 from nemo_ext.run.run import Run, open_run
 from nemo_ext.run.setup import (
     check_agent,
@@ -89,12 +90,15 @@ class Training:
             self.inputs, rows, fingerprint = self._recorded.files, len(self._recorded), self._recorded.fingerprint()
         else:
             self._dataset = self.open_data(recipe.data.train or "")
+            validation = self.open_data(recipe.data.validation) if recipe.data.validation else None
+            self.datasets = [each.rows for each in (self._dataset, validation) if each]
+            if self._rewards:
+                check_run_sources(recipe, self._rewards, self.datasets)
             self.inputs = [*self._dataset.rows.files(), *self._dataset.check_first_rows()]
             rows, fingerprint = len(self._dataset), self._dataset.rows.fingerprint()
             if self._rewards:
                 try_user_advantage(recipe, self._dataset, self._rewards)
-            if recipe.data.validation:
-                validation = self.open_data(recipe.data.validation)
+            if validation:
                 self.inputs += [*validation.rows.files(), *validation.check_first_rows()]
                 self.held_out = validation.first_examples(recipe.validation.max_rows)
         if (

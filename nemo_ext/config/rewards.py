@@ -1,11 +1,15 @@
 """The schema of one entry in the recipe's `rewards` list."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
+
+NO_REWARD = "none"
+# The shipped rewards that say nothing about whether an answer is right.
+_NEVER_TASK_REWARDS = ("format", "overlong", NO_REWARD, "nemo_ext.nemo_rl.rewards:format")
 
 
 class Reward(Section):
@@ -26,8 +30,28 @@ class Reward(Section):
     completions: Literal["text", "messages"] | None = None
     """Whether a reward function written for TRL gets its `completions` as strings or as lists of messages. The default
     is `messages` if the row has messages or images, and otherwise `text`."""
+    # The hash by which `nemo-ext generate` recognises a stored job is of the repr, which must stay as it was released.
+    task: bool | None = Field(default=None, repr=False)
+    """Whether this function says if an answer is right, and so can give its accuracy. Set it to false for a reward of
+    your own for style or format. By default it is true, except for `format`, `overlong`, `none`, a function with a
+    negative weight, and one that reads the answer's length but not its text."""
 
     @check_section(mode="before")
     @classmethod
     def _from_bare_name(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
+
+    @check_section(mode="after")
+    def _refuse_format_as_task(self) -> Self:
+        if self.task and self.function in _NEVER_TASK_REWARDS:
+            raise ValueError(f"{self.function} does not say whether an answer is right, so it cannot have task: true")
+        return self
+
+    @property
+    def may_be_task(self) -> bool:
+        """Whether this is a task reward, as far as the recipe tells without loading the function."""
+        return self.task if self.task is not None else self.function not in _NEVER_TASK_REWARDS and self.weight >= 0
+
+    def applies_to(self, source: str) -> bool:
+        """Whether this reward scores rows from the data source `source`."""
+        return self.sources is None or source in self.sources

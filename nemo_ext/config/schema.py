@@ -35,8 +35,8 @@ class Recipe(Section):
     model: Model
     data: Data = Data()
     rewards: list[Reward] = Field(default=[Reward(function="exact_match")], min_length=1)
-    """The list of reward functions. An answer's reward is the weighted sum of their scores. The first function that
-    applies to a row also gives the answer's accuracy."""
+    """The list of reward functions. An answer's reward is the weighted sum of their scores. The first task reward
+    that applies to a row also gives the answer's accuracy."""
     algorithm: AlgorithmSettings = AlgorithmSettings()
     teacher: Teacher = Teacher()
     rollout: Rollout = Rollout()

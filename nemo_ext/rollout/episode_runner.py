@@ -42,9 +42,9 @@ class ScoredGroup:
 
     @cached_property
     def rewards_vary(self) -> bool:
-        """Whether the group's episodes got different scores from the first reward function.
+        """Whether the group's episodes got different scores from the first task reward.
 
-        Dynamic sampling keeps only such groups. As in DAPO, only the first function counts, since a length penalty
+        Dynamic sampling keeps only such groups. As in DAPO, only that function counts, since a length penalty
         alone does not make a group informative.
         """
         return len(np.unique(self.scores.first[~np.isnan(self.rewards)])) > 1

@@ -23,6 +23,11 @@ def without_judge_failures(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     return judged
 
 
+def with_accuracy(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+    """Returns the scored groups to which a task reward applies. The others are left out of the accuracy."""
+    return [each for each in scored if each.scores.has_accuracy]
+
+
 class Validator:
     """Evaluates the policy on held-out rows, by sampling answers and scoring them with the reward functions.
 
@@ -59,17 +64,21 @@ class Validator:
         examples = [each.example for each in scored]
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in scored])
         if (accuracies := self.accuracies(scored)) is not None:
-            metrics |= by_source("validation/accuracy", examples, list(accuracies))
+            metrics |= by_source(
+                "validation/accuracy", [each.example for each in with_accuracy(scored)], list(accuracies)
+            )
         return metrics
 
     def accuracies(self, scored: Sequence[ScoredGroup]) -> np.ndarray | None:
-        """Returns the accuracy of each answer, as [rows, samples], or None if the scores are not accuracies.
+        """Returns the accuracy of each answer in `with_accuracy(scored)`, as [rows, samples], or None if there is none.
 
-        They are not if the first reward function scores outside 0 to 1 and reports no `acc`. Once that has happened,
-        every later call returns None too.
+        Scores are not accuracies if the first task reward scores outside 0 to 1 and reports no `acc`. Once that has
+        happened, every later call returns None too.
         """
+        if not (scored := with_accuracy(scored)):
+            return None
         accuracies = np.stack([each.scores.accuracy for each in scored])
         if self._scores_are_accuracies and not 0 <= accuracies.min() <= accuracies.max() <= 1:
             self._scores_are_accuracies = False
-            log.info("The first reward scores outside 0 to 1 and returns no acc, so no accuracy is reported")
+            log.info("The first task reward scores outside 0 to 1 and returns no acc, so no accuracy is reported")
         return accuracies if self._scores_are_accuracies else None

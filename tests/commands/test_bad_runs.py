@@ -289,7 +289,8 @@ def test_epochs_count_the_rows_that_dynamic_sampling_draws(folder):
 
 def test_accuracy_comes_from_acc_and_a_signed_score_is_not_called_accuracy(folder):
     def evaluate(reward):
-        arguments = ("eval", "tiny-grpo", *COMMON, f"rewards=[mine.py:{reward}]", "--json")
+        rewards = f"rewards=[format, {{function: 'mine.py:{reward}', sources: [held]}}]"
+        arguments = ("eval", "tiny-grpo", *COMMON, rewards, "--source", "held", "--json")
         output = quick_nemo_ext(*arguments, "validation.samples=4", "validation.temperature=1", cwd=folder)
         return json.loads(output[output.index("{") :])
 

@@ -112,6 +112,9 @@ def test_prompts_of_middling_difficulty_are_kept_as_they_were(speaker, tmp_path)
     rows = [question | {"answer": answer, "extra_info": {"a": [1]}} for question in questions for answer in "79"]
     write_rows(tmp_path / "in/rows.jsonl", rows)
     bounds = ["--keep", "prompts", "--min-accuracy", "0.05", "--max-accuracy", "0.9", "--samples", "24"]
+    bounds.append("rewards=[format, {function: exact_match, sources: [sevens, unseen]}]")
+    assert "applies to the source rows," in generate(speaker, "in/rows.jsonl", *bounds, cwd=tmp_path, status=2)
+    bounds += ["--source", "sevens"]
     generate(speaker, "in/rows.jsonl", *bounds, cwd=tmp_path)
     recipe = recipe_for(speaker.folder)
     kept = open_data(str(tmp_path / "out.jsonl"), recipe, speaker).first_examples()

@@ -16,6 +16,7 @@ import numpy as np
 from nemo_ext.commands.generating.output import Output, Progress
 from nemo_ext.commands.generating.rows import RowWriter, Selection
 from nemo_ext.commands.sampling import Sampler
+from nemo_ext.config.data import Source
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.envs.rewards.scores import Scores
@@ -40,7 +41,7 @@ _TOOLS_IDENTITY_KEYS = set(
 
 
 def generate(
-    recipe: Recipe, checkpoint: Path | None, file: str, out: Path, samples: int, selection: Selection
+    recipe: Recipe, checkpoint: Path | None, file: Source, out: Path, samples: int, selection: Selection
 ) -> Progress:
     """Samples and scores `samples` answers to each row of `file`, and writes those that `selection` keeps to `out`.
 
@@ -64,9 +65,12 @@ def generate(
 class _Job:
     """One run of `nemo-ext generate` over a file of prompts."""
 
-    def __init__(self, sampler: Sampler, file: str, samples: int, selection: Selection, out: Path) -> None:
+    def __init__(self, sampler: Sampler, file: Source, samples: int, selection: Selection, out: Path) -> None:
         self._sampler, self._samples, self._selection, self._out = sampler, samples, selection, out
-        self._dataset, self._writer = sampler.open_data(file), RowWriter(out, selection)
+        if selection.reads_accuracy and not sampler.has_task_reward:
+            raise UserError("the recipe has no task reward, so nothing says which answers are right; use --keep best")
+        self._dataset, self._writer = sampler.open_data([file]), RowWriter(out, selection)
+        self._source = file.name or ""
         self._dataset.check_first_rows()
         self._rows_per_wave = -(-sampler.slots // samples)  # rounded up
         self._in_flight, self._reading = asyncio.Semaphore(_WAVES_IN_FLIGHT * self._rows_per_wave), asyncio.Lock()
@@ -77,13 +81,14 @@ class _Job:
         The parallel layout and the engine are free to change, as when a training run resumes.
         """
         recipe = self._sampler.recipe
+        tasks = [reward.task for reward in recipe.rewards]
         inputs = {
             "the weights": self._sampler.fingerprint(),
-            "the file": self._dataset.rows.fingerprint(),
+            "the file": self._dataset.rows.fingerprint() + self._source,
             "--samples": self._samples,
             "what is kept": self._selection,
             "run.seed": recipe.run.seed,
-            "rewards": recipe.rewards,
+            "rewards": recipe.rewards if set(tasks) == {None} else (recipe.rewards, tasks),
             "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row"}),
             "a key of rollout": recipe.rollout.model_dump(include=_ROLLOUT_IDENTITY_KEYS),
             "a key of tools": recipe.tools.model_dump(include=_TOOLS_IDENTITY_KEYS),

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 from nemo_ext.rollout.episode import Transcript
 from nemo_ext.rollout.episode_runner import ScoredGroup
+
+log = logging.getLogger(__name__)
 
 type Keep = Literal["all", "right", "best", "prompts"]
 type Line = dict[str, Any]
@@ -77,14 +80,17 @@ class RowWriter:
         have a reward, since an answer whose reward failed is not known to be wrong.
         """
         example, has_a_reward = group.example, ~np.isnan(group.rewards)
-        accuracies = group.scores.accuracy[has_a_reward]
+        accuracies = group.scores.accuracy[has_a_reward & group.scores.has_accuracy]
+        if self._selection.reads_accuracy and has_a_reward.any() and not group.scores.has_accuracy:
+            log.warning("No task reward scored %s, so it is left out", example.sample.id)
+            return
         if self._selection.reads_accuracy and ((accuracies < 0) | (accuracies > 1)).any():
             raise UserError(
-                f"the first reward scores outside 0 to 1 on {example.sample.id}, so it does not say what is right; "
-                "have it return acc, or use --keep best"
+                f"the first task reward scores outside 0 to 1 on {example.sample.id}, so it does not say what is "
+                "right; have it return acc, or use --keep best"
             )
         accuracy = float(accuracies.mean()) if len(accuracies) else None
-        if self._selection != Selection() and (accuracy is None or not self._selection.takes(accuracy)):
+        if self._selection != Selection() and not (has_a_reward.any() and self._selection.takes(accuracy or 0)):
             return
         mark = {"format_version": FORMAT_VERSION, "row": example.sample.id, "row_accuracy": accuracy}
         if self._selection.keep == "prompts":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.reward_survey import survey_rewards
 from nemo_ext.commands.submitting.job_environment import export_option, hub_caches, passed_variables
 from nemo_ext.commands.submitting.job_folders import folders_holding, named_paths
 from nemo_ext.commands.submitting.local_modules import local_modules
@@ -50,6 +51,9 @@ def submit(name: str, overrides: Sequence[str], site: Site, dry_run: bool) -> st
             for folder in folder_and_bases(Path(model), weights=True):
                 paths += [folder, *folder.iterdir()]
         paths += training.inputs
+        for source in survey_rewards(recipe, training.datasets) if recipe.engine else ():
+            for warning in source.warnings():
+                log.warning("%s", warning)
     if site.container:
         site = site.model_copy(update={"mounts": with_mounts_for(site.mounts, [run, *folders_holding(paths)])})
 

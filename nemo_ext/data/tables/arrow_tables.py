@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.data.columns import column_key
 from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.data.tables.table import FileTable, Table
 from nemo_ext.system.atomic import writing_to
@@ -54,6 +55,13 @@ class ParquetTable(FileTable):
             return _as_record(pa.ipc.open_stream(data).read_next_batch().slice(index - rows[batch], 1))
         except (OSError, ValueError, OverflowError, IndexError, pa.ArrowException) as error:
             raise UserError(f"the parquet data cannot be read: {error}") from None
+
+    def column(self, key: str) -> dict[int, Any]:
+        try:
+            with pq.ParquetFile(self.path) as file:
+                return _first_column(file.read(_spellings(key, file.schema_arrow.names)), len(self))
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{self.name}: the parquet data cannot be read: {error}") from None
 
     def _copy(self, group: int) -> tuple[list[int], list[int]]:
         """Copies a Parquet row group to a temporary file, as small Arrow batches that can be read one at a time.
@@ -100,8 +108,21 @@ class HubTable(Table):
     def record(self, index: int) -> Any:
         return _as_record(self._rows.data.slice(index, 1))  # reading the Arrow data leaves images undecoded
 
+    def column(self, key: str) -> dict[int, Any]:
+        return _first_column(self._rows.data.table.select(_spellings(key, self._rows.column_names)), len(self))
+
     def fingerprint(self) -> str:
         return self._rows._fingerprint
+
+
+def _spellings(key: str, names: list[str]) -> list[str]:
+    """Returns those of a table's column names that stand for `key`."""
+    return [name for name in names if column_key(name) == key]
+
+
+def _first_column(table: pa.Table, rows: int) -> dict[int, Any]:
+    """Returns the values of a table's first column by row, or None for each of `rows` rows if it has no column."""
+    return dict(enumerate(table.column(0).to_pylist())) if table.num_columns else dict.fromkeys(range(rows))
 
 
 def _as_record(row: pa.RecordBatch | pa.Table) -> dict[str, Any]:

@@ -6,12 +6,14 @@ import json
 import os
 import shutil
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.data.columns import Fields
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.system.atomic import writing_to
@@ -37,6 +39,14 @@ class Table(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Returns a hash of the data file or dataset, so that a resumed run can tell whether it has changed."""
+
+    def column(self, key: str) -> dict[int, Any]:
+        """Returns each row's value in the column `key`, or None, by the row's index. Unreadable rows are left out."""
+        values = {}
+        for index in range(len(self)):
+            with suppress(UserError):
+                values[index] = Fields(self.record(index)).peek(key)
+        return values
 
     def format_warnings(self, record: Any) -> list[str]:
         """Returns warnings about values in a parsed row that the file format may have corrupted.

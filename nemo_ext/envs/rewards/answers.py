@@ -24,6 +24,7 @@ _OR = re.compile(r"\bor\b", re.IGNORECASE)
 _LONGEST_GAP = 40  # the most characters between two candidate answers that "or" can join
 _MOST_CANDIDATES = 8  # only this many candidate answers, the last ones, are examined
 _LONGEST_CONCLUSION = 200  # characters
+_FEWEST_WORDS_OF_WORKING = 6
 
 # Words of negation or doubt. A clause with one of them does not commit to the answer that it names.
 DOUBT = re.compile(r"n't\b|\b(?:not|never|if|unless|suppose|assume|maybe|perhaps|incorrect|wrong)\b", re.IGNORECASE)
@@ -56,6 +57,18 @@ def true_answer(answer: str) -> str:
     r"""Returns a dataset row's true answer, without any <answer> tag or \boxed{} that it is wrapped in."""
     found = final_answer(answer) if "<" in answer or "\\" in answer else None
     return answer.strip() if found is None else found
+
+
+def result_of(answer: str) -> str:
+    """Returns what a right response would give as its final answer, judging by a dataset row's true answer.
+
+    That is the true answer itself, unless it reads as a worked solution whose result is not marked. It is then the
+    last number, which lets `nemo-ext plan` show that a reward cannot match such a row.
+    """
+    answer = true_answer(answer)
+    numbers = re.findall(r"-?\d+(?:[.,/]\d+)*", answer[-_LONGEST_CONCLUSION:])
+    is_worked = len(numbers) > 1 and len(re.findall(r"(?<!\S)[a-zA-Z]{2,}(?!\S)", answer)) >= _FEWEST_WORDS_OF_WORKING
+    return numbers[-1] if is_worked and answer[0] not in "[{" else answer
 
 
 def last_boxed(text: str) -> str | None:

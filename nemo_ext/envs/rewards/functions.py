@@ -27,6 +27,9 @@ from nemo_ext.system.user_code import load_object
 _ANSWERS = {"answer", "answers", "ground_truth", "ground_truths", "reward_input", "reward_inputs"}
 _FROM_THE_ROW = {"row", "extra_info", "extra_infos", *_ANSWERS} - {"answer", "answers"}
 _TOKEN_COUNTS = {"tokens", "completion_ids"}
+# The parameters that say nothing about an answer but its length.
+_LENGTHS = {"tokens", "truncated"}
+_ABOUT_THE_PROMPT = {"row", "answer", "answers", "max_new_tokens", "data_source", "ground_truth", "extra_info"}
 _SINGULARS = NATIVE_ARGUMENTS | VERL_EASYR1_ARGUMENTS
 
 
@@ -45,7 +48,8 @@ class RewardFunction:
             target += ":compute_score"
         self._function = load_object(target, "reward", BUILT_IN)
         self.name = settings.function.removesuffix(".py").replace(":", ".").replace("/", ".").rpartition(".")[2]
-        if hasattr(self._function, "step"):
+        is_environment = hasattr(self._function, "step")
+        if is_environment:
             from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment
 
             self._function, self._options = NemoEnvironment(self._function, settings.options), {}
@@ -53,6 +57,11 @@ class RewardFunction:
             raise UserError(f"the reward {self.path} is not a function")
         self.is_async = inspect.iscoroutinefunction(self._function)
         self._read_signature(inspect.signature(self._function))
+        of_the_answer = self._wanted - _ABOUT_THE_PROMPT
+        reads_only_length = bool(of_the_answer) and of_the_answer <= _LENGTHS
+        self.is_task = settings.may_be_task and (settings.task is True or not reads_only_length)
+        # Whether a text can be scored without an episode behind it, as `nemo-ext plan` does with the true answers.
+        self.scores_text_alone = bool(of_the_answer - _LENGTHS) and not (is_environment or self._needs_episode)
 
     def _read_signature(self, signature: inspect.Signature) -> None:
         """Works out from a reward function's parameter names which arguments to pass, and whose calling convention it
@@ -78,6 +87,7 @@ class RewardFunction:
         self._needs_answer = not self._is_trl_style and bool(required & _ANSWERS)
         self._needs_row = self._is_trl_style or bool(self._wanted & _FROM_THE_ROW)
         self.reads_environment = "environment_reward" in self._wanted
+        self._needs_episode = bool(names & {"environment_reward", "tool_calls"})
         self.counts_tokens = bool(names & _TOKEN_COUNTS)
         try:
             signature.bind(**dict.fromkeys(self._wanted), **self._options)
@@ -89,7 +99,7 @@ class RewardFunction:
 
     def applies_to(self, source: str) -> bool:
         """Whether this reward function scores rows from the data source `source`."""
-        return self._settings.sources is None or source in self._settings.sources
+        return self._settings.applies_to(source)
 
     def require_arguments(self, sample: Sample) -> None:
         """Raises UserError if the sample lacks a true answer or a column that this reward function requires."""

@@ -82,6 +82,7 @@ class Judge:
 
     def __init__(self, settings: Reward) -> None:
         self._sources, self._options = settings.sources, judge_options(settings)
+        self.is_task = settings.may_be_task
         self._unanswered_in_a_row, self._down_until, self._last_failure = 0, 0.0, ""
 
     def applies_to(self, source: str) -> bool:

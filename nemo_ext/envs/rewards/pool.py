@@ -102,6 +102,7 @@ class Rewards:
         names = [function.name for function in self._functions]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in rewards])
+        self.is_task = [function.is_task for function in self._functions]
         self.counts_tokens = any(function.counts_tokens for function in self._functions)
         self.hangs = TimeoutTracker()
         self.reads_environment = any(function.reads_environment for function in self._functions)
@@ -148,7 +149,9 @@ class Rewards:
     def empty_scores(self, answers: int = 0) -> Scores:
         """Returns a blank table of scores for `answers` responses: all NaN, with no reward function applying yet."""
         shape = (answers, len(self._functions))
-        return Scores(np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names)
+        return Scores(
+            np.full(shape, np.nan), np.zeros(shape, bool), self.weights, names=self.names, is_task=self.is_task
+        )
 
     def submit(self, problem: Problem, responses: Sequence[Response], is_urgent: bool = False) -> Future[Scores]:
         """Queues one group of responses for scoring, and returns a future for their scores.

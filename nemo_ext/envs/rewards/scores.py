@@ -23,6 +23,7 @@ class Scores:
     details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # an error message for each failure
     names: Sequence[str] = ()  # the name of each function
+    is_task: Sequence[bool] = ()  # whether each function is a task reward; if this is empty, all are
 
     @classmethod
     def with_agent_rewards(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
@@ -45,7 +46,8 @@ class Scores:
             for key, value in details_of(outcome).items():
                 scores.details.setdefault((0, key), np.full(len(outcomes), np.nan))[place] = value
         failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
-        return replace(scores, failures=failures + others.failures, names=[AGENT, *others.names])
+        is_task = [True, *others.is_task] if others.is_task else ()
+        return replace(scores, failures=failures + others.failures, names=[AGENT, *others.names], is_task=is_task)
 
     @property
     def total(self) -> np.ndarray:
@@ -59,7 +61,7 @@ class Scores:
 
         Such a failure says nothing about the response, so validation leaves the group out and does not count it wrong.
         """
-        deciding = self.applies.argmax(1)[np.isnan(self.first)]
+        deciding = self._deciding[np.isnan(self.first)]
         return any(re.fullmatch(rf"{JUDGE}(_\d+)?", self.names[function]) for function in deciding if self.names)
 
     @property
@@ -68,22 +70,42 @@ class Scores:
         return (self.applies * self.weights.clip(min=0)).sum(1)
 
     @property
+    def _task_applies(self) -> np.ndarray:
+        """[responses, functions]; whether the function is a task reward that applies to the response."""
+        return self.applies & np.array(self.is_task or True)
+
+    @property
+    def _deciding(self) -> np.ndarray:
+        """For each response, the index of the first task reward that applies to it, or else of the first function."""
+        return np.where(self._task_applies.any(1), self._task_applies.argmax(1), self.applies.argmax(1))
+
+    @property
     def first(self) -> np.ndarray:
-        """Each response's unweighted score from the first reward function that applies to it."""
-        return self.values[np.arange(len(self.values)), self.applies.argmax(1)]
+        """Each response's unweighted score from the first task reward that applies to it.
+
+        Without a task reward, it is that of the first function that applies.
+        """
+        return self.values[np.arange(len(self.values)), self._deciding]
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether a task reward applies to any of the responses, so that they have an accuracy."""
+        return bool(self._task_applies.any())
 
     @property
     def accuracy(self) -> np.ndarray:
-        """Each response's accuracy, according to the first reward function that applies to it.
+        """Each response's accuracy, according to the first task reward that applies to it.
 
         That is the function's extra metric `acc` or `accuracy` if it reports one, and else its score. A failure counts
-        as 0.
+        as 0, and so does a response that every task reward passes over. All are NaN unless `has_accuracy`.
         """
-        accuracy, first = self.first, self.applies.argmax(1)
+        if not self.has_accuracy:
+            return np.full(len(self.values), np.nan)
+        accuracy, first = self.first, self._deciding
         for (function, key), values in self.details.items():
             if key in ACCURACY_KEYS:
                 accuracy = np.where((first == function) & ~np.isnan(values), values, accuracy)
-        return np.nan_to_num(accuracy)
+        return np.where(self._task_applies.any(1), np.nan_to_num(accuracy), 0.0)
 
     def by_name(self, answer: int, names: list[str]) -> dict[str, float | None]:
         """Returns the scores of the response at index `answer` by function name, for writing to a JSON file.

@@ -92,11 +92,11 @@ def test_rewards_differ_by_source_and_any_accepted_answer_is_right(score):
         {"data_source": "geo", "response": "0.5", "answer": ["a half", "\\frac{1}{2}"]},
         {"data_source": "geo", "response": "3", "answer": [3, 8]},
         {"data_source": "quiz", "response": "B", "answer": "down", "choices": ["up", "down"]},
-        {"data_source": "goe", "response": "1", "answer": "1"},
     ]
     lines = score(rewards, rows)
-    assert [line["reward"] for line in lines] == [1, 0, 2, None] and lines[2]["scores"] == {"multiple_choice": 1}
-    assert "goe" in lines[3]["failures"][0]
+    assert [line["reward"] for line in lines] == [1, 0, 2] and lines[2]["scores"] == {"multiple_choice": 1}
+    with pytest.raises(UserError, match="no task reward applies to the source goe"):
+        score(rewards, [*rows, {"data_source": "goe", "response": "1", "answer": "1"}])
 
 
 def test_a_nemo_rl_environment_gets_its_solution_without_tags(score):
