@@ -240,6 +240,8 @@ class TrajectoryGroup:
     # Whether another program sampled the group. If so, every episode has the same weight in the loss,
     # and the recorded log-probs serve as the old policy's.
     is_external: bool = False
+    source: str | None = None  # the data source of the prompt's row, if known
+    answer: str | None = None  # the row's true answer, if it has one
 
     def indices_by_episode(self) -> list[list[int]]:
         """Returns, for each episode (one attempt at the group's prompt), the indices of its token sequences.

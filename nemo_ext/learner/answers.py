@@ -81,7 +81,8 @@ def as_group(answers: Sequence[Answer], name: str) -> TrajectoryGroup | None:
         return None
     functions = dict.fromkeys(function for answer in kept for function in answer.scores)
     scores = {function: [_or_nan(answer.scores.get(function)) for answer in kept] for function in functions}
-    return group_of(name, [answer._played for answer in kept], rewards, kept[0].row or {}, scores)
+    example = kept[0]._example
+    return group_of(name, [answer._played for answer in kept], rewards, example.sample if example else None, scores)
 
 
 def _or_nan(score: float | None) -> float:

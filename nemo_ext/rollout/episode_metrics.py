@@ -45,6 +45,8 @@ class EpisodeMetrics:
         }
         metrics |= {f"reward_failure_rate/{source}": rate for source, rate in failure_rates(batch).items()}
         metrics |= self._by_function([each.scores for each in groups])
+        if prefix == "train":  # a validation has an accuracy of its own, in which a failure counts as wrong
+            metrics |= answer_accuracy(groups)
         if self._tool_names:
             metrics |= tool_metrics(episodes, self._tool_names)
         if agent_episodes := [episode for episode in episodes if isinstance(episode, AgentEpisode)]:
@@ -70,6 +72,13 @@ class EpisodeMetrics:
             elif not np.isnan(values).all():
                 metrics[f"reward/{name}"] = np.nanmean(values)
         return metrics
+
+
+def answer_accuracy(groups: Sequence[ScoredGroup]) -> Metrics:
+    """Returns the mean accuracy of the answers that have a reward, or nothing if the scores are not accuracies."""
+    values = np.concatenate([each.scores.accuracy[~np.isnan(each.rewards)] for each in groups])
+    values = values[~np.isnan(values)]
+    return {"answer_accuracy": values.mean()} if len(values) and 0 <= values.min() <= values.max() <= 1 else {}
 
 
 def tool_metrics(episodes: Sequence[FinishedEpisode], names: Sequence[str]) -> Metrics:

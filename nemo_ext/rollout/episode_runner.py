@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from nemo_ext.core.errors import UserError, WorkerFailure
 from nemo_ext.core.stored import Store
 from nemo_ext.core.trajectory import ImageSpan, TrajectoryGroup
 from nemo_ext.data.encoder import Example
+from nemo_ext.data.sample import Sample
 from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.envs.rewards.arguments import Problem, pictures_of
 from nemo_ext.envs.rewards.pool import Rewards
@@ -63,7 +63,7 @@ class ScoredGroup:
         kept, sample = np.flatnonzero(~np.isnan(self.rewards)), self.example.sample
         scores = dict(zip(self.scores.names, self.scores.values[kept].T.tolist(), strict=False))
         return group_of(
-            sample.id, [self.episodes[index] for index in kept], self.rewards[kept].tolist(), sample.row, scores
+            sample.id, [self.episodes[index] for index in kept], self.rewards[kept].tolist(), sample, scores
         )
 
 
@@ -71,12 +71,13 @@ def group_of(
     name: str,
     episodes: Sequence[FinishedEpisode],
     rewards: Sequence[float],
-    row: dict[str, Any],
+    sample: Sample | None,
     scores: dict[str, list[float]],
 ) -> TrajectoryGroup:
     """Builds a `TrajectoryGroup` from finished episodes, their rewards, and their scores by reward function.
 
-    If an episode has several trajectories, each of them gets the episode's reward and scores.
+    If an episode has several trajectories, each of them gets the episode's reward and scores. `sample` is None for
+    episodes that an outside program played, which answer no row.
     """
     branches = [episode.trajectories() for episode in episodes]
     owners = [number for number, own in enumerate(branches) for _ in own]
@@ -85,7 +86,9 @@ def group_of(
         [trajectory for own in branches for trajectory in own],
         [rewards[owner] for owner in owners],
         episodes=None if all(isinstance(episode, Episode) for episode in episodes) else owners,
-        row=row,
+        row=sample.row if sample else {},
+        source=sample.source if sample else None,
+        answer=sample.answer if sample else None,
         scores={function: [values[owner] for owner in owners] for function, values in scores.items()},
     )
 

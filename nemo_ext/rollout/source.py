@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from statistics import fmean, pstdev
 from typing import Any, Self
 
 import numpy as np
@@ -81,13 +82,19 @@ class Source(ABC):
 
 
 def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = None) -> Metrics:
-    """Returns the metrics reported for every training batch: its tokens, and its mean reward and entropy if known.
+    """Returns the metrics reported for every training batch: its size, and its rewards and entropy if known.
 
     With a `dataset`, the numbers of rows that were left out, as unfit for training or as faulty, are added.
     """
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
-    if rewards := [reward for group in groups for reward in _rewards_of(group)]:
+    metrics["train/batch_prompts"] = len(groups)
+    by_group = [_rewards_of(group) for group in groups]
+    if rewards := [float(reward) for own in by_group for reward in own]:
         metrics["train/reward"] = float(np.mean(rewards))
+        metrics["train/reward_spread"] = pstdev(rewards)  # exactly 0 for equal rewards, unlike numpy's
+        metrics["train/truncation_rate"] = fmean(each.truncated for group in groups for each in group.trajectories)
+        if max(map(len, by_group)) > 1:
+            metrics["train/varied_groups"] = fmean(len(set(own)) > 1 for own in by_group)
     metrics |= sampled_entropy(groups)
     if dataset is not None:
         metrics |= {"data/set_aside": len(dataset.set_aside), "data/skipped": len(dataset.skipped)}
