@@ -3,9 +3,12 @@
 import subprocess
 import sys
 from dataclasses import replace
+from typing import get_args
 
 import pytest
+import yaml
 
+from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe, shipped_recipes, to_yaml
 from nemo_ext.core.errors import UserError
@@ -16,6 +19,11 @@ from tests.support.command import REPOSITORY
 def test_shipped_recipes_load_and_describe_themselves(name):
     recipe = load_recipe(name)
     assert recipe.description and recipe.run.dir == f"runs/{name}"
+
+
+@pytest.mark.parametrize("name", get_args(AlgorithmSettings.model_fields["name"].annotation))
+def test_every_algorithm_has_a_config_to_inherit_from(name):
+    assert yaml.safe_load((REPOSITORY / f"configs/algorithm/{name}.yaml").read_text())["algorithm"]["name"] == name
 
 
 def test_later_defaults_then_the_file_then_overrides_win(tmp_path):

@@ -1,0 +1,4 @@
+algorithm:
+  name: dppo
+  group_size: 8
+  mini_batches: 4  # the trust region only matters off-policy
