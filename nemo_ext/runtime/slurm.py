@@ -7,10 +7,10 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, ValidationInfo, field_validator
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.loading import SHIPPED
@@ -47,6 +47,8 @@ class Site(BaseModel):
     partition: Name | None = None
     qos: Name | None = None
     time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
+    gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
     container: str | None = None
     mounts: str = ""
     warning_seconds: Annotated[PositiveInt, Field(le=_LONGEST_WARNING)] | None = None
@@ -62,6 +64,32 @@ class Site(BaseModel):
             raise ValueError(f"{taken[0]} is set by the job's script")
         return names
 
+    @field_validator("gpu_type")
+    @classmethod
+    def _check_gpus_are_requested(cls, gpu_type: str | None, info: ValidationInfo) -> str | None:
+        if gpu_type and info.data.get("gpu_request") == "none":
+            raise ValueError("gpu_request=none asks for no GPUs, so it cannot ask for a type")
+        return gpu_type
+
+    @field_validator("sbatch_options")
+    @classmethod
+    def _check_one_gpu_request(cls, options: list[str], info: ValidationInfo) -> list[str]:
+        if info.data.get("gpu_type") and _asks_for_gpus(options):
+            raise ValueError("these options ask for GPUs themselves, so gpu_type would have no effect")
+        return options
+
+    def options_for(self, gpus_per_node: int) -> list[str]:
+        """Returns `sbatch_options` with the request for a node's GPUs, unless they hold such a request already."""
+        options = self.sbatch_options
+        if not gpus_per_node or self.gpu_request == "none" or _asks_for_gpus(options):
+            return options
+        gpus = f"{self.gpu_type}:{gpus_per_node}" if self.gpu_type else gpus_per_node
+        if self.gpu_request == "gpus-per-node":
+            return [f"--gpus-per-node={gpus}", *options]
+        # sbatch keeps only the last --gres, so the site's other resources go into the same one.
+        resources = ",".join([f"gpu:{gpus}", *_generic_resources(options)])
+        return [f"--gres={resources}", *(option for option in options if not option.startswith("--gres="))]
+
     @property
     def time_seconds(self) -> int:
         """The job's time limit in seconds, parsed from any of Slurm's time formats. 0 means no limit."""
@@ -69,6 +97,18 @@ class Site(BaseModel):
         parts = [int(part) for part in clock.split(":")]
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
         return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _generic_resources(options: Sequence[str]) -> list[str]:
+    """Returns the resources, such as `gpu:h100:8`, that sbatch options ask for with `--gres`."""
+    lists = [option.removeprefix("--gres=") for option in options if option.startswith("--gres=")]
+    return [resource for each in lists for resource in each.split(",")]
+
+
+def _asks_for_gpus(options: Sequence[str]) -> bool:
+    """Returns whether sbatch options ask for a number of GPUs on each node."""
+    kinds = [resource.partition(":")[0] for resource in _generic_resources(options)]
+    return "gpu" in kinds or any(option.startswith("--gpus-per-node=") for option in options)
 
 
 def load_site(path: Path | None, flags: dict[str, str | None]) -> Site:
@@ -147,7 +187,6 @@ def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: 
     directives = {
         "job-name": re.sub(r"[^\w.-]", "_", run.name),
         "nodes": cluster.nodes,
-        "gpus-per-node": cluster.gpus_per_node,
         "account": site.account,
         "partition": site.partition,
         "qos": site.qos,
@@ -169,7 +208,7 @@ def job_script(run: Path, recipe: str, cluster: Cluster, site: Site, variables: 
     header, body = (SHIPPED / "slurm" / "ray.sub").read_text(encoding="utf-8").split("\n\n", 1)
     lines = [line for line in header.splitlines() if not line.startswith("#SBATCH --signal")]
     lines += [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
-    lines += [f"#SBATCH {option}" for option in site.sbatch_options]
+    lines += [f"#SBATCH {option}" for option in site.options_for(cluster.gpus_per_node)]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit"]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     lines += [f': "${{{name}?did not reach the job; export it where sbatch runs}}"' for name in site.pass_env]

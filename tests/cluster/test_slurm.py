@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -173,6 +173,25 @@ def test_an_empty_command_leaves_the_cluster_up_with_an_attach_script(slurm):
     )
     slurm.run("scancel", job)
     assert count.strip() == "1" and slurm.finished(job)["JobState"] == "CANCELLED"
+
+
+@pytest.mark.parametrize(
+    ("node", "site", "is_accepted"),
+    [
+        ("n1", {"gpu_request": "gres"}, True),
+        ("n1", {"gpu_request": "gres", "gpu_type": "h100"}, True),
+        ("n1", {"gpu_request": "gres", "gpu_type": "a100"}, False),
+        ("n1", {"sbatch_options": ["--gres=gpu:h100:8"]}, True),
+        ("n2", {}, False),
+        ("n2", {"gpu_request": "gres"}, False),
+        ("n2", {"gpu_request": "none"}, True),
+    ],
+)
+def test_gpus_are_asked_for_as_the_site_says_on_nodes_with_and_without_gres(node, site, is_accepted, slurm):
+    script = job_script(slurm.root, "", Cluster(gpus_per_node=8), Site(**site), {})
+    assert "export GPUS_PER_NODE=8\n" in script
+    with nullcontext() if is_accepted else pytest.raises(subprocess.CalledProcessError):
+        slurm.run("sbatch", "--test-only", f"--nodelist={node}", input=script)
 
 
 def test_scripts_pass_shellcheck(tmp_path):

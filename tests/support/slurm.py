@@ -33,7 +33,8 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 ReturnToService=2
 KillWait={kill_wait}
-NodeName=n1 NodeAddr={n1} Port=6821 CPUs=1 RealMemory=1000
+GresTypes=gpu
+NodeName=n1 NodeAddr={n1} Port=6821 CPUs=1 RealMemory=1000 Gres=gpu:h100:8
 NodeName=n2 NodeAddr={n2} Port=6822 CPUs=1 RealMemory=1000
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -117,6 +118,10 @@ class Slurm:
         (root / "slurm.conf").write_text(
             _CONFIG.format(root=root, host=host, tasks=tasks, kill_wait=kill_wait, **ADDRESSES)
         )
+        # The first node has eight GPUs, for which Slurm needs only files, and the second has no GRES.
+        for number in range(8):
+            (root / f"gpu{number}").symlink_to("/dev/null")
+        (root / "gres.conf").write_text(f"NodeName=n1 Name=gpu Type=h100 File={root}/gpu[0-7] Flags=no_gpu_env\n")
         # The second node's temporary folder is too long for a Unix socket.
         folders = {"n1": root / "t", "n2": root / ("long" * 25)}
         cases = "".join(f"{node}) echo export TMPDIR={folder};; " for node, folder in folders.items())

@@ -18,6 +18,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.runtime.slurm import Site, job_script, with_mounts_for, with_warning_seconds
 from nemo_ext.system import code_copy
+from nemo_ext.system.atomic import write_atomically
 from nemo_ext.system.user_code import loaded_modules
 
 log = logging.getLogger(__name__)
@@ -88,12 +89,15 @@ def _queue(script: str, run: Path, site: Site, passed: dict[str, str]) -> str:
     file = run / "job.sbatch"
     if file.exists() and b"NEMO_EXT_PYTHON" not in file.read_bytes():
         raise UserError(f"{file} is not a script of ours, and would be replaced; move it, or choose another run.dir")
-    file.write_text(script, encoding="utf-8")
+    write_atomically(file, script)
     command = ["sbatch", "--parsable", *export_option(site, list(passed)), str(file)]
     try:
         queued = subprocess.run(command, capture_output=True, text=True, env=os.environ | passed)
     except FileNotFoundError:
         raise UserError(f"sbatch is not on the PATH; the script is in {file}") from None
     if queued.returncode:
-        raise UserError(f"Slurm refused the job: {queued.stderr.strip()}")
+        raise UserError(
+            f"Slurm refused the job: {queued.stderr.strip()}. Its requests are at the top of {file}, and the site "
+            "file changes them; gpu_request and gpu_type there say how to ask for GPUs"
+        )
     return queued.stdout.strip().partition(";")[0]
