@@ -20,6 +20,7 @@ from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.rollout.validation import with_accuracy, without_judge_failures
 from nemo_ext.run.wiring import Generation
+from nemo_ext.system.atomic import atomic_file
 
 type Weights = tuple[Recipe, Path | None]  # a recipe and an optional checkpoint, as `choose_weights` returns
 
@@ -99,7 +100,7 @@ async def _evaluate_files(
     evaluations = []
     for examples, out in zip(files, outs, strict=True):
         scored = await generation.validator.score_examples(examples)
-        with out.open("w", encoding="utf-8") as file:
+        with atomic_file(out) as file:
             file.writelines(json.dumps(line) + "\n" for each in scored for line in _lines(each))
         described = generation.episode_metrics.describe("eval", scored)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}

@@ -4,6 +4,7 @@ Megatron's own save uses the default process group, which training needs at the 
 another package.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,24 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from torch.distributed import checkpoint
 
+from nemo_ext.system.disk import full_disk_code
+
 NEEDED_BY = {"megatron-core": "==0.21.*"}
+
+
+class _Writer(checkpoint.FileSystemWriter):
+    """torch's checkpoint writer, changed to raise a plain OSError on a full disk.
+
+    torch raises "unexpected pos" while it handles that error, and the ranks exchange only the last error of a chain.
+    """
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except Exception as error:
+            if code := full_disk_code(error):
+                raise OSError(code, os.strerror(code)) from None
+            raise
 
 
 def save_with_group(tensors: Sequence[ShardedTensor], common: dict[str, Any], folder: Path, group: Any) -> None:
@@ -37,7 +55,7 @@ def save_with_group(tensors: Sequence[ShardedTensor], common: dict[str, Any], fo
     checkpoint.save(
         mcore_to_pyt_state_dict(by_key),
         # Copying ahead would open a CUDA stream on this thread's current GPU, which is not the rank's GPU.
-        storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
+        storage_writer=_Writer(folder, per_thread_copy_ahead=0),
         planner=MCoreSavePlanner(
             dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
         ),

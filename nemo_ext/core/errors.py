@@ -1,5 +1,7 @@
 """The exceptions that the command line reports as a plain message, without a traceback."""
 
+import errno
+
 
 class UserError(Exception):
     """Raised for a mistake in the user's recipe, files or installation. The command exits with status 2."""
@@ -7,6 +9,18 @@ class UserError(Exception):
 
 class RunError(Exception):
     """Raised when a run that was set up correctly cannot continue. The command exits with status 1."""
+
+
+class DiskFull(RunError):
+    """Raised when a write fails because the disk is full, or a quota or the limit on a file's size has been reached.
+
+    `code` is the `errno`. A worker leaves `names_the_disk` false, and its caller, which knows what was being written
+    and how large that is, replaces the message.
+    """
+
+    def __init__(self, message: str, code: int = errno.ENOSPC, names_the_disk: bool = False) -> None:
+        super().__init__(message)
+        self.code, self.names_the_disk = code, names_the_disk
 
 
 class WorkerFailure(RunError):

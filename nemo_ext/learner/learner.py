@@ -12,7 +12,7 @@ import PIL.ImageOps
 
 from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.config.loading import load_recipe
-from nemo_ext.core.errors import UserError
+from nemo_ext.core.errors import DiskFull, UserError
 from nemo_ext.core.token_columns import WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.columns import column_key
@@ -24,6 +24,7 @@ from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group
 from nemo_ext.learner.background_loop import BackgroundLoop
 from nemo_ext.learner.engines import Engines
 from nemo_ext.learner.given_batch import GivenBatch
+from nemo_ext.learner.saving_first import SavingFirst
 from nemo_ext.rollout.recorded import GroupReader
 from nemo_ext.rollout.source import Batch, Origin, batch_metrics
 from nemo_ext.run.checkpoints.lock import locked
@@ -98,9 +99,10 @@ class Learner:
                 generation = loop.enter(open_generation(recipe, workers, both.router, rewards, serves=True))
                 loop.run_uninterrupted(weights.publish)
                 self._engines = Engines(recipe, workers, rewards, generation, loop.thread)
-            self._source = GivenBatch()
+            self._source, self._weights = GivenBatch(), weights
+            saving_first = SavingFirst(weights, self._is_checkpoint_due)
             # No step counts as the last, since only the user's loop knows when it will end.
-            self._steps = Steps(self._run, self._source, weights, is_last=lambda _: False)
+            self._steps = Steps(self._run, self._source, saving_first, is_last=lambda _: False)
             self._stack = stack.pop_all()
         return self
 
@@ -181,7 +183,7 @@ class Learner:
         require_empty(Path(folder), "the export")
 
         async def export() -> None:
-            async with self._steps.weights.training() as trainer:
+            async with self._weights.training() as trainer:
                 await in_thread(trainer.export, Path(folder))
 
         self._run_then_publish(export)
@@ -200,10 +202,10 @@ class Learner:
         async def then_publish() -> T:
             try:
                 result = await work()
-            except UserError:  # the user may correct the mistake, and go on sampling
-                await self._steps.weights.publish()
+            except (UserError, DiskFull):  # the user may correct the mistake or free some space, and go on
+                await self._weights.publish()
                 raise
-            await self._steps.weights.publish()
+            await self._weights.publish()
             return result
 
         return self._loop.run_uninterrupted(then_publish)
@@ -242,9 +244,14 @@ class Learner:
         finally:
             self.steps = self._run.step
         await in_thread(self._run.checkpoints.wait)  # the caller may look for this step's checkpoint
-        if self._recipe.checkpoint.every and self._run.checkpoints.saved_step < self.steps == self._recipe.run.steps:
+        if self._is_checkpoint_due():
             await self._save()
         return metrics
+
+    def _is_checkpoint_due(self) -> bool:
+        """Returns whether the step that has just been trained should have a checkpoint, and has none yet."""
+        step, checkpoints = self._run.step, self._run.checkpoints
+        return step > checkpoints.saved_step and checkpoints.is_due(step, is_last=step == self._recipe.run.steps)
 
     async def _save(self) -> None:
         await self._steps.saver.save(self.steps, metrics={})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from nemo_ext.config.model import Lora
@@ -73,7 +73,8 @@ class AdapterTable:
                 module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
                 tensor = tensor.mT.flatten(0, 1) if half == "lora_A" else tensor.permute(2, 1, 0).flatten(1)
             tensors[f"base_model.model.{module}.{half}.weight"] = tensor.contiguous()
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        # The errors of `save_file` have no errno, by which to tell a full disk.
+        (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
         write_json(folder / "adapter_config.json", self._peft_config(portable_name(base)))
 
     def _peft_config(self, base: str) -> dict[str, Any]:

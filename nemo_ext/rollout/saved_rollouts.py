@@ -23,6 +23,7 @@ from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.videos import Frames
 from nemo_ext.system.atomic import write_atomically
+from nemo_ext.system.disk import writing_to
 
 FORMAT_VERSION = 2  # version 1 lacks `videos`, `token_advantages` and `episodes`, so the same code reads it
 
@@ -51,7 +52,8 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
 
     Their images and videos go in the folder `images` beside the file.
     """
-    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+    with writing_to(path):
+        (path.parent / "images").mkdir(parents=True, exist_ok=True)
     lines = []
     for group in groups:
         assert group.advantages is not None
@@ -90,8 +92,9 @@ def _write_image(image: Image, folder: Path) -> str:
     """Writes an image as a PNG under `folder`, unless it is there already, and returns its relative path."""
     path = folder / "images" / f"{image.key.replace(':', '-')}.png"
     if not path.exists():
-        PIL.Image.fromarray(image.pixels).save(path.with_suffix(".partial"), "PNG", compress_level=1)
-        path.with_suffix(".partial").replace(path)
+        file = io.BytesIO()
+        PIL.Image.fromarray(image.pixels).save(file, "PNG", compress_level=1)
+        write_atomically(path, file.getvalue(), flush=False)
     return str(path.relative_to(folder))
 
 
@@ -99,13 +102,10 @@ def _write_video(video: Video, folder: Path) -> str:
     """Writes a video as an .npz file under `folder`, unless it is there already, and returns its relative path."""
     path = folder / "images" / f"{video.key.replace(':', '-')}.npz"
     if not path.exists():
-        with path.with_suffix(".partial").open("wb") as file:
-            times = {
-                "milliseconds": np.array(video.milliseconds),
-                "clip_milliseconds": np.array(video.clip_milliseconds),
-            }
-            np.savez_compressed(file, pixels=video.pixels, allow_pickle=False, **times)
-        path.with_suffix(".partial").replace(path)
+        file = io.BytesIO()
+        times = {"milliseconds": np.array(video.milliseconds), "clip_milliseconds": np.array(video.clip_milliseconds)}
+        np.savez_compressed(file, pixels=video.pixels, allow_pickle=False, **times)
+        write_atomically(path, file.getvalue(), flush=False)
     return str(path.relative_to(folder))
 
 

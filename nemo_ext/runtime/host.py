@@ -7,11 +7,12 @@ import pickle
 import socket
 import tempfile
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_ext.core.errors import RunError, UserError
-from nemo_ext.system.atomic import is_a_full_disk
+from nemo_ext.core.errors import DiskFull, UserError
+from nemo_ext.system.disk import full_disk_code
 from nemo_ext.system.ports import free_port
 from nemo_ext.system.processes import keep_signals_blocked
 from nemo_ext.system.quiet import quiet_libraries
@@ -67,17 +68,18 @@ class Host:
         logged and raised again.
 
         `seconds` is the caller's timeout. If the call takes 90% of it, every thread's stack is written to the log. An
-        error from a full disk is raised as a RunError, and one from communicating with another worker as `PeerLost`.
+        error from a full disk is raised as DiskFull, and one from communicating with another worker as `PeerLost`.
         """
         # faulthandler's watchdog is a C thread, so it writes the stacks even while a collective holds the GIL.
         faulthandler.dump_traceback_later(0.9 * seconds, file=self._log)
         try:
             return getattr(self._worker, method)(*args, **kwargs)
         except Exception as error:
-            if is_a_full_disk(error):  # a restart would not help, and the log may be on that disk
-                raise RunError(f"a worker cannot {method}: {error}") from None
-            traceback.print_exc(file=self._log)
-            self._log.flush()
+            with suppress(OSError):  # the log's disk may be full
+                traceback.print_exc(file=self._log)
+                self._log.flush()
+            if code := full_disk_code(error):  # a restart would not help
+                raise DiskFull(f"a worker on {socket.gethostname()} cannot {method}: {error}", code) from None
             if _comes_from_a_peer(error):
                 raise PeerLost(repr(error)) from None
             raise

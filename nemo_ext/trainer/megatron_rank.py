@@ -227,10 +227,12 @@ class MegatronRank(Rank):
         plan = plan_buckets(model.tensor_shapes, self.dtype, self.settings.train.bucket_bytes, model.fp32_tensors)
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
         buckets = gather_buckets(self.stage.param_slices(self.pretrained.table), plan, self.device, value_of=value_of)
-        if self.rank == 0:
-            write_weights(folder, self.pretrained, self.dtype, buckets)
-        for _ in buckets:  # the other ranks take part in each gather
-            pass
+        try:
+            if self.rank == 0:
+                write_weights(folder, self.pretrained, self.dtype, buckets)
+        finally:
+            for _ in buckets:  # every rank takes part in each gather, even after a write has failed
+                pass
 
     def export_adapter(self, folder: Path) -> None:
         assert self.adapters

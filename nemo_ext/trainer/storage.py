@@ -1,4 +1,6 @@
-"""Estimates the size of a checkpoint, and the time that the file system needs to read or write it."""
+"""Estimates the size of a checkpoint or an export, and the time that the file system needs to read or write it."""
+
+import math
 
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.config.model import Model
@@ -19,9 +21,14 @@ def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
     return settings.dtype_bytes * _elements(stored) + _OPTIMIZER_BYTES * _elements(trained)
 
 
+def export_bytes(model: Pretrained | AdapterTable, dtype_bytes: int) -> int:
+    """Returns the size in bytes of a model's exported weights, or of its exported adapters."""
+    return dtype_bytes * sum(map(math.prod, model.tensor_shapes.values()))
+
+
 def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> float:
     """Estimates the duration in seconds of a run's largest read or write: a checkpoint, or the whole model."""
-    weights = settings.dtype_bytes * _elements(model.table)
+    weights = export_bytes(model, settings.dtype_bytes)
     return max(checkpoint_bytes(settings, model), weights) / (cluster.storage_gb_per_second * 1e9)
 
 

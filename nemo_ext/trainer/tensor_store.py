@@ -21,9 +21,10 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from nemo_ext.compat.megatron_saving import save_with_group
-from nemo_ext.core.errors import RunError
+from nemo_ext.core.errors import DiskFull, RunError
 from nemo_ext.models.matrices import matrix_shape, rectangles
 from nemo_ext.models.table import ParameterSlice, Split, WeightMapping, tensor_shapes
+from nemo_ext.system.disk import full_disk_code
 from nemo_ext.system.hashing import hash_files
 from nemo_ext.system.threads import WorkerThread
 from nemo_ext.trainer.host_memory import finish_copies, host_bytes
@@ -81,6 +82,9 @@ class TensorWriter:
         try:
             save_with_group(tensors, {"updates": updates}, folder, self._group)
         except CheckpointException as error:
+            for cause, _ in error.failures.values():
+                if code := full_disk_code(cause):
+                    raise DiskFull(f"cannot write the checkpoint {folder.parent}: {cause}", code) from None
             raise RunError(f"cannot write the checkpoint {folder.parent}: {_cause(error)}") from None
         # The files are hashed now, while they are still in this node's page cache.
         paths = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))

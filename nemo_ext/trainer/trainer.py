@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,10 +18,11 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.algorithms.schedule import learning_rate
 from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
-from nemo_ext.core.errors import RunError
+from nemo_ext.core.errors import DiskFull, RunError
 from nemo_ext.core.token_columns import OLD_LOGPROBS, REFERENCE_LOGPROBS
 from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.flops import FlopCounter
+from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.packing.planner import Planner
@@ -32,7 +34,7 @@ from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.saving import PendingSave
 from nemo_ext.trainer.scoring import Plan, score_packs
-from nemo_ext.trainer.storage import storage_seconds
+from nemo_ext.trainer.storage import checkpoint_bytes, export_bytes, storage_seconds
 from nemo_ext.trainer.teacher import TeacherRanks
 
 _WEIGHT_CHECK_ANSWERS = 8  # the number of answers on which `check_weights` computes a gradient
@@ -120,7 +122,8 @@ class Trainer:
                 self._fill(column, mini_batches[index], plan.result())
             prepared = [ahead.submit(shares_of, index) for index in indices]
             if self._saving and self._settings.train.optimizer_offload:
-                self._saving.hashes()  # wait for the save, which reads offloaded optimizer state without a copy
+                with suppress(DiskFull):  # whoever saves the checkpoint reports that
+                    self._saving.hashes()  # wait for the save, which reads offloaded optimizer state without a copy
             updates, seconds = [], 0.0
             for index in indices:
                 shares, file = prepared.pop(0).result(), trace and trace / f"update-{index + 1}"
@@ -175,19 +178,25 @@ class Trainer:
         Raises RunError instead if the weights give a gradient that is not finite.
         """
         self.check_weights()
-        with atomic_folder(folder) as partial:
+        with atomic_folder(folder, export_bytes(self._pretrained, self._settings.model.dtype_bytes)) as partial:
             self.write_side_files(partial)
             self.ranks.call(Rank.export, partial)
 
     def export_adapter(self, folder: Path) -> None:
         """Writes the LoRA adapters as a PEFT adapter folder, which appears only once it is complete."""
-        with atomic_folder(folder) as partial:
+        model = self._settings.model
+        needed = export_bytes(AdapterTable(self._pretrained, model.lora), model.dtype_bytes)
+        with atomic_folder(folder, needed) as partial:
             self.ranks.call(Rank.export_adapter, partial)
 
     def write_side_files(self, folder: Path) -> None:
         """Writes all of a Hugging Face model folder except its weights: the config, tokenizer and processor."""
         resizer = self._pretrained.chat.resizer(self._settings.data)
         copy_side_files(self._pretrained.folders, folder, self._settings.model.dtype, resizer)
+
+    def checkpoint_bytes(self) -> int:
+        """Returns the expected size in bytes of a checkpoint's tensors."""
+        return checkpoint_bytes(self._settings.model, self._pretrained)
 
     def start_saving(self, folder: Path, in_background: bool) -> PendingSave:
         """Starts writing the weights and the optimizer's state to a checkpoint, and returns a handle to wait on.

@@ -1,16 +1,23 @@
 """A `Learner` that generates, as a notebook would use it."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from nemo_ext import Learner, UserError
+from nemo_ext.core.errors import DiskFull, RunError
+from nemo_ext.run.checkpoints.integrity import verified_state
+from nemo_ext.run.checkpoints.store import list_checkpoints
 from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.weights.weight_sync import TrainerAndEngines
 from tests.support.batches import noise
 from tests.support.command import Command
+from tests.support.disks import fill, mount_small_disk, require_mounts
 from tests.support.models import assert_same_weights, weights_in
 from tests.support.without_ray import run_program
 
@@ -48,6 +55,55 @@ def test_a_loop_of_the_users_own_samples_scores_steps_saves_and_resumes_exactly(
     steps = read_metrics(tmp_path / "resumed/run")
     assert len(steps) == 3
     assert all(step["train/grad_norm"] > 0 and step["train/token_mult_prob_error"] < 1.0001 for step in steps)
+
+
+def on_a_disk_that_fills(model_dir, disk):
+    def step():
+        groups = learner.sample(rows())
+        learner.score(groups)
+        learner.step(groups)
+
+    def fails_for_lack_of_space(work, path):
+        """Checks the error of some work that writes to `path`, and returns the bytes that it says are needed."""
+        with pytest.raises(DiskFull, match=f"cannot write {path}: No space left on device") as failure:
+            work()
+        assert f"The disk at {disk} has" in str(failure.value) and not list(disk.rglob("*.partial"))
+        size, unit = re.search(r"It needs about ([\d.]+) (\w+)", str(failure.value)).groups()
+        return float(size) * {"MB": 1e6, "kB": 1e3, "bytes": 1}[unit]
+
+    def size_of(paths):
+        return sum(path.stat().st_size for path in paths)
+
+    mount_small_disk(disk, 2**28)
+    settings = (f"model.path={model_dir}", *SETTINGS, ARBITRARY, f"run.dir={disk}/run", "checkpoint.every=1")
+    saved = disk / "run/checkpoints"
+    with (
+        pytest.raises(RunError, match="the refit failed"),
+        Learner("tiny-grpo", *settings, "rollout.save=true", generate=True) as learner,
+    ):
+        step()
+        filler = fill(disk, leave=300_000)
+        for_a_checkpoint = fails_for_lack_of_space(step, saved / "step-000002")
+        for_the_export = fails_for_lack_of_space(lambda: learner.export(disk / "hf"), disk / "hf")
+        fill(disk / "run")
+        fails_for_lack_of_space(step, disk / "run/rollouts/step-000003.jsonl")
+        assert [verified_state(each).step for each in list_checkpoints(disk / "run")] == [1]
+
+        filler.unlink()
+        assert verified_state(learner.save()).step == 2
+        learner.export(disk / "hf")
+        assert for_a_checkpoint == pytest.approx(size_of(saved.glob("step-000002/tensors/*.distcp")), rel=0.15)
+        assert for_the_export == pytest.approx(size_of(disk.glob("hf/*.safetensors")), rel=0.05)
+
+        with mock.patch.object(TrainerAndEngines, "_send_weights", side_effect=RunError("the refit failed")):
+            step()
+    assert verified_state(saved / "step-000003").step == 3
+
+
+def test_neither_a_full_disk_nor_a_failed_refit_loses_a_step(model_dir, tmp_path):
+    require_mounts()
+    (tmp_path / "disk").mkdir()
+    run_program(on_a_disk_that_fills, model_dir, tmp_path / "disk", cwd=tmp_path)
 
 
 def outside_program(model_dir, *settings):

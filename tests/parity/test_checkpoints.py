@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ext.core.errors import RunError
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.export import export_checkpoint
@@ -13,9 +12,6 @@ from nemo_ext.run.checkpoints.store import (
     MODEL_FOLDER,
     STATE_FILE,
     TENSORS,
-    State,
-    new_checkpoint,
-    write_state_and_checksums,
 )
 from tests.support.batches import mixed_groups
 from tests.support.marks import on_one_gpu
@@ -132,25 +128,3 @@ def test_a_ranks_memory_while_saving_and_loading_does_not_grow_with_data_paralle
     )
     print(f"peak GB: one rank {one:.2f} (from {one_before:.2f}), four ranks {four:.2f} (from {four_before:.2f})")
     assert four < one and four - four_before < one - one_before + 0.05  # gathering would add 0.24
-
-
-def save_to_a_full_disk(trainer, worker, run):
-    import resource
-    import signal
-
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))  # writes then fail as they do with no space left
-    with (
-        pytest.raises(RunError, match="cannot write the checkpoint"),
-        new_checkpoint(run, 2) as folder,
-    ):
-        trainer.start_saving(folder, in_background=False)
-
-
-def test_a_failed_save_leaves_the_previous_checkpoint_and_no_rubble(model_dir, tmp_path):
-    with new_checkpoint(tmp_path, 1) as folder:
-        (folder / "content").write_text("kept")
-        write_state_and_checksums(folder, state(1), {})
-    on_ranks(recipe_for(model_dir), save_to_a_full_disk, tmp_path)
-    (only,) = (tmp_path / "checkpoints").iterdir()
-    assert (only / "content").read_text() == "kept" and State.read(only).step == 1

@@ -14,7 +14,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.system.atomic import write_atomically, writing_to
+from nemo_ext.system.atomic import write_atomically
+from nemo_ext.system.disk import writing_to
 
 
 class Progress(BaseModel):
@@ -72,7 +73,7 @@ class Output:
         The caller must first have added these lines' rows and answers to the counts in `progress`.
         """
         content = "".join(json.dumps(line, default=str) + "\n" for line in lines).encode()
-        with writing_to(self._path):
+        with writing_to(self._path, len(content)):
             self._file.write(content)
             self._file.flush()
             os.fsync(self._file.fileno())

@@ -21,6 +21,7 @@ from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 from nemo_ext.rollout.episode import Transcript
 from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -198,8 +199,7 @@ class RowWriter:
         path = self._media / f"{hashlib.sha256(source).hexdigest()[:32]}{_suffix(source, kind)}"
         if not path.exists():
             self._media.mkdir(exist_ok=True)
-            path.with_suffix(".partial").write_bytes(source)
-            path.with_suffix(".partial").replace(path)
+            write_atomically(path, source, flush=False)
         return str(path.absolute())
 
 

@@ -14,7 +14,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import column_key
 from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
 from nemo_ext.data.tables.table import FileTable, Table
-from nemo_ext.system.atomic import writing_to
+from nemo_ext.system.disk import writing_to
 
 _BATCH_ROWS = 32
 

@@ -16,7 +16,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
 from nemo_ext.data.limits import MAX_ROW_BYTES
 from nemo_ext.data.tables.storage import SPOOL_NAME, Storage
-from nemo_ext.system.atomic import writing_to
+from nemo_ext.system.disk import writing_to
 
 _HASHED_BLOCK, _HASHED_BLOCKS = 2**20, 256
 _ENCODING_ADVICE = "name the file's encoding in data.encoding (Excel often writes cp1252), or save it as UTF-8"

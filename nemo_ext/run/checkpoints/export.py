@@ -25,6 +25,7 @@ from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, TENSORS, State, find_checkpoint
 from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.system.files import require_empty
+from nemo_ext.trainer.storage import export_bytes
 
 
 def export_checkpoint(
@@ -43,7 +44,7 @@ def export_checkpoint(
     model = Pretrained(checkpoint / MODEL_FOLDER)
     stored = AdapterTable(model, state.lora) if state.lora.rank else model
     rows = _RowReader(checkpoint / TENSORS, stored)
-    with atomic_folder(folder) as partial:
+    with atomic_folder(folder, export_bytes(stored if adapter else model, rows.dtype.itemsize)) as partial:
         if adapter and isinstance(stored, AdapterTable):
             stored.write(partial, rows.whole, base or str(state.base))
         else:

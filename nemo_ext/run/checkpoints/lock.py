@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.system.disk import writing_to
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,6 @@ def locked(run: Path) -> Iterator[None]:
         except OSError as error:
             log.warning("%s cannot be locked (%s), so nothing keeps a second run out of it", run, error.strerror)
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        file.flush()
+        with writing_to(run):  # unbuffered, or closing the file would fail again
+            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save
 
 from nemo_ext.config.model import Model
 from nemo_ext.config.run import Checkpoint
-from nemo_ext.core.errors import RunError, Suspended, UserError
+from nemo_ext.core.errors import DiskFull, RunError, Suspended, UserError
 from nemo_ext.data.rows import BadRow
 from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.run_folder import finished_at, rename_old_exports
@@ -108,7 +108,7 @@ class CheckpointManager:
         if self._writing is None:
             return
         # After any other error the ranks may be stuck, and Ctrl-C should not have to wait for the save.
-        can_finish = error is None or isinstance(error, UserError | Suspended)
+        can_finish = error is None or isinstance(error, UserError | DiskFull | Suspended)
         if self._writing.outcome and can_finish:
             self.wait()
         else:

@@ -94,14 +94,14 @@ def find_checkpoint(path: Path) -> Path:
 
 
 @contextmanager
-def new_checkpoint(run: Path, step: int) -> Iterator[Path]:
+def new_checkpoint(run: Path, step: int, needed: int | None = None) -> Iterator[Path]:
     """Yields a temporary folder for a step's checkpoint, which gets its final name when the `with` block succeeds.
 
     The caller fills the folder and calls `write_state_and_checksums` on it. What earlier, interrupted saves left behind
-    is removed first.
+    is removed first. `needed` is the checkpoint's expected size in bytes.
     """
     remove_leftovers(run / "checkpoints")
-    with atomic_folder(run / "checkpoints" / f"step-{step:06}") as folder:
+    with atomic_folder(run / "checkpoints" / f"step-{step:06}", needed) as folder:
         yield folder
 
 

@@ -36,7 +36,7 @@ class PendingCheckpoint:
         self._trainer: TrainerStatus = trainer
         self.outcome: Future[None] | None = None  # set by `complete`; done when the save has succeeded or failed
         with ExitStack() as stack:
-            self._folder = stack.enter_context(new_checkpoint(run, step))
+            self._folder = stack.enter_context(new_checkpoint(run, step, trainer.checkpoint_bytes()))
             (self._folder / TENSORS).mkdir()
             self._tensors = trainer.start_saving(self._folder / TENSORS, in_background)
             self._commit = stack.pop_all()
@@ -44,7 +44,7 @@ class PendingCheckpoint:
     def complete(
         self, state: State, arrays: bytes, before_commit: Callable[[], None], after_commit: Callable[[], None]
     ) -> None:
-        """Starts a thread that writes a checkpoint's other files, waits for its tensors, and gives it its final name.
+        """Starts a thread that waits for a checkpoint's tensors, writes its other files, and gives it its final name.
 
         The two callbacks run in that thread, just before and just after the rename. `outcome` becomes the thread's
         future.
@@ -65,9 +65,10 @@ class PendingCheckpoint:
         self, state: State, arrays: bytes, before_commit: Callable[[], None], after_commit: Callable[[], None]
     ) -> None:
         with self._commit:
+            hashes = self._tensors.hashes()  # first, so that no failure removes the folder while ranks write to it
             (self._folder / ARRAYS_FILE).write_bytes(arrays)
             (self._folder / MODEL_FOLDER).mkdir()
             self._trainer.write_side_files(self._folder / MODEL_FOLDER)
-            write_state_and_checksums(self._folder, state, self._tensors.hashes())
+            write_state_and_checksums(self._folder, state, hashes)
             before_commit()
         after_commit()

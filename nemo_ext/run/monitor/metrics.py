@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.system.atomic import write_atomically, writing_to
+from nemo_ext.system.atomic import append_whole, write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 type Listener = Callable[[int, dict[str, float]], None]  # is called with each step's number and metrics
@@ -70,7 +70,6 @@ class Monitor:
         metrics["memory/driver_gb"] = psutil.Process().memory_info().rss / 1e9
         # JSON has no NaN.
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with writing_to(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        append_whole(self._path, json.dumps(line) + "\n")
         for listener in self._listeners:
             listener(step, metrics)

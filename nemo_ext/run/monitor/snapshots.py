@@ -17,6 +17,7 @@ import PIL.ImageDraw
 import PIL.ImageOps
 
 from nemo_ext.config.run import Monitoring
+from nemo_ext.core.errors import DiskFull
 from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
@@ -92,7 +93,7 @@ class Snapshots:
         try:
             (self._run / FOLDER).mkdir(exist_ok=True)
             write_atomically(self._run / FOLDER / f"{prefix}{step:06}.json", snapshot.model_dump_json())
-        except OSError as error:
+        except (OSError, DiskFull) as error:
             log.warning("No snapshot of step %d: %s", step, error)
 
     def _group(self, group: TrajectoryGroup, pictures: dict[str, str]) -> Group:
