@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from nemo_ext.config.tools import Tools
 from nemo_ext.data.limits import is_shallow
 from nemo_ext.data.sample import Message, Sample
 from nemo_ext.envs.tools.function import Tool
@@ -51,16 +52,19 @@ class Dialect(ABC):
     def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
         """Converts a call's arguments to those of the tool's function, and finds which image the call refers to.
 
-        Returns the arguments and the image's index among the episode's images, counted from 0. Raises `ToolFailure` if
-        the reference to the image is malformed.
+        Returns the arguments and the image's index among the episode's images, counted from 0, or -1 for the newest.
+        Raises `ToolFailure` if the reference to the image is malformed.
         """
 
     @abstractmethod
     def picture_name(self, index: int) -> str:
         """Returns the name by which the policy refers to the episode's image at `index`, counted from 0."""
 
-    def observation(self, content: Content, pictures_before: int) -> Content:
-        """Formats a tool's result for the policy. `pictures_before` is the number of images already in the episode."""
+    def observation(self, content: Content, pictures_before: int, tool_name: str = "") -> Content:
+        """Formats a tool's result for the policy. `pictures_before` is the number of images already in the episode.
+
+        `tool_name` is the name as the policy wrote it, and is empty for a call that failed.
+        """
         return content
 
 
@@ -181,7 +185,7 @@ class OpenThinkImg(Dialect):
     def picture_name(self, index: int) -> str:
         return f"img_{index + 1}"
 
-    def observation(self, content: Content, pictures_before: int) -> Content:
+    def observation(self, content: Content, pictures_before: int, tool_name: str = "") -> Content:
         shown: Content = ["OBSERVATION:"]
         for part in content:
             if isinstance(part, str):
@@ -192,6 +196,32 @@ class OpenThinkImg(Dialect):
                 shown += [f"\n{self.picture_name(pictures_before)}: ", part]
                 pictures_before += 1
         return shown
+
+
+class OpenThinkImgWithServer(OpenThinkImg):
+    """OpenThinkIMG's format as its own trainer uses it with its tool server, and as its models have learnt it.
+
+    A tool gets the newest image, whichever one the call names. A result has its images first, and fixed words around
+    its text.
+    """
+
+    _RULES = OpenThinkImg._RULES.replace(
+        "Images are named img_1, img_2 and so on, in the order they appear.", "It is given the newest image."
+    )
+
+    def arguments(self, call: Call, tool: Tool) -> tuple[dict[str, Any], int]:
+        return super().arguments(replace(call, arguments=call.arguments | {"image": "img_1"}), tool)[0], -1
+
+    def picture_name(self, index: int) -> str:
+        return "image"
+
+    def observation(self, content: Content, pictures_before: int, tool_name: str = "") -> Content:
+        if not tool_name:
+            return super().observation(content, pictures_before)
+        text = "\n".join(part for part in content if isinstance(part, str))
+        request = "Please summarize the model outputs and answer my first question."
+        media = [part for part in content if not isinstance(part, str)]
+        return [*media, f"OBSERVATION:\n{tool_name} model outputs: {text}\n{request}"]
 
 
 def _first_object(text: str) -> dict[str, Any] | None:
@@ -212,4 +242,8 @@ def _as_call(value: Any) -> Call | ToolFailure:
     return ToolFailure("malformed", 'a call must be valid JSON: {"name": "...", "arguments": {...}}')
 
 
-DIALECTS: dict[str, Dialect] = {"qwen": Qwen(), "openthinkimg": OpenThinkImg()}
+def dialect_for(settings: Tools) -> Dialect:
+    """Returns the tool-calling format that the recipe's `tools` section selects."""
+    if settings.dialect == "qwen":
+        return Qwen()
+    return OpenThinkImgWithServer() if settings.server else OpenThinkImg()

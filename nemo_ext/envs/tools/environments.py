@@ -81,7 +81,7 @@ class ToolEnvironment:
                 if is_last_turn:
                     continue  # its result would never be read
                 content = await self._run(tool, call, pictures)
-                result.observations.append(self._dialect.observation(content, shown))
+                result.observations.append(self._dialect.observation(content, shown, call.name))
                 shown += sum(isinstance(part, ObservationMedia) and part.picture is not None for part in content)
             except ToolFailure as failure:
                 record.failure = failure.kind
@@ -98,7 +98,7 @@ class ToolEnvironment:
     async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Content:
         """Finds the image or video that a call refers to, and runs the tool within its concurrency limit."""
         arguments, which = self._dialect.arguments(call, tool)
-        if tool.picture_parameter and which >= len(pictures):
+        if tool.picture_parameter and max(which, 0) >= len(pictures):
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
         guard = self._guards[tool.name]
         async with guard.slots:

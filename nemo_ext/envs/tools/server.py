@@ -66,7 +66,10 @@ class ToolServer:
         def call(image: Picture, param: str = "") -> RawContent | str:
             file = io.BytesIO()
             image.save(file, "PNG", compress_level=1)
-            return _content(self._generate(name, {"image": base64.b64encode(file.getvalue()).decode(), "param": param}))
+            body = {"image": base64.b64encode(file.getvalue()).decode(), "param": param}
+            content = _content(self._generate(name, body))
+            # OpenThinkIMG shows the newest image again with a result that has none of its own.
+            return [content, image] if isinstance(content, str) and self._settings.dialect != "qwen" else content
 
         call.__doc__ = _DESCRIPTIONS.get(name.lower(), f"Apply {name} to the image.")
         return call

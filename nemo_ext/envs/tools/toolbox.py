@@ -6,7 +6,7 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.tools.builtin import BUILT_IN
-from nemo_ext.envs.tools.dialects import DIALECTS
+from nemo_ext.envs.tools.dialects import dialect_for
 from nemo_ext.envs.tools.function import Tool
 from nemo_ext.envs.tools.interface import ToolFailure
 from nemo_ext.envs.tools.server import ToolServer
@@ -21,7 +21,7 @@ class Toolbox:
     """
 
     def __init__(self, settings: Tools) -> None:
-        self.settings, self.dialect = settings, DIALECTS[settings.dialect]
+        self.settings, self.dialect = settings, dialect_for(settings)
         self._server = ToolServer(settings) if settings.server else None
         named = [(name, self._server.tool(name)) for name in settings.server_tools if self._server]
         paths = list(settings.use)

@@ -38,16 +38,26 @@ def test_each_kind_of_reply(name, tmp_path):
     reply, failure, pictures = REPLIES[name]
     with FakeToolServer(tmp_path / "address.json", lambda: reply) as server:
         result = call(server.url)
-    assert result.calls[0].failure == failure and result.observations[0][0] == "OBSERVATION:"
-    assert sum(isinstance(part, Image.Image) for part in result.observations[0]) == pictures
+    shown = sum(isinstance(part, Image.Image) for part in result.observations[0])
+    assert result.calls[0].failure == failure and result.observations[0][shown].startswith("OBSERVATION:")
+    assert shown == (0 if failure else max(pictures, 1))
     attempts = 3 if name in ("status 503", "dropped") else 1
     assert len(server.bodies) == attempts and server.bodies[0]["param"] == "the peak"
     assert np.array_equal(decode_image(base64.b64decode(server.bodies[0]["image"])), noise(40, 30))
 
 
+def test_a_tool_gets_the_newest_image_and_answers_in_openthinkimgs_words(tmp_path):
+    with FakeToolServer(tmp_path / "address.json", lambda: {"text": "at 3, 4"}) as server:
+        ((picture, text),) = Turns(**settings(server.url)).step(POINT, noise(40, 30), noise(20, 20, 1)).observations
+    assert np.array_equal(decode_image(base64.b64decode(server.bodies[0]["image"])), noise(20, 20, 1))
+    assert np.array_equal(picture, noise(20, 20, 1))
+    request = "Please summarize the model outputs and answer my first question."
+    assert text == f"OBSERVATION:\npoint model outputs: at 3, 4\n{request}"
+
+
 def test_a_dropped_connection_is_retried_and_a_missing_worker_named(tmp_path):
     with FakeToolServer(tmp_path / "address.json", iter([DROP, {"text": "there"}]).__next__) as server:
-        assert call(server.address_file).observations == [["OBSERVATION:", "\nthere"]]
+        assert "outputs: there" in call(server.address_file).observations[0][1]
         server.has_worker = False
         assert "no worker offers Point" in call(server.url).observations[0][1]
 
