@@ -106,21 +106,33 @@ class Algorithm(ABC):
         """Builds one mini-batch from groups, which are keyed by their index in the step.
 
         Answers whose advantage is zero are left out, unless the loss needs them. They still count in the loss's
-        denominator.
+        denominator, unlike the cut-off answers that `algorithm.skip_truncated` leaves out.
         """
-        answers = sum(len(group.indices_by_episode()) for group in groups.values())
-        tokens = sum(trajectory.target_count for group in groups.values() for trajectory in group.trajectories)
+        counted = {index: self._episodes_in_the_loss(group) for index, group in groups.items()}
+        answers = sum(map(len, counted.values()))
+        kept = {index: [each for episode in episodes for each in episode] for index, episodes in counted.items()}
+        tokens = sum(groups[index].trajectories[each].target_count for index in groups for each in kept[index])
         items = []
         for index, group in groups.items():
             old_is_sampled = group.is_external or self.settings.old_logprobs == "sampler"
-            weights = 1 / self._denominators(group, answers, tokens)
+            weights = np.zeros(len(group.trajectories))
+            weights[kept[index]] = 1 / self._denominators(group, answers, tokens)[kept[index]]
             for trajectory, advantage, weight in zip(group.trajectories, self.advantages(group), weights, strict=True):
                 columns = _columns(trajectory, advantage, weight, old_is_sampled)
                 items.append(TrainingItem(trajectory, index, columns))
-        if self._trains_on_every_answer():
-            return items
-        # Keep one answer even if all advantages are zero, so that every step measures the sampler-trainer gap.
-        return [item for item in items if item.columns[ADVANTAGES].any()] or items[:1]
+        needed = [item for item in items if not self.settings.skip_truncated or item.columns[LOSS_WEIGHTS].any()]
+        if not self._trains_on_every_answer():
+            needed = [item for item in needed if item.columns[ADVANTAGES].any()]
+        # Keep one answer even if none gives a gradient, so that every step measures the sampler-trainer gap.
+        return needed or items[:1]
+
+    def _episodes_in_the_loss(self, group: TrajectoryGroup) -> list[list[int]]:
+        """Returns the indices of each episode's trajectories, without the episodes that are skipped as cut off."""
+        return [
+            list(episode)
+            for episode in group.indices_by_episode()
+            if not (self.settings.skip_truncated and any(group.trajectories[each].truncated for each in episode))
+        ]
 
     def _trains_on_every_answer(self) -> bool:
         """Returns whether answers with zero advantage must be trained on, because some loss term applies to them."""
@@ -209,7 +221,7 @@ class PolicyGradient(Algorithm):
         losses, gap_metrics = with_importance_weights(losses, logprobs, columns[OLD_LOGPROBS], targets, self.settings)
 
         if teacher.path and teacher.top_k:
-            teacher_metrics["teacher_top_k_kl"] = top_k_kl(targets)
+            teacher_metrics["teacher_top_k_kl"] = top_k_kl(targets, teacher)
             losses = losses + teacher.weight * teacher_metrics["teacher_top_k_kl"]
         return losses, metrics | region_metrics | gap_metrics | teacher_metrics
 

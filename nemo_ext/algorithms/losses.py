@@ -3,6 +3,7 @@
 docs/algorithms.md gives the formulas.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
@@ -66,9 +67,7 @@ def with_penalties(
     """Returns each token's loss with the recipe's KL penalty and entropy bonus applied, and their per-token metrics."""
     metrics = {"approx_entropy": entropy}
     if REFERENCE_LOGPROBS in targets and settings.kl_coef:
-        log_ratio = _bounded(targets[REFERENCE_LOGPROBS] - logprobs)
-        penalty = log_ratio.expm1() - log_ratio
-        metrics["kl_penalty"] = penalty if settings.kl_cap is None else penalty.clamp(max=settings.kl_cap)
+        metrics["kl_penalty"] = _kl_penalty(logprobs, targets, settings)
         losses = losses + settings.kl_coef * metrics["kl_penalty"]
     if settings.entropy_coef:
         losses = losses - settings.entropy_coef * entropy
@@ -99,7 +98,7 @@ def outside_trust_region(logprobs: Tensor, sampled: Tensor, direction: Tensor | 
 def with_importance_weights(
     losses: Tensor, logprobs: Tensor, old: Tensor, targets: Targets, settings: AlgorithmSettings
 ) -> TokenLosses:
-    """Returns the token losses with truncated importance weights applied, and metrics of the sampler-trainer gap.
+    """Returns the token losses with limited importance weights applied, and metrics of the sampler-trainer gap.
 
     A weight is the old policy's probability over the sampler's, for the token or for its whole answer. With
     `algorithm.importance_sampling: none`, the losses are unchanged and the gap is only measured.
@@ -117,9 +116,35 @@ def with_importance_weights(
         gap = _bounded(old - _fill_missing(sampled, old))
         if settings.importance_sampling == "sequence":
             gap = _bounded(answer_sum(gap, targets[ANSWER_INDEX]))
-        metrics["importance_weight"] = gap.exp().clamp(max=settings.importance_cap)
+        metrics["importance_weight"] = _limited_weights(gap, targets, settings)
         losses = losses * metrics["importance_weight"]
     return losses, metrics
+
+
+def _kl_penalty(logprobs: Tensor, targets: Targets, settings: AlgorithmSettings) -> Tensor:
+    """Returns each token's estimate of the KL divergence from the reference model, times any ratio, and capped."""
+    difference = targets[REFERENCE_LOGPROBS] - logprobs
+    log_ratio = _bounded(difference)
+    if settings.kl_estimator == "k3":
+        penalty = log_ratio.expm1() - log_ratio
+    else:
+        penalty = -log_ratio if settings.kl_estimator == "k1" else log_ratio.square() / 2
+    if settings.kl_ratio != "none":
+        sampled = targets.get(SAMPLER_LOGPROBS) if settings.kl_ratio == "sampler" else None
+        ratio = _bounded(logprobs - _fill_missing(sampled, logprobs.detach())).exp()
+        # A token whose log-ratio was clamped gets no gradient through the ratio either.
+        penalty = penalty * torch.where(log_ratio == difference, ratio, ratio.detach())
+    return penalty if settings.kl_cap is None else penalty.clamp(-settings.kl_cap, settings.kl_cap)
+
+
+def _limited_weights(log_weights: Tensor, targets: Targets, settings: AlgorithmSettings) -> Tensor:
+    """Returns each token's importance weight, with those outside the recipe's limits clamped or made 0."""
+    weights, floor, cap = log_weights.exp(), settings.importance_floor, settings.importance_cap or math.inf
+    if settings.importance_outside == "clamp":
+        return weights.clamp(floor, cap)
+    by_answer = settings.importance_outside == "zero_answer"
+    judged = answer_mean(log_weights, targets[ANSWER_INDEX]).exp() if by_answer else weights
+    return weights * ((judged >= floor) & (judged <= cap))
 
 
 def _ratio(log_ratio: Tensor, answer_index: Tensor, settings: AlgorithmSettings) -> Tensor:

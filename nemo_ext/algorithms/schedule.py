@@ -10,7 +10,10 @@ def learning_rate(step: int, last_step: int, settings: Train) -> float:
 
     The rate peaks at the end of the warm-up, or on the first step if there is none, and then decays until `last_step`.
     """
-    peak = max(settings.warmup_steps, 1)
+    start = settings.warmup_start
+    peak = max(settings.warmup_steps, 1) if start is None else settings.warmup_steps + 1
+    if step < peak and start is not None:
+        return settings.lr * (start + (1 - start) * (step - 1) / settings.warmup_steps)
     if step <= peak:
         return settings.lr * step / peak
     progress = min((step - peak) / max(last_step - peak, 1), 1)

@@ -43,9 +43,16 @@ class AlgorithmSettings(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What is subtracted from an answer's reward to give its advantage: the mean reward of its whole group, or of the
     other answers in the group."""
-    normalize_advantages: bool | Literal["mean"] = True
+    normalize_advantages: bool | Literal["mean", "leave_one_out"] = True
     """Whether to divide each advantage by the standard deviation of its group's rewards. With `mean`, the divisor is
-    the group's mean reward minus its lowest, which [favours hard prompts](algorithms.md#exploration)."""
+    the group's mean reward minus its lowest, which [favours hard prompts](algorithms.md#exploration). With
+    `leave_one_out`, it is the standard deviation of the other answers' rewards, as in NeMo-RL."""
+    truncated_reward_scale: Fraction = 1.0
+    """The factor by which a cut-off answer's reward is multiplied before advantages are computed. The logged rewards
+    are not changed."""
+    skip_truncated: bool = False
+    """Whether to leave cut-off answers out of the loss, as in DAPO's overlong filtering. Their rewards still count in
+    their group's advantages."""
     ratio: Literal["token", "sequence", "sequence_token"] = "token"
     """How the ratio of the new policy's probability to the old one's is taken: for each token, once for the whole
     answer (GSPO), or with the whole answer's value but each token's own gradient (GSPO-token)."""
@@ -68,6 +75,12 @@ class AlgorithmSettings(Section):
     kl_cap: PositiveFloat | None = 10.0
     """The upper limit on one token's KL penalty. A token above the limit gets no gradient from the penalty. `null`
     means no limit."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """Which [estimate of the KL divergence](algorithms.md#a-tokens-loss) the penalty is."""
+    kl_ratio: Literal["none", "policy", "sampler"] = "none"
+    """Whether the KL penalty is multiplied by a ratio, so that its gradient allows for the tokens having been sampled.
+    `policy` is a ratio of value 1 with the policy's gradient, as in NeMo-RL. `sampler` is the policy's probability over
+    the sampler's."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus in the loss."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
@@ -80,8 +93,14 @@ class AlgorithmSettings(Section):
     importance_sampling: Literal["none", "token", "sequence"] = "none"
     """Whether to multiply the loss of each token, or of each answer, by the trainer's probability over the sampler's.
     With `rollout.max_staleness` or `rollout.overlap`, the default is `token`."""
-    importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    """The upper limit at which the weight from `algorithm.importance_sampling` is truncated."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """The upper limit on the weight from `algorithm.importance_sampling`. `null` means no limit."""
+    importance_floor: Fraction = 0.0
+    """The lower limit on the weight from `algorithm.importance_sampling`."""
+    importance_outside: Literal["clamp", "zero", "zero_answer"] = "clamp"
+    """What becomes of an importance weight outside its limits. `clamp` moves it to the limit, and `zero` makes it 0
+    (IcePop). `zero_answer` makes all of an answer's weights 0 if their geometric mean is outside, and limits no
+    other."""
     dynamic_sampling: NonNegativeInt = 0
     """The most extra batches that a step may generate to replace groups whose answers all have the same score, as in
     DAPO. 0 keeps such groups."""
@@ -198,8 +217,10 @@ class AlgorithmSettings(Section):
             raise ValueError(f"mini_batches ({self.mini_batches}) is above prompts_per_step ({self.prompts_per_step})")
         if self.dynamic_sampling and (self.answers == 1 or not self.is_rl):
             raise ValueError("dynamic_sampling needs groups of several answers")
-        if self.normalize_advantages == "mean" and (self.answers == 1 or not self.is_rl):
-            raise ValueError("normalize_advantages=mean needs groups of several answers")
+        if isinstance(self.normalize_advantages, str) and (self.answers == 1 or not self.is_rl):
+            raise ValueError(f"normalize_advantages={self.normalize_advantages} needs groups of several answers")
+        if self.importance_outside == "zero_answer" and self.importance_sampling == "sequence":
+            raise ValueError("importance_outside=zero_answer needs importance_sampling=token")
         if self.dual_clip and self.clip == "weight":
             raise ValueError("dual_clip needs clip=objective")
         return self
@@ -214,6 +235,12 @@ class AlgorithmSettings(Section):
             raise ValueError(f"advantage needs groups with rewards, which {self.name} does not learn from")
         if self.uses_preference_pairs and (self.loss or self.kl_coef or self.entropy_coef):
             raise ValueError("dpo has a loss of its own for each pair, and takes no loss, kl_coef or entropy_coef")
+        if (self.importance_floor or self.importance_outside != "clamp") and self.importance_sampling == "none":
+            raise ValueError("importance_floor and importance_outside need importance_sampling")
+        if self.truncated_reward_scale != 1 and (self.advantage or self.name in ("sft", "dpo", "spo", "distill")):
+            raise ValueError("truncated_reward_scale applies only to the built-in advantage of a group's rewards")
+        if not self.is_rl and (self.skip_truncated or self.kl_ratio != "none"):
+            raise ValueError(f"skip_truncated and kl_ratio apply to sampled answers, and {self.name} samples none")
         if self.dpo_sft_coef and not self.uses_preference_pairs:
             raise ValueError("dpo_sft_coef needs name=dpo")
         return self

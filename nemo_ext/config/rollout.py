@@ -16,6 +16,9 @@ class Rollout(Section):
     max_new_tokens: PositiveInt = 1024
     """The most tokens in an answer. With tools, this counts everything after the prompt: the model's turns, the
     observations and their images."""
+    max_total_tokens: PositiveInt | None = None
+    """The most tokens in a prompt and its answer together, so that a longer prompt leaves less room for the answer. It
+    must be above `data.max_tokens`. By default only the two separate limits apply."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature for training. The trainer computes its log-probs at the same temperature."""
     top_p: float = 1.0

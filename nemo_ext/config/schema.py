@@ -81,10 +81,12 @@ class Recipe(Section):
     def longest_sequence(self) -> int:
         """The most tokens that one sequence can have.
 
-        That is `data.max_tokens` plus, for RL, the longest answer allowed in training or validation.
+        That is `data.max_tokens` plus, for RL, the longest answer allowed in training or validation, up to
+        `rollout.max_total_tokens`.
         """
         answer = max(self.rollout.max_new_tokens, self.validation.max_new_tokens or 0)
-        return self.data.max_tokens + answer * self.algorithm.is_rl
+        longest = self.data.max_tokens + answer * self.algorithm.is_rl
+        return min(longest, self.rollout.max_total_tokens or longest)
 
     @property
     def longest_pack(self) -> int:
@@ -180,6 +182,12 @@ class Recipe(Section):
             raise ValueError(
                 f"data.trajectories cannot be trained with {self.algorithm.name}, or with dynamic sampling"
             )
+        return self
+
+    @check_section(mode="after")
+    def _check_room_for_an_answer(self) -> Self:
+        if (total := self.rollout.max_total_tokens) and total <= self.data.max_tokens:
+            raise ValueError(f"rollout.max_total_tokens ({total}) must be above data.max_tokens")
         return self
 
     @check_section(mode="after")

@@ -1,10 +1,11 @@
 """The recipe's `teacher` section, which configures on-policy distillation."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import model_validator as check_section
 
-from nemo_ext.config.section import Section
+from nemo_ext.config.section import Fraction, Section
 
 
 class TeacherParallel(Section):
@@ -32,6 +33,17 @@ class Teacher(Section):
     top_k: NonNegativeInt = 32
     """The number of the teacher's likeliest tokens over which the distillation term takes the forward KL. With 0, the
     term is the reverse KL on the sampled token instead."""
+    reverse_share: Fraction = 0.0
+    """The share of the term over `teacher.top_k` tokens that is the reverse KL. The rest is the forward KL."""
+    tail: Literal["merged", "dropped"] = "merged"
+    """What becomes of the tokens beyond `teacher.top_k`. `merged` counts them as one more outcome. `dropped` leaves
+    them out and normalises both models' probabilities again, as NeMo-RL does."""
     parallel: TeacherParallel = TeacherParallel()
     expert_layout: Literal["released", "transformers"] | None = None
     """How the teacher's files store the expert matrices; see `model.expert_layout`."""
+
+    @check_section(mode="after")
+    def _check_top_k_options(self) -> Self:
+        if not self.top_k and (self.reverse_share or self.tail != "merged"):
+            raise ValueError("reverse_share and tail need teacher.top_k above 0")
+        return self

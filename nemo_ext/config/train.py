@@ -17,6 +17,9 @@ class Train(Section):
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises linearly to `train.lr`."""
+    warmup_start: Fraction | None = None
+    """The first step's learning rate, as a fraction of `train.lr`. The peak then comes on the step after the warm-up,
+    as in NeMo-RL and verl. By default the first step has `train.lr` over `train.warmup_steps`."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     final_lr_fraction: Fraction = 0.1

@@ -52,10 +52,10 @@ def _moe_with_shared_expert(experts: int, top_k: int, width: int) -> dict[str, i
     return {"num_experts": experts, "num_experts_per_tok": top_k} | widths
 
 
-def _text_only(text: dict[str, Any]) -> dict[str, Any]:
+def _text_only(text: dict[str, Any], tied: bool = False) -> dict[str, Any]:
     """Returns the config of the text-only Qwen3 model with these decoder sizes."""
     model_type = "qwen3_moe" if "num_experts" in text else "qwen3"
-    return text | {"model_type": model_type, "head_dim": 128, "norm_topk_prob": True, "tie_word_embeddings": False}
+    return text | {"model_type": model_type, "head_dim": 128, "norm_topk_prob": True, "tie_word_embeddings": tied}
 
 
 _QWEN3_5 = {
@@ -65,6 +65,7 @@ _QWEN3_5 = {
     | {"tie_word_embeddings": True},
     "4B": _qwen3_5(_text(2560, 32, 16, 4, intermediate_size=9216), 32, (24, 1024, 4096, 16))
     | {"tie_word_embeddings": True},
+    "9B": _qwen3_5(_text(4096, 32, 16, 4, intermediate_size=12288), 32),
     "27B": _qwen3_5(_text(5120, 64, 24, 4, intermediate_size=17408), 48),
     "35B-A3B": _qwen3_5(_text(2048, 40, 16, 2, **_moe_with_shared_expert(256, 8, 512)), 32),
     "122B-A10B": _qwen3_5(_text(3072, 48, 32, 2, **_moe_with_shared_expert(256, 8, 1024)), 64),
@@ -98,6 +99,16 @@ RELEASED |= {f"Qwen/Qwen3.5-{size}": config for size, config in _QWEN3_5.items()
 RELEASED |= {
     f"Qwen/Qwen3-{size}": _text_only(_QWEN3[size]["text_config"]) for size in ("8B", "32B", "30B-A3B", "235B-A22B")
 }
+_SMALL_QWEN3 = {
+    "Qwen/Qwen3-0.6B": _text(1024, 28, 16, 8, intermediate_size=3072),
+    "Qwen/Qwen3-1.7B": _QWEN3["2B"]["text_config"],
+    "Qwen/Qwen3-4B": _QWEN3["4B"]["text_config"],
+}
+RELEASED |= {name: _text_only(text, tied=True) for name, text in _SMALL_QWEN3.items()}
+# The models that were also released before post-training, with the same sizes.
+_WITH_A_BASE = (*_SMALL_QWEN3, "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-9B", "Qwen/Qwen3.5-35B-A3B")
+RELEASED |= {f"{name}-Base": RELEASED[name] for name in _WITH_A_BASE}
 
 # The models whose sizes above have not been compared with their published config.json.
-UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2")} | {"Qwen/Qwen3.5-2B", "Qwen/Qwen3.5-4B"}
+UNVERIFIED = {name for name in RELEASED if name.startswith("Qwen/Qwen2") or name.endswith("-Base")}
+UNVERIFIED |= {*_SMALL_QWEN3, "Qwen/Qwen3.5-2B", "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-9B"}

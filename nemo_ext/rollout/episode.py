@@ -35,6 +35,7 @@ class EpisodeSettings:
     max_videos: int = 0
     max_tokens: int = 0  # the most tokens in an agent's request and its reply together
     max_replies: int = 0  # the most replies in an agent's episode
+    max_total_tokens: int | None = None  # the most tokens in a prompt and all that follows it
     # The cache of tokenised observations. Each has its tokens without the images, and the images' start positions.
     _contexts: dict[str, tuple[Trajectory, list[int]]] = field(default_factory=dict)
 
@@ -146,7 +147,9 @@ class Episode:
     @property
     def tokens_left(self) -> int:
         """The number of tokens left in the episode's budget, which both sampled tokens and observations use up."""
-        return self.rules.sampling.max_new_tokens - self.sampled_tokens - sum(map(len, self._observations))
+        budget, total = self.rules.sampling.max_new_tokens, self.rules.max_total_tokens
+        budget = min(budget, total - len(self.prompt)) if total else budget
+        return budget - self.sampled_tokens - sum(map(len, self._observations))
 
     async def take_turn(self, inference: Inference, seed: Seed) -> Turn:
         """Samples the policy's next turn, records it in the episode, and returns it.

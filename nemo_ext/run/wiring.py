@@ -101,6 +101,7 @@ def training_rules(recipe: Recipe, model: Pretrained) -> EpisodeSettings:
         rollout.max_videos,
         recipe.longest_sequence,
         rollout.agent_max_replies,
+        max_total_tokens=rollout.max_total_tokens,
     )
 
 

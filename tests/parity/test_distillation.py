@@ -8,6 +8,7 @@ import torch
 
 from nemo_ext.algorithms.distillation import top_k_kl
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.teacher import Teacher
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.kernels.logprobs import SoftmaxSettings
 from nemo_ext.models.kernels.top_tokens import picked_logprobs
@@ -108,7 +109,7 @@ def test_in_bf16_the_top_k_gradient_holds_for_a_student_that_is_surer_than_its_t
     def gradient(dtype):
         given = hidden.detach().to(dtype).requires_grad_()
         ours = picked_logprobs(given, weight.to(dtype), ids, SoftmaxSettings(1.0, torch.tensor([], dtype=torch.long)))
-        top_k_kl({"teacher_top_logprobs": theirs, "top_logprobs": ours}).sum().backward()
+        top_k_kl({"teacher_top_logprobs": theirs, "top_logprobs": ours}, Teacher()).sum().backward()
         return given.grad.float()
 
     def plain(dtype):

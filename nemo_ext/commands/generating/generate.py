@@ -82,6 +82,8 @@ class _Job:
         """
         recipe = self._sampler.recipe
         tasks = [reward.task for reward in recipe.rewards]
+        # Left out while it is not set, so that output from before the key existed still resumes.
+        rollout_keys = _ROLLOUT_IDENTITY_KEYS | ({"max_total_tokens"} if recipe.rollout.max_total_tokens else set())
         inputs = {
             "the weights": self._sampler.fingerprint(),
             "the file": self._dataset.rows.fingerprint() + self._source,
@@ -90,7 +92,7 @@ class _Job:
             "run.seed": recipe.run.seed,
             "rewards": recipe.rewards if set(tasks) == {None} else (recipe.rewards, tasks),
             "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row"}),
-            "a key of rollout": recipe.rollout.model_dump(include=_ROLLOUT_IDENTITY_KEYS),
+            "a key of rollout": recipe.rollout.model_dump(include=rollout_keys),
             "a key of tools": recipe.tools.model_dump(include=_TOOLS_IDENTITY_KEYS),
         }
         return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in inputs.items()}

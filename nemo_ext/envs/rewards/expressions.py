@@ -76,6 +76,19 @@ def same_for_math_verify(given: str, truth: str) -> bool:
         return _verify(*(_parse(f"\\boxed{{{text.strip('$ ')}}}") for text in (truth, given)))
 
 
+def found_by_math_verify(response: str, truth: str) -> bool:
+    """Whether math-verify, searching a whole response as its `math_metric` does, finds the true answer there.
+
+    Raises `TooCostly` if that exceeds the limit on CPU time.
+    """
+    from math_verify.parser import ExprExtractionConfig, LatexExtractionConfig
+
+    _strict_settings()
+    with _cpu_limit():
+        given = _parse(response, extraction_config=(ExprExtractionConfig(), LatexExtractionConfig()))
+        return _verify(_parse(f"\\boxed{{{truth}}}", extraction_config=(LatexExtractionConfig(),)), given)
+
+
 def _as_latex(text: str) -> str:
     """Rewrites Unicode symbols and plain-text maths, such as √2 or 1e5, as LaTeX that math-verify parses correctly."""
     for symbol, latex in _SYMBOLS.items():

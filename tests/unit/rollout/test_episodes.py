@@ -217,3 +217,9 @@ def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path
     assert len(sent) == 4 * (1 + 2 + 3) and len({image.content.place for image in sent}) == 1 + 4 * 2
     assert sum(routes) == sum(len(each) - 1 for each in trajectories) - 3 * len(episodes[0].prompt)
     assert all(np.array_equal(np.sort(each.routes), np.sort(reference.routes(each))) for each in trajectories)
+
+
+def test_a_prompt_uses_up_part_of_the_total_limit(model, tmp_path):
+    limits = ("data.max_tokens=1500", "rollout.max_total_tokens=1600")
+    (episode,) = scripted(model, [[TURN, "7"]], tmp_path, *limits)
+    assert episode.tokens_left == 1600 - len(episode.trajectory())
