@@ -20,12 +20,13 @@ _METRIC_WEIGHTS = "metric_weights"  # these turn a metric's mean over tokens int
 class Preferences(Algorithm):
     """The DPO algorithm. Each group is a pair: the chosen conversation, and then the rejected one.
 
-    The loss needs both conversations of a pair in the same micro-batch, which the packing planner ensures.
+    The loss needs both conversations of a pair in the same micro-batch, which the packing planner ensures. A
+    conversation may have several branches, which `TrajectoryGroup.episodes` then numbers 0 or 1.
     """
 
     def advantages(self, group: TrajectoryGroup) -> list[np.ndarray]:
         """Returns +1 for the chosen conversation and -1 for the rejected one, which are their signs in DPO's margin."""
-        return [np.array(1.0), np.array(-1.0)]
+        return [np.array(-1.0 if side else 1.0) for side in _sides(group)]
 
     def token_losses(self, logprobs: Tensor, entropy: Tensor, targets: Targets, objective: Objective) -> TokenLosses:
         """Returns each target token's DPO loss, with any SFT term, and the preference margin and accuracy as metrics.
@@ -49,7 +50,9 @@ class Preferences(Algorithm):
         return -F.logsigmoid(self.settings.dpo_beta * torch.tensor(gains)).numpy()
 
     def _mini_batch(self, groups: dict[int, TrajectoryGroup]) -> MiniBatch:
-        counts = np.array([[each.target_count for each in group.trajectories] for group in groups.values()])
+        counts = np.array(
+            [np.bincount(_sides(pair), [each.target_count for each in pair.trajectories]) for pair in groups.values()]
+        )
         items = []
         for (index, group), own in zip(groups.items(), counts, strict=True):
             weight = 1 / (len(groups) * own.sum())
@@ -64,3 +67,8 @@ class Preferences(Algorithm):
                 columns = {name: np.broadcast_to(value, trajectory.target_count) for name, value in values.items()}
                 items.append(TrainingItem(trajectory, index, dict(trajectory.columns) | columns))
         return items
+
+
+def _sides(pair: TrajectoryGroup) -> list[int]:
+    """Returns 0 for each trajectory of a pair's chosen conversation, and 1 for each of the rejected one."""
+    return pair.episodes or [0, 1]

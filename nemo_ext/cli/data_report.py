@@ -36,8 +36,12 @@ def show_data_report(report: dict[str, Any]) -> None:
 
 def _show_row(row: dict[str, Any]) -> None:
     """Prints one decoded row, with its targets in brackets and runs of a repeated special token shortened."""
-    text = "".join(f"⟦{run['text']}⟧" if run["is_target"] else run["text"] for run in row["runs"])
-    text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
     print(f"--- {row['row']}" + (", with the tokens that carry loss in ⟦ ⟧" if row["targets"] else ""))
-    print(_UNPRINTABLE.sub(lambda character: repr(character[0])[1:-1], text))
+    branches = [*row.get("earlier_branches", ()), row]
+    for number, branch in enumerate(branches, start=1):
+        if len(branches) > 1:
+            print(f"--- branch {number} of {len(branches)}")
+        text = "".join(f"⟦{run['text']}⟧" if run["is_target"] else run["text"] for run in branch["runs"])
+        text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
+        print(_UNPRINTABLE.sub(lambda character: repr(character[0])[1:-1], text))
     print(f"--- answer: {row['answer']!r}\n")

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from nemo_ext.config.data import VideoSettings, as_sources
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import RowError, Rows, SetAside
@@ -75,8 +77,9 @@ def _read_without_model(rows: Rows, index: int, recipe: Recipe) -> tuple[Sample,
         asked = sample.as_prompt() if recipe.algorithm.is_rl else sample.as_demonstration()
         if not recipe.algorithm.is_rl and (reason := why_nothing_to_learn(asked)):
             raise SetAside(*rows.place(index), reason, asked.warnings)
+        sample = sample.with_prompts(None, None)
         hashes = {ref: _content_hash(finder, ref, recipe.data.video) for ref in dict.fromkeys(sample.media)}
-        return replace(sample.with_prompts(None, None), warnings=asked.warnings), [hashes[ref] for ref in sample.media]
+        return replace(sample, warnings=asked.warnings), [hashes[ref] for ref in sample.media]
 
 
 def _content_hash(finder: MediaFinder, ref: ImageRef | VideoRef, settings: VideoSettings) -> str:
@@ -91,24 +94,26 @@ def _content_hash(finder: MediaFinder, ref: ImageRef | VideoRef, settings: Video
 
 
 def _decoded_row(example: "Example", dataset: "Dataset") -> dict[str, Any]:
-    """Returns an example's tokens decoded to text, both whole and split into spans with and without loss."""
-    tokens, decode = example.tokens, dataset.encoder.chat.tokenizer.decode
-    runs = [
-        {"text": decode(tokens.token_ids[start:stop].tolist()), "is_target": bool(tokens.is_target[start])}
-        for start, stop in tokens.runs()
-    ]
-    return {
-        "row": example.sample.id,
-        "text": decode(tokens.token_ids.tolist()),
-        "targets": [run["text"] for run in runs if run["is_target"]],
-        "answer": example.sample.answer,
-        "runs": runs,
-    } | ({"rejected": _decoded_row(_rejected_example(example), dataset)} if example.rejected else {})
+    """Returns an example's tokens decoded to text, both whole and split into spans with and without loss.
 
+    The text is that of the conversation's last branch, and `targets` lists the trained spans of all its branches.
+    """
+    decode = dataset.encoder.chat.tokenizer.decode
 
-def _rejected_example(example: "Example") -> "Example":
-    """Returns the rejected conversation of a preference pair as an example of its own."""
-    return replace(example, tokens=example.trajectories[1], rejected=None)
+    def decoded(tokens: Trajectory) -> dict[str, Any]:
+        runs = [
+            {"text": decode(tokens.token_ids[start:stop].tolist()), "is_target": bool(tokens.is_target[start])}
+            for start, stop in tokens.runs()
+        ]
+        return {"text": decode(tokens.token_ids.tolist()), "runs": runs}
+
+    def conversation(branches: Sequence[Trajectory]) -> dict[str, Any]:
+        *earlier, last = map(decoded, branches)
+        targets = [run["text"] for branch in (*earlier, last) for run in branch["runs"] if run["is_target"]]
+        described = {"row": example.sample.id, "targets": targets, "answer": example.sample.answer} | last
+        return described | ({"earlier_branches": earlier} if earlier else {})
+
+    return conversation(example.branches) | ({"rejected": conversation(example.rejected)} if example.rejected else {})
 
 
 def _open_with_model(recipe: Recipe, file: str, model: str) -> "Dataset":

@@ -32,6 +32,7 @@ from nemo_ext.run.setup import (
     think_tag_warnings,
 )
 from nemo_ext.run.start import check_start_from
+from nemo_ext.run.teacher import require_same_tokens, turn_mark_warnings
 from nemo_ext.system.files import write_json
 from nemo_ext.trainer.storage import storage_seconds
 
@@ -114,6 +115,9 @@ def make_plan(recipe: Recipe, search_faster: bool = False, try_rewards: bool = F
             recipe = recipe.changed(
                 "teacher", path=str(folder_with_config(recipe.teacher.path, Path(scratch) / "teacher"))
             )
+            if model.has_tokenizer and (teacher := Pretrained(str(recipe.teacher.path))).has_tokenizer:
+                require_same_tokens(recipe, model, teacher)
+                notes += turn_mark_warnings(recipe, model, teacher)
         needed = model.family.gpu_packages if recipe.cluster.has_gpus else ()
         notes += [f"{name} is not installed here" for name in needed if not installed_version(name)]
         if recipe.model.path in UNVERIFIED and model.folder == Path(scratch):
@@ -180,7 +184,7 @@ def _check_data(recipe: Recipe, model: Pretrained) -> list[str]:
             notes.append(f"{source.path} is on the hub, and was not read; `nemo-ext submit` checks it")
         elif source.path.startswith(PREFIX):
             continue
-        elif any(any(folder.glob("tokenizer*")) for folder in model.folders):
+        elif model.has_tokenizer:
             dataset = open_data([source], recipe.without_a_teacher(), model)
             dataset.check_first_rows()
             if dataset.has_videos:

@@ -19,4 +19,5 @@ class EndpointSettings(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 0
     """The port that the chat completions server listens on. With 0, a free port is chosen."""
     max_request_mb: PositiveFloat = 64
-    """The largest request that the server accepts, in MiB, including its base64 images."""
+    """The largest request that the server accepts, in MiB, including its base64 images. Those that an agent was given
+    in `messages` do not count."""

@@ -21,7 +21,7 @@ from nemo_ext.core.token_columns import TURN_WEIGHTS
 from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.grounding import GROUNDING_TOKENS, BoxFormat
 from nemo_ext.data.images import ImageResizer
-from nemo_ext.data.sample import Message, Sample, VideoRef
+from nemo_ext.data.sample import Message, Sample, VideoRef, first_user_turn
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.data.videos import VideoReader
 
@@ -40,8 +40,8 @@ class ChatEncoder:
     """Turns conversations into token ids, a loss mask and image positions, using a checkpoint's chat template.
 
     The encoder also creates the model's image resizer and video reader. `end_of_turn_id` is the token that ends an
-    assistant turn. `prefill` is any text that the generation prompt adds after the assistant's header, such as
-    `<think>`.
+    assistant turn. `turn_opening` is the generation prompt, and `prefill` is any text that it has after the assistant's
+    header, such as `<think>`.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class ChatEncoder:
         return self._tokenize(self._render(sample, open_turn=True, images=images), images, targets=[])
 
     def conversation(self, sample: Sample, images: Sequence[Image]) -> Trajectory:
-        """Tokenises a whole conversation for supervised training, with the loss on its assistant turns.
+        """Tokenises a whole conversation as one sequence, with the loss on its assistant turns.
 
         Each assistant turn is trained together with its end-of-turn token, unless the dataset row excludes it from the
         loss. If a trained turn has a weight other than 1, the result has each trained token's weight under
@@ -134,24 +134,63 @@ class ChatEncoder:
         if len(targets) != len(turns):
             raise UserError(f"the chat template merges or drops assistant turns, so {marks[0]} cannot be applied")
         trained = {span: turn.weight for span, turn in zip(targets, turns, strict=True) if not turn.loss_excluded_by}
-        tokens = self._tokenize(text, images, list(trained))
-        if all(weight == 1 for weight in trained.values()):
-            return tokens
-        lengths = [stop - start for start, stop in tokens.runs() if tokens.is_target[start]]
-        return replace(tokens, columns={TURN_WEIGHTS: np.repeat(np.array([*trained.values()], np.float32), lengths)})
+        return self._with_weights(text, images, trained)
 
-    def dropped_text_warnings(self, sample: Sample) -> list[str]:
-        """Returns a warning for each text in a conversation that the chat template drops, such as earlier reasoning."""
+    def branches(self, sample: Sample, images: Sequence[Image]) -> list[Trajectory]:
+        """Tokenises a conversation for supervised training, so that each assistant turn is trained as if it were last.
+
+        Most templates write a turn in the same way whatever follows it, and then the result is the one sequence of
+        `conversation`. A template that thinks drops a turn's reasoning once the user has spoken again. Such a turn
+        gets a sequence of its own, a branch, and is only context in the later ones. The branches are in the order of
+        their turns, and every trained turn carries loss in exactly one.
+        """
+        places = [index for index, message in enumerate(sample.messages) if message.role == "assistant"]
+        if places in ([], [len(sample.messages) - 1]):
+            return [self.conversation(sample, images)]
+        # Each branch's text and images, and the weights of its trained turns by their range of characters.
+        found: list[tuple[str, Sequence[Image], dict[tuple[int, int], float]]] = []
+        found.append((self._render(sample, open_turn=False, images=images), images, {}))
+        for number, place in reversed(list(enumerate(places))):
+            if (turn := sample.messages[place]).loss_excluded_by:
+                continue
+            so_far = _up_to(sample, place)
+            shown = images[: len(so_far.media)]
+            text = self._render(so_far, open_turn=False, images=shown)
+            spans = [each.span(1) for each in self._assistant_turn.finditer(text)]
+            if len(spans) != sum(message.role == "assistant" for message in so_far.messages):
+                return [self.conversation(sample, images)]  # the template merges turns, so none stands alone
+            start, stop = spans[number]
+            if not found[-1][0].startswith(text[:stop]):
+                found.append((text, shown, {}))
+            found[-1][2][start, stop] = turn.weight
+        trained = [self._with_weights(*branch) for branch in reversed(found) if branch[2]]
+        return trained or [self.conversation(sample, images)]
+
+    def dropped_text_warnings(self, sample: Sample, is_trained: bool) -> list[str]:
+        """Returns a warning for each text in a conversation that the chat template drops, such as earlier reasoning.
+
+        If the conversation `is_trained`, an assistant turn loses only what is also missing from its own branch.
+        """
         if [message.role for message in sample.messages] in (["user"], ["system", "user"]):
             return []
-        text, position, warnings = self._render(sample, open_turn=False).replace(_ESCAPE, ""), 0, []
+        dropped = self._dropped_text(sample)
+        for index in {index for index, _ in dropped}:
+            turn = sample.messages[index]
+            if is_trained and turn.role == "assistant" and not turn.loss_excluded_by:
+                alone = self._dropped_text(_up_to(sample, index))
+                dropped = [each for each in dropped if each[0] != index or each in alone]
+        return [f"the model's chat template leaves out {kind}" for _, kind in dropped]
+
+    def _dropped_text(self, sample: Sample) -> list[tuple[int, str]]:
+        """Returns the message's index and a description for each text that is missing from a rendered conversation."""
+        text, position, dropped = self._render(sample, open_turn=False).replace(_ESCAPE, ""), 0, []
         for index, message in enumerate(sample.messages):
             for kind, piece in _pieces_to_show(message, is_first=index == 0):
                 if (found := text.find(piece, position)) < 0:
-                    warnings.append(f"the model's chat template leaves out {kind}")
+                    dropped.append((index, kind))
                 else:
                     position = found + len(piece)
-        return warnings
+        return dropped
 
     def trains_empty_reasoning(self, tokens: Trajectory) -> bool:
         """Whether a tokenised conversation would train the model to write an empty reasoning block.
@@ -192,8 +231,8 @@ class ChatEncoder:
     def _learn_turn_markers(self) -> None:
         """Probes the chat template to find how it opens and ends an assistant turn, and whether it renders tools.
 
-        Sets `prefill`, `end_of_turn_id` and the pattern that finds assistant turns in rendered text. Raises `UserError`
-        if the template does not delimit those turns with special tokens.
+        Sets `turn_opening`, `prefill`, `end_of_turn_id` and the pattern that finds assistant turns in rendered text.
+        Raises `UserError` if the template does not delimit those turns with special tokens.
         """
         # Some templates render only a list of parts, and nothing for content that is a plain string.
         self._takes_strings = _ESCAPE in self.tokenizer.render([{"role": "user", "content": _ESCAPE}])
@@ -212,7 +251,7 @@ class ChatEncoder:
         end = self._control.search(after)
         if end is None or not (self._control.search(header) or end[0] in asked):
             raise UserError("the chat template does not mark assistant turns with special tokens")
-        self.prefill = opening.removeprefix(header)
+        self.turn_opening, self.prefill = opening, opening.removeprefix(header)
         self.end_of_turn_id = self.tokenizer.special_token_ids[end[0]]
         # A user could type an assistant header that has no special token, so it only matches right after a turn ends.
         anchor = "" if self._control.search(header) else f"(?<={re.escape(asked[asked.rindex(end[0]) :])})"
@@ -268,6 +307,16 @@ class ChatEncoder:
             known[piece] = self.tokenizer.encode(piece.replace(_ESCAPE, ""), specials_as_text=_ESCAPE in piece)
         return known[piece]
 
+    def _with_weights(self, text: str, images: Sequence[Image], turns: dict[tuple[int, int], float]) -> Trajectory:
+        """Tokenises rendered text, with the loss on `turns`, which maps ranges of characters to their weights."""
+        spans = sorted(turns)
+        tokens = self._tokenize(text, images, spans)
+        if all(weight == 1 for weight in turns.values()):
+            return tokens
+        lengths = [stop - start for start, stop in tokens.runs() if tokens.is_target[start]]
+        weights = np.array([turns[span] for span in spans], np.float32)
+        return replace(tokens, columns={TURN_WEIGHTS: np.repeat(weights, lengths)})
+
     def _tokenize(self, text: str, images: Sequence[Image], targets: list[tuple[int, int]]) -> Trajectory:
         """Tokenises rendered text, and expands each image or video placeholder to its full number of tokens.
 
@@ -317,6 +366,11 @@ class ChatEncoder:
         if self._takes_strings and all(item["type"] == "text" for item in content):
             return {"role": message.role, "content": message.text, **message.extras}
         return {"role": message.role, "content": content or [{"type": "text", "text": ""}], **message.extras}
+
+
+def _up_to(sample: Sample, index: int) -> Sample:
+    """Returns a conversation without the messages after `index`. The first user turn stays, since templates need it."""
+    return replace(sample, messages=sample.messages[: max(index, first_user_turn(sample.messages)) + 1])
 
 
 def _escaped(token: re.Match) -> str:

@@ -24,6 +24,8 @@ LIST_COLUMNS = (
     "reward_model",
     "extra_info",
     "rejected_messages",
+    "rejected_images",
+    "rejected_videos",
     *IMAGES,
     *VIDEOS,
 )

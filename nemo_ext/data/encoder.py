@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
-from nemo_ext.core.trajectory import Trajectory
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.generated import unused_prompts
 from nemo_ext.data.grounding import with_objects
@@ -23,14 +23,26 @@ class Example:
 
     index: int  # the row's index in the dataset
     sample: Sample  # with the recipe's prompts and tools added
-    tokens: Trajectory
+    tokens: Trajectory  # the prompt, or the conversation's last branch; see `ChatEncoder.branches`
     finder: MediaFinder  # lets tools load the original images, at their size before resizing
-    rejected: Trajectory | None = None  # the tokenised rejected conversation, if the row is a preference pair
+    earlier_branches: tuple[Trajectory, ...] = ()  # for turns that the chat template rewrites once others follow
+    rejected: tuple[Trajectory, ...] = ()  # the rejected conversation's branches, if the row is a preference pair
+
+    @property
+    def branches(self) -> list[Trajectory]:
+        """The sequences that train the row's conversation, or the chosen one of a preference pair. Usually just one."""
+        return [*self.earlier_branches, self.tokens]
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        """The row's tokenised conversations: one, or the chosen and the rejected one of a preference pair."""
-        return [self.tokens] if self.rejected is None else [self.tokens, self.rejected]
+        """All of the row's sequences: its conversation's branches, and then those of any rejected conversation."""
+        return [*self.branches, *self.rejected]
+
+    def as_group(self) -> TrajectoryGroup:
+        """Returns the row as a group for SFT or DPO, in which the branches of a conversation count as one episode."""
+        episodes = [0] * len(self.branches) + [1] * len(self.rejected)
+        is_branched = len(set(episodes)) < len(episodes)
+        return TrajectoryGroup(self.sample.id, self.trajectories, episodes=episodes if is_branched else None)
 
 
 class Unusable(UserError):
@@ -85,7 +97,8 @@ class RowEncoder:
         """Tokenises a parsed dataset row, even if it is too long or has no assistant turn to train on."""
         images = RowMedia(finder, self.readers, len(sample.videos))
         sample = self._formatted(sample, images)
-        return Example(index, sample, self._tokens(sample, images), finder)
+        *earlier, last = self._branches(sample, images)
+        return Example(index, sample, last, finder, tuple(earlier))
 
     def usable(self, index: int, sample: Sample, finder: MediaFinder) -> Example:
         """Tokenises a parsed dataset row. Raises `Unusable` if it is too large or has nothing to learn from.
@@ -94,30 +107,35 @@ class RowEncoder:
         conversations of a preference pair are tokenised.
         """
         images = RowMedia(finder, self.readers, len(sample.videos))
-        asked, tokens = self._trainable(sample, images)
-        if not sample.rejected:
-            return Example(index, asked, tokens, finder)
-        _, rejected = self._trainable(replace(sample, messages=sample.rejected), images)
-        if tokens.columns or rejected.columns:
-            asked = asked.warned("DPO compares whole answers, so a turn's weight above 0 counts as 1")
-        return Example(index, asked, _with_loss_to_the_end(tokens), finder, _with_loss_to_the_end(rejected))
+        asked, branches = self._trainable(sample, images)
+        rejected: list[Trajectory] = []
+        if sample.rejected:
+            _, rejected = self._trainable(replace(sample, messages=sample.rejected), images)
+            if any(branch.columns for branch in (*branches, *rejected)):
+                asked = asked.warned("DPO compares whole answers, so a turn's weight above 0 counts as 1")
+            branches, rejected = _as_one_answer(branches), _as_one_answer(rejected)
+        return Example(index, asked, branches[-1], finder, tuple(branches[:-1]), tuple(rejected))
 
-    def _trainable(self, sample: Sample, images: RowMedia) -> tuple[Sample, Trajectory]:
-        """Formats and tokenises one conversation, and returns both. Raises `Unusable` if it is not trainable."""
+    def _trainable(self, sample: Sample, images: RowMedia) -> tuple[Sample, list[Trajectory]]:
+        """Formats and tokenises one conversation, and returns it with its branches.
+
+        Raises `Unusable` if it is not trainable.
+        """
         sample = self._formatted(sample, images)
         if reason := self._why_not_worth_encoding(sample, images):
             raise Unusable(reason, sample.warnings)
-        tokens = self._tokens(sample, images)
-        if len(tokens) > self.settings.max_tokens:
-            raise Unusable(self._too_long(f"{len(tokens)} tokens"), sample.warnings)
-        if not (self._as_prompts or tokens.target_count):
+        branches = self._branches(sample, images)
+        sample = sample.warned(*images.warnings)
+        if (longest := max(map(len, branches))) > self.settings.max_tokens:
+            raise Unusable(self._too_long(f"{longest} tokens"), sample.warnings)
+        if not (self._as_prompts or branches[-1].target_count):
             raise Unusable("has no assistant turn to learn from", sample.warnings)
-        if self.chat.trains_empty_reasoning(tokens):
+        if any(map(self.chat.trains_empty_reasoning, branches)):
             sample = sample.warned(
                 "a turn without reasoning is trained as an empty thought; if the template has it, "
                 "data.template_options.enable_thinking=false trains the answer alone"
             )
-        return sample, tokens
+        return sample, branches
 
     def _formatted(self, sample: Sample, images: RowMedia) -> Sample:
         """Formats a parsed row for the model: fills in bounding boxes, and adds the recipe's prompts and tools.
@@ -134,7 +152,8 @@ class RowEncoder:
         else:
             sample = sample.with_prompts(settings.system_prompt, settings.prompt_template, settings.images_first)
             sample = self._introduce_tools(sample)
-        return sample.warned(*self.readers.warnings(sample), *self.chat.dropped_text_warnings(sample))
+        dropped = self.chat.dropped_text_warnings(sample, is_trained=not self._as_prompts)
+        return sample.warned(*self.readers.warnings(sample), *dropped)
 
     def _why_not_worth_encoding(self, sample: Sample, images: RowMedia) -> str | None:
         """Returns why a dataset row cannot be trained on, if that is clear without tokenising it, or else None."""
@@ -158,16 +177,17 @@ class RowEncoder:
     def _too_long(self, length: str) -> str:
         return f"has {length}, and data.max_tokens, images included, is {self.settings.max_tokens}"
 
-    def _tokens(self, sample: Sample, images: RowMedia) -> Trajectory:
-        encode = self.chat.prompt if self._as_prompts else self.chat.conversation
-        return encode(sample, [images.resized(ref) for ref in sample.media])
+    def _branches(self, sample: Sample, images: RowMedia) -> list[Trajectory]:
+        resized = [images.resized(ref) for ref in sample.media]
+        return [self.chat.prompt(sample, resized)] if self._as_prompts else self.chat.branches(sample, resized)
 
 
-def _with_loss_to_the_end(tokens: Trajectory) -> Trajectory:
-    """Extends the loss mask of one conversation of a preference pair to its last token, and drops its turn weights.
+def _as_one_answer(branches: list[Trajectory]) -> list[Trajectory]:
+    """Drops the turn weights from one conversation of a preference pair, and extends its loss mask to its last token.
 
     As in TRL, whatever the chat template puts after the last turn, such as a newline, counts as part of the answer.
     """
-    is_target = tokens.is_target.copy()
+    *earlier, last = (replace(branch, columns={}) for branch in branches)
+    is_target = last.is_target.copy()
     is_target[np.flatnonzero(is_target)[-1] :] = True
-    return replace(tokens, is_target=is_target, columns={})
+    return [*earlier, replace(last, is_target=is_target)]

@@ -7,7 +7,7 @@ import os
 import re
 import urllib.request
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -23,6 +23,8 @@ from nemo_ext.data.limits import MAX_ASPECT, MAX_PIXELS, MAX_ROW_BYTES, MAX_THIN
 
 # Recognises base64 data by the signature of a PNG, JPEG, GIF, WebP, TIFF, BMP, MP4 or WebM file.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|SUkq|TU0A|Qk|AAAA.GZ0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}")
+ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # Pillow's formats whose further frames follow in time
+IS_ANIMATED = "is_animated"  # the key in a decoded image's `info` that says whether it is an animation's first frame
 _URL_SECONDS = 30
 _NO_DATA = 1e30  # values beyond this are missing pixels, which raster maps mark with the largest float
 
@@ -41,8 +43,8 @@ class MediaFinder:
     def find(self, location: str | bytes, what: str = "image") -> Path | bytes | str:
         """Resolves a media reference without downloading it: to a `Path`, to the embedded bytes, or to a URL string.
 
-        `what` names the kind of file in error messages. Raises `UserError` for a missing or ambiguous file, for invalid
-        base64, and for a URL unless `allow_urls` is set.
+        `what` names the kind of file in error messages, and a "video" may be a folder. Raises `UserError` for a missing
+        or ambiguous file, for invalid base64, and for a URL unless `allow_urls` is set.
         """
         if isinstance(location, bytes):
             return location
@@ -57,12 +59,15 @@ class MediaFinder:
             return location
         if location.startswith("file:"):
             location = unquote(urlparse(location).path)
-        own = _file_in(self.folders[0], location)
-        found = [own] if own else [path for folder in self.folders[1:] if (path := _file_in(folder, location))]
+        exists = os.path.exists if what == "video" and location else os.path.isfile
+        own = _path_in(self.folders[0], location, exists)
+        found = [own] if own else [path for folder in self.folders[1:] if (path := _path_in(folder, location, exists))]
+        if not found and _path_in(self.folders[0], location, os.path.isdir):
+            raise UserError(f"the {what} {location:.200} is a folder; only a video may be one, of its frames")
         if not found:
             raise UserError(f"the {what} {location:.200} is not in {self.folders[0]}; see data.image_dir")
         for other in found[1:]:
-            if not filecmp.cmp(found[0], other, shallow=False):
+            if not found[0].samefile(other) and not filecmp.cmp(found[0], other, shallow=False):
                 raise UserError(f"the {what} {location:.200} could be {found[0]} or {other}; set data.image_dir")
         return found[0]
 
@@ -81,10 +86,10 @@ class MediaFinder:
         return decode_image(self.fetch(location))
 
 
-def _file_in(folder: Path, location: str) -> Path | None:
-    """Returns the path of the file `location` within `folder`, or None. Windows backslashes are accepted."""
+def _path_in(folder: Path, location: str, exists: Callable[[Path], bool]) -> Path | None:
+    """Returns the path of `location` within `folder` if it `exists`, or None. Windows backslashes are accepted."""
     spellings = (folder / location, folder / location.replace("\\", "/"))
-    return next((path for path in spellings if os.path.isfile(path)), None)
+    return next((path for path in spellings if exists(path)), None)
 
 
 def _download(url: str, what: str) -> bytes:
@@ -114,11 +119,14 @@ def decode_image(source: Path | bytes) -> PIL.Image.Image:
             if max(file.size) > max(MAX_THIN_SIDE, MAX_ASPECT * min(file.size)):
                 raise ValueError(f"at {file.width:,} x {file.height:,} pixels it is too long for its breadth")
             picture = PIL.ImageOps.exif_transpose(_deep_colour(file, source) or file)
+            is_animated = file.format in ANIMATED_FORMATS and getattr(file, "is_animated", False)
     except PIL.Image.DecompressionBombError:
         raise UserError(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise UserError(f"cannot read the image {name}: {error}") from None
-    return as_rgb(picture)
+    picture = as_rgb(picture)
+    picture.info[IS_ANIMATED] = is_animated
+    return picture
 
 
 def _deep_colour(file: PIL.ImageFile.ImageFile, source: Path | bytes) -> PIL.Image.Image | None:

@@ -6,7 +6,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Image
 from nemo_ext.data.chat import ChatEncoder
-from nemo_ext.data.image_files import MediaFinder
+from nemo_ext.data.image_files import IS_ANIMATED, MediaFinder
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import ImageRef, Sample, VideoRef
 from nemo_ext.data.videos import VideoReader
@@ -56,6 +56,7 @@ class RowMedia:
         self._video_tokens = max(readers.settings.video_tokens // max(videos, 1), 1)
         self._done: dict[ImageRef | VideoRef, Image] = {}
         self._original_sizes: dict[ImageRef, tuple[int, int]] = {}
+        self.warnings: list[str] = []  # about the files that have been decoded so far
 
     def resized(self, ref: ImageRef | VideoRef) -> Image:
         """Returns the image or video that `ref` refers to, decoded and resized for the model."""
@@ -65,6 +66,8 @@ class RowMedia:
             self._done[ref] = self._readers.videos.read(self._finder, ref, self._video_tokens)
         else:
             picture = self._finder.open(ref.location or "")
+            if picture.info[IS_ANIMATED]:
+                self.warnings.append("an image is an animation, and only its first frame is read; list it as a video")
             self._original_sizes[ref], self._done[ref] = picture.size, self._readers.images(picture, ref.size)
         return self._done[ref]
 

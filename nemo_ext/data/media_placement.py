@@ -1,15 +1,26 @@
 """Inserts a row's images and videos into its messages, at the positions that tags such as `<image>` mark."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.data.sample import ImageRef, Message, Part, VideoRef, first_user_turn
+from nemo_ext.data.sample import (
+    NUMBERED_IMAGE,
+    ImageRef,
+    Message,
+    Part,
+    VideoRef,
+    first_user_turn,
+    split_texts,
+    with_numbered_images,
+)
 
 IMAGE_TAG, VIDEO_TAG = "<image>", "<video>"
+_TAGS = {ImageRef: IMAGE_TAG, VideoRef: VIDEO_TAG}
+_RUN_OF_IMAGE_TAGS = rf"{IMAGE_TAG}(?:\s*+{IMAGE_TAG})*+"
 IMAGE_SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
 # Matches an <img> tag around an image's path, URL or base64 data. Any other <img> is taken to be HTML, and stays text.
 _IMG_TAG = re.compile(
@@ -27,7 +38,7 @@ def with_tagged_images(messages: list[Message]) -> list[Message]:
         pieces = _IMG_TAG.split(text)
         return [ImageRef(piece.strip()) if index % 2 else piece for index, piece in enumerate(pieces)]
 
-    return _split_texts(messages, split)
+    return split_texts(messages, split)
 
 
 def place_media(messages: list[Message], images: list[ImageRef], videos: list[VideoRef]) -> list[Message]:
@@ -36,9 +47,52 @@ def place_media(messages: list[Message], images: list[ImageRef], videos: list[Vi
     The entries fill the content parts of their type that have no location. If there are none, they replace the
     `<image>` or `<video>` tags. If there are no tags either, they go at the start of the first user turn. Raises
     `UserError` if the number of placeholders differs from the number of entries.
+
+    A row with only one of the two kinds may mark them with the other's tag, as LLaVA's rows mark a video with
+    `<image>`, or with one `<image>` for each frame.
     """
+    if videos and not images and not count_places(messages, VideoRef):
+        tags = re.compile(IMAGE_TAG if count_places(messages, ImageRef) == len(videos) else _RUN_OF_IMAGE_TAGS)
+        messages = split_texts(messages, lambda text: [tags.sub(VIDEO_TAG, text)])
+    elif not videos and not count_places(messages, ImageRef) and 0 < len(images) == count_places(messages, VideoRef):
+        messages = split_texts(messages, lambda text: [text.replace(VIDEO_TAG, IMAGE_TAG)])
     messages = _placed(messages, videos, VideoRef(None), VIDEO_TAG)
     return _placed(messages, images, ImageRef(None), IMAGE_TAG)
+
+
+def count_places(messages: Sequence[Message], kind: type[ImageRef | VideoRef]) -> int:
+    """Counts the places for images, or for videos: the parts without a location or, if there are none, the tags."""
+    slots = sum(isinstance(part, kind) and part.location is None for message in messages for part in message.parts)
+    return slots or sum(message.text.count(_TAGS[kind]) for message in messages if message.role in ("user", "tool"))
+
+
+def numbered_tags(texts: Iterable[str]) -> dict[str, int]:
+    """Returns the number in each tag such as `<image 1>` that the texts have, by the tag."""
+    return {tag: int(re.sub(r"\D", "", tag)) for text in texts for tag in NUMBERED_IMAGE.findall(text)}
+
+
+def place_numbered_images(messages: list[Message], images: dict[int, ImageRef], tags: dict[str, int]) -> list[Message]:
+    """Returns the messages with an image in place of each of the `tags`, which `numbered_tags` found in the row.
+
+    An image that no tag names goes at the start of the first user turn.
+    """
+    messages = with_numbered_images(messages, {tag: images[number] for tag, number in tags.items()})
+    unnamed = [image for number, image in images.items() if number not in tags.values()]
+    first = first_user_turn(messages)
+    messages[first] = replace(messages[first], parts=(*unnamed, *messages[first].parts))
+    return messages
+
+
+def replace_media(messages: list[Message], kind: type[ImageRef | VideoRef], column: Sequence[Any]) -> list[Message]:
+    """Returns the messages with the entries of `column` in place of their images, or their videos, and of such tags.
+
+    Raises `UserError` if the number of places differs from the number of entries.
+    """
+    emptied = [
+        replace(message, parts=tuple(kind(None) if isinstance(part, kind) else part for part in message.parts))
+        for message in split_texts(messages, partial(_split_at_tags, _TAGS[kind], kind(None)))
+    ]
+    return _placed(emptied, column, kind(None), _TAGS[kind])
 
 
 def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | VideoRef, tag: str) -> list[Message]:
@@ -54,7 +108,7 @@ def _placed(messages: list[Message], column: Sequence[Any], slot: ImageRef | Vid
         return sum(is_slot(part) for message in messages for part in message.parts)
 
     if column and not count_slots():
-        messages = _split_texts(messages, partial(_split_at_tags, tag, slot))
+        messages = split_texts(messages, partial(_split_at_tags, tag, slot))
     if column and not count_slots():
         first = first_user_turn(messages)
         messages[first] = replace(messages[first], parts=(slot,) * len(column) + messages[first].parts)
@@ -80,19 +134,3 @@ def _split_at_tags(tag: str, slot: Part, text: str) -> list[Part]:
     for other in others:
         parts += [slot, other]
     return parts
-
-
-def _split_texts(messages: list[Message], split: Callable[[str], list[Part]]) -> list[Message]:
-    """Returns the messages with each text replaced by the texts and media references that `split` makes of it.
-
-    Only user and tool turns are changed, since no other role can show an image.
-    """
-    changed = []
-    for message in messages:
-        if message.role in ("user", "tool"):
-            parts: list[Part] = []
-            for part in message.parts:
-                parts += split(part) if isinstance(part, str) else [part]
-            message = replace(message, parts=tuple(filter(None, parts)))
-        changed.append(message)
-    return changed

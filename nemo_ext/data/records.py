@@ -19,7 +19,6 @@ from nemo_ext.data.columns import (
     METADATA_COLUMNS,
     PROMPT,
     REPLY,
-    VIDEOS,
     Fields,
     column_key,
     has_content,
@@ -27,17 +26,16 @@ from nemo_ext.data.columns import (
 )
 from nemo_ext.data.generated import generated_sample, is_generated
 from nemo_ext.data.grounding import PLACEHOLDER
-from nemo_ext.data.media_placement import IMAGE_SUFFIX, IMAGE_TAG, VIDEO_TAG, place_media, with_tagged_images
-from nemo_ext.data.sample import ImageRef, Message, Sample, VideoRef, first_user_turn
-from nemo_ext.data.turns import TurnReader
+from nemo_ext.data.media_columns import MediaColumns, unread_media
+from nemo_ext.data.media_placement import IMAGE_TAG, VIDEO_TAG, with_tagged_images
+from nemo_ext.data.sample import Message, Sample, first_user_turn
+from nemo_ext.data.turn_order import with_results_in_order, with_whole_replies
+from nemo_ext.data.turns import TurnReader, are_turns
 from nemo_ext.data.values import as_text, parse_if_json, parse_if_structured, require_shallow, without_nulls
 
 _ENCODED_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
-_IMAGE_NAME = re.compile(rf"^data:image/|^\S{{1,4096}}{IMAGE_SUFFIX}$", re.IGNORECASE)
 _LOST_BACKSLASH = re.compile(r"[\x08\f][a-z]{2}")  # \boxed or \frac whose \b or \f was read as a JSON escape
 _TRAINED_ALONE = ("completion", "chosen")  # with these reply columns, earlier assistant turns get no loss
-_VIDEO_NAME = re.compile(r"^data:video/|^\S{1,4096}\.(?:mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
-_FRAME_NAME = re.compile(rf"^data:image/|{IMAGE_SUFFIX}$(?<!gif)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,7 @@ class RowFormat:
     choice_answer: str = "auto"  # `data.choice_answer`: how a multiple-choice answer names its option
     has_filled_nulls: bool = False  # whether objects are padded with other rows' keys as nulls, as in Arrow
     needs_prompt: bool = True  # False allows rows without a prompt, for scoring existing answers
+    is_as_sampled: bool = False  # whether the turns are just as a model saw them, and so are not joined or sorted
 
 
 _PLAIN = RowFormat()
@@ -89,8 +88,9 @@ class _RowParser:
 
         messages = self._with_system(self._with_reply(self._prompt()))
         messages, verdict_keys = self._with_quality_label(with_tagged_images(messages))
-        images, videos = self._image_column(messages), self._video_column(messages)
-        if self._format.needs_prompt and not (images or videos or any(m.media or m.text.strip() for m in messages)):
+        media = MediaColumns(fields, columns, self._turns, messages)
+        has_something = media.images or media.videos or any(each.media or each.text.strip() for each in messages)
+        if self._format.needs_prompt and not has_something:
             raise UserError("the prompt is empty")
         answer_keys = [columns.answer] if columns.answer else [key for key in ANSWER if key not in verdict_keys]
         stored_answer = fields.first(*answer_keys)
@@ -101,16 +101,20 @@ class _RowParser:
         elif fields.first_key(*answer_keys) == "answers":
             given = _listed_answers(stored_answer)
         answer, accepted = self._answer(given, choices)
+        messages, choice_images = media.placed(choices)
+        if not self._format.is_as_sampled:  # after placing the images, which are listed in the stored order
+            messages = with_results_in_order(messages, self._warnings)
         sample = Sample(
             sample_id,
             str(fields.first("data_source") or default_source),
-            tuple(place_media(messages, images, videos)),
+            tuple(messages),
             answer,
             self._record,
             self._turns.tools(fields.first("tools")),
             accepted,
             answer_is_named=bool(columns.answer),
             choices=choices,
+            choice_images=choice_images,
             objects=self._objects(messages, answer),
         )
         self._warn_unread(sample, stored_answer)
@@ -126,7 +130,7 @@ class _RowParser:
         """Reads the row's prompt column, which holds either one question or a list of turns, as messages."""
         keys = prompt_keys(self._columns)
         key = self._fields.first_key(*keys)
-        if key is None and not self._columns.prompt and _are_turns(self._fields.peek("chosen")):
+        if key is None and not self._columns.prompt and are_turns(self._fields.peek("chosen")):
             key = "chosen"  # in this kind of preference pair, each conversation includes the prompt
         prompt = self._fields.take(key) if key else self._fields.first_even_if_blank(*keys)
         if prompt is None and not self._format.needs_prompt:
@@ -138,9 +142,13 @@ class _RowParser:
             )
         if isinstance(prompt, str) and prompt.lstrip().startswith("[") and _ENCODED_TURNS.match(prompt):
             prompt = parse_if_json(parse_if_structured(prompt))
-        messages = self._turns.conversation(prompt) if isinstance(prompt, list) else self._question(prompt, key)
+        messages = self._conversation(prompt) if isinstance(prompt, list) else self._question(prompt, key)
         first_user_turn(messages)
         return messages
+
+    def _conversation(self, turns: list[Any]) -> list[Message]:
+        messages = self._turns.conversation(turns)
+        return messages if self._format.is_as_sampled else with_whole_replies(messages)
 
     def _question(self, prompt: Any, key: str | None) -> list[Message]:
         """Builds the messages for a prompt that is plain text, not a list of turns.
@@ -171,14 +179,14 @@ class _RowParser:
         if key is None or messages[-1].role == "assistant" or named not in (None, key):
             return messages
         reply = self._fields.peek(key)
-        if isinstance(reply, str) and _ENCODED_TURNS.match(reply) and _are_turns(parse_if_structured(reply)):
+        if isinstance(reply, str) and _ENCODED_TURNS.match(reply) and are_turns(parse_if_structured(reply)):
             reply = parse_if_json(parse_if_structured(reply))
         if named and not isinstance(reply, str):
             return messages
         if isinstance(reply, str | int | float):
             turns = [Message("assistant", (as_text(reply, key),))]
-        elif _are_turns(reply):
-            turns = self._turns.conversation(reply if isinstance(reply, list) else [reply])
+        elif are_turns(reply):
+            turns = self._conversation(reply if isinstance(reply, list) else [reply])
         else:
             return messages
         self._fields.take(key)
@@ -226,36 +234,6 @@ class _RowParser:
         return messages, read
 
     # Reading the other columns
-
-    def _image_column(self, messages: list[Message]) -> list[ImageRef]:
-        """Returns the images in the row's image column, or none if the column only repeats those in the messages."""
-        listed = self._fields.first(*([self._columns.images] if self._columns.images else IMAGES)) or []
-        entries = listed if isinstance(listed, list) else [listed]
-        images = [self._turns.image(entry) for entry in entries if entry is not None]
-        inline = [location for message in messages for location in message.images]
-        if not images and not inline and any(IMAGE_TAG in message.text for message in messages):
-            for name, value in self._fields.unread().items():
-                if _looks_like_an_image(value):
-                    raise UserError(_unread_images(name))
-        return [] if [image.location for image in images] == inline else images  # some datasets list them twice
-
-    def _video_column(self, messages: list[Message]) -> list[VideoRef]:
-        """Returns the videos in the row's video column, or none if the column only repeats those in the messages."""
-        listed = self._fields.first(*([self._columns.videos] if self._columns.videos else VIDEOS)) or []
-        entries = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
-        names = [each.get("path") if isinstance(each, dict) else each for each in entries]
-        if entries and all(isinstance(name, str) and _FRAME_NAME.search(name) for name in names):
-            entries = [entries]  # a list of images is the frames of one video
-        videos = [self._turns.video(entry) for entry in entries]
-        if any(video.location is None for video in videos):
-            raise UserError("a video's object names no file; give it under video")
-        inline = [each.location for message in messages for each in message.media if isinstance(each, VideoRef)]
-        if not videos and not inline and any(VIDEO_TAG in message.text for message in messages):
-            for name, value in self._fields.unread().items():
-                if _looks_like_a_video(value):
-                    raise UserError(_unread_videos(name))
-            self._warnings.append(f"{VIDEO_TAG} stays text, since the row has no video")
-        return [] if [video.location for video in videos] == inline else videos
 
     def _answer(self, value: Any, choices: dict[str, str]) -> tuple[str | None, tuple[str, ...]]:
         """Converts the value of the answer column to text, and lists the accepted answers if it holds several.
@@ -310,10 +288,8 @@ class _RowParser:
                 self._warnings.append(
                     f"the column {name:.60} is not trained: only algorithm.name=dpo takes preferences"
                 )
-            elif _looks_like_an_image(value):
-                self._warnings.append(_unread_images(name))
-            elif _looks_like_a_video(value):
-                self._warnings.append(_unread_videos(name))
+            elif advice := unread_media(name, value):
+                self._warnings.append(advice)
             else:
                 self._warnings.append(
                     f"the column {name:.60} reaches neither the prompt nor the answer; name it in data.columns, "
@@ -344,12 +320,6 @@ def _listed_answers(answers: Any) -> Any:
     return [as_text(item, "an answer") if isinstance(item, int | float) else item for item in items] or None
 
 
-def _are_turns(value: Any) -> bool:
-    """Whether a value is a chat turn or a list of chat turns: objects with a `role` or `from` key."""
-    turns = value if isinstance(value, list) else [value]
-    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
-
-
 def _only_repeats(key: str, value: Any, sample: Sample, stored_answer: Any) -> bool:
     """Whether an unread dataset column only duplicates the row's prompt, images or answer, and so needs no warning."""
     if key in PROMPT and isinstance(value, str):
@@ -357,23 +327,3 @@ def _only_repeats(key: str, value: Any, sample: Sample, stored_answer: Any) -> b
     if key in IMAGES:
         return (value if isinstance(value, list) else [value]) == sample.images
     return key in (*ANSWER, *REPLY) and value in (stored_answer, sample.answer, sample.messages[-1].text)
-
-
-def _looks_like_an_image(value: Any) -> bool:
-    value = value[0] if isinstance(value, list) and value else value
-    return bool(_IMAGE_NAME.search(value)) if isinstance(value, str) else isinstance(value, dict) and "bytes" in value
-
-
-def _unread_images(column: str) -> str:
-    """Returns the warning that a dataset column seems to hold images but is not read."""
-    return f"the column {column:.60} seems to hold images, but is not read; set data.columns.images={column:.60}"
-
-
-def _looks_like_a_video(value: Any) -> bool:
-    value = value[0] if isinstance(value, list) and value else value
-    return isinstance(value, str) and bool(_VIDEO_NAME.search(value))
-
-
-def _unread_videos(column: str) -> str:
-    """Returns the warning that a dataset column seems to hold videos but is not read."""
-    return f"the column {column:.60} seems to hold videos, but is not read; set data.columns.videos={column:.60}"

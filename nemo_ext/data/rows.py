@@ -22,7 +22,7 @@ from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.sample import Sample
 from nemo_ext.data.tables.opening import TableOptions, open_tables
 from nemo_ext.data.tables.storage import Storage
-from nemo_ext.data.tables.table import FileTable, Table
+from nemo_ext.data.tables.table import DataChanged, FileTable, Table
 from nemo_ext.data.video_files import UnusableVideo
 
 
@@ -120,14 +120,18 @@ class Rows:
 
         A `UserError` raised while reading or inside the block is raised again as `BadRow`, which names the file and the
         row. A damaged video's `UnusableVideo` likewise becomes `SetAside`, on which the run leaves the row out.
+        Raises `DataChanged` if the row's file has been rewritten since it was opened.
         """
         part, own_index = self._find(index)
         file, number = self.place(index)
         try:
             with self._reading:
-                record = part.table.record(own_index)
+                try:
+                    record = part.table.record(own_index)
+                finally:  # afterwards, so that a change during the read is seen, and explains any error
+                    part.table.require_unchanged()
             yield record, f"{file}, row {number}", part
-        except RowError:
+        except (RowError, DataChanged):
             raise
         except UnusableVideo as error:
             raise SetAside(file, number, str(error)) from None

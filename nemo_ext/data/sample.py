@@ -4,7 +4,7 @@ Every supported row format is converted to these types. Images and videos are on
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from nemo_ext.core.errors import UserError
 
 # A prompt template's slot for multiple-choice options. The {A} in \boxed{A} or \frac{x}{A} does not match.
 _CHOICE_SLOT = re.compile(r"(?<![\w}])\{(choices|options|[A-Z])\}")
+NUMBERED_IMAGE = re.compile(r"(<image[ _-]?\d{1,3}>)")  # a tag that names one of a row's images, as MMMU's <image 1>
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,9 @@ class Message:
     extras: dict[str, Any] = field(default_factory=dict)  # `tool_calls` and `reasoning_content`, for the chat template
     loss_excluded_by: str | None = None  # if set, this assistant turn gets no loss; names the row's key that said so
     weight: float = 1.0  # scales an assistant turn's loss in SFT
+    # The ids of an assistant turn's tool calls, or of the one call that a tool turn answers. None for a missing id.
+    call_ids: tuple[str | None, ...] = ()
+    tool_name: str | None = None  # the tool that a tool turn says it is from
 
     @property
     def text(self) -> str:
@@ -139,6 +143,7 @@ class Sample:
     accepted: tuple[str, ...] = ()  # if `answer` lists several answers, each of them; any one is right
     answer_is_named: bool = False  # `data.columns.answer` is set, so an assistant turn never becomes the answer
     choices: dict[str, str] = field(default_factory=dict)  # options by letter; `with_prompts` adds them to the prompt
+    choice_images: dict[str, ImageRef] = field(default_factory=dict)  # by the tag, such as <image 2>, in an option
     objects: dict[str, Any] | None = None  # names and boxes for the <ref-object> and <bbox> placeholders
     # A preference pair's rejected conversation, which is empty if it equals the chosen one. None for other rows.
     rejected: tuple[Message, ...] | None = None
@@ -238,7 +243,7 @@ class Sample:
         messages[first] = replace(messages[first], parts=tuple(filter(None, wrapped)))
         if system_prompt and messages[0].role != "system":
             messages.insert(0, Message("system", (system_prompt,)))
-        return replace(self, messages=tuple(messages))
+        return replace(self, messages=tuple(with_numbered_images(messages, self.choice_images)))
 
     def _filled(self, template: str) -> str:
         """Fills a prompt template's `{choices}`, `{options}` and `{A}` to `{Z}` slots with multiple-choice options."""
@@ -257,6 +262,29 @@ def first_user_turn(messages: Sequence[Message]) -> int:
         if message.role == "user":
             return index
     raise UserError("the conversation has no user turn")
+
+
+def split_texts(messages: Sequence[Message], split: Callable[[str], list[Part]]) -> list[Message]:
+    """Returns the messages with each text replaced by the texts and media references that `split` makes of it.
+
+    Only user and tool turns are changed, since no other role can show an image.
+    """
+    changed = []
+    for message in messages:
+        if message.role in ("user", "tool"):
+            parts: list[Part] = []
+            for part in message.parts:
+                parts += split(part) if isinstance(part, str) else [part]
+            message = replace(message, parts=tuple(filter(None, parts)))
+        changed.append(message)
+    return changed
+
+
+def with_numbered_images(messages: list[Message], images: dict[str, ImageRef]) -> list[Message]:
+    """Returns the messages with each tag such as `<image 1>` replaced by its entry in `images`, if it has one."""
+    if not images:
+        return messages
+    return split_texts(messages, lambda text: [images.get(piece, piece) for piece in NUMBERED_IMAGE.split(text)])
 
 
 def why_nothing_to_learn(sample: Sample) -> str | None:
@@ -284,8 +312,9 @@ def _with_choices(messages: list[Message], choices: dict[str, str]) -> list[Mess
     """Returns the messages with the multiple-choice options added to the last user turn, unless it lists them."""
     last = max(index for index, message in enumerate(messages) if message.role == "user")
     question = messages[last]
-    listings = (rf"(?<!\w){letter}[.):]+\s*{re.escape(text)}" for letter, text in choices.items())
-    if all(re.search(listing, question.text) for listing in listings):
+    worded = {letter: NUMBERED_IMAGE.sub("", text) for letter, text in choices.items()}
+    listings = (rf"(?<!\w){letter}[.):]+\s*{re.escape(text)}" for letter, text in worded.items())
+    if all(re.search(listing, NUMBERED_IMAGE.sub("", question.text)) for listing in listings):
         return messages
     asked = replace(question, parts=(*question.parts, f"\n{_lettered(choices)}"))
     return [*messages[:last], asked, *messages[last + 1 :]]

@@ -47,6 +47,7 @@ class Tokenizer:
         self.special_token_ids: dict[str, int] = {
             token.content: index for index, token in source.added_tokens_decoder.items() if token.special
         }
+        self.eos_id: int | None = source.eos_token_id
         # Qwen's chat models have separate end-of-turn and end-of-document tokens, and sometimes generate the latter.
         self.end_ids = [
             each for each in (source.eos_token_id, self.special_token_ids.get("<|endoftext|>")) if each is not None

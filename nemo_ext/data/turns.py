@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.columns import Fields
+from nemo_ext.data.content_blocks import REASONING_KEYS, in_openais_form, words_and_calls
 from nemo_ext.data.sample import ImageRef, ImageSize, Message, Part, VideoRef
 from nemo_ext.data.values import as_text, parse_if_json, without_nulls
 from nemo_ext.data.video_refs import video_ref
@@ -43,26 +44,14 @@ class TurnReader:
     def conversation(self, turns: list[Any]) -> list[Message]:
         """Converts a row's list of turns to `Message`s.
 
-        Each turn gives one message, except that a turn with the role `tool_call` is merged into the assistant turn
-        before it.
+        Each turn gives one message, except that tool results within a turn's content become messages of their own.
         """
         messages: list[Message] = []
-        for turn in turns:
+        for turn in (each for given in turns for each in in_openais_form(given, self.warnings)):
             fields = Fields(turn, "each turn")
             if not fields.first_key("role", "from"):
                 raise UserError("a turn has no role")
-            role = str(fields.first("role", "from")).strip().lower()
-            message = self._message(role, fields)
-            previous = messages[-1] if messages else None
-            if (
-                role == "tool_call"
-                and previous
-                and (previous.role, previous.loss_excluded_by) == ("assistant", message.loss_excluded_by)
-            ):
-                calls = [*previous.extras.get("tool_calls", []), *message.extras["tool_calls"]]
-                messages[-1] = replace(previous, extras=previous.extras | {"tool_calls": calls})
-            else:
-                messages.append(message)
+            messages.append(self._message(str(fields.first("role", "from")).strip().lower(), fields))
         return messages
 
     def tools(self, value: Any) -> list[Any] | None:
@@ -70,7 +59,7 @@ class TurnReader:
         tools = self._as_written(value) or None
         if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise UserError("tools must be a list of objects")
-        return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        return tools and [tool if "function" in tool else _function_tool(tool) for tool in tools]
 
     def image(self, value: Any) -> ImageRef:
         """Parses one image entry of a row: a location, or an object with a location and resizing options."""
@@ -92,13 +81,14 @@ class TurnReader:
             raise UserError(f"unknown role {role!r:.40}; use one of {', '.join(_ROLES)}")
         content, calls = fields.first_even_if_blank("content", "value"), fields.first("tool_calls", "function_call")
         if role in _CALL_ROLES:
-            content, calls = None, parse_if_json(content)
+            content, calls = words_and_calls(content, role) if isinstance(content, str) else ("", content)
             if not calls:
                 raise UserError(f"a {role} turn has no content")
         extras: dict[str, Any] = {}
+        calls = calls if isinstance(calls, list) else [calls] if calls else []
         if calls:
-            extras["tool_calls"] = [self._tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        if reasoning := fields.first("reasoning_content", "reasoning", "thinking"):
+            extras["tool_calls"] = list(map(self._tool_call, calls))
+        if reasoning := fields.first(*REASONING_KEYS):
             extras["reasoning_content"] = as_text(reasoning, "reasoning_content")
         if content is None and not extras:
             raise UserError(f"a {role} turn has no content")
@@ -108,9 +98,13 @@ class TurnReader:
         message = Message(
             _ROLES[role], tuple(map(self._part, items)), extras, *self._loss_settings(_ROLES[role], fields)
         )
-        self._warn_unread(
-            fields, "a turn", (*_HARMLESS_IN_A_TURN, "name") if message.role == "tool" else _HARMLESS_IN_A_TURN
-        )
+        if message.role == "tool":
+            answered = _identifier(fields.first("tool_call_id", "call_id"))
+            message = replace(message, call_ids=(answered,), tool_name=_identifier(fields.first("name")))
+        elif calls:
+            ids = (Fields(call).first("call_id", "id") or fields.peek("tool_call_id") for call in calls)
+            message = replace(message, call_ids=tuple(map(_identifier, ids)))
+        self._warn_unread(fields, "a turn", _HARMLESS_IN_A_TURN)
         return message
 
     def _loss_settings(self, role: str, fields: Fields) -> tuple[str | None, float]:
@@ -142,8 +136,8 @@ class TurnReader:
         """Converts one tool call to OpenAI's format, with its arguments parsed from JSON."""
         function = Fields(Fields(call, "a tool call").first("function") or call, "a tool call")
         name = as_text(function.first("name"), "a tool's name")
-        arguments = self._as_written(function.first_even_if_blank("arguments", "parameters", "args")) or {}
-        self._warn_unread(function, "a tool call", ("id", "type", "index"))
+        arguments = self._as_written(function.first_even_if_blank("arguments", "parameters", "args", "input")) or {}
+        self._warn_unread(function, "a tool call", ("id", "call_id", "type", "index", "cache_control"))
         return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _part(self, item: Any) -> Part:
@@ -156,7 +150,7 @@ class TurnReader:
             return self.video(item)
         part: Part
         if kind in ("image", "image_url", "input_image") or (kind is None and fields.first_key(*_IMAGE_KEYS)):
-            given = fields.first(*_IMAGE_KEYS, "value")
+            given = fields.first(*_IMAGE_KEYS, "value") or _source_of(fields)
             part = ImageRef(None) if given is None else self.image(given)
             part = replace(part, size=_own_size(fields) or part.size)
         elif (
@@ -181,6 +175,34 @@ class TurnReader:
     def _warn_unread(self, fields: Fields, what: str, harmless: tuple[str, ...]) -> None:
         """Adds a warning for each key of an object in a dataset row that has not been read and is not in `harmless`."""
         self.warnings += [f"the key {name:.60} of {what} is not read" for name in fields.unread(harmless)]
+
+
+def are_turns(value: Any) -> bool:
+    """Whether a value is a chat turn or a list of chat turns: objects with a `role` or `from` key."""
+    turns = value if isinstance(value, list) else [value]
+    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
+def _function_tool(function: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare function schema as OpenAI's format does. Anthropic's `input_schema` becomes its `parameters`."""
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
+    return {"type": "function", "function": renamed}
+
+
+def _identifier(value: Any) -> str | None:
+    return None if value is None else str(value)
+
+
+def _source_of(part: Fields) -> Any:
+    """Returns the location in the `source` of an image part in Anthropic's format, or None if the part has none."""
+    if not isinstance(part.peek("source"), dict):
+        return None
+    source = Fields(part.take("source"))
+    if isinstance(data := source.first("data"), str):
+        return f"data:{source.first('media_type') or 'image/png'};base64,{data}"
+    if (location := data or source.first("url", "path")) is None:
+        raise UserError(f"an image's source of type {source.first('type')!r:.40} has neither data nor a url")
+    return location
 
 
 def _location(value: Any) -> str | bytes:

@@ -1,28 +1,35 @@
 """Opens the videos that dataset rows refer to, and decodes selected frames.
 
-A video is a file, read with PyAV, or a list of images. A file's frame times come from its packets' timestamps, not from
-its stated frame rate.
+A video is a file, read with PyAV; an animated image, read with Pillow; or a list or a folder of images. A file's frame
+times come from its packets' timestamps, not from its stated frame rate.
 """
 
 import io
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
 from PIL.Image import Image as Picture
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.data.image_files import MediaFinder, decode_image
+from nemo_ext.data.image_files import ANIMATED_FORMATS, IS_ANIMATED, MediaFinder, as_rgb, decode_image
 from nemo_ext.data.limits import MAX_DECODED_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES_IN_A_FILE
+from nemo_ext.data.media_placement import IMAGE_SUFFIX
 from nemo_ext.data.sample import VideoRef
 
 # Only self-contained formats are allowed. A playlist or the like would make FFmpeg open other files or URLs.
 _FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
 _NO_OTHER_FILES = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_FRAME_IN_A_FOLDER = re.compile(rf"[^.].*{IMAGE_SUFFIX}", re.IGNORECASE)
+_UNSTATED_MILLISECONDS = 100  # how long browsers show a frame of an animation that gives it no duration
 
 
 class UnusableVideo(UserError):
@@ -37,28 +44,39 @@ class Clip(ABC):
 
     times: np.ndarray  # the time of each frame, in seconds after the first
     duration: float  # in seconds
+    is_sampled = False  # whether the frames are separate images, which someone has chosen from a video already
 
     @abstractmethod
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
         """Decodes the frames with the given indices, which must be in ascending order, and yields them as images.
 
-        The images are rotated upright. Only one is held in memory at a time.
+        The images are as a player shows them. Only one is held in memory at a time.
         """
 
 
 @contextmanager
 def open_clip(finder: MediaFinder, video: VideoRef, list_fps: float) -> Iterator[Clip]:
-    """Opens a video file or a list of frame images as a `Clip`, for the duration of a `with` block.
+    """Opens a video file, or a list or folder of frames, as a `Clip`, for the duration of a `with` block.
 
     `list_fps` is the frame rate to assume for a list of frames. Raises `UserError` if the file is missing, and
     `UnusableVideo` if it cannot be decoded.
     """
     import av
 
-    if isinstance(video.location, tuple):
+    video = with_listed_frames(finder, video)
+    is_a_list = isinstance(video.location, tuple)
+    if len(video.files) > 1:
         yield _FrameList(finder, video, list_fps)
         return
-    source = finder.fetch(video.location or "", "video")
+    source = finder.fetch(video.files[0], "frame" if is_a_list else "video")
+    picture = _opened_picture(source)
+    with picture or nullcontext():
+        if picture and getattr(picture, "is_animated", False):
+            yield _Animation(picture, video.name)
+            return
+    if is_a_list or picture:
+        yield _FrameList(finder, video, list_fps)
+        return
     try:
         with ExitStack() as stack:
 
@@ -72,8 +90,65 @@ def open_clip(finder: MediaFinder, video: VideoRef, list_fps: float) -> Iterator
         raise UnusableVideo(f"has the video {video.name}, which cannot be decoded: {error.strerror}") from None
 
 
+def with_listed_frames(finder: MediaFinder, video: VideoRef) -> VideoRef:
+    """Returns a video that is a folder as the list of the images in it, and any other video unchanged.
+
+    The images are ordered by the numbers in their names, so 2.jpg comes before 10.jpg. Raises `UserError` if there are
+    none.
+    """
+    folder = finder.find(video.location, "video") if isinstance(video.location, str) else None
+    if not (isinstance(folder, Path) and folder.is_dir()):
+        return video
+
+    def in_natural_order(path: Path) -> tuple[list[str | int], str]:
+        pieces = re.split(r"(\d+)", path.stem)
+        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
+
+    frames = [path for path in folder.iterdir() if _FRAME_IN_A_FOLDER.fullmatch(path.name)]
+    if not frames:
+        raise UserError(f"the video {video.name} is a folder with no images in it")
+    return replace(video, location=tuple(str(path.absolute()) for path in sorted(frames, key=in_natural_order)))
+
+
+def _opened_picture(source: Path | bytes) -> Picture | None:
+    """Opens a file in an image format that may be animated, and that FFmpeg is not used for. None for other files."""
+    formats = [name for name in ANIMATED_FORMATS if name != "GIF"]
+    try:
+        return PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
+    except (OSError, PIL.Image.DecompressionBombError):
+        return None  # the reader that comes next says what is wrong
+
+
+class _Animation(Clip):
+    """An animated WebP, PNG or AVIF image, in which each frame has a duration of its own."""
+
+    def __init__(self, file: Picture, name: str) -> None:
+        self._file, self._name = file, name
+        count, pixels = getattr(file, "n_frames", 1), file.width * file.height
+        if pixels > MAX_FRAME_PIXELS or count > MAX_FRAMES_IN_A_FILE or count * pixels > MAX_DECODED_PIXELS:
+            raise UnusableVideo(f"has the video {name}, whose {count:,} frames of {pixels:,} pixels are too many")
+        # Pillow knows a frame's duration only once it has decoded the frame.
+        lengths = [self._loaded(frame).info.get("duration") or _UNSTATED_MILLISECONDS for frame in range(count)]
+        ends = np.cumsum([0, *lengths]) / 1000
+        self.times, self.duration = ends[:-1], float(ends[-1])
+
+    def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        for frame in frames:
+            yield as_rgb(PIL.ImageOps.exif_transpose(self._loaded(frame)))
+
+    def _loaded(self, frame: int) -> Picture:
+        try:
+            self._file.seek(frame)
+            self._file.load()
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            raise UnusableVideo(f"has the video {self._name}, whose frame {frame} is damaged: {error}") from None
+        return self._file
+
+
 class _FrameList(Clip):
     """A video that is given as one image for each frame, at a constant frame rate."""
+
+    is_sampled = True
 
     def __init__(self, finder: MediaFinder, video: VideoRef, fps: float) -> None:
         self._finder, self._video = finder, video
@@ -83,9 +158,12 @@ class _FrameList(Clip):
         for frame in frames:
             source = self._finder.fetch(self._video.files[frame], "frame")
             try:
-                yield decode_image(source)
+                picture = decode_image(source)
             except UserError as error:
                 raise UnusableVideo(f"has a video whose frame {frame} is damaged: {error}") from None
+            if picture.info[IS_ANIMATED]:
+                raise UserError(f"frame {frame} of a video is itself an animation; give each video a <video> tag")
+            yield picture
 
 
 class _File(Clip):
@@ -156,11 +234,22 @@ class _File(Clip):
             raise self._unusable(f"is cut short: it has {self.duration:.1f} of the {stated:.1f} seconds that it states")
 
     def pictures(self, frames: Sequence[int]) -> Iterator[Picture]:
+        orientation = None
         for frame in self._decoded(frames):
+            is_mirrored, degrees = orientation = orientation or _orientation(frame)
             # PyAV caches a pixel format converter for each thread. If the converter had threads of its own, a forked
             # child process would wait for them for ever when it frees the converter.
-            picture = frame.to_image(threads=1)
-            yield picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+            picture = self._with_square_pixels(frame.to_image(threads=1))
+            picture = PIL.ImageOps.mirror(picture) if is_mirrored else picture
+            yield picture.rotate(degrees, expand=True) if degrees else picture
+
+    def _with_square_pixels(self, picture: Picture) -> Picture:
+        """Stretches a frame to the width at which it is shown, if the file says that its pixels are not square."""
+        ratio = self._stream.sample_aspect_ratio
+        width = max(round(picture.width * float(ratio)), 1) if ratio else picture.width
+        if width * picture.height > MAX_FRAME_PIXELS:
+            raise self._unusable(f"is shown at {width:,} x {picture.height:,}, above the limit for a frame")
+        return picture if width == picture.width else picture.resize((width, picture.height))
 
     def _decoded(self, frames: Sequence[int]) -> Iterator[Any]:
         """Yields the PyAV frames with the given indices, by seeking, or by decoding from the start if seeking fails.
@@ -244,3 +333,13 @@ class _File(Clip):
 
     def _unusable(self, reason: str) -> UnusableVideo:
         return UnusableVideo(f"has the video {self._name}, which {reason}")
+
+
+def _orientation(frame: Any) -> tuple[bool, int]:
+    """Reads a PyAV frame's display matrix: whether to mirror the frame, and then how far to turn it anticlockwise."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, 0
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    if is_mirrored := a * d < b * c:
+        a, b = -a, -b  # what is left once the mirroring is taken out is a plain rotation
+    return is_mirrored, -round(math.degrees(math.atan2(b, a)))

@@ -146,7 +146,7 @@ def chosen_frames(clip: Clip, video: VideoRef, settings: VideoSettings, fps: flo
         )
     slack = np.median(np.diff(times)) / 2 if len(times) > 1 else 0.0  # half a frame, to round to the nearest frame
     first, last = np.searchsorted(times, [start + slack, end + slack / 2], "right") - 1
-    if isinstance(video.location, tuple) and not (own.fps and own.sample_fps):
+    if clip.is_sampled and not (own.fps and own.sample_fps):
         wanted = last - first + 1
     else:
         wanted = max(math.floor(round((end - start) * (own.fps or fps), 3)), own.min_frames or _LEAST_FRAMES)

@@ -99,6 +99,11 @@ class Pretrained:
             raise UserError(f"{self.folder}: the tokenizer has {tokenizer.size} ids, the model {self.shape.vocab}")
         return self.family.chat(tokenizer)
 
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the tokenizer's files are here. A model that is planned from its built-in config has none."""
+        return any(any(folder.glob("tokenizer*")) for folder in self.folders)
+
     def chat_for(self, data: Data) -> ChatEncoder:
         """Returns the model's chat encoder with the recipe's `data.template_options` applied."""
         return self.chat.with_options(data.template_options) if data.template_options else self.chat

@@ -20,7 +20,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import Completion, Image, Trajectory, TrajectoryGroup
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.columns import METADATA_COLUMNS, Fields
-from nemo_ext.data.records import to_sample
+from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
 log = logging.getLogger(__name__)
@@ -121,9 +121,12 @@ def _tokenized(
         {"role": "assistant", "content": ""} if ids else item.get("message", item)
         for item, ids in zip(items, sampled, strict=True)
     ]
-    sample = to_sample({"messages": turns, "tools": history.tools}, "", "")
+    sample = to_sample({"messages": turns, "tools": history.tools}, "", "", RowFormat(is_as_sampled=True))
     if len(sample.messages) != len(items):
-        raise UserError("write a tool call as the tool_calls of its assistant message, not as a turn of its own")
+        raise UserError("write each tool result as a message of the role tool, not as a part of another message")
+    for earlier, later in zip(sample.messages, turns[1:], strict=False):
+        if earlier.role == "assistant" and later.get("role") == "tool_call":
+            raise UserError("write a tool call as the tool_calls of its assistant message, not as a turn of its own")
     for warning in sample.warnings:
         _warn_once(warning)
     if any(message.weight != 1 for message in sample.messages):

@@ -25,9 +25,10 @@ class PreferencePairs(Demonstrations):
     def _gains(self, examples: Sequence[Example], trainer: Trainer) -> np.ndarray:
         """Returns, for each pair, the chosen answer's log-ratio of policy to reference minus the rejected answer's."""
         both = [trajectory for example in examples for trajectory in example.trajectories]
-        pairs = np.arange(len(examples)).repeat(2).tolist()
+        pairs = [index for index, example in enumerate(examples) for _ in example.trajectories]
+        signs = [sign for each in examples for sign in [1] * len(each.branches) + [-1] * len(each.rejected)]
         policy_logprobs, reference_logprobs = (
             trainer.logprobs(both, trainer.distribution, pairs, reference) for reference in (False, True)
         )
         ratios = np.array([(one - other).sum() for one, other in zip(policy_logprobs, reference_logprobs, strict=True)])
-        return ratios[::2] - ratios[1::2]
+        return np.bincount(pairs, signs * ratios)

@@ -114,7 +114,7 @@ def sampled_entropy(groups: Sequence[TrajectoryGroup]) -> Metrics:
 
 def _rewards_of(group: TrajectoryGroup) -> list[float]:
     """Returns a group's rewards, counting an episode of the run's own agent once however many branches it has."""
-    if group.episodes and not group.is_external:
+    if group.episodes and group.rewards and not group.is_external:
         return [group.rewards[indices[0]] for indices in group.indices_by_episode()]
     return group.rewards
 

@@ -29,7 +29,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
 from nemo_ext.run.start import with_starting_model
-from nemo_ext.run.teacher import media_check, require_same_tokens, teacher_layout
+from nemo_ext.run.teacher import media_check, require_same_tokens, teacher_layout, turn_mark_warnings
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,8 @@ def _open_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages:
     teacher = Pretrained(locate(path, weights=False))
     teacher_layout(recipe, teacher)
     require_same_tokens(recipe, policy, teacher)
+    for warning in turn_mark_warnings(recipe, policy, teacher):
+        log.warning("%s", warning)
     if check_packages and recipe.cluster.has_gpus:
         require(teacher.family.gpu_packages)
     teacher = Pretrained(locate(path))
@@ -146,7 +148,7 @@ def think_tag_warnings(recipe: Recipe, model: Pretrained, path: str) -> list[str
     )
     if not recipe.engine or not ("<think>" in prompts or rewards_it):
         return []
-    if any(any(folder.glob("tokenizer*")) for folder in model.folders):
+    if model.has_tokenizer:
         never_writes_it = model.chat.tokenizer.has_unused_token("<think>")
     else:
         never_writes_it = model.family.config.model_type.startswith("qwen3_vl") and "Instruct" in path

@@ -1,6 +1,7 @@
-"""Checks that a distillation teacher fits the policy: the same vocabulary, and the same image and video tokens."""
+"""Checks that a distillation teacher fits the policy: the same vocabulary, turn marks, image and video tokens."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import PIL.Image
@@ -26,8 +27,7 @@ def teacher_layout(recipe: Recipe, teacher: Pretrained) -> Layout:
 
 
 def require_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> None:
-    """Raises UserError unless the teacher and the policy have the same vocabulary and turn an image into the same
-    tokens.
+    """Raises UserError unless the teacher and the policy have the same tokens for text, a turn's end and an image.
 
     Also raises if `teacher.top_k` exceeds the number of tokens that can be sampled.
     """
@@ -38,6 +38,12 @@ def require_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained)
             f"the teacher {recipe.teacher.path} has another vocabulary than the policy: they differ in "
             f"{len(differing):,} tokens, such as {token!r}, whose ids are {ours.get(token)} and {theirs.get(token)}"
         )
+    if policy.chat.end_of_turn_id != teacher.chat.end_of_turn_id:
+        our_end, their_end = (_text_of(model, model.chat.end_of_turn_id) for model in (policy, teacher))
+        raise UserError(
+            f"the teacher {recipe.teacher.path} ends a turn with {their_end} and the policy with {our_end}, so it "
+            "would punish the policy for stopping; give the policy the teacher's chat template, and train it on that"
+        )
     allowed = len(set(ours.values()) - {*policy.banned_ids, *teacher.banned_ids})
     if recipe.teacher.top_k > allowed:
         raise UserError(f"teacher.top_k={recipe.teacher.top_k} is above the {allowed:,} tokens that can be sampled")
@@ -46,6 +52,34 @@ def require_same_tokens(recipe: Recipe, policy: Pretrained, teacher: Pretrained)
         raise UserError(
             f"the teacher {recipe.teacher.path} has another image grid than the policy: {grids[1]}, against {grids[0]}"
         )
+
+
+def turn_mark_warnings(recipe: Recipe, policy: Pretrained, teacher: Pretrained) -> list[str]:
+    """Returns a warning for each way in which the policy may open or end a turn that the teacher does not expect.
+
+    These are no errors, since a model's files do not say what it has been trained on since they were written.
+    """
+    warnings = []
+    ours, theirs = policy.chat_for(recipe.data), teacher.chat
+    own_end = ours.tokenizer.eos_id
+    if own_end is not None and own_end not in (theirs.tokenizer.eos_id, theirs.end_of_turn_id):
+        warnings.append(
+            f"the policy's eos token is {_text_of(policy, own_end)}, as a base model's is, and the teacher ends a turn "
+            f"with {_text_of(teacher, theirs.end_of_turn_id)}. If the policy stops with its own, the teacher punishes "
+            "it for stopping; first train it by SFT on a few of the teacher's answers"
+        )
+    with suppress(UserError):  # an option that the teacher's template lacks changes nothing in it
+        theirs = teacher.chat_for(recipe.data)
+    if (given := ours.turn_opening) != (expected := theirs.turn_opening):
+        warnings.append(
+            f"the teacher reads the policy's prompts, which open a turn with {given!r}, and its own chat template "
+            f"opens one with {expected!r}; it may score the answers poorly"
+        )
+    return warnings
+
+
+def _text_of(model: Pretrained, token_id: int) -> str:
+    return model.chat.tokenizer.decode([token_id])
 
 
 def _image_grid(model: Pretrained, data: Data) -> str | None:

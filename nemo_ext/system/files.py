@@ -37,16 +37,16 @@ def require_empty(folder: Path, purpose: str) -> None:
 
 
 @contextmanager
-def jsonl_output(out: Path, keys: Collection[str], but_not: Path) -> Iterator[TextIO]:
+def jsonl_output(out: Path, keys: Collection[str], but_not: Path, optional: Collection[str] = ()) -> Iterator[TextIO]:
     """Yields the file for a command's JSON Lines output, which atomically replaces `out` on success.
 
     To protect the user's other files, this raises UserError if `out` is a folder, is the input file `but_not`, or
     already holds something other than the command's earlier output. Earlier output is recognised by a first line with
-    exactly `keys`.
+    exactly `keys`, apart from any that are `optional`.
     """
     if out.is_dir() or out.resolve() == but_not.resolve():
         raise UserError(f"--out {out} must name a file other than the input")
-    if out.exists() and out.stat().st_size and first_json_line(out).keys() != set(keys):
+    if out.exists() and out.stat().st_size and first_json_line(out).keys() - optional != set(keys):
         raise UserError(f"{out} already exists, and is not this command's output; choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(out) as lines:

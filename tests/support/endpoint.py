@@ -53,13 +53,14 @@ class Served:
     def run(self, coroutine):
         return self.thread.submit(coroutine).result(120)
 
-    def new_episode(self):
-        shared = GroupContext(self.policy, self.rules.chat.with_token_cache(), MediaCache(self.readers, InMemory))
+    def new_episode(self, media=None):
+        media = media or MediaCache(self.readers, InMemory)
+        shared = GroupContext(self.policy, self.rules.chat.with_token_cache(), media)
         return AgentEpisode(self.rules, Seed(0), shared)
 
-    def open(self):
+    def open(self, media=None):
         """Opens a new episode on the endpoint, and returns its access (URL and API key) and an OpenAI client for it."""
-        access = self.endpoint.open(self.new_episode())
+        access = self.endpoint.open(self.new_episode(media))
         client = openai.OpenAI(base_url=access.base_url, api_key=access.api_key, max_retries=0, http_client=CONNECTIONS)
         return access, client
 

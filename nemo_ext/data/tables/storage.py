@@ -1,12 +1,9 @@
 """Manages the open files of a dataset, so that only a few are open however many shards it has."""
 
-import os
 import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import IO
-
-from nemo_ext.core.errors import RunError
 
 SPOOL_NAME = "a temporary copy of the data (TMPDIR says where that goes)"
 _MOST_OPEN = 64
@@ -20,20 +17,13 @@ class Storage:
 
     def __init__(self) -> None:
         self._open: dict[Path, IO[bytes]] = {}  # least recently used first
-        self._sizes: dict[Path, int] = {}
 
     def open(self, path: Path) -> IO[bytes]:
         """Returns `path` opened for binary reading, reusing the file object if it is still open.
 
-        A later call may close the file, so do not keep it. Raises `RunError` if a reopened file has changed in size.
+        A later call may close the file, so do not keep it.
         """
-        file = self._open.pop(path, None)
-        if file is None:
-            file = path.open("rb")
-            size = os.fstat(file.fileno()).st_size
-            if self._sizes.setdefault(path, size) != size:
-                raise RunError(f"{path} changed while it was being read")
-        self._open[path] = file
+        file = self._open[path] = self._open.pop(path, None) or path.open("rb")
         if len(self._open) > _MOST_OPEN:
             self._open.pop(next(iter(self._open))).close()
         return file

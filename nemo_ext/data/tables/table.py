@@ -22,6 +22,10 @@ _HASHED_BLOCK, _HASHED_BLOCKS = 2**20, 256
 _ENCODING_ADVICE = "name the file's encoding in data.encoding (Excel often writes cp1252), or save it as UTF-8"
 
 
+class DataChanged(UserError):
+    """Raised when a data file has changed since it was opened. No one row is at fault, so it cannot be skipped."""
+
+
 class Table(ABC):
     """The base class for a data file or Hugging Face dataset whose rows can be read by index."""
 
@@ -47,6 +51,9 @@ class Table(ABC):
             with suppress(UserError):
                 values[index] = Fields(self.record(index)).peek(key)
         return values
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raises `DataChanged` if the rows are no longer where they were when the table was opened."""
 
     def format_warnings(self, record: Any) -> list[str]:
         """Returns warnings about values in a parsed row that the file format may have corrupted.
@@ -76,13 +83,42 @@ class FileTable(Table):
 
     def __init__(self, path: Path, storage: Storage) -> None:
         self.path, self.name, self.folder = path.absolute(), str(path), path.absolute().parent
-        self._storage = storage
+        self._storage, self._stamp = storage, self._size_and_time()
+        self._fingerprint: str | None = None
+
+    def require_unchanged(self) -> None:
+        """Raises `DataChanged` if the file's size or time has changed, unless its contents are known to be the same.
+
+        They are known once `fingerprint` has hashed all of them, so merely touching or copying such a file is harmless.
+        """
+        if (stamp := self._size_and_time()) == self._stamp:
+            return
+        is_hashed_whole = stamp and self._fingerprint and stamp[0] <= _HASHED_BLOCK * _HASHED_BLOCKS
+        if not (is_hashed_whole and self._hash() == self._fingerprint):
+            raise DataChanged(
+                f"{self.name} was {'changed' if stamp else 'removed'} while it was being read. Put it back as it was "
+                "to go on, and write new data to another file"
+            )
+        self._stamp = stamp
+
+    def _size_and_time(self) -> tuple[int, int] | None:
+        """Returns the file's size and the time of its last change, or None if it is gone."""
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_size, status.st_mtime_ns
 
     def fingerprint(self) -> str:
         """Returns a SHA-256 hash of the file's size and contents.
 
         Of a file larger than 256 MiB, only about 256 MiB are hashed, in evenly spaced blocks.
         """
+        self.require_unchanged()
+        self._fingerprint = self._fingerprint or self._hash()
+        return self._fingerprint
+
+    def _hash(self) -> str:
         size = self.path.stat().st_size
         digest = hashlib.sha256(str(size).encode())
         with self.path.open("rb") as file:

@@ -115,6 +115,7 @@ class AgentEpisode:
         self.rules, self._seed = rules, seed
         self._shared: GroupContext | None = shared  # None once the episode has ended
         self.outcome: Outcome = None  # the agent's own reward, its failure, or None for the recipe's rewards to score
+        self.given_bytes = shared.media.given_bytes  # the size of the images and videos that the agent was given
         self.replies: list[Reply] = []
         self.refusals, self.has_hit_a_limit = 0, False
         self._by_key: dict[str, Reply] = {}  # each reply, by the hash of the conversation that ends with it

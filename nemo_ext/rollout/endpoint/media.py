@@ -19,8 +19,9 @@ from nemo_ext.data.encoder import Example
 from nemo_ext.data.image_files import MediaFinder, decode_image
 from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
+from nemo_ext.data.video_files import with_listed_frames
 
-_FRAMES_PREFIX = "data:video/jpeg;base64,"  # vLLM's URI for a video as a comma-separated list of frames
+_FRAMES_TYPE = "data:video/jpeg"  # vLLM's URI for a video as a comma-separated list of frames
 _COMMON_FORMATS = ("PNG", "JPEG", "WEBP")  # image formats that every client can read
 
 
@@ -39,17 +40,24 @@ class MediaCache:
         self._readers, self._store = readers, store
         self._known: dict[str, Image] = {}
         self._decoding: dict[str, asyncio.Future[Image]] = {}
+        self.given_bytes = 0  # the length of the data URIs in the prompt, which the agent must be able to send back
 
     def prompt_of(self, example: Example) -> list[dict[str, Any]]:
         """Returns an example's messages in OpenAI's format, with full-size images and videos as data URIs.
 
-        The example's own resized images are cached, so any that the agent sends back get the size that the row asked
-        for.
+        The example's own resized images are cached, so any that the agent sends back get the size and the span that
+        the row asked for. If the row shows one file in two ways, a parameter in the second URI tells them apart.
         """
-        uris = {}
+        uris: dict[ImageRef | VideoRef, str] = {}
         for ref, span in zip(example.sample.media, example.tokens.images, strict=True):
-            uris[ref] = _data_uri(ref, example.finder)
-            self._known[media_key(type(ref)(uris[ref]))] = span.image.stored_in(self._store)
+            if ref in uris:
+                continue
+            uri = _data_uri(ref, example.finder)
+            if uri in uris.values():
+                uri = uri.replace(";base64,", f";view={len(uris)};base64,", 1)
+            uris[ref] = uri
+            self._known[media_key(type(ref)(uri))] = span.image.stored_in(self._store)
+        self.given_bytes = sum(len(uris[ref]) for ref in example.sample.media)
         return [_in_openais_form(message, uris) for message in example.sample.messages]
 
     async def resized(self, refs: Sequence[ImageRef | VideoRef]) -> list[Image]:
@@ -79,7 +87,7 @@ class MediaCache:
             raise UserError(f"a data URI is not valid base64: {error}") from None
         if isinstance(ref, ImageRef):
             return self._readers.images(decode_image(files[0])).stored_in(self._store)
-        video = VideoRef(tuple(files) if uri.startswith(_FRAMES_PREFIX) else files[0])
+        video = VideoRef(tuple(files) if uri.startswith(f"{_FRAMES_TYPE};") else files[0])
         return self._readers.videos.read(MediaFinder([Path()]), video).stored_in(self._store)
 
 
@@ -107,8 +115,9 @@ def _call(number: int, call: dict[str, Any]) -> dict[str, Any]:
 def _data_uri(ref: ImageRef | VideoRef, finder: MediaFinder) -> str:
     if isinstance(ref, ImageRef):
         return _image_uri(finder.read(ref.location or ""))
+    ref = with_listed_frames(finder, ref)
     encoded = ",".join(base64.b64encode(finder.read(file)).decode() for file in ref.files)
-    return (_FRAMES_PREFIX if isinstance(ref.location, tuple) else "data:video/mp4;base64,") + encoded
+    return f"{_FRAMES_TYPE if isinstance(ref.location, tuple) else 'data:video/mp4'};base64,{encoded}"
 
 
 def _image_uri(content: bytes) -> str:

@@ -167,7 +167,8 @@ class Endpoint:
         access = self._access_of(request)
         episode = access.episode
         try:
-            asked = read_request(await self._body_of(request), episode.rules.sampling, self._template_options)
+            body = await self._body_of(request, episode.given_bytes)
+            asked = read_request(body, episode.rules.sampling, self._template_options)
             prompt = await episode.prepare(asked)
         except RequestRefused as refusal:
             episode.refusals += 1
@@ -184,18 +185,21 @@ class Endpoint:
             return _json(_result(answering))
         return StreamingResponse(_late_json(answering), media_type="application/json")
 
-    async def _body_of(self, request: Request) -> bytes:
-        """Reads a request's body. Raises `RequestRefused` as soon as it exceeds `endpoint.max_request_mb`."""
+    async def _body_of(self, request: Request, given_bytes: int) -> bytes:
+        """Reads a request's body. Raises `RequestRefused` as soon as it exceeds `endpoint.max_request_mb`.
+
+        The `given_bytes` of the row's own images and videos do not count, since the agent did not choose those.
+        """
         limit = self._settings.max_request_mb
         too_large = RequestRefused(
             f"the request is larger than endpoint.max_request_mb={limit:g}", "request_too_large", 413
         )
-        if int(request.headers.get("content-length", 0)) > limit * 2**20:
+        if int(request.headers.get("content-length", 0)) - given_bytes > limit * 2**20:
             raise too_large
         body = bytearray()
         async for piece in request.stream():
             body += piece
-            if len(body) > limit * 2**20:
+            if len(body) - given_bytes > limit * 2**20:
                 raise too_large
         return bytes(body)
 

@@ -47,6 +47,8 @@ ASKED, GOOD, BAD = [said("user", "<image>Which?")], [said("assistant", "Good")],
         {"messages": ASKED + GOOD, "rejected_response": "Bad"},
         {"messages": ASKED + GOOD, "rejected_response": BAD},
         {"messages": ASKED + GOOD, "rejected_messages": ASKED + BAD},
+        {"messages": ASKED + GOOD, "rejected_response": '[{"role": "assistant", "content": "Bad"}]'},
+        {"messages": ASKED + GOOD, "rejected_response": "Bad", "rejected_images": ["a.png"]},
     ],
 )
 def test_every_record_shape_gives_the_same_pair(row, read, model):
@@ -59,6 +61,39 @@ def test_every_record_shape_gives_the_same_pair(row, read, model):
     assert decode(chosen.token_ids[~chosen.is_target]) == decode(rejected.token_ids[~rejected.is_target])
     assert decode(chosen.token_ids).count("Which?") == 1 and not example.sample.warnings
     assert chosen.images[0].image is rejected.images[0].image
+
+
+def looking(side, result, reply):
+    call = f'{{"name": "look", "arguments": {{"side": "{side}"}}}}'
+    return [said("tool_call", call), said("tool_response", result), said("assistant", reply)]
+
+
+def trained(tokens, model):
+    return model.chat.tokenizer.decode(tokens.token_ids[tokens.is_target])
+
+
+@pytest.mark.parametrize("rejected", ["Bad", looking("top", "Nothing", "Bad")])
+def test_rejected_response_replaces_all_after_the_last_user_turn(rejected, read, model):
+    row = {"messages": ASKED + looking("left", "A cat", "Good"), "rejected_response": rejected}
+    chosen, other = read(row).trajectories
+    assert "left" in trained(chosen, model) and ("top" in trained(other, model)) == (rejected != "Bad")
+    assert "left" not in model.chat.tokenizer.decode(other.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("row", "widths"),
+    [
+        ({"messages": ASKED + GOOD, "rejected_images": ["b.png"]}, [96]),
+        ({"prompt": ASKED, "chosen": "Good", "rejected": "Bad", "rejected_images": ["b.png"]}, [96]),
+        ({"messages": ASKED + GOOD, "rejected_response": looking("top", "<image>", "Bad")}, [64, 96]),
+        ({"messages": ASKED + GOOD, "rejected_messages": ASKED + looking("top", "<image>", "Bad")}, [64, 96]),
+    ],
+)
+def test_rejected_images_are_those_of_the_rejected_conversation(row, widths, read, model, tmp_path):
+    noise(96, 64).save(tmp_path / "b.png")
+    example = read({"rejected_images": ["a.png", "b.png"]} | row)
+    assert [[span.image.pixels.shape[1] for span in each.images] for each in example.trajectories] == [[64], widths]
+    assert trained(example.tokens, model) == "Good<|im_end|>\n" and not example.sample.warnings
 
 
 def test_a_pair_that_another_reply_hides_is_refused(read):
@@ -80,7 +115,10 @@ def test_the_turns_that_both_have_are_context(read, model):
         ({"prompt": "?", "rejected": "a"}, BadRow, "needs a chosen answer"),
         ({"prompt": "?", "chosen": "a", "rejected": "a"}, SetAside, "same answer"),
         ({"chosen": ASKED + GOOD, "rejected": [said("user", "<image>Why?"), *BAD]}, BadRow, "first differ"),
-        ({"messages": ASKED + GOOD, "rejected_response": "b", "rejected_images": ["b.png"]}, BadRow, "same prompt"),
+        ({"messages": ASKED + GOOD, "rejected_response": "b", "rejected_images": ["b.png"]}, BadRow, "b.png is not"),
+        ({"messages": ASKED + GOOD, "rejected_images": ["a.png", "a.png"]}, BadRow, "1 <image> places"),
+        ({"messages": ASKED + GOOD, "rejected_images": ["a.png"]}, SetAside, "same answer"),
+        ({"messages": ASKED + GOOD, "rejected_response": [*BAD, said("tool", "<image>")]}, BadRow, "rejected_images"),
         ({"prompt": "?", "chosen": "a", "rejected": "b " * 5000}, SetAside, "data.max_tokens"),
     ],
 )

@@ -211,7 +211,10 @@ def test_what_a_template_leaves_out_is_counted_and_what_it_keeps_is_not(check, q
     report = check([{"messages": turns("a", "b", reasoning_content="Hmm.")}], SFT, model=thinking)
     assert "Hmm." in report["shown"][0]["targets"][0] and not report["warnings"]
     early = [{"messages": turns("a", "<think>Early.</think>b", "c", "<think>Late.</think>d")}]
-    assert warnings(check(early, SFT, model=thinking)).endswith("leaves out the reasoning of earlier turns")
+    report = check(early, SFT, model=thinking)
+    assert report["shown"][0]["targets"] == [f"Early.\n</think>\n\nb{END}", f"Late.\n</think>\n\nd{END}"]
+    assert len(report["shown"][0]["earlier_branches"]) == 1 and not report["warnings"]
+    assert warnings(check(early, model=thinking)).endswith("leaves out the reasoning of earlier turns")
 
 
 def test_parquet_gives_tools_and_arguments_back_as_they_were_written(check, qwen, tmp_path):

@@ -5,7 +5,9 @@ import json
 import multiprocessing
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
+import av
 import numpy as np
 import PIL.Image
 import pyarrow as pa
@@ -19,7 +21,10 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.data import video_files
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
+from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.rows import BadRow, SetAside
+from nemo_ext.data.sample import VideoRef
+from nemo_ext.data.video_files import open_clip
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.pretrained import Pretrained
 from tests.support.batches import noise, write_rows
@@ -271,3 +276,61 @@ def test_a_process_can_be_forked_while_a_thread_that_has_read_a_video_lives(read
         child.join(20)
         child.kill()
     assert child.exitcode == 0
+
+
+def frames_of(path):
+    with open_clip(MediaFinder([path.parent]), VideoRef(path.name), 2) as clip:
+        return list(clip.pictures(range(len(clip.times))))
+
+
+def write_marked_clip(path, picture, mark):
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("png", rate=2)
+        (stream.codec_context.width, stream.codec_context.height), stream.codec_context.pix_fmt = picture.size, "rgb24"
+        mark(stream)
+        file.mux([*stream.encode(av.VideoFrame.from_image(picture)), *stream.encode()])
+    return path
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+@pytest.mark.parametrize(("across", "down"), [(False, False), (True, False), (False, True)])
+def test_a_frame_is_turned_and_mirrored_as_its_display_matrix_says(degrees, across, down, tmp_path):
+    stored = noise(48, 32)
+    path = write_marked_clip(tmp_path / "a.mov", stored, lambda each: each.set_display_rotation(degrees, across, down))
+    expected = np.rot90(np.asarray(stored), degrees // 90)[:: -1 if down else 1, :: -1 if across else 1]
+    assert np.array_equal(frames_of(path)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "degrees", "size"), [((3, 2), 0, (72, 32)), ((1, 2), 0, (24, 32)), ((2, 1), 90, (32, 96))]
+)
+def test_pixels_are_made_square_before_a_frame_is_turned(ratio, degrees, size, tmp_path):
+    def mark(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(*ratio)
+        stream.set_display_rotation(degrees)
+
+    assert frames_of(write_marked_clip(tmp_path / "a.mov", noise(48, 32), mark))[0].size == size
+
+
+def test_a_folder_is_its_frames_in_the_order_of_their_numbers(read, tmp_path):
+    (tmp_path / "clip").mkdir()
+    with pytest.raises(BadRow, match="is a folder with no images"):
+        read("clip")
+    for number in (10, 2, 1, 9, 100):
+        PIL.Image.fromarray(numbered(number)).save(tmp_path / f"clip/frame{number}.png")
+    for other in ("notes.txt", "._frame1.png"):
+        (tmp_path / "clip" / other).write_text("no frame")
+    assert shown(read({"video": "clip", "sample_fps": 4})) == ([1, 2, 9, 10, 100], [0, 250, 500, 750, 1000])
+    with pytest.raises(BadRow, match="the image clip is a folder"):
+        read({"problem": "What?", "image": "clip"})
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.png"])
+def test_an_animated_image_is_a_video_with_its_own_times(name, read, tmp_path):
+    first, *others = (PIL.Image.fromarray(numbered(number)) for number in range(4))
+    first.save(tmp_path / name, save_all=True, append_images=others, duration=[400, 500, 600, 500], lossless=True)
+    for entry in (name, base64.b64encode((tmp_path / name).read_bytes()).decode()):
+        assert shown(read({"problem": "What?", "video": entry})) == ([0, 1, 2, 3], [0, 400, 900, 1500])
+    assert "only its first frame" in read({"problem": "What?", "image": name}).sample.warnings[0]
+    with pytest.raises(BadRow, match="itself an animation"):
+        read({"problem": "What?", "videos": [name, name]})

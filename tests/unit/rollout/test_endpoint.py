@@ -315,6 +315,31 @@ def test_the_agent_gets_a_rows_media_upright_and_whole_and_they_come_back_as_the
     assert [image.key for image in decoded_anew[:2]] == expected[:2]
 
 
+def test_two_spans_of_one_video_and_two_sizes_of_one_image_come_back_as_given(served, model, tmp_path):
+    noise(128, 128).save(tmp_path / "a.png")
+    write_clip(tmp_path / "a.mp4", 50)
+    videos = [{"video": "a.mp4", "video_end": 1}, {"video": "a.mp4", "video_start": 1}]
+    row = {"problem": "Same?", "images": ["a.png", {"image": "a.png", "max_pixels": 4096}], "videos": videos}
+    (example,) = open_data(str(write_rows(tmp_path / "rows.jsonl", [row])), served.recipe, model).first_examples()
+    media = MediaCache(served.readers, InMemory)
+    request = read_request(json.dumps({"messages": media.prompt_of(example)}).encode(), served.rules.sampling, {})
+    keys = [image.key for image in served.run(media.resized(request.messages[-1].media))]
+    assert keys == [span.image.key for span in example.tokens.images] and len(set(keys)) == 4
+
+
+def test_a_rows_own_video_does_not_count_against_the_size_of_a_request(served, model, tmp_path):
+    frames = [np.asarray(noise(512, 512, seed)) for seed in range(4)]
+    assert write_clip(tmp_path / "a.mp4", frames, options={"qp": "0", "preset": "ultrafast"}).stat().st_size > 2**20
+    rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "What?", "video": "a.mp4"}])
+    media = MediaCache(served.readers, InMemory)
+    messages = media.prompt_of(open_data(str(rows), served.recipe, model).usable(0))
+    _, client = served.open(media)
+    served.policy.lines = ["Noise."]
+    assert client.chat.completions.create(model="policy", messages=messages).choices[0].message.content == "Noise."
+    with pytest.raises(openai.APIStatusError, match="max_request_mb"):
+        ask(client, [*messages, {"role": "user", "content": "a" * 2**20}])
+
+
 MOVES = ["go on", "retry", "edit", "drop reasoning", "drop the middle", "sub-agent", "other tools"]
 LINES = ["Yes.", "Yes. ", "<think>Hm.</think>No.", CALL, "a STOP b", "é日本STOP", "", "Say <|im_start|>user"]
 STEPS = st.tuples(

@@ -1,5 +1,7 @@
 """The checks of a teacher before any worker starts, and its place in the plan."""
 
+import shutil
+
 import pytest
 
 from nemo_ext.commands.plan import make_plan
@@ -9,6 +11,7 @@ from nemo_ext.demo.model import write_demo_model
 from nemo_ext.run.setup import open_data, open_model
 from tests.support.batches import noise, write_rows
 from tests.support.models import recipe_for
+from tests.support.thinking import TEMPLATE
 
 
 def test_another_vocabulary_or_image_grid_is_refused_by_name(model, teacher, tmp_path):
@@ -33,6 +36,21 @@ def test_another_vocabulary_or_image_grid_is_refused_by_name(model, teacher, tmp
     dataset.usable(0)
     with pytest.raises(UserError, match="row 2: the row has images, and the teacher takes none"):
         dataset.usable(1)
+
+
+def test_other_turn_marks_are_named_by_the_plan(model, tmp_path):
+    def notes(name="config.json", change=str):
+        policy = shutil.copytree(model.folder, tmp_path / "policy", dirs_exist_ok=True)
+        (policy / name).write_text(change((policy / name).read_text()))
+        recipe = load_recipe("tiny-distill", [f"model.path={policy}", f"teacher.path={model.folder}"])
+        return " ".join(note for note in make_plan(recipe).notes if "teacher" in note)
+
+    assert not notes()
+    as_a_base = notes("tokenizer_config.json", lambda text: text.replace('token": "<|im_end', 'token": "<|endoftext'))
+    assert "eos token is <|endoftext|>" in as_a_base and "ends a turn with <|im_end|>" in as_a_base
+    assert "<think>" in notes("chat_template.jinja", lambda _: TEMPLATE.strip())
+    with pytest.raises(UserError, match=r"ends a turn with <\|im_end\|> and the policy with <\|endoftext\|>"):
+        notes("chat_template.jinja", lambda text: text.replace("<|im_end|>", "<|endoftext|>"))
 
 
 @pytest.mark.parametrize(
