@@ -31,7 +31,7 @@ def in_openais_form(turn: Any, warnings: list[str]) -> list[Any]:
     fields = Fields(turn, "each turn")
     key = fields.first_key("content", "value")
     content = fields.peek(key) if key else None
-    parts = content if isinstance(content, list) else [content]
+    parts: list[Any] = content if isinstance(content, list) else [content]
     reasoning, calls, results = ([part for part in parts if _type(part) in of] for of in (_REASONING, _CALL, _RESULT))
     if not (reasoning or calls or results) or str(fields.first("role", "from")).lower() in _CALL:
         return [turn]

@@ -23,7 +23,7 @@ class Storage:
 
         A later call may close the file, so do not keep it.
         """
-        file = self._open[path] = self._open.pop(path, None) or path.open("rb")
+        file = self._open[path] = self._open.pop(path) if path in self._open else path.open("rb")
         if len(self._open) > _MOST_OPEN:
             self._open.pop(next(iter(self._open))).close()
         return file
