@@ -91,13 +91,9 @@ class VllmEngine(DecodingEngine):
     def _on_workers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
         """Calls a `WorkerExtension` method on every vLLM worker, and returns their results.
 
-        If a worker returns a RunError, it is raised here.
+        The first error of any worker is raised at once, even while the others are blocked.
         """
-        outcomes = self._llm.collective_rpc(method.__name__, args=args)
-        for outcome in outcomes:
-            if isinstance(outcome, RunError):
-                raise outcome
-        return outcomes
+        return self._llm.collective_rpc(method.__name__, args=args)
 
     def _start(self, requests: Sequence[Request]) -> None:
         for siblings in group_by_prompt(requests):

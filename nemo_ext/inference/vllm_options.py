@@ -4,6 +4,7 @@ This module does not import vLLM, because vLLM reads its environment variables o
 """
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,10 @@ _TUNABLE = (
     "enforce_eager",
     "mm_encoder_tp_mode",
     "aux_output_config",
+    "disable_log_stats",
 )
+# The starts of the names of the user's variables that decide what vLLM logs. Ray would not pass them on by itself.
+_LOG_VARIABLES = ("VLLM_LOGGING_", "VLLM_LOG_", "VLLM_CONFIGURE_LOGGING")
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,13 @@ class ReplicaNodes:
 
 def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
     """Returns the environment variables that an engine's process must have before it imports vLLM."""
-    variables = {
-        "VLLM_NO_USAGE_STATS": "1",
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_LOG_VARIABLES)}
+    variables |= {
+        "VLLM_NO_USAGE_STATS": "1",  # these would be sent over the network
         "VLLM_HOST_IP": host,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the actor already gives the engine a process of its own
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_LOGGING_LEVEL": "WARNING" if settings.cluster.has_gpus else "ERROR",
+        "VLLM_LOGGING_LEVEL": _log_level(settings),
     }
     if settings.rollout.replay_routes:
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this model runner records expert routing
@@ -56,6 +61,15 @@ def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
     if not settings.cluster.has_gpus:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
     return variables | variables_without_expandable_segments()
+
+
+def _log_level(settings: EngineSettings) -> str:
+    """Returns vLLM's log level: the user's, or else a quiet one unless the recipe asks for vLLM's statistics."""
+    if level := os.environ.get("VLLM_LOGGING_LEVEL"):
+        return level.upper()
+    if not settings.rollout.vllm_options.get("disable_log_stats", True):
+        return "INFO"
+    return "WARNING" if settings.cluster.has_gpus else "ERROR"
 
 
 def data_parallel_environment(
@@ -109,6 +123,7 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(longest, 8192),
         "enable_prefix_caching": True,
+        "disable_log_stats": _log_level(settings) not in ("INFO", "DEBUG"),  # the levels that show them
         "enable_return_routed_experts": rollout.replay_routes,
         "tensor_parallel_size": ranks,
         "enable_expert_parallel": rollout.expert_parallel,

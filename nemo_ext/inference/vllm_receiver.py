@@ -5,7 +5,7 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 
 from nemo_ext.compat import vllm_patches
-from nemo_ext.core.errors import RunError
+from nemo_ext.compat.vllm_failures import report_failures_of_all_ranks
 from nemo_ext.inference.vllm_shards import VllmShard
 from nemo_ext.models.table import Shape
 from nemo_ext.transfer.blocks import NeededBlock
@@ -13,12 +13,12 @@ from nemo_ext.transfer.connection import Connection
 from nemo_ext.transfer.reading import BlockReader, read_into
 from nemo_ext.transfer.receiving import Receiver
 
+# Both the engine and its workers import this module before their first call, and a worker has no other hook so early.
+report_failures_of_all_ranks()
+
 
 class WorkerExtension:
-    """Methods that vLLM mixes into each of its workers, so that the engine can load new weights into them.
-
-    A method returns a RunError instead of raising it, since vLLM would keep only the text of a raised exception.
-    """
+    """Methods that vLLM mixes into each of its workers, so that the engine can load new weights into them."""
 
     rank: int
     device: Any
@@ -30,42 +30,32 @@ class WorkerExtension:
         vllm_patches.apply_expert_map_on_cpu()
         vllm_patches.add_uneven_cpu_collectives()
 
-    def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock] | RunError:
+    def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock]:
         """Works out which slices of the model's weight tensors this worker holds, and returns them.
 
         `shapes` has the shape of every tensor, and `experts` names those that stack a layer's experts. It must be
         called before any weights are received or read.
         """
         model, dtype = self.model_runner.get_model(), self.vllm_config.model_config.dtype
-        try:
-            with set_current_vllm_config(self.vllm_config):
-                self._shard = VllmShard(model, shapes, experts, dtype)
-        except RunError as error:
-            return error
+        with set_current_vllm_config(self.vllm_config):
+            self._shard = VllmShard(model, shapes, experts, dtype)
         return self._shard.needed_blocks
 
-    def connect_to_trainer(self, connection: Connection, first_rank: int) -> RunError | None:
+    def connect_to_trainer(self, connection: Connection, first_rank: int) -> None:
         """Connects this worker to the trainer's ranks, so that it can receive weights.
 
         `first_rank` is the number of this engine's first worker among the ranks of all engines.
         """
-        try:
-            self._receiver = Receiver(connection, first_rank + self.rank, self.device, self._shard)
-        except RunError as error:
-            return error
-        return None
+        self._receiver = Receiver(connection, first_rank + self.rank, self.device, self._shard)
 
-    def receive_from_trainer(self, only_changes: bool) -> int | RunError:
+    def receive_from_trainer(self, only_changes: bool) -> int:
         """Receives this worker's shard of the weights from the trainer, and returns the number of bytes received.
 
         With `only_changes`, only the weights that training changes are transferred.
         """
         vllm_patches.clear_deepstack_scratch(self.model_runner.get_model())
-        try:
-            with set_current_vllm_config(self.vllm_config):
-                return self._receiver.receive(only_changes)
-        except RunError as error:
-            return error
+        with set_current_vllm_config(self.vllm_config):
+            return self._receiver.receive(only_changes)
 
     def read_from_files(self, reader: BlockReader) -> None:
         """Fills this worker's shard of the weights from a model folder or a checkpoint."""

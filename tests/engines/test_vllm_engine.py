@@ -20,7 +20,7 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import Reference, relative_errors, worst_gap
 from tests.support.refit import Refitter, refit
 from tests.support.replay import replayed
-from tests.support.vllm_process import VllmProcess
+from tests.support.vllm_process import VllmProcess, break_second_rank, error_when_a_remote_rank_goes
 
 # Smaller than one fused expert tensor, and than the embedding.
 VLLM = (
@@ -114,17 +114,35 @@ def test_only_the_modules_that_training_changes_are_sent_again(part, engine, mod
     assert worst_gap(Reference(model.folder), answers, model.banned_ids) > 1e-2
 
 
+def fail_in_a_refit(engine, model):
+    """The second rank fails while the first waits for weights, which never come."""
+    refitter = Refitter(engine, engine.recipe, weights_in(model.folder))
+    engine.run(break_second_rank, "receive_from_trainer", RunError("no room for the weights"))
+    with pytest.raises(RunError, match="no room for the weights"):
+        engine.receive_weights(False)
+    del refitter  # only now, since its closed connection would have freed the first rank
+    assert "vLLM rank 1, on another node, died" in engine.run(error_when_a_remote_rank_goes)
+
+
+def fail_in_a_forward_pass(engine, model):
+    """The second rank, from which vLLM reads no reply here, fails while the first waits for it in a collective."""
+    engine.run(break_second_rank, "execute_model", MemoryError("out of memory"))
+    with pytest.raises(RuntimeError, match=r"vLLM rank 1 raised MemoryError\('out of memory'\)"):
+        answers_to(engine, requests_for(model, mixed_prompts(model)[3:5]))
+
+
 @pytest.mark.parametrize(
-    "layout",
-    ["rollout.tensor=2", "rollout.tensor=2 rollout.expert_parallel=true"],
+    ("layout", "check_failure"),
+    [("rollout.tensor=2", fail_in_a_refit), ("rollout.tensor=2 rollout.expert_parallel=true", fail_in_a_forward_pass)],
 )
-def test_each_rank_of_a_replica_gets_only_its_shard(layout, tmp_path):
+def test_each_rank_of_a_replica_gets_only_its_shard_and_its_failure_is_raised(layout, check_failure, tmp_path):
     write_demo_model(tmp_path, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
     roughen(tmp_path)
     model, weights = Pretrained(tmp_path), weights_in(tmp_path)
     with VllmProcess(recipe_for(tmp_path, *VLLM, *layout.split())) as engine:
         received = refit(engine, engine.recipe, weights)
         answers = answers_to(engine, requests_for(model, mixed_prompts(model)[3:5]))
+        check_failure(engine, model)
     assert len(received) == 2 and max(received) < 0.6 * sum(tensor.nbytes for tensor in weights.values())
     assert worst_gap(Reference(tmp_path), answers, model.banned_ids) < 1e-4
 

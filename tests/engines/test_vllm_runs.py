@@ -65,13 +65,17 @@ def test_skipping_the_refit_breaks_that_bound(model_dir, tmp_path):
     assert errors(tmp_path)[0] < 1.001 and min(errors(tmp_path)[1:]) > 1.05
 
 
-def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm(tmp_path):
+def test_bf16_with_a_tensor_parallel_replica_raises_no_false_alarm_and_logs_as_asked(tmp_path, monkeypatch):
     model_dir = tmp_path / "model"
     write_demo_model(model_dir, text_config={"moe_intermediate_size": 192})  # vLLM's CPU kernel wants slices of 32
     roughen(model_dir)
     options = ("model.dtype=bfloat16", "rollout.tensor=2", "algorithm.importance_sampling=token")
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "0.1")
     nemo_ext("train", "tiny-grpo", f"model.path={model_dir}", *SHORT, *options, cwd=tmp_path)
     assert 1.0001 < max(errors(tmp_path)) < 1.05
+    logs = "".join(path.read_text() for path in (tmp_path / "run" / "logs").glob("*.log"))
+    assert "generation throughput" in logs and "KV cache usage" in logs
 
 
 @pytest.mark.parametrize("more", ["", "rollout.placement=separate rollout.max_staleness=1 train.lr=0"])

@@ -7,10 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 from multiprocessing import forkserver
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 
+from nemo_ext.compat.vllm_failures import ReplyReader
 from nemo_ext.inference.vllm_options import vllm_environment
 from tests.support.models import engine_settings
 
@@ -52,6 +54,35 @@ def given_logprobs(trajectories):
         [output.prompt_logprobs[place][each.token_ids[place]].logprob for place in each.is_target.nonzero()[0]]
         for output, each in zip(outputs, trajectories, strict=True)
     ]
+
+
+def break_second_rank(method, error):
+    """Makes a method of the second vLLM worker raise `error`. Call it through `VllmProcess.run`."""
+
+    def patch(worker):
+        if worker.rank == 1:
+            setattr(worker, method, mock.Mock(side_effect=error))
+
+    _held["engine"]._llm.collective_rpc(patch)
+
+
+def error_when_a_remote_rank_goes():
+    """Returns the error of waiting for a silent rank on another node, while a second one's connection closes.
+
+    The ranks are vLLM's real queues over loopback. Call it through `VllmProcess.run`, where vLLM is imported already.
+    """
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    writers = [MessageQueue(1, 0, connect_ip="127.0.0.1") for _ in range(2)]
+    readers = [MessageQueue.create_from_handle(writer.export_handle(), 0) for writer in writers]
+    for queue in (*writers, *readers):
+        queue.wait_until_ready()
+    replies = ReplyReader(SimpleNamespace(response_mqs=readers, is_failed=False))
+    writers[1].remote_socket.close(0)
+    try:
+        replies.next_reply(0, timeout=30)
+    except RuntimeError as error:
+        return str(error)
 
 
 class VllmProcess:

@@ -16,6 +16,7 @@ from nemo_ext.compat import (
     megatron_saving,
     ray_patches,
     transformers_patches,
+    vllm_failures,
     vllm_patches,
 )
 from nemo_ext.config.requirements import installed_version
@@ -69,6 +70,7 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
             "model_executor/model_loader/reload/layerwise.py",
             "def _layerwise_process",
         ),
+        (vllm_failures.ReplyReader, "vllm", "v1/executor/multiproc_executor.py", "for mq in response_mqs:"),
         (megatron_importing.lean_imports, "megatron", "core/timers.py", "import wandb"),
         (megatron_importing.lean_imports, "megatron", "core/jit.py", "jit_fuser = torch.compile"),
         (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),

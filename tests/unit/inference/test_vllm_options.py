@@ -1,0 +1,30 @@
+"""What vLLM is told to log."""
+
+import pytest
+
+from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments, vllm_environment
+from tests.support.models import engine_settings, recipe_for
+
+
+@pytest.mark.parametrize(
+    ("users_level", "disable_log_stats", "level", "has_statistics"),
+    [
+        (None, None, "ERROR", False),
+        ("debug", None, "DEBUG", True),
+        ("INFO", None, "INFO", True),
+        ("WARNING", None, "WARNING", False),
+        ("INFO", True, "INFO", False),
+        (None, False, "INFO", True),
+    ],
+)
+def test_the_user_decides_the_log_but_usage_is_never_sent(
+    users_level, disable_log_stats, level, has_statistics, model, monkeypatch
+):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", users_level or "")
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "3")
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
+    options = [] if disable_log_stats is None else [f"rollout.vllm_options={{disable_log_stats: {disable_log_stats}}}"]
+    settings = engine_settings(recipe_for(model.folder, "rollout.engine=vllm", *options))
+    expected = {"VLLM_LOGGING_LEVEL": level, "VLLM_LOG_STATS_INTERVAL": "3", "VLLM_NO_USAGE_STATS": "1"}
+    assert expected.items() <= vllm_environment(settings, "127.0.0.1").items()
+    assert vllm_arguments(settings, model, ReplicaNodes())["disable_log_stats"] is not has_statistics
