@@ -9,6 +9,7 @@ from nemo_ext.data.columns import Fields
 from nemo_ext.data.values import as_text, parse_if_structured
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
+_SEVERAL_LETTERS = re.compile(r"[A-Z](?:(?:[,;、]? ?|,? and )[A-Z]){1,25}")  # as in AC, where both must be chosen
 _FORMS = {"letter": "a letter", "index": "an index from 0", "text": "an option's text"}
 
 
@@ -97,6 +98,9 @@ def as_letter(answer: str | int | float, choices: dict[str, str], form: str, war
     """
     text = as_text(answer, "the answer").strip()
     readings = _readings(text, choices)
+    names_several = _SEVERAL_LETTERS.fullmatch(text) and set(filter(str.isupper, text)) <= choices.keys()
+    if names_several and not readings and form in ("auto", "letter"):
+        return text
     if form != "auto":
         if form not in readings:
             raise UserError(f"the answer {text:.60} names no option, as data.choice_answer={form} reads it")

@@ -3,60 +3,123 @@
 Responses can be long and repetitive, so every function here takes time linear in their length.
 """
 
+import itertools
 import re
 
 _BOXED = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"[{}]")
 _BETWEEN_CANDIDATES = re.compile(r"(?:\\q?quad|\\text|\W|_|and|or|maybe|perhaps)*+", re.IGNORECASE)
-_STYLED = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mathit|mathsf|boldsymbol|mbox) ?\{([^{}]*)\}")
+_STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it|sf)|boldsymbol|mbox) ?\{([^{}]*)\}")
 _DECORATION = re.compile(r"\*\*(?![\d(])|(?<![\w)])\*\*|`|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!")
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad(?![a-z])")
+# What sets the thousands of a number apart in typeset text, as in 48\,600. A comma and a plain space do not.
+_DIGIT_GAP = re.compile(r"\\[,;: ] ?|\{\\,\}|\\thinspace ?|,? ?\\! ?|\{,\}|[~\u00a0\u2009\u202f]")
+_GROUPED_DIGITS = re.compile(
+    rf"(?<![0-9a-z.^_])[1-9][0-9]{{0,2}}(?:(?:{_DIGIT_GAP.pattern})[0-9]{{3}}(?![0-9]))++"
+    r"|\.(?:[0-9]{3}\\, ?)++[0-9]"
+)
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\\%": "%", "\\$": "", "$": "", "{,}": ","}
-_ANY_MARKUP = re.compile("[\\\\*`~${\N{MINUS SIGN}\N{EN DASH}。]")
+_ANY_MARKUP = re.compile("[\\\\*`~${\N{MINUS SIGN}\N{EN DASH}。\u00a0\u2009\u202f]")
 _STATEMENT = re.compile(
     r"(?:\banswer(?: is:?| ?[:=])|\bfinal answer *+\n|^#### (?=[-\d])|答案 ?[:\N{FULLWIDTH COLON}是为])\s*+",
     re.IGNORECASE | re.MULTILINE,
 )
+_RESULT_MARK = re.compile(r"(?<!\S)#### ?(?=[^#\s])(.*)")  # GSM8K's solutions end in a line such as "#### 37"
+_NAMED = re.compile(r"(?<![\w\\])[a-zA-Z](?:_\w|_\{\w+\})? ?= ?\$?$")  # the "x =" before a box
 _CONCLUDING = re.compile(r"(?:so|therefore|thus|hence)\b[, ]*+", re.IGNORECASE)
 _SUBJECT_AND_VERB = re.compile(r"(?:[^\W\d]++ ){1,12}?(?:is|are|equals) ", re.IGNORECASE)
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|but|however|actually|hmm|maybe|let me|let's|recheck)\b", re.IGNORECASE)
 _OR = re.compile(r"\bor\b", re.IGNORECASE)
+_AFTER_A_VALUE = re.compile(r"$|[%°]|,? \(?[^\W\d]|[^\x00-\x7f]")  # words or a unit, but no more of the value
 _LONGEST_GAP = 40  # the most characters between two candidate answers that "or" can join
 _MOST_CANDIDATES = 8  # only this many candidate answers, the last ones, are examined
 _LONGEST_CONCLUSION = 200  # characters
 _FEWEST_WORDS_OF_WORKING = 6
 
 # Words of negation or doubt. A clause with one of them does not commit to the answer that it names.
-DOUBT = re.compile(r"n't\b|\b(?:not|never|if|unless|suppose|assume|maybe|perhaps|incorrect|wrong)\b", re.IGNORECASE)
+DOUBT = re.compile(
+    r"n't\b|\b(?:not|never|if|unless|suppose|assume|maybe|perhaps|incorrect|wrong)\b|[不若]|[误错]$|如果|假设|可能|也许",
+    re.IGNORECASE,
+)
 
 
 def final_answer(text: str, truncated: bool = False) -> str | None:
     r"""Extracts a response's final answer: its last <answer> tag, else its last \boxed{}, else all after the reasoning.
 
-    Returns None if the reasoning block never ended, or if the response lists several different candidates. A
-    `truncated` response that closed no reasoning block may be all reasoning. It has no answer if it went on past its
-    last box, or if it shows second thoughts, such as "wait".
+    In the last case, a closing line such as "#### 37" gives the answer alone. Returns None if the reasoning block never
+    ended, or if the response lists several different candidates. A `truncated` response that closed no reasoning block
+    may be all reasoning. It has no answer if it went on past its last box, or if it shows second thoughts, such as
+    "wait".
     """
+    listed = _final_candidates(text, truncated, with_names=False)
+    return listed[0] if len(set(listed)) == 1 else None
+
+
+def final_values(text: str, truncated: bool = False) -> list[str]:
+    r"""Extracts the final answer to a question that asks for several values, which may each have a box of their own.
+
+    A value keeps the name before its box, as in x = \boxed{3}. The list is empty if there is no final answer.
+    """
+    listed = _final_candidates(text, truncated, with_names=True)
+    return listed if len(listed) < _MOST_CANDIDATES else []  # a longer list was not examined to its start
+
+
+def _final_candidates(text: str, truncated: bool, with_names: bool) -> list[str]:
+    """Returns the final answer of a response, after any other tagged or boxed answers that are listed with it."""
     end_of_reasoning = "</think>" in text or "</thinking>" in text
     text = text.rpartition("</think>")[2].rpartition("</thinking>")[2]
     if "<think>" in text or "<thinking>" in text:
-        return None
+        return []
     is_cut = truncated and not end_of_reasoning  # the whole text may then be unfinished reasoning
     if "</answer>" in text and (tags := _tags(text)):
-        inside = _last_unless_listed(text, tags)
-        if inside is None or (is_cut and _SECOND_THOUGHTS.search(text, tags[-1][1])):
-            return None
-        text, is_cut = inside, False
+        if is_cut and _SECOND_THOUGHTS.search(text, tags[-1][1]):
+            return []
+        if len(set(listed := _last_listed(text, tags))) > 1:
+            return listed
+        text, is_cut = listed[-1], False
     if "box" not in text or not (boxes := _boxes(text)):
-        return None if is_cut and _SECOND_THOUGHTS.search(text) else text.strip()
-    goes_on = text[boxes[-1][1] :].strip(" \n.$\\)]")
-    return None if is_cut and goes_on else _last_unless_listed(text, boxes)
+        if is_cut:  # a last line that starts with #### may then be a heading
+            return [] if _SECOND_THOUGHTS.search(text) else [text.strip()]
+        return [_marked_result(text.strip())]
+    if is_cut and text[boxes[-1][1] :].strip(" \n.$\\)]"):
+        return []
+    return _last_listed(text, [_with_name(text, box) for box in boxes] if with_names else boxes)
+
+
+def _marked_result(text: str) -> str:
+    """Returns the 37 of a text that ends in "#### 37" and marks no other result. Any other text is returned whole."""
+    if "####" not in text or not (marks := list(_RESULT_MARK.finditer(text))) or marks[-1].end() < len(text):
+        return text
+    result = marks[-1][1]
+    rivals = (mark for mark in marks[:-1] if mark[1].strip() != result and len(mark[1].split()) == 1)  # not headings
+    return text if any(rivals) else result
 
 
 def true_answer(answer: str) -> str:
-    r"""Returns a dataset row's true answer, without any <answer> tag or \boxed{} that it is wrapped in."""
-    found = final_answer(answer) if "<" in answer or "\\" in answer else None
-    return answer.strip() if found is None else found
+    r"""Returns a dataset row's true answer, without the tag, the \boxed{} or the worked solution around it.
+
+    A worked solution's result is in its last box, or follows "####" or "The answer is" on its last line. Several boxes
+    side by side give a list of values.
+    """
+    if any(mark in answer for mark in "<\\#"):
+        found = final_answer(answer)
+        answer = found if found is not None else ", ".join(final_values(answer)) or answer
+    *working, last_line = answer.strip().splitlines() or [""]
+    *before, stated = _STATEMENT.split(last_line)
+    is_a_result = before and (working or before[0].strip()) and stated and not re.search(r"\.\s", stated)
+    return stated.removesuffix(".") if is_a_result else answer.strip()
+
+
+def offers_alternatives(text: str) -> bool:
+    r"""Whether the text ends in tagged or boxed answers that are joined by "or", as in \boxed{A} or \boxed{C}."""
+    listed = (_boxes(text) or _tags(text))[-_MOST_CANDIDATES:]
+    gaps = [text[one[1] : other[0]] for one, other in itertools.pairwise(listed)]
+    return any(_OR.search(gap) or DOUBT.search(gap) for gap in itertools.takewhile(_joins_a_list, reversed(gaps)))
+
+
+def without_boxes(text: str) -> str:
+    r"""Returns the text with each \boxed{} turned into plain braces, so that a box no longer marks the answer."""
+    return _BOXED.sub("{", text)
 
 
 def result_of(answer: str) -> str:
@@ -81,6 +144,7 @@ def plain(text: str) -> str:
     """Returns the text without Markdown, LaTeX's font styles, spacing and maths delimiters, or a final full stop."""
     if not _ANY_MARKUP.search(text):
         return text.strip().removesuffix(".").rstrip()
+    text = _GROUPED_DIGITS.sub(lambda number: _DIGIT_GAP.sub("", number[0]), text)
     for _ in range(2):  # twice, since one style may be nested in another
         text = _STYLED.sub(r" \1 ", text)
     text = _SPACING.sub(" ", _DECORATION.sub("", text))
@@ -94,19 +158,28 @@ def stated_answer(text: str) -> str:
     """Extracts the value from a statement such as "The answer is 12" or "So the area is 12".
 
     The text must already be free of markup (see `plain`). The whole text is returned if it has no such statement, has
-    several, or goes on to name another number.
+    several that disagree, or goes on to name another number.
     """
     _, *statements = _STATEMENT.split(text)
     statements = [statement for statement in statements if statement.strip()]
     if not statements:
         return _conclusion(text)
     if len(statements) > 1:  # drop those without a number, such as "To find the answer: multiply"
-        statements = [statement for statement in statements if re.match(r"[^\n\d]*+\d", statement)]
-    if len(statements) != 1:
+        statements = [statement for statement in statements if re.match(r"[^\n\d]*+\d", statement)] or statements
+    *earlier, (sentence, *later) = (re.split(r"\.\s|[\n。]", statement, maxsplit=1) for statement in statements)
+    if len(earlier) >= _MOST_CANDIDATES or not all(_agree(each[0].strip(), sentence.strip()) for each in earlier):
         return text
-    sentence, *later = re.split(r"\.\s|\n", statements[0], maxsplit=1)
     is_settled = not later or (re.search(r"\d", sentence) and not re.search(r"\d", later[0]))
     return sentence.strip() if is_settled else text
+
+
+def _agree(one: str, other: str) -> bool:
+    """Whether two statements of an answer give the same value, as "54", "54 jars" and "9 * 6 = 54" do."""
+    short, long = sorted((one.casefold(), other.casefold()), key=len)
+    rests = (
+        each.strip().removeprefix(short) for each in (long, long.rpartition("=")[2]) if each.strip().startswith(short)
+    )
+    return bool(short) and any(_AFTER_A_VALUE.match(rest) and not _OR.search(rest) for rest in rests)
 
 
 def _conclusion(text: str) -> str:
@@ -154,19 +227,26 @@ def _boxes(text: str) -> list[_Candidate]:
     return found if found and found[-1][0] == openings[-1].start() else []
 
 
-def _last_unless_listed(text: str, candidates: list[_Candidate]) -> str | None:
-    """Returns the content of the last candidate answer, or None if it ends a list of different candidates.
+def _with_name(text: str, box: _Candidate) -> _Candidate:
+    """Extends a boxed answer over the "x =" that stands before it, if there is one."""
+    start, stop, content = box
+    name = _NAMED.search(text, max(start - _LONGEST_GAP, 0), start)
+    return (name.start(), stop, name[0].rstrip("$") + content) if name else box
+
+
+def _last_listed(text: str, candidates: list[_Candidate]) -> list[str]:
+    """Returns the contents of the last candidate answer and of those that form a list with it, in order.
 
     A later answer may correct an earlier one. But two with no word between them, or joined by "or", are a list.
     """
     start, _, last = candidates[-1]
+    listed = [last]
     for earlier_start, stop, earlier in reversed(candidates[-_MOST_CANDIDATES:-1]):
         if stop > start or not _joins_a_list(text[stop:start]):
             break
-        if earlier != last:
-            return None
+        listed.append(earlier)
         start = earlier_start
-    return last
+    return listed[::-1]
 
 
 def _joins_a_list(between: str) -> bool:

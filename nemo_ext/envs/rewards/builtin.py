@@ -8,28 +8,40 @@ import operator
 import re
 import unicodedata
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Decimal
 
 from nemo_ext.envs.rewards import boxes
-from nemo_ext.envs.rewards.answers import DOUBT, final_answer, plain, stated_answer, true_answer
-from nemo_ext.envs.rewards.choices import chosen_letter
+from nemo_ext.envs.rewards.answers import (
+    DOUBT,
+    final_answer,
+    final_values,
+    offers_alternatives,
+    plain,
+    stated_answer,
+    true_answer,
+    without_boxes,
+)
+from nemo_ext.envs.rewards.choices import chosen_letter, chosen_letters, mentions_a_letter
 from nemo_ext.envs.rewards.counts import first_count
-from nemo_ext.envs.rewards.expressions import TooCostly, same_expression
-from nemo_ext.envs.rewards.quantities import quantity, same_number, units_agree, with_units_spelt_out
+from nemo_ext.envs.rewards.expressions import TooCostly, numeric_value, same_expression
+from nemo_ext.envs.rewards.quantities import Quantity, quantity, same_number, units_agree, with_units_spelt_out
 from nemo_ext.envs.rewards.score import gave_up
+from nemo_ext.envs.rewards.value_lists import has_several_values, same_values
 
 _YEAR = re.compile(r"(?:1[5-9]|2[01])[0-9]{2}(?:\.0)?")
 _EQUALS = re.compile(r"=|≈|\\approx")
 # The name on the left of "x = 80". It has no operator, and digits only in a subscript, an angle or an argument.
 _NAME = re.compile(r"(?:(?:∠|\\angle) ?\d+|[a-z]\(\d+\)|_\w|_\{[^{}]*\}|[^\W\d_]|[\\{}()| ∠△'])*+")
 _WORDS_ALONE = re.compile(r"[^\W\dπ]++(?:[ '-]++[^\W\dπ]++)*+")
+_SEASON = re.compile(r"[0-9]{4}/[0-9]+")
 _MOST_BOX_PAIRS = 40_000
 
 
 def exact_match(response: str, answer: str, ignore_case: bool = True, *, truncated: bool = False) -> float:
     """Returns 1 if the response's final answer is the same text as the true answer, apart from spacing, and else 0."""
-    given = final_answer(response, truncated)
-    return float(given is not None and _same_text(given, true_answer(answer), ignore_case))
+    given, truths = final_answer(response, truncated), (true_answer(answer), final_answer(answer) or answer)
+    return float(given is not None and any(_same_text(given, truth, ignore_case) for truth in truths))
 
 
 def answer_format(response: str, think: bool | str = False, pattern: str | None = None) -> float:
@@ -52,35 +64,18 @@ def answer_format(response: str, think: bool | str = False, pattern: str | None 
 def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
     """Returns 1 if the response's final answer is the same number, expression or words as the true answer, else 0.
 
-    A unit may be left out, but a different unit is wrong. An expression that takes too long to compare scores 0.
+    A unit may be left out, but a different unit is wrong. If the true answer is several values, the response must give
+    just those. An expression that takes too long to compare scores 0.
     """
-    truth_text = _plain_truth(answer)
-    if not (given_text := _plain_answer(response, truncated, truth_text)):
-        return 0.0
-    if _same_text(given_text, truth_text, ignore_case=False):
-        return 1.0
-    given, truth = (
-        quantity(_without_variable_name(given_text, truth_text)),
-        quantity(_without_variable_name(truth_text, given_text)),
-    )
-    if given.number is not None and truth.number is not None:
-        if (given.unit, truth.unit) == (
-            "%",
-            None,
-        ) and 0 < truth.number < 1:  # a fraction, so 5% matches 0.05 and 0.05% does not
-            return float(given.number / 100 == truth.number)
-        return float(same_number(given, truth, operator.eq))
-    if not units_agree(given, truth):
-        return 0.0
-    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_subtraction(each.amount) for each in (given, truth)):
-        return float(_same_text(given.amount, truth.amount, ignore_case=True))
-    # A percentage that is compared with an expression is read as a fraction.
-    given_amount, truth_amount = (
-        f"({each.amount})/100" if each.unit == "%" and other.unit is None and other.number is None else each.amount
-        for each, other in ((given, truth), (truth, given))
-    )
+    truth = _plain_truth(answer)
     try:
-        return float(same_expression(given_amount, truth_amount))
+        given = _plain_answer(final_answer(response, truncated), truth)
+        if given and _same_value(given, truth):
+            return 1.0
+        if not has_several_values(truth):
+            return 0.0
+        values = [_plain_answer(value, truth) for value in final_values(response, truncated)]
+        return float(same_values(values, truth, _same_value))
     except TooCostly:
         return gave_up()
 
@@ -88,13 +83,23 @@ def math_match(response: str, answer: str, *, truncated: bool = False) -> float:
 def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, truncated: bool = False) -> float:
     """Returns 1 if the response chooses the correct option's letter, and else 0.
 
-    Accepts forms such as B, (b), "B. 12 cm" and "The answer is B", but not two letters at once. Raises ValueError if
-    the true answer is not one of `letters`.
+    Accepts forms such as B, (b), "B. 12 cm" and "The answer is B", but not two letters at once. If the true answer is
+    several letters, such as AC, the response must choose just those. Raises ValueError if the true answer is not made
+    of `letters`.
     """
-    if (truth := chosen_letter(plain(true_answer(answer)), letters)) is None:
+    truth = plain(true_answer(answer))
+    if letter := chosen_letter(truth, letters) or _choice_beside_boxes(answer, False, letters, chosen_letter):
+        given = final_answer(response, truncated)
+        chosen = given and chosen_letter(plain(given), letters)
+        return float((chosen or _choice_beside_boxes(response, truncated, letters, chosen_letter)) == letter)
+    several = chosen_letters(truth, letters)
+    if not several or (truth.isalpha() and list(several) != sorted(several)):  # a word such as BAD is no choice
         raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
-    given = final_answer(response, truncated)
-    return float(given is not None and chosen_letter(plain(given), letters) == truth)
+    listed = "" if offers_alternatives(response) else ", ".join(dict.fromkeys(final_values(response, truncated)))
+    chosen = chosen_letters(plain(listed), letters) or _choice_beside_boxes(
+        response, truncated, letters, chosen_letters
+    )
+    return float(set(chosen or "") == set(several))
 
 
 def relaxed_match(
@@ -109,14 +114,17 @@ def relaxed_match(
         given = final_answer(response, truncated)
         return float(given is not None and _chartqa_match(given, true_answer(answer), tolerance))
     truth = _plain_truth(answer)
-    if not (given := _plain_answer(response, truncated, truth)):
+    if not (given := _plain_answer(final_answer(response, truncated), truth)):
         return 0.0
     given_items, truth_items = [given], [truth]
     if truth.startswith("[") and truth.endswith("]"):
         given_items, truth_items = _items(given), _items(truth)
     if len(given_items) != len(truth_items):
         return 0.0
-    return float(all(_roughly_same(*pair, tolerance) for pair in zip(given_items, truth_items, strict=True)))
+    try:
+        return float(all(_roughly_same(*pair, tolerance) for pair in zip(given_items, truth_items, strict=True)))
+    except TooCostly:
+        return gave_up()
 
 
 def first_number(response: str, answer: str, *, truncated: bool = False) -> float:
@@ -131,25 +139,41 @@ def first_number(response: str, answer: str, *, truncated: bool = False) -> floa
 
 
 def box_iou(
-    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+    response: str,
+    answer: str,
+    frame: float = 1000,
+    answer_frame: float = 1000,
+    labels: bool = True,
+    *,
+    truncated: bool = False,
 ) -> float:
     """Returns the mean IoU, from 0 to 1, of the response's bounding boxes and the true ones, paired one to one.
 
-    A missing or extra box counts as 0. Coordinates run from 0 to `frame` in the response, and from 0 to `answer_frame`
-    in the true answer.
+    A missing or extra box counts as 0, and so does one with the wrong label, unless `labels` is false. Coordinates run
+    from 0 to `frame` in the response, and from 0 to `answer_frame` in the true answer.
     """
-    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.iou, unmatched=0.0)
+    return _match_boxes(
+        final_answer(response, truncated), answer, frame, answer_frame, labels, boxes.iou, unmatched=0.0
+    )
 
 
 def box_giou(
-    response: str, answer: str, frame: float = 1000, answer_frame: float = 1000, *, truncated: bool = False
+    response: str,
+    answer: str,
+    frame: float = 1000,
+    answer_frame: float = 1000,
+    labels: bool = True,
+    *,
+    truncated: bool = False,
 ) -> float:
     """Returns the mean generalised IoU, from -1 to 1, of the response's bounding boxes and the true ones.
 
     Boxes are paired and scaled as in `box_iou`. A missing or extra box counts as -1, since giving no box would
     otherwise score higher than a distant guess.
     """
-    return _match_boxes(final_answer(response, truncated), answer, frame, answer_frame, boxes.giou, unmatched=-1.0)
+    return _match_boxes(
+        final_answer(response, truncated), answer, frame, answer_frame, labels, boxes.giou, unmatched=-1.0
+    )
 
 
 def overlong(tokens: int, max_new_tokens: int, buffer: int | None = None) -> float:
@@ -189,19 +213,54 @@ MULTI_ANSWER_REWARDS = (exact_match, math_match, multiple_choice, relaxed_match,
 
 
 def _plain_truth(answer: str) -> str:
-    """Returns the true answer without its tags or markup, and with its units spelt out."""
-    return plain(with_units_spelt_out(true_answer(answer)))
+    """Returns the true answer without its tags, markup or working, and with its units spelt out."""
+    truth = plain(with_units_spelt_out(true_answer(answer)))
+    stated = stated_answer(truth) if re.search(r"\.\s|\n", truth) else truth  # a sole sentence may be the answer itself
+    return stated if quantity(stated).number is not None else truth
 
 
-def _plain_answer(response: str, truncated: bool, truth: str) -> str | None:
-    """Returns the response's final answer without markup, or None if there is no final answer.
+def _plain_answer(given: str | None, truth: str) -> str:
+    """Returns a response's final answer without markup, which is empty if there is none.
 
     A sentence around the value, such as "The answer is 12", is removed unless the whole sentence is the true answer.
     """
-    if (given := final_answer(response, truncated)) is None:
-        return None
-    given = plain(with_units_spelt_out(given))
+    given = plain(with_units_spelt_out(given or ""))
     return given if given.casefold() == truth.casefold() else stated_answer(given)
+
+
+def _same_value(given_text: str, truth_text: str) -> bool:
+    """Whether two answers without markup are the same number, expression or words. May raise `TooCostly`."""
+    if _same_text(given_text, truth_text, ignore_case=False):
+        return True
+    given = quantity(_without_variable_name(given_text, truth_text))
+    truth = quantity(_without_variable_name(truth_text, given_text))
+    if given.number is not None and truth.number is not None:
+        if (given.unit, truth.unit) == ("%", None) and 0 < truth.number < 1:  # so 5% matches 0.05 and 0.05% does not
+            return given.number / 100 == truth.number
+        return same_number(given, truth, operator.eq)
+    if not units_agree(given, truth):
+        return False
+    if all(_WORDS_ALONE.fullmatch(each.amount) and not _is_subtraction(each.amount) for each in (given, truth)):
+        return _same_text(given.amount, truth.amount, ignore_case=True)
+    # A percentage that is compared with an expression is read as a fraction.
+    given_amount, truth_amount = (
+        f"({each.amount})/100" if each.unit == "%" and other.unit is None and other.number is None else each.amount
+        for each, other in ((given, truth), (truth, given))
+    )
+    return same_expression(given_amount, truth_amount)
+
+
+def _choice_beside_boxes(
+    response: str, truncated: bool, letters: str, read: Callable[[str, str], str | None]
+) -> str | None:
+    """Returns the choice that `read` finds in the text around a response's boxes, if they name no option.
+
+    Such boxes hold the results of the working, and the option is named in words.
+    """
+    values = final_values(response, truncated) if "box" in response else []
+    if not values or any(mentions_a_letter(plain(value), letters) for value in values):
+        return None
+    return read(plain(final_answer(without_boxes(response), truncated) or ""), letters)
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:
@@ -236,7 +295,20 @@ def _roughly_same(given: str, truth: str, tolerance: float) -> bool:
         allowed = 0 if _YEAR.fullmatch(truth) else Decimal(str(tolerance))
         return abs(one - other) <= allowed * abs(other)
 
-    return _same_text(given, truth, ignore_case=True) or same_number(quantity(given), quantity(truth), is_close)
+    if _same_text(given, truth, ignore_case=True):
+        return True
+    one, other = quantity(given), quantity(truth)
+    # A true answer such as 10/21 may be a date, so it is a fraction only against a plain number.
+    if "/" in other.amount and (one.number is None or _SEASON.fullmatch(truth)):
+        return False
+    other = _worked_out(other)
+    return other.number is not None and same_number(_worked_out(one), other, is_close)
+
+
+def _worked_out(answer: Quantity) -> Quantity:
+    """Returns the quantity with the value of its amount as its number, if that is a fraction, a root or a power."""
+    value = numeric_value(answer.amount) if answer.number is None else None
+    return answer if value is None else replace(answer, number=Decimal(repr(value)))
 
 
 def _chartqa_match(given: str, truth: str, tolerance: float) -> bool:
@@ -255,22 +327,33 @@ def _chartqa_match(given: str, truth: str, tolerance: float) -> bool:
 
 
 def _match_boxes(
-    given: str | None, answer: str, frame: float, answer_frame: float, overlap: boxes.Overlap, unmatched: float
+    given: str | None,
+    answer: str,
+    frame: float,
+    answer_frame: float,
+    labels: bool,
+    overlap: boxes.Overlap,
+    unmatched: float,
 ) -> float:
     """Returns the mean overlap of the bounding boxes in `given` and in `answer`, after scaling both to 0 to 1.
 
     Raises ValueError if `answer` holds no valid boxes on the scale of `answer_frame`. A response with too many boxes to
     pair quickly scores `unmatched`.
     """
-    stored = boxes.find_boxes(true_answer(answer))
+    labelled = [(box, label if labels else None) for box, label in boxes.find_boxes(true_answer(answer))]
+    stored, known = [box for box, _ in labelled], {label for _, label in labelled if label}
     if not stored or not all(map(boxes.area, stored)) or max(map(max, stored)) > 1.05 * answer_frame:
         raise ValueError(
             f"the answer {answer:.60} is not a box from 0 to {answer_frame:g}; see the option answer_frame"
         )
     if answer_frame >= 10 and max(map(max, stored)) <= 1.05:
         raise ValueError(f"the answer {answer:.60} runs from 0 to 1, not to {answer_frame:g}; set answer_frame to 1")
-    truth = [tuple(value / answer_frame for value in box) for box in stored]
-    found = [tuple(value / frame for value in box) for box in boxes.find_boxes(given or "")]
+    truth, found = _scaled(labelled, answer_frame, known), _scaled(boxes.find_boxes(given or "", known), frame, known)
     if len(found) * len(truth) > max(_MOST_BOX_PAIRS, 4 * len(truth) ** 2):
         return gave_up(unmatched)
     return boxes.mean_matched_overlap(found, truth, overlap, unmatched)
+
+
+def _scaled(found: list[boxes.LabelledBox], frame: float, known: set[str]) -> list[boxes.LabelledBox]:
+    """Returns the distinct boxes on a scale of 0 to 1. They keep their labels only if the true answer has some."""
+    return list(dict.fromkeys((tuple(each / frame for each in box), label if known else None) for box, label in found))

@@ -1,12 +1,20 @@
-"""Finds the option letter that a response to a multiple-choice question has chosen."""
+"""Finds the option letter, or letters, that a response to a multiple-choice question has chosen."""
 
 import functools
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from nemo_ext.envs.rewards.answers import DOUBT
 
-_CLAUSE_END = re.compile(r"[,.;:!?\n]|\b(?:so|therefore|thus|hence|but)\b", re.IGNORECASE)
+_CLAUSE_END = re.compile(r"[,.;:!?\n]|\b(?:so|therefore|thus|hence|but)\b|故|所以|因此", re.IGNORECASE)
+_CHINESE_MARKS = {"。": ". ", "、": ", ", "或者": " or ", "或": " or ", "和": " and ", "\N{EM DASH}": "-"}
+_SCRIPT_CHANGE = re.compile(r"(?<=[A-Za-z])(?=[\u4e00-\u9fff])|(?<=[\u4e00-\u9fff])(?=[A-Za-z])")
+# The A that opens an option's words, as in "C - A woman", and does not name another option, as in "C, A is possible".
+_ARTICLE = (
+    r"A (?!(?:or|and|is|are|was|also|too|as|if|but|can|could|may|might|would|seems|looks|maybe|possibly|perhaps)\b)"
+    r"(?:[a-z0-9]|[A-Z][a-z])"
+)
 _LONGEST_CLAUSE = 80  # characters
 _MOST_STATEMENTS = 20  # a response that states its answer more often than this counts as undecided
 
@@ -19,10 +27,13 @@ class _Patterns:
     statement: re.Pattern  # "the answer is B"
     verdict: re.Pattern  # "B is correct"
     leading: re.Pattern  # "B. 12 cm", or B alone on the first line
+    described: re.Pattern  # all of "B - a kettle", in which no other option is named
     closing: re.Pattern  # "B. 12 cm", or B alone, on the last line
     hedge: re.Pattern  # right after a letter: "or C"
     retraction: re.Pattern  # after a letter: "but it could be C", or "No, wait,"
     label: re.Pattern  # the "C." that starts an item in a list of options
+    several: re.Pattern  # "AC", or "the answers are A and C"
+    mention: re.Pattern  # a letter that stands alone, and is not a variable as in "A = 26"
 
 
 @functools.cache
@@ -32,20 +43,26 @@ def _patterns(letters: str) -> _Patterns:
     small = f"[{re.escape(letters.lower())}]"
     noun = r"(?:(?i:option|choice|letter):? ?)?"
     introductions = (
-        r"\b(?:answer(?: to (?:the|this) question)?|option|choice|(?:right|correct) one)"
-        r"(?: (?:is|would be|must be|should be)\b|\"? ?:)",
+        r"\b(?:answers?(?: to (?:the|this) question)?|option|choice|correct (?:options|choices)|(?:right|correct) one)"
+        r"(?: (?:is|are|would be|must be|should be)\b|\"? ?:)",
         r"\b(?:choose|select|pick|it (?:is|must be)|corresponds to|matches(?= option| choice))\b",
         r"\bfinal answer *+\n",
-        r"答案 ?[:\N{FULLWIDTH COLON}是为]",
+        r"(?:答案|正确的?选项)应?该? ?[:是为]|选择?(?= ?[:(A-Z])",
     )
     praise = r"is (?:the )?(?:correct|right answer|answer|best)|fits best"
+    # A letter after a capitalised word is part of a name, as in "Vitamin A".
+    named = rf"\b(?!Option|Choice|Answer|Maybe|Perhaps|Possibly|Also|And|But)[A-Z][a-z]{{2,}} {capital}\b"
+    words = rf"(?:{named}|\b{_ARTICLE}|(?!\b{capital}\b|\b(?:wrong|incorrect|is not|isn't|maybe|perhaps)\b).)"
+    member = rf"\(?{capital}\)?"
     return _Patterns(
         bare=re.compile(rf"{noun}[(\[{{\"']? ?({capital}|{small}) ?[)\]}}\"'.:]?"),
         statement=re.compile(rf"(?i:{'|'.join(introductions)})\W{{0,12}}?{noun}\(?({capital}\b|{small}(?=\)|\.?$))"),
         verdict=re.compile(rf"(?<!or )(?<!and )(?<!/)(?<![A-Z)], )(?<!\b[A-Z] )\b({capital})\)? (?:{praise})\b"),
         leading=re.compile(rf"{noun}\(?({capital})(?:[.):]\s|\s*+(?<=\n)| ?\n)(?!is (?:wrong|incorrect|not|too))"),
+        described=re.compile(rf"{noun}\(?({capital})\)?(?: ?[-,] | \()(?=.*\w\w|.*\d){words}++"),
         closing=re.compile(rf"[.:]\s*\n ?{noun}\(?({capital})(?:[.)] (?!.*\b(?:is|are)\b).++|\)?)\Z"),
         hedge=re.compile(
+            rf"(?!\)? ?[-,(] ?{_ARTICLE})"
             rf"[)\]\"']?(?:[.\s]*+(?:[,;/&|+=-]|(?i:or|else|and|also|maybe|possibly|perhaps)\b|\()[\s(]*+)++{noun}"
             rf"(?:{capital}\b|{small}(?:[,/.)]|$))"
             rf"|[).\s]*+{capital}(?:[).\s]++{capital})*+[).\s]*+$"
@@ -55,6 +72,11 @@ def _patterns(letters: str) -> _Patterns:
             r"|\W*+(?:(?i:(?:no\W+)?wait,)|(?:(?i:this|that) is )?(?:wrong|incorrect)\b)"
         ),
         label=re.compile(rf"(?:(?<=\s)|(?<=\s\())({capital})[.):]\s++\S"),
+        several=re.compile(
+            rf"(?:\A|(?i:{'|'.join(introductions)})\W{{0,12}}?)(?i:options |choices )?[\[{{]?"
+            rf"({member}(?:(?:[,;&]? ?|,? and | & ){member}){{1,{len(letters)}}})[\]}}]?(?=\.?\Z|\.\s|\n)"
+        ),
+        mention=re.compile(rf"\b{capital}\b(?! ?=)"),
     )
 
 
@@ -64,7 +86,7 @@ def chosen_letter(text: str, letters: str) -> str | None:
     Returns None if the text chooses no letter or several, or if it hedges or retracts its choice. The text must already
     be free of markup.
     """
-    patterns, text = _patterns(letters), re.sub(" {2,}", " ", text)
+    patterns, text = _patterns(letters), _normalised(text)
     if bare := patterns.bare.fullmatch(text):
         return bare[1].upper()
     said = [*patterns.statement.finditer(text), *patterns.verdict.finditer(text)]
@@ -80,6 +102,35 @@ def chosen_letter(text: str, letters: str) -> str | None:
     return None if listed_afterwards - chosen else chosen.pop()
 
 
+def chosen_letters(text: str, letters: str) -> str | None:
+    """Returns the option letters that an answer such as "AC" or "The answers are A and C" chooses, as it orders them.
+
+    Returns None unless the text commits to one set of two or more. The text must already be free of markup.
+    """
+    patterns, text = _patterns(letters), _normalised(text)
+    said = [each for each in patterns.several.finditer(text) if not _is_doubted(text, each.start())]
+    if not said or len({frozenset(filter(str.isupper, each[1])) for each in said}) > 1:
+        return None
+    chosen, rest = "".join(filter(str.isupper, said[-1][1])), text[said[-1].end() :]
+    is_amended = set(patterns.mention.findall(rest)) - set(chosen) or patterns.retraction.match(rest)
+    return None if is_amended or len(set(chosen)) < len(chosen) else chosen
+
+
+def mentions_a_letter(text: str, letters: str) -> bool:
+    """Whether one of the options' letters stands alone anywhere in the text."""
+    return _patterns(letters).mention.search(text) is not None
+
+
+def _normalised(text: str) -> str:
+    """Returns the text with single spaces, and with Chinese punctuation and conjunctions written as in English."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text)
+        for mark, usual in _CHINESE_MARKS.items():
+            text = text.replace(mark, usual)
+        text = _SCRIPT_CHANGE.sub(" ", text).strip()
+    return re.sub(" {2,}", " ", text)
+
+
 def _is_doubted(text: str, start: int) -> bool:
     """Whether the clause that leads up to position `start` contains a word of doubt, such as "if" or "not"."""
     clause = _CLAUSE_END.split(text[max(start - _LONGEST_CLAUSE, 0) : start])[-1]
@@ -88,7 +139,7 @@ def _is_doubted(text: str, start: int) -> bool:
 
 def _alone_on_a_line(text: str, patterns: _Patterns) -> list[re.Match]:
     """Finds an option letter that opens the text, or one on the last line of a text that lists no other option."""
-    if leading := patterns.leading.match(text):
+    if leading := patterns.leading.match(text) or patterns.described.fullmatch(text):
         return [leading]
     closing = patterns.closing.search(text, max(len(text) - 2 * _LONGEST_CLAUSE, 0))
     return [closing] if closing and not patterns.label.search(text, 0, closing.start(1)) else []

@@ -2,11 +2,12 @@
 
 import functools
 import logging
+import math
 import re
 import signal
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 _CPU_SECONDS = 2  # CPU time and not wall time, so that a busy machine does not turn right answers into wrong ones
@@ -32,6 +33,7 @@ _SIDE_BY_SIDE = re.compile(r"[\d)][ }]+[\d.]|\) ?\d|\d ?\{\d|(?:^|[^\w}^_\] ]) ?
 _NO_EXPRESSION = re.compile(r"^\d\d?:[0-5]\d$|^\d{4}([-/])\d\d?\1\d\d?$|^\d\d?([-/])\d\d?\2\d{4}$|\d_")
 # A word. math-verify reads one as a product of its letters, and so would accept an anagram.
 _WORD = re.compile(r"\\[a-zA-Z]+|([a-zA-Z]{3,}|[A-Z]{2,})")
+_CALCULATED = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\d ?[/^]")
 # LaTeX in which adjacent digits are not ambiguous, such as \frac12.
 _SHORT_FORMS = re.compile(r"\\[dt]?frac ?\d ?\d|\\log_ ?\{?\d+\}? ?\d|\^\{?\d+\}? ?\(?\d|\\sqrt\[\d\]")
 
@@ -58,12 +60,31 @@ def same_expression(given: str, truth: str) -> bool:
         return all(same_expression(side, truth) for side in given.split("="))
     if _is_ambiguous(given) or _is_ambiguous(truth) or _words(given) != _words(truth):
         return False
+    if _mixes_up_or_with_and(given, truth):
+        return False
     settings = _strict_settings()
     with _cpu_limit():
         parsed_given, parsed_truth = (_parse(f"${text}$", **settings) for text in (given, truth))
         if not (parsed_given and parsed_truth) or _are_different_numbers(parsed_given[0], parsed_truth[0]):
             return False
         return _verify(parsed_truth, parsed_given)
+
+
+def numeric_value(text: str) -> float | None:
+    r"""Returns the value of a number that is written as a fraction, a root or a power, such as \frac{1}{2}, or None.
+
+    The text must already be free of markup. Raises `TooCostly` if the work exceeds the limit on CPU time.
+    """
+    if len(text) > _LONGEST or not _CALCULATED.search(latex := _as_latex(text)):
+        return None
+    if _NO_EXPRESSION.search(latex) or _is_ambiguous(latex) or _words(latex):
+        return None
+    settings = _strict_settings()
+    with _cpu_limit(), suppress(ArithmeticError, TypeError, ValueError, IndexError):
+        parsed = _parse(f"${latex}$", **settings)[0]
+        if getattr(parsed, "is_number", False) and math.isfinite(value := float(parsed)):
+            return value
+    return None
 
 
 def same_for_math_verify(given: str, truth: str) -> bool:
@@ -108,6 +129,19 @@ def _as_fraction(character: re.Match) -> str:
 def _is_ambiguous(latex: str) -> bool:
     """Whether the expression is empty, or has numbers side by side, which math-verify would wrongly add up."""
     return not latex or _SIDE_BY_SIDE.search(_SHORT_FORMS.sub("x", latex)) is not None
+
+
+def _mixes_up_or_with_and(*pair: str) -> bool:
+    """Whether only one of two expressions has "or", and it matters: math-verify reads both words as a comma.
+
+    It matters between different variables, and between inequalities if the other expression says "and".
+    """
+    with_or = [text for text in pair if re.search(r"\bor\b", text)]
+    if len(with_or) != 1:
+        return False
+    if re.search(r"[<>]|\\[lg](?:eq?|t)\b", with_or[0]):
+        return any(re.search(r"\band\b", text) for text in pair if text not in with_or)
+    return len(set(re.findall(r"\b([a-zA-Z]) ?=", with_or[0]))) > 1
 
 
 def _words(latex: str) -> set[str]:

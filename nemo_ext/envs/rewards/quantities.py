@@ -9,42 +9,44 @@ from decimal import Decimal
 # and most letters are not listed, since 3h may mean three times h.
 _UNITS = [
     "° ^\\circ ^{\\circ} \\degree \\textdegree º 度 deg degree degrees",
-    "°c °celsius",
+    "°c °celsius ℃ 摄氏度",
     "°f",
-    "% percent",
-    "mm millimeter millimeters millimetre millimetres",
-    "cm centimeter centimeters centimetre centimetres",
-    "m meter meters metre metres",
-    "km kilometer kilometers kilometre kilometres",
+    "% percent pct",
+    "mm millimeter millimeters millimetre millimetres 毫米",
+    "cm centimeter centimeters centimetre centimetres 厘米",
+    "dm 分米",
+    "m meter meters metre metres 米",
+    "km kilometer kilometers kilometre kilometres 千米 公里",
     "in inch inches",
     "ft foot feet",
     "yd yard yards",
     "mi mile miles",
     "unit units",
-    "mg milligram milligrams",
-    "g gram grams",
-    "kg kilogram kilograms",
+    "mg milligram milligrams 毫克",
+    "g gram grams 克",
+    "kg kilogram kilograms 千克 公斤",
     "lb lbs pound pounds",
-    "ton tons tonne tonnes",
-    "ml milliliter milliliters",
-    "liter liters litre litres",
-    "sec second seconds",
-    "min minute minutes",
-    "hr hrs hour hours",
-    "day days",
-    "week weeks",
-    "month months",
-    "year years",
-    "m/s",
-    "km/h kph",
+    "ton tons tonne tonnes 吨",
+    "ml milliliter milliliters 毫升",
+    "liter liters litre litres 升",
+    "sec second seconds 秒",
+    "min minute minutes 分钟",
+    "hr hrs hour hours 小时",
+    "day days 天",
+    "week weeks 周",
+    "month months 个月",
+    "year years 年",
+    "m/s 米/秒",
+    "km/h kph 千米/时 千米/小时 公里/小时",
     "mph",
-    "usd dollar dollars",
+    "usd dollar dollars 美元",
     "€ eur euro euros",
     "£ gbp",
-    "¥ yen yuan",
+    "¥ yen yuan 元",
     "cent cents",
     *(f"{name} {name}s" for name in ("newton", "volt", "watt", "ampere", "joule", "kelvin", "ohm", "radian")),
     *"kn kj kw kwh kpa pa mpa hz khz mol ms cal kcal m/s^2".split(),
+    *"岁个只人名本张条件次种辆棵块支页台头匹朵颗根盒箱袋瓶",  # Chinese words for counting things
 ]
 # Letters that are a unit only inside \text{}, which shows that they are not a variable.
 _SYMBOLS = {"s": "second", "h": "hour", "N": "newton", "V": "volt", "W": "watt", "A": "ampere", "J": "joule"}
@@ -64,6 +66,7 @@ _CHANGES_A_NUMBER = re.compile(
 )
 _UNIT_NAMES = {spelling: line.split()[0] for line in _UNITS for spelling in line.split()}
 _POWERS = {"square": "²", "sq": "²", "sq.": "²", "cubic": "³", "2": "²", "3": "³", "²": "²", "³": "³"}
+_POWERS |= {"平方": "²", "立方": "³"}
 
 
 def _unit_pattern(spelling: str) -> str:
@@ -74,17 +77,17 @@ def _unit_pattern(spelling: str) -> str:
 
 
 _UNIT = re.compile(
-    r"(?:(?P<before>square|sq\.?|cubic) )?"
+    r"(?:(?P<before>(?:square|sq\.?|cubic)(?= )|平方|立方) ?)?"
     f"(?P<unit>{'|'.join(map(_unit_pattern, sorted(_UNIT_NAMES, key=len, reverse=True)))})"
     r" ?(?:\^\{?(?P<raised>[23])\}?|(?P<after>[²³]))?$",
     re.IGNORECASE,
 )
 _LONGEST_UNIT = 48  # characters
 _NUMBER = re.compile(
-    r"(?P<digits>[-+]?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+))"
-    r"(?:[eE](?P<exponent>[-+]?[0-9]{1,3}))?(?: (?P<scale>thousand|million|billion|trillion))?"
+    r"(?P<digits>[-+]?(?:(?:[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?: [0-9]{3})+)|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+))"
+    r"(?:[eE](?P<exponent>[-+]?[0-9]{1,3}))?(?: ?(?P<scale>(?<= )(?:thousand|[mb]illion|trillion)|万|亿))?"
 )
-_SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
 _LONGEST_NUMBER = 400  # characters
 
 
@@ -153,4 +156,4 @@ def _number(text: str) -> Decimal | None:
     if len(text) > _LONGEST_NUMBER or not (found := _NUMBER.fullmatch(text)):
         return None
     exponent = int(found["exponent"] or 0) + _SCALES[found["scale"]]
-    return Decimal(f"{found['digits'].replace(',', '')}e{exponent}")
+    return Decimal(f"{re.sub('[, ]', '', found['digits'])}e{exponent}")

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_ext.data.choices import as_letter
 from nemo_ext.envs.rewards import expressions
 from nemo_ext.envs.rewards.builtin import BUILT_IN
 
@@ -209,9 +210,216 @@ def test_an_answer_that_is_too_costly_to_check_scores_0_and_is_marked(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("name", "answer"), [("multiple_choice", "B"), ("box_iou", "[5, 5, 9, 9]"), ("math", "3"), ("first_number", "3")]
+    ("name", "answer"),
+    [
+        ("multiple_choice", "B"),
+        ("box_iou", "[5, 5, 9, 9]"),
+        ("math", "3"),
+        ("first_number", "3"),
+    ],
 )
 def test_repetitive_answers_are_read_in_one_pass(name, answer):
     """A reward that read these long responses in quadratic time would take hours, so this test would not end."""
-    for unit in (" ", "1", "1, ", "\\text{", "\\boxed{", "<answer>", "answer is A, ", "(", "so it is ", ".\n"):
+    for unit in (
+        " ",
+        "1",
+        "1, ",
+        "\\text{",
+        "\\boxed{",
+        "<answer>",
+        "answer is A, ",
+        "(",
+        "so it is ",
+        ".\n",
+        "#### ",
+        "1\\,000",
+    ):
         assert BUILT_IN[name]("The answer is " + unit * (400_000 // len(unit)) + "x</answer>", answer) == 0
+
+
+SOLUTION = "A tray holds 3*8=<<3*8=24>>24 eggs.\nWith 5 more there are 24+5=<<24+5=29>>29.\n"
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match", "relaxed_match", "first_number"])
+@pytest.mark.parametrize(
+    "ending", ["#### 29", "####29\n", "The answer is: 29", "#### 29\nThe answer is 29.", "\\boxed{29}"]
+)
+def test_a_worked_solution_stands_for_its_result(name, ending):
+    for form in ("<answer>{}</answer>", "\\boxed{{{}}}", "#### Step 1\nIt is 3 trays of 8, and 5.\n#### {}"):
+        assert [BUILT_IN[name](form.format(number), SOLUTION + ending) for number in (29, 24, 3)] == [1, 0, 0]
+    assert BUILT_IN[name]("#### 24\n#### 29", SOLUTION + ending) == 0
+    assert BUILT_IN[name](SOLUTION + ending, SOLUTION + ending) == (name != "first_number" or "answer is" not in ending)
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        ("So the answer is 18.\nAnswer: 18", "18", 1),
+        ("The answer is 18 pens, since 2 are lost.\n\n**Final answer:** 18", "18", 1),
+        ("The answer is 3 * 6 = 18.\nAnswer: 18", "18", 1),
+        ("The answer is north.\nAnswer: North", "north", 1),
+        ("所以答案是18。\n答案：18", "18", 1),  # noqa: RUF001
+        ("The answer is 18.\nAnswer: 81", "18", 0),
+        ("The answer is 18.\nAnswer: 81", "81", 0),
+        ("The answer is 180.\nAnswer: 18", "18", 0),
+        ("The answer is 18.5.\nAnswer: 18", "18", 0),
+        ("The answer is 18 or 19.\nAnswer: 18", "18", 0),
+        ("The answer is 18.\nAnswer: 18 or 19", "18", 0),
+        ("\\boxed{18}", "We add 9 and 9. Therefore, the total is 18.", 1),
+        ("Bob is 18", "Ann is 18", 0),
+        (r"\boxed{2} and \boxed{-7}", "-7, 2", 1),
+        (r"$x = \boxed{2}$ or $x = \boxed{-7}$", "x_1=-7, x_2=2", 1),
+        (r"\boxed{t = 2 \text{ or } t = -\frac{1}{2}}", "-0.5; 2", 1),
+        (r"\boxed{(1, 4)}, \boxed{(4, 1)}", "(4,1),(1,4)", 1),
+        (r"\boxed{5} \quad \boxed{-5}", r"\pm 5", 1),
+        (r"\boxed{2, -7}", r"So they are \boxed{-7} and \boxed{2}.", 1),
+        (r"b = \boxed{2}, a = \boxed{7}", "a = 7, b = 2", 1),
+        (r"\boxed{a = 7, b = 2}", "7, 2", 1),
+        (r"\boxed{1,500} and \boxed{20}", "20, 1500", 1),
+        (r"b = \boxed{7}, a = \boxed{2}", "a = 7, b = 2", 0),
+        (r"\boxed{2} and \boxed{7}", "a = 7, b = 2", 0),
+        (r"\boxed{a = 7 \text{ or } b = 2}", "a = 7, b = 2", 0),
+        (r"\boxed{2}, \boxed{-7}, \boxed{3}", "-7, 2", 0),
+        (r"\boxed{2}, \boxed{2}", "-7, 2", 0),
+        (r"\boxed{2}, \boxed{7}", "-7, 2", 0),
+        (r"\boxed{1} and \boxed{4}", "(1, 4)", 0),
+        (r"\boxed{1} and \boxed{500}", "1,500", 0),
+        (r"\boxed{2 \text{ m}} and \boxed{7 \text{ m}}", "2 cm, 7 cm", 0),
+        (r"\boxed{x < 1 \text{ and } x > 4}", r"x < 1 \text{ or } x > 4", 0),
+        (r"\boxed{2} and \boxed{7}", "AB = 7, CD = 2", 0),
+        (r"\boxed{a_1 = 2} and \boxed{a_2 = 7}", "a_1 = 7, a_2 = 2", 0),
+        (r"\boxed{2} and \boxed{7}", "7 hours and 2 minutes", 0),
+        (r"\boxed{x < 1} and \boxed{x > 4}", r"x < 1 \text{ or } x > 4", 0),
+    ],
+)
+def test_answers_that_are_stated_twice_or_have_several_values(response, answer, score):
+    assert BUILT_IN["math"](response, answer) == score
+
+
+@pytest.mark.parametrize("name", ["math", "relaxed_match", "first_number"])
+@pytest.mark.parametrize("gap", ["\\,", ",\\!", ",\\! ", "\\ ", "\\;", "~", "{,}", "{\\,}", "\u202f", "\u2009", ","])
+def test_thousands_may_be_set_apart_on_either_side(name, gap):
+    number = gap.join(["7", "250", "000"])
+    assert BUILT_IN[name](f"\\boxed{{{number}}}", "7250000") == BUILT_IN[name]("7250000", number) == 1
+    assert [BUILT_IN[name](f"\\boxed{{{number}}}", other) for other in ("7", "257", "7250")] == [0, 0, 0]
+    assert BUILT_IN[name](f"\\boxed{{7{gap}25}}", "725") == 0
+
+
+@pytest.mark.parametrize("name", ["math", "relaxed_match"])
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        ("7 250", "7250", 1),
+        (r"15\text{厘米}", "15", 1),
+        ("15平方米", "15 m^2", 1),
+        ("15 个", "15", 1),
+        ("1.5万元", "15000", 1),
+        (r"15\text{厘米}", "15米", 0),
+        ("15平方米", "15米", 0),
+        ("15万", "15", 0),
+        ("15多个", "15", 0),
+        ("15或16厘米", "15", 0),
+        (r"\frac{3}{4}", "0.75", 1),
+        ("0.75", r"\dfrac34", 1),
+        ("-3/4", "-0.75", 1),
+        ("¾", "75%", 1),
+        (r"1\frac{1}{2} \text{ kg}", "1.5", 1),
+        (r"2 \times 10^{3}", "2000", 1),
+        (r"\frac{3}{4}", "3", 0),
+        (r"\frac{3}{4} \text{ kg}", "0.75 cm", 0),
+        (r"\frac{3}{0}", "0", 0),
+        ("10/20", "10/21", 0),
+        ("2018/19", "2019/20", 0),
+    ],
+)
+def test_units_and_fractions(name, response, answer, score):
+    assert BUILT_IN[name](f"\\boxed{{{response}}}", answer) == score
+
+
+def test_the_tolerance_applies_to_a_fractions_value():
+    assert [BUILT_IN["relaxed_match"](r"\frac{1}{3}", truth) for truth in ("0.33", "0.3")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("response", "chosen"),
+    [
+        ("The area is \\boxed{40}.\nSo the answer is (C).", "C"),
+        ("Answer: C, since the sides are \\boxed{5} and \\boxed{8}", "C"),
+        ("\\boxed{A = 40}\n\nAnswer: C", "C"),
+        ("The area is \\boxed{40}.", None),
+        ("The area is \\boxed{40}. The answer is C or D", None),
+        ("The answer is C. \\boxed{A} \\boxed{B}", None),
+        ("B - A man opens a door", "B"),
+        ("B \N{EM DASH} A Boeing 747", "B"),
+        ("(B), an orange", "B"),
+        ("B (A red kite)", "B"),
+        ("B - Vitamin A", "B"),
+        ("The answer is B - A man opens a door.", "B"),
+        ("B, A is possible too", None),
+        ("B - 12, C - 13", None),
+        ("B - a door, or maybe D", None),
+        ("B, the second option, is wrong", None),
+        ("B - D", None),
+        ("故选C", "C"),
+        ("A错误，B错误，故选：C。", "C"),  # noqa: RUF001
+        ("所以正确选项为（Ｃ）", "C"),  # noqa: RUF001
+        ("若选A则矛盾，因此选C项", "C"),  # noqa: RUF001
+        ("不选C", None),
+        ("故选C或D", None),
+        ("<answer>AC</answer>", "AC"),
+        ("\\boxed{C, A}", "AC"),
+        ("\\boxed{A} and \\boxed{C}", "AC"),
+        ("The correct options are (A) and (C).", "AC"),
+        ("It is \\boxed{40}. The answers are A, C, and D.", "ACD"),
+        ("故选A、C。", "AC"),
+        ("故选ACD", "ACD"),
+        ("A or C", None),
+        ("\\boxed{A} or \\boxed{C}", None),
+        ("The answer is AC. Or D.", None),
+        ("The answer is AC = 5", None),
+        ("ABCD", None),
+    ],
+)
+def test_a_response_scores_only_for_the_options_that_it_chooses(response, chosen):
+    truths = [*"ABCD", "AC", "ACD", "BC"]
+    assert [truth for truth in truths if BUILT_IN["multiple_choice"](response, truth)] == ([chosen] if chosen else [])
+
+
+def test_several_true_letters_may_be_spelt_as_a_list_but_not_as_a_word():
+    assert [BUILT_IN["multiple_choice"]("AC", truth) for truth in ("A,C", "C, A", "A and C", "A、C", "A C")] == [1] * 5
+    warnings = []
+    assert as_letter("A, C", dict.fromkeys("ABC", "text"), "letter", warnings) == "A, C" and not warnings
+    assert as_letter("AC", {"A": "BC", "B": "AC", "C": "AB"}, "auto", warnings) == "B"
+    with pytest.raises(ValueError, match="not one of the letters"):
+        BUILT_IN["multiple_choice"]("ABD", "BAD")
+
+
+LEFT, RIGHT = [0, 0, 100, 100], [500, 500, 700, 700]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda *pairs: json.dumps([{"bbox_2d": box, "label": label} for label, box in pairs]),
+        lambda *pairs: str([{"category": label.upper(), "bbox": box} for label, box in pairs]),
+        lambda *pairs: "".join(f"<ref>{label}</ref><box>{box}</box>" for label, box in pairs),
+        lambda *pairs: "\n".join(f"{label}: {box}" for label, box in pairs),
+    ],
+)
+def test_a_box_counts_only_under_the_true_label(form):
+    truth = json.dumps([{"label": "hot dog", "bbox_2d": LEFT}, {"label": "dog", "bbox_2d": RIGHT}])
+    swapped = form(("dog", LEFT), ("hot dog", RIGHT))
+    assert BUILT_IN["box_iou"](form(("dog", RIGHT), ("hot dog", LEFT)), truth) == 1
+    assert BUILT_IN["box_iou"](form(("dog", RIGHT), ("dog", LEFT)), truth) == 0.5
+    assert BUILT_IN["box_iou"](form(("dog", RIGHT), ("hot dog", RIGHT), ("dog", LEFT), ("hot dog", LEFT)), truth) == 0.5
+    assert BUILT_IN["box_iou"](swapped, truth) == 0 and BUILT_IN["box_giou"](swapped, truth) < 0
+    assert BUILT_IN["box_iou"](swapped, truth, labels=False) == BUILT_IN["box_iou"](swapped, str([LEFT, RIGHT])) == 1
+
+
+def test_a_box_needs_a_label_only_where_there_is_a_choice():
+    cat, dog = {"label": "cat", "bbox_2d": LEFT}, {"label": "dog", "bbox_2d": RIGHT}
+    assert (
+        BUILT_IN["box_iou"](str(LEFT), json.dumps(cat)) == BUILT_IN["box_iou"](str(LEFT), str(cat | {"label": 0})) == 1
+    )
+    assert BUILT_IN["box_iou"](json.dumps(cat | {"label": "dog"}), json.dumps(cat)) == 0
+    assert BUILT_IN["box_iou"](str([LEFT, RIGHT]), json.dumps([cat, dog])) == 0
