@@ -54,6 +54,16 @@ def _widen_bf16_in_the_interpreter() -> None:
     GridExecutor.__call__ = run_widened
 
 
+def inspect_models_in_this_process() -> None:
+    """Makes vLLM inspect a model's class in this process, which starts an engine several seconds sooner.
+
+    vLLM starts another interpreter for that, only so as not to initialise CUDA. Do not call this where there is a GPU.
+    """
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+
+
 def patch_video_preprocessing(model_type: str) -> None:
     """Patches the preprocessing of Qwen3-VL, Qwen3.5 and SmolVLM so that vLLM accepts their video prompts.
 

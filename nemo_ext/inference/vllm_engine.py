@@ -36,6 +36,7 @@ class VllmEngine(DecodingEngine):
         self._has_gpus = settings.cluster.has_gpus
         if not self._has_gpus:
             keep_freed_memory()
+            vllm_patches.inspect_models_in_this_process()
         import vllm
 
         from nemo_ext.inference.vllm_receiver import WorkerExtension

@@ -2,9 +2,7 @@
 
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from functools import cache
 from multiprocessing import forkserver
 from types import SimpleNamespace
@@ -17,7 +15,13 @@ from nemo_ext.inference.vllm_options import vllm_environment
 from tests.support.models import engine_settings
 
 _held = {}
-_SLOW_IMPORTS = ["nemo_ext.inference.vllm_engine", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"]
+_SLOW_IMPORTS = [
+    "nemo_ext.inference.vllm_engine",
+    "vllm.entrypoints.llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.qwen3_vl_moe",
+    __name__,
+]
 
 
 @cache
@@ -31,10 +35,7 @@ def _fork_server():
 def _create(settings):
     from nemo_ext.inference.vllm_engine import VllmEngine
 
-    # vLLM inspects each new architecture in another interpreter, so as not to start CUDA. That takes ten seconds.
-    in_process = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
-    with in_process if "vllm" in sys.modules else nullcontext():
-        _held["engine"] = VllmEngine(settings)
+    _held["engine"] = VllmEngine(settings)
 
 
 def _call(method, *args):

@@ -86,6 +86,7 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
             "v1/engine/core_client.py",
             "model_executed = self.engine_core.step_fn()",
         ),
+        (vllm_patches.inspect_models_in_this_process, "vllm", "model_executor/models/registry.py", "= _run_in_subp"),
         (vllm_patches.finish_batches_in_flight, "vllm", "v1/engine/core.py", "def step_with_batch_queue"),
         (
             vllm_patches.clear_deepstack_scratch,
