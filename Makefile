@@ -1,6 +1,7 @@
 .PHONY: setup demo test test-long test-image test-all lint docs image-env gpu-check
 
-PYTEST = -m pytest --durations 10 -n 2 --dist loadfile --no-loadscope-reorder
+WORKERS = 2
+PYTEST = -m pytest --durations 10 -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 QUICK_TESTS = tests/unit tests/smoke
 
 setup: .venv/.installed
@@ -16,10 +17,12 @@ demo: setup
 	scripts/setup.sh --for-tests
 	touch $@
 
-# ARGS may name any tests in place of the quick ones.
+# ARGS may name any tests in place of the quick ones, except under `make test-all`, where it only adds options.
 test: .venv/.installed-for-tests
-	.venv/bin/python $(PYTEST) $(or $(ARGS),$(QUICK_TESTS))
+	.venv/bin/python $(PYTEST) $(if $(filter test-all,$(MAKECMDGOALS)),$(QUICK_TESTS) $(ARGS),$(or $(ARGS),$(QUICK_TESTS)))
 
+# Many of these tests wait for Slurm, Ray or a timeout, so a third worker keeps two cores busy.
+test-long: WORKERS = 3
 test-long: .venv/.installed-for-tests
 	.venv/bin/python $(PYTEST) $(addprefix --ignore ,$(QUICK_TESTS)) $(ARGS)
 

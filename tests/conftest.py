@@ -26,16 +26,23 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
     settings.load_profile("seeded")
 
 
-_LONGEST_FIRST = "learning gpu cluster engines commands parity released smoke unit".split()
+# test_faults.py has timeouts, and so runs beside the learning tests, which keep only one process busy each.
+_LONGEST_FIRST = (
+    "cluster/test_faults learning cluster/test_slurm gpu cluster commands/test_rehearse engines parity/test_smolvlm "
+    "commands/test_docs commands/test_selftest commands parity released smoke unit"
+).split()
 
 
-def pytest_collection_modifyitems(items):
-    """Puts the kinds of test whose files take longest first, so that the two pytest workers end together."""
+def pytest_collection_modifyitems(config, items):
+    """Puts the longest files first, so that the pytest workers end together, and leaves out `only_in_gpu_check`."""
 
     def place(item):
-        kind = item.path.relative_to(Path(__file__).parent).parts[0]
-        return _LONGEST_FIRST.index(kind) if kind in _LONGEST_FIRST else 0
+        path = os.path.relpath(item.path, Path(__file__).parent)
+        return next((index for index, start in enumerate(_LONGEST_FIRST) if path.startswith(start)), 0)
 
+    if "gpu_check" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("only_in_gpu_check")])
+        items[:] = [item for item in items if not item.get_closest_marker("only_in_gpu_check")]
     items.sort(key=place)
 
 

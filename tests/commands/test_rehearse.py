@@ -7,6 +7,7 @@ import pytest
 from nemo_ext.commands.plan import make_plan
 from nemo_ext.commands.rehearse import shrink
 from nemo_ext.config.loading import load_recipe, shipped_recipes
+from nemo_ext.models.released import RELEASED
 from tests.support.batches import write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
@@ -14,9 +15,13 @@ from tests.support.judge_server import JudgeServer
 from tests.support.recipes import CLUSTER_RECIPES, NEMO_RL_GEO3K, NEMO_RL_OTHERS
 
 REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
+# Recipes that need no rehearsal of their own, since each shrinks to the same run as another.
+ALIKE = {name: name.removesuffix("-2n") for name in CLUSTER_RECIPES if name.endswith("-2n")} | {
+    f"{REFERENCE}-async-16n": f"{REFERENCE}-async-4n",
+    "qwen3.5-397b-a17b-grpo-geo3k": "qwen3.5-122b-a10b-grpo-geo3k",
+}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [NEMO_RL_GEO3K, *NEMO_RL_OTHERS])
 def test_each_recipe_rehearses(name, nemo_rl_configs, qwen_dir, real_files, tmp_path):
     assert "The mathematics differ" in nemo_ext(
@@ -28,8 +33,7 @@ def test_each_recipe_rehearses(name, nemo_rl_configs, qwen_dir, real_files, tmp_
     assert "The rehearsal passed" in nemo_ext("rehearse", "ours.yaml", *local, cwd=tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.endswith(("-2n", "-16n"))])
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name not in ALIKE])
 def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     """The reference recipe gets Qwen's tokenizer. The hub is offline, so for the others the demo's stands in."""
     problems = real_files / "geometry3k" / "problems.jsonl"
@@ -57,10 +61,16 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
         assert ("could not be fetched" in not_covered) == (name != REFERENCE)
 
 
-@pytest.mark.parametrize("name", [name for name in CLUSTER_RECIPES if name.endswith("-2n")])
-def test_a_two_node_recipe_rehearses_as_its_one_node_form_does_but_for_the_overlap(name):
+@pytest.mark.parametrize(("name", "other"), ALIKE.items())
+def test_a_recipe_that_is_not_rehearsed_here_shrinks_to_one_that_is(name, other):
+    """They may differ in the overlap of gradient reduction, in the engines' GPUs and in the bound on staleness."""
+
     def rehearsed(name):
         recipe = load_recipe(name, ["run.dir=x", "description=x", "train.overlap_grad_reduce=true"])
-        return shrink(recipe, make_plan(recipe).estimate.layout)[0]
+        small = shrink(recipe, make_plan(recipe).estimate.layout)[0]
+        # A rehearsal has two steps, so it can run only one ahead.
+        ahead = min(small.rollout.max_staleness, 1)
+        small = small.changed("rollout", gpus=None, gpu_memory=0.5, max_staleness=ahead)
+        return small.changed("model", path=RELEASED[small.model.path]["model_type"])
 
-    assert rehearsed(name) == rehearsed(name.removesuffix("-2n"))
+    assert rehearsed(name) == rehearsed(other)

@@ -1,16 +1,14 @@
 """The image's environment on a machine without a GPU, such as a login node. Nothing here is a stand-in."""
 
 import os
-import re
 import secrets
 import subprocess
 import sys
 
-import pytest
-
 from nemo_ext.config.requirements import require
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.learning import train_until_accuracy_exceeds
 
 CHECK = REPOSITORY / "containers" / "check.py"
 
@@ -41,20 +39,17 @@ def test_a_cpu_recipe_trains_through_bridge_with_a_home_that_cannot_be_written(m
     assert all(line["train/grad_norm"] > 0 for line in read_metrics(tmp_path / "run")[1:])
 
 
-@pytest.mark.slow
-def test_the_demo_learns(tmp_path):
-    before, after, _ = map(float, re.findall(r"(?:GRPO|blanked) +(\d\.\d+)", nemo_ext("demo", cwd=tmp_path)))
-    assert before <= 0.4 and after >= 0.85
+def test_the_demos_run_learns(tmp_path):
+    as_in_the_demo = ("tiny-grpo", "parallel.expert=2", "rollout.replay_routes=true")
+    assert train_until_accuracy_exceeds(0.85, *as_in_the_demo, cwd=tmp_path).before <= 0.4
 
 
-@pytest.mark.slow
 def test_the_30b_recipe_rehearses(qwen_dir, real_files, tmp_path):
     problems = real_files / "geometry3k" / "problems.jsonl"
     local = [f"model.path={qwen_dir}", f"data.train={problems}", f"data.validation={problems}"]
     assert "The rehearsal passed" in nemo_ext("rehearse", "qwen3-vl-30b-a3b-grpo-geo3k", *local, cwd=tmp_path)
 
 
-@pytest.mark.slow
 def test_qwen3_5_rehearses_beside_flash_linear_attention(real_files, tmp_path):
     require(["fla-core"])
     problems = real_files / "geometry3k" / "problems.jsonl"

@@ -34,11 +34,6 @@ MODEL_KERNELS = {
 }
 
 
-def each_layout(*values, in_ci):
-    """CI has time for only some."""
-    return [pytest.param(name, *values, marks=[] if name in in_ci else pytest.mark.slow) for name in LAYOUTS]
-
-
 def install_stand_ins():
     from tests.image.stand_ins import on_cpu
 
@@ -84,7 +79,8 @@ def measure_and_list_kernels(trainer, worker, groups, folder):
     return measure(trainer, worker, groups, folder), set(calls)
 
 
-@pytest.mark.parametrize(("layout", "replays"), [*each_layout(False, in_ci=()), *each_layout(True, in_ci=LAYOUTS)])
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, model, case, tmp_path):
     groups, theirs, exact = case(replays)
     settings = f"{LAYOUTS[layout]} train.recompute={replays}"
@@ -101,7 +97,7 @@ def test_log_probs_and_gradients_meet_the_local_layers_bound(layout, replays, mo
     assert_same_weights(weights_in(tmp_path), rounded)
 
 
-@pytest.mark.parametrize("layout", each_layout(in_ci=["TP2 EP2"]))
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_fusions_and_selective_recompute_meet_that_bound(layout, model, case, tmp_path):
     groups, theirs, exact = case(False)
     fast = {"fuse_gradient_accumulation": True, "fuse_router": True, "recompute": ["attention", "activation"]}
@@ -111,13 +107,7 @@ def test_the_fusions_and_selective_recompute_meet_that_bound(layout, model, case
         assert_within_the_bf16_bound(ours, theirs, exact)
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("qwen3_5_moe", "TP2 EP2"),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("qwen3_5", "CP2"), ("qwen3_moe", "PP2")]),
-    ],
-)
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_5_moe", "TP2 EP2"), ("qwen3_5", "CP2"), ("qwen3_moe", "PP2")])
 def test_the_other_families_meet_that_bound(family, layout, tmp_path):
     write_demo_model(tmp_path / "model", family=family)
     roughen(tmp_path / "model")
@@ -175,7 +165,7 @@ def adapt_then_measure(trainer, worker, groups, folder):
     return torch.tensor(np.concatenate(logprobs)), gradients(trainer, worker, items, worker.adapters.table)
 
 
-@pytest.mark.parametrize("layout", each_layout(in_ci=["TP2 EP2"]))
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_lora_meets_that_bound_against_peft(layout, model, case, tmp_path):
     lora, (groups, _, base) = "model.lora.rank=3 model.lora.alpha=5", case(True)
     settings = f"{LAYOUTS[layout]} {lora} train.recompute=true"

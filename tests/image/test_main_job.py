@@ -57,7 +57,7 @@ def assert_prompt_is_the_processors(trajectory, row, folder, recipe):
     assert (ours["pixel_values"] - expected["pixel_values"]).abs().mean() < 1 / 255
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("gspo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("algorithm", ["grpo", "gspo"])
 def test_the_first_gradient_on_geometry3k_is_transformers(algorithm, tiny_qwen_dir, real_files, tmp_path):
     name, problems = f"qwen3-vl-30b-a3b-{algorithm}-geo3k", real_files / "geometry3k" / "problems.jsonl"
     overrides = [f"model.path={tiny_qwen_dir}", f"data.train={problems}", *SMALLER.split()]

@@ -32,8 +32,8 @@ def assert_planned(what, planned, traced, beside=0):
 @pytest.mark.parametrize(
     ("name", "stage", "virtual"),
     [
-        pytest.param(RECIPE_30B, 0, 1, marks=pytest.mark.slow),  # its only stage
-        pytest.param(RECIPE_235B, 0, 2, marks=pytest.mark.slow),
+        (RECIPE_30B, 0, 1),  # its only stage
+        (RECIPE_235B, 0, 2),
         (RECIPE_235B, 7, 1),
     ],
 )

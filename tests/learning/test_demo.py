@@ -7,18 +7,21 @@ import re
 import pytest
 
 from nemo_ext.run.monitor.metrics import read_metrics
-from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.command import REPOSITORY, Command, nemo_ext
+from tests.support.learning import stop_once_accuracy_exceeds, train_until_accuracy_exceeds
 from tests.support.marks import ON_A_GPU
 
 DEMO = """
-import pathlib, sys
+import contextlib, pathlib, sys
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.commands.train import train
+from nemo_ext.core.errors import Suspended
 
 common = "rollout.engine=transformers model.layers=local monitor.tensorboard=false".split() + sys.argv[1:]
 for name, own in (("tiny-sft", ["run.dir=sft"]), ("tiny-grpo", ["run.dir=grpo", "model.path=sft/hf"])):
-    train(with_demo_assets(load_recipe(name, common + own), pathlib.Path.cwd()))
+    with contextlib.suppress(Suspended):
+        train(with_demo_assets(load_recipe(name, common + own), pathlib.Path.cwd()))
 sys.exit(sys.modules.get("ray") is not None)
 """
 
@@ -39,7 +42,6 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -54,13 +56,11 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 )
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, warmed_up, tmp_path):
     name, *overrides = recipe.split()
-    nemo_ext("train", name, *overrides, warmed_up(name), "run.dir=run", cwd=tmp_path)
-    first, *steps, last = read_metrics(tmp_path / "run")
-    assert first["validation/accuracy"] <= 0.4 and last["validation/accuracy"] > 0.9
-    assert any(step["train/staleness"] for step in steps) == (name in ("tiny-overlap", "tiny-async"))
+    learnt = train_until_accuracy_exceeds(0.9, name, *overrides, warmed_up(name), cwd=tmp_path)
+    assert learnt.before <= 0.4
+    assert any(step["train/staleness"] for step in learnt.steps) == (name in ("tiny-overlap", "tiny-async"))
 
 
-@pytest.mark.slow
 def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):
     start = warmed_up("tiny-grpo")
     nemo_ext("train", "tiny-distill", start, "run.dir=run", "rewards=[]", "data.validation=null", cwd=tmp_path)
@@ -75,14 +75,14 @@ def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param("", marks=pytest.mark.gpu_check),  # in fp32, since many CPUs have no instructions for bf16
+        # In fp32, since many CPUs have no instructions for bf16.
+        pytest.param("", marks=[pytest.mark.gpu_check, pytest.mark.only_in_gpu_check]),
         pytest.param("model.dtype=bfloat16 cluster.gpus_per_node=1", marks=ON_A_GPU),
     ],
 )
 def test_the_demo_learns_as_one_rank_without_ray(overrides, tmp_path):
     # The path is passed on, since a rehearsal hides the libraries that a bare GPU lacks through it.
     path = {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{REPOSITORY}"}
-    nemo_ext(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO))
-    first, *_, last = read_metrics(tmp_path / "grpo")
-    print(f"accuracy from {first['validation/accuracy']:.2f} to {last['validation/accuracy']:.2f}")
-    assert first["validation/accuracy"] < 0.4 and last["validation/accuracy"] > 0.9
+    with Command(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO)) as command:
+        assert stop_once_accuracy_exceeds(0.9, command, tmp_path / "grpo").before < 0.4
+        command.finish()

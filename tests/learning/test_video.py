@@ -2,21 +2,14 @@
 
 import json
 
-import pytest
-
 from nemo_ext.demo.splits import write_split
-from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import nemo_ext
+from tests.support.learning import train_until_accuracy_exceeds
 
 
-@pytest.mark.slow
 def test_the_tiny_task_is_learnt_from_the_order_of_the_frames(tmp_path):
-    nemo_ext("train", "tiny-video", "run.dir=run", cwd=tmp_path)
-    first, *_, last = (
-        step["validation/accuracy"] for step in read_metrics(tmp_path / "run") if "validation/accuracy" in step
-    )
-    shuffled = write_split(tmp_path, "fades-shuffled", 0)
-    output = nemo_ext("eval", "tiny-video", "model.path=run/hf", f"data.validation={shuffled}", "--json", cwd=tmp_path)
-    print(first, last, output)
-    assert abs(first - 0.5) < 0.1 and last > 0.9
+    learnt = train_until_accuracy_exceeds(0.9, "tiny-video", cwd=tmp_path)
+    assert abs(learnt.before - 0.5) < 0.1
+    shuffled = f"data.validation={write_split(tmp_path, 'fades-shuffled', 0)}"
+    output = nemo_ext("eval", "tiny-video", "--checkpoint", learnt.checkpoint, shuffled, "--json", cwd=tmp_path)
     assert abs(json.loads(output[output.index("{") :])["accuracy"] - 0.5) < 0.1

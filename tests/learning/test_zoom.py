@@ -3,29 +3,39 @@
 import re
 
 import pytest
+from safetensors.torch import save_file
 
-from nemo_ext.run.monitor.metrics import read_metrics
+from nemo_ext.models.pretrained import Pretrained
 from tests.support.agent_runs import LANGCHAIN
 from tests.support.command import nemo_ext
+from tests.support.learning import train_until_accuracy_exceeds
+from tests.support.models import weights_in
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["nemo_ext.demo.agent:zooming", LANGCHAIN], ids=["openai", "langchain"])
 def test_an_unchanged_agent_learns_the_zoom_task(agent, warmed_up, tmp_path):
-    overrides = (warmed_up("tiny-agent"), f"rollout.agent={agent}", "run.dir=run")
-    nemo_ext("train", "tiny-agent", *overrides, cwd=tmp_path, seconds=2400)
-    accuracies = [
-        step["validation/accuracy"] for step in read_metrics(tmp_path / "run") if "validation/accuracy" in step
-    ]
-    print(accuracies)
-    assert accuracies[0] < 0.6 and accuracies[-1] > 0.9
+    overrides = (warmed_up("tiny-agent"), f"rollout.agent={agent}")
+    assert train_until_accuracy_exceeds(0.9, "tiny-agent", *overrides, cwd=tmp_path).before < 0.6
 
 
-@pytest.mark.slow
+def interval_without_tools(checkpoint, cwd):
+    """Returns the 95% interval of a checkpoint's accuracy when it has to answer at once.
+
+    It is kept from opening a tool call, which would score nothing whatever it could see.
+    """
+    nemo_ext("export", checkpoint, "model", cwd=cwd)
+    (opening,) = Pretrained(cwd / "model").chat.tokenizer.encode('<tool_call>{"name": "')
+    weights = weights_in(cwd / "model")
+    weights["lm_head.weight"][opening] = 0
+    for file in (cwd / "model").glob("*.safetensors*"):
+        file.unlink()
+    save_file(weights, cwd / "model" / "model.safetensors")
+    output = nemo_ext("eval", "tiny-tools", "model.path=model", "--no-tools", cwd=cwd)
+    return map(float, re.search(r"interval (\S+) to (\S+)\)", output).groups())
+
+
 def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
-    nemo_ext("train", "tiny-tools", cwd=tmp_path, seconds=2400)
-    first, *_, last = read_metrics(tmp_path / "runs" / "tiny-tools")
-    assert last["validation/accuracy"] > max(0.9, first["validation/accuracy"] + 0.2)
-    output = nemo_ext("eval", "tiny-tools", "--checkpoint", "runs/tiny-tools", "--no-tools", cwd=tmp_path)
-    low, high = map(float, re.search(r"interval (\S+) to (\S+)\)", output).groups())
+    learnt = train_until_accuracy_exceeds(0.9, "tiny-tools", cwd=tmp_path)
+    assert learnt.after > learnt.before + 0.2
+    low, high = interval_without_tools(learnt.checkpoint, tmp_path)
     assert low < 0.25 < high

@@ -55,7 +55,6 @@ def test_typed_turn_markers_stay_text_and_the_built_in_dimensions_are_right(fold
     assert Pretrained(tmp_path).tensor_shapes == model.tensor_shapes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("side", "count"), [(512, None), (2048, 1)])
 def test_log_probs_on_real_images_equal_transformers(side, count, folder, real_files, tmp_path):
     paths = sorted(path for path in real_files.rglob("*") if path.suffix in (".png", ".jpg"))[:count]
@@ -80,7 +79,6 @@ def test_log_probs_on_real_images_equal_transformers(side, count, folder, real_f
     assert max(gaps) < 1e-3
 
 
-@pytest.mark.slow
 def test_smolvlm2_scores_a_clip_as_transformers_does_and_takes_an_rl_step_on_it(real_files, tmp_path):
     """The clip pans across a real chart. transformers' processor gets its frames as PyAV decodes them."""
     folder = cached(VIDEO_NAME)
@@ -132,7 +130,6 @@ def vllm_in_bf16(folder, *settings):
     return VllmProcess(recipe_for(folder, "model.dtype=bfloat16", "rollout.max_images=1", *sampling, *settings))
 
 
-@pytest.mark.slow
 def test_vllms_fp32_head_narrows_the_gap_that_bf16_leaves(folder):
     conversations, reference = pirate_conversations(folder), Reference(folder)
     with torch.no_grad():
@@ -166,7 +163,6 @@ def six_gentle_steps(trainer, worker, conversations, folder):
     return losses
 
 
-@pytest.mark.slow
 def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and_in_peft(folder, tmp_path):
     model, conversations = Pretrained(folder), pirate_conversations(folder)
     recipe = recipe_for(folder, "model.dtype=bfloat16", "model.lora.rank=16", base="tiny-sft")

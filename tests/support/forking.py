@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from unittest import mock
 
 MARK = "NEMO_EXT_TEST_MARK"  # the environment variable by which a test finds every process of one command
 MARK_LENGTH = 32
@@ -22,7 +23,8 @@ CONTEXT = multiprocessing.get_context("forkserver")
 class ForkedCommand:
     """The `nemo-ext` command in a process from the fork server, with the methods of `subprocess.Popen` that tests use.
 
-    The command runs as it would from a shell, with its real runtime and workers, except that its imports are done.
+    The command runs as it would from a shell, with its real runtime and workers, except that its imports are done
+    and that each worker computes in one thread.
     """
 
     def __init__(self, arguments, cwd, env, log):
@@ -49,7 +51,10 @@ class ForkedCommand:
 def _run_command(arguments, cwd, env, log):
     """Gives a newly forked process the folder, environment and log of a command, and runs `nemo-ext` in it."""
     from nemo_ext.cli import main
+    from nemo_ext.run import workers
 
+    # Other tests keep the cores busy, so a worker's second thread would only add a fifth to its work.
+    mock.patch.object(workers, "_cores", lambda recipe: 1).start()
     _overwrite_mark(env[MARK])
     os.environ.clear()
     os.environ.update(env)
