@@ -1,5 +1,6 @@
 """Reads recorded groups of trajectories for training: another program's in ART's format, or a run's saved rollouts."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.media import MediaReaders, RowMedia
-from nemo_ext.data.rows import Rows
+from nemo_ext.data.rows import Rows, SourceTable
+from nemo_ext.data.tables.table import FileTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.art import art_group
 from nemo_ext.rollout.saved_rollouts import restore_group
@@ -61,22 +63,61 @@ class GroupReader:
 class RecordedGroups:
     """The recorded groups in the files at a path, read by index on demand.
 
-    The constructor reads the first group, so that a wrong format is reported early.
+    A row of a file is a whole group, or in ART's Parquet logs one trajectory. The constructor reads the first group, so
+    that a wrong format is reported early.
     """
 
     def __init__(self, path: str, reader: GroupReader) -> None:
-        self._rows, self._reader = Rows(as_sources(path), reader.data, "messages_and_choices"), reader
+        self._rows, self._reader = Rows(as_sources(path), reader.data, ("messages_and_choices", "exchanges")), reader
         self.files: list[Path] = self._rows.files()
         self.fingerprint = self._rows.fingerprint
+        # The indices of each group's rows, and whether they are from a log of ART's.
+        self._groups: list[tuple[list[int], bool]] = []
+        for part, start in zip(self._rows.parts, self._rows.starts, strict=False):
+            logged = _logged_groups(part)
+            own = [[index] for index in range(len(part.table))] if logged is None else logged
+            self._groups += [([start + index for index in rows], logged is not None) for rows in own]
+        if not self._groups:
+            raise UserError(f"{path} has no group with a trajectory")
         self.group(0)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._groups)
 
     def group(self, index: int) -> TrajectoryGroup:
         """Reads and returns the recorded group at `index`. Nothing is cached, so each call returns a new object."""
-        with self._rows.record(index) as (record, name, part):
-            return self._reader.read(record, name, part.finder)
+        rows, is_logged = self._groups[index]
+        with self._rows.record(rows[0]) as (record, name, part):
+            group = [self._logged_trajectory(row) for row in rows] if is_logged else record
+            return self._reader.read(group, name, part.finder)
+
+    def _logged_trajectory(self, row: int) -> Any:
+        """Returns the trajectory in one row of a Parquet log of ART's."""
+        with self._rows.record(row) as (record, _, _):
+            try:
+                return json.loads(record["trajectory_json"])
+            except (KeyError, TypeError, ValueError):
+                raise UserError("trajectory_json is missing or is not JSON") from None
+
+
+def _logged_groups(part: SourceTable) -> list[list[int]] | None:
+    """Returns the row indices of each group in a Parquet log of ART's, or None for any other data file.
+
+    Raises `UserError` for a log in ART's first format, which has neither token ids nor log-probs.
+    """
+    table = part.table
+    if not (isinstance(table, FileTable) and table.path.suffix.lower() == ".parquet"):
+        return None
+    if "group_index" not in (first := table.record(0)):
+        return None
+    if "trajectory_json" not in first:
+        raise UserError(f"{table.name} is a log in ART's first format, which does not keep the sampled tokens")
+    groups: dict[int, list[int]] = {}
+    places = table.column("trajectory_index")
+    for row, group in table.column("group_index").items():
+        if places[row] is not None:  # an empty group is logged as one row without a trajectory
+            groups.setdefault(group, []).append(row)
+    return list(groups.values())
 
 
 class Replay(Source):

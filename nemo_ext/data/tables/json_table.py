@@ -21,16 +21,16 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 class JsonTable(TextTable):
     """A JSON or JSON Lines file whose rows can be read by index.
 
-    A file that holds one array normally has a row for each element. Pass `item_key` if a row is itself a list of
-    objects with that key. A file that holds just one such list is then read as a single row.
+    A file that holds one array normally has a row for each element. Pass `item_keys` if a row is itself a list of
+    objects with one of them. A file that holds just one such list is then read as a single row.
     """
 
-    def __init__(self, path: Path, storage: Storage, encoding: str | None, item_key: str | None = None) -> None:
+    def __init__(self, path: Path, storage: Storage, encoding: str | None, item_keys: tuple[str, ...] = ()) -> None:
         super().__init__(path, storage, encoding)
         is_in_lines = self._has_a_value_on_each_line()
         self.file.seek(self.start)
         self.spans = np.frombuffer(self._lines() if is_in_lines else self._values(), np.int64).reshape(-1, 3)
-        if item_key and not is_in_lines and len(self) and self._starts_with_an_item(item_key):
+        if item_keys and not is_in_lines and len(self) and self._starts_with_an_item(item_keys):
             self.spans = np.array([[self.start, self.file.tell(), 1]])
 
     def _has_a_value_on_each_line(self) -> bool:
@@ -58,10 +58,10 @@ class JsonTable(TextTable):
                 break
         return first, last
 
-    def _starts_with_an_item(self, key: str) -> bool:
-        """Whether the JSON file's first row is an object that has `key`."""
+    def _starts_with_an_item(self, keys: tuple[str, ...]) -> bool:
+        """Whether the JSON file's first row is an object that has one of `keys`."""
         first = self.record(0)
-        return isinstance(first, dict) and key in first
+        return isinstance(first, dict) and any(key in first for key in keys)
 
     def record(self, index: int) -> Any:
         return parse_json(self.text(index))

@@ -22,7 +22,7 @@ class TableOptions:
     storage: Storage  # the open files that all tables of the dataset share
     columns: Columns  # the recipe's column names, by which a CSV header is recognised
     encoding: str | None  # of a text file without a byte order mark; None stands for UTF-8
-    item_key: str | None  # set if each JSON row is a list of objects with this key; see `JsonTable`
+    item_keys: tuple[str, ...]  # set if each JSON row is a list of objects with one of these keys; see `JsonTable`
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -83,4 +83,4 @@ def _open_file(path: Path, options: TableOptions) -> Table:
         return ParquetTable(path, options.storage)
     if suffix in (".csv", ".tsv"):
         return CsvTable(path, options.storage, options.encoding, options.columns)
-    return JsonTable(path, options.storage, options.encoding, options.item_key)
+    return JsonTable(path, options.storage, options.encoding, options.item_keys)

@@ -1,9 +1,12 @@
 """Groups of answers that another agent loop has recorded."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -11,7 +14,7 @@ from nemo_ext import Learner, UserError
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.packing.planner import Planner
-from nemo_ext.rollout.recorded import GroupReader
+from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.checkpoints.store import list_checkpoints
 from tests.support.batches import noise
 from tests.support.models import recipe_for, weights_in
@@ -36,6 +39,19 @@ def look(image):
         "role": "user",
         "content": [{"type": "image_url", "image_url": {"url": str(image)}}, {"type": "text", "text": "Well?"}],
     }
+
+
+def exchanges(*replies, models="aa", **response):
+    """Returns an ART trajectory in which each request holds the whole conversation so far."""
+    messages, captured = [], []
+    for ids, name in zip(replies, models, strict=False):
+        messages = [*messages, {"role": "user", "content": "Well?"}]
+        sampled = choice(ids) | {"token_ids": ids, "logprobs": None, "compact_logprobs": [-5.0] * len(ids)}
+        captured.append(
+            {"request": {"model": name, "messages": messages}, "response": {"choices": [sampled]} | response}
+        )
+        messages = [*messages, sampled["message"]]
+    return {"exchanges": {"chat_completions": captured}}
 
 
 @pytest.fixture
@@ -64,6 +80,39 @@ def items_of(records, model, *overrides):
     recipe = recipe_for(model.folder, "data.trajectories=x", *overrides)
     group = GroupReader(model, recipe.data, recipe.algorithm).read(records, "", MediaFinder([model.folder]))
     return algorithm_for(recipe.algorithm, 8).annotate([group])[0]
+
+
+def test_exchanges_train_each_reply_once_after_its_own_request(model):
+    records = [exchanges([40, 41], [42]) | {"reward": 1}, exchanges([43], prompt_token_ids=[50, 51])]  # reward 0
+    first, second, other = items = items_of(records, model, "data.allow_training_without_logprobs=true")
+    assert [item.trajectory.token_ids[item.trajectory.is_target].tolist() for item in items] == [[40, 41], [42], [43]]
+    assert [item.columns["advantages"][0] for item in items] == pytest.approx([1, 1, -1], rel=1e-5)
+    assert [item.columns["loss_weights"][0] for item in items] == pytest.approx([1 / 6, 1 / 6, 1 / 2])
+    asked, tokenizer = records[0]["exchanges"]["chat_completions"][1]["request"]["messages"], model.chat.tokenizer
+    assert tokenizer.decode(second.trajectory.token_ids[:-1]) == tokenizer.render(asked, open_turn=True)
+    assert other.trajectory.token_ids.tolist() == [50, 51, 43] and first.columns["old_logprobs"].tolist() == [-5, -5]
+
+
+def test_a_parquet_log_and_a_lone_list_are_read_as_groups(model, tmp_path):
+    def opened(name):
+        recipe = recipe_for(model.folder, "data.trajectories=x")
+        groups = RecordedGroups(str(tmp_path / name), GroupReader(model, recipe.data, recipe.algorithm))
+        return [groups.group(index).rewards for index in range(len(groups))]
+
+    places = [(0, 0), (0, 1), (1, None), (2, 0)]  # group 1 is empty
+    records = [exchanges([40]) | {"reward": reward} for reward in range(4)]
+    rows = [
+        {"format_version": 2, "group_index": group, "trajectory_index": place, "trajectory_json": json.dumps(record)}
+        for (group, place), record in zip(places, records, strict=True)
+    ]
+    for step in range(2):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{step}.parquet")
+    assert opened("*.parquet") == [[0, 1], [3]] * 2
+    (tmp_path / "one.jsonl").write_text(json.dumps(records))
+    assert opened("one.jsonl") == [[0, 1, 2, 3]]
+    pq.write_table(pa.Table.from_pylist([{"group_index": 0, "reward": 1.0}]), tmp_path / "old.parquet")
+    with pytest.raises(UserError, match="first format"):
+        opened("old.parquet")
 
 
 def test_arts_advantages_weights_and_targets(group, model):
@@ -97,7 +146,10 @@ def test_prefixes_are_shared_but_different_images_never_collide(group, model):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda group: group[0].pop("reward"), "reward: Field required"),
+        (lambda group: group[0].update(reward="high"), "reward: Input should be a valid number"),
+        (lambda group: group.append({"reward": 1}), "needs messages_and_choices or exchanges"),
+        (lambda group: group.append({"exchanges": {"responses": [{}]}}), "exchanges.responses cannot be read"),
+        (lambda group: group.append(exchanges([40], [41], models="ab")), "exchanges with a, b"),
         (
             lambda group: group[0]["messages_and_choices"][1]["logprobs"]["content"][0].update(token="hi"),
             "token_id:123",
