@@ -1,13 +1,17 @@
 """Translates verl's RL settings: the batch sizes, the advantage, the loss, off-policy correction and sampling."""
 
 import math
+import re
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.importers.imported import ImportedRecipe
+from nemo_ext.importers.verl import defaults
 from nemo_ext.importers.verl.settings import Settings
 
 _CORRECTION = "algorithm.rollout_correction"
 _MEANS = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
+# Our `kl_estimator` for each of verl's `kl_loss_type`s. With a "+", any of them has the gradient of k2.
+_KL_ESTIMATORS = {"low_var_kl": "k3", "k3": "k3", "kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2"}
 _MAX_EXTRA_BATCHES = 9  # the limit for dynamic sampling when verl's settings give none
 
 
@@ -18,6 +22,7 @@ def translate_algorithm(theirs: Settings, ours: ImportedRecipe) -> None:
     """
     ours.set(algorithm={"name": "grpo"})
     _batch(theirs, ours)
+    _dynamic_sampling(theirs, ours)
     _advantage(theirs, ours)
     _loss(theirs, ours)
     _regularisers(theirs, ours)
@@ -26,7 +31,7 @@ def translate_algorithm(theirs: Settings, ours: ImportedRecipe) -> None:
 
 
 def _batch(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates verl's prompts per step, group size, mini-batches, staleness bound and dynamic sampling."""
+    """Translates verl's prompts per step, group size, mini-batches and staleness bound."""
     mini_batch = theirs.take("actor.ppo_mini_batch_size", int, 0)
     if mini_batch < 1:
         raise UserError("actor_rollout_ref.actor.ppo_mini_batch_size must be at least 1")
@@ -52,15 +57,27 @@ def _batch(theirs: Settings, ours: ImportedRecipe) -> None:
         )
     group = theirs.take("rollout.n", int)
     ours.set(algorithm={"prompts_per_step": prompts, "group_size": group, "mini_batches": mini_batches})
-    if theirs.take("algorithm.filter_groups.enable", bool):
-        most = theirs.take("algorithm.filter_groups.max_num_gen_batches", int, 0)
-        ours.set(algorithm={"dynamic_sampling": max(most - 1, 1) if most > 0 else _MAX_EXTRA_BATCHES})
-        if theirs.peek("algorithm.filter_groups.metric") == "acc":
-            theirs.translated("algorithm.filter_groups.metric")
-        ours.mathematics.append(
-            "dynamic sampling keeps groups whose first reward varies, and draws at most "
-            f"{ours.recipe['algorithm']['dynamic_sampling']} more batches of {prompts} prompts"
-        )
+
+
+def _dynamic_sampling(theirs: Settings, ours: ImportedRecipe) -> None:
+    """Translates verl's `filter_groups`, which only its default trainer and its separate DAPO trainer apply."""
+    section, is_dapos = "algorithm.filter_groups", theirs.defaults is defaults.DAPO
+    if not (is_dapos or theirs.peek("trainer.use_v1")):
+        theirs.irrelevant(f"{section}.*", "this trainer of verl's does not read it")
+        return
+    if not theirs.take(f"{section}.enable", bool):
+        return
+    if not is_dapos:
+        theirs.irrelevant(f"{section}.max_*_gen_batches", "verl's default trainer draws until the batch is full")
+    most = theirs.take(f"{section}.max_num_gen_batches", int, 0) if is_dapos else 0
+    extra = max(most - 1, 1) if most > 0 else _MAX_EXTRA_BATCHES
+    ours.set(algorithm={"dynamic_sampling": extra})
+    if theirs.peek(f"{section}.metric") == "acc":
+        theirs.translated(f"{section}.metric")
+    ours.mathematics.append(
+        f"dynamic sampling keeps groups whose first reward varies, and draws at most {extra} more batches of "
+        f"{ours.recipe['algorithm']['prompts_per_step']} prompts"
+    )
 
 
 def _advantage(theirs: Settings, ours: ImportedRecipe) -> None:
@@ -96,6 +113,9 @@ def _loss(theirs: Settings, ours: ImportedRecipe) -> None:
     low, high = theirs.take("actor.clip_ratio_low", float, clip), theirs.take("actor.clip_ratio_high", float, clip)
     clips = {"clip_low": min(low, 1.0), "clip_high": high}  # a ratio is never below 0, so more than 1 is the same as 1
     if mode in ("gspo", "sapo", "geo_mean"):
+        has_other_terms = theirs.peek("actor.use_kl_loss") or theirs.peek("actor.entropy_coeff")
+        if has_other_terms and theirs.peek("actor.loss_agg_mode") != "seq-mean-token-mean":
+            theirs.differs("actor.loss_agg_mode", "the KL and entropy terms also weigh answers equally here")
         theirs.irrelevant("actor.loss_agg_mode", f"verl's {mode} always weighs answers equally")
         ours.set(algorithm={"loss_mean": "sequence"})
     else:
@@ -138,10 +158,13 @@ def _regularisers(theirs: Settings, ours: ImportedRecipe) -> None:
     if not theirs.take("actor.use_kl_loss", bool):
         return
     ours.set(algorithm={"kl_coef": theirs.take("actor.kl_loss_coef", float)})
-    if theirs.peek("actor.kl_loss_type") in ("low_var_kl", "k3"):
-        theirs.translated("actor.kl_loss_type")
-    else:
+    kind = str(theirs.peek("actor.kl_loss_type"))
+    estimator = "k2" if kind.endswith("+") else _KL_ESTIMATORS.get(kind)
+    if estimator is None:
         theirs.differs("actor.kl_loss_type", "it becomes low_var_kl")
+    elif estimator != "k3":
+        ours.recipe["algorithm"] |= {"kl_estimator": estimator, "kl_cap": None}  # verl caps only k3
+    theirs.translated("actor.kl_loss_type")
 
 
 def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
@@ -161,7 +184,11 @@ def _correction(theirs: Settings, ours: ImportedRecipe) -> None:
     elif theirs.peek(f"{_CORRECTION}.rollout_is") in ("token", "sequence"):
         name = f"{_CORRECTION}.rollout_is_threshold"
         ours.set(algorithm={"importance_sampling": theirs.take(f"{_CORRECTION}.rollout_is", str)})
-        if isinstance(theirs.peek(name), int | float):  # verl also accepts a pair of bounds, which is not translated
+        if bounds := re.fullmatch(r"(\d*\.?\d+)_(\d*\.?\d+)", str(theirs.peek(name))):  # IcePop's two limits
+            floor, cap = map(float, bounds.groups())
+            ours.set(algorithm={"importance_floor": floor, "importance_cap": cap, "importance_outside": "zero"})
+            theirs.translated(name)
+        elif isinstance(theirs.peek(name), int | float):
             ours.set(algorithm={"importance_cap": theirs.take(name, float)})
     elif (cap := theirs.take("actor.tis_imp_ratio_cap", float, -1)) > 0:
         ours.set(algorithm={"importance_sampling": "token", "importance_cap": cap})
@@ -195,5 +222,3 @@ def _sampling(theirs: Settings, ours: ImportedRecipe) -> None:
             "top_k": max(theirs.take("rollout.val_kwargs.top_k", int, 0), 0) or None,
         },
     )
-    if theirs.take("rollout.val_kwargs.do_sample", bool) is False:
-        ours.set(validation={"temperature": 0.0})

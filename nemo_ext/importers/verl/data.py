@@ -50,6 +50,8 @@ def translate_data(theirs: Settings, ours: ImportedRecipe) -> None:
         theirs.irrelevant("data.truncation", "rows that are too long are set aside")
     else:
         theirs.differs("data.truncation", "rows that are too long are set aside here, not cut")
+    if theirs.peek("data.shuffle") and str(theirs.peek("data.val_max_samples", -1)).isdecimal():
+        theirs.differs("data.val_max_samples", "the first rows are validated here, and verl picks as many at random")
     if (most := theirs.take("data.val_max_samples", int, -1)) > 0:
         ours.set(validation={"max_rows": most})
 
@@ -65,7 +67,16 @@ def translate_length(theirs: Settings, ours: ImportedRecipe) -> int | None:
     if prompts := theirs.take("apart.total_rollout_steps", int):
         steps = max(prompts // batch, 1)
     ours.set(run={"steps": steps or _NO_LIMIT, "epochs": epochs})
-    if rows := _count_rows(ours):
+    rows = _count_rows(ours)
+    if "dynamic_sampling" in ours.recipe["algorithm"] and theirs.peek("trainer.use_v1"):
+        # verl's epoch is then a number of trained steps, whereas `run.epochs` counts every row that is drawn.
+        del ours.recipe["run"]["epochs"]
+        if not rows:
+            ours.needs_attention.append(
+                f"run.steps: with filter_groups, verl ends after {epochs:g} times the training rows over {batch} "
+                "steps; the rows could not be counted here, so set at most that"
+            )
+    if rows:
         # verl drops each epoch's last, partial batch.
         ours.set(run={"steps": min(steps or _NO_LIMIT, max(int(rows // batch * epochs), 1))})
         return ours.recipe["run"]["steps"]

@@ -46,6 +46,8 @@ RL = _COMMON | {
     "rollout.tensor_model_parallel_size": 2,
     "rollout.val_kwargs.n": 1,
     "rollout.val_kwargs.temperature": 0.0,
+    "reward_manager": "naive",
+    "trainer.use_v1": True,
     "custom_reward_function.name": "compute_score",
     "distillation.distillation_loss.loss_mode": "k3",
     "distillation.distillation_loss.topk": 32,
@@ -56,7 +58,14 @@ RL = _COMMON | {
     "trainer.project_name": "verl_examples",
     "trainer.experiment_name": "gsm8k",
 }
-ONE_STEP_OFF = RL | {"apart.nnodes": 1, "apart.n_gpus_per_node": 8, "algorithm.rollout_correction.bypass_mode": True}
+# The defaults of the separate DAPO trainer, recipe.dapo.main_dapo.
+DAPO = RL | {"reward_manager": "dapo", "trainer.use_v1": False}
+ONE_STEP_OFF = RL | {
+    "apart.nnodes": 1,
+    "apart.n_gpus_per_node": 8,
+    "algorithm.rollout_correction.bypass_mode": True,
+    "trainer.use_v1": False,
+}
 FULLY_ASYNC = ONE_STEP_OFF | {
     "apart.total_rollout_steps": 100,
     "async_training.staleness_threshold": 0.1,

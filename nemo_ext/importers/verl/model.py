@@ -15,7 +15,7 @@ _LOSS = "distillation.distillation_loss"
 
 
 def translate_model(theirs: Settings, ours: ImportedRecipe) -> None:
-    """Translates verl's model path, dtype, frozen vision tower and LoRA settings into the recipe.
+    """Translates verl's model path, dtype and LoRA settings into the recipe.
 
     Raises UserError if verl's command names no model.
     """
@@ -24,8 +24,9 @@ def translate_model(theirs: Settings, ours: ImportedRecipe) -> None:
     ours.set(model={"path": _model_path(theirs, "model.path")})
     if theirs.peek("engine.dtype") in ("bfloat16", "float32"):
         ours.set(model={"dtype": theirs.take("engine.dtype", str)})
-    if theirs.take("actor.freeze_vision_tower", bool):
-        ours.set(model={"freeze": ["vision", "projector"]})
+    if theirs.peek("actor.freeze_vision_tower"):
+        advice = "only older releases of verl read it, so the tower trains; to freeze it, set model.freeze"
+        theirs.needs_attention("actor.freeze_vision_tower", f"{advice} to [vision, projector]")
     for rank, alpha in (("model.lora_rank", "model.lora_alpha"), ("model.lora.rank", "model.lora.alpha")):
         if theirs.take(rank, int):
             ours.set(model={"lora": {"rank": theirs.take(rank, int), "alpha": theirs.take(alpha, float)}})

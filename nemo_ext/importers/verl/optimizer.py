@@ -30,11 +30,11 @@ def translate_optimizer(theirs: Settings, ours: ImportedRecipe, steps: int | Non
         ours.mathematics.append("weight decay spares norms and biases here")
     if theirs.take(f"{_OVERRIDDEN}.optimizer_cpu_offload", bool):
         ours.set(train={"optimizer_offload": theirs.take(f"{_OVERRIDDEN}.optimizer_offload_fraction", float, 1.0)})
-    _warmup(theirs, ours, steps)
+    _warmup(theirs, ours, steps, lr)
     _decay(theirs, ours, lr)
 
 
-def _warmup(theirs: Settings, ours: ImportedRecipe, steps: int | None) -> None:
+def _warmup(theirs: Settings, ours: ImportedRecipe, steps: int | None, lr: float) -> None:
     """Translates the learning-rate warm-up, which verl gives in steps or as a fraction of the run's `steps`."""
     warmup, name = theirs.take("optim.lr_warmup_steps", int, -1), "optim.lr_warmup_steps_ratio"
     if warmup > 0:
@@ -44,8 +44,9 @@ def _warmup(theirs: Settings, ours: ImportedRecipe, steps: int | None) -> None:
     else:
         theirs.needs_attention(name, "the run's length is not known without its data, so set train.warmup_steps")
     if warmup > 0:
-        ours.set(train={"warmup_steps": warmup})
-        ours.mathematics.append(f"the warm-up starts from lr/{warmup}, not from 0")
+        first_lr = theirs.take("optim.lr_warmup_init", float, 0.0)
+        ours.set(train={"warmup_steps": warmup, "warmup_start": first_lr and first_lr / lr})
+    theirs.irrelevant("optim.lr_warmup_init", "there is no warm-up")
 
 
 def _decay(theirs: Settings, ours: ImportedRecipe, lr: float) -> None:

@@ -69,6 +69,7 @@ _MECHANICS = {
         actor.calculate_entropy trainer.project_name trainer.experiment_name
     """,
     "the recipe's own limits bound a sequence": "model.override_config.*max_position_embeddings",
+    "verl's engines go by the temperature alone": "rollout.do_sample rollout.val_kwargs.do_sample",
     "step 0 is always validated": "trainer.val_before_train",
     "the launch differs": """
         ray_kwargs.* ray_init.* hydra.* trainer.worker_env.* *nccl_timeout trainer.ray_wait_* transfer_queue.*
@@ -79,7 +80,7 @@ _MECHANICS = {
 # Keys that have no effect as long as they have one of the listed values.
 _NEUTRAL = {
     "actor.ppo_epochs": (1,),
-    "rollout.do_sample": (True,),
+    "actor.freeze_vision_tower": (False,),
     "rollout.top_p": (1,),
     "rollout.top_k": (-1, 0),
     "rollout.over_sample_rate": (0,),
@@ -90,7 +91,6 @@ _NEUTRAL = {
     "trainer.device": ("cuda",),
     "trainer.v1.trainer_mode": ("sync",),
     "reward_manager": ("naive", "dapo", "prime", "batch"),
-    "optim.lr_warmup_init": (0,),
     "optim.weight_decay_incr_style": ("constant",),
     "optim.total_training_steps": (-1,),
     "model.target_modules": ("all-linear",),

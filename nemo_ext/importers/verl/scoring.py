@@ -15,8 +15,8 @@ def translate_rewards(theirs: Settings, ours: ImportedRecipe) -> None:
     """Sets the recipe's rewards from verl's settings.
 
     The main reward is the user's custom function if there is one, and otherwise an equivalent of verl's built-in rules.
-    DAPO's penalty for overlong answers is added if it is enabled. Pure distillation with no custom function gets no
-    reward.
+    DAPO's penalty for overlong answers is added if it is enabled, and if the reward manager is the one that applies it.
+    Pure distillation with no custom function gets no reward.
     """
     if theirs.peek(f"{_CUSTOM}.path"):
         rewards = [_custom(theirs, ours.source)]
@@ -29,7 +29,13 @@ def translate_rewards(theirs: Settings, ours: ImportedRecipe) -> None:
             "the reward has verl's rules for geometry3k, GSM8K, MATH, DAPO-Math and AIME, but compares answers as "
             "the built-in `math` does; for any other data_source, name a reward"
         )
-    if theirs.take("overlong.enable", bool):
+    if theirs.peek("overlong.enable") and (manager := theirs.peek("reward_manager")) != "dapo":
+        theirs.needs_attention(
+            "overlong.enable",
+            f"verl's {manager} reward manager ignores it, so the reward `overlong` is left out",
+        )
+        theirs.irrelevant("overlong.*", "only the dapo reward manager reads it")
+    elif theirs.take("overlong.enable", bool):
         options = {"buffer": theirs.take("overlong.len", int, 0)}
         if limit := theirs.take("overlong.max_resp_len", int):
             options["max_new_tokens"] = limit

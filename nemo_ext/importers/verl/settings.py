@@ -252,6 +252,8 @@ def _defaults(launch: Launch, given: dict[str, Any], is_sft: bool) -> dict[str, 
     """Returns verl's default settings for the kind of run that its command starts, such as SFT or asynchronous RL."""
     if is_sft:
         return defaults.FSDP_SFT if "fsdp_sft" in launch.module or "model.partial_pretrain" in given else defaults.SFT
+    if "dapo" in launch.module or "dapo" in launch.config_name:
+        return defaults.DAPO
     if "fully_async" in launch.module or any(key.startswith("async_training.") for key in given):
         return defaults.FULLY_ASYNC
     return defaults.ONE_STEP_OFF if "one_step_off" in launch.module or "rollout.nnodes" in given else defaults.RL

@@ -137,7 +137,7 @@ def test_a_megatron_script_is_translated_and_planned():
     assert (algorithm.prompts_per_step, algorithm.group_size, algorithm.mini_batches) == (6, 7, 3)
     assert (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip, algorithm.kl_coef) == (0.2, 0.3, 3, 0.001)
     assert (recipe.data.max_tokens, recipe.rollout.max_new_tokens) == (1536, 1536)
-    assert (recipe.run.steps, train.warmup_steps, train.lr) == (12, 3, 3e-6)
+    assert (recipe.run.steps, train.warmup_steps, train.warmup_start, train.lr) == (12, 3, 0, 3e-6)
     assert recipe.data.template_options == {"enable_thinking": False}
     assert planned(result).estimate.fits
 
@@ -185,7 +185,13 @@ def test_what_is_left_out_has_verls_default():
         (f"{A}.actor.policy_loss.loss_mode=sapo", {"loss": "nemo_ext.examples:sapo"}),
         ("algorithm.adv_estimator=rloo", {"baseline": "leave_one_out", "normalize_advantages": False}),
         (f"{A}.actor.loss_agg_mode=seq-mean-token-sum-norm", {"loss_mean": "constant"}),
-        ("algorithm.filter_groups={enable:true,max_num_gen_batches:5}", {"dynamic_sampling": 4}),
+        ("algorithm.filter_groups={enable:true,max_num_gen_batches:5}", {"dynamic_sampling": 9}),
+        ("algorithm.filter_groups.enable=true trainer.use_v1=false", {"dynamic_sampling": 0}),
+        (f"{A}.actor.use_kl_loss=true {A}.actor.kl_loss_type=k3+", {"kl_estimator": "k2", "kl_cap": None}),
+        (
+            "algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:0.5_5.0}",
+            {"importance_floor": 0.5, "importance_cap": 5, "importance_outside": "zero"},
+        ),
         ("algorithm.rollout_correction.rollout_is=token", {"importance_sampling": "token", "importance_cap": 2}),
         ("algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:5}", {"importance_cap": 5}),
         (f"{A}.actor.policy_loss.loss_mode=cispo {A}.actor.clip_ratio_low=0.5", {"clip_low": 0.5, "clip_high": 0.2}),
@@ -193,6 +199,27 @@ def test_what_is_left_out_has_verls_default():
 )
 def test_algorithms(overrides, expected):
     assert recipe_of(overrides).algorithm.model_dump(include=set(expected)) == expected
+
+
+def test_with_filtered_groups_an_epoch_is_what_that_trainer_counts():
+    write_data()
+    given = "algorithm.filter_groups={enable:true,max_num_gen_batches:5} trainer.total_epochs=4"
+    given += f" data.train_files=train.parquet data.train_batch_size=6 {A}.actor.ppo_mini_batch_size=2"
+    default, dapos = recipe_of(given), recipe_of(given, start=f"python -m recipe.dapo.main_dapo {LEAST}")
+    assert (default.run.steps, default.run.epochs) == (12, None)
+    assert (dapos.run.epochs, dapos.algorithm.dynamic_sampling) == (4, 4)
+    assert "run.steps" in str(imported(f"{given} data.train_files=elsewhere.parquet").needs_attention)
+
+
+def test_keys_that_verl_does_not_read_change_nothing_and_differences_are_named():
+    result = imported(
+        f"{A}.rollout.val_kwargs={{do_sample:false,temperature:0.6}} {A}.actor.freeze_vision_tower=true "
+        f"data.val_max_samples=9 {A}.actor.policy_loss.loss_mode=gspo {A}.actor.use_kl_loss=true"
+    )
+    recipe = Recipe.model_validate(result.recipe)
+    assert (recipe.validation.temperature, recipe.validation.max_rows, recipe.model.freeze) == (0.6, 9, [])
+    assert "freeze_vision_tower" in str(result.needs_attention)
+    assert all(key in str(result.mathematics) for key in ("val_max_samples", "loss_agg_mode"))
 
 
 def test_the_asynchronous_trainer_generates_apart():
@@ -233,7 +260,9 @@ def test_a_custom_reward_and_the_penalty_for_length():
     written("def mine(solution_str, bonus): return bonus", "score.py")
     custom = "reward.custom_reward_function={path:score.py,name:mine,reward_kwargs:{bonus:2}}"
     overlong = "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:64,penalty_factor:0.5}"
-    assert imported(f"{custom} {overlong}").recipe["rewards"] == [
+    ignored = imported(f"{custom} {overlong}")
+    assert len(ignored.recipe["rewards"]) == 1 and "naive reward manager ignores it" in str(ignored.needs_attention)
+    assert imported(f"{custom} {overlong} reward.reward_manager.name=dapo").recipe["rewards"] == [
         {"function": "score.py:mine", "options": {"bonus": 2}},
         {"function": "overlong", "weight": 0.5, "options": {"buffer": 64}},
     ]
@@ -249,6 +278,8 @@ def test_a_custom_reward_and_the_penalty_for_length():
         ("openai/gsm8k", "\\boxed{1200}", 0),
         ("HuggingFaceH4/MATH-500", "\\boxed{\\frac{2400}{2}}", 1),
         ("math_dapo", "so\nAnswer: 1200", 1),
+        ("math_dapo", "\\boxed{1200}", 1),
+        ("math_dapo", "\\boxed{1200}\nAnswer: 7", -1),  # two guesses do not pay
         ("aime24", "1200", -1),
     ],
 )
