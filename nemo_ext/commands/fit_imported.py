@@ -4,9 +4,11 @@ Another trainer's settings for parallelism and memory do not have the same effec
 """
 
 import itertools
+import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nemo_ext.commands.plan import folder_with_config
 from nemo_ext.config.schema import Recipe
@@ -15,7 +17,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.importers.imported import ImportedRecipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.plan.memory import estimate_memory
-from nemo_ext.plan.search import faster, propose
+from nemo_ext.plan.search import faster, has_room, propose
 from nemo_ext.run.teacher import teacher_layout
 
 
@@ -33,17 +35,23 @@ def fit_to_gpus(imported: ImportedRecipe) -> None:
         try:
             model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         except UserError as error:
-            imported.needs_attention.append(f"model.path: {error}")
+            _report_unread(imported, "model", recipe.model.path, error)
             return
         if recipe.teacher.path:
             try:
                 teacher = Pretrained(folder_with_config(recipe.teacher.path, Path(teachers_scratch)))
             except UserError as error:
-                imported.needs_attention.append(f"teacher.path: {error}")
+                _report_unread(imported, "teacher", recipe.teacher.path, error)
                 return
             recipe = recipe.changed("teacher", path=str(teacher.folder))
             recipe = _fit_teacher_layout(imported, recipe, teacher)
         _fit(imported, recipe, model)
+
+
+def _report_unread(imported: ImportedRecipe, section: str, path: str, error: UserError) -> None:
+    """Reports a model whose config cannot be used: as a missing path, unless its folder is on this machine."""
+    is_here = Path(path).expanduser().is_dir()
+    (imported.needs_attention if is_here else imported.missing_paths).append(f"{section}.path: {error}")
 
 
 def _fit_teacher_layout(imported: ImportedRecipe, recipe: Recipe, teacher: Pretrained) -> Recipe:
@@ -82,15 +90,42 @@ def _fit(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:
         if imported.needs_a_layout and (quicker := faster(recipe, model)):
             _apply_overrides(imported, quicker[0].overrides, "since `nemo-ext plan` expects that to be faster")
         return
-    proposals = propose(recipe, model)
+    if not imported.needs_a_layout and recipe.cluster.has_gpus and (overrides := _usual_remedy(recipe, model)):
+        _apply_overrides(imported, overrides, f"since otherwise {problems[0]}")
+        return
+    proposals = propose(recipe, model, may_add_nodes=False)
     if not imported.needs_a_layout:
         proposals.sort(key=lambda each: (len(each.overrides), each.peak_bytes))
     overrides = proposals[0].overrides if proposals else []
-    if not overrides or any(override.startswith("cluster.") for override in overrides):
+    if not overrides:
         imported.needs_attention.append(f"it does not fit its GPUs: {problems[0]}; see what `nemo-ext plan` proposes")
         _make_plannable(imported, recipe, model)
         return
     _apply_overrides(imported, overrides, f"since otherwise {problems[0]}")
+
+
+def _usual_remedy(recipe: Recipe, model: Pretrained) -> list[str]:
+    """Returns the fewest of some usual overrides with which a recipe fits in memory, or else an empty list.
+
+    Trying these takes milliseconds, and searching all layouts many seconds.
+    """
+    # The values to try for each key. Of equally few changes, those nearer the top win.
+    remedies: dict[tuple[str, str], list[Any]] = {
+        ("train", "recompute"): [True],
+        ("rollout", "tensor"): [None],
+        ("parallel", "tensor"): _halves(recipe.cluster.gpus_per_node)[::-1],
+        ("train", "optimizer_offload"): [1.0],
+    }
+    for keys in (keys for count in range(len(remedies)) for keys in itertools.combinations(remedies, count + 1)):
+        for values in itertools.product(*(remedies[key] for key in keys)):
+            changed, overrides = recipe, []
+            for (section, key), value in zip(keys, values, strict=True):
+                changed = changed.changed(section, **{key: value})
+                overrides.append(f"{section}.{key}={json.dumps(value)}")
+            with suppress(UserError):
+                if has_room(changed, estimate_memory(changed, model)):
+                    return overrides
+    return []
 
 
 def _make_plannable(imported: ImportedRecipe, recipe: Recipe, model: Pretrained) -> None:

@@ -11,12 +11,13 @@ from nemo_ext.config.loading import to_yaml
 class ImportedRecipe:
     """A nemo-ext recipe converted from NeMo-RL or verl, with notes on what became of the original settings.
 
-    An importer starts with an empty instance, and fills in the recipe and the four lists of notes as it goes.
+    An importer starts with an empty instance, and fills in the recipe and the lists of notes as it goes.
     """
 
     source: Path  # the file that was imported
     recipe: dict[str, Any] = field(default_factory=dict)
     needs_attention: list[str] = field(default_factory=list)  # what the user must check or supply
+    missing_paths: list[str] = field(default_factory=list)  # files and models that are only not on this machine
     mathematics: list[str] = field(default_factory=list)  # where training computes something different here
     mechanics: list[str] = field(default_factory=list)  # what was left out or changed with no effect on learning
     translated: list[str] = field(default_factory=list)  # the settings that were carried over
@@ -30,7 +31,7 @@ class ImportedRecipe:
         The lines are grouped under headings, with the most urgent group first.
         """
         sections = {
-            "Needs your attention": self.needs_attention,
+            "Needs your attention": self.needs_attention + self.missing_paths,
             "The mathematics differ": self.mathematics,
             "Not carried over, with no effect on the mathematics": self.mechanics,
             "Translated": self.translated,

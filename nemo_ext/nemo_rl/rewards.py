@@ -1,11 +1,12 @@
-"""Reward functions that score as NeMo-RL's vision rewards of the same names do, for recipes imported from NeMo-RL."""
+"""Reward functions that score as NeMo-RL's math environment and vision rewards do, for recipes imported from it."""
 
 import math
 
 from nemo_ext.envs.rewards.answers import last_boxed
 from nemo_ext.envs.rewards.boxes import hull, intersection
-from nemo_ext.envs.rewards.expressions import TooCostly, same_for_math_verify
+from nemo_ext.envs.rewards.expressions import TooCostly, found_by_math_verify, same_for_math_verify
 from nemo_ext.envs.rewards.score import Score, gave_up
+from nemo_ext.verl.rewards import stated_near_the_end, verdict_on
 
 _LEAST_AREA = 1e-3
 
@@ -38,6 +39,27 @@ def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float
 def math_expr(response: str, answer: str, tag: str = "answer") -> float:
     """Returns 1 if math-verify finds the text inside the response's tags equal to the true answer, and else 0."""
     return _verdict(_inside(tag, response), answer)
+
+
+def hf_math_verify(response: str, answer: str) -> float:
+    """Returns 1 if math-verify finds the true answer in the response, as in NeMo-RL's math environment, and else 0.
+
+    Of a worked solution in GSM8K's form, only the result after #### is the true answer, as in NeMo-RL's loader.
+    """
+    try:
+        return float(found_by_math_verify(response, answer.rpartition("####")[2].strip()))
+    except TooCostly:
+        return gave_up()
+
+
+def dapo_math_verify(response: str, answer: str) -> float:
+    """Returns 1 if what follows the last "Answer:" near the response's end matches the true answer, and else 0."""
+    return verdict_on(stated_near_the_end(response), answer)
+
+
+def offset() -> float:
+    """Returns 1 for every response, so that this reward's weight shifts the total as NeMo-RL's reward scaling does."""
+    return 1.0
 
 
 def geo3k(response: str, answer: str, format_score: float = 0.1) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.plan.memory import estimate_memory, teacher_is_too_large
+from nemo_ext.plan.memory import MemoryEstimate, estimate_memory, teacher_is_too_large
 from nemo_ext.plan.step_time import estimate_step
 
 _POWERS = (1, 2, 4, 8, 16, 32)
@@ -43,15 +43,15 @@ class Proposal:
         return self.step_seconds * (1 + _PENALTY_PER_OVERRIDE * len(self.overrides))
 
 
-def propose(recipe: Recipe, model: Pretrained) -> list[Proposal]:
+def propose(recipe: Recipe, model: Pretrained, may_add_nodes: bool = True) -> list[Proposal]:
     """Returns sets of overrides that make a recipe fit in memory, fastest first, for a recipe that does not fit.
 
-    The number of nodes is doubled until something fits, and all the proposals use that number. The list is empty if
-    nothing fits, if the cluster has no GPUs, or if the distillation teacher alone is too large for a GPU.
+    With `may_add_nodes`, the number of nodes is doubled until something fits, and all the proposals use that number.
+    The list is empty if nothing fits, if the cluster has no GPUs, or if the teacher alone is too large for a GPU.
     """
     if not recipe.cluster.has_gpus or teacher_is_too_large(recipe):
         return []
-    for factor in _POWERS:
+    for factor in _POWERS if may_add_nodes else (1,):
         start = _with(recipe, {"cluster": {"nodes": recipe.cluster.nodes * factor}, "rollout": {"tensor": None}})
         for context in dict.fromkeys((recipe.parallel.context, *_POWERS[:3])):
             if found := _Search(recipe, model).best_from(_with(start, {"parallel": {"context": context}})):
@@ -68,6 +68,11 @@ def faster(recipe: Recipe, model: Pretrained) -> list[Proposal]:
         return []
     limit = (1 - _MIN_GAIN) * estimate_step(recipe, model).seconds
     return [each for each in _Search(recipe, model).best_from(recipe) if each.step_seconds < limit]
+
+
+def has_room(recipe: Recipe, memory: MemoryEstimate) -> bool:
+    """Whether a recipe fits, by its memory estimate, with as much GPU memory to spare as a proposal must leave."""
+    return memory.fits and memory.peak < _MAX_MEMORY_FRACTION * recipe.cluster.gpu_memory_gb * 1e9
 
 
 class _Search:
@@ -110,7 +115,7 @@ class _Search:
         self._found[overrides] = None
         with suppress(UserError):
             memory = estimate_memory(candidate, self._model)
-            if memory.fits and memory.peak < _MAX_MEMORY_FRACTION * candidate.cluster.gpu_memory_gb * 1e9:
+            if has_room(candidate, memory):
                 seconds = estimate_step(candidate, self._model).seconds
                 self._found[overrides] = Proposal(list(overrides), seconds, memory.peak, candidate)
 

@@ -2,6 +2,8 @@
 
 import fnmatch
 import operator
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -14,21 +16,25 @@ from nemo_ext.core.errors import UserError
 
 # The OmegaConf resolvers that NeMo-RL's recipes use in interpolations.
 _RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*\}")  # an environment variable without a default
 
 
 class Settings:
     """The settings of a NeMo-RL recipe, looked up by dotted key, with a record of which are still unhandled.
 
     The files that the recipe inherits from through `defaults` are merged in, and OmegaConf interpolations are resolved.
+    An environment variable that is not set stays in its value as `$NAME`, and is listed in `unset_variables`.
     Raises UserError if a file is missing or an interpolation fails.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unset_variables: list[str] = []
         for name, function in _RESOLVERS.items():
             OmegaConf.register_new_resolver(name, lambda a, b, function=function: function(a, b), replace=True)
         try:
-            self._tree = cast(dict, OmegaConf.to_container(OmegaConf.create(_with_defaults(path, ())), resolve=True))
+            merged = self._without_unset_variables(_with_defaults(path, ()))
+            self._tree = cast(dict, OmegaConf.to_container(OmegaConf.create(merged), resolve=True))
         except OmegaConfBaseException as error:
             raise UserError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
         self._remaining = dict(_leaves(self._tree, ""))
@@ -51,6 +57,11 @@ class Settings:
         self.drop(key, f"{key}.*")
         return self.peek(key, default)
 
+    def take_or_null(self, key: str, default: Any) -> Any:
+        """Returns what `take` does, except that a key that is set to null gives None and not `default`."""
+        section, _, name = key.rpartition(".")
+        return self.take(key, None if name in self.peek(section, {}) else default)
+
     def drop(self, *patterns: str) -> dict[str, Any]:
         """Returns the NeMo-RL settings that match any glob pattern and that the importer has not yet dealt with.
 
@@ -64,6 +75,18 @@ class Settings:
         for key, value in list(self._remaining.items()):
             if key.endswith(".enabled") and not value:
                 self.drop(key.removesuffix("enabled") + "*")
+
+    def _without_unset_variables(self, value: Any) -> Any:
+        """Returns a recipe's values with `$NAME` in place of each reference to a variable that is not set."""
+        if isinstance(value, dict):
+            return {key: self._without_unset_variables(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._without_unset_variables(item) for item in value]
+        for found in _VARIABLE.finditer(value) if isinstance(value, str) else ():
+            if found[1] not in os.environ:
+                value = value.replace(found[0], f"${found[1]}")
+                self.unset_variables += [] if found[1] in self.unset_variables else [found[1]]
+        return value
 
 
 def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,10 +1,13 @@
 """Importing NeMo-RL's recipes."""
 
 import pytest
+import yaml
 
 from nemo_ext.commands.plan import make_plan
+from nemo_ext.config.data import Source
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError
+from nemo_ext.data.rows import Rows
 from nemo_ext.importers.nemo_rl.importing import import_recipe
 from nemo_ext.nemo_rl import rewards
 from nemo_ext.run.setup import open_data
@@ -17,6 +20,142 @@ def imported(path, tmp_path):
     result = import_recipe(path)
     (tmp_path / "ours.yaml").write_text(result.as_yaml())
     return load_recipe(str(tmp_path / "ours.yaml")), result
+
+
+def written(tmp_path, change, kind="grpo"):
+    """Imports a least recipe of NeMo-RL's with the YAML `change` on top."""
+    least = {
+        kind: {"num_prompts_per_step": 4, "num_generations_per_prompt": 2} if kind in ("grpo", "distillation") else {},
+        "policy": {"model_name": "Qwen/Qwen3-8B", "max_total_sequence_length": 600, "train_global_batch_size": 8},
+        "data": {"train": {"dataset_name": "DeepScaler"}, "default": {"env_name": "math"}},
+        "cluster": {"num_nodes": 1, "gpus_per_node": 8},
+    }
+    least[kind]["max_num_steps"] = 7
+    least["policy"]["optimizer"] = {"name": "torch.optim.AdamW", "kwargs": {"lr": 1e-6, "weight_decay": 0}}
+    (tmp_path / "least.yaml").write_text(yaml.safe_dump(least))
+    (tmp_path / "theirs.yaml").write_text(f"defaults: least.yaml\n{change}\n")
+    return imported(tmp_path / "theirs.yaml", tmp_path)
+
+
+def weights(kind, more=""):
+    key = "truncated_importance_sampling"
+    limits = f"{key}_type: {kind}, {key}_ratio: 5, {key}_ratio_min: 0.5{more}"
+    return f"loss_fn: {{use_importance_sampling_correction: true, {limits}}}"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("", {"rollout.max_total_tokens": 600, "data.max_tokens": 599, "validation.every": 7}),
+        (
+            "policy: {tokenizer: {chat_template: default, chat_template_kwargs: {enable_thinking: false}}}",
+            {"data.template_options": {"enable_thinking": False}},
+        ),
+        (
+            "grpo: {reward_shaping: {enabled: true, stop_properly_penalty_coef: 0.0, overlong_buffer_length: 9}}",
+            {"algorithm.truncated_reward_scale": 0},
+        ),
+        (weights("tis"), {"algorithm.importance_outside": "clamp", "algorithm.importance_floor": 0.5}),
+        (weights("icepop"), {"algorithm.importance_outside": "zero", "algorithm.importance_cap": 5}),
+        (weights("seq-mask-tis"), {"algorithm.importance_outside": "zero_answer"}),
+        ("loss_fn: {use_importance_sampling_correction: true}", {"algorithm.importance_cap": None}),
+        (
+            "loss_fn: {use_on_policy_kl_approximation: true, reference_policy_kl_type: k2}",
+            {"algorithm.kl_ratio": "sampler", "algorithm.kl_estimator": "k2"},
+        ),
+        (
+            "grpo: {async_grpo: {enabled: true, max_trajectory_age_steps: 3, in_flight_weight_updates: true,\n"
+            f"  recompute_kv_cache_after_weight_updates: true}}}}\n{weights('tis')}",
+            {"rollout.max_staleness": 3, "algorithm.trust_region": None},
+        ),
+        (
+            "policy: {dtensor_cfg: {automodel_kwargs: {freeze_config: {freeze_vision_tower: true}}}}",
+            {"model.freeze": ["vision", "projector"]},
+        ),
+        (
+            "policy: {scheduler: {name: lr_scheduler.LinearLR, kwargs: {start_factor: 0.1, total_iters: 9}}}",
+            {"train.warmup_start": 0.1, "train.warmup_steps": 9},
+        ),
+        ("policy: {generation: {temperature: 0.7}}", {"validation.temperature": 0.7}),
+    ],
+)
+def test_a_setting_that_we_have_means_the_same(change, expected, tmp_path):
+    recipe, result = written(tmp_path, change)
+    found = {key: getattr(getattr(recipe, key.partition(".")[0]), key.partition(".")[2]) for key in expected}
+    assert found == expected and not result.needs_attention and not result.mathematics
+    assert [each.function for each in recipe.rewards] == ["nemo_ext.nemo_rl.rewards:hf_math_verify"]
+
+
+@pytest.mark.parametrize("value", ["false", "null", "0", "[]", "true"])
+@pytest.mark.parametrize("key", ["grpo.new_key", "policy.generation.vllm_kwargs.new_key", "env.math.new_key"])
+def test_an_unknown_key_is_named_whatever_its_value(key, value, tmp_path):
+    change = f"{key.replace('.', ': {')}: {value}{'}' * key.count('.')}"
+    assert [line.partition(":")[0] for line in written(tmp_path, change)[1].needs_attention] == [key]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("policy: {tokenizer: {chat_template: null}}", "chat_template: null"),
+        ("policy: {model_name: Qwen/Qwen3-Omni-30B-A3B-Instruct}", "model.path"),
+        ("checkpointing: {pretrained_checkpoint: {path: /other}}", "pretrained_checkpoint"),
+        ("grpo: {advantage_clip_low: 0}", "advantage_clip_low"),
+        ("data: {validation: {dataset_name: AIME2024, env_name: code}}", "env_name: code"),
+        ("env: {math: {verifier_type: english_multichoice}}", "the environment math"),
+        ("loss_fn: {force_on_policy_ratio: true}\npolicy: {train_global_batch_size: 4}", "force_on_policy_ratio"),
+    ],
+)
+def test_what_we_lack_needs_attention(change, named, tmp_path):
+    assert named in str(written(tmp_path, change)[1].needs_attention)
+
+
+def test_scaled_and_shaped_rewards(tmp_path):
+    shaping = "{enabled: true, overlong_buffer_length: 50, overlong_buffer_penalty: 0.5, max_response_length: 400}"
+    recipe, _ = written(
+        tmp_path, f"grpo: {{reward_scaling: {{enabled: true, target_min: -1}}, reward_shaping: {shaping}}}"
+    )
+    found = [(each.function.rpartition(":")[2], each.weight) for each in recipe.rewards]
+    assert found == [("hf_math_verify", 2), ("offset", -1), ("overlong", 0.5)]
+
+
+def test_distillation_and_dpo(tmp_path):
+    teacher = "teacher: {model_name: Qwen/Qwen3-32B, dtensor_cfg: {tensor_parallel_size: 4}}"
+    change = f"{teacher}\ndistillation: {{topk_logits_k: 64}}\nloss_fn: {{kl_type: mixed, mixed_kl_weight: 0.75}}"
+    recipe, result = written(tmp_path, change, "distillation")
+    assert (recipe.algorithm.name, recipe.teacher.top_k, recipe.teacher.parallel.tensor) == ("distill", 64, 4)
+    assert (recipe.teacher.reverse_share, recipe.teacher.tail, result.needs_attention) == (0.25, "dropped", [])
+    pairs = "data: {train: {dataset_name: BinaryPreferenceDataset, data_path: '${oc.env:NOT_SET_HERE}/a.jsonl'}}"
+    recipe, result = written(tmp_path, f"dpo: {{reference_policy_kl_penalty: 0.2}}\n{pairs}", "dpo")
+    assert (recipe.algorithm.name, recipe.algorithm.dpo_beta, recipe.data.train) == (
+        "dpo",
+        0.2,
+        "$NOT_SET_HERE/a.jsonl",
+    )
+    assert not result.needs_attention and "$NOT_SET_HERE is not set" in result.report()
+
+
+def test_held_out_rows_are_not_trained_on_and_have_the_result_as_their_answer(tmp_path):
+    recipe, result = written(tmp_path, "data: {train: {dataset_name: OpenMathInstruct-2}}")
+    assert "the first 5%" in str(result.mathematics)
+    rows = [
+        {"problem": f"{n} + 1?", "generated_solution": "Add.", "expected_answer": str(n + 1), "problem_source": "math"}
+        for n in range(40)
+    ]
+    (tmp_path / "hub").mkdir()
+    write_rows(tmp_path / "hub" / "train.jsonl", rows)
+    answers = []
+    for (source,) in (recipe.data.validation, recipe.data.train):
+        local = source.path.replace("nvidia/OpenMathInstruct-2@train_1M", f"{tmp_path / 'hub'}@train")
+        opened = Rows([Source(path=local, columns=source.columns)], recipe.data)
+        with opened.reading(0) as (sample, _):
+            answers.append((len(opened), sample.answer, sample.warnings))
+    assert answers == [(2, "1", ()), (38, "3", ())]
+
+
+def test_the_math_environments_rewards():
+    cases = [("So \\boxed{\\frac12}.", "0.5"), ("It is 18.", "9 * 2 = 18\n#### 18"), ("\\boxed{3}", "4"), ("", "4")]
+    assert [rewards.hf_math_verify(*case) for case in cases] == [1, 1, 0, 0]
+    assert [rewards.dapo_math_verify(text, "4") for text in ("Answer: $4$", "\\boxed{4}", "Answer: 3")] == [1, 0, 0]
 
 
 def test_the_geo3k_recipe_keeps_its_mathematics_or_says_otherwise(nemo_rl_configs, tmp_path):
@@ -49,7 +188,7 @@ def test_the_geo3k_recipe_keeps_its_mathematics_or_says_otherwise(nemo_rl_config
         recipe.data.prompt_template.rstrip().endswith("{question}")
         and recipe.data.validation == "hiyouga/geometry3k@test"
     )
-    assert "deviation" in str(result.mathematics) and "fp64" in str(result.mathematics)
+    assert algorithm.normalize_advantages == "leave_one_out" and "fp64" in str(result.mathematics)
     assert "Qwen3.5" in recipe.model.path and not result.needs_attention and recipe.monitor.wandb_project
 
 
@@ -58,7 +197,7 @@ def test_only_the_enabled_back_ends_optimizer_counts(nemo_rl_configs, tmp_path):
     assert imported(nemo_rl_configs / "vlm_grpo_3B_megatron.yaml", tmp_path)[0].train.lr == 2e-7
     recipe, result = imported(nemo_rl_configs / "sft_vlm_3B.yaml", tmp_path)
     assert (recipe.algorithm.name, recipe.algorithm.prompts_per_step, recipe.train.betas) == ("sft", 16, (0.9, 0.98))
-    assert "chat_template" in str(result.mathematics)
+    assert "chat_template" in str(result.needs_attention)
 
 
 def test_overrides_resolvers_gspo_and_unknown_switches(nemo_rl_configs, tmp_path):
@@ -76,11 +215,12 @@ loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level
         "sequence",
         "sequence",
         5e-4,
-        0,
+        0.01,  # NeMo-RL's default
         6,
     )
     assert (algorithm.prompts_per_step, algorithm.importance_sampling, algorithm.importance_cap) == (48, "sequence", 5)
-    assert all(key in str(result.mathematics) for key in ("new_trick", "overlong_filtering", "batch_multiplier", "fp8"))
+    assert algorithm.skip_truncated and recipe.rollout.fp8
+    assert [line.partition(":")[0] for line in result.needs_attention] == ["grpo.batch_multiplier", "loss_fn.new_trick"]
 
 
 def test_a_missing_parent_is_named(tmp_path):
@@ -117,9 +257,9 @@ def test_lora_is_carried_over(nemo_rl_configs, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vlm_grpo_3B", "vlm_grpo_3B_megatron", "sft_vlm_3B"])
-def test_a_recipe_that_needs_no_attention_fits(name, nemo_rl_configs, tmp_path):
+def test_an_imported_recipe_fits(name, nemo_rl_configs, tmp_path):
     output = quick_nemo_ext("import", nemo_rl_configs / f"{name}.yaml", "--out", "ours.yaml", cwd=tmp_path)
-    assert "Needs your attention" not in output and "train.recompute=true was added" in output
+    assert "does not fit" not in output and "train.recompute=true was added" in output
     assert make_plan(load_recipe(str(tmp_path / "ours.yaml"))).estimate.fits
 
 
@@ -133,12 +273,12 @@ def test_the_prompt_is_nemo_rls_with_the_image_first(nemo_rl_configs, model, tmp
     assert model.chat.tokenizer.decode(ours) == model.chat.tokenizer.render([turn], open_turn=True)
 
 
-def test_wandb_and_the_kl_cap_are_carried_over_and_the_kl_gradient_is_stated(nemo_rl_configs, tmp_path):
+def test_wandb_and_the_kl_cap_are_carried_over_with_the_kl_gradient(nemo_rl_configs, tmp_path):
     change = "logger: {wandb_enabled: true, wandb: {project: p, name: n}}\nloss_fn: {kl_output_clamp_value: null}"
     (tmp_path / "theirs.yaml").write_text(f"defaults: {nemo_rl_configs / 'vlm_grpo_3B.yaml'}\n{change}\n")
-    recipe, result = imported(tmp_path / "theirs.yaml", tmp_path)
+    recipe, _ = imported(tmp_path / "theirs.yaml", tmp_path)
     assert (recipe.monitor.wandb_project, recipe.monitor.wandb_name, recipe.algorithm.kl_cap) == ("p", "n", None)
-    assert "not the same gradient" in str(result.mathematics)
+    assert recipe.algorithm.kl_ratio == "policy"
 
 
 def test_its_box_parser_reads_any_float_and_exactly_four():
