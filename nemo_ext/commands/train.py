@@ -22,6 +22,7 @@ from nemo_ext.rollout.recorded import GroupReader, RecordedGroups, Replay
 from nemo_ext.rollout.source import Source
 from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.manager import DATA_IDENTITY, SOURCE_PART, resumable_state
+from nemo_ext.run.checkpoints.revisions import HubRevisions, record_revisions
 from nemo_ext.run.checkpoints.run_folder import (
     finished_at,
     mark_finished,
@@ -81,11 +82,12 @@ class Training:
         self._rewards = open_rewards(recipe) if recipe.engine else None
         self._toolbox = checked_tools(recipe.tools)
         check_agent(recipe)
+        self._revisions = HubRevisions.to_resume(recipe).datasets
         self.listeners: list[Listener] = []
         self.held_out: list[Example] = []
         if recipe.data.trajectories:
             self._recorded = RecordedGroups(
-                recipe.data.trajectories, GroupReader(self.model, recipe.data, recipe.algorithm)
+                recipe.data.trajectories, GroupReader(self.model, recipe.data, recipe.algorithm), self._revisions
             )
             self.inputs, rows, fingerprint = self._recorded.files, len(self._recorded), self._recorded.fingerprint()
         else:
@@ -121,7 +123,7 @@ class Training:
 
     def open_data(self, sources: Sources) -> Dataset:
         """Opens a dataset whose rows are encoded in the same way as this run's training data."""
-        return open_data(sources, self.recipe, self.model, self._rewards)
+        return open_data(sources, self.recipe, self.model, self._rewards, self._revisions)
 
     def run(self, then: Afterwards | None = None) -> Any:
         """Starts the workers, trains to the last step, and exports the model to `hf/` in the run folder.
@@ -138,6 +140,7 @@ class Training:
                 self._rewards.check()
                 self._toolbox.check()
             record_recipe(self.folder, self._given_recipe)
+            record_revisions(recipe, self._revisions)
             log.info(
                 "Starting %s on %d trainer ranks (%s)", recipe.algorithm.name.upper(), self.layout.ranks, self.layout
             )

@@ -31,11 +31,11 @@ class Dataset:
 
     A well-formed row that cannot be trained on, such as one that is too long, is "set aside": logged, counted and left
     out. A malformed row raises `BadRow`, or is "skipped" in the same way if `data.on_bad_row` is `skip`. Rows are never
-    truncated.
+    truncated. `revisions` has the commits of Hub datasets, as for `Rows`.
     """
 
-    def __init__(self, sources: Sources, encoder: RowEncoder) -> None:
-        self.rows, self.encoder = Rows(as_sources(sources), encoder.settings), encoder
+    def __init__(self, sources: Sources, encoder: RowEncoder, revisions: dict[str, str] | None = None) -> None:
+        self.rows, self.encoder = Rows(as_sources(sources), encoder.settings, revisions=revisions), encoder
         self.has_videos = False  # whether `check_first_rows` saw a video
         self.set_aside: set[int] = set()  # indices of well-formed rows that cannot be trained on
         self.skipped: set[int] = set()  # indices of malformed rows

@@ -64,9 +64,18 @@ class Rows:
 
     Pass `item_keys` for JSON files in which each row is a list of objects with one of them. Raises `UserError` if a
     source cannot be opened or has no rows.
+
+    `revisions` has the commit to load for some Hub datasets. Of any other the newest is loaded, and added to it.
     """
 
-    def __init__(self, sources: list[Source], settings: Data, item_keys: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        sources: list[Source],
+        settings: Data,
+        item_keys: tuple[str, ...] = (),
+        revisions: dict[str, str] | None = None,
+    ) -> None:
+        revisions = {} if revisions is None else revisions
         self.name = ", ".join(source.path for source in sources)
         is_weighted = any(source.weight is not None for source in sources)
         self.weights = [source.weight or 1.0 for source in sources] if is_weighted else [1.0]
@@ -76,7 +85,7 @@ class Rows:
         for index, source in enumerate(sources):
             name = source.name or Path(source.path.partition("@")[0].split("*")[0]).stem or "data"
             columns, shuffle_group = source.columns or settings.columns, index if is_weighted else 0
-            options = TableOptions(storage, columns, source.encoding or settings.encoding, item_keys)
+            options = TableOptions(storage, columns, source.encoding or settings.encoding, item_keys, revisions)
             tables = [table for table in open_tables(source.path, options) if len(table)]
             if not tables:
                 raise UserError(f"{source.path} has no rows")

@@ -28,6 +28,7 @@ from nemo_ext.learner.saving_first import SavingFirst
 from nemo_ext.rollout.recorded import GroupReader
 from nemo_ext.rollout.source import Batch, Origin, batch_metrics
 from nemo_ext.run.checkpoints.lock import locked
+from nemo_ext.run.checkpoints.revisions import record_revisions
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
 from nemo_ext.run.run import open_run
 from nemo_ext.run.setup import (
@@ -91,6 +92,7 @@ class Learner:
             self._run = stack.enter_context(open_run(recipe, workers, run_identity(recipe, self._model)))
             self.steps = self._run.step
             record_recipe(folder, recipe)
+            record_revisions(recipe, {})
             rewards = stack.enter_context(self._rewards) if self._rewards else None
             self._loop = loop = stack.enter_context(BackgroundLoop())
             weights: WeightSync = TrainerOnly(workers.trainer)

@@ -11,11 +11,11 @@ WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def locate(path: str, *, weights: bool = True) -> Path:
+def locate(path: str, *, weights: bool = True, revision: str | None = None) -> Path:
     """Returns the local folder of a model, given a path or a Hugging Face hub name.
 
-    A hub model is downloaded into the hub's cache if necessary, without its weight files if `weights` is false. Raises
-    UserError if the model cannot be found.
+    A hub model is downloaded into the hub's cache if necessary, without its weight files if `weights` is false. It
+    is taken at the commit `revision`, or else at the newest. Raises UserError if the model cannot be found.
     """
     folder = Path(path).expanduser()
     if folder.is_dir():
@@ -26,16 +26,22 @@ def locate(path: str, *, weights: bool = True) -> Path:
 
     try:
         patterns = [*SIDE_FILES, "*.safetensors"] if weights else list(SIDE_FILES)
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises many unrelated types
         reason = str(error).strip().splitlines()[0]
-        raise UserError(f"the model {path} is not a folder, and the hub did not supply it: {reason}") from None
+        what = f"the run's revision {revision}" if revision else "it"
+        raise UserError(f"the model {path} is not a folder, and the hub did not supply {what}: {reason}") from None
+
+
+def hub_origin(folder: str) -> tuple[str, str] | None:
+    """Returns the model's hub name and commit if `folder` is in the Hugging Face cache, and otherwise None."""
+    found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)$", folder)
+    return (f"{found[1]}/{found[2]}", found[3]) if found else None
 
 
 def portable_name(folder: str) -> str:
     """Returns the model's hub name if `folder` is in the Hugging Face cache, and otherwise `folder` unchanged."""
-    found = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder)
-    return "/".join(found.groups()) if found else folder
+    return origin[0] if (origin := hub_origin(folder)) else folder
 
 
 def folder_and_bases(folder: Path, *, weights: bool) -> list[Path]:

@@ -67,8 +67,9 @@ class RecordedGroups:
     that a wrong format is reported early.
     """
 
-    def __init__(self, path: str, reader: GroupReader) -> None:
-        self._rows, self._reader = Rows(as_sources(path), reader.data, ("messages_and_choices", "exchanges")), reader
+    def __init__(self, path: str, reader: GroupReader, revisions: dict[str, str] | None = None) -> None:
+        self._rows = Rows(as_sources(path), reader.data, ("messages_and_choices", "exchanges"), revisions)
+        self._reader = reader
         self.files: list[Path] = self._rows.files()
         self.fingerprint = self._rows.fingerprint
         # The indices of each group's rows, and whether they are from a log of ART's.

@@ -27,6 +27,7 @@ from nemo_ext.envs.tools.user_environment import EnvironmentClass
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
+from nemo_ext.run.checkpoints.revisions import HubRevisions
 from nemo_ext.run.checkpoints.store import LORA_IDENTITY, MODEL_IDENTITY
 from nemo_ext.run.start import with_starting_model
 from nemo_ext.run.teacher import media_check, require_same_tokens, teacher_layout, turn_mark_warnings
@@ -39,33 +40,35 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
 
     In the returned recipe, `model.path` and `teacher.path` are local folders that every worker can open. With
     `run.start_from`, the model is the one exported from that checkpoint. With `check_packages`, raises UserError if a
-    package that the recipe needs is missing.
+    package that the recipe needs is missing. If the run has a checkpoint, hub models are taken at the run's commits.
     """
     if check_packages:
         require(packages_for(recipe))
     recipe = with_starting_model(recipe)
-    family = Pretrained(locate(recipe.model.path, weights=False)).family  # checked before any long download
+    path, revisions = recipe.model.path, HubRevisions.to_resume(recipe).models
+    # The config is checked before any long download.
+    family = Pretrained(locate(path, weights=False, revision=revisions.get(path))).family
     plan_layout(recipe, family.shape)
     if check_packages and recipe.cluster.has_gpus:
         require(family.gpu_packages)
-    model = Pretrained(locate(recipe.model.path))
+    model = Pretrained(locate(path, revision=revisions.get(path)))
     for note in WeightFiles(model, recipe.model.expert_layout).notes:
         log.warning("%s", note)
     if recipe.teacher.path:
-        recipe = _open_teacher(recipe, recipe.teacher.path, model, check_packages)
+        recipe = _open_teacher(recipe, recipe.teacher.path, revisions.get(recipe.teacher.path), model, check_packages)
     return recipe.changed("model", path=str(model.folder)), model, plan_layout(recipe, model.shape)
 
 
-def _open_teacher(recipe: Recipe, path: str, policy: Pretrained, check_packages: bool) -> Recipe:
+def _open_teacher(recipe: Recipe, path: str, revision: str | None, policy: Pretrained, check_packages: bool) -> Recipe:
     """Checks the teacher against the policy, downloads it if necessary, and returns the recipe with its local path."""
-    teacher = Pretrained(locate(path, weights=False))
+    teacher = Pretrained(locate(path, weights=False, revision=revision))
     teacher_layout(recipe, teacher)
     require_same_tokens(recipe, policy, teacher)
     for warning in turn_mark_warnings(recipe, policy, teacher):
         log.warning("%s", warning)
     if check_packages and recipe.cluster.has_gpus:
         require(teacher.family.gpu_packages)
-    teacher = Pretrained(locate(path))
+    teacher = Pretrained(locate(path, revision=revision))
     WeightFiles(teacher, recipe.teacher.expert_layout)
     return recipe.changed("teacher", path=str(teacher.folder))
 
@@ -184,9 +187,15 @@ def open_rewards(recipe: Recipe) -> Rewards:
     return rewards
 
 
-def open_data(sources: Sources, recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> Dataset:
+def open_data(
+    sources: Sources,
+    recipe: Recipe,
+    model: Pretrained,
+    rewards: Rewards | None = None,
+    revisions: dict[str, str] | None = None,
+) -> Dataset:
     """Opens a dataset, encoded for the recipe's algorithm: prompts for RL, conversations for SFT, pairs for DPO."""
-    return Dataset(sources, row_encoder(recipe, model, rewards))
+    return Dataset(sources, row_encoder(recipe, model, rewards), revisions)
 
 
 def row_encoder(recipe: Recipe, model: Pretrained, rewards: Rewards | None = None) -> RowEncoder:

@@ -86,21 +86,27 @@ class HubTable(Table):
 
     `name` has the form `repository[:config][@split]`, and the split defaults to `train`. The repository may also be a
     local folder laid out like a Hub dataset.
+
+    `revisions` has the commit to load for some repositories. Of any other the newest is loaded, and added to it.
     """
 
     has_filled_nulls = True
 
-    def __init__(self, name: str) -> None:
-        import datasets
-
+    def __init__(self, name: str, revisions: dict[str, str]) -> None:
         repository, _, split = name.rpartition("@") if "@" in name else (name, "", "train")
         repository, _, config = repository.partition(":")
         self.name, self.folder = name, Path(repository if os.path.isdir(repository) else ".").absolute()
+        revision = revisions.get(repository)
         try:
-            self._rows = datasets.load_dataset(repository, config or None, split=split)
+            builder = _builder(repository, config or None, revision)
+            builder.download_and_prepare()
+            self._rows = builder.as_dataset(split)
         except Exception as error:  # the library raises many unrelated types
             reason = (str(error).strip() or repr(error)).splitlines()[0]
-            raise UserError(f"{name} is not a file here, and could not be loaded as a dataset: {reason}") from None
+            what = f"at the run's revision {revision}" if revision else "as a dataset"
+            raise UserError(f"{name} is not a file here, and could not be loaded {what}: {reason}") from None
+        if builder.repo_id:  # a local folder has none
+            revisions[repository] = builder.hash
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -113,6 +119,24 @@ class HubTable(Table):
 
     def fingerprint(self) -> str:
         return self._rows._fingerprint
+
+
+def _builder(repository: str, config: str | None, revision: str | None) -> Any:
+    """Returns the `datasets` library's builder of a dataset. For one on the Hub, its `hash` is the commit."""
+    import datasets
+    from datasets.packaged_modules.cache.cache import Cache
+
+    builder = datasets.load_dataset_builder(repository, config, revision=revision)
+    if not (revision and isinstance(builder, Cache)):
+        return builder
+    # Without the Hub, as in a Slurm job, the library ignores the revision and takes the newest that it has cached.
+    return Cache(
+        repo_id=repository,
+        dataset_name=builder.dataset_name,
+        config_name=builder.config.name,
+        version=str(builder.config.version),
+        hash=revision,
+    )
 
 
 def _spellings(key: str, names: list[str]) -> list[str]:

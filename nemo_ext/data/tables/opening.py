@@ -23,6 +23,7 @@ class TableOptions:
     columns: Columns  # the recipe's column names, by which a CSV header is recognised
     encoding: str | None  # of a text file without a byte order mark; None stands for UTF-8
     item_keys: tuple[str, ...]  # set if each JSON row is a list of objects with one of these keys; see `JsonTable`
+    revisions: dict[str, str]  # the commit of each Hub dataset; see `HubTable`
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -47,7 +48,7 @@ def open_tables(name: str, options: TableOptions) -> list[Table]:
     elif is_on_the_hub(name) or ("@" in name and Path(name.rpartition("@")[0]).is_dir()):
         from nemo_ext.data.tables.arrow_tables import HubTable
 
-        return [HubTable(name)]
+        return [HubTable(name, options.revisions)]
     elif not (files := [Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if Path(each).is_file()]):
         raise UserError(f"the data file {name} does not exist")
     return [_open_file(file, options) for file in files]

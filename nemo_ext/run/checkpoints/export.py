@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from nemo_ext.core.errors import UserError
 from nemo_ext.models.buckets import Chunk, fill_buckets, plan_buckets
 from nemo_ext.models.dither import dithered
-from nemo_ext.models.folders import locate, portable_name
+from nemo_ext.models.folders import hub_origin, locate
 from nemo_ext.models.lora import AdapterTable, adapter_tensor
 from nemo_ext.models.matrices import matrix_shape
 from nemo_ext.models.pretrained import Pretrained
@@ -74,10 +74,12 @@ def _merged_reader(adapters: "_RowReader", state: State, path: str | None) -> Ca
     `path` is the base model, by default the one that the checkpoint records. Raises UserError if that model is gone, or
     is not the one that the adapters were trained on.
     """
-    recorded = str(state.base)
-    if path is None and not Path(recorded).is_dir() and (path := portable_name(recorded)) == recorded:
-        raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
-    base = Pretrained(locate(path or recorded))
+    recorded, revision = str(state.base), None
+    if path is None and not Path(recorded).is_dir():
+        if not (origin := hub_origin(recorded)):
+            raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
+        path, revision = origin
+    base = Pretrained(locate(path or recorded, revision=revision))
     files, scale = WeightFiles(base, state.expert_layout), state.lora.alpha / state.lora.rank
     state.require_base(files, base.folder)
 

@@ -56,9 +56,7 @@ def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None
         return None
     state = verified_state(found[-1], hasher=None)
     changed = [key for key, value in state.identity.items() if identity.get(key) != value]
-    marker = run / "checkpoints" / _BAD_ROW_FILE
-    stop = first_json_line(marker) if marker.exists() else {}
-    if len(changed) == 1 and changed[0].startswith(DATA_IDENTITY) and stop.get("step") == state.step:
+    if len(changed) == 1 and changed[0].startswith(DATA_IDENTITY) and (stop := stop_at_bad_row(run)):
         if rows == stop["rows"]:
             return found[-1], state
         raise UserError(
@@ -71,6 +69,13 @@ def resumable_state(run: Path, identity: dict[str, Any], rows: int | None = None
             "Change it back, or choose another run.dir"
         )
     return found[-1], state
+
+
+def stop_at_bad_row(run: Path) -> dict[str, Any] | None:
+    """Returns the record of a run's stop at a bad row, or None unless its newest checkpoint is from such a stop."""
+    marker, found = run / "checkpoints" / _BAD_ROW_FILE, list_checkpoints(run)
+    stop = first_json_line(marker) if marker.exists() else {}
+    return stop if found and stop.get("step") == step_of(found[-1]) else None
 
 
 class CheckpointManager:

@@ -1,5 +1,9 @@
 """With a chat template that thinks, every assistant turn is trained as it is rendered alone, and only once."""
 
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import transformers
@@ -9,6 +13,8 @@ from nemo_ext.core.token_columns import ADVANTAGES, LOSS_WEIGHTS
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.data.tokenizer import Tokenizer
+from nemo_ext.rollout.comparisons import PreferencePairs
+from nemo_ext.rollout.demonstrations import Demonstrations
 from nemo_ext.rollout.source import batch_metrics
 from nemo_ext.run.setup import open_data
 from tests.support.batches import write_rows
@@ -85,3 +91,26 @@ def test_a_preference_pair_has_a_sign_for_each_branch_and_one_weight(thinker, tm
     items = annotated([row], thinker, tmp_path)
     assert [item.columns[ADVANTAGES][0] for item in items] == [1, 1, -1]
     assert sum(item.columns[LOSS_WEIGHTS].sum() for item in items) == pytest.approx(1)
+
+
+def test_validation_counts_every_branch_towards_its_row(thinker, tmp_path):
+    recipe = recipe_for(thinker.folder, base="tiny-dpo")
+    guess = [TWO_TURNS[0], replies("Guess.", "Six")]
+    rows = [{"chosen": TWO_TURNS, "rejected": guess}, {"chosen": guess, "rejected": TWO_TURNS, "data_source": "b"}]
+    examples = open_data(str(write_rows(tmp_path / "a.jsonl", rows)), recipe, thinker).first_examples()
+
+    def logprobs(trajectories, distribution, groups, reference=False):
+        """Gives each target minus its id, and the reference 0.1 less."""
+        return [-each.token_ids[each.is_target] - 0.1 * reference for each in trajectories]
+
+    algorithm = algorithm_for(recipe.algorithm, 8, recipe.teacher)
+    trainer = SimpleNamespace(logprobs=logprobs, distribution=None, algorithm=algorithm)
+    weights = SimpleNamespace(training=lambda: nullcontext(trainer))
+    long, short = (
+        np.concatenate([each.token_ids[each.is_target] for each in example.branches]) for example in examples
+    )
+    sft = asyncio.run(Demonstrations(None, 1, weights).validate(examples))
+    assert (sft["validation/loss/a"], sft["validation/loss/b"]) == pytest.approx((long.mean(), short.mean()))
+    dpo = asyncio.run(PreferencePairs(None, 1, weights).validate(examples))
+    margin = recipe.algorithm.dpo_beta * 0.1 * (len(long) - len(short))
+    assert (dpo["validation/loss/a"], dpo["validation/loss/b"]) == pytest.approx(np.log1p(np.exp([-margin, margin])))
