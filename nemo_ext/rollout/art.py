@@ -27,6 +27,7 @@ from nemo_ext.data.sample import ImageRef, Message, VideoRef
 
 log = logging.getLogger(__name__)
 
+_AS_SAMPLED = RowFormat(is_as_sampled=True)  # recorded log-probs hold only for the messages as the model saw them
 # The keys of an ART trajectory that are ignored without a warning.
 _IGNORED_KEYS = {*METADATA_COLUMNS, "metrics", "logs", "start_time", "initial_policy_version", "final_policy_version"}
 # The keys under which a choice may have a plain list of log-probs, in place of OpenAI's `logprobs`.
@@ -153,14 +154,16 @@ def _from_exchange(
     request, response = exchange.request, exchange.response
     if request.chat_template_kwargs:
         chat = _with_options(chat, json.dumps(request.chat_template_kwargs))
-    sample = to_sample({"messages": request.messages, "tools": request.tools}, "", "")
+    sample = to_sample({"messages": request.messages, "tools": request.tools}, "", "", _AS_SAMPLED)
     images = [image_of(ref) for ref in sample.media]
     for choice in response.choices:
         if (completion := _completion_of(choice)) is None and not trains_without_logprobs:
             _warn_once("an exchange without log-probs is not trained on; see data.allow_training_without_logprobs")
             continue
         if completion is None:
-            reply = to_sample({"messages": [*request.messages, choice.get("message")]}, "", "").messages[-1]
+            reply = to_sample({"messages": [*request.messages, choice.get("message")]}, "", "", _AS_SAMPLED).messages[
+                -1
+            ]
             completion = _without_logprobs(chat.turn_ids(reply))
         # The server's own ids are exact, but do not say where any images are.
         ids = _Choice.model_validate(choice).prompt_token_ids or response.prompt_token_ids
@@ -215,7 +218,7 @@ def _tokenized(
         {"role": "assistant", "content": ""} if ids else item.get("message", item)
         for item, ids in zip(items, sampled, strict=True)
     ]
-    sample = to_sample({"messages": turns, "tools": history.tools}, "", "", RowFormat(is_as_sampled=True))
+    sample = to_sample({"messages": turns, "tools": history.tools}, "", "", _AS_SAMPLED)
     if len(sample.messages) != len(items):
         raise UserError("write each tool result as a message of the role tool, not as a part of another message")
     for earlier, later in zip(sample.messages, turns[1:], strict=False):
