@@ -105,7 +105,7 @@ async def measure(recipe, model, episodes):
         (example,) = open_data(recipe.data.train, recipe, model).first_examples()
         policy, groups = Instant(rules.chat, together=episodes), range(episodes // GROUP_SIZE)
         memory, start, busy = psutil.Process().memory_info().rss, time.perf_counter(), time.process_time()
-        with Agents(recipe.rollout, endpoint, readers, InMemory) as agents:
+        async with Agents(recipe.rollout, endpoint, readers, InMemory) as agents:
             played = await all_of(agents.play_group(example, GROUP_SIZE, policy, Seed(each), rules) for each in groups)
         whole = sum(each.outcome == 1 and len(each.replies) == HELD_TURNS for group in played for each in group)
         print(

@@ -1,15 +1,16 @@
 """Reinforcement learning and SFT for mixture-of-experts vision-language models.
 
-The public API is `Learner`, `UserError`, `RunError`, `answer_mean`, `answer_sum` and the module `nemo_ext.bridge`. The
-rest may change.
+The public API is `Learner`, `UserError`, `RunError`, `Outage`, `QuotaExceeded`, `answer_mean`, `answer_sum` and the
+module `nemo_ext.bridge`. The rest may change.
 """
 
 from typing import Any
 
 from nemo_ext.core.errors import RunError, UserError
+from nemo_ext.core.failures import Outage, QuotaExceeded
 
 __version__ = "0.1.0.dev0"
-__all__ = ["Learner", "RunError", "UserError", "answer_mean", "answer_sum"]
+__all__ = ["Learner", "Outage", "QuotaExceeded", "RunError", "UserError", "answer_mean", "answer_sum"]
 
 
 def __getattr__(name: str) -> Any:

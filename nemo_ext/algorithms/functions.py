@@ -31,6 +31,7 @@ _RESERVED_METRICS = (
     *("approx_entropy", "kl_penalty", "logprob_gap", "token_mult_prob_error", "importance_weight", "teacher_kl"),
     *("outside_trust_region", "teacher_top_k_kl", "staleness_max", "lead", "varied_groups", "generated_batches"),
     *("truncation_rate", "answer_tokens", "turns", "reward_failures", "reward_failure_rate", "rewards_given_up"),
+    "policy_failure_rate",
     *("answer_accuracy", "batch_prompts", "reward_spread"),
 )
 

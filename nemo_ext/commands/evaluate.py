@@ -17,8 +17,8 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
-from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.rollout.validation import with_accuracy, without_judge_failures
+from nemo_ext.rollout.scored_group import ScoredGroup
+from nemo_ext.rollout.validation import with_accuracy, without_outages
 from nemo_ext.run.wiring import Generation
 from nemo_ext.system.atomic import atomic_file
 
@@ -104,7 +104,7 @@ async def _evaluate_files(
             file.writelines(json.dumps(line) + "\n" for each in scored for line in _lines(each))
         described = generation.episode_metrics.describe("eval", scored)
         details = {name.removeprefix("eval/"): value for name, value in described.items()}
-        scored = without_judge_failures(scored)
+        scored = without_outages(scored)
         scored = with_accuracy(scored) or scored
         scores = np.nan_to_num(np.stack([each.scores.first for each in scored]))
         accuracies = generation.validator.accuracies(scored)

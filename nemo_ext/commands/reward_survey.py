@@ -21,9 +21,10 @@ from nemo_ext.data.source_names import rows_by_source
 from nemo_ext.envs.rewards.answers import result_of
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
+from nemo_ext.envs.rewards.judge import JUDGE
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.score import ACCURACY_KEYS
-from nemo_ext.envs.rewards.scores import JUDGE, Scores
+from nemo_ext.envs.rewards.scores import Scores
 
 _ROWS_TRIED = 32  # of each source
 _SECONDS = 120  # for all the rows together, so that a slow reward does not hold up the plan

@@ -57,6 +57,7 @@ def score_answers(recipe: Recipe, file: Path, out: Path, source: str | None = No
     settings = recipe.data.model_copy(update={"columns": Columns(prompt="response")})
     rows = Rows([Source(path=str(file), name=source)], settings)
     check_file_sources(recipe, rewards, rows)
+    rewards.check()
     reader = _Reader(rows, recipe, rewards)
     with jsonl_output(out, _LINE_KEYS, but_not=file) as lines, rewards:
         for indices in itertools.batched(range(len(rows)), _ROWS_AT_ONCE):
@@ -164,7 +165,7 @@ def _scored(lines: list[_Line], rewards: Rewards) -> Iterator[dict[str, Any]]:
                 "reward": None if np.isnan(total) else total,
                 "scores": scores.by_name(answer, rewards.names),
                 "details": {name: values[answer] for name, values in details.items() if not np.isnan(values[answer])},
-                "failures": list(dict.fromkeys(scores.failures)) if np.isnan(total) else [],
+                "failures": scores.failures_of(answer),
             }
 
 

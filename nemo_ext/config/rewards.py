@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
@@ -35,6 +35,11 @@ class Reward(Section):
     """Whether this function says if an answer is right, and so can give its accuracy. Set it to false for a reward of
     your own for style or format. By default it is true, except for `format`, `overlong`, `none`, a function with a
     negative weight, and one that reads the answer's length but not its text."""
+    timeout: PositiveFloat | None = Field(default=None, repr=False)
+    """The timeout in seconds for one call of this function. The default is `rollout.reward_timeout`."""
+    concurrency: PositiveInt | None = Field(default=None, repr=False)
+    """The most calls of this function that run at a time, over all processes. The default is 512, though a function
+    that is not `async` runs only one call in each of the `rollout.reward_workers` processes."""
 
     @check_section(mode="before")
     @classmethod

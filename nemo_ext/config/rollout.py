@@ -71,7 +71,7 @@ class Rollout(Section):
     vllm_options: dict[str, Any] = {}
     """Additional keyword arguments for `vllm.LLM`."""
     reward_workers: PositiveInt = 2
-    """The number of worker processes that run the reward functions."""
+    """The number of processes that run the plain reward functions. Each `async` one has as many of its own."""
     reward_timeout: PositiveFloat = 30
     """The timeout in seconds for one call of a reward function, whether it scores one answer or a whole group."""
     agent: str | None = None

@@ -1,8 +1,12 @@
 """The recipe's `run`, `checkpoint`, `faults` and `monitor` sections."""
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Literal
+
+from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_ext.config.section import Fraction, Section
+
+FailureReward = Literal["lowest", "skip"] | FiniteFloat
 
 
 class RunSettings(Section):
@@ -49,13 +53,21 @@ class Faults(Section):
     """How many times failed generation replicas may be restarted, in total, before the whole run restarts instead."""
     nonfinite_updates: PositiveInt = 5
     """The number of updates in a row with a NaN or infinite gradient after which the run stops as diverged."""
+    failure_reward: FailureReward = "lowest"
+    """The reward of an answer that [made your code fail](failures.md). `lowest` is the lower of 0 and the lowest
+    reward in its group. A number is used as it is, and `skip` leaves the answer out of training."""
+    outage_share: Fraction = 0.5
+    """The fraction of a batch's calls of one reward, tool, environment or agent, for one data source, above which their
+    failures count as an outage and not as the policy's fault."""
+    outage_seconds: NonNegativeFloat = 60
+    """How long a batch that an outage has spoilt is tried again, before the run saves and stops."""
     reward_failures: Fraction = 0.5
-    """The largest fraction of a batch's answers on which the reward functions may fail. Above it, the run stops."""
+    """The largest fraction of a batch's answers that may be left out for want of a reward. Above it, the run stops."""
     reward_failures_by_source: dict[str, Fraction] = {}
-    """The fraction of failed rewards allowed for individual data sources, by source name. Failures in those sources do
-    not count towards `faults.reward_failures`."""
+    """The fraction of answers that may be left out for individual data sources, by source name. Those sources do not
+    count towards `faults.reward_failures`."""
     reward_failure_steps: PositiveInt = 3
-    """The run stops if one data source exceeds its allowed fraction of failed rewards in this many batches in a row."""
+    """The run stops if too many of one data source's answers are left out in this many batches in a row."""
 
 
 class Monitoring(Section):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import Failure
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
-from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.rollout.episode import FinishedEpisode
-from nemo_ext.rollout.episode_runner import group_of
+from nemo_ext.rollout.scored_group import group_of
 
 
 class Answer:
@@ -23,7 +23,7 @@ class Answer:
         outcome = played.outcome
         self.reward: float | None = outcome if isinstance(outcome, float) else None
         self.scores: dict[str, float | None] = {}  # each reward function's score; `Learner.score` sets them
-        self.failure = outcome.reason if isinstance(outcome, AgentFailure) else None  # why there is no reward
+        self.failure = outcome.reason if isinstance(outcome, Failure) else None  # why there is no reward
 
     @property
     def text(self) -> str:

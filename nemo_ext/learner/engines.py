@@ -16,7 +16,7 @@ from nemo_ext.rollout.endpoint.episode import AgentEpisode, GroupContext
 from nemo_ext.rollout.endpoint.media import MediaCache
 from nemo_ext.rollout.endpoint.responses import MODEL
 from nemo_ext.rollout.endpoint.server import EpisodeAccess
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.run.wiring import Generation
 from nemo_ext.run.workers import Workers
 from nemo_ext.system.coroutines import all_of
@@ -47,21 +47,29 @@ class Engines:
             episodes = await self._generation.runner.play(example, count, self._next_seed())
             return [Answer(episode, example) for episode in episodes]
 
-        return self._wait_for(all_of(map(group, examples)))
+        groups = self._wait_for(all_of(map(group, examples)))
+        answers = [answer for own in groups for answer in own]
+        # A program need not call `score` if the agent gives every reward, so its failures get theirs here.
+        if any(each.failure for each in answers) and all(each.failure or each.reward is not None for each in answers):
+            self._set_rewards(groups)
+        return groups
 
     def score(self, groups: Sequence[Sequence[Answer]]) -> None:
         """Scores each group with the recipe's rewards, and sets every answer's `reward`, `scores` and `failure`.
 
         Raises an error, as `nemo-ext train` would, if the rewards fail on too many answers.
         """
-        self._rewards.hangs.forget()
-        scored = self._wait_for(all_of(map(self._score, groups)))
+        self._generation.episode_metrics.describe("train", self._set_rewards(groups))
+
+    def _set_rewards(self, groups: Sequence[Sequence[Answer]]) -> list[ScoredGroup]:
+        """Scores the groups as one batch, writes the results to their answers, and returns the scored groups."""
+        scored = self._generation.runner.failure_rule.apply(self._wait_for(all_of(map(self._score, groups))))
         for answers, each in zip(groups, scored, strict=True):
             for place, (answer, reward) in enumerate(zip(answers, each.rewards.tolist(), strict=True)):
                 answer.scores = each.scores.by_name(place, list(each.scores.names))
                 answer.reward = None if math.isnan(reward) else reward
-                answer.failure = (answer.failure or each.scores.failures[0]) if answer.reward is None else None
-        self._generation.episode_metrics.describe("train", scored)
+                answer.failure = each.scores.failures_of(place)[0] if answer.reward is None else None
+        return scored
 
     @contextmanager
     def episode(self) -> Iterator[OutsideEpisode]:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -16,9 +16,10 @@ from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
-from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup, with_stored_images
+from nemo_ext.rollout.episode_runner import EpisodeRunner, with_stored_images
 from nemo_ext.rollout.journal import Journal
 from nemo_ext.rollout.prompts import Prompts
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.source import Batch, Metrics, Origin, Source, batch_metrics, sampled_entropy
 from nemo_ext.rollout.validation import Validator
 from nemo_ext.system.coroutines import all_of, in_thread
@@ -64,12 +65,11 @@ class Buffer(Source):
         self._first_batch: Batch | None = None  # see `start_with`
 
     async def take(self, step: int) -> Batch:
-        self._parts.runner.rewards.hangs.forget()
         self._journal.forget_restored_before(self._oldest_version_for(step))
         if self._first_batch:
             batch, self._first_batch = self._first_batch, None
         else:
-            gathered = await self._gather(step)
+            gathered = await self._with_final_rewards(await self._gather(step))
             batch = await in_thread(self._batch_of, gathered)
             # Mark the prompts as used only now. Building the batch may stop the run, which must then resume with them.
             self._prompts.use(len(gathered.scored))
@@ -136,11 +136,21 @@ class Buffer(Source):
         journal = self._journal.open(seed)
         return await self._parts.runner.answer(example, self._algorithm.answers, seed, journal, is_urgent)
 
+    async def _with_final_rewards(self, gathered: StepGroups) -> StepGroups:
+        """Applies the rule for failures to a step's groups. One that is played again keeps its sampled turns."""
+        runner = self._parts.runner
+
+        async def answer_again(index: int) -> ScoredGroup:
+            example, seed = gathered.scored[index].example, gathered.seeds[index]
+            return await runner.answer(example, self._algorithm.answers, seed, self._journal.turns_of(seed), True)
+
+        return replace(gathered, scored=await runner.failure_rule.apply_after_outage(gathered.scored, answer_again))
+
     def _batch_of(self, gathered: StepGroups) -> Batch:
         """Builds a step's batch and its metrics from the groups of answers that were sampled and scored for it.
 
-        Groups whose rewards all failed are dropped. With dynamic sampling, so are groups whose rewards do not vary,
-        unless that would drop every group.
+        Groups whose answers are all left out are dropped. With dynamic sampling, so are groups whose rewards do not
+        vary, unless that would drop every group.
         """
         scored, wanted = gathered.scored, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", scored)

@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from nemo_ext.config.tools import Tools
+from nemo_ext.core.failures import CodeCall
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
 from nemo_ext.envs.agents.function import Outcome
 from nemo_ext.envs.rewards.arguments import Response
-from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult
+from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, EpisodeLost, StepResult
 from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource
 from nemo_ext.inference.interface import Inference, Sampling, Seed, Turn
 
@@ -103,6 +104,10 @@ class FinishedEpisode(Protocol):
         """The tool calls that the policy made in the episode."""
 
     @property
+    def code_calls(self) -> Sequence[CodeCall]:
+        """The calls of tools, of the user's environment or of the user's agent that the episode needed."""
+
+    @property
     def outcome(self) -> Outcome:
         """The reward that the user's agent returned, or its failure. None means that the recipe's rewards score it."""
 
@@ -128,6 +133,7 @@ class Episode:
         self.prompt, self.rules = prompt, rules
         self.turns: list[Turn] = []
         self.calls: list[CallRecord] = []
+        self.code_calls: list[CodeCall] = []
         self.answer = ""  # the text that rewards score: the last turn, or the environment's final answer
         self.environment_reward = 0.0
         self.truncated = False
@@ -238,14 +244,30 @@ async def run_multi_turn(
     """Runs a multi-turn episode, alternating the policy's turns with steps of an environment or tools, and returns it.
 
     The episode ends when the environment says that it is done, or is truncated when it runs out of turns or tokens.
-    `pictures` are the prompt's images, for tools to work on.
+    `pictures` are the prompt's images, for tools to work on. If the environment loses its state, a new episode is
+    played and returned. That costs little, since a turn with the same history and seed is not sampled again.
     """
-    rules, pictures = episode.rules, list(pictures)
+    try:
+        while True:
+            try:
+                return await _alternate(episode, inference, seed, environment, list(pictures))
+            except EpisodeLost:
+                episode = Episode(episode.prompt, episode.rules)
+    finally:
+        await environment.close()
+
+
+async def _alternate(
+    episode: Episode, inference: Inference, seed: Seed, environment: Environment, pictures: list[PictureSource]
+) -> Episode:
+    """Alternates the policy's turns with the environment's steps until the episode ends, and returns the episode."""
+    rules = episode.rules
     while True:
         turn = await episode.take_turn(inference, seed)
         is_last = len(episode.turns) == rules.tools.max_turns or turn.token_ids[-1] != rules.chat.end_of_turn_id
         result = await environment.step(episode.answer, pictures, is_last)
         episode.calls += result.calls
+        episode.code_calls += result.code_calls
         episode.environment_reward += result.reward
         if result.is_done:
             episode.answer = episode.answer if result.answer is None else result.answer
@@ -253,7 +275,6 @@ async def run_multi_turn(
         if is_last or not _add_observations(episode, environment, result, pictures):
             episode.truncated = True
             break
-    environment.close()
     return episode
 
 

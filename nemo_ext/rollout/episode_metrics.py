@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_ext.config.run import Faults
-from nemo_ext.envs.agents.function import AgentFailure
+from nemo_ext.core.failures import Failure, Kind
 from nemo_ext.envs.rewards.health import RewardHealth, failure_rates
 from nemo_ext.envs.rewards.score import GAVE_UP_KEY
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.interface import FAILURE_KINDS
 from nemo_ext.rollout.endpoint.episode import AgentEpisode
 from nemo_ext.rollout.episode import FinishedEpisode
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.failure_rule import as_batch
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.source import Metrics
 
 
@@ -32,14 +33,16 @@ class EpisodeMetrics:
 
         Raises an error if too many of the rewards failed.
         """
-        batch = [(each.example.sample.source, each.scores) for each in groups]
+        batch = as_batch(groups)
         self._health.check(prefix, batch)
         episodes = [episode for each in groups for episode in each.episodes]
         rewards = np.concatenate([each.rewards for each in groups])
+        blamed = sum(each.scores.blame.policy.sum() for each in groups if each.scores.blame)
         metrics = {
             "reward": np.nanmean(rewards),
             "reward_failures": np.isnan(rewards).sum(),
             "reward_failure_rate": np.isnan(rewards).mean(),
+            "policy_failure_rate": blamed / len(rewards),
             "truncation_rate": np.mean([episode.truncated for episode in episodes]),
             "answer_tokens": np.mean([episode.sampled_tokens for episode in episodes]),
         }
@@ -95,8 +98,8 @@ def tool_metrics(episodes: Sequence[FinishedEpisode], names: Sequence[str]) -> M
 
 def agent_metrics(episodes: Sequence[AgentEpisode]) -> Metrics:
     """Returns an agent's mean turns and conversation branches per episode, and counts of errors, hangs and refusals."""
-    failures = [episode.outcome for episode in episodes if isinstance(episode.outcome, AgentFailure)]
-    hangs = sum(failure.is_a_hang for failure in failures)
+    failures = [episode.outcome for episode in episodes if isinstance(episode.outcome, Failure)]
+    hangs = sum(failure.kind is Kind.HANG for failure in failures)
     return {
         "turns": float(np.mean([len(episode.turns) for episode in episodes])),
         "agent/branches": float(np.mean([len(episode.branches()) for episode in episodes])),

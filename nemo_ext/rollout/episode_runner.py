@@ -1,18 +1,14 @@
 """Runs the episodes of one prompt's group, and scores them as soon as they have all finished."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-
-import numpy as np
+from functools import partial
 
 from nemo_ext.core.errors import UserError, WorkerFailure
+from nemo_ext.core.failures import Kind
 from nemo_ext.core.stored import Store
-from nemo_ext.core.trajectory import ImageSpan, TrajectoryGroup
+from nemo_ext.core.trajectory import ImageSpan
 from nemo_ext.data.encoder import Example
-from nemo_ext.data.sample import Sample
-from nemo_ext.envs.agents.function import AgentFailure
 from nemo_ext.envs.rewards.arguments import Problem, pictures_of
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import AGENT, Scores
@@ -24,73 +20,9 @@ from nemo_ext.inference.interface import Inference, Seed
 from nemo_ext.inference.router import Router
 from nemo_ext.rollout.endpoint.agents import Agents
 from nemo_ext.rollout.episode import Episode, EpisodeSettings, FinishedEpisode, run_multi_turn, run_single_turn
+from nemo_ext.rollout.failure_rule import FailureRule
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.system.coroutines import all_of, wait_until_done
-
-
-@dataclass(frozen=True)
-class ScoredGroup:
-    """One prompt, the finished episodes that answer it, and the scores that the reward functions gave them."""
-
-    example: Example
-    episodes: Sequence[FinishedEpisode]
-    scores: Scores
-
-    @cached_property
-    def rewards(self) -> np.ndarray:
-        """Each episode's total reward, or NaN where a reward function failed."""
-        return self.scores.total
-
-    @cached_property
-    def rewards_vary(self) -> bool:
-        """Whether the group's episodes got different scores from the first task reward.
-
-        Dynamic sampling keeps only such groups. As in DAPO, only that function counts, since a length penalty
-        alone does not make a group informative.
-        """
-        return len(np.unique(self.scores.first[~np.isnan(self.rewards)])) > 1
-
-    @property
-    def oldest_version(self) -> int:
-        """The oldest version of the weights that sampled any of the group's tokens."""
-        versions = (part.weight_version for episode in self.episodes for part in episode.parts)
-        return min(versions, default=sys.maxsize)  # an agent may have failed before its first request
-
-    def group(self) -> TrajectoryGroup:
-        """Returns the episodes as a `TrajectoryGroup` to train on.
-
-        An episode whose reward failed is left out, because it is not known to be wrong.
-        """
-        kept, sample = np.flatnonzero(~np.isnan(self.rewards)), self.example.sample
-        scores = dict(zip(self.scores.names, self.scores.values[kept].T.tolist(), strict=False))
-        return group_of(
-            sample.id, [self.episodes[index] for index in kept], self.rewards[kept].tolist(), sample, scores
-        )
-
-
-def group_of(
-    name: str,
-    episodes: Sequence[FinishedEpisode],
-    rewards: Sequence[float],
-    sample: Sample | None,
-    scores: dict[str, list[float]],
-) -> TrajectoryGroup:
-    """Builds a `TrajectoryGroup` from finished episodes, their rewards, and their scores by reward function.
-
-    If an episode has several trajectories, each of them gets the episode's reward and scores. `sample` is None for
-    episodes that an outside program played, which answer no row.
-    """
-    branches = [episode.trajectories() for episode in episodes]
-    owners = [number for number, own in enumerate(branches) for _ in own]
-    return TrajectoryGroup(
-        name,
-        [trajectory for own in branches for trajectory in own],
-        [rewards[owner] for owner in owners],
-        episodes=None if all(isinstance(episode, Episode) for episode in episodes) else owners,
-        row=sample.row if sample else {},
-        source=sample.source if sample else None,
-        answer=sample.answer if sample else None,
-        scores={function: [values[owner] for owner in owners] for function, values in scores.items()},
-    )
 
 
 def with_stored_images(example: Example, store: Store) -> Example:
@@ -141,6 +73,7 @@ class EpisodeRunner:
     rewards: Rewards
     environments: EnvironmentFactory | None  # None without tools or an environment
     rules: EpisodeSettings
+    failure_rule: FailureRule  # for the caller to apply, once it has a whole batch of scored groups
     agents: Agents | None = None  # runs the user's agent; None if the recipe has none
 
     @property
@@ -176,30 +109,43 @@ class EpisodeRunner:
     async def score(self, example: Example, episodes: Sequence[FinishedEpisode], is_urgent: bool = False) -> Scores:
         """Returns the scores of a prompt's finished episodes.
 
-        A reward that the user's agent returned is used as it is. The recipe's reward functions score the episodes that
-        have neither such a reward nor an agent's failure.
+        A reward that the user's agent returned is used as it is. The recipe's reward functions score the other
+        episodes, except those that are known to be left out, and those on which the agent failed.
         """
-        if not self.agents:
-            return await self._score_with_rewards(example, episodes, is_urgent)
-        others = self.rewards.empty_scores()
-        if unscored := [episode for episode in episodes if episode.outcome is None]:
+        places = [place for place, each in enumerate(episodes) if each.outcome is None and not _met_an_outage(each)]
+        scores = self.rewards.empty_scores()
+        if places:
+            self._require_rewards_after_agent(example)
+            scores = await self._score_with_rewards(example, [episodes[place] for place in places], is_urgent)
+        if len(places) < len(episodes):
+            scores = scores.spread_over(places, len(episodes))
+        if self.agents:
+            scores = scores.with_agent_rewards([episode.outcome for episode in episodes])
+        played = [replace(call, answer=place) for place, each in enumerate(episodes) for call in each.code_calls]
+        return replace(scores, calls=played + scores.calls, prompt_id=example.sample.id)
+
+    def _require_rewards_after_agent(self, example: Example) -> None:
+        """Raises UserError if an agent has left the scoring of a row to rewards that cannot score it.
+
+        Without an agent, that was checked when the row was read.
+        """
+        if self.agents:
             try:
                 self.rewards.require_arguments(example.sample)
             except UserError as error:
                 raise UserError(f"the agent returned no reward on {example.sample.id}, and {error}") from None
-            others = await self._score_with_rewards(example, unscored, is_urgent)
-        outcomes = [
-            f"the agent failed on {example.sample.id}: {each.reason}" if isinstance(each, AgentFailure) else each
-            for each in (episode.outcome for episode in episodes)
-        ]
-        return Scores.with_agent_rewards(outcomes, others)
 
     async def _score_with_rewards(
         self, example: Example, episodes: Sequence[FinishedEpisode], is_urgent: bool
     ) -> Scores:
-        """Scores episodes with the recipe's reward functions, which run in the reward worker processes."""
+        """Scores episodes with the recipe's reward functions, which run in processes of their own."""
         pictures = partial(pictures_of, [span.image for span in example.tokens.images])
         problem = Problem.of(example.sample, self.rules.sampling.max_new_tokens, pictures)
         scoring = self.rewards.submit(problem, [episode.response() for episode in episodes], is_urgent)
         await wait_until_done(scoring)
         return scoring.result()
+
+
+def _met_an_outage(episode: FinishedEpisode) -> bool:
+    """Whether a tool or the environment reported an outage during an episode."""
+    return any(call.failure and call.failure.kind is Kind.OUTAGE for call in episode.code_calls)

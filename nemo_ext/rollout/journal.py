@@ -39,6 +39,10 @@ class Journal:
         self._open[seed.value] = self._restored.pop(seed.value, {})
         return self._open[seed.value]
 
+    def turns_of(self, seed: Seed) -> GroupJournal:
+        """Returns the turns that have been recorded so far for the open group with this seed."""
+        return self._open[seed.value]
+
     def close(self, seed: Seed) -> None:
         """Discards the recorded turns of the group with this seed, once a step has taken the group for training."""
         del self._open[seed.value]

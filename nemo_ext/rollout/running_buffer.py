@@ -20,7 +20,7 @@ from nemo_ext.config.run import RunSettings
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.buffer import Buffer, BufferParts, StepGroups
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.source import Batch
 from nemo_ext.system.coroutines import all_of, cancel
 

@@ -13,7 +13,7 @@ import numpy as np
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.trainer.trainer import Trainer
 
 type Metrics = dict[str, float]

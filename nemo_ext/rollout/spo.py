@@ -17,8 +17,9 @@ from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import Example
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup
+from nemo_ext.rollout.episode_runner import EpisodeRunner
 from nemo_ext.rollout.prompts import Prompts
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.source import Batch
 from nemo_ext.system.coroutines import all_of, in_thread
 from nemo_ext.trainer.trainer import Trainer
@@ -62,7 +63,7 @@ class SpoPrompts(Prompts):
             self._runner.answer(example, count, Seed.of(self._seed, f"{seed_label}.first", index))
             for index, example in enumerate(new)
         )
-        for first in estimates:
+        for first in self._runner.failure_rule.apply(estimates):
             # In asynchronous RL, an earlier draw of the same prompt may have been trained on meanwhile.
             if first.example.index not in self._previous and len(successes := self._successes(first)):
                 self.tracker.start(first.example.index, successes)
@@ -108,7 +109,7 @@ class SpoPrompts(Prompts):
         return examples
 
     def _successes(self, scored: ScoredGroup) -> np.ndarray:
-        """Returns a group's rewards scaled to the range 0 to 1, leaving out those that failed.
+        """Returns a group's rewards scaled to the range 0 to 1, without the answers that are left out.
 
         Each is divided by the highest possible reward and clipped, because SPO estimates a prompt's expected reward by
         counting successes.

@@ -7,20 +7,26 @@ import numpy as np
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
+from nemo_ext.envs.rewards.health import first_cause
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
-from nemo_ext.rollout.episode_runner import EpisodeRunner, ScoredGroup
+from nemo_ext.rollout.episode_runner import EpisodeRunner
+from nemo_ext.rollout.failure_rule import as_batch
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.source import Metrics, by_source
 from nemo_ext.system.coroutines import all_of, in_thread
 
 log = logging.getLogger(__name__)
 
 
-def without_judge_failures(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-    """Returns the scored groups without those on which an LLM judge failed. Raises `UserError` if none is left."""
-    if not (judged := [each for each in scored if not each.scores.has_judge_failure]):
-        raise UserError(f"the judge failed on every held-out row; for one, {scored[0].scores.failures[0]}")
-    return judged
+def without_outages(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+    """Returns the scored groups that no outage has touched, since those are not known to be wrong.
+
+    Raises `UserError` if none is left.
+    """
+    if not (sound := [each for each in scored if not each.scores.has_outage]):
+        raise UserError(f"an outage spoilt every held-out row; for one, {first_cause(as_batch(scored))}")
+    return sound
 
 
 def with_accuracy(scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
@@ -44,12 +50,14 @@ class Validator:
 
         No new weights are sent to the engines meanwhile, because the result is used to judge one checkpoint.
         """
-        self._runner.rewards.hangs.forget()
+
+        async def answer(index: int) -> ScoredGroup:
+            seed = Seed.of(self._seed, "validation", index)
+            return await self._runner.answer(examples[index], self._samples, seed, is_urgent=True)
+
         async with self._runner.router.holding_weights():
-            return await all_of(
-                self._runner.answer(example, self._samples, Seed.of(self._seed, "validation", index), is_urgent=True)
-                for index, example in enumerate(examples)
-            )
+            scored = await all_of(map(answer, range(len(examples))))
+            return await self._runner.failure_rule.apply_after_outage(scored, answer)
 
     async def validate(self, examples: Sequence[Example]) -> Metrics:
         """Samples and scores answers to held-out examples, and returns the metrics.
@@ -60,7 +68,7 @@ class Validator:
         for listener in self.listeners:
             await in_thread(listener, scored)
         metrics = self._episode_metrics.describe("validation", scored)
-        scored = without_judge_failures(scored)
+        scored = without_outages(scored)
         examples = [each.example for each in scored]
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in scored])
         if (accuracies := self.accuracies(scored)) is not None:

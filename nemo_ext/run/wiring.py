@@ -22,6 +22,7 @@ from nemo_ext.rollout.endpoint.agents import Agents
 from nemo_ext.rollout.episode import EpisodeSettings
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
 from nemo_ext.rollout.episode_runner import EpisodeRunner
+from nemo_ext.rollout.failure_rule import FailureRule
 from nemo_ext.rollout.prompts import Prompts, PromptsInOrder
 from nemo_ext.rollout.running_buffer import RunningBuffer
 from nemo_ext.rollout.spo import SpoPrompts
@@ -68,6 +69,8 @@ async def open_generation(
     environments = EnvironmentFactory(Toolbox(recipe.tools), workers.tool_pool) if workers.tool_pool else None
 
     async with AsyncExitStack() as stack:
+        if workers.tool_pool:
+            stack.push_async_callback(workers.tool_pool.close)
         endpoint, agents = None, None
         if serves or recipe.rollout.agent:
             from nemo_ext.rollout.endpoint.server import Endpoint
@@ -75,9 +78,9 @@ async def open_generation(
             endpoint = await stack.enter_async_context(Endpoint(recipe.endpoint, recipe.data.template_options))
         if endpoint and recipe.rollout.agent:
             readers = MediaReaders(rules.chat, recipe.data)
-            agents = stack.enter_context(Agents(recipe.rollout, endpoint, readers, workers.store))
+            agents = await stack.enter_async_context(Agents(recipe.rollout, endpoint, readers, workers.store))
 
-        runner = EpisodeRunner(router, rewards, environments, rules, agents)
+        runner = EpisodeRunner(router, rewards, environments, rules, FailureRule(recipe.faults), agents)
         episode_metrics = EpisodeMetrics(runner.reward_names, environments.names if environments else [], recipe.faults)
         validation_runner = replace(runner, rules=_validation_rules(recipe, rules))
         validator = Validator(validation_runner, episode_metrics, recipe.validation.samples, recipe.run.seed)

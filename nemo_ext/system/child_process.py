@@ -1,83 +1,60 @@
-"""Runs users' code in a child process that can be killed together with every process that it has started."""
+"""Starts a Python module as a child process that can be killed together with every process that it has started."""
 
 import os
-import select
 import signal
 import subprocess
 import sys
-import threading
-import time
-from collections.abc import Callable
+import uuid
 from contextlib import suppress
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 
-from nemo_ext.system.processes import ignore_stop_signals
+import psutil
 
-START_SECONDS = 600  # long, because the first imports from a shared file system are slow
+from nemo_ext.system.processes import kill_all
 
 
 class ChildProcess:
-    """The parent's handle on a Python subprocess, with a two-way pipe to it in `connection`.
+    """The parent's handle on a Python subprocess, with a two-way socket to it in `connection`.
 
-    The child runs `python -m module` in its own process group, with the parent's import path. The module must call
-    `serve_parent`, and send a true value as its first message once it is ready.
+    The child runs `python -m module` in its own process group, with the parent's import path. Its two arguments are the
+    file descriptor of its end of the socket, and the `marker` to pass to `kill_with_descendants`.
     """
 
     def __init__(self, module: str) -> None:
-        inherited = {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ENABLE_AUTO_CONNECT": "0"}
+        self._marker = f"NEMO_EXT_CHILD_{uuid.uuid4().hex}"
+        inherited = {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ENABLE_AUTO_CONNECT": "0", self._marker: "1"}
         self.connection, child_end = Pipe()
         with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", module, str(child_end.fileno())],
+                [sys.executable, "-m", module, str(child_end.fileno()), self._marker],
                 pass_fds=[child_end.fileno()],
                 env=os.environ | inherited,
                 process_group=0,
                 stdin=subprocess.DEVNULL,
             )
-        self._poller = select.poll()  # `Connection.poll` would build a new selector for every call
-        self._poller.register(self.connection, select.POLLIN)
-
-    def wait_for_message(self, seconds: float) -> bool:
-        """Waits up to `seconds`, and returns whether the child has sent a message or closed the pipe."""
-        return bool(self._poller.poll(min(1000 * seconds, 2**31 - 1)))
-
-    @property
-    def was_killed(self) -> bool:
-        """Whether the child is known to have ended, for whatever reason. This does not poll the process."""
-        return self._process.returncode is not None
-
-    def has_started(self) -> bool:
-        """Waits for the child's first message, and returns whether that reports a successful start.
-
-        Returns False if the child dies first, or sends nothing for `START_SECONDS`.
-        """
-        with suppress(EOFError, OSError):
-            return self.wait_for_message(START_SECONDS) and bool(self.connection.recv())
-        return False
 
     def kill(self) -> None:
-        """Kills the child's whole process group, and waits for the child to end."""
-        if not self.was_killed:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        """Kills the child and every process that it has started, and waits for the child to end."""
+        if self._process.returncode is None:
+            with suppress(psutil.NoSuchProcess):  # other code has waited for it
+                kill_with_descendants(self._process.pid, self._marker)
             self._process.wait()
 
 
-def serve_parent(serve: Callable[[Connection], None]) -> None:
-    """Runs in a `ChildProcess` as its entry point, and calls `serve` with the pipe to the parent.
+def kill_with_descendants(pid: int, marker: str) -> None:
+    """Kills a `ChildProcess` and all that it has started. The child may call this on itself.
 
-    Returns when the pipe closes. If the parent dies, the child exits even if threads are still running. SIGTERM and
-    SIGUSR1 are ignored, so that the child survives a pre-emption warning.
+    A descendant may have left the process group, and may have lost its parent in a crash. It still has `marker`, the
+    name of an environment variable that it inherited, so the descendants are found in all three ways.
     """
-    ignore_stop_signals()
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
-
-
-def _exit_with_parent(parent: int) -> None:
-    """Waits until the parent process has died, and then exits this process at once."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+    child = psutil.Process(pid)
+    descendants, born = set(child.children(recursive=True)), child.create_time()
+    for other in psutil.process_iter():
+        with suppress(psutil.Error):
+            if other.pid != pid and other.create_time() >= born and marker in other.environ():
+                descendants.add(other)
+    if pid != os.getpid():
+        child.kill()  # first, so that it starts no others
+    kill_all(list(descendants), wait_seconds=0)
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """asyncio helpers for waiting on threads and on groups of tasks, with clean-up after an error or a cancellation."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,6 +14,36 @@ from nemo_ext.system.threads import WorkerThread
 # thread for each step would hold on to gigabytes each time.
 _idle_threads: list[WorkerThread] = []
 _MOST_IDLE_THREADS = 8
+
+
+class PrioritySemaphore:
+    """An asyncio semaphore that serves urgent callers before the others, and each of the two in order of arrival."""
+
+    def __init__(self, permits: int) -> None:
+        self._free = permits
+        self._urgent, self._others = deque[asyncio.Future[None]](), deque[asyncio.Future[None]]()
+
+    async def acquire(self, is_urgent: bool = False) -> None:
+        """Waits for a permit."""
+        if self._free:
+            self._free -= 1
+            return
+        granted = asyncio.get_running_loop().create_future()
+        (self._urgent if is_urgent else self._others).append(granted)
+        try:
+            await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled():  # the permit came at the same moment
+                self.release()
+            raise
+
+    def release(self) -> None:
+        """Gives a permit to the next caller that still waits, or keeps it for a later one."""
+        while waiting := self._urgent or self._others:
+            if not (granted := waiting.popleft()).cancelled():
+                granted.set_result(None)
+                return
+        self._free += 1
 
 
 async def wait_until_done(future: Future[Any], seconds: float | None = None) -> None:

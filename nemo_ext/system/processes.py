@@ -45,12 +45,13 @@ def allow_many_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def kill_all(processes: Sequence[psutil.Process]) -> None:
-    """Sends SIGKILL to the processes, and waits up to a second for them to end."""
+def kill_all(processes: Sequence[psutil.Process], wait_seconds: float = 1) -> None:
+    """Sends SIGKILL to the processes, and waits up to `wait_seconds` for them to end."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(processes, timeout=1)
+    if wait_seconds:
+        psutil.wait_procs(processes, timeout=wait_seconds)
 
 
 def kill_children(spared: Collection[psutil.Process]) -> None:

@@ -3,10 +3,12 @@
 import functools
 import hashlib
 import importlib
+import importlib.abc
+import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +17,11 @@ from typing import Any
 from nemo_ext.core.errors import UserError
 from nemo_ext.system import code_copy
 
+_FILE_MODULE_PREFIX = "nemo_ext_user_"
+
 _loaded: set[str] = set()
+# Where the path of each loaded file is recorded, under its module's name. See `tell_spawned_processes_of_files`.
+_file_paths: MutableMapping[str, str] = {}
 
 
 def load_object(path: str, kind: str, built_in: Mapping[str, Any]) -> Any:
@@ -65,6 +71,30 @@ def loaded_modules() -> list[str]:
     return sorted(_loaded)
 
 
+def tell_spawned_processes_of_files() -> None:
+    """Records the path of each user's file that is loaded from now on in an environment variable.
+
+    A process that `multiprocessing` spawns imports a function's module by its name, and a file that was loaded by its
+    path has a made-up name. With these variables, `find_files_of_parent` makes that import work.
+    """
+    global _file_paths
+    _file_paths = os.environ
+
+
+def find_files_of_parent() -> None:
+    """Lets a process that `multiprocessing` has spawned import the users' files that its parent has loaded."""
+    sys.meta_path.append(_FilesOfParent())
+    _submitted_code()
+
+
+class _FilesOfParent(importlib.abc.MetaPathFinder):
+    """An import finder for the users' files whose paths a parent process has recorded in the environment."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        place = os.environ.get(name) if name.startswith(_FILE_MODULE_PREFIX) else None
+        return importlib.util.spec_from_file_location(name, place) if place else None
+
+
 @functools.cache
 def _submitted_code() -> code_copy.CodeCopy | None:
     """Installs and returns the import finder for a submitted job's copy of the user's code, or None without a copy.
@@ -86,8 +116,9 @@ def _load_file(place: str, submitted: code_copy.CodeCopy | None) -> ModuleType:
     """
     path = Path(place).expanduser().absolute()
     # The name must be the same in every process, even if a symlink changes meanwhile, so the path is not resolved.
-    name = f"nemo_ext_user_{hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:16]}"
+    name = _FILE_MODULE_PREFIX + hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:16]
     if name not in sys.modules:
+        _file_paths[name] = str(path)
         sys.path.append(str(path.resolve().parent))  # so that the file can import the modules beside it
         spec = (submitted and submitted.find_spec(name)) or importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader

@@ -27,4 +27,4 @@ def test_a_run_whose_agent_always_fails_stops_and_says_why(model_dir, tmp_path):
     settings = f"model.path={model_dir} rollout.agent={AGENTS}:faulty data.train={rows} data.validation=null"
     small = "algorithm.prompts_per_step=1 algorithm.group_size=2"
     output = quick_nemo_ext("train", "tiny-agent", *settings.split(), *small.split(), cwd=tmp_path, status=2)
-    assert "the agent failed on" in output and "KeyError('no such thing')" in output and "in _misbehave" in output
+    assert "the agent failed on" in output and "KeyError: 'no such thing'" in output and "in _misbehave" in output

@@ -50,11 +50,14 @@ def judge(response, data_source):
     assert data_source != "judged", "the judge is down"
     return varied(response)
 
-class Blocking:
+class Served:
     def reset(self, row, images):
-        threading.Thread(target=threading.Event().wait, daemon=False, name="blocked").start()
+        pass
 
     def step(self, text):
+        steps = len(open("run/metrics.jsonl").readlines()) if os.path.exists("run/metrics.jsonl") else 0
+        if steps > 1 and os.path.exists("down"):
+            raise ConnectionRefusedError("the service is down")
         return "", varied(text), True
 
 def deleting(response):
@@ -313,8 +316,20 @@ def test_one_sources_judge_stops_the_run_unless_its_share_is_raised(folder):
     assert "failure_rate/judged" in (folder / "run/report.html").read_text()
 
 
-def test_the_command_exits_although_an_environment_leaves_a_blocked_thread(folder):
-    output = train(folder, "run.steps=1", "tools.environment=mine.py:Blocking", "rewards=[environment]")
+def test_a_run_whose_environment_dies_stops_untrained_on_that_and_resumes_when_it_is_back(folder):
+    settings = ("tools.environment=mine.py:Served", "rewards=[environment]", "run.steps=3", "checkpoint.every=9")
+    (folder / "down").touch()
+    output = train(folder, *settings, "faults.outage_seconds=1", status=2)
+    assert "Trying the batch again" in output and saved_steps(folder) == [1]
+    assert re.search("error: .*the environment failed on .*ConnectionRefusedError: the service is down", output)
+    (folder / "down").unlink()
+    train(folder, *settings)
+    assert [line["train/reward_failure_rate"] for line in read_metrics(folder / "run")[1:]] == [0, 0, 0]
+
+
+def test_the_command_exits_although_a_users_file_leaves_a_blocked_thread(folder):
+    (folder / "mine.py").write_text(f"{REWARDS}threading.Thread(target=threading.Event().wait, name='blocked').start()")
+    output = train(folder, "run.steps=1", "rewards=[mine.py:varied]")
     assert "The trained model" in output and "the thread blocked has not ended" in output
 
 

@@ -20,11 +20,12 @@ def test_the_tiny_recipe_survives_faults_and_resumes_exactly(model_dir, tmp_path
     with JudgeServer(lambda number, _: faults.get(number)) as server:
         steps = assert_resumes_exactly(*judged_run(server, model_dir, timeout=1), cwd=tmp_path)
     assert all(step["train/reward_failures"] == 0 for step in steps) and steps[0]["train/reward/judge/retries"] > 0
-    assert server.requests[0]["messages"][1]["content"][0]["type"] == "image_url"
+    assert server.requests[-1]["messages"][1]["content"][0]["type"] == "image_url"
 
 
 def test_a_run_that_is_ahead_saves_and_stops_when_the_judge_stays_down(model_dir, tmp_path):
     ahead = ["rollout.max_staleness=1", "rollout.placement=separate", "run.steps=20", "checkpoint.every=100"]
+    ahead.append("faults.outage_seconds=1")
     with JudgeServer(lambda number, _: 503 if number > 12 else None) as server:
         name, *settings = judged_run(server, model_dir, retries=1)
         output = quick_nemo_ext(

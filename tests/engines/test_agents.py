@@ -21,8 +21,8 @@ def test_with_vllm_and_replayed_routes_the_gap_is_that_of_built_in_episodes(stal
     )
     ways = {
         "agent": f"rollout.agent={AGENTS}:wandering",
-        "built-in": "rollout.agent=null tools.environment=tests.support.episodes:AlwaysLooking tools.max_turn_tokens=6 "
-        "rollout.max_new_tokens=100",
+        "built-in": "rollout.agent=null tools.environment=tests.support.environments:AlwaysLooking "
+        "tools.max_turn_tokens=6 rollout.max_new_tokens=100",
     }
     gaps = {}
     for name, own in ways.items():

@@ -24,7 +24,7 @@ def trainer_logprobs(trainer, worker, trajectories, groups, banned):
 @pytest.mark.parametrize("engine_name", ["transformers", "vllm"])
 @pytest.mark.parametrize("prompt_tokens", [100, 16_000])
 def test_three_turns_with_images_agree_with_the_trainer_and_transformers(engine_name, prompt_tokens, model, tmp_path):
-    overrides = ["tools.environment=tests.support.episodes:AlwaysLooking", "tools.max_turns=3"]
+    overrides = ["tools.environment=tests.support.environments:AlwaysLooking", "tools.max_turns=3"]
     overrides += [f"data.max_tokens={prompt_tokens + 100}", "rollout.max_new_tokens=600", "rollout.placement=separate"]
     overrides += ["parallel.tensor=2", "parallel.pipeline=2", "parallel.expert=2", "train.micro_batch_tokens=20000"]
     recipe = recipe_for(model.folder, *overrides, f"rollout.engine={engine_name}")

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.stored import InMemory
 from nemo_ext.core.trajectory import Completion, Image
-from nemo_ext.envs.tools import builtin
 from nemo_ext.envs.tools.environments import EnvironmentFactory, ToolEnvironment
 from nemo_ext.envs.tools.pictures import StoredPicture
 from nemo_ext.envs.tools.pool import ToolPool
@@ -69,7 +68,11 @@ def play(recipe, model, speaker, pictures, folder, answers=1, banned=None, text=
         router.resume(0)
         return await all_of(group(index, router.open_group()) for index in range(len(examples)))
 
-    return asyncio.run(groups())
+    try:
+        return asyncio.run(groups())
+    finally:
+        if environments:
+            asyncio.run(environments.pool.close())
 
 
 class Unresized:
@@ -82,14 +85,19 @@ class Unresized:
 class Turns:
     """Runs the tool calls in one turn of text at a time, with the given `tools` settings and without a model.
 
-    Images are passed in and returned as Pillow images.
+    Images are passed in and returned as Pillow images. With tools of a user's own, use it in a `with` block.
     """
 
     def __init__(self, **settings):
         settings = Tools(**settings)
-        self._environment = ToolEnvironment(
-            Toolbox(settings), ToolPool(RunnerSetup(settings, Unresized(), 8, InMemory))
-        )
+        self._pool = ToolPool(RunnerSetup(settings, Unresized(), 8, InMemory))
+        self._environment = ToolEnvironment(Toolbox(settings), self._pool)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        asyncio.run(self._pool.close())
 
     def step(self, text, *pictures):
         return asyncio.run(self.reacting(text, *pictures))
@@ -99,22 +107,6 @@ class Turns:
         for content in result.observations:
             content[:] = [part if isinstance(part, str) else part.picture.open() for part in content]
         return result
-
-
-class AlwaysLooking:
-    """An environment that zooms and rotates its image after every turn, whatever the policy said.
-
-    A random model writes no tool calls, so tests need this to get images in observations. The image's size changes from
-    turn to turn.
-    """
-
-    def reset(self, row, images):
-        self._picture = images[0]
-
-    def step(self, text):
-        edge = 400 + 100 * (len(text) % 5)
-        self._picture = builtin.rotate(builtin.zoom(self._picture, 1000, [0, 0, edge, 1000]), 90)
-        return ["Closer:", self._picture], 0, False
 
 
 def make_it_say(model, follows):

@@ -16,7 +16,6 @@ from safetensors.numpy import load, save
 
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.core.trajectory import Completion
-from nemo_ext.envs.rewards.hangs import TimeoutTracker
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.interface import Seed
@@ -76,9 +75,6 @@ class PretendRewards:
     """A fake reward pool that scores a group's answers 0, 1, 2 and so on, or all 0 if the row's `is_flat` is set."""
 
     names = ("pretend",)
-
-    def __init__(self):
-        self.hangs = TimeoutTracker()
 
     def submit(self, problem, responses, is_urgent):
         values = np.arange(len(responses))[:, None] * float(not problem.row["is_flat"])

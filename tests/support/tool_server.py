@@ -31,9 +31,9 @@ REPLIES = {
     "a path for an image": ({"text": "ok", "edited_image": "edited.png"}, "exception", 0),
     "not JSON": (b"<html>", "exception", 0),
     "too large": ({"text": "x" * 2**21}, "exception", 0),
-    "status 503": (BUSY, "exception", 0),
-    "dropped": (DROP, "exception", 0),
-    "hang": (HANG, "timeout", 0),
+    "status 503": (BUSY, "outage", 0),
+    "dropped": (DROP, "outage", 0),
+    "hang": (HANG, "outage", 0),
 }
 
 

@@ -19,9 +19,11 @@ from nemo_ext.commands.sampling import Sampler
 from nemo_ext.config.data import Source
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
+from nemo_ext.data.encoder import Example
+from nemo_ext.envs.rewards.health import first_cause
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.inference.interface import Seed
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.run.wiring import Generation
 from nemo_ext.system.coroutines import cancel, in_thread
 
@@ -119,9 +121,9 @@ class _Job:
                     tasks.append(asyncio.create_task(self._answer(generation, index)))
                 batch = [await tasks.popleft() for _ in range(min(batch_rows, len(tasks)))]
                 if scored := [each for each in batch if each]:
+                    scored = await self._with_final_rewards(generation, scored)
                     self._require_working_rewards([*before, *scored])
                     before = scored
-                    generation.runner.rewards.hangs.forget()
                 await in_thread(self._write, output, scored, len(batch))
         finally:
             await cancel(tasks)
@@ -133,8 +135,17 @@ class _Job:
                 example = await in_thread(self._dataset.example, index)
             if example is None:
                 return None
-            seed = Seed.of(self._sampler.recipe.run.seed, "generate", index)
-            return await generation.runner.answer(example, self._samples, seed)
+            return await self._answer_example(generation, example)
+
+    async def _answer_example(self, generation: Generation, example: Example) -> ScoredGroup:
+        seed = Seed.of(self._sampler.recipe.run.seed, "generate", example.index)
+        return await generation.runner.answer(example, self._samples, seed)
+
+    async def _with_final_rewards(self, generation: Generation, scored: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+        """Applies the rule for failures to a batch of rows, which are answered again during an outage."""
+        return await generation.runner.failure_rule.apply_after_outage(
+            scored, lambda place: self._answer_example(generation, scored[place].example)
+        )
 
     def _require_working_rewards(self, scored: Sequence[ScoredGroup]) -> None:
         """Raises UserError if the rewards have failed on a larger share of these answers than the recipe allows.
@@ -149,7 +160,7 @@ class _Job:
         for limit, groups in by_limit.items():
             failed = np.isnan(np.concatenate([scores.total for scores in groups]))
             if failed.mean() > limit:
-                example = next(scores.failures[0] for scores in groups if scores.failures)
+                example = first_cause([("", scores) for scores in groups])
                 raise UserError(
                     f"rewards failed on {failed.sum()} of the last {len(failed)} answers; for one, {example}. The same "
                     "command goes on from there, and with faults.reward_failures=1 writes such answers without a reward"

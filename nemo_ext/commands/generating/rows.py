@@ -20,7 +20,7 @@ from nemo_ext.data.generated import FORMAT_VERSION, GENERATED_COLUMN, as_turn
 from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.sample import ImageRef, Message, VideoRef
 from nemo_ext.rollout.episode import Transcript
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)

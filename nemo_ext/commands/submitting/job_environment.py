@@ -11,8 +11,7 @@ from urllib.parse import urlsplit
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
-from nemo_ext.envs.rewards.judge import judge_options
-from nemo_ext.envs.rewards.scores import JUDGE
+from nemo_ext.envs.rewards.judge import JUDGE, judge_options
 from nemo_ext.runtime.slurm import Site
 
 log = logging.getLogger(__name__)

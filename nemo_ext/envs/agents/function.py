@@ -2,27 +2,18 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import Failure
 from nemo_ext.envs.rewards.score import as_score
 from nemo_ext.system.user_code import load_object
 
 # The arguments that an agent function may take, besides its options.
 ARGUMENTS = ("base_url", "api_key", "model", "messages", "tools", "row", "answer")
+NAME = "the agent"  # in messages about its failures
 
-
-@dataclass(frozen=True)
-class AgentFailure:
-    """The reason why an agent's episode has no reward: the agent raised an error, hung or crashed its process."""
-
-    reason: str
-    is_a_hang: bool = False  # a timeout, as opposed to an error or a crash
-    trace: str = ""  # the traceback, if there is one
-
-
-type Outcome = float | AgentFailure | None  # None means that the recipe's rewards score the episode
+type Outcome = float | Failure | None  # None means that the recipe's rewards score the episode
 
 
 class AgentFunction:

@@ -13,7 +13,7 @@ from nemo_ext.core.trajectory import Image
 from nemo_ext.data.columns import PROMPT, Fields
 from nemo_ext.data.sample import Sample
 
-JUDGED_FRAMES = 8  # the most frames of one video that a judge is shown
+JUDGED_FRAMES = 8  # the most frames of one video that a reward function is given
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Problem:
     max_new_tokens: int
     accepted: tuple[str, ...] = ()  # all the right answers, if the row lists several
     has_images: bool = False
-    # Loads the prompt's images for a judge. It is not sent to the worker processes.
+    # Loads the prompt's images. That is done only for a reward function that asks for them.
     pictures: Callable[[], list[Picture]] = field(default=list, compare=False)
 
     @classmethod
     def of(cls, sample: Sample, max_new_tokens: int, pictures: Callable[[], list[Picture]] = list) -> Self:
-        """Builds a `Problem` from a sample whose messages are the prompt. `pictures` loads the images for a judge."""
+        """Builds a `Problem` from a sample whose messages are the prompt. `pictures` loads the prompt's images."""
         messages, has_images = sample.as_text(), bool(sample.media)
         return cls(
             sample.id,
@@ -49,7 +49,7 @@ class Problem:
 
 
 def pictures_of(media: Sequence[Image]) -> list[Picture]:
-    """Converts a prompt's images and videos to PIL images for an LLM judge, at the size at which the policy saw them.
+    """Converts a prompt's images and videos to PIL images for a reward, at the size at which the policy saw them.
 
     A video gives up to `JUDGED_FRAMES` evenly spaced frames, from its first to its last.
     """
@@ -107,6 +107,15 @@ NATIVE_ARGUMENTS: dict[str, Argument] = {
     "tool_calls": lambda problem, response: list(response.tool_calls),
     "environment_reward": lambda problem, response: response.environment_reward,
 }
+# Further arguments of our own, which a function gets only by naming them, and not through `**kwargs`.
+PROMPT_ARGUMENTS: dict[str, Argument] = {
+    "prompt_messages": lambda problem, response: problem.messages,
+    "prompt_images": lambda problem, response: problem.pictures(),
+}
+# Our own argument names for a function that scores a whole group: those that are lists, with an element for each
+# response, and those that describe the prompt.
+NATIVE_LISTS = {"responses": NATIVE_ARGUMENTS["response"], "conversations": NATIVE_ARGUMENTS["messages"]}
+OF_THE_PROMPT = PROMPT_ARGUMENTS | {name: NATIVE_ARGUMENTS[name] for name in ("answer", "answers", "row")}
 # verl's and EasyR1's argument names, for a function that scores one response.
 TEXT_ALIASES = ("solution_str", "predict_str", "predict", "model_output")
 VERL_EASYR1_ARGUMENTS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, NATIVE_ARGUMENTS["response"]) | {
@@ -118,6 +127,7 @@ VERL_EASYR1_ARGUMENTS: dict[str, Argument] = dict.fromkeys(TEXT_ALIASES, NATIVE_
 VERL_ARGUMENT_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl passes all four by keyword
 # The same names with an s appended, for a function that takes a list for the whole group.
 GROUP_ARGUMENTS: dict[str, Argument] = {f"{name}s": argument for name, argument in VERL_EASYR1_ARGUMENTS.items()}
+GROUP_ARGUMENTS |= NATIVE_LISTS
 TRL_ARGUMENT_NAMES = ("completions", "prompts", "completion_ids", "trainer_state")
 # A TRL function takes the true answer under its dataset's column name, so the answer is offered under each of these.
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")

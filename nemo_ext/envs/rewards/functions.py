@@ -3,7 +3,10 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from PIL.Image import Image as Picture
 
 from nemo_ext.config.rewards import Reward
 from nemo_ext.core.errors import UserError
@@ -12,6 +15,8 @@ from nemo_ext.envs.rewards.arguments import (
     ANSWER_COLUMNS,
     GROUP_ARGUMENTS,
     NATIVE_ARGUMENTS,
+    OF_THE_PROMPT,
+    PROMPT_ARGUMENTS,
     TEXT_ALIASES,
     TRL_ARGUMENT_NAMES,
     VERL_ARGUMENT_NAMES,
@@ -30,14 +35,15 @@ _TOKEN_COUNTS = {"tokens", "completion_ids"}
 # The parameters that say nothing about an answer but its length.
 _LENGTHS = {"tokens", "truncated"}
 _ABOUT_THE_PROMPT = {"row", "answer", "answers", "max_new_tokens", "data_source", "ground_truth", "extra_info"}
-_SINGULARS = NATIVE_ARGUMENTS | VERL_EASYR1_ARGUMENTS
+_ABOUT_THE_PROMPT |= PROMPT_ARGUMENTS.keys()
+_SINGULARS = NATIVE_ARGUMENTS | PROMPT_ARGUMENTS | VERL_EASYR1_ARGUMENTS
 
 
 class RewardFunction:
     """One reward function of a recipe, built-in or user-defined, wrapped so that all are called in the same way.
 
     The parameter names say which convention the function follows: ours, verl's, EasyR1's or TRL's. It is called on one
-    response at a time, or on a whole group if it takes plurals such as `completions` or `solution_strs`. A NeMo-RL
+    response at a time, or on a whole group if it takes plurals such as `responses` or `completions`. A NeMo-RL
     environment class is accepted too. The constructor raises UserError if the function cannot be loaded or called.
     """
 
@@ -76,9 +82,9 @@ class RewardFunction:
         self._is_trl_style = "completions" in names and not names & {"response", *TEXT_ALIASES}
         self.takes_groups = self._is_trl_style or bool(required & GROUP_ARGUMENTS.keys())
         self._columns = required - set(TRL_ARGUMENT_NAMES) if self._is_trl_style else set()
-        self._wanted = (
-            names if self._is_trl_style else names & (GROUP_ARGUMENTS if self.takes_groups else _SINGULARS).keys()
-        )
+        offered = GROUP_ARGUMENTS | OF_THE_PROMPT if self.takes_groups else _SINGULARS
+        self._wanted = names if self._is_trl_style else names & offered.keys()
+        self.reads_images = not self._is_trl_style and "prompt_images" in self._wanted
         if self._takes_any and not self.takes_groups and not names & {*TEXT_ALIASES, "reward_input"}:
             self._wanted |= NATIVE_ARGUMENTS.keys() - self._options.keys()
         plural = "s" if self.takes_groups else ""
@@ -110,16 +116,17 @@ class RewardFunction:
                 raise UserError(f"the reward {self.name} takes the column {column}, which the row does not have")
 
     def without_unused_fields(
-        self, problem: Problem, responses: Sequence[Response]
+        self, problem: Problem, responses: Sequence[Response], pictures: list[Picture]
     ) -> tuple[Problem, Sequence[Response]]:
         """Returns copies of a prompt's data and its responses without the large fields that this reward function does
         not read.
 
-        This keeps the message to the worker process small, since a dataset row can contain its images.
+        This keeps the message to the function's process small, since a dataset row can contain its images. `pictures`
+        are the prompt's images, if the function reads them.
         """
         if not self._is_trl_style:
             responses = [replace(each, token_ids=()) if len(each.token_ids) else each for each in responses]
-        return replace(problem, row=problem.row if self._needs_row else {}, pictures=list), responses
+        return replace(problem, row=problem.row if self._needs_row else {}, pictures=partial(list, pictures)), responses
 
     def __call__(self, problem: Problem, response: Response) -> Any:
         """Calls the reward function on one response, and returns its raw result. A coroutine is not awaited.
@@ -138,6 +145,9 @@ class RewardFunction:
             arguments = {name: value for name, value in offered.items() if self._takes_any or name in self._wanted}
         else:
             arguments = {
-                name: [GROUP_ARGUMENTS[name](problem, response) for response in responses] for name in self._wanted
+                name: OF_THE_PROMPT[name](problem, responses[0])
+                if name in OF_THE_PROMPT
+                else [GROUP_ARGUMENTS[name](problem, response) for response in responses]
+                for name in self._wanted
             }
         return self._function(**arguments | self._options)

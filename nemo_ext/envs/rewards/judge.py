@@ -1,22 +1,26 @@
 """The built-in reward `judge`, which has a model behind an OpenAI-compatible server grade the responses.
 
-The judge only waits for the server, so it runs in the driver and not in a reward worker process.
+The judge is an ordinary async reward function. It uses only the arguments, settings and exceptions that a user's does.
 """
 
 import asyncio
+import email.utils
+import logging
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
+from PIL.Image import Image as Picture
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.section import Section
 from nemo_ext.core.errors import UserError
-from nemo_ext.data.sample import Sample
-from nemo_ext.envs.rewards.arguments import Problem, Response
+from nemo_ext.core.failures import Outage, QuotaExceeded
 from nemo_ext.envs.rewards.judge_prompt import (
     MalformedJudgeReply,
     judge_messages,
@@ -24,14 +28,17 @@ from nemo_ext.envs.rewards.judge_prompt import (
     picture_parts,
     reply_format,
 )
-from nemo_ext.envs.rewards.score import Score
-from nemo_ext.envs.rewards.scores import JUDGE
-from nemo_ext.envs.rewards.worker import Outcome
+
+log = logging.getLogger(__name__)
+
+JUDGE = "judge"
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds between attempts
-_BUSY = (408, 409, 429)  # the HTTP statuses below 500 that are worth a retry
-# The server counts as down for a while once `concurrency` plus this many requests in a row have gone unanswered.
-_UNANSWERED_MARGIN = 8
+_BUSY = (408, 409)  # the HTTP statuses below 500 that are worth a retry
+_NO_ACCESS = (401, 402, 403, 404)  # the statuses that no answer can cause
+
+type _Messages = list[dict[str, str]]
+type _Grade = dict[str, float]
 
 
 class JudgeOptions(Section):
@@ -70,117 +77,155 @@ def judge_options(settings: Reward) -> JudgeOptions:
         raise UserError(f"the judge's option {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
 
-class Judge:
-    """A reward that asks an LLM behind an OpenAI-compatible server to grade responses by a rubric.
+def as_own_reward(entry: Reward) -> Reward:
+    """Rewrites a recipe's entry for the judge as the entry that a user would write for the functions below."""
+    options = judge_options(entry)
+    every_attempt = (options.retries + 1) * (options.timeout + _LONGEST_PAUSE)
+    return entry.model_copy(
+        update={
+            "function": f"{__name__}:{(judge_group if options.group else judge_answer).__name__}",
+            "options": {"options": options} | ({} if options.pictures else {"prompt_images": ()}),
+            "concurrency": entry.concurrency or options.concurrency,
+            "timeout": entry.timeout or every_attempt,
+        }
+    )
 
-    It shares enough of the interface of `RewardFunction` for `Rewards` to list the two together. All its coroutines
-    must run on the same event loop.
+
+async def judge_answer(
+    response: str,
+    messages: _Messages,
+    prompt_messages: _Messages,
+    prompt_images: Sequence[Picture],
+    options: JudgeOptions,
+    answer: str | None = None,
+) -> _Grade:
+    """The reward function that has the judge grade one response, from 0 to 1."""
+    (grade,) = await judge_group([response], [messages], prompt_messages, prompt_images, options, answer)
+    return grade
+
+
+async def judge_group(
+    responses: list[str],
+    conversations: list[_Messages],
+    prompt_messages: _Messages,
+    prompt_images: Sequence[Picture],
+    options: JudgeOptions,
+    answer: str | None = None,
+) -> list[_Grade]:
+    """The reward function that has the judge grade all of a group's responses in one request, each from 0 to 1."""
+    turns = [messages[len(prompt_messages) :] for messages in conversations]
+    shown = [own if len(own) > 1 else text for text, own in zip(responses, turns, strict=True)]
+    # Judges favour some positions in a list, so shuffle the responses. Their text is the seed, for reproducibility.
+    order = list(range(len(responses)))
+    random.Random(repr(responses)).shuffle(order)
+    pictures = await asyncio.to_thread(picture_parts, prompt_images) if prompt_images else []
+    reference = answer if options.reference else None
+    request = judge_messages(
+        options.rubric, prompt_messages, reference, [shown[index] for index in order], pictures, options.reasons
+    )
+    if (key := options.model_dump_json()) not in _clients:
+        _clients[key] = _Client(options)
+    scores, retries = await _clients[key].grade(request, len(responses))
+    return [{"score": scores[order.index(index)], "retries": retries} for index in range(len(responses))]
+
+
+def check_judge(entry: Reward) -> None:
+    """Has the judge grade a made-up answer, and raises UserError if it cannot.
+
+    That finds a wrong address, key or model, and a setting that the server refuses, before any answer is sampled.
     """
+    options = judge_options(entry)
+    question = [{"role": "user", "content": "What is two plus two?"}]
+    request = judge_messages(options.rubric, question, "4", ["4"], [], options.reasons)
 
-    name = path = JUDGE
-    counts_tokens = reads_environment = False
-
-    def __init__(self, settings: Reward) -> None:
-        self._sources, self._options = settings.sources, judge_options(settings)
-        self.is_task = settings.may_be_task
-        self._unanswered_in_a_row, self._down_until, self._last_failure = 0, 0.0, ""
-
-    def applies_to(self, source: str) -> bool:
-        """Whether this judge scores rows from the data source `source`."""
-        return self._sources is None or source in self._sources
-
-    def require_arguments(self, sample: Sample) -> None:
-        """Does nothing, because a judge can grade any row and requires no particular column."""
-
-    def check(self) -> None:
-        """Raises UserError unless the judge's server can be reached and accepts the API key."""
-        import openai
-
+    async def grade() -> None:
+        client = _Client(options)
         try:
-            with openai.OpenAI(**self._client_arguments(), max_retries=2) as client:
-                client.models.list()
-        except openai.APIError as error:
-            if getattr(error, "status_code", 401) in (401, 403):  # any other status shows that a server is there
-                raise UserError(
-                    self._without_the_key(f"cannot use the judge at {self._options.base_url}: {error}")
-                ) from None
+            await client.grade(request, 1)
+        finally:
+            await client.close()
+        if client.longest_limit > options.max_tokens:
+            log.warning(
+                "The judge's reply was cut off at max_tokens=%d. Such requests are repeated with a higher limit; "
+                "set max_tokens to %d or more to save them",
+                options.max_tokens,
+                client.longest_limit,
+            )
 
-    def open(self) -> None:
-        """Creates the client for the judge's server. Call this before the first `score`."""
+    try:
+        with ThreadPoolExecutor(1) as thread, suppress(QuotaExceeded):  # this thread may have an event loop already
+            thread.submit(asyncio.run, grade()).result()
+    except (Outage, NoGrade) as error:
+        raise UserError(f"cannot use the judge: {error}") from None
+
+
+class NoGrade(Exception):
+    """Raised when the judge's server works, but refuses a request or keeps giving unusable replies to it."""
+
+
+class _CutOff(MalformedJudgeReply):
+    """Raised when the judge's reply has reached the limit on its tokens."""
+
+
+class _Client:
+    """The connection to an LLM judge's server, with its retries. Use it on one event loop."""
+
+    def __init__(self, options: JudgeOptions) -> None:
         import openai
 
-        self._client = openai.AsyncOpenAI(**self._client_arguments(), max_retries=0)
-        self._slots = asyncio.Semaphore(self._options.concurrency)
+        # Only a key whose variable the recipe names is sent, so OPENAI_API_KEY never reaches another server.
+        self._key = os.environ.get(options.api_key_env or "")
+        if options.api_key_env and not self._key:
+            raise UserError("the variable that the judge's api_key_env names is not set")
+        self._options, self.longest_limit = options, options.max_tokens
+        self._client = openai.AsyncOpenAI(
+            base_url=options.base_url, api_key=self._key or "none", timeout=options.timeout, max_retries=0
+        )
 
     async def close(self) -> None:
-        """Closes the client for the judge's server. Call this after the last `score`."""
+        """Closes the connections to the server."""
         await self._client.close()
 
-    async def score(self, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
-        """Has the judge grade a group of responses, and returns a score from 0 to 1 for each.
+    async def grade(self, request: list[Any], answers: int) -> tuple[list[float], int]:
+        """Sends a request for the scores of `answers` responses, and returns them with the number of retries.
 
-        A response that could not be graded gets the reason as a string, and never a score. With the option `group`, one
-        request holds all the responses. Otherwise each has its own request.
-        """
-        try:
-            pictures = await asyncio.to_thread(
-                lambda: picture_parts(problem.pictures()) if self._options.pictures else []
-            )
-        except UserError as error:
-            return [str(error)] * len(responses)
-        if not self._options.group:
-            return [each for (each,) in await asyncio.gather(*(self._ask(problem, [r], pictures) for r in responses))]
-        # Judges favour some positions in a list, so shuffle the responses. Their text is the seed, for reproducibility.
-        order = list(range(len(responses)))
-        random.Random(repr([response.text for response in responses])).shuffle(order)
-        outcomes = await self._ask(problem, [responses[index] for index in order], pictures)
-        return [outcomes[order.index(index)] for index in range(len(responses))]
-
-    async def _ask(self, problem: Problem, responses: Sequence[Response], pictures: list[Any]) -> Sequence[Outcome]:
-        """Has the LLM judge grade the responses in one request, and returns their scores or why it failed.
-
-        A malformed reply is retried at once. A timeout, or a busy or failing server, is retried with exponential
-        backoff.
+        An unusable reply is asked for again at once, with twice the tokens if it was cut off. A server that is down or
+        busy is tried again with exponential backoff. Raises `QuotaExceeded`, `Outage` or `NoGrade`.
         """
         import openai
 
-        options = self._options
-        messages = judge_messages(options.rubric, problem, responses, pictures, options.reference, options.reasons)
-        async with self._slots:
-            if time.monotonic() < self._down_until:
-                return [f"the judge at {options.base_url} is down: {self._last_failure}"] * len(responses)
-            for attempt in range(options.retries + 1):
-                is_unanswered = False
-                try:
-                    scores = parse_judge_scores(await self._reply(messages, len(responses)), len(responses))
-                except MalformedJudgeReply as error:
-                    reason = str(error)
-                except (TimeoutError, openai.APITimeoutError):
-                    reason, is_unanswered = f"no reply within {options.timeout:g} seconds", True
-                except openai.APIError as error:
-                    status = getattr(error, "status_code", 500)
-                    reason, is_unanswered = (
-                        f"{self._without_the_key(str(error)):.300}",
-                        status >= 500 or status in _BUSY,
-                    )
-                    if not is_unanswered:  # the same request would be refused again
-                        break
-                else:
-                    self._unanswered_in_a_row = 0
-                    return [Score(score, {"retries": attempt}) for score in scores]
-                if is_unanswered and attempt < options.retries:
-                    await asyncio.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.75, 1))
-            reason = self._without_the_key(reason)
-            self._record_failure(is_unanswered, reason)
-        return [f"the judge at {options.base_url} gave no score in {attempt + 1} attempts: {reason}"] * len(responses)
+        options, limit = self._options, self._options.max_tokens
+        for attempt in range(options.retries + 1):
+            failure: type[Exception] = Outage
+            try:
+                return parse_judge_scores(await self._reply(request, answers, limit), answers), attempt
+            except MalformedJudgeReply as error:
+                failure, reason = NoGrade, str(error)
+                limit *= 2 if isinstance(error, _CutOff) else 1
+                self.longest_limit = max(self.longest_limit, limit)
+                continue
+            except (TimeoutError, openai.APITimeoutError):
+                reason = f"no reply within {options.timeout:g} seconds"
+            except openai.APIError as error:
+                reason, status = str(error), getattr(error, "status_code", 500)
+                # OpenAI reports an account without credit as a quota, but no pause mends that.
+                if isinstance(error, openai.RateLimitError) and error.code != "insufficient_quota":
+                    raise QuotaExceeded(_retry_after(error.response.headers)) from None
+                if status < 500 and status not in _BUSY:  # the same request would be refused again
+                    failure = Outage if status in (*_NO_ACCESS, 429) else NoGrade
+                    break
+            if attempt < options.retries:
+                await asyncio.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.75, 1))
+        reason = reason.replace(self._key, "[key]") if self._key else reason  # a server may repeat a wrong key
+        raise failure(f"the judge at {options.base_url} gave no score in {attempt + 1} attempts: {reason:.300}")
 
-    async def _reply(self, messages: list[Any], answers: int) -> str:
-        """Sends one chat completion request to the LLM judge, and returns the reply's text.
+    async def _reply(self, request: list[Any], answers: int, limit: int) -> str:
+        """Sends one chat completion request for at most `limit` tokens, and returns the reply's text.
 
         Raises `MalformedJudgeReply` if the reply is unusable.
         """
         options = self._options
-        settings: dict[str, Any] = {"max_completion_tokens": options.max_tokens, "extra_body": options.extra_body}
+        settings: dict[str, Any] = {"max_completion_tokens": limit, "extra_body": options.extra_body}
         if options.temperature is not None:
             settings["temperature"] = options.temperature
         if options.structured:
@@ -188,40 +233,27 @@ class Judge:
         try:
             async with asyncio.timeout(options.timeout):  # the client's own timeout applies only to each read
                 completion = await self._client.chat.completions.create(
-                    model=options.model, messages=messages, **settings
+                    model=options.model, messages=request, **settings
                 )
             choice = completion.choices[0]
             text, refusal, ending = choice.message.content, choice.message.refusal, choice.finish_reason
         except (AttributeError, IndexError, TypeError, ValueError):
             raise MalformedJudgeReply("its reply is not a chat completion") from None
         if ending == "length":  # a truncated reply may end with scores that it only quotes
-            raise MalformedJudgeReply(f"its reply was cut off at max_tokens={options.max_tokens}")
+            raise _CutOff(f"its reply was cut off at {limit} tokens")
         if refusal or not isinstance(text, str):
             raise MalformedJudgeReply(f"it declined to grade: {refusal or ending!s:.120}")
         return text
 
-    def _record_failure(self, is_unanswered: bool, reason: str) -> None:
-        """Counts a request to the LLM judge that failed every attempt, and marks its server down after too many in a
-        row.
 
-        While it is down, requests fail at once. Otherwise thousands of responses would each wait through their retries.
-        """
-        self._unanswered_in_a_row = self._unanswered_in_a_row + 1 if is_unanswered else 0
-        if self._unanswered_in_a_row >= self._options.concurrency + _UNANSWERED_MARGIN:
-            self._down_until, self._last_failure = time.monotonic() + self._options.timeout, reason
+_clients: dict[str, _Client] = {}  # by their options, so that a process keeps its connections between calls
 
-    def _client_arguments(self) -> dict[str, Any]:
-        """Returns the arguments for the OpenAI client: the server's URL, the API key and the timeout.
 
-        Only a key whose variable the recipe names is sent, so OPENAI_API_KEY never reaches another server by accident.
-        """
-        variable = self._options.api_key_env
-        if variable and not os.environ.get(variable):
-            raise UserError("the variable that the judge's api_key_env names is not set")
-        key = os.environ[variable] if variable else "none"
-        return {"base_url": self._options.base_url, "api_key": key, "timeout": self._options.timeout}
-
-    def _without_the_key(self, text: str) -> str:
-        """Redacts the API key from an error message, since a server may repeat a key that it rejects."""
-        key = os.environ.get(self._options.api_key_env or "")
-        return text.replace(key, "[key]") if key else text
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """Returns the seconds that a response's `Retry-After` header asks to wait, as a number or a date, or else None."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        if value.replace(".", "", 1).isdecimal():
+            return float(value)
+        return max(email.utils.parsedate_to_datetime(value).timestamp() - time.time(), 0)
+    return None

@@ -1,6 +1,7 @@
 """Builds the request that asks an LLM judge to grade responses, and parses the scores from its reply."""
 
 import base64
+import functools
 import io
 import json
 import re
@@ -8,9 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import PIL.Image
 from PIL.Image import Image as Picture
-
-from nemo_ext.envs.rewards.arguments import Problem, Response
 
 TOP_SCORE = 10
 _RULES = (
@@ -30,32 +30,34 @@ class MalformedJudgeReply(Exception):
 
 def picture_parts(pictures: Sequence[Picture]) -> list[dict[str, Any]]:
     """Encodes images as the `image_url` content parts of an OpenAI chat message, each with a PNG data URL."""
-    parts = []
-    for picture in pictures:
-        file = io.BytesIO()
-        picture.save(file, "PNG", compress_level=1)
-        address = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        parts.append({"type": "image_url", "image_url": {"url": address}})
-    return parts
+    addresses = (_png_address(each.mode, each.size, each.tobytes()) for each in pictures)
+    return [{"type": "image_url", "image_url": {"url": address}} for address in addresses]
+
+
+@functools.lru_cache(16)  # every answer of a group is graded with the same images
+def _png_address(mode: str, size: tuple[int, int], pixels: bytes) -> str:
+    file = io.BytesIO()
+    PIL.Image.frombytes(mode, size, pixels).save(file, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def judge_messages(
     rubric: str,
-    problem: Problem,
-    responses: Sequence[Response],
+    question: list[dict[str, str]],
+    reference: str | None,
+    answers: Sequence[str | list[dict[str, str]]],
     pictures: list[dict[str, Any]],
-    shows_reference: bool,
     reasons: bool,
 ) -> list[dict[str, Any]]:
-    """Builds the chat messages that ask an LLM judge to grade the responses by the rubric.
+    """Builds the chat messages that ask an LLM judge to grade `answers`, each a text or a list of turns.
 
     The rubric goes in the system message. All text from the dataset row or the policy is quoted as JSON in the user
     message, which the judge is told not to take instructions from.
     """
-    material: dict[str, Any] = {"question": problem.messages}
-    if shows_reference and problem.answer is not None:
-        material["reference_answer"] = problem.answer
-    material["answers"] = [each.turns if len(each.turns) > 1 else each.text for each in responses]
+    material: dict[str, Any] = {"question": question}
+    if reference is not None:
+        material["reference_answer"] = reference
+    material["answers"] = answers
     quoted = _TAG_OPENING.sub(
         lambda found: f"\\u{ord(found[0]):04x}", json.dumps(material, ensure_ascii=False, indent=1)
     )

@@ -1,111 +1,66 @@
-"""Runs a recipe's reward functions in worker processes, while generation continues.
+"""Runs a recipe's reward functions in processes of their own, while generation continues.
 
-A process can be killed and restarted, so a function that hangs or crashes fails only that call. LLM judges only wait
-for a server, so they run on an event loop in the driver.
+Plain functions run one call at a time in a process's main thread, so they need not be thread-safe and may use signals.
+Each async function has its own processes, in which many calls wait at once.
 """
 
-import asyncio
-import itertools
-import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout
-from nemo_ext.core.errors import RunError, UserError
+from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import CodeCall, Failure, Kind
 from nemo_ext.data.sample import Sample
+from nemo_ext.envs.guard import CallGuard
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
-from nemo_ext.envs.rewards.hangs import TimeoutTracker
-from nemo_ext.envs.rewards.judge import Judge
+from nemo_ext.envs.rewards.hosted import HostedRewards, Outcome
+from nemo_ext.envs.rewards.judge import JUDGE, as_own_reward, check_judge
 from nemo_ext.envs.rewards.score import details_of
-from nemo_ext.envs.rewards.scores import JUDGE, Scores
-from nemo_ext.envs.rewards.worker import TIMED_OUT, Outcome
-from nemo_ext.system.child_process import ChildProcess
+from nemo_ext.envs.rewards.scores import Scores
+from nemo_ext.system.coroutines import all_of, in_thread
 from nemo_ext.system.threads import LoopThread
+from nemo_ext.system.user_process.parent import Deadline, SharedArgument
+from nemo_ext.system.user_process.pool import UserPool
 
-_NOT_CALLED = f"it was not called, since several times in a row {TIMED_OUT}"
+_CONCURRENCY = 512  # the most calls of one function at a time, unless its entry sets that
 
-# A group that waits to be scored. The first two items order the queue: urgent groups first, and then by arrival.
-type _Job = tuple[bool, int, Problem, Sequence[Response], Future[Scores]]
-
-
-class _Interrupted(Exception):
-    """Raised when a reward call timed out or killed its worker process, and the process had to be restarted."""
-
-
-class _Worker:
-    """The driver's handle on one reward worker process, which it restarts after a timeout or a crash."""
-
-    def __init__(self, rewards: dict[int, Reward], timeout: float) -> None:
-        self._rewards, self._timeout = rewards, timeout
-        self._start()
-
-    def _start(self) -> None:
-        self._child = ChildProcess("nemo_ext.envs.rewards.worker")
-        self._connection, self._is_ready = self._child.connection, False
-        self._connection.send((self._rewards, self._timeout))
-
-    def run(self, function: int, problem: Problem, responses: Sequence[Response]) -> Iterator[list[Outcome]]:
-        """Scores the responses with the reward function at index `function`, and yields each call's results.
-
-        A result is a score, the reason for a failure, or None if the function does not apply. If a call hangs or kills
-        the process, this restarts the process and raises `_Interrupted`.
-        """
-        self._wait_until_ready()
-        remaining = len(responses)
-        try:
-            self._connection.send((function, problem, responses))
-            # Wait a little longer than the timeout, so that an async function times out by itself without a restart.
-            while remaining and self._child.wait_for_message(self._timeout * 1.1):
-                outcomes = self._connection.recv()
-                remaining -= len(outcomes)
-                yield outcomes
-            reason = TIMED_OUT
-        except (EOFError, ConnectionError):
-            reason = "its process died"
-        if remaining:
-            self.restart()
-            raise _Interrupted(reason)
-
-    def _wait_until_ready(self) -> None:
-        self._is_ready = self._is_ready or self._child.has_started()
-        if not self._is_ready:
-            raise RunError("a reward process did not start; its error is above")
-
-    def restart(self) -> None:
-        """Replaces the process with a new one. Raises RunError if it has already been killed for shutdown."""
-        if self._child.was_killed:
-            raise RunError("the rewards were shut down")
-        self.kill()
-        self._start()
-
-    def kill(self) -> None:
-        self._child.kill()
+# One call of a reward function, yet to be made. It takes the `call` method of the pool or the lease to make it on.
+type _Call = Callable[[Callable[..., Awaitable[Any]]], Coroutine[Any, Any, bool]]
 
 
 class Rewards:
-    """All of a recipe's reward functions, with the worker processes that run them on groups of responses.
+    """All of a recipe's reward functions, with the processes that run them on groups of responses.
 
     The constructor loads each function and checks that it can be called. The processes exist only inside a `with`
     block, so `submit` must be called inside one.
     """
 
     def __init__(self, rewards: list[Reward], settings: Rollout) -> None:
-        self._settings = settings
-        self._functions = [Judge(each) if each.function == JUDGE else RewardFunction(each) for each in rewards]
-        self._judges = {column: each for column, each in enumerate(self._functions) if isinstance(each, Judge)}
-        self._rewards = {column: each for column, each in enumerate(rewards) if column not in self._judges}
-        names = [function.name for function in self._functions]
+        self._settings, self._judges = settings, [each for each in rewards if each.function == JUDGE]
+        self._entries = [as_own_reward(each) if each.function == JUDGE else each for each in rewards]
+        self._functions = [RewardFunction(each) for each in self._entries]
+        names = [
+            JUDGE if given.function == JUDGE else own.name for given, own in zip(rewards, self._functions, strict=True)
+        ]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.weights = np.array([reward.weight for reward in rewards])
         self.is_task = [function.is_task for function in self._functions]
         self.counts_tokens = any(function.counts_tokens for function in self._functions)
-        self.hangs = TimeoutTracker()
         self.reads_environment = any(function.reads_environment for function in self._functions)
+        self._deadlines = [
+            Deadline(each.timeout, f"rewards.{index}.timeout")
+            if each.timeout
+            else Deadline(settings.reward_timeout, "rollout.reward_timeout")
+            for index, each in enumerate(self._entries)
+        ]
 
     def require_arguments(self, sample: Sample) -> None:
         """Raises UserError if no reward applies to the sample's source, or if one needs a column that it lacks."""
@@ -116,35 +71,34 @@ class Rewards:
             function.require_arguments(sample)
 
     def check(self) -> None:
-        """Raises UserError unless this machine can use every LLM judge's server. Call this in the driver."""
-        for judge in self._judges.values():
-            judge.check()
+        """Raises UserError unless every LLM judge can grade an answer from this machine. Call this in the driver."""
+        for judge in self._judges:
+            check_judge(judge)
 
     def __enter__(self) -> Self:
-        for judge in self._judges.values():
-            judge.open()
-        if self._judges:
-            self._judging = LoopThread()
-        self._workers = [
-            _Worker(self._rewards, self._settings.reward_timeout) for _ in range(self._settings.reward_workers)
+        self._guards = [
+            CallGuard(f"the reward {name}", entry.concurrency or _CONCURRENCY)
+            for name, entry in zip(self.names, self._entries, strict=True)
         ]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._waiting: queue.PriorityQueue[_Job] = queue.PriorityQueue()
-        self._numbers = itertools.count()
-        self._threads = ThreadPoolExecutor(len(self._workers))
+        entries, workers = dict(enumerate(self._entries)), self._settings.reward_workers
+        self._async_pools = {
+            index: UserPool(self._guards[index].name, partial(HostedRewards, {index: entries.pop(index)}), workers)
+            for index, function in enumerate(self._functions)
+            if function.is_async
+        }
+        self._plain_pool = UserPool("the rewards", partial(HostedRewards, entries), workers, is_serial=True)
+        self._pools = [*self._async_pools.values(), *([self._plain_pool] if entries else [])]
+
+        async def start() -> None:
+            for pool in self._pools:
+                pool.start()
+
+        self._thread = LoopThread()
+        self._thread.submit(start()).result()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._judges:
-            self._judging.close([judge.close for judge in self._judges.values()])
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.kill()
-        self._threads.shutdown()
-        for worker in self._workers:  # again, since a thread may have been restarting its worker
-            worker.kill()
+        self._thread.close([pool.close for pool in self._pools])
 
     def empty_scores(self, answers: int = 0) -> Scores:
         """Returns a blank table of scores for `answers` responses: all NaN, with no reward function applying yet."""
@@ -156,87 +110,77 @@ class Rewards:
     def submit(self, problem: Problem, responses: Sequence[Response], is_urgent: bool = False) -> Future[Scores]:
         """Queues one group of responses for scoring, and returns a future for their scores.
 
-        An urgent group goes ahead of the waiting groups that are not urgent.
+        An urgent group goes ahead of the waiting groups that are not urgent. A response on which a function failed has
+        no total, until `envs/blame.py` has decided whose fault that was.
         """
-        scores: Future[Scores] = Future()
-        self._waiting.put((not is_urgent, next(self._numbers), problem, responses, scores))
-        self._threads.submit(self._score_next)
-        return self._judging.submit(self._with_judge_scores(problem, responses, scores)) if self._judges else scores
+        return self._thread.submit(self._score(problem, responses, is_urgent))
 
-    async def _with_judge_scores(
-        self, problem: Problem, responses: Sequence[Response], others: Future[Scores]
-    ) -> Scores:
-        """Asks the LLM judges, and adds their scores to `others`, the scores from the other reward functions.
-
-        This runs on the judges' event loop, so that no worker process is occupied while a judge replies.
-        """
-        judges = {column: judge for column, judge in self._judges.items() if judge.applies_to(problem.source)}
-        verdicts = await asyncio.gather(*(judge.score(problem, responses) for judge in judges.values()))
-        scores = await asyncio.shield(asyncio.wrap_future(others))
-        for column, outcomes in zip(judges, verdicts, strict=True):
-            for row, outcome in enumerate(outcomes):
-                self._record(scores, row, column, outcome, problem)
+    async def _score(self, problem: Problem, responses: Sequence[Response], is_urgent: bool) -> Scores:
+        scores = replace(self.empty_scores(len(responses)), prompt_id=problem.id)
+        plain: list[_Call] = []
+        concurrent: list[Callable[[], Coroutine[Any, Any, Any]]] = []
+        for column, function in enumerate(self._functions):
+            if function.applies_to(problem.source):
+                calls = await self._calls(scores, column, problem, responses, is_urgent)
+                if function.is_async:
+                    concurrent += [partial(call, self._async_pools[column].call) for call in calls]
+                else:
+                    plain += calls
+        await all_of([self._call_in_turn(plain, is_urgent), *(call() for call in concurrent)])
+        for row in np.flatnonzero(~scores.applies.any(1)).tolist():
+            scores.calls.append(CodeCall("every reward", Failure(Kind.OUTAGE, "each returned None"), answer=row))
         return scores
 
-    def _score_next(self) -> None:
-        """Scores the waiting group that has the highest priority, and completes its future."""
-        *_, problem, responses, scores = self._waiting.get()
-        try:
-            scores.set_result(self._score(problem, responses))
-        except Exception as error:
-            scores.set_exception(error)
+    async def _call_in_turn(self, calls: Sequence[_Call], is_urgent: bool) -> None:
+        """Makes a group's calls of plain functions one after another, in one process.
 
-    def _score(self, problem: Problem, responses: Sequence[Response]) -> Scores:
-        """Scores a group in an idle worker process, with each function that applies to it except the LLM judges."""
-        scores = self.empty_scores(len(responses))
-        worker = self._idle.get()
-        try:
-            for column, function in enumerate(self._functions):
-                if isinstance(function, Judge):
-                    scores.applies[:, column] = function.applies_to(problem.source)
-                elif function.applies_to(problem.source):
-                    for row, outcome in enumerate(self._outcomes(worker, column, problem, responses)):
-                        self._record(scores, row, column, outcome, problem)
-        finally:
-            self._idle.put(worker)
-        if not scores.applies.any(1).all():
-            scores.failures.append(f"every reward returned None on {problem.id}")
-        return scores
-
-    def _outcomes(self, worker: _Worker, column: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
-        """Runs one reward function on all of a group's responses, continuing after a call that hangs or crashes.
-
-        If the function has timed out too often in a row, the remaining responses fail without being tried.
+        After a call that hangs or crashes, the rest go to the back of the queue. Otherwise a prompt whose answers all
+        hang would hold a process for as many timeouts, before other prompts could show that the function works.
         """
-        function, group = self._functions[column], object()
-        assert isinstance(function, RewardFunction)
-        outcomes: list[Outcome] = []
+        remaining = list(reversed(calls))
+        while remaining:
+            with await self._plain_pool.lease(is_urgent) as lease:
+                while remaining and await remaining.pop()(lease.call):
+                    pass
 
-        def add(new: list[Outcome]) -> None:
-            outcomes.extend(new)
-            if any(outcome != TIMED_OUT for outcome in new):
-                self.hangs.replied(column, problem.source)
-                return
-            for _ in new:
-                self.hangs.timed_out(column, problem.source, group)
+    async def _calls(
+        self, scores: Scores, column: int, problem: Problem, responses: Sequence[Response], is_urgent: bool
+    ) -> list[_Call]:
+        """Returns the calls that score a group with one function: one for each response, or one for them all.
 
-        while remaining := responses[len(outcomes) :]:
-            if self.hangs.should_skip_calls(column, problem.source, group):
-                return [*outcomes, *[_NOT_CALLED] * len(remaining)]
-            try:
-                for new in worker.run(column, *function.without_unused_fields(problem, remaining)):
-                    add(new)
-            except _Interrupted as interruption:
-                add([str(interruption)] * (len(remaining) if function.takes_groups else 1))
-        return outcomes
+        Each call writes its result into `scores`, and returns False if it hung or crashed.
+        """
+        function, guard, queued_at = self._functions[column], self._guards[column], time.monotonic()
+        rows = range(len(responses))
+        try:
+            pictures = await in_thread(problem.pictures) if function.reads_images else []
+        except UserError as error:  # an image's file has gone
+            self._record(scores, column, rows, Failure(Kind.OUTAGE, str(error)), problem)
+            return []
+        needed, responses = function.without_unused_fields(problem, responses, pictures)
+        shared = SharedArgument(needed)
 
-    def _record(self, scores: Scores, row: int, column: int, outcome: Outcome, problem: Problem) -> None:
-        """Writes one reward function's result for one response into `scores`: a score with metrics, or a failure."""
-        scores.applies[row, column] = outcome is not None
-        if isinstance(outcome, str):
-            reason = outcome.replace(TIMED_OUT, f"{TIMED_OUT}={self._settings.reward_timeout:g} seconds")
-            scores.failures.append(f"the reward {self._functions[column].path} failed on {problem.id}: {reason}")
-        elif outcome is not None:
-            scores.values[row, column] = outcome
-            for key, value in details_of(outcome).items():
-                scores.details.setdefault((column, key), np.full(len(scores.values), np.nan))[row] = value
+        async def call(own: range, send: Callable[..., Awaitable[Any]]) -> bool:
+            arguments = self._deadlines[column], HostedRewards.score, column, shared, responses[own.start : own.stop]
+            outcome = await guard.run(partial(send, *arguments), problem.source, problem.id, is_urgent, queued_at)
+            self._record(scores, column, own, outcome, problem)
+            return not (isinstance(outcome, Failure) and outcome.kind in (Kind.HANG, Kind.CRASH))
+
+        return [partial(call, own) for own in ([rows] if function.takes_groups else [rows[i : i + 1] for i in rows])]
+
+    def _record(
+        self, scores: Scores, column: int, rows: range, outcomes: list[Outcome] | Failure, problem: Problem
+    ) -> None:
+        """Writes the result of one call of a reward function into `scores`: for each response, a score or a failure."""
+        if isinstance(outcomes, Failure):
+            outcomes = [outcomes] * len(rows)
+        for row, outcome in zip(rows, outcomes, strict=True):
+            if outcome is None:
+                continue
+            scores.applies[row, column] = True
+            failure = outcome if isinstance(outcome, Failure) else None
+            scores.calls.append(CodeCall(self._guards[column].name, failure, answer=row))
+            if isinstance(outcome, float):
+                scores.values[row, column] = outcome
+                for key, value in details_of(outcome).items():
+                    scores.details.setdefault((column, key), np.full(len(scores.values), np.nan))[row] = value

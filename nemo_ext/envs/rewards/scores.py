@@ -1,15 +1,24 @@
 """The table of scores for one group: a row for each response, and a column for each reward function."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from nemo_ext.config.run import FailureReward
+from nemo_ext.core.failures import CodeCall, Failure
 from nemo_ext.envs.rewards.score import ACCURACY_KEYS, details_of
 
-JUDGE = "judge"
 AGENT = "agent"  # the name of the rewards that an agent returns
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Who is at fault for each response of a group on which users' code failed. `envs/blame.py` decides that."""
+
+    outage: np.ndarray  # [responses]; whether the response is left out, because an outage touched it
+    policy: np.ndarray  # [responses]; whether the response gets `reward`, because the policy caused a failure
+    reward: FailureReward
 
 
 @dataclass(frozen=True)
@@ -21,48 +30,100 @@ class Scores:
     weights: np.ndarray  # [functions]
     # The extra metrics that functions reported, by function index and key. Each has a value for each response.
     details: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)  # an error message for each failure
+    calls: list[CodeCall] = field(default_factory=list)  # of the rewards, and of any tools, environment or agent
     names: Sequence[str] = ()  # the name of each function
     is_task: Sequence[bool] = ()  # whether each function is a task reward; if this is empty, all are
+    prompt_id: str = ""  # for the messages about failures
+    blame: Blame | None = None  # None until the group's whole batch has been scored
 
-    @classmethod
-    def with_agent_rewards(cls, outcomes: Sequence[float | str | None], others: "Scores") -> "Scores":
-        """Merges the rewards that a user's agent returned with the scores from the recipe's reward functions.
+    def spread_over(self, places: Sequence[int], count: int) -> "Scores":
+        """Returns the scores of a group of `count` responses, of which these are the ones at `places`.
 
-        `outcomes` has, for each response, the agent's reward, the reason why it failed, or None if it left the scoring
-        to the recipe. `others` holds the scores of the responses whose outcome is None. The agent becomes the first
-        column, with a weight of 1.
+        No function applies to the others.
         """
-        rest = [place for place, outcome in enumerate(outcomes) if outcome is None]
-        shape = len(outcomes), 1 + len(others.weights)
-        scores = cls(np.full(shape, np.nan), np.zeros(shape, bool), np.array([1, *others.weights]))
-        scores.values[rest, 1:], scores.applies[rest, 1:] = others.values, others.applies
-        for (function, key), values in others.details.items():
-            scores.details.setdefault((function + 1, key), np.full(len(outcomes), np.nan))[rest] = values
+
+        def spread(rows: np.ndarray, blank: float) -> np.ndarray:
+            whole = np.full((count, *rows.shape[1:]), blank, rows.dtype)
+            whole[list(places)] = rows
+            return whole
+
+        return replace(
+            self,
+            values=spread(self.values, np.nan),
+            applies=spread(self.applies, False),
+            details={key: spread(values, np.nan) for key, values in self.details.items()},
+            calls=[replace(call, answer=places[call.answer]) for call in self.calls],
+        )
+
+    def with_agent_rewards(self, outcomes: Sequence[float | Failure | None]) -> "Scores":
+        """Adds the rewards that a user's agent returned, as a first column with a weight of 1.
+
+        `outcomes` has, for each response, the agent's reward, its failure, or None if the recipe's rewards apply.
+        """
+        details = {(function + 1, key): values for (function, key), values in self.details.items()}
         for place, outcome in enumerate(outcomes):
-            scores.applies[place, 0] = outcome is not None
-            if isinstance(outcome, float):
-                scores.values[place, 0] = outcome
             for key, value in details_of(outcome).items():
-                scores.details.setdefault((0, key), np.full(len(outcomes), np.nan))[place] = value
-        failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
-        is_task = [True, *others.is_task] if others.is_task else ()
-        return replace(scores, failures=failures + others.failures, names=[AGENT, *others.names], is_task=is_task)
+                details.setdefault((0, key), np.full(len(outcomes), np.nan))[place] = value
+        return replace(
+            self,
+            values=np.column_stack([[each if isinstance(each, float) else np.nan for each in outcomes], self.values]),
+            applies=np.column_stack([[each is not None for each in outcomes], self.applies]),
+            weights=np.array([1, *self.weights]),
+            details=details,
+            names=[AGENT, *self.names],
+            is_task=[True, *self.is_task] if self.is_task else (),
+        )
 
     @property
     def total(self) -> np.ndarray:
-        """Each response's reward: the weighted sum of its scores, or NaN if a function failed or none applies."""
+        """Each response's reward: the weighted sum of its scores, or NaN if it is left out.
+
+        A response on which users' code failed is left out, unless the policy has been blamed for that.
+        """
         sums = (np.where(self.applies, self.values, 0) * self.weights).sum(1)
-        return np.where(self.applies.any(1), sums, np.nan)
+        sums[~self.applies.any(1)] = np.nan
+        if (blame := self.blame) is None:
+            sums[[call.answer for call in self.calls if call.failure and not call.was_shown]] = np.nan
+            return sums
+        sums[blame.outage] = np.nan
+        if blame.reward == "lowest":
+            sums[blame.policy] = np.nanmin([0, *sums])
+        else:
+            sums[blame.policy] = np.nan if blame.reward == "skip" else blame.reward
+        return sums
 
     @property
-    def has_judge_failure(self) -> bool:
-        """Whether an LLM judge failed on a response whose accuracy it decides.
+    def trained_values(self) -> np.ndarray:
+        """`values`, with each function's worst of 0 and the group's scores for a response that the policy made fail.
 
-        Such a failure says nothing about the response, so validation leaves the group out and does not count it wrong.
+        An advantage that reads the scores one function at a time then ranks such a response last, as `total` does.
         """
-        deciding = self._deciding[np.isnan(self.first)]
-        return any(re.fullmatch(rf"{JUDGE}(_\d+)?", self.names[function]) for function in deciding if self.names)
+        if self.blame is None or not self.blame.policy.any():
+            return self.values
+        signs = np.where(self.weights < 0, -1, 1)
+        worst = signs * np.nanmin(signs * self.values[~self.blame.outage], axis=0, initial=0)
+        return np.where(self.blame.policy[:, None] & self.applies.any(0), worst, self.values)
+
+    @property
+    def has_outage(self) -> bool:
+        """Whether an outage touched any of the responses."""
+        return self.blame is not None and bool(self.blame.outage.any())
+
+    @property
+    def failures(self) -> list[str]:
+        """A message for each failed call."""
+        return [message for answer in range(len(self.values)) for message in self.failures_of(answer)]
+
+    def failures_of(self, answer: int) -> list[str]:
+        """Returns a message for each failed call on the response at index `answer`, the last call's first."""
+        own = [call for call in reversed(self.calls) if call.answer == answer]
+        return [f"{call.code} failed on {self.prompt_id}: {call.failure.reason}" for call in own if call.failure]
+
+    @property
+    def vary(self) -> bool:
+        """Whether the responses that are trained on have different scores from the first task reward."""
+        scores = self.trained_values[np.arange(len(self.values)), self._deciding]
+        return len(np.unique(scores[~np.isnan(self.total)])) > 1
 
     @property
     def most(self) -> np.ndarray:

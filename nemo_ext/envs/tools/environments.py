@@ -7,22 +7,26 @@ import asyncio
 import copy
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import CodeCall, Failure, Kind
 from nemo_ext.data.sample import Sample
+from nemo_ext.envs.guard import CallGuard
 from nemo_ext.envs.tools import user_environment
 from nemo_ext.envs.tools.builtin import ocr, rewatch, terminate
-from nemo_ext.envs.tools.deadline import as_failure
 from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.function import VIDEO_INDEX_ARGUMENT, Tool
-from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, StepResult, ToolFailure
+from nemo_ext.envs.tools.interface import CallRecord, Content, Environment, EpisodeLost, StepResult, ToolFailure
 from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource, StoredMedia, StoredPicture, StoredVideo
-from nemo_ext.envs.tools.pool import CallLimiter, Runner, ToolPool
-from nemo_ext.envs.tools.runner import Outcome, ToolRunner
+from nemo_ext.envs.tools.pool import Runner, ToolPool
+from nemo_ext.envs.tools.runner import Outcome, Result, ToolRunner
+from nemo_ext.envs.tools.sessions import Lost
 from nemo_ext.envs.tools.toolbox import Toolbox
 from nemo_ext.runtime.handles import result_of
 
 _session_numbers = itertools.count()
+_POLL_SECONDS = 0.25
 
 
 class EnvironmentFactory:
@@ -31,18 +35,15 @@ class EnvironmentFactory:
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self.pool, self._settings = pool, toolbox.settings
         self._tools = ToolEnvironment(toolbox, pool)
-        self._guard = CallLimiter(f"The environment {self._settings.environment}", self._settings.concurrency)
+        self._guard = CallGuard("the environment", self._settings.concurrency)
         self._sessions = asyncio.Semaphore(self._settings.max_environments)
         self.names = toolbox.names or [user_environment.NAME]  # the names under which metrics count calls
 
     def for_episode(self, sample: Sample, videos: Sequence[StoredVideo] = ()) -> Environment:
-        """Returns the environment for a new episode on `sample`, whose prompt has the given videos.
-
-        A `ToolEnvironment` keeps no state for an episode, so all episodes without a video share the same one.
-        """
+        """Returns the environment for a new episode on `sample`, whose prompt has the given videos."""
         if self._settings.environment:
             return UserEnvironment(sample, self.pool, self._guard, self._sessions, self._settings.spread)
-        return self._tools.with_videos(videos) if videos else self._tools
+        return self._tools.for_row(sample, videos)
 
 
 class ToolEnvironment:
@@ -54,13 +55,14 @@ class ToolEnvironment:
     def __init__(self, toolbox: Toolbox, pool: ToolPool) -> None:
         self._toolbox, self._dialect, self._pool = toolbox, toolbox.dialect, pool
         self.role = self._dialect.role
-        self._guards = {name: CallLimiter(f"The tool {name}", self._slots(name)) for name in toolbox.names}
+        self._guards = {name: CallGuard(f"the tool {name}", self._slots(name)) for name in toolbox.names}
         self._videos: Sequence[StoredVideo] = ()
+        self._source, self._prompt_id = "", ""
 
-    def with_videos(self, videos: Sequence[StoredVideo]) -> "ToolEnvironment":
-        """Returns a copy whose tools can use these videos. The copy shares this environment's concurrency limits."""
+    def for_row(self, sample: Sample, videos: Sequence[StoredVideo]) -> "ToolEnvironment":
+        """Returns a copy for an episode on this row, with its videos. The copy shares this one's limits on calls."""
         other = copy.copy(self)
-        other._videos = videos
+        other._source, other._prompt_id, other._videos = sample.source, sample.id, videos
         return other
 
     async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
@@ -80,35 +82,40 @@ class ToolEnvironment:
                     return StepResult(calls=[*result.calls, record], is_done=True, answer=answer)
                 if is_last_turn:
                     continue  # its result would never be read
-                content = await self._run(tool, call, pictures)
+                content = _content_of(await self._run(tool, call, pictures), self._guards[tool.name], result)
                 result.observations.append(self._dialect.observation(content, shown, call.name))
                 shown += sum(isinstance(part, ObservationMedia) and part.picture is not None for part in content)
             except ToolFailure as failure:
                 record.failure = failure.kind
                 result.observations.append(self.refusal(str(failure)))
             result.calls.append(record)
+            if record.failure == "outage":  # the episode will be left out, so more turns would be wasted
+                return replace(result, is_done=True)
         return result
 
     def refusal(self, reason: str) -> Content:
         return self._dialect.observation([f"Error: {reason}"], 0)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Does nothing, because this environment keeps no state for an episode."""
 
-    async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Content:
+    async def _run(self, tool: Tool, call: Call, pictures: Sequence[PictureSource]) -> Result:
         """Finds the image or video that a call refers to, and runs the tool within its concurrency limit."""
         arguments, which = self._dialect.arguments(call, tool)
-        if tool.picture_parameter and max(which, 0) >= len(pictures):
+        if tool.picture_parameter and which >= len(pictures):
             raise ToolFailure("bad_arguments", f"there is no {self._dialect.picture_name(which)}")
-        guard = self._guards[tool.name]
-        async with guard.slots:
-            picture: StoredMedia | None = (
-                await _store_picture(pictures[which], guard) if tool.picture_parameter else None
-            )
-            if tool.video_parameter:
-                picture = self._video(arguments.pop(VIDEO_INDEX_ARGUMENT, 0))
-            outcome = await self._call(tool, Call(tool.name, arguments), picture)
-        return guard.checked(outcome).content
+        video = self._video(arguments.pop(VIDEO_INDEX_ARGUMENT, 0)) if tool.video_parameter else None
+
+        async def attempt() -> Result:
+            media = await _store_picture(pictures[which]) if tool.picture_parameter else video
+            if isinstance(media, Failure):
+                return media
+            outcome = await self._call(tool, Call(tool.name, arguments), media)
+            if isinstance(outcome, ToolFailure) and outcome.kind == "exception":  # the tool server's report of an error
+                return Failure(Kind.ERROR, str(outcome))
+            return outcome
+
+        return await self._guards[tool.name].run(attempt, self._source, self._prompt_id)
 
     def _video(self, which: object) -> StoredVideo:
         """Returns the prompt's video with the index that the policy gave. Raises `ToolFailure` if there is none."""
@@ -117,7 +124,7 @@ class ToolEnvironment:
                 return video
         raise ToolFailure("bad_arguments", f"there is no video with {VIDEO_INDEX_ARGUMENT} {which!s:.20}")
 
-    async def _call(self, tool: Tool, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
+    async def _call(self, tool: Tool, call: Call, picture: StoredMedia | None) -> Result:
         """Runs a tool call in the driver or in a tool worker process, depending on the tool. Fast tools are batched."""
         settings = self._toolbox.settings
         if tool.name in self._toolbox.user_tool_paths:
@@ -143,59 +150,100 @@ class ToolEnvironment:
 class UserEnvironment:
     """The driver's proxy for one episode of a user's environment.
 
-    The first step picks a `ToolRunner`, which executes the steps in the driver or in a worker process. That runner
-    holds the environment's instance, so every later step goes to it.
+    The first step picks a `ToolRunner`, in the driver or in a tool worker. A child process of that runner holds the
+    environment's instance, so every later step goes to it.
     """
 
     role = "user"
 
     def __init__(
-        self, sample: Sample, pool: ToolPool, guard: CallLimiter, sessions: asyncio.Semaphore, may_spread: bool
+        self, sample: Sample, pool: ToolPool, guard: CallGuard, sessions: asyncio.Semaphore, may_spread: bool
     ) -> None:
         self._sample, self._pool, self._guard, self._may_spread = sample, pool, guard, may_spread
         self._sessions, self._session = sessions, next(_session_numbers)
         self._runner: Runner | None = None
+        self._has_place = False  # among the `tools.max_environments` that may be open
 
     async def step(self, text: str, pictures: Sequence[PictureSource], is_last_turn: bool) -> StepResult:
+        if not self._has_place:
+            self._has_place = await self._sessions.acquire()
         try:
-            runner = self._runner or await self._begin(pictures)
-            async with self._guard.slots:
-                outcome = await result_of(runner.handle.submit(ToolRunner.step, self._session, text))
-            stepped = self._guard.checked(outcome)
+            outcome = await self._guard.run(lambda: self._step(text, pictures), self._sample.source, self._sample.id)
+        except EpisodeLost:
+            await self._wait_for_process()
+            raise
+        result = StepResult(calls=[record := CallRecord(user_environment.NAME)])
+        try:
+            result.observations = [_content_of(outcome, self._guard, result)]
         except ToolFailure as failure:
-            return StepResult([self.refusal(str(failure))], [CallRecord(user_environment.NAME, failure=failure.kind)])
-        return StepResult(
-            [stepped.content], [CallRecord(user_environment.NAME)], stepped.is_done, reward=stepped.reward
-        )
+            record.failure, result.observations = failure.kind, [self.refusal(str(failure))]
+            # After a hang or a crash the instance is unusable, and after an outage the episode will be left out.
+            result.is_done = not all(call.was_shown for call in result.code_calls)
+        if isinstance(outcome, Outcome):
+            result.is_done, result.reward = outcome.is_done, outcome.reward
+        return result
 
     def refusal(self, reason: str) -> Content:
         return [f"Error: {reason}"]
 
-    def close(self) -> None:
-        if self._runner:
-            self._runner.load -= 1
-            self._sessions.release()
-            self._runner.handle.submit(ToolRunner.close_session, self._session)
+    async def close(self) -> None:
+        try:
+            if self._runner:
+                self._runner.load -= 1
+                closing = self._runner.handle.submit(ToolRunner.close_session, self._session)
+                task = asyncio.current_task()
+                if not (task and task.cancelling()) and (failure := await result_of(closing)):
+                    self._guard.reported(failure)  # the episode is complete, so this does not count against it
+        finally:
+            if self._has_place:
+                self._sessions.release()
 
-    async def _begin(self, pictures: Sequence[PictureSource]) -> Runner:
-        """Picks the process that will host this episode of the user's environment, opens it there, and returns a
-        handle.
-
-        Waits while `tools.max_environments` episodes are open.
-        """
-        async with self._guard.slots:
-            kept = [await _store_picture(picture, self._guard) for picture in pictures]
-        await self._sessions.acquire()
-        async with self._guard.slots:
+    async def _step(self, text: str, pictures: Sequence[PictureSource]) -> Result:
+        """Steps the instance, after opening the episode in the least loaded runner if this is its first step."""
+        if self._runner is None:
+            kept = []
+            for picture in pictures:
+                if isinstance(stored := await _store_picture(picture), Failure):
+                    return stored
+                kept.append(stored)
             self._runner = self._pool.runner(self._may_spread)
             self._runner.load += 1
             await result_of(self._runner.handle.submit(ToolRunner.open_session, self._session, self._sample, kept))
-        return self._runner
+        outcome = await result_of(self._runner.handle.submit(ToolRunner.step, self._session, text))
+        if outcome is Lost.INSTANCE:
+            raise EpisodeLost
+        return outcome
+
+    async def _wait_for_process(self) -> None:
+        """Waits until a new process is ready for this episode, whose instance was lost.
+
+        Only a few such processes run at once. If this waited inside a step, it would hold a thread and a place among
+        the concurrent calls, which the episodes in those processes need to finish.
+        """
+        assert self._runner
+        while not await result_of(self._runner.handle.submit(ToolRunner.session_has_process, self._session)):
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _store_picture(picture: PictureSource, guard: CallLimiter) -> StoredPicture:
-    """Puts an image in the object store and returns the reference. Raises `ToolFailure` if it cannot be read."""
+def _content_of(outcome: Result, guard: CallGuard, result: StepResult) -> Content:
+    """Records a call of a tool or of the user's environment in `result`, and returns its content.
+
+    If it has none, this raises the `ToolFailure` to show to the policy.
+    """
+    if isinstance(outcome, ToolFailure):  # the call never reached the code
+        raise outcome
+    if isinstance(outcome, Outcome):
+        result.code_calls.append(CodeCall(guard.name))
+        return outcome.content
+    result.code_calls.append(CodeCall(guard.name, outcome, was_shown=outcome.kind is Kind.ERROR))
+    if outcome.kind is Kind.HANG:
+        raise ToolFailure("timeout", "no reply in time")
+    raise ToolFailure("outage" if outcome.kind is Kind.OUTAGE else "exception", outcome.reason)
+
+
+async def _store_picture(picture: PictureSource) -> StoredPicture | Failure:
+    """Puts an image in the object store, and returns the reference, or the failure if the image cannot be read."""
     try:
         return await picture.kept()
     except (UserError, OSError) as error:  # the image's file has disappeared since the row was read
-        raise guard.reported(as_failure(error)) from None
+        return replace(Failure.of(error), kind=Kind.OUTAGE)

@@ -9,7 +9,6 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 from pydantic.json_schema import GenerateJsonSchema
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.envs.tools.deadline import run_if_coroutine
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.interface import ToolFailure
 
@@ -67,7 +66,7 @@ class Tool:
     def __call__(self, arguments: dict[str, Any], picture: Picture | Footage | None) -> Any:
         """Validates the policy's arguments, and calls the function with them and with the image or video, if any.
 
-        Raises `ToolFailure` for invalid arguments. An async function is run to completion.
+        Raises `ToolFailure` for invalid arguments. An async function's coroutine is returned, not awaited.
         """
         try:
             checked = dict(self._arguments.model_validate(arguments))
@@ -78,4 +77,4 @@ class Tool:
             checked[self.video_parameter] = picture
         if self.picture_parameter and isinstance(picture, Picture):
             checked[self.picture_parameter] = picture.copy()  # a group's episodes share the original
-        return run_if_coroutine(self.function(**checked, **self._supplied))
+        return self.function(**checked, **self._supplied)

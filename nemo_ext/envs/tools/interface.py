@@ -7,29 +7,33 @@ from typing import Any, Literal, Protocol, get_args
 
 from PIL.Image import Image as Picture
 
+from nemo_ext.core.failures import CodeCall
 from nemo_ext.data.image_files import as_rgb
 from nemo_ext.envs.tools.footage import Footage
 from nemo_ext.envs.tools.pictures import ObservationMedia, PictureSource
 
 type RawContent = list[str | Picture | Footage]  # the parts of a result, as a tool returns them
 type Content = list[str | ObservationMedia]  # the parts of an observation, with images and videos ready for the model
-FailureKind = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "no_room"]
+FailureKind = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "outage", "no_room"]
 FAILURE_KINDS = get_args(FailureKind)
 
 
 class ToolFailure(Exception):
-    """The failure of a tool call or an environment step. The exception's message is shown to the policy.
+    """Raised for a tool call that gives no result. The exception's message is shown to the policy.
 
-    `kind` is the category that metrics count. `detail`, such as a traceback, goes only to the log, once for each
-    `cause`, such as the name of the original exception's class.
+    `kind` is the category that metrics count.
     """
 
-    def __init__(self, kind: FailureKind, message: str, cause: str = "", detail: str = "") -> None:
+    def __init__(self, kind: FailureKind, message: str) -> None:
         super().__init__(message)
-        self.kind, self.cause, self.detail = kind, cause, detail
+        self.kind = kind
 
     def __reduce__(self) -> tuple:
-        return ToolFailure, (self.kind, str(self), self.cause, self.detail)
+        return ToolFailure, (self.kind, str(self))
+
+
+class EpisodeLost(Exception):
+    """Raised by an environment whose state was lost with its process. The episode must be played from its start."""
 
 
 @dataclass
@@ -50,6 +54,7 @@ class StepResult:
     is_done: bool = False
     answer: str | None = None  # if set, rewards score this in place of the last turn's text
     reward: float = 0.0
+    code_calls: list[CodeCall] = field(default_factory=list)  # the calls that reached a tool or the user's environment
 
 
 class Environment(Protocol):
@@ -61,13 +66,13 @@ class Environment(Protocol):
         """Responds to `text`, one turn of the policy. `pictures` are the episode's images so far.
 
         A failed call or step is not raised. It becomes an error observation and a failed `CallRecord`. `is_last_turn`
-        says that the policy gets no further turn, and so will not read the observations.
+        says that the policy gets no further turn, and so will not read the observations. May raise `EpisodeLost`.
         """
 
     def refusal(self, reason: str) -> Content:
         """Formats an error message as an observation for the policy."""
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Releases what the environment holds for the episode. Call this when the episode is over."""
 
 

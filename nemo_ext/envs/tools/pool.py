@@ -1,7 +1,6 @@
-"""Distributes tool calls and environment episodes over the tool workers, and limits how many calls run at once."""
+"""Distributes tool calls and environment episodes over the tool workers."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,15 +8,14 @@ from dataclasses import dataclass
 from nemo_ext.config.tools import Tools
 from nemo_ext.envs.tools.builtin import BUILT_IN
 from nemo_ext.envs.tools.dialects import Call
-from nemo_ext.envs.tools.interface import ToolFailure
 from nemo_ext.envs.tools.pictures import StoredMedia
-from nemo_ext.envs.tools.runner import Outcome, RunnerSetup, ToolRunner
+from nemo_ext.envs.tools.runner import Result, RunnerSetup, ToolRunner
 from nemo_ext.runtime.handles import Handle, InProcess, result_of
-
-log = logging.getLogger(__name__)
+from nemo_ext.system.coroutines import all_of, wait_until_done
 
 # Sending a message to a worker is the largest cost of a call for the driver, so fast calls are sent in batches.
 _BUNDLE_SIZE, _BUNDLE_SECONDS = 16, 0.005
+_KILLING_SECONDS = 15
 
 type _Bundle = list[tuple[Call, StoredMedia | None]]
 
@@ -43,7 +41,7 @@ class ToolPool:
     """
 
     def __init__(self, setup: RunnerSetup, workers: Sequence[Handle[ToolRunner]] = ()) -> None:
-        self.store = setup.store
+        self.store, self._closing_seconds = setup.store, setup.settings.timeout + _KILLING_SECONDS
         self._local = Runner(InProcess(ToolRunner(setup), at_once=True))
         self._workers = [Runner(worker) for worker in workers] or [self._local]
         self._bundle: _Bundle | None = None  # the batch that is still open to further calls
@@ -62,12 +60,12 @@ class ToolPool:
         """Returns where to run a tool call: the least loaded tool worker if `may_spread` is true, else the driver."""
         return min(self._workers, key=lambda worker: worker.load) if may_spread else self._local
 
-    async def call(self, call: Call, picture: StoredMedia | None, may_spread: bool) -> Outcome | ToolFailure:
+    async def call(self, call: Call, picture: StoredMedia | None, may_spread: bool) -> Result:
         """Runs one tool call in a request of its own, so that a slow call delays no other. A failure is returned."""
         (outcome,) = await self._send([(call, picture)], may_spread)
         return outcome
 
-    async def call_batched(self, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
+    async def call_batched(self, call: Call, picture: StoredMedia | None) -> Result:
         """Runs a fast tool call, batched with others that arrive within milliseconds. A failure is returned."""
         if self._bundle is None or len(self._bundle) == _BUNDLE_SIZE:
             self._bundle = []
@@ -76,49 +74,23 @@ class ToolPool:
         self._bundle.append((call, picture))
         return (await asyncio.shield(sending))[place]
 
-    async def _send_soon(self, bundle: _Bundle) -> list[Outcome | ToolFailure]:
+    async def close(self) -> None:
+        """Closes every open episode of the user's environment, and ends the processes that host the user's code."""
+        closings = [runner.handle.submit(ToolRunner.close) for runner in {self._local, *self._workers}]
+        # A worker that has died or is stuck must not hide the failure that may be ending the run.
+        await all_of(wait_until_done(each, self._closing_seconds) for each in closings)
+
+    async def _send_soon(self, bundle: _Bundle) -> list[Result]:
         """Waits briefly for more tool calls to join the batch, and then sends the batch to a worker."""
         await asyncio.sleep(_BUNDLE_SECONDS)
         if self._bundle is bundle:
             self._bundle = None
         return await self._send(bundle, may_spread=True)
 
-    async def _send(self, bundle: _Bundle, may_spread: bool) -> list[Outcome | ToolFailure]:
+    async def _send(self, bundle: _Bundle, may_spread: bool) -> list[Result]:
         runner = self.runner(may_spread)
         runner.load += len(bundle)
         try:
             return await result_of(runner.handle.submit(ToolRunner.call_each, bundle))
         finally:
             runner.load -= len(bundle)
-
-
-class CallLimiter:
-    """Limits the concurrent calls of one tool or environment, and logs its first failure of each kind.
-
-    Each tool has its own semaphore, `slots`, so a slow tool delays only the episodes that call it.
-    """
-
-    def __init__(self, name: str, slots: int) -> None:
-        self._name, self.slots = name, asyncio.Semaphore(slots)
-        self._reported: set[str] = set()
-
-    def checked(self, outcome: Outcome | ToolFailure) -> Outcome:
-        """Returns a tool call's result unchanged if the call succeeded.
-
-        A `ToolFailure` is logged, if it is the first of its kind, and raised.
-        """
-        if isinstance(outcome, ToolFailure):
-            raise self.reported(outcome)
-        return outcome
-
-    def reported(self, failure: ToolFailure) -> ToolFailure:
-        """Logs a tool's or an environment's failure if it is the first of its kind, and returns it.
-
-        Bad arguments are the policy's own mistake, and are never logged.
-        """
-        kind = failure.cause or failure.kind
-        if failure.kind != "bad_arguments" and kind not in self._reported:
-            self._reported.add(kind)
-            detail = failure.detail or str(failure)
-            log.warning("%s failed, and further failures of this kind are only counted: %s", self._name, detail)
-        return failure

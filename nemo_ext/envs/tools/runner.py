@@ -1,29 +1,41 @@
 """Executes tool calls and environment steps, and preprocesses the images and videos that they return for the model."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from PIL.Image import Image as Picture
 
 from nemo_ext.config.tools import Tools
-from nemo_ext.core.errors import UserError
-from nemo_ext.core.stored import Store
+from nemo_ext.core.errors import UserError, WorkerFailure
+from nemo_ext.core.failures import Failure, Kind
+from nemo_ext.core.stored import InMemory, Store
 from nemo_ext.core.trajectory import Video
 from nemo_ext.data.images import ImageResizer
 from nemo_ext.data.sample import Sample
 from nemo_ext.data.video_files import UnusableVideo
 from nemo_ext.data.videos import VideoReader
 from nemo_ext.envs.tools.builtin import BUILT_IN
-from nemo_ext.envs.tools.deadline import run_with_timeout
 from nemo_ext.envs.tools.dialects import Call
 from nemo_ext.envs.tools.footage import Footage
+from nemo_ext.envs.tools.hosted import HostedTools
 from nemo_ext.envs.tools.interface import Content, RawContent, ToolFailure, as_content
 from nemo_ext.envs.tools.pictures import ObservationMedia, StoredMedia, StoredPicture
-from nemo_ext.envs.tools.process import ToolProcess, ray_address_of_this_process
+from nemo_ext.envs.tools.sessions import Lost, Sessions
 from nemo_ext.envs.tools.toolbox import Toolbox
-from nemo_ext.envs.tools.user_environment import EnvironmentClass, EnvironmentSession
+from nemo_ext.system.threads import LoopThread, WorkerThread
 from nemo_ext.system.user_code import ImportContext
+from nemo_ext.system.user_process.parent import Deadline
+from nemo_ext.system.user_process.pool import UserPool
+
+
+def ray_address_of_this_process() -> str | None:
+    """Returns the address of the Ray cluster that this process is connected to, or None if there is none."""
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
 
 
 @dataclass(frozen=True)
@@ -49,61 +61,103 @@ class Outcome:
     is_done: bool = False
 
 
+type Result = Outcome | ToolFailure | Failure  # a `ToolFailure` is a mistake in the call, and no failure of the tool
+
+
+class _Failed(Exception):
+    """Carries the `Failure` of some part of a call out to the method that returns it."""
+
+
 class ToolRunner:
     """Executes tool calls and the steps of a user's environment, in the driver or in a tool worker.
 
-    The methods block, and several threads may call them at once. A `ToolFailure` is returned and not raised, because it
-    is an ordinary result that the policy is shown.
+    Built-in tools and the tool server's client run in threads. The user's code runs in a child process, which starts on
+    first use and ends with `close`. The methods block, and several threads may call them at once.
     """
 
     def __init__(self, setup: RunnerSetup) -> None:
         settings = setup.settings
         self._setup, self._toolbox = setup, Toolbox(settings)
-        self._user_tool_process = ToolProcess(
-            self._toolbox.user_tool_paths, self._toolbox.dialect.frame, settings.timeout
-        )
-        self._environment = EnvironmentClass(settings) if settings.environment else None
-        self._sessions: dict[int, EnvironmentSession] = {}
+        self._deadline = Deadline(settings.timeout, "tools.timeout")
+        hosted = partial(HostedTools, self._toolbox.user_tool_paths, self._toolbox.dialect.frame, setup.ray_address)
+        self._user_tools, self._sessions = UserPool("the tools", hosted, 1), Sessions(settings, setup.ray_address)
+        self._thread = LoopThread() if self._toolbox.user_tool_paths or settings.environment else None
 
-    def call(self, call: Call, picture: StoredMedia | None) -> Outcome | ToolFailure:
+    def call(self, call: Call, picture: StoredMedia | None) -> Result:
         """Runs one tool call under the timeout, on the given image or video, and returns its result or its failure.
 
         The call's arguments must already be converted from the form in which the policy wrote them to those of the
         tool's function.
         """
-        tool, seconds = self._toolbox.find(call.name), self._setup.settings.timeout
+        tool = self._toolbox.find(call.name)
         try:
-            opened = run_with_timeout(seconds, picture.open) if picture else None
+            opened: Picture | Footage | None = self._in_thread(picture.open) if picture else None
             if tool.name in self._toolbox.user_tool_paths:
-                content = self._user_tool_process.call(tool.name, call.arguments, opened)
+                arguments = tool.name, call.arguments, opened
+                content = self._wait_for(self._user_tools.call(self._deadline, HostedTools.call, *arguments))
             else:
-                content = run_with_timeout(seconds, lambda: as_content(tool(call.arguments, opened)))
-            return Outcome(self._preprocess(content))
-        except ToolFailure as failure:
-            return failure
+                content = self._in_thread(lambda: as_content(tool(call.arguments, opened)))
+            return content if isinstance(content, Failure | ToolFailure) else Outcome(self._preprocess(content))
+        except ToolFailure as mistake:
+            return mistake
+        except _Failed as failed:
+            return failed.args[0]
 
-    def call_each(self, calls: Sequence[tuple[Call, StoredMedia | None]]) -> list[Outcome | ToolFailure]:
+    def call_each(self, calls: Sequence[tuple[Call, StoredMedia | None]]) -> list[Result]:
         """Runs a batch of tool calls one after another, and returns their results in order."""
         return [self.call(call, picture) for call, picture in calls]
 
     def open_session(self, session: int, sample: Sample, pictures: Sequence[StoredPicture]) -> None:
         """Registers a new episode of the user's environment under the id `session`, which `step` then takes."""
-        assert self._environment is not None
-        self._sessions[session] = EnvironmentSession(self._environment, sample, pictures)
+        fetched = [StoredPicture(InMemory(picture.content.get())) for picture in pictures]  # the child has no store
+        self._wait_for(self._sessions.open(session, sample, fetched))
 
-    def step(self, session: int, text: str) -> Outcome | ToolFailure:
-        """Steps episode `session` of the user's environment with the policy's turn. A failure is returned."""
-        try:
-            content, reward, is_done = self._sessions[session].step(text, self._setup.settings.timeout)
-        except ToolFailure as failure:
-            return failure
+    def step(self, session: int, text: str) -> Result | Lost:
+        """Steps episode `session` of the user's environment with the policy's turn. See `Sessions.step`."""
+        stepped = self._wait_for(self._sessions.step(session, text))
+        if isinstance(stepped, Failure | Lost):
+            return stepped
+        content, reward, is_done = stepped
         if is_done:  # the last observation is never read
             return Outcome([], reward, is_done)
-        return Outcome(self._preprocess(content), reward)
+        try:
+            return Outcome(self._preprocess(content), reward)
+        except ToolFailure as mistake:
+            return mistake
+        except _Failed as failed:
+            return failed.args[0]
 
-    def close_session(self, session: int) -> None:
-        """Drops a finished episode, which frees its environment instance and its thread."""
-        del self._sessions[session]
+    def session_has_process(self, session: int) -> bool:
+        """Whether the next step of an episode whose instance was lost can run without waiting for a new process."""
+        return self._wait_for(self._sessions.has_process(session))
+
+    def close_session(self, session: int) -> Failure | None:
+        """Closes a finished episode's instance of the environment, and returns the failure if that fails."""
+        return self._wait_for(self._sessions.close(session))
+
+    def close(self) -> None:
+        """Closes the environment's open episodes, and ends the processes that host the user's code."""
+        if self._thread:
+            self._wait_for(self._sessions.close_all())
+            self._thread.close([self._user_tools.close])
+
+    def _wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        assert self._thread is not None
+        return self._thread.submit(coroutine).result()
+
+    def _in_thread[T](self, function: Callable[[], T]) -> T:
+        """Runs our own part of a call in another thread, under the timeout. Raises `ToolFailure` or `_Failed`.
+
+        No argument makes a built-in tool slow, so a timeout here is an outage of the machine or of the tool server.
+        """
+        thread = WorkerThread()
+        outcome = thread.submit(function)
+        if not wait([outcome], self._deadline.seconds).done:
+            thread.interrupt()
+            raise _Failed(replace(self._deadline.failure, kind=Kind.OUTAGE))
+        if (error := outcome.exception()) is None or isinstance(error, ToolFailure | WorkerFailure):
+            return outcome.result()
+        raise _Failed(Failure.of(error))
 
     def _preprocess(self, content: RawContent) -> Content:
         """Preprocesses the images and videos in a tool's result for the model, and keeps its text as it is.
@@ -135,7 +189,7 @@ class ToolRunner:
             except UnusableVideo:  # the original message would reveal the file's name to the policy
                 raise ToolFailure("bad_arguments", "that span is empty, outside the video or unreadable") from None
 
-        return ObservationMedia(run_with_timeout(setup.settings.timeout, read_or_refuse).stored_in(setup.store), None)
+        return ObservationMedia(self._in_thread(read_or_refuse).stored_in(setup.store), None)
 
     def _preprocess_picture(self, picture: Picture) -> ObservationMedia:
         """Resizes an image that a tool returned for the model, and puts it in the object store."""
@@ -154,10 +208,6 @@ class PooledToolRunner(ToolRunner):
     def __init__(self, setup: RunnerSetup) -> None:
         if setup.settings.spread:
             setup.code.enter()
-            if setup.ray_address and not ray_address_of_this_process():  # a local worker, whose tools use Ray
-                from nemo_ext.runtime.ray_session import join_the_drivers_ray
-
-                join_the_drivers_ray(setup.ray_address)
         else:  # the user's code does not run in this process, so do not import it
             built_in = [path for path in setup.settings.use if path in BUILT_IN]
             setup = replace(setup, settings=setup.settings.model_copy(update={"use": built_in, "environment": None}))

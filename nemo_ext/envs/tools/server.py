@@ -14,6 +14,7 @@ from PIL.Image import Image as Picture
 
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import Outage
 from nemo_ext.data.image_files import decode_image
 from nemo_ext.envs.tools.interface import RawContent, ToolFailure
 
@@ -93,7 +94,7 @@ class ToolServer:
                 last = error
                 if time.monotonic() >= deadline:
                     break
-        raise ToolFailure("timeout" if isinstance(last.__cause__, httpx.TimeoutException) else "exception", str(last))
+        raise Outage(str(last))
 
     def _controller(self) -> str:
         """Returns the URL of the tool server's controller, from `tools.server` itself or from the JSON file that it

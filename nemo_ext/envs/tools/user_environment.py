@@ -1,8 +1,7 @@
-"""Loads a user's environment class, or one written for NeMo-RL, and runs an instance of it for each episode."""
+"""Loads a user's environment class, or one written for NeMo-RL, and checks that it can be used."""
 
 import inspect
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,6 @@ from nemo_ext.config.tools import Tools
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.sample import Sample
 from nemo_ext.envs.rewards.nemo_environment import NemoEnvironment, NemoEpisode
-from nemo_ext.envs.tools.deadline import run_if_coroutine, run_with_timeout
-from nemo_ext.envs.tools.interface import RawContent, ToolFailure, as_content
-from nemo_ext.envs.tools.pictures import StoredPicture
-from nemo_ext.system.threads import WorkerThread
 from nemo_ext.system.user_code import load_object
 
 NAME = "environment"  # stands in for a tool's name in the metrics of environment steps
@@ -45,40 +40,3 @@ class EnvironmentClass:
                 "and has reset(row, images) and step(text)"
             ) from None
         self.make = lambda sample: kind(**options)
-
-
-class EnvironmentSession:
-    """One episode's instance of a user's environment, which is created and reset at the first step.
-
-    Every step runs in the same thread, because the environment may hold state that is bound to a thread. Only a timeout
-    replaces the thread.
-    """
-
-    def __init__(self, environment: EnvironmentClass, sample: Sample, pictures: Sequence[StoredPicture]) -> None:
-        self._environment, self._sample, self._pictures = environment, sample, pictures
-        self._thread = WorkerThread()
-        self._instance: Any = None
-
-    def step(self, text: str, seconds: float) -> tuple[RawContent, float, bool]:
-        """Steps the environment with the policy's turn, and returns the observation, the reward and whether it is done.
-
-        Raises `ToolFailure` for any error, or if the step takes longer than `seconds`.
-        """
-        try:
-            return run_with_timeout(seconds, partial(self._step, text), self._thread)
-        except ToolFailure as failure:
-            if failure.kind == "timeout":  # its thread was interrupted, or is stuck
-                self._thread = WorkerThread()
-            raise
-
-    def _step(self, text: str) -> tuple[RawContent, float, bool]:
-        if self._instance is None:
-            instance = self._environment.make(self._sample)
-            pictures = [picture.open().copy() for picture in self._pictures]
-            if run_if_coroutine(instance.reset(dict(self._sample.row), pictures)) is not None:
-                raise TypeError("reset must return nothing, since the row is the first observation")
-            self._instance = instance
-        observation, reward, is_done = run_if_coroutine(self._instance.step(text))
-        if not math.isfinite(reward):
-            raise ValueError(f"the reward is {reward}")
-        return as_content("" if observation is None else observation), float(reward), bool(is_done)

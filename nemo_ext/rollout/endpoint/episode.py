@@ -16,12 +16,13 @@ import numpy as np
 import xxhash
 
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import CodeCall, Failure, Kind
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.chat import ChatEncoder, printable
 from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
-from nemo_ext.envs.agents.function import Outcome
+from nemo_ext.envs.agents.function import NAME, Outcome
 from nemo_ext.envs.rewards.arguments import Response
 from nemo_ext.envs.tools.interface import CallRecord
 from nemo_ext.inference.interface import Inference, Seed, Turn
@@ -188,6 +189,16 @@ class AgentEpisode:
         """The tool calls in all of the episode's replies."""
         calls = (call["function"] for reply in self.replies for call in reply.message.extras.get("tool_calls", ()))
         return [CallRecord(call["name"], call["arguments"]) for call in calls]
+
+    @property
+    def code_calls(self) -> list[CodeCall]:
+        """The one call of the agent function, with whatever the episode shows about the cause of its failure."""
+        failure = self.outcome if isinstance(self.outcome, Failure) else None
+        if failure and not self.replies:  # the policy has said nothing to be blamed for
+            failure = replace(failure, kind=Kind.OUTAGE)
+        elif failure and self.has_hit_a_limit and failure.kind is not Kind.OUTAGE:
+            failure = replace(failure, kind=Kind.LOOP)
+        return [CodeCall(NAME, failure)]
 
     def branches(self) -> list[Reply]:
         """Returns the last reply of each branch of the agent's conversation: every reply that no later prompt contains

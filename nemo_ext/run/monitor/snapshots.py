@@ -21,7 +21,7 @@ from nemo_ext.core.errors import DiskFull
 from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.run.monitor.snapshot_format import (
     FOLDER,
     TRAINING,

@@ -23,7 +23,7 @@ from nemo_ext.data.rows import Rows
 from nemo_ext.data.source_names import rows_by_source
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.rollout.episode_runner import ScoredGroup
+from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.validation import Validator
 from tests.support.batches import write_rows
 

@@ -8,10 +8,10 @@ import pytest
 from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import Failure, Kind
 from nemo_ext.core.stored import InMemory
 from nemo_ext.core.trajectory import Completion, Trajectory, TrajectoryGroup
-from nemo_ext.envs.agents import pool
-from nemo_ext.envs.agents.function import AgentFailure, AgentFunction
+from nemo_ext.envs.agents.function import AgentFunction
 from nemo_ext.envs.rewards.score import Score
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.inference.engine import Output
@@ -32,25 +32,29 @@ def play(model, folder, agent, rows, *settings, lines=(), seconds=0):
     """Plays one episode of the agent for each row, all at the same time, and returns the episodes."""
     recipe = recipe_for(model.folder, f"rollout.agent={agent}", "rollout.max_new_tokens=200", *settings)
     examples = open_data(str(write_rows(folder / "rows.jsonl", rows)), recipe, model).first_examples()
-    with serving(recipe, model) as served, Agents(recipe.rollout, served.endpoint, served.readers, InMemory) as agents:
+
+    async def play_all():
+        async with Agents(recipe.rollout, served.endpoint, served.readers, InMemory) as agents:
+            return await all_of(agents.play_group(each, 1, served.policy, Seed(0), served.rules) for each in examples)
+
+    with serving(recipe, model) as served:
         served.policy.lines, served.policy.seconds = list(lines), seconds
-        groups = all_of(agents.play_group(each, 1, served.policy, Seed(0), served.rules) for each in examples)
-        return [episode for (episode,) in served.run(groups)]
+        return [episode for (episode,) in served.run(play_all())]
 
 
 def outcomes_of(model, folder, agent, expected, **options):
     rows = [{"problem": "?", "how": how} for how in [*expected, *["is sound"] * 3]]
     episodes = play(model, folder, f"{AGENTS}:{agent}", rows, "rollout.agent_timeout=3", **options)
     for episode, reason in zip(episodes, expected.values(), strict=False):
-        assert isinstance(episode.outcome, AgentFailure) and reason in episode.outcome.reason
+        assert isinstance(episode.outcome, Failure) and reason in episode.outcome.reason
     assert [episode.outcome for episode in episodes[-3:]] == [0.5] * 3
     return agent_metrics(episodes)
 
 
 def test_a_function_that_raises_or_hangs_costs_one_episode_and_waiting_for_the_policy_is_free(model, tmp_path):
     expected = {
-        "raises": "KeyError('no such thing')",
-        "exits": "SystemExit(3)",
+        "raises": "KeyError: 'no such thing'",
+        "exits": "SystemExit: 3",
         "returns text": "return a reward, or None",
         "returns NaN": "the score is nan",
         "never asks": "without having had a reply",
@@ -61,14 +65,13 @@ def test_a_function_that_raises_or_hangs_costs_one_episode_and_waiting_for_the_p
 
 
 def test_a_coroutine_that_blocks_the_loop_costs_only_itself(model, tmp_path):
-    expected = {"sleeps": "blocked the event loop", "spins": "blocked the event loop", "waits": "agent_timeout"}
+    expected = dict.fromkeys(["sleeps", "spins", "waits"], "agent_timeout")
     assert outcomes_of(model, tmp_path, "faulty_coroutine", expected)["agent/hangs"] == 3
 
 
-def test_an_episode_that_brings_the_process_down_is_found_and_the_others_are_played_again(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "_GRACE_SECONDS", 1)
+def test_an_episode_that_brings_the_process_down_is_found_and_the_others_are_played_again(model, tmp_path):
     outcomes_of(model, tmp_path, "faulty_coroutine", {"crashes": "its process died"})
-    outcomes_of(model, tmp_path, "faulty", {"keeps the GIL": "its process was stuck"})
+    outcomes_of(model, tmp_path, "faulty", {"keeps the GIL": "agent_timeout"})
 
 
 def test_a_turn_that_is_asked_for_again_while_in_flight_is_sampled_once():
@@ -114,9 +117,9 @@ def test_a_recipe_whose_agent_cannot_work_is_refused(tmp_path):
 
 def test_an_agents_reward_stands_alone_and_the_recipes_score_the_rest():
     others = Scores(np.array([[1.0, 0.5]]), np.ones((1, 2), bool), np.array([1, 2]), names=["a", "b"])
-    scores = Scores.with_agent_rewards([Score(0.25, {"acc": 1.0}), "it failed", None], others)
+    scores = others.spread_over([2], 3).with_agent_rewards([Score(0.25, {"acc": 1.0}), Failure(Kind.ERROR, ""), None])
     assert np.array_equal(scores.total, [0.25, np.nan, 2], equal_nan=True) and scores.accuracy.tolist() == [1, 0, 1]
-    assert scores.failures == ["it failed"] and scores.by_name(2, scores.names) == {"a": 1, "b": 0.5}
+    assert scores.by_name(2, scores.names) == {"a": 1, "b": 0.5}
 
 
 @pytest.mark.parametrize("loss_mean", ["token", "sequence", "constant"])

@@ -34,6 +34,11 @@ def easy_r1(reward_inputs, format_weight=0.1):
 def easy_r1_one(reward_input):
     return {"overall": float(reward_input["response"] == reward_input["ground_truth"])}
 
+def ranking(responses, conversations, prompt_messages, prompt_images, answer):
+    assert prompt_images == [] and prompt_messages[-1]["content"].startswith("Say it.")
+    assert [each[len(prompt_messages)]["content"] for each in conversations] == responses
+    return [text == answer for text in responses]
+
 def short(completions):
     return [1]
 
@@ -104,14 +109,21 @@ def test_a_nemo_rl_environment_gets_its_solution_without_tags(score):
     assert [line["reward"] for line in score(["theirs:Environment"], rows)] == [1, 0]
 
 
-def test_a_reward_that_always_hangs_is_soon_left_alone_but_one_prompt_does_not_condemn_it(score, tmp_path):
+def test_a_reward_that_always_hangs_is_soon_left_alone_but_one_prompt_does_not_condemn_it(score, tmp_path, monkeypatch):
     def group(number, response, size):
         return [{"response": response, "id": number}] * size
 
+    monkeypatch.setattr("nemo_ext.envs.circuit_breaker._SECONDS", 0)
+    monkeypatch.setattr("nemo_ext.envs.circuit_breaker._CALLS", 4)
     rows = [*group(0, "stuck", 8), *group(1, "fine", 2)] + [row for n in range(2, 50) for row in group(n, "stuck", 2)]
     lines = score(["theirs:hangs"], rows, "rollout.reward_timeout=0.3")
     assert [line["reward"] for line in lines] == [None] * 8 + [1, 1] + [None] * 96
-    assert len((tmp_path / "theirs.py.calls").read_text()) <= 4 + 2 + 4 and "reward_timeout" in lines[-1]["failures"][0]
+    assert len((tmp_path / "theirs.py.calls").read_text()) == 1 + 2 + 4 and "reward_timeout" in lines[-1]["failures"][0]
+
+
+def test_a_reward_may_take_a_whole_group_with_its_prompt(score):
+    rows = [{"problem": "Say it.", "response": text, "answer": "yes"} for text in ("yes", "no")]
+    assert [line["reward"] for line in score(["theirs:ranking"], rows)] == [1, 0]
 
 
 def test_the_input_is_never_the_output(tmp_path):

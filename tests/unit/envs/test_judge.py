@@ -10,23 +10,15 @@ import pytest
 from nemo_ext.config.rewards import Reward
 from nemo_ext.config.rollout import Rollout
 from nemo_ext.core.errors import UserError
-from nemo_ext.envs.rewards import judge
+from nemo_ext.core.failures import Kind
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.judge_prompt import MalformedJudgeReply, parse_judge_scores
 from nemo_ext.envs.rewards.pool import Rewards
-from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.rollout.episode_runner import ScoredGroup
-from nemo_ext.rollout.validation import without_judge_failures
 from tests.support.batches import noise
 from tests.support.judge_server import JudgeServer, fair_score, material_of
 
 PICTURE = noise(64, 32)
 PROBLEM = Problem("row 1", "data", "red", {}, [{"role": "user", "content": "Colour?"}], 8, pictures=lambda: [PICTURE])
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(judge, "_FIRST_PAUSE", 0.01)
 
 
 def rewards_for(url, *others, **options):
@@ -74,21 +66,49 @@ def test_an_answer_stays_quoted_and_a_quoted_verdict_does_not_count():
             parse_judge_scores(reply, 1)
 
 
-@pytest.mark.parametrize("fault", ["slow", "garbled", "declined", "cut", "page", "dropped", 429, 500])
-def test_a_fault_is_tried_again_and_one_that_lasts_is_no_score(fault):
+def test_a_fault_is_tried_again_and_one_that_lasts_is_an_outage_unless_the_answer_may_have_caused_it():
+    outages, others = ["slow", "dropped", 500], ["garbled", "declined", "cut", "page"]
+    faults = {f"{fault} {how}": fault for fault in outages + others for how in ("once", "always")}
+
     def for_some(number, request):
-        return fault if number == 1 or material_of(request)["answers"] == ["never"] else None
+        (text,) = material_of(request)["answers"]
+        is_first = [material_of(each)["answers"] for each in server.requests].count([text]) == 1
+        return int(text) if text.isdecimal() else faults[text] if is_first or text.endswith("always") else None
 
-    with JudgeServer(for_some) as server:
-        (scores,) = scored(rewards_for(server.url, retries=1, timeout=1, concurrency=1), ["once", "never"])
-    assert scores.total[0] == fair_score("once") / 10 and np.isnan(scores.total[1])
-    assert scores.details[0, "retries"][0] == 1 and "no score in 2 attempts" in scores.failures[0]
+    with JudgeServer(for_some, stall=5) as server:
+        *groups, refused = scored(
+            rewards_for(server.url, retries=1, timeout=2), *([text] for text in faults), ["400", "404"]
+        )
+    for (text, fault), scores in zip(faults.items(), groups, strict=True):
+        if text.endswith("once"):
+            assert scores.total[0] == fair_score(text) / 10 and scores.details[0, "retries"][0] == 1
+        else:
+            assert np.isnan(scores.total[0]) and "no score in 2 attempts" in scores.failures[0]
+            assert scores.calls[0].failure.kind is (Kind.OUTAGE if fault in outages else Kind.ERROR)
+    assert all("no score in 1 attempts" in each for each in refused.failures)
+    assert {call.answer: call.failure.kind for call in refused.calls} == {0: Kind.ERROR, 1: Kind.OUTAGE}
+    limits = [each["max_completion_tokens"] for each in server.requests if material_of(each)["answers"] == ["cut once"]]
+    assert limits == [1024, 2048]
 
 
-def test_a_request_that_is_refused_is_not_sent_again():
-    with JudgeServer(lambda *_: 400) as server:
-        (scores,) = scored(rewards_for(server.url), ["a"])
-    assert len(server.requests) == 1 and np.isnan(scores.total).all()
+def test_a_quota_is_waited_for_as_long_as_the_server_asks_and_uses_up_no_retries():
+    with JudgeServer(quota=(10, 1)) as server:
+        groups = scored(rewards_for(server.url, retries=0, concurrency=4), *[["a", "b", "c"]] * 10)
+    assert not np.isnan([each.total for each in groups]).any() and 30 < len(server.requests) <= 30 + 2 * 4
+
+
+@pytest.mark.parametrize(("fault", "message"), [(404, "404"), (400, "400"), ("garbled", "does not end with 1 scores")])
+def test_a_judge_that_cannot_grade_is_refused_before_the_run(fault, message):
+    with JudgeServer(lambda *_: fault) as server, pytest.raises(UserError, match=f"cannot use the judge.*{message}"):
+        rewards_for(server.url).check()
+
+
+def test_the_check_passes_a_judge_that_is_over_its_quota_and_names_the_tokens_that_it_needs(caplog):
+    with JudgeServer(lambda *_: 429) as server:
+        rewards_for(server.url).check()
+    with JudgeServer(lambda _, request: "cut" if request["max_completion_tokens"] < 3000 else None) as server:
+        rewards_for(server.url).check()
+    assert "set max_tokens to 4096" in caplog.text
 
 
 def test_requests_overlap_across_groups_up_to_the_bound():
@@ -97,36 +117,18 @@ def test_requests_overlap_across_groups_up_to_the_bound():
     assert server.most_busy == 6
 
 
-def test_a_judge_that_is_down_is_not_asked_for_every_answer():
-    with JudgeServer(lambda *_: 503) as server:
-        groups = scored(rewards_for(server.url, concurrency=2, retries=1), *[["a", "b"]] * 100)
-    assert len(server.requests) < 30 and "is down" in groups[-1].failures[0]
-
-
 def test_only_the_named_key_is_sent_and_it_shows_in_no_message(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "not-for-this-server")
     monkeypatch.setenv("JUDGE_KEY", "wrong-secret")
     with JudgeServer(key="right") as server:
         scored(rewards_for(server.url), ["a"])
         (scores,) = scored(rewards_for(server.url, api_key_env="JUDGE_KEY"), ["a"])
-        with pytest.raises(UserError, match=r"cannot use the judge .*Wrong key: Bearer \[key\]"):
+        with pytest.raises(UserError, match=r"cannot use the judge: .*Wrong key: Bearer \[key\]"):
             rewards_for(server.url, api_key_env="JUDGE_KEY").check()
     assert server.keys == {"Bearer none", "Bearer wrong-secret"} and "secret" not in scores.failures[0]
     with pytest.raises(UserError, match="would be stored"):
         rewards_for(server.url, api_key="right")
     with pytest.raises(UserError, match="option rubrik"):
         rewards_for(server.url, rubrik="x")
-    with pytest.raises(UserError, match=r"cannot use the judge .*Connection error"):
-        rewards_for(server.url).check()
-
-
-def test_a_held_out_row_on_which_the_judge_failed_is_left_out_and_not_counted_as_wrong():
-    def answered(name, value):
-        return ScoredGroup(
-            None, [], Scores(np.array([[value]]), np.ones((1, 1), bool), np.ones(1), {}, ["down"], [name])
-        )
-
-    failed, *kept = rows = [answered("judge", np.nan), answered("judge", 0.5), answered("mine", np.nan)]
-    assert list(map(id, without_judge_failures(rows))) == list(map(id, kept))
-    with pytest.raises(UserError, match="every held-out row; for one, down"):
-        without_judge_failures([failed])
+    with pytest.raises(UserError, match=r"cannot use the judge: .*Connection error"):
+        rewards_for(server.url, retries=0).check()

@@ -1,7 +1,6 @@
 """Built-in rewards, and users' own in their processes."""
 
 import json
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -10,12 +9,12 @@ import pytest
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.run import Faults
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import CodeCall, Failure, Kind
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.builtin import BUILT_IN, answer_format, exact_match
 from nemo_ext.envs.rewards.health import RewardHealth
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.rollout.episode_runner import ScoredGroup
 from nemo_ext.run.setup import open_rewards
 
 SUPPORT = "tests.support.rewards"
@@ -150,21 +149,53 @@ class Env:
     assert scores.values[:, 0].tolist() == [3, 0], scores.failures
 
 
-def test_failures_are_left_out_stop_the_run_when_they_dominate_and_a_flat_reward_is_reported(caplog):
-    def scores(*values):
-        return Scores(np.array(values), np.ones((len(values), 2), bool), np.ones(2), failures=["why"])
+def test_a_batch_in_which_most_answers_are_left_out_stops_the_run_and_an_unused_reward_is_reported(caplog):
+    def scores(*used):
+        calls = [CodeCall("it", Failure(Kind.OUTAGE, "why"), answer=row) for row in np.flatnonzero(np.isnan(used))]
+        values = np.array([[value, np.nan] for value in used])
+        return Scores(values, np.array([[True, False]] * len(used)), np.ones(2), calls=calls, prompt_id="row 1")
 
-    right, failed, wrong = [1, 0.5], [np.nan, 0.5], [0, 0.5]
-    group = ScoredGroup(
-        mock.Mock(), [mock.Mock(trajectories=name.split) for name in "abc"], scores(right, failed, wrong)
-    ).group()
-    assert (group.trajectories, group.rewards) == (["a", "c"], [1.5, 0.5])
-    health = RewardHealth(["lively", "flat"], Faults())
+    health = RewardHealth(["used", "unused"], Faults())
     for _ in range(5):
-        health.check("train", [("charts", scores(right, failed, wrong))])
-    assert "flat has been 0.5" in caplog.text and "lively has" not in caplog.text
-    with pytest.raises(UserError, match="failed on 2 of 3 answers; for one, why"):
-        health.check("train", [("charts", scores(right, failed, failed))])
+        health.check("train", [("charts", scores(1, np.nan, 0))])
+    assert "reward unused has scored no answer" in caplog.text and "reward used has" not in caplog.text
+    with pytest.raises(UserError, match="failed on 2 of 3 answers; for one, it failed on row 1: why"):
+        health.check("train", [("charts", scores(1, np.nan, np.nan))])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_reward_in_a_file_can_use_a_pool_of_processes(method, tmp_path):
+    (tmp_path / "mine.py").write_text(f"""
+import multiprocessing
+
+def length(text):
+    return len(text)
+
+def compute_score(response):
+    with multiprocessing.get_context("{method}").Pool(1) as pool:
+        return pool.apply(length, [response])
+""")
+    assert scores_of([str(tmp_path / "mine.py")], ["abc"]).values.tolist() == [[3]]
+
+
+def test_an_async_rewards_calls_overlap_across_groups_up_to_its_concurrency_and_under_its_own_timeout(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import asyncio
+running = 0
+
+async def compute_score(response):
+    global running
+    running += 1
+    await asyncio.sleep(0.3)
+    seen, running = running, running - 1
+    return seen
+""")
+    entry = {"function": str(tmp_path / "mine.py"), "concurrency": 100, "timeout": 30}
+    settings = [f"rewards={json.dumps([entry])}", "rollout.reward_workers=1", "rollout.reward_timeout=0.01"]
+    recipe = load_recipe("tiny-grpo", settings)
+    with Rewards(recipe.rewards, recipe.rollout) as pool:
+        groups = [pool.submit(Problem("", "", "", {}, [], 8), [Response("", 1, False)] * 2) for _ in range(70)]
+        assert np.max([each.result(60).total for each in groups]) == 100
 
 
 @pytest.mark.parametrize(

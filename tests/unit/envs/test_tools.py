@@ -1,7 +1,6 @@
 """Tools and dialects, one turn at a time."""
 
 import asyncio
-import gc
 import json
 import shutil
 import time
@@ -28,7 +27,8 @@ DRAWING = [name for name in BUILT_IN if name != "ocr"]
 
 
 def step(text, picture=PICTURE, **settings):
-    return Turns(**{"use": DRAWING} | settings).step(text, picture)
+    with Turns(**{"use": DRAWING} | settings) as toolbox:
+        return toolbox.step(text, picture)
 
 
 def shown(result):
@@ -118,31 +118,18 @@ def state_of(toolbox):
 
 
 def test_a_tool_that_spins_is_ended_and_its_process_lives_on():
-    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
-    before = state_of(toolbox)
-    assert toolbox.step(qwen("misbehave", how="spin")).calls[0].failure == "timeout"
-    deadline = time.monotonic() + 30
-    while (now := state_of(toolbox))["threads"] > before["threads"]:
-        assert time.monotonic() < deadline
-    assert now["process"] == before["process"]
+    with Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=1) as toolbox:
+        before = state_of(toolbox)
+        assert toolbox.step(qwen("misbehave", how="spin")).calls[0].failure == "timeout"
+        deadline = time.monotonic() + 30
+        while (now := state_of(toolbox))["threads"] > before["threads"]:
+            assert time.monotonic() < deadline
+    assert now["process"] == before["process"] and not psutil.pid_exists(now["process"])
 
 
 @pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
-def test_a_tool_that_keeps_the_gil_or_crashes_costs_only_its_process(how, failure):
-    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:state"], timeout=0.5)
-    first = state_of(toolbox)["process"]
-    assert toolbox.step(qwen("misbehave", how=how)).calls[0].failure == failure
-    second = state_of(toolbox)["process"]
-    assert second != first and not psutil.pid_exists(first)
-    del toolbox
-    gc.collect()
-    assert not psutil.pid_exists(second)
-
-
-@pytest.mark.parametrize(("how", "failure"), [("keep the GIL", "timeout"), ("crash", "exception")])
-def test_the_calls_in_flight_beside_such_a_tool_do_not_fail(how, failure, tmp_path):
-    toolbox = Turns(use=[f"{OWN}:misbehave", f"{OWN}:meet"], timeout=2)
-    marks = [tmp_path / str(index) for index in range(3)]
+def test_a_tool_that_keeps_the_gil_or_crashes_costs_its_process_but_not_the_calls_beside_it(how, failure, tmp_path):
+    marks = [tmp_path / str(index) for index in range(2)]
 
     async def calls():
         sound = [asyncio.create_task(toolbox.reacting(qwen("meet", file=str(mark)))) for mark in marks]
@@ -150,7 +137,10 @@ def test_the_calls_in_flight_beside_such_a_tool_do_not_fail(how, failure, tmp_pa
             await asyncio.sleep(0.01)
         return await asyncio.gather(toolbox.reacting(qwen("misbehave", how=how)), *sound)
 
-    assert [result.calls[0].failure for result in asyncio.run(calls())] == [failure, None, None, None]
+    with Turns(use=[f"{OWN}:misbehave", f"{OWN}:meet", f"{OWN}:state"], timeout=1.5) as toolbox:
+        first = state_of(toolbox)["process"]
+        assert [result.calls[0].failure for result in asyncio.run(calls())] == [failure, None, None]
+        assert state_of(toolbox)["process"] != first and not psutil.pid_exists(first)
 
 
 _VALUES = st.recursive(

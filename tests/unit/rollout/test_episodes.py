@@ -1,8 +1,6 @@
 """Whole episodes: their token ids, budgets and pace."""
 
 import shutil
-import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +18,7 @@ from tests.support.models import engine_settings, recipe_for, weights_in
 from tests.support.reference import Reference
 from tests.support.refit import refit
 
+ENVIRONMENTS = "tests.support.environments"
 TURN = qwen("rotate", degrees=90)
 
 
@@ -130,40 +129,9 @@ def seen(response, messages, tool_calls):
     return response, messages, tool_calls
 
 
-class Guessing:
-    def __init__(self, hint):
-        self._hint = hint
-
-    def reset(self, row, images):
-        self._secret, self._thread = int(row["answer"]), threading.current_thread()
-
-    def step(self, text):
-        assert threading.current_thread() is self._thread
-        return self._hint, float(int(text) == self._secret) - 0.25, int(text) == self._secret
-
-
-class NemoGuessing:
-    def __init__(self, config):
-        self._hint = config["hint"]
-
-    def step(self, logs, metadata):
-        tries, is_right = (
-            metadata[0].get("tries", 0) + 1,
-            int(logs[0][-1]["content"]) == int(metadata[0]["ground_truth"]),
-        )
-        assert sum(message["content"] == self._hint for message in logs[0]) == tries - 1
-        observations, state = [{"role": "environment", "content": self._hint}], [metadata[0] | {"tries": tries}]
-        return SimpleNamespace(
-            observations=observations, metadata=state, rewards=[is_right - 0.25], terminateds=[is_right]
-        )
-
-    def global_post_process_and_metrics(self, batch):
-        return batch, {}
-
-
 @pytest.mark.parametrize("kind", ["Guessing", "NemoGuessing"])
 def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kind, model, tmp_path, caplog):
-    overrides = ("tools.use=[]", f"tools.environment={__name__}:{kind}", "tools.environment_options={hint: Again.}")
+    overrides = ("tools.use=[]", f"tools.environment={ENVIRONMENTS}:{kind}", "tools.environment_options={hint: Again.}")
     patient, lucky = scripted(model, [["1", "word", "2", "7"], ["7"]], tmp_path, *overrides)
     assert (patient.response().environment_reward, lucky.response().environment_reward) == (0.25, 0.75)
     assert [call.failure for call in patient.calls] == [None, "exception", None, None]
@@ -171,22 +139,11 @@ def test_an_environment_keeps_state_for_each_episode_and_survives_its_errors(kin
     assert caplog.text.count("ValueError: invalid literal") == 1
 
 
-class Crowded:
-    alive = most = 0
-
-    def reset(self, row, images):
-        Crowded.alive += 1
-        Crowded.most = max(Crowded.most, Crowded.alive)
-
-    def step(self, text):
-        Crowded.alive -= text == "7"
-        return "More.", 0, text == "7"
-
-
 def test_no_more_environments_live_at_once_than_the_recipe_allows(model, tmp_path):
-    overrides = ("tools.use=[]", f"tools.environment={__name__}:Crowded", "tools.max_environments=2")
+    overrides = ("tools.use=[]", f"tools.environment={ENVIRONMENTS}:Crowded", "tools.max_environments=2")
     episodes = scripted(model, [["1", "2", "7"]] * 8, tmp_path, *overrides)
-    assert [len(episode.turns) for episode in episodes] == [3] * 8 and Crowded.most == 2
+    assert [len(episode.turns) for episode in episodes] == [3] * 8
+    assert max(episode.environment_reward for episode in episodes) == 2
 
 
 def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path, monkeypatch):
@@ -208,7 +165,7 @@ def test_no_request_carries_pixels_and_no_route_comes_back_twice(model, tmp_path
             return progress
 
     monkeypatch.setattr("tests.support.without_ray.InMemory", Shelved)
-    settings = "tools.environment=tests.support.episodes:AlwaysLooking tools.max_turns=3 rollout.max_new_tokens=600"
+    settings = "tools.environment=tests.support.environments:AlwaysLooking tools.max_turns=3 rollout.max_new_tokens=600"
     recipe = recipe_for(model.folder, *settings.split(), "rollout.replay_routes=true")
     refit(engine := Watched(engine_settings(recipe)), recipe, weights_in(model.folder))
     banned = tuple(set(range(model.shape.vocab)) - {model.chat.end_of_turn_id, 50})

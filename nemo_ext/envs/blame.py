@@ -1,0 +1,59 @@
+"""The one rule for failed calls of rewards, tools, environments and agents: whose fault each is, and what it costs.
+
+A failure that the policy caused is trained against, or nothing would push back on it. An outage is left out, or the
+policy would be trained against answers that may be right. docs/failures.md states the rule for users.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_ext.config.run import Faults
+from nemo_ext.core.failures import CodeCall, Kind
+from nemo_ext.envs.rewards.scores import Blame, Scores
+
+type Batch = Sequence[tuple[str, Scores]]  # the data source and the scores of each group
+
+
+def assign_blame(batch: Batch, settings: Faults) -> list[Scores]:
+    """Returns each group's scores with a `Blame`, which says who is at fault for the answers that had a failed call."""
+    down = _code_that_is_down(batch, settings.outage_share)
+
+    def is_outage(source: str, call: CodeCall) -> bool:
+        assert call.failure
+        return call.failure.kind is Kind.OUTAGE or ((source, call.code) in down and not _is_a_loop(call))
+
+    blamed = []
+    for source, scores in batch:
+        outage, policy = np.zeros((2, len(scores.values)), bool)
+        for call in scores.calls:
+            if call.failure and is_outage(source, call):
+                outage[call.answer] = True
+            elif call.failure and not call.was_shown:
+                policy[call.answer] = True
+        blamed.append(replace(scores, blame=Blame(outage, policy & ~outage, settings.failure_reward)))
+    return blamed
+
+
+def _code_that_is_down(batch: Batch, share: float) -> set[tuple[str, str]]:
+    """Returns each pair of a data source and a piece of code for which more than `share` of the calls have failed.
+
+    One failure does not show its cause, but a batch does: an outage fails most calls, and bad answers only some. Each
+    source is judged by itself, since it may have a service of its own. The last calls of the episodes are also judged
+    by themselves, since an environment may need its service only at the end, to grade the episode.
+    """
+    has_failed: dict[tuple[str, str, str], list[bool]] = defaultdict(list)
+    for source, scores in batch:
+        calls = [call for call in scores.calls if not _is_a_loop(call)]
+        last_calls = {(call.answer, call.code): call for call in calls}.values()
+        for which, own in (("all", calls), ("last", last_calls)):
+            for call in own:
+                has_failed[source, call.code, which].append(call.failure is not None)
+    return {(source, code) for (source, code, _), own in has_failed.items() if sum(own) > share * len(own)}
+
+
+def _is_a_loop(call: CodeCall) -> bool:
+    """Whether a call failed because the policy looped, which is known to be its fault however often that happens."""
+    return call.failure is not None and call.failure.kind is Kind.LOOP
