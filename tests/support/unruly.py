@@ -5,21 +5,24 @@ The processes that host users' code import this module, so it imports little.
 
 import asyncio
 import ctypes
+import http.client
 import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import time
-import urllib.request
+import zlib
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from nemo_ext import Outage, QuotaExceeded
 from nemo_ext.system.user_process.concurrent_calls import call_user_function
 
 # Each call appends a line to the file that this variable names, so that a test can count and order the calls.
 LOG = "UNRULY_LOG"
-WAITS = {"slow": 0.2, "hang": 600}
+WAITS = {"slow": 0.2, "second": 1, "hang": 600}
 
 
 def note(line):
@@ -84,10 +87,18 @@ class Environment:
 
 
 def ask(base_url, api_key, messages):
-    body = json.dumps({"model": "m", "messages": messages}).encode()
-    request = urllib.request.Request(f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)["choices"][0]["message"]["content"]
+    """Returns the policy's reply. Raises KeyError if the endpoint refuses."""
+    with closing(http.client.HTTPConnection(urlsplit(base_url).netloc)) as connection:
+        body = json.dumps({"model": "m", "messages": messages}).encode()
+        connection.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
+        return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+
+
+def asking_until_done(base_url, api_key, messages):
+    """An agent that asks until the policy says that it is done, which an eighth of all replies do."""
+    while zlib.crc32(ascii(ask(base_url, api_key, messages)).encode()) % 8 != 1:
+        pass
+    return 1
 
 
 def agent(base_url, api_key, messages):

@@ -22,7 +22,6 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.data.rows import Rows
 from nemo_ext.data.source_names import rows_by_source
 from nemo_ext.envs.rewards.pool import Rewards
-from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.rollout.validation import Validator
 from tests.support.batches import write_rows
@@ -78,7 +77,7 @@ def test_accuracy_is_the_task_rewards_in_any_order_and_is_absent_without_one(oth
         assert scored(columns).accuracy.tolist() == [0, 1, 0]
     passed_over = scored([(other, [1, 1]), ("math", [None, None])])
     assert np.isnan(passed_over.accuracy).all() and passed_over.first.tolist() == [1, 1]
-    assert Scores.with_agent_rewards([0.5, None], scored([(other, [1])])).accuracy.tolist() == [0.5, 0]
+    assert scored([(other, [1])]).spread_over([1], 2).with_agent_rewards([0.5, None]).accuracy.tolist() == [0.5, 0]
 
 
 def test_validation_dynamic_sampling_and_generate_follow_the_task_reward():

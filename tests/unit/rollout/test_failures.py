@@ -98,9 +98,8 @@ def test_any_mix_of_faults_costs_no_sound_call_its_result_and_no_outage_is_train
     chance = random.Random(kind)
 
     def drawn(words):
-        texts = [
-            f"{word} {number}" for word, number in zip(words, chance.sample([*range(-9, 0), *range(1, 30)], len(words)))
-        ]
+        numbers = chance.sample([*range(-9, 0), *range(1, 30)], len(words))
+        texts = [f"{word} {number}" for word, number in zip(words, numbers, strict=True)]
         chance.shuffle(texts)
         return [texts[:4], texts[4:8], texts[8:]]
 
@@ -127,7 +126,7 @@ def test_an_agent_that_loops_is_trained_against_even_when_most_of_its_episodes_d
             return await group(["loop", "loop", "loop", "sound 1"])
 
     (scored,) = batch = FailureRule(Faults()).apply([asyncio.run(run())])
-    assert scored.group().rewards == [0, 0, 0, 1] and scored.rewards_vary
+    assert scored.group().rewards == [0] * 9 + [1] and scored.rewards_vary
     metrics = EpisodeMetrics(list(scored.scores.names), [], Faults()).describe("train", batch)
     assert (metrics["train/policy_failure_rate"], metrics["train/reward_failure_rate"]) == (0.75, 0)
 
