@@ -23,7 +23,7 @@ GROUP_SIZE = 8
 
 
 def score(reward, texts, **settings):
-    """Scores the texts in groups, and returns which of them got a score and the seconds that took, start-up included."""
+    """Scores the texts in groups, and returns which of them got a score and the seconds taken, start-up included."""
     start = time.perf_counter()
     with Rewards([reward], Rollout(**settings)) as rewards:
         groups = [

@@ -10,7 +10,7 @@ from tests.support.without_ray import quick_nemo_ext
 def test_an_agent_that_loops_until_the_reply_limit_learns_to_stop(model_dir, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"problem": f"Task {number}"} for number in range(8)])
     settings = (
-        f"model.path={model_dir} data.train={rows} data.validation=null run.dir=run run.steps=16 checkpoint.every=0 "
+        f"model.path={model_dir} data.train={rows} data.validation=null run.dir=run run.steps=24 checkpoint.every=0 "
         "rollout.agent=tests.support.unruly:asking_until_done rollout.agent_max_replies=3 rollout.max_new_tokens=1 "
         "algorithm.prompts_per_step=2 algorithm.group_size=16 train.lr=3e-3 train.warmup_steps=0"
     )

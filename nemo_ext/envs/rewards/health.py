@@ -8,6 +8,7 @@ import numpy as np
 
 from nemo_ext.config.run import Faults
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.failures import Kind
 from nemo_ext.envs.blame import Batch
 from nemo_ext.envs.rewards.scores import AGENT
 
@@ -61,7 +62,9 @@ class RewardHealth:
         are counted separately for each `occasion`, which keeps training and validation apart.
         """
         if reason := why_unusable(batch, self._limits):
-            raise UserError(reason)
+            kinds = {call.failure.kind for _, scores in batch for call in scores.calls if call.failure}
+            hint = "" if Kind.OUTAGE in kinds else ". If the model's answers cause that, raise faults.outage_share"
+            raise UserError(reason + hint)
         if left_out := sum(np.isnan(scores.total).sum() for _, scores in batch):
             log.warning("%d answers have no reward and are left out; for one, %s", left_out, first_cause(batch))
         for source, rate in failure_rates(batch).items():
