@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_ext.config.run import Faults
 from nemo_ext.core.failures import Failure, Kind
-from nemo_ext.envs.rewards.health import RewardHealth, failure_rates
+from nemo_ext.envs.health import RewardHealth, failure_rates
 from nemo_ext.envs.rewards.score import GAVE_UP_KEY
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.envs.tools.interface import FAILURE_KINDS

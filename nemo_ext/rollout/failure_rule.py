@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_ext.config.run import Faults
 from nemo_ext.envs.blame import Batch, assign_blame
-from nemo_ext.envs.rewards.health import why_unusable
+from nemo_ext.envs.health import why_unusable
 from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.system.coroutines import all_of
 

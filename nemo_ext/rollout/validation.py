@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
-from nemo_ext.envs.rewards.health import first_cause
+from nemo_ext.envs.health import first_cause
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.episode_metrics import EpisodeMetrics
 from nemo_ext.rollout.episode_runner import EpisodeRunner

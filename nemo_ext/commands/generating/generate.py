@@ -20,7 +20,7 @@ from nemo_ext.config.data import Source
 from nemo_ext.config.schema import Recipe
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example
-from nemo_ext.envs.rewards.health import first_cause
+from nemo_ext.envs.health import first_cause
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.inference.interface import Seed
 from nemo_ext.rollout.scored_group import ScoredGroup

@@ -91,7 +91,7 @@ class ToolRunner:
         """
         tool = self._toolbox.find(call.name)
         try:
-            opened: Picture | Footage | None = self._in_thread(picture.open) if picture else None
+            opened: Any = self._in_thread(picture.open) if picture else None
             if tool.name in self._toolbox.user_tool_paths:
                 arguments = tool.name, call.arguments, opened
                 content = self._wait_for(self._user_tools.call(self._deadline, HostedTools.call, *arguments))

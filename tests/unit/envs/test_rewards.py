@@ -10,9 +10,9 @@ from nemo_ext.config.loading import load_recipe
 from nemo_ext.config.run import Faults
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.failures import CodeCall, Failure, Kind
+from nemo_ext.envs.health import RewardHealth
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.builtin import BUILT_IN, answer_format, exact_match
-from nemo_ext.envs.rewards.health import RewardHealth
 from nemo_ext.envs.rewards.pool import Rewards
 from nemo_ext.envs.rewards.scores import Scores
 from nemo_ext.run.setup import open_rewards
