@@ -113,10 +113,11 @@ class EpisodeRunner:
         episodes, except those that are known to be left out, and those on which the agent failed.
         """
         places = [place for place, each in enumerate(episodes) if each.outcome is None and not _met_an_outage(each)]
-        scores = self.rewards.empty_scores()
         if places:
             self._require_rewards_after_agent(example)
             scores = await self._score_with_rewards(example, [episodes[place] for place in places], is_urgent)
+        else:
+            scores = self.rewards.empty_scores()
         if len(places) < len(episodes):
             scores = scores.spread_over(places, len(episodes))
         if self.agents:
