@@ -8,10 +8,13 @@ named changes that --help lists after the tasks.
 The warmed-up starting models and each run's metrics are kept in --out. So the same command resumes after an
 interruption, and only prints the table once everything is trained. Several commands may use that folder at once, and
 then divide the runs between them.
+
+Below the table are the alarms that each run's metrics raise. A healthy run has none.
 """
 
 import argparse
 import fcntl
+import itertools
 import json
 import math
 import shutil
@@ -27,6 +30,7 @@ from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.commands.train import train
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import RunError, Suspended, UserError
+from nemo_ext.run.monitor.alarms.watch import alarms_in
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.runtime.fork_server import fork_early
 from nemo_ext.system.atomic import write_atomically
@@ -154,6 +158,17 @@ def table(settings, out, seeds):
     return "\n".join(lines)
 
 
+def alarm_lines(settings, out, seeds):
+    """Returns a line for each alarm that today's rules raise on a finished run's stored metrics, and then a count."""
+    lines, checked = [], 0
+    for setting, seed in itertools.product(settings, seeds):
+        if ((folder := setting.folder(out, seed)) / "result.json").exists():
+            checked += 1
+            alarms = alarms_in(read_metrics(folder))
+            lines += [f"- `{setting.name}`, seed {seed}: {alarm.name}, {alarm.span}" for alarm in alarms]
+    return [*lines, f"Alarms in {checked} runs: {len(lines)}"]
+
+
 def main():
     """Parses the command line, trains the runs that have no result yet, and prints the table."""
     listing = [f"  {name}: {meaning}" for name, meaning in (TASKS | CHANGES).items()]
@@ -181,7 +196,7 @@ def main():
         parser.exit(2, f"error: {error}\n")
     except (RunError, Suspended) as error:
         parser.exit(1, f"{error}\n")
-    print(table(settings, out, given.seeds))
+    print(table(settings, out, given.seeds), "", *alarm_lines(settings, out, given.seeds), sep="\n")
 
 
 def train_all(settings, out, seeds):

@@ -7,6 +7,8 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -120,17 +122,47 @@ def report(
 
 
 @app.command()
+def rollouts(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run with rollout.save, or a file of its rollouts.")],
+    step: Annotated[int | None, typer.Option(help="Only this step.")] = None,
+    source: Annotated[str | None, typer.Option(help="Only rows of this data source.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Only answers with at least this reward.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="Only answers with at most this reward.")] = None,
+    cut_off: Annotated[
+        bool | None, typer.Option("--cut-off/--not-cut-off", help="Only answers that a limit cut off, or did not.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most answers to print.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to decode with. By default the run's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a run's saved rollouts as text, with their true answers and scores."""
+    require()
+    from nemo_ext.commands.read_rollouts import Selection, as_text, read_rollouts
+
+    answers = islice(read_rollouts(path, Selection(step, source, min_reward, max_reward, cut_off), model), limit)
+    line = None
+    for line in (json.dumps(asdict(each)) for each in answers) if as_json else as_text(answers):
+        print(line)
+    if line is None:
+        print("No saved answer meets those conditions", file=sys.stderr)
+
+
+@app.command()
 def export(
     checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run for its newest.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapters for PEFT, unmerged.")] = False,
     base: Annotated[str | None, typer.Option(help="Where LoRA's base model is, if it has moved.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="Take the run's checkpoint that validated best.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model."""
     require()
+    from nemo_ext.commands.export import find_best_checkpoint
     from nemo_ext.run.checkpoints.export import export_checkpoint
 
-    step = export_checkpoint(checkpoint, folder, adapter=adapter, base=base)
+    step = export_checkpoint(
+        find_best_checkpoint(checkpoint) if best else checkpoint, folder, adapter=adapter, base=base
+    )
     print(f"The {'adapter' if adapter else 'model'} of step {step} is in {folder}")
 
 

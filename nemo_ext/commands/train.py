@@ -32,6 +32,7 @@ from nemo_ext.run.checkpoints.run_folder import (
 )
 from nemo_ext.run.checkpoints.version_1 import read_version_1_batch
 from nemo_ext.run.loop import train_loop
+from nemo_ext.run.monitor.alarms.last_words import ending_with_alarms
 from nemo_ext.run.monitor.metrics import Listener
 from nemo_ext.run.monitor.planned import PlannedStep
 from nemo_ext.run.monitor.progress import progress_bar
@@ -133,7 +134,7 @@ class Training:
         the run is told to stop.
         """
         recipe = self.recipe
-        with stopping.listening(), locked(self.folder):
+        with stopping.listening(), locked(self.folder), ending_with_alarms(self.folder):
             if self._has_finished():
                 return None
             if self._rewards:

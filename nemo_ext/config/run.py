@@ -7,6 +7,15 @@ from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, Posit
 from nemo_ext.config.section import Fraction, Section
 
 FailureReward = Literal["lowest", "skip"] | FiniteFloat
+AlarmName = Literal[
+    "accuracy_collapsed",
+    "entropy_collapsed",
+    "answers_cut_off",
+    "gradient_lost",
+    "rewards_flat",
+    "sampler_gap_growing",
+    "failures_rising",
+]
 
 
 class RunSettings(Section):
@@ -35,7 +44,8 @@ class Checkpoint(Section):
     keep_last: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
     keep_best: bool = True
-    """Whether to also keep the checkpoint with the best validation result."""
+    """Whether to also keep the checkpoint with the best validation result, which `nemo-ext export --best` takes. A step
+    that [validates best](watching.md#the-best-checkpoint) is then saved even between two regular checkpoints."""
     background: bool = True
     """Whether to write checkpoints while training continues, from a copy of the GPUs' state in host memory. `false`
     saves that memory, and makes training wait for each save."""
@@ -71,11 +81,14 @@ class Faults(Section):
 
 
 class Monitoring(Section):
-    """The recipe's `monitor` section: TensorBoard, Weights & Biases, and the snapshots for a run's report.
+    """The recipe's `monitor` section: alarms, TensorBoard, Weights & Biases, and the snapshots for a run's report.
 
     A run records these in addition to `metrics.jsonl`.
     """
 
+    stop_on_alarms: bool | list[AlarmName] = False
+    """Whether an [alarm](watching.md#alarms) stops the run, which saves a checkpoint first and exits with status 1. A
+    list names the alarms that do. The others are only reported."""
     tensorboard: bool = True
     """Whether to write the metrics for TensorBoard, to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
@@ -84,6 +97,8 @@ class Monitoring(Section):
     """The Weights & Biases team that owns `monitor.wandb_project`. The default is your own."""
     wandb_name: str | None = None
     """The run's name in Weights & Biases. The default is the name of the run folder."""
+    wandb_samples: bool = True
+    """Whether Weights & Biases also gets the text of each snapshot's prompts and answers, as the table `samples`."""
     snapshot_every: NonNegativeInt = 10
     """The number of steps between snapshots, which record example answers and the experts' load for the run's report. 0
     turns them off."""

@@ -4,6 +4,7 @@ They are images, trajectories (token sequences with a loss mask), and groups of 
 """
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -242,6 +243,10 @@ class TrajectoryGroup:
     is_external: bool = False
     source: str | None = None  # the data source of the prompt's row, if known
     answer: str | None = None  # the row's true answer, if it has one
+
+    def scores_of(self, index: int) -> dict[str, float]:
+        """Returns one trajectory's score from each reward function that scored it, by the function's name."""
+        return {name: values[index] for name, values in self.scores.items() if math.isfinite(values[index])}
 
     def indices_by_episode(self) -> list[list[int]]:
         """Returns, for each episode (one attempt at the group's prompt), the indices of its token sequences.

@@ -30,6 +30,8 @@ from nemo_ext.rollout.source import Batch, Origin, batch_metrics
 from nemo_ext.run.checkpoints.lock import locked
 from nemo_ext.run.checkpoints.revisions import record_revisions
 from nemo_ext.run.checkpoints.run_folder import record_recipe, require_no_foreign_files
+from nemo_ext.run.monitor.alarms.last_words import ending_with_alarms
+from nemo_ext.run.monitor.alarms.watch import StoppedByAlarm
 from nemo_ext.run.run import open_run
 from nemo_ext.run.setup import (
     check_agent,
@@ -85,6 +87,7 @@ class Learner:
         recipe, folder = self._recipe, self._folder
         with ExitStack() as stack:
             stack.enter_context(locked(folder))
+            stack.enter_context(ending_with_alarms(folder))
             if self._rewards:
                 self._rewards.check()
                 checked_tools(recipe.tools).check()
@@ -148,15 +151,16 @@ class Learner:
 
         Each group is a list of answers that this `Learner` sampled, or of trajectories as dicts or as ART's own
         objects. One step cannot mix the two kinds. The engines then get the new weights, and a checkpoint is saved if
-        one is due.
+        one is due. Raises RunError, after saving, if the step raises an alarm that `monitor.stop_on_alarms` names.
         """
         self._loop.wait()  # or the staleness below would be judged against an outdated step
-        sampled, recorded, failures = [], [], []
+        sampled, recorded, failures, answers = [], [], [], list[Answer]()
         for index, group in enumerate(groups):
             try:
                 if isinstance(group, list | tuple) and group and all(isinstance(each, Answer) for each in group):
                     sampled += self._require_fresh_enough(as_group(group, f"group {index}"))
                     failures += [answer.failure for answer in group if answer.failure]
+                    answers += group
                 else:
                     recorded.append(self._reader.read(_as_plain_data(group), f"group {index}", self._finder))
             except UserError as error:
@@ -169,6 +173,8 @@ class Learner:
             raise UserError("a step takes either answers that this Learner sampled, or recorded groups, but not both")
         origin = Origin.SAMPLED if sampled else Origin.RECORDED
         batch = Batch(sampled or recorded, batch_metrics(sampled or recorded), origin)
+        if answers:
+            batch.metrics["train/reward_failure_rate"] = sum(each.reward is None for each in answers) / len(answers)
         return self._run_then_publish(lambda: self._take_step(batch))
 
     def save(self) -> Path:
@@ -204,7 +210,11 @@ class Learner:
         async def then_publish() -> T:
             try:
                 result = await work()
-            except (UserError, DiskFull):  # the user may correct the mistake or free some space, and go on
+            except (
+                UserError,
+                DiskFull,
+                StoppedByAlarm,
+            ):  # the user may put that right, and go on
                 await self._weights.publish()
                 raise
             await self._weights.publish()
@@ -256,8 +266,7 @@ class Learner:
         return step > checkpoints.saved_step and checkpoints.is_due(step, is_last=step == self._recipe.run.steps)
 
     async def _save(self) -> None:
-        await self._steps.saver.save(self.steps, metrics={})
-        await in_thread(self._run.checkpoints.wait)
+        await self._steps.saver.save_and_wait(self.steps, metrics={})
 
 
 def _as_plain_data(value: Any) -> Any:

@@ -9,7 +9,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 from zipfile import BadZipFile
 
 import numpy as np
@@ -25,7 +25,8 @@ from nemo_ext.data.videos import Frames
 from nemo_ext.system.atomic import write_atomically
 from nemo_ext.system.disk import writing_to
 
-FORMAT_VERSION = 2  # version 1 lacks `videos`, `token_advantages` and `episodes`, so the same code reads it
+FOLDER = "rollouts"
+FORMAT_VERSION: Final = 2  # version 1 lacks `videos`, `token_advantages` and `episodes`, so the same code reads it
 
 _EPISODES: TypeAdapter[list[int] | None] = TypeAdapter(list[NonNegativeInt] | None)
 
@@ -45,6 +46,28 @@ class SavedTrajectory(BaseModel):
     truncated: bool = False
     weights_version: int | None = None  # the version of the weights that sampled the last target
     weight_versions: list[int] | None = None  # the version of the weights that sampled each target
+    scores: dict[str, float] = {}  # by reward function; only for people to read
+
+
+class SavedGroup(BaseModel):
+    """The JSON schema of a line of saved rollouts, apart from an agent's `episodes`."""
+
+    format_version: Literal[1, 2]
+    sample: str  # the id of the prompt's row
+    source: str | None = None
+    true_answer: str | None = None
+    trajectories: list[SavedTrajectory]
+
+
+def rollout_file(run: Path, step: int) -> Path:
+    """Returns the path at which a run saves the rollouts of a step."""
+    return run / FOLDER / f"step-{step:06}.jsonl"
+
+
+def rollout_files(folder: Path) -> dict[int, Path]:
+    """Returns the files in a folder of saved rollouts, by step and earliest first."""
+    found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.jsonl")}
+    return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
 
 
 def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
@@ -58,13 +81,20 @@ def save_rollouts(path: Path, groups: Sequence[TrajectoryGroup]) -> None:
     for group in groups:
         assert group.advantages is not None
         rows = zip(group.trajectories, group.rewards, group.advantages, strict=True)
-        trajectories = [_saved(*row, path.parent).model_dump() for row in rows]
-        record = {"format_version": FORMAT_VERSION, "sample": group.sample_id, "trajectories": trajectories}
+        record = SavedGroup(
+            format_version=FORMAT_VERSION,
+            sample=group.sample_id,
+            source=group.source,
+            true_answer=group.answer,
+            trajectories=[_saved(*row, group.scores_of(index), path.parent) for index, row in enumerate(rows)],
+        ).model_dump()
         lines.append(json.dumps(record | {"episodes": group.episodes} if group.episodes else record))
     write_atomically(path, "\n".join(lines) + "\n")
 
 
-def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder: Path) -> SavedTrajectory:
+def _saved(
+    trajectory: Trajectory, reward: float, advantage: np.ndarray, scores: dict[str, float], folder: Path
+) -> SavedTrajectory:
     """Converts a trajectory to its JSON form in a file of saved rollouts, and writes its images and videos under
     `folder`.
     """
@@ -74,6 +104,7 @@ def _saved(trajectory: Trajectory, reward: float, advantage: np.ndarray, folder:
         np.save(routes, trajectory.routes)
     return SavedTrajectory(
         reward=reward,
+        scores=scores,
         advantage=advantage.mean(),
         token_advantages=advantage.tolist() if advantage.ndim else None,
         token_ids=trajectory.token_ids.tolist(),

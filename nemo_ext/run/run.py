@@ -10,6 +10,7 @@ from nemo_ext.config.rollout import Rollout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.rollout.agreement import GapCheck
 from nemo_ext.run.checkpoints.manager import CheckpointManager
+from nemo_ext.run.monitor.alarms.watch import RunAlarms
 from nemo_ext.run.monitor.dashboards import dashboards
 from nemo_ext.run.monitor.metrics import Listener, Monitor
 from nemo_ext.run.monitor.snapshots import Snapshots
@@ -26,6 +27,7 @@ class Run:
     trainer: TrainerStatus
     checkpoints: CheckpointManager
     monitor: Monitor  # collects and writes each step's metrics
+    alarms: RunAlarms  # watches those metrics for signs that the run has gone wrong
     snapshots: Snapshots  # stores sample answers for the report
     gap_check: GapCheck  # compares the sampler's log-probs with the trainer's, once
     resumed_step: int | None  # the step of the checkpoint that was loaded, or None if the run starts afresh
@@ -48,7 +50,7 @@ def open_run(
     """Opens the recipe's run folder for the `with` block, and loads its newest checkpoint, if any, into the trainer.
 
     A checkpoint must have been written with the same `identity`, the settings that may not change at a resume: see
-    `run_identity`. Metrics and sample answers of steps after the checkpoint are deleted. `rows` is the number of rows
+    `run_identity`. Metrics, alarms and samples of steps after the checkpoint are deleted. `rows` is the number of rows
     in the training data, if the run reads any. Each of the `listeners` is called with every step's metrics.
     """
     folder, trainer = Path(recipe.run.dir).expanduser(), workers.trainer
@@ -57,7 +59,10 @@ def open_run(
     with checkpoints, dashboards(folder, recipe) as boards:
         monitor = Monitor(folder, workers.layout.ranks, [*boards, *listeners])
         monitor.rewind(step)
+        alarms = RunAlarms(folder, recipe.monitor.stop_on_alarms, step)
         snapshots = Snapshots(folder, recipe.monitor, recipe.run.steps, workers.model.chat.tokenizer)
         snapshots.rewind(step)
         gap_check = GapCheck(recipe.rollout.max_logprob_gap, recipe.model.dtype)
-        yield Run(folder, recipe.rollout, trainer, checkpoints, monitor, snapshots, gap_check, step, source_state)
+        yield Run(
+            folder, recipe.rollout, trainer, checkpoints, monitor, alarms, snapshots, gap_check, step, source_state
+        )

@@ -5,15 +5,16 @@ and in their `WeightSync`, which gives the trainer its GPUs and the engines new 
 """
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from nemo_ext.core.errors import UserError
+from nemo_ext.core.errors import Suspended, UserError
 from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.agreement import staleness_metrics, unify_prompt_routes
-from nemo_ext.rollout.saved_rollouts import save_rollouts
+from nemo_ext.rollout.saved_rollouts import rollout_file, save_rollouts
 from nemo_ext.rollout.source import Batch, Metrics, Origin, Source
 from nemo_ext.run.checkpoints.saver import Saver
+from nemo_ext.run.monitor.alarms.watch import Alarm, StoppedByAlarm
 from nemo_ext.run.run import Run
 from nemo_ext.system.coroutines import in_thread
 from nemo_ext.trainer.trainer import Trainer
@@ -71,20 +72,40 @@ class Steps:
         """Runs the end of a step: sends the weights to the engines, validates, writes metrics and saves a checkpoint.
 
         Validation and saving happen only if they are due. Step 0, which measures the starting model, has only these
-        phases.
+        phases. Raises StoppedByAlarm if the metrics raise an alarm that the recipe stops on.
         """
-        async with self.saver.saving_if_due(step, metrics, self.is_last(step)):
-            await self.weights.publish()
-            if self.held_out and (step % self.validate_every == 0 or self.is_last(step)):
-                async with self._phase_that_saves_on_user_error("validation"):
-                    metrics |= await self.source.validate(self.held_out)
-            metrics |= await in_thread(self.run.trainer.peak_memory)
-            self.run.monitor.finish_step(step)
+        stopping: list[Alarm] = []
+        try:
+            async with self.saver.saving_if_due(step, metrics, self.is_last(step)):
+                await self.weights.publish()
+                if self.held_out and (step % self.validate_every == 0 or self.is_last(step)):
+                    async with self._phase_that_saves_on_user_error("validation"):
+                        metrics |= await self.source.validate(self.held_out)
+                    metrics["validation/rows"] = len(self.held_out)
+                    await self.saver.begin_if_best(step, metrics)
+                metrics |= await in_thread(self.run.trainer.peak_memory)
+                self.run.monitor.finish_step(step)
+                stopping = self.run.alarms.check(step, metrics)
+        except Suspended:
+            if not stopping:  # the alarm comes first, or Slurm would requeue the job and it would train on
+                raise
+        if stopping:
+            await self._stop_for(stopping, step, metrics)
 
     @property
     def saver(self) -> Saver:
         """The object that saves this run's checkpoints."""
         return Saver(self.run.checkpoints, self.weights, self.source, self.run.monitor.timed)
+
+    async def _stop_for(self, alarms: Sequence[Alarm], step: int, metrics: Metrics) -> None:
+        """Saves a checkpoint of the step that raised these alarms, and then raises StoppedByAlarm."""
+        with suppress(Suspended):
+            await self.saver.save_and_wait(step, metrics)
+        names = " and ".join(alarm.name for alarm in alarms)
+        raise StoppedByAlarm(
+            f"stopped by the alarm {names}, after saving step {step} (see monitor.stop_on_alarms). The same command "
+            "goes on from there; to go on from an earlier checkpoint, move the later ones away"
+        )
 
     def _update_weights(self, step: int, batch: Batch, trainer: Trainer) -> Metrics:
         """Splits the batch into mini-batches, makes an optimizer update on each, and returns the trainer's metrics."""
@@ -102,7 +123,7 @@ class Steps:
         if self.run.rollout.replay_routes:  # before they are saved, so that a replay trains on the same routes
             batch.metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, batch.groups))
         if self.run.rollout.save:
-            save_rollouts(self.run.folder / "rollouts" / f"step-{step:06}.jsonl", batch.groups)
+            save_rollouts(rollout_file(self.run.folder, step), batch.groups)
 
     @asynccontextmanager
     async def _phase_that_saves_on_user_error(self, phase: str) -> AsyncIterator[None]:

@@ -23,6 +23,7 @@ from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.checkpoints.export import export_checkpoint
 from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.store import list_checkpoints, step_of
+from nemo_ext.run.monitor.alarms.watch import read_alarms
 from nemo_ext.run.monitor.metrics import read_metrics
 from nemo_ext.trainer.divergence import DivergenceTracker
 from tests.released.runs import COMMON
@@ -39,6 +40,10 @@ def varied(response):
 
 def flat_on_odd_rows(response, row):
     return 0 if int(row["images"][0][0]) % 2 else zlib.crc32(response.encode())
+
+def collapsing(response):
+    with open("run/metrics.jsonl") as lines:  # which has a line for each finished step, from 0
+        return zlib.crc32(response.encode()) % 8 > 0 and len(lines.readlines()) < 5
 
 def signed(response):
     return 2 * varied(response) - 1
@@ -417,3 +422,21 @@ def test_entropy_is_reported_over_all_sampled_tokens_and_not_only_those_with_a_g
     logprobs = [each.sampler_logprobs for index in range(len(groups)) for each in groups.group(index).trajectories]
     assert line["train/varied_groups"] < 1
     assert line["train/approx_entropy"] == pytest.approx(-np.concatenate(logprobs).mean())
+
+
+def test_a_run_that_collapses_says_so_stops_resumes_and_keeps_its_best(folder):
+    settings = "rewards=[mine.py:collapsing] run.steps=10 algorithm.prompts_per_step=6 validation.every=3 "
+    settings += "checkpoint.every=50 checkpoint.keep_last=1 checkpoint.keep_best=true "
+    settings += "monitor.stop_on_alarms=[rewards_flat]"
+    output = train(folder, *settings.split(), status=1)
+    alarms = read_alarms(folder / "run")
+    assert {alarm.name for alarm in alarms} == {"accuracy_collapsed", "gradient_lost", "rewards_flat"}
+    assert all(5 <= alarm.step < 10 and output.count(f"ALARM {alarm.name}") == 1 for alarm in alarms)
+    assert "error: stopped by the alarm rewards_flat, after saving step 9" in output and saved_steps(folder) == [3, 9]
+
+    output = train(folder, *settings.split())
+    assert "ALARM" not in output and read_alarms(folder / "run") == alarms and saved_steps(folder) == [3, 10]
+    assert re.search(
+        r"The trained model is in.*has gone wrong.*rewards_flat, since step 9.*of step 3\.\s*$", output, re.S
+    )
+    assert "model of step 3" in quick_nemo_ext("export", "--best", "run", "best", cwd=folder)

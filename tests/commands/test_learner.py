@@ -57,6 +57,24 @@ def test_a_loop_of_the_users_own_samples_scores_steps_saves_and_resumes_exactly(
     assert all(step["train/grad_norm"] > 0 and step["train/token_mult_prob_error"] < 1.0001 for step in steps)
 
 
+def with_flat_rewards(model_dir):
+    settings = (f"model.path={model_dir}", *SETTINGS, "monitor.stop_on_alarms=[rewards_flat]")
+    with Learner("tiny-grpo", *settings, generate=True) as learner:
+        with pytest.raises(RunError, match="rewards_flat, after saving step 5"):
+            for _ in range(6):
+                (group,) = learner.sample(rows()[:1])
+                for answer in group:
+                    answer.reward = 0.1
+                learner.step([group])
+        assert verified_state(Path("run/checkpoints/step-000005")).step == learner.steps
+        assert learner.sample(rows()[:1])  # the engines have their GPUs back
+
+
+def test_a_loop_of_the_users_own_has_alarms(model_dir, tmp_path):
+    output = run_program(with_flat_rewards, model_dir, cwd=tmp_path)
+    assert re.search("ALARM rewards_flat at step 5.*This run has gone wrong", output, re.S)
+
+
 def on_a_disk_that_fills(model_dir, disk):
     def step():
         groups = learner.sample(rows())

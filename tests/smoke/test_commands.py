@@ -36,7 +36,7 @@ def recipe(model_dir, rows):
 def run(recipe, tmp_path_factory):
     """The folder of a run of two steps, which a new interpreter has trained as it would for a user."""
     folder = tmp_path_factory.mktemp("train")
-    nemo_ext("train", *recipe, "run.dir=run", "run.steps=2", cwd=folder, fresh=True)
+    nemo_ext("train", *recipe, "run.dir=run", "run.steps=2", "rollout.save=true", cwd=folder, fresh=True)
     return folder / "run"
 
 
@@ -60,9 +60,15 @@ def test_export(run, tmp_path):
     assert_same_weights(weights_in(tmp_path / "out"), weights_in(run / "hf"))
 
 
+def test_rollouts(run, tmp_path):
+    output = nemo_ext("rollouts", run, "--step", 2, "--limit", 3, cwd=tmp_path)
+    assert output.count("--- True answer: 1") == 2 and len(re.findall(r"--- Reward \S+ \(arbitrary", output)) == 3
+
+
 def test_report(run, tmp_path):
     nemo_ext("report", run, "--out", "page.html", cwd=tmp_path)
-    assert "Expert load" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "Expert load" in page and "Held-out rows at step 2" in page and "<b>True answer:</b> 1" in page
 
 
 def test_eval(run, recipe, tmp_path):

@@ -159,6 +159,7 @@ class PretendRun:
     """A fake `Run`, which is also its own checkpoint manager and monitor, and keeps their output in the `World`."""
 
     snapshots = SimpleNamespace(take=lambda *_: None)
+    alarms = SimpleNamespace(check=lambda *_: [])
     timed = nullcontext
 
     def __init__(self, world, recipe):
@@ -193,6 +194,9 @@ class PretendRun:
 
     def is_due(self, step, is_last):
         return step > 0 and step % self._world.save_every == 0
+
+    def is_due_as_best(self, step, metrics):
+        return False
 
     def begin(self, trainer, step):
         self._begun = step

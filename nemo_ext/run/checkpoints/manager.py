@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import math
 import os
 import time
 from functools import partial
@@ -17,12 +16,14 @@ from nemo_ext.config.model import Model
 from nemo_ext.config.run import Checkpoint
 from nemo_ext.core.errors import DiskFull, RunError, Suspended, UserError
 from nemo_ext.data.rows import BadRow
+from nemo_ext.run.checkpoints.best import BestSaves, validation_score
 from nemo_ext.run.checkpoints.integrity import verified_state
 from nemo_ext.run.checkpoints.run_folder import finished_at, rename_old_exports
 from nemo_ext.run.checkpoints.store import (
     ARRAYS_FILE,
     TENSORS,
     State,
+    intact_states,
     list_checkpoints,
     prune,
     step_of,
@@ -104,7 +105,8 @@ class CheckpointManager:
         self.saved_step = 0  # the step of the newest checkpoint that is known to be on disk
         self._has_unpruned = False  # whether a checkpoint was saved or loaded since old ones were last deleted
         self._writing: PendingCheckpoint | None = None
-        self._begun_at = 0.0
+        self._copying_seconds = 0.0  # how long `begin` took for the latest save
+        self.best_saves = BestSaves()
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +136,8 @@ class CheckpointManager:
             log.warning("The data has changed since the run stopped at a bad row, and is taken to be mended")
         trainer.load(folder / TENSORS, state.step)
         self.saved_step, self._has_unpruned = state.step, True
+        for stored in intact_states(self._run).values():
+            self.best_saves.record(stored.score)
         parts = {name: dict(values) for name, values in state.parts.items()}
         for key, array in load_file(folder / ARRAYS_FILE).items():
             part, _, name = key.partition("/")
@@ -164,16 +168,24 @@ class CheckpointManager:
     def is_due(self, step: int, is_last: bool = False) -> bool:
         """Returns whether a checkpoint should be saved at this step.
 
-        One is due whenever the run has been told to stop. Unless `checkpoint.every` is 0, one is also due at that
-        interval and at the last step. The save at an interval is skipped if the latest gradient was not finite, since
-        the weights may be broken.
+        One is due whenever the run has been told to stop, or if this step's save has begun. Unless `checkpoint.every`
+        is 0, one is also due at that interval and at the last step. The save at an interval is skipped if the latest
+        gradient was not finite, since the weights may be broken.
         """
         every = self._settings.every
-        if stopping.is_requested():
+        if stopping.is_requested() or self.has_begun(step):
             return True
         if not (step and every):
             return False
         return is_last or (step % every == 0 and not self._divergence.consecutive_skips)
+
+    def is_due_as_best(self, step: int, metrics: dict[str, float]) -> bool:
+        """Returns whether a step that is not being saved anyway should be, because its validation is the best yet."""
+        if not (step and self._settings.every and self._settings.keep_best):
+            return False
+        if self.has_begun(step) or self._divergence.consecutive_skips:
+            return False
+        return self.best_saves.is_due(step, validation_score(metrics))
 
     def has_begun(self, step: int) -> bool:
         """Returns whether `begin` has started a checkpoint of this step that has not been waited for yet."""
@@ -188,8 +200,9 @@ class CheckpointManager:
             return
         self.wait()
         self._prune_if_safe()
-        self._begun_at = time.perf_counter()
+        start = time.perf_counter()
         self._writing = PendingCheckpoint(self._run, step, trainer, self._settings.background)
+        self._copying_seconds = time.perf_counter() - start
 
     def wait(self) -> None:
         """Waits until the checkpoint that is being written is on disk, and raises its error if the save has failed.
@@ -272,35 +285,25 @@ class CheckpointManager:
                     parts[name][key] = copy.deepcopy(value)  # training continues while the state is written
         state = State(
             step=step,
-            score=_score(metrics),
+            score=validation_score(metrics),
             identity=self._identity,
             parts=parts,
             base=self._model.path,
             expert_layout=self._model.expert_layout,
         )
+        self.best_saves.record(state.score)
+        # The time between `begin` and now went to the refit and to validation, so it is not counted as the save's.
+        announce = partial(self._announce, step, time.perf_counter() - self._copying_seconds)
         assert self._writing
-        self._writing.complete(
-            state, save(arrays), partial(self._rename_old_exports, step), partial(self._announce, step)
-        )
+        self._writing.complete(state, save(arrays), partial(self._rename_old_exports, step), announce)
 
     def _rename_old_exports(self, step: int) -> None:
         """Renames the exported models of a run that had finished, since it now has a later checkpoint."""
         if finished_at(self._run) is not None:  # otherwise any export there was made by a Learner's user
             rename_old_exports(self._run, step)
 
-    def _announce(self, step: int) -> None:
+    def _announce(self, step: int, start: float) -> None:
         """Logs a finished save, and touches the file that tells the Slurm job script that the run has made progress."""
-        log.info("Saved step %d in %.1f s", step, time.perf_counter() - self._begun_at)
+        log.info("Saved step %d in %.1f s", step, time.perf_counter() - start)
         if step > 0 and (marker := os.environ.get(SAVED_FILE_VARIABLE)):
             Path(marker).touch()
-
-
-def _score(metrics: dict[str, float]) -> float | None:
-    """Returns the validation score by which the best checkpoint is chosen, or None if the step has no finite one.
-
-    Higher is better. The score is the accuracy, or else the first reward's score, or else the negative loss.
-    """
-    score = metrics.get(
-        "validation/accuracy", metrics.get("validation/score", -metrics.get("validation/loss", math.nan))
-    )
-    return score if math.isfinite(score) else None

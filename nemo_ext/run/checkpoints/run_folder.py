@@ -37,6 +37,7 @@ def require_no_foreign_files(run: Path) -> None:
         for pattern in (
             _FINISHED,
             "adapter",
+            "alarms.jsonl",
             "snapshots/step-*",
             "snapshots/validation-*",
             "rollouts/step-*",

@@ -36,6 +36,23 @@ class Saver:
         if self.checkpoints.is_due(step, is_last):  # a request to stop may have come during the block
             await self.save(step, metrics, is_last)
 
+    async def begin_if_best(self, step: int, metrics: Metrics) -> None:
+        """Begins a checkpoint of a step that has just validated best. Call it in the block of `saving_if_due`.
+
+        Engines that share the trainer's GPUs have to give them up again for that, so it costs a second refit.
+        """
+        if self.checkpoints.is_due_as_best(step, metrics):
+            with self.checkpoints.best_saves.timed():
+                await self._copy_tensors(step)
+                await self.weights.publish()
+
+    async def save_and_wait(self, step: int, metrics: Metrics) -> None:
+        """Returns once a checkpoint of this finished step is on disk, saving one unless that has been done."""
+        await in_thread(self.checkpoints.wait)
+        if step > self.checkpoints.saved_step:
+            await self.save(step, metrics)
+            await in_thread(self.checkpoints.wait)
+
     async def save(self, step: int, metrics: Metrics, is_last: bool = False) -> None:
         """Saves a checkpoint of this step, whether or not one is due. It may still be being written on return."""
         await self._copy_tensors(step)

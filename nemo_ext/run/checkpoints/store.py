@@ -114,10 +114,10 @@ def write_state_and_checksums(folder: Path, state: State, hashes: dict[Path, str
     write_checksums(folder, hashes)
 
 
-def prune(run: Path, settings: Checkpoint) -> None:
-    """Deletes a run's checkpoints, except for the newest `keep_last` and, with `keep_best`, the best in validation.
+def intact_states(run: Path) -> dict[Path, State]:
+    """Returns the state of each of a run's checkpoints, oldest first.
 
-    A checkpoint whose file sizes or state show damage is not deleted, and does not count as one of those that are kept.
+    A checkpoint whose file sizes or state show damage is left out, with a warning.
     """
     states = {}
     for path in list_checkpoints(run):
@@ -126,9 +126,23 @@ def prune(run: Path, settings: Checkpoint) -> None:
             states[path] = State.read(path)
         except UserError as error:
             log.warning("%s. That checkpoint is passed over, and can be deleted", error)
-    kept = set(list(states)[-settings.keep_last :])
+    return states
+
+
+def best_of(states: dict[Path, State]) -> Path | None:
+    """Returns the checkpoint with the best validation score, the latest if they tie, or None if none was validated."""
     scores = {path: state.score for path, state in states.items() if state.score is not None}
-    if settings.keep_best and scores:
-        kept.add(max(reversed(scores), key=scores.__getitem__))
+    return max(reversed(scores), key=scores.__getitem__, default=None)
+
+
+def prune(run: Path, settings: Checkpoint) -> None:
+    """Deletes a run's checkpoints, except for the newest `keep_last` and, with `keep_best`, the best in validation.
+
+    A damaged checkpoint is not deleted, and does not count as one of those that are kept.
+    """
+    states = intact_states(run)
+    kept = set(list(states)[-settings.keep_last :])
+    if settings.keep_best and (best := best_of(states)):
+        kept.add(best)
     for path in states.keys() - kept:
         remove(path)

@@ -21,19 +21,23 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
-    """A line chart of several curves on shared axes. Each tick is a pixel position and its label."""
+    """A line chart of several curves on shared axes. Each tick and mark is a pixel position and its label."""
 
     title: str
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    marks: list[tuple[float, str]]  # vertical lines, such as alarms
 
 
-def line_chart(title: str, series: dict[str, Sequence[tuple[float, float]]]) -> Chart:
-    """Lays out a line chart. `series` maps each curve's name to its (step, value) pairs."""
+def line_chart(
+    title: str, series: dict[str, Sequence[tuple[float, float]]], marks: Sequence[tuple[int, str]] = ()
+) -> Chart:
+    """Lays out a line chart. `series` maps each curve's name to its (step, value) pairs, and `marks` label steps."""
     downsampled = {name: _downsampled(np.array(points, float)) for name, points in series.items()}
     steps, values = np.concatenate(list(downsampled.values())).T
-    x_ticks, y_ticks = _ticks(min(steps.min(), 0), steps.max(), least=1), _ticks(min(values.min(), 0), values.max())
+    x_ticks = _ticks(min(steps.min(), 0), max([steps.max(), *(step for step, _ in marks)]), least=1)
+    y_ticks = _ticks(min(values.min(), 0), values.max())
 
     def x(step: float) -> float:
         return round(float(np.interp(step, [x_ticks[0], x_ticks[-1]], [0, WIDTH])), 1)
@@ -44,7 +48,8 @@ def line_chart(title: str, series: dict[str, Sequence[tuple[float, float]]]) -> 
     curves = [
         Curve(name, [(x(a), y(b)) for a, b in points], series[name][-1][1]) for name, points in downsampled.items()
     ]
-    return Chart(title, curves, [(x(at), f"{at:g}") for at in x_ticks], [(y(at), f"{at:.4g}") for at in y_ticks])
+    across, up = [(x(at), f"{at:g}") for at in x_ticks], [(y(at), f"{at:.4g}") for at in y_ticks]
+    return Chart(title, curves, across, up, [(x(step), label) for step, label in marks])
 
 
 def _downsampled(points: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from nemo_ext.config.keys import KEYS
 from nemo_ext.config.yaml_text import parse_yaml
 from nemo_ext.run.checkpoints.run_folder import recorded_recipe
 from nemo_ext.run.monitor import charts
-from nemo_ext.run.monitor.metrics import read_metrics
-from nemo_ext.run.monitor.snapshot_format import VALIDATION, Group, ValidationSnapshot, read_snapshot, snapshot_files
+from nemo_ext.run.monitor.metrics import points_of, read_metrics
+from nemo_ext.run.monitor.snapshot_format import Group, ValidationSnapshot, last_validation
 
 # Each chart's title, and the metric that it shows.
 _CHARTS = {
@@ -25,6 +25,8 @@ _CHARTS = {
     "KL to the teacher": "train/teacher_kl",
     "Pairs ranked rightly": "train/preference_accuracy",
     "Entropy": "train/approx_entropy",
+    "Share of groups whose rewards vary": "train/varied_groups",
+    "Share of answers that were cut off": "train/truncation_rate",
     "Sampler-trainer gap": "train/logprob_gap",
     "Staleness, in steps": "train/staleness",
     "Gradient norm": "train/grad_norm",
@@ -52,7 +54,7 @@ class Row:
 def compare(runs: Sequence[Path]) -> dict[str, Any]:
     """Reads several run folders, and returns the template variables for the HTML page that compares them."""
     names, metrics = _names(runs), [read_metrics(run) for run in runs]
-    snapshots = [_last_validation(run) for run in runs]
+    snapshots = [last_validation(run) for run in runs]
     series = ((title, _series(names, metrics, key)) for title, key in _CHARTS.items())
     return {
         "name": " / ".join(names),
@@ -123,13 +125,8 @@ def _names(runs: Sequence[Path]) -> list[str]:
 
 def _series(names: list[str], metrics: list[list[dict[str, float]]], key: str) -> dict[str, Any]:
     """Returns one metric's (step, value) pairs by run name, for the runs that recorded it."""
-    points = ([(line["step"], line[key]) for line in lines if line.get(key) is not None] for lines in metrics)
+    points = (points_of(lines, key) for lines in metrics)
     return {name: own for name, own in zip(names, points, strict=True) if own}
-
-
-def _last_validation(run: Path) -> ValidationSnapshot | None:
-    paths = list(snapshot_files(run, VALIDATION).values())
-    return read_snapshot(paths[-1], ValidationSnapshot) if paths else None
 
 
 def _common_rows(snapshots: Sequence[ValidationSnapshot | None]) -> list[Row]:

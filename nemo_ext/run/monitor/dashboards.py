@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nemo_ext.config.schema import Recipe
 from nemo_ext.run.monitor.metrics import Listener
+from nemo_ext.run.monitor.sample_table import COLUMNS, sample_rows
 from nemo_ext.system.atomic import write_atomically
 
 log = logging.getLogger(__name__)
@@ -89,6 +90,17 @@ def _tensorboard(run: Path, first_step: int) -> Iterator[Listener]:
 def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
     import wandb
 
+    def write(step: int, metrics: dict[str, float]) -> None:
+        nonlocal sends_samples
+        session.log(metrics | {"step": step})
+        try:  # a table is staged on disk and uploaded as a file, which can fail where the metrics do not
+            if sends_samples and (rows := sample_rows(run, step)):
+                session.log({"samples": wandb.Table(columns=[*COLUMNS], data=rows), "step": step})
+        except Exception as error:
+            sends_samples = False
+            log.warning("Weights & Biases gets no more samples, but still gets the metrics: %r", error)
+
+    sends_samples = recipe.monitor.wandb_samples
     identity = run / "wandb-id"  # stored, so that a requeued job continues the same curves
     if not identity.exists():
         write_atomically(identity, uuid.uuid4().hex)
@@ -103,4 +115,4 @@ def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
         settings=wandb.Settings(console="off", silent=True),
     ) as session:
         session.define_metric("*", step_metric="step")  # wandb's own step counter cannot go back after a restart
-        yield lambda step, metrics: session.log(metrics | {"step": step})
+        yield write

@@ -28,6 +28,11 @@ def read_metrics(run: Path) -> list[dict[str, float]]:
         raise UserError(f"{run / METRICS_FILE} has a damaged line: {error.doc:.80}") from None
 
 
+def points_of(lines: Sequence[dict[str, float]], name: str) -> list[tuple[float, float]]:
+    """Returns one metric's (step, value) pairs, for the steps at which it has a finite value."""
+    return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+
+
 class Monitor:
     """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to callbacks."""
 

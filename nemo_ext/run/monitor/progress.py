@@ -16,18 +16,22 @@ _SHOWN = {"train/reward": "reward", "train/loss": "loss", "validation/accuracy":
 def progress_bar(label: str, steps: int) -> Iterator[Listener]:
     """Yields a callback that takes each step's metrics, and shows the progress of a run of `steps` steps.
 
-    The time left is estimated from the mean duration of the last 20 steps.
+    The time left is estimated from the mean duration of the last 20 steps. A value that the latest step did not
+    measure, such as the accuracy between two validations, is shown with the step that did.
     """
     console = get_console()
     columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-    latest: dict[str, float] = {}
+    latest: dict[str, tuple[int, float]] = {}  # each metric's last step and value
     durations: list[float] = []
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=steps)
 
         def show(step: int, metrics: dict[str, float]) -> None:
-            latest.update(metrics)
-            words = [f"{word} {latest[name]:.3f}" for name, word in _SHOWN.items() if name in latest]
+            latest.update({name: (step, metrics[name]) for name in _SHOWN if name in metrics})
+            words = []
+            for name in (name for name in _SHOWN if name in latest):
+                measured_at, value = latest[name]
+                words.append(f"{_SHOWN[name]} {value:.3f}" + ("" if measured_at == step else f" (step {measured_at})"))
             if step:
                 durations[:] = [*durations[-19:], metrics["timing/train/total_step_time"]]
                 words.append(f"{timedelta(seconds=round((steps - step) * sum(durations) / len(durations)))} left")

@@ -1,5 +1,6 @@
 """Writes a self-contained HTML report on one run, or a comparison of several. The runs need not have finished."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,18 +12,26 @@ import numpy as np
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.run.monitor import charts
+from nemo_ext.run.monitor.alarms.watch import read_alarms
 from nemo_ext.run.monitor.comparison import compare
-from nemo_ext.run.monitor.metrics import METRICS_FILE, read_metrics
+from nemo_ext.run.monitor.metrics import METRICS_FILE, points_of, read_metrics
 from nemo_ext.run.monitor.planned import PlannedStep
-from nemo_ext.run.monitor.snapshot_format import Snapshot, read_snapshot, snapshot_files
+from nemo_ext.run.monitor.sample_filters import SampleFilters
+from nemo_ext.run.monitor.snapshot_format import Snapshot, last_validation, read_snapshot, snapshot_files
 from nemo_ext.system.atomic import write_atomically
 
 # Each chart's title, and a regular expression for its metrics. The expression's first group names the curve.
 _CHARTS = {
     "Reward": r"train/(reward(?:/.*)?)",
+    "Accuracy on training rows": r"train/(answer_accuracy)",
     "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
     "Reward on held-out rows": r"validation/(reward(?:/.*)?)",
     "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
+    "Share of answers that failed by the policy's fault": r"reward/(policy_failure_rate(?:/.*)?)",
+    "Share of groups whose rewards vary": r"train/(varied_groups)",
+    "Share of answers that were cut off": r"train/(truncation_rate)",
+    "KL to the starting model": r"train/(kl_penalty)",
+    "Share of tokens without a gradient": r"train/(clip_fraction|outside_trust_region)",
     "KL to the teacher": r"train/(teacher_kl|teacher_top_k_kl)",
     "Pairs ranked rightly": r"(train/preference_accuracy|validation/preference_accuracy)",
     "Entropy": r"train/(approx_entropy)",
@@ -31,6 +40,7 @@ _CHARTS = {
     "Share of the engines' slots in use": r"performance/(engine_fill)",
     "Loss": r"(train/loss|validation/loss)",
     "Gradient norm": r"train/(grad_norm)",
+    "Skipped updates": r"train/(skipped_updates)",
     "Sampled tokens in an answer": r"train/(answer_tokens)",
     "The agent's failures": r"train/agent/(errors|hangs|refused_requests)",
     "Tool calls": r"train/tools/(.*)/calls",
@@ -49,18 +59,24 @@ def write_report(run: Path, out: Path | None = None) -> Path:
     Raises UserError rather than overwrite a file that is not a report.
     """
     out = _checked_output([run], out or run / "report.html")
-    lines, snapshots = read_metrics(run), _snapshots(run)
+    lines, snapshots, held_out, alarms = read_metrics(run), _snapshots(run), last_validation(run), read_alarms(run)
+    marks = [(alarm.step, f"{alarm.name} at step {alarm.step}") for alarm in alarms]
+    groups = [group for each in snapshots for group in each.groups] + list(held_out.rows.values() if held_out else ())
     _write_page(
         "report.html.jinja",
         out,
         name=run.resolve().name,
         names=None,
         steps=lines[-1]["step"] if lines else 0,
-        charts=[charts.line_chart(title, found) for title, name in _CHARTS.items() if (found := _series(lines, name))],
+        alarms=alarms,
+        charts=_charts(lines, _CHARTS, marks),
+        other_charts=_charts(lines, _other_charts(lines), marks),
         phases=_phases([line for line in lines if line["step"]]),
         planned=PlannedStep.read(run),
         load=_relative_load(snapshots[0]) if snapshots else [],
         snapshots=snapshots,
+        held_out=held_out,
+        samples=SampleFilters(groups),
     )
     return out
 
@@ -99,13 +115,33 @@ def _write_page(template: str, out: Path, **variables: Any) -> None:
     write_atomically(out, page)
 
 
-def _series(lines: list[dict[str, float]], pattern: str) -> dict:
+def _charts(
+    lines: list[dict[str, float]], patterns: dict[str, str], marks: list[tuple[int, str]]
+) -> list[charts.Chart]:
+    """Lays out a chart for each title and regular expression that matches any of the run's metrics."""
+    names = list(dict.fromkeys(itertools.chain.from_iterable(lines)))
+    found = ((title, _series(lines, names, pattern)) for title, pattern in patterns.items())
+    return [charts.line_chart(title, series, marks) for title, series in found if series]
+
+
+def _other_charts(lines: list[dict[str, float]]) -> dict[str, str]:
+    """Returns titles and regular expressions for the metrics that the main charts leave out, users' own included.
+
+    Metrics whose names differ only after their second part, such as those by source, share a chart.
+    """
+    by_title: dict[str, list[str]] = {}
+    for name in sorted(set().union(*lines) - {"step"}):
+        if not any(re.fullmatch(pattern, name) for pattern in _CHARTS.values()):
+            by_title.setdefault("/".join(name.split("/")[:2]), []).append(re.escape(name))
+    return {title: f"({'|'.join(own)})" for title, own in by_title.items()}
+
+
+def _series(lines: list[dict[str, float]], names: list[str], pattern: str) -> dict:
     """Returns the (step, value) pairs of each metric whose name matches a chart's regular expression, by curve name."""
     series: dict[str, list[tuple[float, float]]] = {}
-    for line in lines:
-        for key, value in line.items():
-            if value is not None and (match := re.fullmatch(pattern, key)):
-                series.setdefault(match[1], []).append((line["step"], value))
+    for name in names:
+        if (match := re.fullmatch(pattern, name)) and (points := points_of(lines, name)):
+            series[match[1]] = points
     # A total that has only one part equals that part, so the same curve would be drawn twice.
     return dict(list(series.items())[:1]) if len(series) == 2 and _is_total_and_only_part(series) else series
 

@@ -29,6 +29,7 @@ class Answer(BaseModel):
     reward: float | None
     advantage: float | None  # the mean over its tokens
     truncated: bool
+    scores: dict[str, float] = {}  # by reward function; earlier releases did not record them
 
 
 class Group(BaseModel):
@@ -38,6 +39,8 @@ class Group(BaseModel):
     size: int  # how many answers the group had, including those that are not shown
     prompt: list[TextSpan]  # empty if the answers' prompts differ, in which case each answer includes its own
     answers: list[Answer]
+    source: str | None = None  # None if unknown, as for recorded groups and in the snapshots of earlier releases
+    true_answer: str | None = None
 
 
 class Snapshot(BaseModel):
@@ -59,6 +62,11 @@ class ValidationSnapshot(BaseModel):
     pictures: dict[str, str]  # thumbnails as WebP in base64, by image key
 
 
+def snapshot_path(run: Path, prefix: str, step: int) -> Path:
+    """Returns the path of a step's snapshot of the kind that `prefix` names. The file may not exist."""
+    return run / FOLDER / f"{prefix}{step:06}.json"
+
+
 def snapshot_files(run: Path, prefix: str = TRAINING) -> dict[int, Path]:
     """Returns the paths of a run's snapshots (sample answers for the HTML report), by step and earliest first.
 
@@ -77,3 +85,9 @@ def read_snapshot[T: BaseModel](path: Path, kind: type[T]) -> T:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:
         raise UserError(f"{path} is damaged, or from a later release: {error.errors()[0]['msg']}") from None
+
+
+def last_validation(run: Path) -> ValidationSnapshot | None:
+    """Reads the sample answers of a run's latest validation, or returns None if it has kept none."""
+    paths = list(snapshot_files(run, VALIDATION).values())
+    return read_snapshot(paths[-1], ValidationSnapshot) if paths else None

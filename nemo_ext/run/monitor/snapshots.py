@@ -6,6 +6,7 @@ The text is decoded from the token ids that were trained on.
 import base64
 import hashlib
 import io
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ from nemo_ext.run.monitor.snapshot_format import (
     TextSpan,
     ValidationSnapshot,
     snapshot_files,
+    snapshot_path,
 )
 from nemo_ext.system.atomic import write_atomically
 
@@ -65,7 +67,8 @@ class Snapshots:
         if not settings.snapshot_every or (step % settings.snapshot_every and step not in (1, self._last_step)):
             return
         # Groups whose rewards differ show what is being learned.
-        chosen = sorted(groups, key=lambda group: len(set(group.rewards)) < 2)[: settings.snapshot_groups]
+        ranked = sorted(groups, key=lambda group: len(set(group.rewards)) < 2)
+        chosen = _across_sources(ranked, settings.snapshot_groups, turn=step // settings.snapshot_every)
         pictures: dict[str, str] = {}
         shown = [self._group(group, pictures) for group in chosen]
         snapshot = Snapshot(step=step, groups=shown, pictures=pictures, expert_load=expert_load.tolist())
@@ -83,16 +86,27 @@ class Snapshots:
             first = group.trajectories[0]
             prompt, *stretches = self._stretches(first, pictures)
             answer = Answer(
-                stretches=stretches, reward=group.rewards[0], advantage=None, truncated=bool(first.truncated)
+                stretches=stretches,
+                reward=group.rewards[0],
+                advantage=None,
+                truncated=bool(first.truncated),
+                scores=group.scores_of(0),
             )
-            shown = Group(name=group.sample_id, size=len(each.episodes), prompt=[prompt], answers=[answer])
+            shown = Group(
+                name=group.sample_id,
+                size=len(each.episodes),
+                prompt=[prompt],
+                answers=[answer],
+                source=group.source,
+                true_answer=group.answer,
+            )
             rows[_row_key(each.example)] = shown
         self._write(VALIDATION, step, ValidationSnapshot(step=step, rows=rows, pictures=pictures))
 
     def _write(self, prefix: str, step: int, snapshot: Snapshot | ValidationSnapshot) -> None:
         try:
             (self._run / FOLDER).mkdir(exist_ok=True)
-            write_atomically(self._run / FOLDER / f"{prefix}{step:06}.json", snapshot.model_dump_json())
+            write_atomically(snapshot_path(self._run, prefix, step), snapshot.model_dump_json())
         except (OSError, DiskFull) as error:
             log.warning("No snapshot of step %d: %s", step, error)
 
@@ -112,10 +126,18 @@ class Snapshots:
                 reward=group.rewards[index] if group.rewards else None,
                 advantage=advantages[index] if group.rewards or count > 1 else None,
                 truncated=bool(group.trajectories[index].truncated),
+                scores=group.scores_of(index),
             )
             for index, own in zip(chosen, stretches, strict=True)
         ]
-        return Group(name=group.sample_id, size=count, prompt=stretches[0][:has_one_prompt], answers=answers)
+        return Group(
+            name=group.sample_id,
+            size=count,
+            prompt=stretches[0][:has_one_prompt],
+            answers=answers,
+            source=group.source,
+            true_answer=group.answer,
+        )
 
     def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[TextSpan]:
         """Decodes a trajectory into spans with and without loss, and adds its images' thumbnails to `pictures`."""
@@ -128,6 +150,17 @@ class Snapshots:
             keys = [span.image.key for span in spans]
             stretches.append(TextSpan(is_target=bool(trajectory.is_target[start]), texts=texts, pictures=keys))
         return stretches
+
+
+def _across_sources(groups: Sequence[TrajectoryGroup], count: int, turn: int) -> list[TrajectoryGroup]:
+    """Returns `count` of the groups: each source's first, then each source's second, and so on.
+
+    With more sources than `count`, they take turns from one snapshot to the next, so that the report shows them all.
+    """
+    sources = sorted({group.source or "" for group in groups})
+    first = turn * count % max(len(sources), 1)
+    by_source = ([each for each in groups if (each.source or "") == name] for name in sources[first:] + sources[:first])
+    return [group for row in itertools.zip_longest(*by_source) for group in row if group][:count]
 
 
 def _row_key(example: Example) -> str:
