@@ -27,7 +27,7 @@ _CHARTS = {
     "Accuracy on held-out rows": r"validation/(accuracy(?:/.*)?)",
     "Reward on held-out rows": r"validation/(reward(?:/.*)?)",
     "Share of rewards that failed": r"train/reward_(failure_rate(?:/.*)?)",
-    "Share of answers that failed by the policy's fault": r"reward/(policy_failure_rate(?:/.*)?)",
+    "Share of answers that failed by the policy's fault": r"train/(policy_failure_rate(?:/.*)?)",
     "Share of groups whose rewards vary": r"train/(varied_groups)",
     "Share of answers that were cut off": r"train/(truncation_rate)",
     "KL to the starting model": r"train/(kl_penalty)",

@@ -24,7 +24,7 @@ class History:
         """Appends the metrics of the next step."""
         self.latest = line
         for name, value in line.items():
-            if name.startswith(("train/", "validation/", "reward/")):
+            if name.startswith(("train/", "validation/")):
                 self._values[name].append(math.nan if value is None else value)
 
     def __getitem__(self, name: str) -> np.ndarray:

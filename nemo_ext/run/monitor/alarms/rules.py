@@ -21,10 +21,10 @@ _ALL_CUT_OFF = 0.95
 _HOPELESS = 0.1  # the success below which answers that were always cut off are blamed for it
 _NO_GRADIENT, _NO_LOSS = 1e-10, 1e-3
 _MISSING_GROUPS = 8  # how many varied groups the flat steps should have had; none by chance has odds of 1 in 3,000
-_GAP_GROWTH, _HARMLESS_GAP, _HARMLESS_STALE_GAP = 4, 0.05, 0.3
+_GAP_GROWTH, _HARMLESS_GAP, _HARMLESS_STALE_GAP = 4, 0.05, 0.5  # a healthy stale run's gap can grow tenfold
 _FEW_FAILURES = 0.05
 _HELD_OUT_ACCURACIES = ("validation/accuracy", "validation/preference_accuracy")
-OUTAGES, POLICY_FAILURES = "train/reward_failure_rate", "reward/policy_failure_rate"
+OUTAGES, POLICY_FAILURES = "train/reward_failure_rate", "train/policy_failure_rate"
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,10 @@ def _flat_steps(history: History) -> int:
     """Returns for how many steps the rewards have been flat, or 0 if chance or a mastered task explains that."""
     varied = history.varied
     steps = streak(varied == 0)
-    if steps < _PATIENT or not history.learns_from_rewards or history.has_mastered(steps):
+    if steps < _PATIENT or not history.learns_from_rewards:
+        return 0
+    # All the flat steps show a plateau just short of mastery, and the last few show a fall from it.
+    if history.has_mastered(steps) and history.has_mastered(_PATIENT):
         return 0
     if steps < len(varied) and highest_level(varied[:-steps])[0] * steps * history.prompts < _MISSING_GROUPS:
         return 0
