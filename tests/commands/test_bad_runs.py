@@ -430,7 +430,12 @@ def test_a_run_that_collapses_says_so_stops_resumes_and_keeps_its_best(folder):
     settings += "monitor.stop_on_alarms=[rewards_flat]"
     output = train(folder, *settings.split(), status=1)
     alarms = read_alarms(folder / "run")
-    assert {alarm.name for alarm in alarms} == {"accuracy_collapsed", "gradient_lost", "rewards_flat"}
+    assert {alarm.name for alarm in alarms} == {
+        "accuracy_collapsed",
+        "answers_cut_off",
+        "gradient_lost",
+        "rewards_flat",
+    }
     assert all(5 <= alarm.step < 10 and output.count(f"ALARM {alarm.name}") == 1 for alarm in alarms)
     assert "error: stopped by the alarm rewards_flat, after saving step 9" in output and saved_steps(folder) == [3, 9]
 

@@ -90,6 +90,8 @@ def _tensorboard(run: Path, first_step: int) -> Iterator[Listener]:
 def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
     import wandb
 
+    sends_samples = recipe.monitor.wandb_samples
+
     def write(step: int, metrics: dict[str, float]) -> None:
         nonlocal sends_samples
         session.log(metrics | {"step": step})
@@ -100,7 +102,6 @@ def _wandb(run: Path, recipe: Recipe, first_step: int) -> Iterator[Listener]:
             sends_samples = False
             log.warning("Weights & Biases gets no more samples, but still gets the metrics: %r", error)
 
-    sends_samples = recipe.monitor.wandb_samples
     identity = run / "wandb-id"  # stored, so that a requeued job continues the same curves
     if not identity.exists():
         write_atomically(identity, uuid.uuid4().hex)

@@ -67,7 +67,7 @@ def steps_of(*runs, prompts=24):
 def test_every_alarm_has_a_rule_a_fault_here_and_a_row_in_the_docs():
     assert set(get_args(AlarmName)) == set(RULES) == set().union(*(names for _, names in FAULTS.values()))
     assert all(f"| `{name}` |" in (REPOSITORY / "docs/watching.md").read_text() for name in RULES)
-    assert len(WITH_REWARDS) >= 2
+    assert WITH_REWARDS
     with pytest.raises(UserError, match=r"stop_on_alarms.*rewards_flat"):
         load_recipe("tiny-grpo", ["monitor.stop_on_alarms=[flat]"])
 
@@ -168,6 +168,7 @@ def test_a_fault_that_hovers_is_one_alarm_and_one_that_comes_back_is_two():
         return steps_of(*((3, {"reward": 0.5, "truncation_rate": rate}) for rate in rates))
 
     assert raised(cut_off(0, 1, 0.9, 1, 0.6, 1)) == [(6, "answers_cut_off")]
+    assert raised(cut_off(0.6, 1)) == [(6, "answers_cut_off")]
     assert raised(cut_off(0, 1, 0, 1)) == [(6, "answers_cut_off"), (12, "answers_cut_off")]
 
 

@@ -17,7 +17,7 @@ _BEYOND_NOISE = 4  # standard errors
 _COLLAPSED, _RECOVERED = 0.6, 0.8  # shares of the best accuracy so far
 _LEAST_FALL = 0.2  # in accuracy
 _COLLAPSED_ENTROPY = 0.1  # a share of the highest entropy so far
-_ALL_CUT_OFF = 0.95
+_ALL_CUT_OFF, _MOSTLY_CUT_OFF = 0.95, 0.8
 _HOPELESS = 0.1  # the success below which answers that were always cut off are blamed for it
 _NO_GRADIENT, _NO_LOSS = 1e-10, 1e-3
 _MISSING_GROUPS = 8  # how many varied groups the flat steps should have had; none by chance has odds of 1 in 3,000
@@ -85,7 +85,8 @@ def _cut_off(history: History) -> str | None:
     if (steps := streak(rates >= _ALL_CUT_OFF)) < _SOON:
         return None
     # A recipe may cut every answer off on purpose, after the few tokens that its reward reads.
-    if rates.min() >= 0.5 and highest_level(history.success)[0] >= _HOPELESS:
+    has_always = steps == len(rates) or highest_level(1 - rates[:-steps])[0] < 1 - _MOSTLY_CUT_OFF
+    if has_always and history.success[-_SOON:].max(initial=0) >= _HOPELESS:
         return None
     return f"{rates[-steps:].mean():.0%} of the answers of the last {steps} steps were cut off"
 
