@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from nemo_ext.core.errors import UserError
@@ -24,6 +25,7 @@ class Answer:
         self.reward: float | None = outcome if isinstance(outcome, float) else None
         self.scores: dict[str, float | None] = {}  # each reward function's score; `Learner.score` sets them
         self.failure = outcome.reason if isinstance(outcome, Failure) else None  # why there is no reward
+        self._is_blamed = False  # whether scoring found that this answer made the user's code fail
 
     @property
     def text(self) -> str:
@@ -83,6 +85,14 @@ def as_group(answers: Sequence[Answer], name: str) -> TrajectoryGroup | None:
     scores = {function: [_or_nan(answer.scores.get(function)) for answer in kept] for function in functions}
     example = kept[0]._example
     return group_of(name, [answer._played for answer in kept], rewards, example.sample if example else None, scores)
+
+
+def failure_metrics(answers: Sequence[Answer]) -> dict[str, float]:
+    """Returns the shares of a step's answers that an outage left out, and that made the user's code fail."""
+    return {
+        "train/reward_failure_rate": fmean(each.reward is None and not each._is_blamed for each in answers),
+        "train/policy_failure_rate": fmean(each._is_blamed for each in answers),
+    }
 
 
 def _or_nan(score: float | None) -> float:

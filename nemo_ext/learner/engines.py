@@ -69,6 +69,7 @@ class Engines:
                 answer.scores = each.scores.by_name(place, list(each.scores.names))
                 answer.reward = None if math.isnan(reward) else reward
                 answer.failure = each.scores.failures_of(place)[0] if answer.reward is None else None
+                answer._is_blamed = bool(each.scores.blame and each.scores.blame.policy[place])
         return scored
 
     @contextmanager

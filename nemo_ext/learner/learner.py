@@ -20,7 +20,7 @@ from nemo_ext.data.encoder import Example, Unusable
 from nemo_ext.data.image_files import MediaFinder, as_rgb
 from nemo_ext.data.records import RowFormat, to_sample
 from nemo_ext.data.row_warnings import RowWarnings
-from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group
+from nemo_ext.learner.answers import Answer, OutsideEpisode, as_group, failure_metrics
 from nemo_ext.learner.background_loop import BackgroundLoop
 from nemo_ext.learner.engines import Engines
 from nemo_ext.learner.given_batch import GivenBatch
@@ -174,7 +174,7 @@ class Learner:
         origin = Origin.SAMPLED if sampled else Origin.RECORDED
         batch = Batch(sampled or recorded, batch_metrics(sampled or recorded), origin)
         if answers:
-            batch.metrics["train/reward_failure_rate"] = sum(each.reward is None for each in answers) / len(answers)
+            batch.metrics |= failure_metrics(answers)
         return self._run_then_publish(lambda: self._take_step(batch))
 
     def save(self) -> Path:

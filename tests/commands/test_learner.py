@@ -53,7 +53,7 @@ def test_a_loop_of_the_users_own_samples_scores_steps_saves_and_resumes_exactly(
             run_program(own_loop, model_dir, last_step, cwd=tmp_path / folder)
     assert_same_weights(weights_in(tmp_path / "resumed/export-3"), weights_in(tmp_path / "straight/export-3"))
     steps = read_metrics(tmp_path / "resumed/run")
-    assert len(steps) == 3
+    assert len(steps) == 3 and steps[0]["train/policy_failure_rate"] == steps[0]["train/reward_failure_rate"] == 0
     assert all(step["train/grad_norm"] > 0 and step["train/token_mult_prob_error"] < 1.0001 for step in steps)
 
 
