@@ -4,10 +4,13 @@ Users' code raises `Outage` or `QuotaExceeded` to say that a failure is not the 
 however it failed, is then described by a `Failure`. docs/failures.md has the rule for what is trained on.
 """
 
+import email.utils
 import math
+import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
@@ -25,14 +28,22 @@ class Outage(Exception):
 class QuotaExceeded(Exception):
     """Raise this from a reward, tool, environment or agent when a service asks its callers to slow down.
 
-    All calls of that code then pause, for `retry_after` seconds if you give them, and the call is made again.
+    All calls of that code then pause, and the call is made again. `retry_after` is the seconds to pause for, or the
+    text of an HTTP `Retry-After` header. Without a usable one, the pause grows with each attempt.
     """
 
-    def __init__(self, retry_after: float | None = None) -> None:
-        if retry_after is not None and not 0 <= float(retry_after) < math.inf:
-            raise ValueError(f"retry_after must be a number of seconds, not {retry_after}")
+    def __init__(self, retry_after: float | str | None = None) -> None:
         super().__init__(retry_after)
-        self.retry_after = None if retry_after is None else float(retry_after)
+        self.retry_after = None if retry_after is None else _seconds_in(retry_after)
+
+
+def _seconds_in(retry_after: float | str) -> float | None:
+    """Returns the seconds to wait that a number or an HTTP date stands for, or None if it is neither."""
+    with suppress(ValueError):
+        return max(seconds, 0) if math.isfinite(seconds := float(retry_after)) else None
+    with suppress(ValueError):
+        return max(email.utils.parsedate_to_datetime(str(retry_after)).timestamp() - time.time(), 0)
+    return None
 
 
 class Kind(Enum):
@@ -55,6 +66,7 @@ class Failure:
     error_type: str = ""  # the name of the exception's class, if there was one
     trace: str = ""  # the exception's traceback
     retry_after: float | None = None  # for a quota, the seconds that the service asked to wait
+    at: float = field(default_factory=time.monotonic, compare=False)  # when the driver learnt of it
 
     @classmethod
     def of(cls, error: BaseException) -> Self:

@@ -4,8 +4,9 @@ A failure that the policy caused is trained against, or nothing would push back 
 policy would be trained against answers that may be right. docs/failures.md states the rule for users.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,15 +16,19 @@ from nemo_ext.core.failures import CodeCall, Kind
 from nemo_ext.envs.rewards.scores import Blame, Scores
 
 type Batch = Sequence[tuple[str, Scores]]  # the data source and the scores of each group
+type Service = tuple[str, str]  # a data source, and the name of a piece of code that is called for its rows
 
 
-def assign_blame(batch: Batch, settings: Faults) -> list[Scores]:
-    """Returns each group's scores with a `Blame`, which says who is at fault for the answers that had a failed call."""
-    down = _code_that_is_down(batch, settings.outage_share)
+def assign_blame(batch: Batch, settings: Faults, down_until: Mapping[Service, float]) -> list[Scores]:
+    """Returns each group's scores with a `Blame`, which says who is at fault for the answers that had a failed call.
+
+    `down_until` has the `time.monotonic` time up to which the failures of some services count as an outage.
+    """
 
     def is_outage(source: str, call: CodeCall) -> bool:
         assert call.failure
-        return call.failure.kind is Kind.OUTAGE or ((source, call.code) in down and not _is_a_loop(call))
+        was_down = call.failure.at <= down_until.get((source, call.code), -math.inf)
+        return call.failure.kind is Kind.OUTAGE or (was_down and not _is_a_loop(call))
 
     blamed = []
     for source, scores in batch:
@@ -37,12 +42,12 @@ def assign_blame(batch: Batch, settings: Faults) -> list[Scores]:
     return blamed
 
 
-def _code_that_is_down(batch: Batch, share: float) -> set[tuple[str, str]]:
-    """Returns each pair of a data source and a piece of code for which more than `share` of the calls have failed.
+def services_down(batch: Batch, share: float) -> set[Service]:
+    """Returns the services for which more than `share` of a batch's calls have failed.
 
     One failure does not show its cause, but a batch does: an outage fails most calls, and bad answers only some. Each
-    source is judged by itself, since it may have a service of its own. The last calls of the episodes are also judged
-    by themselves, since an environment may need its service only at the end, to grade the episode.
+    source is judged by itself, since it may have a server of its own. The last calls of the episodes are also judged
+    by themselves, since an environment may need its server only at the end, to grade the episode.
     """
     has_failed: dict[tuple[str, str, str], list[bool]] = defaultdict(list)
     for source, scores in batch:

@@ -6,30 +6,32 @@ has stopped answering. It runs in the driver, so that those decisions hold for e
 
 import asyncio
 import logging
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
 
 from nemo_ext.core.failures import Failure, Kind
+from nemo_ext.envs.call_limit import CallLimit
 from nemo_ext.envs.circuit_breaker import CircuitBreaker
-from nemo_ext.system.coroutines import PrioritySemaphore
 
 log = logging.getLogger(__name__)
 
 _LEAST_PAUSE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0, 60.0  # seconds; the last two apply if the service names none
 _MOST_QUOTA_SECONDS = 3600  # a quota that lets no call through for this long is an outage
+_MOST_REPEATS = 4  # of a call that timed out among too many others; each repeat is among a quarter as many
+_CROWDED_OUT = Failure(Kind.QUOTA, "too many calls ran at once")
 
 
 class CallGuard:
     """Runs the calls of one reward function, tool, environment or agent. Use it on one event loop.
 
-    `name` says which, as in "the tool zoom". At most `concurrency` calls run at once. The first failure of each kind
-    is logged, with its traceback.
+    `name` says which, as in "the tool zoom". At most `concurrency` calls run at once. With their `timeout`, a call that
+    may have passed it only by waiting for the others is repeated. The first failure of each kind is logged.
     """
 
-    def __init__(self, name: str, concurrency: int = sys.maxsize) -> None:
-        self.name, self._slots = name, PrioritySemaphore(concurrency)
+    def __init__(self, name: str, concurrency: int, timeout: float | None = None) -> None:
+        self.name, self._limit = name, CallLimit(concurrency, timeout)
         self._breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)  # one source's service may be down
         self._paused_until, self._next_pause = 0.0, _FIRST_PAUSE
         self._over_quota_since: float | None = None
@@ -49,24 +51,41 @@ class CallGuard:
         at which the caller began to wait, if that was before now.
         """
         breaker, queued_at = self._breakers[source], queued_at or time.monotonic()
-        await self._slots.acquire(is_urgent)
-        try:
-            while True:
+        repeats = 0
+        while True:
+            await self._limit.slots.acquire(is_urgent)
+            try:
                 while (pause := self._paused_until - time.monotonic()) > 0:
                     await asyncio.sleep(pause)
                 if refusal := breaker.refusal(queued_at):
                     return refusal
-                outcome = await breaker.watch(call(), prompt)
-                if not isinstance(outcome, Failure):
-                    self._over_quota_since, self._next_pause = None, _FIRST_PAUSE
-                    return outcome
-                if outcome.kind is not Kind.QUOTA:
-                    return self.reported(outcome)
-                if not self._pause(outcome.retry_after):
-                    reason = f"its quota allows no call for more than {_MOST_QUOTA_SECONDS // 60} minutes"
-                    return self.reported(Failure(Kind.OUTAGE, reason, outcome.error_type))
-        finally:
-            self._slots.release()
+                outcome = await breaker.watch(self._attempt(call, may_repeat=repeats < _MOST_REPEATS), prompt)
+            finally:
+                self._limit.slots.release()
+            if not isinstance(outcome, Failure):
+                self._over_quota_since, self._next_pause = None, _FIRST_PAUSE
+                return outcome
+            if outcome.kind is not Kind.QUOTA:
+                return self.reported(replace(outcome, at=time.monotonic()))  # it may come from another machine
+            if outcome is _CROWDED_OUT:
+                repeats += 1
+            elif not self._pause(outcome.retry_after):
+                reason = f"its quota allows no call for more than {_MOST_QUOTA_SECONDS // 60} minutes"
+                return self.reported(Failure(Kind.OUTAGE, reason, outcome.error_type))
+            is_urgent = True  # it has had its turn in the queue
+
+    async def _attempt[T](self, call: Callable[[], Awaitable[T | Failure]], may_repeat: bool) -> T | Failure:
+        """Makes a call once, and adjusts the limit on concurrent calls by how it ends."""
+        admission = self._limit.admit()
+        outcome = await call()
+        if not isinstance(outcome, Failure):
+            self._limit.succeeded(admission)
+            return outcome
+        if outcome.kind is Kind.HANG and may_repeat and self._limit.may_have_queued(admission):
+            outcome = _CROWDED_OUT
+        if outcome.kind is Kind.QUOTA:
+            self._limit.lower(admission)
+        return outcome
 
     def reported(self, failure: Failure) -> Failure:
         """Logs a failure if it is the first of its kind, and returns it."""

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from nemo_ext.core.errors import UserError
-from nemo_ext.core.failures import Failure
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.data.encoder import Example
 from nemo_ext.rollout.episode import FinishedEpisode
@@ -24,7 +23,9 @@ class Answer:
         outcome = played.outcome
         self.reward: float | None = outcome if isinstance(outcome, float) else None
         self.scores: dict[str, float | None] = {}  # each reward function's score; `Learner.score` sets them
-        self.failure = outcome.reason if isinstance(outcome, Failure) else None  # why there is no reward
+        failures = [call.failure for call in played.code_calls if call.failure and not call.was_shown]
+        self.failure = failures[-1].reason if failures else None  # how the user's code failed on this answer
+        self._trained_scores: dict[str, float] = {}  # `scores` as a user's advantage gets them
         self._is_blamed = False  # whether scoring found that this answer made the user's code fail
 
     @property
@@ -46,6 +47,10 @@ class Answer:
     def row(self) -> dict[str, Any] | None:
         """The data row that was answered, or None for an episode that an outside program played."""
         return self._example.sample.row if self._example else None
+
+    def _score_to_train_on(self, function: str) -> float:
+        score = None if self._is_blamed else self.scores.get(function)
+        return self._trained_scores.get(function, math.nan) if score is None else score
 
     def __repr__(self) -> str:
         return f"Answer(text={self.text!r:.80}, reward={self.reward})"
@@ -82,7 +87,7 @@ def as_group(answers: Sequence[Answer], name: str) -> TrajectoryGroup | None:
     if not kept:
         return None
     functions = dict.fromkeys(function for answer in kept for function in answer.scores)
-    scores = {function: [_or_nan(answer.scores.get(function)) for answer in kept] for function in functions}
+    scores = {function: [answer._score_to_train_on(function) for answer in kept] for function in functions}
     example = kept[0]._example
     return group_of(name, [answer._played for answer in kept], rewards, example.sample if example else None, scores)
 
@@ -93,7 +98,3 @@ def failure_metrics(answers: Sequence[Answer]) -> dict[str, float]:
         "train/reward_failure_rate": fmean(each.reward is None and not each._is_blamed for each in answers),
         "train/policy_failure_rate": fmean(each._is_blamed for each in answers),
     }
-
-
-def _or_nan(score: float | None) -> float:
-    return math.nan if score is None else score

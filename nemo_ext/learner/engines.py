@@ -68,8 +68,12 @@ class Engines:
             for place, (answer, reward) in enumerate(zip(answers, each.rewards.tolist(), strict=True)):
                 answer.scores = each.scores.by_name(place, list(each.scores.names))
                 answer.reward = None if math.isnan(reward) else reward
-                answer.failure = each.scores.failures_of(place)[0] if answer.reward is None else None
-                answer._is_blamed = bool(each.scores.blame and each.scores.blame.policy[place])
+                has_failed = answer.reward is None or each.scores.is_blamed(place)
+                answer.failure = each.scores.failures_of(place)[0] if has_failed else None
+                answer._trained_scores = dict(
+                    zip(each.scores.names, each.scores.trained_values[place].tolist(), strict=True)
+                )
+                answer._is_blamed = each.scores.is_blamed(place)
         return scored
 
     @contextmanager

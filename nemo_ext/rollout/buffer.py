@@ -142,6 +142,7 @@ class Buffer(Source):
 
         async def answer_again(index: int) -> ScoredGroup:
             example, seed = gathered.scored[index].example, gathered.seeds[index]
+            await self._prompts.prepare([example], f"again.{seed.value}")  # the outage may have spoilt that too
             return await runner.answer(example, self._algorithm.answers, seed, self._journal.turns_of(seed), True)
 
         return replace(gathered, scored=await runner.failure_rule.apply_after_outage(gathered.scored, answer_again))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_ext.config.run import Faults
-from nemo_ext.envs.blame import Batch, assign_blame
+from nemo_ext.envs.blame import Batch, Service, assign_blame, services_down
 from nemo_ext.envs.health import why_unusable
 from nemo_ext.rollout.scored_group import ScoredGroup
 from nemo_ext.system.coroutines import all_of
@@ -29,10 +29,14 @@ class FailureRule:
     def __init__(self, settings: Faults) -> None:
         self._settings = settings
         self._was_working = False  # whether the last batch was usable
+        # When each service was last found to be down. Groups that were scored by then may be in later batches.
+        self._down_until: dict[Service, float] = {}
 
     def apply(self, groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
         """Returns a batch's groups with the blame for their failed calls assigned, and so with their final rewards."""
-        blamed = assign_blame(as_batch(groups), self._settings)
+        batch = as_batch(groups)
+        self._mark_down(services_down(batch, self._settings.outage_share))
+        blamed = assign_blame(batch, self._settings, self._down_until)
         return [replace(group, scores=scores) for group, scores in zip(groups, blamed, strict=True)]
 
     async def apply_after_outage(
@@ -44,6 +48,7 @@ class FailureRule:
         not waited for, since it is more likely to be broken than down.
         """
         groups, pause = self.apply(groups), _FIRST_PAUSE
+        down: set[Service] = set()
         give_up_at = time.monotonic() + self._settings.outage_seconds * self._was_working
         while (reason := why_unusable(as_batch(groups), self._settings)) and (
             left := give_up_at - time.monotonic()
@@ -51,9 +56,14 @@ class FailureRule:
             if not (spoilt := [index for index, group in enumerate(groups) if group.scores.has_outage]):
                 break
             log.warning("Trying the batch again, for up to %.0f s more: %s", left, reason)
+            down |= services_down(as_batch(groups), self._settings.outage_share)
             await asyncio.sleep(min(pause, left))
             for index, group in zip(spoilt, await all_of(map(answer_again, spoilt)), strict=True):
                 groups[index] = group
+            self._mark_down(down)  # they may have come back only during this attempt
             groups, pause = self.apply(groups), min(2 * pause, _LONGEST_PAUSE)
         self._was_working = reason is None
         return groups
+
+    def _mark_down(self, services: set[Service]) -> None:
+        self._down_until |= dict.fromkeys(services, time.monotonic())

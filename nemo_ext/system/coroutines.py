@@ -19,14 +19,14 @@ _MOST_IDLE_THREADS = 8
 class PrioritySemaphore:
     """An asyncio semaphore that serves urgent callers before the others, and each of the two in order of arrival."""
 
-    def __init__(self, permits: int) -> None:
-        self._free = permits
+    def __init__(self, limit: int) -> None:
+        self.limit, self.held = limit, 0  # permits
         self._urgent, self._others = deque[asyncio.Future[None]](), deque[asyncio.Future[None]]()
 
     async def acquire(self, is_urgent: bool = False) -> None:
         """Waits for a permit."""
-        if self._free:
-            self._free -= 1
+        if self.held < self.limit:
+            self.held += 1
             return
         granted = asyncio.get_running_loop().create_future()
         (self._urgent if is_urgent else self._others).append(granted)
@@ -38,12 +38,17 @@ class PrioritySemaphore:
             raise
 
     def release(self) -> None:
-        """Gives a permit to the next caller that still waits, or keeps it for a later one."""
-        while waiting := self._urgent or self._others:
+        """Gives a permit back."""
+        self.held -= 1
+        self.resize(self.limit)
+
+    def resize(self, limit: int) -> None:
+        """Changes the number of permits. Any that are held above a lower limit stay valid until they are released."""
+        self.limit = limit
+        while self.held < limit and (waiting := self._urgent or self._others):
             if not (granted := waiting.popleft()).cancelled():
+                self.held += 1
                 granted.set_result(None)
-                return
-        self._free += 1
 
 
 async def wait_until_done(future: Future[Any], seconds: float | None = None) -> None:

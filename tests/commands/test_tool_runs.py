@@ -72,7 +72,7 @@ def test_training_counts_odd_replies_a_hang_and_a_restart_and_goes_on(tmp_path):
 
     first, *steps = read_metrics(tmp_path / "run")
     before = [first, *steps[: stopped_at - 1]]
-    for kind, least in (("exception", 7), ("outage", 9)):
+    for kind, least in (("exception", 6), ("outage", 9)):
         assert sum(value for line in before for key, value in line.items() if key.endswith(f"/{kind}")) >= least
     down, last = steps[stopped_at], steps[-1]
     assert down["train/tools/Point/failures"] == down["train/tools/Point/calls"] > 0

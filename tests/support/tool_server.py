@@ -25,7 +25,7 @@ REPLIES = {
     "one image": ({"text": "ok", "error_code": 0, "edited_image": PICTURE}, None, 1),
     "two images": ({"text": "", "edited_image": [PICTURE, f"data:image/png;base64,{PICTURE}"]}, None, 2),
     "error in text": ({"text": "Error when drawing: no point", "error_code": 0}, "exception", 0),
-    "nothing found": ({"text": "No valid points extracted.", "error_code": 0}, "exception", 0),
+    "nothing found": ({"text": "No valid points extracted.", "error_code": 0}, "bad_arguments", 0),
     "overloaded": ({"text": "**NETWORK ERROR DUE TO HIGH TRAFFIC.**", "error_code": 0}, "exception", 0),
     "error code": ({"text": "", "error_code": 50001}, "exception", 0),
     "a path for an image": ({"text": "ok", "edited_image": "edited.png"}, "exception", 0),

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -67,6 +68,12 @@ async def coroutine(response: str):
     return value
 
 
+def ranking(completions):
+    """A reward for a whole group: how many of its answers have a lower number."""
+    values = [plain(text) for text in completions]
+    return [sum(other < value for other in values) for value in values]
+
+
 def from_the_tool(messages):
     """A reward: the number that the episode's tool returned, or 7 if the policy was shown an error."""
     results = [each["content"] for each in messages if each["role"] == "tool"]
@@ -111,8 +118,17 @@ def agent(base_url, api_key, messages):
 class Hosted:
     """The object that the tests of `UserPool` host."""
 
+    def __init__(self):
+        self._executor = ProcessPoolExecutor(1)
+
     async def in_a_thread(self, text):
         return await call_user_function(lambda: plain(text), False)
+
+    async def in_asyncios_thread(self, seconds):
+        return await asyncio.to_thread(time.sleep, seconds) or "slept"
+
+    async def in_the_shared_executor(self, seconds):
+        return await asyncio.wrap_future(self._executor.submit(time.sleep, seconds)) or "slept"
 
     async def blocking(self, seconds):
         time.sleep(seconds)

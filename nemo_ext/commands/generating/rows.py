@@ -53,11 +53,13 @@ class Selection:
         """Returns the indices of those answers to one prompt that `nemo-ext generate` writes, according to `--keep`.
 
         An answer that was cut off never counts as right or best, since SFT on it would teach the model to stop there.
+        Nor does one that made the user's code fail.
         """
         played = [place for place, episode in enumerate(group.episodes) if episode.turns]
         if self.keep == "all":
             return played
         whole = [place for place in played if not (group.episodes[place].truncated or np.isnan(group.rewards[place]))]
+        whole = [place for place in whole if not group.scores.is_blamed(place)]
         if self.keep == "best":
             return sorted(whole, key=lambda place: -group.rewards[place])[:1]
         return [place for place in whole if group.scores.accuracy[place] >= 1]

@@ -4,12 +4,10 @@ The judge is an ordinary async reward function. It uses only the arguments, sett
 """
 
 import asyncio
-import email.utils
 import logging
 import os
 import random
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -210,7 +208,7 @@ class _Client:
                 reason, status = str(error), getattr(error, "status_code", 500)
                 # OpenAI reports an account without credit as a quota, but no pause mends that.
                 if isinstance(error, openai.RateLimitError) and error.code != "insufficient_quota":
-                    raise QuotaExceeded(_retry_after(error.response.headers)) from None
+                    raise QuotaExceeded(error.response.headers.get("retry-after")) from None
                 if status < 500 and status not in _BUSY:  # the same request would be refused again
                     failure = Outage if status in (*_NO_ACCESS, 429) else NoGrade
                     break
@@ -247,13 +245,3 @@ class _Client:
 
 
 _clients: dict[str, _Client] = {}  # by their options, so that a process keeps its connections between calls
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """Returns the seconds that a response's `Retry-After` header asks to wait, as a number or a date, or else None."""
-    value = headers.get("retry-after", "")
-    with suppress(ValueError):
-        if value.replace(".", "", 1).isdecimal():
-            return float(value)
-        return max(email.utils.parsedate_to_datetime(value).timestamp() - time.time(), 0)
-    return None

@@ -4,12 +4,11 @@ Plain functions run one call at a time in a process's main thread, so they need 
 Each async function has its own processes, in which many calls wait at once.
 """
 
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -21,19 +20,17 @@ from nemo_ext.data.sample import Sample
 from nemo_ext.envs.guard import CallGuard
 from nemo_ext.envs.rewards.arguments import Problem, Response
 from nemo_ext.envs.rewards.functions import RewardFunction
+from nemo_ext.envs.rewards.group_scoring import GroupScoring, RunningReward
 from nemo_ext.envs.rewards.hosted import HostedRewards, Outcome
 from nemo_ext.envs.rewards.judge import JUDGE, as_own_reward, check_judge
 from nemo_ext.envs.rewards.score import details_of
 from nemo_ext.envs.rewards.scores import Scores
-from nemo_ext.system.coroutines import all_of, in_thread
+from nemo_ext.system.coroutines import all_of
 from nemo_ext.system.threads import LoopThread
-from nemo_ext.system.user_process.parent import Deadline, SharedArgument
+from nemo_ext.system.user_process.parent import Deadline
 from nemo_ext.system.user_process.pool import UserPool
 
 _CONCURRENCY = 512  # the most calls of one function at a time, unless its entry sets that
-
-# One call of a reward function, yet to be made. It takes the `call` method of the pool or the lease to make it on.
-type _Call = Callable[[Callable[..., Awaitable[Any]]], Coroutine[Any, Any, bool]]
 
 
 class Rewards:
@@ -55,12 +52,6 @@ class Rewards:
         self.is_task = [function.is_task for function in self._functions]
         self.counts_tokens = any(function.counts_tokens for function in self._functions)
         self.reads_environment = any(function.reads_environment for function in self._functions)
-        self._deadlines = [
-            Deadline(each.timeout, f"rewards.{index}.timeout")
-            if each.timeout
-            else Deadline(settings.reward_timeout, "rollout.reward_timeout")
-            for index, each in enumerate(self._entries)
-        ]
 
     def require_arguments(self, sample: Sample) -> None:
         """Raises UserError if no reward applies to the sample's source, or if one needs a column that it lacks."""
@@ -76,18 +67,12 @@ class Rewards:
             check_judge(judge)
 
     def __enter__(self) -> Self:
-        self._guards = [
-            CallGuard(f"the reward {name}", entry.concurrency or _CONCURRENCY)
-            for name, entry in zip(self.names, self._entries, strict=True)
-        ]
-        entries, workers = dict(enumerate(self._entries)), self._settings.reward_workers
-        self._async_pools = {
-            index: UserPool(self._guards[index].name, partial(HostedRewards, {index: entries.pop(index)}), workers)
-            for index, function in enumerate(self._functions)
-            if function.is_async
-        }
-        self._plain_pool = UserPool("the rewards", partial(HostedRewards, entries), workers, is_serial=True)
-        self._pools = [*self._async_pools.values(), *([self._plain_pool] if entries else [])]
+        plain = {index: entry for index, entry in enumerate(self._entries) if not self._functions[index].is_async}
+        plain_pool = UserPool(
+            "the rewards", partial(HostedRewards, plain), self._settings.reward_workers, is_serial=True
+        )
+        self._running = [self._running_reward(index, plain_pool) for index in range(len(self._entries))]
+        self._pools = {each.pool for each in self._running}
 
         async def start() -> None:
             for pool in self._pools:
@@ -99,6 +84,19 @@ class Rewards:
 
     def __exit__(self, *_: object) -> None:
         self._thread.close([pool.close for pool in self._pools])
+
+    def _running_reward(self, index: int, plain_pool: UserPool) -> RunningReward:
+        """Sets up the calls of one function: in `plain_pool`, or if it is async, in a pool of its own."""
+        entry, function, name = self._entries[index], self._functions[index], f"the reward {self.names[index]}"
+        deadline = Deadline(self._settings.reward_timeout, "rollout.reward_timeout")
+        if entry.timeout:
+            deadline = Deadline(entry.timeout, f"rewards.{index}.timeout")
+        guard = CallGuard(name, entry.concurrency or _CONCURRENCY, deadline.seconds if function.is_async else None)
+        pool = plain_pool
+        if function.is_async:
+            hosted = partial(HostedRewards, {index: entry})
+            pool = UserPool(name, hosted, self._settings.reward_workers, replaces_after_hang=True)
+        return RunningReward(index, function, pool, guard, deadline)
 
     def empty_scores(self, answers: int = 0) -> Scores:
         """Returns a blank table of scores for `answers` responses: all NaN, with no reward function applying yet."""
@@ -116,71 +114,37 @@ class Rewards:
         return self._thread.submit(self._score(problem, responses, is_urgent))
 
     async def _score(self, problem: Problem, responses: Sequence[Response], is_urgent: bool) -> Scores:
+        rewards = [each for each in self._running if each.function.applies_to(problem.source)]
+        group, outcomes = GroupScoring(problem, responses, is_urgent), dict[int, list[Outcome]]()
+
+        async def with_async(reward: RunningReward) -> None:
+            outcomes[reward.index] = await group.outcomes(reward)
+
+        async def with_plain() -> None:
+            try:
+                for reward in rewards:
+                    if not reward.function.is_async:
+                        outcomes[reward.index] = await group.outcomes(reward)
+            finally:
+                group.release()
+
+        await all_of([with_plain(), *(with_async(each) for each in rewards if each.function.is_async)])
         scores = replace(self.empty_scores(len(responses)), prompt_id=problem.id)
-        plain: list[_Call] = []
-        concurrent: list[Callable[[], Coroutine[Any, Any, Any]]] = []
-        for column, function in enumerate(self._functions):
-            if function.applies_to(problem.source):
-                calls = await self._calls(scores, column, problem, responses, is_urgent)
-                if function.is_async:
-                    concurrent += [partial(call, self._async_pools[column].call) for call in calls]
-                else:
-                    plain += calls
-        await all_of([self._call_in_turn(plain, is_urgent), *(call() for call in concurrent)])
+        for reward in rewards:
+            _record(scores, reward, outcomes[reward.index])
         for row in np.flatnonzero(~scores.applies.any(1)).tolist():
             scores.calls.append(CodeCall("every reward", Failure(Kind.OUTAGE, "each returned None"), answer=row))
         return scores
 
-    async def _call_in_turn(self, calls: Sequence[_Call], is_urgent: bool) -> None:
-        """Makes a group's calls of plain functions one after another, in one process.
 
-        After a call that hangs or crashes, the rest go to the back of the queue. Otherwise a prompt whose answers all
-        hang would hold a process for as many timeouts, before other prompts could show that the function works.
-        """
-        remaining = list(reversed(calls))
-        while remaining:
-            with await self._plain_pool.lease(is_urgent) as lease:
-                while remaining and await remaining.pop()(lease.call):
-                    pass
-
-    async def _calls(
-        self, scores: Scores, column: int, problem: Problem, responses: Sequence[Response], is_urgent: bool
-    ) -> list[_Call]:
-        """Returns the calls that score a group with one function: one for each response, or one for them all.
-
-        Each call writes its result into `scores`, and returns False if it hung or crashed.
-        """
-        function, guard, queued_at = self._functions[column], self._guards[column], time.monotonic()
-        rows = range(len(responses))
-        try:
-            pictures = await in_thread(problem.pictures) if function.reads_images else []
-        except UserError as error:  # an image's file has gone
-            self._record(scores, column, rows, Failure(Kind.OUTAGE, str(error)), problem)
-            return []
-        needed, responses = function.without_unused_fields(problem, responses, pictures)
-        shared = SharedArgument(needed)
-
-        async def call(own: range, send: Callable[..., Awaitable[Any]]) -> bool:
-            arguments = self._deadlines[column], HostedRewards.score, column, shared, responses[own.start : own.stop]
-            outcome = await guard.run(partial(send, *arguments), problem.source, problem.id, is_urgent, queued_at)
-            self._record(scores, column, own, outcome, problem)
-            return not (isinstance(outcome, Failure) and outcome.kind in (Kind.HANG, Kind.CRASH))
-
-        return [partial(call, own) for own in ([rows] if function.takes_groups else [rows[i : i + 1] for i in rows])]
-
-    def _record(
-        self, scores: Scores, column: int, rows: range, outcomes: list[Outcome] | Failure, problem: Problem
-    ) -> None:
-        """Writes the result of one call of a reward function into `scores`: for each response, a score or a failure."""
-        if isinstance(outcomes, Failure):
-            outcomes = [outcomes] * len(rows)
-        for row, outcome in zip(rows, outcomes, strict=True):
-            if outcome is None:
-                continue
-            scores.applies[row, column] = True
-            failure = outcome if isinstance(outcome, Failure) else None
-            scores.calls.append(CodeCall(self._guards[column].name, failure, answer=row))
-            if isinstance(outcome, float):
-                scores.values[row, column] = outcome
-                for key, value in details_of(outcome).items():
-                    scores.details.setdefault((column, key), np.full(len(scores.values), np.nan))[row] = value
+def _record(scores: Scores, reward: RunningReward, outcomes: Sequence[Outcome]) -> None:
+    """Writes one reward function's outcomes into `scores`: a score or a failure for each response that has one."""
+    for row, outcome in enumerate(outcomes):
+        if outcome is None:
+            continue
+        scores.applies[row, reward.index] = True
+        scores.calls.append(CodeCall(reward.guard.name, outcome if isinstance(outcome, Failure) else None, answer=row))
+        if isinstance(outcome, float):
+            scores.values[row, reward.index] = outcome
+            for key, value in details_of(outcome).items():
+                scores.details.setdefault((reward.index, key), np.full(len(outcomes), np.nan))[row] = value

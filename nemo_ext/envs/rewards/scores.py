@@ -104,6 +104,10 @@ class Scores:
         worst = signs * np.nanmin(signs * self.values[~self.blame.outage], axis=0, initial=0)
         return np.where(self.blame.policy[:, None] & self.applies.any(0), worst, self.values)
 
+    def is_blamed(self, answer: int) -> bool:
+        """Whether the response at index `answer` is known to have made the user's code fail."""
+        return self.blame is not None and bool(self.blame.policy[answer])
+
     @property
     def has_outage(self) -> bool:
         """Whether an outage touched any of the responses."""

@@ -29,9 +29,10 @@ _DESCRIPTIONS = {
 # Workers often report a failure only in `text`. This must not match text read from a chart, such as "Error rate".
 _FAILED = re.compile(
     r"\W*(\w*(error|exception)\s*(:|$)|error (when|while|in|during|occurred)\b|an error occurred|network error"
-    r"|traceback \(most|failed to\b|no valid\b|cuda out of memory)",
+    r"|traceback \(most|failed to\b|cuda out of memory)",
     re.IGNORECASE,
 )
+_NOTHING_FOUND = re.compile(r"\W*no valid\b", re.IGNORECASE)
 _PAUSE_SECONDS = 0.25
 
 
@@ -141,6 +142,8 @@ def _content(reply: dict[str, Any]) -> RawContent | str:
     """
     text, images = reply.get("text") or "", reply.get("edited_image") or []
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+    if _NOTHING_FOUND.match(text):  # the tool works, so this must not count towards an outage
+        raise ToolFailure("bad_arguments", f"{text:.300}")
     if reply.get("error_code") not in (0, "0", None) or _FAILED.match(text):
         raise ToolFailure("exception", f"{text:.300}" or f"the tool failed with code {reply['error_code']!s:.20}")
     try:

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -67,12 +68,35 @@ async def call_user_function(function: Callable[[], Any], is_async: bool, thread
     return await returned if inspect.isawaitable(returned) else returned
 
 
+class _ThreadForEachJob(ThreadPoolExecutor):
+    """The executor behind `asyncio.to_thread`: it gives each job a new thread, and interrupts that on cancellation.
+
+    asyncio's own has a few threads, which calls that hang would use up for good.
+    """
+
+    def submit[T](self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        """Starts a job, and returns a future that can be cancelled even while the job runs."""
+        thread, outcome = WorkerThread(), Future[T]()
+
+        def pass_on(job: Future[T]) -> None:
+            with suppress(InvalidStateError):  # cancelled
+                if error := job.exception():
+                    outcome.set_exception(error)
+                else:
+                    outcome.set_result(job.result())
+
+        thread.submit(lambda: function(*arguments, **options)).add_done_callback(pass_on)
+        outcome.add_done_callback(lambda _: thread.interrupt() if outcome.cancelled() else None)
+        return outcome
+
+
 class ConcurrentCalls:
     """Answers a parent process's calls of the async methods of `hosted`, many at once. Replies go to `send`."""
 
     def __init__(self, hosted: Any, send: Callable[[object], None]) -> None:
         self._hosted, self._send = hosted, send
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_ThreadForEachJob())
         self._calls: dict[int, _Running] = {}
 
     def serve(self, requests: Iterable[Call | Expire]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, Self
 
+from nemo_ext.core.failures import Failure, Kind
 from nemo_ext.system.coroutines import PrioritySemaphore
 from nemo_ext.system.user_process.parent import Deadline, SharedArgument, UserProcess
 from nemo_ext.system.user_process.protocol import Start
@@ -64,9 +65,15 @@ class UserPool:
     In each process, `build` loads the code and returns the hosted object. Its methods are async, and many run at once.
     With `is_serial` they may be plain, and each process has one lease at a time, whose calls run in its main thread.
     `name` says what the code is, for the log.
+
+    A call that hung may leave a stuck thread or a held lock behind. With `replaces_after_hang`, which suits code that
+    keeps no state, its process then gets no new calls, and is ended once its other calls have finished.
     """
 
-    def __init__(self, name: str, build: Callable[[], Any], size: int, is_serial: bool = False) -> None:
+    def __init__(
+        self, name: str, build: Callable[[], Any], size: int, is_serial: bool = False, replaces_after_hang: bool = False
+    ) -> None:
+        self._replaces_after_hang = replaces_after_hang
         self._name, self._start, self._size = name, Start(build, is_serial), size
         self._regular: list[UserProcess] = []  # the processes that new leases go to
         self._leases: dict[UserProcess, list[Lease]] = {}  # of every process that has not gone yet
@@ -106,7 +113,11 @@ class UserPool:
         with await self.lease(shared=shared) as lease:
             while True:
                 with suppress(ProcessLost):
-                    return await lease.call(deadline, method, *arguments)
+                    outcome = await lease.call(deadline, method, *arguments)
+                    has_hung = isinstance(outcome, Failure) and outcome.kind is Kind.HANG
+                    if has_hung and self._replaces_after_hang and lease.process in self._regular:
+                        self._regular.remove(lease.process)
+                    return outcome
 
     async def close(self) -> None:
         """Kills all the processes, with every process that they have started, and waits until they have gone."""

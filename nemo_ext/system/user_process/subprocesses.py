@@ -4,7 +4,9 @@ import functools
 import os
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from contextvars import Context, copy_context
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -39,7 +41,8 @@ class Subprocesses:
 def report_subprocesses_to(current: Callable[[], Subprocesses | None]) -> None:
     """Makes `subprocess`, `multiprocessing` and `os.system` add each process that they start to `current()`.
 
-    Python has no hook for this, so the functions are wrapped. asyncio's subprocesses and `os.popen` use `subprocess`.
+    `current` must depend on a context variable. Python has no hook for this, so the functions are wrapped.
+    asyncio's subprocesses and `os.popen` use `subprocess`.
     """
 
     def reporting(start: Callable[..., None]) -> Callable[..., None]:
@@ -51,10 +54,24 @@ def report_subprocesses_to(current: Callable[[], Subprocesses | None]) -> None:
 
         return wrapper
 
+    create_executor, submit = ProcessPoolExecutor.__init__, ProcessPoolExecutor.submit
+
+    @functools.wraps(create_executor)
+    def create_noting_context(executor: Any, *arguments: Any, **options: Any) -> None:
+        create_executor(executor, *arguments, **options)
+        executor._creators_context = copy_context()
+
+    def submit_as_creator(executor: Any, /, *arguments: Any, **options: Any) -> Any:
+        # An executor starts its workers at a `submit`, but they are its creator's, and killing one breaks it for all.
+        context = getattr(executor, "_creators_context", None)  # none if it was created when the user's file was loaded
+        return (context.copy() if context is not None else Context()).run(submit, executor, *arguments, **options)
+
     def system(command: Any) -> int:
         status = subprocess.call(command, shell=True, close_fds=False)
         return status << 8 if status >= 0 else -status  # encoded as `os.wait` does, like the original's result
 
     subprocess.Popen.__init__ = reporting(subprocess.Popen.__init__)  # type: ignore[method-assign]
     BaseProcess.start = reporting(BaseProcess.start)  # type: ignore[method-assign]
+    ProcessPoolExecutor.__init__ = create_noting_context  # type: ignore[method-assign]
+    ProcessPoolExecutor.submit = submit_as_creator  # type: ignore[method-assign, assignment]
     os.system = system

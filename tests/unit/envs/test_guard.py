@@ -66,8 +66,50 @@ def test_a_quota_pauses_every_call_once_and_fails_none():
     assert len(starts) <= 44 and min(starts[4:]) >= starts[0] + 0.3
 
 
+def test_calls_that_each_need_several_requests_get_through_a_quota():
+    left = 0
+
+    async def call():
+        nonlocal left
+        for _ in range(2):
+            is_allowed, left = left > 0, left - 1
+            await asyncio.sleep(0.001)
+            if not is_allowed:
+                return Failure(Kind.QUOTA, "", retry_after=0.1)
+        return 1
+
+    async def run():
+        nonlocal left
+        guard = CallGuard("it", 512)
+        calls = asyncio.gather(*(guard.run(call) for _ in range(300)))
+        for _ in range(100):
+            left = 200
+            await asyncio.wait([calls], timeout=0.1)
+        return calls.result()
+
+    assert asyncio.run(run()) == [1] * 300
+
+
+def test_a_call_that_times_out_in_a_queue_is_repeated_but_one_that_hangs_beside_quick_calls_is_not():
+    async def run(places):
+        guard, server, made = CallGuard("it", 512, timeout=0.4), asyncio.Semaphore(places), []
+
+        async def call(number):
+            made.append(number)
+            try:
+                async with asyncio.timeout(0.4), server:
+                    return await asyncio.sleep(600 if number == 0 else 0.02, 1)
+            except TimeoutError:
+                return HANG
+
+        return await asyncio.gather(*(guard.run(lambda n=n: call(n), "", n) for n in range(256))), made
+
+    (queued, made_twice), (unqueued, made_once) = asyncio.run(run(8)), asyncio.run(run(256))
+    assert queued == unqueued == [HANG] + [1] * 255 and len(made_twice) > 300 and len(made_once) == 256
+
+
 def test_a_quota_that_would_last_for_hours_is_an_outage():
     async def call():
         return Failure(Kind.QUOTA, "", retry_after=86400)
 
-    assert asyncio.run(CallGuard("it").run(call)).kind is Kind.OUTAGE
+    assert asyncio.run(CallGuard("it", 1).run(call)).kind is Kind.OUTAGE

@@ -121,6 +121,11 @@ def test_a_hang_a_crash_an_error_and_nan_each_cost_only_their_own_answer():
     )
 
 
+def test_an_answer_that_brings_down_a_whole_groups_call_fails_alone():
+    scores = scores_of(["tests.support.unruly:ranking"], ["sound 5", "raise 9", "sound 2", "crash 1", "sound 3"])
+    assert np.array_equal(scores.total, [2, np.nan, 0, np.nan, 1], equal_nan=True)
+
+
 def test_async_rewards_run_together_under_the_same_deadline(tmp_path):
     scores = scores_of(
         [{"function": f"{SUPPORT}:patient", "options": {"folder": str(tmp_path)}}], ["a", "bb", "hang"], timeout=2

@@ -178,6 +178,21 @@ def test_one_sources_outage_is_left_out_of_training_and_validation_although_it_i
         without_outages([left_out])
 
 
+def test_failures_from_a_known_outage_are_not_blamed_on_the_policy_once_they_are_few(monkeypatch):
+    def failing(count):
+        return group_with(*[[Kind.ERROR, 1]] * count, *[[1, 1]] * (4 - count))
+
+    async def as_it_ends(index):
+        return failing(3 if index == 0 else 0)
+
+    monkeypatch.setattr(failure_rule, "_FIRST_PAUSE", 0.001)
+    rule, scored_ahead = FailureRule(Faults()), failing(1)
+    asyncio.run(rule.apply_after_outage([failing(0)], None))
+    mended = asyncio.run(rule.apply_after_outage([failing(4)] * 4, as_it_ends))
+    assert mended[0].group().rewards == [2]
+    assert [each.group().rewards for each in rule.apply([scored_ahead, failing(1)])] == [[2, 2, 2], [0, 2, 2, 2]]
+
+
 def test_a_short_outage_is_waited_out_but_code_that_has_never_worked_is_not(monkeypatch):
     monkeypatch.setattr(failure_rule, "_FIRST_PAUSE", 0.001)
     sound, down = group_with([1, 1], [0, 1]), group_with([Kind.OUTAGE, 1], [Kind.OUTAGE, 1])

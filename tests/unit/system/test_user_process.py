@@ -1,7 +1,9 @@
 """The processes that host users' code: deadlines, crashes, and what they leave behind."""
 
 import asyncio
+import email.utils
 import signal
+import time
 from collections import Counter
 
 import pytest
@@ -67,6 +69,16 @@ def test_a_call_that_hangs_is_ended_with_its_subprocesses_and_the_process_lives_
     with_pool(work)
 
 
+def test_hangs_use_up_neither_asyncios_threads_nor_a_shared_pool_of_processes():
+    async def work(pool):
+        calls = [(Hosted.in_the_shared_executor, 2), *[(Hosted.in_asyncios_thread, 600)] * 40]
+        assert await asyncio.gather(*(pool.call(SHORT, *call) for call in calls)) == [SHORT.failure] * 41
+        assert await pool.call(LONG, Hosted.in_the_shared_executor, 0) == "slept"
+        assert await pool.call(LONG, Hosted.in_asyncios_thread, 0) == "slept"
+
+    with_pool(work)
+
+
 def test_time_for_which_other_calls_block_the_event_loop_counts_against_no_deadline():
     *blocking, spinning, waiting = together(
         *[(SHORT, Hosted.blocking, 0.3)] * 5, (SHORT, Hosted.spinning, False), (SHORT, Hosted.waiting, 0.1)
@@ -99,8 +111,9 @@ def test_our_exceptions_count_when_a_framework_has_wrapped_them():
     wrapped.__cause__ = ExceptionGroup("tasks", [KeyError(), Outage("no database")])
     assert (Failure.of(wrapped).kind, Failure.of(wrapped).reason) == (Kind.OUTAGE, "Outage: no database")
     assert Failure.of(QuotaExceeded("30")).retry_after == 30
-    with pytest.raises(ValueError, match="number of seconds"):
-        QuotaExceeded(float("nan"))
+    in_a_minute = email.utils.formatdate(time.time() + 60, usegmt=True)
+    assert QuotaExceeded(in_a_minute).retry_after == pytest.approx(60, abs=10)
+    assert [QuotaExceeded(each).retry_after for each in ("soon", float("nan"), -1)] == [None, None, 0]
 
 
 def test_urgent_callers_go_first_and_one_that_gives_up_loses_no_permit():
