@@ -22,7 +22,7 @@ from nemo_ext.run.monitor.metrics import Monitor
 from tests.support.command import REPOSITORY
 
 RUNS = {path.stem: path for path in sorted(Path(__file__).with_name("healthy_runs").glob("*.csv"))}
-WITH_REWARDS = [name for name in RUNS if name not in ("sft", "distill")]
+WITH_REWARDS = [name for name in RUNS if name != "sft"]
 ALL_WRONG = {"answer_accuracy": 0, "reward": 0.1, "varied_groups": 0, "reward_spread": 0, "grad_norm": 0}
 ALL_RIGHT = ALL_WRONG | {"answer_accuracy": 1, "reward": 1.1, "approx_entropy": 1e-4}
 # Each fault's values of the metrics under train/, and the alarms that it must raise.
