@@ -12,7 +12,7 @@ def test_an_agent_that_loops_until_the_reply_limit_learns_to_stop(model_dir, tmp
     settings = (
         f"model.path={model_dir} data.train={rows} data.validation=null run.dir=run run.steps=24 checkpoint.every=0 "
         "rollout.agent=tests.support.unruly:asking_until_done rollout.agent_max_replies=3 rollout.max_new_tokens=1 "
-        "algorithm.prompts_per_step=2 algorithm.group_size=16 train.lr=3e-3 train.warmup_steps=0"
+        "algorithm.prompts_per_step=2 algorithm.group_size=16 train.lr=1e-2 train.decay=constant train.warmup_steps=0"
     )
     quick_nemo_ext("train", "tiny-agent", *settings.split(), cwd=tmp_path)
     steps = read_metrics(tmp_path / "run")[1:]
