@@ -106,6 +106,7 @@ class CheckpointManager:
         self._has_unpruned = False  # whether a checkpoint was saved or loaded since old ones were last deleted
         self._writing: PendingCheckpoint | None = None
         self._copying_seconds = 0.0  # how long `begin` took for the latest save
+        self._is_extra = False  # whether the latest save was begun only because its step validated best
         self.best_saves = BestSaves()
 
     def __enter__(self) -> Self:
@@ -191,10 +192,11 @@ class CheckpointManager:
         """Returns whether `begin` has started a checkpoint of this step that has not been waited for yet."""
         return self._writing is not None and self._writing.step == step
 
-    def begin(self, trainer: Trainer, step: int) -> None:
+    def begin(self, trainer: Trainer, step: int, is_extra: bool = False) -> None:
         """Starts a checkpoint of this step by having the trainer's ranks save their tensors. `complete` must follow.
 
         Waits first for an earlier save that is still being written. Does nothing if this step's save has begun already.
+        `is_extra` says that the step is saved only because it validated best.
         """
         if self.has_begun(step):
             return
@@ -202,7 +204,7 @@ class CheckpointManager:
         self._prune_if_safe()
         start = time.perf_counter()
         self._writing = PendingCheckpoint(self._run, step, trainer, self._settings.background)
-        self._copying_seconds = time.perf_counter() - start
+        self._copying_seconds, self._is_extra = time.perf_counter() - start, is_extra
 
     def wait(self) -> None:
         """Waits until the checkpoint that is being written is on disk, and raises its error if the save has failed.
@@ -290,6 +292,7 @@ class CheckpointManager:
             parts=parts,
             base=self._model.path,
             expert_layout=self._model.expert_layout,
+            is_extra=self._is_extra,
         )
         self.best_saves.record(state.score)
         # The time between `begin` and now went to the refit and to validation, so it is not counted as the save's.

@@ -43,7 +43,7 @@ class Saver:
         """
         if self.checkpoints.is_due_as_best(step, metrics):
             with self.checkpoints.best_saves.timed():
-                await self._copy_tensors(step)
+                await self._copy_tensors(step, is_extra=True)
                 await self.weights.publish()
 
     async def save_and_wait(self, step: int, metrics: Metrics) -> None:
@@ -64,9 +64,9 @@ class Saver:
             state = await self.source.state_dict()
             await in_thread(self.checkpoints.save_before_failing, trainer, step, state, mistake)
 
-    async def _copy_tensors(self, step: int) -> None:
+    async def _copy_tensors(self, step: int, is_extra: bool = False) -> None:
         """Gives the trainer its GPUs and begins this step's checkpoint, unless that has begun already."""
         if not self.checkpoints.has_begun(step):
             async with self.weights.training() as trainer:
                 with self.timed("checkpointing"):
-                    await in_thread(self.checkpoints.begin, trainer, step)
+                    await in_thread(self.checkpoints.begin, trainer, step, is_extra)

@@ -37,6 +37,7 @@ class State(BaseModel):
     parts: dict[str, Any]  # the JSON state of the source of batches and of the trainer, by name
     base: str | None = None  # the path of the model that the run started from, which LoRA adapters need
     expert_layout: str | None = None  # the `model.expert_layout` of the base model
+    is_extra: bool = False  # whether it was saved only because it validated best
 
     @property
     def lora(self) -> Lora:
@@ -138,10 +139,12 @@ def best_of(states: dict[Path, State]) -> Path | None:
 def prune(run: Path, settings: Checkpoint) -> None:
     """Deletes a run's checkpoints, except for the newest `keep_last` and, with `keep_best`, the best in validation.
 
-    A damaged checkpoint is not deleted, and does not count as one of those that are kept.
+    A damaged checkpoint is not deleted, and does not count as one of those that are kept. Nor does one count that was
+    saved only as the best, so that it never takes the place of a regular one. The newest always stays, to resume from.
     """
     states = intact_states(run)
-    kept = set(list(states)[-settings.keep_last :])
+    regular = [path for path, state in states.items() if not state.is_extra]
+    kept = {*regular[-settings.keep_last :], *list(states)[-1:]}
     if settings.keep_best and (best := best_of(states)):
         kept.add(best)
     for path in states.keys() - kept:

@@ -70,6 +70,18 @@ def test_only_a_better_validation_earns_a_save_and_only_within_a_tenth_of_the_ti
         assert not manager_of(tmp_path, clock, **settings)[0].is_due_as_best(11, {"validation/loss": 1.0})
 
 
+def test_a_save_for_the_best_does_not_take_the_place_of_a_regular_one(tmp_path, clock):
+    checkpoints, trainer = manager_of(tmp_path, clock, background=False, every=10, keep_last=2)
+
+    def kept_after(step, accuracy):
+        checkpoints.begin(trainer, step, is_extra=step % 10 != 0)
+        checkpoints.complete(step, {"validation/accuracy": accuracy}, None, is_last=True)  # which prunes at once
+        return list(map(step_of, list_checkpoints(tmp_path)))
+
+    kept = [kept_after(step, accuracy) for step, accuracy in {10: 0.1, 20: 0.2, 22: 0.3, 24: 0.4, 30: 0.3}.items()]
+    assert kept[2:] == [[10, 20, 22], [10, 20, 24], [20, 24, 30]]
+
+
 def test_the_best_is_chosen_and_a_better_step_without_a_checkpoint_is_named(tmp_path, caplog):
     def save(step, score):
         with new_checkpoint(tmp_path, step) as folder:
