@@ -17,7 +17,7 @@ from nemo_ext.rollout.saved_rollouts import FOLDER, SavedGroup, SavedTrajectory,
 from nemo_ext.run.checkpoints.run_folder import recorded_recipe
 from nemo_ext.run.checkpoints.store import MODEL_FOLDER, list_checkpoints
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # and surrogates, which UTF-8 lacks
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ import PIL.ImageOps
 from nemo_ext.config.run import Monitoring
 from nemo_ext.core.errors import DiskFull
 from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
+from nemo_ext.data.chat import printable
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.rollout.scored_group import ScoredGroup
@@ -98,7 +99,7 @@ class Snapshots:
                 prompt=[prompt],
                 answers=[answer],
                 source=group.source,
-                true_answer=group.answer,
+                true_answer=group.answer and printable(group.answer),
             )
             rows[_row_key(each.example)] = shown
         self._write(VALIDATION, step, ValidationSnapshot(step=step, rows=rows, pictures=pictures))
@@ -136,7 +137,7 @@ class Snapshots:
             prompt=stretches[0][:has_one_prompt],
             answers=answers,
             source=group.source,
-            true_answer=group.answer,
+            true_answer=group.answer and printable(group.answer),
         )
 
     def _stretches(self, trajectory: Trajectory, pictures: dict[str, str]) -> list[TextSpan]:

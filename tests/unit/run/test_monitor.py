@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_ext.algorithms.statistics import pass_at, wilson_interval
+from nemo_ext.commands.read_rollouts import ReadableAnswer, as_text
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.run.monitor import dashboards
@@ -159,6 +160,15 @@ def test_the_snapshots_take_the_sources_in_turn(model, tmp_path):
         snapshots.take(step, groups, np.zeros((0, 0)))
     shown = [read_snapshot(path, Snapshot).groups for path in snapshot_files(tmp_path).values()]
     assert ["".join(group.source for group in own) for own in shown] == ["ab", "ca", "bc"]
+
+
+def test_a_true_answer_with_half_an_emoji_is_still_shown(model, tmp_path):
+    answer = answered(prompt(model, "Why?"), [50])
+    group = TrajectoryGroup("", [answer], [0], [np.array(0.0)], answer="a\ud83d")  # valid in JSON, but not in UTF-8
+    Snapshots(tmp_path, recipe_for(model.folder).monitor, 100, model.chat.tokenizer).take(1, [group], np.zeros((0, 0)))
+    assert read_snapshot(snapshot_files(tmp_path)[1], Snapshot).groups[0].true_answer == "a\ufffd"
+    saved = ReadableAnswer(1, "row", None, group.answer, 0, {}, 0, False, "Why?", [])
+    assert r"--- True answer: a\ud83d" in as_text(iter([saved]))
 
 
 def documented_metrics():
