@@ -154,6 +154,24 @@ def test_what_only_looks_like_a_fault(metrics):
     assert raised(steps_of((20, metrics))) == []
 
 
+def test_a_source_without_a_reward_does_not_hide_the_others_faults():
+    def mixed(accuracy, varied):
+        return {"reward": accuracy / 2, "reward/none": 0, "answer_accuracy": accuracy, "varied_groups": varied}
+
+    only_none = {"reward": 0, "reward/none": 0, "varied_groups": 0}
+    assert raised(steps_of((10, mixed(0.1, 0.3)), (5, mixed(0.1, 0)))) == [(15, "rewards_flat")]
+    assert raised(steps_of((10, mixed(0.5, 0.3)), (1, only_none), (20, mixed(1, 0)))) == []
+    assert raised(steps_of((20, only_none))) == []
+
+
+def test_the_policy_may_move_away_from_recorded_answers():
+    def gaps(last, **known):
+        return steps_of((10, {"logprob_gap": 0.01} | known), (3, {"logprob_gap": last} | known))
+
+    assert raised(gaps(0.1)) == []
+    assert raised(gaps(0.8)) == raised(gaps(0.1, staleness=0)) == [(13, "sampler_gap_growing")]
+
+
 def test_sft_that_has_a_loss_and_no_gradient():
     assert raised(with_fault(metrics_of("sft")[:30], {"grad_norm": 0}, start=20)) == [(22, "gradient_lost")]
 

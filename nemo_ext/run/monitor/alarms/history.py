@@ -19,10 +19,12 @@ class History:
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
         self.latest: Line = {}  # the last step's metrics
+        self._lacks_accuracy = False  # whether any batch had rewards to learn from, but no accuracy
 
     def add(self, line: Line) -> None:
         """Appends the metrics of the next step."""
         self.latest = line
+        self._lacks_accuracy |= _has_rewards(line) and "train/answer_accuracy" not in line
         for name, value in line.items():
             if name.startswith(("train/", "validation/")):
                 self._values[name].append(math.nan if value is None else value)
@@ -41,8 +43,7 @@ class History:
     def success_metric(self) -> str:
         """The name of the metric that best says how well the policy does on its training batches."""
         # Rewards that are not accuracies may look like them in some batches, so every batch must have had one.
-        accuracies = self._values.get("train/answer_accuracy", ())
-        if len(accuracies) == len(self._values.get("train/reward", ())) > 0:
+        if "train/answer_accuracy" in self._values and not self._lacks_accuracy:
             return "train/answer_accuracy"
         return "train/preference_accuracy" if "train/preference_accuracy" in self.latest else "train/reward"
 
@@ -63,7 +64,7 @@ class History:
     @property
     def learns_from_rewards(self) -> bool:
         """Whether the run's gradient is meant to come from rewards, which is not so for SFT, DPO and distillation."""
-        return "train/reward" in self.latest and not {"train/teacher_kl", "train/reward/none"} & self.latest.keys()
+        return _has_rewards(self.latest) and "train/teacher_kl" not in self.latest
 
     @property
     def varied(self) -> np.ndarray:
@@ -80,6 +81,13 @@ class History:
         recent = self.success[-steps:]
         error = math.sqrt(MASTERY * (1 - MASTERY) / (steps * self.prompts))
         return bool(len(recent) and recent.mean() >= MASTERY - 3 * error)
+
+
+def _has_rewards(line: Line) -> bool:
+    """Returns whether a step's batch had rewards to learn from. The reward `none` may be for only some of its rows."""
+    if "train/reward/none" in line:
+        return "train/answer_accuracy" in line or bool(line.get("train/varied_groups"))
+    return "train/reward" in line
 
 
 def streak(holds: np.ndarray) -> int:

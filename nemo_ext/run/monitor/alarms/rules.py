@@ -142,7 +142,8 @@ def _gradient_is_back(history: History) -> bool:
 
 def _gap_limit(history: History) -> float:
     """Returns the log-prob gap above which it has grown: a multiple of its median so far, and never a harmless one."""
-    is_stale = history["train/staleness"][-_PATIENT:].any()
+    # Recorded answers have no known staleness, and the policy is meant to move away from whatever sampled them.
+    is_stale = "train/staleness" not in history.latest or history["train/staleness"][-_PATIENT:].any()
     usual = float(np.nanmedian(history["train/logprob_gap"][:-_SOON]))
     return max(_GAP_GROWTH * usual, _HARMLESS_STALE_GAP if is_stale else _HARMLESS_GAP)
 
