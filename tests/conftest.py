@@ -29,7 +29,8 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
 # test_faults.py has timeouts, and so runs beside the learning tests, which keep only one process busy each.
 _LONGEST_FIRST = (
     "cluster/test_faults learning cluster/test_slurm gpu cluster commands/test_rehearse engines parity/test_smolvlm "
-    "commands/test_docs commands/test_selftest commands parity released smoke unit"
+    "commands/test_docs commands/test_selftest commands parity released smoke unit "
+    "image/test_layers image/test_traces image"
 ).split()
 
 

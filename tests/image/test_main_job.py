@@ -14,6 +14,7 @@ from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.rollout.recorded import GroupReader, RecordedGroups
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.fast_bf16 import FastBf16Products
 from tests.support.parity import assert_gradients_within_the_bf16_bound
 from tests.support.reference import Reference
 
@@ -80,5 +81,6 @@ def test_the_first_gradient_on_geometry3k_is_transformers(algorithm, tiny_qwen_d
         assert_prompt_is_the_processors(group.trajectories[0], json.loads(line), problems.parent, recipe)
 
     references = [Reference(model.folder, dtype, replays=True) for dtype in (torch.bfloat16, torch.float32)]
-    theirs, exact = (first_gradient(each, groups[:2], algorithm == "gspo", model.banned_ids) for each in references)
+    with FastBf16Products():
+        theirs, exact = (first_gradient(each, groups[:2], algorithm == "gspo", model.banned_ids) for each in references)
     assert_gradients_within_the_bf16_bound(torch.load(tmp_path / "gradient.pt"), theirs, exact)

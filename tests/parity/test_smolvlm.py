@@ -23,6 +23,7 @@ from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.batches import write_rows
 from tests.support.clips import write_clip
 from tests.support.command import nemo_ext
+from tests.support.fast_bf16 import FastBf16Products
 from tests.support.models import recipe_for, weights_in
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
@@ -148,10 +149,11 @@ def test_vllms_fp32_head_narrows_the_gap_that_bf16_leaves(folder):
 def six_gentle_steps(trainer, worker, conversations, folder):
     """The trainer's loss before and after, and the weights that its refit would send."""
     groups = [TrajectoryGroup("", [each]) for each in conversations]
-    losses = [-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean()]
-    for _ in range(6):
-        trainer.train(worker.algorithm.annotate(groups), lr=1e-5)
-    losses.append(-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean())
+    with FastBf16Products():
+        losses = [-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean()]
+        for _ in range(6):
+            trainer.train(worker.algorithm.annotate(groups), lr=1e-5)
+        losses.append(-np.concatenate(trainer.logprobs(conversations, trainer.distribution)).mean())
     for name, export in (("adapter", worker.export_adapter), ("hf", worker.export)):
         (folder / name).mkdir()
         export(folder / name)
@@ -172,7 +174,8 @@ def test_a_bf16_lora_model_has_one_loss_in_the_trainer_in_vllm_in_its_export_and
 
     @torch.no_grad()
     def loss_of(reference):
-        return -float(torch.cat([reference.logprobs(each) for each in conversations]).mean())
+        with FastBf16Products():
+            return -float(torch.cat([reference.logprobs(each) for each in conversations]).mean())
 
     adapted, rounding = Reference(folder), Reference(folder, torch.bfloat16)
     for reference in (adapted, rounding):

@@ -34,14 +34,15 @@ class Reference:
         else:
             self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
-    def logits(self, trajectory):
+    def logits(self, trajectory, places=0):
+        """Returns the logits at `places`, a tensor of indices. The default, as in transformers, gives them all."""
         ids = torch.tensor(trajectory.token_ids)[None]
         inputs = self._media([span.image for span in trajectory.images], ids) if trajectory.images else {}
         with ExitStack() as hooks:
             for index, layer in enumerate(self.model.get_decoder().layers if self.replays else ()):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(_force, trajectory.routes[:, index])))
             hooks.enter_context(with_torch_delta_rule(self.model))
-            return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].float()
+            return self.model(input_ids=ids, use_cache=False, logits_to_keep=places, **inputs).logits[0].float()
 
     def _media(self, media, ids):
         config, videos = self.model.config, [each for each in media if isinstance(each, Video)]
@@ -81,7 +82,7 @@ class Reference:
 
     def logprobs(self, trajectory, temperature=1.0, banned=()):
         targets = torch.tensor(trajectory.is_target).nonzero()[:, 0]
-        logits = self.logits(trajectory)[targets - 1] / temperature
+        logits = self.logits(trajectory, targets - 1) / temperature
         logits[:, list(banned)] = -torch.inf
         return logits.log_softmax(1).gather(1, torch.tensor(trajectory.token_ids)[targets, None])[:, 0]
 
