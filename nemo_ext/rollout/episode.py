@@ -12,7 +12,8 @@ import numpy as np
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.failures import CodeCall
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, Video
-from nemo_ext.data.chat import ChatEncoder, printable
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.chat_template import printable
 from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import ImageRef, Message, Part, Sample, VideoRef
 from nemo_ext.envs.agents.function import Outcome

@@ -19,7 +19,8 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.failures import CodeCall, Failure, Kind
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Completion, Trajectory
-from nemo_ext.data.chat import ChatEncoder, printable
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.chat_template import printable
 from nemo_ext.data.limits import MAX_CHARACTERS_PER_TOKEN
 from nemo_ext.data.sample import Message, Sample, count_characters
 from nemo_ext.envs.agents.function import NAME, Outcome

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.data.chat import ChatEncoder, printable
+from nemo_ext.data.chat import ChatEncoder
+from nemo_ext.data.chat_template import printable
 from nemo_ext.data.sample import Message
 from nemo_ext.envs.tools.dialects import Call, Qwen
 from nemo_ext.envs.tools.tagged_calls import convert_argument_types
