@@ -5,10 +5,11 @@ Responses can be long and repetitive, so every function here takes time linear i
 
 import itertools
 import re
+from decimal import Decimal
 
 _BOXED = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"[{}]")
-_BETWEEN_CANDIDATES = re.compile(r"(?:\\q?quad|\\text|\W|_|and|or|maybe|perhaps)*+", re.IGNORECASE)
+_BETWEEN_CANDIDATES = re.compile(r"(?:\\q?quad|\\text|\W|_|and|or|maybe|perhaps|和)*+", re.IGNORECASE)
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it|sf)|boldsymbol|mbox) ?\{([^{}]*)\}")
 _DECORATION = re.compile(r"\*\*(?![\d(])|(?<![\w)])\*\*|`|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!")
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad(?![a-z])")
@@ -29,8 +30,10 @@ _NAMED = re.compile(r"(?<![\w\\])[a-zA-Z](?:_\w|_\{\w+\})? ?= ?\$?$")  # the "x 
 _CONCLUDING = re.compile(r"(?:so|therefore|thus|hence)\b[, ]*+", re.IGNORECASE)
 _SUBJECT_AND_VERB = re.compile(r"(?:[^\W\d]++ ){1,12}?(?:is|are|equals) ", re.IGNORECASE)
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|but|however|actually|hmm|maybe|let me|let's|recheck)\b", re.IGNORECASE)
-_OR = re.compile(r"\bor\b", re.IGNORECASE)
-_AFTER_A_VALUE = re.compile(r"$|[%°]|,? \(?[^\W\d]|[^\x00-\x7f]")  # words or a unit, but no more of the value
+_OR = re.compile(r"\bor\b|或|还是", re.IGNORECASE)
+# Words or a unit, but no more of the value.
+_AFTER_A_VALUE = re.compile(r"(?! ?(?:thousand|[mb]illion|trillion|万|亿))(?:$|[%°]|,? \(?[^\W\d]|[^\x00-\x7f])")
+_BARE_NUMBER = re.compile(r"(-?[0-9]{1,40}(?:\.[0-9]{1,40})?)[.。]? *+(?:\n|\Z)")
 _LONGEST_GAP = 40  # the most characters between two candidate answers that "or" can join
 _MOST_CANDIDATES = 8  # only this many candidate answers, the last ones, are examined
 _LONGEST_CONCLUSION = 200  # characters
@@ -47,9 +50,9 @@ def final_answer(text: str, truncated: bool = False) -> str | None:
     r"""Extracts a response's final answer: its last <answer> tag, else its last \boxed{}, else all after the reasoning.
 
     In the last case, a closing line such as "#### 37" gives the answer alone. Returns None if the reasoning block never
-    ended, or if the response lists several different candidates. A `truncated` response that closed no reasoning block
-    may be all reasoning. It has no answer if it went on past its last box, or if it shows second thoughts, such as
-    "wait".
+    ended, if the response lists several different candidates, or if it states another number after its box. A
+    `truncated` response that closed no reasoning block may be all reasoning. It has no answer if it went on past its
+    last box, or if it shows second thoughts, such as "wait".
     """
     listed = _final_candidates(text, truncated, with_names=False)
     return listed[0] if len(set(listed)) == 1 else None
@@ -67,7 +70,7 @@ def final_values(text: str, truncated: bool = False) -> list[str]:
 def _final_candidates(text: str, truncated: bool, with_names: bool) -> list[str]:
     """Returns the final answer of a response, after any other tagged or boxed answers that are listed with it."""
     end_of_reasoning = "</think>" in text or "</thinking>" in text
-    text = text.rpartition("</think>")[2].rpartition("</thinking>")[2]
+    text = _after_the_reasoning(text)
     if "<think>" in text or "<thinking>" in text:
         return []
     is_cut = truncated and not end_of_reasoning  # the whole text may then be unfinished reasoning
@@ -81,9 +84,22 @@ def _final_candidates(text: str, truncated: bool, with_names: bool) -> list[str]
         if is_cut:  # a last line that starts with #### may then be a heading
             return [] if _SECOND_THOUGHTS.search(text) else [text.strip()]
         return [_marked_result(text.strip())]
-    if is_cut and text[boxes[-1][1] :].strip(" \n.$\\)]"):
+    after = text[boxes[-1][1] :]
+    if (is_cut and after.strip(" \n.$\\)]")) or _states_another_number(after, boxes[-1][2]):
         return []
     return _last_listed(text, [_with_name(text, box) for box in boxes] if with_names else boxes)
+
+
+def _after_the_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].rpartition("</thinking>")[2]
+
+
+def _states_another_number(text: str, result: str) -> bool:
+    """Whether `result` is a bare number, and the text gives a different one in a statement such as "Answer: 4"."""
+    if not (number := _BARE_NUMBER.match(plain(result))):
+        return False
+    stated = (_BARE_NUMBER.match(rest) for rest in _STATEMENT.split(plain(text))[1:])
+    return any(each and Decimal(each[1]) != Decimal(number[1]) for each in stated)
 
 
 def _marked_result(text: str) -> str:
@@ -92,7 +108,7 @@ def _marked_result(text: str) -> str:
         return text
     result = marks[-1][1]
     rivals = (mark for mark in marks[:-1] if mark[1].strip() != result and len(mark[1].split()) == 1)  # not headings
-    return text if any(rivals) else result
+    return text if any(rivals) or _states_another_number(text[: marks[-1].start()], result) else result
 
 
 def true_answer(answer: str) -> str:
@@ -114,7 +130,16 @@ def offers_alternatives(text: str) -> bool:
     r"""Whether the text ends in tagged or boxed answers that are joined by "or", as in \boxed{A} or \boxed{C}."""
     listed = (_boxes(text) or _tags(text))[-_MOST_CANDIDATES:]
     gaps = [text[one[1] : other[0]] for one, other in itertools.pairwise(listed)]
-    return any(_OR.search(gap) or DOUBT.search(gap) for gap in itertools.takewhile(_joins_a_list, reversed(gaps)))
+    joining = itertools.takewhile(_joins_a_list, reversed(gaps))
+    return any(_OR.search(gap) or DOUBT.search(gap) or "/" in gap for gap in joining)
+
+
+def after_the_final_box(text: str) -> str:
+    """Returns what follows the box that holds a response's final answer, which is empty if no box holds it."""
+    text = _after_the_reasoning(text)
+    if "</answer>" in text and (tags := _tags(text)):
+        text = tags[-1][2]
+    return text[boxes[-1][1] :] if "box" in text and (boxes := _boxes(text)) else ""
 
 
 def without_boxes(text: str) -> str:

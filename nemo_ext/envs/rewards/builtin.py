@@ -16,13 +16,11 @@ from nemo_ext.envs.rewards.answers import (
     DOUBT,
     final_answer,
     final_values,
-    offers_alternatives,
     plain,
     stated_answer,
     true_answer,
-    without_boxes,
 )
-from nemo_ext.envs.rewards.choices import chosen_letter, chosen_letters, mentions_a_letter
+from nemo_ext.envs.rewards.choices import chosen_options
 from nemo_ext.envs.rewards.counts import first_count
 from nemo_ext.envs.rewards.expressions import TooCostly, numeric_value, same_expression
 from nemo_ext.envs.rewards.quantities import Quantity, quantity, same_number, units_agree, with_units_spelt_out
@@ -88,18 +86,10 @@ def multiple_choice(response: str, answer: str, letters: str = "ABCDEFGHIJ", *, 
     of `letters`.
     """
     truth = plain(true_answer(answer))
-    if letter := chosen_letter(truth, letters) or _choice_beside_boxes(answer, False, letters, chosen_letter):
-        given = final_answer(response, truncated)
-        chosen = given and chosen_letter(plain(given), letters)
-        return float((chosen or _choice_beside_boxes(response, truncated, letters, chosen_letter)) == letter)
-    several = chosen_letters(truth, letters)
-    if not several or (truth.isalpha() and list(several) != sorted(several)):  # a word such as BAD is no choice
+    right = chosen_options(truth, letters) or chosen_options(answer, letters)
+    if not right or (truth.isalpha() and list(right) != sorted(right)):  # a word such as BAD is no choice
         raise ValueError(f"the answer {answer:.60} is not one of the letters {letters}; see the option letters")
-    listed = "" if offers_alternatives(response) else ", ".join(dict.fromkeys(final_values(response, truncated)))
-    chosen = chosen_letters(plain(listed), letters) or _choice_beside_boxes(
-        response, truncated, letters, chosen_letters
-    )
-    return float(set(chosen or "") == set(several))
+    return float(set(chosen_options(response, letters, truncated) or "") == set(right))
 
 
 def relaxed_match(
@@ -248,19 +238,6 @@ def _same_value(given_text: str, truth_text: str) -> bool:
         for each, other in ((given, truth), (truth, given))
     )
     return same_expression(given_amount, truth_amount)
-
-
-def _choice_beside_boxes(
-    response: str, truncated: bool, letters: str, read: Callable[[str, str], str | None]
-) -> str | None:
-    """Returns the choice that `read` finds in the text around a response's boxes, if they name no option.
-
-    Such boxes hold the results of the working, and the option is named in words.
-    """
-    values = final_values(response, truncated) if "box" in response else []
-    if not values or any(mentions_a_letter(plain(value), letters) for value in values):
-        return None
-    return read(plain(final_answer(without_boxes(response), truncated) or ""), letters)
 
 
 def _same_text(given: str, truth: str, ignore_case: bool) -> bool:

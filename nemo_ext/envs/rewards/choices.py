@@ -5,14 +5,31 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from nemo_ext.envs.rewards.answers import DOUBT
+from nemo_ext.envs.rewards.answers import (
+    DOUBT,
+    after_the_final_box,
+    final_answer,
+    final_values,
+    offers_alternatives,
+    plain,
+    without_boxes,
+)
 
 _CLAUSE_END = re.compile(r"[,.;:!?\n]|\b(?:so|therefore|thus|hence|but)\b|故|所以|因此", re.IGNORECASE)
-_CHINESE_MARKS = {"。": ". ", "、": ", ", "或者": " or ", "或": " or ", "和": " and ", "\N{EM DASH}": "-"}
+_CHINESE_MARKS = {
+    "。": ". ",
+    "、": ", ",
+    "或者": " or ",
+    "或": " or ",
+    "还是": " or ",
+    "和": " and ",
+    "\N{EM DASH}": "-",
+}
 _SCRIPT_CHANGE = re.compile(r"(?<=[A-Za-z])(?=[\u4e00-\u9fff])|(?<=[\u4e00-\u9fff])(?=[A-Za-z])")
 # The A that opens an option's words, as in "C - A woman", and does not name another option, as in "C, A is possible".
 _ARTICLE = (
     r"A (?!(?:or|and|is|are|was|also|too|as|if|but|can|could|may|might|would|seems|looks|maybe|possibly|perhaps)\b)"
+    r"(?!(?:being|will|should|must|has|does|works|fits|holds|applies)\b)"
     r"(?:[a-z0-9]|[A-Z][a-z])"
 )
 _LONGEST_CLAUSE = 80  # characters
@@ -51,7 +68,8 @@ def _patterns(letters: str) -> _Patterns:
     )
     praise = r"is (?:the )?(?:correct|right answer|answer|best)|fits best"
     # A letter after a capitalised word is part of a name, as in "Vitamin A".
-    named = rf"\b(?!Option|Choice|Answer|Maybe|Perhaps|Possibly|Also|And|But)[A-Z][a-z]{{2,}} {capital}\b"
+    no_name = r"Option|Choice|Answer|(?:Maybe|Perhaps|Also|And|But|Either|Else|Otherwise|Then|Even|[A-Za-z]+ly)\b"
+    named = rf"\b(?!{no_name})[A-Z][a-z]{{2,}} {capital}\b"
     words = rf"(?:{named}|\b{_ARTICLE}|(?!\b{capital}\b|\b(?:wrong|incorrect|is not|isn't|maybe|perhaps)\b).)"
     member = rf"\(?{capital}\)?"
     return _Patterns(
@@ -80,7 +98,41 @@ def _patterns(letters: str) -> _Patterns:
     )
 
 
-def chosen_letter(text: str, letters: str) -> str | None:
+def chosen_options(response: str, letters: str, truncated: bool = False) -> str | None:
+    """Returns the option letter or letters that a response commits to, in upper case, or None if there are none.
+
+    A response is read in one way whatever the true answer is, so that it can never be right for two different ones.
+    """
+    values = [plain(value) for value in dict.fromkeys(final_values(response, truncated))]
+    if (given := final_answer(response, truncated)) is not None:
+        chosen = _chosen(plain(given), letters)
+    else:
+        chosen = None if offers_alternatives(response) else _chosen_letters(", ".join(values), letters)
+    if chosen:
+        return None if _is_amended(after_the_final_box(response), chosen, letters) else chosen
+    if "box" not in response or not values or any(map(_patterns(letters).mention.search, values)):
+        return None
+    # The boxes hold the results of the working, and the option is named in the words around them.
+    return _chosen(plain(final_answer(without_boxes(response), truncated) or ""), letters)
+
+
+def _chosen(text: str, letters: str) -> str | None:
+    """Returns the one letter that a text without markup chooses, or else the several. So "(C) AB" chooses C."""
+    return _chosen_letter(text, letters) or _chosen_letters(text, letters)
+
+
+def _is_amended(after: str, chosen: str, letters: str) -> bool:
+    """Whether the text after a boxed choice offers another letter on the same line, or states a different answer."""
+    patterns, text = _patterns(letters), _normalised(plain(after))
+    if patterns.hedge.match(_normalised(plain(after.partition("\n")[0]))):
+        return True
+    said = (each for pattern in (patterns.statement, patterns.verdict) for each in pattern.finditer(text))
+    if any(each[1].upper() not in chosen and not _is_doubted(text, each.start()) for each in said):
+        return True
+    return set(_chosen_letters(text, letters) or chosen) != set(chosen)
+
+
+def _chosen_letter(text: str, letters: str) -> str | None:
     """Returns the option letter that a multiple-choice answer chooses, in upper case.
 
     Returns None if the text chooses no letter or several, or if it hedges or retracts its choice. The text must already
@@ -102,7 +154,7 @@ def chosen_letter(text: str, letters: str) -> str | None:
     return None if listed_afterwards - chosen else chosen.pop()
 
 
-def chosen_letters(text: str, letters: str) -> str | None:
+def _chosen_letters(text: str, letters: str) -> str | None:
     """Returns the option letters that an answer such as "AC" or "The answers are A and C" chooses, as it orders them.
 
     Returns None unless the text commits to one set of two or more. The text must already be free of markup.
@@ -114,11 +166,6 @@ def chosen_letters(text: str, letters: str) -> str | None:
     chosen, rest = "".join(filter(str.isupper, said[-1][1])), text[said[-1].end() :]
     is_amended = set(patterns.mention.findall(rest)) - set(chosen) or patterns.retraction.match(rest)
     return None if is_amended or len(set(chosen)) < len(chosen) else chosen
-
-
-def mentions_a_letter(text: str, letters: str) -> bool:
-    """Whether one of the options' letters stands alone anywhere in the text."""
-    return _patterns(letters).mention.search(text) is not None
 
 
 def _normalised(text: str) -> str:
