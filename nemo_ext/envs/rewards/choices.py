@@ -16,15 +16,8 @@ from nemo_ext.envs.rewards.answers import (
 )
 
 _CLAUSE_END = re.compile(r"[,.;:!?\n]|\b(?:so|therefore|thus|hence|but)\b|故|所以|因此", re.IGNORECASE)
-_CHINESE_MARKS = {
-    "。": ". ",
-    "、": ", ",
-    "或者": " or ",
-    "或": " or ",
-    "还是": " or ",
-    "和": " and ",
-    "\N{EM DASH}": "-",
-}
+_CHINESE_MARKS = {"。": ". ", "、": ", ", "和": " and ", "\N{EM DASH}": "-"}
+_CHINESE_MARKS |= dict.fromkeys(("或者", "或", "还是", "也可以是", "也可能是"), " or ")
 _SCRIPT_CHANGE = re.compile(r"(?<=[A-Za-z])(?=[\u4e00-\u9fff])|(?<=[\u4e00-\u9fff])(?=[A-Za-z])")
 # The A that opens an option's words, as in "C - A woman", and does not name another option, as in "C, A is possible".
 _ARTICLE = (
@@ -110,7 +103,9 @@ def chosen_options(response: str, letters: str, truncated: bool = False) -> str 
         chosen = None if offers_alternatives(response) else _chosen_letters(", ".join(values), letters)
     if chosen:
         return None if _is_amended(after_the_final_box(response), chosen, letters) else chosen
-    if "box" not in response or not values or any(map(_patterns(letters).mention.search, values)):
+    patterns = _patterns(letters)
+    has_a_letter = any(patterns.mention.search(value) or patterns.bare.fullmatch(value) for value in values)
+    if "box" not in response or not values or has_a_letter:
         return None
     # The boxes hold the results of the working, and the option is named in the words around them.
     return _chosen(plain(final_answer(without_boxes(response), truncated) or ""), letters)

@@ -398,6 +398,8 @@ def test_the_tolerance_applies_to_a_fractions_value():
         ("\\boxed{A} 或 \\boxed{C}", None),
         ("\\boxed{A}/\\boxed{C}", None),
         ("选A还是C", None),
+        ("选A也可以是C", None),
+        ("\\boxed{b} \\boxed{c} The answer is A", None),
         ("B - Probably C", None),
         ("B (Otherwise C)", None),
         ("The answer is B (A works too)", None),
