@@ -54,13 +54,17 @@ def nearest_key(key: str) -> str:
     return max(KEYS, key=similarity)
 
 
+_SCALAR_TYPES = frozenset({"str", "bool", "float"})
+
+
 def format_validation_error(error: ValidationError) -> str:
     """Formats a recipe's validation error for the user, with one line for each problem, naming its dotted key."""
     lines = []
     for problem in error.errors():
         # An error's location also names the member of a union that pydantic tried, which is no part of the key.
-        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "str" and "[" not in part)
-        if "str" in problem["loc"] and isinstance(problem["input"], list):
+        names = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part]
+        key = ".".join(name for name in names if name not in _SCALAR_TYPES)
+        if _SCALAR_TYPES.intersection(names) and isinstance(problem["input"], list):
             continue
         value = problem["input"]
         if problem["type"] == "extra_forbidden":

@@ -69,6 +69,7 @@ class Validator:
             await in_thread(listener, scored)
         metrics = self._episode_metrics.describe("validation", scored)
         scored = without_outages(scored)
+        metrics["validation/rows"] = len(scored)
         examples = [each.example for each in scored]
         metrics |= by_source("validation/score", examples, [np.nan_to_num(each.scores.first) for each in scored])
         if (accuracies := self.accuracies(scored)) is not None:

@@ -80,8 +80,7 @@ class Steps:
                 await self.weights.publish()
                 if self.held_out and (step % self.validate_every == 0 or self.is_last(step)):
                     async with self._phase_that_saves_on_user_error("validation"):
-                        metrics |= await self.source.validate(self.held_out)
-                    metrics["validation/rows"] = len(self.held_out)
+                        metrics |= {"validation/rows": len(self.held_out)} | await self.source.validate(self.held_out)
                     await self.saver.begin_if_best(step, metrics)
                 metrics |= await in_thread(self.run.trainer.peak_memory)
                 self.run.monitor.finish_step(step)

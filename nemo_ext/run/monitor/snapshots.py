@@ -20,7 +20,7 @@ import PIL.ImageOps
 from nemo_ext.config.run import Monitoring
 from nemo_ext.core.errors import DiskFull
 from nemo_ext.core.trajectory import Image, Trajectory, TrajectoryGroup, Video
-from nemo_ext.data.chat import printable
+from nemo_ext.data.chat_template import printable
 from nemo_ext.data.encoder import Example
 from nemo_ext.data.tokenizer import Tokenizer
 from nemo_ext.rollout.scored_group import ScoredGroup

@@ -72,6 +72,6 @@ def report_subprocesses_to(current: Callable[[], Subprocesses | None]) -> None:
 
     subprocess.Popen.__init__ = reporting(subprocess.Popen.__init__)  # type: ignore[method-assign]
     BaseProcess.start = reporting(BaseProcess.start)  # type: ignore[method-assign]
-    ProcessPoolExecutor.__init__ = create_noting_context  # type: ignore[method-assign]
-    ProcessPoolExecutor.submit = submit_as_creator  # type: ignore[method-assign, assignment]
+    ProcessPoolExecutor.__init__ = create_noting_context  # type: ignore[method-assign, assignment]
+    ProcessPoolExecutor.submit = submit_as_creator  # type: ignore[method-assign]
     os.system = system

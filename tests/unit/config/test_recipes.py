@@ -56,6 +56,8 @@ def test_prompts_stay_text_through_files_overrides_and_saving(tmp_path):
         ("train.lr=.nan", "train.lr"),
         ("run.steps=${nothing}", "run.steps: .*nothing"),
         ("data.train=[{path: a, wieght: 1}]", "^[^\\n]*unknown key data.train.wieght[^\\n]*$"),
+        ("monitor.stop_on_alarms=[nope]", "^[^\\n]*monitor.stop_on_alarms: [^\\n]*rewards_flat[^\\n]*$"),
+        ("faults.failure_reward=worst", "'lowest' or 'skip'.*\\nfaults.failure_reward: .*number"),
         ("run.steps", "key=value"),
         ("rewards.7.weight=1", "rewards.7"),
         ("rollout.top_p=0.9", "top_p and top_k would bias"),
