@@ -122,3 +122,10 @@ def test_what_a_patch_works_round_is_still_in_the_library(patch, package, path, 
 def test_vllm_still_lacks_what_expert_parallelism_needs_on_a_cpu():
     assert "expert_map[" not in source_of("vllm", "model_executor/layers/fused_moe/experts/cpu_moe.py")
     assert "all_gatherv" not in source_of("vllm", "distributed/device_communicators/cpu_communicator.py")
+
+
+def test_vllm_has_the_settings_that_the_docs_name_for_serving_an_adapter_with_experts():
+    page = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    assert "`--enable-mixed-moe-lora-format`" in page and "`is_3d_lora_weight`" in page
+    assert '"--enable-mixed-moe-lora-format"' in source_of("vllm", "engine/arg_utils.py")
+    assert "is_3d_lora_weight" in source_of("vllm", "lora/request.py")
