@@ -198,7 +198,7 @@ class PretendRun:
     def is_due_as_best(self, step, metrics):
         return False
 
-    def begin(self, trainer, step):
+    def begin(self, trainer, step, is_extra=False):
         self._begun = step
 
     def has_begun(self, step):

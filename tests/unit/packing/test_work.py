@@ -60,8 +60,8 @@ def test_counted_operations_equal_torchs_count_for_transformers(model):
     reference.model.set_experts_implementation("eager")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         reference.logprobs(answer).sum().backward()
-    # transformers also runs the head on the prompt, and the masked half of attention. Pixels need no gradient.
-    wasted = 6 * (tokens - 100) * shape.vocab * shape.hidden + 6 * shape.layers * shape.hidden * tokens**2
+    # transformers also computes the masked half of attention. Pixels need no gradient.
+    wasted = 6 * shape.layers * shape.hidden * tokens**2
     pixels = 2 * 48 * 4 * reference.model.model.visual.patch_embed.proj.weight.numel()
     counted = FlopCounter(model, frozen=(), caches_tower_output=False).update(pack)
     assert counted == pytest.approx(counter.get_total_flops() - wasted + pixels, rel=0.01)
