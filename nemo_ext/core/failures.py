@@ -80,8 +80,10 @@ class Failure:
         name = type(error).__name__
         if isinstance(error, QuotaExceeded):
             return cls(Kind.QUOTA, "its quota is used up", name, retry_after=error.retry_after)
-        kind = Kind.OUTAGE if isinstance(error, Outage) else Kind.ERROR
-        return cls(kind, f"{name}: {error!s:.{_MESSAGE_LENGTH}}", name, trace)
+        reason = f"{name}: {error!s:.{_MESSAGE_LENGTH}}"
+        if isinstance(error, Outage):  # raised on purpose, so its message says more than a traceback would
+            return cls(Kind.OUTAGE, reason, name)
+        return cls(Kind.ERROR, reason, name, trace)
 
 
 @dataclass(frozen=True)

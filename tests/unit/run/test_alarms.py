@@ -209,3 +209,11 @@ def test_a_resumed_run_has_the_alarms_of_one_that_never_stopped(resumed_step, tm
     assert stops == [6, 12] and [(each["step"], each["passed_at"]) for each in stored] == [(6, 9), (12, None)]
     assert stored[0]["name"] == "answers_cut_off" and "rollout.max_new_tokens" in stored[0]["message"]
     assert train(resumed_step) == ([step for step in stops if step > (resumed_step or 0)], stored)
+
+
+@pytest.mark.parametrize(("sampled", "last", "step"), [(0.18, 0.43, None), (0.18, 0.3, 40), (0.55, 0.43, 30)])
+def test_a_fall_in_greedy_accuracy_must_last_if_the_sampled_answers_never_matched_it(sampled, last, step):
+    lines = steps_of((40, {"answer_accuracy": sampled, "varied_groups": 1}))
+    for at, accuracy in {10: 0.17, 20: 0.58, 30: 0.33, 40: last}.items():
+        lines[at - 1] |= {"validation/accuracy": accuracy, "validation/rows": 240}
+    assert raised(lines) == ([(step, "accuracy_collapsed")] if step else [])

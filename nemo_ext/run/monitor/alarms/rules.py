@@ -52,8 +52,13 @@ def _accuracy_collapse(history: History) -> str | None:
             return f"{name} has fallen from {highest_level(given[:-steps])[0]:.3g} to {given[-steps:].mean():.3g}"
     rows = history.latest.get("validation/rows") or history.prompts
     for name in _HELD_OUT_ACCURACIES:
-        if name in history.latest and _has_collapsed((values := history[name]).max(), rows, values[-1], rows):
-            return f"{name} has fallen from {values.max():.3g} to {values[-1]:.3g}"
+        if name not in history.latest:
+            continue
+        best = (values := history[name]).max()
+        # Greedy answers swing between near ties while the sampled ones are still far worse, so one fall shows little.
+        is_undecided = len(success) > 0 and highest_level(success)[0] < _COLLAPSED * best
+        if _has_collapsed(best, rows, values[-2 if is_undecided else -1 :].max(), rows):
+            return f"{name} has fallen from {best:.3g} to {values[-1]:.3g}"
     return None
 
 
