@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
@@ -66,14 +66,23 @@ class Usage:
     """Counters of the decoding work that an inference engine has done, for the performance metrics."""
 
     iterations: int = 0  # decoding steps, each one forward pass over the running batch
-    tokens: int = 0  # the number of running requests, summed over the iterations
+    tokens: int = 0  # the sampled tokens
     slot_seconds: float = 0.0  # the time spent in a running batch, summed over the requests
+    sequence_iterations: int = 0  # the number of requests that sampled, summed over the iterations
+    prefilled_tokens: int = 0  # the prompt tokens that were computed, and so not found in a cache
+    preemptions: int = 0  # the times that a running request lost its KV cache to others
 
     def add(self, other: "Usage") -> None:
         """Adds another set of counters to these, in place."""
-        self.iterations += other.iterations
-        self.tokens += other.tokens
-        self.slot_seconds += other.slot_seconds
+        for counter in fields(self):
+            setattr(self, counter.name, getattr(self, counter.name) + getattr(other, counter.name))
+
+    def take(self) -> "Usage":
+        """Returns a copy of these counters, and resets them to zero."""
+        taken = replace(self)
+        for counter in fields(self):
+            setattr(self, counter.name, counter.default)
+        return taken
 
 
 @dataclass(frozen=True)

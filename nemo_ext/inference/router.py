@@ -136,18 +136,20 @@ class Router:
     def take_metrics(self) -> dict[str, float]:
         """Returns the engines' performance metrics since the last call, and resets the counters.
 
-        They are the share of the engines' batch capacity that was in use, the decoding iterations, and the decoded
-        tokens.
+        `tokens_per_iteration` is for one sequence, so it is above 1 only with speculative decoding.
         """
         self._count_time(keep_running=self._counting_since is not None)
         offered = len(self.clients) * self._settings.slots * self._seconds
+        usage, self._seconds = self._usage.take(), 0.0
         metrics = {
-            "performance/engine_fill": min(self._usage.slot_seconds / offered, 1) if offered else 0.0,
-            "performance/decode_iterations": self._usage.iterations,
-            "performance/decoded_tokens": self._usage.tokens,
+            "performance/engine_fill": min(usage.slot_seconds / offered, 1) if offered else 0.0,
+            "performance/decode_iterations": usage.iterations,
+            "performance/decoded_tokens": usage.tokens,
+            "performance/prefilled_tokens": usage.prefilled_tokens,
+            "performance/preemptions": usage.preemptions,
         }
-        self._usage.iterations, self._usage.tokens, self._usage.slot_seconds = 0, 0, 0.0
-        self._seconds = 0.0
+        if usage.sequence_iterations:
+            metrics["performance/tokens_per_iteration"] = usage.tokens / usage.sequence_iterations
         return metrics
 
     def _count_time(self, keep_running: bool) -> None:
