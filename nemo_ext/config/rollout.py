@@ -62,6 +62,13 @@ class Rollout(Section):
     """The fraction of each GPU's memory that vLLM uses."""
     fp8: bool = False
     """Whether vLLM quantises the decoder's matrices to block-scaled FP8, each time it receives new weights."""
+    fp8_cache: bool = False
+    """Whether vLLM keeps its KV cache in FP8, so that it holds twice as many tokens."""
+    speculation: Literal["none", "siblings", "mtp"] = "none"
+    """Where vLLM gets draft tokens for [speculative decoding](speculation.md): `siblings` copies them from the answers
+    to the same prompt, and `mtp` asks the model's multi-token prediction head. The sampled distribution is the same."""
+    draft_tokens: Annotated[int, Field(ge=1, le=16)] = 3
+    """The most draft tokens that one decoding iteration checks for each answer, with `rollout.speculation`."""
     replay_routes: bool = False
     """Whether the trainer routes each token to the experts that the engine chose for it while sampling."""
     max_logprob_gap: PositiveFloat | None = None

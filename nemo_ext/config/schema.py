@@ -247,6 +247,7 @@ class Recipe(Section):
             "model.layers=transformer_engine": self.model.layers == "transformer_engine",
             "parallel.dispatcher=deepep": self.parallel.dispatcher == "deepep",
             "rollout.fp8": self.rollout.fp8,
+            "rollout.fp8_cache": self.rollout.fp8_cache,
         }
         wanted |= dict.fromkeys(self.transformer_engine_keys, True)
         for key, is_on in wanted.items():
@@ -265,10 +266,13 @@ class Recipe(Section):
             raise ValueError("train.fp8 and train.fuse_gradient_accumulation do not work with LoRA")
         if not is_bf16 and (train.fp8 or self.rollout.fp8 or self.parallel.dispatcher == "deepep"):
             raise ValueError("train.fp8, rollout.fp8 and parallel.dispatcher=deepep need model.dtype=bfloat16")
-        if self.rollout.fp8 and self.engine == "transformers":
-            raise ValueError("rollout.fp8 needs rollout.engine=vllm")
-        if self.rollout.fp8 and self.engine and not self.algorithm.corrects_for_the_sampler:
-            raise ValueError("rollout.fp8 needs algorithm.importance_sampling, to correct for the sampler's rounding")
+        if not is_bf16 and self.rollout.fp8_cache:
+            raise ValueError("rollout.fp8_cache needs model.dtype=bfloat16")
+        for key, is_on in {"rollout.fp8": self.rollout.fp8, "rollout.fp8_cache": self.rollout.fp8_cache}.items():
+            if is_on and self.engine == "transformers":
+                raise ValueError(f"{key} needs rollout.engine=vllm")
+            if is_on and self.engine and not self.algorithm.corrects_for_the_sampler:
+                raise ValueError(f"{key} needs algorithm.importance_sampling, to correct for the sampler's rounding")
         return self
 
     def without_a_teacher(self) -> Self:
