@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.compat import vllm_patches
+from nemo_ext.compat import vllm_patches, vllm_scheduler
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
@@ -111,7 +111,7 @@ class VllmEngine(DecodingEngine):
             start = time.monotonic()
             outputs = [output for output in llm_engine.step() if output.finished]
             running = vllm_patches.running_requests(llm_engine) + len(outputs)
-            usage.add(Usage(1, running, running * (time.monotonic() - start)))
+            usage.add(Usage(iterations=1, slot_seconds=running * (time.monotonic() - start)))
             for output in outputs:
                 request = self._decoding.pop(output.request_id)
                 finished[request.id] = self._completion(request, output, ("stop", "length"))
@@ -119,6 +119,7 @@ class VllmEngine(DecodingEngine):
                 break
         if not self._decoding:
             vllm_patches.finish_batches_in_flight(llm_engine)
+        usage.add(Usage(**vllm_scheduler.take_work(llm_engine)))
         return finished
 
     def _on_any_dp_rank(self, condition: bool) -> bool:

@@ -128,6 +128,7 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
         "tensor_parallel_size": ranks,
         "enable_expert_parallel": rollout.expert_parallel,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+        "scheduler_cls": "nemo_ext.compat.vllm_scheduler.new_scheduler",
         "worker_extension_cls": "nemo_ext.inference.vllm_receiver.WorkerExtension",
         # This back end is never used, but setting it makes vLLM refuse kernels that cannot reload their weights.
         "weight_transfer_config": {"backend": "nccl"},

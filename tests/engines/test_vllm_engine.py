@@ -78,6 +78,17 @@ def test_greedy_groups_are_whole(engine, model):
     assert np.array_equal(first.token_ids, second.token_ids)
 
 
+def test_usage_counts_the_tokens_that_were_prefilled_and_sampled(engine, model):
+    refit(engine, engine.recipe, weights_in(model.folder))
+    requests = requests_for(model, mixed_prompts(model)[:2], answers=1)
+    progress = engine.advance(requests, 60)
+    sampled = sum(len(output.completion.token_ids) for output in progress.outputs)
+    assert len(progress.outputs) == 2
+    assert (progress.usage.tokens, progress.usage.sequence_iterations) == (sampled, sampled)
+    assert progress.usage.prefilled_tokens == sum(len(request.prompt) for request in requests)
+    assert progress.usage.preemptions == 0
+
+
 def test_a_message_that_changes_on_its_way_is_named(engine, model):
     refitter = Refitter(engine, engine.recipe, weights_in(model.folder))
     close = refitter.sender._checksummer.close
