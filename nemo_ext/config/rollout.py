@@ -7,6 +7,8 @@ from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
 
+_VLLM_SPECULATION_OPTIONS = {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
+
 
 class Rollout(Section):
     """The recipe's `rollout` section: which engine generates the training answers, where it runs and how it samples."""
@@ -69,6 +71,9 @@ class Rollout(Section):
     to the same prompt, and `mtp` asks the model's multi-token prediction head. The sampled distribution is the same."""
     draft_tokens: Annotated[int, Field(ge=1, le=16)] = 3
     """The most draft tokens that one decoding iteration checks for each answer, with `rollout.speculation`."""
+    draft_budget: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens that drafts may bring one decoding iteration up to, over all its answers. The more answers are
+    decoding, the fewer draft tokens each gets, since a busy GPU pays for every rejected one."""
     replay_routes: bool = False
     """Whether the trainer routes each token to the experts that the engine chose for it while sampling."""
     max_logprob_gap: PositiveFloat | None = None
@@ -109,6 +114,36 @@ class Rollout(Section):
     def slots(self) -> int:
         """The most answers that one inference engine replica decodes at a time, over all its data-parallel copies."""
         return self.max_sequences * self.data_parallel
+
+    @property
+    def needs_v2_runner(self) -> bool:
+        """Whether vLLM must use its V2 model runner, the only one that records routes or bans tokens among drafts."""
+        return self.replay_routes or self.speculation != "none"
+
+    def drafts_for(self, sequences: int) -> int:
+        """Returns how many draft tokens each sequence gets in an iteration that decodes `sequences` of them."""
+        affordable = max(self.draft_budget // sequences - 1, 0)
+        return 0 if self.speculation == "none" else min(self.draft_tokens, affordable)
+
+    @property
+    def largest_decode_batch(self) -> int:
+        """The most tokens in one decoding iteration: one for each sequence, and their drafts."""
+        return max(count * (1 + self.drafts_for(count)) for count in range(1, self.max_sequences + 1))
+
+    @check_section(mode="after")
+    def _check_speculation(self) -> Self:
+        if keys := sorted(self.vllm_options.keys() & _VLLM_SPECULATION_OPTIONS):
+            raise ValueError(
+                f"vllm_options.{keys[0]} would make vLLM refuse every request, since they ban some tokens; "
+                "use rollout.speculation=siblings or mtp, and rollout.draft_tokens"
+            )
+        if self.data_parallel > 1 and self.drafts_for(self.max_sequences) < self.drafts_for(1):
+            needed = self.max_sequences * (1 + self.draft_tokens)
+            raise ValueError(
+                "with data_parallel, vLLM cannot vary the number of draft tokens to keep within rollout.draft_budget; "
+                f"raise that to {needed}, or lower rollout.draft_tokens or rollout.max_sequences"
+            )
+        return self
 
     @check_section(mode="after")
     def _check_data_parallel_has_expert_parallel(self) -> Self:

@@ -275,6 +275,12 @@ class Recipe(Section):
                 raise ValueError(f"{key} needs algorithm.importance_sampling, to correct for the sampler's rounding")
         return self
 
+    @check_section(mode="after")
+    def _check_speculation_has_vllm(self) -> Self:
+        if self.rollout.speculation != "none" and self.engine == "transformers":
+            raise ValueError(f"rollout.speculation={self.rollout.speculation} needs rollout.engine=vllm")
+        return self
+
     def without_a_teacher(self) -> Self:
         """Returns a copy of the recipe without a distillation teacher, for commands that do not train."""
         return self.model_copy(update={"teacher": Teacher()})
