@@ -161,6 +161,7 @@ def shrink(recipe: Recipe, layout: Layout) -> tuple[Recipe, list[str]]:
     if algorithm.is_rl:
         changes["rollout"] = {"engine": "transformers", "tensor": None, "replicas": None, "expert_parallel": False}
         changes["rollout"] |= {"max_new_tokens": min(rollout.max_new_tokens, 8), "fp8": False, "data_parallel": 1}
+        changes["rollout"] |= {"fp8_cache": False, "speculation": "none"}
         changes["rollout"]["reward_workers"] = min(rollout.reward_workers, 2)
     described = []
     for section, values in changes.items():

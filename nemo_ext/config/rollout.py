@@ -54,9 +54,10 @@ class Rollout(Section):
     max_staleness: NonNegativeInt = 0
     """The most steps by which the weights that sampled a token may be behind the weights that train on it. Above 0,
     generation runs ahead of training; see [asynchrony](asynchrony.md)."""
-    lead: Literal["auto", "full"] = "auto"
-    """How far generation runs ahead of training, within `rollout.max_staleness`. `auto` goes only as far as
-    [keeps the trainer busy](asynchrony.md#the-lead), and `full` always goes to the limit."""
+    lead: Literal["auto", "full"] | PositiveInt = "auto"
+    """How many batches generation runs ahead of training, at most `rollout.max_staleness`. `auto` goes only as far as
+    [keeps the trainer busy](asynchrony.md#the-lead), and `full` always goes to the limit. A number below the limit lets
+    finished groups be trained on while longer ones go on."""
     overlap: bool = False
     """Whether to generate the next batch while the current one trains. Needs `rollout.placement: separate`. To run
     further ahead, use `rollout.max_staleness`."""
@@ -129,6 +130,12 @@ class Rollout(Section):
     def largest_decode_batch(self) -> int:
         """The most tokens in one decoding iteration: one for each sequence, and their drafts."""
         return max(count * (1 + self.drafts_for(count)) for count in range(1, self.max_sequences + 1))
+
+    @check_section(mode="after")
+    def _check_lead_is_within_max_staleness(self) -> Self:
+        if isinstance(self.lead, int) and self.lead > self.max_staleness:
+            raise ValueError(f"lead={self.lead} is above rollout.max_staleness={self.max_staleness}; lower it")
+        return self
 
     @check_section(mode="after")
     def _check_speculation(self) -> Self:

@@ -90,8 +90,8 @@ class VllmProcess:
     def __init__(self, recipe):
         self.recipe, settings = recipe, engine_settings(recipe)
         environment = vllm_environment(settings, "127.0.0.1") | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        # Replaying routes takes other environment variables, which vLLM must find when it is first imported.
-        method = "spawn" if recipe.cluster.has_gpus or recipe.rollout.replay_routes else "forkserver"
+        # The V2 model runner takes other environment variables, which vLLM must find when it is first imported.
+        method = "spawn" if recipe.cluster.has_gpus or recipe.rollout.needs_v2_runner else "forkserver"
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context(method))
         with (
             mock.patch.dict(os.environ, environment),
