@@ -77,7 +77,8 @@ class ScriptedEngine(DecodingEngine):
             text = "<answer>The third.</answer>"
         ids = np.array([*self._chat.tokenizer.encode(text), self._chat.end_of_turn_id])
         places = len(request.prompt) + len(ids) - 1 - request.known_routes
-        return Completion(ids, np.zeros(len(ids), np.float32), False, 0, np.ones((places, LAYERS, TOP_K), np.uint8))
+        routes = np.tile(np.arange(TOP_K, dtype=np.uint8), (places, LAYERS, 1))
+        return Completion(ids, np.zeros(len(ids), np.float32), False, 0, routes)
 
     def _interrupt(self, *_):
         raise NotImplementedError("its weights never change")

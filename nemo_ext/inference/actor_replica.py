@@ -11,6 +11,7 @@ from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.inference.engine import Engine
 from nemo_ext.inference.vllm_options import ReplicaNodes, data_parallel_environment, vllm_environment
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.runtime.actors import Actor, Runtime, Supervision
 from nemo_ext.runtime.handles import Call, results
 from nemo_ext.runtime.slots import Slot
@@ -50,8 +51,15 @@ class ActorReplica:
 
         It does not wait for those calls, so that all of a run's workers can start at once.
         """
-        if self._settings.rollout.data_parallel > 1:
-            return self._start_data_parallel()
+        rollout = self._settings.rollout
+        starting = self._start_data_parallel() if rollout.data_parallel > 1 else self._start_one_engine()
+        if rollout.replay_routes:
+            experts = Pretrained(self._settings.model.path).shape.experts
+            starting.append(self.engine.submit(Engine.set_up_routes, experts))
+        return starting
+
+    def _start_one_engine(self) -> list[Call[None]]:
+        """Launches an engine, and a follower on each further node that it spans."""
         self._actors = []
         for rank, node_slots in enumerate(self._slots_by_node):
             name = f"{self.name} node {rank}" if rank else self.name

@@ -48,6 +48,9 @@ class DataParallelEngine(Engine):
         self._engine_of_prompt.clear()
         results([engine.submit(Engine.commit, weight_version) for engine in self._engines])
 
+    def set_up_routes(self, experts: int) -> None:
+        results([engine.submit(Engine.set_up_routes, experts) for engine in self._engines])
+
     def needed_weights(self) -> list[list[NeededBlock]]:
         """Returns the slices of the weight tensors that each rank needs, listing the ranks engine by engine."""
         by_engine = results([engine.submit(Engine.needed_weights) for engine in self._engines])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nemo_ext.core.errors import RunError
+from nemo_ext.core.routes import why_invalid
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.engine import REPORT_SECONDS, Engine, Output, Progress, Request, Usage, group_by_prompt
 
@@ -35,6 +36,10 @@ class DecodingEngine(Engine):
         self._open: dict[int, Request] = {}  # the unfinished requests, by id
         self._is_paused = False
         self._prompt_routes: dict[int, _PromptRoutes] = {}  # by request id, until the request's first output
+        self._experts: int | None = None
+
+    def set_up_routes(self, experts: int) -> None:
+        self._experts = experts
 
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
         if self._is_paused:
@@ -95,13 +100,22 @@ class DecodingEngine(Engine):
         sent.
 
         Of the requests with the same prompt, only the first to report sends all of the prompt's routing. Each other one
-        sends its routing from the first position that differs. Raises RunError if a log-prob is not finite.
+        sends its routing from the first position that differs. Raises RunError if a log-prob is not finite, or a route
+        is invalid.
         """
         if not np.isfinite(completion.logprobs).all():  # later code would read NaN as "not recorded"
             raise RunError(
                 f"a sampled token's log-prob is not finite, with the weights of step {self.weight_version}. "
                 "The engine's weights or cache are broken: by a run that has diverged, or by a faulty refit or wake-up"
             )
+        output = self._without_shared_routes(request, completion, is_finished)
+        routes = output.completion.routes
+        if routes is not None and (reason := why_invalid(routes, self._experts)):
+            raise RunError(f"the engine's record of its experts is damaged: {reason}")
+        return output
+
+    def _without_shared_routes(self, request: Request, completion: Completion, is_finished: bool) -> Output:
+        """Builds a request's output, without the routes of its prompt that a sibling's output has had."""
         first = self._prompt_routes.pop(request.id, None)
         if first is None or completion.routes is None:
             return Output(request.id, completion, is_finished)

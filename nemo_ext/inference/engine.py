@@ -32,6 +32,7 @@ class Request:
     sampling: Sampling
     seed: Seed
     known_routes: int = 0  # the number of leading positions whose expert routing the driver already has
+    group: int = 0  # equal for all turns of the answers to one prompt, which may draft from each other
 
     def after(self, part: Completion) -> Self:
         """Returns the request that continues this one after an interruption, given the tokens sampled so far.
@@ -126,6 +127,10 @@ class Engine(ABC):
     @abstractmethod
     def commit(self, weight_version: int) -> None:
         """Records the version of newly loaded weights, and drops every cache that was computed with the old ones."""
+
+    @abstractmethod
+    def set_up_routes(self, experts: int) -> None:
+        """Tells an engine that records expert routes how many experts a layer has, so that it can check them."""
 
     @abstractmethod
     def needed_weights(self) -> list[list[NeededBlock]]:

@@ -19,7 +19,7 @@ from nemo_ext.inference.interface import Sampling, Seed, Turn
 # A group's turns, finished or not, by a hash of each turn's prompt, sampling settings and seed.
 type GroupJournal = dict[str, Turn]
 
-_request_ids = itertools.count()
+_request_ids, _group_numbers = itertools.count(), itertools.count()
 
 
 @dataclass(eq=False)
@@ -48,6 +48,7 @@ class GroupInference:
 
     def __init__(self, send: Callable[[PendingTurn], None], journal: GroupJournal, is_urgent: bool) -> None:
         self._send, self._journal, self.is_urgent = send, journal, is_urgent
+        self._number = next(_group_numbers)
         self.replica_index: int | None = None  # the replica that the router has assigned the group to
         self._prompt_routes: dict[int, np.ndarray] = {}  # by request id, shared by requests with the same prompt
         self._pending: dict[Turn, PendingTurn] = {}
@@ -65,7 +66,7 @@ class GroupInference:
         if earlier := self._pending.get(turn):  # an earlier attempt at this episode has already requested it
             earlier.ended = ended
         else:
-            request = Request(next(_request_ids), prompt, sampling, seed, prompt.known_routes)
+            request = Request(next(_request_ids), prompt, sampling, seed, prompt.known_routes, self._number)
             pending = PendingTurn(request, turn, self, ended)
             self._send(pending)
             self._pending[turn] = pending

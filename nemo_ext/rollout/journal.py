@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.core.errors import RunError
+from nemo_ext.core.routes import why_invalid
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Seed, Turn
@@ -81,6 +83,9 @@ class Journal:
             log.warning("rollout.replay_routes has changed, so the prompts that were in flight are answered anew")
             return
         for seed, fingerprint, turn in _unpacked(state):
+            for part in turn.parts:  # earlier releases saved routes before they had checked them
+                if part.routes is not None and (reason := why_invalid(part.routes, experts=None)):
+                    raise RunError(f"the checkpoint's record of an unfinished answer is damaged: {reason}")
             self._restored.setdefault(seed, {})[fingerprint] = turn
 
 

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.data import Data, as_sources
 from nemo_ext.core.errors import UserError
-from nemo_ext.core.trajectory import TrajectoryGroup
+from nemo_ext.core.routes import why_invalid
+from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.data.image_files import MediaFinder
 from nemo_ext.data.media import MediaReaders, RowMedia
 from nemo_ext.data.rows import Rows, SourceTable
@@ -55,9 +56,26 @@ class GroupReader:
                 raise UserError(
                     "a trajectory has a sampled token that this model never samples; is it from another model?"
                 )
+            self._check_routes(trajectory)
         if self._algorithm.advantage:  # the recipe's own function replaces the advantages that came with the group
             group.advantages = None
         return group
+
+    def _check_routes(self, trajectory: Trajectory) -> None:
+        """Raises `UserError` if a trajectory has expert routes that this model cannot replay."""
+        if (routes := trajectory.routes) is None:
+            return
+        shape = self._model.shape
+        needed = len(trajectory) - 1, shape.layers, shape.top_k
+        # An episode may end with an observation, whose tokens have no routes.
+        is_long_enough = routes.ndim == 3 and trajectory.known_routes <= len(routes) <= needed[0]
+        if not is_long_enough or routes.shape[1:] != needed[1:] or routes.dtype.kind not in "iu":
+            raise UserError(
+                f"a trajectory's routes are {routes.dtype} of shape {routes.shape}, and this model needs integers of "
+                f"shape {needed}; are they from another model?"
+            )
+        if reason := why_invalid(routes, shape.experts):
+            raise UserError(f"a trajectory's routes are damaged: {reason}")
 
 
 class RecordedGroups:
