@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.compat import vllm_patches, vllm_scheduler
+from nemo_ext.compat import vllm_drafts, vllm_patches, vllm_scheduler
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.engine import Request, Usage, group_by_prompt
+from nemo_ext.inference.speculation.options import drafter_arguments
 from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments
 from nemo_ext.inference.vllm_prompts import VllmPrompts
 from nemo_ext.models.pretrained import Pretrained
@@ -31,7 +32,7 @@ class VllmEngine(DecodingEngine):
 
     def __init__(self, settings: EngineSettings, nodes: ReplicaNodes | None = None) -> None:
         super().__init__()
-        if settings.rollout.replay_routes and not settings.cluster.has_gpus:
+        if settings.rollout.needs_v2_runner and not settings.cluster.has_gpus:
             vllm_patches.accept_interpreted_triton()
         self._has_gpus = settings.cluster.has_gpus
         if not self._has_gpus:
@@ -45,6 +46,8 @@ class VllmEngine(DecodingEngine):
         self._model = Pretrained(settings.model.path)
         self._prompts = VllmPrompts(self._model, settings.data)
         vllm_patches.patch_video_preprocessing(self._model.family.config.model_type)
+        if settings.rollout.speculation != "none":
+            vllm_drafts.allow_logit_bias()
         self._llm = vllm.LLM(**vllm_arguments(settings, self._model, nodes or ReplicaNodes()))
         shapes, experts = self._model.tensor_shapes, self._model.expert_tensors
         self._needed_blocks = self._on_workers(self._extension.find_own_shard, shapes, experts)
@@ -221,4 +224,5 @@ def sampling_params(request: Request) -> Any:
         spaces_between_special_tokens=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
         routed_experts_prompt_start=request.known_routes,
+        extra_args=drafter_arguments(request),
     )

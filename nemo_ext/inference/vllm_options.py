@@ -10,6 +10,7 @@ from typing import Any
 
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import UserError
+from nemo_ext.inference.speculation.options import speculation_arguments
 from nemo_ext.models.family import VisionFamily
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.system.allocator import variables_without_expandable_segments
@@ -54,8 +55,8 @@ def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_LEVEL": _log_level(settings),
     }
-    if settings.rollout.replay_routes:
-        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # only this model runner records expert routing
+    if settings.rollout.needs_v2_runner:
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"
         if not settings.cluster.has_gpus:
             variables["TRITON_INTERPRET"] = "1"  # that runner uses Triton, which a CPU can only interpret, slowly
     if not settings.cluster.has_gpus:
@@ -152,10 +153,11 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if model.shape.state():
             # vLLM caches recurrent states only between the chunks of a prefill, so prefix caching needs chunked
-            # prefill. The model runner that records expert routing supports that on a CPU.
-            arguments |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), rollout.replay_routes)
+            # prefill. The V2 model runner supports that on a CPU.
+            arguments |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), rollout.needs_v2_runner)
     if isinstance(model.family, VisionFamily):
         arguments |= _vision_arguments(settings, model)
+    arguments |= speculation_arguments(rollout)
     if taken := [key for key in rollout.vllm_options if key in arguments and key not in _TUNABLE]:
         raise UserError(f"rollout.vllm_options.{taken[0]} is decided by other keys of the recipe")
     # The trainer's logits are fp32. Rounded to bf16, a logit near 20 would be off by up to 0.06.
