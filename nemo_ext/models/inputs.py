@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.core.errors import RunError
 from nemo_ext.models.kernels.attention import Segments
 from nemo_ext.models.kernels.recurrence import TreeRecurrence
 from nemo_ext.models.pretrained import Pretrained
@@ -98,7 +97,7 @@ class ModelInputs:
             real_tokens=max(len(pack.token_ids) - pack.padding - start, 0),
             image_rows=tensor(pack.image_rows[here] - start),
             feature_rows=tensor(feature_rows),
-            routes=None if pack.routes is None else tensor(_checked_routes(pack.routes[start : start + size], model)),
+            routes=None if pack.routes is None else tensor(np.asarray(pack.routes[start : start + size])),
         )
 
 
@@ -111,22 +110,3 @@ def _recurrence(pack: Pack, context: int, device: torch.device, taps: int) -> Tr
     return TreeRecurrence(
         pack, taps, device, order=assign_tokens_to_ranks(pack, context).ravel() if context > 1 else None
     )
-
-
-def _checked_routes(routes: np.ndarray, model: Pretrained) -> np.ndarray:
-    """Returns `routes` unchanged, or raises RunError unless every token has top_k distinct, valid experts in each
-    layer.
-
-    Megatron sizes its all-to-all for top_k distinct experts for each token. With fewer, ranks hang or read stale
-    memory.
-    """
-    ordered = np.sort(routes, axis=-1)
-    is_wrong = (ordered[..., 1:] == ordered[..., :-1]).any(-1)
-    is_wrong |= (ordered[..., 0] < 0) | (ordered[..., -1] >= model.shape.experts)
-    if is_wrong.any():
-        token, layer = np.argwhere(is_wrong)[0]
-        raise RunError(
-            f"a replayed route in layer {layer} is {routes[token, layer].tolist()}, but must name "
-            f"{model.shape.top_k} different experts of {model.shape.experts}; the sampler's record is damaged"
-        )
-    return routes

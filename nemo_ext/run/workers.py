@@ -198,6 +198,10 @@ def _start_ranks(
     for rank, slot in enumerate(slots[: layout.ranks]):
         ranks.append(runtime.actor(f"{name} rank {rank}", slot, supervision))
         environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+        if recipe.train.fp8:
+            # Transformer Engine would round each block's scale to a power of two. vLLM does not, and H100s need not.
+            scales = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
+            environment[scales] = os.environ.get(scales, "1")
         if recipe.kernels == "triton" and not recipe.cluster.has_gpus:
             environment["TRITON_INTERPRET"] = "1"
         starting.append(ranks[-1].create(_RANK, environment, TrainerSettings.of(recipe), layout, rank, slot.device))

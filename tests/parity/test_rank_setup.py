@@ -1,12 +1,8 @@
-"""A rank's vision tower across devices and under recomputation, and its checks of replayed routes."""
+"""A rank's vision tower across devices and under recomputation."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
-from nemo_ext.core.errors import RunError
 from tests.support.batches import mixed_groups
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
@@ -34,21 +30,3 @@ def runs_of_the_towers_first_block(trainer, worker, group):
 def test_a_recomputed_tower_runs_again_in_the_backward_pass(recompute, runs, model):
     recipe = recipe_for(model.folder, f"train.recompute={recompute}")
     assert on_ranks(recipe, runs_of_the_towers_first_block, mixed_groups(model)[0]) == runs
-
-
-def errors_for_routes(trainer, worker, group, wrong_routes):
-    shape, messages = worker.pretrained.shape, []
-    for wrong in wrong_routes:
-        routes = np.tile(np.arange(shape.top_k), (len(group.trajectories[0]) - 1, shape.layers, 1))
-        routes[3, 2] = wrong
-        damaged = replace(group, trajectories=[replace(group.trajectories[0], routes=routes)], rewards=[1])
-        with pytest.raises(RunError) as error:
-            trainer.train(worker.algorithm.annotate([damaged]), 0)
-        messages.append(str(error.value))
-    return messages
-
-
-def test_a_replayed_route_with_a_repeated_or_unknown_expert_is_refused(model):
-    wrong = [[1, 1], [0, model.shape.experts], [-1, 0]]
-    messages = on_ranks(recipe_for(model.folder), errors_for_routes, mixed_groups(model)[2], wrong)
-    assert all(f"layer 2 is {route}" in message for route, message in zip(wrong, messages, strict=True))

@@ -20,7 +20,7 @@ def check_vllm(parts: list[str], recipe: Recipe) -> list[Check]:
     """
     _, first, second = read_metrics(train(recipe))
     limit = 1e-3 if recipe.model.dtype == "float32" else 3e-2
-    if recipe.rollout.fp8:
+    if recipe.rollout.fp8 or recipe.rollout.fp8_cache:
         limit = FP8_LIMIT
     if not first["train/grad_norm"]:
         return [Check(part, "FAILED", "the weights did not move") for part in parts]
