@@ -35,6 +35,7 @@ class TrainerSettings:
     kernels: str
     dispatcher: str
     caches_tower_output: bool
+    trains_mtp: bool  # whether the multi-token prediction head is trained and sent to the engines
     teacher: Teacher
     code: ImportContext  # lets a rank import the user's loss function as the driver does
 
@@ -54,6 +55,7 @@ class TrainerSettings:
             kernels=recipe.kernels,
             dispatcher=recipe.parallel.dispatcher,
             caches_tower_output=recipe.caches_tower_output,
+            trains_mtp=recipe.rollout.speculation == "mtp",
             teacher=recipe.teacher,
             code=ImportContext(),
         )

@@ -6,7 +6,8 @@ estimated.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 
 class Mixer(ABC):
@@ -189,13 +190,14 @@ class DecoderShape:
     deepstack_levels: int = 0  # how many of the first layers take DeepStack features from the vision tower
     has_centred_norms: bool = False  # whether the norms scale by 1 + weight instead of by weight
     is_tied: bool = False  # whether the output head shares the embedding's weights
+    mtp_layers: int = 0  # the layers of the multi-token prediction (MTP) head, which no other size here counts
 
     @property
     def layers(self) -> int:
         """The number of decoder layers."""
         return len(self.mixers)
 
-    @property
+    @cached_property
     def kinds(self) -> dict[Mixer, tuple[int, ...]]:
         """A mapping from each kind of attention or recurrence in the model to the indices of the layers that use it."""
         layers: dict[Mixer, tuple[int, ...]] = {}
@@ -207,6 +209,11 @@ class DecoderShape:
     def attention(self) -> Attention:
         """The dimensions of the model's softmax attention layers. Every model has at least one such layer."""
         return next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
+
+    @property
+    def mtp_shape(self) -> "DecoderShape":
+        """The dimensions of the MTP head's layers, as a decoder of their own. They all have softmax attention."""
+        return replace(self, mixers=(self.attention,) * self.mtp_layers, deepstack_levels=0, mtp_layers=0)
 
     def cache(self, ranks: int) -> int:
         """Returns the KV cache elements per token, over all layers, on one of `ranks` tensor-parallel ranks."""

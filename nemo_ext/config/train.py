@@ -15,6 +15,9 @@ class Train(Section):
 
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
+    mtp_lr: NonNegativeFloat | None = None
+    """A constant learning rate for the multi-token prediction head, which trains with `rollout.speculation: mtp`. By
+    default the head has the policy's rate."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises linearly to `train.lr`."""
     warmup_start: Fraction | None = None

@@ -7,6 +7,7 @@ from vllm.config import set_current_vllm_config
 from nemo_ext.compat import vllm_patches
 from nemo_ext.compat.vllm_failures import report_failures_of_all_ranks
 from nemo_ext.inference.vllm_shards import VllmShard
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Shape
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
@@ -34,11 +35,16 @@ class WorkerExtension:
         """Works out which slices of the model's weight tensors this worker holds, and returns them.
 
         `shapes` has the shape of every tensor, and `experts` names those that stack a layer's experts. It must be
-        called before any weights are received or read.
+        called before any weights are received or read. If vLLM drafts with the multi-token prediction head, that is
+        needed too.
         """
         model, dtype = self.model_runner.get_model(), self.vllm_config.model_config.dtype
+        speculation, draft = self.vllm_config.speculative_config, None
+        if speculation and speculation.method == "mtp":
+            whole, draft = Pretrained(self.vllm_config.model_config.model).with_mtp, self.model_runner.get_draft_model()
+            shapes, experts = whole.tensor_shapes, whole.expert_tensors
         with set_current_vllm_config(self.vllm_config):
-            self._shard = VllmShard(model, shapes, experts, dtype)
+            self._shard = VllmShard(model, shapes, experts, dtype, draft)
         return self._shard.needed_blocks
 
     def connect_to_trainer(self, connection: Connection, first_rank: int) -> None:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_ext.compat import vllm_patches
 from nemo_ext.core.errors import RunError
-from nemo_ext.models.table import Shape, per_expert_tensors
+from nemo_ext.models.table import MTP_PREFIX, Shape, per_expert_tensors
 from nemo_ext.transfer.blocks import Block, NeededBlock
 
 _ATEN = torch.ops.aten
@@ -40,13 +40,20 @@ class VllmShard:
     """One vLLM rank's shard of the model's parameters, as the `WeightDestination` that new weights are written into.
 
     The constructor traces vLLM's weight loaders to learn which tensor slices the rank needs. It raises RunError if they
-    would leave any element of a parameter unset.
+    would leave any element of a parameter unset. `draft` is vLLM's model of the multi-token prediction head, if it
+    drafts with that.
     """
 
-    def __init__(self, model: Any, shapes: dict[str, Shape], experts: frozenset[str], dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, shapes: dict[str, Shape], experts: frozenset[str], dtype: torch.dtype, draft: Any = None
+    ) -> None:
         self._model = model
-        self._modules = {name: module for name, module in model.named_modules() if module._parameters}
+        modules = dict(model.named_modules())
         in_use = {name for name, _ in model.named_parameters()}  # leaves out a tied LM head
+        if draft is not None:  # its embedding and LM head are the model's own modules
+            modules |= dict(draft.named_modules(memo=set(modules.values()), prefix="draft"))
+            in_use |= {name for name, _ in draft.named_parameters(prefix="draft")}
+        self._modules = {name: module for name, module in modules.items() if module._parameters}
         tensors = {}
         for name, shape in shapes.items():
             tensors[name] = torch.empty(
@@ -59,7 +66,11 @@ class VllmShard:
                 for name, parameter in module.named_parameters(recurse=False)
             }
             with _CopyRecorder(tensors, parameters) as recorder:
-                model.load_weights(_by_expert(tensors, experts))
+                of_the_head = {name: each for name, each in tensors.items() if name.startswith(MTP_PREFIX)}
+                of_the_policy = {name: each for name, each in tensors.items() if name not in of_the_head}
+                model.load_weights(_by_expert(of_the_policy, experts))
+                if draft is not None:
+                    draft.load_weights(_by_expert(of_the_head, experts))
 
         self._padded: dict[str, list[str]] = defaultdict(list)  # by module, parameters that are only partly loaded
         for (module, name), parameter in parameters.items():

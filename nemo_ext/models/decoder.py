@@ -22,7 +22,7 @@ from nemo_ext.models.inputs import ModelInputs, PackShard
 from nemo_ext.models.kernels.logprobs import HeadKernels, SoftmaxSettings, target_logprobs
 from nemo_ext.models.kernels.top_tokens import picked_logprobs, top_tokens
 from nemo_ext.models.layers import TreeParams, block_spec, mixer_settings
-from nemo_ext.models.outputs import ModelOutputs
+from nemo_ext.models.outputs import DecoderStates, ModelOutputs
 from nemo_ext.models.table import ParameterSlice, RankOffsets, WeightMapping, is_adapter, local_param_slices
 
 
@@ -170,6 +170,7 @@ class VisionLanguageModel(GPTModel):
         kernels: HeadKernels | None = None,
         top_k: int = 0,
         other_ids: Tensor | None = None,
+        kept: DecoderStates | None = None,
     ) -> Tensor | ModelOutputs:
         """Runs this pipeline chunk's layers on a packed micro-batch.
 
@@ -178,9 +179,11 @@ class VisionLanguageModel(GPTModel):
         sampler did.
 
         In distillation, the teacher returns its `top_k` likeliest tokens. The student is given those as `other_ids`, of
-        shape [targets, k], and returns its own log-probs of them.
+        shape [targets, k], and returns its own log-probs of them. `kept`, if given, is filled in.
         """
         hidden, deepstack = self._embed(inputs) if self.pre_process else (None, None)
+        if kept and hidden is not None:
+            kept.embeddings = hidden.detach().to("cpu", non_blocking=True)
         if hidden is not None and self.training and not hidden.requires_grad:
             hidden.requires_grad_()  # otherwise a recomputed layer above a frozen embedding gets no backward pass
         hidden = self.decoder(
@@ -192,13 +195,10 @@ class VisionLanguageModel(GPTModel):
         )
         if not self.post_process:
             return hidden
-        if self.config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.pg_collection.tp)
-        weight = self.shared_embedding_or_output_weight() if self.family.shape.is_tied else self.output_layer.weight
-        # The output layer is never called, so its own hook does not wait for the all-gather of its weight.
-        ensure_params_ready((weight,))
-        softmax = self._softmax(weight, temperature, banned_ids)
-        hidden = hidden[:, 0].index_select(0, inputs.target_rows)
+        if kept:
+            kept.hidden = hidden.detach().to("cpu", non_blocking=True)
+        hidden, weight = self.at_targets(hidden, inputs), self.output_weight()
+        softmax = self.softmax(weight, temperature, banned_ids)
         logprobs, entropy = target_logprobs(hidden, weight, inputs.target_ids, softmax, kernels)
         own = {"logprobs": logprobs, "entropy": entropy}
         if top_k:
@@ -206,6 +206,19 @@ class VisionLanguageModel(GPTModel):
         if other_ids is not None:
             own["other_logprobs"] = picked_logprobs(hidden, weight, other_ids[inputs.target_indices].long(), softmax)
         return ModelOutputs(**{name: self._with_all_targets(values, inputs) for name, values in own.items()})
+
+    def at_targets(self, hidden: Tensor, inputs: ModelInputs) -> Tensor:
+        """Returns the final hidden states that predict this rank's targets, as [targets, hidden]."""
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.pg_collection.tp)
+        return hidden[:, 0].index_select(0, inputs.target_rows)
+
+    def output_weight(self) -> Tensor:
+        """Returns this rank's shard of the LM head's matrix. Only the model's last chunk has one."""
+        weight = self.shared_embedding_or_output_weight() if self.family.shape.is_tied else self.output_layer.weight
+        # The output layer is never called, so its own hook does not wait for the all-gather of its weight.
+        ensure_params_ready((weight,))
+        return weight
 
     def _with_all_targets(self, own: Tensor, inputs: ModelInputs) -> Tensor:
         """Gathers `own`, which has a row for each local target (a token with loss), from all context-parallel ranks.
@@ -231,7 +244,7 @@ class VisionLanguageModel(GPTModel):
         features = features.index_select(0, inputs.feature_rows).transpose(0, 1)
         return hidden.index_copy(0, inputs.image_rows, features[0, :, None]), features[1:]
 
-    def _softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> SoftmaxSettings:
+    def softmax(self, weight: Tensor, temperature: float, banned_ids: Collection[int]) -> SoftmaxSettings:
         """Returns the softmax settings for this rank's shard of the vocabulary, excluding banned ids and padding."""
         first = self.rank_offsets.tensor_rank * len(weight)
         excluded = [*banned_ids, *range(self.family.shape.vocab, self.vocab_size)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nemo_ext.config.shape import Attention, DecoderShape, DeltaNet, Mixer
-from nemo_ext.models.table import HEAD, HEAD_TENSOR, Shape, Split, WeightMapping
+from nemo_ext.models.table import HEAD, HEAD_TENSOR, MTP_PREFIX, Shape, Split, WeightMapping
 
 
 @dataclass(frozen=True)
@@ -37,23 +37,40 @@ def decoder_rows(shape: DecoderShape, prefix: str) -> list[WeightMapping]:
     `prefix` begins every Hugging Face name except the LM head's. The hash that identifies a model's weights (its
     fingerprint) depends on the order of the mappings.
     """
-    hidden, every = shape.hidden, _Layers(prefix, shape.hidden, tuple(range(shape.layers)))
+    hidden = shape.hidden
     embedding: tuple[str, ...] = ("embedding.word_embeddings.weight",)
     if shape.is_tied:
         embedding += (HEAD,)  # the last pipeline stage holds a copy of the embedding as its LM head
     rows = [WeightMapping(Split.OUTPUTS, embedding, {f"{prefix}embed_tokens.weight": (shape.vocab, hidden)})]
+    rows += _block_rows(shape, prefix)
+    if not shape.is_tied:
+        rows.append(WeightMapping(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
+    return rows
 
+
+def mtp_rows(shape: DecoderShape) -> list[WeightMapping]:
+    """Returns the weight mappings of the multi-token prediction head, if any. Their Megatron names are `MtpHead`'s."""
+    if not shape.mtp_layers:
+        return []
+    rows = [WeightMapping(Split.NONE, ("fc.weight",), {f"{MTP_PREFIX}fc.weight": (shape.hidden, 2 * shape.hidden)})]
+    for part in ("embedding", "hidden"):
+        tensor = f"{MTP_PREFIX}pre_fc_norm_{part}.weight"
+        rows.append(WeightMapping(Split.NONE, (f"{part}_norm.weight",), {tensor: (shape.hidden,)}))
+    return rows + _block_rows(shape.mtp_shape, MTP_PREFIX)
+
+
+def _block_rows(shape: DecoderShape, prefix: str) -> list[WeightMapping]:
+    """Returns the weight mappings of a decoder's layers and its final norm."""
+    hidden, every = shape.hidden, _Layers(prefix, shape.hidden, tuple(range(shape.layers)))
     by_mixer = [_mixer_rows(mixer, replace(every, numbers=layers)) for mixer, layers in shape.kinds.items()]
     # Transformer Engine fuses the input norm into the mixer's first linear layer, so its name depends on the mixer.
     fused = [own[0].megatron[0].removeprefix("decoder.layers.*.").removesuffix("weight") for own in by_mixer]
     spellings = ["input_layernorm.weight", *(f"{module}layer_norm_weight" for module in fused)]
-    rows.append(every.norm("input_layernorm", hidden, *spellings))
+    rows = [every.norm("input_layernorm", hidden, *spellings)]
     rows += [row for own in by_mixer for row in own]
 
     rows += _expert_rows(shape, every) if shape.experts else _dense_rows(shape, every)
     rows.append(WeightMapping(Split.NONE, ("decoder.final_layernorm.weight",), {f"{prefix}norm.weight": (hidden,)}))
-    if not shape.is_tied:
-        rows.append(WeightMapping(Split.OUTPUTS, (HEAD,), {HEAD_TENSOR: (shape.vocab, hidden)}))
     return rows
 
 

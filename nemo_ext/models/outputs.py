@@ -1,4 +1,4 @@
-"""What the model's last pipeline stage returns for a packed micro-batch."""
+"""What a forward pass over a packed micro-batch gives the trainer."""
 
 from dataclasses import dataclass
 
@@ -18,3 +18,15 @@ class ModelOutputs:
     top_ids: Tensor | None = None  # [targets, top_k]: the ids of those tokens
     # [targets, k + 1], if `other_ids` was given: of each of those k ids, and last of all other tokens together.
     other_logprobs: Tensor | None = None
+
+
+@dataclass
+class DecoderStates:
+    """The decoder's input and output for one packed micro-batch, which the multi-token prediction head trains on.
+
+    A forward pass fills in those that its pipeline stage has. Each is [this rank's tokens, 1, hidden], detached, and in
+    host memory, since a whole mini-batch's are kept.
+    """
+
+    embeddings: Tensor | None = None  # with the vision tower's features at the image tokens
+    hidden: Tensor | None = None  # after the final norm

@@ -11,6 +11,7 @@ from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.tokenizer import Tokenizer, first_folder_with, load_image_processor
+from nemo_ext.models.decoder_rows import mtp_rows
 from nemo_ext.models.family import Family, VisionFamily
 from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.models.qwen2_5_vl import Qwen25VL
@@ -50,10 +51,11 @@ class Pretrained:
     """A Hugging Face model's config, family, tokenizer and tensor shapes, without its weights.
 
     The folder may hold a PEFT adapter. Any file that the adapter's folder lacks is then taken from its base model.
+    The table and the shapes are the policy's alone, unless `includes_mtp` adds the multi-token prediction (MTP) head.
     """
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | Path, includes_mtp: bool = False) -> None:
+        self.folder, self.includes_mtp = Path(folder), includes_mtp
         self.folders = folder_and_bases(self.folder, weights=False)
         self.config_folder = self.folders[-1]
         family = family_of(read_json(self.config_folder / "config.json"))
@@ -63,7 +65,22 @@ class Pretrained:
     @cached_property
     def table(self) -> list[WeightMapping]:
         """The weight table, which maps the model's Hugging Face tensors to Megatron's parameters."""
-        return self.family.weight_table()
+        return self.family.weight_table() + (self.mtp_table if self.includes_mtp else [])
+
+    @cached_property
+    def mtp_table(self) -> list[WeightMapping]:
+        """The weight table of the MTP head that config.json describes, if any. The weight files may still lack it."""
+        return mtp_rows(self.shape)
+
+    @cached_property
+    def mtp_shapes(self) -> dict[str, Shape]:
+        """The shape of each of the MTP head's tensors, by Hugging Face name."""
+        return tensor_shapes(self.mtp_table)
+
+    @cached_property
+    def with_mtp(self) -> "Pretrained":
+        """The same model, with the tensors of any MTP head counted among its own."""
+        return Pretrained(self.folder, includes_mtp=True) if self.shape.mtp_layers and not self.includes_mtp else self
 
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:

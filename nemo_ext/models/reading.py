@@ -23,7 +23,6 @@ from nemo_ext.system.files import read_json
 LAYOUT_KEY = "expert_layout"  # the safetensors metadata key under which nemo-ext records the experts' layout
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 _RECOMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers in older checkpoints, which the model recomputes
-_MTP_PREFIX = "mtp."  # begins the names of the tensors for multi-token prediction
 
 
 @dataclass(frozen=True)
@@ -48,33 +47,54 @@ class WeightFiles:
     their layout.
     """
 
+    has_mtp = False  # whether the files have all of the multi-token prediction head that config.json describes
+
     def __init__(self, model: Pretrained, expert_layout: str | None = None) -> None:
-        self._model, self._shapes = model, model.tensor_shapes
+        self._model, self._shapes, self._policy_shapes = (
+            model.with_mtp,
+            model.with_mtp.tensor_shapes,
+            model.tensor_shapes,
+        )
         self.notes: list[str] = []  # messages for the user, such as which tensors are ignored
         folders = folder_and_bases(model.folder, weights=True)
         self._folder = folders[-1]
         unclaimed, stored_layout = _read_headers(self._folder)
         self._whole: dict[str, _Stored] = {}
         self._by_expert: dict[str, list[list[_Stored]]] = {}  # stacked tensors that are stored expert by expert
-        if missing := [name for name in self._shapes if not self._claim(name, unclaimed)]:
+        if missing := [name for name in self._policy_shapes if not self._claim(name, unclaimed)]:
             raise UserError(f"{self._folder} lacks {len(missing)} tensors, such as {missing[0]}")
+        self._missing_mtp = [name for name in model.mtp_shapes if not self._claim(name, unclaimed)]
+        self.has_mtp = bool(model.mtp_shapes) and not self._missing_mtp
         self._transposed = self._transposed_experts(expert_layout or stored_layout)
         for name, stored in self._whole.items():
             shape = self._shapes[name]
             _require_shape(stored, (shape[0], shape[2], shape[1]) if name in self._transposed else shape)
         if model.shape.is_tied and HEAD_TENSOR in unclaimed:
             self._require_a_copy_of_the_embedding(unclaimed.pop(HEAD_TENSOR))
-        if mtp_keys := [key for key in unclaimed if key.startswith(_MTP_PREFIX)]:
-            self.notes.append(
-                f"{self._folder} has {len(mtp_keys)} tensors for multi-token prediction ({_MTP_PREFIX}*). They are "
-                "neither trained nor exported, and the export's config.json says that it has no such layers"
-            )
-        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key) and key not in mtp_keys):
+        if self._missing_mtp:
+            self.notes.append(f"{self._lack_of_mtp()}. An export will have no such head, and its config.json says so")
+        if unknown := sorted(key for key in unclaimed if not _RECOMPUTED.search(key)):
             self.notes.append(
                 f"{self._folder} has {len(unknown)} tensors that this model has no place for. They are neither "
                 f"trained nor exported: {', '.join(unknown[:5])}{', ...' if unknown[5:] else ''}"
             )
         self._adapters = [PeftAdapter(folder, model) for folder in reversed(folders) if self._has_an_adapter(folder)]
+
+    def require_trainable_mtp(self) -> None:
+        """Raises UserError unless the model has a multi-token prediction head of one layer, with all its weights."""
+        if (layers := self._model.shape.mtp_layers) != 1:
+            raise UserError(
+                f"rollout.speculation=mtp needs a model with one multi-token prediction layer, and {self._folder} has "
+                f"{layers}; rollout.speculation=siblings works with any model"
+            )
+        if not self.has_mtp:
+            raise UserError(f"rollout.speculation=mtp needs the head's weights, but {self._lack_of_mtp()}")
+
+    def _lack_of_mtp(self) -> str:
+        return (
+            f"{self._folder} lacks {len(self._missing_mtp)} tensors of the multi-token prediction head that its "
+            f"config.json describes, such as {self._missing_mtp[0]} (transformers' save_pretrained leaves them out)"
+        )
 
     def _claim(self, name: str, unclaimed: dict[str, _Stored]) -> bool:
         """Finds the tensors in the safetensors files that make up the model's weight `name`. Returns False if absent.
@@ -139,10 +159,10 @@ class WeightFiles:
         """Returns a hash that identifies the model's weights.
 
         Only a sample of the weights is hashed, so this is quick for a model of any size. The hash does not depend on
-        how the files are sharded.
+        how the files are sharded, or on any multi-token prediction head.
         """
-        digest = hashlib.sha256(repr(self._shapes).encode())
-        names = list(self._shapes)
+        digest = hashlib.sha256(repr(self._policy_shapes).encode())
+        names = list(self._policy_shapes)
         for name in names[:: max(1, len(names) // 200)]:
             corner = tuple(slice(0, min(size, 64)) for size in self._shapes[name])
             digest.update(self.read(name, corner).float().contiguous().numpy().data)

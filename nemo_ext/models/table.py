@@ -19,6 +19,7 @@ from nemo_ext.config.shape import Attention, DecoderShape
 type Shape = tuple[int, ...]
 
 HEAD, HEAD_TENSOR = "output_layer.weight", "lm_head.weight"  # the LM head's names in Megatron and in Hugging Face
+MTP_PREFIX = "mtp."  # begins the Hugging Face names of the multi-token prediction head's tensors
 
 
 class Split(Enum):
@@ -201,6 +202,9 @@ def _views(
             yield name, (place.tensor_rank * len(tensor),), tensor
         case Split.INPUTS:
             yield name, (0, place.tensor_rank * tensor.shape[1]), tensor
+        case Split.EXPERT if tensor.ndim == 3:  # a LoRA factor that stacks all of the rank's experts
+            for expert, matrix in enumerate(tensor, start=place.first_expert):
+                yield name, (expert,), matrix.T[None]
         case Split.EXPERT:
             yield name, (place.first_expert + indices[1],), tensor.T[None]
         case Split.GATED:

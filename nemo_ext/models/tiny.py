@@ -26,11 +26,14 @@ def write_tiny_model(folder: Path, like: Path, seed: int = 0, text_config: dict[
     config.get("text_config", config).update(text_config or {})
     write_json(folder / "config.json", config)
 
-    model = Pretrained(folder)
+    model = Pretrained(folder).with_mtp
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         weights = model.family.auto_class().from_config(model.family.config).state_dict()
         model.family.adjust_random_weights(weights)
+        # transformers has no multi-token prediction head. This is its initialisation of a layer with centred norms.
+        for name, shape in model.mtp_shapes.items():
+            weights[name] = model.as_in_table(name, torch.randn(shape) * (0.02 if len(shape) > 1 else 0))
     buckets = plan_buckets(model.tensor_shapes, torch.float32, 2**26)
     released = {
         name: model.as_in_table(name, weights[model.family.name_in_memory(name)]) for name in model.tensor_shapes

@@ -15,7 +15,7 @@ from nemo_ext.models.buckets import Bucket
 from nemo_ext.models.folders import ADAPTER_CONFIG, INDEX_FILE, SIDE_FILES
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import LAYOUT_KEY
-from nemo_ext.models.table import ExpertFiles, Shape, per_expert_tensors
+from nemo_ext.models.table import MTP_PREFIX, ExpertFiles, Shape, per_expert_tensors
 from nemo_ext.system.files import read_json, write_json
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -32,8 +32,10 @@ def write_weights(
 
     The buckets must cover the model's tensors in order. A new file is started when the next tensor would exceed
     `shard_bytes`. The files are written directly, because safetensors' own writer needs a whole file's tensors in
-    memory.
+    memory. Unless the tensors include a multi-token prediction head, a config.json in `folder` is made to claim none.
     """
+    if not model.includes_mtp:
+        _declare_no_mtp(folder / "config.json")
     dtypes = {name: torch.float32 if name in model.fp32_tensors else dtype for name in model.tensor_shapes}
     sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in model.tensor_shapes.items()}
     headers: list[dict[str, Any]] = []
@@ -68,6 +70,15 @@ def write_weights(
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of})
 
 
+def _declare_no_mtp(path: Path) -> None:
+    """Edits a config.json, if it exists, to say that the model has no multi-token prediction head."""
+    config = read_json(path) if path.exists() else {}
+    for part in (config, config.get("text_config", {})):
+        if part.get("mtp_num_hidden_layers"):
+            part["mtp_num_hidden_layers"] = 0
+            write_json(path, config)
+
+
 def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
     """Returns the names and shapes that the weight `name` has in the model's released safetensors files.
 
@@ -77,7 +88,7 @@ def _as_released(model: Pretrained, name: str) -> dict[str, Shape]:
     shape, files = model.tensor_shapes[name], model.family.expert_files
     if name not in model.expert_tensors or files is ExpertFiles.INPUTS_FIRST:
         return {name: shape}
-    if files is ExpertFiles.OUTPUTS_FIRST:
+    if files is ExpertFiles.OUTPUTS_FIRST and not name.startswith(MTP_PREFIX):  # Qwen3.5's head has single experts
         return {name: (shape[0], shape[2], shape[1])}
     return {key: size for expert in per_expert_tensors(name, shape) for key, size in expert.items()}
 
@@ -96,8 +107,6 @@ def copy_side_files(sources: Sequence[Path], folder: Path, dtype: str, resizer: 
     config = read_json(folder / "config.json")
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in part}
-        if "mtp_num_hidden_layers" in part:  # the layers for multi-token prediction are not exported
-            part["mtp_num_hidden_layers"] = 0
     write_json(folder / "config.json", config)
     # transformers 5 nests the image settings in processor_config.json. Earlier releases keep them in a separate file.
     for name, key in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):

@@ -52,7 +52,10 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     if check_packages and recipe.cluster.has_gpus:
         require(family.gpu_packages)
     model = Pretrained(locate(path, revision=revisions.get(path)))
-    for note in WeightFiles(model, recipe.model.expert_layout).notes:
+    files = WeightFiles(model, recipe.model.expert_layout)
+    if recipe.rollout.speculation == "mtp":
+        files.require_trainable_mtp()
+    for note in files.notes:
         log.warning("%s", note)
     if recipe.teacher.path:
         recipe = _open_teacher(recipe, recipe.teacher.path, revisions.get(recipe.teacher.path), model, check_packages)

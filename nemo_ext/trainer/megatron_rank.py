@@ -31,8 +31,11 @@ from nemo_ext.models.inputs import ModelInputs
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.cudnn import configure_cudnn
 from nemo_ext.models.lora import AdapterTable
-from nemo_ext.models.outputs import ModelOutputs
+from nemo_ext.models.mtp_head import MtpHead
+from nemo_ext.models.outputs import DecoderStates, ModelOutputs
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
+from nemo_ext.models.table import ParameterSlice, tensor_shapes
 from nemo_ext.models.vision import TowerCache
 from nemo_ext.models.writing import write_weights
 from nemo_ext.packing.tree import Pack
@@ -45,13 +48,14 @@ from nemo_ext.trainer.building import build_stage, describe_backends
 from nemo_ext.trainer.collectives import check_collectives
 from nemo_ext.trainer.measuring import MemoryPeaks, profiled
 from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, TargetScores, UpdateReport
+from nemo_ext.trainer.mtp import MtpTrainer, build_mtp_head
 from nemo_ext.trainer.offloading import Offloader
 from nemo_ext.trainer.optimizer import Optimizer
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.shards import gather_buckets, is_repeated
 from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
-from nemo_ext.trainer.tensor_store import TensorWriter, load_tensors
+from nemo_ext.trainer.tensor_store import SavedModel, TensorWriter, load_tensors, stored_mtp_kinds
 from nemo_ext.trainer.weight_source import RankWeightSource
 from nemo_ext.transfer.blocks import HeldBlocks
 from nemo_ext.transfer.connection import Connection
@@ -76,6 +80,8 @@ class MegatronRank(Rank):
         self._peaks = MemoryPeaks(self.device)
         self._kernels = loss_kernels(settings.kernels)
         self._tower_cache: TowerCache | None = None
+        self.mtp_head: MtpHead | None = None
+        self.mtp_trainer: MtpTrainer | None = None
         configure_cudnn()
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -115,12 +121,29 @@ class MegatronRank(Rank):
         # With LoRA, a checkpoint holds only the adapters.
         self._checkpoint_table = self.adapters.table.rows if self.adapters else self.pretrained.table
         self._is_trainable = trainable
+        if self.pretrained.shape.mtp_layers and (trainable or settings.trains_mtp):
+            self._add_mtp_head()
         if trainable:
-            self.optimizer = Optimizer(self.stage, self.settings.train)
+            self.optimizer = Optimizer(self.stage.chunks, self.settings.train)
         last = self.stage.chunks[-1]
         # One rank of each data-parallel replica returns the log-probs and the loss to the driver.
         self._is_reporting_rank = last.post_process and last.pack_shard.tensor_rank == last.pack_shard.context_rank == 0
         return describe_backends(self.settings, self.stage)
+
+    def _add_mtp_head(self) -> None:
+        """Loads the model's multi-token prediction head, if its files have one, and prepares to train it if asked.
+
+        A head that is not trained stays in host memory, where it waits for checkpoints and exports.
+        """
+        settings, last = self.settings, self.stage.chunks[-1]
+        files = WeightFiles(self.pretrained, settings.model.expert_layout)
+        if not settings.trains_mtp and not files.has_mtp:
+            return
+        self.mtp_head = build_mtp_head(last).to(self.device if settings.trains_mtp else "cpu")
+        files.load(self.mtp_head.param_slices(), settings.train.bucket_bytes)
+        self._saves_mtp = settings.trains_mtp or not self.adapters  # with LoRA, the base model has an untrained head
+        if settings.trains_mtp and self._is_trainable:
+            self.mtp_trainer = MtpTrainer(self.mtp_head, last, self.pretrained, settings.train, self._kernels.head)
 
     @torch.no_grad()
     def logprobs(
@@ -158,7 +181,12 @@ class MegatronRank(Rank):
         self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None
     ) -> UpdateReport:
         with self._peaks.phase("update"), profiled(trace and trace.with_name(f"{trace.name}-rank-{self.rank}.json")):
-            report = self.backward(batches, distribution)
+            states = [DecoderStates() for _ in batches] if self.mtp_trainer else []
+            report = self.backward(batches, distribution, states)
+            if self.mtp_trainer:
+                means = self.mtp_trainer.update([batch.pack for batch in batches], states, distribution, lr)
+                if self._is_reporting_rank:
+                    report.token_sums |= {name: mean * report.targets for name, mean in means.items()}
             report.grad_norm = self.optimizer.step(lr)
         if self.device.type == "cpu":
             release_freed_memory()
@@ -177,9 +205,10 @@ class MegatronRank(Rank):
 
     def start_saving(self, folder: Path, in_background: bool) -> None:
         with self._peaks.phase("save"):
-            self._written = self._writer.start(
-                self.stage, self.optimizer, self._checkpoint_table, folder, copies=in_background
-            )
+            models = [self._saved_policy()]
+            if self.mtp_head and self._saves_mtp:
+                models.append(self._saved_mtp_head(with_optimizer=True))
+            self._written = self._writer.start(models, folder, copies=in_background)
             if not in_background:
                 self._written.result()
 
@@ -192,12 +221,32 @@ class MegatronRank(Rank):
 
     def load(self, folder: Path) -> None:
         with self._peaks.phase("load"):
-            load_tensors(self.stage, self.optimizer if self._is_trainable else None, self._checkpoint_table, folder)
+            models = [self._saved_policy()]
+            # If the checkpoint has no multi-token prediction head, the model's own stays.
+            kinds = stored_mtp_kinds(folder) if self.mtp_head else set()
+            if kinds:
+                models.append(self._saved_mtp_head(with_optimizer="master" in kinds))
+                self._saves_mtp = True
+            load_tensors(models, folder)
+            if self.mtp_trainer and "master" not in kinds:
+                self.mtp_trainer.optimizer.reload_master_weights()
 
-    def backward(self, batches: Sequence[MicroBatch], distribution: Distribution) -> UpdateReport:
+    def _saved_policy(self) -> SavedModel:
+        table, optimizer = self._checkpoint_table, self.optimizer if self._is_trainable else None
+        return SavedModel(self.stage.param_slices(table), tensor_shapes(table), optimizer)
+
+    def _saved_mtp_head(self, with_optimizer: bool) -> SavedModel:
+        assert self.mtp_head
+        optimizer = self.mtp_trainer.optimizer if self.mtp_trainer and with_optimizer else None
+        return SavedModel(self.mtp_head.param_slices(), self.pretrained.mtp_shapes, optimizer, "mtp_updates")
+
+    def backward(
+        self, batches: Sequence[MicroBatch], distribution: Distribution, states: Sequence[DecoderStates] = ()
+    ) -> UpdateReport:
         """Runs the forward and backward passes over the micro-batches, and returns the loss and the metrics' sums.
 
-        Earlier gradients are cleared first. The new ones are left for the optimizer, and no weight changes.
+        Earlier gradients are cleared first. The new ones are left for the optimizer, and no weight changes. `states`,
+        if given, has an entry for each micro-batch, and is filled in.
         """
 
         def loss_of(index: int, outputs: ModelOutputs) -> tuple[Tensor, int, dict[str, Tensor]]:
@@ -211,7 +260,7 @@ class MegatronRank(Rank):
         self.optimizer.zero_grad()
         packs = [self._with_blank_image(batch.pack) for batch in batches]
         other_ids = [batch.columns.get(TEACHER_TOP_IDS) for batch in batches]
-        outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, False, other_ids)
+        outputs, load = self._run(self.optimizer.wrapped, packs, distribution, loss_of, False, other_ids, states)
         report = UpdateReport(expert_load=load.cpu().numpy())
         if self._is_reporting_rank:
             report.targets = sum(len(pack.target_ids) for pack in packs)
@@ -223,13 +272,13 @@ class MegatronRank(Rank):
 
     def export(self, folder: Path) -> None:
         self._finish_gathering()
-        model = self.pretrained
+        model = self.pretrained.with_mtp if self.mtp_head else self.pretrained
         plan = plan_buckets(model.tensor_shapes, self.dtype, self.settings.train.bucket_bytes, model.fp32_tensors)
         value_of = self.adapters.merged_view if self.adapters else attrgetter("view")
-        buckets = gather_buckets(self.stage.param_slices(self.pretrained.table), plan, self.device, value_of=value_of)
+        buckets = gather_buckets(self._param_slices(with_mtp=True), plan, self.device, value_of=value_of)
         try:
             if self.rank == 0:
-                write_weights(folder, self.pretrained, self.dtype, buckets)
+                write_weights(folder, model, self.dtype, buckets)
         finally:
             for _ in buckets:  # every rank takes part in each gather, even after a write has failed
                 pass
@@ -265,15 +314,26 @@ class MegatronRank(Rank):
 
     def offload_optimizer(self) -> None:
         self._finish_gathering()
-        if self._is_trainable:
-            self._offloader.drop(self.optimizer.gradient_buffers())
-            self._offloader.store(self.optimizer.state_tensors(), but_not=list(self.stage.parameters()))
+        optimizers = [self.optimizer] if self._is_trainable else []
+        for optimizer in optimizers + ([self.mtp_trainer.optimizer] if self.mtp_trainer else []):
+            self._offloader.drop(optimizer.gradient_buffers())
+            self._offloader.store(optimizer.state_tensors(), but_not=self._weights_in_use())
 
     def offload_weights(self) -> None:
-        self._offloader.store(list(self.stage.parameters()))
+        self._offloader.store(self._weights_in_use())
 
     def restore_to_gpu(self) -> None:
         self._offloader.restore()
+
+    def _weights_in_use(self) -> list[Tensor]:
+        """Returns the parameters that this rank computes with: the policy's, and an MTP head's if it drafts."""
+        of_the_head = self.mtp_head.parameters() if self.mtp_head and self.settings.trains_mtp else ()
+        return [*self.stage.parameters(), *of_the_head]
+
+    def _param_slices(self, with_mtp: bool) -> list[ParameterSlice]:
+        """Returns this rank's slices of the policy's weights, and if asked, those of any MTP head."""
+        of_the_head = self.mtp_head.param_slices() if self.mtp_head and with_mtp else []
+        return self.stage.param_slices(self.pretrained.table) + of_the_head
 
     def _finish_gathering(self) -> None:
         """Completes any deferred all-gather of updated parameters, so that the model's weights are current."""
@@ -287,13 +347,11 @@ class MegatronRank(Rank):
     @cached_property
     def _weight_source(self) -> RankWeightSource:
         """The object that reads this rank's weights for sending to the inference engines, with any LoRA merged in."""
-        param_slices = [
-            param_slice
-            for param_slice in self.stage.param_slices(self.pretrained.table)
-            if not is_repeated(param_slice)
-        ]
-        if self.adapters:
-            return RankWeightSource(param_slices, self.adapters.adapts, self.adapters.merged)
+        param_slices = [each for each in self._param_slices(self.settings.trains_mtp) if not is_repeated(each)]
+        if adapters := self.adapters:
+            return RankWeightSource(
+                param_slices, lambda each: adapters.adapts(each) or each.whole.requires_grad, adapters.merged
+            )
         return RankWeightSource(param_slices, attrgetter("whole.requires_grad"), attrgetter("matrix"))
 
     def _with_blank_image(self, pack: Pack) -> Pack:
@@ -314,6 +372,7 @@ class MegatronRank(Rank):
         finish: Callable,
         forward_only: bool,
         other_ids: Sequence[np.ndarray | None] = (),
+        states: Sequence[DecoderStates] = (),
     ) -> tuple[list[Any], Tensor]:
         """Runs Megatron's pipeline schedule over the packed micro-batches, with backward passes unless `forward_only`.
 
@@ -332,7 +391,8 @@ class MegatronRank(Rank):
             ids = other_ids[index] if other_ids else None
             others = None if ids is None else torch.tensor(ids, dtype=torch.long, device=self.device)
             temperature, banned_ids, top_k = distribution.temperature, distribution.banned_ids, distribution.top_k
-            output = model(inputs, temperature, banned_ids, self._kernels.head, top_k, others)
+            kept = states[index] if states else None
+            output = model(inputs, temperature, banned_ids, self._kernels.head, top_k, others, kept)
             for layer, counts in inputs.expert_load.items():
                 load[layer] += counts
             # Megatron's schedule handles only tensors, so the named outputs reach `finish` through the closure.

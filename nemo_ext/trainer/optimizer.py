@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from nemo_ext.compat.megatron_on_cpu import cuda_tensor_methods
 from nemo_ext.config.train import Train
 from nemo_ext.system.allocator import pin_exact_sizes
-from nemo_ext.trainer.stage import Stage
 
 
 class Optimizer:
@@ -25,9 +25,9 @@ class Optimizer:
     wrappers, which are in `wrapped`.
     """
 
-    def __init__(self, stage: Stage, settings: Train) -> None:
+    def __init__(self, chunks: Sequence[MegatronModule], settings: Train) -> None:
         self._settings = settings
-        for parameter in stage.parameters():
+        for parameter in (each for chunk in chunks for each in chunk.parameters()):
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -35,8 +35,8 @@ class Optimizer:
             overlap_grad_reduce=settings.overlap_grad_reduce,
             overlap_param_gather=settings.overlap_param_gather,
         )
-        model_config = stage.chunks[0].config  # all chunks share one config
-        self.wrapped = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in stage.chunks]
+        model_config = chunks[0].config  # all chunks share one config
+        self.wrapped = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in chunks]
         model_config.finalize_model_grads_func = finalize_model_grads
         if settings.overlap_grad_reduce:
             no_syncs = [chunk.no_sync for chunk in self.wrapped]
@@ -121,6 +121,11 @@ class Optimizer:
                 state = part._get_main_param_and_optimizer_states(parameter)
                 tensors = {"master": state["param"], "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
                 yield parameter, part._get_model_param_range_map(parameter)["param"].start, tensors
+
+    def reload_master_weights(self) -> None:
+        """Sets the master weights to the model's. Call it after loading weights that came without optimizer state."""
+        for part in self._parts():
+            part.reload_model_params()
 
     def set_updates(self, updates: int) -> None:
         """Sets the number of updates done so far, including the step counters of AdamW's bias correction.

@@ -11,19 +11,27 @@ from nemo_ext.models.table import WeightMapping
 _OPTIMIZER_BYTES = 12  # for each trained element: an fp32 master weight and two fp32 moments
 
 
-def checkpoint_bytes(settings: Model, model: Pretrained) -> int:
-    """Returns a checkpoint's size in bytes: the weights, or with LoRA only the adapters, and the optimizer's state."""
+def checkpoint_bytes(settings: Model, model: Pretrained, trains_mtp: bool = False) -> int:
+    """Returns a checkpoint's size in bytes: the weights, or with LoRA only the adapters, and the optimizer's state.
+
+    `trains_mtp` says that the multi-token prediction head is trained too.
+    """
     if settings.lora.rank:
         stored = trained = AdapterTable(model, settings.lora).rows
     else:
         stored = model.table
         trained = [row for row in stored if model.family.part_of(row.megatron[0]) not in settings.frozen]
+    if trains_mtp or not settings.lora.rank:
+        stored = stored + model.mtp_table
+    if trains_mtp:
+        trained = trained + model.mtp_table
     return settings.dtype_bytes * _elements(stored) + _OPTIMIZER_BYTES * _elements(trained)
 
 
 def export_bytes(model: Pretrained | AdapterTable, dtype_bytes: int) -> int:
     """Returns the size in bytes of a model's exported weights, or of its exported adapters."""
-    return dtype_bytes * sum(map(math.prod, model.tensor_shapes.values()))
+    exported = model.with_mtp if isinstance(model, Pretrained) else model
+    return dtype_bytes * sum(map(math.prod, exported.tensor_shapes.values()))
 
 
 def storage_seconds(settings: Model, cluster: Cluster, model: Pretrained) -> float:

@@ -40,7 +40,7 @@ def test_bridges_own_export_of_our_model_equals_ours_bit_for_bit(family, tmp_pat
     provider, theirs, ours = on_ranks(recipe_for(tmp_path, *LAYOUT), as_a_bridge_user)
     assert provider == "nemo_ext.bridge"
     assert_same_weights(ours, table_weights(tmp_path))
-    assert_same_weights(theirs, weights_in(tmp_path))
+    assert_same_weights(theirs, {name: each for name, each in weights_in(tmp_path).items() if name[:4] != "mtp."})
 
 
 def beside_bridges_own(trainer, worker):

@@ -27,9 +27,9 @@ def weights_in(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
-def table_weights(folder):
+def table_weights(folder, with_mtp=False):
     """Returns a model's tensors by name, in the layout of its weight table, whatever layout its files store them in."""
-    model = Pretrained(folder)
+    model = Pretrained(folder, includes_mtp=with_mtp)
     files = WeightFiles(model)
     return {name: files.read(name, (slice(None),) * len(shape)) for name, shape in model.tensor_shapes.items()}
 
@@ -41,13 +41,13 @@ def roughen(folder, seed=1):
     into the wrong place.
     """
     path = folder / "model.safetensors"
-    generator = torch.Generator().manual_seed(seed)
+    generator, for_mtp = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1000)
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
-    weights = {
-        name: tensor + torch.randn(tensor.shape, generator=generator) * (0.1 if tensor.ndim == 1 else 0.03)
-        for name, tensor in load_file(path).items()
-    }
+    weights = load_file(path)
+    for name, tensor in weights.items():
+        noise = torch.randn(tensor.shape, generator=for_mtp if name.startswith("mtp.") else generator)
+        weights[name] = tensor + noise * (0.1 if tensor.ndim == 1 else 0.03)
     for name, tensor in weights.items():
         # A fresh recurrence forgets within a token or two, which would hide a state that is lost at a fork.
         if name.endswith("A_log"):

@@ -38,7 +38,10 @@ class Qwen35(Qwen3VL):
         return tuple(kinds[kind] for kind in text.layer_types)
 
     def _decoder_overrides(self) -> dict[str, Any]:
-        return {"has_centred_norms": True}
+        # vLLM cannot run a multi-token prediction head that has its own embeddings, and no released model has one.
+        has_own_embeddings = getattr(self.text, "mtp_use_dedicated_embeddings", False)
+        mtp_layers = 0 if has_own_embeddings else getattr(self.text, "mtp_num_hidden_layers", 0) or 0
+        return {"has_centred_norms": True, "mtp_layers": mtp_layers}
 
     def _rotary_sections(self) -> list[int]:
         return self.text.rope_parameters.get("mrope_section", [11, 11, 10])
@@ -53,7 +56,7 @@ class Qwen35(Qwen3VL):
         config["vision_config"]["deepstack_visual_indexes"] = []
         text = config["text_config"]
         text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"]}
-        text |= {"linear_num_key_heads": 4, "linear_key_head_dim": 64}
+        text |= {"linear_num_key_heads": 4, "linear_key_head_dim": 64, "mtp_num_hidden_layers": 1}
         text |= {"linear_num_value_heads": 8, "linear_value_head_dim": 64, "head_dim": 64}
         rope = text.get("rope_parameters") or text["rope_scaling"]
         rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}

@@ -48,7 +48,8 @@ def export_checkpoint(
         if adapter and isinstance(stored, AdapterTable):
             stored.write(partial, rows.whole, base or str(state.base))
         else:
-            read = _merged_reader(rows, state, base) if state.lora.rank else rows.read
+            read, has_mtp = _model_reader(checkpoint, state, model, base)
+            model = model.with_mtp if has_mtp else model
             copy_side_files(model.folders, partial, str(rows.dtype).removeprefix("torch."))
             buckets = fill_buckets(
                 plan_buckets(model.tensor_shapes, rows.dtype, bucket_bytes, model.fp32_tensors), read
@@ -57,19 +58,34 @@ def export_checkpoint(
     return state.step
 
 
-def checkpoint_reader(checkpoint: Path, base: str) -> Callable[[Chunk], Tensor]:
+def checkpoint_reader(checkpoint: Path, base: str) -> tuple[Callable[[Chunk], Tensor], bool]:
     """Returns a function that reads rows of the trained model's tensors from a checkpoint that has been verified.
 
-    A LoRA checkpoint holds only adapters, which are merged into the rows of the model at `base`.
+    Also returns whether those include a multi-token prediction head. A LoRA checkpoint's adapters are merged into the
+    rows of the model at `base`.
     """
-    state, model = State.read(checkpoint), Pretrained(checkpoint / MODEL_FOLDER)
-    if state.lora.rank:
-        return _merged_reader(_RowReader(checkpoint / TENSORS, AdapterTable(model, state.lora)), state, base)
-    return _RowReader(checkpoint / TENSORS, model).read
+    return _model_reader(checkpoint, State.read(checkpoint), Pretrained(checkpoint / MODEL_FOLDER), base)
 
 
-def _merged_reader(adapters: "_RowReader", state: State, path: str | None) -> Callable[[Chunk], Tensor]:
-    """Returns a function that reads rows of the base model's tensors, with the checkpoint's LoRA adapters merged in.
+def _model_reader(
+    checkpoint: Path, state: State, model: Pretrained, base: str | None
+) -> tuple[Callable[[Chunk], Tensor], bool]:
+    """Implements `checkpoint_reader`, for a checkpoint whose state and config have been read."""
+    whole = _RowReader(checkpoint / TENSORS, model.with_mtp)
+    has_mtp = any(map(whole.has, model.mtp_shapes))
+    if not state.lora.rank:
+        return whole.read, has_mtp
+    files = _base_files(state, base)
+    merged = _merged_reader(_RowReader(checkpoint / TENSORS, AdapterTable(model, state.lora)), state, files)
+
+    def read(chunk: Chunk) -> Tensor:
+        return whole.read(chunk) if whole.has(chunk.name) else merged(chunk)  # a trained head is stored whole
+
+    return read, has_mtp or (files.has_mtp and bool(model.mtp_shapes))
+
+
+def _base_files(state: State, path: str | None) -> WeightFiles:
+    """Opens the weights of the model that a checkpoint's LoRA adapters were trained on.
 
     `path` is the base model, by default the one that the checkpoint records. Raises UserError if that model is gone, or
     is not the one that the adapters were trained on.
@@ -80,8 +96,14 @@ def _merged_reader(adapters: "_RowReader", state: State, path: str | None) -> Ca
             raise UserError(f"the adapters' base model is no longer at {recorded}; say where it is with --base")
         path, revision = origin
     base = Pretrained(locate(path or recorded, revision=revision))
-    files, scale = WeightFiles(base, state.expert_layout), state.lora.alpha / state.lora.rank
+    files = WeightFiles(base, state.expert_layout)
     state.require_base(files, base.folder)
+    return files
+
+
+def _merged_reader(adapters: "_RowReader", state: State, files: WeightFiles) -> Callable[[Chunk], Tensor]:
+    """Returns a function that reads rows of the base model's `files`, with the checkpoint's LoRA adapters merged in."""
+    scale = state.lora.alpha / state.lora.rank
 
     def read(chunk: Chunk) -> Tensor:
         rows = slice(chunk.start, chunk.stop)
@@ -108,7 +130,15 @@ class _RowReader(DefaultLoadPlanner):
         metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._stored = cast(dict, metadata.state_dict_metadata)
-        self.dtype = self._stored[f"weights/{next(iter(model.tensor_shapes))}"].properties.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which the checkpoint stores the model's weights."""
+        return self._stored[f"weights/{next(iter(self.shapes))}"].properties.dtype
+
+    def has(self, name: str) -> bool:
+        """Returns whether the checkpoint stores the weights of the named tensor."""
+        return f"weights/{name}" in self._stored
 
     def whole(self, name: str) -> Tensor:
         """Reads a whole tensor, in the checkpoint's dtype."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -36,7 +37,7 @@ class StoredWeights:
         def read(block: Block) -> Tensor:
             region = tuple(slice(start, start + size) for start, size in zip(block.starts, block.shape, strict=True))
             dtype = torch.float32 if block.tensor in model.fp32_tensors else getattr(torch, self.model.dtype)
-            if block.tensor in model.expert_tensors:  # files have [experts, inputs, outputs], and blocks the transpose
+            if block.tensor in model.with_mtp.expert_tensors:  # files have [experts, inputs, outputs], unlike blocks
                 return read_region(block.tensor, (region[0], region[2], region[1]), dtype).mT
             return read_region(block.tensor, region, dtype)
 
@@ -45,14 +46,16 @@ class StoredWeights:
     def _open_folder(self, model: Pretrained) -> Callable[[str, tuple[slice, ...], torch.dtype], Tensor]:
         return WeightFiles(model, self.model.expert_layout).read
 
-    @staticmethod
     def _open_checkpoint(
-        checkpoint: Path, model: Pretrained
+        self, checkpoint: Path, model: Pretrained
     ) -> Callable[[str, tuple[slice, ...], torch.dtype], Tensor]:
-        read_rows = checkpoint_reader(checkpoint, base=str(model.folder))
+        read_rows, has_mtp = checkpoint_reader(checkpoint, base=str(model.folder))
+        open_folder = cache(partial(self._open_folder, model))
 
         def read(name: str, region: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
-            rows = Chunk(name, model.tensor_shapes[name], region[0].start, region[0].stop, 0, dtype)
+            if name in model.mtp_shapes and not has_mtp:  # as on resuming, the model's own head serves
+                return open_folder()(name, region, dtype)
+            rows = Chunk(name, model.with_mtp.tensor_shapes[name], region[0].start, region[0].stop, 0, dtype)
             return read_rows(rows)[:, *region[1:]]
 
         return read

@@ -16,13 +16,15 @@ from nemo_ext.data.encoder import RowEncoder
 from nemo_ext.data.records import to_sample
 from nemo_ext.envs.tools.dialects import Qwen
 from nemo_ext.envs.tools.function import Tool
+from nemo_ext.models.buckets import fill_buckets, plan_buckets
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.released import RELEASED
-from nemo_ext.models.writing import copy_side_files
+from nemo_ext.models.writing import write_weights
+from nemo_ext.run.setup import open_model
 from nemo_ext.system.files import read_json, write_json
 from tests.support.batches import write_rows
-from tests.support.models import recipe_for, weights_in
+from tests.support.models import recipe_for, rows_from, table_weights, weights_in
 
 COUNTS = {
     "0.8B": 852_985_920,
@@ -41,17 +43,23 @@ def test_what_it_cannot_do_is_refused_by_name(hybrid):
         plan_layout(recipe_for(hybrid.folder, "rollout.engine=vllm"), hybrid.shape)
 
 
-def test_drafting_layers_are_named_and_an_export_does_not_claim_them(hybrid, tmp_path):
-    folder, export = shutil.copytree(hybrid.folder, tmp_path / "model"), tmp_path / "export"
-    save_file(weights_in(folder) | {"mtp.fc.weight": torch.ones(2, 2)}, folder / "model.safetensors")
-    config = read_json(folder / "config.json")
-    config["text_config"]["mtp_num_hidden_layers"] = 1
-    write_json(folder / "config.json", config)
-    (note,) = WeightFiles(Pretrained(folder)).notes
-    assert "1 tensors for multi-token prediction" in note
-    export.mkdir()
-    copy_side_files([folder], export, "float32")
-    assert read_json(export / "config.json")["text_config"]["mtp_num_hidden_layers"] == 0
+def test_a_missing_mtp_head_is_named_refused_for_drafting_and_not_claimed_by_an_export(hybrid, model, tmp_path):
+    folder, whole = shutil.copytree(hybrid.folder, tmp_path / "model"), WeightFiles(hybrid)
+    assert whole.has_mtp and not whole.notes
+    weights = {name: tensor for name, tensor in weights_in(folder).items() if not name.startswith("mtp.")}
+    save_file(weights, folder / "model.safetensors")
+    headless = Pretrained(folder)
+    files = WeightFiles(headless)
+    assert not files.has_mtp and "lacks 19 tensors of the multi-token prediction head" in files.notes[0]
+    assert files.fingerprint() == whole.fingerprint()
+    with pytest.raises(UserError, match=r"rollout\.speculation=mtp needs the head's weights"):
+        open_model(recipe_for(folder, "rollout.speculation=mtp", base="tiny-sft"))
+    with pytest.raises(UserError, match=r"rollout\.speculation=mtp needs a model with"):
+        open_model(recipe_for(model.folder, "rollout.speculation=mtp", base="tiny-sft"))
+
+    buckets = fill_buckets(plan_buckets(headless.tensor_shapes, torch.float32, 2**30), rows_from(table_weights(folder)))
+    write_weights(folder, headless, torch.float32, buckets)
+    assert read_json(folder / "config.json")["text_config"]["mtp_num_hidden_layers"] == 0
 
 
 @pytest.mark.parametrize("size", COUNTS)
