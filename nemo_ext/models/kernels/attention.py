@@ -5,8 +5,10 @@ its own tokens. Attention over the tree is then ordinary variable-length attenti
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -16,6 +18,10 @@ from torch.nn.attention.varlen import varlen_attn
 
 from nemo_ext.core.errors import RunError
 from nemo_ext.packing.tree import Pack
+
+# The most gathered keys in one call of an attention kernel. For its backward pass, cuDNN reserves an fp32 gradient of
+# every key and value for each query head. A group of 32 answers about a long video would otherwise need 15 GB for that.
+MAX_KEYS_PER_CALL = 2**16
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,30 @@ class Segments:
         key_rows = None if queries == keys and not is_shard else torch.tensor(pack.key_rows, device=device)
         return cls(queries, keys, query_offsets, key_offsets, key_rows)
 
+    @cached_property
+    def calls(self) -> list["Segments"]:
+        """The segments divided into consecutive runs of at most `MAX_KEYS_PER_CALL` gathered keys, one for each call.
+
+        A segment with more keys than that has a call to itself. The list is empty if one call serves for all.
+        """
+        offsets = [0, *itertools.accumulate(self.key_lengths)]
+        starts = [0]
+        for segment in range(1, len(self.key_lengths)):
+            if offsets[segment + 1] - offsets[starts[-1]] > MAX_KEYS_PER_CALL:
+                starts.append(segment)
+        if self.key_rows is None or len(starts) == 1:
+            return []
+        return [
+            Segments(
+                self.query_lengths[start:stop],
+                self.key_lengths[start:stop],
+                self.query_offsets[start : stop + 1] - self.query_offsets[start],
+                self.key_offsets[start : stop + 1] - self.key_offsets[start],
+                self.key_rows[offsets[start] : offsets[stop]],
+            )
+            for start, stop in itertools.pairwise([*starts, len(self.key_lengths)])
+        ]
+
 
 # Queries [tokens, heads, size], keys and values [gathered tokens, kv heads, size] -> [tokens, heads, size]
 type Backend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
@@ -52,6 +82,10 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
 
     Each segment's keys and values, including those of its shared prefix, are gathered and passed to `backend`.
     """
+    if calls := segments.calls:
+        queries = query.split([sum(call.query_lengths) for call in calls])
+        outputs = [tree_attention(own, key, value, call, backend) for own, call in zip(queries, calls, strict=True)]
+        return torch.cat(outputs)
     if segments.key_rows is not None:
         # Unlike key[rows], index_select has a deterministic backward on a CPU.
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
@@ -87,23 +121,27 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tens
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """Computes causal attention one segment at a time with `scaled_dot_product_attention`. Works on any device.
+    """Computes causal attention for all `segments` with `scaled_dot_product_attention`. Works on any device.
 
-    A segment is a run of queries in a packed micro-batch. Its keys are its prefix and its own tokens.
+    A segment is a run of queries in a packed micro-batch. Its keys are its prefix and its own tokens. Segments of equal
+    lengths share one call, because a call costs more than a short answer's arithmetic.
 
     It computes in fp32, because on a CPU the backward pass of short segments takes three times as long in bf16.
     """
-
-    def split(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-        return tensor.float().transpose(0, 1)[None].split(lengths, dim=2)
-
-    queries = split(query, segments.query_lengths)
-    outputs = map(_sdpa_segment, queries, split(key, segments.key_lengths), split(value, segments.key_lengths))
-    return torch.cat([output[0].transpose(0, 1) for output in outputs]).to(query.dtype)
+    queries = query.float().split(segments.query_lengths)
+    keys, values = (tensor.float().split(segments.key_lengths) for tensor in (key, value))
+    by_lengths = defaultdict(list)
+    for index, lengths in enumerate(zip(segments.query_lengths, segments.key_lengths, strict=True)):
+        by_lengths[lengths].append(index)
+    outputs: dict[int, Tensor] = {}
+    for indices in by_lengths.values():
+        batch = (torch.stack([parts[index] for index in indices]).transpose(1, 2) for parts in (queries, keys, values))
+        outputs.update(zip(indices, _sdpa_segment(*batch).transpose(1, 2).unbind(), strict=True))
+    return torch.cat([outputs[index] for index in range(len(queries))]).to(query.dtype)
 
 
 def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Computes one segment's attention with a bottom-right causal mask, where the queries match the last keys.
+    """Computes attention for a batch of equally long segments, with a bottom-right causal mask.
 
     SDPA's own causal mask is aligned top-left, which is correct only if there are as many queries as keys.
     """

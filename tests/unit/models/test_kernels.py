@@ -26,6 +26,25 @@ def test_tree_attention_equals_a_dense_ancestor_mask(backend):
     assert check.outcome == "passed", check.detail
 
 
+@pytest.mark.parametrize("most", [1, 0.6])
+def test_attention_in_several_calls_is_the_same_and_no_call_has_too_many_keys(most, monkeypatch):
+    """The limit is one key, which every segment exceeds by itself, or a share of all keys."""
+    pack, calls = example_pack(), []
+    limit = most if most == 1 else int(most * pack.key_lengths.sum())
+
+    def counted(query, key, value, segments):
+        assert segments.query_offsets.diff().tolist() == segments.query_lengths and segments.query_offsets[0] == 0
+        assert segments.key_offsets.diff().tolist() == segments.key_lengths and segments.key_offsets[-1] == len(key)
+        calls.append(segments.key_lengths)
+        return attention.sdpa(query, key, value, segments)
+
+    monkeypatch.setattr(attention, "MAX_KEYS_PER_CALL", limit)
+    tree_attention(*random_heads(pack), Segments.of(pack, torch.device("cpu")), counted)
+    assert len(calls) > 1 and all(sum(keys) <= limit or len(keys) == 1 for keys in calls)
+    assert (len(calls) == len(pack.key_lengths)) == (most == 1)
+    assert check_attention("attention", "sdpa").outcome == "passed"
+
+
 def test_that_check_fails_for_a_top_left_mask(monkeypatch):
     def top_left(query, key, value):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
