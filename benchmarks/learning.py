@@ -51,7 +51,7 @@ TASKS = {
 CHANGES = {
     "bf16": "model.dtype=bfloat16",
     "fp32": "model.dtype=float32",
-    "stale": "rollout.placement=separate rollout.max_staleness=4 rollout.lead=full",
+    "stale": "rollout.placement=separate rollout.max_staleness=8 rollout.lead=4",
 }
 CONTROLS = {"blank": learning_controls.with_blank_images, "shuffled": learning_controls.with_shuffled_labels}
 

@@ -49,13 +49,14 @@ class StepGroups:
     scored: list[ScoredGroup]
     seeds: list[Seed]
     metrics: Metrics
+    places: Sequence[int] | None = None  # each group's index among the prompts in flight, unless they are the oldest
 
 
 class Buffer(Source):
     """A source of batches for RL, which samples the policy's answers to prompts and scores them.
 
-    A step takes the oldest prompts, and not those that finished first, so the order of training does not depend on the
-    answers' lengths. The subclasses `BatchBuffer` and `RunningBuffer` differ in when they start sampling a prompt.
+    The subclasses `BatchBuffer` and `RunningBuffer` differ in when they start sampling a prompt, and in which of the
+    prompts in flight a step takes.
     """
 
     def __init__(self, parts: BufferParts, algorithm: AlgorithmSettings, rollout: Rollout, run: RunSettings) -> None:
@@ -72,10 +73,10 @@ class Buffer(Source):
             gathered = await self._with_final_rewards(await self._gather(step))
             batch = await in_thread(self._batch_of, gathered)
             # Mark the prompts as used only now. Building the batch may stop the run, which must then resume with them.
-            self._prompts.use(len(gathered.scored))
+            self._prompts.use(gathered.places or range(len(gathered.scored)))
             for seed in gathered.seeds:
                 self._journal.close(seed)
-            self._release(gathered)
+            self._release(gathered, batch)
         self.rows_drawn = self._prompts.rows_used
         batch.probes = await self._probes(step, batch.scored)
         self._run_ahead(step)
@@ -106,8 +107,8 @@ class Buffer(Source):
     async def _gather(self, step: int) -> StepGroups:
         """Waits until a step's groups have been sampled and scored, and returns them."""
 
-    def _release(self, gathered: StepGroups) -> None:
-        """Lets a subclass forget the scored groups of answers that have just been made into a training step's batch."""
+    def _release(self, gathered: StepGroups, batch: Batch) -> None:
+        """Lets a subclass forget the scored groups that have just been made into `batch`, and add metrics."""
 
     def _run_ahead(self, step: int) -> None:
         """Lets a subclass start sampling for later steps. It is called when the batch for `step` is ready."""
@@ -155,14 +156,15 @@ class Buffer(Source):
         """
         scored, wanted = gathered.scored, self._algorithm.prompts_per_step
         metrics = gathered.metrics | self._parts.episode_metrics.describe("train", scored)
-        metrics |= sampled_entropy([each.group() for each in scored])  # includes the groups that are dropped below
+        groups = [each.group() for each in scored]
+        metrics |= sampled_entropy(groups)  # includes the groups that are dropped below
         if not self._algorithm.tracks_prompt_values:
             metrics["train/varied_groups"] = sum(each.rewards_vary for each in scored) / len(scored)
         if self._algorithm.dynamic_sampling:
             metrics["train/generated_batches"] = len(scored) / wanted
-        useful = [each for each in scored if self._is_useful(each)] or scored
-        chosen = [each for each in useful if not np.isnan(each.rewards).all()][:wanted]
-        return Batch([each.group() for each in chosen], metrics, Origin.SAMPLED, chosen)
+        useful = [index for index, each in enumerate(scored) if self._is_useful(each)] or range(len(scored))
+        chosen = [index for index in useful if not np.isnan(scored[index].rewards).all()][:wanted]
+        return Batch([groups[index] for index in chosen], metrics, Origin.SAMPLED, [scored[index] for index in chosen])
 
     async def _probes(self, step: int, chosen: Sequence[ScoredGroup]) -> list[TrajectoryGroup]:
         """Samples a few short answers with the current weights, if none in the batch can serve to compare the engine's

@@ -3,6 +3,8 @@
 A prompt counts as used only once a step has taken it, so a resumed run loses none.
 """
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +20,7 @@ from nemo_ext.trainer.trainer import Trainer
 class Prompts(ABC):
     """The base of the classes that draw prompts from a dataset for RL, and track which are not yet trained on.
 
-    Steps must take the prompts in the order in which they were drawn. After a resume, the prompts that were in flight
-    at the checkpoint are drawn first.
+    After a resume, the prompts that were in flight at the checkpoint are drawn first, in their order.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -41,11 +42,17 @@ class Prompts(ABC):
         self._in_flight += [example.index for example in examples]
         return examples
 
-    def use(self, count: int) -> None:
-        """Marks the `count` oldest prompts that were drawn for sampling as used, because a training step has taken
-        them.
+    def use(self, places: Sequence[int]) -> None:
+        """Marks prompts as used, because a step has taken them. `places` are their indices among those in flight."""
+        self._in_flight = _without(self._in_flight, places)
+
+    @abstractmethod
+    def reorderable(self, max_rows: float, most_in_flight: int) -> int:
+        """Returns how many of the oldest prompts in flight the steps may take in any order.
+
+        The run ends once `rows_used` reaches `max_rows`. A prompt beyond that must not pass one before it, which would
+        then never be trained on. `most_in_flight` is the most prompts that are ever in flight at once.
         """
-        del self._in_flight[:count]
 
     @property
     @abstractmethod
@@ -98,9 +105,12 @@ class PromptsInOrder(Prompts):
     def rows_used(self) -> int:
         return sum(self._position["positions"]) - sum(self._rows_passed)
 
-    def use(self, count: int) -> None:
-        super().use(count)
-        del self._rows_passed[:count]
+    def use(self, places: Sequence[int]) -> None:
+        super().use(places)
+        self._rows_passed = _without(self._rows_passed, places)
+
+    def reorderable(self, max_rows: float, most_in_flight: int) -> int:
+        return bisect.bisect_left(list(itertools.accumulate(self._rows_passed, initial=self.rows_used)), max_rows)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._position | {"rows_passed": list(self._rows_passed)}
@@ -116,3 +126,8 @@ class PromptsInOrder(Prompts):
         self._position = self._stream.state_dict()
         self._rows_passed += [passed for _, passed in taken]
         return [example for example, _ in taken]
+
+
+def _without(values: list[int], places: Sequence[int]) -> list[int]:
+    removed = set(places)
+    return [value for place, value in enumerate(values) if place not in removed]

@@ -88,6 +88,7 @@ def batch_metrics(groups: Sequence[TrajectoryGroup], dataset: Dataset | None = N
     """
     metrics: Metrics = {"train/tokens": sum(len(trajectory) for group in groups for trajectory in group.trajectories)}
     metrics["train/batch_prompts"] = len(groups)
+    metrics["performance/trained_tokens"] = sum(each.target_count for group in groups for each in group.trajectories)
     by_group = [_rewards_of(group) for group in groups]
     if rewards := [float(reward) for own in by_group for reward in own]:
         metrics["train/reward"] = float(np.mean(rewards))

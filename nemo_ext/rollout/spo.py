@@ -3,6 +3,7 @@
 SPO samples one answer to each prompt. Its baseline is a running estimate of that prompt's expected reward, or value.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -44,12 +45,20 @@ class SpoPrompts(Prompts):
     @property
     def rows_used(self) -> int:
         """The number of prompts trained on, scaled up to allow for the rows found to be unusable, for `run.epochs`."""
-        usable = len(self.dataset) - len(self.dataset.set_aside | self.dataset.skipped)
-        return self._prompts_used * len(self.dataset) // usable
+        return self._prompts_used * len(self.dataset) // self._usable_rows
 
-    def use(self, count: int) -> None:
-        super().use(count)
-        self._prompts_used += count
+    @property
+    def _usable_rows(self) -> int:
+        return len(self.dataset) - len(self.dataset.set_aside | self.dataset.skipped)
+
+    def use(self, places: Sequence[int]) -> None:
+        super().use(places)
+        self._prompts_used += len(places)
+
+    def reorderable(self, max_rows: float, most_in_flight: int) -> int:
+        if self._usable_rows < most_in_flight:  # a row may be in flight twice, and a batch must not have both
+            return 0
+        return math.ceil(min(max_rows * self._usable_rows / len(self.dataset) - self._prompts_used, most_in_flight))
 
     async def prepare(self, examples: Sequence[Example], seed_label: str) -> None:
         """Estimates the expected reward of each prompt that has never been trained on, by sampling and scoring answers.

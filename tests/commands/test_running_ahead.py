@@ -65,7 +65,7 @@ def saved_groups(run):
 def assert_each_row_once_within_the_bound(run, steps):
     groups, lines = saved_groups(run), read_metrics(run)[1:]
     rows = [int(re.search(r"\d+$", group["sample"])[0]) for batch in groups for group in batch]
-    assert rows == list(range(1, 2 * steps + 1))
+    assert sorted(rows) == list(range(1, 2 * steps + 1))
     for line, batch in zip(lines, groups, strict=True):
         versions = [each["weight_versions"] for group in batch for each in group["trajectories"]]
         assert line["train/staleness_max"] == line["step"] - 1 - min(map(min, versions)) <= 2
@@ -83,8 +83,9 @@ def test_a_run_resumes_with_what_was_in_flight_and_its_rollouts_replay(overrides
         shutil.rmtree(run / later)
     assert "step-000004" in quick_nemo_ext("train", "tiny-grpo", *overrides, cwd=tmp_path)
     assert_each_row_once_within_the_bound(run, 8)
-    for first, again in zip(before[4], saved_groups(run)[4], strict=True):
-        for one, other in zip(first["trajectories"], again["trajectories"], strict=True):
+    again = {group["sample"]: group for batch in saved_groups(run) for group in batch}
+    for first in before[4]:
+        for one, other in zip(first["trajectories"], again[first["sample"]]["trajectories"], strict=True):
             stored = np.count_nonzero(np.array(one["weight_versions"]) < 4)
             assert one["logprobs"][:stored] == other["logprobs"][:stored]
     replay = ("run.dir=again", "data.trajectories=run/rollouts", "data.validation=null")

@@ -71,6 +71,16 @@ def steps_in_order(recipe, model):
         yield [sample.id for sample in useful or drawn][:PROMPTS]
 
 
+def assert_no_prompt_is_lost_or_repeated(recipe, model, world):
+    """Asserts that the steps took the data's first rows, and trained once on each that dynamic sampling keeps."""
+    batches = [world.metrics[step].get("train/generated_batches", 1) for step in world.trained]
+    stream = Stream(open_data(recipe.data.train, recipe, model), recipe.run.seed, True)
+    drawn = [example.sample for example in stream.take(round(sum(batches) * PROMPTS))]
+    trained = [group.sample_id for groups in world.trained.values() for group in groups]
+    kept = {sample.id for sample in drawn if not (recipe.algorithm.dynamic_sampling and sample.row["is_flat"])}
+    assert len(set(trained)) == len(trained) and kept <= set(trained) <= {sample.id for sample in drawn}
+
+
 def assert_whole_and_within(bound, world):
     """Asserts that the run reached its last step, and trained on whole answers of at most `bound` staleness."""
     assert STEPS in world.trained
@@ -94,20 +104,24 @@ def assert_whole_and_within(bound, world):
     dynamic=st.sampled_from([0, 1, 4]),
     death_rate=st.sampled_from([0, 0.01]),
     crash_rate=st.sampled_from([0, 0.2]),
-    lead=st.sampled_from(["auto", "full"]),
+    lead=st.sampled_from(["auto", "full", 1]),
 )
 def test_the_bound_holds_and_each_prompt_is_trained_once(
     seed, bound, placement, replicas, dynamic, death_rate, crash_rate, lead, base, model
 ):
-    recipe = base.changed("algorithm", dynamic_sampling=dynamic).changed("run", seed=seed).changed("rollout", lead=lead)
+    recipe = base.changed("algorithm", dynamic_sampling=dynamic).changed("run", seed=seed)
     if bound == "overlap":
         recipe = recipe.changed("rollout", overlap=True, placement="separate", replicas=replicas)
     else:
         recipe = recipe.changed("rollout", max_staleness=bound, placement=placement, replicas=replicas)
+        recipe = recipe.changed("rollout", lead=lead if bound else "auto")
     world = World(seed, death_rate, crash_rate)
     train(recipe, model, world)
     trained = [[group.sample_id for group in world.trained[step]] for step in range(1, STEPS + 1)]
-    assert trained == list(steps_in_order(recipe, model))
+    if recipe.rollout.max_staleness:
+        assert_no_prompt_is_lost_or_repeated(recipe, model, world)
+    else:
+        assert trained == list(steps_in_order(recipe, model))
     assert_whole_and_within(recipe.rollout.steps_ahead, world)
 
 
@@ -168,8 +182,54 @@ def test_a_lower_bound_holds_from_the_moment_of_a_resume(change, base, model):
     changed = recipe.changed("rollout", **change)
     train(changed, model, world)
     assert_whole_and_within(changed.rollout.max_staleness, world)
-    trained = [[group.sample_id for group in groups] for groups in (earlier | world.trained).values()]
-    assert trained == list(steps_in_order(recipe, model))
+    world.trained |= earlier
+    assert_no_prompt_is_lost_or_repeated(recipe, model, world)
+
+
+def with_a_slow_first_prompt(base, model, until):
+    """Returns a `World` whose first prompt cannot be finished before the weights of step `until`, and that row's id."""
+    world = World(0, slots=99)
+    (first,) = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(1)
+    world.slow_until = {first.tokens.token_ids.tobytes(): until}
+    return world, first.sample.id
+
+
+def step_that_trained(row, world):
+    (step,) = [step for step, groups in world.trained.items() if row in [group.sample_id for group in groups]]
+    return step
+
+
+@pytest.mark.parametrize("crashes", [set(), {3, 5}])
+def test_steps_pass_a_long_group_until_its_deadline_and_then_wait_for_it(crashes, base, model, caplog):
+    world, slow = with_a_slow_first_prompt(base, model, until=4)  # a run in the data's order would never end
+    world.crash_at, recipe = set(crashes), running_ahead(base, placement="separate").changed("rollout", lead=1)
+    train(recipe, model, world)
+    assert step_that_trained(slow, world) == 5 and world.metrics[5]["train/staleness_max"] == 4
+    assert_whole_and_within(4, world)
+    assert_no_prompt_is_lost_or_repeated(recipe, model, world)
+    assert "sampled anew" not in caplog.text
+
+
+def test_the_lengths_in_order_are_those_of_the_first_rows_whatever_was_trained_first(base, model):
+    world, _ = with_a_slow_first_prompt(base, model, until=4)
+    world.crash_at = {3}
+    train(running_ahead(base, placement="separate").changed("rollout", lead=1), model, world)
+    examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(STEPS * PROMPTS)
+    sampled = [world.length_for(example.tokens.token_ids) for example in examples]
+    assert PROMPTS * sum(world.metrics[step]["train/answer_tokens"] for step in world.trained) == pytest.approx(
+        sum(sampled)
+    )
+    assert not any("train/answer_tokens_in_order" in world.metrics[step] for step in range(5))
+    steps = [step_that_trained(example.sample.id, world) for example in examples]
+    taken_in_order = next(place for place, step in enumerate(steps) if step > 5)
+    assert world.metrics[5]["train/answer_tokens_in_order"] == pytest.approx(np.mean(sampled[:taken_in_order]))
+
+
+def test_no_prompt_beyond_the_last_epoch_takes_the_place_of_a_long_one(base, model):
+    world, slow = with_a_slow_first_prompt(base, model, until=1)
+    recipe = running_ahead(base, placement="separate").changed("rollout", lead=2)
+    train(recipe.changed("run", epochs=(2 * PROMPTS - 0.5) / ROWS), model, world, last_step=2)
+    assert step_that_trained(slow, world) == 2
 
 
 def test_validation_runs_on_its_own_steps_weights_beside_training_episodes(base, model):
