@@ -23,6 +23,10 @@ def accept_interpreted_triton() -> None:
     with mock.patch.dict(triton.backends.backends, cpu=mock.Mock()):
         import vllm.triton_utils  # noqa: F401
     _widen_bf16_in_the_interpreter()
+    import vllm.v1.worker.cpu.shm  # noqa: F401  # its patches must come before the sampler's imports
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run the kernel for top-k and top-p
 
 
 def _widen_bf16_in_the_interpreter() -> None:

@@ -37,4 +37,4 @@ def _draft_schedule(rollout: Rollout) -> list[tuple[int, int, int]]:
 
 def drafter_arguments(request: Request) -> dict[str, int]:
     """Returns the `extra_args` of a request's `SamplingParams`, which tell the drafter whose sibling it is."""
-    return {"group": request.seed.value % 2**31, "answer": request.id}
+    return {"group": request.group, "answer": request.id}
