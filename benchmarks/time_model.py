@@ -26,7 +26,7 @@ THEIRS = (
     "plan.prompt_tokens=100 plan.image_tokens=0 data.max_tokens=128 algorithm.group_size=32 algorithm.mini_batches=1 "
     "algorithm.kl_coef=0.01 train.share_prefix=false train.recompute=false train.optimizer_offload=0 "
     "train.overlap_grad_reduce=true rollout.gpu_memory=0.6 rollout.expert_parallel=false parallel.virtual_stages=1 "
-    "parallel.stage_layers=null"
+    "parallel.stage_layers=null rollout.max_sequences=256 rollout.replay_routes=false"
 )
 SMALL = (
     "qwen3-vl-30b-a3b-grpo-geo3k algorithm.prompts_per_step=64 rollout.max_new_tokens=3996 plan.answer_tokens=3100 "

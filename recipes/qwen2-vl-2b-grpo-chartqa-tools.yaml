@@ -20,3 +20,5 @@ algorithm:
 rollout:
   max_new_tokens: 4096
   max_images: 8
+train:
+  recompute: [attention, mlp]

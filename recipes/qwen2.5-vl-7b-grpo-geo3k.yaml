@@ -4,3 +4,5 @@ model:
   path: Qwen/Qwen2.5-VL-7B-Instruct
 data:
   max_pixels: 614656  # 784 tokens of 28 pixels
+train:
+  recompute: [attention, mlp]

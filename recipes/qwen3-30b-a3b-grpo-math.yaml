@@ -20,14 +20,16 @@ algorithm:
   kl_coef: 0.01
 rollout:
   max_new_tokens: 3712
-  tensor: 2
+  tensor: 4
 train:
   lr: 3e-7
   warmup_steps: 50
   weight_decay: 0.01
   overlap_grad_reduce: true
 parallel:
-  expert: 8
+  pipeline: 8
+  virtual_stages: auto
+  stage_layers: balanced
 cluster:
   nodes: 4
 plan:

@@ -7,4 +7,5 @@ train:
 rollout:
   gpus: 128
   tensor: 8  # within a node, which leaves a small cache but decodes far faster
+  max_sequences: 256
   gpu_memory: 0.88

@@ -7,5 +7,8 @@ algorithm:
   group_size: 4
 cluster:
   nodes: 4
+rollout:
+  tensor: 4
 train:
+  optimizer_offload: 0.0
   overlap_grad_reduce: true

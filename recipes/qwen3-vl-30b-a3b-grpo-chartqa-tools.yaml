@@ -6,5 +6,11 @@ algorithm:
   group_size: 8
 parallel:
   context: 2
+rollout:
+  tensor: 4
+  max_sequences: 512
+  gpu_memory: 0.8
 train:
+  recompute: [attention, mlp]
+  optimizer_offload: 1.0
   micro_batch_tokens: 32768  # so that more of a group's long episodes share their prompt

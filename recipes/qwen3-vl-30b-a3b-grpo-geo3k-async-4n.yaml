@@ -4,6 +4,8 @@ cluster:
   nodes: 4
 parallel:
   tensor: 1
+train:
+  optimizer_offload: 0.1
 rollout:
   gpus: 16
   max_staleness: 2

@@ -10,6 +10,7 @@ algorithm:
   importance_sampling: token
 rollout:
   replay_routes: true
+  max_sequences: 768
 train:
   lr: 1e-6
-  optimizer_offload: 1.0  # on one node AdamW's state would take 46 GB of each GPU
+  optimizer_offload: 0.4  # on one node, all of AdamW's state would take 46 GB of each GPU

@@ -17,3 +17,4 @@ algorithm:
 rollout:
   max_new_tokens: 1024
   max_videos: 2
+  tensor: 4

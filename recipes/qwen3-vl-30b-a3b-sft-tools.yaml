@@ -7,5 +7,9 @@ data:
   max_tokens: 32768
 parallel:
   context: 2
+  pipeline: 4
+  expert: 1
+train:
+  optimizer_offload: 1.0
 tools:
   use: [zoom, horizontal_line, vertical_line, mark_point]

@@ -8,6 +8,8 @@ data:
   max_tokens: 8192
 algorithm:
   prompts_per_step: 128
+parallel:
+  tensor: 1
 train:
   warmup_steps: 20
-  optimizer_offload: 1.0
+  optimizer_offload: 0.6

@@ -4,3 +4,5 @@ model:
   path: Qwen/Qwen3.5-0.8B
 parallel:
   tensor: 1
+train:
+  recompute: false

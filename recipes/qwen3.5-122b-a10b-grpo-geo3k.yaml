@@ -5,10 +5,13 @@ model:
 cluster:
   nodes: 4
 parallel:
+  tensor: 2
   pipeline: 4
   virtual_stages: auto
   stage_layers: balanced
 train:
+  optimizer_offload: 0.6
   overlap_grad_reduce: true
 rollout:
   expert_parallel: true
+  max_sequences: 768

@@ -10,3 +10,7 @@ rewards:
   - {function: format, weight: 0.1, options: {think: true}}
 rollout:
   max_new_tokens: 4096
+  max_sequences: 512
+  gpu_memory: 0.8
+train:
+  optimizer_offload: 0.9

@@ -9,4 +9,4 @@ parallel:
   expert: 16
 rollout:
   tensor: 16  # as many as its recurrent heads allow
-  gpu_memory: 0.8
+  max_sequences: 384

@@ -2,5 +2,5 @@ model:
   path: Qwen/Qwen3.5-35B-A3B
   freeze: [vision]
 parallel:
-  tensor: 2
+  tensor: 1
   expert: 8

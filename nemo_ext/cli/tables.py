@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_ext.commands.plan import Plan, describe_proposal
+from nemo_ext.commands.plan import Plan, describe_measure, describe_proposal
 from nemo_ext.commands.reward_survey import SourceRewards
 from nemo_ext.commands.selftest.check import Check
 from nemo_ext.plan.step_time import StepTime
@@ -72,10 +72,9 @@ def _show_time(time: StepTime) -> None:
         if phase == "policy_training":
             rows += [[f"  {part}", f"  {spent:,.1f}"] for part, spent in time.training.parts.items() if spent]
     _print_table(["a step, estimated", "seconds"], [*rows, ["in all", f"{time.seconds:,.1f}"]])
+    print(f"That is {describe_measure(time)}.")
     training = time.training
     print(f"An update has {training.packs} packs for each rank, and its pipeline is {training.bubble:.0%} idle.")
-    if time.engine_fill is not None:
-        print(f"The engines' slots are {time.engine_fill:.0%} full.")
     if time.gpu_hours:
         print(f"The run takes about {time.gpu_hours:,.0f} GPU hours.")
     print("These times are estimates. They assume:", *(f"  - {each}" for each in time.assumptions), sep="\n")

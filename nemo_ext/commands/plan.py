@@ -69,7 +69,11 @@ class Plan:
             "fits": estimate.fits,
             "problems": estimate.problems,
             "proposals": [each.overrides for each in self.proposals],
-            "faster": [{"overrides": each.overrides, "step_seconds": each.step_seconds} for each in self.faster],
+            "faster": [
+                {"overrides": each.overrides, "step_seconds": each.step_seconds, **_measure(each.time)}
+                for each in self.faster
+            ],
+            **_measure(self.time),
             "step_seconds": self.time.phases,
             "training_seconds": self.time.training.parts,
             "pipeline_bubble": self.time.training.bubble,
@@ -88,9 +92,20 @@ class Plan:
         }
 
 
+def _measure(time: StepTime) -> dict[str, float | None]:
+    return {"trained_tokens_per_sec_per_gpu": time.trained_tokens_per_sec_per_gpu, "staleness": time.staleness}
+
+
+def describe_measure(time: StepTime) -> str:
+    """Formats the measure by which set-ups are compared: trained tokens a second for each GPU, and their staleness."""
+    staleness = f", at a mean staleness of {time.staleness:.1f}" if time.staleness else ""
+    return f"{time.trained_tokens_per_sec_per_gpu:,.0f} trained tokens a second for each GPU{staleness}"
+
+
 def describe_proposal(proposal: Proposal) -> str:
-    """Formats suggested recipe overrides as a line to paste into a command, with their step time as a comment."""
-    return f"  {shlex.join(proposal.overrides)}  # about {proposal.step_seconds:.0f} s a step"
+    """Formats suggested recipe overrides as a line to paste into a command, with their speed as a comment."""
+    speed = f"about {proposal.step_seconds:.0f} s a step, {describe_measure(proposal.time)}"
+    return f"  {shlex.join(proposal.overrides)}  # {speed}"
 
 
 def make_plan(recipe: Recipe, search_faster: bool = False, try_rewards: bool = False) -> Plan:

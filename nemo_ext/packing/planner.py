@@ -63,7 +63,7 @@ class Planner:
         equally many micro-batches, so some may hold only padding.
         """
         branches = sort_into_branches(dict(enumerate(trajectories)), self.share)
-        packs = [self._pack(own) for own in self._quickest_bins(branches, groups)]
+        packs = [self._pack(own) for own in self.quickest_bins(branches, groups)]
         packs.sort(key=lambda pack: len(pack.token_ids), reverse=True)
         by_rank: list[list[Pack]] = [[] for _ in range(self.ranks)]
         # Ranks synchronise in every MoE layer, so packs of similar size run at the same time. The largest of them goes
@@ -92,7 +92,7 @@ class Planner:
         """
         return self._bin_multiple * (2 if self.virtual > 1 else 1)
 
-    def _quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
+    def quickest_bins(self, branches: list[Branch], groups: Sequence[int]) -> list[list[Branch]]:
         """Divides sorted trajectories into micro-batches, at the token budget that gives the shortest estimated time.
 
         Budgets below `token_budget` are tried only with pipeline parallelism. Smaller micro-batches shrink the pipeline

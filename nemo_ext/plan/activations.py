@@ -6,11 +6,11 @@ The sizes are counted from the operations in a layer, and are in bytes.
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from statistics import fmean
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.config.shape import DecoderShape
+from nemo_ext.models.kernels.attention import MAX_KEYS_PER_CALL
 from nemo_ext.models.kernels.logprobs import SLICE_LOGITS
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.context import length_multiple
@@ -28,7 +28,9 @@ def layer_activations(shape: DecoderShape, size: int, key_repeats: float, recomp
     share. `recomputed` names the parts of the layer that are recomputed rather than kept.
     """
     norms = 2 * 3 * shape.hidden  # two norms, each with its input, normalised input and output
-    mixing = fmean(mixer.activations(key_repeats, "attention" in recomputed) for mixer in shape.mixers)
+    kinds = shape.kinds.items()
+    mixing = sum(len(layers) * mixer.activations(key_repeats, "attention" in recomputed) for mixer, layers in kinds)
+    mixing /= shape.layers
     if "mlp" in recomputed:
         return size * (norms + mixing)
     widths = 4 if "activation" in recomputed else 5
@@ -42,13 +44,28 @@ def _one_layer(
     recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int, recomputed: Collection[str] = ()
 ) -> float:
     """Returns the bytes of activations that one rank keeps for a micro-batch in the largest kind of decoder layer."""
-    # With a shared prefix, every answer gathers its prompt's keys again. The worst case, assumed here, is a micro-batch
-    # that is nearly all prompt.
-    key_repeats = recipe.algorithm.answers if recipe.train.share_prefix else 1
-    key_repeats += length_multiple(1, layout.context) - 1  # each context-parallel block also gathers the keys again
-    alone = [replace(shape, mixers=(mixer,)) for mixer in shape.kinds]
-    per_token = max(layer_activations(each, recipe.model.dtype_bytes, key_repeats, recomputed) for each in alone)
+    repeats, alone = _key_repeats(recipe, layout), [replace(shape, mixers=(mixer,)) for mixer in shape.kinds]
+    per_token = max(layer_activations(each, recipe.model.dtype_bytes, repeats, recomputed) for each in alone)
     return per_token * _own_tokens(layout, tokens)
+
+
+def _key_repeats(recipe: Recipe, layout: Layout) -> int:
+    """Returns the most times that attention gathers a token's keys and values.
+
+    With a shared prefix, every answer gathers its prompt's keys again, and so does each context-parallel block. The
+    worst case, assumed here, is a micro-batch that is nearly all prompt.
+    """
+    return (recipe.algorithm.answers if recipe.train.share_prefix else 1) + length_multiple(1, layout.context) - 1
+
+
+def attention_workspace(recipe: Recipe, shape: DecoderShape, layout: Layout, tokens: int) -> int:
+    """Returns the bytes that cuDNN reserves on one GPU for the backward pass of one call of attention.
+
+    These are fp32 gradients of the queries and, separately for each query head, of the gathered keys and values.
+    """
+    gathered = min(_key_repeats(recipe, layout) * tokens, MAX_KEYS_PER_CALL)
+    keys = max(gathered, tokens)  # neither a segment nor a micro-batch that shares nothing is divided
+    return 4 * shape.attention.queries // layout.tensor * (tokens // layout.context + 2 * keys)
 
 
 def layers_in_flight(layout: Layout, stage: int) -> int:

@@ -1,34 +1,39 @@
 """Estimates the time that one inference replica takes to generate its share of a step's answers.
 
 In this model, each decoding iteration reads from memory the weights that it uses and the KV cache of every running
-sequence. Compute time and a fixed overhead for each layer are added to that.
+sequence. Compute time and a fixed overhead for each layer are added to that. Meanwhile the host schedules the next
+iteration and handles the last one's tokens, and with many sequences it is the slower of the two.
 """
 
-import math
+import heapq
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.flops import FlopCounter
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.packing.planner import Planner
 from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
-from nemo_ext.plan.memory import engine_memory
+from nemo_ext.plan.memory import cache_bytes, engine_memory, engine_mlp_width
+from nemo_ext.plan.packed_work import prompt_flops
 from nemo_ext.plan.rates import Rates
-from nemo_ext.plan.workload import Workload, plain_positions
+from nemo_ext.plan.workload import Workload
 
-_TICKS = 200  # the number of simulation steps into which the longest answer is divided
+_SAMPLED_ITERATIONS = 500  # how many evenly spaced iterations stand for all those of a batch
 _SAMPLING_BYTES = 40  # the memory traffic of sampling, for each logit
+_USABLE_CACHE = 0.9  # the share of the KV cache that the running answers may fill, since their lengths are unknown
+
+type _Amounts = float | np.ndarray  # one value, or an array of cases to estimate at once
 
 
 @dataclass(frozen=True)
 class DecodingTime:
     """The estimated time that one inference replica spends generating the answers of one step."""
 
-    seconds: float
+    seconds: float  # if nothing else holds the step up
     slot_seconds: float  # the time that each answer spends being decoded, summed over the answers
+    staleness: float = 0.0  # the mean over the step's tokens
 
 
 class ReplicaCostModel:
@@ -40,25 +45,29 @@ class ReplicaCostModel:
     def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates) -> None:
         shape, ranks, size = model.shape, layout.replica_ranks, recipe.model.dtype_bytes
         self._shape, self._workload, self._rates, self._ranks = shape, workload, rates, ranks
-        self._replicas, self.slots, self._copies = layout.replicas, recipe.rollout.slots, recipe.rollout.data_parallel
+        self._rollout, self._replicas = recipe.rollout, layout.replicas
+        self.slots, self._copies = recipe.rollout.slots, recipe.rollout.data_parallel
         self._size, self._weight_size = size, 1 if recipe.rollout.fp8 else size
+        self._mlp_width = engine_mlp_width(recipe, shape, layout)
         # One rank's bytes of KV cache for the average token, and of recurrent state for the average answer.
-        self._token_bytes = shape.cache(ranks // self._copies) * size / self._copies
+        token, answer = cache_bytes(recipe, model, layout)
+        self._token_bytes = token / self._copies
         self._state_bytes = 4 * shape.state(ranks // self._copies) / self._copies
-        self._state_tokens = self._state_bytes / self._token_bytes
-        self._cache_tokens = engine_memory(recipe, model, layout)[0]["engine cache"] / self._token_bytes
+        # The cache's size, and what an answer takes of it before its first token, both in tokens. A recipe that leaves
+        # no cache is refused by the estimate of memory, and is timed here with one answer at a time.
+        cache = engine_memory(recipe, model, layout)[0]["engine cache"]
+        self._cache_tokens = max(_USABLE_CACHE * cache / self._token_bytes, 1)
+        self._starting_tokens = answer / token + workload.prompt_tokens / workload.answers
         # vLLM stores a group's prompt once, but reads it for each answer.
         self._prompt_reads = 1 if recipe.engine == "vllm" else 1 / workload.answers
-        # vLLM caches a recurrent state only every thousand tokens or so, and a group's answers start before it has done
-        # so. Each answer then prefills the prompt itself.
-        self._prefills_each = recipe.engine == "vllm" and bool(self._state_bytes)
+        # On a CPU, vLLM does not keep the recurrent state at the end of a prompt, so each answer prefills it again.
+        self._prefills_each = recipe.engine == "vllm" and bool(self._state_bytes) and not recipe.cluster.has_gpus
         self._runs_experts_singly = recipe.engine != "vllm"
         is_on_one_node = ranks <= (recipe.cluster.gpus_per_node or ranks)
         self._latency = rates.node_latency_seconds if is_on_one_node else rates.network_latency_seconds
         self._link = rates.node_bytes if is_on_one_node else rates.network_bytes
 
-        [[prompt]] = Planner(plain_positions, workload.prompt_tokens + 1).plan([workload.one_prompt()], [0])
-        work = FlopCounter(model, frozen=(), caches_tower_output=False).forward(prompt)
+        work = prompt_flops(model, workload)
         self._token_flops = (work.projections + work.mlp) / work.tokens
         self._mixing_flops = [sum(mixer.mixing_flops(*unit) for mixer in shape.mixers) for unit in ((1, 0), (0, 1))]
         self._dense_weights, self._activations = shape.dense_weights, layer_activations(shape, size, 1)
@@ -66,7 +75,7 @@ class ReplicaCostModel:
         tower = (work.tower + work.projector) / rates.matrix_flops + work.tower_attention / rates.attention_flops
         self._tower_seconds = (tower + ACTIVATION_TRANSFERS * tower_bytes / rates.memory_bytes) / ranks
 
-    def prefill_seconds(self, tokens: float, context: float) -> float:
+    def prefill_seconds(self, tokens: _Amounts, context: _Amounts) -> _Amounts:
         """Returns the seconds to prefill `tokens` tokens, each of which attends to `context` tokens on average."""
         shape, rates = self._shape, self._rates
         attention = (self._mixing_flops[0] + self._mixing_flops[1] * context) / rates.attention_flops
@@ -78,22 +87,21 @@ class ReplicaCostModel:
     def prompts_seconds(self, answers: float) -> float:
         """Returns the seconds to encode the images and prefill the prompts for `answers` answers.
 
-        The answers of a group share one prefill, except where vLLM runs a model with recurrent layers.
+        The answers of a group share one prefill, except where vLLM runs a model with recurrent layers on a CPU.
         """
         tokens = self._workload.prompt_tokens
         prefills = answers if self._prefills_each else answers / self._workload.answers
-        return answers / self._workload.answers * self._tower_seconds + prefills * self.prefill_seconds(
-            tokens, tokens / 2
-        )
+        towers = answers / self._workload.answers * self._tower_seconds
+        return towers + prefills * float(self.prefill_seconds(tokens, tokens / 2))
 
-    def iteration_seconds(self, answers: float, length: float) -> float:
+    def iteration_seconds(self, answers: np.ndarray, length: _Amounts) -> np.ndarray:
         """Returns the seconds of one decoding iteration, which adds one token to each of `answers` running answers.
 
         `length` is the mean number of tokens that those answers have so far, without their prompts.
         """
         shape, rates, prompt = self._shape, self._rates, self._workload.prompt_tokens
         experts_used = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** answers) if shape.experts else 1
-        layers = self._copies * self._dense_weights + shape.layers * 3 * experts_used * shape.mlp_width * shape.hidden
+        layers = self._copies * self._dense_weights + shape.layers * 3 * experts_used * self._mlp_width * shape.hidden
         head = shape.vocab * shape.hidden
         weights = (layers * self._weight_size + self._copies * head * self._size) / self._ranks
         cache = answers * ((self._prompt_reads * prompt + length) * self._token_bytes + 2 * self._state_bytes)
@@ -103,56 +111,87 @@ class ReplicaCostModel:
         )
         fixed = rates.decoding_layer_seconds + 2 * self._latency * (self._ranks > 1)
         fixed += rates.expert_seconds * experts_used * self._runs_experts_singly
-        return reading + computing + shape.layers * fixed
-
-    def max_concurrent_answers(self, length: float) -> float:
-        """Returns how many answers of `length` tokens an inference replica can decode at once.
-
-        The limits are the size of its KV cache and the recipe's cap on concurrent sequences.
-        """
-        each = length + self._state_tokens + self._workload.prompt_tokens / self._workload.answers
-        return max(min(self.slots, self._cache_tokens / each), 1)
+        gathering = answers * shape.vocab * 4 * (1 - self._copies / self._ranks) / self._copies / self._link  # logits
+        device = reading + computing + gathering + shape.layers * fixed
+        host = answers / self._copies * (rates.sequence_seconds + rates.routes_seconds * self._rollout.replay_routes)
+        # Data-parallel copies must keep in step, so their hosts cannot work ahead of their GPUs.
+        return device + host if self._copies > 1 else np.maximum(device, host)
 
     def whole_batch(self) -> DecodingTime:
         """Estimates the generation time of a step whose answers are all requested at once.
 
-        Decoding is simulated on the inference replica that has the longest answer. Answers wait while its KV cache is
-        full, or while it runs as many sequences as it may.
+        Decoding is simulated on the inference replica that has the longest answer. It runs as many answers at a time as
+        it may, or fewer if they would outgrow its KV cache.
         """
-        workload = self._workload
-        replicas = min(self._replicas, workload.prompts)
-        lengths = workload.answer_lengths(workload.prompts * workload.answers)[::replicas]
-        lengths = np.random.default_rng(0).permutation(lengths)
-        done, tick = np.zeros(len(lengths), int), math.ceil(lengths.max() / _TICKS)
-        seconds, slot_seconds = self.prompts_seconds(len(lengths)), 0.0
-        while len(running := np.flatnonzero(done < lengths)[: self.slots]):
-            cached = np.cumsum(done[running] + self._state_tokens + workload.prompt_tokens / workload.answers)
-            running = running[: max(np.count_nonzero(cached <= self._cache_tokens), 1)]
-            new = np.minimum(lengths[running] - done[running], tick)
-            answers = new.sum() / new.max()
-            spent = new.max() * self.iteration_seconds(answers, done[running].mean() + new.mean() / 2)
-            seconds, slot_seconds = seconds + spent, slot_seconds + answers * spent
-            done[running] += new
-        return DecodingTime(seconds, slot_seconds)
+        replicas = min(self._replicas, self._workload.prompts)
+        lengths = _lengths_on_a_replica(self._workload, replicas)
+        slots = min(self.slots, len(lengths))
+        while True:
+            running, tokens, iterations = _decode(self._workload, replicas, slots)
+            fullest = (tokens + running * self._starting_tokens).max() / self._cache_tokens
+            if fullest <= 1 or slots == 1:
+                break
+            slots = max(int(slots * min(1 / fullest, 0.97)), 1)
+        spent = iterations * self.iteration_seconds(running, tokens / running)
+        return DecodingTime(self.prompts_seconds(len(lengths)) + float(spent.sum()), float(running @ spent))
 
-    def stream(self, batches_in_flight: int, idle_seconds: float, least_seconds: float) -> DecodingTime:
+    def stream(self, training_seconds: float) -> DecodingTime:
         """Estimates the generation time per step in asynchronous RL, where answers are generated in a steady stream.
 
-        A range of numbers of concurrent answers is tried, and the fastest is used. The longest answer must finish
-        within `batches_in_flight` steps, less `idle_seconds`. A step lasts at least `least_seconds`.
+        A range of numbers of concurrent answers is tried, and the fastest is used. `training_seconds` is the time for
+        which the trainer works on a batch meanwhile, which is 0 on shared GPUs.
         """
-        workload = self._workload
+        workload, rollout = self._workload, self._rollout
         lengths = workload.answer_lengths(workload.prompts * workload.answers)
         answers, tokens = len(lengths) / self._replicas, lengths.sum() / self._replicas
         length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # the mean length so far of a running answer
-        best = DecodingTime(math.inf, 0)
-        for running in np.geomspace(
-            1, max(min(self.max_concurrent_answers(length), batches_in_flight * answers), 1), 40
-        ):
-            iteration = self.iteration_seconds(running, length)
-            in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled again at a refit
-            prefill = self.prompts_seconds(answers) + self.prefill_seconds(in_flight, workload.prompt_tokens + length)
-            decoding = max(tokens / running * iteration, (lengths.max() * iteration + idle_seconds) / batches_in_flight)
-            if (seconds := max(prefill + decoding, least_seconds)) < best.seconds:
-                best = DecodingTime(seconds, tokens * iteration)
-        return best
+        lead = rollout.lead if isinstance(rollout.lead, int) else rollout.max_staleness
+        most = min(self.slots, self._cache_tokens / (length + self._starting_tokens), (lead + 1) * answers)
+        running = np.geomspace(1, max(most, 1), 40)
+        iteration = self.iteration_seconds(running, length)
+        in_flight = running * (length + workload.prompt_tokens / workload.answers)  # prefilled again at a refit
+        again = np.asarray(self.prefill_seconds(in_flight, workload.prompt_tokens + length))
+        prefill = self.prompts_seconds(answers) + again
+        group = workload.mean_longest_of_a_group()
+
+        def step_seconds(lead: int) -> np.ndarray:
+            # The longest answer must be trained on within the bound. Where the lead is less, the average group must be
+            # trained on within the lead, after waiting half a step for its batch to fill.
+            longest = lengths.max() * iteration + training_seconds
+            average = np.minimum((group * iteration + training_seconds) / (lead + 0.5), longest / (lead + 1))
+            latency = np.maximum(longest / (rollout.max_staleness + 1), average)
+            return prefill + np.maximum(tokens / running * iteration, latency)
+
+        fastest = float(step_seconds(lead).min())
+        step = max(fastest, training_seconds)
+        if rollout.lead == "auto":
+            lead = next(each for each in range(1, lead + 1) if step_seconds(each).min() <= step)
+        case = np.flatnonzero(step_seconds(lead) <= step)[0]
+        # An answer starts `lead` steps stale, and is a step fresher after each refit.
+        tokens_a_step = (step - prefill[case]) / iteration[case]
+        later = np.maximum(lengths - tokens_a_step * np.arange(1, lead + 1)[:, None], 0)
+        staleness = lead - later.sum() / lengths.sum()
+        if fastest > training_seconds:  # prompts queue for the engines, so a token waits only for its group to end
+            staleness = min(staleness, max(group - length, 0) / tokens_a_step + training_seconds / step)
+        return DecodingTime(fastest, float(tokens * iteration[case]), float(staleness))
+
+
+def _lengths_on_a_replica(workload: Workload, replicas: int) -> np.ndarray:
+    """Returns the lengths of one step's answers on the replica that has the longest, in the order of their start."""
+    lengths = workload.answer_lengths(workload.prompts * workload.answers)[::replicas]
+    return np.random.default_rng(0).permutation(lengths)
+
+
+@lru_cache(maxsize=256)
+def _decode(workload: Workload, replicas: int, slots: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """Simulates a replica that starts the next of its answers whenever one of its `slots` is free.
+
+    Returns the number of running answers and the tokens that they have so far, at evenly spaced decoding iterations,
+    and the number of iterations that each of those stands for.
+    """
+    lengths, free_at = _lengths_on_a_replica(workload, replicas), [0] * slots
+    starts = np.array([heapq.heapreplace(free_at, free_at[0] + length) for length in lengths.tolist()])
+    spacing = max(free_at) / _SAMPLED_ITERATIONS
+    age = (np.arange(_SAMPLED_ITERATIONS)[:, None] + 0.5) * spacing - starts
+    is_running = (age >= 0) & (age < lengths)
+    return is_running.sum(1), (age * is_running).sum(1), spacing

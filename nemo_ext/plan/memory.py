@@ -5,13 +5,15 @@ refit (sending new weights to the inference engines) and generation. All sizes a
 """
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.model import Lora
 from nemo_ext.config.schema import Recipe
+from nemo_ext.config.shape import DecoderShape
 from nemo_ext.inference.vllm_options import route_store_bytes
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
@@ -24,11 +26,13 @@ type Parts = dict[str, int]  # bytes by component, such as "weights" or "gradien
 
 # These sizes are assumed allowances, not measurements.
 _RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
-_ENGINE_WORKSPACE = 4 * 10**9  # vLLM's activations and CUDA graphs
-_ENGINE_ASLEEP = 3 * 10**9  # what vLLM keeps on a GPU in sleep mode
+_ENGINE_WORKSPACE = 35 * 10**8  # vLLM's activations and CUDA graphs, without the logits
+_ENGINE_ASLEEP = 3 * 10**9  # what vLLM keeps on a GPU in sleep mode: its CUDA context and NCCL buffers
+_SIBLINGS_TABLE = 2**27  # the most that the answers from which drafts are copied take on a GPU
 _TEACHER_ASLEEP = 2 * 10**9  # an idle teacher's CUDA context and NCCL buffers
 _PROCESS = 4 * 10**9  # the host memory that a worker process's libraries take
 
+_LOGIT_COPIES = 3  # vLLM's sampler holds fp32 logits, probabilities and log-probs at once
 _CHECKSUM = 1.01  # scales a refit's messages to include their checksums
 _FP8_BYTES = 1.001  # bytes per FP8 weight, including the scaling factors
 _PINNING = 1.01  # the overhead of pinned memory, where small tensors are rounded up to a power of two
@@ -54,6 +58,12 @@ class MemoryEstimate:
     def peak(self) -> int:
         """The peak bytes on any one GPU, over all pipeline stages and phases."""
         return max(sum(parts.values()) for stage in self.stages for parts in stage.values())
+
+    @property
+    def trainer_peak(self) -> int:
+        """The peak bytes on any one GPU outside generation, whose memory vLLM keeps within a fixed budget."""
+        phases = (parts for stage in self.stages for phase, parts in stage.items() if phase != "generate")
+        return max(sum(parts.values()) for parts in phases)
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,27 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> MemoryEstimate:
         host["trainer ranks"] = layout.ranks * max(sum(stage["train"].values()) for stage in stages)
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
-    return MemoryEstimate(layout, _parameters(model), stages, host, checkpoint_bytes(recipe.model, model), problems)
+    stored = checkpoint_bytes(recipe.model, model, trains_mtp(recipe))
+    return MemoryEstimate(layout, _parameters(model), stages, host, stored, problems)
+
+
+def trains_mtp(recipe: Recipe) -> bool:
+    """Whether a recipe trains the multi-token prediction (MTP) head, and its engines draft with it."""
+    return recipe.rollout.speculation == "mtp"
+
+
+def first_stage_peak(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
+    """Returns the trainer's peak bytes on a GPU of the first pipeline stage, or infinity if the engines do not fit.
+
+    That is usually the run's peak. It is far quicker than `estimate_memory`, and lets a search rule settings out.
+    Building the model is left out.
+    """
+    engine, problems = engine_memory(recipe, model, layout)
+    phases = _phases(recipe, model, layout, 0, _holdings(recipe, model, layout)[0], engine)
+    loads = {phase: sum(parts.values()) for phase, parts in phases.items() if phase != "build"}
+    if problems or loads.pop("generate", 0) > recipe.cluster.gpu_memory_gb * 1e9:
+        return math.inf
+    return max(loads.values())
 
 
 def fullest_rank_parameters(recipe: Recipe, model: Pretrained, layout: Layout) -> RankParameters:
@@ -103,41 +133,76 @@ def _parameters(model: Pretrained) -> int:
     return sum(map(math.prod, model.tensor_shapes.values()))
 
 
+@lru_cache(maxsize=4)
+def _tower_parameters(model: Pretrained) -> int:
+    rows = (row for row in model.table if row.megatron[0].startswith("vision."))
+    return sum(math.prod(each) for row in rows for each in row.tensors.values())
+
+
 def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[RankParameters]:
     """Returns the parameter counts of one trainer rank in each pipeline stage."""
     lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
-    return [_holding(model, layout, stage, lora, frozen) for stage in range(layout.pipeline)]
+    return _holdings_in(model, replace(layout, replicas=0, replica_ranks=1), lora, frozen, trains_mtp(recipe))
 
 
-@lru_cache(maxsize=64)  # the search for faster settings repeats the same layouts many times
-def _holding(model: Pretrained, layout: Layout, stage: int, lora_json: str, frozen: frozenset[str]) -> RankParameters:
-    """Counts the parameters that one trainer rank of a pipeline stage holds.
+@lru_cache(maxsize=512)  # the search for faster settings repeats the same layouts many times
+def _holdings_in(
+    model: Pretrained, layout: Layout, lora_json: str, frozen: frozenset[str], with_mtp: bool
+) -> list[RankParameters]:
+    """Implements `_holdings`. The LoRA settings are passed as JSON so that the arguments can be a cache key."""
+    kinds = _parameter_kinds(model, lora_json, frozen, with_mtp)
+    return [_holding(kinds, model.shape, layout, stage) for stage in range(layout.pipeline)]
 
-    The LoRA settings are passed as JSON so that the arguments can be a cache key.
-    """
-    lora = Lora.model_validate_json(lora_json)
+
+@dataclass(frozen=True)
+class _ParameterKind:
+    """The traits of a model's parameter that decide which ranks hold it, and whether it has optimizer state."""
+
+    layers: tuple[int, ...]  # the decoder layers that have them, if any
+    ends: frozenset[int]  # otherwise their stages: 0 for the first, and -1 for the last
+    split: Split
+    is_vocabulary: bool  # whether it is the embedding or the output head, which are padded
+    trains: bool
+
+
+@lru_cache(maxsize=8)
+def _parameter_kinds(
+    model: Pretrained, lora_json: str, frozen: frozenset[str], with_mtp: bool
+) -> dict[_ParameterKind, list[int]]:
+    """Sorts the parameters of a model, its LoRA adapters and its MTP head into kinds, and returns their sizes."""
+    lora, kinds = Lora.model_validate_json(lora_json), defaultdict(list)
+    for row in (*model.table, *(AdapterTable(model, lora).rows if lora.rank else [])):
+        name = row.megatron[0]
+        ends = frozenset(0 if each.startswith(("vision.", "embedding.")) else -1 for each in row.megatron)
+        trains = is_adapter(name) or model.family.part_of(name) not in frozen
+        is_vocabulary = name.startswith(("embedding.", "output_layer."))
+        kinds[_ParameterKind(row.layers, ends, row.split, is_vocabulary, trains)].append(row.elements)
+    for row in model.mtp_table if with_mtp else []:
+        on_the_last_stage = _ParameterKind((), frozenset({-1}), row.split, is_vocabulary=False, trains=True)
+        kinds[on_the_last_stage] += [row.elements] * (len(row.layers) or 1)
+    return kinds
+
+
+def _holding(kinds: dict[_ParameterKind, list[int]], shape: DecoderShape, layout: Layout, stage: int) -> RankParameters:
+    """Counts the parameters that one trainer rank of a pipeline stage holds."""
     weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
-    adapters = AdapterTable(model, lora).rows if lora.rank else []
-    own_layers = set(layout.layer_numbers(stage))
-    for row in (*model.table, *adapters):
-        name, elements = row.megatron[0], row.elements
-        if row.layers:
-            copies = len(own_layers.intersection(row.layers))
+    own_layers, stages, copies = set(layout.layer_numbers(stage)), layout.pipeline, layout.data * layout.context
+    for kind, sizes in kinds.items():
+        if kind.layers:
+            held = len(own_layers.intersection(kind.layers))
         else:
-            ends = {0 if each.startswith(("vision.", "embedding.")) else layout.pipeline - 1 for each in row.megatron}
-            copies = int(stage in ends)
-        if name.startswith(("embedding.", "output_layer.")):
-            elements = model.shape.padded_vocab(layout.tensor) * model.shape.hidden
-        replicas = layout.data * layout.context
-        if row.split is Split.EXPERT:
-            elements, replicas = elements // layout.expert, layout.ranks // (layout.pipeline * layout.expert)
-        elif row.split is not Split.NONE:
-            elements //= layout.tensor
-        weights, largest = weights + copies * elements, max(largest, elements * bool(copies))
-        if is_adapter(name) or model.family.part_of(name) not in frozen:
-            trainable, optimized = trainable + copies * elements, optimized + copies * elements / replicas
-            if row.split is Split.EXPERT:
-                in_experts += copies * elements
+            held = int(any(end % stages == stage for end in kind.ends))
+        if not held:
+            continue
+        if kind.is_vocabulary:
+            sizes = [shape.padded_vocab(layout.tensor) * shape.hidden] * len(sizes)
+        is_expert = kind.split is Split.EXPERT
+        ranks = layout.expert if is_expert else 1 if kind.split is Split.NONE else layout.tensor
+        elements = held * sum(sizes) // ranks
+        weights, largest = weights + elements, max(largest, max(sizes) // ranks)
+        if kind.trains:
+            trainable, in_experts = trainable + elements, in_experts + elements * is_expert
+            optimized += elements / (layout.ranks // (stages * layout.expert) if is_expert else copies)
     return RankParameters(weights, trainable, in_experts, optimized, largest)
 
 
@@ -196,7 +261,7 @@ def _phases(
     }
     resident = fixed | state
     if recipe.uses_sleep_mode:
-        resident["engine asleep"] = _ENGINE_ASLEEP
+        resident["engine asleep"] = _ENGINE_ASLEEP + _SIBLINGS_TABLE * (recipe.rollout.speculation == "siblings")
     elif recipe.engine and recipe.rollout.placement == "colocated":
         resident |= engine
     working = activations.working_memory(recipe, model, layout, stage, tokens)
@@ -207,6 +272,8 @@ def _phases(
     }
     in_building = {"optimizer": 0, "second copy": _build_overhead_bytes(recipe, layout, stage, holding)}
     phases = {"build": resident | in_building, "train": resident | in_training}
+    if recipe.cluster.has_gpus:
+        phases["train"]["attention workspace"] = activations.attention_workspace(recipe, model.shape, layout, tokens)
     if recipe.model.lora.rank:  # a layer's merged weights are kept for its backward pass
         kept = 1 if recipe.train.recomputes_layers else activations.layers_in_flight(layout, stage)
         phases["train"]["merged weights"] = kept * weights // layout.layers_on(stage)
@@ -217,14 +284,17 @@ def _phases(
     if recipe.teacher.path and recipe.teacher.top_k and stage == layout.pipeline - 1:
         phases["train"]["head's gradient for the top k"] = 4 * model.shape.vocab * model.shape.hidden // layout.tensor
     if recipe.engine:
-        # An engine on the same GPU needs a second bucket to receive into. It also buffers one layer from each pipeline
-        # stage until that layer has arrived in full.
-        layer = model.shape.parameters // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
         bucket = round(_CHECKSUM * recipe.train.bucket_bytes)
-        buffers = {"bucket": bucket, "refit buffers": (bucket + (layout.pipeline + 1) * layer) * recipe.uses_sleep_mode}
+        # An engine has a bucket of its own to receive into. It also buffers one layer from each pipeline stage until
+        # that layer has arrived in full.
+        layer = _parameters(model) // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
+        receiving = bucket + (layout.pipeline + 1) * layer
+        buffers = {"bucket": bucket, "refit buffers": receiving * recipe.uses_sleep_mode}
         awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
         phases["refit"] = (awake if recipe.uses_sleep_mode else resident) | buffers
         phases["generate"] = fixed | engine
+        if recipe.weight_transport == "nccl":  # these GPUs hold no trainer, and keep their cache during a refit
+            phases["generate"] = {"runtime": _ENGINE_ASLEEP, **engine, "refit buffers": receiving}
     return phases
 
 
@@ -254,31 +324,65 @@ def teacher_is_too_large(recipe: Recipe) -> bool:
 def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
     """Returns one inference engine rank's memory as bytes by component, and a list of reasons why it does not fit.
 
-    The list is empty unless vLLM's weights leave too little KV cache for one sequence of the maximum length. Both
-    results are empty for a recipe that does not generate.
+    The list is empty unless vLLM's weights leave too little KV cache for one sequence of the maximum length or, with
+    recurrent layers, for vLLM to start. Both results are empty for a recipe that does not generate.
     """
     if recipe.engine is None:
         return {}, []
     parameters = _parameters(model)
-    shape, size = model.shape, recipe.model.dtype_bytes
+    shape, size, rollout = model.shape, recipe.model.dtype_bytes, recipe.rollout
     ranks = layout.replica_ranks // recipe.rollout.data_parallel  # the ranks that split the non-expert weights
-    tower = sum(
-        math.prod(each) for row in model.table if row.megatron[0].startswith("vision.") for each in row.tensors.values()
-    )
+    tower = _tower_parameters(model)
     ends = (2 - shape.is_tied) * shape.vocab * shape.hidden
     experts = shape.layers * shape.experts * 3 * shape.hidden * shape.mlp_width
-    in_layers = (parameters - tower - ends - experts) / ranks + experts / layout.replica_ranks
-    weights = round(in_layers * (_FP8_BYTES if recipe.rollout.fp8 else size) + size * (ends / ranks + tower))
-    sequence = recipe.longest_sequence * shape.cache(ranks) * size + 4 * shape.state(ranks)
+    padding = engine_mlp_width(recipe, shape, layout) / shape.mlp_width
+    in_layers = (parameters - tower - ends - experts) / ranks + padding * experts / layout.replica_ranks
+    in_layers += trains_mtp(recipe) * sum(map(math.prod, model.mtp_shapes.values())) / ranks
+    weights = round(in_layers * (_FP8_BYTES if rollout.fp8 else size) + size * (ends / ranks + tower))
+    token, state = cache_bytes(recipe, model, layout)
+    sequence = recipe.longest_sequence * token + state
     if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
-        return {"engine weights": weights, "engine cache": sequence * recipe.rollout.max_sequences}, []
-    budget = round(recipe.rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
-    cache = budget - weights - _ENGINE_WORKSPACE
-    parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": _ENGINE_WORKSPACE}
+        return {"engine weights": weights, "engine cache": sequence * rollout.max_sequences}, []
+    budget = round(rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
+    rows = rollout.max_sequences if rollout.speculation == "none" else rollout.largest_decode_batch
+    workspace = _ENGINE_WORKSPACE + _LOGIT_COPIES * 4 * shape.vocab * rows
+    cache = budget - weights - workspace
+    parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": workspace}
     if cache < sequence:
         problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
         return parts, [problem]
+    if cache < (block := _hybrid_block_bytes(shape, ranks)) * rollout.max_sequences:
+        return parts, [f"vLLM's cache has {cache // block} blocks, and needs one for each of rollout.max_sequences"]
     return parts, []
+
+
+def cache_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[int, int]:
+    """Returns the bytes that one engine rank caches for each token, and for each running answer whatever its length.
+
+    The latter are recurrent states. vLLM keeps one more for each draft token, to go back to if that is rejected.
+    """
+    shape, ranks = model.shape, layout.replica_ranks // recipe.rollout.data_parallel
+    elements = shape.cache(ranks) + trains_mtp(recipe) * shape.mtp_shape.cache(ranks)
+    token = elements * (1 if recipe.rollout.fp8_cache else recipe.model.dtype_bytes)
+    states = 4 * shape.state(ranks) * (1 + recipe.rollout.drafts_for(1))
+    return token, states + _hybrid_block_bytes(shape, ranks) * (recipe.engine == "vllm")
+
+
+def _hybrid_block_bytes(shape: DecoderShape, ranks: int) -> int:
+    """Returns the bytes of one block of vLLM's cache on one of `ranks` ranks, or 0 without recurrent layers.
+
+    Each attention layer's page is as large as a recurrent layer's state. On average an answer wastes a block: half on
+    its copy of the end of its prompt, and half at its own end.
+    """
+    recurrent = sum(len(layers) for mixer, layers in shape.kinds.items() if mixer.state(ranks))
+    return 4 * shape.state(ranks) * (shape.layers - recurrent) // recurrent if recurrent else 0
+
+
+def engine_mlp_width(recipe: Recipe, shape: DecoderShape, layout: Layout) -> int:
+    """Returns an expert's width in the engine, where FP8 pads each rank's slice of it to whole blocks of 128."""
+    if not (recipe.rollout.fp8 and shape.experts) or recipe.rollout.expert_parallel:
+        return shape.mlp_width
+    return math.ceil(shape.mlp_width / (128 * layout.replica_ranks)) * 128 * layout.replica_ranks
 
 
 def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: RankParameters) -> Parts:
@@ -309,6 +413,11 @@ def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: Ran
         "frozen tower's output": _tower_cache_bytes(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored block of a tensor, and its serialised copy
     }
+    if trains_mtp(
+        recipe
+    ):  # the head trains after a mini-batch, on hidden states and embeddings that are kept till then
+        tokens = sequences * recipe.longest_sequence / algorithm.mini_batches * layout.pipeline / layout.ranks
+        each_rank["MTP head's inputs"] = tokens * 2 * shape.hidden * recipe.model.dtype_bytes
     # A batch exists three times: in the driver, packed, and in the object store. Each batch in flight adds one more.
     batch = (3 + recipe.rollout.steps_ahead) * (
         sequences * recipe.longest_sequence * token_bytes + algorithm.prompts_per_step * image_bytes

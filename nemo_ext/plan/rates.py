@@ -33,6 +33,8 @@ class Rates:
     layer_seconds: float  # the fixed overhead of a layer's forward pass in training
     expert_seconds: float  # the fixed overhead of each expert, where experts run one after another
     decoding_layer_seconds: float  # the fixed overhead of a layer in one decoding iteration
+    sequence_seconds: float  # the host's work for one running answer in a decoding iteration, such as scheduling it
+    routes_seconds: float  # the host's further work for that answer if its experts are recorded
     node_latency_seconds: float  # the latency of an all-reduce within a node while decoding
     network_latency_seconds: float  # the latency of an all-reduce across nodes while decoding
 
@@ -82,6 +84,8 @@ def rates_for(cluster: Cluster) -> Rates:
         layer_seconds=1e-3,
         expert_seconds=0,
         decoding_layer_seconds=60e-6,
+        sequence_seconds=64e-6,
+        routes_seconds=25e-6,
         node_latency_seconds=12e-6,
         network_latency_seconds=50e-6,
     )
@@ -116,6 +120,8 @@ def measure_cpu_rates() -> Rates:
         layer_seconds=400 * operation,
         expert_seconds=40 * operation,
         decoding_layer_seconds=250 * operation,
+        sequence_seconds=0,  # negligible beside a forward pass on a CPU
+        routes_seconds=0,
         node_latency_seconds=200e-6,
         network_latency_seconds=500e-6,
     )

@@ -1,6 +1,6 @@
 """Estimates the time of one training step, split into the same phases as a run's `timing/train/` metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
@@ -25,6 +25,9 @@ class StepTime:
 
     phases: dict[str, float]  # seconds by phase
     training: TrainingTime  # the breakdown of the `policy_training` phase
+    trained_tokens_per_sec_per_gpu: float  # answer tokens, over all the cluster's GPUs or else the trainer's ranks
+    staleness: float | None  # the mean over the trained tokens, in steps; None without an engine
+    engine_seconds: float  # the engines' time for one step's answers, whether or not the trainer waits for them
     engine_fill: float | None  # the mean fraction of the engines' sequence slots in use; None without an engine
     gpu_hours: float  # for all the steps of the run
     assumptions: list[str]
@@ -35,27 +38,44 @@ class StepTime:
         return sum(self.phases.values())
 
 
-def estimate_step(recipe: Recipe, model: Pretrained, rates: Rates | None = None) -> StepTime:
+def estimate_step(
+    recipe: Recipe, model: Pretrained, rates: Rates | None = None, training: TrainingTime | None = None
+) -> StepTime:
     """Estimates the time of one step of a recipe: generation, training and weight sync.
 
-    `rates` are the hardware speeds to assume, by default those of the recipe's cluster.
+    `rates` are the hardware speeds to assume, by default those of the recipe's cluster. `training` is the trainer's
+    time, if that is known from a recipe that differs only in its engines' settings.
     """
     layout, workload = plan_layout(recipe, model.shape), Workload.of(recipe, model)
     rates = rates or rates_for(recipe.cluster)
     trainers, engines = _trainer_and_engine_rates(recipe, layout, rates)
-    training = estimate_training(recipe, model, layout, workload, trainers)
-    phases, fill = {"policy_training": training.seconds}, None
+    training = training or estimate_training(recipe, model, layout, workload, trainers)
+    phases, staleness, engine_seconds, fill = {"policy_training": training.seconds}, None, 0.0, None
     if recipe.engine:
-        replica, refit = (
-            ReplicaCostModel(recipe, model, layout, workload, engines),
-            _refit_seconds(recipe, model, layout, rates),
-        )
-        decoding, waiting = _generation(recipe, replica, training.seconds)
-        phases = {"generation": waiting, **phases, "weight_sync": refit}
-        fill = decoding.slot_seconds / replica.slots / decoding.seconds
-    gpus = recipe.cluster.nodes * recipe.cluster.gpus_per_node
-    hours = recipe.run.steps * sum(phases.values()) * gpus / 3600
-    return StepTime(phases, training, fill, hours, _assumptions(recipe, workload, rates))
+        replica, rollout = ReplicaCostModel(recipe, model, layout, workload, engines), recipe.rollout
+        overlap = training.seconds if overlaps_training(recipe) else 0
+        decoding = _generation(recipe, replica, overlap)
+        phases = {"generation": max(decoding.seconds - overlap, 0), **phases}
+        phases["weight_sync"] = _refit_seconds(recipe, model, layout, rates)
+        staleness, engine_seconds = decoding.staleness, decoding.seconds
+        fill = decoding.slot_seconds / replica.slots / max(decoding.seconds, overlap * bool(rollout.max_staleness))
+    gpus, seconds = recipe.cluster.nodes * recipe.cluster.gpus_per_node, sum(phases.values())
+    tokens = workload.prompts * workload.answers * workload.answer_tokens
+    return StepTime(
+        phases=phases,
+        training=training,
+        trained_tokens_per_sec_per_gpu=tokens / seconds / (gpus or layout.ranks),
+        staleness=staleness,
+        engine_seconds=engine_seconds,
+        engine_fill=fill,
+        gpu_hours=recipe.run.steps * seconds * gpus / 3600,
+        assumptions=_assumptions(recipe, workload, rates),
+    )
+
+
+def overlaps_training(recipe: Recipe) -> bool:
+    """Whether the engines generate while the trainer works, which takes GPUs of their own and running ahead."""
+    return bool(recipe.engine and recipe.rollout.placement == "separate" and recipe.rollout.steps_ahead)
 
 
 def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> tuple[Rates, Rates]:
@@ -65,24 +85,17 @@ def _trainer_and_engine_rates(recipe: Recipe, layout: Layout, rates: Rates) -> t
     """
     if recipe.cluster.has_gpus:
         return rates, rates
-    sides = 2 if recipe.engine and recipe.rollout.placement == "separate" and recipe.rollout.steps_ahead else 1
+    sides = 2 if overlaps_training(recipe) else 1
     return rates.shared_by(sides * layout.ranks), rates.shared_by(
         sides * max(layout.replicas * layout.replica_ranks, 1)
     )
 
 
-def _generation(recipe: Recipe, replica: ReplicaCostModel, training: float) -> tuple[DecodingTime, float]:
-    """Returns an inference replica's generation time for one step, and the seconds of it for which the trainer waits.
-
-    `training` is the trainer's seconds per step, which overlap with generation if that runs ahead on separate GPUs.
-    """
-    rollout = recipe.rollout
-    overlap = training if rollout.placement == "separate" and rollout.steps_ahead else 0
-    if rollout.max_staleness:
-        decoding = replica.stream(rollout.max_staleness + 1, idle_seconds=overlap, least_seconds=overlap)
-    else:
-        decoding = replica.whole_batch()
-    return decoding, max(decoding.seconds - overlap, 0)
+def _generation(recipe: Recipe, replica: ReplicaCostModel, overlap: float) -> DecodingTime:
+    """Returns a replica's generation time for one step, during `overlap` seconds of which the trainer works too."""
+    if recipe.rollout.max_staleness:
+        return replica.stream(overlap)
+    return replace(replica.whole_batch(), staleness=float(recipe.rollout.overlap))
 
 
 def _refit_seconds(recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> float:
@@ -112,5 +125,9 @@ def _assumptions(recipe: Recipe, workload: Workload, rates: Rates) -> list[str]:
         assumptions.append("that every group's rewards vary, so all are trained on and none is sampled twice")
     if recipe.engine and recipe.is_multi_turn:
         assumptions.append("that an episode decodes like one answer of its whole length, and its tools take no time")
+    if recipe.engine and recipe.rollout.speculation != "none":
+        assumptions.append(
+            "that drafts neither shorten nor lengthen decoding, since their gain depends on your answers"
+        )
     assumptions.append("that starting, rewards, validation and saving take no time")
     return assumptions

@@ -6,18 +6,16 @@ its FLOPs, memory traffic and communication, and the pipeline schedule is then s
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
-from statistics import fmean
 
 import numpy as np
 
 from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
-from nemo_ext.models.flops import FlopCounter, ForwardFlops
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
 from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
-from nemo_ext.plan.memory import fullest_rank_parameters
+from nemo_ext.plan.memory import fullest_rank_parameters, trains_mtp
+from nemo_ext.plan.packed_work import PackSizes, even_pack_sizes, pack_sizes, prompt_flops
 from nemo_ext.plan.pipeline import pipeline_seconds
 from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.teacher import cached_per_teacher, teacher_of
@@ -52,26 +50,36 @@ def estimate_training(
 
     `rates` are the hardware speeds of one trainer rank.
     """
-    algorithm, updates = recipe.algorithm, recipe.algorithm.mini_batches
-    work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, recipe.train, layout))
-    costs = _RankCosts(recipe, model, layout, rates)
-    # Ranks synchronise in every MoE layer and at the end, so concurrent micro-batches all take as long as the slowest.
-    passes = np.array([[costs.passes(pack) for pack in packs] for packs in work]).max(0)
+    costs = _RankCosts(recipe, model, layout, workload, rates)
+    passes = costs.concurrent_passes()
     forward, backward = passes[:, 0], passes[:, 1]
     update = pipeline_seconds(forward, backward, layout.pipeline)
     scoring = pipeline_seconds(forward, None, layout.pipeline)
-    tokens = sum(pack.tokens for packs in work for pack in packs)
-    parts = {
-        "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # later mini-batches are packed during training
-        "old log-probs": algorithm.old_logprob_passes * scoring * bool(recipe.engine),
-        "reference": updates * scoring * algorithm.needs_reference,
-        "updates": updates * update,
-        "gradient traffic": updates * costs.gradient_traffic(overlap=backward[-1].sum() / layout.pipeline),
-        "optimizer": updates * costs.optimizer(),
-    }
+    parts = costs.parts_of_a_step(update, scoring, last_backward=backward[-1].sum() / layout.pipeline)
     if recipe.teacher.path:
         parts["teacher"] = _teacher_seconds(recipe, workload, rates)
     return TrainingTime(parts, max(1 - passes.sum() / layout.pipeline / update, 0.0), len(forward))
+
+
+def optimistic_training_seconds(
+    recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates
+) -> float:
+    """Returns the trainer's seconds in one step if its micro-batches were all equal, and as many as suits it best.
+
+    Nothing is packed or simulated, so this is far quicker than `estimate_training`. The search for faster settings
+    uses it to choose the layouts that deserve that estimate.
+    """
+    costs, share = _RankCosts(recipe, model, layout, workload, rates), recipe.train.share_prefix
+    [tokens] = even_pack_sizes(workload, share, np.array([layout.data])).tokens
+    counts = math.ceil(tokens / recipe.longest_pack) * 2 ** np.arange(0, 5, 0.5)
+    passes = costs.passes(even_pack_sizes(workload, share, counts * layout.data))
+    by_stage = passes.reshape(len(counts), 2, layout.virtual, layout.pipeline).sum(2)
+    bubble = (layout.pipeline - 1) / layout.virtual
+    update, scoring = (
+        (counts * each.max(1) + bubble * each.min(1)).min() for each in (by_stage.sum(1), by_stage[:, 0])
+    )
+    seconds = sum(costs.parts_of_a_step(update, scoring, last_backward=by_stage[0, 1].max()).values())
+    return seconds + (_teacher_seconds(recipe, workload, rates) if recipe.teacher.path else 0)
 
 
 @cached_per_teacher
@@ -81,53 +89,84 @@ def _teacher_seconds(recipe: Recipe, workload: Workload, rates: Rates) -> float:
     The time includes copying the teacher's weights from host memory and back.
     """
     own, model, layout = teacher_of(recipe)
-    work = _work_by_rank(model, workload, Planner.for_trainer(plain_positions, own.train, layout))
-    costs = _RankCosts(own, model, layout, rates)
-    forward = np.array([[costs.passes(pack)[0] for pack in packs] for packs in work]).max(0)
+    forward = _RankCosts(own, model, layout, workload, rates).concurrent_passes()[:, 0]
     moving = 2 * fullest_rank_parameters(own, model, layout).weights * own.model.dtype_bytes / rates.host_bytes
     return pipeline_seconds(np.tile(forward, (workload.mini_batches, 1)), None, layout.pipeline) + moving
-
-
-@lru_cache(maxsize=256)
-def _work_by_rank(model: Pretrained, workload: Workload, planner: Planner) -> list[list[ForwardFlops]]:
-    """Packs one synthetic mini-batch, and returns the FLOPs of each micro-batch on each data-parallel rank."""
-    flops = FlopCounter(model, frozen=(), caches_tower_output=False)
-    return [[flops.forward(pack) for pack in packs] for packs in planner.plan(*_mini_batch(workload))]
-
-
-_mini_batch = lru_cache(maxsize=1)(Workload.mini_batch)
 
 
 class _RankCosts:
     """Estimates how many seconds each part of training on a mini-batch takes on one trainer rank."""
 
-    def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, rates: Rates) -> None:
+    def __init__(self, recipe: Recipe, model: Pretrained, layout: Layout, workload: Workload, rates: Rates) -> None:
         self._recipe, self._model, self._layout, self._rates = recipe, model, layout, rates
+        self._workload, self._prompt = workload, prompt_flops(model, workload)
         # The bytes per element, and the number of ranks that share one micro-batch.
         self._size, self._ranks = recipe.model.dtype_bytes, layout.tensor * layout.context
         self._per_node = recipe.cluster.gpus_per_node or layout.ranks
         self._holding = fullest_rank_parameters(recipe, model, layout)
 
-    def passes(self, work: ForwardFlops) -> np.ndarray:
-        """Returns one micro-batch's forward and backward seconds in each pipeline chunk of layers, as [2, chunks]."""
-        seconds = np.outer(self._layer(work), self._layout.stage_layers)
-        seconds[:, 0] += self._tower(work)
-        seconds[:, -1] += self._head(work)
+    def parts_of_a_step(self, update: float, scoring: float, last_backward: float) -> dict[str, float]:
+        """Returns the seconds of a step by activity, given those of one mini-batch's passes.
+
+        `update` is the time of its forward and backward passes, and `scoring` that of the forward passes alone.
+        `last_backward` is the time of one stage's last backward pass, during which gradients can be reduced.
+        """
+        recipe, algorithm = self._recipe, self._recipe.algorithm
+        [tokens] = even_pack_sizes(self._workload, recipe.train.share_prefix, np.ones(1)).tokens
+        has_own_weights = recipe.cluster.has_gpus and not recipe.model.lora.rank
+        fetching_reference = has_own_weights * self._holding.weights * self._size / self._rates.host_bytes
+        parts = {
+            "first packs": tokens / _DRIVER_TOKENS_PER_SECOND,  # later mini-batches are packed during training
+            "old log-probs": algorithm.old_logprob_passes * scoring * bool(recipe.engine),
+            "reference": algorithm.mini_batches * (scoring + fetching_reference) * algorithm.needs_reference,
+            "updates": algorithm.mini_batches * update,
+            "gradient traffic": algorithm.mini_batches * self._gradient_traffic(overlap=last_backward),
+            "optimizer": algorithm.mini_batches * self._optimizer(),
+        }
+        if trains_mtp(recipe):
+            parts["MTP head"] = algorithm.mini_batches * self._mtp_head()
+        return {part: float(seconds) for part, seconds in parts.items()}
+
+    def concurrent_passes(self) -> np.ndarray:
+        """Packs a mini-batch, and returns `passes` for the micro-batches of one data-parallel rank.
+
+        Ranks synchronise in every MoE layer and at the end, so concurrent micro-batches take as long as the slowest.
+        """
+        planner = Planner.for_trainer(plain_positions, self._recipe.train, self._layout)
+        passes = self.passes(pack_sizes(self._workload, planner))
+        return passes.reshape(-1, planner.ranks, *passes.shape[1:]).max(1)
+
+    def passes(self, packs: PackSizes) -> np.ndarray:
+        """Returns the forward and backward seconds in each pipeline chunk of layers, as [micro-batches, 2, chunks]."""
+        layout = self._layout
+        seconds = np.stack(self._layer(packs), 1)[:, :, None] * layout.stage_layers
+        seconds[:, :, 0] += np.outer(packs.prompts, self._tower())
+        seconds[:, :, -1] += np.outer(packs.targets, self._head())
+        if layout.pipeline > 1:  # a chunk's pass ends by sending its output on, and the stage waits for that
+            sent = packs.tokens / self._ranks * self._model.shape.hidden * self._size
+            seconds += sent[:, None, None] / self._rates.group_bandwidth(layout.ranks, self._per_node)
         return seconds
 
-    def _layer(self, work: ForwardFlops) -> tuple[float, float]:
-        """Returns the forward and backward seconds of one micro-batch in an average decoder layer."""
+    def _layer(self, packs: PackSizes) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each micro-batch's forward and backward seconds in an average decoder layer."""
         shape, layout, rates, train = self._model.shape, self._layout, self._rates, self._recipe.train
-        tokens, imbalance = work.tokens / self._ranks, 1 + _IMBALANCE * math.log2(layout.expert)
-        matrix_rate = rates.matrix_flops * self._ranks * (_FP8_GAIN if train.fp8 else 1)
-        projections, mlp = (flops / shape.layers / matrix_rate for flops in (work.projections, imbalance * work.mlp))
-        attention = work.mixing / shape.layers / self._ranks / rates.attention_flops
+        tokens, imbalance = packs.tokens / self._ranks, 1 + _IMBALANCE * math.log2(layout.expert)
+        matrix_rate = rates.matrix_flops * (_FP8_GAIN if train.fp8 else 1) * self._prompt.tokens * shape.layers
+        projections = tokens * self._prompt.projections / matrix_rate
+        mlp_weights = 3 * shape.hidden * shape.mlp_width * (shape.experts / layout.expert or 1 / layout.tensor)
+        # With few tokens for each expert, reading the weights takes longer than multiplying by them.
+        reading = mlp_weights * self._size / rates.memory_bytes
+        mlp = np.maximum(imbalance * tokens * self._prompt.mlp / matrix_rate, reading)
+        kinds = [(mixer, len(layers) / shape.layers) for mixer, layers in shape.kinds.items()]
+        mixing = sum(share * mixer.mixing_flops(1, 0) for mixer, share in kinds) * packs.tokens
+        mixing += sum(share * mixer.mixing_flops(0, 1) for mixer, share in kinds) * packs.pairs
+        attention = mixing / self._ranks / rates.attention_flops
         moving = ACTIVATION_TRANSFERS * tokens * layer_activations(shape, self._size, 1) / rates.memory_bytes
         fixed = rates.layer_seconds + rates.expert_seconds * shape.experts / layout.expert
 
         token_bytes = self._size * shape.hidden
         gathers = (2 if shape.experts else 4) * tokens * (layout.tensor - 1) * token_bytes / rates.node_bytes
-        keys = tokens * fmean(mixer.context_traffic(layout.context) for mixer in shape.mixers) * self._size
+        keys = tokens * sum(share * mixer.context_traffic(layout.context) for mixer, share in kinds) * self._size
         gathers += keys / rates.group_bandwidth(self._ranks, self._per_node)
         exchange = 2 * imbalance * tokens * shape.top_k * token_bytes * self._seconds_per_byte_to_experts()
 
@@ -135,10 +174,26 @@ class _RankCosts:
         gradients = 1 if self._recipe.model.lora.rank else 2  # the inputs' gradient, and without LoRA the weights' too
         backward = gradients * (projections + mlp) + _ATTENTION_BACKWARD * attention + 2 * (moving + fixed)
         backward += 1.5 * gathers + exchange
+        if not (self._recipe.model.lora.rank or train.fuse_gradient_accumulation):
+            # However small the micro-batch, its gradient of every weight is read and added to an fp32 sum.
+            weights = mlp_weights + shape.dense_weights / shape.layers / layout.tensor
+            backward += weights * (self._size + 2 * 4) / rates.memory_bytes
         if train.recomputes_layers:
             return forward, backward + forward
         backward += train.recomputes("attention") * attention + train.recomputes("mlp") * (mlp + exchange + moving / 2)
         return forward, backward
+
+    def _mtp_head(self) -> float:
+        """Returns the seconds in which the last stage trains the prediction head on a mini-batch, while others wait.
+
+        The head costs about one decoder layer that is not recomputed, and three products of the output head's size.
+        """
+        recipe, layout = self._recipe.changed("train", recompute=False), self._layout
+        [tokens] = even_pack_sizes(self._workload, recipe.train.share_prefix, np.array([layout.data])).tokens
+        count = math.ceil(tokens / recipe.longest_pack)
+        pack = even_pack_sizes(self._workload, recipe.train.share_prefix, np.array([count * layout.data]))
+        forward, backward = _RankCosts(recipe, self._model, layout, self._workload, self._rates)._layer(pack)
+        return count * float((forward + backward + 3 * self._head()[0] * pack.targets)[0])
 
     def _seconds_per_byte_to_experts(self) -> float:
         """Returns the seconds per byte of the all-to-all that sends tokens to the expert-parallel ranks."""
@@ -146,8 +201,9 @@ class _RankCosts:
         nearby = min(ranks, self._per_node)
         return max((nearby - 1) / self._rates.node_bytes, (ranks - nearby) / self._rates.network_bytes) / ranks
 
-    def _tower(self, work: ForwardFlops) -> tuple[float, float]:
-        """Returns the forward and backward seconds of one micro-batch in the vision tower and the projector."""
+    def _tower(self) -> tuple[float, float]:
+        """Returns the forward and backward seconds of one prompt's images in the vision tower and the projector."""
+        work = self._prompt
         rates, frozen, vision = self._rates, self._recipe.model.frozen, self._model.family.vision_shape
         activations = work.patches * vision.layers * tower_layer_bytes(self._recipe, self._model)
         linear = work.tower / rates.matrix_flops + ACTIVATION_TRANSFERS * activations / rates.memory_bytes
@@ -158,15 +214,15 @@ class _RankCosts:
             backward += self._recipe.train.recomputes("vision") * (linear + attention)
         return forward / self._ranks, backward / self._ranks
 
-    def _head(self, work: ForwardFlops) -> tuple[float, float]:
-        """Returns the forward and backward seconds of one micro-batch in the output head.
+    def _head(self) -> tuple[float, float]:
+        """Returns the forward and backward seconds of one target in the output head.
 
         The backward pass includes computing the logits again.
         """
-        product = work.head / self._ranks / self._rates.matrix_flops
+        product = self._prompt.head / self._ranks / self._rates.matrix_flops
         return product, (2 if self._recipe.model.lora.rank else 3) * product
 
-    def gradient_traffic(self, overlap: float) -> float:
+    def _gradient_traffic(self, overlap: float) -> float:
         """Returns the seconds that one optimizer step spends reducing fp32 gradients and all-gathering the new weights.
 
         With `train.overlap_grad_reduce`, up to `overlap` seconds run during a micro-batch's backward pass, and are not
@@ -183,7 +239,7 @@ class _RankCosts:
         seconds = weights * (4 + self._size) / self._rates.group_bandwidth(stage_ranks, self._per_node)
         return max(seconds - overlap, 0) if self._recipe.train.overlap_grad_reduce else seconds
 
-    def optimizer(self) -> float:
+    def _optimizer(self) -> float:
         """Returns the seconds of one AdamW step, including any part that is offloaded to the host."""
         rates, weights, offload = self._rates, self._holding.optimized, self._recipe.train.optimizer_offload
         on_the_host = 1 / rates.host_adam_weights + (4 + self._size) / rates.host_bytes

@@ -77,6 +77,12 @@ class Workload:
         """Returns `count` answer lengths, longest first, at evenly spaced quantiles of a log-normal distribution."""
         return _quantiles(count, self.answer_tokens, self.answer_spread, self.answer_limit)
 
+    def mean_longest_of_a_group(self) -> float:
+        """Returns the mean length of a group's longest answer, if the lengths within a group are independent."""
+        lengths = self.answer_lengths(self.prompts * self.answers)[::-1]
+        chance_at_most = np.linspace(0, 1, len(lengths) + 1) ** self.answers
+        return float(lengths @ np.diff(chance_at_most))
+
     def mini_batch(self) -> tuple[list[Trajectory], list[int]]:
         """Returns a mini-batch of synthetic prompt-and-answer sequences, and the index of each one's prompt."""
         prompts = math.ceil(self.prompts / self.mini_batches)

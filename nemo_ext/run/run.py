@@ -57,7 +57,9 @@ def open_run(
     checkpoints = CheckpointManager(folder, recipe.checkpoint, recipe.model, identity, trainer, rows)
     step, source_state = checkpoints.resume(trainer)
     with checkpoints, dashboards(folder, recipe) as boards:
-        monitor = Monitor(folder, workers.layout.ranks, [*boards, *listeners])
+        ranks = workers.layout.ranks
+        gpus = recipe.cluster.nodes * recipe.cluster.gpus_per_node
+        monitor = Monitor(folder, ranks, [*boards, *listeners], engine_devices=max(gpus - ranks, 0))
         monitor.rewind(step)
         alarms = RunAlarms(folder, recipe.monitor.stop_on_alarms, step)
         snapshots = Snapshots(folder, recipe.monitor, recipe.run.steps, workers.model.chat.tokenizer)

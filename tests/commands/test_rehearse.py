@@ -55,22 +55,23 @@ def test_every_shipped_recipe_rehearses(name, qwen_dir, real_files, tmp_path):
     assert "The rehearsal passed. A gradient of norm" in output and (tmp_path / "out/run/hf/config.json").exists()
     if re.search(r"-a\d+b", name):
         not_covered = output.partition("did not cover")[2]
-        tensor = 1 if name.endswith(("-4n", "-math")) else 2
-        assert f"TP{tensor} PP{1 if '-a3b' in name else 2} EP2 DP2" in output
-        assert re.search(r"parallel.expert: \d+ -> 2", output) and "Transformer Engine" in not_covered
+        given = load_recipe(name).parallel
+        assert f"TP{min(given.tensor, 2)} PP{min(given.pipeline, 2)} EP{min(given.expert, 2)} DP" in output
+        assert (f"parallel.expert: {given.expert} -> 2" in output) == (given.expert > 2)
+        assert "Transformer Engine" in not_covered
         assert ("could not be fetched" in not_covered) == (name != REFERENCE)
 
 
 @pytest.mark.parametrize(("name", "other"), ALIKE.items())
 def test_a_recipe_that_is_not_rehearsed_here_shrinks_to_one_that_is(name, other):
-    """They may differ in the overlap of gradient reduction, in the engines' GPUs and in the bound on staleness."""
+    """They may differ in the overlap of gradient reduction, the engines' GPUs and slots, and the staleness."""
 
     def rehearsed(name):
         recipe = load_recipe(name, ["run.dir=x", "description=x", "train.overlap_grad_reduce=true"])
         small = shrink(recipe, make_plan(recipe).estimate.layout)[0]
         # A rehearsal has two steps, so it can run only one ahead.
         ahead = min(small.rollout.max_staleness, 1)
-        small = small.changed("rollout", gpus=None, gpu_memory=0.5, max_staleness=ahead)
+        small = small.changed("rollout", gpus=None, gpu_memory=0.5, max_sequences=8, max_staleness=ahead)
         return small.changed("model", path=RELEASED[small.model.path]["model_type"])
 
     assert rehearsed(name) == rehearsed(other)

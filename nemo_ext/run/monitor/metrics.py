@@ -34,10 +34,14 @@ def points_of(lines: Sequence[dict[str, float]], name: str) -> list[tuple[float,
 
 
 class Monitor:
-    """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to callbacks."""
+    """Collects each step's metrics and timings, appends them to `metrics.jsonl`, and passes them to callbacks.
 
-    def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = ()) -> None:
+    `devices` is the number of the trainer's ranks, and `engine_devices` that of the further GPUs that only generate.
+    """
+
+    def __init__(self, run: Path, devices: int, listeners: Sequence[Listener] = (), engine_devices: int = 0) -> None:
         self._path, self._devices, self._listeners = run / METRICS_FILE, devices, listeners
+        self._all_devices = devices + engine_devices
         self._metrics: dict[str, float] = {}
         self._started_at = 0.0
 
@@ -69,8 +73,10 @@ class Monitor:
         """
         metrics, self._metrics = self._metrics, {}  # time that is measured between steps is discarded
         metrics["timing/train/total_step_time"] = time.perf_counter() - self._started_at
+        seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)
+        if (trained := metrics.get("performance/trained_tokens")) is not None:
+            metrics["performance/trained_tokens_per_sec_per_gpu"] = trained / seconds / self._all_devices
         if "train/tokens" in metrics:
-            seconds = metrics["timing/train/total_step_time"] - metrics.get("timing/train/validation", 0)
             metrics["performance/tokens_per_sec_per_gpu"] = metrics["train/tokens"] / seconds / self._devices
         metrics["memory/driver_gb"] = psutil.Process().memory_info().rss / 1e9
         # JSON has no NaN.

@@ -37,6 +37,7 @@ _CHARTS = {
     "Entropy": r"train/(approx_entropy)",
     "Sampler-trainer gap": r"train/(logprob_gap)",
     "Staleness, in steps": r"train/(staleness(?:_max)?)",
+    "Trained tokens a second for each GPU": r"performance/(trained_tokens_per_sec_per_gpu)",
     "Share of the engines' slots in use": r"performance/(engine_fill)",
     "Loss": r"(train/loss|validation/loss)",
     "Gradient norm": r"train/(grad_norm)",

@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 
-from nemo_ext.commands.plan import make_plan
+from nemo_ext.commands.plan import folder_with_config, make_plan
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.models.kernels.attention import MAX_KEYS_PER_CALL
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
+from nemo_ext.plan.memory import estimate_memory
+from nemo_ext.plan.search import has_room
 from tests.support.recipes import CLUSTER_RECIPES
 
 PARAMETERS = {
@@ -26,11 +29,30 @@ PARAMETERS = {
 
 
 @pytest.mark.parametrize("name", CLUSTER_RECIPES)
-def test_every_cluster_recipe_plans_offline_and_fits(name, monkeypatch):
+def test_every_cluster_recipe_plans_offline_fits_and_is_what_the_plan_recommends(name, monkeypatch):
+    """If a change to the estimates fails this, give the recipe the overrides that are shown."""
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
-    estimate = make_plan(load_recipe(name)).estimate
-    assert estimate.fits and estimate.peak < 80e9
+    plan = make_plan(load_recipe(name), search_faster=True)
+    estimate = plan.estimate
+    assert has_room(load_recipe(name), estimate) and estimate.peak < 80e9
+    assert [each.overrides for each in plan.faster] == []
     assert estimate.parameters == next(count for size, count in PARAMETERS.items() if name.startswith(size))
+
+
+@pytest.mark.parametrize(
+    ("name", "slow"),
+    [
+        ("qwen3-vl-30b-a3b-grpo-geo3k", "rollout.max_sequences=128"),
+        ("qwen3-vl-30b-a3b-grpo-geo3k", "rollout.tensor=8"),
+        ("qwen3-vl-30b-a3b-grpo-refcoco", "train.optimizer_offload=1.0"),
+        ("qwen3-vl-30b-a3b-grpo-geo3k-async-4n", "rollout.gpus=8"),
+    ],
+)
+def test_the_search_undoes_a_slow_setting(name, slow):
+    best = make_plan(load_recipe(name, [slow]), search_faster=True).faster[0]
+    assert slow.partition("=")[0] in best.keys
+    assert best.step_seconds < 1.05 * make_plan(load_recipe(name)).time.seconds
+    assert make_plan(load_recipe(name, [slow, *best.overrides])).time.seconds == pytest.approx(best.step_seconds)
 
 
 def test_the_built_in_dimensions_are_the_released_configs(real_files, tmp_path):
@@ -47,3 +69,20 @@ def test_the_built_in_dimensions_are_the_released_configs(real_files, tmp_path):
 def test_a_plan_says_when_its_dimensions_were_never_checked():
     for name, is_checked in (("qwen2.5-vl-7b-grpo-geo3k", False), ("qwen3-vl-8b-grpo-geo3k", True)):
         assert any("unverified" in note for note in make_plan(load_recipe(name)).notes) != is_checked
+
+
+def test_engines_on_their_own_gpus_need_room_for_a_refit_beside_their_cache(tmp_path):
+    settings = "parallel.pipeline=8 parallel.expert=8 rollout.gpus=128 rollout.tensor=8 rollout.gpu_memory=0.92"
+    recipe = load_recipe("qwen3-vl-235b-a22b-grpo-geo3k-async-32n", settings.split())
+    estimate = estimate_memory(recipe, Pretrained(folder_with_config(recipe.model.path, tmp_path)))
+    # A rank's share of one of the 94 layers waits for each of the 8 stages, and one more is being loaded.
+    assert estimate.stages[0]["generate"]["refit buffers"] > 9 * 2 * 235e9 / 94 / 8
+    assert "to generate" in estimate.problems[0]
+
+
+def test_attentions_workspace_is_counted_and_does_not_grow_with_a_large_group():
+    def workspace(group):
+        recipe = load_recipe("qwen3-vl-30b-a3b-grpo-video", [f"algorithm.group_size={group}", "parallel.tensor=1"])
+        return make_plan(recipe).estimate.stages[0]["train"]["attention workspace"]
+
+    assert workspace(2) < workspace(8) == workspace(32) == 4 * 32 * 128 * (16384 + 2 * MAX_KEYS_PER_CALL)

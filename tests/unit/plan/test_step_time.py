@@ -1,5 +1,7 @@
 """The plan's estimate of time, and the choices of packs, stages and layouts that follow from it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,11 +12,15 @@ from nemo_ext.commands.plan import folder_with_config, make_plan
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.core.errors import UserError
+from nemo_ext.models.flops import FlopCounter
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
+from nemo_ext.plan.packed_work import pack_sizes, prompt_flops
 from nemo_ext.plan.pipeline import pipeline_seconds
-from nemo_ext.plan.workload import Workload
+from nemo_ext.plan.rates import rates_for
+from nemo_ext.plan.step_time import estimate_step
+from nemo_ext.plan.workload import Workload, plain_positions
 from tests.support.batches import plain
 from tests.support.recipes import LARGE, SMALL
 
@@ -72,6 +78,65 @@ def test_each_setting_moves_the_part_that_it_should():
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return Pretrained(folder_with_config(load_recipe(SMALL).model.path, tmp_path_factory.mktemp("small")))
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_counted_work_is_that_of_the_packs_that_the_trainer_would_build(share, small):
+    """The budget is too small for some groups, whose prompts are then repeated."""
+    workload = Workload(7, 6, 1, 100, image_tokens=64, answer_tokens=60, answer_spread=0.6, answer_limit=200)
+    planner = Planner(plain_positions, 400, share=share, ranks=2, stages=2, virtual=2)
+    counter, prompt, attention = FlopCounter(small, (), False), prompt_flops(small, workload), small.shape.attention
+    built = [counter.forward(pack) for packs in planner.plan(*workload.mini_batch()) for pack in packs]
+    sizes = pack_sizes(workload, planner)
+    mixing = small.shape.layers * attention.mixing_flops(sizes.tokens, sizes.pairs)
+    counted = zip(sizes.tokens, mixing, sizes.targets * prompt.head, sizes.prompts * prompt.tower, strict=True)
+    assert sorted(counted) == sorted((each.tokens, each.mixing, each.head, each.tower) for each in built)
+    assert sizes.prompts.sum() > 7
+
+
+def test_the_measure_counts_answer_tokens_and_the_engines_gpus_too():
+    time = time_of(f"{SMALL}-async-4n", "plan.answer_tokens=500")
+    assert time.trained_tokens_per_sec_per_gpu == pytest.approx(512 * 5 * 500 / time.seconds / 32)
+
+
+def test_staleness_follows_the_lead_and_a_wider_bound_spares_the_wait_for_the_longest_answer():
+    def ahead(more):
+        return time_of(f"{SMALL}-async-16n", f"plan.answer_tokens=800 rollout.max_new_tokens=8000 {more}")
+
+    assert time_of(SMALL).staleness == 0 and ahead("rollout.max_staleness=0 rollout.overlap=true").staleness == 1
+    narrow, wide = (ahead(f"rollout.lead=3 rollout.max_staleness={bound}") for bound in (3, 8))
+    assert wide.seconds < 0.8 * narrow.seconds and 0 < narrow.staleness <= 3 and 0 < wide.staleness <= 3
+
+
+def test_a_slow_host_bounds_decoding_however_many_slots_there_are(small):
+    """One replica's host handles every token of its answers, and with routes it takes longer over each."""
+    recipe = load_recipe(SMALL, ["rollout.tensor=8", "rollout.max_sequences=1024", "plan.answer_spread=0"])
+    rates, tokens = replace(rates_for(recipe.cluster), sequence_seconds=1e-3, routes_seconds=1e-3), 512 * 5 * 820
+    for routes, seconds in ((False, 1e-3), (True, 2e-3)):
+        time = estimate_step(recipe.changed("rollout", replay_routes=routes), small, rates)
+        assert time.engine_seconds == pytest.approx(tokens * seconds, rel=0.02)
+
+
+def test_slots_help_only_as_far_as_the_cache_holds_their_answers_and_an_fp8_cache_holds_more():
+    def seconds(slots, more=""):
+        long = "plan.answer_tokens=6000 rollout.max_new_tokens=8000 rollout.tensor=2 rollout.gpu_memory=0.7"
+        return time_of(SMALL, f"{long} rollout.max_sequences={slots} {more}").engine_seconds
+
+    assert seconds(16) > 1.5 * seconds(256) and seconds(1024) >= 0.98 * seconds(256)
+    assert seconds(256, "rollout.fp8_cache=true") < 0.8 * seconds(256)
+
+
+def test_drafts_are_given_no_gain_and_the_mtp_head_is_paid_for():
+    engines = ["rollout.tensor=4", "rollout.max_sequences=1024", "rollout.gpu_memory=0.7"]
+    plain, siblings, mtp = (
+        make_plan(load_recipe("qwen3.5-35b-a3b-grpo-geo3k", [*engines, f"rollout.speculation={kind}"]))
+        for kind in ("none", "siblings", "mtp")
+    )
+    assert plain.time.engine_seconds < siblings.time.engine_seconds <= mtp.time.engine_seconds  # the cache holds fewer
+    assert any("drafts" in line for line in siblings.time.assumptions) and mtp.time.training.parts["MTP head"] > 0
+    [before, after] = (each.estimate.stages[-1]["generate"]["engine weights"] for each in (plain, mtp))
+    assert after / before == pytest.approx(1 + 1 / 40, abs=0.005)  # one layer more than the policy's 40
+    assert mtp.estimate.stages[-1]["train"]["gradients"] > plain.estimate.stages[-1]["train"]["gradients"]
 
 
 @given(mean=st.integers(1, 2048), spread=st.floats(0, 3))

@@ -17,6 +17,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.core.trajectory import TrajectoryGroup
 from nemo_ext.run.monitor import dashboards
 from nemo_ext.run.monitor.alarms.rules import RULES
+from nemo_ext.run.monitor.metrics import Monitor, read_metrics
 from nemo_ext.run.monitor.progress import progress_bar
 from nemo_ext.run.monitor.report import write_report
 from nemo_ext.run.monitor.sample_filters import SampleFilters
@@ -225,3 +226,13 @@ def test_pass_at_k_is_the_mean_over_all_subsets():
     for k in (1, 3, 6):
         subsets = [right[:, chosen].any(1) for chosen in itertools.combinations(range(6), k)]
         assert pass_at(k, right) == pytest.approx(np.mean(subsets))
+
+
+def test_trained_tokens_are_divided_among_all_gpus_and_the_older_measure_among_the_trainers(tmp_path):
+    monitor = Monitor(tmp_path, devices=2, engine_devices=6)
+    monitor.start_step().update({"train/tokens": 1000, "performance/trained_tokens": 400})
+    monitor.finish_step(1)
+    [line] = read_metrics(tmp_path)
+    seconds = line["timing/train/total_step_time"]
+    assert line["performance/trained_tokens_per_sec_per_gpu"] == pytest.approx(400 / 8 / seconds)
+    assert line["performance/tokens_per_sec_per_gpu"] == pytest.approx(1000 / 2 / seconds)
