@@ -108,9 +108,10 @@ class MegatronRank(Rank):
         settings = self.settings
         build = partial(build_stage, settings, self.layout, self.pretrained, self.device)
         if trainable and settings.algorithm.needs_reference and not settings.model.lora.rank:
-            self._reference = build().to("cpu")
+            self._reference, self._reference_offloader = build(), Offloader(self.device)
             for parameter in self._reference.parameters():
                 parameter.requires_grad_(False)
+            self._offload_reference()
         self.stage = build()
         for chunk in self.stage.chunks:
             chunk.freeze(settings.model.frozen)
@@ -174,8 +175,14 @@ class MegatronRank(Rank):
             with self.adapters.off():
                 yield self.stage
         else:
-            yield self._reference.to(self.device)
-            self._reference.to("cpu")
+            self._reference_offloader.restore()
+            yield self._reference
+            self._offload_reference()
+
+    def _offload_reference(self) -> None:
+        """Frees the reference model's GPU memory. Its weights are copied to pinned memory only the first time."""
+        if self.device.type == "cuda":
+            self._reference_offloader.store(list(self._reference.parameters()), are_frozen=True)
 
     def update(
         self, batches: Sequence[MicroBatch], distribution: Distribution, lr: float, trace: Path | None = None

@@ -24,16 +24,19 @@ class Offloader:
         # Each freed storage, with its size in bytes and its CPU copy, if it has one.
         self._freed: list[tuple[UntypedStorage, int, Tensor | None]] = []
 
-    def store(self, tensors: Sequence[Tensor], but_not: Sequence[Tensor] = ()) -> None:
+    def store(self, tensors: Sequence[Tensor], but_not: Sequence[Tensor] = (), are_frozen: bool = False) -> None:
         """Copies the tensors' storages to CPU memory, and frees their GPU memory until `restore`.
 
-        A storage that is shared with any tensor in `but_not` stays on the GPU.
+        A storage that is shared with any tensor in `but_not` stays on the GPU. Tensors that `are_frozen` never change,
+        and so are copied only the first time.
         """
         staying = set(self._storages(but_not))
         leaving = [storage for storage in self._storages(tensors) if storage not in staying]
         for storage in leaving:
             if storage not in self._host_buffers:
                 self._host_buffers[storage] = host_bytes(storage.nbytes(), self._device)
+            elif are_frozen:
+                continue
             self._host_buffers[storage].copy_(self._bytes(storage), non_blocking=True)
         finish_copies(self._device)
         for storage in leaving:

@@ -2,6 +2,9 @@
 
 from unittest import mock
 
+import torch
+
+from nemo_ext.trainer.offloading import Offloader
 from tests.support.batches import mixed_groups
 from tests.support.models import recipe_for
 from tests.support.ranks import on_ranks
@@ -26,3 +29,13 @@ def test_offloading_allocates_nothing_after_the_first_step(model):
     recipe = recipe_for(model.folder, "model.dtype=bfloat16")
     first, *later = on_ranks(recipe, bytes_allocated_by_each_offloading, mixed_groups(model)[:1])
     assert first > 0 and later == [0, 0]
+
+
+def test_frozen_tensors_are_copied_to_the_host_only_once():
+    offloader, weights = Offloader(torch.device("cpu")), torch.arange(4.0)
+    for _ in range(2):
+        offloader.store([weights], are_frozen=True)
+        assert weights.untyped_storage().nbytes() == 0
+        offloader.restore()
+        assert weights.tolist() == [0, 1, 2, 3]
+        weights += 1  # a second copy would keep this
