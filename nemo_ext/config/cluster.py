@@ -31,16 +31,16 @@ class Parallel(Section):
     stage_layers: list[PositiveInt] | Literal["balanced"] | None = None
     """A list of the number of layers in each pipeline stage or, with virtual stages, in each chunk. By default the
     layers are divided evenly. `balanced` gives the last stage fewer, because it also computes the output head."""
-    dispatcher: Literal["alltoall", "deepep"] = "alltoall"
-    """How tokens are sent to the ranks that hold their experts: with NCCL's all-to-all, or with DeepEP, which must be
-    installed."""
+    dispatcher: Literal["alltoall", "overlapped", "deepep"] = "alltoall"
+    """How tokens are sent to the ranks that hold their experts. `alltoall` uses NCCL's all-to-all, `overlapped` runs
+    that [beside the experts' computation](speed.md#fast-paths), and `deepep` uses DeepEP, which must be installed."""
 
     @check_section(mode="after")
     def _check_parallel_sizes(self) -> Self:
         if self.virtual_stages not in (1, "auto") and self.pipeline == 1:
             raise ValueError("virtual_stages needs parallel.pipeline above 1")
-        if self.dispatcher == "deepep" and self.expert == 1:
-            raise ValueError("dispatcher=deepep needs parallel.expert above 1")
+        if self.dispatcher != "alltoall" and self.expert == 1:
+            raise ValueError(f"dispatcher={self.dispatcher} needs parallel.expert above 1")
         return self
 
 

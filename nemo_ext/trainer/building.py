@@ -19,6 +19,7 @@ from nemo_ext.core.errors import UserError
 from nemo_ext.models.decoder import VisionLanguageModel, architecture_settings
 from nemo_ext.models.folders import folder_and_bases
 from nemo_ext.models.layers import describe_mixer, layer_settings
+from nemo_ext.models.overlapped_moe import overlap_expert_exchange
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.reading import WeightFiles
 from nemo_ext.trainer.stage import Stage
@@ -37,6 +38,8 @@ def build_stage(settings: TrainerSettings, layout: Layout, pretrained: Pretraine
             stage = _build_directly(TransformerConfig(**config), pretrained).to(device)
             files = WeightFiles(pretrained, settings.model.expert_layout)
             files.load(stage.param_slices(pretrained.table), settings.train.bucket_bytes)
+    for chunk in stage.chunks if settings.dispatcher == "overlapped" else ():
+        overlap_expert_exchange(chunk)
     if hasattr(stage.chunks[0], "vision") and settings.train.recomputes("vision"):
         stage.chunks[0].enable_tower_recompute()
     return stage
@@ -130,13 +133,16 @@ def _recompute_settings(train: Train, shape: DecoderShape) -> dict[str, Any]:
 
 
 def _speedup_settings(settings: TrainerSettings) -> dict[str, Any]:
-    """Returns the `TransformerConfig` arguments for the optional speed-ups: fused kernels, DeepEP and FP8."""
+    """Returns the `TransformerConfig` arguments for the optional speed-ups: fused kernels, dispatcher, FP8."""
     config: dict[str, Any] = {
         "gradient_accumulation_fusion": settings.train.fuse_gradient_accumulation,
         "moe_router_fusion": settings.train.fuse_router,
     }
     if settings.dispatcher == "deepep":
         config |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
+    if settings.dispatcher == "overlapped":
+        # Otherwise the experts' very first call would overwrite a fused gradient that their second has added to.
+        config["disable_parameter_transpose_cache"] = True
     if settings.train.fp8:
         config |= {"fp8": "e4m3", "fp8_recipe": "blockwise"}
         # Otherwise quantised copies of the weights would stay on the GPU while the trainer is offloaded.

@@ -29,7 +29,7 @@ def test_present_parts_pass_and_absent_ones_say_so(tmp_path):
         "vLLM: refit",
     )
     assert {outcomes.pop(part) for part in present} == {"passed"}
-    assert len(outcomes) == 22 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
+    assert len(outcomes) == 24 and (torch.cuda.is_available() or set(outcomes.values()) == {"absent"})
 
 
 def test_every_check_on_gpus_has_a_valid_recipe(monkeypatch):

@@ -76,6 +76,10 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
             "cluster.gpus_per_node=4 model.provider=bridge parallel.tensor=2 parallel.pipeline=2 parallel.expert=2",
             marks=[pytest.mark.gpu(4), pytest.mark.needs("transformer-engine")],
         ),
+        pytest.param(
+            "cluster.gpus_per_node=2 parallel.expert=2 parallel.dispatcher=overlapped",
+            marks=[pytest.mark.gpu(2), pytest.mark.needs("transformer-engine")],
+        ),
     ],
 )
 def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, longer, tmp_path):

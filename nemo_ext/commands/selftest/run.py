@@ -58,6 +58,7 @@ _VARIANTS = {
     "vLLM data-parallel": (["two GPUs"], f"{_TWO_GPUS} rollout.data_parallel=2 rollout.expert_parallel=true"),
     "vLLM in FP8": (["a GPU"], "rollout.fp8=true algorithm.importance_sampling=token"),
     "vLLM with an FP8 cache": (["a GPU"], "rollout.fp8_cache=true algorithm.importance_sampling=token"),
+    "overlapped exchange": (["two GPUs"], f"{_TWO_GPUS} parallel.expert=2 parallel.dispatcher=overlapped"),
     "DeepEP": (["two GPUs", "deep-ep"], f"{_TWO_GPUS} parallel.expert=2 parallel.dispatcher=deepep"),
 }
 
