@@ -17,6 +17,7 @@ from nemo_ext.data.rows import Rows
 from nemo_ext.data.tables.opening import is_on_the_hub
 from nemo_ext.models.folders import locate
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.models.reading import WeightFiles
 from nemo_ext.models.released import RELEASED, UNVERIFIED
 from nemo_ext.plan.memory import MemoryEstimate, estimate_memory, teacher_is_too_large
 from nemo_ext.plan.search import Proposal, faster, propose
@@ -125,6 +126,12 @@ def make_plan(recipe: Recipe, search_faster: bool = False, try_rewards: bool = F
     with tempfile.TemporaryDirectory() as scratch:
         model = Pretrained(folder_with_config(recipe.model.path, Path(scratch)))
         check_start_from(recipe, model)
+        if (
+            recipe.rollout.speculation == "mtp"
+            and Path(recipe.model.path).is_dir()
+            and any(model.folder.glob("*.safetensors"))
+        ):
+            WeightFiles(model, recipe.model.expert_layout).require_mtp()
         if recipe.teacher.path:
             (Path(scratch) / "teacher").mkdir()
             recipe = recipe.changed(

@@ -4,6 +4,7 @@ Importing this module does not import vLLM.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -136,3 +137,37 @@ def replace_ngram_drafter(new_drafter: Callable[[int, int, int, torch.device], A
 
     GPUModelRunner.add_requests = add_requests_with_groups
     speculator.NgramGPUSpeculator = GroupSpeculator
+
+
+def fix_cpu_convolution_for_fewer_drafts() -> None:
+    """Corrects vLLM's Gated DeltaNet on a CPU for a sequence that has fewer drafts than the most that one may have.
+
+    The convolution's state is its last inputs followed by those of the drafts, and the next iteration reads on from the
+    last accepted one. vLLM's GPU kernel aligns that state at its start. The CPU's aligns it at its end, which is the
+    same only if it is full, and otherwise gives wrong logits without an error.
+    """
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    def spec_forward(
+        layer: Any, batch: Any, inputs: Tensor, b: Tensor, a: Tensor, convolutions: Tensor, recurrences: Tensor, *_: int
+    ) -> Tensor:
+        count, weight = batch.num_spec_decodes, gdn_attention._unpacked_conv_weight(layer)[:, None]
+        slots, accepted = batch.spec_state_indices_tensor[:count], batch.num_accepted_tokens[:count]
+        starts, outputs = batch.spec_query_start_loc[: count + 1], torch.empty_like(inputs)
+        for slot, offset, (start, end) in zip(slots[:, 0], accepted - 1, pairwise(starts.tolist()), strict=True):
+            state = convolutions[slot]  # [channels, tokens]
+            window = torch.cat([state[:, offset : offset + weight.shape[2] - 1], inputs[start:end].T], 1)
+            convolved = torch.nn.functional.conv1d(window, weight, layer.conv1d.bias, groups=len(weight))
+            outputs[start:end] = torch.nn.functional.silu(convolved).T
+            state[:, : window.shape[1] - 1] = window[:, 1:]
+        q, k, v = (each.squeeze(0) for each in layer.rearrange_mixed_qkv(outputs))
+        return gdn_attention.ops.fused_sigmoid_gating_delta_rule_update_spec_cpu(
+            **{"A_log": layer.A_log, "dt_bias": layer.dt_bias, "q": q, "k": k, "v": v, "a": a, "b": b},
+            initial_state_source=recurrences,
+            spec_state_indices=slots.int().contiguous(),
+            num_accepted_tokens=accepted.int().contiguous(),
+            cu_seqlens=starts.int().contiguous(),
+            use_qk_l2norm_in_kernel=True,
+        )
+
+    gdn_attention._spec_forward = spec_forward

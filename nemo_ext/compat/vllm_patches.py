@@ -21,7 +21,7 @@ def accept_interpreted_triton() -> None:
     import triton.backends
 
     with mock.patch.dict(triton.backends.backends, cpu=mock.Mock()):
-        import vllm.triton_utils  # noqa: F401
+        import vllm.triton_utils
     _widen_bf16_in_the_interpreter()
     import vllm.v1.worker.cpu.shm  # noqa: F401  # its patches must come before the sampler's imports
     from vllm.v1.sample.ops import topk_topp_sampler

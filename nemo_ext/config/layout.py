@@ -86,6 +86,11 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True, 
     }
     if not shape.experts and (keys := [key for key, is_set in for_experts.items() if is_set]):
         raise UserError(f"the model has no experts, so it cannot use {' or '.join(keys)}")
+    if with_engines and recipe.rollout.speculation == "mtp" and shape.mtp_layers != 1:
+        raise UserError(
+            "rollout.speculation=mtp needs a model with one multi-token prediction layer, and this one has "
+            f"{shape.mtp_layers}; rollout.speculation=siblings works with any model"
+        )
     require_divisor(f"{section}.expert", parallel.expert, shape.experts, "experts")
     # Attention and the experts split the same ranks of a stage in different ways, so both sizes must divide them.
     fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
@@ -139,6 +144,8 @@ def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[
     if rollout.expert_parallel:
         require_divisor(key, size, shape.experts, "experts")
     if not cluster.has_gpus:
+        if tensor > 1 and rollout.needs_v2_runner:  # vLLM's worker processes cannot be made to interpret Triton
+            raise UserError("on a CPU, rollout.speculation and rollout.replay_routes need rollout.tensor=1")
         return rollout.replicas or 1, size
     if copies > 1 and cluster.gpus_per_node % tensor:
         raise UserError(f"with rollout.data_parallel, rollout.tensor={tensor} must be a whole part of a node")

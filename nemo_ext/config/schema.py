@@ -297,7 +297,9 @@ class Recipe(Section):
         train = Train(micro_batch_tokens=self.train.micro_batch_tokens, share_prefix=self.train.share_prefix)
         train = train.model_copy(update={"kernels": self.train.kernels, "bucket_mb": self.train.bucket_mb})
         sections = {"model": model, "parallel": parallel, "train": train, "algorithm": AlgorithmSettings()}
-        return self.model_copy(update=sections).changed("cluster", cpu_ranks=None)
+        return (
+            self.model_copy(update=sections).changed("cluster", cpu_ranks=None).changed("rollout", speculation="none")
+        )
 
     def changed(self, section: str, **values: Any) -> Self:
         """Returns a copy of the recipe with new values for some keys of one section.

@@ -80,14 +80,9 @@ class WeightFiles:
             )
         self._adapters = [PeftAdapter(folder, model) for folder in reversed(folders) if self._has_an_adapter(folder)]
 
-    def require_trainable_mtp(self) -> None:
-        """Raises UserError unless the model has a multi-token prediction head of one layer, with all its weights."""
-        if (layers := self._model.shape.mtp_layers) != 1:
-            raise UserError(
-                f"rollout.speculation=mtp needs a model with one multi-token prediction layer, and {self._folder} has "
-                f"{layers}; rollout.speculation=siblings works with any model"
-            )
-        if not self.has_mtp:
+    def require_mtp(self) -> None:
+        """Raises UserError unless the files have all the weights of the multi-token prediction head."""
+        if self._missing_mtp:
             raise UserError(f"rollout.speculation=mtp needs the head's weights, but {self._lack_of_mtp()}")
 
     def _lack_of_mtp(self) -> str:

@@ -54,7 +54,7 @@ def open_model(recipe: Recipe, check_packages: bool = True) -> tuple[Recipe, Pre
     model = Pretrained(locate(path, revision=revisions.get(path)))
     files = WeightFiles(model, recipe.model.expert_layout)
     if recipe.rollout.speculation == "mtp":
-        files.require_trainable_mtp()
+        files.require_mtp()
     for note in files.notes:
         log.warning("%s", note)
     if recipe.teacher.path:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import psutil
+import torch
 
 from nemo_ext.compat.vllm_failures import ReplyReader
 from nemo_ext.inference.vllm_options import vllm_environment
@@ -65,6 +66,20 @@ def break_second_rank(method, error):
             setattr(worker, method, mock.Mock(side_effect=error))
 
     _held["engine"]._llm.collective_rpc(patch)
+
+
+def always_accept_drafts_of(token_ids):
+    """Breaks the verification of drafts for some tokens, or for none. Call it through `VllmProcess.run`."""
+    from nemo_ext.compat.vllm_drafts import replace_rejection_sampling
+    from nemo_ext.inference.speculation.verification import accept_matching_drafts
+
+    def accept_too_many(sampled, inputs, starts, most_drafts):
+        drafts = inputs.roll(-1)
+        is_forced = torch.isin(drafts, drafts.new_tensor(token_ids))
+        is_forced[starts[1:] - 1] = False  # a sequence's last row has no draft
+        return accept_matching_drafts(torch.where(is_forced, drafts, sampled), inputs, starts, most_drafts)
+
+    replace_rejection_sampling(accept_too_many)
 
 
 def error_when_a_remote_rank_goes():

@@ -1,0 +1,126 @@
+"""Drafts from siblings in real vLLM, against transformers and against the same engine without drafts."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_ext.inference.interface import Sampling
+from tests.support.batches import mixed_prompts
+from tests.support.drafts import (
+    SETTINGS,
+    UNDRAFTED,
+    again,
+    deviation,
+    new_group,
+    route_versions,
+    sample,
+    sample_across_a_refit,
+    tokens_of,
+    wake_with,
+)
+from tests.support.models import recipe_for, roughen, weights_in
+from tests.support.reference import Reference, worst_gap
+from tests.support.vllm_process import VllmProcess, always_accept_drafts_of
+
+ALLOWED = range(60, 66)  # with so few tokens, drafts are often right, and a ban that is ignored shows at once
+TEMPERATURE, TOKENS = 0.3, 8
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with VllmProcess(recipe_for(model.folder, *SETTINGS, "rollout.speculation=siblings")) as engine:
+        wake_with(engine, weights_in(model.folder))
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def reference(model):
+    return Reference(model.folder)
+
+
+@pytest.fixture(scope="module")
+def sampling(model):
+    return Sampling(TOKENS, (), tuple(token for token in range(model.shape.vocab) if token not in ALLOWED), TEMPERATURE)
+
+
+@pytest.fixture(scope="module")
+def undrafted(engine, model, sampling):
+    """The requests of a group that is too large to get drafts, and its answers. The prompt has an image."""
+    requests = new_group(mixed_prompts(model)[0], sampling, UNDRAFTED)
+    answers, tokens_per_iteration = sample(engine, requests)
+    assert tokens_per_iteration == 1
+    return requests, answers
+
+
+def assert_as_transformers(answers, reference, sampling):
+    assert worst_gap(reference, answers, sampling.banned_ids, TEMPERATURE) < 1e-4
+    assert all(np.array_equal(np.sort(answer.routes), np.sort(reference.routes(answer))) for answer in answers)
+
+
+def test_drafts_change_the_iterations_and_not_the_answers(undrafted, engine, reference, sampling):
+    requests, expected = undrafted
+    after_a_twin, fast = sample(engine, [again(requests[0])])
+    in_a_new_group, slow = sample(engine, new_group(requests[0].prompt, sampling, 1))
+    assert fast >= 2 and fast > 1.3 * slow
+    assert tokens_of(after_a_twin) == tokens_of(in_a_new_group) == tokens_of(expected[:1])
+    assert_as_transformers([*expected, *after_a_twin, *in_a_new_group], reference, sampling)
+
+
+def test_an_answer_ends_at_its_stop_among_accepted_drafts(undrafted, engine, model, reference, sampling):
+    request, whole = undrafted[0][0], tokens_of(undrafted[1])[0]
+    text = model.chat.tokenizer.decode(whole)
+    assert len(text) == TOKENS
+    stops = [{"stop_ids": (whole[2],)}, {"stop_strings": (text[:3],)}, {"max_new_tokens": 2}]
+    answers, _ = sample(engine, [again(request, **stop) for stop in stops])
+    assert tokens_of(answers) == [whole[: whole.index(whole[2]) + 1], whole[:3], whole[:2]]
+    assert_as_transformers(answers, reference, sampling)
+
+
+def test_greedy_and_top_k_answers_keep_to_the_likeliest_tokens(undrafted, engine, reference):
+    request = undrafted[0][0]
+    answers, tokens_per_iteration = sample(engine, [again(request, temperature=0), again(request, top_k=2)])
+    for answer, tokens, most in zip(answers, tokens_of(answers), (1, 2), strict=True):
+        logits = reference.logits(answer, torch.tensor(answer.is_target).nonzero()[:, 0] - 1)
+        assert (logits[:, ALLOWED] > logits[range(TOKENS), tokens][:, None]).sum(1).max() < most
+    assert tokens_per_iteration > 1
+
+
+def test_the_answers_follow_the_models_distribution_unless_wrong_drafts_are_accepted(
+    engine, model, reference, sampling
+):
+    prompt, sampling = mixed_prompts(model)[5], replace(sampling, max_new_tokens=16)
+    answers, tokens_per_iteration = sample(engine, new_group(prompt, sampling, 4))
+    engine.run(always_accept_drafts_of, list(ALLOWED))
+    unchecked, _ = sample(engine, new_group(prompt, sampling, 2))
+    engine.run(always_accept_drafts_of, [])
+    print(tokens_per_iteration, deviation(answers, reference, sampling), deviation(unchecked, reference, sampling))
+    assert tokens_per_iteration > 1.1
+    assert deviation(answers, reference, sampling) < 3 < deviation(unchecked, reference, sampling)
+
+
+def test_each_span_agrees_with_its_own_weights_across_a_pause_a_sleep_and_a_refit(
+    undrafted, engine, model, reference, sampling, tmp_path
+):
+    changed = shutil.copytree(model.folder, tmp_path / "changed")
+    roughen(changed, seed=2)
+    # One answer is short, so that the others go from 2 drafts to 3.
+    requests = [again(each, max_new_tokens=length) for each, length in zip(undrafted[0], (11, 11, 8), strict=False)]
+    answers = sample_across_a_refit(engine, requests, weights_in(changed))
+    engine.sleep()
+    wake_with(engine, weights_in(model.folder))
+
+    references = [reference, Reference(changed)]
+    assert max(np.count_nonzero(answer.columns["weight_versions"] == 0) for answer in answers) > 3
+    for answer in answers:
+        versions = answer.columns["weight_versions"]
+        assert set(versions) == {0, 1}
+        for version, each in enumerate(references):
+            gaps = abs(
+                each.logprobs(answer, TEMPERATURE, sampling.banned_ids).detach().numpy() - answer.sampler_logprobs
+            )
+            assert gaps[versions == version].max() < 1e-4 < gaps[versions != version].max()
+        routes = np.stack([each.routes(answer) for each in references])
+        assert np.array_equal(np.sort(answer.routes), np.sort(routes[route_versions(answer), range(len(answer) - 1)]))
