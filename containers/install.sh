@@ -5,8 +5,8 @@ usage() {
     cat >&2 << END
 usage: $0 [--editable] [--quick] [--extra REQUIREMENTS.txt] FOLDER
   --editable  use nemo-ext from this checkout, and add what its tests need
-  --quick     for a machine that will not train: leave Transformer Engine's bindings unoptimised, and vLLM's GPU
-              kernels to be compiled when they are first used
+  --quick     for a machine that will not train: leave Transformer Engine's bindings unoptimised, DeepEP out,
+              and vLLM's GPU kernels to be compiled when they are first used
   --extra     your own pip packages (default: containers/extra-requirements.txt)
 END
     exit 2
@@ -84,5 +84,6 @@ if ! $quick; then
     # Or each job compiles them as it starts. `vllm download-kernels` runs the same, but only where there is a GPU.
     "${install[@]}" pip
     python -m flashinfer download-kernels
+    containers/deepep.sh "$folder"
 fi
 python containers/check.py

@@ -13,6 +13,8 @@ from nemo_ext.core.errors import UserError
 _WEIGHTS_SHARE = 0.6  # the fraction of vLLM's memory that the weights may take; the rest is for the KV cache
 _FIRST_STAGE_IN_LAYERS = 0.5  # the work of the embedding and a frozen vision tower, in decoder layers
 
+_DEEPEP_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -92,6 +94,8 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True, 
             f"{shape.mtp_layers}; rollout.speculation=siblings works with any model"
         )
     require_divisor(f"{section}.expert", parallel.expert, shape.experts, "experts")
+    if parallel.dispatcher == "deepep" and cluster.has_gpus:
+        _check_deepep(f"{section}.expert", parallel.expert, cluster.gpus_per_node)
     # Attention and the experts split the same ranks of a stage in different ways, so both sizes must divide them.
     fewest = parallel.pipeline * math.lcm(parallel.tensor * parallel.context, parallel.expert)
     if cluster.has_gpus:
@@ -114,6 +118,20 @@ def plan_layout(recipe: Recipe, shape: DecoderShape, with_engines: bool = True, 
         _replicas(recipe, shape, ranks) if with_engines else (0, 1),
     )
     return Layout(ranks, parallel.tensor, parallel.expert, stages, *replicas, parallel.context, virtual)
+
+
+def _check_deepep(key: str, ranks: int, gpus_per_node: int) -> None:
+    """Raises UserError unless DeepEP can exchange tokens among each run of so many consecutive `ranks`.
+
+    DeepEP is compiled for certain sizes. It shares memory among every eight ranks, which must be on one node.
+    """
+    if ranks not in _DEEPEP_SIZES:
+        raise UserError(f"dispatcher=deepep needs {key} to be one of {', '.join(map(str, _DEEPEP_SIZES))}, not {ranks}")
+    if gpus_per_node % (together := min(ranks, 8)):
+        raise UserError(
+            f"dispatcher=deepep with {key}={ranks} needs {together} GPUs on one node, so cluster.gpus_per_node must be "
+            f"a multiple of {together}, not {gpus_per_node}"
+        )
 
 
 def _replicas(recipe: Recipe, shape: DecoderShape, trainer_ranks: int) -> tuple[int, int]:

@@ -408,14 +408,13 @@ def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: Ran
         "offloaded optimizer": _PINNING * offload * max(state + 4 * holding.optimized, _offload_init_bytes(holding)),
         "parked trainer": _PINNING * offloaded_trainer_bytes(recipe, model, layout) * recipe.uses_sleep_mode,
         "checkpoint's copy": _PINNING * on_the_device * recipe.checkpoint.background,
-        "reference": weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
+        "reference": _PINNING * weights * bool(algorithm.needs_reference and not recipe.model.lora.rank),
         "teacher": _PINNING * _teacher_memory(recipe)["teacher"] + _PROCESS if recipe.teacher.path else 0,
         "frozen tower's output": _tower_cache_bytes(recipe, model, layout),
         "saving and loading": 2 * 4 * holding.largest,  # one stored block of a tensor, and its serialised copy
     }
-    if trains_mtp(
-        recipe
-    ):  # the head trains after a mini-batch, on hidden states and embeddings that are kept till then
+    if trains_mtp(recipe):
+        # The head trains after a mini-batch, on hidden states and embeddings that are kept until then.
         tokens = sequences * recipe.longest_sequence / algorithm.mini_batches * layout.pipeline / layout.ranks
         each_rank["MTP head's inputs"] = tokens * 2 * shape.hidden * recipe.model.dtype_bytes
     # A batch exists three times: in the driver, packed, and in the object store. Each batch in flight adds one more.

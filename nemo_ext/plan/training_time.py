@@ -142,7 +142,7 @@ class _RankCosts:
         seconds = np.stack(self._layer(packs), 1)[:, :, None] * layout.stage_layers
         seconds[:, :, 0] += np.outer(packs.prompts, self._tower())
         seconds[:, :, -1] += np.outer(packs.targets, self._head())
-        if layout.pipeline > 1:  # a chunk's pass ends by sending its output on, and the stage waits for that
+        if layout.pipeline > 1:  # sending the output on is counted in full, though virtual stages hide some of it
             sent = packs.tokens / self._ranks * self._model.shape.hidden * self._size
             seconds += sent[:, None, None] / self._rates.group_bandwidth(layout.ranks, self._per_node)
         return seconds

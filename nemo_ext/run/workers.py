@@ -195,9 +195,11 @@ def _start_ranks(
     """Starts a process for each rank of the trainer or the teacher. Returns them, with the calls to wait for."""
     ranks: list[Actor[Rank]] = []
     starting: list[Call[None]] = []
+    # On GPUs a rank has its GPU's share of the node's cores, however the nodes are split with the engines.
+    threads = _cores(recipe) // len(slots) if recipe.cluster.has_gpus else cores // layout.ranks
     for rank, slot in enumerate(slots[: layout.ranks]):
         ranks.append(runtime.actor(f"{name} rank {rank}", slot, supervision))
-        environment = slot.environment(cores // layout.ranks) | _TRAINER_ENVIRONMENT
+        environment = slot.environment(threads) | _TRAINER_ENVIRONMENT
         if recipe.train.fp8:
             # Transformer Engine would round each block's scale to a power of two. vLLM does not, and H100s need not.
             scales = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"

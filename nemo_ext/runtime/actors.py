@@ -23,7 +23,7 @@ from nemo_ext.runtime.handles import Call, Cause, results
 from nemo_ext.runtime.slots import Slot
 
 # The driver's environment variables with these prefixes are passed on to every worker.
-_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "NVTE_", "HF_", "PYTORCH_", "FLASHINFER_")
+_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "NVTE_", "NVSHMEM_", "HF_", "PYTORCH_", "FLASHINFER_")
 _START_SECONDS = 600  # the least time allowed to start a worker, whose imports may come from a cold file system
 _LOG_CHECK_SECONDS = 1  # a log's size is read at most this often, since that is slow on a shared file system
 

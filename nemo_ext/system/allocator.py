@@ -20,6 +20,16 @@ _RELEASE_SECONDS = 30
 _released_at = time.monotonic()
 
 
+def use_expandable_segments() -> None:
+    """Lets PyTorch grow its segments of GPU memory in this process, unless the user has set that option either way.
+
+    Every micro-batch has tensors of new sizes, which would fragment segments of a fixed size. The environment is not
+    changed, so no other process inherits the option.
+    """
+    if "expandable_segments" not in (before := _settings()):
+        _apply(",".join(filter(None, [before, "expandable_segments:True"])))
+
+
 def variables_without_expandable_segments() -> dict[str, str]:
     """Returns this process's PyTorch allocator environment variables with expandable segments turned off.
 

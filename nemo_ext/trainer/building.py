@@ -113,8 +113,11 @@ def _layout_settings(layout: Layout) -> dict[str, Any]:
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         config["pipeline_model_parallel_layout"] = stages
+        config["batch_p2p_sync"] = False  # a wait for the whole GPU after each transfer, which only an old torch needs
     if layout.virtual > 1:
         config["virtual_pipeline_model_parallel_size"] = layout.virtual
+        # A stage then computes while its tensors travel. Only Megatron's schedule for virtual stages can do that.
+        config |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
     return config
 
 

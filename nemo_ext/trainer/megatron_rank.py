@@ -22,6 +22,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from nemo_ext.algorithms.choice import algorithm_for
+from nemo_ext.compat.megatron_pipeline import schedule_arguments
 from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import Layout
 from nemo_ext.core.token_columns import TEACHER_TOP_IDS, TOP_LOGPROBS
@@ -411,9 +412,10 @@ class MegatronRank(Rank):
             data_iterator=[enumerate(packs) for _ in chunks],
             model=[chunk.train(not forward_only) for chunk in chunks],
             num_microbatches=len(packs),
-            seq_length=1,  # unused, since pipeline stages exchange their tensors' shapes
+            seq_length=1,  # unused, since each micro-batch has its own length
             micro_batch_size=1,
             forward_only=forward_only,
             collect_non_loss_data=forward_only,
+            **schedule_arguments(self.stage.chunks[0].config, [len(pack.token_ids) for pack in packs]),
         )
         return outputs, load

@@ -10,8 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_ext.config.requirements import packages_for, require
-from nemo_ext.core.errors import RunError, UserError
+from nemo_ext.core.errors import RunError
 from nemo_ext.demo.model import write_demo_model
 from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
@@ -147,13 +146,24 @@ def test_fp8_reaches_transformer_engines_block_quantiser_with_whole_blocks(model
     assert with_te(model, "", up_to_the_first_quantisation, groups, fp8=True) == ("Float8BlockQuantizer", {0})
 
 
-def test_deepep_is_refused_by_name_and_is_all_that_megatron_then_lacks(model):
-    recipe = recipe_for(model.folder, "parallel.expert=2", "model.dtype=bfloat16")
+def install_stand_ins_with_deepep():
+    install_stand_ins()
+    from tests.image.stand_ins import deep_ep
+
+    deep_ep.install()
+
+
+def test_megatrons_code_for_deepep_meets_the_bound_with_replayed_routes_and_recompute(model, case, tmp_path):
+    groups, theirs, exact = case(True)
+    settings = f"{LAYOUTS['TP2 EP2']} model.dtype=bfloat16 train.micro_batch_tokens=600 train.recompute=true"
+    recipe = recipe_for(model.folder, *settings.split())
     recipe = recipe.changed("parallel", dispatcher="deepep").changed("model", layers="transformer_engine")
-    with pytest.raises(UserError, match=r"needs deep-ep.*parallel\.dispatcher=alltoall"):
-        require(packages_for(recipe))
-    with pytest.raises(Exception, match="DeepEP is not installed"):
-        on_ranks(recipe, print, prepare=install_stand_ins)
+    outcomes, kernels = on_ranks(
+        recipe, measure_and_list_kernels, groups, tmp_path, prepare=install_stand_ins_with_deepep
+    )
+    assert "deep_ep" in kernels
+    for ours in outcomes:
+        assert_within_the_bf16_bound(ours, theirs, exact)
 
 
 def adapt_then_measure(trainer, worker, groups, folder):

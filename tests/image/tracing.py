@@ -105,8 +105,6 @@ def main():
         batches = [extremes[0]] * (3 * layout.pipeline - 1) + [extremes[1]]
 
     fake_cuda.install()
-    rows = recipe.train.micro_batch_tokens // (layout.tensor * layout.context)
-    fake_cuda.expect_hidden_states([rows, 1, model.shape.hidden])
     worker.join(torch.distributed.HashStore())
     peaks = {}
     with fake_cuda.metered() as meter:

@@ -1,6 +1,7 @@
 """The Megatron trainer against unmodified transformers, in every kind of layout."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,6 +81,14 @@ def test_fp32_matches_transformers_and_exports_bit_for_bit(layout, model_dir, gr
             "cluster.gpus_per_node=2 parallel.expert=2 parallel.dispatcher=overlapped",
             marks=[pytest.mark.gpu(2), pytest.mark.needs("transformer-engine")],
         ),
+        pytest.param(
+            "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.virtual_stages=2 train.overlap_grad_reduce=true",
+            marks=pytest.mark.gpu(2),
+        ),
+        pytest.param(
+            "cluster.gpus_per_node=2 parallel.expert=2 parallel.dispatcher=deepep",
+            marks=[pytest.mark.gpu(2), pytest.mark.needs("deep-ep")],
+        ),
     ],
 )
 def test_bf16_errs_at_most_twice_as_much_as_transformers_does(layout, model, longer, tmp_path):
@@ -135,6 +144,36 @@ def test_virtual_stages_do_not_hang_with_few_packs_or_many(stages, virtual, tmp_
     losses = on_ranks(recipe, losses_with_ever_more_packs, [TrajectoryGroup("", [answer]) for answer in answers])
     assert min(losses) == 2 * stages < max(losses)
     assert max(losses.values()) - min(losses.values()) < 1e-5
+
+
+def transfers_of_an_update(trainer, worker, groups):
+    """Returns the dtype of each tensor that the first stage sends, and whether a layer ran before it was waited for."""
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    exchange, sent, layers_run = p2p_communication._p2p_ops, [], []
+    for chunk in worker.stage.chunks:
+        chunk.decoder.register_forward_hook(lambda *_: layers_run.append(None))
+
+    def watched(**tensors):
+        requests, started = exchange(**tensors), len(layers_run)
+        if request := requests.get("send_next"):
+            dtype = tensors["tensor_send_next"].dtype
+            wait = lambda: (sent.append((dtype, len(layers_run) > started)), request.wait())  # noqa: E731
+            requests["send_next"] = SimpleNamespace(wait=wait)
+        return requests
+
+    p2p_communication._p2p_ops, p2p_communication._batched_p2p_ops = watched, None  # which shapes would travel through
+    trainer.planner = replace(trainer.planner, token_budget=25)
+    trainer.train(worker.algorithm.annotate(groups), lr=0)
+    return sent
+
+
+def test_virtual_stages_send_no_shapes_and_compute_while_their_tensors_travel(tmp_path):
+    write_demo_model(tmp_path, family="idefics3", text_config={"num_hidden_layers": 4})
+    groups = [TrajectoryGroup("", [plain([index] * 10, range(20, 22 + index))]) for index in range(1, 9)]
+    recipe = recipe_for(tmp_path, "parallel.pipeline=2", "parallel.virtual_stages=2", base="tiny-sft")
+    dtypes, overlapped = zip(*on_ranks(recipe, transfers_of_an_update, groups), strict=True)
+    assert set(dtypes) == {torch.float32} and sum(overlapped) > len(overlapped) / 2
 
 
 def gradients_only(trainer, worker, groups):

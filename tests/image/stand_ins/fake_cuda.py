@@ -14,7 +14,6 @@ import torch.distributed as dist
 import transformer_engine_torch
 import triton
 from megatron.core.distributed import param_and_grad_buffer
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch._subclasses import fake_tensor
@@ -66,11 +65,6 @@ def metered():
     FakeTensor.pin_memory = lambda tensor: meter.pinned(tensor.clone())
     with FakeTensorMode(allow_non_fake_inputs=True), meter, torch.autograd.set_multithreading_enabled(False):
         yield meter
-
-
-def expect_hidden_states(shape):
-    """What the neighbouring stages say that they will send."""
-    P2PCommunicator._communicate_shapes = lambda *args, **kwargs: (shape, shape)
 
 
 def _launch(kernel, *args, grid=None, warmup=False, **kwargs):

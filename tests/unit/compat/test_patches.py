@@ -13,6 +13,7 @@ from nemo_ext.compat import (
     megatron_fusions,
     megatron_importing,
     megatron_on_cpu,
+    megatron_pipeline,
     megatron_saving,
     ray_patches,
     transformers_patches,
@@ -73,6 +74,12 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
         (vllm_failures.ReplyReader, "vllm", "v1/executor/multiproc_executor.py", "for mq in response_mqs:"),
         (megatron_importing.lean_imports, "megatron", "core/timers.py", "import wandb"),
         (megatron_importing.lean_imports, "megatron", "core/jit.py", "jit_fuser = torch.compile"),
+        (
+            megatron_pipeline.schedule_arguments,
+            "megatron",
+            "core/pipeline_parallel/p2p_communication.py",
+            "recv_prev_shape, recv_next_shape = self._communicate_shapes(",
+        ),
         (megatron_saving.save_with_group, "megatron", "core/dist_checkpointing/strategies/torch.py", "if HAVE_NVRX:"),
         (
             megatron_fusions.skip_apex_check,

@@ -1,5 +1,6 @@
 """The plan's estimate of time, and the choices of packs, stages and layouts that follow from it."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -183,3 +184,12 @@ def test_how_layers_are_divided_among_the_stages(overrides, expected, small):
 def test_a_fast_path_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         load_recipe(SMALL, overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gpus", "expert", "refused"), [(2, 4, 8, 8), (4, 4, 16, 8), (2, 6, 4, 4), (2, 8, 16, 0)]
+)
+def test_deepep_is_refused_where_ranks_that_share_memory_would_be_on_two_nodes(nodes, gpus, expert, refused, small):
+    settings = f"parallel.dispatcher=deepep parallel.expert={expert} cluster.nodes={nodes} cluster.gpus_per_node={gpus}"
+    with pytest.raises(UserError, match=f"needs {refused} GPUs on one node") if refused else nullcontext():
+        assert plan_layout(load_recipe(SMALL, settings.split()), small.shape).expert == expert

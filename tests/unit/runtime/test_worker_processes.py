@@ -11,7 +11,7 @@ from nemo_ext.config.requirements import packages_for, require
 from nemo_ext.core.errors import UserError
 from nemo_ext.inference.vllm_options import ReplicaNodes, vllm_arguments, vllm_environment
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.system.allocator import pin_exact_sizes, without_expandable_segments
+from nemo_ext.system.allocator import pin_exact_sizes, use_expandable_segments, without_expandable_segments
 from tests.support.command import REPOSITORY
 from tests.support.models import engine_settings, recipe_for
 
@@ -43,6 +43,13 @@ def test_a_library_that_is_missing_too_old_or_too_new_is_named(package, version,
     with pytest.raises(UserError, match=message):
         require_with(monkeypatch, {package: version}, "model.layers=auto")
     require_with(monkeypatch, {"vllm": "0.32.0+cpu", "transformer-engine": "2.21.0.dev0+3f2a"})
+
+
+def test_deepep_is_required_only_by_a_recipe_that_uses_it(monkeypatch):
+    require_with(monkeypatch, {})
+    with pytest.raises(UserError, match=r"needs deep-ep.*containers/deepep\.sh.*parallel\.dispatcher=alltoall"):
+        require_with(monkeypatch, {}, "parallel.dispatcher=deepep")
+    require_with(monkeypatch, {"deep-ep": "1.2.1+567632d"}, "parallel.dispatcher=deepep")
     require_with(monkeypatch, {"transformers": "5.19.0"}, "model.provider=direct")
 
 
@@ -84,6 +91,22 @@ def test_expandable_segments_can_be_turned_off_for_cuda_ipc(allocator_settings, 
     assert [within, after] == [f"max_split_size_mb:512,expandable_segments:{value}" for value in (False, True)]
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", after)
     assert vllm_environment(engine_settings(recipe_for(model_dir)), "")["PYTORCH_CUDA_ALLOC_CONF"] == within
+
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        ("", "expandable_segments:True"),
+        ("max_split_size_mb:512", "max_split_size_mb:512,expandable_segments:True"),
+        ("expandable_segments:False", "expandable_segments:False"),
+    ],
+)
+def test_a_rank_gets_expandable_segments_unless_the_user_chose_and_never_for_ipc(given, used, allocator_settings):
+    torch._C._accelerator_setAllocatorSettings(given)
+    use_expandable_segments()
+    with without_expandable_segments():
+        assert allocator_settings() == used.replace("True", "False")
+    assert allocator_settings() == used
 
 
 def test_exact_pinning_keeps_the_users_allocator_settings(allocator_settings):
