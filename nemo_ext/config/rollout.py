@@ -7,6 +7,7 @@ from pydantic import model_validator as check_section
 
 from nemo_ext.config.section import Section
 
+MOST_DRAFT_TOKENS = 16
 _VLLM_SPECULATION_OPTIONS = {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
 
 
@@ -70,7 +71,7 @@ class Rollout(Section):
     speculation: Literal["none", "siblings", "mtp"] = "none"
     """Where vLLM gets draft tokens for [speculative decoding](speculation.md): `siblings` copies them from the answers
     to the same prompt, and `mtp` asks the model's multi-token prediction head. The sampled distribution is the same."""
-    draft_tokens: Annotated[int, Field(ge=1, le=16)] = 3
+    draft_tokens: Annotated[int, Field(ge=1, le=MOST_DRAFT_TOKENS)] = 3
     """The most draft tokens that one decoding iteration checks for each answer, with `rollout.speculation`."""
     draft_budget: Annotated[int, Field(ge=2)] = 2048
     """The most tokens that drafts may bring one decoding iteration up to, over all its answers. The more answers are

@@ -96,7 +96,6 @@ def test_the_answers_follow_the_models_distribution_unless_wrong_drafts_are_acce
     engine.run(always_accept_drafts_of, list(ALLOWED))
     unchecked, _ = sample(engine, new_group(prompt, sampling, 2))
     engine.run(always_accept_drafts_of, [])
-    print(tokens_per_iteration, deviation(answers, reference, sampling), deviation(unchecked, reference, sampling))
     assert tokens_per_iteration > 1.1
     assert deviation(answers, reference, sampling) < 3 < deviation(unchecked, reference, sampling)
 

@@ -19,6 +19,7 @@ from nemo_ext.importers.nemo_rl.optimizer import translate_optimizer
 from nemo_ext.importers.nemo_rl.remaining_keys import report_remaining_keys
 from nemo_ext.importers.nemo_rl.scoring import translate_rewards
 from nemo_ext.importers.nemo_rl.settings import Settings
+from nemo_ext.importers.nemo_rl.speculation import translate_speculation
 
 
 def import_recipe(path: Path) -> ImportedRecipe:
@@ -39,9 +40,10 @@ def import_recipe(path: Path) -> ImportedRecipe:
         translate_optimizer(theirs, ours)
         environment = translate_data(theirs, ours, kind)
         ALGORITHMS[kind](theirs, ours)
-        if kind in ("grpo", "distillation"):
+        if generates := kind in ("grpo", "distillation"):
             translate_generation(theirs, ours, kind)
             translate_rewards(theirs, ours, environment)
+        translate_speculation(theirs, ours, generates)
         report_remaining_keys(theirs, ours)
         Recipe.model_validate(ours.recipe)
     except ValidationError as error:

@@ -83,7 +83,7 @@ _DIFFERENCES = {
     "*.dropout_position": "LoRA has no dropout here",
     "*.kwargs.exp_avg*_dtype": "AdamW's moments are fp32 here",
     "*.stop_at_validation_*": "the run does not stop early here",
-    "policy.draft.enabled": "no draft model is trained or used to generate",
+    "policy.draft.enabled": "no separate draft model is trained or used to generate",
 }
 
 

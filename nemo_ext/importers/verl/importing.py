@@ -24,6 +24,7 @@ from nemo_ext.importers.verl.placeholders import for_display, is_known, without_
 from nemo_ext.importers.verl.remaining_keys import report_remaining_keys
 from nemo_ext.importers.verl.scoring import translate_rewards
 from nemo_ext.importers.verl.settings import Settings
+from nemo_ext.importers.verl.speculation import translate_speculation
 
 _KNOWN_MODULES = re.compile(r"|verl[\w.]+|recipe\.(dapo|fully_async_policy|one_step_off_policy)\.\w+")
 _KNOWN_CONFIGS = re.compile(r"|(fully_async_|one_step_off_)?(ppo|dapo|sft)(_megatron)?_trainer(_engine)?")
@@ -78,6 +79,7 @@ def _translate(launch: Launch, ours: ImportedRecipe) -> None:
         translate_rewards(theirs, ours)
     translate_optimizer(theirs, ours, translate_length(theirs, ours))
     translate_layout(theirs, ours, launch)
+    translate_speculation(theirs, ours)
     _intervals(theirs, ours)
     report_remaining_keys(theirs)
     ours.mechanics += launch.notes

@@ -47,7 +47,6 @@ _MECHANICS = {
         rollout.disaggregation.* rollout.engine_kwargs.*.*cache* rollout.engine_kwargs.*.*graph*
         rollout.engine_kwargs.*.*schedul* rollout.engine_kwargs.*.*backend rollout.engine_kwargs.*.max_model_len
         rollout.engine_kwargs.*.max_running_requests rollout.engine_kwargs.*.enable_cpu_binding hybrid_engine
-        model.mtp.enable_rollout model.mtp.speculative_* model.mtp.num_speculative_tokens model.mtp.method
         actor.use_rollout_log_probs async_training.*dynamic_* async_training.use_trainer_do_validate
     """,
     "the teacher shares the trainer's GPUs": """
@@ -110,7 +109,6 @@ _DIFFERENCES = {
     "rollout.top_[pk]": "training samples the whole distribution",
     "*moe_aux_loss_coeff": "the router has no auxiliary loss here",
     "*moe_z_loss_coeff": "the router has no z-loss here",
-    "model.mtp.*": "the layers for multi-token prediction are left out",
     "algorithm.rollout_correction.rollout_rs*": "no token or answer is rejected",
     "*rollout_is_batch_normalize": "the weights are not normalised",
     "distillation.distillation_loss.*_clamp": "the teacher's term is not clamped",

@@ -287,3 +287,33 @@ def test_its_box_parser_reads_any_float_and_exactly_four():
         for box in ("[.1,.1,.5,.5]", "0,.1,.1,.5,.5", ".1,.1,.5,.5,0")
     ]
     assert scores == pytest.approx([1, 0, 0])
+
+
+def drafting(method):
+    return f"generation: {{vllm_kwargs: {{speculative_config: {{method: {method}, num_speculative_tokens: 5}}}}}}"
+
+
+HEAD = (
+    "megatron_cfg: {enabled: true, optimizer: {lr: 1e-6, weight_decay: 0}, "
+    "mtp_num_layers: 1, mtp_loss_scaling_factor: %s, mtp_detach_heads: %s}"
+)
+
+
+@pytest.mark.parametrize(
+    ("policy", "speculation", "tokens", "differs"),
+    [
+        (drafting("mtp"), "mtp", 5, False),
+        (drafting("suffix"), "siblings", 5, False),
+        (drafting("eagle3"), "none", 3, False),
+        (f"{drafting('mtp')}, {HEAD % (0.1, 'false')}", "mtp", 5, True),
+        (HEAD % (0.1, "true"), "mtp", 3, False),
+        (HEAD % (0, "true"), "none", 3, False),
+    ],
+)
+def test_speculation(policy, speculation, tokens, differs, tmp_path):
+    recipe, result = written(tmp_path, f"policy: {{{policy}}}")
+    assert (recipe.rollout.speculation, recipe.rollout.draft_tokens) == (speculation, tokens)
+    assert (
+        "mtp" not in str(result.needs_attention) and ("never reaches the policy" in str(result.mathematics)) == differs
+    )
+    assert ("no separate draft model" in result.report()) == ("eagle3" in policy)

@@ -358,3 +358,39 @@ def test_verls_own_scripts_import_and_plan(script):
     for override in read_launch(script, [], {}).overrides:
         key, _, value = override.lstrip("+").partition("=")
         assert value.startswith("{") or len(classes_of(key, result)) == 1, key
+
+
+MTP = f"{A}.model.mtp"
+DRAFTING = f"{MTP}.enable=true {MTP}.enable_rollout=true"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "speculation", "tokens", "differs"),
+    [
+        (DRAFTING, "mtp", 1, False),
+        (
+            f"{DRAFTING} {A}.rollout.name=sglang {MTP}.speculative_num_steps=2 {MTP}.speculative_eagle_topk=1",
+            "mtp",
+            2,
+            False,
+        ),
+        (f"{DRAFTING} {MTP}.enable_train=true {MTP}.num_speculative_tokens=4", "mtp", 4, True),
+        (f"{MTP}={{enable:true,enable_train:true,detach_encoder:true,mtp_loss_scaling_factor:0.2}}", "mtp", 3, False),
+        (f"{DRAFTING} {MTP}.method=ngram {MTP}.num_speculative_tokens=32", "siblings", 16, False),
+        (f"{DRAFTING} {MTP}.method=eagle3", "none", 3, False),
+        (f"{DRAFTING} {MTP}.enable=false", "none", 3, False),
+        (
+            f"+{A}.rollout.engine_kwargs.vllm.speculative_config={{method:qwen3_next_mtp,num_speculative_tokens:5}} "
+            f"{A}.rollout.expert_parallel_size=4 {A}.rollout.data_parallel_size=2 {A}.rollout.max_num_seqs=1024",
+            "mtp",
+            5,
+            False,
+        ),
+    ],
+)
+def test_speculation(overrides, speculation, tokens, differs):
+    result, plain = imported(re.sub(r"(\S*\{\S*)", r"'\1'", overrides)), imported("")
+    rollout = Recipe.model_validate(result.recipe).rollout
+    assert (rollout.speculation, rollout.draft_tokens) == (speculation, tokens)
+    assert result.needs_attention == plain.needs_attention and (result.mathematics != plain.mathematics) == differs
+    assert ("no separate draft model" in result.report()) == ("eagle3" in overrides)
