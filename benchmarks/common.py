@@ -20,6 +20,7 @@ from nemo_ext.models.pretrained import Pretrained
 GROUP_SIZE = 8
 VOCABULARY = 8192
 _TEMPLATE_TOKENS = 10
+_MICRO_BATCH_TOKENS = {"flagship": 5000, "document": 3100}  # enough for one whole group
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,13 @@ class Shape:
     text_tokens: int  # the length of the question
     answer_tokens: int
     prompts: int  # the number of prompts in one step
+    group_size: int = GROUP_SIZE
+    trains_tower: bool = True  # whether the vision tower is trained
 
 
 SHAPES = {
+    # As in the recipe qwen3-vl-30b-a3b-grpo-geo3k: 820 tokens of prompt, of which 784 are the image's, and 820 of answer.
+    "flagship": Shape(896, 26, 820, 4, group_size=5, trains_tower=False),
     "image-heavy": Shape(512, 34, 32, 4),
     "document": Shape(1024, 966, 128, 1),
     "long-answer": Shape(256, 54, 256, 4),
@@ -92,8 +97,9 @@ def rl_overrides(folder, shape, prompts, steps):
     """
     return (
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null run.steps={steps} "
-        f"run.dir={folder / 'run'} algorithm.prompts_per_step={prompts} algorithm.group_size={GROUP_SIZE} "
+        f"run.dir={folder / 'run'} algorithm.prompts_per_step={prompts} algorithm.group_size={shape.group_size} "
         f"rollout.max_new_tokens={shape.answer_tokens} rewards=[nemo_ext.demo.rewards:arbitrary] "
+        f"model.freeze=[{'' if shape.trains_tower else 'vision'}] "
         "train.lr=1e-6 checkpoint.every=0 rollout.reward_workers=1"
     ).split()
 
@@ -107,7 +113,7 @@ def step_recipe(folder, name):
     shape = SHAPES[name]
     image_tokens = (shape.image_side // 32) ** 2
     more = (
-        f"train.micro_batch_tokens={3100 if name == 'document' else 1200} plan.image_tokens={image_tokens} "
+        f"train.micro_batch_tokens={_MICRO_BATCH_TOKENS.get(name, 1200)} plan.image_tokens={image_tokens} "
         f"plan.prompt_tokens={image_tokens + shape.text_tokens + _TEMPLATE_TOKENS} "
         f"plan.answer_tokens={shape.answer_tokens}"
     )
@@ -121,9 +127,9 @@ def random_groups(model, shape, prompts):
         picture, question = random_problem(shape, random)
         sample = to_sample({"problem": question, "images": ["picture"]}, str(index), "benchmark")
         prompt = model.chat.prompt(sample, [model.chat.resizer(Data())(picture)])
-        answers = random.integers(400, model.shape.vocab, (GROUP_SIZE, shape.answer_tokens))
+        answers = random.integers(400, model.shape.vocab, (shape.group_size, shape.answer_tokens))
         trajectories = [prompt.extended(Completion(ids, np.zeros(len(ids), np.float32), True, 0)) for ids in answers]
-        groups.append(TrajectoryGroup(sample.id, trajectories, random.random(GROUP_SIZE).tolist()))
+        groups.append(TrajectoryGroup(sample.id, trajectories, random.random(shape.group_size).tolist()))
     return groups
 
 

@@ -35,7 +35,7 @@ def main(names, is_hybrid):
             answer = groups[0].trajectories[0]
             gain, ratio = median(seconds[False]) / median(seconds[True]), counted[False] / counted[True]
             print(
-                f"{name}: P={len(answer) - answer.target_count} R={answer.target_count}, {len(groups)} groups of 8: "
+                f"{name}: P={len(answer) - answer.target_count} R={answer.target_count}, {len(groups)} groups: "
                 f"shared {spread(seconds[True])} s, plain {spread(seconds[False])} s, "
                 f"{gain:.2f}x, which is {gain / ratio:.0%} of the {ratio:.2f}x in counted operations",
                 flush=True,
