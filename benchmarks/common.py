@@ -36,7 +36,7 @@ class Shape:
 
 
 SHAPES = {
-    # As in the recipe qwen3-vl-30b-a3b-grpo-geo3k: 820 tokens of prompt, of which 784 are the image's, and 820 of answer.
+    # As in qwen3-vl-30b-a3b-grpo-geo3k: 820 tokens of prompt, of which 784 are the image's, and 820 of answer.
     "flagship": Shape(896, 26, 820, 4, group_size=5, trains_tower=False),
     "image-heavy": Shape(512, 34, 32, 4),
     "document": Shape(1024, 966, 128, 1),

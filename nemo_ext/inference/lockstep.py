@@ -32,6 +32,7 @@ class ModelRunner:
         self._vision: Any = family.vision_of(model) if isinstance(family, VisionFamily) else None
         use_group_states(self.decoder, pretrained.shape)
         self.device, self.records_routes = model.device, records_routes
+        self._prefilled_tokens = 0
         self._chosen_experts: list[Tensor] = []  # for each layer, the experts chosen in the latest forward pass
         if records_routes:
             for layer in self.decoder.layers:
@@ -48,6 +49,7 @@ class ModelRunner:
         inputs = ModelInputs.of(pack, self._pretrained, self.device, memory=self._tower_cache)
         paths = [pack.path(index) for index in np.argsort(pack.members)]
         cache = GroupCache(inputs.segments, pack, paths, group_size)
+        self._prefilled_tokens += len(inputs.token_ids)
 
         hidden, deepstack = self.decoder.embed_tokens(inputs.token_ids), []
         if inputs.images:
@@ -60,6 +62,11 @@ class ModelRunner:
         """Runs one decoding step on the latest token of each unfinished answer, and returns the next-token logits."""
         angles = self._pretrained.family.rotary_angles(positions)
         return self._model.lm_head(self._run_layers(self.decoder.embed_tokens(token_ids), angles, cache))
+
+    def take_prefilled_tokens(self) -> int:
+        """Returns the number of prompt tokens that were computed since the last call."""
+        count, self._prefilled_tokens = self._prefilled_tokens, 0
+        return count
 
     def text_of(self, token_ids: list[int]) -> str:
         """Decodes token ids to text, so that the caller can look for stop strings."""

@@ -114,7 +114,8 @@ class TransformersEngine(DecodingEngine):
             self._batch = self._batch or LockstepBatch(self._next_groups(), self._passes, self.weight_version)
             running = self._batch.running
             finished |= self._batch.step()
-            usage.add(Usage(1, running, running * (time.monotonic() - start)))
+            seconds, prefilled = time.monotonic() - start, self._passes.take_prefilled_tokens()
+            usage.add(Usage(1, running, running * seconds, sequence_iterations=running, prefilled_tokens=prefilled))
             if not self._batch.running:
                 self._batch = None
             if time.monotonic() >= deadline:

@@ -54,6 +54,16 @@ def test_a_prompt_is_prefilled_once_for_its_group(engine, model):
     assert sizes == [len(requests[0].prompt), 8, 8]
 
 
+def test_usage_counts_a_groups_prompt_once_and_one_token_an_iteration(engine, model):
+    requests = requests_for(model, mixed_prompts(model)[:1], answers=8)
+    sampling = replace(requests[0].sampling, max_new_tokens=3, stop_ids=())
+    progress = engine.advance([replace(request, sampling=sampling) for request in requests])
+    usage = progress.usage
+    while usage.iterations < 3:
+        usage.add(engine.advance([]).usage)
+    assert (usage.prefilled_tokens, usage.sequence_iterations, usage.tokens) == (len(requests[0].prompt), 24, 24)
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
