@@ -18,7 +18,6 @@ REFERENCE = "qwen3-vl-30b-a3b-grpo-geo3k"
 # Recipes that need no rehearsal of their own, since each shrinks to the same run as another.
 ALIKE = {name: name.removesuffix("-2n") for name in CLUSTER_RECIPES if name.endswith("-2n")} | {
     f"{REFERENCE}-async-16n": f"{REFERENCE}-async-4n",
-    "qwen3.5-397b-a17b-grpo-geo3k": "qwen3.5-122b-a10b-grpo-geo3k",
 }
 
 

@@ -1,6 +1,7 @@
 """The image's environment on a machine without a GPU, such as a login node. Nothing here is a stand-in."""
 
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -8,7 +9,6 @@ import sys
 from nemo_ext.config.requirements import require
 from nemo_ext.run.monitor.metrics import read_metrics
 from tests.support.command import REPOSITORY, nemo_ext
-from tests.support.learning import train_until_accuracy_exceeds
 
 CHECK = REPOSITORY / "containers" / "check.py"
 
@@ -39,9 +39,9 @@ def test_a_cpu_recipe_trains_through_bridge_with_a_home_that_cannot_be_written(m
     assert all(line["train/grad_norm"] > 0 for line in read_metrics(tmp_path / "run")[1:])
 
 
-def test_the_demos_run_learns(tmp_path):
-    as_in_the_demo = ("tiny-grpo", "parallel.expert=2", "rollout.replay_routes=true")
-    assert train_until_accuracy_exceeds(0.85, *as_in_the_demo, cwd=tmp_path).before <= 0.4
+def test_the_demo_learns(tmp_path):
+    before, after, _ = map(float, re.findall(r"(?:GRPO|blanked) +(\d\.\d+)", nemo_ext("demo", cwd=tmp_path)))
+    assert before <= 0.4 and after >= 0.85
 
 
 def test_the_30b_recipe_rehearses(qwen_dir, real_files, tmp_path):

@@ -7,21 +7,19 @@ import re
 import pytest
 
 from nemo_ext.run.monitor.metrics import read_metrics
-from tests.support.command import REPOSITORY, Command, nemo_ext
-from tests.support.learning import stop_once_accuracy_exceeds, train_until_accuracy_exceeds
+from tests.support.command import REPOSITORY, nemo_ext
+from tests.support.learning import learnt_in, train_to_the_end
 from tests.support.marks import ON_A_GPU
 
 DEMO = """
-import contextlib, pathlib, sys
+import pathlib, sys
 from nemo_ext.config.loading import load_recipe
 from nemo_ext.commands.demo_assets import with_demo_assets
 from nemo_ext.commands.train import train
-from nemo_ext.core.errors import Suspended
 
 common = "rollout.engine=transformers model.layers=local monitor.tensorboard=false".split() + sys.argv[1:]
 for name, own in (("tiny-sft", ["run.dir=sft"]), ("tiny-grpo", ["run.dir=grpo", "model.path=sft/hf"])):
-    with contextlib.suppress(Suspended):
-        train(with_demo_assets(load_recipe(name, common + own), pathlib.Path.cwd()))
+    train(with_demo_assets(load_recipe(name, common + own), pathlib.Path.cwd()))
 sys.exit(sys.modules.get("ray") is not None)
 """
 
@@ -56,8 +54,8 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 )
 def test_the_other_algorithms_and_engine_learn_the_demos_task(recipe, warmed_up, tmp_path):
     name, *overrides = recipe.split()
-    learnt = train_until_accuracy_exceeds(0.9, name, *overrides, warmed_up(name), cwd=tmp_path)
-    assert learnt.before <= 0.4
+    learnt = train_to_the_end(name, *overrides, warmed_up(name), cwd=tmp_path)
+    assert learnt.before <= 0.4 and learnt.after > 0.9
     assert any(step["train/staleness"] for step in learnt.steps) == (name in ("tiny-overlap", "tiny-async"))
 
 
@@ -83,6 +81,6 @@ def test_a_student_learns_the_demos_task_with_no_reward(warmed_up, tmp_path):
 def test_the_demo_learns_as_one_rank_without_ray(overrides, tmp_path):
     # The path is passed on, since a rehearsal hides the libraries that a bare GPU lacks through it.
     path = {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{REPOSITORY}"}
-    with Command(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO)) as command:
-        assert stop_once_accuracy_exceeds(0.9, command, tmp_path / "grpo").before < 0.4
-        command.finish()
+    nemo_ext(*overrides.split(), cwd=tmp_path, env=path, python=("-c", DEMO))
+    learnt = learnt_in(tmp_path / "grpo")
+    assert learnt.before < 0.4 and learnt.after > 0.9

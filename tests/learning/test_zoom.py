@@ -8,14 +8,15 @@ from safetensors.torch import save_file
 from nemo_ext.models.pretrained import Pretrained
 from tests.support.agent_runs import LANGCHAIN
 from tests.support.command import nemo_ext
-from tests.support.learning import train_until_accuracy_exceeds
+from tests.support.learning import train_to_the_end
 from tests.support.models import weights_in
 
 
 @pytest.mark.parametrize("agent", ["nemo_ext.demo.agent:zooming", LANGCHAIN], ids=["openai", "langchain"])
 def test_an_unchanged_agent_learns_the_zoom_task(agent, warmed_up, tmp_path):
     overrides = (warmed_up("tiny-agent"), f"rollout.agent={agent}")
-    assert train_until_accuracy_exceeds(0.9, "tiny-agent", *overrides, cwd=tmp_path).before < 0.6
+    learnt = train_to_the_end("tiny-agent", *overrides, cwd=tmp_path)
+    assert learnt.before < 0.6 and learnt.after > 0.9
 
 
 def interval_without_tools(checkpoint, cwd):
@@ -35,7 +36,7 @@ def interval_without_tools(checkpoint, cwd):
 
 
 def test_tiny_tools_learns_where_to_zoom_and_cannot_answer_without(tmp_path):
-    learnt = train_until_accuracy_exceeds(0.9, "tiny-tools", cwd=tmp_path)
-    assert learnt.after > learnt.before + 0.2
-    low, high = interval_without_tools(learnt.checkpoint, tmp_path)
+    learnt = train_to_the_end("tiny-tools", cwd=tmp_path)
+    assert learnt.after > max(0.9, learnt.before + 0.2)
+    low, high = interval_without_tools("run", tmp_path)
     assert low < 0.25 < high
