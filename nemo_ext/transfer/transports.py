@@ -98,6 +98,8 @@ class _NcclTransport:
         if rank == 0:
             store.set("nccl port", str(free_port(connection.host)))
         port, ranks = int(store.get("nccl port")), connection.trainer_ranks + connection.engine_ranks
+        # vLLM moves a thread to a new stream unless it has seen one being set, and the trainer must stay on its own.
+        torch.cuda.set_stream(torch.cuda.current_stream(device))
         self._communicator = stateless_init_process_group(connection.host, port, rank, ranks, device)
         if self._communicator.disabled:  # a disabled communicator silently does nothing on every call
             raise RuntimeError("vLLM could not load NCCL, or VLLM_DISABLE_PYNCCL is set")

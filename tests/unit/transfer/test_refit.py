@@ -150,6 +150,7 @@ def over_a_pretend_nccl():
     """
     from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
     from vllm.distributed.weight_transfer import nccl_common
+    from vllm.utils import torch_utils
 
     lines = {(source, target): queue.Queue() for source in range(8) for target in range(8)}
     sent = []
@@ -160,6 +161,7 @@ def over_a_pretend_nccl():
             lines[rank, peer].put(tensor.clone())
 
         assert world_size == 8
+        assert torch_utils.current_stream() is torch.cuda.current_stream()  # the real one's warm-up asks for it
         pretend = mock.create_autospec(PyNcclCommunicator, instance=True)
         pretend.disabled = False
         pretend.send.side_effect = send
@@ -173,6 +175,7 @@ def over_a_pretend_nccl():
         mock.patch.object(nccl_common, real.__name__, communicator),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.current_stream"),
+        mock.patch.object(torch_utils, "prev_set_stream"),
     ):
         replicas = [shards_of(tensors, 2, 1) for _ in range(2)]
         return refit_in_threads(tensors, held_by_ranks(tensors, 2, 2, 1, 0), replicas, 2, 3000, "nccl"), sum(sent)
