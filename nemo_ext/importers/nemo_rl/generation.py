@@ -68,13 +68,18 @@ def _precision(theirs: Settings, ours: ImportedRecipe) -> None:
     own = ours.recipe["model"].get("dtype", "bfloat16")
     precision, is_mx = theirs.take(f"{_VLLM}.precision", own), theirs.take(f"{_VLLM}.is_mx")
     spared = theirs.drop(f"{_VLLM}.quantization_ignored_layer_kws", f"{_VLLM}.num_*_layers_in_bf16")
-    if precision == "fp8" and not is_mx and ours.recipe["algorithm"].get("importance_sampling", "none") != "none":
+    is_corrected = ours.recipe["algorithm"].get("importance_sampling", "none") != "none"
+    if precision == "fp8" and not is_mx and is_corrected:
         ours.set(rollout={"fp8": True})
         if any(spared.values()):
             ours.mathematics.append("generation in FP8 does not spare the layers that NeMo-RL's recipe names")
     elif precision != own:
         ours.mathematics.append(f"{_VLLM}.precision: {'mx' if is_mx else ''}{precision} becomes {own}")
-    if (cache := theirs.take(f"{_VLLM}.kv_cache_dtype", "auto")) != "auto":
+    cache = theirs.take(f"{_VLLM}.kv_cache_dtype", "auto")
+    if cache in ("fp8", "fp8_e4m3") and is_corrected and own == "bfloat16":
+        ours.set(rollout={"fp8_cache": True})
+        ours.mathematics.append("the KV cache in FP8 has scales of 1 here; NeMo-RL may calibrate its own")
+    elif cache != "auto":
         ours.mathematics.append(f"{_VLLM}.kv_cache_dtype: {cache} becomes {own}")
 
 

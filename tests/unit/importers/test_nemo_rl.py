@@ -204,7 +204,7 @@ def test_overrides_resolvers_gspo_and_unknown_switches(nemo_rl_configs, tmp_path
     (tmp_path / "theirs.yaml").write_text(f"""
 defaults: [{nemo_rl_configs / "vlm_grpo_3B.yaml"}]
 grpo: {{num_prompts_per_step: "${{mul:4, 12}}", overlong_filtering: true, batch_multiplier: 3}}
-policy: {{generation: {{vllm_cfg: {{precision: fp8}}}}}}
+policy: {{generation: {{vllm_cfg: {{precision: fp8, kv_cache_dtype: fp8}}}}}}
 loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level_loss: false,
   ratio_clip_min: 5e-4, new_trick: 0.5,
   use_importance_sampling_correction: true, truncated_importance_sampling_ratio: 5}}
@@ -219,7 +219,7 @@ loss_fn: {{_override_: true, sequence_level_importance_ratios: true, token_level
         6,
     )
     assert (algorithm.prompts_per_step, algorithm.importance_sampling, algorithm.importance_cap) == (48, "sequence", 5)
-    assert algorithm.skip_truncated and recipe.rollout.fp8
+    assert algorithm.skip_truncated and recipe.rollout.fp8 and recipe.rollout.fp8_cache
     assert [line.partition(":")[0] for line in result.needs_attention] == ["grpo.batch_multiplier", "loss_fn.new_trick"]
 
 
