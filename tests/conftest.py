@@ -30,7 +30,7 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without
 _LONGEST_FIRST = (
     "cluster/test_faults learning cluster/test_slurm gpu cluster commands/test_rehearse engines parity/test_smolvlm "
     "commands/test_docs commands/test_selftest commands parity released smoke unit "
-    "image/test_layers image/test_traces image"
+    "image/test_layers image/h100 image/test_traces image"
 ).split()
 
 

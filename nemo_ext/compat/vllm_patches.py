@@ -196,6 +196,7 @@ def as_empty_checkpoint(modules: Collection[Any]) -> Iterator[None]:
         for parameter in module.parameters(recurse=False):
             if hasattr(parameter, "weight_loader"):
                 parameter.weight_loader = layerwise._get_original_loader(parameter)
+        _declare_expert_padding(module)
     try:
         yield
     finally:
@@ -203,6 +204,19 @@ def as_empty_checkpoint(modules: Collection[Any]) -> Iterator[None]:
             info = layerwise.get_layerwise_info(module)
             layerwise._place_kernel_tensors(module, info)
             info.reset()
+
+
+def _declare_expert_padding(module: Any) -> None:
+    """Records how many elements of a module's expert weights are not padding, which vLLM omits for FP8 experts.
+
+    It pads a rank's slice of each expert to whole FP8 blocks.
+    """
+    for name, matrices in (("w13_weight", 2), ("w2_weight", 1)):
+        weight = getattr(module, name, None)
+        if weight is not None and not hasattr(weight, "weight_loader_numel"):
+            sizes = module.moe_config
+            matrix = sizes.hidden_dim_unpadded * sizes.intermediate_size_per_partition_unpadded
+            weight.weight_loader_numel = len(weight) * matrices * matrix
 
 
 def loadable_elements(parameter: Any) -> int:

@@ -1,7 +1,7 @@
 """An inference engine that generates with vLLM."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -12,6 +12,7 @@ from nemo_ext.compat import vllm_drafts, vllm_patches, vllm_scheduler
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.core.errors import RunError
 from nemo_ext.core.trajectory import Completion, Trajectory
+from nemo_ext.inference.cache_forecast import CacheForecast
 from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.engine import Request, Usage, group_by_prompt
 from nemo_ext.inference.speculation.options import drafter_arguments
@@ -54,8 +55,15 @@ class VllmEngine(DecodingEngine):
         self._preparer = ThreadPoolExecutor(1)  # one thread, since vLLM's processor is not thread-safe
         self._preparing: deque[tuple[list[Request], Future[Any]]] = deque()
         self._decoding: dict[str, Request] = {}
-        # Rounding depends on what else is in a batch, so a run that must be repeatable starts its prompts together.
-        self._starts_together = not settings.rollout.max_staleness
+        self._sampled_before: Counter[int] = Counter()  # by request id, the tokens that it sampled before pauses
+        # A synchronous run on a CPU is repeatable, and rounding depends on what else is in a batch. So there the
+        # prompts start together, and when a request starts does not depend on the lengths of earlier answers.
+        self._starts_together = not settings.rollout.max_staleness and not self._has_gpus
+        self._forecast = CacheForecast(settings.rollout.max_new_tokens)
+        if self._has_gpus:
+            vllm_scheduler.admit_by_forecast(self._llm.llm_engine, self._forecast.peaks)
+        if settings.rollout.replay_routes and settings.tensor_ranks > 1:  # a single rank runs in this process
+            self._on_workers(self._extension.send_routes_as_one_array)
         # vLLM caches image features after the projector, so they stay valid only if the projector is frozen too.
         self._keeps_image_features = settings.model.keep_tower_output and "projector" in settings.model.frozen
         if settings.rollout.data_parallel > 1:
@@ -118,6 +126,7 @@ class VllmEngine(DecodingEngine):
             for output in outputs:
                 request = self._decoding.pop(output.request_id)
                 finished[request.id] = self._completion(request, output, ("stop", "length"))
+                self._forecast.record(self._sampled_before.pop(request.id, 0) + len(output.outputs[0].token_ids))
             if self._on_any_dp_rank(time.monotonic() >= deadline):
                 break
         if not self._decoding:
@@ -144,6 +153,7 @@ class VllmEngine(DecodingEngine):
             request = self._decoding.pop(output.request_id)
             if output.outputs[0].token_ids:
                 unfinished[request.id] = self._completion(request, output, ("abort",))
+                self._sampled_before[request.id] += len(output.outputs[0].token_ids)
         vllm_patches.finish_batches_in_flight(self._llm.llm_engine)
         return unfinished
 
@@ -160,7 +170,8 @@ class VllmEngine(DecodingEngine):
             siblings, prepared = self._preparing.popleft()
             for request in siblings:
                 self._decoding[str(request.id)] = request
-                self._llm.llm_engine.add_request(str(request.id), prepared.result(), sampling_params(request))
+                parameters = sampling_params(request, self._sampled_before[request.id])
+                self._llm.llm_engine.add_request(str(request.id), prepared.result(), parameters)
 
     def _preprocess(self, prompt: Trajectory) -> Any:
         """Runs vLLM's preprocessing on a prompt and its images, and returns the input for `add_request`."""
@@ -202,8 +213,11 @@ class VllmFollower:
         self._executor = MultiprocExecutor(arguments.create_engine_config(headless=True), monitor_workers=False)
 
 
-def sampling_params(request: Request) -> Any:
-    """Returns vLLM's `SamplingParams` for a request's sampling settings and seed."""
+def sampling_params(request: Request, sampled_before: int = 0) -> Any:
+    """Returns vLLM's `SamplingParams` for a request's sampling settings and seed.
+
+    `sampled_before` is how many of the prompt's last tokens the request sampled itself, before pauses.
+    """
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     sampling = request.sampling
@@ -224,5 +238,5 @@ def sampling_params(request: Request) -> Any:
         spaces_between_special_tokens=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
         routed_experts_prompt_start=request.known_routes,
-        extra_args=drafter_arguments(request),
+        extra_args=drafter_arguments(request) | {vllm_scheduler.SAMPLED_BEFORE: sampled_before},
     )

@@ -30,9 +30,14 @@ _TUNABLE = (
     "mm_encoder_tp_mode",
     "aux_output_config",
     "disable_log_stats",
+    "prefix_match_unit",
+    "cudagraph_capture_sizes",
 )
-# The starts of the names of the user's variables that decide what vLLM logs. Ray would not pass them on by itself.
-_LOG_VARIABLES = ("VLLM_LOGGING_", "VLLM_LOG_", "VLLM_CONFIGURE_LOGGING")
+# The starts of the names of the user's variables for vLLM's log and kernels. Ray would not pass them on by itself.
+_USERS_VARIABLES = ("VLLM_LOGGING_", "VLLM_LOG_", "VLLM_CONFIGURE_LOGGING", "VLLM_TUNED_CONFIG_", "VLLM_USE_DEEP_GEMM")
+_DEFAULT_GRAPH_TOKENS = 512  # the largest batch for which vLLM captures a CUDA graph by itself
+# The options by which a user decides which CUDA graphs are captured.
+_GRAPH_OPTIONS = frozenset(("enforce_eager", "compilation_config", "max_cudagraph_capture_size"))
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class ReplicaNodes:
 
 def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
     """Returns the environment variables that an engine's process must have before it imports vLLM."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_LOG_VARIABLES)}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_USERS_VARIABLES)}
     variables |= {
         "VLLM_NO_USAGE_STATS": "1",  # these would be sent over the network
         "VLLM_HOST_IP": host,
@@ -59,7 +64,13 @@ def vllm_environment(settings: EngineSettings, host: str) -> dict[str, str]:
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "1"
         if not settings.cluster.has_gpus:
             variables["TRITON_INTERPRET"] = "1"  # that runner uses Triton, which a CPU can only interpret, slowly
-    if not settings.cluster.has_gpus:
+    if settings.rollout.fp8:
+        # vLLM would quantise the dense weights a second time, to scales that are powers of two.
+        variables.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
+    if settings.cluster.has_gpus:
+        # vLLM then decodes on one thread, where idle ones would spin, and uses OMP_NUM_THREADS only to prepare images.
+        variables["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
+    else:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the cores are shared with the trainer
     return variables | variables_without_expandable_segments()
 
@@ -102,7 +113,8 @@ def route_store_bytes(settings: EngineSettings, model: Pretrained) -> int:
     shape, cluster = model.shape, settings.cluster
     cache = settings.rollout.gpu_memory * cluster.gpu_memory_gb * 1e9 if cluster.has_gpus else _CPU_CACHE_BYTES
     cache = settings.rollout.vllm_options.get("kv_cache_memory_bytes") or cache
-    tokens = cache / (shape.cache(settings.tensor_ranks) * settings.model.dtype_bytes)
+    element_bytes = 1 if settings.rollout.fp8_cache else settings.model.dtype_bytes
+    tokens = cache / (shape.cache(settings.tensor_ranks) * element_bytes)
     expert_id_bytes = 1 if shape.experts <= 256 else 2
     return math.ceil(_ROUTE_STORE_CACHES * tokens * shape.layers * shape.top_k * expert_id_bytes)
 
@@ -122,7 +134,7 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
         "logprobs_mode": "processed_logprobs",  # log-probs after temperature and banned tokens
         "max_model_len": longest,
         "max_num_seqs": rollout.max_sequences,
-        "max_num_batched_tokens": max(longest, 8192),
+        "max_num_batched_tokens": max(longest, 8192, 16 * rollout.max_sequences, 2 * rollout.largest_decode_batch),
         "enable_prefix_caching": True,
         "disable_log_stats": _log_level(settings) not in ("INFO", "DEBUG"),  # the levels that show them
         "enable_return_routed_experts": rollout.replay_routes,
@@ -143,11 +155,20 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
         # The vision tower is skipped because its widths are not multiples of an FP8 block, and the MoE routers
         # because they must stay close to the trainer's.
         arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(_UNQUANTISED)}}
+    if rollout.fp8_cache:
+        arguments["kv_cache_dtype"] = "fp8"  # with scales of 1, which no refit or sleep changes
     if nodes.count > 1:
         arguments |= {"nnodes": nodes.count, "node_rank": nodes.rank}
         arguments |= {"master_addr": nodes.address, "master_port": nodes.port}
     if settings.cluster.has_gpus:
         arguments |= {"gpu_memory_utilization": rollout.gpu_memory, "enable_sleep_mode": settings.uses_sleep_mode}
+        if rollout.largest_decode_batch > _DEFAULT_GRAPH_TOKENS and _GRAPH_OPTIONS.isdisjoint(rollout.vllm_options):
+            sizes = {*_graph_sizes(rollout.largest_decode_batch), rollout.max_sequences}
+            arguments["cudagraph_capture_sizes"] = sorted(sizes)
+        if model.shape.state():
+            # A recurrent state is saved this near a prompt's end, and not only after whole blocks of 500 tokens or
+            # more. A prediction head makes each sibling compute one more such unit.
+            arguments["prefix_match_unit"] = 8 if rollout.speculation == "mtp" else 16
     else:
         # A seeded request in a chunked prefill crashes the CPU runner.
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
@@ -163,6 +184,17 @@ def vllm_arguments(settings: EngineSettings, model: Pretrained, nodes: ReplicaNo
     # The trainer's logits are fp32. Rounded to bf16, a logit near 20 would be off by up to 0.06.
     overrides = {"head_dtype": "float32"} | rollout.vllm_options.get("hf_overrides", {})
     return arguments | rollout.vllm_options | {"hf_overrides": overrides}
+
+
+def _graph_sizes(largest: int) -> list[int]:
+    """Returns the batch sizes, in tokens, for which to capture CUDA graphs, up to `largest`.
+
+    A batch is padded to the next size. Up to 512 they are vLLM's own, and above it they are 6 to 12% apart.
+    """
+    sizes = [1, 2, 4, *range(8, 256, 8), *range(256, _DEFAULT_GRAPH_TOKENS + 1, 16)]
+    while sizes[-1] < largest:
+        sizes.append(min(sizes[-1] + 2 ** (sizes[-1].bit_length() - 4), largest))
+    return sizes
 
 
 def _vision_arguments(settings: EngineSettings, model: Pretrained) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 
-from nemo_ext.compat import vllm_patches
+from nemo_ext.compat import vllm_patches, vllm_routes
 from nemo_ext.compat.vllm_failures import report_failures_of_all_ranks
 from nemo_ext.inference.vllm_shards import VllmShard
 from nemo_ext.models.pretrained import Pretrained
@@ -30,6 +30,10 @@ class WorkerExtension:
         """Patches this vLLM worker so that expert parallelism works on a CPU. Call it before the first request."""
         vllm_patches.apply_expert_map_on_cpu()
         vllm_patches.add_uneven_cpu_collectives()
+
+    def send_routes_as_one_array(self) -> None:
+        """Patches this vLLM worker so that it pickles each step's expert routing as one array."""
+        vllm_routes.send_routes_as_one_array()
 
     def find_own_shard(self, shapes: dict[str, Shape], experts: frozenset[str]) -> list[NeededBlock]:
         """Works out which slices of the model's weight tensors this worker holds, and returns them.
