@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -208,6 +208,7 @@ class Training:
             with (
                 start_workers(self.recipe, self.layout, self.folder / "logs", trains=True) as workers,
                 self._rewards or nullcontext(),
+                self._decoding_in(workers),
                 stopping.deferring(),
             ):
                 stopping.stop_if_signalled()
@@ -217,6 +218,12 @@ class Training:
                     if not restarts_left or stopping.is_requested():
                         raise
                     log.warning("%s. Restarting from the last checkpoint.", failure)
+
+    def _decoding_in(self, workers: Workers) -> AbstractContextManager[None]:
+        """Returns a context manager in which the media workers, if there are any, decode the training data's images."""
+        if (pool := workers.media_pool) is None or self.recipe.data.trajectories:
+            return nullcontext()
+        return self._dataset.decoding_with(pool.decode, pool.size)
 
     async def _attempt(self, workers: Workers, then: Afterwards | None) -> Any:
         """Resumes from any checkpoint, trains to the last step and exports the model, with one set of workers."""

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import field_validator as check_key
 from pydantic import model_validator as check_section
 
@@ -150,6 +150,10 @@ class Data(Section):
     and named in the log."""
     shuffle: bool = True
     """Whether to draw the training rows in a new random order each epoch."""
+    media_workers: NonNegativeInt | None = None
+    """The number of processes, spread over the nodes, that decode and resize the training data's images and videos.
+    With 0, the run's main process does that. The default is 0, except on GPUs under Ray, where it is the number of
+    nodes, but at least 8 and at most 32."""
 
     @property
     def video_tokens(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nemo_ext.core.routes import Routes, join_routes
 from nemo_ext.core.stored import Store, Stored
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 
@@ -134,9 +135,9 @@ class Completion:
     weight_version: int  # the steps that the sampling weights had been trained for; -1 if unknown
     # The MoE experts that the engine chose, as [positions, layers, top_k]. They start at the first position whose
     # choices were not yet known, and end at the position before the last sampled token.
-    routes: np.ndarray | None = None
+    routes: Routes | None = None
     # The choices for the positions before `routes`, if they are shared with another answer to the same prompt.
-    shared_routes: np.ndarray | None = None
+    shared_routes: Routes | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,7 @@ class Trajectory:
     is_target: np.ndarray  # bool [length]: tokens that carry loss
     images: tuple[ImageSpan, ...] = ()
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # one value per target; see token_columns.py
-    routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the experts that the sampler chose
+    routes: Routes | None = None  # [length - 1, layers, top_k]: the experts that the sampler chose
     truncated: bool = False  # whether a limit cut off the answer
 
     def __len__(self) -> int:
@@ -193,13 +194,12 @@ class Trajectory:
         }
         if self.columns:
             columns = {name: np.concatenate([self.columns[name], values]) for name, values in columns.items()}
-        routes = [each for each in (self.routes, completion.shared_routes, completion.routes) if each is not None]
         return replace(
             self,
             token_ids=np.concatenate([self.token_ids, completion.token_ids]),
             is_target=np.concatenate([self.is_target, np.ones(count, bool)]),
             columns=columns,
-            routes=np.concatenate(routes) if routes else None,
+            routes=join_routes([self.routes, completion.shared_routes, completion.routes]),
             truncated=completion.truncated,
         )
 

@@ -15,6 +15,7 @@ import numpy as np
 from nemo_ext.config.data import Sources, as_sources
 from nemo_ext.core.errors import UserError
 from nemo_ext.data.encoder import Example, RowEncoder, Unusable
+from nemo_ext.data.media import Decode
 from nemo_ext.data.row_warnings import RowWarnings
 from nemo_ext.data.rows import BadRow, Rows, SetAside
 
@@ -47,6 +48,21 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @contextmanager
+    def decoding_with(self, decode: Decode, at_once: int) -> Iterator[None]:
+        """Has worker processes decode the images and videos of `at_once` rows at a time, for a `with` block.
+
+        Rows that were prefetched in the block are then dropped, since their pixels may be gone with the workers.
+        """
+        own, waiting = self._threads, ThreadPoolExecutor(at_once)
+        self._threads, self.encoder.readers.decode_elsewhere = waiting, decode
+        try:
+            yield
+        finally:
+            self._threads, self.encoder.readers.decode_elsewhere = own, None
+            waiting.shutdown(cancel_futures=True)
+            self._prefetched = {}
 
     def check_first_rows(self) -> list[Path]:
         """Validates the first 500 rows and logs their warnings. Returns the image and video files that they refer to.

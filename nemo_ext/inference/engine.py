@@ -5,12 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from nemo_ext.core.errors import RunError
+from nemo_ext.core.routes import StoredRoutes, Stretch
+from nemo_ext.core.stored import Stored
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.inference.interface import Sampling, Seed
-from nemo_ext.runtime.handles import uses_storage
+from nemo_ext.runtime.handles import returns_bulk, uses_storage
 from nemo_ext.system.hashing import hash_files
 from nemo_ext.transfer.blocks import NeededBlock
 from nemo_ext.transfer.connection import Connection
@@ -88,10 +92,40 @@ class Usage:
 
 @dataclass(frozen=True)
 class Progress:
-    """An inference engine's report to the driver: its new outputs, and the work done since its last report."""
+    """An inference engine's report to the driver: its new outputs, and the work done since its last report.
+
+    It implements `HasBulk`, and its bulk is the outputs' routes.
+    """
 
     outputs: list[Output]
     usage: Usage = field(default_factory=Usage)
+    # Between `split` and `referring_to`, by request id: the part of the bulk that has the output's routes, their index
+    # in that part, their shape and their dtype.
+    moved_routes: dict[int, tuple[int, int, tuple[int, ...], str]] = field(default_factory=dict)
+
+    def split(self, parts: int) -> tuple[Self, list[Any]]:
+        """Takes the routes out of the outputs, as `parts` lists of arrays. Neighbouring outputs share a list."""
+        bulk: list[list[np.ndarray]] = [[] for _ in range(parts)]
+        outputs, moved = [], {}
+        for number, output in enumerate(self.outputs):
+            if output.completion.routes is not None:
+                # This fetches the routes of data-parallel copies, which would otherwise be lost with their replica.
+                routes, part = np.asanyarray(output.completion.routes), number * parts // len(self.outputs)
+                moved[output.request] = part, len(bulk[part]), routes.shape, routes.dtype.str
+                bulk[part].append(routes)
+            outputs.append(replace(output, completion=replace(output.completion, routes=None)))
+        return replace(self, outputs=outputs, moved_routes=moved), bulk
+
+    def referring_to(self, bulk: Sequence[Stored[Any]]) -> Self:
+        """Gives each output a reference to the routes that `split` took from it."""
+
+        def restored(output: Output) -> Output:
+            part, index, shape, dtype = self.moved_routes[output.request]
+            routes = StoredRoutes((Stretch(bulk[part], index, 0, shape[0]),), shape, np.dtype(dtype))
+            return replace(output, completion=replace(output.completion, routes=routes))
+
+        outputs = [restored(each) if each.request in self.moved_routes else each for each in self.outputs]
+        return replace(self, outputs=outputs, moved_routes={})
 
 
 def group_by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
@@ -109,6 +143,7 @@ class Engine(ABC):
     An engine starts without weights. It gets them from the trainer or from files.
     """
 
+    @returns_bulk(parts=1)
     @abstractmethod
     def advance(self, requests: Sequence[Request], seconds: float = REPORT_SECONDS) -> Progress:
         """Queues new requests, decodes for about `seconds`, and returns the outputs of those that have finished.
@@ -116,6 +151,7 @@ class Engine(ABC):
         Unfinished requests stay in the engine, and continue in the next call.
         """
 
+    @returns_bulk(parts=16)  # every running request reports, and a rank will need the routes of only a few
     @abstractmethod
     def pause(self) -> Progress:
         """Stops decoding before a weight update, and returns the tokens sampled so far for each unfinished request.

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
+from nemo_ext.core.routes import Routes
 from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.inference.engine import Output, Request
 from nemo_ext.inference.interface import Sampling, Seed, Turn
@@ -50,7 +51,7 @@ class GroupInference:
         self._send, self._journal, self.is_urgent = send, journal, is_urgent
         self._number = next(_group_numbers)
         self.replica_index: int | None = None  # the replica that the router has assigned the group to
-        self._prompt_routes: dict[int, np.ndarray] = {}  # by request id, shared by requests with the same prompt
+        self._prompt_routes: dict[int, Routes] = {}  # by request id, shared by requests with the same prompt
         self._pending: dict[Turn, PendingTurn] = {}
 
     async def sample(self, prompt: Trajectory, sampling: Sampling, seed: Seed) -> Turn:
@@ -79,7 +80,7 @@ class GroupInference:
         sent = output.completion
         part = replace(sent, token_ids=sent.token_ids.copy(), logprobs=sent.logprobs.copy())
         if sent.routes is not None:
-            routes, shared = sent.routes.copy(), None
+            routes, shared = sent.routes.copy() if isinstance(sent.routes, np.ndarray) else sent.routes, None
             if output.shares_routes_with:
                 sibling, places = output.shares_routes_with
                 shared = self._prompt_routes[sibling][:places]

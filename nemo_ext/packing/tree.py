@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nemo_ext.core.routes import Routes, join_routes
 from nemo_ext.core.trajectory import Image, Trajectory
 
 type PositionFunction = Callable[[Trajectory], np.ndarray]  # returns a trajectory's position ids, [axes, length]
@@ -51,7 +52,7 @@ class Pack:
     target_counts: np.ndarray  # [trajectories]: the number of targets in each
     target_rows: np.ndarray  # [targets]: the index of the token whose output predicts each target
     target_ids: np.ndarray  # [targets]: each target's token id
-    routes: np.ndarray | None  # [tokens, layers, top_k]: the experts chosen during sampling, for routing replay
+    routes: Routes | None  # [tokens, layers, top_k]: the experts chosen during sampling, for routing replay
 
     def path(self, index: int) -> np.ndarray:
         """Returns the indices in this packed micro-batch of all tokens of its `index`-th trajectory, in order."""
@@ -149,7 +150,7 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
         target_counts=_lengths(target_ids),
         target_rows=_join(target_rows),
         target_ids=_join(target_ids),
-        routes=np.concatenate(routes) if routes else None,
+        routes=join_routes(routes),
     )
 
 

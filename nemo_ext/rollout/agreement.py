@@ -1,5 +1,6 @@
 """Compares the inference engine with the trainer: checks log-probs, measures staleness, and unifies MoE routes."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nemo_ext.core.errors import RunError
+from nemo_ext.core.routes import join_routes
 from nemo_ext.core.token_columns import WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Trajectory, TrajectoryGroup
 from nemo_ext.packing.tree import sort_into_branches
@@ -18,47 +20,50 @@ log = logging.getLogger(__name__)
 # The default limit for another program's answers. It is a factor of 400 in probability, more than staleness explains.
 _RECORDED_LIMIT = 6.0
 _GROUPS_CHECKED = 32
+_GROUPS_COMPARED = 8  # the most groups of a batch whose routes the driver reads
 _DEFAULT_LIMIT = {"bfloat16": 0.2, "float32": 0.02}  # for the run's own answers, by the model's dtype
 
 
-def unify_prompt_routes(group: TrajectoryGroup) -> int:
+def unify_routes(groups: Sequence[TrajectoryGroup]) -> Metrics:
+    """Applies `unify_prompt_routes` to a batch's groups, and returns the metric `moe/route_disagreements`.
+
+    Counting brings routes to the driver, so a large batch's count is an estimate from some evenly spaced groups.
+    """
+    every = -(-len(groups) // _GROUPS_COMPARED) or 1
+    counts = [unify_prompt_routes(group, counts=not index % every) for index, group in enumerate(groups)][::every]
+    return {"moe/route_disagreements": sum(counts) * len(groups) / max(len(counts), 1)}
+
+
+def unify_prompt_routes(group: TrajectoryGroup, counts: bool = True) -> int:
     """Gives all of a group's trajectories the same MoE expert choices for their shared prompt, in place.
 
     The trainer computes a shared prompt only once, so it can replay only one set of routes: the first trajectory's.
-    Returns the number of (token, layer) expert choices that differed.
+    Returns the number of (token, layer) expert choices that differed, or without `counts` reads no route and returns 0.
+    """
+    disagreements = 0
+    for index, source, length in _shared_prefixes(group):
+        own, theirs = group.trajectories[index].routes, group.trajectories[source].routes
+        assert own is not None and theirs is not None
+        if counts:
+            mine, wanted = np.asarray(own[:length]), np.asarray(theirs[:length])
+            differs = (mine != wanted).any(axis=(1, 2))  # sorting is slow, and few tokens need it
+            disagreements += int((np.sort(mine[differs]) != np.sort(wanted[differs])).any(-1).sum())
+        routes = join_routes([theirs[:length], own[length:]])
+        group.trajectories[index] = replace(group.trajectories[index], routes=routes)
+    return disagreements
+
+
+def _shared_prefixes(group: TrajectoryGroup) -> list[tuple[int, int, int]]:
+    """Lists each trajectory that takes routes from another: its index, the other's, and the length that they share.
+
+    An agent's trajectories share prefixes of varying length. They are sorted as for packing, and each takes from the
+    previous one.
     """
     if group.episodes:
-        return _unify_shared_routes(group)
-    first = group.trajectories[0]
-    assert first.routes is not None
-    prompt = slice(int(first.is_target.argmax()))
-    disagreements = 0
-    for index, trajectory in enumerate(group.trajectories):
-        assert trajectory.routes is not None
-        if np.array_equal(trajectory.routes[prompt], first.routes[prompt]):
-            continue
-        disagreements += int((np.sort(trajectory.routes[prompt]) != np.sort(first.routes[prompt])).any(-1).sum())
-        routes = np.concatenate([first.routes[prompt], trajectory.routes[prompt.stop :]])
-        group.trajectories[index] = replace(trajectory, routes=routes)
-    return disagreements
-
-
-def _unify_shared_routes(group: TrajectoryGroup) -> int:
-    """Unifies the MoE expert choices of an agent's trajectories, which share prefixes of varying length, in place.
-
-    The trajectories are sorted as for packing, and each takes the previous one's routes for the prefix that they share.
-    Returns the number of (token, layer) expert choices that differed.
-    """
-    disagreements, previous = 0, None
-    for branch in sort_into_branches(dict(enumerate(group.trajectories)), share=True):
-        routes, shared = branch.trajectory.routes, slice(branch.shared)
-        assert routes is not None
-        if previous is not None and not np.array_equal(routes[shared], previous[shared]):
-            disagreements += int((np.sort(routes[shared]) != np.sort(previous[shared])).any(-1).sum())
-            routes = np.concatenate([previous[shared], routes[branch.shared :]])
-            group.trajectories[branch.member] = replace(branch.trajectory, routes=routes)
-        previous = routes
-    return disagreements
+        branches = sort_into_branches(dict(enumerate(group.trajectories)), share=True)
+        return [(branch.member, before.member, branch.shared) for before, branch in itertools.pairwise(branches)]
+    prompt = int(group.trajectories[0].is_target.argmax())
+    return [(index, 0, prompt) for index in range(1, len(group.trajectories))]
 
 
 def staleness_metrics(step: int, groups: Sequence[TrajectoryGroup]) -> Metrics:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.failures import CodeCall
+from nemo_ext.core.routes import join_routes
 from nemo_ext.core.trajectory import Completion, Image, ImageSpan, Trajectory, Video
 from nemo_ext.data.chat import ChatEncoder
 from nemo_ext.data.chat_template import printable
@@ -199,11 +198,10 @@ class Episode:
     def trajectory(self) -> Trajectory:
         """Builds the episode's training trajectory: the prompt, the turns, the observations and any MoE expert choices.
 
-        It is built only on demand, because it copies the expert choices. Until then they are shared with the group's
+        It is built only on demand, because it may copy the expert choices. Until then they are shared with the group's
         other episodes and with the record of sampled turns that checkpoints save.
         """
-        routes = [each for part in self.parts for each in (part.shared_routes, part.routes) if each is not None]
-        joined = np.concatenate(routes) if routes else None
+        joined = join_routes(each for part in self.parts for each in (part.shared_routes, part.routes))
         return replace(self._without_routes(), routes=joined, truncated=self.truncated)
 
     def trajectories(self) -> list[Trajectory]:

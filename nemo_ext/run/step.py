@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nemo_ext.core.errors import Suspended, UserError
 from nemo_ext.data.encoder import Example
-from nemo_ext.rollout.agreement import staleness_metrics, unify_prompt_routes
+from nemo_ext.rollout.agreement import staleness_metrics, unify_routes
 from nemo_ext.rollout.saved_rollouts import rollout_file, save_rollouts
 from nemo_ext.rollout.source import Batch, Metrics, Origin, Source
 from nemo_ext.run.checkpoints.saver import Saver
@@ -120,7 +120,7 @@ class Steps:
             return
         batch.metrics |= staleness_metrics(step, batch.groups)
         if self.run.rollout.replay_routes:  # before they are saved, so that a replay trains on the same routes
-            batch.metrics["moe/route_disagreements"] = sum(map(unify_prompt_routes, batch.groups))
+            batch.metrics |= unify_routes(batch.groups)
         if self.run.rollout.save:
             save_rollouts(rollout_file(self.run.folder, step), batch.groups)
 

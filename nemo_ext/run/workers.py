@@ -17,6 +17,7 @@ from nemo_ext.envs.tools.runner import RunnerSetup, ToolRunner
 from nemo_ext.inference.actor_replica import ActorReplica
 from nemo_ext.inference.replica import Replica
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.run.media_workers import MediaPool, start_media_pool
 from nemo_ext.run.teacher import teacher_layout
 from nemo_ext.runtime.actors import Actor, ActorTeam, Runtime, Supervision
 from nemo_ext.runtime.choice import open_runtime
@@ -54,6 +55,7 @@ class Workers(GenerationWorkers):
         super().__init__(layout, model)
         settings = TrainerSettings.of(recipe)
         self.trainer = Trainer(ranks, settings, layout, model)
+        self.media_pool: MediaPool | None = None
         self.bandwidth = 0.0  # measured between the trainer's ranks at start-up, in GB/s
         self._connector = Connector(ranks, settings, layout, model, recipe.weight_transport, host)
 
@@ -134,6 +136,9 @@ def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Su
     workers = Workers(recipe, layout, model, ActorTeam(ranks), host)
     settings = EngineSettings.of(recipe, layout)
     starting += _start_generation(workers, runtime, recipe, settings, slots, cores, supervision)
+    if trains and recipe.data.train:
+        workers.media_pool, calls = start_media_pool(runtime, recipe, slots, supervision)
+        starting += calls
     # On shared GPUs vLLM must size its KV cache, and enter sleep mode, before the trainer allocates anything.
     results(starting)
 

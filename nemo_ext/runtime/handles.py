@@ -26,6 +26,20 @@ def uses_storage[F: Callable[..., Any]](method: F) -> F:
     return method
 
 
+def returns_bulk[F: Callable[..., Any]](parts: int) -> Callable[[F], F]:
+    """Marks a worker's method as returning a `HasBulk`, whose large arrays the caller need not receive.
+
+    On Ray they become `parts` objects in the store of the worker's node, each of which is fetched whole. The caller
+    owns them, so they outlive the worker's process. Other runtimes return the whole result.
+    """
+
+    def mark(method: F) -> F:
+        vars(method)["bulk_parts"] = parts
+        return method
+
+    return mark
+
+
 class Cause(IntEnum):
     """The reason why a call to a worker failed.
 

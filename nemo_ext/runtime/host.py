@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.core.errors import DiskFull, UserError
+from nemo_ext.core.stored import HasBulk
 from nemo_ext.system.disk import full_disk_code
 from nemo_ext.system.ports import free_port
 from nemo_ext.system.processes import keep_signals_blocked
@@ -85,6 +86,12 @@ class Host:
             raise
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+    def call_and_split(self, parts: int, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Runs `call` for a method marked `returns_bulk`. Returns the result without its bulk, and then each part."""
+        result: HasBulk = self.call(*args, **kwargs)
+        rest, bulk = result.split(parts)
+        return rest, *bulk
 
 
 def is_communication_code(path: str) -> bool:

@@ -9,11 +9,13 @@ from nemo_ext.core.errors import StoredValueLost
 class InObjectStore[T]:
     """A reference to a value that is put in Ray's object store. The reference is cheap to send to other workers.
 
-    The value lasts as long as some process holds the reference, and the process that stored it is alive.
+    The value lasts as long as some process holds the reference, and its owner is alive. That is the process that stored
+    it, or for the result of a call, the caller.
     """
 
-    def __init__(self, value: T) -> None:
-        self._reference = ray.put(value)
+    def __init__(self, value: T | ray.ObjectRef) -> None:
+        """Puts a value in the store, or takes Ray's reference to one that is there."""
+        self._reference = value if isinstance(value, ray.ObjectRef) else ray.put(value)
 
     def get(self) -> T:
         """Fetches the value from Ray's object store. An array is returned without a copy, and is read-only.
@@ -25,5 +27,5 @@ class InObjectStore[T]:
         except ray.exceptions.ObjectLostError as error:
             cause = type(error).__name__
             raise StoredValueLost(
-                f"an image was lost with the tool worker or the node that held it ({cause})"
+                f"an image or expert routes were lost with the worker or the node that held them ({cause})"
             ) from None

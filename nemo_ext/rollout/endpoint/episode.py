@@ -17,6 +17,7 @@ import xxhash
 
 from nemo_ext.core.errors import UserError
 from nemo_ext.core.failures import CodeCall, Failure, Kind
+from nemo_ext.core.routes import Routes, join_routes
 from nemo_ext.core.token_columns import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from nemo_ext.core.trajectory import Completion, Trajectory
 from nemo_ext.data.chat import ChatEncoder
@@ -336,22 +337,22 @@ def _trajectory(last: Reply, trained: Sequence[Reply]) -> Trajectory:
     return replace(tokens, is_target=is_target, columns=columns, routes=_routes(last, len(tokens) - 1))
 
 
-def _routes(last: Reply, places: int) -> np.ndarray | None:
+def _routes(last: Reply, places: int) -> Routes | None:
     """Returns the MoE expert choices for the first `places` tokens of the conversation that ends with the reply `last`,
     or None if the engine reported none.
 
     Each turn reports routes starting from the last sampled token in its prompt. A stop string may have moved that point
     back, so each turn's routes are cut where the next turn's begin.
     """
-    stretches: list[np.ndarray] = []
+    stretches: list[Routes] = []
     for reply in reversed(last.path()):
-        own = [each for part in reply.turn.parts for each in (part.shared_routes, part.routes) if each is not None]
-        if not own:
+        own = join_routes(each for part in reply.turn.parts for each in (part.shared_routes, part.routes))
+        if own is None:
             return None
         first = reply.prompt.tokens.known_routes
-        stretches.append(np.concatenate(own)[: places - first])
+        stretches.append(own[: places - first])
         places = first
-    return np.concatenate(stretches[::-1])
+    return join_routes(stretches[::-1])
 
 
 def _conversation_keys(request: ChatRequest) -> list[str]:
