@@ -211,7 +211,7 @@ class SimulatedRank:
             raise ValueError("a micro-batch lacks its routes or its images")
         tokens = sum(len(batch.pack.token_ids) for batch in batches)
         self._clock.sleep_until(start + tokens * self._hardware.training_gpu_seconds_per_token / self._gpus)
-        return UpdateReport(np.zeros((0, 0)), targets=sum(len(batch.pack.target_ids) for batch in batches))
+        return UpdateReport(np.zeros((0, 0)), grad_norm=1.0, targets=sum(len(batch.pack.target_ids) for batch in batches))
 
     def logprobs(self, packs, *_):
         """Returns a log-prob of zero for every target token, at once."""

@@ -8,10 +8,12 @@ import inspect
 import re
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import jinja2
+import numpy as np
 import tokenizers
 import transformers
 
@@ -120,6 +122,37 @@ class Tokenizer:
         """Returns the text of some token ids, with special tokens kept and no clean-up of spaces."""
         with _TOKENIZER_LOCK:
             return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def decode_array(self, ids: np.ndarray) -> str:
+        """Returns the same text as `decode`, many times as fast for a byte-level vocabulary such as Qwen's.
+
+        The driver decodes every answer, which on a large cluster is half a million tokens a second.
+        """
+        if (table := self._token_bytes) is None:
+            return self.decode(ids.tolist())
+        return b"".join(table.take(ids, mode="clip").tolist()).decode(errors="replace")
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """Each token's bytes by id, or None if decoding does more than to join them.
+
+        One more entry, which is empty, stands for the unused ids with which models pad their vocabulary.
+        """
+        kind, plain = type(self._tokenizer), transformers.PreTrainedTokenizerFast
+        is_plain = issubclass(kind, plain) and (kind.decode, kind._decode) == (plain.decode, plain._decode)
+        if not is_plain or not isinstance(self._tokenizer.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        # Such a vocabulary writes a printable Latin-1 byte as itself, and the others as the characters from 256 on.
+        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        byte_of = {chr(byte): byte for byte in printable}
+        byte_of |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*printable}))}
+        table = np.full(self.size + 1, b"", object)
+        for text, index in self.vocabulary().items():
+            try:
+                table[index] = bytes(map(byte_of.__getitem__, text))
+            except KeyError:  # an added token, in ordinary text
+                table[index] = text.encode()
+        return table
 
     def render(self, messages: list[dict[str, Any]], *, open_turn: bool = False, tools: Any = None) -> str:
         """Applies the chat template to `messages` and returns the text.

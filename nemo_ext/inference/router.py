@@ -18,6 +18,7 @@ from nemo_ext.inference.replica_client import ReplicaClient
 from nemo_ext.system.coroutines import cancel
 
 _MAX_REPORTS_PER_SECOND = 128  # from all replicas together; each costs the driver about a millisecond
+_MAX_REPORTS_PER_SECOND_AHEAD = 48  # when generation runs ahead, other episodes fill the wait for a report
 # The turns that may queue at a full replica, as a fraction of its batch size. They replace turns that finish.
 _QUEUE_SHARE = 0.25
 
@@ -31,7 +32,8 @@ class Router:
 
     def __init__(self, replicas: Sequence[Replica], settings: Rollout) -> None:
         self._settings, self._usage = settings, Usage()
-        report_seconds = max(REPORT_SECONDS, len(replicas) / _MAX_REPORTS_PER_SECOND)
+        rate = _MAX_REPORTS_PER_SECOND_AHEAD if settings.max_staleness else _MAX_REPORTS_PER_SECOND
+        report_seconds = max(REPORT_SECONDS, len(replicas) / rate)
         self.clients = [ReplicaClient(replica, self._usage, report_seconds) for replica in replicas]
         self.weight_version = -1
         self.on_resume: list[Callable[[], None]] = []

@@ -169,7 +169,7 @@ class Episode:
         self.turns.append(turn)
         self.truncated = bool(turn.truncated)
         text_ids, chat = turn.token_ids if turn.truncated else turn.token_ids[:-1], self.rules.chat
-        self.answer = chat.prefill + chat.tokenizer.decode(text_ids.tolist())  # the prefill may be an opening <think>
+        self.answer = chat.prefill + chat.tokenizer.decode_array(text_ids)  # the prefill may be an opening <think>
         self._messages.append(Message("assistant", (self.answer,)))
         return turn
 

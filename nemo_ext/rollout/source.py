@@ -109,8 +109,11 @@ def sampled_entropy(groups: Sequence[TrajectoryGroup]) -> Metrics:
     answers with zero advantage, and those are the ones on which the policy has become certain.
     """
     recorded = [each.sampler_logprobs for group in groups for each in group.trajectories]
-    logprobs = np.concatenate([np.empty(0), *(each for each in recorded if each is not None)])
-    return {} if np.isnan(logprobs).all() else {"train/approx_entropy": -float(np.nanmean(logprobs))}
+    total, count = 0.0, 0
+    for logprobs in (each for each in recorded if each is not None):
+        known = logprobs[~np.isnan(logprobs)] if np.isnan(logprobs).any() else logprobs
+        total, count = total + float(known.sum(dtype=np.float64)), count + len(known)
+    return {"train/approx_entropy": -total / count} if count else {}
 
 
 def _rewards_of(group: TrajectoryGroup) -> list[float]:
