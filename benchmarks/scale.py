@@ -4,7 +4,7 @@ The driver, the rollout buffer, the rewards, packing and Ray are real. The infer
 the media workers compute nothing; see simulated.py. Every prompt has an image, and every token has its expert routes.
 At staleness 0, all the GPUs alternate between generating and training.
 
-Usage: python -m benchmarks.scale [--gpus 640] [--replicas 72] [--tensor 4] [--bound 8] [--lead 4]
+Usage: python -m benchmarks.scale [--gpus 640] [--replicas 38] [--replica-gpus 8] [--bound 8] [--lead 4]
 """
 
 import argparse
@@ -62,7 +62,7 @@ def simulated_workers(hardware, clock, trainer_gpus, runtime, recipe, layout, su
     return workers
 
 
-def write_recipe(folder, replicas, given):
+def write_recipe(folder, replicas, slots, given):
     """Writes a tiny model and a dataset to `folder`, and returns the recipe of the simulated run."""
     write_demo_model(folder / "model")
     PIL.Image.new("RGB", (64, 64)).save(folder / "image.png")
@@ -74,7 +74,7 @@ def write_recipe(folder, replicas, given):
         f"model.path={folder / 'model'} data.train={folder / 'rows.jsonl'} data.validation=null data.max_tokens=1024 "
         f"run.dir={folder / 'run'} run.steps=1000 checkpoint.every=0 monitor.snapshot_every=0 "
         f"algorithm.prompts_per_step={given.answers // GROUP_SIZE} algorithm.group_size={GROUP_SIZE} "
-        f"rollout.max_new_tokens={LONGEST} rollout.max_sequences=256 rollout.replicas={replicas} "
+        f"rollout.max_new_tokens={LONGEST} rollout.max_sequences={slots} rollout.replicas={replicas} "
         f"rollout.max_staleness={given.bound} rollout.placement={'separate' if given.bound else 'colocated'} "
         f"rewards=[nemo_ext.demo.rewards:arbitrary] cluster.cpu_ranks={RANKS} train.micro_batch_tokens=16384 "
         f"cluster.runtime=ray rollout.replay_routes=true rollout.lead={min(given.lead, given.bound) or 'auto'}"
@@ -84,9 +84,9 @@ def write_recipe(folder, replicas, given):
 
 def simulate(given, hardware):
     """Runs the simulation, and prints the tokens trained, the answers' staleness and the driver's load."""
-    replicas, trainer_gpus = given.replicas, given.gpus - given.replicas * hardware.tensor
+    replicas, trainer_gpus = given.replicas, given.gpus - given.replicas * hardware.gpus
     if not given.bound:
-        replicas, trainer_gpus = given.gpus // hardware.tensor, given.gpus
+        replicas, trainer_gpus = given.gpus // hardware.gpus, given.gpus
     # The first batches all start together, so step times repeat in waves of bound + 1 steps. Only whole waves are
     # measured, and the first is left out, which also has more than its share of short answers.
     wave = given.bound + 1
@@ -107,12 +107,12 @@ def simulate(given, hardware):
         mock.patch("nemo_ext.run.workers.workers_on", partial(simulated_workers, hardware, clock, trainer_gpus)),
         suppress(Enough),
     ):
-        training = Training(write_recipe(Path(scratch), replicas, given))
+        training = Training(write_recipe(Path(scratch), replicas, hardware.copies * hardware.slots, given))
         training.listeners.append(listen)
         training.run()
     print(
         f"SIMULATED, steps {wave + 1} to {last}: {given.gpus} GPUs, {trainer_gpus} to train and {replicas} replicas of "
-        f"{hardware.tensor}, bound {given.bound}: {describe(lines, wave, last, given.gpus)}"
+        f"{hardware.gpus}, bound {given.bound}: {describe(lines, wave, last, given.gpus)}"
     )
 
 
@@ -137,20 +137,20 @@ def main():
     """Parses the command line and runs the simulation."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpus", type=int, default=640, help="of the whole cluster")
-    parser.add_argument("--replicas", type=int, default=72, help="an even number; the other GPUs train")
-    parser.add_argument("--tensor", type=int, default=4, choices=[2, 4], help="the GPUs of a replica")
+    parser.add_argument("--replicas", type=int, default=38, help="an even number; the other GPUs train")
+    parser.add_argument("--replica-gpus", type=int, default=8, choices=[2, 4, 8])
     parser.add_argument("--bound", type=int, default=8, help="rollout.max_staleness")
     parser.add_argument("--lead", type=int, default=4, help="rollout.lead")
     parser.add_argument("--answers", type=int, default=4096, help="in a step")
     parser.add_argument("--speed", type=float, default=1, help="shorten the waits, which magnifies Ray's delays")
     parser.add_argument("--free-refit", action="store_true", help="a change of weights costs the engines nothing")
     given = parser.parse_args()
-    if given.bound and (given.replicas % HOSTS or not 0 < given.replicas * given.tensor < given.gpus):
+    if given.bound and (given.replicas % HOSTS or not 0 < given.replicas * given.replica_gpus < given.gpus):
         parser.error("--replicas must be an even number that leaves some GPUs for the trainer")
     quiet_libraries()
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     costs = {"refit_seconds": 0, "rebuilds_caches": False} if given.free_refit else {}
-    simulate(given, Hardware(given.tensor, **costs))
+    simulate(given, Hardware(given.replica_gpus, **costs))
 
 
 if __name__ == "__main__":

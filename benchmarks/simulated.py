@@ -4,6 +4,7 @@ They compute nothing, and sleep for the time that Qwen3-VL-30B-A3B is modelled t
 routes that they exchange are the stand-ins of `simulated_bulk.py`, and their time is that of `simulated_clock.py`.
 """
 
+import math
 import os
 import threading
 import time
@@ -31,31 +32,39 @@ class Hardware:
     Decoding is modelled as limited by the memory bandwidth of a replica's GPUs.
     """
 
-    tensor: int = 2  # the GPUs of a replica; the model has four key-value heads to divide between them
+    gpus: int = 2  # of a replica: 2, 4 or 8
     refit_seconds: float = 2.0
     rebuilds_caches: bool = True  # whether unfinished answers are prefilled again after a weight update
     gpu_bytes_per_second: float = 2.5e12  # one GPU's memory bandwidth
-    all_reduce_seconds: float = 0.001  # what an iteration's 96 all-reduces take on four GPUs, beyond their time on two
+    collective_seconds: float = 0.001  # what an iteration's collectives add each time that a replica's GPUs double
     least_iteration_seconds: float = 0.004  # the shortest time that a decode iteration can take
     dense_bytes: float = 3e9  # the weights outside the experts, which every iteration reads
     expert_bytes: float = 58e9  # the experts' weights, of which one token uses a sixteenth
     cache_bytes_per_token: int = 98_304  # in the KV cache
     gpu_bytes: float = 56.06e9  # for the weights and the KV cache, with rollout.gpu_memory=0.7
-    slots: int = 256  # the most sequences that a replica decodes at once
+    slots: int = 256  # the most sequences that one copy of the attention layers decodes at once
     gpu_prefill_tokens_per_second: float = 50_000
     training_gpu_seconds_per_token: float = 336e-6  # at 100 TFLOP/s, with recompute and the old log-probs
 
     @property
+    def copies(self):
+        """A replica's copies of the attention layers, as in `rollout.data_parallel`.
+
+        The model's four key-value heads can be divided between at most four GPUs.
+        """
+        return -(-self.gpus // 4)
+
+    @property
     def cache_tokens(self):
         """The capacity of a replica's KV cache, which is 520,000 tokens on two GPUs."""
-        return (self.tensor * self.gpu_bytes - self.dense_bytes - self.expert_bytes) // self.cache_bytes_per_token
+        return (self.gpus * self.gpu_bytes - self.copies * self.dense_bytes - self.expert_bytes) // self.cache_bytes_per_token
 
     def iteration_seconds(self, contexts):
         """Returns the modelled seconds of one decode iteration, for sequences of the lengths in `contexts`."""
-        weights = self.dense_bytes + self.expert_bytes * (1 - (15 / 16) ** len(contexts))
+        weights = self.copies * self.dense_bytes + self.expert_bytes * (1 - (15 / 16) ** len(contexts))
         read = weights + contexts.sum() * self.cache_bytes_per_token
-        seconds = max(read / (self.tensor * self.gpu_bytes_per_second), self.least_iteration_seconds)
-        return seconds + self.all_reduce_seconds * (self.tensor > 2)
+        seconds = max(read / (self.gpus * self.gpu_bytes_per_second), self.least_iteration_seconds)
+        return seconds + self.collective_seconds * math.log2(self.gpus / 2)
 
 
 def answer_length(seed):
@@ -104,10 +113,10 @@ class SimulatedEngine(DecodingEngine):
         while self._ids and spent <= budget:
             before, new, length, is_cached = self._table.T
             stored = before + new + PROMPT_TOKENS // GROUP_SIZE
-            running = min(int(np.searchsorted(stored.cumsum(), hardware.cache_tokens)), hardware.slots)
+            running = min(int(np.searchsorted(stored.cumsum(), hardware.cache_tokens)), hardware.copies * hardware.slots)
             is_cached[running:] = False
             prefilled = stored[:running][is_cached[:running] == 0].sum()
-            seconds = prefilled / (hardware.tensor * hardware.gpu_prefill_tokens_per_second)
+            seconds = prefilled / (hardware.gpus * hardware.gpu_prefill_tokens_per_second)
             is_cached[:running] = True
 
             each = hardware.iteration_seconds((before + new)[:running] + PROMPT_TOKENS)
