@@ -44,7 +44,7 @@ class Enough(Exception):
 
 
 def simulated_workers(hardware, clock, trainer_gpus, runtime, recipe, layout, supervision, trains):
-    """Starts simulated trainer ranks, engines and a media worker as Ray actors, and returns them as the run's `Workers`.
+    """Starts simulated trainer ranks, engines and a media worker as Ray actors, and returns them as `Workers`.
 
     With its first three arguments bound, it replaces `nemo_ext.run.workers.workers_on`.
     """
@@ -53,7 +53,9 @@ def simulated_workers(hardware, clock, trainer_gpus, runtime, recipe, layout, su
     hosts = [RayActor(f"host {index}", supervision, concurrency=3 * each) for index in range(HOSTS)]
     media = RayActor("media worker", supervision)
     starting = [media.create("benchmarks.simulated:SimulatedMediaWorker", {})]
-    starting += [own.create("benchmarks.simulated:SimulatedRank", {}, hardware, clock, trainer_gpus / RANKS) for own in ranks]
+    starting += [
+        own.create("benchmarks.simulated:SimulatedRank", {}, hardware, clock, trainer_gpus / RANKS) for own in ranks
+    ]
     starting += [host.create("benchmarks.simulated:EngineHost", {}, hardware, clock, each) for host in hosts]
     results(starting)
     workers = Workers(recipe, layout, Pretrained(recipe.model.path), ActorTeam(ranks), "")
@@ -111,8 +113,8 @@ def simulate(given, hardware):
         training.listeners.append(listen)
         training.run()
     print(
-        f"SIMULATED, steps {wave + 1} to {last}: {given.gpus} GPUs, {trainer_gpus} to train and {replicas} replicas of "
-        f"{hardware.gpus}, bound {given.bound}: {describe(lines, wave, last, given.gpus)}"
+        f"SIMULATED, steps {wave + 1} to {last}: {given.gpus} GPUs, {trainer_gpus} to train and "
+        f"{replicas} replicas of {hardware.gpus}, bound {given.bound}: {describe(lines, wave, last, given.gpus)}"
     )
 
 

@@ -57,7 +57,9 @@ class Hardware:
     @property
     def cache_tokens(self):
         """The capacity of a replica's KV cache, which is 520,000 tokens on two GPUs."""
-        return (self.gpus * self.gpu_bytes - self.copies * self.dense_bytes - self.expert_bytes) // self.cache_bytes_per_token
+        return (
+            self.gpus * self.gpu_bytes - self.copies * self.dense_bytes - self.expert_bytes
+        ) // self.cache_bytes_per_token
 
     def iteration_seconds(self, contexts):
         """Returns the modelled seconds of one decode iteration, for sequences of the lengths in `contexts`."""
@@ -113,7 +115,9 @@ class SimulatedEngine(DecodingEngine):
         while self._ids and spent <= budget:
             before, new, length, is_cached = self._table.T
             stored = before + new + PROMPT_TOKENS // GROUP_SIZE
-            running = min(int(np.searchsorted(stored.cumsum(), hardware.cache_tokens)), hardware.copies * hardware.slots)
+            running = min(
+                int(np.searchsorted(stored.cumsum(), hardware.cache_tokens)), hardware.copies * hardware.slots
+            )
             is_cached[running:] = False
             prefilled = stored[:running][is_cached[:running] == 0].sum()
             seconds = prefilled / (hardware.gpus * hardware.gpu_prefill_tokens_per_second)
@@ -220,7 +224,9 @@ class SimulatedRank:
             raise ValueError("a micro-batch lacks its routes or its images")
         tokens = sum(len(batch.pack.token_ids) for batch in batches)
         self._clock.sleep_until(start + tokens * self._hardware.training_gpu_seconds_per_token / self._gpus)
-        return UpdateReport(np.zeros((0, 0)), grad_norm=1.0, targets=sum(len(batch.pack.target_ids) for batch in batches))
+        return UpdateReport(
+            np.zeros((0, 0)), grad_norm=1.0, targets=sum(len(batch.pack.target_ids) for batch in batches)
+        )
 
     def logprobs(self, packs, *_):
         """Returns a log-prob of zero for every target token, at once."""

@@ -6,10 +6,13 @@ import pytest
 
 from nemo_ext.config.data import Data
 from nemo_ext.core.errors import UserError
+from nemo_ext.core.stored import InMemory
 from nemo_ext.data.dataset import Dataset
 from nemo_ext.data.encoder import RowEncoder
-from nemo_ext.data.image_files import decode_image
+from nemo_ext.data.image_files import MediaFinder, decode_image
+from nemo_ext.data.media import MediaReaders
 from nemo_ext.data.stream import Stream
+from nemo_ext.data.tokenizer import Tokenizer
 from tests.support.batches import noise, write_rows
 
 
@@ -107,3 +110,40 @@ def test_transparency_is_flattened_on_white_and_exif_rotation_applied(tmp_path):
     exif[0x0112] = 6
     noise(40, 20).save(tmp_path / "turned.jpg", exif=exif)
     assert decode_image(tmp_path / "turned.jpg").size == (20, 40)
+
+
+def test_a_file_that_a_media_worker_lacks_is_decoded_here_and_no_row_outlives_the_workers(
+    open_rows, model, tmp_path, caplog
+):
+    (tmp_path / "other-node").mkdir()
+    noise(64, 32).save(tmp_path / "other-node" / "small.png")
+
+    def on_another_node(finder, ref, video_tokens):
+        decoded = MediaReaders(model.chat, Data()).decode_here(
+            MediaFinder([tmp_path / "other-node"]), ref, video_tokens
+        )
+        rest, bulk = decoded.split(1)
+        return rest.referring_to(list(map(InMemory, bulk)))
+
+    def image_of(row):
+        return dataset.example(row).tokens.images[0].image
+
+    dataset = open_rows([{"problem": "?", "images": [name]} for name in ("small.png", "big.png", "absent.png")])
+    small, big = image_of(0), image_of(1)
+    with dataset.decoding_with(on_another_node, at_once=2):
+        assert isinstance(image_of(0).content, InMemory) and np.array_equal(image_of(0).pixels, small.pixels)
+        assert not caplog.text
+        assert image_of(1).key == big.key and "what a media worker cannot read" in caplog.text
+        with pytest.raises(UserError, match=f"absent.png is not in {tmp_path};"):
+            image_of(2)
+        assert not dataset.will_set_aside(0)  # which prefetches the row
+    assert isinstance(image_of(0).content, np.ndarray)
+
+
+@pytest.mark.parametrize("folder", ["model_dir", "qwen_dir"])
+def test_an_array_of_ids_is_decoded_as_transformers_does(folder, request):
+    tokenizer, random = Tokenizer.load(request.getfixturevalue(folder)), np.random.default_rng(0)
+    assert tokenizer._token_bytes is not None
+    # The first 256 ids are single bytes, so most runs of them are not UTF-8. A model's last ids have no token.
+    for ids in (np.arange(tokenizer.size + 9), random.integers(0, 256, 20_000), np.array([], np.int64)):
+        assert tokenizer.decode_array(ids) == tokenizer.decode(ids.tolist())
