@@ -68,7 +68,7 @@ def engine(trained):
 
 @pytest.fixture(scope="module")
 def sampling(trained):
-    # The model would write "small" in every other answer.
+    # Every other answer would have "small" in it, so the head drafts a banned token.
     return Sampling(12, (), (*trained.banned_ids, *trained.chat.tokenizer.encode("m")), temperature=1.0)
 
 
@@ -87,7 +87,6 @@ def test_a_trained_head_saves_iterations_and_changes_nothing_else(engine, traine
     requests = new_group(prompt(trained, f"<image>{QUESTION}", noise(64, 64)), sampling, UNDRAFTED)
     undrafted, slow = sample(engine, requests)
     drafted, fast = sample(engine, [again(request) for request in requests[:3]])
-    print(fast, gaps(drafted, reference, sampling).mean(), gaps(undrafted[:3], reference, sampling).mean())
     assert slow == 1 and fast > 1.5
     assert tokens_of(drafted) == tokens_of(undrafted[:3])
     assert not np.isin(tokens_of(drafted), sampling.banned_ids).any()
@@ -95,10 +94,9 @@ def test_a_trained_head_saves_iterations_and_changes_nothing_else(engine, traine
     for answer in drafted:  # bf16 may turn a near tie between two experts
         assert (np.sort(answer.routes) == np.sort(reference.routes(answer))).mean() > 0.97
 
-    engine.run(always_accept_drafts_of, list(range(trained.shape.vocab)))
+    engine.run(always_accept_drafts_of, list(set(range(trained.shape.vocab)) - set(sampling.banned_ids)))
     unchecked, _ = sample(engine, [again(request) for request in requests[:2]])
     engine.run(always_accept_drafts_of, [])
-    print(deviation(drafted, reference, sampling), deviation(unchecked, reference, sampling))
     assert deviation(drafted, reference, sampling) < 3 < deviation(unchecked, reference, sampling)
 
 
@@ -129,7 +127,6 @@ def test_a_refit_in_mid_answer_changes_the_policy_and_the_head(engine, folder, t
         wake_with(engine, weights | {name: head[name] for name in trained.mtp_shapes})
         results.append(sample(engine, [again(requests[0], max_new_tokens=7)]))
     (before, slow), (after, fast) = results
-    print(slow, fast)
     assert tokens_of(before) == tokens_of(after) and fast > 1.4 * slow
 
 
@@ -147,24 +144,25 @@ print("ANSWER", json.dumps([answer.token_ids, answer.cumulative_logprob, counts[
 """
 
 
+@pytest.mark.parametrize(
+    "placement",
+    [
+        "rollout.placement=separate",
+        pytest.param("cluster.gpus_per_node=1 rollout.gpu_memory=0.3", marks=pytest.mark.gpu),  # vLLM sleeps
+    ],
+)
 def test_a_run_drafts_with_the_head_and_replays_its_routes_and_stock_vllm_drafts_with_its_export(
-    folder, trained, tmp_path
+    placement, folder, trained, tmp_path
 ):
     settings = (
         f"model.path={trained.folder} data.train={folder}/rows.jsonl model.dtype=bfloat16 rollout.engine=vllm "
-        "rollout.placement=separate rollout.replay_routes=true rollout.speculation=mtp rollout.max_new_tokens=24 "
+        f"{placement} rollout.replay_routes=true rollout.speculation=mtp rollout.max_new_tokens=24 "
         "run.dir=run run.steps=2 algorithm.prompts_per_step=1 algorithm.group_size=2 data.validation=null "
         "data.max_tokens=64 train.lr=1e-3 train.warmup_steps=0 faults.restarts=0 faults.engine_restarts=0 "
         "rewards=[nemo_ext.demo.rewards:arbitrary]"
     )
     nemo_ext("train", "tiny-grpo", *settings.split(), cwd=tmp_path)
     steps = read_metrics(tmp_path / "run")[1:]
-    print(
-        [
-            {k: v for k, v in step.items() if "mtp" in k or "gap" in k or "iteration" in k or "grad" in k}
-            for step in steps
-        ]
-    )
     assert max(step["train/logprob_gap"] for step in steps) < 0.02
     assert np.mean([step["performance/tokens_per_iteration"] for step in steps]) >= 1.8
     assert steps[0]["train/grad_norm"] > 0 and steps[0]["train/mtp_grad_norm"] > 0
@@ -175,6 +173,5 @@ def test_a_run_drafts_with_the_head_and_replays_its_routes_and_stock_vllm_drafts
     output = nemo_ext(cwd=tmp_path, env=variables, python=["-c", _STOCK_VLLM % ids])
     tokens, logprob, accepted, iterations = json.loads(output.partition("ANSWER")[2].splitlines()[0])
     logits = Reference(tmp_path / "run/hf").model(input_ids=torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
-    print(accepted, iterations, logprob, trained.chat.tokenizer.decode(tokens))
     assert logits.log_softmax(1)[range(len(tokens)), tokens].sum().item() == pytest.approx(logprob, abs=0.1)
     assert accepted > iterations / 2  # an untrained head has almost none accepted

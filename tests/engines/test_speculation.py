@@ -91,9 +91,11 @@ def test_greedy_and_top_k_answers_keep_to_the_likeliest_tokens(undrafted, engine
 def test_the_answers_follow_the_models_distribution_unless_wrong_drafts_are_accepted(
     engine, model, reference, sampling
 ):
-    prompt, sampling = mixed_prompts(model)[5], replace(sampling, max_new_tokens=16)
+    # Four tokens are about equally likely, so that a copy differs from a sample.
+    prompt, banned = mixed_prompts(model)[5], (*sampling.banned_ids, *ALLOWED[4:])
+    sampling = replace(sampling, max_new_tokens=20, temperature=2.0, banned_ids=banned)
     answers, tokens_per_iteration = sample(engine, new_group(prompt, sampling, 4))
-    engine.run(always_accept_drafts_of, list(ALLOWED))
+    engine.run(always_accept_drafts_of, list(ALLOWED[:4]))
     unchecked, _ = sample(engine, new_group(prompt, sampling, 2))
     engine.run(always_accept_drafts_of, [])
     assert tokens_per_iteration > 1.1

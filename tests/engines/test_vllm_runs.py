@@ -154,6 +154,10 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
             "cluster.gpus_per_node=2 parallel.expert=2 parallel.dispatcher=deepep",
             marks=[pytest.mark.gpu(2), pytest.mark.needs("deep-ep")],
         ),
+        pytest.param(
+            "cluster.gpus_per_node=2 rollout.tensor=2 rollout.speculation=siblings rollout.replay_routes=true",
+            marks=pytest.mark.gpu(2),
+        ),
         pytest.param("cluster.gpus_per_node=3 rollout.placement=separate rollout.gpus=2", marks=pytest.mark.gpu(3)),
     ],
 )
