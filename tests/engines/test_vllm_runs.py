@@ -145,7 +145,10 @@ def test_vllm_serve_answers_an_image_question_from_the_export(finished_run, tmp_
         pytest.param(
             "cluster.gpus_per_node=1 rollout.gpu_memory=0.3 rollout.replay_routes=true", marks=pytest.mark.gpu
         ),
-        pytest.param("cluster.gpus_per_node=2 rollout.tensor=2 rollout.expert_parallel=true", marks=pytest.mark.gpu(2)),
+        pytest.param(
+            "cluster.gpus_per_node=2 rollout.tensor=2 rollout.expert_parallel=true rollout.replay_routes=true",
+            marks=pytest.mark.gpu(2),
+        ),
         pytest.param("cluster.gpus_per_node=1 rollout.gpu_memory=0.3 train.optimizer_offload=1", marks=pytest.mark.gpu),
         pytest.param(
             "cluster.gpus_per_node=2 rollout.data_parallel=2 rollout.expert_parallel=true", marks=pytest.mark.gpu(2)
