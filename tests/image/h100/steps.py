@@ -98,7 +98,7 @@ class _Replica:
         worker.mean_answer, worker.decoding, worker.computed_tokens = workload.mean_answer, [], 0
         usage, parts, seconds = Usage(), {request.id: [] for request in requests}, []
         new, unfinished = requests, len(requests)
-        while unfinished and len(seconds) != workload.most_iterations:
+        while unfinished and not workload.is_given_up(worker.decoding):
             worker.seconds.clear()
             start = time.thread_time()
             progress, new = self.engine.advance(new, 0), []

@@ -35,14 +35,17 @@ def test_a_shipped_recipe_builds_a_rank_takes_a_refit_and_prefills_each_prompt_o
     setup = setup_for(scratch, name)
     rollout = setup.settings.rollout
     answers = min(setup.answers, rollout.max_sequences * 5 // 4)  # a full first wave, and some that follow it
-    outcome = run(setup, [Workload(answers, SHORT, "<video>" if "video" in name else "<image>")])
+    slots, is_hybrid = min(answers, rollout.max_sequences), name.startswith("qwen3.5")
+    workload = Workload(answers, SHORT, "<video>" if "video" in name else "<image>")
+    outcome = run(setup, [Workload(slots, 820, until_decoding=slots) if is_hybrid else workload])
     assert_refitted(outcome)
     assert outcome.needed_elements == outcome.parameter_elements
     assert outcome.largest_graph >= rollout.largest_decode_batch
     (counts,) = outcome.counts
     assert counts.usage.tokens == counts.sampled_tokens and counts.usage.preemptions == 0
+    assert not is_hybrid or counts.steps_to_fill(slots) <= 60
     # Each further sibling computes the prompt's last block itself, which can add a tenth to a short prompt.
-    groups = -(-answers // setup.recipe.algorithm.answers)
+    groups = -(-(slots if is_hybrid else answers) // setup.recipe.algorithm.answers)
     last_blocks = BLOCK * groups * (setup.recipe.algorithm.answers - 1)
     assert 0.9 * counts.distinct_tokens < counts.usage.prefilled_tokens <= counts.distinct_tokens + last_blocks
 
@@ -52,7 +55,7 @@ def test_siblings_share_several_images_and_video_and_1024_slots_fill_within_60_s
     limits = "rollout.max_sequences=1024 rollout.max_videos=2 rollout.tensor=4 data.max_tokens=9000"
     setup = setup_for(scratch, name, *limits.split())
     media = [Workload(60, SHORT, each) for each in ("<image>" * 2, "<video>" * 2, "<image><video>")]
-    outcome = run(setup, [*media, Workload(1030, 820, most_iterations=60)])
+    outcome = run(setup, [*media, Workload(1030, 820, until_decoding=1024)])
     for counts in outcome.counts:
         assert_prefilled_once(counts)
     assert outcome.counts[-1].steps_to_fill(1024) <= 60 and outcome.largest_graph == 1024

@@ -1,5 +1,6 @@
 """What an engine on the pretended GPUs is asked to do, and what it reports. This module does not import vLLM."""
 
+import math
 from dataclasses import dataclass
 
 from nemo_ext.inference.engine import Usage
@@ -13,7 +14,13 @@ class Workload:
     mean_answer: int  # in tokens. The lengths are log-normal
     media: str = "<image>"
     pause_every: int = 0  # the iterations between changes of the weights, or 0 for none
-    most_iterations: int | None = None  # after so many, the unfinished answers are given up
+    until_decoding: float = math.inf  # the answers are given up as soon as so many decode at once, or after 100 steps
+
+    def is_given_up(self, decoding):
+        """Returns whether to stop, given how many sequences sampled in each forward pass so far."""
+        if self.until_decoding == math.inf or not decoding:
+            return False
+        return decoding[-1] >= self.until_decoding or len(decoding) >= 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Counts:
 
     def steps_to_fill(self, slots):
         """Returns the number of the first forward pass in which so many sequences sampled, or infinity."""
-        return next((step for step, count in enumerate(self.decoding, 1) if count >= slots), float("inf"))
+        return next((step for step, count in enumerate(self.decoding, 1) if count >= slots), math.inf)
 
 
 @dataclass(frozen=True)
