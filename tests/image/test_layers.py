@@ -250,7 +250,7 @@ def all_weights(worker):
     [
         ("one rank", 0.0, ""),
         ("one rank", 0.5, ""),
-        ("TP2 EP2", 1.0, "model.freeze=[vision]"),
+        ("TP2 EP2", 0.4, "model.freeze=[vision]"),
         ("TP2 EP2", 0.0, "model.lora.rank=3"),
         ("PP2", 1.0, ""),
         ("CP2", 1.0, "train.overlap_grad_reduce=true train.overlap_param_gather=true"),
@@ -278,10 +278,11 @@ def test_training_stops_if_attention_would_run_unfused(model):
     assert "unfused attention" in with_te(model, "", update_without_a_fused_kernel, mixed_groups(model)[:1])
 
 
-def test_so_are_those_of_a_hybrid_whose_fp32_tensors_share_the_offloaded_optimizer(tmp_path):
+@pytest.mark.parametrize("offload", [0.3, 1.0])
+def test_so_are_those_of_a_hybrid_whose_fp32_tensors_share_the_offloaded_optimizer(offload, tmp_path):
     write_demo_model(tmp_path / "model", family="qwen3_5_moe")
     roughen(tmp_path / "model")
     (tmp_path / "saved").mkdir()
     test_updates_are_adamws_through_both_kinds_of_offloading_and_resume_exactly(
-        "one rank", 1.0, "", Pretrained(tmp_path / "model"), tmp_path / "saved"
+        "one rank", offload, "", Pretrained(tmp_path / "model"), tmp_path / "saved"
     )

@@ -13,8 +13,8 @@ from tests.image.tracing import trace
 RECIPE_30B, RECIPE_235B = "qwen3-vl-30b-a3b-grpo-geo3k", "qwen3-vl-235b-a22b-grpo-geo3k"
 CONFIGS = {RECIPE_30B: "30B-A3B-Instruct/config.json", RECIPE_235B: "other_configs/235B-A22B-Instruct.config.json"}
 LAYOUTS = {
-    RECIPE_30B: "parallel.tensor=2 parallel.pipeline=1 parallel.expert=8",
-    RECIPE_235B: "parallel.tensor=4 parallel.pipeline=8 parallel.expert=8",
+    RECIPE_30B: "parallel.tensor=2 parallel.pipeline=1 parallel.expert=8 train.optimizer_offload=0.4",
+    RECIPE_235B: "parallel.tensor=4 parallel.pipeline=8 parallel.expert=8 train.optimizer_offload=1.0",
 }
 ALLOWANCES = {"runtime", "attention workspace", "engine asleep", "engine workspace"}
 ENGINES = {"engine weights", "engine cache", "refit buffers"}  # vLLM is not in the trace
@@ -43,7 +43,7 @@ def assert_planned(what, planned, traced, beside=0):
 )
 def test_the_plan_is_never_below_the_trace_and_within_a_tenth_of_it(name, stage, virtual, qwen_dir, tmp_path):
     folder = model_folder(name, qwen_dir, tmp_path / "model")
-    settings = f"{LAYOUTS[name]} parallel.virtual_stages={virtual} train.optimizer_offload=1.0 train.recompute=true"
+    settings = f"{LAYOUTS[name]} parallel.virtual_stages={virtual} train.recompute=true"
     traced = trace(tmp_path, stage, name, f"model.path={folder}", *settings.split())
     assert traced["backends"] == (
         "bridge provider, transformer_engine layers, TEGroupedMLP, TransformerEngineAttention attention, triton loss"

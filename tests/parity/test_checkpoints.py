@@ -90,6 +90,7 @@ def test_virtual_stages_with_a_tied_head_save_what_one_rank_goes_on_from(tmp_pat
     [
         "parallel.expert=2 train.overlap_grad_reduce=true train.overlap_param_gather=true",
         *on_one_gpu("model.layers=local"),
+        pytest.param("cluster.gpus_per_node=1 train.optimizer_offload=0.4", marks=pytest.mark.gpu),
         pytest.param("cluster.gpus_per_node=1 train.optimizer_offload=1", marks=pytest.mark.gpu),
     ],
 )

@@ -44,7 +44,7 @@ _TWO_STEPS = (
     "train.lr=1e-2 train.warmup_steps=0 checkpoint.every=0 faults.restarts=0 data.max_tokens=64 "
     "rewards=[nemo_ext.demo.rewards:arbitrary]"
 )
-_AS_ON_H100S = " rollout.replay_routes=true train.optimizer_offload=1"
+_AS_ON_H100S = " rollout.replay_routes=true train.optimizer_offload=0.4"
 _WHOLE_FP8_BLOCKS = {"moe_intermediate_size": 256}
 _TWO_GPUS = "cluster.gpus_per_node=2"
 _TRAINER_FAST_PATHS = {
