@@ -5,6 +5,7 @@ its own tokens. Attention over the tree is then ordinary variable-length attenti
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ from nemo_ext.packing.tree import Pack
 # The most gathered keys in one call of an attention kernel. For its backward pass, cuDNN reserves an fp32 gradient of
 # every key and value for each query head. A group of 32 answers about a long video would otherwise need 15 GB for that.
 MAX_KEYS_PER_CALL = 2**16
+# SDPA computes the scores that an explicit mask hides. A long segment's queries therefore go in blocks of this size,
+# each with only the keys up to its end.
+_SDPA_QUERY_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,11 @@ def _sdpa_segment(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """
     queries, keys = query.shape[2], key.shape[2]
     ancestors = keys - queries
+    if min(ancestors, queries) > _SDPA_QUERY_BLOCK:
+        blocks = query.tensor_split(math.ceil(queries / _SDPA_QUERY_BLOCK), dim=2)
+        ends = [ancestors + end for end in itertools.accumulate(block.shape[2] for block in blocks)]
+        pairs = zip(blocks, ends, strict=True)
+        return torch.cat([_sdpa_segment(block, key[:, :, :end], value[:, :, :end]) for block, end in pairs], dim=2)
     if ancestors < queries:
         padded = F.pad(query, (0, 0, ancestors, 0))
         return F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=True)[:, :, ancestors:]

@@ -45,6 +45,11 @@ def test_attention_in_several_calls_is_the_same_and_no_call_has_too_many_keys(mo
     assert check_attention("attention", "sdpa").outcome == "passed"
 
 
+def test_sdpa_is_the_same_with_its_queries_in_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "_SDPA_QUERY_BLOCK", 1)
+    assert check_attention("attention", "sdpa").outcome == "passed"
+
+
 def test_that_check_fails_for_a_top_left_mask(monkeypatch):
     def top_left(query, key, value):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
