@@ -29,7 +29,7 @@ from nemo_ext.runtime.actors import ActorTeam, Supervision
 from nemo_ext.runtime.handles import results, returns_bulk
 from nemo_ext.runtime.ray_actor import RayActor
 from nemo_ext.runtime.ray_session import private_ray
-from nemo_ext.trainer.micro_batch import MicroBatch
+from nemo_ext.trainer.micro_batch import deferred_micro_batches
 
 DATA_RANKS = 2
 
@@ -88,9 +88,9 @@ def main():
             mrope_positions, recipe.train.micro_batch_tokens, ranks=DATA_RANKS, multiple=recipe.parallel.tensor
         )
         for items in algorithm_for(recipe.algorithm, recipe.rollout.max_new_tokens).annotate(groups):
-            shares = planner.plan([item.trajectory for item in items], [item.group for item in items])
-            batches = [[MicroBatch.of(pack, items) for pack in packs] for packs in shares]
-            tokens += sum(len(pack.token_ids) for packs in shares for pack in packs)
+            shares = planner.assign([item.trajectory for item in items], [item.group for item in items])
+            batches = [actors[0].share(deferred_micro_batches(packs, items)) for packs in shares]
+            tokens += sum(pack.length for packs in shares for pack in packs)
             bulk += sum(ActorTeam(actors).scatter(StandIn.read, batches, range(DATA_RANKS)))
         print(
             f"{len(groups)} groups of {recipe.algorithm.group_size} x {len(groups[0].trajectories[0])} tokens, "

@@ -131,7 +131,8 @@ def describe(lines, before, last, gpus):
         f"({mean('performance/decoded_tokens') / seconds / gpus:.0f} decoded); a step takes {seconds:.1f} s; "
         f"staleness {mean('train/staleness'):.2f}, at most {max(line['train/staleness_max'] for line in steps)}; "
         f"answers of {mean('train/answer_tokens'):.0f} tokens; driver busy {cpu / seconds:.1%} ({cpu:.1f} s), "
-        f"reads {bulk / 1e9:.2f} GB of images and routes, holds {max(line['memory/driver_gb'] for line in steps):.1f} GB"
+        f"reads {bulk / 1e9:.2f} GB of images and routes, "
+        f"holds {max(line['memory/driver_gb'] for line in steps):.1f} GB"
     )
 
 

@@ -19,7 +19,8 @@ from nemo_ext.data.media import DecodedMedia
 from nemo_ext.inference.decoding_engine import DecodingEngine
 from nemo_ext.inference.engine import Engine, Usage
 from nemo_ext.runtime.handles import returns_bulk
-from nemo_ext.trainer.micro_batch import TargetScores, UpdateReport
+from nemo_ext.trainer import micro_batch
+from nemo_ext.trainer.micro_batch import MicroBatch, TargetScores, UpdateReport
 
 PROMPT_TOKENS, GROUP_SIZE, LONGEST = 855, 8, 16_384
 _LOG_MEAN, _LOG_DEVIATION = 7.95, 0.8  # of answer lengths; clipped at LONGEST, their mean is 3,800 tokens
@@ -164,6 +165,7 @@ class EngineHost:
     """
 
     def __init__(self, hardware, clock, engines):
+        clock.add_simulated_worker()
         self._engines = [SimulatedEngine(hardware, clock) for _ in range(engines)]
         self._turns = [threading.Condition() for _ in range(engines)]
         self._served = [0] * engines
@@ -207,26 +209,31 @@ class HostedReplica:
         """Returns True, since a simulated replica never fails."""
         return True
 
+    def kill(self):
+        """Ends the benchmark, since the router calls this only if the engine's host has died."""
+        raise SystemExit(f"{self.name} has died, perhaps for lack of memory")
+
 
 class SimulatedRank:
     """A fake trainer rank that receives real micro-batches, and sleeps for the time that `gpus` GPUs would need."""
 
     def __init__(self, hardware, clock, gpus):
         self._hardware, self._clock, self._gpus = hardware, clock, gpus
+        clock.add_simulated_worker()
+        # This process stands for dozens of ranks, which would each build a few micro-batches. It builds only one.
+        micro_batch._built = lambda planned, items: (planned, MicroBatch.of(planned[0].pack, items))
 
-    def update(self, batches, *_):
+    def update(self, share, *_):
         """Sleeps for the modelled time of training on the micro-batches, and reports only their target count.
 
         Raises an error unless the first micro-batch's images, and a route for each of its tokens, can be fetched.
         """
-        start, first = self._clock.now(), batches[0].pack
+        start, planned, first = self._clock.now(), share[0], share[1].pack
         if len(np.asarray(first.routes)) != len(first.token_ids) or first.images[0].pixels.shape != pixels().shape:
             raise ValueError("a micro-batch lacks its routes or its images")
-        tokens = sum(len(batch.pack.token_ids) for batch in batches)
+        tokens = sum(each.length for each in planned)
         self._clock.sleep_until(start + tokens * self._hardware.training_gpu_seconds_per_token / self._gpus)
-        return UpdateReport(
-            np.zeros((0, 0)), grad_norm=1.0, targets=sum(len(batch.pack.target_ids) for batch in batches)
-        )
+        return UpdateReport(np.zeros((0, 0)), grad_norm=1.0, targets=sum(each.size.targets for each in planned))
 
     def logprobs(self, packs, *_):
         """Returns a log-prob of zero for every target token, at once."""

@@ -65,7 +65,7 @@ def join_routes(pieces: Iterable[Routes | None]) -> Routes | None:
     return StoredRoutes(tuple(stretches), (sum(map(len, given)), *given[0].shape[1:]), dtype)
 
 
-def why_invalid(routes: np.ndarray, experts: int | None) -> str | None:
+def why_invalid(routes: Routes, experts: int | None) -> str | None:
     """Describes the first route that does not name top_k different experts, or returns None if all of them do.
 
     `experts` is the number in a layer, if known. Megatron sizes its all-to-all for top_k different experts for each
@@ -73,7 +73,7 @@ def why_invalid(routes: np.ndarray, experts: int | None) -> str | None:
     they enter a run: in an engine, or when they are read from a file.
     """
     # Comparing whole columns is several times as fast as sorting each token's few choices.
-    choices = np.ascontiguousarray(np.moveaxis(routes, -1, 0))
+    choices = np.ascontiguousarray(np.moveaxis(np.asarray(routes), -1, 0))
     is_wrong = choices.min(0) < 0
     if experts is not None:
         is_wrong |= choices.max(0) >= experts
@@ -83,4 +83,4 @@ def why_invalid(routes: np.ndarray, experts: int | None) -> str | None:
         return None
     token, layer = np.argwhere(is_wrong)[0]
     wanted = f"{len(choices)} different experts" + ("" if experts is None else f" of {experts}")
-    return f"a route in layer {layer} is {routes[token, layer].tolist()}, but must name {wanted}"
+    return f"a route in layer {layer} is {choices[:, token, layer].tolist()}, but must name {wanted}"

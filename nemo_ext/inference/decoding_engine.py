@@ -119,7 +119,7 @@ class DecodingEngine(Engine):
         first = self._prompt_routes.pop(request.id, None)
         if first is None or completion.routes is None:
             return Output(request.id, completion, is_finished)
-        own = completion.routes[: len(request.prompt)]
+        own = np.asarray(completion.routes[: len(request.prompt)])
         if first.routes is None:
             first.request, first.routes = request.id, own
             return Output(request.id, completion, is_finished)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.table import Split
-from nemo_ext.packing.context import keys_per_token
-from nemo_ext.packing.tree import Pack
+from nemo_ext.packing.tree import Pack, PlannedPack
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,11 @@ class FlopCounter:
                 part = "mlp" if ".mlp." in name else "projections"
             self._weights[part] += size
 
-    def forward(self, pack: Pack) -> ForwardFlops:
+    def forward(self, pack: Pack | PlannedPack) -> ForwardFlops:
         """Returns the FLOPs of a forward pass over one micro-batch, including the frozen parts of the model."""
         shape, vision, weights = self._shape, self._vision, self._weights
-        tokens = len(pack.token_ids) - pack.padding
-        seen = int(keys_per_token(pack)[:tokens].sum())
-        features = [image.features // image.part_count for image in pack.images for _ in range(image.part_count)]
+        tokens, seen, targets, images = pack.size
+        features = [image.features // image.part_count for image in images for _ in range(image.part_count)]
         patches = [count * vision.patches_per_token for count in features]
         whole, windowed = vision.layers - vision.windowed_layers, vision.windowed_layers
         pairs = sum(count * (whole * count + windowed * min(count, vision.window)) for count in patches)
@@ -75,13 +73,13 @@ class FlopCounter:
             mixing=round(sum(mixer.mixing_flops(tokens, seen) for mixer in shape.mixers)),
             mlp=2 * tokens * weights["mlp"],
             router=2 * tokens * weights["router"],
-            head=2 * len(pack.target_ids) * shape.vocab * shape.hidden,
+            head=2 * targets * shape.vocab * shape.hidden,
             tower=2 * sum(patches) * weights["vision"],
             tower_attention=4 * vision.hidden * pairs,
             projector=2 * sum(features) * weights["projector"],
         )
 
-    def update(self, pack: Pack) -> int:
+    def update(self, pack: Pack | PlannedPack) -> int:
         """Returns the total FLOPs of the forward and backward passes over one micro-batch.
 
         A backward pass costs twice the forward pass, or the same as the forward pass where only the inputs need

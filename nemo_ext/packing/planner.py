@@ -15,7 +15,7 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.train import Train
 from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.packing.context import length_multiple
-from nemo_ext.packing.tree import Branch, Pack, PositionFunction, build_pack, sort_into_branches
+from nemo_ext.packing.tree import Branch, Pack, PlannedPack, PositionFunction, sort_into_branches
 
 type Tree = list[Branch]  # sorted branches that share a prefix, and go into the same micro-batch
 
@@ -57,19 +57,23 @@ class Planner:
         )
 
     def plan(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[Pack]]:
-        """Packs the trajectories, and returns a list of micro-batches for each data-parallel rank.
+        """Packs the trajectories as `assign` divides them, and returns the micro-batches of each data-parallel rank."""
+        return [[each.pack for each in own] for own in self.assign(trajectories, groups)]
+
+    def assign(self, trajectories: Sequence[Trajectory], groups: Sequence[int]) -> list[list[PlannedPack]]:
+        """Divides the trajectories into a list of micro-batches for each data-parallel rank, without building those.
 
         `groups` has a number for each trajectory, which is equal for those that answer the same prompt. All ranks get
         equally many micro-batches, so some may hold only padding.
         """
         branches = sort_into_branches(dict(enumerate(trajectories)), self.share)
         packs = [self._pack(own) for own in self.quickest_bins(branches, groups)]
-        packs.sort(key=lambda pack: len(pack.token_ids), reverse=True)
-        by_rank: list[list[Pack]] = [[] for _ in range(self.ranks)]
+        packs.sort(key=lambda pack: pack.length, reverse=True)
+        by_rank: list[list[PlannedPack]] = [[] for _ in range(self.ranks)]
         # Ranks synchronise in every MoE layer, so packs of similar size run at the same time. The largest of them goes
         # to the rank with the fewest tokens so far.
         for start in range(0, len(packs), self.ranks):
-            by_rank.sort(key=lambda held: sum(len(pack.token_ids) for pack in held))
+            by_rank.sort(key=lambda held: sum(pack.length for pack in held))
             for held, pack in zip(by_rank, packs[start : start + self.ranks], strict=True):
                 held.append(pack)
         return by_rank
@@ -163,11 +167,11 @@ class Planner:
                 return bins, [load for load, _ in loads]
             rounds += 1 + rounds // 50
 
-    def _pack(self, branches: list[Branch]) -> Pack:
-        """Packs the trajectories that were assigned to one micro-batch into its flat token sequence."""
+    def _pack(self, branches: list[Branch]) -> PlannedPack:
+        """Puts the trajectories that were assigned to one micro-batch in the order of its flat token sequence."""
         # Sorting again lets different trees in the same micro-batch share a prefix too, such as the system prompt.
         branches = sort_into_branches({branch.member: branch.trajectory for branch in branches}, self.share)
-        return build_pack(branches, self.positions_of, self.share, self.multiple)
+        return PlannedPack(branches, self.positions_of, self.share, self.multiple)
 
 
 def _belongs_with(branch: Branch, previous: Branch, groups: Sequence[int]) -> bool:

@@ -7,12 +7,14 @@ bottom-right causal mask.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from nemo_ext.core.routes import Routes, join_routes
-from nemo_ext.core.trajectory import Image, Trajectory
+from nemo_ext.core.trajectory import Image, ImageSpan, Trajectory
 
 type PositionFunction = Callable[[Trajectory], np.ndarray]  # returns a trajectory's position ids, [axes, length]
 
@@ -25,6 +27,15 @@ class Branch:
     trajectory: Trajectory
     length: int  # how many of the trajectory's tokens go through the decoder
     shared: int  # how many leading tokens it has in common with the previous branch
+
+
+class PackSize(NamedTuple):
+    """How much work a micro-batch is, without its padding."""
+
+    tokens: int
+    keys: int  # the keys that its tokens attend to, summed over the tokens
+    targets: int
+    images: tuple[Image, ...]
 
 
 @dataclass(frozen=True)
@@ -54,10 +65,81 @@ class Pack:
     target_ids: np.ndarray  # [targets]: each target's token id
     routes: Routes | None  # [tokens, layers, top_k]: the experts chosen during sampling, for routing replay
 
+    @property
+    def size(self) -> PackSize:
+        """How much work the micro-batch is."""
+        segments = slice(-1 if self.padding else None)
+        keys = _attended_keys(self.key_lengths[segments], (self.key_lengths - self.query_lengths)[segments])
+        return PackSize(len(self.token_ids) - self.padding, keys, len(self.target_ids), self.images)
+
     def path(self, index: int) -> np.ndarray:
         """Returns the indices in this packed micro-batch of all tokens of its `index`-th trajectory, in order."""
         start = self.key_lengths[: self.member_segments[index]].sum()
         return self.key_rows[start : start + self.member_lengths[index]]
+
+
+@dataclass(frozen=True)
+class PlannedPack:
+    """The trajectories of one micro-batch, which have yet to be laid out as a `Pack`. The fields go to `build_pack`.
+
+    A pack has several times the bytes of its trajectories. So on a cluster the driver only plans, and the ranks build.
+    """
+
+    branches: Sequence[Branch]
+    positions_of: PositionFunction
+    share: bool
+    multiple: int
+
+    @cached_property
+    def pack(self) -> Pack:
+        """The micro-batch's flat token sequence, built on first use."""
+        return build_pack(self.branches, self.positions_of, self.share, self.multiple)
+
+    @property
+    def members(self) -> list[int]:
+        """Each trajectory's index in the caller's list."""
+        return [branch.member for branch in self.branches]
+
+    @property
+    def target_counts(self) -> np.ndarray:
+        """The number of targets in each trajectory."""
+        return np.array([branch.trajectory.target_count for branch in self.branches], np.int64)
+
+    @cached_property
+    def length(self) -> int:
+        """The number of tokens in the pack, with its padding."""
+        tokens = sum(branch.length - branch.shared for branch in self.branches)
+        return tokens + _padding(tokens, self.multiple)
+
+    @property
+    def size(self) -> PackSize:
+        """How much work the micro-batch is."""
+        lengths, shared = np.array([(each.length, each.shared) for each in self.branches], np.int64).reshape(-1, 2).T
+        images = [span.image for branch in self.branches for span in _new_images(branch)]
+        images = list({image.key: image for image in images}.values()) if self.share else images
+        keys, targets = _attended_keys(lengths, shared), int(self.target_counts.sum())
+        return PackSize(int((lengths - shared).sum()), keys, targets, tuple(images))
+
+    def without_routes(self) -> Self:
+        """Returns the same micro-batch for a model that chooses its own experts."""
+        if all(each.trajectory.routes is None for each in self.branches):
+            return self  # which may have been built already
+        branches = [replace(each, trajectory=replace(each.trajectory, routes=None)) for each in self.branches]
+        return replace(self, branches=branches)
+
+
+def _attended_keys(lengths: np.ndarray, shared: np.ndarray) -> int:
+    """Counts the keys that segments attend to, if each has the tokens from `shared` to `lengths` of its trajectory."""
+    return int((lengths * (lengths + 1) - shared * (shared + 1)).sum()) // 2
+
+
+def _padding(tokens: int, multiple: int) -> int:
+    return -tokens % multiple if tokens else multiple
+
+
+def _new_images(branch: Branch) -> list[ImageSpan]:
+    """Returns the images that start among the tokens that a branch adds to its pack."""
+    return [span for span in branch.trajectory.images if branch.shared <= span.start < branch.length]
 
 
 def _tokens_before_last_target(trajectory: Trajectory) -> int:
@@ -65,7 +147,7 @@ def _tokens_before_last_target(trajectory: Trajectory) -> int:
 
     That token and the ones after it predict nothing that is trained.
     """
-    return int(np.flatnonzero(trajectory.is_target)[-1])
+    return np.asarray(trajectory.is_target, bool).tobytes().rindex(1)  # far quicker than listing the targets
 
 
 def sort_into_branches(
@@ -119,14 +201,13 @@ def build_pack(branches: Sequence[Branch], positions_of: PositionFunction, share
                 routes.append(trajectory.routes[new])
             size += len(ids[-1])
         member_segments.append(len(paths) - 1)
-        for span in trajectory.images:
-            if branch.shared <= span.start < branch.length:
-                images.add(span.image, path[span.start + span.image.feature_positions])
+        for span in _new_images(branch):
+            images.add(span.image, path[span.start + span.image.feature_positions])
         targets = np.flatnonzero(trajectory.is_target)
         target_rows.append(path[targets - 1])
         target_ids.append(trajectory.token_ids[targets])
 
-    if padding := (-size % multiple if size else multiple):
+    if padding := _padding(size, multiple):
         filler = Trajectory(np.zeros(padding, np.int64), np.zeros(padding, bool))
         ids.append(filler.token_ids)
         positions.append(positions_of(filler))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from nemo_ext.config.tools import Tools
 from nemo_ext.core.failures import CodeCall
 from nemo_ext.core.routes import join_routes
@@ -216,7 +218,11 @@ class Episode:
     def response(self) -> Response:
         """Returns the episode as reward functions see it: its final answer, turns and tool calls."""
         turns = [{"role": message.role, "content": message.text} for message in self._messages]
-        token_ids = self._without_routes().token_ids[len(self.prompt) :]
+        pieces = [self.prompt.token_ids[:0]]
+        for number, turn in enumerate(self.turns):
+            pieces += [part.token_ids for part in turn.parts]
+            pieces += [observation.token_ids for observation in self._observations[number : number + 1]]
+        token_ids = np.concatenate(pieces)
         calls = [vars(call) for call in self.calls]
         return Response(self.answer, len(token_ids), self.truncated, turns, calls, self.environment_reward, token_ids)
 

@@ -68,7 +68,7 @@ class GroupReader:
         shape = self._model.shape
         needed = len(trajectory) - 1, shape.layers, shape.top_k
         # An episode may end with an observation, whose tokens have no routes.
-        is_long_enough = routes.ndim == 3 and trajectory.known_routes <= len(routes) <= needed[0]
+        is_long_enough = len(routes.shape) == 3 and trajectory.known_routes <= len(routes) <= needed[0]
         if not is_long_enough or routes.shape[1:] != needed[1:] or routes.dtype.kind not in "iu":
             raise UserError(
                 f"a trajectory's routes are {routes.dtype} of shape {routes.shape}, and this model needs integers of "

@@ -19,7 +19,7 @@ import cloudpickle
 from nemo_ext.config.cluster import Cluster
 from nemo_ext.core.errors import WorkerFailure
 from nemo_ext.core.stored import Store
-from nemo_ext.runtime.handles import Call, Cause, results
+from nemo_ext.runtime.handles import Call, Cause, Deferred, results
 from nemo_ext.runtime.slots import Slot
 
 # The driver's environment variables with these prefixes are passed on to every worker.
@@ -78,7 +78,7 @@ class Actor[W](ABC):
         return results([self._call_host(_START_SECONDS, "free_port", (host,), {})])[0]
 
     @abstractmethod
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Returns a stand-in for an argument that several workers will get, so that it is serialised only once."""
 
     @abstractmethod
@@ -168,6 +168,6 @@ class ActorTeam[W]:
             calls = [actor.submit(method, shares[index], *args, **kwargs) for actor, index in pairs]
         return results(calls)
 
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Returns a stand-in for an argument that several actors will get, so that it is serialised only once."""
         return self._actors[0].share(argument)

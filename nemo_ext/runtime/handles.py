@@ -71,6 +71,24 @@ class Call[R](Future[R]):
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
 
 
+class Deferred[T]:
+    """A value for `share` that is quicker to send as the call that computes it. It unpickles as that call's result.
+
+    Only Ray leaves the call to the workers. Where they share the driver's machine, `computed` makes it just once.
+    """
+
+    def __init__(self, function: Callable[..., T], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> tuple:
+        return self.function, self.args
+
+
+def computed[T](argument: T | Deferred[T]) -> T:
+    """Returns the result of a `Deferred` call, and any other value as it is."""
+    return argument.function(*argument.args) if isinstance(argument, Deferred) else argument
+
+
 class Handle[W](Protocol):
     """The interface for calling methods of one worker of type `W`, whichever process it lives in.
 
@@ -80,7 +98,7 @@ class Handle[W](Protocol):
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Starts a call of the worker's `method`, and returns its future without waiting."""
 
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Returns a stand-in for an argument that several workers will get, so that it is serialised only once.
 
         A worker that is called with the stand-in receives the original value.
@@ -114,7 +132,7 @@ class Team[W](Protocol):
         Worker `i` gets `shares[share_of_worker[i]]`, followed by the arguments that all workers get.
         """
 
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Returns a stand-in for an argument that several workers will get, so that it is serialised only once."""
 
 
@@ -136,9 +154,9 @@ class InProcess[W]:
         (self._thread or WorkerThread()).submit(bound, call)
         return call
 
-    def share[T](self, argument: T) -> T:
-        """Returns the argument unchanged, since a worker in this process needs no serialised copy."""
-        return argument
+    def share[T](self, argument: T | Deferred[T]) -> T:
+        """Returns the argument itself, since a worker in this process needs no serialised copy."""
+        return computed(argument)
 
 
 def results[R](calls: Sequence[Call[R]]) -> list[R]:

@@ -22,7 +22,7 @@ from nemo_ext.core.stored import InMemory
 from nemo_ext.runtime.actors import Actor, Supervision
 from nemo_ext.runtime.channel import Channel
 from nemo_ext.runtime.fork_server import CPU_ENVIRONMENT, ForkServer, Launch, fork_server
-from nemo_ext.runtime.handles import Call, Cause
+from nemo_ext.runtime.handles import Call, Cause, Deferred, computed
 from nemo_ext.runtime.local_worker import Reply
 from nemo_ext.runtime.slots import Slot
 from nemo_ext.system.ports import LOOPBACK, LOOPBACK_ENVIRONMENT, free_port, socket_folder
@@ -82,8 +82,8 @@ class LocalActor[W](Actor[W]):
     def free_port(self, host: str) -> int:
         return free_port(host)
 
-    def share[T](self, argument: T) -> T:
-        return cast(T, _Pickled(argument))
+    def share[T](self, argument: T | Deferred[T]) -> T:
+        return cast(T, _Pickled(computed(argument)))
 
     def kill(self) -> None:
         self._end_process()

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_ext.core.errors import RunError, UserError
 from nemo_ext.runtime.actors import Actor, Supervision
-from nemo_ext.runtime.handles import Call, Cause
+from nemo_ext.runtime.handles import Call, Cause, Deferred
 from nemo_ext.runtime.host import Host, PeerLost
 from nemo_ext.runtime.object_store import InObjectStore
 
@@ -22,7 +22,8 @@ class RayActor[W](Actor[W]):
         super().__init__(name, supervision)
         strategy = NodeAffinitySchedulingStrategy(node, soft=False) if node else None
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "max_concurrency": concurrency}
-        self._host = ray.remote(Host).options(**options).remote()
+        # Task events cost the driver time for every call, and only Ray's dashboard reads them.
+        self._host = ray.remote(Host).options(**options, enable_task_events=False).remote()
 
     def submit[**P, R](self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         if not (parts := getattr(method, "bulk_parts", 0)):
@@ -30,7 +31,7 @@ class RayActor[W](Actor[W]):
         seconds = self._supervision.seconds_for(method)
         return self._call_host(seconds, "call_and_split", (parts, method.__name__, seconds, *args), kwargs)
 
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Puts an argument for several workers in Ray's object store, and returns the reference to pass in its place.
 
         Ray replaces the reference with the value before a worker sees it.

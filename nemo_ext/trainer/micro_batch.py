@@ -1,6 +1,6 @@
 """The types that the driver and the trainer's ranks exchange for an optimizer update or a scoring pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,7 +10,8 @@ import torch
 from nemo_ext.algorithms.batch import TrainingItem
 from nemo_ext.algorithms.losses import Targets
 from nemo_ext.core.token_columns import ANSWER_INDEX
-from nemo_ext.packing.tree import Pack
+from nemo_ext.packing.tree import Pack, PlannedPack
+from nemo_ext.runtime.handles import Deferred
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class MicroBatch:
     columns: dict[str, np.ndarray]  # by name, each with a row for each target token, in the pack's order
 
     @classmethod
-    def of(cls, pack: Pack, all_items: Sequence[TrainingItem]) -> Self:
+    def of(cls, pack: Pack, all_items: Sequence[TrainingItem] | Mapping[int, TrainingItem]) -> Self:
         """Joins the packed sequences `pack` with their per-token values for the loss (columns), such as advantages.
 
         An item is a trajectory with its columns, and `all_items` is the list that `pack.members` indexes. Every column
@@ -42,7 +43,7 @@ class MicroBatch:
         items = [all_items[member] for member in pack.members]
         columns = {ANSWER_INDEX: np.arange(len(items)).repeat(pack.target_counts)}
         # A pack that is all padding needs the columns too.
-        for item in items or all_items[:1]:
+        for item in items or [all_items[0]]:
             for name, values in item.columns.items():
                 if name not in columns:
                     columns[name] = _joined(name, values, items)
@@ -51,6 +52,18 @@ class MicroBatch:
     def targets(self, device: torch.device) -> Targets:
         """Returns the loss function's per-token inputs, such as the advantages, as tensors on `device`, by name."""
         return {name: torch.tensor(column, device=device) for name, column in self.columns.items()}
+
+
+def deferred_micro_batches(
+    planned: Sequence[PlannedPack], all_items: Sequence[TrainingItem]
+) -> Deferred[list[MicroBatch]]:
+    """Returns the call that builds one data-parallel rank's micro-batches. It holds only the items that they need."""
+    members = {member for each in planned for member in each.members or [0]}
+    return Deferred(_built, planned, {member: all_items[member] for member in members})
+
+
+def _built(planned: Sequence[PlannedPack], items: Mapping[int, TrainingItem]) -> list[MicroBatch]:
+    return [MicroBatch.of(each.pack, items) for each in planned]
 
 
 def _joined(name: str, like: np.ndarray, items: Sequence[TrainingItem]) -> np.ndarray:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from nemo_ext.config.layout import Layout
-from nemo_ext.packing.tree import Pack
-from nemo_ext.runtime.handles import Team
+from nemo_ext.packing.tree import Pack, PlannedPack
+from nemo_ext.runtime.handles import Deferred, Team
 from nemo_ext.trainer.micro_batch import Distribution, TargetScores
 from nemo_ext.trainer.rank import Rank
 
-type Plan = list[list[Pack]]  # the packed micro-batches of each data-parallel rank
+type Plan = list[list[PlannedPack]]  # the micro-batches of each data-parallel rank
 
 
 def score_packs(
@@ -20,9 +20,14 @@ def score_packs(
     before they were packed.
     """
     data_ranks: Sequence[int] = [layout.data_rank(rank) for rank in range(layout.ranks)]
-    results = ranks.scatter(Rank.logprobs, [ranks.share(packs) for packs in plan], data_ranks, distribution, reference)
+    shares = [ranks.share(Deferred(_built, packs)) for packs in plan]
+    results = ranks.scatter(Rank.logprobs, shares, data_ranks, distribution, reference)
     found: dict[int, TargetScores] = {}
     for data_rank, outputs in zip(data_ranks, results, strict=True):
         for pack, output in zip(plan[data_rank], outputs, strict=False):
             found.update(zip(pack.members, output.split(pack.target_counts), strict=False))
     return [found[index] for index in range(len(found))]
+
+
+def _built(planned: Sequence[PlannedPack]) -> list[Pack]:
+    return [each.pack for each in planned]

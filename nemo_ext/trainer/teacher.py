@@ -43,7 +43,7 @@ class TeacherRanks:
         """
         # The recorded routing is the policy's, and does not apply to the teacher's experts.
         trajectories = [replace(item.trajectory, routes=None) for item in items]
-        plan = self._planner.plan(trajectories, [item.group for item in items])
+        plan = self._planner.assign(trajectories, [item.group for item in items])
         distribution = replace(self._distribution, banned_ids=tuple({*self._distribution.banned_ids, *banned_ids}))
         self._ranks.call(Rank.restore_to_gpu)
         scored = score_packs(self._ranks, self._layout, plan, distribution)

@@ -26,11 +26,11 @@ from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.writing import copy_side_files
 from nemo_ext.packing.planner import Planner
-from nemo_ext.packing.tree import Pack
-from nemo_ext.runtime.handles import Team
+from nemo_ext.packing.tree import PlannedPack
+from nemo_ext.runtime.handles import Team, computed
 from nemo_ext.system.atomic import atomic_folder
 from nemo_ext.trainer.divergence import DivergenceTracker
-from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport
+from nemo_ext.trainer.micro_batch import Distribution, MicroBatch, UpdateReport, deferred_micro_batches
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.saving import PendingSave
 from nemo_ext.trainer.scoring import Plan, score_packs
@@ -77,7 +77,9 @@ class Trainer:
         """
         if not trajectories:
             return []
-        return self._score(self.planner.plan(trajectories, groups or range(len(trajectories))), distribution, reference)
+        return self._score(
+            self.planner.assign(trajectories, groups or range(len(trajectories))), distribution, reference
+        )
 
     def step(self, step: int, mini_batches: Sequence[MiniBatch], last_step: int | None = None) -> dict[str, float]:
         """Runs one training step at its scheduled learning rate, and returns the step's metrics.
@@ -108,8 +110,8 @@ class Trainer:
             return self._plan(mini_batches[index])
 
         def shares_of(index: int) -> list[list[MicroBatch]]:
-            """Builds a mini-batch's micro-batches for each data-parallel rank, ready to be sent to the ranks."""
-            return [self.ranks.share(own) for own in self.micro_batches(mini_batches[index], plan_of(index))]
+            """Returns a mini-batch's micro-batches for each data-parallel rank, ready to be sent to the ranks."""
+            return [self.ranks.share(deferred_micro_batches(own, mini_batches[index])) for own in plan_of(index)]
 
         indices, passes = range(len(mini_batches)), self._passes_before_the_updates(mini_batches)
         # A background thread prepares the ranks' next inputs while they work on the current ones.
@@ -170,7 +172,7 @@ class Trainer:
 
         `plan` is the items' packing, if that has already been computed.
         """
-        return [[MicroBatch.of(pack, items) for pack in packs] for packs in plan or self._plan(items)]
+        return [computed(deferred_micro_batches(own, items)) for own in plan or self._plan(items)]
 
     def export(self, folder: Path) -> None:
         """Writes the current weights as a Hugging Face model folder, which appears only once it is complete.
@@ -243,8 +245,8 @@ class Trainer:
             item.columns.setdefault(column, logprobs)
 
     def _plan(self, items: Sequence[TrainingItem]) -> Plan:
-        """Packs the items' trajectories into micro-batches, and divides those between the data-parallel ranks."""
-        return self.planner.plan([item.trajectory for item in items], [item.group for item in items])
+        """Assigns the items' trajectories to micro-batches, and divides those between the data-parallel ranks."""
+        return self.planner.assign([item.trajectory for item in items], [item.group for item in items])
 
     def _score(self, plan: Plan, distribution: Distribution, reference: bool = False) -> list[np.ndarray]:
         """Returns the log-probs of each trajectory's tokens that carry loss, under the policy or the reference model.
@@ -253,13 +255,13 @@ class Trainer:
         """
         if reference:
             # The reference model uses its own routers. Replaying the policy's routing would hide how far it has moved.
-            plan = [[replace(pack, routes=None) for pack in packs] for packs in plan]
+            plan = [[pack.without_routes() for pack in packs] for packs in plan]
         return [each.logprobs for each in score_packs(self.ranks, self._layout, plan, distribution, reference)]
 
-    def _compute_metrics(self, packs: Sequence[Pack], seconds: float) -> dict[str, float]:
+    def _compute_metrics(self, packs: Sequence[PlannedPack], seconds: float) -> dict[str, float]:
         """Returns metrics of the compute spent on these micro-batches in `seconds`: tokens, TFLOP and GPU MFU."""
         tflop = sum(self.flops.update(pack) for pack in packs) / 1e12
-        metrics = {"train/computed_tokens": sum(len(pack.token_ids) for pack in packs), "train/tflop": tflop}
+        metrics = {"train/computed_tokens": sum(pack.length for pack in packs), "train/tflop": tflop}
         if self._settings.cluster.has_gpus:
             metrics["performance/mfu"] = tflop / seconds / len(self._data_ranks) / self._settings.cluster.gpu_tflops
         return metrics

@@ -18,6 +18,7 @@ from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.models.buckets import plan_buckets
 from nemo_ext.models.pretrained import Pretrained
+from nemo_ext.runtime.handles import computed
 from nemo_ext.trainer.trainer import Trainer
 
 _DEADLINE_SECONDS = 300
@@ -38,7 +39,7 @@ class EveryRankDrives:
         return outcomes
 
     def share(self, argument):
-        return argument
+        return computed(argument)
 
     def scatter(self, method, shares, share_of_rank, *args):
         return self.call(method, shares[share_of_rank[self.worker.rank]], *args)

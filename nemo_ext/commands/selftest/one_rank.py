@@ -9,7 +9,7 @@ from nemo_ext.config.component_settings import TrainerSettings
 from nemo_ext.config.layout import plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.runtime.handles import Call
+from nemo_ext.runtime.handles import Call, Deferred, computed
 from nemo_ext.trainer.rank import Rank
 from nemo_ext.trainer.trainer import Trainer
 
@@ -48,9 +48,9 @@ class OneRank:
         """
         return self.call(method, shares[0], *args, **kwargs)
 
-    def share[T](self, argument: T) -> T:
+    def share[T](self, argument: T | Deferred[T]) -> T:
         """Returns the argument unchanged, since it need not be sent to another process."""
-        return argument
+        return computed(argument)
 
 
 def trainer_in_this_process(recipe: Recipe, model: Pretrained, trains: bool = True) -> Trainer:
