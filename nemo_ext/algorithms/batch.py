@@ -18,22 +18,13 @@ class TrainingItem:
     def __reduce__(self) -> tuple:
         """Pickles a column that is one broadcast value, as the advantages usually are, as just that value."""
         columns = {name: each[:1].copy() if each.strides == (0,) else each for name, each in self.columns.items()}
-        return _unpickled, (
-            self.trajectory,
-            self.group,
-            columns,
-            {name: each.shape for name, each in self.columns.items()},
-        )
+        lengths = {name: len(each) for name, each in self.columns.items() if each.strides == (0,)}
+        return _unpickled, (self.trajectory, self.group, columns, lengths)
 
 
-def _unpickled(
-    trajectory: Trajectory, group: int, columns: dict[str, np.ndarray], shapes: dict[str, tuple[int, ...]]
-) -> TrainingItem:
-    whole = {
-        name: each if each.shape == shapes[name] else np.broadcast_to(each, shapes[name])
-        for name, each in columns.items()
-    }
-    return TrainingItem(trajectory, group, whole)
+def _unpickled(tokens: Trajectory, group: int, columns: dict[str, np.ndarray], lengths: dict[str, int]) -> TrainingItem:
+    broadcast = {name: np.broadcast_to(columns[name], length) for name, length in lengths.items()}
+    return TrainingItem(tokens, group, columns | broadcast)
 
 
 type MiniBatch = list[TrainingItem]
