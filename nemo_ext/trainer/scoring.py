@@ -20,7 +20,7 @@ def score_packs(
     before they were packed.
     """
     data_ranks: Sequence[int] = [layout.data_rank(rank) for rank in range(layout.ranks)]
-    shares = [ranks.share(Deferred(_built, packs)) for packs in plan]
+    shares: list[list[Pack]] = [ranks.share(Deferred(_built, packs)) for packs in plan]
     results = ranks.scatter(Rank.logprobs, shares, data_ranks, distribution, reference)
     found: dict[int, TargetScores] = {}
     for data_rank, outputs in zip(data_ranks, results, strict=True):

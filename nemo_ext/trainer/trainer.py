@@ -77,9 +77,8 @@ class Trainer:
         """
         if not trajectories:
             return []
-        return self._score(
-            self.planner.assign(trajectories, groups or range(len(trajectories))), distribution, reference
-        )
+        plan = self.planner.assign(trajectories, groups or range(len(trajectories)))
+        return self._score(plan, distribution, reference)
 
     def step(self, step: int, mini_batches: Sequence[MiniBatch], last_step: int | None = None) -> dict[str, float]:
         """Runs one training step at its scheduled learning rate, and returns the step's metrics.

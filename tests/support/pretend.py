@@ -49,6 +49,9 @@ class PretendEngine(DecodingEngine):
             count = min(chance.randint(1, 4), missing)
             if self._weights < self._world.slow_until.get(prompt.tobytes(), 0) and asked.seed != Seed.of("probe"):
                 count = 0 if self._tokens[request] else 1
+                self._world.first_to_start.discard(prompt.tobytes())
+            elif self._world.first_to_start:
+                count = 0
             self._tokens[request] += [FIRST_ID + self._weights] * count
             self._world.sampled += count if asked.seed != Seed.of("probe") else 0
             if count == missing:
@@ -100,6 +103,7 @@ class World:
         self.trainers_logprob = 0.0  # the engines' is 0
         self._striking = threading.Lock()
         self.slow_until = {}  # prompts that get one token from each version of the weights before this one
+        self.first_to_start = set()  # slow prompts that must each have a token before any other prompt gets one
         self.crash_at, self.deadly_versions = set(), set()  # each strikes once
         self.deaths, self.crashes, self.sampled = 0, 0, 0
         self.while_training = lambda: None

@@ -1,11 +1,15 @@
 """Prefix trees and their planning."""
 
+import pickle
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_ext.algorithms.batch import TrainingItem
 from nemo_ext.models.qwen2_vl.positions import mrope_positions
 from nemo_ext.packing.planner import Planner
+from nemo_ext.trainer.micro_batch import MicroBatch, deferred_micro_batches
 from tests.support.batches import plain
 
 IMAGE = 9
@@ -78,6 +82,23 @@ def test_each_distinct_prefix_and_image_stands_once(batch):
     assert sorted(image.key for image in pack.images) == sorted(
         {span.image.key for each in batch for span in each.images}
     )
+
+
+@given(st.lists(trajectories(), min_size=1, max_size=8), st.integers(4, 60), st.booleans(), st.integers(1, 4))
+def test_a_planned_pack_knows_its_size_and_a_rank_builds_the_same_micro_batch_from_it(batch, budget, share, multiple):
+    items = [
+        TrainingItem(each, 0, {"one": np.broadcast_to(index, each.target_count), "own": np.arange(each.target_count)})
+        for index, each in enumerate(batch)
+    ]
+    for planned in Planner(mrope_positions, budget, share, 3, multiple).assign(batch, [0] * len(batch)):
+        sent = pickle.loads(pickle.dumps(deferred_micro_batches(planned, items)))
+        for each, theirs in zip(planned, sent, strict=True):
+            pack, tokens = each.pack, len(each.pack.token_ids) - each.pack.padding
+            keys = sum(map(len, list(visible_rows(pack))[:tokens]))
+            assert each.size[:3] == pack.size[:3] == (tokens, keys, len(pack.target_ids))
+            assert [image.key for image in each.size.images] == [image.key for image in pack.images]
+            assert each.length == len(pack.token_ids) and row_contents(theirs.pack) == row_contents(pack)
+            np.testing.assert_equal(theirs.columns, MicroBatch.of(pack, items).columns)
 
 
 def test_without_sharing_every_sequence_and_image_is_whole():

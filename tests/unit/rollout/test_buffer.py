@@ -134,6 +134,7 @@ def with_a_slow_fifth_batch(base, model, **options):
     world = World(0, slots=99, **options)
     examples = Stream(open_data(base.data.train, base, model), base.run.seed, True).take(5 * PROMPTS)
     world.slow_until = {example.tokens.token_ids.tobytes(): 4 for example in examples[-PROMPTS:]}
+    world.first_to_start = set(world.slow_until)  # otherwise step 1 may end before that batch has been drawn
     return world
 
 
