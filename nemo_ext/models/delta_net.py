@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -16,7 +15,8 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from nemo_ext.config.shape import DeltaNet
-from nemo_ext.models.kernels.delta_rule import rule_for
+from nemo_ext.models.kernels.delta_rule import fla, rule_for
+from nemo_ext.models.kernels.gated_norm import fla_gated_norm, gated_norm
 from nemo_ext.models.kernels.recurrence import DeltaNetHeads, TreeRecurrence
 
 
@@ -89,10 +89,10 @@ class TreeDeltaNet(MegatronModule):
         else:
             output = self._recur(tree, mixed, gates)
 
-        by_head = output.float().unflatten(1, (shape.value_heads, -1))
-        normed = F.rms_norm(by_head, (shape.value_size,), self.out_norm.weight.float(), self.config.layernorm_epsilon)
-        gated = normed.flatten(1) * F.silu(gate.float())
-        return self.out_proj(gated.to(hidden.dtype)[:, None])
+        output, gate = (each.unflatten(1, (shape.value_heads, -1)) for each in (output, gate))
+        norm = fla_gated_norm if self.backend is fla else gated_norm
+        gated = norm(output, gate, self.out_norm.weight, self.config.layernorm_epsilon)
+        return self.out_proj(gated.flatten(1)[:, None])
 
     @property
     def _recomputed(self) -> list[str]:

@@ -54,13 +54,17 @@ class _DitheredSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, change: Tensor, scale: float) -> Tensor:
         ctx.scale = scale
+        if outputs.is_cuda:
+            from nemo_ext.models.kernels.triton_dither import fused_dithered_sum
+
+            return fused_dithered_sum(outputs, change, scale, _HASH_MULTIPLIER)
         return _rounded(
             outputs.float().add_(change, alpha=scale), outputs.view(torch.int16).int().mul_(_HASH_MULTIPLIER)
         )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradients[0], gradients[0] * ctx.scale, None
+        return gradients[0], gradients[0] if ctx.scale == 1 else gradients[0] * ctx.scale, None
 
 
 def _rounded(values: Tensor, noise: Tensor) -> Tensor:

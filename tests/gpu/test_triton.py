@@ -6,12 +6,19 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
+from nemo_ext.commands.selftest.attention import example_pack
 from nemo_ext.commands.selftest.loss import check_loss, loss_errors
 from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.models import dither
 from nemo_ext.models.kernels import logprobs
+from nemo_ext.models.kernels.recurrence import TreeRecurrence
+from nemo_ext.packing.recurrence import segment_paths
 
 ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+PLACES = [pytest.param("GPU", marks=pytest.mark.gpu) if ON_GPU else "interpreter"]
 WIDE = {"clip_low": 0.2, "clip_high": 0.2}
 ALGORITHMS = [
     {"name": "grpo", "entropy_coef": 0.1},
@@ -35,7 +42,7 @@ def in_small_slices(*args):
 
 
 @pytest.mark.gpu_check
-@pytest.mark.parametrize("place", [pytest.param("GPU", marks=pytest.mark.gpu) if ON_GPU else "interpreter"])
+@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(len(ALGORITHMS)))
 def test_random_shapes_match_float64_gradients_included(seed, dtype, place, process):
@@ -55,17 +62,66 @@ def test_the_real_vocabulary_on_a_gpu():
     assert check.outcome == "passed", check.detail
 
 
+def convolution_errors(dtype):
+    """The errors of the output and of both gradients, against `conv1d` on each whole path of a tree, in float64."""
+    from nemo_ext.models.kernels.triton_convolution import convolve
+
+    torch.manual_seed(0)
+    pack, widths = example_pack(), (24, 136)
+    projected, filters = torch.randn(len(pack.token_ids), 170).to(dtype), torch.randn(160, 4).to(dtype)
+    exact = [each.double().requires_grad_() for each in (projected, filters)]
+    ours = [each.to(DEVICE).requires_grad_() for each in (projected, filters)]
+    windows = TreeRecurrence(pack, 4, DEVICE).windows
+    assert windows.offsets.diff().max() > 1  # a fork, where several windows read a token at one position
+
+    by_path = []
+    for path, shared in segment_paths(pack):
+        history = F.pad(exact[0][path, :160].T, (3, 0))
+        by_path.append(F.silu(F.conv1d(history, exact[1][:, None], groups=160)).T[shared:])
+    expected = torch.cat(by_path)[windows.tokens[:, -1].cpu()]
+    actual = torch.cat(convolve(ours[0][:, :160], ours[1], widths, windows), dim=1).cpu()
+    weights = torch.randn(expected.shape)
+    for output in (expected, actual):
+        (output * weights).sum().backward()
+    pairs = [(actual, expected), *((got.grad.cpu(), wanted.grad) for got, wanted in zip(ours, exact, strict=True))]
+    return [float(((got - wanted).norm() / wanted.norm()).detach()) for got, wanted in pairs]
+
+
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_the_convolution_over_a_tree_matches_conv1d_on_each_path(dtype, limit, place, process):
+    assert all(error < limit for error in process(convolution_errors, dtype))
+
+
+def summed_in_triton(*tensors):
+    from nemo_ext.models.kernels.triton_dither import fused_dithered_sum
+
+    return fused_dithered_sum(*(each.to(DEVICE) for each in tensors), 0.5, dither._HASH_MULTIPLIER).cpu()
+
+
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("place", PLACES)
+def test_the_dithered_sum_has_the_same_bits_as_pytorchs(place, process):
+    torch.manual_seed(0)
+    outputs, change = torch.randn(37, 1, 100).bfloat16(), (0.01 * torch.randn(37, 1, 100)).bfloat16()
+    outputs[0, 0, :2], change[1, 0, 0] = torch.tensor([torch.inf, torch.nan]), torch.nan
+    expected = dither.dithered_sum(outputs, change, 0.5)
+    torch.testing.assert_close(process(summed_in_triton, outputs, change), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def compiled_for_sm90():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from nemo_ext.models.kernels import triton_head, triton_loss
+    from nemo_ext.models.kernels import triton_convolution, triton_dither, triton_head, triton_loss
 
     def build(kernel, types, constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
         signature = dict(zip(kernel.arg_names, [*types.split(), *["constexpr"] * len(constants)], strict=True))
         # As at run time, where pointers are aligned and the real vocabulary's slices are multiples of 16.
-        aligned = [index for index, (name, kind) in enumerate(signature.items()) if "*" in kind or name == "rows"]
+        multiples = {"rows"} - set(kernel.do_not_specialize)
+        aligned = [index for index, (name, kind) in enumerate(signature.items()) if "*" in kind or name in multiples]
         source = triton.compiler.ASTSource(
             kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
         )
@@ -82,6 +138,17 @@ def compiled_for_sm90():
         types = "*fp32 *fp32 *fp32 *i64 *fp32 *fp32 *u8 fp32 fp32 fp32"
         built["fp32", f"objective {flag}"] = build(triton_loss.objective_kernel, types, constants)
     built["fp32", "spread"] = build(triton_loss.spread_kernel, "*fp32 *i64 *fp32", {"BLOCK": triton_loss.BLOCK})
+    tile = {"STRIDE": 12352, "WIDTH": 2048, "TAPS": 4, "ROWS": triton_convolution.ROWS}
+    tile["COLUMNS"] = triton_convolution.COLUMNS
+    partial_sums = {"TILES": triton_convolution.TILES, "PADDED_TAPS": 4}
+    sum_sizes = {"WIDTH": 2048, "MULTIPLIER": dither._HASH_MULTIPLIER, "BLOCK": triton_dither.BLOCK}
+    for kernel, types, constants in (
+        (triton_convolution.convolution_kernel, "*bf16 *bf16 *i64 *bf16 i32", tile),
+        (triton_convolution.window_gradient_kernel, "*bf16 *bf16 *i64 *bf16 *bf16 *fp32 i32", tile | partial_sums),
+        (triton_convolution.token_gradient_kernel, "*bf16 *bf16 *i64 *i64 *bf16 i32", tile),
+        (triton_dither.dithered_sum_kernel, "*i16 *i16 *i16 i32 fp32", sum_sizes),
+    ):
+        built["streaming", kernel.__name__] = build(kernel, types, constants)
     return built
 
 
@@ -92,3 +159,6 @@ def test_every_kernel_compiles_for_an_h100(tmp_path, monkeypatch):
     for (dtype, _), (ptx, shared_memory) in built.items():
         assert "sm_90" in ptx and shared_memory <= 227 * 1024 and "tf32" not in ptx
         assert ("wgmma" in ptx and ".f32.bf16.bf16" in ptx and "cp.async" in ptx) == (dtype == "bf16")
+        assert (
+            dtype != "streaming" or "ld.global.v4" in ptx
+        )  # memory bounds these, so loads must be wide

@@ -7,9 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from nemo_ext.commands.selftest.attention import example_pack
-from nemo_ext.commands.selftest.recurrence import recurrence_errors
+from nemo_ext.commands.selftest.recurrence import gated_norm_error, recurrence_errors
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels.delta_rule import fla
+from nemo_ext.models.kernels.gated_norm import fla_gated_norm
 from nemo_ext.packing.recurrence import split_into_rounds
 
 
@@ -34,10 +35,11 @@ def interpreted_errors():
 
     chunk_delta_h.range = lambda *bounds: map(LoopIndex, range(*bounds))
     heads = DeltaNet(key_heads=1, value_heads=2, key_size=32, value_size=32, taps=4)
-    return recurrence_errors(fla, heads, example_pack(), torch.device("cpu"), torch.float32)
+    errors = recurrence_errors(fla, heads, example_pack(), torch.device("cpu"), torch.float32)
+    return *errors, gated_norm_error(fla_gated_norm, torch.device("cpu"), torch.float32)
 
 
-def test_states_and_their_gradients_pass_from_round_to_round(monkeypatch):
+def test_the_convolution_the_states_between_rounds_and_the_gated_norm_match_float64(monkeypatch):
     assert len(split_into_rounds(example_pack())) > 1
     monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

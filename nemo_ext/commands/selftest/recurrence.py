@@ -1,5 +1,7 @@
 """Checks the Gated DeltaNet kernels on a prefix tree against a reference that computes one token at a time."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,7 @@ from nemo_ext.commands.selftest.attention import example_pack
 from nemo_ext.commands.selftest.check import Check, within
 from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models.kernels import delta_rule
+from nemo_ext.models.kernels.gated_norm import fla_gated_norm, gated_norm
 from nemo_ext.models.kernels.recurrence import DeltaNetHeads, TreeRecurrence
 from nemo_ext.packing.recurrence import segment_paths
 from nemo_ext.packing.tree import Pack
@@ -71,17 +74,36 @@ def recurrence_errors(
     for output in (expected, actual):
         (output * weights.to(output.device)).sum().backward()
 
-    def error(got: Tensor | None, reference: Tensor | None) -> float:
-        assert got is not None and reference is not None
-        return float((got.detach().cpu() - reference.detach()).norm() / reference.detach().norm())
+    return _error(actual, expected), _gradient_error(ours, exact)
 
-    gradients = torch.tensor([error(got.grad, reference.grad) for got, reference in zip(ours, exact, strict=True)])
-    return error(actual, expected), float(gradients.max())
+
+def gated_norm_error(norm: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
+    """Returns a gated normalisation's largest relative error, in its output or in any gradient, against float64."""
+    generator = torch.Generator().manual_seed(0)
+    *drawn, weights = (torch.randn(size, generator=generator) for size in [(37, 2, 128)] * 2 + [(128,), (37, 2, 128)])
+    exact = output, gate, scale = [tensor.to(dtype).double().requires_grad_() for tensor in drawn]
+    ours = [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
+    expected = output / (output.square().mean(-1, keepdim=True) + 1e-2).sqrt() * scale * gate * gate.sigmoid()
+    actual = norm(ours[0], ours[1], ours[2].float(), 1e-2)
+    for each in (expected, actual):
+        (each * weights.to(each.device)).sum().backward()
+    return float(torch.tensor([_error(actual, expected), _gradient_error(ours, exact)]).max())
+
+
+def _error(got: Tensor | None, reference: Tensor | None) -> float:
+    assert got is not None and reference is not None
+    return float((got.detach().cpu() - reference.detach()).norm() / reference.detach().norm())
+
+
+def _gradient_error(ours: list[Tensor], exact: list[Tensor]) -> float:
+    """Returns the largest relative error among the tensors' gradients, or NaN if any is NaN."""
+    return float(torch.tensor([_error(got.grad, each.grad) for got, each in zip(ours, exact, strict=True)]).max())
 
 
 def check_recurrence(part: str, name: str) -> Check:
-    """Checks the output and gradients of the gated delta rule kernel `name`, which is "chunked" or "fla"."""
+    """Checks the output and gradients of Gated DeltaNet's kernels, where `name` is "chunked" or "fla"."""
     device, dtype, limit = ("cuda", torch.bfloat16, 3e-2) if name == "fla" else ("cpu", torch.float32, 1e-5)
     rule = getattr(delta_rule, name)
     forward, backward = recurrence_errors(rule, RELEASED_HEADS, example_pack(), torch.device(device), dtype)
-    return within(part, {"forward": (forward, limit), "backward": (backward, limit)})
+    norm = gated_norm_error(fla_gated_norm if name == "fla" else gated_norm, torch.device(device), dtype)
+    return within(part, {"forward": (forward, limit), "backward": (backward, limit), "gated norm": (norm, limit)})

@@ -4,8 +4,9 @@ This is the part of the layer between the input and output projections. The trai
 engine both use it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_ext.config.shape import DeltaNet
-from nemo_ext.models.kernels.delta_rule import DeltaRuleInputs, DeltaRuleKernel, SequenceLengths
+from nemo_ext.models.kernels.delta_rule import DeltaRuleInputs, DeltaRuleKernel, SequenceLengths, fla
+from nemo_ext.models.kernels.windows import Windows
 from nemo_ext.packing.recurrence import split_into_rounds, with_histories
 from nemo_ext.packing.tree import Pack
 
@@ -49,7 +51,9 @@ class TreeRecurrence:
         size = len(pack.token_ids)
         order = np.arange(size) if order is None else order
         history, windows = with_histories(pack, taps - 1)
-        self._history = tensor(np.append(np.argsort(order), size)[history])  # -1 picks a row of zeros
+        self._host_history = np.append(np.argsort(order), size)[history]  # -1 picks a row of zeros
+        self._history, self._taps = tensor(self._host_history), taps
+        self._host_rows: list[np.ndarray] = []
 
         self._rounds: list[_Round] = []
         places, count = np.empty(size, np.int64), 0
@@ -62,10 +66,20 @@ class TreeRecurrence:
                 places[run.rows[run.repeated :]] = count + np.arange(run.repeated, len(run.rows))
                 ending_at[int(run.rows[-1])] = len(ending_at)
                 count += len(run.rows)
-            rows = tensor(windows[np.concatenate([run.rows for run in runs])])
+            self._host_rows.append(windows[np.concatenate([run.rows for run in runs])])
             lengths = SequenceLengths([len(run.rows) for run in runs], device)
-            self._rounds.append(_Round(rows, lengths, tensor(parents) if parents else None))
+            self._rounds.append(_Round(tensor(self._host_rows[-1]), lengths, tensor(parents) if parents else None))
         self._places, self._ends = tensor(places[order]), tensor([ending_at[end] for end in ends])
+
+    @cached_property
+    def windows(self) -> Windows:
+        """The convolution's windows, one for each token of each round, in the order in which the rounds take them."""
+        tokens = self._host_history[np.concatenate(self._host_rows)[:, None] + np.arange(self._taps)]
+        return Windows.of(tokens, len(self._places), self._places.device)
+
+    def by_round(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Splits a tensor with a row for each of `windows` into a view for each round."""
+        return values.split([len(each.rows) for each in self._rounds])
 
     def with_histories(self, values: Tensor) -> Tensor:
         """Rearranges a prefix tree's [tokens, ...] so that a causal convolution can run over it as one flat sequence.
@@ -75,17 +89,21 @@ class TreeRecurrence:
         """
         return torch.cat([values, torch.zeros_like(values[:1])]).index_select(0, self._history)
 
-    def run(self, windows: DeltaRuleInputs, rule: DeltaRuleKernel) -> tuple[Tensor, Tensor | None]:
+    def rounds_of(self, windows: DeltaRuleInputs) -> Iterator[DeltaRuleInputs]:
+        """Yields each round's inputs, given an entry for each convolution window in the layout of `with_histories`."""
+        return (windows.at(each.rows) for each in self._rounds)
+
+    def run(self, rounds: Iterable[DeltaRuleInputs], rule: DeltaRuleKernel) -> tuple[Tensor, Tensor | None]:
         """Runs the gated delta rule over a prefix tree, with one kernel call for the sequences at each depth.
 
-        `windows` has an entry for each convolution window in the layout that `with_histories` gives. Returns each
-        token's output, and the states after the tokens in the constructor's `ends`, or None if there are none.
+        `rounds` gives the inputs of each call. Returns each token's output, and the states after the tokens in the
+        constructor's `ends`, or None if there are none.
         """
         outputs: list[Tensor] = []
         states: list[Tensor] = []
-        for rows, runs, parents in self._rounds:
+        for inputs, (_, runs, parents) in zip(rounds, self._rounds, strict=True):
             first = None if parents is None else states[-1].index_select(0, parents)
-            output, last = rule(windows.at(rows), runs, first)
+            output, last = rule(inputs, runs, first)
             outputs.append(output)
             states.append(last)
         kept = torch.cat(states).index_select(0, self._ends) if len(self._ends) else None
@@ -112,6 +130,10 @@ class DeltaNetHeads:
         for tap, weights in zip(taps[1:], filters[1:], strict=True):
             total = torch.addcmul(total, tap, weights)
         query, key, value = F.silu(total.to(taps[0].dtype)).split(self.shape.convolved, dim=1)
+        return self._by_head(query, key, value, gates)
+
+    def _by_head(self, query: Tensor, key: Tensor, value: Tensor, gates: Tensor) -> DeltaRuleInputs:
+        """Returns the delta rule's inputs, from the convolved queries, keys and values and the projected gates."""
         strength, decay = gates.chunk(2, dim=1)
         return DeltaRuleInputs(
             query.unflatten(1, (self.shape.key_heads, -1)),
@@ -127,8 +149,23 @@ class DeltaNetHeads:
         """Runs the convolution and the delta rule over a prefix tree.
 
         `mixed` holds the projected queries, keys and values, and `gates` the projected update strengths and decays.
-        Returns each token's output, and the recurrent states that `tree` was asked to keep, if any.
+        Returns each token's output, and the recurrent states that `tree` was asked to keep, if any. Where the delta
+        rule runs in Triton kernels, so does the convolution.
         """
+        if rule is fla:
+            return tree.run(self.fused_rounds(mixed, gates, tree), rule)
+        return tree.run(self.plain_rounds(mixed, gates, tree), rule)
+
+    def plain_rounds(self, mixed: Tensor, gates: Tensor, tree: TreeRecurrence) -> Iterator[DeltaRuleInputs]:
+        """Runs the convolution over a prefix tree in PyTorch, and yields the delta rule's inputs for each round."""
         mixed, reach = tree.with_histories(mixed), self.shape.taps - 1
         taps = [mixed[tap : len(mixed) - reach + tap] for tap in range(self.shape.taps)]
-        return tree.run(self.tokens(taps, tree.with_histories(gates)[reach:]), rule)
+        return tree.rounds_of(self.tokens(taps, tree.with_histories(gates)[reach:]))
+
+    def fused_rounds(self, mixed: Tensor, gates: Tensor, tree: TreeRecurrence) -> Iterator[DeltaRuleInputs]:
+        """Runs the convolution over a prefix tree in Triton, and yields the delta rule's inputs for each round."""
+        from nemo_ext.models.kernels.triton_convolution import convolve
+
+        convolved = convolve(mixed, self.filters, self.shape.convolved, tree.windows)
+        own_gates = gates.index_select(0, tree.windows.tokens[:, -1])
+        return (self._by_head(*parts) for parts in zip(*map(tree.by_round, (*convolved, own_gates)), strict=True))

@@ -67,7 +67,7 @@ def _logits(
     return tl.where(is_out[None, :], _EXCLUDED, total * (1 / temperature))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def statistics_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -111,7 +111,7 @@ def statistics_kernel(
     tl.store(out + 3 * parts * tokens, target, token < tokens)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def gradient_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
