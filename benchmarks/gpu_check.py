@@ -23,15 +23,20 @@ from nemo_ext.config.requirements import installed_version
 ROOT = Path(__file__).parents[1]
 TESTS = {
     "attention": "tests/unit/models/test_kernels.py",
-    "loss kernels": "tests/gpu/test_triton.py",
+    "Triton kernels": "tests/gpu/test_triton.py",
     "an update": "tests/parity/test_layouts.py",
     "LoRA": "tests/parity/test_lora.py",
     "offloading": "tests/parity/test_training_step.py",
     "saving and loading": "tests/parity/test_checkpoints.py",
     "the demo": "tests/learning/test_demo.py",
 }
-BENCHMARKS = {"loss beside Liger": "loss", "attention's speed": "attention", "an update's speed": "update"}
-PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel")
+BENCHMARKS = {
+    "loss beside Liger": "loss",
+    "layer kernels' speed": "layer_kernels",
+    "attention's speed": "attention",
+    "an update's speed": "update",
+}
+PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel", "nvidia-cutlass-dsl", "fla-core")
 TEST_SECONDS, ALL_SECONDS = 240, 570
 REHEARSAL_SECONDS = 3600
 

@@ -1,4 +1,4 @@
-"""Times the loss kernels, attention and a training update on one H100, without Ray, Transformer Engine or vLLM.
+"""Times the Triton kernels, attention and a training update on one H100, without Ray, Transformer Engine or vLLM.
 
 With --rehearse it runs at toy sizes on a CPU, which checks this script and measures nothing.
 
@@ -6,6 +6,7 @@ Usage: python -m benchmarks.h100
 """
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from statistics import median
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 
 from benchmarks.common import GROUP_SIZE, SHAPES, alternate, random_groups, spread, write_model
@@ -28,6 +30,7 @@ from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
 from nemo_ext.models.kernels.choice import loss_kernels
 from nemo_ext.models.kernels.logprobs import SoftmaxSettings, target_logprobs
+from nemo_ext.models.kernels.recurrence import TreeRecurrence
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.models.released import RELEASED
 from nemo_ext.packing.planner import Planner
@@ -64,13 +67,24 @@ def show(title, contenders, sizes):
         print(f"  {name}: {spread([1000 * each for each in seconds])} ms{memory}", flush=True)
 
 
+def optional(module, sizes):
+    """Imports the module of a rival that runs only on a GPU. If it cannot run here, says why and returns None."""
+    try:
+        if sizes.device == "cuda":
+            return importlib.import_module(module)
+        reason = "it needs a GPU"
+    except ImportError as error:
+        reason = str(error)
+    print(f"NOT COMPARED with {module}: {reason}")
+    return None
+
+
 def loss(sizes):
     """Times the output head and the GRPO loss, forward and backward, with token-level and sequence-level ratios.
 
-    nemo-ext's Triton and PyTorch kernels are compared with Liger's fused loss and with unfused PyTorch.
+    nemo-ext's kernels are compared with two rivals whose matrix products are also in bf16: cuBLAS followed by a softmax
+    that `torch.compile` fuses, which stores all the logits, and Liger's fused head for Hopper, which does not.
     """
-    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
-
     tokens, device, length = sizes.tokens, sizes.device, sizes.tokens // GROUP_SIZE
     inputs = hidden, weight = sizes.random(tokens, sizes.width), sizes.random(sizes.vocabulary, sizes.width, scale=0.02)
     ids, advantages = torch.randint(sizes.vocabulary, (tokens,), device=device), torch.randn(GROUP_SIZE, device=device)
@@ -88,24 +102,70 @@ def loss(sizes):
         outputs = target_logprobs(hidden, weight, ids, softmax, kernels.head)
         return algorithm_for(settings, length).loss(*outputs, targets, kernels.objective)[0]
 
-    def plain(settings):
-        logprobs = (hidden @ weight.T).float().log_softmax(1).gather(1, ids[:, None])[:, 0]
-        return algorithm_for(settings, length).loss(logprobs, logprobs, targets)[0]
+    def rival(head, settings):
+        logprobs = head()
+        return algorithm_for(settings, length).loss(logprobs, logprobs, targets, loss_kernels("triton").objective)[0]
 
-    def liger(function):
-        by_answer = [tensor.unflatten(0, (GROUP_SIZE, length)) for tensor in (hidden, ids, torch.ones_like(ids), old)]
-        return function(by_answer[0], weight, *by_answer[1:3], advantages, old_per_token_logps=by_answer[3])[0]
+    fused_softmax = torch.compile(lambda logits: -F.cross_entropy(logits.float(), ids, reduction="none"))
+    heads = {"cuBLAS": lambda: fused_softmax(hidden @ weight.T)}
+    if liger := optional("liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90", sizes):
+        heads["Liger"] = lambda: -liger.LigerFusedScaledCrossEntropySM90Function.apply(hidden, weight, ids)
 
     for level in ("token", "sequence"):
         settings = AlgorithmSettings(ratio=level)
-        options = {"beta": 0.0, "use_ref_model": False, "loss_type": "grpo", "importance_sampling_level": level}
-        losses = {name: partial(ours, name, settings) for name in ("triton", "torch")} | {
-            "Liger": partial(liger, LigerFusedLinearGRPOLoss(compiled=device == "cuda", **options)),
-            "plain PyTorch": partial(plain, settings),
-        }
+        losses = {name: partial(ours, name, settings) for name in ("triton", "torch")}
+        losses |= {name: partial(rival, head, settings) for name, head in heads.items()}
         values = ", ".join(f"{name} {float(each().detach()):.4f}" for name, each in losses.items())
         both_ways = {name: lambda each=each: torch.autograd.grad(each(), inputs) for name, each in losses.items()}
         show(f"Loss and gradients with a {level} ratio ({values})", both_ways, sizes)
+
+
+def layer_kernels(sizes):
+    """Times Gated DeltaNet's convolution, forward and backward, and LoRA's dithered sum, each beside its rivals.
+
+    The convolution has Qwen3.5-35B's widths. flash-linear-attention's is given the tree as one flat sequence, and is
+    charged for the copies that the delta rule's inputs then need.
+    """
+    from nemo_ext.models.kernels.triton_convolution import convolve
+    from nemo_ext.models.kernels.triton_dither import fused_dithered_sum
+
+    length, widths = sizes.tokens // (GROUP_SIZE + 1), (sizes.width, sizes.width, 2 * sizes.width)
+    pack = group_pack(length, length, share=True)
+    tree = TreeRecurrence(pack, 4, torch.device(sizes.device))
+    inputs = mixed, filters = sizes.random(len(pack.token_ids), sum(widths)), sizes.random(sum(widths), 4)
+    rows = torch.cat([each.rows for each in tree._rounds])
+
+    def around(flat_convolution):
+        flat = flat_convolution(tree.with_histories(mixed)[None])[0, 3:]
+        return [part.index_select(0, rows) for part in flat.split(widths, dim=1)]
+
+    def by_taps(flat):
+        padded = F.pad(flat, (0, 0, 3, 0)).float()
+        return F.silu(sum(padded[:, tap : tap + flat.shape[1]] * filters[:, tap] for tap in range(4))).to(flat.dtype)
+
+    convolutions = {
+        "triton": partial(convolve, mixed, filters, widths, tree.windows),
+        "torch.compile": torch.compile(partial(around, by_taps)),
+    }
+    if fla := optional("fla.modules.causal_conv1d.ops", sizes):
+        convolutions["FLA"] = partial(around, lambda flat: fla.causal_conv1d(flat, filters, activation="silu")[0])
+    gradients = [each.detach() for each in convolutions["triton"]()]
+    for each in convolutions.values():
+        torch.testing.assert_close(list(each()), gradients, rtol=0.02, atol=0.02)
+    both_ways = {name: lambda f=f: torch.autograd.grad(f(), inputs, gradients) for name, f in convolutions.items()}
+    show("Gated DeltaNet's convolution and its gradients", both_ways, sizes)
+
+    terms = [sizes.random(sizes.tokens, sizes.width).detach() for _ in range(2)]
+    sums = {"triton": partial(fused_dithered_sum, *terms, 2.0, 1), "a plain bf16 sum": partial(torch.add, *terms)}
+    show("LoRA's dithered sum", sums, sizes)
+
+
+def group_pack(prompt, answer, share):
+    """Returns the micro-batch of one group of answers, given the numbers of tokens in its prompt and in each answer."""
+    rows = [np.r_[np.arange(prompt), np.full(answer, index)] for index in range(GROUP_SIZE)]
+    group = [Trajectory(row, np.arange(len(row)) >= prompt) for row in rows]
+    [[pack]] = Planner(lambda each: np.arange(len(each))[None], 10**6, share).plan(group, [0] * GROUP_SIZE)
+    return pack
 
 
 def attention(sizes):
@@ -116,10 +176,9 @@ def attention(sizes):
         torch.autograd.grad(tree_attention(*heads, segments, backend).sum(), heads)
 
     for prompt, answer in sizes.prompts_and_answers:
-        rows = [np.r_[np.arange(prompt), np.full(answer, index)] for index in range(GROUP_SIZE)]
-        group, contenders = [Trajectory(row, np.arange(len(row)) >= prompt) for row in rows], {}
+        contenders = {}
         for name, share in (("tree", True), ("plain", False)):
-            [[pack]] = Planner(lambda each: np.arange(len(each))[None], 10**6, share).plan(group, [0] * GROUP_SIZE)
+            pack = group_pack(prompt, answer, share)
             heads = [sizes.random(len(pack.token_ids), count, 128) for count in (32, 4, 4)]
             contenders[name] = partial(both_ways, heads, Segments.of(pack, device))
         show(f"Attention and its gradients, P={prompt} R={answer} G={GROUP_SIZE}", contenders, sizes)
@@ -167,7 +226,7 @@ def update(sizes):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (attention, loss, update)}
+    parts = {part.__name__: part for part in (attention, loss, layer_kernels, update)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default, all")
     parser.add_argument("--rehearse", action="store_true")

@@ -20,7 +20,8 @@ def test_a_rehearsal_needs_none_of_the_clusters_libraries_and_writes_one_report(
     nemo_ext("--rehearse", *only, cwd=tmp_path, env=bare, python=("-m", "benchmarks.gpu_check"))
     report = (tmp_path / "runs" / "gpu-check.md").read_text()
     assert re.findall(r"\| (.+) \| passed \|", report) == (parts or [*gpu_check.TESTS, *gpu_check.BENCHMARKS])
-    assert "measures nothing" in report and re.search(r"Liger: [\d.]+", report)
+    assert "measures nothing" in report and re.search(r"cuBLAS: [\d.]+", report)
+    assert re.search(r"NOT COMPARED with liger_kernel.*needs a GPU", report)
 
 
 def test_a_part_that_fails_or_hangs_is_reported_with_its_output():
