@@ -25,6 +25,7 @@ from nemo_ext.algorithms.choice import algorithm_for
 from nemo_ext.commands.selftest.one_rank import trainer_in_this_process
 from nemo_ext.config.algorithm import AlgorithmSettings
 from nemo_ext.config.loading import load_recipe
+from nemo_ext.config.shape import DeltaNet
 from nemo_ext.core.token_columns import ADVANTAGES, ANSWER_INDEX, LOSS_WEIGHTS, OLD_LOGPROBS
 from nemo_ext.core.trajectory import Trajectory
 from nemo_ext.models.kernels.attention import Segments, torch_backend, tree_attention
@@ -129,26 +130,33 @@ def layer_kernels(sizes):
     from nemo_ext.models.kernels.triton_convolution import convolve
     from nemo_ext.models.kernels.triton_dither import fused_dithered_sum
 
-    length, widths = sizes.tokens // (GROUP_SIZE + 1), (sizes.width, sizes.width, 2 * sizes.width)
+    head = min(sizes.width, 128)
+    shape = DeltaNet(sizes.width // head, 2 * sizes.width // head, key_size=head, value_size=head, taps=4)
+    length, widths = sizes.tokens // (GROUP_SIZE + 1), shape.convolved
     pack = group_pack(length, length, share=True)
     tree = TreeRecurrence(pack, 4, torch.device(sizes.device))
     inputs = mixed, filters = sizes.random(len(pack.token_ids), sum(widths)), sizes.random(sum(widths), 4)
-    rows = torch.cat([each.rows for each in tree._rounds])
 
-    def around(flat_convolution):
-        flat = flat_convolution(tree.with_histories(mixed)[None])[0, 3:]
-        return [part.index_select(0, rows) for part in flat.split(widths, dim=1)]
+    def ours():
+        return [part for parts in convolve(mixed, filters, shape, tree.windows, tree.round_sizes) for part in parts]
+
+    def around(flat_convolution, normalise):
+        *heads, value = flat_convolution(tree.with_histories(mixed)[None]).squeeze(0)[3:].split(widths, dim=1)
+        parts = [*(normalise(each.unflatten(1, (-1, head))).flatten(1) for each in heads), value]
+        return [part.index_select(0, each.rows) for each in tree._rounds for part in parts]
+
+    def to_unit_length(heads):
+        return F.normalize(heads.float(), dim=-1).to(heads.dtype)
 
     def by_taps(flat):
         padded = F.pad(flat, (0, 0, 3, 0)).float()
         return F.silu(sum(padded[:, tap : tap + flat.shape[1]] * filters[:, tap] for tap in range(4))).to(flat.dtype)
 
-    convolutions = {
-        "triton": partial(convolve, mixed, filters, widths, tree.windows),
-        "torch.compile": torch.compile(partial(around, by_taps)),
-    }
+    convolutions = {"triton": ours, "torch.compile": torch.compile(partial(around, by_taps, to_unit_length))}
     if fla := optional("fla.modules.causal_conv1d.ops", sizes):
-        convolutions["FLA"] = partial(around, lambda flat: fla.causal_conv1d(flat, filters, activation="silu")[0])
+        from fla.modules.norm.l2norm import l2norm
+
+        convolutions["FLA"] = partial(around, lambda x: fla.causal_conv1d(x, filters, activation="silu")[0], l2norm)
     gradients = [each.detach() for each in convolutions["triton"]()]
     for each in convolutions.values():
         torch.testing.assert_close(list(each()), gradients, rtol=0.02, atol=0.02)

@@ -81,7 +81,7 @@ class TreeDeltaNet(MegatronModule):
         shape = self._shape
         # These two modules are never called, so their own hooks do not wait for the parameters' all-gather.
         ensure_params_ready((self.conv1d.weight, self.out_norm.weight))
-        projected = self.in_proj(hidden)[0][:, 0]
+        projected = self.in_proj(hidden)[0].squeeze(1)  # indexing would copy the whole gradient
         mixed, gate, gates = projected.split([sum(shape.convolved), shape.values, 2 * shape.value_heads], dim=1)
         tree = packed_seq_params.inputs.recurrence(shape.taps)
         if self.training and "core_attn" in self._recomputed:

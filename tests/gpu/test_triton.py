@@ -11,10 +11,14 @@ import torch.nn.functional as F
 from nemo_ext.commands.selftest.attention import example_pack
 from nemo_ext.commands.selftest.loss import check_loss, loss_errors
 from nemo_ext.config.algorithm import AlgorithmSettings
+from nemo_ext.config.shape import DeltaNet
 from nemo_ext.models import dither
 from nemo_ext.models.kernels import logprobs
 from nemo_ext.models.kernels.recurrence import TreeRecurrence
 from nemo_ext.packing.recurrence import segment_paths
+from tests.support.batches import mixed_groups
+from tests.support.models import recipe_for
+from tests.support.ranks import on_ranks
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -67,19 +71,22 @@ def convolution_errors(dtype):
     from nemo_ext.models.kernels.triton_convolution import convolve
 
     torch.manual_seed(0)
-    pack, widths = example_pack(), (24, 136)
+    pack, shape = example_pack(), DeltaNet(key_heads=2, value_heads=2, key_size=6, value_size=68, taps=4)
     projected, filters = torch.randn(len(pack.token_ids), 170).to(dtype), torch.randn(160, 4).to(dtype)
     exact = [each.double().requires_grad_() for each in (projected, filters)]
     ours = [each.to(DEVICE).requires_grad_() for each in (projected, filters)]
-    windows = TreeRecurrence(pack, 4, DEVICE).windows
-    assert windows.offsets.diff().max() > 1  # a fork, where several windows read a token at one position
+    tree = TreeRecurrence(pack, 4, DEVICE)
+    assert len(tree.round_sizes) > 1 and tree.windows.offsets.diff().max() > 1  # windows fork
 
     by_path = []
     for path, shared in segment_paths(pack):
         history = F.pad(exact[0][path, :160].T, (3, 0))
         by_path.append(F.silu(F.conv1d(history, exact[1][:, None], groups=160)).T[shared:])
-    expected = torch.cat(by_path)[windows.tokens[:, -1].cpu()]
-    actual = torch.cat(convolve(ours[0][:, :160], ours[1], widths, windows), dim=1).cpu()
+    heads, values = torch.cat(by_path)[tree.windows.tokens[:, -1].cpu()].split([24, 136], dim=1)
+    units = [head / (head.square().sum(1, keepdim=True) + 1e-6).sqrt() for head in heads.split(6, dim=1)]
+    expected = torch.cat([*units, values], dim=1)
+    rounds = convolve(ours[0][:, :160], ours[1], shape, tree.windows, tree.round_sizes)
+    actual = torch.cat([torch.cat(parts, dim=1) for parts in rounds]).cpu()
     weights = torch.randn(expected.shape)
     for output in (expected, actual):
         (output * weights).sum().backward()
@@ -140,11 +147,12 @@ def compiled_for_sm90():
     built["fp32", "spread"] = build(triton_loss.spread_kernel, "*fp32 *i64 *fp32", {"BLOCK": triton_loss.BLOCK})
     tile = {"STRIDE": 12352, "WIDTH": 2048, "TAPS": 4, "ROWS": triton_convolution.ROWS}
     tile["COLUMNS"] = triton_convolution.COLUMNS
+    by_head = tile | {"HEAD": 128, "EPS": 1e-6}
     partial_sums = {"TILES": triton_convolution.TILES, "PADDED_TAPS": 4}
     sum_sizes = {"WIDTH": 2048, "MULTIPLIER": dither._HASH_MULTIPLIER, "BLOCK": triton_dither.BLOCK}
     for kernel, types, constants in (
-        (triton_convolution.convolution_kernel, "*bf16 *bf16 *i64 *bf16 i32", tile),
-        (triton_convolution.window_gradient_kernel, "*bf16 *bf16 *i64 *bf16 *bf16 *fp32 i32", tile | partial_sums),
+        (triton_convolution.convolution_kernel, "*bf16 *bf16 *i64 *bf16 i32", by_head),
+        (triton_convolution.window_gradient_kernel, "*bf16 *bf16 *i64 *bf16 *bf16 *fp32 i32", by_head | partial_sums),
         (triton_convolution.token_gradient_kernel, "*bf16 *bf16 *i64 *i64 *bf16 i32", tile),
         (triton_dither.dithered_sum_kernel, "*i16 *i16 *i16 i32 fp32", sum_sizes),
     ):
@@ -159,6 +167,25 @@ def test_every_kernel_compiles_for_an_h100(tmp_path, monkeypatch):
     for (dtype, _), (ptx, shared_memory) in built.items():
         assert "sm_90" in ptx and shared_memory <= 227 * 1024 and "tf32" not in ptx
         assert ("wgmma" in ptx and ".f32.bf16.bf16" in ptx and "cp.async" in ptx) == (dtype == "bf16")
-        assert (
-            dtype != "streaming" or "ld.global.v4" in ptx
-        )  # memory bounds these, so loads must be wide
+        assert dtype != "streaming" or "ld.global.v4" in ptx  # memory bounds these, so loads must be wide
+
+
+def compiled_after_the_warm_up(trainer, worker, groups):
+    import triton
+
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: compiled.append(fn.name)
+    worker.warm_up(None)
+    at_first = len(compiled)
+    for count in (1, len(groups)):
+        trainer.train(worker.algorithm.annotate(groups[:count]), lr=1e-3)
+    return compiled[:at_first], compiled[at_first:]
+
+
+@pytest.mark.gpu_check
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 8], ids=["fully trained", "LoRA"])
+def test_no_kernel_compiles_after_the_warm_up_on_a_gpu(rank, model):
+    recipe = recipe_for(model.folder, "cluster.gpus_per_node=1", "model.dtype=bfloat16", f"model.lora.rank={rank}")
+    during, after = on_ranks(recipe, compiled_after_the_warm_up, mixed_groups(model))
+    assert during and not after

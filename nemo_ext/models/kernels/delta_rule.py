@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK = 64  # how many tokens `chunked` solves for together
-_UNIT_EPS = 1e-6  # the epsilon of the L2 normalisation of queries and keys
+UNIT_EPS = 1e-6  # the epsilon of the L2 normalisation of queries and keys
 
 
 class DeltaRuleInputs(NamedTuple):
@@ -96,8 +96,8 @@ def rule_for(on_gpu: bool, dtype: torch.dtype) -> DeltaRuleKernel:
 def fla(tokens: DeltaRuleInputs, runs: SequenceLengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """Runs the gated delta rule for all sequences in one call of flash-linear-attention's Triton kernels.
 
-    `states` holds the initial states, or is None for zeros. Returns each token's output and each sequence's final
-    state.
+    Its queries and keys must have unit length already, as the Triton convolution gives them. `states` holds the initial
+    states, or is None for zeros. Returns each token's output and each sequence's final state.
     """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -110,11 +110,11 @@ def fla(tokens: DeltaRuleInputs, runs: SequenceLengths, states: Tensor | None) -
         beta=strength,
         initial_state=states,
         output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
+        disable_recompute=True,  # keeping each chunk's state spares the backward pass a second recurrence
         cu_seqlens=runs.offsets,
         cu_seqlens_cpu=runs.host_offsets,
     )
-    return output[0], last_states
+    return output.squeeze(0), last_states
 
 
 def chunked(tokens: DeltaRuleInputs, runs: SequenceLengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -188,7 +188,7 @@ def _prepared(tokens: DeltaRuleInputs) -> DeltaRuleInputs:
 
     def unit(vectors: Tensor, length: float) -> Tensor:
         size = vectors.shape[-1]
-        scaled = F.rms_norm(vectors.float(), (size,), eps=_UNIT_EPS / size) * (length / size**0.5)
+        scaled = F.rms_norm(vectors.float(), (size,), eps=UNIT_EPS / size) * (length / size**0.5)
         return scaled.repeat_interleave(tokens.value.shape[1] // vectors.shape[1], dim=1)
 
     query, key = unit(tokens.query, tokens.query.shape[-1] ** -0.5), unit(tokens.key, 1)

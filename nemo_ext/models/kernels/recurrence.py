@@ -7,7 +7,7 @@ engine both use it.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ class _Round(NamedTuple):
     rows: Tensor  # the index of each token's convolution window
     runs: SequenceLengths
     parents: Tensor | None  # for each sequence, the one in the previous round whose final state it starts from
+    places: Tensor  # each token's row in the output, or one past the last row if an earlier round has computed it
+    repeated: Tensor  # the indices of those tokens
 
 
 class TreeRecurrence:
@@ -49,37 +51,38 @@ class TreeRecurrence:
             return torch.tensor(values, dtype=torch.long, device=device)
 
         size = len(pack.token_ids)
-        order = np.arange(size) if order is None else order
+        place_of = np.arange(size) if order is None else np.argsort(order)
         history, windows = with_histories(pack, taps - 1)
-        self._host_history = np.append(np.argsort(order), size)[history]  # -1 picks a row of zeros
+        self._host_history = np.append(place_of, size)[history]  # -1 picks a row of zeros
         self._history, self._taps = tensor(self._host_history), taps
         self._host_rows: list[np.ndarray] = []
 
         self._rounds: list[_Round] = []
-        places, count = np.empty(size, np.int64), 0
         ending_at: dict[int, int] = {}  # maps a sequence's last token to the sequence's number over all rounds
         first_of_the_last_round = 0
         for runs in split_into_rounds(pack, ends):
             parents = [ending_at[run.after] - first_of_the_last_round for run in runs] if self._rounds else []
             first_of_the_last_round = len(ending_at)
             for run in runs:
-                places[run.rows[run.repeated :]] = count + np.arange(run.repeated, len(run.rows))
                 ending_at[int(run.rows[-1])] = len(ending_at)
-                count += len(run.rows)
-            self._host_rows.append(windows[np.concatenate([run.rows for run in runs])])
+            rows = np.concatenate([run.rows for run in runs])
+            is_repeated = np.concatenate([np.arange(len(run.rows)) < run.repeated for run in runs])
+            self._host_rows.append(windows[rows])
             lengths = SequenceLengths([len(run.rows) for run in runs], device)
-            self._rounds.append(_Round(tensor(self._host_rows[-1]), lengths, tensor(parents) if parents else None))
-        self._places, self._ends = tensor(places[order]), tensor([ending_at[end] for end in ends])
+            outputs = tensor(np.where(is_repeated, size, place_of[rows])), tensor(np.flatnonzero(is_repeated))
+            self._rounds.append(_Round(tensor(windows[rows]), lengths, tensor(parents) if parents else None, *outputs))
+        self._size, self._ends = size, tensor([ending_at[end] for end in ends])
 
     @cached_property
     def windows(self) -> Windows:
         """The convolution's windows, one for each token of each round, in the order in which the rounds take them."""
         tokens = self._host_history[np.concatenate(self._host_rows)[:, None] + np.arange(self._taps)]
-        return Windows.of(tokens, len(self._places), self._places.device)
+        return Windows.of(tokens, self._size, self._ends.device)
 
-    def by_round(self, values: Tensor) -> tuple[Tensor, ...]:
-        """Splits a tensor with a row for each of `windows` into a view for each round."""
-        return values.split([len(each.rows) for each in self._rounds])
+    @property
+    def round_sizes(self) -> list[int]:
+        """The number of tokens in each round."""
+        return [len(each.rows) for each in self._rounds]
 
     def with_histories(self, values: Tensor) -> Tensor:
         """Rearranges a prefix tree's [tokens, ...] so that a causal convolution can run over it as one flat sequence.
@@ -101,13 +104,30 @@ class TreeRecurrence:
         """
         outputs: list[Tensor] = []
         states: list[Tensor] = []
-        for inputs, (_, runs, parents) in zip(rounds, self._rounds, strict=True):
+        for inputs, (_, runs, parents, *_) in zip(rounds, self._rounds, strict=True):
             first = None if parents is None else states[-1].index_select(0, parents)
             output, last = rule(inputs, runs, first)
             outputs.append(output)
             states.append(last)
         kept = torch.cat(states).index_select(0, self._ends) if len(self._ends) else None
-        return torch.cat(outputs).index_select(0, self._places), kept
+        return _InTokenOrder.apply(self._rounds, self._size, *outputs), kept
+
+
+class _InTokenOrder(torch.autograd.Function):
+    """Joins the rounds' outputs into a row for each token, in one copy where `cat` and indexing would make two."""
+
+    @staticmethod
+    def forward(ctx: Any, rounds: list[_Round], size: int, *outputs: Tensor) -> Tensor:
+        ctx.rounds, joined = rounds, outputs[0].new_empty(size + 1, *outputs[0].shape[1:])
+        for each, output in zip(rounds, outputs, strict=True):
+            joined.index_copy_(0, each.places, output)
+        return joined[:size]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = gradients
+        picked = (gradient.index_select(0, each.places.clamp(max=len(gradient) - 1)) for each in ctx.rounds)
+        return None, None, *(own.index_fill_(0, each.repeated, 0) for own, each in zip(picked, ctx.rounds, strict=True))
 
 
 @dataclass(frozen=True)
@@ -150,7 +170,7 @@ class DeltaNetHeads:
 
         `mixed` holds the projected queries, keys and values, and `gates` the projected update strengths and decays.
         Returns each token's output, and the recurrent states that `tree` was asked to keep, if any. Where the delta
-        rule runs in Triton kernels, so does the convolution.
+        rule runs in Triton kernels, so does the convolution, which then also normalises the queries and keys.
         """
         if rule is fla:
             return tree.run(self.fused_rounds(mixed, gates, tree), rule)
@@ -166,6 +186,6 @@ class DeltaNetHeads:
         """Runs the convolution over a prefix tree in Triton, and yields the delta rule's inputs for each round."""
         from nemo_ext.models.kernels.triton_convolution import convolve
 
-        convolved = convolve(mixed, self.filters, self.shape.convolved, tree.windows)
-        own_gates = gates.index_select(0, tree.windows.tokens[:, -1])
-        return (self._by_head(*parts) for parts in zip(*map(tree.by_round, (*convolved, own_gates)), strict=True))
+        convolved = convolve(mixed, self.filters, self.shape, tree.windows, tree.round_sizes)
+        own_gates = gates.index_select(0, tree.windows.tokens[:, -1]).split(tree.round_sizes)
+        return (self._by_head(q, k, v, own) for (q, k, v), own in zip(convolved, own_gates, strict=True))

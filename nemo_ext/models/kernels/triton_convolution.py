@@ -1,4 +1,4 @@
-"""Triton kernels for Gated DeltaNet's causal convolution and its SiLU, over a micro-batch's prefix tree.
+"""Triton kernels for Gated DeltaNet's causal convolution over a prefix tree, with its SiLU and its L2 normalisation.
 
 A convolution for flat sequences, such as flash-linear-attention's, needs the tree's tokens copied into that form, and
 its output copied again into queries, keys and values. Those copies move more memory than the convolution does. These
@@ -6,6 +6,7 @@ kernels read each window's tokens by index, straight from the input projection's
 so the gradients at a fork are the same in every run.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nemo_ext.config.shape import DeltaNet
+from nemo_ext.models.kernels.delta_rule import UNIT_EPS
 from nemo_ext.models.kernels.windows import Windows
 
-ROWS, COLUMNS = 16, 128  # the tile that a program works on at a time
+ROWS, COLUMNS = 16, 128  # the tile that a program works on at a time, where it need not be one head wide
 TILES = 8  # how many tiles of rows a program of the backward pass adds into one partial gradient of the filters
+
+
+@triton.jit
+def _head_columns(WIDTH: tl.constexpr, HEAD: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Returns this program's columns, which are those of one head. Any that are left over are out of range."""
+    within = tl.arange(0, COLUMNS)
+    column = tl.program_id(1) * HEAD + within
+    return column if HEAD == COLUMNS else tl.where(within < HEAD, column, WIDTH)
 
 
 @triton.jit
@@ -69,16 +80,21 @@ def convolution_kernel(
     TAPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HEAD: tl.constexpr,
+    EPS: tl.constexpr,
 ) -> None:
     """Writes one tile of the activated convolution to `out`, which has a row for each window.
 
-    The rows of `inputs` have `WIDTH` channels, and lie `STRIDE` elements apart.
+    The rows of `inputs` have `WIDTH` channels, and lie `STRIDE` elements apart. Unless `EPS` is None, each `HEAD`
+    channels are scaled to unit length.
     """
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), _head_columns(WIDTH, HEAD, COLUMNS)
     total = _convolved(inputs, filters, windows, row, column, rows, STRIDE, WIDTH, TAPS)
+    active = total * tl.sigmoid(total)
+    if EPS is not None:
+        active *= tl.rsqrt(tl.sum(active * active, 1) + EPS)[:, None]
     inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
-    tl.store(out + row[:, None] * WIDTH + column[None, :], (total * tl.sigmoid(total)).to(out.dtype.element_ty), inside)
+    tl.store(out + row[:, None] * WIDTH + column[None, :], active.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -95,21 +111,27 @@ def window_gradient_kernel(
     TAPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HEAD: tl.constexpr,
+    EPS: tl.constexpr,
     TILES: tl.constexpr,
     PADDED_TAPS: tl.constexpr,
 ) -> None:
-    """Takes the output's gradient back through the activation, into `of_windows`, for `TILES` tiles of rows.
+    """Takes the output's gradient back to before the activation, into `of_windows`, for `TILES` tiles of rows.
 
     Those rows' part of the filters' gradient goes to `of_filters`, which is [programs, taps, channels].
     """
-    column, taps = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, PADDED_TAPS)[:, None]
+    column, taps = _head_columns(WIDTH, HEAD, COLUMNS), tl.arange(0, PADDED_TAPS)[:, None]
     sums = tl.zeros((PADDED_TAPS, COLUMNS), tl.float32)
     for tile in range(TILES):
         row = (tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS)
         place, inside = row[:, None] * WIDTH + column[None, :], (row < rows)[:, None] & (column < WIDTH)[None, :]
         total = _convolved(inputs, filters, windows, row, column, rows, STRIDE, WIDTH, TAPS)
-        sigmoid = tl.sigmoid(total)
-        of_total = tl.load(gradient + place, inside, other=0).to(tl.float32) * sigmoid * (1 + total * (1 - sigmoid))
+        sigmoid, of_active = tl.sigmoid(total), tl.load(gradient + place, inside, other=0).to(tl.float32)
+        if EPS is not None:
+            active = total * sigmoid
+            scale = tl.rsqrt(tl.sum(active * active, 1) + EPS)[:, None]
+            of_active = scale * (of_active - active * scale * scale * tl.sum(of_active * active, 1)[:, None])
+        of_total = of_active * sigmoid * (1 + total * (1 - sigmoid))
         tl.store(of_windows + place, of_total.to(of_windows.dtype.element_ty), inside)
         for tap in tl.static_range(TAPS):
             products = of_total * _tap(inputs, windows, row, column, rows, tap, STRIDE, WIDTH, TAPS)
@@ -153,49 +175,73 @@ def token_gradient_kernel(
     tl.store(out + token[:, None] * STRIDE + column[None, :], total.to(out.dtype.element_ty), inside)
 
 
-def convolve(inputs: Tensor, filters: Tensor, widths: tuple[int, ...], windows: Windows) -> tuple[Tensor, ...]:
-    """Returns the SiLU of a causal convolution, for each window, as one contiguous tensor for each of `widths`.
+def convolve(
+    inputs: Tensor, filters: Tensor, shape: DeltaNet, windows: Windows, rounds: Sequence[int]
+) -> list[tuple[Tensor, ...]]:
+    """Returns each round's queries, keys and values: the SiLU of a causal convolution, with a row for each window.
 
-    `inputs` is [tokens, channels], and may be some of the columns of a wider tensor. `filters` is [channels, taps].
-    `widths` divides the channels, such as into queries, keys and values.
+    Each head of the queries and keys has unit length. `inputs` is [tokens, channels], and may be some of the columns of
+    a wider tensor. `filters` is [channels, taps]. `rounds` gives the number of windows in each round.
     """
     assert inputs.stride(1) == 1
-    return _Convolution.apply(inputs, filters.contiguous(), widths, windows)
+    outputs = _Convolution.apply(inputs, filters.contiguous(), shape, windows, rounds)
+    return [outputs[index :: len(rounds)] for index in range(len(rounds))]
+
+
+def _constants(shape: DeltaNet) -> list[dict[str, Any]]:
+    """Returns the kernels' constants for the queries, the keys and the values."""
+    heads = [(shape.key_size, UNIT_EPS)] * 2 + [(COLUMNS, None)]
+    return [
+        {"WIDTH": width, "TAPS": shape.taps, "ROWS": ROWS, "COLUMNS": triton.next_power_of_2(head)}
+        | {"HEAD": head, "EPS": eps}
+        for width, (head, eps) in zip(shape.convolved, heads, strict=True)
+    ]
 
 
 class _Convolution(torch.autograd.Function):
-    """The autograd function behind `convolve`, which recomputes the convolution in the backward pass."""
+    """The autograd function behind `convolve`, which recomputes the convolution in the backward pass.
+
+    Each round has outputs of its own, so that their gradients need not be joined.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, filters: Tensor, widths: tuple[int, ...], windows: Windows
+        ctx: Any, inputs: Tensor, filters: Tensor, shape: DeltaNet, windows: Windows, rounds: Sequence[int]
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(inputs, filters)
-        ctx.widths, ctx.windows = widths, windows
-        (rows, taps), outputs = windows.tokens.shape, []
-        for own, weights in zip(inputs.split(widths, dim=1), filters.split(widths), strict=True):
-            outputs.append(own.new_empty(rows, len(weights)))
-            convolution_kernel[triton.cdiv(rows, ROWS), triton.cdiv(len(weights), COLUMNS)](
-                own, weights, windows.tokens, outputs[-1], rows, own.stride(0), len(weights), taps, ROWS, COLUMNS
+        ctx.arguments = shape, windows, rounds
+        outputs: list[Tensor] = []
+        rows, widths = len(windows.tokens), shape.convolved
+        for own, weights, constants in zip(
+            inputs.split(widths, 1), filters.split(widths), _constants(shape), strict=True
+        ):
+            out = own.new_empty(rows, len(weights))
+            convolution_kernel[triton.cdiv(rows, ROWS), triton.cdiv(len(weights), constants["HEAD"])](
+                own, weights, windows.tokens, out, rows, own.stride(0), **constants
             )
+            outputs += out.split(rounds)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (inputs, filters), widths, windows = ctx.saved_tensors, ctx.widths, ctx.windows
-        (rows, taps), of_inputs, of_filters = windows.tokens.shape, inputs.new_empty(inputs.shape), []
-        parts = inputs.split(widths, dim=1), filters.split(widths), gradients, of_inputs.split(widths, dim=1)
-        for own, weights, gradient, out in zip(*parts, strict=True):
-            width, programs = len(weights), triton.cdiv(rows, ROWS * TILES)
-            sizes, columns = (width, taps, ROWS, COLUMNS), triton.cdiv(width, COLUMNS)
-            of_windows, sums = own.new_empty(rows, width), own.new_empty(programs, taps, width, dtype=torch.float32)
-            window_gradient_kernel[programs, columns](
-                *(own, weights, windows.tokens, gradient.contiguous(), of_windows, sums, rows, own.stride(0), *sizes),
-                TILES=TILES,
-                PADDED_TAPS=triton.next_power_of_2(taps),
-            )
-            token_gradient_kernel[triton.cdiv(len(out), ROWS), columns](
-                of_windows, weights, windows.readers, windows.offsets, out, len(out), out.stride(0), *sizes
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        (inputs, filters), (shape, windows, rounds) = ctx.saved_tensors, ctx.arguments
+        widths, taps, remaining = shape.convolved, shape.taps, iter(gradients)
+        of_inputs, of_filters = inputs.new_empty(inputs.shape), []
+        parts = inputs.split(widths, 1), filters.split(widths), of_inputs.split(widths, 1), _constants(shape)
+        programs, padded_taps = [triton.cdiv(rows, ROWS * TILES) for rows in rounds], triton.next_power_of_2(taps)
+        for own, weights, out, constants in zip(*parts, strict=True):
+            width = len(weights)
+            of_windows = own.new_empty(sum(rounds), width)
+            sums = own.new_empty(sum(programs), taps, width, dtype=torch.float32)
+            by_round = windows.tokens.split(rounds), of_windows.split(rounds), sums.split(programs)
+            for tokens, of_its_windows, its_sums in zip(*by_round, strict=True):
+                given = own, weights, tokens, next(remaining).contiguous(), of_its_windows, its_sums
+                window_gradient_kernel[len(its_sums), triton.cdiv(width, constants["HEAD"])](
+                    *given, len(tokens), own.stride(0), **constants, TILES=TILES, PADDED_TAPS=padded_taps
+                )
+            tensors = of_windows, weights, windows.readers, windows.offsets, out
+            token_gradient_kernel[triton.cdiv(len(out), ROWS), triton.cdiv(width, COLUMNS)](
+                *tensors, len(out), out.stride(0), width, taps, ROWS, COLUMNS
             )
             of_filters.append(sums.sum(0).T)
-        return of_inputs, torch.cat(of_filters).to(filters.dtype), None, None
+        return of_inputs, torch.cat(of_filters).to(filters.dtype), None, None, None
