@@ -51,12 +51,11 @@ class AdapterTable:
         outputs, inputs = (shape[2], shape[1]) if is_expert else shape
         self.matrices[key] = outputs, inputs, is_expert
         module = f"decoder.layers.*.adapters.{key}"
-        if is_expert:
-            module += ".*"
         for half, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            parameter = f"{module}.{half}"
+            # Experts have a parameter each, or one that stacks them if they share a module.
+            names = (f"{module}.*.{half}", f"{module}.{half}") if is_expert else (f"{module}.{half}",)
             tensor: dict[str, Shape] = {adapter_tensor(name, half): (shape[0], *size[::-1]) if is_expert else size}
-            self.rows.append(WeightMapping(Split.EXPERT if is_expert else Split.NONE, (parameter,), tensor, layers))
+            self.rows.append(WeightMapping(Split.EXPERT if is_expert else Split.NONE, names, tensor, layers))
 
     def write(self, folder: Path, tensor_of: Callable[[str], Tensor], base: str) -> None:
         """Saves the LoRA weights and their config to `folder` in PEFT's format.

@@ -27,7 +27,8 @@ _GROUPED_WIDTH = 8  # a grouped matrix product needs rows of a multiple of 16 by
 class Adapter(nn.Module):
     """The LoRA factors A and B of one weight matrix, whose update is B @ A.
 
-    Every tensor-parallel rank holds both factors whole.
+    Every tensor-parallel rank holds both factors whole. For a module that holds all of a rank's experts, each factor
+    stacks those of the experts, so that the number of kernels does not grow with the number of experts.
     """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
@@ -54,17 +55,22 @@ class AdaptedLinear:
     ) -> None:
         self._param_slices, self._scale, self._group, self._is_on = param_slices, scale, tensor_group, is_on
         self._adapters = list(dict.fromkeys(adapters))
-        self._factors = [factor for adapter in self._adapters for factor in (adapter.A, adapter.B)]
+        self._factors: list[Tensor] = [factor for adapter in self._adapters for factor in (adapter.A, adapter.B)]
         if param_slices[0].split is not Split.EXPERT:
             self._rows = self._row_indices(adapters)
         module.register_forward_hook(self._add_lora_term)
 
-    def _row_indices(self, adapters: Sequence[Adapter]) -> Tensor:
-        """Returns, for each output row of the module, its index among the stacked rows of all the adapters' B."""
+    def _row_indices(self, adapters: Sequence[Adapter]) -> Tensor | None:
+        """Returns, for each output row of the module, its index among the stacked rows of all the adapters' B.
+
+        Returns None if the module has all those rows, in that order.
+        """
         rows: list[int] = []
         for param_slice, adapter in zip(self._param_slices, adapters, strict=True):
             first = sum(len(earlier.B) for earlier in self._adapters[: self._adapters.index(adapter)])
             rows += range(first + param_slice.region[0].start, first + param_slice.region[0].stop)
+        if rows == list(range(sum(len(adapter.B) for adapter in self._adapters))):
+            return None
         return torch.tensor(rows, device=adapters[0].B.device)
 
     def _add_lora_term(self, module: Any, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> Any:
@@ -75,7 +81,7 @@ class AdaptedLinear:
         (inputs, *tokens_by_expert), (product, *rest) = arguments, outputs
         if self._param_slices[0].split is not Split.EXPERT:
             term = self._dense_term(module, inputs)
-        elif len(self._adapters) == 1:
+        elif not tokens_by_expert:
             term = F.linear(F.linear(inputs, self._adapters[0].A), self._adapters[0].B)
         else:
             term = self._grouped_term(inputs, tokens_by_expert[0])
@@ -88,8 +94,13 @@ class AdaptedLinear:
         """
         if (norm := getattr(module, "layer_norm_weight", None)) is not None:  # Transformer Engine fused the norm in
             inputs = rms_norm(inputs, norm, module.eps, module.zero_centered_gamma)
-        a = torch.cat([adapter.A for adapter in self._adapters])[:, self._param_slices[0].region[1]]
-        b = torch.block_diag(*(adapter.B for adapter in self._adapters)).index_select(0, self._rows)
+        a, b = self._factors[:2]
+        if len(self._adapters) > 1:
+            a, b = torch.cat(self._factors[::2]), torch.block_diag(*self._factors[1::2])
+        if a.shape[1] != inputs.shape[-1]:
+            a = a[:, self._param_slices[0].region[1]]
+        if self._rows is not None:
+            b = b.index_select(0, self._rows)
         # Under sequence parallelism the module gathers its input or scatters its output. The ranks do the same here
         # with the low-rank product.
         low_rank = F.linear(inputs, a)
@@ -104,10 +115,10 @@ class AdaptedLinear:
 
         The inputs must be sorted by expert.
         """
-        a, b = torch.stack([each.A for each in self._adapters]), torch.stack([each.B for each in self._adapters])
+        a, b = self._factors
         if not len(inputs):  # the grouped kernel refuses an empty batch, but each factor still needs a zero gradient
             return F.linear(F.linear(inputs, a[0]), b[0])
         if padding := -a.shape[1] % _GROUPED_WIDTH:
             a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-        ends = torch.as_tensor(tokens_by_expert).cumsum(0).to(inputs.device, torch.int32)
+        ends = torch.as_tensor(tokens_by_expert).cumsum(0, dtype=torch.int32).to(inputs.device, non_blocking=True)
         return F.grouped_mm(F.grouped_mm(inputs, a.mT, offs=ends), b.mT, offs=ends)

@@ -19,15 +19,10 @@ from nemo_ext.trainer.stage import Stage
 _EXPERT_ATTRIBUTES = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride")
 
 
-def _new_adapter(outputs: int, inputs: int, rank: int, like: Tensor, seed: str) -> Adapter:
-    """Initialises a LoRA adapter with a random A and a zero B, so that it does not change the model yet.
-
-    A depends only on `seed` and its shape, so it is the same in every parallel layout. `like` gives the dtype and
-    device.
-    """
+def _random_factor(rank: int, inputs: int, seed: str) -> Tensor:
+    """Returns a LoRA adapter's initial A. It depends only on the arguments, so it is the same in every layout."""
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-    a = (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5
-    return Adapter(a.to(like), like.new_zeros(outputs, rank))
+    return (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5
 
 
 def _matrix_of(param_slice: ParameterSlice) -> tuple[str, int]:
@@ -44,15 +39,18 @@ class Adapters:
     def __init__(self, stage: Stage, base: list[WeightMapping], table: AdapterTable, seed: int) -> None:
         self.table, self._seed, self.is_on = table, seed, True
         self._adapters: dict[tuple[str, int], Adapter] = {}
+        self._first_expert = stage.chunks[0].rank_offsets.first_expert
         self._scale = table.settings.alpha / table.settings.rank
         for chunk in stage.chunks:
             chunk.requires_grad_(False)
             by_module: dict[str, list[ParameterSlice]] = defaultdict(list)
             for param_slice in filter(self.adapts, chunk.param_slices(base)):
                 by_module[param_slice.parameter.rpartition(".")[0]].append(param_slice)
-                if _matrix_of(param_slice) not in self._adapters:
-                    self._add(chunk, param_slice)
             for name, param_slices in by_module.items():
+                is_stacked = hasattr(chunk.get_submodule(name), "num_gemms")  # Transformer Engine's grouped linear
+                for param_slice in param_slices:
+                    if _matrix_of(param_slice) not in self._adapters:
+                        self._add(chunk, param_slices if is_stacked else [param_slice], is_stacked)
                 module, adapters = (
                     chunk.get_submodule(name),
                     [self._adapters[_matrix_of(param_slice)] for param_slice in param_slices],
@@ -95,31 +93,40 @@ class Adapters:
             return param_slice.view
         adapter, is_expert = self._adapters[_matrix_of(param_slice)], param_slice.split is Split.EXPERT
         rows, columns = (slice(None), slice(None)) if is_expert else param_slice.region
-        merged = param_slice.matrix.float().addmm(
-            adapter.B[rows].float(), adapter.A[:, columns].float(), alpha=self._scale
-        )
+        expert = _matrix_of(param_slice)[1] - self._first_expert
+        a, b = (factor[expert] if factor.ndim == 3 else factor for factor in (adapter.A, adapter.B))
+        merged = param_slice.matrix.float().addmm(b[rows].float(), a[:, columns].float(), alpha=self._scale)
         return dithered(
             merged.T[None] if is_expert else merged, param_slice.view.dtype, param_slice.name, param_slice.region
         )
 
-    def _add(self, chunk: VisionLanguageModel, param_slice: ParameterSlice) -> None:
-        """Creates the adapter for a parameter slice's weight matrix, and registers it as a submodule of its layer."""
+    def _add(self, chunk: VisionLanguageModel, param_slices: list[ParameterSlice], is_stacked: bool) -> None:
+        """Creates the adapter for a parameter slice's weight matrix, and registers it as a submodule of its layer.
+
+        With `is_stacked`, there is a slice for each of the rank's experts, and one adapter stacks all their factors. B
+        starts at zero, so that the adapter does not change the model yet.
+        """
+        param_slice = param_slices[0]
         layer = chunk.decoder.layers[int(param_slice.parameter.split(".")[2])]
         if not hasattr(layer, "adapters"):
             layer.adapters = nn.ModuleDict()
         key, settings, weight = matrix_key(param_slice.name), self.table.settings, param_slice.whole
         outputs, inputs, is_expert = self.table.matrices[key]
-        seed = f"{self._seed} {param_slice.name} {_matrix_of(param_slice)[1]}"
-        adapter = _new_adapter(outputs, inputs, settings.rank, weight, seed)
-        self._adapters[_matrix_of(param_slice)] = adapter
+        matrices = list(map(_matrix_of, param_slices))
+        factors = [_random_factor(settings.rank, inputs, f"{self._seed} {name} {expert}") for name, expert in matrices]
+        a = torch.stack(factors) if is_stacked else factors[0]
+        adapter = Adapter(a.to(weight), weight.new_zeros(*a.shape[:-2], outputs, settings.rank))
+        self._adapters |= dict.fromkeys(matrices, adapter)
         if is_expert:
             attributes = {name: getattr(weight, name) for name in _EXPERT_ATTRIBUTES if hasattr(weight, name)}
+        else:
+            # Each tensor-parallel rank uses only a part of the adapter. This mark makes Megatron sum their gradients.
+            attributes = {"sequence_parallel": chunk.config.sequence_parallel}
+        if is_expert and not is_stacked:
             if key not in layer.adapters:
                 layer.adapters[key] = nn.ModuleList()
             layer.adapters[key].append(adapter)
         else:
-            # Each tensor-parallel rank uses only a part of the adapter. This mark makes Megatron sum their gradients.
-            attributes = {"sequence_parallel": chunk.config.sequence_parallel}
             layer.adapters[key] = adapter
         for parameter in adapter.parameters():
             vars(parameter).update(attributes)

@@ -106,7 +106,14 @@ def test_the_fusions_and_selective_recompute_meet_that_bound(layout, model, case
         assert_within_the_bf16_bound(ours, theirs, exact)
 
 
-@pytest.mark.parametrize(("family", "layout"), [("qwen3_5_moe", "TP2 EP2"), ("qwen3_5", "CP2"), ("qwen3_moe", "PP2")])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_5_moe", f"{LAYOUTS['TP2 EP2']} parallel.dispatcher=overlapped"),
+        ("qwen3_5", LAYOUTS["CP2"]),
+        ("qwen3_moe", LAYOUTS["PP2"]),
+    ],
+)
 def test_the_other_families_meet_that_bound(family, layout, tmp_path):
     write_demo_model(tmp_path / "model", family=family)
     roughen(tmp_path / "model")
@@ -115,7 +122,7 @@ def test_the_other_families_meet_that_bound(family, layout, tmp_path):
     theirs, exact = (
         Reference(model.folder, dtype).grpo(groups, 1, model.banned_ids) for dtype in (torch.bfloat16, torch.float32)
     )
-    outcomes, kernels = with_te(model, LAYOUTS[layout], measure_and_list_kernels, groups, tmp_path)
+    outcomes, kernels = with_te(model, layout, measure_and_list_kernels, groups, tmp_path)
     assert kernels >= {"generic_gemm", "rmsnorm_bwd", "fused_rope_backward", "fused_attn_bwd"}
     for ours in outcomes:
         assert_within_the_bf16_bound(ours, theirs, exact)
