@@ -147,14 +147,23 @@ def workers_on(runtime: Runtime, recipe: Recipe, layout: Layout, supervision: Su
     if recipe.teacher.path:  # built first, so that the teacher has left the GPUs when the trainer is built
         teacher_team = _join_process_group(teachers, host)
         log.info("Teacher: %s, %s", teachers_layout, teacher_team.call(Rank.build, False)[0])
+        _warm_up(teacher_team, "teacher", recipe, trains)
         workers.trainer.teacher = TeacherRanks(
             teacher_team, TrainerSettings.of(teacher_recipe), teachers_layout, teacher
         )
     log.info("Trainer: %s", team.call(Rank.build, trains)[0])
+    _warm_up(team, "trainer", recipe, trains)
     if workers.replicas:
         log.info("Engine: %d x %s, refitted by %s transfer", layout.replicas, recipe.engine, recipe.weight_transport)
         workers.connect()
     return workers
+
+
+def _warm_up(team: Team[Rank], name: str, recipe: Recipe, trains: bool) -> None:
+    """Has all the trainer's or the teacher's ranks compile their GPU kernels at once. A run that trains keeps them."""
+    if recipe.cluster.has_gpus:
+        log.info("Compiling the %s's kernels", name)
+        team.call(Rank.warm_up, Path(recipe.run.dir).expanduser().absolute() / "kernels" / name if trains else None)
 
 
 def _cores(recipe: Recipe) -> int:

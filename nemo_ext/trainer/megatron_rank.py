@@ -57,6 +57,7 @@ from nemo_ext.trainer.shards import gather_buckets, is_repeated
 from nemo_ext.trainer.stage import Stage
 from nemo_ext.trainer.storage import storage_seconds
 from nemo_ext.trainer.tensor_store import SavedModel, TensorWriter, load_tensors, stored_mtp_kinds
+from nemo_ext.trainer.warm_up import warm_up
 from nemo_ext.trainer.weight_source import RankWeightSource
 from nemo_ext.transfer.blocks import HeldBlocks
 from nemo_ext.transfer.connection import Connection
@@ -146,6 +147,10 @@ class MegatronRank(Rank):
         self._saves_mtp = settings.trains_mtp or not self.adapters  # with LoRA, the base model has an untrained head
         if settings.trains_mtp and self._is_trainable:
             self.mtp_trainer = MtpTrainer(self.mtp_head, last, self.pretrained, settings.train, self._kernels.head)
+
+    def warm_up(self, folder: Path | None) -> None:
+        models = self.optimizer.wrapped if self._is_trainable else self.stage.chunks
+        warm_up(models, self.settings, self.layout, self.pretrained, folder)
 
     @torch.no_grad()
     def logprobs(

@@ -37,6 +37,14 @@ class Rank(ABC):
         If `trainable`, it also builds the optimizer, and the reference model if the algorithm needs one.
         """
 
+    @uses_storage
+    @abstractmethod
+    def warm_up(self, folder: Path | None) -> None:
+        """Compiles the GPU kernels that training will use, without waiting for any other pipeline stage.
+
+        No weight changes. Kernels that an earlier job left in `folder` are reused, and new ones are kept there.
+        """
+
     @abstractmethod
     def logprobs(
         self, packs: Sequence[Pack], distribution: Distribution, reference: bool = False

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,14 @@ from nemo_ext.compat import (
     vllm_patches,
 )
 from nemo_ext.config.requirements import installed_version
+from tests.support.command import REPOSITORY
 
 PATCHES = [importlib.import_module(f"{compat.__name__}.{each.name}") for each in pkgutil.iter_modules(compat.__path__)]
+
+
+def version_in_the_image(package):
+    pins = (REPOSITORY / "containers" / "requirements.txt").read_text()
+    return re.search(rf"^{package}(?:\[.*])?==([\w.]+)", pins, re.MULTILINE)[1]
 
 
 def source_of(package, path):
@@ -34,7 +41,7 @@ def test_the_patches_name_the_versions_that_are_installed(patches):
     """This test fails after a dependency's upgrade: see which patches it still needs, and then update `NEEDED_BY`."""
     assert patches.NEEDED_BY
     for package, versions in patches.NEEDED_BY.items():
-        assert installed_version(package) in SpecifierSet(versions)
+        assert (installed_version(package) or version_in_the_image(package)) in SpecifierSet(versions)
 
 
 @pytest.mark.parametrize(
