@@ -10,10 +10,12 @@ Usage: python -m benchmarks.drafts [--recipe RECIPE] [KEY=VALUE ...]
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -27,6 +29,7 @@ from nemo_ext.inference.interface import Sampling, Seed
 from nemo_ext.inference.speculation.siblings import SiblingDrafter
 from nemo_ext.inference.vllm_engine import VllmEngine
 from nemo_ext.inference.vllm_options import vllm_environment
+from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.run.checkpoints.stored_weights import StoredWeights
 from nemo_ext.run.setup import open_data, open_model
 from nemo_ext.system.quiet import quiet_libraries
@@ -43,10 +46,9 @@ def smolvlm_overrides(folder):
     ).split()
 
 
-def sample_groups(recipe, model, layout):
+def sample_groups(recipe, settings):
     """Samples one step's answers with one vLLM replica. Returns the ids of each prompt and of its answers."""
-    settings, rollout, size = EngineSettings.of(recipe, layout), recipe.rollout, recipe.algorithm.group_size
-    os.environ.update(vllm_environment(settings, "127.0.0.1"))
+    model, rollout, size = Pretrained(recipe.model.path), recipe.rollout, recipe.algorithm.group_size
     engine = VllmEngine(settings)
     engine.read_weights(StoredWeights(recipe.model, None))
     engine.commit(0)
@@ -65,7 +67,8 @@ def sample_groups(recipe, model, layout):
     print(
         f"vLLM with speculation={rollout.speculation}: {len(answers)} answers of {usage.tokens / len(answers):.0f} "
         f"tokens, {usage.tokens / usage.sequence_iterations:.3f} tokens an iteration, "
-        f"{usage.tokens / (time.perf_counter() - start):.1f} tokens a second"
+        f"{usage.tokens / (time.perf_counter() - start):.1f} tokens a second",
+        flush=True,
     )
     return [
         (example.tokens.token_ids.tolist(), [answers[group * size + index] for index in range(size)])
@@ -109,7 +112,10 @@ def main():
         recipe = load_recipe(arguments.recipe or "smolvlm-256m-grpo-fashion", overrides)
         recipe, model, layout = open_model(with_demo_assets(recipe, Path(scratch)))
         # Without a trainer beside it, the engine never sleeps.
-        groups = sample_groups(recipe.changed("rollout", placement="separate"), model, layout)
+        settings = EngineSettings.of(recipe.changed("rollout", placement="separate"), layout)
+        os.environ.update(vllm_environment(settings, "127.0.0.1"))  # which only a new process takes up
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quiet_libraries) as process:
+            groups = process.submit(sample_groups, recipe, settings).result()
     counts, whole = sorted({1, 2, 3, 5, recipe.rollout.draft_tokens}), recipe.algorithm.group_size
     print("Tokens an iteration, replayed:\n\n| Answers that draft from each other |", end="")
     print("".join(f" {count} drafts |" for count in counts) + "\n|---|" + "---|" * len(counts))
