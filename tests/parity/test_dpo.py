@@ -29,7 +29,7 @@ def with_other_weights(trainer, worker, groups, folder):
     WeightFiles(Pretrained(folder)).load(worker.stage.param_slices(worker.pretrained.table), 2**20)
     (items,) = trainer.algorithm.annotate(groups)
     trainer._fill("reference_logprobs", items, plan := trainer._plan(items))
-    assert all(len(pack.members) % 2 == 0 and len(pack.images) <= 2 for packs in plan for pack in packs)
+    assert all(len(pack.members) % 2 == 0 and len(pack.size.images) <= 2 for packs in plan for pack in packs)
     shares = trainer.micro_batches(items, plan)[worker.layout.data_rank(worker.rank)]
     return sum(
         each.loss for each in trainer.ranks.call(type(worker).backward, shares, trainer.distribution)
