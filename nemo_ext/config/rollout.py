@@ -55,10 +55,10 @@ class Rollout(Section):
     max_staleness: NonNegativeInt = 0
     """The most steps by which the weights that sampled a token may be behind the weights that train on it. Above 0,
     generation runs ahead of training; see [asynchrony](asynchrony.md)."""
-    lead: Literal["auto", "full"] | PositiveInt = "auto"
+    lead: Literal["auto", "full"] | PositiveInt | Annotated[float, Field(ge=1)] = "auto"
     """How many batches generation runs ahead of training, at most `rollout.max_staleness`. `auto` goes only as far as
     [keeps the trainer busy](asynchrony.md#the-lead), and `full` always goes to the limit. A number below the limit lets
-    finished groups be trained on while longer ones go on."""
+    finished groups be trained on while longer ones go on. It may be a fraction, such as 4.5."""
     overlap: bool = False
     """Whether to generate the next batch while the current one trains. Needs `rollout.placement: separate`. To run
     further ahead, use `rollout.max_staleness`."""
@@ -134,7 +134,7 @@ class Rollout(Section):
 
     @check_section(mode="after")
     def _check_lead_is_within_max_staleness(self) -> Self:
-        if isinstance(self.lead, int) and self.lead > self.max_staleness:
+        if not isinstance(self.lead, str) and self.lead > self.max_staleness:
             raise ValueError(f"lead={self.lead} is above rollout.max_staleness={self.max_staleness}; lower it")
         return self
 

@@ -145,7 +145,7 @@ class ReplicaCostModel:
         lengths = workload.answer_lengths(workload.prompts * workload.answers)
         answers, tokens = len(lengths) / self._replicas, lengths.sum() / self._replicas
         length = (lengths.astype(float) ** 2).sum() / lengths.sum() / 2  # the mean length so far of a running answer
-        lead = rollout.lead if isinstance(rollout.lead, int) else rollout.max_staleness
+        lead = rollout.max_staleness if isinstance(rollout.lead, str) else rollout.lead
         most = min(self.slots, self._cache_tokens / (length + self._starting_tokens), (lead + 1) * answers)
         running = np.geomspace(1, max(most, 1), 40)
         iteration = self.iteration_seconds(running, length)
@@ -154,7 +154,7 @@ class ReplicaCostModel:
         prefill = self.prompts_seconds(answers) + again
         group = workload.mean_longest_of_a_group()
 
-        def step_seconds(lead: int) -> np.ndarray:
+        def step_seconds(lead: float) -> np.ndarray:
             # The longest answer must be trained on within the bound. Where the lead is less, the average group must be
             # trained on within the lead, after waiting half a step for its batch to fill.
             longest = lengths.max() * iteration + training_seconds
@@ -165,11 +165,11 @@ class ReplicaCostModel:
         fastest = float(step_seconds(lead).min())
         step = max(fastest, training_seconds)
         if rollout.lead == "auto":
-            lead = next(each for each in range(1, lead + 1) if step_seconds(each).min() <= step)
+            lead = next(each for each in range(1, int(lead) + 1) if step_seconds(each).min() <= step)
         case = np.flatnonzero(step_seconds(lead) <= step)[0]
         # An answer starts `lead` steps stale, and is a step fresher after each refit.
         tokens_a_step = (step - prefill[case]) / iteration[case]
-        later = np.maximum(lengths - tokens_a_step * np.arange(1, lead + 1)[:, None], 0)
+        later = np.maximum(lengths - tokens_a_step * np.arange(1, int(lead) + 1)[:, None], 0)
         staleness = lead - later.sum() / lengths.sum()
         if fastest > training_seconds:  # prompts queue for the engines, so a token waits only for its group to end
             staleness = min(staleness, max(group - length, 0) / tokens_a_step + training_seconds / step)

@@ -63,7 +63,9 @@ class RunningBuffer(Buffer):
         self._taken_lengths: dict[int, float] = {}  # see `_length_in_order`
         self._may_admit, self._has_changed = asyncio.Event(), asyncio.Event()
         self._has_warned = self._has_gathered = False
-        self._lead = 1 if rollout.lead == "auto" else rollout.max_staleness if rollout.lead == "full" else rollout.lead
+        self._lead: float = (
+            1 if rollout.lead == "auto" else rollout.max_staleness if rollout.lead == "full" else rollout.lead
+        )
 
     async def __aenter__(self) -> Self:
         self._router.on_resume.append(self._may_admit.set)
@@ -106,7 +108,10 @@ class RunningBuffer(Buffer):
         self._next_step += self._router.weight_version
         while True:
             step, missing = self._order.first_incomplete_step(self._queue, self._next_step)
-            if step <= self._run.steps and self._router.weight_version >= step - 1 - self._lead:
+            # A lead that is a fraction admits only that share of its last batch.
+            beyond_the_lead = max(step - 1 - self._router.weight_version - self._lead, 0)
+            missing -= round(beyond_the_lead * self._order.useful_groups)
+            if step <= self._run.steps and missing > 0:
                 self._being_drawn = missing
                 for example in await self._draw(step, missing):
                     self._add(example)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load
 
-from nemo_ext.core.errors import RunError, WorkerFailure
+from nemo_ext.core.errors import RunError, UserError, WorkerFailure
 from nemo_ext.data.stream import Stream
 from nemo_ext.rollout.running_buffer import RunningBuffer
 from nemo_ext.run.loop import train_loop
@@ -104,7 +104,7 @@ def assert_whole_and_within(bound, world):
     dynamic=st.sampled_from([0, 1, 4]),
     death_rate=st.sampled_from([0, 0.01]),
     crash_rate=st.sampled_from([0, 0.2]),
-    lead=st.sampled_from(["auto", "full", 1]),
+    lead=st.sampled_from(["auto", "full", 1, 1.5]),
 )
 def test_the_bound_holds_and_each_prompt_is_trained_once(
     seed, bound, placement, replicas, dynamic, death_rate, crash_rate, lead, base, model
@@ -114,7 +114,7 @@ def test_the_bound_holds_and_each_prompt_is_trained_once(
         recipe = recipe.changed("rollout", overlap=True, placement="separate", replicas=replicas)
     else:
         recipe = recipe.changed("rollout", max_staleness=bound, placement=placement, replicas=replicas)
-        recipe = recipe.changed("rollout", lead=lead if bound else "auto")
+        recipe = recipe.changed("rollout", lead=lead if bound >= (2 if lead == 1.5 else 1) else "auto")
     world = World(seed, death_rate, crash_rate)
     train(recipe, model, world)
     trained = [[group.sample_id for group in world.trained[step]] for step in range(1, STEPS + 1)]
@@ -313,6 +313,17 @@ def test_behind_a_slow_trainer_generation_leads_by_one_batch_unless_told_otherwi
     world.while_training = partial(until_the_engines_are_idle, world)
     train(running_ahead(base, placement="separate").changed("rollout", lead=lead), model, world)
     assert [world.metrics[step]["train/staleness_max"] for step in range(6, STEPS + 1)] == [staleness] * 3
+
+
+def test_a_lead_that_is_a_fraction_starts_that_share_of_its_last_batch_early(base, model):
+    world = World(0, slots=99)
+    world.while_training = partial(until_the_engines_are_idle, world)
+    train(running_ahead(base, placement="separate").changed("rollout", lead=1 + 1 / PROMPTS), model, world)
+    for step in range(6, STEPS + 1):
+        staleness = [step - 1 - group.trajectories[0].columns["weight_versions"][0] for group in world.trained[step]]
+        assert staleness == [2] + [1] * (PROMPTS - 1)
+    with pytest.raises(UserError, match="must be a whole number"):
+        recipe_for(model.folder, "algorithm.name=spo", "rollout.max_staleness=2", "rollout.lead=1.5")
 
 
 def test_the_lead_grows_to_the_bound_while_the_trainer_has_to_wait(base, model):
