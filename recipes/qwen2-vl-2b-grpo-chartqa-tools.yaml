@@ -21,4 +21,4 @@ rollout:
   max_new_tokens: 4096
   max_images: 8
 train:
-  recompute: [attention, mlp]
+  recompute: [attention, mlp, vision]  # vision costs nothing while the tower is frozen

@@ -5,4 +5,4 @@ model:
 data:
   max_pixels: 614656  # 784 tokens of 28 pixels
 train:
-  recompute: [attention, mlp]
+  recompute: [attention, mlp, vision]  # vision costs nothing while the tower is frozen

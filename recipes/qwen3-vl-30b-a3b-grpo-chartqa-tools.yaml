@@ -11,6 +11,6 @@ rollout:
   max_sequences: 512
   gpu_memory: 0.8
 train:
-  recompute: [attention, mlp]
+  recompute: [attention, mlp, vision]  # vision costs nothing while the tower is frozen
   optimizer_offload: 1.0
   micro_batch_tokens: 32768  # so that more of a group's long episodes share their prompt

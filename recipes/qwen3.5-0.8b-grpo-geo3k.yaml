@@ -5,4 +5,4 @@ model:
 parallel:
   tensor: 1
 train:
-  recompute: false
+  recompute: [vision]  # which costs nothing while the tower is frozen

@@ -102,7 +102,7 @@ def working_memory(recipe: Recipe, model: Pretrained, layout: Layout, stage: int
     The vision tower, a recomputed layer and the output head never run at the same time, so only the largest counts.
     """
     needs = [0.0]
-    if recipe.train.recompute:
+    if recipe.train.recompute not in (False, [], ["vision"]):
         needs.append(2 * _one_layer(recipe, model.shape, layout, tokens))  # a layer's activations and their gradients
     if stage == 0:
         passes = 1 if "vision" in recipe.model.frozen else 2

@@ -197,7 +197,7 @@ class Trainer:
 
     def checkpoint_bytes(self) -> int:
         """Returns the expected size in bytes of a checkpoint's tensors."""
-        return checkpoint_bytes(self._settings.model, self._pretrained)
+        return checkpoint_bytes(self._settings.model, self._pretrained, self._settings.trains_mtp)
 
     def start_saving(self, folder: Path, in_background: bool) -> PendingSave:
         """Starts writing the weights and the optimizer's state to a checkpoint, and returns a handle to wait on.

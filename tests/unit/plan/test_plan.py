@@ -55,6 +55,20 @@ def test_the_search_undoes_a_slow_setting(name, slow):
     assert make_plan(load_recipe(name, [slow, *best.overrides])).time.seconds == pytest.approx(best.step_seconds)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2-vl-2b-grpo-chartqa-tools",
+        "qwen2.5-vl-7b-grpo-geo3k",
+        "qwen3.5-0.8b-grpo-geo3k",
+        "qwen3-vl-30b-a3b-grpo-chartqa-tools",
+    ],
+)
+def test_a_recipe_that_recomputes_only_some_parts_still_fits_if_its_tower_is_trained(name, tmp_path):
+    recipe = load_recipe(name, ["model.freeze=[]"])
+    assert estimate_memory(recipe, Pretrained(folder_with_config(recipe.model.path, tmp_path))).problems == []
+
+
 def test_the_built_in_dimensions_are_the_released_configs(real_files, tmp_path):
     configs = {"30B-A3B": "30B-A3B-Instruct/config.json", "235B-A22B": "other_configs/235B-A22B-Instruct.config.json"}
     for size, path in configs.items():
