@@ -218,6 +218,12 @@ def supply_image_sizes():
     vars(theirs).update({name: value for name, value in vars(ours).items() if name.startswith("get_vision_")})
 
 
+def supply_lists():
+    """Lets a fake tensor that `as_tensor` made from a list give it back, as `fake_cuda` does for `torch.tensor`."""
+    convert = torch.as_tensor
+    torch.as_tensor = lambda data, **options: (torch.tensor if isinstance(data, list) else convert)(data, **options)
+
+
 def watch_sorts(tally):
     sort = np.sort
 
@@ -307,6 +313,7 @@ def main():
     watch_triton(tally, *triton_methods)
     watch_sorts(tally)
     supply_image_sizes()
+    supply_lists()
     worker.join(torch.distributed.HashStore())
     distribution, counts = tracing.Distribution(), {"tokens": len(full.pack.token_ids)}
     with fake_cuda.metered():
