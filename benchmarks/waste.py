@@ -43,7 +43,7 @@ def counts_of(name, checkout, data, scratch, *more):
     config = json.loads((data / file).read_text())
     config["text_config"]["num_hidden_layers"] = layers
     if "layer_types" in config["text_config"]:
-        del config["text_config"]["layer_types"][layers:]
+        del config["text_config"]["layer_types"][:-layers]
     config["vision_config"] |= {"depth": 1, "deepstack_visual_indexes": []}
     (folder / "config.json").write_text(json.dumps(config))
     return count(checkout, scratch, recipe, f"model.path={folder}", *SETTINGS.split(), *more)
