@@ -4,7 +4,7 @@ The driver, the rollout buffer, the rewards, packing and Ray are real. The infer
 the media workers compute nothing; see simulated.py. Every prompt has an image, and every token has its expert routes.
 At staleness 0, all the GPUs alternate between generating and training.
 
-Usage: python -m benchmarks.scale [--gpus 640] [--replicas 38] [--replica-gpus 8] [--bound 8] [--lead 4]
+Usage: python -m benchmarks.scale [--gpus 640] [--replicas 38] [--replica-gpus 8] [--bound 8] [--lead 4.4]
 """
 
 import argparse
@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--replicas", type=int, default=38, help="an even number; the other GPUs train")
     parser.add_argument("--replica-gpus", type=int, default=8, choices=[2, 4, 8])
     parser.add_argument("--bound", type=int, default=8, help="rollout.max_staleness")
-    parser.add_argument("--lead", type=float, default=4, help="rollout.lead")
+    parser.add_argument("--lead", type=float, default=4.4, help="rollout.lead")
     parser.add_argument("--answers", type=int, default=4096, help="in a step")
     parser.add_argument("--speed", type=float, default=1, help="shorten the waits, which magnifies Ray's delays")
     parser.add_argument("--free-refit", action="store_true", help="a change of weights costs the engines nothing")
