@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nemo_ext.core.errors import RunError
-from nemo_ext.core.routes import why_invalid
+from nemo_ext.core.routes import join_routes, why_invalid
 from nemo_ext.core.trajectory import Completion
 from nemo_ext.inference.group_inference import GroupJournal
 from nemo_ext.inference.interface import Seed, Turn
@@ -105,7 +105,7 @@ def _packed(entries: list[_Entry]) -> dict[str, Any]:
     }
     if any(routes):
         state["journal.route_lengths"] = np.array([sum(map(len, own)) for own in routes])
-        state["journal.routes"] = np.concatenate([each for own in routes for each in own])
+        state["journal.routes"] = np.asarray(join_routes(each for own in routes for each in own))
     return state
 
 
