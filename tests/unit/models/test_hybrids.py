@@ -57,7 +57,8 @@ def test_a_missing_mtp_head_is_named_refused_for_drafting_and_not_claimed_by_an_
     with pytest.raises(UserError, match=r"rollout\.speculation=mtp needs a model with"):
         open_model(recipe_for(model.folder, "rollout.speculation=mtp", base="tiny-sft"))
 
-    buckets = fill_buckets(plan_buckets(headless.tensor_shapes, torch.float32, 2**30), rows_from(table_weights(folder)))
+    rows = rows_from(table_weights(hybrid.folder))  # not from `folder`, whose mapped file is about to be overwritten
+    buckets = fill_buckets(plan_buckets(headless.tensor_shapes, torch.float32, 2**30), rows)
     write_weights(folder, headless, torch.float32, buckets)
     assert read_json(folder / "config.json")["text_config"]["mtp_num_hidden_layers"] == 0
 

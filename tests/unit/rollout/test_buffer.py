@@ -156,10 +156,11 @@ def test_weights_change_in_mid_answer_and_no_token_is_sampled_in_vain(placement,
 
 
 def test_a_resumed_run_goes_on_from_the_tokens_that_were_in_flight(base, model):
-    world = with_a_slow_fifth_batch(base, model)
-    train(running_ahead(base), model, world, last_step=2)
-    stored = len(load(world.checkpoint[2])["journal.token_ids"])
-    world.sampled = 0
+    first = with_a_slow_fifth_batch(base, model)
+    train(running_ahead(base), model, first, last_step=2)
+    stored = len(load(first.checkpoint[2])["journal.token_ids"])
+    world = World(0, slots=99)  # the first run's engines may still be counting tokens in their threads
+    world.checkpoint, world.slow_until = first.checkpoint, first.slow_until
     train(running_ahead(base), model, world)
     assert world.metrics[5]["train/staleness_max"] > 2  # older than the checkpoint
     assert world.sampled == trained_tokens(world, range(3, 9)) - stored + validated_tokens(world, range(3, 9))
