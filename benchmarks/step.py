@@ -24,7 +24,7 @@ from nemo_ext.system.quiet import quiet_libraries
 # The peers' fastest settings for each shape: the sequences in a micro-batch, the experts' implementation, and whether
 # they use our malloc options.
 PEER_SETTINGS = {
-    "flagship": "1,eager,malloc",
+    "flagship": "1,grouped_mm,malloc",
     "image-heavy": "2,eager,malloc",
     "document": "1,eager,malloc",
     "long-answer": "2,eager,malloc",

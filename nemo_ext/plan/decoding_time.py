@@ -15,7 +15,7 @@ from nemo_ext.config.layout import Layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
-from nemo_ext.plan.memory import cache_bytes, engine_memory, engine_mlp_width
+from nemo_ext.plan.engine_memory import cache_bytes, engine_memory, engine_mlp_width
 from nemo_ext.plan.packed_work import prompt_flops
 from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.workload import Workload

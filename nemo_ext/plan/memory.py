@@ -5,36 +5,33 @@ refit (sending new weights to the inference engines) and generation. All sizes a
 """
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 from nemo_ext.config.component_settings import EngineSettings
 from nemo_ext.config.layout import Layout, plan_layout
-from nemo_ext.config.model import Lora
 from nemo_ext.config.schema import Recipe
-from nemo_ext.config.shape import DecoderShape
 from nemo_ext.inference.vllm_options import route_store_bytes
-from nemo_ext.models.lora import AdapterTable
 from nemo_ext.models.pretrained import Pretrained
-from nemo_ext.models.table import Split, is_adapter
 from nemo_ext.plan import activations
+from nemo_ext.plan.engine_memory import Parts, engine_memory
+from nemo_ext.plan.parameters import (
+    RankParameters,
+    fullest_rank_parameters,
+    parameters_by_stage,
+    total_parameters,
+    trains_mtp,
+)
 from nemo_ext.plan.teacher import cached_per_teacher, teacher_of
 from nemo_ext.trainer.storage import checkpoint_bytes
 
-type Parts = dict[str, int]  # bytes by component, such as "weights" or "gradients"
-
 # These sizes are assumed allowances, not measurements.
 _RUNTIME = 5 * 10**9  # CUDA context, NCCL buffers, fragmentation
-_ENGINE_WORKSPACE = 35 * 10**8  # vLLM's activations and CUDA graphs, without the logits
 _ENGINE_ASLEEP = 3 * 10**9  # what vLLM keeps on a GPU in sleep mode: its CUDA context and NCCL buffers
 _SIBLINGS_TABLE = 2**27  # the most that the answers from which drafts are copied take on a GPU
 _TEACHER_ASLEEP = 2 * 10**9  # an idle teacher's CUDA context and NCCL buffers
 _PROCESS = 4 * 10**9  # the host memory that a worker process's libraries take
 
-_LOGIT_COPIES = 3  # vLLM's sampler holds fp32 logits, probabilities and log-probs at once
 _CHECKSUM = 1.01  # scales a refit's messages to include their checksums
-_FP8_BYTES = 1.001  # bytes per FP8 weight, including the scaling factors
 _PINNING = 1.01  # the overhead of pinned memory, where small tensors are rounded up to a power of two
 
 
@@ -66,17 +63,6 @@ class MemoryEstimate:
         return max(sum(parts.values()) for parts in phases)
 
 
-@dataclass(frozen=True)
-class RankParameters:
-    """The numbers of model parameters that one trainer rank holds. All are counts of elements, not bytes."""
-
-    weights: int  # all the parameters, trainable or frozen
-    trainable: int
-    trainable_in_experts: int
-    optimized: float  # the trainable parameters in this rank's shard of the distributed optimizer
-    largest: int  # the size of the largest single tensor
-
-
 def estimate_memory(recipe: Recipe, model: Pretrained) -> MemoryEstimate:
     """Estimates a recipe's GPU memory, host memory and checkpoint size, without reading the model's weights.
 
@@ -84,7 +70,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> MemoryEstimate:
     split as the recipe asks.
     """
     layout, cluster = plan_layout(recipe, model.shape), recipe.cluster
-    holdings = _holdings(recipe, model, layout)
+    holdings = parameters_by_stage(recipe, model, layout)
     engine, problems = engine_memory(recipe, model, layout)
     stages = [_phases(recipe, model, layout, stage, holding, engine) for stage, holding in enumerate(holdings)]
     host = _host_memory(recipe, model, layout, fullest_rank_parameters(recipe, model, layout))
@@ -101,12 +87,7 @@ def estimate_memory(recipe: Recipe, model: Pretrained) -> MemoryEstimate:
     if sum(host.values()) > cluster.host_memory_gb * 1e9:
         problems.append(f"a node needs {sum(host.values()) / 1e9:.0f} GB, of {cluster.host_memory_gb:g}")
     stored = checkpoint_bytes(recipe.model, model, trains_mtp(recipe))
-    return MemoryEstimate(layout, _parameters(model), stages, host, stored, problems)
-
-
-def trains_mtp(recipe: Recipe) -> bool:
-    """Whether a recipe trains the multi-token prediction (MTP) head, and its engines draft with it."""
-    return recipe.rollout.speculation == "mtp"
+    return MemoryEstimate(layout, total_parameters(model), stages, host, stored, problems)
 
 
 def first_stage_peak(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
@@ -116,94 +97,11 @@ def first_stage_peak(recipe: Recipe, model: Pretrained, layout: Layout) -> float
     Building the model is left out.
     """
     engine, problems = engine_memory(recipe, model, layout)
-    phases = _phases(recipe, model, layout, 0, _holdings(recipe, model, layout)[0], engine)
+    phases = _phases(recipe, model, layout, 0, parameters_by_stage(recipe, model, layout)[0], engine)
     loads = {phase: sum(parts.values()) for phase, parts in phases.items() if phase != "build"}
     if problems or loads.pop("generate", 0) > recipe.cluster.gpu_memory_gb * 1e9:
         return math.inf
     return max(loads.values())
-
-
-def fullest_rank_parameters(recipe: Recipe, model: Pretrained, layout: Layout) -> RankParameters:
-    """Returns the parameter counts of a trainer rank in the pipeline stage that holds the most parameters."""
-    return max(_holdings(recipe, model, layout), key=lambda holding: holding.weights)
-
-
-@lru_cache(maxsize=4)
-def _parameters(model: Pretrained) -> int:
-    return sum(map(math.prod, model.tensor_shapes.values()))
-
-
-@lru_cache(maxsize=4)
-def _tower_parameters(model: Pretrained) -> int:
-    rows = (row for row in model.table if row.megatron[0].startswith("vision."))
-    return sum(math.prod(each) for row in rows for each in row.tensors.values())
-
-
-def _holdings(recipe: Recipe, model: Pretrained, layout: Layout) -> list[RankParameters]:
-    """Returns the parameter counts of one trainer rank in each pipeline stage."""
-    lora, frozen = recipe.model.lora.model_dump_json(), frozenset(recipe.model.frozen)
-    return _holdings_in(model, replace(layout, replicas=0, replica_ranks=1), lora, frozen, trains_mtp(recipe))
-
-
-@lru_cache(maxsize=512)  # the search for faster settings repeats the same layouts many times
-def _holdings_in(
-    model: Pretrained, layout: Layout, lora_json: str, frozen: frozenset[str], with_mtp: bool
-) -> list[RankParameters]:
-    """Implements `_holdings`. The LoRA settings are passed as JSON so that the arguments can be a cache key."""
-    kinds = _parameter_kinds(model, lora_json, frozen, with_mtp)
-    return [_holding(kinds, model.shape, layout, stage) for stage in range(layout.pipeline)]
-
-
-@dataclass(frozen=True)
-class _ParameterKind:
-    """The traits of a model's parameter that decide which ranks hold it, and whether it has optimizer state."""
-
-    layers: tuple[int, ...]  # the decoder layers that have them, if any
-    ends: frozenset[int]  # otherwise their stages: 0 for the first, and -1 for the last
-    split: Split
-    is_vocabulary: bool  # whether it is the embedding or the output head, which are padded
-    trains: bool
-
-
-@lru_cache(maxsize=8)
-def _parameter_kinds(
-    model: Pretrained, lora_json: str, frozen: frozenset[str], with_mtp: bool
-) -> dict[_ParameterKind, list[int]]:
-    """Sorts the parameters of a model, its LoRA adapters and its MTP head into kinds, and returns their sizes."""
-    lora, kinds = Lora.model_validate_json(lora_json), defaultdict(list)
-    for row in (*model.table, *(AdapterTable(model, lora).rows if lora.rank else [])):
-        name = row.megatron[0]
-        ends = frozenset(0 if each.startswith(("vision.", "embedding.")) else -1 for each in row.megatron)
-        trains = is_adapter(name) or model.family.part_of(name) not in frozen
-        is_vocabulary = name.startswith(("embedding.", "output_layer."))
-        kinds[_ParameterKind(row.layers, ends, row.split, is_vocabulary, trains)].append(row.elements)
-    for row in model.mtp_table if with_mtp else []:
-        on_the_last_stage = _ParameterKind((), frozenset({-1}), row.split, is_vocabulary=False, trains=True)
-        kinds[on_the_last_stage] += [row.elements] * (len(row.layers) or 1)
-    return kinds
-
-
-def _holding(kinds: dict[_ParameterKind, list[int]], shape: DecoderShape, layout: Layout, stage: int) -> RankParameters:
-    """Counts the parameters that one trainer rank of a pipeline stage holds."""
-    weights, trainable, in_experts, optimized, largest = 0, 0, 0, 0.0, 0
-    own_layers, stages, copies = set(layout.layer_numbers(stage)), layout.pipeline, layout.data * layout.context
-    for kind, sizes in kinds.items():
-        if kind.layers:
-            held = len(own_layers.intersection(kind.layers))
-        else:
-            held = int(any(end % stages == stage for end in kind.ends))
-        if not held:
-            continue
-        if kind.is_vocabulary:
-            sizes = [shape.padded_vocab(layout.tensor) * shape.hidden] * len(sizes)
-        is_expert = kind.split is Split.EXPERT
-        ranks = layout.expert if is_expert else 1 if kind.split is Split.NONE else layout.tensor
-        elements = held * sum(sizes) // ranks
-        weights, largest = weights + elements, max(largest, max(sizes) // ranks)
-        if kind.trains:
-            trainable, in_experts = trainable + elements, in_experts + elements * is_expert
-            optimized += elements / (layout.ranks // (stages * layout.expert) if is_expert else copies)
-    return RankParameters(weights, trainable, in_experts, optimized, largest)
 
 
 def offloaded_trainer_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> float:
@@ -287,7 +185,7 @@ def _phases(
         bucket = round(_CHECKSUM * recipe.train.bucket_bytes)
         # An engine has a bucket of its own to receive into. It also buffers one layer from each pipeline stage until
         # that layer has arrived in full.
-        layer = _parameters(model) // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
+        layer = total_parameters(model) // model.shape.layers * recipe.model.dtype_bytes // layout.replica_ranks
         receiving = bucket + (layout.pipeline + 1) * layer
         buffers = {"bucket": bucket, "refit buffers": receiving * recipe.uses_sleep_mode}
         awake = fixed | {"weights": weights, "engine weights": engine["engine weights"]}
@@ -319,70 +217,6 @@ def teacher_is_too_large(recipe: Recipe) -> bool:
     Only `teacher.parallel` can fix that, so there is no point in searching the trainer's settings.
     """
     return bool(recipe.teacher.path) and sum(_teacher_memory(recipe).values()) > recipe.cluster.gpu_memory_gb * 1e9
-
-
-def engine_memory(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[Parts, list[str]]:
-    """Returns one inference engine rank's memory as bytes by component, and a list of reasons why it does not fit.
-
-    The list is empty unless vLLM's weights leave too little KV cache for one sequence of the maximum length or, with
-    recurrent layers, for vLLM to start. Both results are empty for a recipe that does not generate.
-    """
-    if recipe.engine is None:
-        return {}, []
-    parameters = _parameters(model)
-    shape, size, rollout = model.shape, recipe.model.dtype_bytes, recipe.rollout
-    ranks = layout.replica_ranks // recipe.rollout.data_parallel  # the ranks that split the non-expert weights
-    tower = _tower_parameters(model)
-    ends = (2 - shape.is_tied) * shape.vocab * shape.hidden
-    experts = shape.layers * shape.experts * 3 * shape.hidden * shape.mlp_width
-    padding = engine_mlp_width(recipe, shape, layout) / shape.mlp_width
-    in_layers = (parameters - tower - ends - experts) / ranks + padding * experts / layout.replica_ranks
-    in_layers += trains_mtp(recipe) * sum(map(math.prod, model.mtp_shapes.values())) / ranks
-    weights = round(in_layers * (_FP8_BYTES if rollout.fp8 else size) + size * (ends / ranks + tower))
-    token, state = cache_bytes(recipe, model, layout)
-    sequence = recipe.longest_sequence * token + state
-    if recipe.engine != "vllm" or not recipe.cluster.has_gpus:
-        return {"engine weights": weights, "engine cache": sequence * rollout.max_sequences}, []
-    budget = round(rollout.gpu_memory * recipe.cluster.gpu_memory_gb * 1e9)
-    rows = rollout.max_sequences if rollout.speculation == "none" else rollout.largest_decode_batch
-    workspace = _ENGINE_WORKSPACE + _LOGIT_COPIES * 4 * shape.vocab * rows
-    cache = budget - weights - workspace
-    parts = {"engine weights": weights, "engine cache": max(cache, 0), "engine workspace": workspace}
-    if cache < sequence:
-        problem = f"vLLM's weights take {weights / 1e9:.0f} GB a GPU, which leaves no cache in its {budget / 1e9:.0f}"
-        return parts, [problem]
-    if cache < (block := _hybrid_block_bytes(shape, ranks)) * rollout.max_sequences:
-        return parts, [f"vLLM's cache has {cache // block} blocks, and needs one for each of rollout.max_sequences"]
-    return parts, []
-
-
-def cache_bytes(recipe: Recipe, model: Pretrained, layout: Layout) -> tuple[int, int]:
-    """Returns the bytes that one engine rank caches for each token, and for each running answer whatever its length.
-
-    The latter are recurrent states. vLLM keeps one more for each draft token, to go back to if that is rejected.
-    """
-    shape, ranks = model.shape, layout.replica_ranks // recipe.rollout.data_parallel
-    elements = shape.cache(ranks) + trains_mtp(recipe) * shape.mtp_shape.cache(ranks)
-    token = elements * (1 if recipe.rollout.fp8_cache else recipe.model.dtype_bytes)
-    states = 4 * shape.state(ranks) * (1 + recipe.rollout.drafts_for(1))
-    return token, states + _hybrid_block_bytes(shape, ranks) * (recipe.engine == "vllm")
-
-
-def _hybrid_block_bytes(shape: DecoderShape, ranks: int) -> int:
-    """Returns the bytes of one block of vLLM's cache on one of `ranks` ranks, or 0 without recurrent layers.
-
-    Each attention layer's page is as large as a recurrent layer's state. On average an answer wastes a block: half on
-    its copy of the end of its prompt, and half at its own end.
-    """
-    recurrent = sum(len(layers) for mixer, layers in shape.kinds.items() if mixer.state(ranks))
-    return 4 * shape.state(ranks) * (shape.layers - recurrent) // recurrent if recurrent else 0
-
-
-def engine_mlp_width(recipe: Recipe, shape: DecoderShape, layout: Layout) -> int:
-    """Returns an expert's width in the engine, where FP8 pads each rank's slice of it to whole blocks of 128."""
-    if not (recipe.rollout.fp8 and shape.experts) or recipe.rollout.expert_parallel:
-        return shape.mlp_width
-    return math.ceil(shape.mlp_width / (128 * layout.replica_ranks)) * 128 * layout.replica_ranks
 
 
 def _host_memory(recipe: Recipe, model: Pretrained, layout: Layout, holding: RankParameters) -> Parts:

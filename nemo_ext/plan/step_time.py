@@ -6,7 +6,8 @@ from nemo_ext.config.layout import Layout, plan_layout
 from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.plan.decoding_time import DecodingTime, ReplicaCostModel
-from nemo_ext.plan.memory import engine_memory, offloaded_trainer_bytes
+from nemo_ext.plan.engine_memory import engine_memory
+from nemo_ext.plan.memory import offloaded_trainer_bytes
 from nemo_ext.plan.rates import Rates, rates_for
 from nemo_ext.plan.training_time import TrainingTime, estimate_training
 from nemo_ext.plan.workload import Workload

@@ -14,8 +14,8 @@ from nemo_ext.config.schema import Recipe
 from nemo_ext.models.pretrained import Pretrained
 from nemo_ext.packing.planner import Planner
 from nemo_ext.plan.activations import ACTIVATION_TRANSFERS, layer_activations, tower_layer_bytes
-from nemo_ext.plan.memory import fullest_rank_parameters, trains_mtp
 from nemo_ext.plan.packed_work import PackSizes, even_pack_sizes, pack_sizes, prompt_flops
+from nemo_ext.plan.parameters import fullest_rank_parameters, trains_mtp
 from nemo_ext.plan.pipeline import pipeline_seconds
 from nemo_ext.plan.rates import Rates
 from nemo_ext.plan.teacher import cached_per_teacher, teacher_of
