@@ -93,7 +93,7 @@ class _Job:
             "what is kept": self._selection,
             "run.seed": recipe.run.seed,
             "rewards": recipe.rewards if set(tasks) == {None} else (recipe.rewards, tasks),
-            "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row"}),
+            "a key of data": recipe.data.model_dump(exclude={"train", "validation", "on_bad_row", "media_workers"}),
             "a key of rollout": recipe.rollout.model_dump(include=rollout_keys),
             "a key of tools": recipe.tools.model_dump(include=_TOOLS_IDENTITY_KEYS),
         }
